@@ -1,0 +1,269 @@
+//! The EC2 calls that the planner asks for and their outcomes, as plain data.
+
+use std::{collections::BTreeMap, fmt, net::Ipv4Addr};
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::{EniId, Mac, SecurityGroupId, SubnetId, capacity::PREFIX_SIZE};
+
+/// Tag keys. They are aws-node's, so that scoped IAM policies and clean-up tools keep working,
+/// and either program can take over the other's ENIs.
+pub mod tags {
+    /// On an ENI: the instance that it was made for.
+    pub const INSTANCE: &str = "node.k8s.amazonaws.com/instance_id";
+    /// On an ENI: when it was made, in RFC 3339.
+    pub const CREATED_AT: &str = "node.k8s.amazonaws.com/createdAt";
+    /// On an ENI: the cluster that it was made for.
+    pub const CLUSTER: &str = "cluster.k8s.amazonaws.com/name";
+    /// On an ENI: `true` keeps podlane's hands off.
+    pub const NO_MANAGE: &str = "node.k8s.amazonaws.com/no_manage";
+    /// On a subnet: offers it to pods, or withholds it with the value `0`.
+    pub const SUBNET_ROLE: &str = "kubernetes.io/role/cni";
+    /// On a subnet, followed by a cluster's name: reserves it for the clusters so named.
+    pub const SUBNET_CLUSTER: &str = "cni.networking.k8s.aws/cluster/";
+}
+
+/// One EC2 call. Address blocks are /32s for single addresses and /28s for prefixes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    /// List the ENIs on this instance's default network card: [`Reply::Enis`].
+    DescribeEnis,
+    /// List the subnets in this instance's VPC and zone: [`Reply::Subnets`].
+    DescribeSubnets,
+    /// List unattached ENIs with this tag: [`Reply::Strays`].
+    FindStrays {
+        tag: String,
+        value: String,
+    },
+    /// Not idempotent: [`Reply::Assigned`].
+    Assign {
+        eni: EniId,
+        amount: Amount,
+    },
+    /// Give blocks of one kind back.
+    Unassign {
+        eni: EniId,
+        blocks: Vec<Ipv4Net>,
+    },
+    /// Idempotent by its token: [`Reply::Created`].
+    Create(NewEni),
+    /// [`Reply::Attached`].
+    Attach {
+        eni: EniId,
+        device_index: u32,
+    },
+    /// Have EC2 delete the ENI with the instance.
+    DeleteOnTermination {
+        eni: EniId,
+        attachment: String,
+    },
+    Detach {
+        eni: EniId,
+        attachment: String,
+    },
+    Delete {
+        eni: EniId,
+    },
+}
+
+impl Action {
+    pub fn api(&self) -> Api {
+        match self {
+            Self::DescribeEnis | Self::FindStrays { .. } => Api::DescribeNetworkInterfaces,
+            Self::DescribeSubnets => Api::DescribeSubnets,
+            Self::Assign { .. } => Api::AssignPrivateIpAddresses,
+            Self::Unassign { .. } => Api::UnassignPrivateIpAddresses,
+            Self::Create(_) => Api::CreateNetworkInterface,
+            Self::Attach { .. } => Api::AttachNetworkInterface,
+            Self::DeleteOnTermination { .. } => Api::ModifyNetworkInterfaceAttribute,
+            Self::Detach { .. } => Api::DetachNetworkInterface,
+            Self::Delete { .. } => Api::DeleteNetworkInterface,
+        }
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::DescribeEnis => write!(f, "list the instance's ENIs"),
+            Self::DescribeSubnets => write!(f, "list the zone's subnets"),
+            Self::FindStrays { .. } => write!(f, "look for leaked ENIs"),
+            Self::Assign { eni, amount } => write!(f, "assign {amount} to {eni}"),
+            Self::Unassign { eni, blocks } => write!(f, "unassign {blocks:?} from {eni}"),
+            Self::Create(new) => write!(f, "create an ENI with {} in {}", new.amount, new.subnet),
+            Self::Attach { eni, device_index } => {
+                write!(f, "attach {eni} as device {device_index}")
+            }
+            Self::DeleteOnTermination { eni, .. } => write!(f, "tie {eni} to the instance's life"),
+            Self::Detach { eni, .. } => write!(f, "detach {eni}"),
+            Self::Delete { eni } => write!(f, "delete {eni}"),
+        }
+    }
+}
+
+/// The EC2 actions that podlane calls, named as IAM names them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Api {
+    AssignPrivateIpAddresses,
+    AttachNetworkInterface,
+    CreateNetworkInterface,
+    DeleteNetworkInterface,
+    DescribeInstanceTypes,
+    DescribeNetworkInterfaces,
+    DescribeSubnets,
+    DescribeTags,
+    DetachNetworkInterface,
+    ModifyNetworkInterfaceAttribute,
+    UnassignPrivateIpAddresses,
+}
+
+impl Api {
+    pub fn mutates(self) -> bool {
+        !matches!(
+            self,
+            Self::DescribeInstanceTypes
+                | Self::DescribeNetworkInterfaces
+                | Self::DescribeSubnets
+                | Self::DescribeTags
+        )
+    }
+}
+
+impl fmt::Display for Api {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// How much to ask EC2 for. One call takes one kind.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Amount {
+    Addresses(u32),
+    Prefixes(u32),
+}
+
+impl Amount {
+    pub fn addresses(self) -> u32 {
+        match self {
+            Self::Addresses(n) => n,
+            Self::Prefixes(n) => n * PREFIX_SIZE,
+        }
+    }
+}
+
+impl fmt::Display for Amount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Addresses(1) => write!(f, "1 address"),
+            Self::Addresses(n) => write!(f, "{n} addresses"),
+            Self::Prefixes(1) => write!(f, "1 prefix"),
+            Self::Prefixes(n) => write!(f, "{n} prefixes"),
+        }
+    }
+}
+
+/// Every parameter of a create call, because a repeat must be identical for its token to count.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NewEni {
+    pub token: String,
+    pub subnet: SubnetId,
+    pub security_groups: Vec<SecurityGroupId>,
+    pub tracking: TrackingTimeouts,
+    pub amount: Amount,
+    /// All tags but [`tags::CREATED_AT`].
+    pub tags: BTreeMap<String, String>,
+    /// Unix seconds.
+    pub created_at: u64,
+}
+
+/// An ENI's security-group connection-tracking timeouts, in seconds, where they are set.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TrackingTimeouts {
+    pub tcp_established: Option<i32>,
+    pub udp_stream: Option<i32>,
+    pub udp: Option<i32>,
+}
+
+/// How an ENI is attached to this instance.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attachment {
+    pub id: String,
+    pub device_index: u32,
+    pub delete_on_termination: bool,
+}
+
+/// An ENI as EC2 describes it, possibly some time ago.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct EniView {
+    pub id: EniId,
+    pub mac: Mac,
+    pub address: Ipv4Addr,
+    pub subnet_id: SubnetId,
+    pub subnet: Ipv4Net,
+    /// Secondary addresses and prefixes.
+    pub blocks: Vec<Ipv4Net>,
+    pub security_groups: Vec<SecurityGroupId>,
+    pub tracking: TrackingTimeouts,
+    pub attachment: Option<Attachment>,
+    pub tags: BTreeMap<String, String>,
+    /// Unix seconds, from [`tags::CREATED_AT`].
+    pub created_at: Option<u64>,
+    /// False for trunk, EFA and other special interfaces.
+    pub plain: bool,
+}
+
+/// A subnet as EC2 describes it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SubnetView {
+    pub id: SubnetId,
+    pub range: Ipv4Net,
+    pub free: u32,
+    pub tags: BTreeMap<String, String>,
+}
+
+/// What came of an [`Action`].
+pub type Outcome = Result<Reply, Failure>;
+
+/// The answer to a call that worked.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Reply {
+    Enis(Vec<EniView>),
+    Subnets(Vec<SubnetView>),
+    Strays(Vec<EniView>),
+    Assigned(Vec<Ipv4Net>),
+    Created(Box<EniView>),
+    /// The attachment's id.
+    Attached(String),
+    Done,
+}
+
+/// Why a call did not work. After any but [`Failure::Unreachable`], it changed nothing.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    #[error("the account's request rate is exceeded")]
+    Throttled,
+    #[error("not authorised: {0}")]
+    Denied(String),
+    #[error("the subnet has too few free addresses")]
+    SubnetFull,
+    #[error("the subnet has no free /28")]
+    NoFreePrefix,
+    #[error("the ENI takes no more addresses")]
+    EniFull,
+    #[error("the instance takes no more ENIs")]
+    NoEniSlot,
+    #[error("the device index is taken")]
+    IndexTaken,
+    #[error("the ENI is attached")]
+    InUse,
+    #[error("the ENI, attachment or address is gone, or not visible yet")]
+    NotFound,
+    /// No usable answer came, so the call may or may not have taken effect.
+    #[error("no answer: {0}")]
+    Unreachable(String),
+    #[error("{0}")]
+    Rejected(String),
+}

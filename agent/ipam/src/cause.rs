@@ -1,0 +1,114 @@
+//! Why a pod has no address, in words that tell a person what to do.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Api, EniId, Failure, SubnetId};
+
+/// What bounds the number of pods on a node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[serde(tag = "limit", rename_all = "snake_case")]
+pub enum Limit {
+    #[error(
+        "ENI limit: this {instance_type} has room for {addresses} pod addresses on its {enis} \
+         ENIs; use prefix delegation or a larger instance type, or lower kubelet's max pods"
+    )]
+    Enis { instance_type: String, enis: u32, addresses: u32 },
+    #[error(
+        "ENI limit: the profile's maxEnis of {enis} leaves room for {addresses} pod addresses; \
+         raise it, or lower kubelet's max pods"
+    )]
+    MaxEnis { enis: u32, addresses: u32 },
+    #[error(
+        "address limit: the profile's maxIps is {addresses}; raise it, or lower kubelet's max pods"
+    )]
+    MaxIps { addresses: u32 },
+    #[error(
+        "pod limit: the profile's maxPods is {pods}, which includes {host_network} hostNetwork \
+         pods; raise it, or give kubelet the same limit"
+    )]
+    MaxPods { pods: u32, host_network: u32 },
+    #[error(
+        "subnet full: too few free addresses in {}; free some, or add a subnet tagged \
+         kubernetes.io/role/cni",
+        list(subnets)
+    )]
+    SubnetFull { subnets: Vec<SubnetId> },
+    #[error(
+        "no usable subnet: the pods' subnets are not in this VPC and zone ({zone}), or are tagged \
+         kubernetes.io/role/cni=0; check the profile or the ENIConfig"
+    )]
+    NoSubnet { zone: String },
+    #[error(
+        "no ENIConfig: custom networking is on, but the ENIConfig that this node names was not \
+         found; create it, or set pool.subnets"
+    )]
+    NoEniConfig,
+}
+
+fn list(subnets: &[SubnetId]) -> String {
+    subnets.iter().map(SubnetId::as_str).collect::<Vec<_>>().join(", ")
+}
+
+/// Why an ADD waits or is refused.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[serde(tag = "cause", rename_all = "snake_case")]
+pub enum Cause {
+    #[error(transparent)]
+    Limit(Limit),
+    #[error("IAM denies ec2:{api}; add it to the policy of the agent's role (EC2 says: {detail})")]
+    Denied { api: Api, detail: String },
+    #[error(
+        "EC2 is throttling {api} for this account (RequestLimitExceeded); keep more addresses \
+         warm, use prefix delegation, or ask AWS for a higher rate"
+    )]
+    Throttled { api: Api },
+    #[error("EC2 is unreachable ({api}: {detail}); check the node's route to the EC2 endpoint")]
+    Unreachable { api: Api, detail: String },
+    #[error("EC2 rejects {api}: {detail}")]
+    Rejected { api: Api, detail: String },
+    #[error("{eni} is attached, but its link is not ready on the node; see `podlane doctor`")]
+    LinkNotReady { eni: EniId },
+    #[error("the node's {addresses} unused addresses are cooling down; see cooldownSeconds")]
+    Cooling { addresses: u32 },
+    #[error("EC2 has not answered the request for addresses yet")]
+    AwaitingEc2,
+}
+
+impl Cause {
+    pub(crate) fn of(api: Api, failure: &Failure) -> Self {
+        match failure {
+            Failure::Throttled => Self::Throttled { api },
+            Failure::Denied(detail) => Self::Denied { api, detail: detail.clone() },
+            Failure::Unreachable(detail) => Self::Unreachable { api, detail: detail.clone() },
+            other => Self::Rejected { api, detail: other.to_string() },
+        }
+    }
+
+    /// A fixed name, for an Event's reason or a metric's label.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Limit(limit) => limit.reason(),
+            Self::Denied { .. } => "IamDenied",
+            Self::Throttled { .. } => "Ec2Throttled",
+            Self::Unreachable { .. } => "Ec2Unreachable",
+            Self::Rejected { .. } => "Ec2Rejected",
+            Self::LinkNotReady { .. } => "LinkNotReady",
+            Self::Cooling { .. } => "AddressesCooling",
+            Self::AwaitingEc2 => "AwaitingEc2",
+        }
+    }
+}
+
+impl Limit {
+    /// A fixed name, for an Event's reason or a metric's label.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Enis { .. } | Self::MaxEnis { .. } => "EniLimit",
+            Self::MaxIps { .. } => "AddressLimit",
+            Self::MaxPods { .. } => "PodLimit",
+            Self::SubnetFull { .. } => "SubnetFull",
+            Self::NoSubnet { .. } => "NoSubnet",
+            Self::NoEniConfig => "NoEniConfig",
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! What the agent must remember across a crash.
+
+use std::{collections::BTreeMap, net::Ipv4Addr};
+
+use ipnet::{Ipv4AddrRange, Ipv4Net};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Action, Attachment, EniId, Key, Mac, Millis, NewEni, SecurityGroupId, SubnetId,
+    TrackingTimeouts, pool::History,
+};
+
+/// The stored format's version. A ledger of any other is refused rather than misread.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "u32", into = "u32")]
+struct Version;
+
+impl From<Version> for u32 {
+    fn from(_: Version) -> u32 {
+        1
+    }
+}
+
+impl TryFrom<u32> for Version {
+    type Error = String;
+
+    fn try_from(found: u32) -> Result<Self, String> {
+        let known = u32::from(Self);
+        (found == known)
+            .then_some(Self)
+            .ok_or_else(|| format!("the ledger has format {found}, and this agent reads {known}"))
+    }
+}
+
+/// The node's ENIs, addresses and unfinished EC2 work. `T` is the caller's record of a pod.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Ledger<T> {
+    version: Version,
+    pub(crate) instance_id: String,
+    pub(crate) enis: BTreeMap<EniId, Eni>,
+    /// Keyed by address, so that no address can be held twice.
+    pub(crate) allocations: BTreeMap<Ipv4Addr, Allocation<T>>,
+    /// When each address that a pod has left ends, or ended, its cooldown.
+    pub(crate) rested_at: BTreeMap<Ipv4Addr, Millis>,
+    /// Until then, an address that is new to this ledger may have had a pod a moment ago.
+    pub(crate) blind_until: Millis,
+    /// The mutating call that was started last and has not reported back.
+    pub(crate) in_flight: Option<Action>,
+    /// A create call that may have worked, to be repeated with its token.
+    pub(crate) unanswered_create: Option<NewEni>,
+    /// Blocks given back lately, which a stale read must not revive.
+    pub(crate) returned: BTreeMap<Ipv4Net, Returned>,
+    /// ENIs deleted lately, likewise.
+    pub(crate) deleted: BTreeMap<EniId, Millis>,
+    pub(crate) subnets: BTreeMap<SubnetId, Subnet>,
+    pub(crate) history: History,
+}
+
+/// One pod's hold on an address.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Allocation<T> {
+    pub key: Key,
+    /// `None` for an adopted pod, until EC2 has said where its address is.
+    pub eni: Option<EniId>,
+    pub since: Millis,
+    pub record: T,
+}
+
+/// An address and the ENI that carries it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Lease {
+    pub address: Ipv4Addr,
+    pub eni: EniId,
+}
+
+/// Whose an ENI is, which decides what podlane may do to it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Owner {
+    /// The instance's own. Takes addresses, and is never detached.
+    Primary,
+    /// Made for this instance by podlane, or by aws-node before it.
+    Podlane,
+    /// Attached by somebody else. Takes addresses only if the settings say so.
+    Untagged,
+    /// Trunk, EFA or marked as not to be managed. It only takes up a slot.
+    Foreign,
+}
+
+/// An ENI that is attached to this instance, or on its way in or out.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Eni {
+    pub id: EniId,
+    pub mac: Mac,
+    /// The ENI's own address, which no pod gets.
+    pub address: Ipv4Addr,
+    pub subnet_id: SubnetId,
+    pub subnet: Ipv4Net,
+    pub owner: Owner,
+    pub(crate) security_groups: Vec<SecurityGroupId>,
+    pub(crate) tracking: TrackingTimeouts,
+    pub(crate) stage: Stage,
+    /// EC2's last description left it out.
+    pub(crate) missing: bool,
+    pub(crate) blocks: BTreeMap<Ipv4Net, Block>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Stage {
+    Created {
+        at: Millis,
+    },
+    Attached(Attachment),
+    /// Withdrawn from the pool. The detach call has no definite outcome yet.
+    Detaching(Attachment),
+    /// To be deleted.
+    Detached {
+        at: Millis,
+    },
+}
+
+/// The standing of a single address or a prefix.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Block {
+    /// Confirmed by EC2.
+    Held,
+    /// Not to be used until a description made after `until` lists it.
+    Quarantined { until: Millis },
+    /// Withdrawn from the pool. The unassign call has no definite outcome yet.
+    Releasing,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Returned {
+    pub at: Millis,
+    /// An unassign call that got no answer may still take effect until then.
+    pub unsafe_until: Millis,
+}
+
+/// What is known of a subnet in the node's zone.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Subnet {
+    /// EC2's last count, adjusted by what happened since. `None` if there has been none.
+    pub free: Option<u32>,
+    pub role: SubnetRole,
+    /// Set from a failed request for a prefix until one works.
+    pub fragmented: Option<Fragmented>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum SubnetRole {
+    #[default]
+    Untagged,
+    Offered,
+    Withheld,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Fragmented {
+    pub since: Millis,
+    pub retry_at: Millis,
+}
+
+impl Eni {
+    pub(crate) fn attachment(&self) -> Option<&Attachment> {
+        match &self.stage {
+            Stage::Attached(attachment) | Stage::Detaching(attachment) => Some(attachment),
+            Stage::Created { .. } | Stage::Detached { .. } => None,
+        }
+    }
+
+    /// `None` unless the ENI is attached; always `Some` for those of [`Pool::links`](crate::Pool::links).
+    pub fn device_index(&self) -> Option<u32> {
+        self.attachment().map(|attachment| attachment.device_index)
+    }
+
+    /// The subnet's router, at its second address.
+    pub fn gateway(&self) -> Ipv4Addr {
+        Ipv4Addr::from_bits(self.subnet.network().to_bits() + 1)
+    }
+
+    /// Its secondary addresses, as /32s, and its prefixes.
+    pub fn blocks(&self) -> impl Iterator<Item = Ipv4Net> + '_ {
+        self.blocks.keys().copied()
+    }
+
+    pub(crate) fn covers(&self, address: Ipv4Addr) -> bool {
+        self.blocks.keys().any(|block| block.contains(&address))
+    }
+}
+
+/// Every address of a block. A prefix has no network or broadcast address to skip.
+pub(crate) fn addresses(block: Ipv4Net) -> Ipv4AddrRange {
+    Ipv4AddrRange::new(block.network(), block.broadcast())
+}
+
+pub(crate) fn size(block: Ipv4Net) -> u32 {
+    block.hostmask().to_bits().saturating_add(1)
+}
+
+impl<T> Ledger<T> {
+    pub(crate) fn new(instance_id: String, blind_until: Millis) -> Self {
+        Self {
+            version: Version,
+            instance_id,
+            enis: BTreeMap::new(),
+            allocations: BTreeMap::new(),
+            rested_at: BTreeMap::new(),
+            blind_until,
+            in_flight: None,
+            unanswered_create: None,
+            returned: BTreeMap::new(),
+            deleted: BTreeMap::new(),
+            subnets: BTreeMap::new(),
+            history: History::default(),
+        }
+    }
+
+    /// Every pod's address and allocation, by address.
+    pub fn allocations(&self) -> impl Iterator<Item = (Ipv4Addr, &Allocation<T>)> {
+        self.allocations.iter().map(|(&address, allocation)| (address, allocation))
+    }
+
+    pub fn get(&self, key: &Key) -> Option<(Ipv4Addr, &Allocation<T>)> {
+        self.allocations().find(|(_, allocation)| allocation.key == *key)
+    }
+
+    pub fn eni(&self, id: &EniId) -> Option<&Eni> {
+        self.enis.get(id)
+    }
+
+    pub(crate) fn has_pods(&self, id: &EniId) -> bool {
+        self.allocations.values().any(|allocation| allocation.eni.as_ref() == Some(id))
+    }
+}

@@ -1,0 +1,193 @@
+//! How a node runs its pool: as people write it, and resolved.
+
+use std::{collections::BTreeMap, fmt, num::NonZeroU32};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Limits, Millis, SECOND, SecurityGroupId, SubnetId, capacity::Mode};
+
+/// One layer of pool settings. What is left out comes from the layer below.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct PoolSettings {
+    /// Size the pool by recent demand, even if a lower layer sets a warm target.
+    pub adaptive: Option<bool>,
+    /// Free addresses to keep. Overrides `warmEnis` and `warmPrefixes`.
+    pub warm_ips: Option<u16>,
+    /// Whole ENIs' worth of free addresses to keep, without prefix delegation.
+    pub warm_enis: Option<u16>,
+    /// Whole prefixes' worth of free addresses to keep, with prefix delegation.
+    pub warm_prefixes: Option<u16>,
+    /// The fewest addresses to hold, used or not.
+    pub minimum_ips: Option<u16>,
+    /// The most addresses to hold, used or not.
+    pub max_ips: Option<u32>,
+    /// The most ENIs to have attached, the primary included.
+    pub max_enis: Option<NonZeroU32>,
+    /// Take /28 prefixes instead of single addresses.
+    pub prefix_delegation: Option<bool>,
+    /// Take the pods' subnet and security groups from the node's ENIConfig.
+    pub custom_networking: Option<bool>,
+    /// Let new ENIs use subnets tagged `kubernetes.io/role/cni`. On by default.
+    pub subnet_discovery: Option<bool>,
+    /// Subnets for pods; those in the node's zone are used. The primary ENI then carries no pods.
+    pub subnets: Option<Vec<SubnetId>>,
+    /// Security groups for pods' ENIs. The primary ENI then carries no pods.
+    pub security_groups: Option<Vec<SecurityGroupId>>,
+}
+
+impl PoolSettings {
+    /// These settings on top of `lower`. The warm targets and the minimum go together, so that
+    /// `warmIps: 0` means none, whatever the lower layer asks for.
+    #[must_use]
+    pub fn over(&self, lower: &Self) -> Self {
+        let sets_target = self.adaptive == Some(true)
+            || self.warm_ips.or(self.warm_enis).or(self.warm_prefixes).is_some();
+        let target = if sets_target { self } else { lower };
+        Self {
+            adaptive: target.adaptive,
+            warm_ips: target.warm_ips,
+            warm_enis: target.warm_enis,
+            warm_prefixes: target.warm_prefixes,
+            minimum_ips: self.minimum_ips.or(target.minimum_ips),
+            max_ips: self.max_ips.or(lower.max_ips),
+            max_enis: self.max_enis.or(lower.max_enis),
+            prefix_delegation: self.prefix_delegation.or(lower.prefix_delegation),
+            custom_networking: self.custom_networking.or(lower.custom_networking),
+            subnet_discovery: self.subnet_discovery.or(lower.subnet_discovery),
+            subnets: self.subnets.clone().or_else(|| lower.subnets.clone()),
+            security_groups: self.security_groups.clone().or_else(|| lower.security_groups.clone()),
+        }
+    }
+
+    /// The part of these settings that decides capacity.
+    pub fn mode(&self) -> Mode {
+        Mode {
+            prefix_delegation: self.prefix_delegation == Some(true),
+            custom_networking: self.custom_networking == Some(true)
+                || self.subnets.iter().flatten().next().is_some()
+                || self.security_groups.iter().flatten().next().is_some(),
+            max_enis: self.max_enis.map(NonZeroU32::get),
+            reserved_enis: 0,
+            max_ips: self.max_ips,
+        }
+    }
+
+    pub(crate) fn target(&self, limits: &Limits) -> Target {
+        let coarse = if self.mode().uses_prefixes(limits) {
+            self.warm_prefixes.map(|n| Target::WarmPrefixes(n.into()))
+        } else {
+            self.warm_enis.map(|n| Target::WarmEnis(n.into()))
+        };
+        self.warm_ips.map(|n| Target::WarmIps(n.into())).or(coarse).unwrap_or_default()
+    }
+}
+
+/// How many free addresses a pool keeps.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    #[default]
+    Adaptive,
+    WarmIps(u32),
+    WarmEnis(u32),
+    WarmPrefixes(u32),
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Adaptive => f.write_str("adaptive"),
+            Self::WarmIps(n) => write!(f, "warmIps: {n}"),
+            Self::WarmEnis(n) => write!(f, "warmEnis: {n}"),
+            Self::WarmPrefixes(n) => write!(f, "warmPrefixes: {n}"),
+        }
+    }
+}
+
+/// Where pods' addresses come from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Placement {
+    /// The node's own subnet and, with discovery, tagged ones.
+    Node { discovery: bool },
+    /// Secondary ENIs only. An empty list stands for the primary ENI's subnet or groups.
+    Custom { subnets: Vec<SubnetId>, security_groups: Vec<SecurityGroupId> },
+    /// Custom networking is on, but the node's ENIConfig is not known.
+    AwaitingEniConfig,
+}
+
+/// The settings that are the same for every profile.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Housekeeping {
+    /// How long an address rests between two pods.
+    pub cooldown: Millis,
+    pub cluster_name: Option<String>,
+    pub eni_tags: BTreeMap<String, String>,
+    /// Delete ENIs that other instances of the cluster have left behind.
+    pub sweep_cluster: bool,
+    /// Put pods on attached ENIs that nobody has tagged.
+    pub use_untagged_enis: bool,
+}
+
+impl Default for Housekeeping {
+    fn default() -> Self {
+        Self {
+            cooldown: 30 * SECOND,
+            cluster_name: None,
+            eni_tags: BTreeMap::new(),
+            sweep_cluster: true,
+            use_untagged_enis: false,
+        }
+    }
+}
+
+/// Everything that the planner needs to know of the settings, resolved for one node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Policy {
+    pub target: Target,
+    pub minimum_ips: u32,
+    pub max_ips: Option<u32>,
+    pub max_enis: Option<u32>,
+    /// Counts hostNetwork pods too.
+    pub max_pods: Option<u32>,
+    pub prefix_delegation: bool,
+    pub placement: Placement,
+    pub housekeeping: Housekeeping,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            target: Target::Adaptive,
+            minimum_ips: 0,
+            max_ips: None,
+            max_enis: None,
+            max_pods: None,
+            prefix_delegation: false,
+            placement: Placement::Node { discovery: true },
+            housekeeping: Housekeeping::default(),
+        }
+    }
+}
+
+impl Policy {
+    /// The part of the policy that decides capacity.
+    pub fn mode(&self) -> Mode {
+        Mode {
+            prefix_delegation: self.prefix_delegation,
+            custom_networking: !matches!(self.placement, Placement::Node { .. }),
+            max_enis: self.max_enis,
+            reserved_enis: 0,
+            max_ips: self.max_ips,
+        }
+    }
+
+    /// How long an ADD may wait for an address.
+    pub fn add_deadline(&self) -> Millis {
+        self.housekeeping.cooldown + 15 * SECOND
+    }
+}

@@ -1,0 +1,173 @@
+//! How many addresses the pool should have.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Pool, census::Census};
+use crate::{MINUTE, Millis, Target, capacity::PREFIX_SIZE, ledger::size};
+
+/// The adaptive pool refills when fewer addresses than this are free.
+pub(super) const LOW_WATER: u32 = 1;
+/// What it keeps free on a quiet node.
+const QUIET_SPARE: u32 = 2;
+/// The most that it keeps free, however busy the node has been.
+const MOST_SPARE: u32 = 8;
+/// Its spare addresses are at most this fraction of what is left in the subnets.
+const SUBNET_SHARE: u32 = 16;
+/// An ENI takes longer to attach than a pod to start, so the adaptive pool attaches the next one
+/// when fewer pods than this fit on those it has.
+const ENI_LEAD: u32 = 4;
+/// How long a peak of demand is remembered.
+const MEMORY: Millis = 16 * MINUTE;
+/// How far back arrivals count as the current rate.
+const RECENT: Millis = 2 * MINUTE;
+
+/// Recent demand, minute by minute. It is stored, so that a restart does not resize the pool.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct History(VecDeque<Sample>);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+struct Sample {
+    from: Millis,
+    arrivals: u32,
+    /// The most addresses that were used or cooling at once.
+    peak: u32,
+}
+
+impl History {
+    fn current(&mut self, now: Millis) -> &mut Sample {
+        if self.0.back().is_none_or(|sample| sample.from + MINUTE <= now) {
+            self.0.push_back(Sample { from: now, arrivals: 0, peak: 0 });
+        }
+        let last = self.0.len() - 1;
+        &mut self.0[last]
+    }
+
+    pub(super) fn note_arrival(&mut self, now: Millis) {
+        self.current(now).arrivals += 1;
+    }
+
+    /// Notes the addresses in use or cooling. Only minutes with arrivals count, so that a node
+    /// whose pods have left for good forgets them.
+    pub(super) fn note_busy(&mut self, busy: u32, now: Millis) {
+        self.0.retain(|sample| now < sample.from + MEMORY);
+        if let Some(sample) = self.0.back_mut().filter(|sample| now < sample.from + MINUTE) {
+            sample.peak = sample.peak.max(busy);
+        }
+    }
+
+    pub(super) fn next_expiry(&self) -> Option<Millis> {
+        self.0.front().map(|sample| sample.from + MEMORY)
+    }
+
+    fn peak(&self) -> u32 {
+        self.0.iter().map(|sample| sample.peak).max().unwrap_or(0)
+    }
+
+    fn recent_arrivals(&self, now: Millis) -> u32 {
+        self.0.iter().filter(|sample| now < sample.from + RECENT).map(|s| s.arrivals).sum()
+    }
+}
+
+/// The distance between the pool and its target, in addresses.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Goal {
+    /// To ask for now.
+    pub short: u32,
+    /// The part of `short` that pods are waiting or about to ask for.
+    pub needed: u32,
+    /// Free addresses that may go back.
+    pub surplus: u32,
+    /// How many more pods the attached ENIs should be able to take.
+    pub eni_lead: u32,
+}
+
+/// Bounds on the free addresses beyond those that pending pods will take.
+struct Band {
+    /// Below this the pool grows,
+    low: u32,
+    /// up to this,
+    refill: u32,
+    /// and above this it shrinks.
+    high: u32,
+}
+
+impl Band {
+    fn exactly(spare: u32) -> Self {
+        Self { low: spare, refill: spare, high: spare }
+    }
+}
+
+impl<T> Pool<T> {
+    pub(super) fn target(&self) -> Target {
+        if self.load.draining { Target::WarmIps(0) } else { self.policy.target }
+    }
+
+    pub(super) fn goal(&self, census: &Census<'_>, now: Millis) -> Goal {
+        let allowance = self.pod_allowance(census).map_or(u32::MAX, |(pods, _)| pods);
+        let pending = self.load.pending().min(allowance);
+        // No more pods can come than kubelet admits, but one that is here is always served.
+        let admitted = (self.load.kubelet_max_pods)
+            .map_or(u32::MAX, |most| most.saturating_sub(self.load.host_network + census.used));
+        let ceiling = admitted.min(allowance).max(pending);
+        let minimum = if self.load.draining { 0 } else { self.policy.minimum_ips };
+        let floor = minimum.saturating_sub(census.used + census.cooling);
+        let wanted = |spare: u32| (pending + spare).max(floor).min(ceiling);
+
+        let band = self.band(census, now);
+        let short = if census.free < wanted(band.low) {
+            self.rounded_up(wanted(band.refill) - census.free, census).min(ceiling - census.free)
+        } else {
+            0
+        };
+        let mut surplus = census.free.saturating_sub(wanted(band.high));
+        if let Target::WarmPrefixes(prefixes) = self.target() {
+            let blocks = census.enis.iter().filter(|eni| eni.suits).flat_map(|eni| &eni.blocks);
+            let idle: u32 = blocks.filter(|b| b.is_idle()).map(|b| size(b.range)).sum();
+            surplus = surplus.min(idle.saturating_sub((prefixes * PREFIX_SIZE).min(ceiling)));
+        }
+        let leads = self.target() == Target::Adaptive && self.spare_allowance() >= MOST_SPARE;
+        let lead = ENI_LEAD.min(self.instance.limits.slots_per_eni() / 3);
+        Goal {
+            short,
+            needed: pending.saturating_sub(census.free),
+            surplus,
+            eni_lead: if leads { (pending + lead).min(ceiling) } else { 0 },
+        }
+    }
+
+    fn band(&self, census: &Census<'_>, now: Millis) -> Band {
+        match self.target() {
+            Target::WarmIps(addresses) => Band::exactly(addresses),
+            Target::WarmEnis(enis) => Band::exactly(enis * self.instance.limits.slots_per_eni()),
+            Target::WarmPrefixes(prefixes) => Band::exactly(prefixes * PREFIX_SIZE),
+            Target::Adaptive => {
+                let history = &self.ledger.history;
+                let most = self.spare_allowance().clamp(LOW_WATER, MOST_SPARE);
+                let arrivals = history.recent_arrivals(now) + self.load.pending();
+                let refill = (QUIET_SPARE + arrivals / 2).min(most);
+                let below_peak = history.peak().saturating_sub(census.used + census.cooling);
+                let slack = if history.0.is_empty() { 0 } else { QUIET_SPARE };
+                let high = (below_peak + QUIET_SPARE + slack).clamp(refill, most);
+                Band { low: LOW_WATER, refill, high }
+            }
+        }
+    }
+
+    /// This node's fair share of what is left in its subnets.
+    fn spare_allowance(&self) -> u32 {
+        self.free_in_subnets() / SUBNET_SHARE
+    }
+
+    /// A warm ENI target fills whole ENIs.
+    fn rounded_up(&self, short: u32, census: &Census<'_>) -> u32 {
+        if !matches!(self.target(), Target::WarmEnis(_)) {
+            return short;
+        }
+        let mut open = census.enis.iter().filter(|eni| eni.suits).map(|eni| eni.open_slots);
+        let next = open.find(|&slots| slots > 0);
+        short.max(next.unwrap_or(self.instance.limits.slots_per_eni()))
+    }
+}

@@ -1,0 +1,141 @@
+//! Getting more addresses.
+
+use super::{Pool, census::Census, goal::Goal, subnets::Need};
+use crate::{
+    Action, Amount, Limit, Millis, NewEni, Owner, Placement, SubnetId, capacity::PREFIX_SIZE,
+    ledger::Stage, tags,
+};
+
+impl<T> Pool<T> {
+    /// The next step for an ENI that has been asked for, but is not attached yet.
+    pub(super) fn finish_new_eni(&self, now: Millis) -> Option<Action> {
+        if let Some(new) = &self.ledger.unanswered_create {
+            return self.allowed(Action::Create(new.clone()), now);
+        }
+        let enis = || self.ledger.enis.values();
+        let eni = enis().find(|eni| matches!(eni.stage, Stage::Created { .. }))?;
+        let is_vacant = |index: &u32| {
+            !self.doubts.taken_indexes.contains(index)
+                && enis().all(|eni| eni.device_index() != Some(*index))
+        };
+        let device_index = (1..u32::MAX).find(is_vacant)?;
+        self.allowed(Action::Attach { eni: eni.id.clone(), device_index }, now)
+    }
+
+    /// Without this, an ENI would outlive its instance.
+    pub(super) fn tie_to_instance(&self, now: Millis) -> Option<Action> {
+        let action = self.ledger.enis.values().find_map(|eni| match &eni.stage {
+            Stage::Attached(attachment)
+                if eni.owner == Owner::Podlane
+                    && !attachment.delete_on_termination
+                    && !eni.missing =>
+            {
+                let attachment = attachment.id.clone();
+                Some(Action::DeleteOnTermination { eni: eni.id.clone(), attachment })
+            }
+            _ => None,
+        });
+        self.allowed(action?, now)
+    }
+
+    pub(super) fn grow(&self, census: &Census<'_>, goal: Goal, now: Millis) -> Option<Action> {
+        let request = if goal.short > 0 {
+            let prefixes =
+                self.uses_prefixes().then(|| self.request(census, goal.short, true, now));
+            prefixes.flatten().or_else(|| self.request(census, goal.short, false, now))
+        } else {
+            self.eni_in_advance(census, goal, now)
+        };
+        let Some(request) = request else { return self.probe(census, goal, now) };
+        // A new ENI stays in its subnet for good, so that choice deserves a recent count.
+        let at_leisure = goal.needed == 0 || matches!(request, Action::Create(_));
+        let recount = (at_leisure && self.survey.is_old(now))
+            || (self.survey.exhausted().is_some() && self.survey.may_probe(Need::PodsWait, now));
+        let recount = recount.then(|| self.allowed(Action::DescribeSubnets, now)).flatten();
+        recount.or_else(|| self.allowed(request, now))
+    }
+
+    /// Fills the ENIs that are there before it asks for another.
+    fn request(
+        &self,
+        census: &Census<'_>,
+        short: u32,
+        prefixes: bool,
+        now: Millis,
+    ) -> Option<Action> {
+        let amount = |subnet: &SubnetId, slots: u32, overhead: u32| {
+            let size = if prefixes { PREFIX_SIZE } else { 1 };
+            let slots = match self.fragmented(subnet).filter(|_| prefixes) {
+                Some(fragmented) if now < fragmented.retry_at => 0,
+                Some(_) => slots.min(1),
+                None => slots,
+            };
+            let allowed = self.policy.mode().growth(census.held, slots, size);
+            let in_subnet = self.free_in(subnet).saturating_sub(overhead);
+            let n = short.div_ceil(size).min(allowed.min(in_subnet) / size);
+            (n > 0).then_some(if prefixes { Amount::Prefixes(n) } else { Amount::Addresses(n) })
+        };
+        let on_attached = census.enis.iter().filter(|e| e.suits && e.is_attached()).find_map(|e| {
+            let amount = amount(&e.eni.subnet_id, e.open_slots, 0)?;
+            Some(Action::Assign { eni: e.eni.id.clone(), amount })
+        });
+        on_attached.or_else(|| {
+            let slots = self.instance.limits.slots_per_eni();
+            let mut subnets = self.candidate_subnets().into_iter();
+            let (subnet, amount) = subnets.find_map(|id| Some((id, amount(id, slots, 1)?)))?;
+            self.create(subnet, amount, now)
+        })
+    }
+
+    fn eni_in_advance(&self, census: &Census<'_>, goal: Goal, now: Millis) -> Option<Action> {
+        let fits = census.free + census.cooling + census.open_slots;
+        let allowed = self.policy.mode().growth(census.held, 1, 1) > 0;
+        if fits >= goal.eni_lead || !allowed || self.uses_prefixes() {
+            return None;
+        }
+        self.create(self.candidate_subnets().first()?, Amount::Addresses(1), now)
+    }
+
+    /// The token is left for [`Pool::plan`] to fill in.
+    fn create(&self, subnet: &SubnetId, amount: Amount, now: Millis) -> Option<Action> {
+        let one_under_way = self.ledger.unanswered_create.is_some()
+            || self.ledger.enis.values().any(|eni| matches!(eni.stage, Stage::Created { .. }));
+        if one_under_way || self.vacant_eni_slots(now) == 0 {
+            return None;
+        }
+        let primary = self.ledger.enis.get(&self.instance.primary.id)?;
+        let security_groups = match &self.policy.placement {
+            Placement::Custom { security_groups: groups, .. } if !groups.is_empty() => groups,
+            _ => &primary.security_groups,
+        };
+        let housekeeping = &self.policy.housekeeping;
+        let mut tags = housekeeping.eni_tags.clone();
+        tags.insert(tags::INSTANCE.to_owned(), self.instance.id.clone());
+        tags.extend(housekeeping.cluster_name.clone().map(|name| (tags::CLUSTER.to_owned(), name)));
+        Some(Action::Create(NewEni {
+            token: String::new(),
+            subnet: subnet.clone(),
+            security_groups: security_groups.clone(),
+            tracking: primary.tracking,
+            amount,
+            tags,
+            created_at: self.unix_seconds(now),
+        }))
+    }
+
+    /// Counts the subnets again while they are what holds the node back.
+    fn probe(&self, census: &Census<'_>, goal: Goal, now: Millis) -> Option<Action> {
+        let need = match goal {
+            Goal { needed: 1.., .. } => Need::PodsWait,
+            _ if census.free == 0 && !self.load.draining => Need::NoRoom,
+            Goal { short: 1.., .. } => Need::BelowTarget,
+            _ => return None,
+        };
+        let dry = matches!(
+            self.supply(census, now),
+            (0, Limit::SubnetFull { .. } | Limit::NoSubnet { .. })
+        );
+        self.allowed(Action::DescribeSubnets, now)
+            .filter(|_| dry && self.survey.may_probe(need, now))
+    }
+}

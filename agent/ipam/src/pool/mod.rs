@@ -1,0 +1,357 @@
+//! The state machine around the ledger: it hands out addresses and plans EC2 calls.
+
+mod backoff;
+mod census;
+mod describe;
+mod goal;
+mod grow;
+mod outcome;
+mod plan;
+mod report;
+mod shrink;
+mod subnets;
+mod sweep;
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    net::Ipv4Addr,
+};
+
+pub(crate) use goal::History;
+use ipnet::Ipv4Net;
+pub use report::{EniSummary, Room, Summary};
+
+use self::{backoff::Backoffs, census::Census, subnets::Survey, sweep::Chores};
+use crate::{
+    Action, Allocation, Api, Cause, Eni, EniId, Failure, Instance, Key, Lease, Ledger, Millis,
+    Owner, Policy, SECOND,
+    ledger::{Block, Stage, addresses},
+};
+
+/// How long after a restart ADDs wait for EC2 to confirm the ledger, if it is slow or throttling.
+const CONFIRMATION_WAIT: Millis = 10 * SECOND;
+
+/// When and how a [`Pool`] starts.
+#[derive(Debug, Clone, Copy)]
+pub struct Start {
+    pub now: Millis,
+    /// The wall clock at `now`, for ENIs' creation tags.
+    pub unix_seconds: u64,
+    /// For jitter and client tokens. It must differ between nodes and between starts.
+    pub seed: u64,
+}
+
+/// The node's pods, as far as they bear on the pool.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Load {
+    /// ADDs that wait for an address.
+    pub waiting: u32,
+    /// Pods that are bound to the node and have no address yet, whether or not their ADD waits.
+    pub expected: u32,
+    pub host_network: u32,
+    pub kubelet_max_pods: Option<u32>,
+    /// See [`Node::is_draining`](crate::Node::is_draining).
+    pub draining: bool,
+}
+
+impl Load {
+    fn pending(&self) -> u32 {
+        self.waiting.max(self.expected)
+    }
+}
+
+/// The answer to an ADD.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Answer {
+    Lease(Lease),
+    /// Ask again after the next event.
+    Wait(Cause),
+    /// Waiting would not help.
+    Refuse(Cause),
+}
+
+/// An address cannot be adopted, because another pod holds it.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{address} is already held by {holder}")]
+pub struct AddressTaken {
+    pub address: Ipv4Addr,
+    pub holder: Key,
+}
+
+/// One node's addresses. The crate's documentation says how to drive it.
+#[derive(Debug)]
+pub struct Pool<T> {
+    ledger: Ledger<T>,
+    changed: bool,
+    instance: Instance,
+    policy: Policy,
+    load: Load,
+    ready: BTreeSet<EniId>,
+    start: Start,
+    rng: fastrand::Rng,
+    /// When the call in flight was planned.
+    busy_since: Option<Millis>,
+    /// The call in flight is the first attempt to give something back.
+    just_withdrawn: bool,
+    backoffs: Backoffs,
+    doubts: Doubts,
+    survey: Survey,
+    chores: Chores,
+    /// Since when the pool has had something to give back.
+    surplus_since: Option<Millis>,
+    /// The last failure that stands in the way of new addresses.
+    trouble: Option<(Api, Cause)>,
+}
+
+/// The ways in which the ledger and EC2 may differ.
+#[derive(Debug, Default)]
+struct Doubts {
+    /// No address is handed out before then, unless EC2 confirms the ledger or proves to be down.
+    unconfirmed_until: Millis,
+    /// No call may change anything before the ENIs have been described.
+    must_describe: bool,
+    /// The last description may have been stale, so another is due then.
+    recheck_at: Option<Millis>,
+    /// An assign call may have worked without our hearing of it.
+    lost_assign: bool,
+    /// What EC2's replies confirmed a moment ago, and its descriptions may not show yet.
+    fresh_blocks: BTreeMap<Ipv4Net, Millis>,
+    fresh_enis: BTreeMap<EniId, Millis>,
+    /// Device indexes that EC2 says are taken, although it lists no ENI there.
+    taken_indexes: BTreeSet<u32>,
+    /// EC2 refused another ENI, although it lists fewer than the limit.
+    no_eni_slot_until: Millis,
+}
+
+impl<T> Pool<T> {
+    /// Starts from the saved ledger. Without one, or with another instance's, the addresses that
+    /// the ENIs already have rest for a cooldown first, since pods may just have left them.
+    pub fn new(saved: Option<Ledger<T>>, instance: Instance, policy: Policy, start: Start) -> Self {
+        let now = start.now;
+        let mut rng = fastrand::Rng::with_seed(start.seed);
+        let ledger =
+            saved.filter(|ledger| ledger.instance_id == instance.id).unwrap_or_else(|| {
+                Ledger::new(instance.id.clone(), now + policy.housekeeping.cooldown)
+            });
+        let mut pool = Self {
+            ledger,
+            changed: true,
+            instance,
+            policy,
+            load: Load::default(),
+            ready: BTreeSet::new(),
+            start,
+            chores: Chores::new(now, &mut rng),
+            rng,
+            busy_since: None,
+            just_withdrawn: false,
+            backoffs: Backoffs::default(),
+            doubts: Doubts {
+                unconfirmed_until: now + CONFIRMATION_WAIT,
+                must_describe: true,
+                ..Doubts::default()
+            },
+            survey: Survey::default(),
+            surplus_since: None,
+            trouble: None,
+        };
+        if let Some(action) = pool.ledger.in_flight.take() {
+            pool.absorb_failure(&action, &Failure::Unreachable(String::new()), now);
+        }
+        pool
+    }
+
+    pub fn ledger(&self) -> &Ledger<T> {
+        &self.ledger
+    }
+
+    /// Whether the ledger has changed since the last call, and so must be saved.
+    pub fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.changed)
+    }
+
+    pub fn instance(&self) -> &Instance {
+        &self.instance
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    pub fn set_policy(&mut self, policy: Policy) {
+        if policy.placement != self.policy.placement
+            || policy.housekeeping.cluster_name != self.policy.housekeeping.cluster_name
+        {
+            self.survey = Survey::default();
+        }
+        self.policy = policy;
+    }
+
+    pub fn set_load(&mut self, load: Load) {
+        self.load = load;
+    }
+
+    /// The ENIs whose links the agent must configure. With a new ledger there are none, not even
+    /// the primary, until EC2 has described the instance.
+    pub fn links(&self) -> impl Iterator<Item = &Eni> {
+        self.ledger.enis.values().filter(|eni| {
+            matches!(eni.stage, Stage::Attached(_))
+                && (self.manages(eni) || self.ledger.has_pods(&eni.id))
+        })
+    }
+
+    /// Says which ENIs' links can carry traffic. Pods get addresses on those only.
+    pub fn set_ready(&mut self, enis: impl IntoIterator<Item = EniId>) {
+        self.ready = enis.into_iter().collect();
+    }
+
+    /// Gives `key` an address. Asking again gives the same one, and keeps the first record.
+    pub fn allocate(&mut self, key: &Key, record: T, now: Millis) -> Answer {
+        if let Some((address, allocation)) = self.ledger.get(key) {
+            return match allocation.eni.clone() {
+                Some(eni) => Answer::Lease(Lease { address, eni }),
+                None => Answer::Wait(self.trouble().unwrap_or(Cause::AwaitingEc2)),
+            };
+        }
+        let census = self.census(now);
+        if let Some(limit) = self.reached_limit(&census, now) {
+            return Answer::Refuse(Cause::Limit(limit));
+        }
+        let confirmed = now >= self.doubts.unconfirmed_until;
+        let Some(lease) = confirmed.then(|| self.choose(&census, now)).flatten() else {
+            return self.explain_shortage(&census, now);
+        };
+        let eni = Some(lease.eni.clone());
+        self.hold(lease.address, Allocation { key: key.clone(), eni, since: now, record });
+        self.ledger.history.note_arrival(now);
+        Answer::Lease(lease)
+    }
+
+    /// Records that a running pod holds `address`. Do this for every such pod before the first
+    /// call of [`Pool::allocate`] or [`Pool::plan`].
+    pub fn adopt(
+        &mut self,
+        key: &Key,
+        address: Ipv4Addr,
+        record: T,
+        now: Millis,
+    ) -> Result<(), AddressTaken> {
+        match self.ledger.allocations.get(&address) {
+            Some(held) if held.key == *key => return Ok(()),
+            Some(held) => return Err(AddressTaken { address, holder: held.key.clone() }),
+            None => {}
+        }
+        self.release(key, now);
+        let eni = self.ledger.enis.values_mut().find(|eni| eni.covers(address)).map(|eni| {
+            // A ledger older than the pod may be about to give away what the pod uses.
+            if let Stage::Detaching(attachment) = &eni.stage {
+                eni.stage = Stage::Attached(attachment.clone());
+            }
+            for (_, state) in eni.blocks.iter_mut().filter(|(block, _)| block.contains(&address)) {
+                if *state == Block::Releasing {
+                    *state = Block::Quarantined { until: now + describe::LATE_CALL };
+                }
+            }
+            eni.id.clone()
+        });
+        self.hold(address, Allocation { key: key.clone(), eni, since: now, record });
+        Ok(())
+    }
+
+    /// Ends `key`'s allocation, if it has one, and starts its address cooling.
+    pub fn release(&mut self, key: &Key, now: Millis) -> Option<(Ipv4Addr, Allocation<T>)> {
+        let (address, _) = self.ledger.get(key)?;
+        self.ledger.rested_at.insert(address, now + self.policy.housekeeping.cooldown);
+        self.changed = true;
+        self.ledger.allocations.remove_entry(&address)
+    }
+
+    /// The caller's record of `key`, for changing it.
+    pub fn record_mut(&mut self, key: &Key) -> Option<&mut T> {
+        let allocation = self.ledger.allocations.values_mut().find(|held| held.key == *key)?;
+        self.changed = true;
+        Some(&mut allocation.record)
+    }
+
+    /// Whether an ADD can succeed: an address is free, or nothing is known to stand in the way of
+    /// getting one. A node that is full of running pods counts too.
+    pub fn can_serve(&self, now: Millis) -> bool {
+        let census = self.census(now);
+        let has_address = census.enis.iter().any(|eni| eni.ready && eni.free > 0);
+        let can_get_one = self.ready.contains(&self.instance.primary.id)
+            && self.trouble.is_none()
+            && self.room(now).pods > 0;
+        now >= self.doubts.unconfirmed_until && (has_address || can_get_one || census.used > 0)
+    }
+
+    fn hold(&mut self, address: Ipv4Addr, allocation: Allocation<T>) {
+        self.ledger.rested_at.remove(&address);
+        self.ledger.allocations.insert(address, allocation);
+        self.changed = true;
+    }
+
+    /// Packs pods onto the best ENI and its fullest prefix, so that the others can go back whole.
+    /// Among equals, the address that has rested longest goes first.
+    fn choose(&self, census: &Census<'_>, now: Millis) -> Option<Lease> {
+        let eni = census.enis.iter().find(|eni| eni.ready && eni.free > 0)?;
+        let candidates = eni.blocks.iter().filter(|block| block.free > 0).flat_map(|block| {
+            let rank = (!self.is_wanted_kind(block.range), Reverse(block.used));
+            addresses(block.range)
+                .filter(|address| !self.ledger.allocations.contains_key(address))
+                .map(move |address| (rank, self.ledger.rested_at.get(&address).copied(), address))
+        });
+        let (_, _, address) =
+            candidates.filter(|(_, rested, _)| rested.is_none_or(|at| at <= now)).min()?;
+        Some(Lease { address, eni: eni.eni.id.clone() })
+    }
+
+    fn explain_shortage(&self, census: &Census<'_>, now: Millis) -> Answer {
+        let on_its_way = census.enis.iter().find(|eni| !eni.ready && eni.free > 0);
+        match (&self.trouble, on_its_way) {
+            (Some((api, cause @ Cause::Denied { .. })), _)
+                if census.cooling == 0
+                    && census.enis.iter().all(|eni| eni.free == 0 || !eni.is_attached())
+                    && !self.backoffs.allows(*api, true, now) =>
+            {
+                Answer::Refuse(cause.clone())
+            }
+            (Some((_, cause)), _) => Answer::Wait(cause.clone()),
+            (None, _) if self.doubts.must_describe => Answer::Wait(Cause::AwaitingEc2),
+            (None, Some(eni)) if eni.is_attached() => {
+                Answer::Wait(Cause::LinkNotReady { eni: eni.eni.id.clone() })
+            }
+            (None, Some(_)) => Answer::Wait(Cause::AwaitingEc2),
+            (None, None) => Answer::Wait(match self.supply(census, now) {
+                (0, _) if census.cooling > 0 => Cause::Cooling { addresses: census.cooling },
+                (0, limit) => Cause::Limit(limit),
+                _ => self.survey.exhausted().map_or(Cause::AwaitingEc2, Cause::Limit),
+            }),
+        }
+    }
+
+    fn trouble(&self) -> Option<Cause> {
+        self.trouble.as_ref().map(|(_, cause)| cause.clone())
+    }
+
+    /// Whether podlane may assign and unassign this ENI's addresses.
+    fn manages(&self, eni: &Eni) -> bool {
+        match eni.owner {
+            Owner::Primary | Owner::Podlane => true,
+            Owner::Untagged => self.policy.housekeeping.use_untagged_enis,
+            Owner::Foreign => false,
+        }
+    }
+
+    fn may_call(&self, api: Api, now: Millis) -> bool {
+        self.backoffs.allows(api, self.load.pending() > 0, now)
+    }
+
+    fn allowed(&self, action: Action, now: Millis) -> Option<Action> {
+        self.may_call(action.api(), now).then_some(action)
+    }
+
+    fn unix_seconds(&self, now: Millis) -> u64 {
+        self.start.unix_seconds + now.saturating_sub(self.start.now) / SECOND
+    }
+}

@@ -1,0 +1,128 @@
+//! Choosing the next EC2 call, and when to look again.
+
+use super::{Pool, shrink::DETACH_TIME};
+use crate::{
+    Action, Millis,
+    ledger::{Block, Stage},
+};
+
+impl<T> Pool<T> {
+    /// The EC2 call to start now, if any. Save the ledger before starting it, and report its
+    /// outcome with [`Pool::complete`]; until then there is no other.
+    pub fn plan(&mut self, now: Millis) -> Option<Action> {
+        let census = self.census(now);
+        let busy = census.used + census.cooling;
+        self.ledger.history.note_busy(busy, now);
+        if self.busy_since.is_some() {
+            return None;
+        }
+        let mut action = self.next_action(now)?;
+        self.withdraw(&mut action);
+        self.busy_since = Some(now);
+        self.chores.keep_quiet(now);
+        if action.api().mutates() {
+            self.ledger.in_flight = Some(action.clone());
+            self.changed = true;
+        }
+        self.forget_rested(now);
+        Some(action)
+    }
+
+    /// The next moment after `now` at which [`Pool::plan`] or [`Pool::allocate`] may answer
+    /// differently without any event.
+    pub fn next_wake(&self, now: Millis) -> Millis {
+        let deletions = self.ledger.enis.values().filter_map(|eni| match eni.stage {
+            Stage::Detached { at } => Some(at + DETACH_TIME),
+            _ => None,
+        });
+        let timers = [
+            Some(self.doubts.unconfirmed_until),
+            Some(self.doubts.no_eni_slot_until),
+            self.doubts.recheck_at,
+            self.chores.sweep_at,
+            self.surplus_since.map(|since| since + self.linger()),
+            self.ledger.history.next_expiry(),
+        ];
+        (timers.into_iter().flatten())
+            .chain(self.ledger.rested_at.values().copied())
+            .chain(self.backoffs.deadlines(self.load.pending() > 0))
+            .chain(self.survey.deadlines())
+            .chain(self.quarantines())
+            .chain(deletions)
+            .filter(|&at| at > now)
+            .fold(self.chores.round_at.max(now + crate::SECOND), Millis::min)
+    }
+
+    fn quarantines(&self) -> impl Iterator<Item = Millis> + '_ {
+        let enis = self.ledger.enis.values().filter(|eni| self.manages(eni));
+        enis.flat_map(|eni| eni.blocks.values()).filter_map(|state| match state {
+            Block::Quarantined { until } => Some(*until),
+            _ => None,
+        })
+    }
+
+    fn next_action(&mut self, now: Millis) -> Option<Action> {
+        if self.doubts.must_describe {
+            return self.allowed(Action::DescribeEnis, now);
+        }
+        if self.survey.tried_at.is_none() {
+            return Some(Action::DescribeSubnets);
+        }
+        let census = self.census(now);
+        let goal = self.goal(&census, now);
+        let recheck = || {
+            let due = self.quarantines().chain(self.doubts.recheck_at).any(|at| at <= now);
+            self.allowed(Action::DescribeEnis, now).filter(|_| due)
+        };
+        let for_pods = || (goal.needed > 0).then(|| self.grow(&census, goal, now)).flatten();
+        let due = (self.finish_new_eni(now))
+            .or_else(|| self.tie_to_instance(now))
+            .or_else(recheck)
+            .or_else(for_pods)
+            .or_else(|| self.finish_leaving(now))
+            .or_else(|| self.shed_misfits(&census, now))
+            .or_else(|| self.grow(&census, goal, now));
+        let surplus = self.trim(&census, goal);
+        let satisfied = goal.short == 0 && census.enis.iter().all(|e| e.is_attached() || !e.suits);
+        if satisfied {
+            self.trouble = None;
+        }
+
+        self.surplus_since = surplus.as_ref().map(|_| self.surplus_since.unwrap_or(now));
+        let lingered = self.surplus_since.is_some_and(|since| since + self.linger() <= now);
+        due.or_else(|| self.allowed(surplus?, now).filter(|_| lingered))
+            .or_else(|| self.next_chore(now))
+    }
+
+    /// Takes out of the pool whatever `action` is about to give back.
+    fn withdraw(&mut self, action: &mut Action) {
+        self.just_withdrawn = false;
+        match action {
+            Action::Create(new) if new.token.is_empty() => {
+                new.token = format!("podlane-{:x}-{:016x}", new.created_at, self.rng.u64(..));
+            }
+            Action::Unassign { eni, blocks } => {
+                if let Some(eni) = self.ledger.enis.get_mut(eni) {
+                    self.just_withdrawn =
+                        blocks.iter().all(|block| eni.blocks.get(block) == Some(&Block::Held));
+                    eni.blocks.extend(blocks.iter().map(|&block| (block, Block::Releasing)));
+                }
+            }
+            Action::Detach { eni, .. } => {
+                if let Some(eni) = self.ledger.enis.get_mut(eni)
+                    && let Stage::Attached(attachment) = &eni.stage
+                {
+                    eni.stage = Stage::Detaching(attachment.clone());
+                    self.just_withdrawn = true;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn forget_rested(&mut self, now: Millis) {
+        let enis = &self.ledger.enis;
+        (self.ledger.rested_at)
+            .retain(|&address, &mut at| now < at || enis.values().any(|eni| eni.covers(address)));
+    }
+}

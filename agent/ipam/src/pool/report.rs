@@ -1,0 +1,144 @@
+//! What the pool tells operators and the scheduler.
+
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use super::{Pool, census::EniCount};
+use crate::{
+    Cause, EniId, Limit, Mac, Millis, Owner, SubnetId, Target,
+    ledger::{Stage, size},
+};
+
+/// How many more pods the node can give an address.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Room {
+    /// Further pods that can get an address, at once or after a short wait. Pods that are bound
+    /// to the node and have none yet come out of this number.
+    pub pods: u32,
+    /// What stops it there.
+    pub limit: Limit,
+    /// Pods that hold an address now.
+    pub used: u32,
+    /// The pods with an address that the instance and the profile allow, however full the subnet.
+    pub capacity: u32,
+    /// kubelet's own limit admits no further pod.
+    pub kubelet_full: bool,
+}
+
+/// The pool in figures.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summary {
+    pub target: Target,
+    /// Whether the pool asks for prefixes: the profile says so and the instance type allows it.
+    pub prefix_delegation: bool,
+    pub draining: bool,
+    /// Addresses held, in any state.
+    pub total: u32,
+    pub used: u32,
+    pub cooling: u32,
+    pub free: u32,
+    pub max_enis: u32,
+    pub room: Room,
+    /// The last failure that keeps the pool from growing.
+    pub trouble: Option<Cause>,
+    /// Addresses that pods hold, although EC2 does not list them on this instance.
+    pub lost: Vec<Ipv4Addr>,
+    pub enis: Vec<EniSummary>,
+}
+
+/// One ENI in figures.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EniSummary {
+    pub id: EniId,
+    pub mac: Mac,
+    pub device_index: Option<u32>,
+    pub address: Ipv4Addr,
+    pub subnet_id: SubnetId,
+    pub subnet: Ipv4Net,
+    pub owner: Owner,
+    /// `ready`, `attaching`, `unused` (it takes no new pods), `missing` or `leaving`.
+    pub state: String,
+    pub used: u32,
+    pub cooling: u32,
+    pub free: u32,
+    /// The secondary addresses or prefixes that it can take in all.
+    pub slots: u32,
+    pub addresses: Vec<Ipv4Addr>,
+    pub prefixes: Vec<Ipv4Net>,
+}
+
+impl<T> Pool<T> {
+    pub fn room(&self, now: Millis) -> Room {
+        let census = self.census(now);
+        let unused = census.free + census.cooling;
+        let (supply, limit) = self.supply(&census, now);
+        let allowance = self.pod_allowance(&census);
+        let allowed = allowance.as_ref().map_or(u32::MAX, |(pods, _)| *pods);
+        let (pods, limit) =
+            allowance.filter(|_| allowed <= unused + supply).unwrap_or((unused + supply, limit));
+        let slot_size = self.policy.mode().slot_size(&self.instance.limits);
+        let by_size = census.used + unused + self.growth(&census, slot_size, now);
+        let by_pods = self.policy.max_pods.map(|pods| pods.saturating_sub(self.load.host_network));
+        let on_node = census.used + self.load.pending() + self.load.host_network;
+        Room {
+            pods,
+            limit,
+            used: census.used,
+            capacity: by_pods.into_iter().chain(self.policy.max_ips).fold(by_size, u32::min),
+            kubelet_full: self.load.kubelet_max_pods.is_some_and(|most| on_node >= most),
+        }
+    }
+
+    pub fn summary(&self, now: Millis) -> Summary {
+        let census = self.census(now);
+        let mut enis: Vec<_> = census.enis.iter().map(|eni| self.summarise(eni)).collect();
+        enis.sort_by_key(|eni| eni.device_index.unwrap_or(u32::MAX));
+        let known = &self.ledger.enis;
+        let is_lost = |&address: &Ipv4Addr| {
+            !known.is_empty() && known.values().all(|eni| !eni.covers(address))
+        };
+        Summary {
+            target: self.policy.target,
+            prefix_delegation: self.uses_prefixes(),
+            draining: self.load.draining,
+            total: census.held,
+            used: census.used,
+            cooling: census.cooling,
+            free: census.free,
+            max_enis: self.policy.mode().eni_limit(&self.instance.limits),
+            room: self.room(now),
+            trouble: self.trouble(),
+            lost: self.ledger.allocations.keys().copied().filter(is_lost).collect(),
+            enis,
+        }
+    }
+
+    fn summarise(&self, count: &EniCount<'_>) -> EniSummary {
+        let eni = count.eni;
+        let state = match eni.stage {
+            Stage::Detaching(_) | Stage::Detached { .. } => "leaving",
+            _ if eni.missing => "missing",
+            _ if !count.suits => "unused",
+            _ if count.ready => "ready",
+            _ => "attaching",
+        };
+        EniSummary {
+            id: eni.id.clone(),
+            mac: eni.mac,
+            device_index: eni.device_index(),
+            address: eni.address,
+            subnet_id: eni.subnet_id.clone(),
+            subnet: eni.subnet,
+            owner: eni.owner,
+            state: state.to_owned(),
+            used: count.used,
+            cooling: count.cooling,
+            free: count.free,
+            slots: self.instance.limits.slots_per_eni(),
+            addresses: eni.blocks().filter(|&b| size(b) == 1).map(|b| b.addr()).collect(),
+            prefixes: eni.blocks().filter(|&b| size(b) > 1).collect(),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! What an idle node does: one look at EC2 every five minutes or more, some of them for leaks.
+
+use super::Pool;
+use crate::{Action, EniId, EniView, MINUTE, Millis, SECOND, tags};
+
+/// The least time between two calls of an idle node.
+const QUIET: Millis = 5 * MINUTE + SECOND;
+/// Of this many rounds, one sweeps the cluster and one the instance: about hourly each.
+const ROUNDS: u32 = 10;
+/// Another instance's ENI may be about to be attached until it is this old.
+const GRACE_SECONDS: u64 = 5 * 60;
+/// Every node finds the same leaks, so each takes only a few of other instances'.
+const MOST_PER_SWEEP: usize = 5;
+
+#[derive(Debug)]
+pub(super) struct Chores {
+    /// A sweep outside the rounds: after a start, or after losing track of an ENI.
+    pub sweep_at: Option<Millis>,
+    pub round_at: Millis,
+    latest_round_at: Millis,
+    round: u32,
+    pub strays: Vec<EniId>,
+}
+
+impl Chores {
+    pub fn new(now: Millis, rng: &mut fastrand::Rng) -> Self {
+        let mut chores = Self {
+            sweep_at: Some(now + rng.u64(2 * SECOND..4 * SECOND)),
+            round_at: 0,
+            latest_round_at: 0,
+            round: rng.u32(..ROUNDS),
+            strays: Vec::new(),
+        };
+        chores.postpone_round(now, rng);
+        chores
+    }
+
+    fn postpone_round(&mut self, now: Millis, rng: &mut fastrand::Rng) {
+        self.round_at = now + rng.u64(QUIET..QUIET + 2 * MINUTE);
+        self.latest_round_at = self.round_at + QUIET;
+    }
+
+    /// Keeps the next round well away from a call made now, but not for ever on a busy node.
+    pub fn keep_quiet(&mut self, now: Millis) {
+        self.round_at = self.round_at.max(now + QUIET).min(self.latest_round_at);
+    }
+}
+
+impl<T> Pool<T> {
+    pub(super) fn next_chore(&mut self, now: Millis) -> Option<Action> {
+        if let Some(eni) = self.chores.strays.last().cloned() {
+            return self.allowed(Action::Delete { eni }, now);
+        }
+        if self.chores.sweep_at.is_some_and(|at| at <= now) {
+            self.chores.sweep_at = None;
+            return Some(self.sweep(true));
+        }
+        if now < self.chores.round_at {
+            return None;
+        }
+        self.chores.postpone_round(now, &mut self.rng);
+        self.chores.round = (self.chores.round + 1) % ROUNDS;
+        Some(match self.chores.round {
+            0 => self.sweep(true),
+            round if round == ROUNDS / 2 => self.sweep(false),
+            _ => Action::DescribeEnis,
+        })
+    }
+
+    fn swept_cluster(&self) -> Option<&String> {
+        let housekeeping = &self.policy.housekeeping;
+        housekeeping.cluster_name.as_ref().filter(|_| housekeeping.sweep_cluster)
+    }
+
+    fn sweep(&self, whole_cluster: bool) -> Action {
+        let (tag, value) = match self.swept_cluster() {
+            Some(name) if whole_cluster => (tags::CLUSTER, name),
+            _ => (tags::INSTANCE, &self.instance.id),
+        };
+        Action::FindStrays { tag: tag.to_owned(), value: value.clone() }
+    }
+
+    /// Judges each ENI by its own tags: EC2's filters treat `*` and `?` in a name as wildcards.
+    pub(super) fn absorb_strays(&mut self, mut views: Vec<EniView>, now: Millis) {
+        views.retain(|view| {
+            view.plain
+                && view.attachment.is_none()
+                && !view.is_hands_off()
+                && !self.ledger.enis.contains_key(&view.id)
+        });
+        self.rng.shuffle(&mut views);
+        let is_own = |view: &&EniView| view.tags.get(tags::INSTANCE) == Some(&self.instance.id);
+        let is_abandoned = |view: &&EniView| {
+            !is_own(view)
+                && view.tags.contains_key(tags::INSTANCE)
+                && self
+                    .swept_cluster()
+                    .is_some_and(|name| view.tags.get(tags::CLUSTER) == Some(name))
+                && view.created_at.is_some_and(|at| at + GRACE_SECONDS <= self.unix_seconds(now))
+        };
+        // One of our own may be the result of a create call whose repeat is still to come.
+        let own = views.iter().filter(is_own).filter(|_| self.ledger.unanswered_create.is_none());
+        let others = views.iter().filter(is_abandoned).take(MOST_PER_SWEEP);
+        self.chores.strays = others.chain(own).map(|view| view.id.clone()).collect();
+    }
+}
+
+impl EniView {
+    pub(super) fn is_hands_off(&self) -> bool {
+        self.tags
+            .get(tags::NO_MANAGE)
+            .is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
+    }
+}

@@ -1,0 +1,185 @@
+//! Choosing a node's policy from an ordered list of profiles.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    ExpressionError, Housekeeping, Instance, Match, MaxPods, Node, Placement, Policy, PoolSettings,
+    SecurityGroupId, SubnetId, Variables,
+};
+
+/// Label and taint keys that mark a control plane, whatever their value.
+const ROLE_KEYS: [&str; 3] = [
+    "node-role.kubernetes.io/control-plane",
+    "node-role.kubernetes.io/master",
+    "node-role.kubernetes.io/api-server",
+];
+/// The label that old kOps clusters use, with one of `ROLE_NAMES` as its value.
+const ROLE_LABEL: &str = "kubernetes.io/role";
+const ROLE_NAMES: [&str; 2] = ["control-plane", "master"];
+/// kOps's tags, whatever their value.
+const ROLE_TAG_KEYS: [&str; 2] = ["k8s.io/role/control-plane", "k8s.io/role/master"];
+/// Cluster API's tag, with one of `ROLE_NAMES` as its value.
+const ROLE_TAG: &str = "sigs.k8s.io/cluster-api-provider-aws/role";
+
+/// Pool settings for the nodes that match.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Profile {
+    /// The name that `podlane status` shows.
+    pub name: String,
+    #[serde(default, rename = "match")]
+    pub matches: Match,
+    #[serde(default)]
+    pub pool: PoolSettings,
+    /// The most pods on the node, hostNetwork ones included: a number or a CEL expression.
+    pub max_pods: Option<MaxPods>,
+}
+
+/// The `spec` of an ENIConfig.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct EniConfig {
+    pub subnet: Option<SubnetId>,
+    pub security_groups: Vec<SecurityGroupId>,
+}
+
+/// The keys on a node that name its ENIConfig.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct EniConfigKeys {
+    pub label: String,
+    pub annotation: String,
+}
+
+impl Default for EniConfigKeys {
+    fn default() -> Self {
+        let key = "k8s.amazonaws.com/eniConfig";
+        Self { label: key.to_owned(), annotation: key.to_owned() }
+    }
+}
+
+impl EniConfigKeys {
+    /// The name of the ENIConfig that `node` follows under custom networking.
+    pub fn name<'a>(&self, node: &'a Node) -> &'a str {
+        (node.labels.get("vpc.amazonaws.com/externalEniConfig"))
+            .or_else(|| node.annotations.get(&self.annotation))
+            .or_else(|| node.labels.get(&self.label))
+            .map_or("default", String::as_str)
+    }
+}
+
+/// All the settings that bear on addresses.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Profiles {
+    /// The defaults that every profile starts from.
+    pub pool: PoolSettings,
+    pub max_pods: Option<MaxPods>,
+    /// Tried in order, before the built-in `control-plane` and `worker`.
+    pub list: Vec<Profile>,
+    pub housekeeping: Housekeeping,
+    pub eni_config_keys: EniConfigKeys,
+}
+
+/// The profile that applies to a node. The agent keeps the last one for when the API is down.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Selection {
+    pub profile: String,
+    /// Why it matched, such as "the node has label team=batch".
+    pub reason: String,
+    /// The policy depends on the ENIConfig that [`EniConfigKeys::name`] names.
+    pub uses_eni_config: bool,
+    pub policy: Policy,
+}
+
+impl Profiles {
+    /// Resolves the policy of the first profile that matches. `node` is `None` while Kubernetes
+    /// has said nothing. Fails if the profile's `maxPods` gives no limit for this instance type.
+    pub fn select(
+        &self,
+        instance: &Instance,
+        node: Option<&Node>,
+        eni_config: Option<&EniConfig>,
+    ) -> Result<Selection, ExpressionError> {
+        let (profile, reason) = self.first_match(instance, node);
+        let pool = profile.pool.over(&self.pool);
+        let mode = pool.mode();
+        let variables =
+            Variables { instance_type: &instance.instance_type, limits: &instance.limits };
+        let max_pods = profile.max_pods.as_ref().or(self.max_pods.as_ref());
+        let uses_eni_config =
+            pool.custom_networking == Some(true) && pool.subnets.as_ref().is_none_or(Vec::is_empty);
+        let placement = match eni_config {
+            None if uses_eni_config => Placement::AwaitingEniConfig,
+            Some(config) if uses_eni_config => Placement::Custom {
+                subnets: config.subnet.iter().cloned().collect(),
+                security_groups: (pool.security_groups.clone())
+                    .unwrap_or_else(|| config.security_groups.clone()),
+            },
+            _ if mode.custom_networking => Placement::Custom {
+                subnets: pool.subnets.clone().unwrap_or_default(),
+                security_groups: pool.security_groups.clone().unwrap_or_default(),
+            },
+            _ => Placement::Node { discovery: pool.subnet_discovery != Some(false) },
+        };
+        let policy = Policy {
+            target: pool.target(&instance.limits),
+            minimum_ips: pool.minimum_ips.map_or(0, u32::from),
+            max_ips: mode.max_ips,
+            max_enis: mode.max_enis,
+            max_pods: max_pods.map(|limit| limit.evaluate(variables)).transpose()?,
+            prefix_delegation: mode.prefix_delegation,
+            placement,
+            housekeeping: self.housekeeping.clone(),
+        };
+        Ok(Selection { profile: profile.name, reason, uses_eni_config, policy })
+    }
+
+    fn first_match(&self, instance: &Instance, node: Option<&Node>) -> (Profile, String) {
+        for profile in &self.list {
+            match profile.matches.reasons(instance, node) {
+                Some(all) if all.is_empty() => {
+                    return (profile.clone(), "it matches every node".to_owned());
+                }
+                Some(all) => {
+                    return (profile.clone(), format!("the node has {}", all.join(" and ")));
+                }
+                None => {}
+            }
+        }
+        let built_in = |name: &str, pool| Profile {
+            name: name.to_owned(),
+            matches: Match::default(),
+            pool,
+            max_pods: None,
+        };
+        match control_plane_sign(instance, node) {
+            Some(sign) => {
+                let on_demand = PoolSettings {
+                    warm_ips: Some(0),
+                    prefix_delegation: Some(false),
+                    ..PoolSettings::default()
+                };
+                (built_in("control-plane", on_demand), format!("the node has {sign}"))
+            }
+            None => {
+                (built_in("worker", PoolSettings::default()), "no other profile matches".to_owned())
+            }
+        }
+    }
+}
+
+fn control_plane_sign(instance: &Instance, node: Option<&Node>) -> Option<String> {
+    let marks = |keys: &[&str], named: &str, key: &str, value: &str| {
+        keys.contains(&key) || (key == named && ROLE_NAMES.contains(&value))
+    };
+    let labels = (node.iter().flat_map(|node| &node.labels))
+        .filter(|(key, value)| marks(&ROLE_KEYS, ROLE_LABEL, key, value))
+        .map(|(key, value)| format!("label {key}={value}"));
+    let taints = (node.iter().flat_map(|node| &node.taints))
+        .filter(|taint| ROLE_KEYS.contains(&taint.key.as_str()))
+        .map(|taint| format!("taint {}", taint.key));
+    let tags = (instance.tags.iter())
+        .filter(|(key, value)| marks(&ROLE_TAG_KEYS, ROLE_TAG, key, value))
+        .map(|(key, value)| format!("EC2 tag {key}={value}"));
+    labels.chain(taints).chain(tags).next()
+}
