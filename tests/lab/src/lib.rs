@@ -1,0 +1,57 @@
+//! A simulated VPC in network namespaces: EC2, IMDS, hot-plug and the network between instances.
+//!
+//! The lab stands in for AWS alone, and shares no logic with podlane, whose judge it is. A
+//! [`Server`] holds the cloud and the namespaces, which end with it. A [`Lab`] is a handle on a
+//! running server, in this process or another, and does what a user or a container runtime would.
+
+mod agent;
+mod cloud;
+mod command;
+mod control;
+mod ec2;
+mod fabric;
+mod fault;
+mod http;
+mod imds;
+mod lab;
+mod machine;
+mod netns;
+mod pod;
+mod server;
+mod service;
+mod spec;
+mod status;
+pub mod tools;
+mod wait;
+mod world;
+
+use std::net::Ipv4Addr;
+
+pub use agent::Agent;
+pub use cloud::{InstanceType, security_group_id, subnet_id};
+pub use command::Run;
+pub use fault::{Calls, Fault};
+pub use lab::Lab;
+pub use netns::Netns;
+pub use pod::{CniError, Pod, PodSpec};
+pub use server::Server;
+pub use service::Service;
+pub use spec::{EniSpec, Iam, NodeSpec, Spec, SubnetSpec, Tags};
+pub use status::{Call, EniStatus, HostStatus, NodeStatus, Status, SubnetStatus};
+pub use wait::wait_for;
+
+/// The host `internet`, behind a hop that silently drops packets of more than 1500 bytes.
+pub const INTERNET: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 10);
+/// The host `peer`, which is outside the VPC's ranges and reaches every address in it.
+pub const PEER: Ipv4Addr = Ipv4Addr::new(10, 100, 0, 10);
+/// Where EC2 listens, on port 80.
+pub const EC2: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+/// Where IMDS listens, on port 80.
+pub const IMDS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 254);
+pub const REGION: &str = "us-west-2";
+/// The zone of a subnet that names none.
+pub const ZONE: &str = "us-west-2a";
+/// The cluster name in the instances' tags and in the scoped IAM policy.
+pub const CLUSTER_NAME: &str = "lab";
+/// An access key that EC2 accepts with any secret, besides those that IMDS hands out.
+pub const ACCESS_KEY: &str = "LABSTATICACCESSKEY";

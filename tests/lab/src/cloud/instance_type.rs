@@ -1,0 +1,60 @@
+//! The limits of the instance types that the lab knows.
+
+/// A type's limits, as `DescribeInstanceTypes` reports them.
+#[derive(Clone, Copy, Debug)]
+pub struct InstanceType {
+    pub name: &'static str,
+    pub vcpus: usize,
+    pub memory_mib: usize,
+    /// Bare metal has none.
+    pub hypervisor: Option<&'static str>,
+    pub network_cards: usize,
+    pub enis_per_card: usize,
+    pub ips_per_eni: usize,
+}
+
+impl InstanceType {
+    pub const ALL: [Self; 14] = [
+        Self { hypervisor: Some("xen"), ..Self::nitro("t2.medium", 2, 4, 3, 6) },
+        Self::nitro("t3.micro", 2, 1, 2, 2),
+        Self::nitro("t3.small", 2, 2, 3, 4),
+        Self::nitro("t3.medium", 2, 4, 3, 6),
+        Self::nitro("m5.large", 2, 8, 3, 10),
+        Self::nitro("m5.xlarge", 4, 16, 4, 15),
+        Self::nitro("m5.2xlarge", 8, 32, 4, 15),
+        Self::nitro("m5.4xlarge", 16, 64, 8, 30),
+        Self::nitro("m5.24xlarge", 96, 384, 15, 50),
+        Self { hypervisor: None, ..Self::nitro("m5.metal", 96, 384, 15, 50) },
+        Self::nitro("c7g.large", 2, 4, 3, 10),
+        Self::nitro("p3dn.24xlarge", 96, 768, 15, 50),
+        Self { network_cards: 4, ..Self::nitro("p4d.24xlarge", 96, 1152, 15, 50) },
+        Self { network_cards: 32, ..Self::nitro("p5.48xlarge", 192, 2048, 2, 50) },
+    ];
+
+    const fn nitro(
+        name: &'static str,
+        vcpus: usize,
+        gib: usize,
+        enis_per_card: usize,
+        ips_per_eni: usize,
+    ) -> Self {
+        let hypervisor = Some("nitro");
+        Self {
+            name,
+            vcpus,
+            memory_mib: gib * 1024,
+            hypervisor,
+            network_cards: 1,
+            enis_per_card,
+            ips_per_eni,
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|known| known.name == name)
+    }
+
+    pub fn takes_prefixes(&self) -> bool {
+        self.hypervisor != Some("xen")
+    }
+}

@@ -1,0 +1,137 @@
+//! Changes that others make to the account.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use super::{Cloud, Instance, NewEni, Phase, Subnet, Wanted, attached_to, subnet_id};
+use crate::{EniSpec, Fault};
+
+impl Cloud {
+    /// Applies a fault that is not about calls. Returns the id of what it made, if anything.
+    pub fn disturb(&mut self, fault: Fault) -> Result<Option<String>> {
+        match fault {
+            Fault::AddEni(spec) => return self.add_eni(spec).map(Some),
+            Fault::AddSubnet(spec) => return self.add_subnet(&spec).map(Some),
+            Fault::AddVpcRange { cidr } => self.ranges.push(cidr.trunc()),
+            Fault::FreezeImds { node } => {
+                self.node_mut(&node)?.imds_frozen = Some(self.ago(self.timing.imds_lag))
+            }
+            Fault::BreakImds { node } => self.node_mut(&node)?.imds_broken = true,
+            Fault::Clear => {
+                for instance in &mut self.instances {
+                    (instance.imds_frozen, instance.imds_broken) = (None, false);
+                }
+            }
+            Fault::ImdsLag { millis } => self.timing.imds_lag = Duration::from_millis(millis),
+            Fault::DescribeLag { millis } => {
+                self.timing.describe_lag = Duration::from_millis(millis)
+            }
+            Fault::AttachTime { millis } => self.timing.attach = Duration::from_millis(millis),
+            Fault::DetachTime { millis } => self.timing.detach = Duration::from_millis(millis),
+            Fault::RemoveAddress { address } => {
+                let holder = self
+                    .enis
+                    .values_mut()
+                    .find(|eni| eni.all_addresses().skip(1).any(|own| own == address));
+                let eni = holder.with_context(|| {
+                    format!("no ENI has {address} as a secondary address or in a prefix")
+                })?;
+                eni.addresses.remove(&address);
+                eni.prefixes.retain(|prefix| !prefix.contains(&address));
+            }
+            Fault::AddAddresses { eni, count, prefixes } => {
+                self.assign(
+                    &eni,
+                    if prefixes { Wanted::PrefixCount(count) } else { Wanted::AddressCount(count) },
+                )?;
+            }
+            Fault::DetachEni { eni } => self.pull_out(&eni)?,
+            Fault::RemoveEni { eni } => {
+                self.pull_out(&eni)?;
+                self.enis.remove(&eni);
+            }
+            Fault::FillSubnet { subnet, leave } => {
+                let free = self.free(self.subnet(&subnet_id(&subnet))?);
+                self.subnet_mut(&subnet)?.taken.extend(free.0.into_iter().skip(leave));
+            }
+            Fault::FragmentSubnet { subnet } => {
+                let free = self.free(self.subnet(&subnet_id(&subnet))?);
+                self.subnet_mut(&subnet)?
+                    .taken
+                    .extend(free.prefixes().map(|prefix| prefix.broadcast()));
+            }
+            Fault::FreeSubnet { subnet } => self.subnet_mut(&subnet)?.taken.clear(),
+            Fault::Tag { resource, key, value } => self.tag(&resource, key, value)?,
+            Fault::Route { address, node } => {
+                let primary = attached_to(&self.enis, &self.node(&node)?.id)[0].id.clone();
+                self.routes.insert(address, primary);
+            }
+            other => bail!("{other:?} is a fault on calls"),
+        }
+        Ok(None)
+    }
+
+    fn node_mut(&mut self, name: &str) -> Result<&mut Instance> {
+        let found = self.instances.iter_mut().find(|instance| instance.name == name);
+        found.with_context(|| format!("no node is named {name}"))
+    }
+
+    fn subnet_mut(&mut self, name: &str) -> Result<&mut Subnet> {
+        self.subnets.get_mut(&subnet_id(name)).with_context(|| format!("no subnet is named {name}"))
+    }
+
+    fn pull_out(&mut self, eni: &str) -> Result<()> {
+        self.detach(eni, self.now)?;
+        self.eni(eni)?.attachment = None;
+        Ok(())
+    }
+
+    fn tag(&mut self, resource: &str, key: String, value: Option<String>) -> Result<()> {
+        let tags = if self.node(resource).is_ok() {
+            &mut self.node_mut(resource)?.tags
+        } else if let Some(subnet) = self.subnets.get_mut(&subnet_id(resource)) {
+            &mut subnet.tags
+        } else {
+            &mut self
+                .enis
+                .get_mut(resource)
+                .with_context(|| format!("{resource} is no node, subnet or ENI"))?
+                .tags
+        };
+        match value {
+            Some(value) => tags.insert(key, value),
+            None => tags.remove(&key),
+        };
+        Ok(())
+    }
+
+    fn add_eni(&mut self, spec: EniSpec) -> Result<String> {
+        let instance = spec
+            .node
+            .map(|node| self.node(&node).map(|instance| instance.id.clone()))
+            .transpose()?;
+        let id = self.create(NewEni {
+            interface_type: spec.interface_type,
+            description: spec.description,
+            tags: spec.tags,
+            wanted: Wanted::AddressCount(spec.addresses),
+            ..NewEni::in_subnet(&subnet_id(&spec.subnet))
+        })?;
+        let Some(instance) = instance else { return Ok(id) };
+        let used: Vec<_> = (attached_to(&self.enis, &instance).into_iter())
+            .filter_map(|eni| eni.attachment.as_ref().map(|at| (at.card, at.device_index)))
+            .collect();
+        let index = (1..=used.len() + 1)
+            .find(|&index| !used.contains(&(spec.card, index)))
+            .expect("one is free");
+        match self.attach(&id, &instance, spec.card, index) {
+            Ok(attachment) => attachment.phase = Phase::Attached,
+            Err(refusal) => {
+                self.enis.remove(&id);
+                return Err(refusal.into());
+            }
+        }
+        Ok(id)
+    }
+}

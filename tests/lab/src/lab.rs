@@ -1,0 +1,133 @@
+//! A handle on a running lab.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+
+use crate::control::{self, Request};
+use crate::machine::Machine;
+use crate::{Agent, Call, Fault, Netns, NodeSpec, Run, Service, Spec, Status, server};
+
+/// A *target* is the name of a node, a pod, `internet` or `peer`. Any thread may use the handle.
+#[derive(Clone)]
+pub struct Lab {
+    folder: PathBuf,
+}
+
+impl Lab {
+    /// Fails unless a lab of this name is up.
+    pub fn open(name: &str) -> Result<Self> {
+        let lab = Self { folder: control::folder(name)? };
+        lab.spec()?;
+        Ok(lab)
+    }
+
+    /// Removes a lab, or what a crash left of it. There need not be one.
+    pub fn down(name: &str) -> Result<()> {
+        let folder = control::folder(name)?;
+        if UnixStream::connect(control::socket(&folder)).is_ok() {
+            control::ask(&folder, &Request::Down)
+        } else {
+            server::remove_remains(&folder)
+        }
+    }
+
+    /// Starts what the spec asks for on the bare nodes, and waits until they are ready for pods.
+    pub fn provision(&self) -> Result<()> {
+        let spec = self.spec()?;
+        self.provision_nodes(&spec, &spec.nodes)
+    }
+
+    fn provision_nodes(&self, spec: &Spec, nodes: &[NodeSpec]) -> Result<()> {
+        let agents = nodes.iter().map(|node| self.agent(&node.name)).collect::<Result<Vec<_>>>()?;
+        for agent in &agents {
+            agent.set_settings(&spec.settings)?;
+            agent.set_env(spec.env.iter().map(|(key, value)| (key.as_str(), value.as_str())))?;
+        }
+        if spec.agents {
+            agents.iter().try_for_each(Agent::spawn)?;
+            agents.iter().try_for_each(Agent::wait_until_ready)?;
+        }
+        Ok(())
+    }
+
+    /// Launches one more node, set up like the others.
+    pub fn add_node(&self, node: NodeSpec) -> Result<()> {
+        self.ask::<()>(&Request::Launch(node.clone()))?;
+        self.provision_nodes(&self.spec()?, &[node])
+    }
+
+    /// Holds the logs. It has the same path on every node, and goes with the lab.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        control::ask(&self.folder, request)
+    }
+
+    pub fn spec(&self) -> Result<Spec> {
+        self.ask(&Request::Spec)
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        Ok(Status { pods: self.pods()?, ..self.ask(&Request::Status)? })
+    }
+
+    /// Every request that EC2 has received, oldest first.
+    pub fn calls(&self) -> Result<Vec<Call>> {
+        self.ask(&Request::Calls)
+    }
+
+    /// Returns the id of the ENI or subnet that the fault made, if it made one.
+    pub fn fault(&self, fault: Fault) -> Result<Option<String>> {
+        self.ask(&Request::Fault(fault))
+    }
+
+    pub(crate) fn machine(&self, name: &str) -> Result<Machine> {
+        let machines: BTreeMap<String, Machine> = self.ask(&Request::Machines)?;
+        machines.get(name).copied().with_context(|| format!("no node is named {name}"))
+    }
+
+    /// Where a node's file is, seen from outside.
+    pub fn path(&self, node: &str, inside: &str) -> Result<PathBuf> {
+        Ok(self.machine(node)?.path(inside))
+    }
+
+    pub fn netns(&self, target: &str) -> Result<Netns> {
+        self.machine(target).map(Machine::netns).or_else(|_| Ok(self.pod(target)?.netns))
+    }
+
+    /// A command that runs in a target. It ends with the lab at the latest.
+    pub fn command(&self, target: &str, program: impl AsRef<OsStr>) -> Result<Command> {
+        if let Ok(machine) = self.machine(target) {
+            return Ok(machine.command(program));
+        }
+        let pod = self.pod(target)?;
+        let mut command = self.machine(&pod.node)?.command("ip");
+        command.args(["netns", "exec", &pod.name]).arg(program);
+        Ok(command)
+    }
+
+    /// Runs a shell script in a target, and returns what it printed.
+    pub fn sh(&self, target: &str, script: &str) -> Result<String> {
+        self.command(target, "sh")?.args(["-ec", script]).run()
+    }
+
+    /// A program on a node, running or not.
+    pub fn service(&self, node: &str, name: &str) -> Result<Service> {
+        Ok(Service {
+            machine: self.machine(node)?,
+            stem: self.folder.join(format!("{node}.{name}")),
+        })
+    }
+
+    pub fn agent(&self, node: &str) -> Result<Agent> {
+        self.service(node, "agent").map(Agent)
+    }
+}

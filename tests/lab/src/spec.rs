@@ -1,0 +1,256 @@
+//! What a lab is made of.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::ZONE;
+
+pub type Tags = BTreeMap<String, String>;
+
+/// A whole lab. The VPC is 10.0.0.0/16, and its subnet `main` is 10.0.0.0/19.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Spec {
+    pub nodes: Vec<NodeSpec>,
+    /// One that lies outside the VPC's ranges adds a range to it.
+    pub subnets: Vec<SubnetSpec>,
+    /// The names of security groups, besides `nodes`, which every primary ENI is in.
+    pub security_groups: Vec<String>,
+    /// The folder that holds `podlane` and `podlane-cni`.
+    pub bin_dir: Option<PathBuf>,
+    /// Whether to start an agent on each node.
+    pub agents: bool,
+    /// The agents' settings file.
+    pub settings: String,
+    /// Added to the agents' environment.
+    pub env: BTreeMap<String, String>,
+    /// Without offloads, every link computes real checksums and sends real segments.
+    pub offloads: bool,
+    pub iam: Iam,
+}
+
+/// Which of the policies under `deploy/iam` the instances' role has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Iam {
+    #[default]
+    Plain,
+    /// Scoped to the cluster `lab`. Primary ENIs get the cluster's tag, as from a launch template.
+    Scoped,
+}
+
+impl Spec {
+    /// Workers `node1`, `node2` and so on, of type m5.large.
+    pub fn workers(count: usize) -> Self {
+        Self::of((1..=count).map(|number| NodeSpec::new(&format!("node{number}"))))
+    }
+
+    pub fn of(nodes: impl IntoIterator<Item = NodeSpec>) -> Self {
+        Self {
+            nodes: nodes.into_iter().collect(),
+            subnets: vec![SubnetSpec::new("main", "10.0.0.0/19")],
+            security_groups: Vec::new(),
+            bin_dir: None,
+            agents: true,
+            settings: "{}\n".into(),
+            env: BTreeMap::new(),
+            offloads: true,
+            iam: Iam::Plain,
+        }
+    }
+
+    #[must_use]
+    pub fn node(mut self, node: NodeSpec) -> Self {
+        self.nodes.push(node);
+        self
+    }
+
+    /// Sets the type of every node so far.
+    #[must_use]
+    pub fn instance_type(mut self, name: &str) -> Self {
+        for node in &mut self.nodes {
+            node.instance_type = name.into();
+        }
+        self
+    }
+
+    /// Adds a subnet, or replaces the one of the same name.
+    #[must_use]
+    pub fn subnet(mut self, subnet: SubnetSpec) -> Self {
+        self.subnets.retain(|other| other.name != subnet.name);
+        self.subnets.push(subnet);
+        self
+    }
+
+    #[must_use]
+    pub fn security_group(mut self, name: &str) -> Self {
+        self.security_groups.push(name.into());
+        self
+    }
+
+    #[must_use]
+    pub fn settings(self, yaml: &str) -> Self {
+        Self { settings: yaml.into(), ..self }
+    }
+
+    #[must_use]
+    pub fn env(mut self, key: &str, value: &str) -> Self {
+        self.env.insert(key.into(), value.into());
+        self
+    }
+
+    #[must_use]
+    pub fn no_agent(self) -> Self {
+        Self { agents: false, ..self }
+    }
+
+    #[must_use]
+    pub fn offloads(self, offloads: bool) -> Self {
+        Self { offloads, ..self }
+    }
+
+    #[must_use]
+    pub fn iam(self, iam: Iam) -> Self {
+        Self { iam, ..self }
+    }
+
+    #[must_use]
+    pub fn bin_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self { bin_dir: Some(folder.into()), ..self }
+    }
+}
+
+/// An instance.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeSpec {
+    pub name: String,
+    pub instance_type: String,
+    pub subnet: String,
+    pub tags: Tags,
+    pub control_plane: bool,
+}
+
+impl NodeSpec {
+    pub fn new(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            instance_type: "m5.large".into(),
+            subnet: "main".into(),
+            tags: Tags::new(),
+            control_plane: false,
+        }
+    }
+
+    /// A node with the EC2 tag of a control plane, and in a cluster its label and taint.
+    pub fn control_plane(name: &str) -> Self {
+        Self { control_plane: true, ..Self::new(name) }.tag("k8s.io/role/control-plane", "1")
+    }
+
+    #[must_use]
+    pub fn instance_type(self, name: &str) -> Self {
+        Self { instance_type: name.into(), ..self }
+    }
+
+    #[must_use]
+    pub fn subnet(self, name: &str) -> Self {
+        Self { subnet: name.into(), ..self }
+    }
+
+    #[must_use]
+    pub fn tag(mut self, key: &str, value: &str) -> Self {
+        self.tags.insert(key.into(), value.into());
+        self
+    }
+}
+
+/// A subnet. Its id is [`subnet_id`](crate::subnet_id) of its name.
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
+pub struct SubnetSpec {
+    #[arg(id = "subnet")]
+    pub name: String,
+    pub cidr: Ipv4Net,
+    #[arg(long, default_value = ZONE)]
+    pub zone: String,
+    #[arg(skip)]
+    pub tags: Tags,
+}
+
+impl SubnetSpec {
+    pub fn new(name: &str, cidr: &str) -> Self {
+        let cidr = cidr.parse().expect("a subnet's range is written like 10.0.32.0/24");
+        Self { name: name.into(), cidr, zone: ZONE.into(), tags: Tags::new() }
+    }
+
+    #[must_use]
+    pub fn zone(self, zone: &str) -> Self {
+        Self { zone: zone.into(), ..self }
+    }
+
+    #[must_use]
+    pub fn tag(mut self, key: &str, value: &str) -> Self {
+        self.tags.insert(key.into(), value.into());
+        self
+    }
+}
+
+/// An ENI that somebody other than the agent makes.
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
+pub struct EniSpec {
+    /// Attach it to this node, at the first free device index
+    #[arg(long)]
+    pub node: Option<String>,
+    /// The network card to attach it to
+    #[arg(long, default_value_t = 0)]
+    pub card: usize,
+    #[arg(long, default_value = "main")]
+    pub subnet: String,
+    #[arg(long, default_value = "interface", value_parser = ["interface", "trunk", "efa", "efa-only"])]
+    pub interface_type: String,
+    #[arg(long, default_value = "")]
+    pub description: String,
+    /// How many secondary addresses it has
+    #[arg(long, default_value_t = 0)]
+    pub addresses: usize,
+    #[arg(skip)]
+    pub tags: Tags,
+}
+
+impl EniSpec {
+    pub fn detached() -> Self {
+        Self {
+            node: None,
+            card: 0,
+            subnet: "main".into(),
+            interface_type: "interface".into(),
+            description: String::new(),
+            addresses: 0,
+            tags: Tags::new(),
+        }
+    }
+
+    pub fn on(node: &str) -> Self {
+        Self { node: Some(node.into()), ..Self::detached() }
+    }
+
+    #[must_use]
+    pub fn interface_type(self, name: &str) -> Self {
+        Self { interface_type: name.into(), ..self }
+    }
+
+    #[must_use]
+    pub fn description(self, text: &str) -> Self {
+        Self { description: text.into(), ..self }
+    }
+
+    #[must_use]
+    pub fn addresses(self, addresses: usize) -> Self {
+        Self { addresses, ..self }
+    }
+
+    #[must_use]
+    pub fn tag(mut self, key: &str, value: &str) -> Self {
+        self.tags.insert(key.into(), value.into());
+        self
+    }
+}

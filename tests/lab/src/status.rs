@@ -1,0 +1,122 @@
+//! What the simulated cloud holds, whatever the agents believe.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::{Netns, Pod, Tags};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub nodes: Vec<NodeStatus>,
+    pub pods: Vec<Pod>,
+    pub hosts: Vec<HostStatus>,
+    pub subnets: Vec<SubnetStatus>,
+    pub detached_enis: Vec<EniStatus>,
+    /// Calls by action, the refused ones included.
+    pub ec2_calls: BTreeMap<String, usize>,
+    /// How many calls a fault is holding now.
+    pub stalled_calls: usize,
+}
+
+impl Status {
+    /// Panics if there is no such node.
+    pub fn node(&self, name: &str) -> &NodeStatus {
+        self.nodes
+            .iter()
+            .find(|node| node.name == name)
+            .unwrap_or_else(|| panic!("no node is named {name}"))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub name: String,
+    pub instance_id: String,
+    pub instance_type: String,
+    pub zone: String,
+    pub netns: Netns,
+    pub primary_ip: Ipv4Addr,
+    /// By network card, then by device index.
+    pub enis: Vec<EniStatus>,
+}
+
+impl NodeStatus {
+    /// The secondary addresses of all its ENIs.
+    pub fn addresses(&self) -> Vec<Ipv4Addr> {
+        self.enis.iter().flat_map(|eni| eni.addresses.iter().copied()).collect()
+    }
+
+    pub fn prefixes(&self) -> Vec<Ipv4Net> {
+        self.enis.iter().flat_map(|eni| eni.prefixes.iter().copied()).collect()
+    }
+
+    /// The ENI that has `address`, by itself or in a prefix.
+    pub fn eni_of(&self, address: Ipv4Addr) -> Option<&EniStatus> {
+        self.enis.iter().find(|eni| {
+            eni.primary_ip == address
+                || eni.addresses.contains(&address)
+                || eni.prefixes.iter().any(|prefix| prefix.contains(&address))
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EniStatus {
+    pub id: String,
+    /// Absent while it is detached.
+    pub device_index: Option<usize>,
+    pub network_card: Option<usize>,
+    /// The name that its link got in the node, once it is plugged in.
+    pub link: Option<String>,
+    pub mac: String,
+    pub primary_ip: Ipv4Addr,
+    /// The secondary addresses.
+    pub addresses: Vec<Ipv4Addr>,
+    pub prefixes: Vec<Ipv4Net>,
+    pub subnet_id: String,
+    pub security_groups: Vec<String>,
+    pub interface_type: String,
+    pub description: String,
+    pub tags: Tags,
+    pub delete_on_termination: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HostStatus {
+    pub name: String,
+    pub ip: Ipv4Addr,
+    pub netns: Netns,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SubnetStatus {
+    pub name: String,
+    pub id: String,
+    pub cidr: Ipv4Net,
+    pub free: usize,
+}
+
+/// One request to EC2.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Call {
+    pub action: String,
+    /// The node that it came from.
+    pub node: Option<String>,
+    pub parameters: BTreeMap<String, String>,
+    /// The error code of the answer, if it has been refused.
+    pub error: Option<String>,
+}
+
+impl Call {
+    /// Whether it asks for a change. A dry run does not.
+    pub fn is_mutating(&self) -> bool {
+        !self.action.starts_with("Describe") && !self.is_dry_run()
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        self.parameters.get("DryRun").is_some_and(|value| value == "true")
+    }
+}

@@ -1,0 +1,159 @@
+//! Everything that a lab's server holds, behind one lock.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use crate::cloud::{Cloud, Eni, attached_to};
+use crate::control::check_name;
+use crate::ec2::Ec2;
+use crate::fabric::Fabric;
+use crate::imds::Imds;
+use crate::machine::{Machine, Power};
+use crate::{
+    EniStatus, HostStatus, INTERNET, NodeSpec, NodeStatus, PEER, Spec, Status, SubnetStatus,
+};
+
+pub struct World {
+    pub spec: Spec,
+    pub cloud: Cloud,
+    pub ec2: Ec2,
+    pub imds: Imds,
+    pub machines: BTreeMap<String, Machine>,
+    pub stalled_calls: usize,
+    /// Why the fabric no longer agrees with the cloud, which spoils every later result.
+    pub breakdown: Option<String>,
+    fabric: Fabric,
+    power: Vec<Power>,
+    folder: PathBuf,
+}
+
+impl World {
+    pub fn new(folder: &Path, mut spec: Spec) -> Result<Self> {
+        let cloud = Cloud::new(&spec, Instant::now())?;
+        let (mut power, mut machines) = (Vec::new(), BTreeMap::new());
+        for name in ["fabric", "aws", "internet", "peer"] {
+            let (switch, machine) = Power::on(name, "host", folder, folder)?;
+            power.push(switch);
+            machines.insert(name.to_owned(), machine);
+        }
+        let nodes = std::mem::take(&mut spec.nodes);
+        let mut world = Self {
+            cloud,
+            ec2: Ec2::new(spec.iam),
+            imds: Imds::default(),
+            fabric: Fabric::new(&machines, spec.offloads)?,
+            spec,
+            machines,
+            stalled_calls: 0,
+            breakdown: None,
+            power,
+            folder: folder.into(),
+        };
+        for node in nodes {
+            world.launch(node)?;
+        }
+        world.settle();
+        Ok(world)
+    }
+
+    pub fn launch(&mut self, node: NodeSpec) -> Result<()> {
+        check_name("node", &node.name)?;
+        ensure!(!self.machines.contains_key(&node.name), "the name {} is taken", node.name);
+        let bin_dir = self.spec.bin_dir.as_ref().unwrap_or(&self.folder);
+        let (power, machine) = Power::on(&node.name, "node", &self.folder, bin_dir)?;
+        self.cloud.launch(&node)?;
+        self.power.push(power);
+        self.machines.insert(node.name.clone(), machine);
+        self.spec.nodes.push(node);
+        Ok(())
+    }
+
+    /// Brings the cloud up to the present, and the network into line with the cloud.
+    pub fn settle(&mut self) {
+        self.cloud.advance(Instant::now());
+        if self.is_up() && self.breakdown.is_none() {
+            self.breakdown = self
+                .fabric
+                .sync(&self.cloud, &self.machines)
+                .err()
+                .map(|error| format!("{error:#}"));
+        }
+    }
+
+    pub fn is_up(&self) -> bool {
+        !self.power.is_empty()
+    }
+
+    /// Returns when every process of the lab has ended.
+    pub fn shut_down(&mut self) {
+        self.power.iter_mut().for_each(Power::off);
+        self.power.clear();
+    }
+
+    /// The server knows nothing of pods.
+    pub fn status(&self) -> Status {
+        let cloud = &self.cloud;
+        let mut ec2_calls = BTreeMap::new();
+        for call in &self.ec2.calls {
+            *ec2_calls.entry(call.action.clone()).or_default() += 1;
+        }
+        let nodes = cloud.instances.iter().map(|instance| NodeStatus {
+            name: instance.name.clone(),
+            instance_id: instance.id.clone(),
+            instance_type: instance.limits.name.into(),
+            zone: instance.zone.clone(),
+            netns: self.machines[&instance.name].netns(),
+            primary_ip: instance.primary_ip,
+            enis: attached_to(&cloud.enis, &instance.id).into_iter().map(eni_status).collect(),
+        });
+        let subnets = cloud.subnets.values().map(|subnet| SubnetStatus {
+            name: subnet.name.clone(),
+            id: subnet.id.clone(),
+            cidr: subnet.cidr,
+            free: cloud.free(subnet).0.len(),
+        });
+        let host = |(name, ip): (&str, _)| HostStatus {
+            name: name.into(),
+            ip,
+            netns: self.machines[name].netns(),
+        };
+        Status {
+            nodes: nodes.collect(),
+            pods: Vec::new(),
+            hosts: [("internet", INTERNET), ("peer", PEER)].map(host).into(),
+            subnets: subnets.collect(),
+            detached_enis: cloud
+                .enis
+                .values()
+                .filter(|eni| eni.attachment.is_none())
+                .map(eni_status)
+                .collect(),
+            ec2_calls,
+            stalled_calls: self.stalled_calls,
+        }
+    }
+}
+
+fn eni_status(eni: &Eni) -> EniStatus {
+    let attachment = eni.attachment.as_ref();
+    EniStatus {
+        id: eni.id.clone(),
+        device_index: attachment.map(|attachment| attachment.device_index),
+        network_card: attachment.map(|attachment| attachment.card),
+        link: attachment.and_then(crate::cloud::Attachment::link),
+        mac: eni.mac.clone(),
+        primary_ip: eni.primary_ip,
+        addresses: eni.addresses.iter().copied().collect(),
+        prefixes: eni.prefixes.iter().copied().collect(),
+        subnet_id: eni.subnet.clone(),
+        security_groups: eni.security_groups.clone(),
+        interface_type: eni.interface_type.clone(),
+        description: eni.description.clone(),
+        tags: eni.tags.clone(),
+        delete_on_termination: attachment
+            .is_some_and(|attachment| attachment.delete_on_termination),
+    }
+}

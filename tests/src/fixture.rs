@@ -1,0 +1,104 @@
+//! A lab that belongs to one test.
+
+use std::net::Ipv4Addr;
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{env, process};
+
+use anyhow::{Context, Result, ensure};
+use podlane_lab::{Lab, NodeStatus, Pod, Run, Server, Spec};
+use serde_json::Value;
+
+/// The folder of the binaries under test.
+pub fn bin_dir() -> Result<PathBuf> {
+    let folder = env::var_os("PODLANE_BIN_DIR")
+        .context("PODLANE_BIN_DIR is not set: run `cargo xtask test`")?;
+    Ok(folder.into())
+}
+
+/// A [`Lab`] with a name of its own, which is taken down when this is dropped.
+pub struct TestLab {
+    lab: Lab,
+    _server: Server,
+}
+
+impl TestLab {
+    pub fn up(mut spec: Spec) -> Result<Self> {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        let name = format!("test-{}-{}", process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        if spec.bin_dir.is_none() {
+            spec.bin_dir = if spec.agents { Some(bin_dir()?) } else { bin_dir().ok() };
+        }
+        let server = Server::start(&name, spec)?;
+        let this = Self { lab: Lab::open(&name)?, _server: server };
+        this.provision()?;
+        Ok(this)
+    }
+
+    /// What the cloud holds for a node.
+    pub fn node(&self, name: &str) -> Result<NodeStatus> {
+        Ok(self.status()?.node(name).clone())
+    }
+
+    /// The address of a pod or a host, or the primary address of a node.
+    pub fn ip(&self, target: &str) -> Result<Ipv4Addr> {
+        let status = self.status()?;
+        let nodes = status.nodes.iter().map(|node| (&node.name, node.primary_ip));
+        let mut known = nodes.chain(status.hosts.iter().map(|host| (&host.name, host.ip)));
+        known
+            .find(|(name, _)| *name == target)
+            .map_or_else(|| Ok(self.pod(target)?.ip), |(_, ip)| Ok(ip))
+    }
+
+    /// Runs `podlane ARGS --output json` on a node.
+    pub fn podlane(&self, node: &str, args: &[&str]) -> Result<Value> {
+        Ok(serde_json::from_str(
+            &self.command(node, "podlane")?.args(args).args(["--output", "json"]).run()?,
+        )?)
+    }
+
+    /// Adds pods named after the node until it has one on its primary ENI and one on another.
+    pub fn pods_on_two_enis(&self, node: &str) -> Result<(Pod, Pod)> {
+        let (mut primary, mut secondary) = (None, None);
+        for number in 0..64 {
+            let pod = self.add_pod(node, &format!("{node}-{number}"))?;
+            let status = self.node(node)?;
+            let eni = status
+                .eni_of(pod.ip)
+                .with_context(|| format!("{node} does not have {}", pod.ip))?;
+            if eni.device_index == Some(0) { &mut primary } else { &mut secondary }
+                .get_or_insert(pod);
+            if primary.is_some() && secondary.is_some() {
+                break;
+            }
+        }
+        ensure!(primary.is_some(), "no pod of {node} is on its primary ENI");
+        primary.zip(secondary).with_context(|| format!("no pod of {node} is on a secondary ENI"))
+    }
+}
+
+impl Deref for TestLab {
+    type Target = Lab;
+
+    fn deref(&self) -> &Lab {
+        &self.lab
+    }
+}
+
+impl Drop for TestLab {
+    /// The test harness shows what a test printed only if it failed.
+    fn drop(&mut self) {
+        for node in self.spec().map(|spec| spec.nodes).unwrap_or_default() {
+            if let Ok(agent) = self.agent(&node.name) {
+                eprintln!("--- the agent's log on {} ends:\n{}", node.name, agent.log_tail(60));
+            }
+        }
+        let calls = self.calls().unwrap_or_default();
+        eprintln!("--- the last of {} EC2 calls:", calls.len());
+        for call in &calls[calls.len().saturating_sub(20)..] {
+            let node = call.node.as_deref().unwrap_or("-");
+            eprintln!("{node} {} {}", call.action, call.error.as_deref().unwrap_or("ok"));
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! The lab itself: a judge that is lenient would pass a faulty product.
+
+mod fabric;

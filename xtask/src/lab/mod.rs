@@ -1,0 +1,151 @@
+//! `cargo xtask lab`.
+
+mod status;
+mod up;
+
+use std::os::unix::process::CommandExt;
+
+use anyhow::{Context, Result};
+use clap::{Subcommand, ValueEnum};
+use podlane_lab::{CniError, Fault, Lab, PodSpec};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Labs with different names can run at once
+    #[arg(long, global = true, default_value = "default")]
+    name: String,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Start a lab, and return when its nodes are ready for pods
+    Up(up::Args),
+    /// Add or delete a pod, as a container runtime would
+    #[command(subcommand)]
+    Pod(PodAction),
+    /// Run a command in a node, a pod, `internet` or `peer`
+    Exec {
+        target: String,
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
+    },
+    /// Control a node's agent
+    Agent { action: AgentAction, node: String },
+    /// Break something, or change the cloud from outside
+    #[command(subcommand)]
+    Fault(Fault),
+    /// Show what the simulated cloud holds
+    Status {
+        #[arg(long, short, default_value = "text")]
+        output: Output,
+    },
+    /// Remove the lab and end its processes
+    Down,
+    /// The process that `up` leaves behind
+    #[command(hide = true)]
+    Serve,
+}
+
+#[derive(Subcommand)]
+enum PodAction {
+    /// Run the plugin, and print its result
+    Add {
+        node: String,
+        pod: String,
+        /// Map a port of the node to the pod, for TCP and UDP unless one is named
+        #[arg(long, value_name = "HOST:POD[/tcp|/udp]", value_parser = parse_host_port)]
+        host_port: Vec<HostPort>,
+    },
+    /// Run the plugin, and remove the pod's namespace
+    Del { pod: String },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum AgentAction {
+    /// Start it, and wait until it is ready
+    Start,
+    /// End it with SIGTERM
+    Stop,
+    /// End it with SIGKILL
+    Kill,
+    /// Print its log
+    Log,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Output {
+    Text,
+    Json,
+}
+
+#[derive(Clone)]
+struct HostPort {
+    host: u16,
+    pod: u16,
+    protocols: &'static [&'static str],
+}
+
+fn parse_host_port(text: &str) -> Result<HostPort> {
+    let (ports, protocols): (_, &[_]) = match text.to_lowercase().split_once('/') {
+        None => (text.to_owned(), &["tcp", "udp"]),
+        Some((ports, "tcp")) => (ports.into(), &["tcp"]),
+        Some((ports, "udp")) => (ports.into(), &["udp"]),
+        Some(_) => anyhow::bail!("the protocol is tcp or udp"),
+    };
+    let (host, pod) = ports.split_once(':').context("write it like 8080:80")?;
+    Ok(HostPort { host: host.trim().parse()?, pod: pod.trim().parse()?, protocols })
+}
+
+pub fn run(Args { name, action }: Args) -> Result<()> {
+    let lab = || Lab::open(&name);
+    match action {
+        Action::Up(args) => up::run(&name, &args)?,
+        Action::Serve => up::serve(&name)?,
+        Action::Down => Lab::down(&name)?,
+        Action::Pod(PodAction::Add { node, pod, host_port }) => {
+            add_pod(&lab()?, &node, &pod, &host_port)?
+        }
+        Action::Pod(PodAction::Del { pod }) => lab()?.del_pod(&pod)?,
+        Action::Exec { target, command } => {
+            return Err(lab()?.command(&target, &command[0])?.args(&command[1..]).exec().into());
+        }
+        Action::Agent { action, node } => {
+            let agent = lab()?.agent(&node)?;
+            match action {
+                AgentAction::Start => agent.start()?,
+                AgentAction::Stop => agent.stop()?,
+                AgentAction::Kill => agent.kill()?,
+                AgentAction::Log => print!("{}", agent.log()),
+            }
+        }
+        Action::Fault(fault) => {
+            if let Some(id) = lab()?.fault(fault)? {
+                println!("{id}");
+            }
+        }
+        Action::Status { output: Output::Json } => {
+            println!("{}", serde_json::to_string_pretty(&lab()?.status()?)?)
+        }
+        Action::Status { output: Output::Text } => status::print(&lab()?.status()?),
+    }
+    Ok(())
+}
+
+/// Like the plugin, prints either the result or the error as JSON.
+fn add_pod(lab: &Lab, node: &str, name: &str, ports: &[HostPort]) -> Result<()> {
+    let mut spec = PodSpec::from(name);
+    for port in ports {
+        for protocol in port.protocols {
+            spec = spec.host_port(protocol, port.host, port.pod);
+        }
+    }
+    let pod = lab.add_pod(node, spec).inspect_err(|error| {
+        if let Some(error) = error.downcast_ref::<CniError>() {
+            println!("{error}");
+        }
+    })?;
+    println!("{:#}", pod.result);
+    Ok(())
+}

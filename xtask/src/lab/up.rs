@@ -1,0 +1,131 @@
+//! `cargo xtask lab up`.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use podlane_lab::{Iam, Lab, NodeSpec, Server, Spec, SubnetSpec};
+
+use crate::build;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many workers: node1, node2 and so on
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(..=64))]
+    nodes: u8,
+    /// How many control planes: cp1, cp2 and so on
+    #[arg(long, default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=9))]
+    control_planes: u8,
+    #[arg(long, value_name = "TYPE", default_value = "m5.large")]
+    instance_type: String,
+    /// The agents' settings
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// A variable for the agents
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_variable)]
+    env: Vec<(String, String)>,
+    /// Leave the nodes bare
+    #[arg(long)]
+    no_agent: bool,
+    /// The range of the nodes' subnet, `main`
+    #[arg(long, value_name = "CIDR", default_value = "10.0.0.0/19")]
+    subnet: ipnet::Ipv4Net,
+    /// Compute checksums and segments in software on every link
+    #[arg(long)]
+    no_offloads: bool,
+    /// The policy under deploy/iam that EC2 enforces
+    #[arg(long, default_value = "plain")]
+    iam: Iam,
+    /// Take podlane and podlane-cni from this folder, instead of building them
+    #[arg(long, value_name = "FOLDER", env = "PODLANE_BIN_DIR")]
+    bin_dir: Option<PathBuf>,
+}
+
+fn parse_variable(text: &str) -> Result<(String, String)> {
+    let (key, value) = text
+        .split_once('=')
+        .filter(|(key, _)| !key.is_empty())
+        .context("write it like KEY=VALUE")?;
+    Ok((key.into(), value.into()))
+}
+
+impl Args {
+    fn spec(&self) -> Result<Spec> {
+        let mut spec = Spec::workers(self.nodes.into());
+        spec.nodes.extend(
+            (1..=self.control_planes).map(|number| NodeSpec::control_plane(&format!("cp{number}"))),
+        );
+        if let Some(file) = &self.config {
+            spec.settings = fs::read_to_string(file)
+                .with_context(|| format!("cannot read {}", file.display()))?;
+        }
+        spec.env.extend(self.env.iter().cloned());
+        spec.agents = !self.no_agent;
+        spec.bin_dir = match &self.bin_dir {
+            Some(folder) => {
+                for program in ["podlane", "podlane-cni"] {
+                    ensure!(
+                        self.no_agent || folder.join(program).is_file(),
+                        "{} has no {program}",
+                        folder.display()
+                    );
+                }
+                Some(folder.canonicalize()?)
+            }
+            None if self.no_agent => None,
+            None => Some(build::binaries()?),
+        };
+        let main = SubnetSpec::new("main", &self.subnet.to_string());
+        Ok(spec
+            .instance_type(&self.instance_type)
+            .subnet(main)
+            .offloads(!self.no_offloads)
+            .iam(self.iam))
+    }
+}
+
+pub fn run(name: &str, args: &Args) -> Result<()> {
+    let spec = args.spec()?;
+    eprintln!("Starting the lab {name}");
+    start_server(name, &spec)?;
+    let lab = Lab::open(name)?;
+    if let Err(error) = lab.provision() {
+        Lab::down(name)?;
+        return Err(error);
+    }
+    for node in lab.status()?.nodes {
+        eprintln!("{} is ready at {}", node.name, node.primary_ip);
+    }
+    Ok(())
+}
+
+/// Runs [`serve`] in a session of its own, and waits for its verdict.
+fn start_server(name: &str, spec: &Spec) -> Result<()> {
+    let mut starter = Command::new("setsid")
+        .arg("--fork")
+        .arg(env::current_exe()?)
+        .args(["lab", "serve", "--name", name])
+        .current_dir("/")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .context("cannot run setsid, which is in the package util-linux")?;
+    starter.stdin.take().expect("stdin is piped").write_all(&serde_json::to_vec(spec)?)?;
+    let mut verdict = String::new();
+    BufReader::new(starter.stdout.take().expect("stdout is piped")).read_line(&mut verdict)?;
+    starter.wait()?;
+    let failure: Option<String> =
+        serde_json::from_str(&verdict).context("the lab's server ended unexpectedly")?;
+    failure.map_or(Ok(()), |cause| Err(anyhow::Error::msg(cause)))
+}
+
+/// Reads a spec, prints null or why it failed as a line of JSON, and serves until `down`.
+pub fn serve(name: &str) -> Result<()> {
+    let server = Server::start(name, serde_json::from_reader(io::stdin())?);
+    println!("{}", serde_json::json!(server.as_ref().err().map(|error| format!("{error:#}"))));
+    server?.wait();
+    Ok(())
+}
