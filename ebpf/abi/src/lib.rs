@@ -1,0 +1,125 @@
+//! The layout of podlane's eBPF maps, shared by the programs and the agent.
+//!
+//! Addresses are bytes in network order, and every number is in the host's order, so that
+//! `bpftool map dump` reads naturally. No type has padding: it would make equal keys differ.
+#![no_std]
+
+mod flow;
+mod node;
+mod observe;
+mod service;
+
+pub use flow::*;
+pub use node::*;
+pub use observe::*;
+pub use service::*;
+
+/// The version of the layouts in this crate. Maps are pinned in a folder named after it.
+pub const LAYOUT_VERSION: u32 = 1;
+
+/// Bits of the packet mark. kube-proxy, Calico and aws-node use `0xffff_c080` between them.
+/// Both bits are cleared before the packet leaves the node or enters a pod.
+pub mod mark {
+    /// An ingress program has dealt with the packet, so the egress program must not do so again.
+    pub const HANDLED: u32 = 0x1000;
+    /// The packet crosses the stack, and must take the node's address on its way out.
+    pub const MASQUERADE: u32 = 0x2000;
+}
+
+/// IP protocol numbers.
+pub mod protocol {
+    pub const ICMP: u8 = 1;
+    pub const TCP: u8 = 6;
+    pub const UDP: u8 = 17;
+}
+
+/// Turns nanoseconds of `CLOCK_MONOTONIC` into the seconds in which the maps keep time.
+#[allow(clippy::cast_possible_truncation, reason = "32 bits hold 136 years since boot")]
+pub const fn second(nanoseconds: u64) -> u32 {
+    (nanoseconds / 1_000_000_000) as u32
+}
+
+/// An IP address.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialOrd, Ord)]
+#[repr(C, align(4))]
+pub struct Addr {
+    pub octets: [u8; 4],
+}
+
+impl Addr {
+    /// In a key, stands for every address of the node.
+    pub const ANY: Self = Self { octets: [0; 4] };
+
+    /// The address as a register holds it after a load from a packet.
+    pub const fn word(self) -> u32 {
+        u32::from_ne_bytes(self.octets)
+    }
+
+    pub const fn is_loopback(self) -> bool {
+        self.octets[0] == 127
+    }
+
+    /// Whether this is a multicast, reserved or broadcast address.
+    pub const fn is_group(self) -> bool {
+        self.octets[0] >= 224
+    }
+}
+
+// A derived comparison calls `memcmp`.
+impl PartialEq for Addr {
+    fn eq(&self, other: &Self) -> bool {
+        self.word() == other.word()
+    }
+}
+
+impl From<core::net::Ipv4Addr> for Addr {
+    fn from(address: core::net::Ipv4Addr) -> Self {
+        Self { octets: address.octets() }
+    }
+}
+
+impl From<Addr> for core::net::Ipv4Addr {
+    fn from(address: Addr) -> Self {
+        address.octets.into()
+    }
+}
+
+/// Declares a one-byte code with named values. It is not an `enum`, because a map may hold any
+/// byte, such as a value that a later release wrote.
+macro_rules! code {
+    ($(#[$doc:meta])* $type:ident { $($(#[$about:meta])* $name:ident = $value:literal, $text:literal;)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+        #[repr(transparent)]
+        pub struct $type(pub u8);
+
+        impl $type {
+            $($(#[$about])* pub const $name: Self = Self($value);)+
+            pub const ALL: &[Self] = &[$(Self::$name),+];
+
+            /// The name that commands and metrics show.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$name => $text,)+
+                    _ => "unknown",
+                }
+            }
+        }
+    };
+}
+pub(crate) use code;
+
+/// Pins the size of each map type, and lets aya copy it.
+macro_rules! layout {
+    ($($type:ty = $size:literal),+ $(,)?) => {$(
+        const _: () = assert!(size_of::<$type>() == $size);
+
+        #[cfg(feature = "aya")]
+        #[allow(unsafe_code)]
+        // SAFETY: the type is `repr(C)`, made of integers and free of padding.
+        unsafe impl aya::Pod for $type {}
+    )+};
+}
+pub(crate) use layout;
+
+layout!(Addr = 4);

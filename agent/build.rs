@@ -1,0 +1,84 @@
+//! Compiles the eBPF programs with the stable toolchain, for the agent to embed.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::{Command, ExitCode},
+};
+
+const TARGET: &str = "bpfel-unknown-none";
+const SET_UP: &str = "Run `cargo xtask setup` in a checkout of podlane, which installs it";
+
+fn main() -> ExitCode {
+    match build() {
+        Ok(object) => println!("cargo::rustc-env=PODLANE_EBPF_OBJECT={}", object.display()),
+        Err(message) => {
+            println!("cargo::error={message}");
+            return ExitCode::FAILURE;
+        }
+    }
+    for source in ["../ebpf/src", "../ebpf/abi/src", "../ebpf/Cargo.toml"] {
+        println!("cargo::rerun-if-changed={source}");
+    }
+    ExitCode::SUCCESS
+}
+
+fn build() -> Result<PathBuf, String> {
+    let tools = tools()?;
+    let target_dir = Path::new(&variable("OUT_DIR")?).join("ebpf");
+    let flags = [
+        format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH")?),
+        format!("-Clinker={}", linker(&tools)?.display()),
+        "-Clink-arg=--btf".to_owned(),
+        "-Ctarget-cpu=v3".to_owned(),
+    ];
+    let status = Command::new(variable("CARGO")?)
+        .args(["build", "--locked", "--package=podlane-ebpf", "--profile=bpf", "-Zbuild-std=core"])
+        .args(["--target", TARGET, "--target-dir"])
+        .arg(&target_dir)
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+        // No toolchain ships `core` for this target, and building it is an unstable feature.
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", core_source(&tools)?)
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()
+        .map_err(|error| format!("cannot run cargo: {error}"))?;
+    if !status.success() {
+        return Err("the eBPF programs did not compile".to_owned());
+    }
+    Ok(target_dir.join(TARGET).join("bpf/podlane-ebpf"))
+}
+
+/// Where `cargo xtask setup` puts what this compiler lacks.
+fn tools() -> Result<PathBuf, String> {
+    let cache = variable("XDG_CACHE_HOME").or_else(|_| variable("HOME").map(|home| home + "/.cache"))?;
+    let version = rustc("--version")?;
+    let release = version.split(' ').nth(1).unwrap_or_default();
+    Ok(Path::new(&cache).join(format!("podlane/tools/rust-{release}")))
+}
+
+fn linker(tools: &Path) -> Result<PathBuf, String> {
+    env::split_paths(&variable("PATH")?)
+        .chain([tools.join("bin")])
+        .map(|folder| folder.join("bpf-linker"))
+        .find(|linker| linker.is_file())
+        .ok_or(format!("bpf-linker is missing. {SET_UP}, or put one built for this rustc's LLVM on the PATH."))
+}
+
+fn core_source(tools: &Path) -> Result<PathBuf, String> {
+    [PathBuf::from(rustc("--print=sysroot")?), tools.join("src")]
+        .into_iter()
+        .map(|root| root.join("lib/rustlib/src/rust/library"))
+        .find(|library| library.is_dir())
+        .ok_or(format!("The source of `core` is missing. {SET_UP}, or run `rustup component add rust-src`."))
+}
+
+fn rustc(argument: &str) -> Result<String, String> {
+    let output = Command::new(variable("RUSTC")?).arg(argument).output();
+    let output = output.map_err(|error| format!("cannot run rustc: {error}"))?;
+    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
+fn variable(name: &str) -> Result<String, String> {
+    env::var(name).map_err(|error| format!("{name}: {error}"))
+}

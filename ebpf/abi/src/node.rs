@@ -1,0 +1,90 @@
+//! What the agent tells the programs about the node.
+
+use crate::{Addr, code, layout};
+
+/// The device index of the primary ENI.
+pub const PRIMARY_ENI: u8 = 0;
+/// Stands for the device index where no ENI that podlane manages owns an address.
+pub const NO_ENI: u8 = u8::MAX;
+
+/// The one value of the `CONFIG` map.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Config {
+    /// The address that translated connections take.
+    pub node: Addr,
+    /// Grows with every change that may outdate a flow. A flow from an earlier epoch is checked
+    /// again at its next packet, so no change has to search the table.
+    pub epoch: u32,
+    /// Seconds that an idle connection is kept, by [`crate::State`].
+    pub timeouts: [u32; 8],
+    /// The ports that translated connections may take.
+    pub first_port: u16,
+    pub last_port: u16,
+    /// Not 0 if connections may skip the stack.
+    pub fast_path: u8,
+    /// Not 0 once the Services are known, or it is known that there are none.
+    pub services_known: u8,
+    pub reserved: u16,
+}
+
+impl Config {
+    pub const fn timeout(&self, state: crate::State) -> u32 {
+        self.timeouts[state.0 as usize % 8]
+    }
+}
+
+code! {
+    /// Who has an address.
+    Holder {
+        /// Nobody any more. The entry stays until the last pod's flows have been swept.
+        VACANT = 0, "vacant";
+        NODE = 1, "node";
+        POD = 2, "pod";
+        /// A pod with a bandwidth limit, which only the stack's queues enforce.
+        SHAPED_POD = 3, "shaped-pod";
+    }
+}
+
+/// An address on this node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Local {
+    /// The pod's MAC, then that of the host's end of its veth: the start of a frame to the pod.
+    pub macs: [[u8; 6]; 2],
+    /// The host's end of the pod's veth.
+    pub ifindex: u32,
+    /// The epoch in which the address came to this holder. Older flows are someone else's.
+    pub since: u32,
+    pub mtu: u16,
+    /// The device index of the ENI that owns the address, or [`NO_ENI`].
+    pub eni: u8,
+    pub holder: Holder,
+}
+
+impl Local {
+    pub const fn is_pod(&self) -> bool {
+        matches!(self.holder, Holder::POD | Holder::SHAPED_POD)
+    }
+}
+
+/// An ENI, stored at its device index.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Eni {
+    /// 0 if there is no ENI at this index.
+    pub ifindex: u32,
+    /// Its subnet's router.
+    pub gateway: Addr,
+}
+
+/// How pods reach a range of destinations.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Range {
+    pub mtu: u16,
+    /// Not 0 if they take the node's address.
+    pub snat: u16,
+}
+
+layout!(Config = 48, Local = 24, Eni = 8, Range = 4);

@@ -1,0 +1,108 @@
+//! What the programs report: counters and trace events.
+
+use crate::{Addr, FlowKey, Side, Tuple, code, layout};
+
+code! {
+    /// Where a program is attached.
+    Hook {
+        /// Ingress of the host's end of a pod's veth.
+        FROM_POD = 0, "from-pod";
+        /// Egress of the same.
+        TO_POD = 1, "to-pod";
+        FROM_ENI = 2, "from-eni";
+        TO_ENI = 3, "to-eni";
+        /// Egress of `lo`, which the node's own clients of a hostPort or NodePort cross.
+        LOOPBACK = 4, "loopback";
+    }
+}
+
+impl Hook {
+    /// Where the packets at this hook come from.
+    pub const fn side(self) -> Side {
+        match self {
+            Self::FROM_POD => Side::POD,
+            Self::FROM_ENI => Side::WIRE,
+            _ => Side::STACK,
+        }
+    }
+}
+
+code! {
+    /// The kind of way that a connection takes. Indexes the `PACKETS` counters.
+    Path {
+        /// Into or out of the kernel's stack, with its addresses unchanged.
+        STACK = 0, "stack";
+        LOCAL_POD = 1, "local-pod";
+        /// Between a pod and an ENI, with its addresses unchanged.
+        DIRECT = 2, "direct";
+        SNAT = 3, "snat";
+        HOST_PORT = 4, "host-port";
+        SERVICE = 5, "service";
+    }
+}
+
+code! {
+    /// Why a packet was dropped or refused. Indexes the `DROPS` counters.
+    DropReason {
+        MALFORMED = 1, "malformed";
+        NOT_IPV4 = 2, "not-ipv4";
+        SPOOFED_SOURCE = 3, "spoofed-source";
+        TTL_EXPIRED = 4, "ttl-expired";
+        TOO_BIG = 5, "too-big";
+        TABLE_FULL = 6, "flow-table-full";
+        NO_FREE_PORT = 7, "no-free-port";
+        NO_FLOW = 8, "no-flow";
+        UNTRANSLATABLE = 9, "untranslatable-protocol";
+        FRAGMENT_ORDER = 10, "fragment-before-first";
+        POD_GONE = 11, "pod-gone";
+        ENI_GONE = 12, "eni-gone";
+        NO_ENDPOINTS = 13, "no-endpoints";
+        NO_LOCAL_ENDPOINTS = 14, "no-local-endpoints";
+        SOURCE_NOT_ALLOWED = 15, "source-not-allowed";
+        REWRITE_FAILED = 16, "rewrite-failed";
+        NOT_CONFIGURED = 17, "not-configured";
+    }
+}
+
+impl DropReason {
+    /// In a [`TraceEvent`], says that the packet went on.
+    pub const NONE: Self = Self(0);
+}
+
+/// The length of each counter array. It leaves room for later codes.
+pub const COUNTERS: usize = 64;
+
+code! {
+    /// Indexes the `TABLE_EVENTS` counters.
+    TableEvent {
+        INSERTED = 0, "inserted";
+        REMOVED = 1, "removed";
+        /// There was no room for an entry.
+        OVERFLOWED = 2, "overflowed";
+    }
+}
+
+/// The one value of the `TRACE_FILTER` map.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct TraceFilter {
+    /// The address to report on, or [`Addr::ANY`].
+    pub address: Addr,
+    /// Tracing ends by itself at this second of the monotonic clock.
+    pub until: u32,
+}
+
+/// What a program decided about one packet.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct TraceEvent {
+    pub arrived: FlowKey,
+    pub left: Tuple,
+    pub length: u32,
+    pub hook: Hook,
+    pub exit: Side,
+    pub path: Path,
+    pub reason: DropReason,
+}
+
+layout!(TraceFilter = 8, TraceEvent = 36);

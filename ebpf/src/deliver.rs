@@ -1,0 +1,125 @@
+//! Sends a routed and translated packet on its way.
+
+use podlane_abi::{DropReason, Eni, Hook, NO_ENI, PRIMARY_ENI, Path, Route, Side, mark};
+
+use crate::{
+    kernel::{Skb, Verdict},
+    maps,
+    packet::{ETHERNET, Ipv4, Packet, Part, Role},
+    rewrite,
+};
+
+#[inline(always)]
+pub fn deliver(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, DropReason> {
+    let is_from_stack = hook.side() == Side::STACK;
+    // The stack has routed its packet, checked its size and lowered its TTL. That stands unless
+    // the destination is no longer the same.
+    if is_from_stack && packet.route.tuple.dst == packet.key.tuple.dst {
+        return Ok(if hook == Hook::TO_ENI { steer(skb, packet.route.eni) } else { Verdict::CONTINUE });
+    }
+    match packet.route.exit {
+        Side::POD => to_pod(skb, packet, hook),
+        Side::WIRE => to_eni(skb, packet, hook),
+        _ => {
+            let route = &packet.route;
+            if route.path == Path::SERVICE && route.tuple.dst_port == 0 && packet.role != Role::Reports {
+                packet.refusal = DropReason::NO_ENDPOINTS;
+            }
+            if route.has(Route::MASQUERADE_LATER) {
+                skb.add_mark(mark::MASQUERADE);
+            }
+            // `lo` is the only link on which the stack accepts a loopback address.
+            let arrives = if is_from_stack {
+                hook == Hook::LOOPBACK
+            } else {
+                !(route.tuple.dst.is_loopback() && route.has(Route::REPLY))
+            };
+            if arrives { Ok(Verdict::CONTINUE) } else { inject(skb) }
+        }
+    }
+}
+
+#[inline(always)]
+fn to_pod(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, DropReason> {
+    let pod = maps::local(&packet.route.tuple.dst).filter(|local| local.is_pod()).ok_or(DropReason::POD_GONE)?;
+    if let Some(verdict) = forward(skb, packet, hook, pod.mtu)? {
+        return Ok(verdict);
+    }
+    *skb.header(0)? = pod.macs;
+    if hook.side() == Side::STACK {
+        skb.add_mark(mark::HANDLED);
+        return Ok(Verdict::out_of(pod.ifindex));
+    }
+    Ok(Verdict::into_peer(pod.ifindex))
+}
+
+#[inline(always)]
+fn to_eni(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, DropReason> {
+    let index = if packet.route.eni == NO_ENI { PRIMARY_ENI } else { packet.route.eni };
+    let eni = eni(index).ok_or(DropReason::ENI_GONE)?;
+    if let Some(verdict) = forward(skb, packet, hook, packet.route.mtu)? {
+        return Ok(verdict);
+    }
+    skb.add_mark(mark::HANDLED);
+    Ok(Verdict::through(eni))
+}
+
+/// Does a router's duties, or returns the verdict that leaves the packet to the stack.
+///
+/// The stack fragments it or answers with the ICMP error, as its routes carry the same MTUs. It
+/// gets all fragments, because conntrack may hold one back until it has seen the others.
+#[inline(always)]
+fn forward(skb: &mut Skb, packet: &mut Packet, hook: Hook, mtu: u16) -> Result<Option<Verdict>, DropReason> {
+    let is_from_stack = hook.side() == Side::STACK;
+    let is_too_big = packet.size > mtu.into();
+    if !is_from_stack && packet.ttl <= 1 {
+        packet.refusal = DropReason::TTL_EXPIRED;
+    } else if is_too_big && packet.dont_fragment {
+        packet.refusal = DropReason::TOO_BIG;
+    } else if !is_too_big && packet.part == Part::Whole {
+        if !is_from_stack {
+            rewrite::lower_ttl(skb)?;
+        }
+        return Ok(None);
+    }
+    packet.route.exit = Side::STACK;
+    skb.add_mark(mark::HANDLED);
+    if is_from_stack { inject(skb).map(Some) } else { Ok(Some(Verdict::CONTINUE)) }
+}
+
+/// Has the stack receive the packet on `lo`, and route it afresh.
+#[inline(always)]
+fn inject(skb: &mut Skb) -> Result<Verdict, DropReason> {
+    *skb.header(0)? = [0_u8; 6];
+    Ok(Verdict::into_loopback())
+}
+
+/// Lets a packet that has been through the pipeline leave.
+#[inline(always)]
+pub fn handled(skb: &mut Skb, hook: Hook) -> Verdict {
+    if hook == Hook::TO_ENI
+        && let Ok(&mut Ipv4 { src, .. }) = skb.header(ETHERNET)
+        && let Some(owner) = maps::local(&src)
+    {
+        return steer(skb, owner.eni);
+    }
+    Verdict::CONTINUE
+}
+
+/// Moves a packet that is about to leave by one ENI to the ENI that owns its source address. The
+/// VPC would drop it otherwise.
+#[inline(always)]
+fn steer(skb: &mut Skb, owner: u8) -> Verdict {
+    match eni(owner) {
+        Some(eni) if eni.ifindex != skb.ifindex() => {
+            skb.add_mark(mark::HANDLED);
+            Verdict::through(eni)
+        }
+        _ => Verdict::CONTINUE,
+    }
+}
+
+#[inline(always)]
+fn eni(index: u8) -> Option<&'static Eni> {
+    maps::ENIS.get(index.into()).filter(|eni| eni.ifindex != 0)
+}

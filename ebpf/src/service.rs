@@ -1,0 +1,107 @@
+//! Picks the backend of a connection to a host port or a Service.
+
+use aya_ebpf::btf_maps::lpm_trie::Key;
+use podlane_abi::{
+    Addr, Affinity, Backend, BackendSet, ClientKey, Config, DropReason, Flow, Frontend, FrontendKey, Holder,
+    MemberKey, Path, Route, Side, SlotKey,
+};
+
+use crate::{
+    kernel::{self, in_place},
+    maps::{AFFINITY, BACKENDS, FRONTENDS, HOST_PORTS, MEMBERS, SOURCE_RANGES, find},
+    packet::Packet,
+    route,
+};
+
+/// If the packet is for a frontend, points `packet.route` at a backend, and says in its flags
+/// whether the client is to be hidden behind the node.
+#[inline(never)]
+pub fn translate(packet: &mut Packet, config: &Config, known: Option<&Flow>) -> Result<(), DropReason> {
+    let (client, address) = (packet.key.tuple.src, packet.key.tuple.dst);
+    if address.is_loopback() && !packet.is_from_stack() {
+        return Ok(());
+    }
+    let is_local = route::holder(&address) == Holder::NODE;
+    let exact = FrontendKey::new(address, packet.key.tuple.dst_port, packet.key.protocol);
+    let any = FrontendKey { address: Addr::ANY, ..exact };
+
+    if is_local && let Some(pod) = find(&HOST_PORTS, &exact).or_else(|| find(&HOST_PORTS, &any)) {
+        aim(packet, *pod, Path::HOST_PORT);
+    } else {
+        // A ClusterIP that is also on the node is there to be served by it, as node-local DNS is.
+        let frontend = find(&FRONTENDS, &exact).filter(|frontend| !is_local || frontend.has(Frontend::EXTERNAL));
+        let Some(frontend) = frontend.or_else(|| is_local.then(|| find(&FRONTENDS, &any))?) else { return Ok(()) };
+        serve(packet, frontend, known)?;
+        if packet.route.tuple.dst_port == 0 {
+            packet.route.tuple.dst = config.node;
+        }
+    }
+    // A pod would not answer these sources through the node.
+    if client == packet.route.tuple.dst || client.is_loopback() {
+        packet.route.flags = Route::MASQUERADED;
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn aim(packet: &mut Packet, backend: Backend, path: Path) {
+    (packet.route.tuple.dst, packet.route.tuple.dst_port) = (backend.address, backend.port);
+    packet.route.path = path;
+}
+
+/// Follows kube-proxy's rules. A Service with no endpoints gets port 0 as its backend, for which
+/// the node's stack sends the refusal: a reset, or "port unreachable".
+#[inline(always)]
+fn serve(packet: &mut Packet, frontend: &Frontend, known: Option<&Flow>) -> Result<(), DropReason> {
+    let client = packet.key.tuple.src;
+    packet.route.path = Path::SERVICE;
+    if frontend.sources != 0
+        && SOURCE_RANGES.get(&Key::new(64, ClientKey { group: frontend.sources, address: client })).is_none()
+    {
+        return Err(DropReason::SOURCE_NOT_ALLOWED);
+    }
+    if frontend.has(Frontend::NO_ENDPOINTS) {
+        packet.route.tuple.dst_port = 0;
+        return Ok(());
+    }
+    let is_from_node = packet.is_from_stack() && !route::is_pod(&client);
+    if frontend.has(Frontend::EXTERNAL) && (is_from_node || !frontend.has(Frontend::KEEP_CLIENT)) {
+        packet.route.flags = Route::MASQUERADED;
+    }
+    let set = if packet.key.side == Side::WIRE { frontend.outside } else { frontend.inside };
+    if let Some(backend) = known.map(|flow| Backend::new(flow.tuple.dst, flow.tuple.dst_port))
+        && holds(set, backend)
+    {
+        aim(packet, backend, Path::SERVICE);
+        return Ok(());
+    }
+    pick(packet, frontend, set)
+}
+
+#[inline(always)]
+fn pick(packet: &mut Packet, frontend: &Frontend, set: BackendSet) -> Result<(), DropReason> {
+    let client = ClientKey { group: frontend.affinity_group, address: packet.key.tuple.src };
+    let expires = packet.now + frontend.affinity_seconds;
+    if frontend.affinity_seconds != 0
+        && let Some(last) = in_place(AFFINITY.get_ptr_mut(client))
+        && last.expires >= packet.now
+        && holds(set, last.backend)
+    {
+        last.expires = expires;
+        aim(packet, last.backend, Path::SERVICE);
+        return Ok(());
+    }
+    let index = kernel::random().checked_rem(set.len).ok_or(DropReason::NO_LOCAL_ENDPOINTS)?;
+    let backend = *find(&BACKENDS, &SlotKey { set: set.id, index }).ok_or(DropReason::NO_ENDPOINTS)?;
+    if frontend.affinity_seconds != 0 {
+        // Without the entry, the client is only placed afresh.
+        let _ = AFFINITY.insert(client, Affinity { backend, expires }, 0);
+    }
+    aim(packet, backend, Path::SERVICE);
+    Ok(())
+}
+
+#[inline(always)]
+fn holds(set: BackendSet, backend: Backend) -> bool {
+    find(&MEMBERS, &MemberKey { set: set.id, backend }).is_some()
+}

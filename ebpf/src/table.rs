@@ -1,0 +1,65 @@
+//! The flow table. While the agent moves it to another size, it is two maps that act as one.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use podlane_abi::{CURRENT_TABLE, Flow, FlowKey, PREVIOUS_TABLE, TableEvent};
+
+use crate::{
+    kernel::in_place,
+    maps::{FLOW_TABLES, TABLE_EVENTS},
+    observe::count,
+};
+
+#[inline(never)]
+pub fn get(key: &FlowKey) -> Option<&'static mut Flow> {
+    let find = |slot| in_place(FLOW_TABLES.get_value_ptr_mut(slot, key));
+    find(CURRENT_TABLE).or_else(|| find(PREVIOUS_TABLE))
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Insertion {
+    Done,
+    /// Another CPU has just taken the key.
+    Taken,
+    Full,
+}
+
+/// Adds an entry for a key that [`get`] did not find.
+#[inline(never)]
+pub fn insert(key: &FlowKey, flow: &Flow) -> Insertion {
+    const EEXIST: i32 = 17;
+    match FLOW_TABLES.get(CURRENT_TABLE).map(|table| table.insert(key, flow, BPF_NOEXIST.into())) {
+        Some(Ok(())) => {
+            count(&TABLE_EVENTS, TableEvent::INSERTED.0);
+            Insertion::Done
+        }
+        Some(Err(error)) if error == -EEXIST => Insertion::Taken,
+        _ => Insertion::Full,
+    }
+}
+
+#[inline(always)]
+pub fn remove(key: &FlowKey) {
+    if let Some(previous) = FLOW_TABLES.get(PREVIOUS_TABLE) {
+        let _ = previous.remove(key);
+    }
+    if FLOW_TABLES.get(CURRENT_TABLE).is_some_and(|table| table.remove(key).is_ok()) {
+        count(&TABLE_EVENTS, TableEvent::REMOVED.0);
+    }
+}
+
+/// Whether the entry `flow`, found at the key of the replies to `key`, is its twin. It may instead
+/// be part of a newer connection that took over the port.
+#[inline(always)]
+pub fn answers(flow: &Flow, key: &FlowKey) -> bool {
+    flow.exit == key.side && flow.tuple == key.tuple.reversed()
+}
+
+/// Removes both directions of a connection.
+#[inline(never)]
+pub fn forget(key: &FlowKey, flow: &Flow) {
+    let twin = key.twin(&flow.route());
+    remove(key);
+    if get(&twin).is_some_and(|flow| answers(flow, key)) {
+        remove(&twin);
+    }
+}

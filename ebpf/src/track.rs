@@ -1,0 +1,93 @@
+//! A connection's state and expiry.
+//!
+//! Each direction writes only its own `sent` and `ack`. The state follows from both, and is copied
+//! into both entries, at most once a second while nothing else changes.
+
+use podlane_abi::{Config, Flow, State, protocol};
+
+use crate::{
+    flow,
+    packet::{Packet, Part, tcp},
+    table::{self, Insertion},
+};
+
+/// A FIN or reset counts if it lies this close behind what the other end last acknowledged. That is
+/// inside the other end's window, so it either acts on the segment or answers it with an ACK, which
+/// revives the connection. The sender of a stray segment has no influence on this measure.
+const NEAR: u32 = 1 << 16;
+
+#[inline(always)]
+pub fn note(flow: &mut Flow, packet: &Packet, config: &Config) {
+    if packet.has_flag(tcp::ACK) && !packet.has_flag(tcp::RST) {
+        flow.ack = packet.ack;
+    }
+    let is_routine = flow.sent & Flow::SENT_ANY != 0
+        && flow.state != State::CLOSED
+        && !packet.has_flag(tcp::SYN | tcp::FIN | tcp::RST)
+        && flow.expires == packet.now + config.timeout(flow.state);
+    if !is_routine && packet.part != Part::Later {
+        update(flow, packet, config);
+    }
+}
+
+#[inline(never)]
+fn update(flow: &mut Flow, packet: &Packet, config: &Config) {
+    let Some(twin) = twin(packet, config) else { return };
+    let state = if packet.key.protocol == protocol::TCP {
+        let Some(state) = tcp_state(flow, twin, packet) else { return };
+        state
+    } else {
+        datagram_state(flow, twin, packet, config)
+    };
+    let expires = packet.now + config.timeout(state);
+    (flow.state, flow.expires) = (state, expires);
+    (twin.state, twin.expires) = (state, expires);
+}
+
+/// The other direction's entry. It is stored again if the agent swept it just as it was renewed.
+#[inline(always)]
+fn twin(packet: &Packet, config: &Config) -> Option<&'static mut Flow> {
+    let key = packet.key.twin(&packet.route);
+    let twin = table::get(&key).or_else(|| {
+        (flow::store_twin(&key, packet, config) == Insertion::Done).then(|| table::get(&key))?
+    });
+    twin.filter(|twin| table::answers(twin, &packet.key))
+}
+
+/// Returns `None` for a segment that must change nothing.
+#[inline(always)]
+fn tcp_state(flow: &mut Flow, twin: &Flow, packet: &Packet) -> Option<State> {
+    const FINS: u8 = Flow::SENT_FIN | Flow::SENT_FAR_FIN;
+    let is_near = packet.seq.wrapping_sub(twin.ack) < NEAR;
+    if packet.has_flag(tcp::RST) {
+        return (is_near || twin.sent & Flow::SENT_ANY == 0).then_some(State::CLOSED);
+    }
+    if packet.has_flag(tcp::SYN) {
+        flow.sent &= !FINS;
+    } else if packet.has_flag(tcp::FIN) {
+        flow.sent |= if is_near { Flow::SENT_FIN } else { Flow::SENT_FAR_FIN };
+    }
+    if packet.has_flag(tcp::ACK) {
+        flow.sent |= Flow::SENT_ANY;
+    }
+    Some(if flow.sent & twin.sent & Flow::SENT_ANY == 0 {
+        State::OPENING
+    } else if (flow.sent | twin.sent) & Flow::SENT_FIN == 0 {
+        State::ESTABLISHED
+    } else if flow.sent & FINS == 0 || twin.sent & FINS == 0 {
+        State::HALF_CLOSED
+    } else {
+        State::CLOSED
+    })
+}
+
+/// Whatever conntrack calls a stream is one here too, so an entry outlives conntrack's.
+#[inline(always)]
+fn datagram_state(flow: &mut Flow, twin: &Flow, packet: &Packet, config: &Config) -> State {
+    flow.sent |= Flow::SENT_ANY;
+    if flow.expires != packet.now + config.timeout(flow.state) {
+        flow.sent |= Flow::SENT_AGAIN;
+    }
+    let is_answered = twin.sent & Flow::SENT_ANY != 0;
+    if is_answered && (flow.sent | twin.sent) & Flow::SENT_AGAIN != 0 { State::STREAM } else { State::DATAGRAM }
+}
