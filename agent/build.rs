@@ -30,6 +30,8 @@ fn build() -> Result<PathBuf, String> {
         format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH")?),
         format!("-Clinker={}", linker(&tools)?.display()),
         "-Clink-arg=--btf".to_owned(),
+        // Otherwise every struct is cleared and moved by a loop over its bytes.
+        "-Clink-arg=--disable-expand-memcpy-in-order".to_owned(),
         "-Ctarget-cpu=v3".to_owned(),
     ];
     let status = Command::new(variable("CARGO")?)

@@ -2,10 +2,10 @@
 
 use core::ops::ControlFlow;
 
-use podlane_abi::{Config, DropReason, Flow, FlowKey, Path, Route, Side, State, protocol};
+use podlane_abi::{Backend, Config, DropReason, Flow, FlowKey, Path, Route, Side, State, protocol};
 
 use crate::{
-    kernel::{self, Skb},
+    kernel::{self, Skb, global},
     maps, observe,
     packet::{Packet, Role},
     route,
@@ -37,9 +37,17 @@ fn has_ended(flow: &Flow, packet: &Packet) -> bool {
     flow.expires < packet.now || (flow.state == State::CLOSED && packet.role == Role::Opens)
 }
 
-/// Routes a packet that has no entry, or one from before the node's last change.
-#[inline(never)]
-pub fn decide(skb: &Skb, packet: &mut Packet, config: &Config) -> Result<(), DropReason> {
+global! {
+    /// Routes a packet that has no entry, or one from before the node's last change. Returns false
+    /// if it is refused.
+    pub fn decide([skb], packet: &mut Packet, config: &Config) -> bool, else false, {
+        let outcome = reconsider(skb, packet, config);
+        packet.passes(outcome)
+    }
+}
+
+#[inline(always)]
+fn reconsider(skb: &Skb, packet: &mut Packet, config: &Config) -> Result<(), DropReason> {
     let mut known = match packet.role {
         Role::Untracked | Role::Reports => None,
         _ => table::get(&packet.key),
@@ -48,12 +56,15 @@ pub fn decide(skb: &Skb, packet: &mut Packet, config: &Config) -> Result<(), Dro
         table::forget(&packet.key, flow);
     }
     if !known.as_ref().is_some_and(|flow| is_settled(flow, packet)) {
-        let recorded = route::choose(packet, config, known.as_deref())?;
+        let backend = known.as_ref().map_or(Backend::default(), |flow| Backend::new(flow.tuple.dst, flow.tuple.dst_port));
+        if !route::choose(packet, config, &backend) {
+            return Err(packet.refusal);
+        }
         if let Some(flow) = known.take_if(|flow| !agrees(flow, &packet.route)) {
             table::forget(&packet.key, flow);
         }
         if known.is_none() {
-            if !recorded {
+            if !packet.is_recorded {
                 return Ok(());
             }
             known = open(skb, packet, config);
@@ -133,34 +144,36 @@ fn open(skb: &Skb, packet: &mut Packet, config: &Config) -> Option<&'static mut 
     Some(flow)
 }
 
-#[inline(never)]
-fn claim_replies(packet: &Packet, config: &Config) -> Insertion {
-    let key = packet.key.twin(&packet.route);
-    if let Some(holder) = table::get(&key) {
-        let has_ended = holder.expires < packet.now || is_stale(&key, holder, config);
-        if !has_ended && table::answers(holder, &packet.key) {
-            // Another CPU is opening the same connection.
-            return Insertion::Done;
+global! {
+    fn claim_replies(packet: &Packet, config: &Config) -> Insertion, else Insertion::Full, {
+        let key = packet.key.twin(&packet.route);
+        if let Some(holder) = table::get(&key) {
+            let has_ended = holder.expires < packet.now || is_stale(&key, holder, config);
+            if !has_ended && table::answers(holder, &packet.key) {
+                // Another CPU is opening the same connection.
+                return Insertion::Done;
+            }
+            if !has_ended && holder.state != State::CLOSED {
+                return Insertion::Taken;
+            }
+            table::forget(&key, holder);
         }
-        if !has_ended && holder.state != State::CLOSED {
-            return Insertion::Taken;
-        }
-        table::forget(&key, holder);
+        store_twin(packet, config)
     }
-    store_twin(&key, packet, config)
 }
 
-/// Stores the entry for the replies to `packet` at `key`.
-#[inline(always)]
-pub fn store_twin(key: &FlowKey, packet: &Packet, config: &Config) -> Insertion {
-    let mut route = Route {
-        tuple: packet.key.tuple.reversed(),
-        exit: packet.key.side,
-        flags: (packet.route.flags ^ Route::REPLY) & !Route::MASQUERADE_LATER,
-        ..packet.route
-    };
-    route::locate(&mut route);
-    table::insert(key, &fresh(&route, packet, config))
+global! {
+    /// Stores the entry for the replies to `packet`.
+    pub fn store_twin(packet: &Packet, config: &Config) -> Insertion, else Insertion::Full, {
+        let mut route = Route {
+            tuple: packet.key.tuple.reversed(),
+            exit: packet.key.side,
+            flags: (packet.route.flags ^ Route::REPLY) & !Route::MASQUERADE_LATER,
+            ..packet.route
+        };
+        route::locate(&mut route);
+        table::insert(&packet.key.twin(&packet.route), &fresh(&route, packet, config))
+    }
 }
 
 #[inline(never)]
@@ -185,7 +198,7 @@ fn fresh(route: &Route, packet: &Packet, config: &Config) -> Flow {
 #[inline(always)]
 fn go_unrecorded(packet: &mut Packet, config: &Config) -> Result<(), DropReason> {
     if packet.refusal == DropReason::TABLE_FULL {
-        observe::table_overflowed(packet.now + config.timeout(State::STREAM));
+        observe::table_overflowed(&(packet.now + config.timeout(State::STREAM)));
     }
     if packet.route.tuple != packet.key.tuple {
         return Err(packet.refusal);

@@ -3,16 +3,22 @@
 use podlane_abi::{DropReason, Flow, FlowKey, Route, Side, Tuple, protocol};
 
 use crate::{
-    kernel::Skb,
+    kernel::{Skb, global},
     packet::{Ipv4, Packet, Part, Transport},
     rewrite::{self, Checksum},
     route, table,
 };
 
-/// Routes an error like a reply on the connection it is about, and translates the quoted packet.
-/// Returns false if no connection is known.
-#[inline(never)]
-pub fn relate(skb: &mut Skb, packet: &mut Packet) -> bool {
+global! {
+    /// Routes an error like a reply on the connection it is about, and translates the quoted
+    /// packet. Returns false if no connection is known.
+    pub fn relate([skb], packet: &mut Packet) -> bool, else false, {
+        follow_quote(skb, packet)
+    }
+}
+
+#[inline(always)]
+fn follow_quote(skb: &mut Skb, packet: &mut Packet) -> bool {
     let Some(key) = quoted_key(skb, packet) else { return false };
     let Some(flow) = find(key, packet) else { return false };
     if flow.tuple != key.tuple && translate_quote(skb, packet, &key.tuple, &flow.tuple).is_err() {

@@ -53,12 +53,79 @@ impl Verdict {
     }
 }
 
+/// Defines a global BPF function. The verifier checks one of those once, on its own, where it
+/// walks a static function again for each way that leads to it. That keeps a program's cost at a
+/// few percent of the verifier's limit. In return, an argument is a reference to plain data, which
+/// the verifier takes to be possibly null, and the result is a number: `$null` if one is null.
+macro_rules! global {
+    (
+        $(#[$doc:meta])*
+        $visibility:vis fn $name:ident($([$skb:ident],)? $($argument:ident: $type:ty),*) -> $result:ty,
+        else $null:expr, $body:block
+    ) => {
+        $(#[$doc])*
+        #[inline(always)]
+        #[allow(unsafe_code)]
+        $visibility fn $name($($skb: &mut $crate::kernel::Skb,)? $($argument: $type),*) -> $result {
+            use $crate::kernel::Reference;
+
+            #[inline(never)]
+            #[unsafe(no_mangle)]
+            extern "C" fn $name(
+                $($skb: *mut aya_ebpf::bindings::__sk_buff,)? $($argument: <$type as Reference>::Raw),*
+            ) -> $result {
+                $(let $skb = &mut $crate::kernel::Skb::new($skb);)?
+                $(
+                    // SAFETY: the only caller is below, and passes a reference of this type.
+                    let Some($argument) = (unsafe { <$type>::from_raw($argument) }) else { return $null };
+                )*
+                $body
+            }
+            $name($($skb.raw(),)? $($argument),*)
+        }
+    };
+}
+pub(crate) use global;
+
+/// An argument of a [`global`] function, which the verifier wants to see as a pointer.
+pub trait Reference: Sized {
+    type Raw;
+
+    /// # Safety
+    ///
+    /// `raw` is null, or was made from a `Self` that still lives.
+    unsafe fn from_raw(raw: Self::Raw) -> Option<Self>;
+}
+
+impl<T> Reference for &T {
+    type Raw = *const T;
+
+    unsafe fn from_raw(raw: *const T) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { raw.as_ref() }
+    }
+}
+
+impl<T> Reference for &mut T {
+    type Raw = *mut T;
+
+    unsafe fn from_raw(raw: *mut T) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { raw.as_mut() }
+    }
+}
+
 /// The packet's buffer. Whatever may move its data takes `&mut self`.
 pub struct Skb(*mut __sk_buff);
 
 impl Skb {
-    pub fn new(context: &TcContext) -> Self {
-        Self(context.skb.skb)
+    /// `context` must be the one that the running program was given. The verifier sees to that.
+    pub fn new(context: *mut __sk_buff) -> Self {
+        Self(context)
+    }
+
+    pub fn raw(&self) -> *mut __sk_buff {
+        self.0
     }
 
     fn context(&self) -> TcContext {

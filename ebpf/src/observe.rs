@@ -1,10 +1,12 @@
 //! Counters, trace events and log lines.
 
+use core::mem::replace;
+
 use aya_log_ebpf::warn;
 use podlane_abi::{Addr, DropReason, Hook, Path, Side, TableEvent, TraceEvent};
 
 use crate::{
-    kernel::in_place,
+    kernel::{global, in_place},
     maps::{Counters, DROPS, PACKETS, TABLE_EVENTS, TRACE, TRACE_FILTER, UNRECORDED},
     packet::Packet,
 };
@@ -52,14 +54,15 @@ fn trace(packet: &Packet, address: Addr) {
     }
 }
 
-/// Notes that a connection had to go without an entry, and that conntrack may know it `until` then.
-#[inline(never)]
-pub fn table_overflowed(until: u32) {
-    count(&TABLE_EVENTS, TableEvent::OVERFLOWED.0);
-    if let Some(unrecorded) = in_place(UNRECORDED.get_ptr_mut(0))
-        && *unrecorded != until
-    {
-        *unrecorded = until;
-        warn!(&(), "the flow table is full, so new NAT connections are refused: raise datapath.maxFlows");
+global! {
+    /// Notes that a connection had to go without an entry, and that conntrack may know of it
+    /// `until` then. Returns whether that was logged, as it is once a second.
+    pub fn table_overflowed(until: &u32) -> bool, else false, {
+        count(&TABLE_EVENTS, TableEvent::OVERFLOWED.0);
+        let is_news = in_place(UNRECORDED.get_ptr_mut(0)).is_some_and(|last| replace(last, *until) != *until);
+        if is_news {
+            warn!(&(), "the flow table is full, so new NAT connections are refused: raise datapath.maxFlows");
+        }
+        is_news
     }
 }

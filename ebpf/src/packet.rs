@@ -117,10 +117,13 @@ pub enum Part {
 }
 
 #[derive(Default)]
+#[repr(align(8))]
 pub struct Packet {
     pub key: FlowKey,
     /// What is to become of it.
     pub route: Route,
+    /// Whether the route is to go into the flow table.
+    pub is_recorded: bool,
     pub now: u32,
     /// The length of the IP packet, or of its largest segment.
     pub size: u32,
@@ -138,11 +141,18 @@ pub struct Packet {
     pub dont_fragment: bool,
     /// It carried [`podlane_abi::mark::MASQUERADE`].
     pub wants_masquerade: bool,
-    /// Why the stack, to which it is handed, is going to answer with an error.
+    /// Why it is dropped, or why the stack, to which it is handed, will answer with an error.
     pub refusal: DropReason,
 }
 
 impl Packet {
+    /// Notes why a step failed, and says whether it succeeded.
+    #[inline(always)]
+    pub fn passes(&mut self, step: Result<(), DropReason>) -> bool {
+        self.refusal = step.err().unwrap_or(DropReason::NONE);
+        step.is_ok()
+    }
+
     pub fn is_from_stack(&self) -> bool {
         self.key.side == Side::STACK
     }

@@ -16,7 +16,7 @@ const ARP: u16 = 0x0806;
 
 #[inline(always)]
 pub fn run(context: &TcContext, hook: Hook) -> i32 {
-    let mut skb = Skb::new(context);
+    let mut skb = Skb::new(context.skb.skb);
     if hook.side() == Side::STACK && skb.take_mark(mark::HANDLED) {
         return deliver::handled(&mut skb, hook).0;
     }
@@ -74,8 +74,8 @@ fn find_route(skb: &mut Skb, packet: &mut Packet, config: &Config) -> Result<(),
         fragment::recall(packet);
     }
     let is_routed = if packet.role == Role::Reports { icmp::relate(skb, packet) } else { flow::follow(packet, config) };
-    if !is_routed {
-        flow::decide(skb, packet, config)?;
+    if !is_routed && !flow::decide(skb, packet, config) {
+        return Err(packet.refusal);
     }
     if packet.part != Part::Whole {
         fragment::remember(packet)?;

@@ -1,25 +1,33 @@
 //! Chooses the way of a packet that belongs to no known connection.
 
 use podlane_abi::{
-    Addr, Config, DropReason, Flow, Holder, Hook, Local, NO_ENI, Path, Route, Side, protocol,
+    Addr, Backend, Config, DropReason, Holder, Hook, Local, NO_ENI, Path, Route, Side, protocol,
 };
 
 use crate::{
+    kernel::global,
     maps,
-    packet::{Packet, Part, Role},
+    packet::{Packet, Part, Role, tcp},
     service,
 };
 
-/// Sets `packet.route`, apart from a new source port. Returns whether it is to be recorded.
-///
-/// `known` is the connection's entry if it has one, and is being checked against new rules.
-#[inline(never)]
-pub fn choose(packet: &mut Packet, config: &Config, known: Option<&Flow>) -> Result<bool, DropReason> {
+global! {
+    /// Sets `packet.route`, apart from a new source port. Returns false if the packet is refused.
+    ///
+    /// A connection that is being checked against new rules keeps its `current` backend if it can.
+    pub fn choose(packet: &mut Packet, config: &Config, current: &Backend) -> bool, else false, {
+        let outcome = choose_route(packet, config, current);
+        packet.passes(outcome)
+    }
+}
+
+#[inline(always)]
+fn choose_route(packet: &mut Packet, config: &Config, current: &Backend) -> Result<(), DropReason> {
     packet.route = Route { tuple: packet.key.tuple, exit: Side::STACK, eni: NO_ENI, ..Route::default() };
     if packet.wants_masquerade {
         packet.route.flags = Route::MASQUERADED;
-    } else if packet.role == Role::Opens && packet.key.protocol != protocol::ICMP {
-        service::translate(packet, config, known)?;
+    } else if packet.role == Role::Opens && !service::pick_backend(packet, config, current) {
+        return Err(packet.refusal);
     }
     let (source, target) = (holder(&packet.key.tuple.src), holder(&packet.route.tuple.dst));
     let is_of_interest = choose_exit(packet, target);
@@ -30,13 +38,10 @@ pub fn choose(packet: &mut Packet, config: &Config, known: Option<&Flow>) -> Res
             packet.route.flags = Route::MASQUERADE_LATER;
         }
     }
-    choose_source(packet, config, source)?;
-    Ok(is_of_interest && matches!(packet.role, Role::Opens | Role::Continues | Role::Follows) && !is_closing(packet))
-}
-
-#[inline(always)]
-fn is_closing(packet: &Packet) -> bool {
-    packet.has_flag(crate::packet::tcp::FIN | crate::packet::tcp::RST)
+    packet.is_recorded = is_of_interest
+        && matches!(packet.role, Role::Opens | Role::Continues | Role::Follows)
+        && !packet.has_flag(tcp::FIN | tcp::RST);
+    choose_source(packet, config, source)
 }
 
 #[inline(always)]

@@ -2,21 +2,28 @@
 
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use podlane_abi::{
-    Addr, Affinity, Backend, BackendSet, ClientKey, Config, DropReason, Flow, Frontend, FrontendKey, Holder,
+    Addr, Affinity, Backend, BackendSet, ClientKey, Config, DropReason, Frontend, FrontendKey, Holder,
     MemberKey, Path, Route, Side, SlotKey,
 };
 
 use crate::{
-    kernel::{self, in_place},
+    kernel::{self, global, in_place},
     maps::{AFFINITY, BACKENDS, FRONTENDS, HOST_PORTS, MEMBERS, SOURCE_RANGES, find},
     packet::Packet,
     route,
 };
 
-/// If the packet is for a frontend, points `packet.route` at a backend, and says in its flags
-/// whether the client is to be hidden behind the node.
-#[inline(never)]
-pub fn translate(packet: &mut Packet, config: &Config, known: Option<&Flow>) -> Result<(), DropReason> {
+global! {
+    /// If the packet is for a frontend, points `packet.route` at a backend, and says in its flags
+    /// whether the client is to be hidden behind the node. Returns false if the packet is refused.
+    pub fn pick_backend(packet: &mut Packet, config: &Config, current: &Backend) -> bool, else false, {
+        let outcome = translate(packet, config, *current);
+        packet.passes(outcome)
+    }
+}
+
+#[inline(always)]
+fn translate(packet: &mut Packet, config: &Config, current: Backend) -> Result<(), DropReason> {
     let (client, address) = (packet.key.tuple.src, packet.key.tuple.dst);
     if address.is_loopback() && !packet.is_from_stack() {
         return Ok(());
@@ -31,7 +38,7 @@ pub fn translate(packet: &mut Packet, config: &Config, known: Option<&Flow>) -> 
         // A ClusterIP that is also on the node is there to be served by it, as node-local DNS is.
         let frontend = find(&FRONTENDS, &exact).filter(|frontend| !is_local || frontend.has(Frontend::EXTERNAL));
         let Some(frontend) = frontend.or_else(|| is_local.then(|| find(&FRONTENDS, &any))?) else { return Ok(()) };
-        serve(packet, frontend, known)?;
+        serve(packet, frontend, current)?;
         if packet.route.tuple.dst_port == 0 {
             packet.route.tuple.dst = config.node;
         }
@@ -52,7 +59,7 @@ fn aim(packet: &mut Packet, backend: Backend, path: Path) {
 /// Follows kube-proxy's rules. A Service with no endpoints gets port 0 as its backend, for which
 /// the node's stack sends the refusal: a reset, or "port unreachable".
 #[inline(always)]
-fn serve(packet: &mut Packet, frontend: &Frontend, known: Option<&Flow>) -> Result<(), DropReason> {
+fn serve(packet: &mut Packet, frontend: &Frontend, current: Backend) -> Result<(), DropReason> {
     let client = packet.key.tuple.src;
     packet.route.path = Path::SERVICE;
     if frontend.sources != 0
@@ -69,10 +76,8 @@ fn serve(packet: &mut Packet, frontend: &Frontend, known: Option<&Flow>) -> Resu
         packet.route.flags = Route::MASQUERADED;
     }
     let set = if packet.key.side == Side::WIRE { frontend.outside } else { frontend.inside };
-    if let Some(backend) = known.map(|flow| Backend::new(flow.tuple.dst, flow.tuple.dst_port))
-        && holds(set, backend)
-    {
-        aim(packet, backend, Path::SERVICE);
+    if current.port != 0 && holds(set, current) {
+        aim(packet, current, Path::SERVICE);
         return Ok(());
     }
     pick(packet, frontend, set)

@@ -4,7 +4,7 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use podlane_abi::{CURRENT_TABLE, Flow, FlowKey, PREVIOUS_TABLE, TableEvent};
 
 use crate::{
-    kernel::in_place,
+    kernel::{global, in_place},
     maps::{FLOW_TABLES, TABLE_EVENTS},
     observe::count,
 };
@@ -16,6 +16,7 @@ pub fn get(key: &FlowKey) -> Option<&'static mut Flow> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Insertion {
     Done,
     /// Another CPU has just taken the key.
@@ -38,13 +39,13 @@ pub fn insert(key: &FlowKey, flow: &Flow) -> Insertion {
 }
 
 #[inline(always)]
-pub fn remove(key: &FlowKey) {
-    if let Some(previous) = FLOW_TABLES.get(PREVIOUS_TABLE) {
-        let _ = previous.remove(key);
-    }
-    if FLOW_TABLES.get(CURRENT_TABLE).is_some_and(|table| table.remove(key).is_ok()) {
+pub fn remove(key: &FlowKey) -> bool {
+    let remove = |slot| FLOW_TABLES.get(slot).is_some_and(|table| table.remove(key).is_ok());
+    let (was_previous, was_current) = (remove(PREVIOUS_TABLE), remove(CURRENT_TABLE));
+    if was_current {
         count(&TABLE_EVENTS, TableEvent::REMOVED.0);
     }
+    was_previous || was_current
 }
 
 /// Whether the entry `flow`, found at the key of the replies to `key`, is its twin. It may instead
@@ -54,12 +55,11 @@ pub fn answers(flow: &Flow, key: &FlowKey) -> bool {
     flow.exit == key.side && flow.tuple == key.tuple.reversed()
 }
 
-/// Removes both directions of a connection.
-#[inline(never)]
-pub fn forget(key: &FlowKey, flow: &Flow) {
-    let twin = key.twin(&flow.route());
-    remove(key);
-    if get(&twin).is_some_and(|flow| answers(flow, key)) {
-        remove(&twin);
+global! {
+    /// Removes both directions of a connection. Returns whether the other one was there.
+    pub fn forget(key: &FlowKey, flow: &Flow) -> bool, else false, {
+        let twin = key.twin(&flow.route());
+        remove(key);
+        get(&twin).is_some_and(|flow| answers(flow, key)) && remove(&twin)
     }
 }

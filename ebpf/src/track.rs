@@ -49,7 +49,7 @@ fn update(flow: &mut Flow, packet: &Packet, config: &Config) {
 fn twin(packet: &Packet, config: &Config) -> Option<&'static mut Flow> {
     let key = packet.key.twin(&packet.route);
     let twin = table::get(&key).or_else(|| {
-        (flow::store_twin(&key, packet, config) == Insertion::Done).then(|| table::get(&key))?
+        (flow::store_twin(packet, config) == Insertion::Done).then(|| table::get(&key))?
     });
     twin.filter(|twin| table::answers(twin, &packet.key))
 }
