@@ -75,7 +75,8 @@ pub enum Cause {
 }
 
 impl Cause {
-    pub(crate) fn of(api: Api, failure: &Failure) -> Self {
+    /// What a failed call means for a pod that needs it.
+    pub fn of(api: Api, failure: &Failure) -> Self {
         match failure {
             Failure::Throttled => Self::Throttled { api },
             Failure::Denied(detail) => Self::Denied { api, detail: detail.clone() },

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, fmt, num::NonZeroU32, str::FromStr};
 
-use cel::{Context, Env, Program, Value};
+use cel::{Context, Env, ExecutionError, Program, Value};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, de};
 
@@ -11,6 +11,9 @@ use crate::{Limits, capacity::standard_max_pods};
 const MAX_LENGTH: usize = 1024;
 const VARIABLES: [&str; 6] =
     ["default_enis", "ips_per_eni", "max_pods", "instance_type", "vcpus", "memory_mib"];
+
+/// CEL's macros that bind a variable of their own.
+const MACROS: [&str; 5] = ["all", "exists", "exists_one", "filter", "map"];
 
 /// Why an expression gives no pod limit.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -51,6 +54,11 @@ impl Expression {
         compile(&self.0).is_ok_and(|program| program.references().has_variable(variable))
     }
 
+    /// Whether it gives the same result on every instance type.
+    pub fn is_constant(&self) -> bool {
+        !VARIABLES.iter().any(|variable| self.uses(variable))
+    }
+
     pub fn evaluate(&self, variables: Variables<'_>) -> Result<u32, ExpressionError> {
         let text = || self.0.clone();
         let failed = |message: String| ExpressionError::Evaluation { text: text(), message };
@@ -68,11 +76,17 @@ impl Expression {
         ] {
             context.add_variable_from_value(name, value);
         }
-        let value = compile(&self.0)?.execute(&context).map_err(|e| failed(e.to_string()))?;
+        let value = compile(&self.0)?.execute(&context).map_err(|error| match error {
+            ExecutionError::UndeclaredReference(name) => failed(format!(
+                "unknown function {name} at character {}",
+                column_of(&name, &self.0)
+            )),
+            other => failed(other.to_string()),
+        })?;
         let (pods, shown) = match value {
             Value::Int(n) => (u32::try_from(n).ok(), n.to_string()),
             Value::UInt(n) => (u32::try_from(n).ok(), n.to_string()),
-            other => (None, format!("a value of type {}", other.type_of())),
+            other => return Err(failed(format!("it gives a {}, not an integer", other.type_of()))),
         };
         pods.filter(|&pods| pods > 0)
             .ok_or_else(|| ExpressionError::NotPositive { text: text(), value: shown })
@@ -98,7 +112,12 @@ impl FromStr for Expression {
         }
         let program = compile(text)?;
         let references = program.references();
-        let unknown = references.variables().into_iter().filter(|name| !VARIABLES.contains(name));
+        let dense = text.replace(char::is_whitespace, "");
+        let is_local = |name: &str| MACROS.iter().any(|m| dense.contains(&format!(".{m}({name},")));
+        let unknown = references
+            .variables()
+            .into_iter()
+            .filter(|name| !VARIABLES.contains(name) && !name.starts_with('@') && !is_local(name));
         match unknown.map(|name| (column_of(name, text), name)).min() {
             Some((column, name)) => Err(ExpressionError::UnknownVariable {
                 text: text.to_owned(),

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, num::NonZeroU32};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Limits, Millis, SECOND, SecurityGroupId, SubnetId, capacity::Mode};
+use crate::{Limits, Millis, SECOND, SecurityGroupId, SubnetId, capacity::Mode, tags};
 
 /// One layer of pool settings. What is left out comes from the layer below.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -130,6 +130,16 @@ pub struct Housekeeping {
     pub sweep_cluster: bool,
     /// Put pods on attached ENIs that nobody has tagged.
     pub use_untagged_enis: bool,
+}
+
+impl Housekeeping {
+    /// The tags of a new ENI, apart from its creation time.
+    pub fn tags_for(&self, instance_id: &str) -> BTreeMap<String, String> {
+        let mut tags = self.eni_tags.clone();
+        tags.insert(tags::INSTANCE.to_owned(), instance_id.to_owned());
+        tags.extend(self.cluster_name.clone().map(|name| (tags::CLUSTER.to_owned(), name)));
+        tags
+    }
 }
 
 impl Default for Housekeeping {

@@ -1,5 +1,7 @@
 //! Choosing a node's policy from an ordered list of profiles.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -100,12 +102,11 @@ impl Profiles {
         node: Option<&Node>,
         eni_config: Option<&EniConfig>,
     ) -> Result<Selection, ExpressionError> {
-        let (profile, reason) = self.first_match(instance, node);
-        let pool = profile.pool.over(&self.pool);
+        let (Profile { name, pool, max_pods, .. }, reason) =
+            self.first_match(&instance.instance_type, &instance.tags, node);
         let mode = pool.mode();
         let variables =
             Variables { instance_type: &instance.instance_type, limits: &instance.limits };
-        let max_pods = profile.max_pods.as_ref().or(self.max_pods.as_ref());
         let uses_eni_config =
             pool.custom_networking == Some(true) && pool.subnets.as_ref().is_none_or(Vec::is_empty);
         let placement = match eni_config {
@@ -131,44 +132,61 @@ impl Profiles {
             placement,
             housekeeping: self.housekeeping.clone(),
         };
-        Ok(Selection { profile: profile.name, reason, uses_eni_config, policy })
+        Ok(Selection { profile: name, reason, uses_eni_config, policy })
     }
 
-    fn first_match(&self, instance: &Instance, node: Option<&Node>) -> (Profile, String) {
-        for profile in &self.list {
-            match profile.matches.reasons(instance, node) {
-                Some(all) if all.is_empty() => {
-                    return (profile.clone(), "it matches every node".to_owned());
-                }
-                Some(all) => {
-                    return (profile.clone(), format!("the node has {}", all.join(" and ")));
-                }
-                None => {}
-            }
-        }
-        let built_in = |name: &str, pool| Profile {
-            name: name.to_owned(),
-            matches: Match::default(),
-            pool,
-            max_pods: None,
-        };
-        match control_plane_sign(instance, node) {
-            Some(sign) => {
-                let on_demand = PoolSettings {
-                    warm_ips: Some(0),
-                    prefix_delegation: Some(false),
-                    ..PoolSettings::default()
-                };
-                (built_in("control-plane", on_demand), format!("the node has {sign}"))
-            }
-            None => {
-                (built_in("worker", PoolSettings::default()), "no other profile matches".to_owned())
-            }
+    /// The first profile that matches, with the defaults filled in, and why it matches.
+    pub fn first_match(
+        &self,
+        instance_type: &str,
+        tags: &BTreeMap<String, String>,
+        node: Option<&Node>,
+    ) -> (Profile, String) {
+        let listed = self.list.iter().find_map(|profile| {
+            let reason = match &profile.matches.reasons(instance_type, tags, node)?[..] {
+                [] => "it matches every node".to_owned(),
+                all => format!("the node has {}", all.join(" and ")),
+            };
+            Some((profile.clone(), reason))
+        });
+        let (profile, reason) = listed.unwrap_or_else(|| match control_plane_sign(tags, node) {
+            Some(sign) => (control_plane(), format!("the node has {sign}")),
+            None => (worker(), "no other profile matches".to_owned()),
+        });
+        (self.with_defaults(profile), reason)
+    }
+
+    /// The profile of that name, with the defaults filled in.
+    pub fn named(&self, name: &str) -> Option<Profile> {
+        let mut all = self.list.iter().cloned().chain([control_plane(), worker()]);
+        all.find(|profile| profile.name == name).map(|profile| self.with_defaults(profile))
+    }
+
+    fn with_defaults(&self, profile: Profile) -> Profile {
+        Profile {
+            pool: profile.pool.over(&self.pool),
+            max_pods: profile.max_pods.or_else(|| self.max_pods.clone()),
+            ..profile
         }
     }
 }
 
-fn control_plane_sign(instance: &Instance, node: Option<&Node>) -> Option<String> {
+fn worker() -> Profile {
+    let name = "worker".to_owned();
+    Profile { name, matches: Match::default(), pool: PoolSettings::default(), max_pods: None }
+}
+
+/// Holds no spare address. A prefix would bring fifteen with the first pod.
+fn control_plane() -> Profile {
+    let pool = PoolSettings {
+        warm_ips: Some(0),
+        prefix_delegation: Some(false),
+        ..PoolSettings::default()
+    };
+    Profile { name: "control-plane".to_owned(), pool, ..worker() }
+}
+
+fn control_plane_sign(tags: &BTreeMap<String, String>, node: Option<&Node>) -> Option<String> {
     let marks = |keys: &[&str], named: &str, key: &str, value: &str| {
         keys.contains(&key) || (key == named && ROLE_NAMES.contains(&value))
     };
@@ -178,7 +196,7 @@ fn control_plane_sign(instance: &Instance, node: Option<&Node>) -> Option<String
     let taints = (node.iter().flat_map(|node| &node.taints))
         .filter(|taint| ROLE_KEYS.contains(&taint.key.as_str()))
         .map(|taint| format!("taint {}", taint.key));
-    let tags = (instance.tags.iter())
+    let tags = (tags.iter())
         .filter(|(key, value)| marks(&ROLE_TAG_KEYS, ROLE_TAG, key, value))
         .map(|(key, value)| format!("EC2 tag {key}={value}"));
     labels.chain(taints).chain(tags).next()

@@ -6,8 +6,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-use crate::Instance;
-
 /// Taints that announce a node's removal.
 const LEAVING_TAINTS: [&str; 3] = [
     "node.kubernetes.io/unschedulable",
@@ -150,7 +148,12 @@ impl TaintMatch {
 impl Match {
     /// The reasons why the node matches, or `None` if it does not. While Kubernetes has said
     /// nothing about the node, no condition on labels or taints holds, not even a negative one.
-    pub(crate) fn reasons(&self, instance: &Instance, node: Option<&Node>) -> Option<Vec<String>> {
+    pub(crate) fn reasons(
+        &self,
+        instance_type: &str,
+        tags: &BTreeMap<String, String>,
+        node: Option<&Node>,
+    ) -> Option<Vec<String>> {
         let labels = self.labels.iter().map(|(key, value)| {
             (node?.labels.get(key)? == value).then(|| format!("label {key}={value}"))
         });
@@ -163,14 +166,14 @@ impl Match {
             node?.taints.iter().any(|t| wanted.matches(t)).then(|| format!("taint {}", wanted.key))
         });
         let tags = self.ec2_tags.iter().map(|(key, pattern)| {
-            let value = instance.tags.get(key)?;
+            let value = tags.get(key)?;
             WildMatch::new(pattern).matches(value).then(|| format!("EC2 tag {key}={value}"))
         });
         let instance_type = (!self.instance_types.is_empty()).then(|| {
-            let name = &instance.instance_type;
-            let fits =
-                |pattern: &String| WildMatch::new_case_insensitive(pattern.trim()).matches(name);
-            self.instance_types.iter().any(fits).then(|| format!("instance type {name}"))
+            let fits = |pattern: &String| {
+                WildMatch::new_case_insensitive(pattern.trim()).matches(instance_type)
+            };
+            self.instance_types.iter().any(fits).then(|| format!("instance type {instance_type}"))
         });
         labels.chain(expressions).chain(taints).chain(tags).chain(instance_type).collect()
     }

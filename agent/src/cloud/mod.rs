@@ -1,1 +1,138 @@
-//! EC2 and IMDS.
+//! EC2 and IMDS: the only code that sees the AWS SDK.
+//!
+//! The SDK's retries are off. Whether a call may be repeated, and when, is the planner's decision.
+
+mod calls;
+mod convert;
+mod failure;
+mod instance;
+mod probe;
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use aws_config::{
+    BehaviorVersion, Region, environment::EnvironmentVariableRegionProvider, imds,
+    meta::region::RegionProviderChain, profile::ProfileFileRegionProvider,
+    provider_config::ProviderConfig, retry::RetryConfig, timeout::TimeoutConfig,
+};
+use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
+use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
+use ipnet::Ipv4Net;
+use podlane_ipam::{Api, Cause, Failure, SubnetId};
+pub use probe::{Permission, Verdict};
+use serde::{Deserialize, Serialize};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Short enough for an ADD to outlast one call that hangs.
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Why the instance could not be learnt.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no AWS region: set AWS_REGION, or run this on an EC2 instance that serves IMDSv2")]
+    NoRegion,
+    #[error("cannot read {path} from the instance metadata service: {detail}")]
+    Metadata { path: String, detail: String },
+    #[error(transparent)]
+    Ec2(#[from] Cause),
+}
+
+/// How often one EC2 action was called. Each page of a description is a call.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub calls: u64,
+    /// Calls that failed, the throttled ones included.
+    pub errors: u64,
+    pub throttled: u64,
+}
+
+/// A handle on EC2 and IMDS. Clones are cheap and share their counts.
+#[derive(Debug, Clone)]
+pub struct Cloud {
+    ec2: aws_sdk_ec2::Client,
+    imds: imds::Client,
+    region: String,
+    shared: Arc<Mutex<Shared>>,
+}
+
+#[derive(Debug, Default)]
+struct Shared {
+    counts: BTreeMap<Api, Counts>,
+    /// A subnet's range never changes, and an ENI's description lacks it.
+    ranges: BTreeMap<SubnetId, Ipv4Net>,
+}
+
+impl Cloud {
+    /// Sets the clients up from the SDK's usual chain. `endpoint` overrides EC2's. With the region
+    /// of an earlier run in `known_region`, this needs neither IMDS nor EC2 to be up.
+    pub async fn connect(
+        endpoint: Option<&str>,
+        known_region: Option<&str>,
+    ) -> Result<Self, Error> {
+        let http = aws_smithy_http_client::Builder::new()
+            .tls_provider(Provider::Rustls(CryptoMode::Ring))
+            .build_https();
+        let providers = ProviderConfig::without_region()
+            .with_behavior_version(Some(BehaviorVersion::latest()))
+            .with_http_client(http.clone());
+        let region = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new())
+            .or_else(ProfileFileRegionProvider::builder().configure(&providers).build())
+            .or_else(known_region.map(|name| Region::new(name.to_owned())))
+            .or_else(imds::region::ImdsRegionProvider::builder().configure(&providers).build())
+            .region()
+            .await
+            .ok_or(Error::NoRegion)?;
+        let timeouts = TimeoutConfig::builder()
+            .connect_timeout(CONNECT_TIMEOUT)
+            .operation_timeout(CALL_TIMEOUT);
+        let shared = aws_config::defaults(BehaviorVersion::latest())
+            .http_client(http)
+            .region(region.clone())
+            .timeout_config(timeouts.build())
+            .load()
+            .await;
+        let mut config =
+            aws_sdk_ec2::config::Builder::from(&shared).retry_config(RetryConfig::disabled());
+        if let Some(endpoint) = endpoint {
+            let scheme = if endpoint.contains("://") { "" } else { "https://" };
+            config = config.endpoint_url(format!("{scheme}{endpoint}"));
+        }
+        Ok(Self {
+            ec2: aws_sdk_ec2::Client::from_conf(config.build()),
+            imds: imds::Client::builder().configure(&providers).build(),
+            region: region.to_string(),
+            shared: Arc::default(),
+        })
+    }
+
+    pub fn counts(&self) -> BTreeMap<Api, Counts> {
+        self.shared().counts.clone()
+    }
+
+    fn shared(&self) -> MutexGuard<'_, Shared> {
+        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Makes one request, and counts it.
+    async fn call<T, E>(
+        &self,
+        api: Api,
+        request: impl Future<Output = Result<T, SdkError<E>>>,
+    ) -> Result<T, Failure>
+    where
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+    {
+        // The SDK's futures are tens of kilobytes each.
+        let result = Box::pin(request).await.map_err(|error| failure::classify(&error));
+        let mut shared = self.shared();
+        let counts = shared.counts.entry(api).or_default();
+        counts.calls += 1;
+        counts.errors += u64::from(result.is_err());
+        counts.throttled += u64::from(matches!(result, Err(Failure::Throttled)));
+        result
+    }
+}

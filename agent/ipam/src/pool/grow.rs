@@ -3,7 +3,7 @@
 use super::{Pool, census::Census, goal::Goal, subnets::Need};
 use crate::{
     Action, Amount, Limit, Millis, NewEni, Owner, Placement, SubnetId, capacity::PREFIX_SIZE,
-    ledger::Stage, tags,
+    ledger::Stage,
 };
 
 impl<T> Pool<T> {
@@ -108,17 +108,13 @@ impl<T> Pool<T> {
             Placement::Custom { security_groups: groups, .. } if !groups.is_empty() => groups,
             _ => &primary.security_groups,
         };
-        let housekeeping = &self.policy.housekeeping;
-        let mut tags = housekeeping.eni_tags.clone();
-        tags.insert(tags::INSTANCE.to_owned(), self.instance.id.clone());
-        tags.extend(housekeeping.cluster_name.clone().map(|name| (tags::CLUSTER.to_owned(), name)));
         Some(Action::Create(NewEni {
             token: String::new(),
             subnet: subnet.clone(),
             security_groups: security_groups.clone(),
             tracking: primary.tracking,
             amount,
-            tags,
+            tags: self.policy.housekeeping.tags_for(&self.instance.id),
             created_at: self.unix_seconds(now),
         }))
     }

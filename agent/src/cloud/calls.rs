@@ -1,0 +1,200 @@
+//! The planner's actions, as EC2 requests.
+
+use aws_sdk_ec2::{
+    operation::create_network_interface::builders::CreateNetworkInterfaceFluentBuilder,
+    types::{
+        ConnectionTrackingSpecificationRequest, Filter, NetworkInterface,
+        NetworkInterfaceAttachmentChanges,
+    },
+};
+use ipnet::Ipv4Net;
+use podlane_ipam::{
+    Action, Amount, Api, EniId, EniView, Failure, Instance, NewEni, Outcome, Reply, SubnetId,
+    SubnetView, TrackingTimeouts,
+};
+
+use super::{
+    Cloud,
+    convert::{self, filter, signed},
+};
+
+pub(super) const PAGE_SIZE: i32 = 1000;
+
+/// The token of the next page, if there is one.
+pub(super) fn more(token: Option<String>) -> Option<String> {
+    token.filter(|token| !token.is_empty())
+}
+
+impl Cloud {
+    /// Carries `action` out, once. It always ends: each request has a time limit.
+    pub async fn execute(&self, instance: &Instance, action: &Action) -> Outcome {
+        let api = action.api();
+        match action {
+            Action::DescribeEnis => self.enis(instance).await.map(Reply::Enis),
+            Action::DescribeSubnets => self.subnets(instance).await.map(Reply::Subnets),
+            Action::FindStrays { tag, value } => self.strays(instance, tag, value).await,
+            Action::Assign { eni, amount } => self.assign(eni, *amount).await,
+            Action::Unassign { eni, blocks } => self.unassign(eni, blocks).await,
+            Action::Create(new) => self.create(instance, new).await,
+            Action::Attach { eni, device_index } => {
+                let request = (self.ec2.attach_network_interface())
+                    .instance_id(&instance.id)
+                    .network_interface_id(eni.as_str())
+                    .device_index(signed(*device_index))
+                    .network_card_index(signed(instance.limits.network_card));
+                let reply = self.call(api, request.send()).await?;
+                convert::parse(reply.attachment_id(), "attachment id").map(Reply::Attached)
+            }
+            Action::DeleteOnTermination { eni, attachment } => {
+                let change = NetworkInterfaceAttachmentChanges::builder()
+                    .attachment_id(attachment)
+                    .delete_on_termination(true);
+                let request = (self.ec2.modify_network_interface_attribute())
+                    .network_interface_id(eni.as_str())
+                    .attachment(change.build());
+                self.call(api, request.send()).await.map(|_| Reply::Done)
+            }
+            Action::Detach { attachment, .. } => {
+                let request = self.ec2.detach_network_interface().attachment_id(attachment);
+                self.call(api, request.send()).await.map(|_| Reply::Done)
+            }
+            Action::Delete { eni } => {
+                let request =
+                    self.ec2.delete_network_interface().network_interface_id(eni.as_str());
+                self.call(api, request.send()).await.map(|_| Reply::Done)
+            }
+        }
+    }
+
+    /// The ENIs on the instance's default network card.
+    pub async fn enis(&self, instance: &Instance) -> Result<Vec<EniView>, Failure> {
+        let card = signed(instance.limits.network_card);
+        let mut views = Vec::new();
+        for eni in self.describe(vec![filter("attachment.instance-id", &instance.id)]).await? {
+            let on_card =
+                eni.attachment().is_some_and(|a| a.network_card_index().unwrap_or(0) == card);
+            if on_card {
+                let subnet = convert::parse(eni.subnet_id(), "subnet id")?;
+                views.push(convert::eni(&eni, self.range_of(instance, &subnet).await?)?);
+            }
+        }
+        views.retain(|view| view.attachment.is_some());
+        Ok(views)
+    }
+
+    /// The subnets in the instance's VPC and zone, with their free counts.
+    pub async fn subnets(&self, instance: &Instance) -> Result<Vec<SubnetView>, Failure> {
+        let request = (self.ec2.describe_subnets())
+            .filters(filter("vpc-id", &instance.vpc_id))
+            .filters(filter("availability-zone", &instance.zone))
+            .max_results(PAGE_SIZE);
+        let (mut views, mut token) = (Vec::new(), None);
+        loop {
+            let request = request.clone().set_next_token(token);
+            let page = self.call(Api::DescribeSubnets, request.send()).await?;
+            views.extend(page.subnets().iter().filter_map(convert::subnet));
+            token = more(page.next_token);
+            if token.is_none() {
+                break;
+            }
+        }
+        self.shared().ranges.extend(views.iter().map(|view| (view.id.clone(), view.range)));
+        Ok(views)
+    }
+
+    async fn describe(&self, filters: Vec<Filter>) -> Result<Vec<NetworkInterface>, Failure> {
+        let request = self
+            .ec2
+            .describe_network_interfaces()
+            .set_filters(Some(filters))
+            .max_results(PAGE_SIZE);
+        let (mut enis, mut token) = (Vec::new(), None);
+        loop {
+            let request = request.clone().set_next_token(token);
+            let page = self.call(Api::DescribeNetworkInterfaces, request.send()).await?;
+            enis.extend(page.network_interfaces.unwrap_or_default());
+            token = more(page.next_token);
+            if token.is_none() {
+                return Ok(enis);
+            }
+        }
+    }
+
+    /// A subnet's range. For one outside the instance's VPC, which only a foreign ENI can be in,
+    /// it is 0.0.0.0/0.
+    async fn range_of(&self, instance: &Instance, subnet: &SubnetId) -> Result<Ipv4Net, Failure> {
+        if *subnet == instance.primary.subnet_id {
+            return Ok(instance.primary.subnet);
+        }
+        if !self.shared().ranges.contains_key(subnet) {
+            self.subnets(instance).await?;
+        }
+        Ok(self.shared().ranges.get(subnet).copied().unwrap_or_default())
+    }
+
+    async fn strays(&self, instance: &Instance, tag: &str, value: &str) -> Outcome {
+        let filters = vec![
+            filter("status", "available"),
+            filter("vpc-id", &instance.vpc_id),
+            filter(&format!("tag:{tag}"), value),
+        ];
+        // A stray is only ever deleted, so its subnet's range does not matter.
+        let view = |eni| convert::eni(eni, Ipv4Net::default()).ok();
+        Ok(Reply::Strays(self.describe(filters).await?.iter().filter_map(view).collect()))
+    }
+
+    async fn assign(&self, eni: &EniId, amount: Amount) -> Outcome {
+        let request = self.ec2.assign_private_ip_addresses().network_interface_id(eni.as_str());
+        let request = match amount {
+            Amount::Addresses(n) => request.secondary_private_ip_address_count(signed(n)),
+            Amount::Prefixes(n) => request.ipv4_prefix_count(signed(n)),
+        };
+        let reply = self.call(Api::AssignPrivateIpAddresses, request.send()).await?;
+        let addresses =
+            reply.assigned_private_ip_addresses().iter().map(|a| a.private_ip_address());
+        convert::blocks(addresses, reply.assigned_ipv4_prefixes()).map(Reply::Assigned)
+    }
+
+    async fn unassign(&self, eni: &EniId, blocks: &[Ipv4Net]) -> Outcome {
+        let request = self.ec2.unassign_private_ip_addresses().network_interface_id(eni.as_str());
+        let request = blocks.iter().fold(request, |request, block| match block.prefix_len() {
+            32 => request.private_ip_addresses(block.addr().to_string()),
+            _ => request.ipv4_prefixes(block.to_string()),
+        });
+        self.call(Api::UnassignPrivateIpAddresses, request.send()).await.map(|_| Reply::Done)
+    }
+
+    async fn create(&self, instance: &Instance, new: &NewEni) -> Outcome {
+        let range = self.range_of(instance, &new.subnet).await?;
+        let request = self.create_request(instance, new);
+        let reply = self.call(Api::CreateNetworkInterface, request.send()).await?;
+        let eni = reply.network_interface.unwrap_or_else(|| NetworkInterface::builder().build());
+        Ok(Reply::Created(Box::new(convert::eni(&eni, range)?)))
+    }
+
+    pub(super) fn create_request(
+        &self,
+        instance: &Instance,
+        new: &NewEni,
+    ) -> CreateNetworkInterfaceFluentBuilder {
+        let tracking = (new.tracking != TrackingTimeouts::default()).then(|| {
+            ConnectionTrackingSpecificationRequest::builder()
+                .set_tcp_established_timeout(new.tracking.tcp_established)
+                .set_udp_stream_timeout(new.tracking.udp_stream)
+                .set_udp_timeout(new.tracking.udp)
+                .build()
+        });
+        let request = (self.ec2.create_network_interface())
+            .client_token(&new.token)
+            .subnet_id(new.subnet.as_str())
+            // Tools that clean up after a cluster look for aws-node's description.
+            .description(format!("aws-K8S-{}", instance.id))
+            .set_connection_tracking_specification(tracking)
+            .tag_specifications(convert::eni_tags(&new.tags, new.created_at));
+        let request = new.security_groups.iter().fold(request, |r, group| r.groups(group.as_str()));
+        match new.amount {
+            Amount::Addresses(n) => request.secondary_private_ip_address_count(signed(n)),
+            Amount::Prefixes(n) => request.ipv4_prefix_count(signed(n)),
+        }
+    }
+}

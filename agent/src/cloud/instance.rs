@@ -1,0 +1,115 @@
+//! Learning which instance this is. IMDS is asked only for what cannot go stale.
+
+use std::{collections::BTreeMap, str::FromStr};
+
+use aws_sdk_ec2::types::InstanceType;
+use ipnet::Ipv4Net;
+use podlane_ipam::{Api, Cause, Failure, Instance, Limits, Mac, PrimaryEni};
+
+use super::{
+    Cloud, Error,
+    calls::{PAGE_SIZE, more},
+    convert::{self, filter},
+    failure,
+};
+
+fn of_eni(mac: Mac, leaf: &str) -> String {
+    format!("network/interfaces/macs/{mac}/{leaf}")
+}
+
+impl Cloud {
+    /// Asks IMDS and EC2, once each. The caller retries.
+    pub async fn instance(&self) -> Result<Instance, Error> {
+        let id: String = self.metadata("instance-id").await?;
+        let instance_type = self.instance_type().await?;
+        let mac = self.metadata("mac").await?;
+        let primary = PrimaryEni {
+            id: self.metadata(&of_eni(mac, "interface-id")).await?,
+            mac,
+            address: self.metadata("local-ipv4").await?,
+            subnet_id: self.metadata(&of_eni(mac, "subnet-id")).await?,
+            subnet: self.metadata(&of_eni(mac, "subnet-ipv4-cidr-block")).await?,
+        };
+        Ok(Instance {
+            region: self.region.clone(),
+            zone: self.metadata("placement/availability-zone").await?,
+            vpc_id: self.metadata(&of_eni(mac, "vpc-id")).await?,
+            vpc_ranges: self.vpc_ranges(mac).await?,
+            limits: self.limits(&instance_type).await?,
+            tags: self.tags(&id).await?,
+            id,
+            instance_type,
+            primary,
+        })
+    }
+
+    /// This instance's type, from IMDS alone.
+    pub async fn instance_type(&self) -> Result<String, Error> {
+        self.metadata("instance-type").await
+    }
+
+    /// The VPC's ranges, which can grow, from IMDS alone. `mac` is the primary ENI's.
+    pub async fn vpc_ranges(&self, mac: Mac) -> Result<Vec<Ipv4Net>, Error> {
+        let path = of_eni(mac, "vpc-ipv4-cidr-blocks");
+        let text: String = self.metadata(&path).await?;
+        text.split_whitespace().map(|range| parse(&path, range)).collect()
+    }
+
+    pub async fn limits(&self, instance_type: &str) -> Result<Limits, Error> {
+        let api = Api::DescribeInstanceTypes;
+        let request =
+            self.ec2.describe_instance_types().instance_types(InstanceType::from(instance_type));
+        let limits = self.call(api, request.send()).await.and_then(|reply| {
+            let unknown =
+                || Failure::Rejected(format!("there is no instance type {instance_type:?}"));
+            convert::limits(reply.instance_types().first().ok_or_else(unknown)?)
+        });
+        Ok(limits.map_err(|failure| Cause::of(api, &failure))?)
+    }
+
+    /// The instance's tags. A role that may not read them gets none, since labels can stand in.
+    async fn tags(&self, instance_id: &str) -> Result<BTreeMap<String, String>, Cause> {
+        let api = Api::DescribeTags;
+        let request = self
+            .ec2
+            .describe_tags()
+            .filters(filter("resource-id", instance_id))
+            .max_results(PAGE_SIZE);
+        let (mut tags, mut token) = (BTreeMap::new(), None);
+        loop {
+            let page = match self.call(api, request.clone().set_next_token(token).send()).await {
+                Ok(page) => page,
+                Err(failure @ Failure::Denied(_)) => {
+                    tracing::warn!(
+                        "no profile can match on EC2 tags: {}",
+                        Cause::of(api, &failure)
+                    );
+                    return Ok(tags);
+                }
+                Err(failure) => return Err(Cause::of(api, &failure)),
+            };
+            let found = page.tags.into_iter().flatten();
+            tags.extend(found.filter_map(|tag| Some((tag.key?, tag.value.unwrap_or_default()))));
+            token = more(page.next_token);
+            if token.is_none() {
+                return Ok(tags);
+            }
+        }
+    }
+
+    async fn metadata<T: FromStr>(&self, path: &str) -> Result<T, Error> {
+        match Box::pin(self.imds.get(format!("/latest/meta-data/{path}"))).await {
+            Ok(text) => parse(path, text.as_ref().trim()),
+            Err(error) => {
+                Err(Error::Metadata { path: path.to_owned(), detail: failure::chain(&error) })
+            }
+        }
+    }
+}
+
+fn parse<T: FromStr>(path: &str, text: &str) -> Result<T, Error> {
+    text.parse().map_err(|_| Error::Metadata {
+        path: path.to_owned(),
+        detail: format!("unexpected value {text:?}"),
+    })
+}

@@ -1,0 +1,125 @@
+//! Finding out what IAM allows, without changing anything.
+
+use aws_sdk_ec2::types::NetworkInterfaceAttachmentChanges;
+use podlane_ipam::{
+    Amount, Api, EniView, Failure, Housekeeping, Instance, NewEni, TrackingTimeouts, tags,
+};
+
+use super::{Cloud, convert::filter};
+
+/// Assign and unassign have no dry run. They are probed with this address, which is reserved for
+/// documentation and so is in no subnet: a caller who is allowed gets a parameter error.
+const NOBODYS_ADDRESS: &str = "198.51.100.1";
+
+/// What IAM says to one action.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Permission {
+    pub api: Api,
+    pub verdict: Verdict,
+}
+
+/// The result of a probe.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Verdict {
+    Allowed,
+    Denied(String),
+    /// The probe did not get as far as IAM, or cannot tell.
+    Unknown(String),
+}
+
+fn verdict<T>(result: Result<T, Failure>) -> Verdict {
+    match result {
+        Err(Failure::Denied(detail)) => Verdict::Denied(detail),
+        Err(Failure::Rejected(detail)) if detail.starts_with("AuthFailure") => {
+            Verdict::Denied(detail)
+        }
+        Err(failure @ (Failure::Throttled | Failure::Unreachable(_))) => {
+            Verdict::Unknown(failure.to_string())
+        }
+        _ => Verdict::Allowed,
+    }
+}
+
+impl Cloud {
+    /// Probes every action that the agent needs. These calls count in [`Cloud::counts`].
+    pub async fn probe_permissions(
+        &self,
+        instance: &Instance,
+        housekeeping: &Housekeeping,
+    ) -> Vec<Permission> {
+        macro_rules! probe {
+            ($api:ident, $request:expr) => {
+                (Api::$api, verdict(self.call(Api::$api, $request.send()).await))
+            };
+        }
+        let (ec2, primary) = (&self.ec2, instance.primary.id.as_str());
+        let enis = self.enis(instance).await;
+        if let Err(failure @ Failure::Unreachable(_)) = &enis {
+            let verdict = Verdict::Unknown(failure.to_string());
+            return vec![Permission { api: Api::DescribeNetworkInterfaces, verdict }];
+        }
+        let views = enis.clone().unwrap_or_default();
+        let types =
+            ec2.describe_instance_types().instance_types(instance.instance_type.as_str().into());
+        let assign = ec2.assign_private_ip_addresses().network_interface_id(primary);
+        let unassign = ec2.unassign_private_ip_addresses().network_interface_id(primary);
+        let create = self.create_request(instance, &sample_eni(instance, housekeeping, &views));
+        let mut verdicts = vec![
+            (Api::DescribeNetworkInterfaces, verdict(enis)),
+            (Api::DescribeSubnets, verdict(self.subnets(instance).await)),
+            probe!(DescribeInstanceTypes, types),
+            probe!(DescribeTags, ec2.describe_tags().filters(filter("resource-id", &instance.id))),
+            probe!(AssignPrivateIpAddresses, assign.private_ip_addresses(NOBODYS_ADDRESS)),
+            probe!(UnassignPrivateIpAddresses, unassign.private_ip_addresses(NOBODYS_ADDRESS)),
+            probe!(CreateNetworkInterface, create.dry_run(true)),
+        ];
+
+        let own = views.iter().find(|eni| eni.tags.get(tags::INSTANCE) == Some(&instance.id));
+        let subject = own.or(views.iter().find(|eni| eni.id == instance.primary.id));
+        if let Some(EniView { id, attachment: Some(attachment), .. }) = subject {
+            let change = NetworkInterfaceAttachmentChanges::builder()
+                .attachment_id(&attachment.id)
+                .delete_on_termination(attachment.delete_on_termination);
+            let attach = ec2.attach_network_interface().instance_id(&instance.id).device_index(1);
+            let modify = ec2.modify_network_interface_attribute().attachment(change.build());
+            let (detach, delete) = (ec2.detach_network_interface(), ec2.delete_network_interface());
+            let id = id.as_str();
+            let on_eni = [
+                probe!(AttachNetworkInterface, attach.network_interface_id(id).dry_run(true)),
+                probe!(
+                    ModifyNetworkInterfaceAttribute,
+                    modify.network_interface_id(id).dry_run(true)
+                ),
+                probe!(DetachNetworkInterface, detach.attachment_id(&attachment.id).dry_run(true)),
+                probe!(DeleteNetworkInterface, delete.network_interface_id(id).dry_run(true)),
+            ];
+            let may_be_scoped = own.is_none() && housekeeping.cluster_name.is_some();
+            verdicts.extend(on_eni.map(|(api, verdict)| (api, soften(verdict, may_be_scoped))));
+        }
+        verdicts.into_iter().map(|(api, verdict)| Permission { api, verdict }).collect()
+    }
+}
+
+/// A policy that is scoped to the cluster's tag rightly denies these actions on the primary ENI.
+fn soften(verdict: Verdict, may_be_scoped: bool) -> Verdict {
+    match verdict {
+        Verdict::Denied(_) if may_be_scoped => Verdict::Unknown(
+            "denied on the primary ENI, which is right only for a policy scoped to the cluster's tag"
+                .to_owned(),
+        ),
+        other => other,
+    }
+}
+
+fn sample_eni(instance: &Instance, housekeeping: &Housekeeping, enis: &[EniView]) -> NewEni {
+    let primary = enis.iter().find(|eni| eni.id == instance.primary.id);
+    NewEni {
+        token: format!("podlane-probe-{:016x}", fastrand::u64(..)),
+        subnet: instance.primary.subnet_id.clone(),
+        security_groups: primary.map(|eni| eni.security_groups.clone()).unwrap_or_default(),
+        tracking: TrackingTimeouts::default(),
+        amount: Amount::Addresses(1),
+        tags: housekeeping.tags_for(&instance.id),
+        created_at: 0,
+    }
+}
