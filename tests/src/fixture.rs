@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 use std::ops::Deref;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{env, process};
 
@@ -26,6 +26,7 @@ pub struct TestLab {
 impl TestLab {
     pub fn up(mut spec: Spec) -> Result<Self> {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
+        remove_abandoned_labs();
         let name = format!("test-{}-{}", process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
         if spec.bin_dir.is_none() {
             spec.bin_dir = if spec.agents { Some(bin_dir()?) } else { bin_dir().ok() };
@@ -78,6 +79,17 @@ impl TestLab {
     }
 }
 
+/// A run that was interrupted leaves no process behind, but it does leave folders and cgroups.
+fn remove_abandoned_labs() {
+    for name in Lab::names() {
+        let owner = name.strip_prefix("test-").and_then(|rest| rest.split_once('-'));
+        if owner.is_some_and(|(pid, _)| !Path::new("/proc").join(pid).exists()) && Lab::open(&name).is_err() {
+            // Another test may be removing it too.
+            Lab::down(&name).ok();
+        }
+    }
+}
+
 impl Deref for TestLab {
     type Target = Lab;
 
@@ -90,9 +102,10 @@ impl Drop for TestLab {
     /// The test harness shows what a test printed only if it failed.
     fn drop(&mut self) {
         for node in self.spec().map(|spec| spec.nodes).unwrap_or_default() {
-            if let Ok(agent) = self.agent(&node.name) {
-                eprintln!("--- the agent's log on {} ends:\n{}", node.name, agent.log_tail(60));
-            }
+            let in_cluster = self.cluster().map(|cluster| cluster.agent_log_tail(&node.name, 60));
+            let log =
+                in_cluster.or_else(|_| self.agent(&node.name).map(|agent| agent.log_tail(60)));
+            eprintln!("--- the agent's log on {} ends:\n{}", node.name, log.unwrap_or_default());
         }
         let calls = self.calls().unwrap_or_default();
         eprintln!("--- the last of {} EC2 calls:", calls.len());

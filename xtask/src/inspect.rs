@@ -1,15 +1,19 @@
 //! `cargo xtask inspect`: podlane's own commands, run on a node.
 
 use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use anyhow::{Context, Result};
-use podlane_lab::Lab;
+use podlane_lab::{Lab, Run, tools};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The lab [default: `default`]
-    #[arg(long)]
-    name: Option<String>,
+    /// The lab
+    #[arg(long, default_value = "default")]
+    name: String,
+    /// Use the cluster of this kubectl context instead of a lab
+    #[arg(long, conflicts_with = "name")]
+    context: Option<String>,
     /// The node [default: the first]
     #[arg(long)]
     node: Option<String>,
@@ -19,8 +23,42 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let lab = Lab::open(args.name.as_deref().unwrap_or("default"))?;
-    let first = lab.spec()?.nodes.first().map(|node| node.name.clone());
-    let node = args.node.clone().or(first).context("the lab has no nodes")?;
-    Err(lab.command(&node, "podlane")?.args(&args.command).exec().into())
+    let mut podlane = if let Some(context) = &args.context {
+        let kubectl = || {
+            let mut kubectl = Command::new(tools::find("kubectl")?);
+            kubectl.arg(format!("--context={context}"));
+            Ok(kubectl)
+        };
+        in_cluster(kubectl, args.node.as_deref())?
+    } else {
+        let lab = Lab::open(&args.name).context("to inspect a real cluster, pass --context")?;
+        let first = lab.spec()?.nodes.first().map(|node| node.name.clone());
+        let node = args.node.clone().or(first).context("the lab has no nodes")?;
+        match lab.cluster() {
+            Ok(cluster) => in_cluster(|| cluster.client("kubectl"), Some(&node))?,
+            Err(_) => lab.command(&node, "podlane")?,
+        }
+    };
+    Err(podlane.args(&args.command).exec().into())
+}
+
+/// A command that runs podlane in the agent's pod.
+fn in_cluster(kubectl: impl Fn() -> Result<Command>, node: Option<&str>) -> Result<Command> {
+    let pods = kubectl()?
+        .args([
+            "get",
+            "pods",
+            "--namespace=kube-system",
+            "--selector=app.kubernetes.io/name=podlane",
+            "--output=name",
+        ])
+        .args(node.map(|node| format!("--field-selector=spec.nodeName={node}")))
+        .run()?;
+    let pod = pods
+        .lines()
+        .next()
+        .with_context(|| format!("{} has no podlane pod", node.unwrap_or("the cluster")))?;
+    let mut exec = kubectl()?;
+    exec.args(["exec", "--namespace=kube-system", pod, "--", "podlane"]);
+    Ok(exec)
 }

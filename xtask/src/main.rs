@@ -1,8 +1,15 @@
 //! Builds, tests, packages and demonstrates podlane.
 
 mod build;
+mod demo;
+mod dist;
+mod generate;
 mod inspect;
 mod lab;
+mod lint;
+mod process;
+mod setup;
+mod test;
 
 use std::process::ExitCode;
 
@@ -11,6 +18,18 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Builds, tests, packages and demonstrates podlane")]
 enum Task {
+    /// Install every tool that is missing; the other tasks install what they need themselves
+    Setup,
+    /// Build the static binaries, and print their folder
+    Build,
+    /// Run the lints and the tests
+    Test(test::Args),
+    /// Bring up a lab, show podlane at work and clean up
+    Demo(demo::Args),
+    /// Make the tarball, the image, the packaged chart and the manifest
+    Dist(dist::Args),
+    /// Rewrite the generated files
+    Generate(build::Binaries),
     /// Run a simulated VPC with podlane on its nodes
     Lab(lab::Args),
     /// Run a podlane command on a node of the lab or of a cluster
@@ -19,6 +38,12 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
+        Task::Setup => setup::everything(),
+        Task::Build => build::run().map(|folder| println!("{}", folder.display())),
+        Task::Test(args) => test::run(&args),
+        Task::Demo(args) => demo::run(&args),
+        Task::Dist(args) => dist::run(&args),
+        Task::Generate(binaries) => generate::write(&binaries),
         Task::Lab(args) => lab::run(args),
         Task::Inspect(args) => inspect::run(&args),
     };

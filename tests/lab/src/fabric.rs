@@ -13,7 +13,7 @@ use ipnet::Ipv4Net;
 
 use crate::cloud::{Cloud, Eni, Subnet};
 use crate::machine::Machine;
-use crate::{EC2, IMDS, INTERNET, PEER, Run};
+use crate::{API_SERVER, EC2, IMDS, INTERNET, PEER, Run};
 
 const HOST_MAC: &str = "02:c0:00:00:00:01";
 const HOST_ROUTER_MAC: &str = "02:c0:00:00:00:02";
@@ -63,7 +63,7 @@ impl Fabric {
         ip(fabric.switch, hop)?;
         let mut rules = include_str!("fabric.nft").to_owned();
         for (name, addresses, onward) in [
-            ("aws", &[EC2, IMDS][..], "goto deliver"),
+            ("aws", &[EC2, IMDS, API_SERVER][..], "goto deliver"),
             ("peer", &[PEER], "goto deliver"),
             ("internet", &[INTERNET], "fwd to \"hop_out\""),
         ] {

@@ -27,6 +27,12 @@ impl Lab {
         Ok(lab)
     }
 
+    /// The labs that are up, or that have crashed.
+    pub fn names() -> Vec<String> {
+        let folders = std::fs::read_dir(control::ROOT).into_iter().flatten().flatten();
+        folders.filter_map(|folder| folder.file_name().into_string().ok()).collect()
+    }
+
     /// Removes a lab, or what a crash left of it. There need not be one.
     pub fn down(name: &str) -> Result<()> {
         let folder = control::folder(name)?;
@@ -40,7 +46,11 @@ impl Lab {
     /// Starts what the spec asks for on the bare nodes, and waits until they are ready for pods.
     pub fn provision(&self) -> Result<()> {
         let spec = self.spec()?;
-        self.provision_nodes(&spec, &spec.nodes)
+        if spec.kubernetes.is_some() {
+            self.cluster()?.start(&spec)
+        } else {
+            self.provision_nodes(&spec, &spec.nodes)
+        }
     }
 
     fn provision_nodes(&self, spec: &Spec, nodes: &[NodeSpec]) -> Result<()> {
@@ -59,7 +69,12 @@ impl Lab {
     /// Launches one more node, set up like the others.
     pub fn add_node(&self, node: NodeSpec) -> Result<()> {
         self.ask::<()>(&Request::Launch(node.clone()))?;
-        self.provision_nodes(&self.spec()?, &[node])
+        let spec = self.spec()?;
+        if spec.kubernetes.is_some() {
+            self.cluster()?.add(&spec, &node)
+        } else {
+            self.provision_nodes(&spec, &[node])
+        }
     }
 
     /// Holds the logs. It has the same path on every node, and goes with the lab.
@@ -89,9 +104,12 @@ impl Lab {
         self.ask(&Request::Fault(fault))
     }
 
+    pub(crate) fn machines(&self) -> Result<BTreeMap<String, Machine>> {
+        self.ask(&Request::Machines)
+    }
+
     pub(crate) fn machine(&self, name: &str) -> Result<Machine> {
-        let machines: BTreeMap<String, Machine> = self.ask(&Request::Machines)?;
-        machines.get(name).copied().with_context(|| format!("no node is named {name}"))
+        self.machines()?.get(name).copied().with_context(|| format!("no node is named {name}"))
     }
 
     /// Where a node's file is, seen from outside.
@@ -110,7 +128,7 @@ impl Lab {
         }
         let pod = self.pod(target)?;
         let mut command = self.machine(&pod.node)?.command("ip");
-        command.args(["netns", "exec", &pod.name]).arg(program);
+        command.args(["netns", "exec"]).args(pod.netns.path().file_name()).arg(program);
         Ok(command)
     }
 

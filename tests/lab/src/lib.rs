@@ -5,13 +5,17 @@
 //! running server, in this process or another, and does what a user or a container runtime would.
 
 mod agent;
+mod cgroup;
 mod cloud;
+mod cluster;
 mod command;
 mod control;
 mod ec2;
+mod echo;
 mod fabric;
 mod fault;
 mod http;
+pub mod image;
 mod imds;
 mod lab;
 mod machine;
@@ -22,6 +26,7 @@ mod service;
 mod spec;
 mod status;
 pub mod tools;
+mod traffic;
 mod wait;
 mod world;
 
@@ -29,16 +34,19 @@ use std::net::Ipv4Addr;
 
 pub use agent::Agent;
 pub use cloud::{InstanceType, security_group_id, subnet_id};
+pub use cluster::{Cluster, has_condition, merge};
 pub use command::Run;
+pub use echo::{Connection, Echo, Protocol, Reply};
 pub use fault::{Calls, Fault};
 pub use lab::Lab;
 pub use netns::Netns;
 pub use pod::{CniError, Pod, PodSpec};
 pub use server::Server;
 pub use service::Service;
-pub use spec::{EniSpec, Iam, NodeSpec, Spec, SubnetSpec, Tags};
+pub use spec::{ClusterSpec, EniSpec, Iam, KubeProxy, NodeSpec, Spec, SubnetSpec, Tags};
 pub use status::{Call, EniStatus, HostStatus, NodeStatus, Status, SubnetStatus};
-pub use wait::wait_for;
+pub use traffic::{Stream, forwarded, ping, snmp, transfer};
+pub use wait::{in_parallel, wait_for};
 
 /// The host `internet`, behind a hop that silently drops packets of more than 1500 bytes.
 pub const INTERNET: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 10);
@@ -48,6 +56,10 @@ pub const PEER: Ipv4Addr = Ipv4Addr::new(10, 100, 0, 10);
 pub const EC2: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 /// Where IMDS listens, on port 80.
 pub const IMDS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 254);
+/// Where the API server listens, on port 443.
+pub const API_SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+/// An image that every node of a cluster has.
+pub const BUSYBOX: &str = "localhost/busybox:lab";
 pub const REGION: &str = "us-west-2";
 /// The zone of a subnet that names none.
 pub const ZONE: &str = "us-west-2a";

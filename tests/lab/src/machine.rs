@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use crate::{EC2, IMDS, Netns};
+use crate::{EC2, IMDS, Netns, tools};
 
 /// A way into a running machine.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -33,7 +33,7 @@ impl Machine {
 
     /// A command that runs inside. It inherits no credentials or proxies, and an AWS SDK finds the lab.
     pub fn command(self, program: impl AsRef<OsStr>) -> Command {
-        let path = std::env::var("PATH").unwrap_or_default();
+        let path = std::env::join_paths(tools::search_path()).unwrap_or_default();
         let mut command = Command::new("nsenter");
         command
             .args([
@@ -49,7 +49,7 @@ impl Machine {
             .arg(program)
             .env_clear()
             .envs(std::env::var("TERM").map(|term| ("TERM", term)))
-            .env("PATH", format!("/run/bin:{path}:/usr/sbin:/sbin"))
+            .env("PATH", format!("/run/bin:{}", path.display()))
             .env("HOME", "/run")
             .env("AWS_ENDPOINT_URL_EC2", format!("http://{EC2}"))
             .env("AWS_EC2_METADATA_SERVICE_ENDPOINT", format!("http://{IMDS}"));
@@ -61,12 +61,12 @@ impl Machine {
 pub struct Power(Child);
 
 impl Power {
-    /// A node gets its own `/run`, `/etc`, `/opt` and `/var/lib`; a host shares the files.
-    pub fn on(name: &str, role: &str, lab_dir: &Path, bin_dir: &Path) -> Result<(Self, Machine)> {
+    /// `folders` are none for a host; for a node the lab's, the binaries' and perhaps a cgroup.
+    pub fn on(name: &str, folders: &[&Path]) -> Result<(Self, Machine)> {
         let mut child = Command::new("unshare")
             .args(["--mount", "--uts", "--ipc", "--net", "--pid", "--fork", "--kill-child"])
-            .args(["bash", "-c", include_str!("machine.sh"), "init", name, role])
-            .args([lab_dir, bin_dir])
+            .args(["bash", "-c", include_str!("machine.sh"), "init", name])
+            .args(folders)
             .current_dir("/")
             .process_group(0)
             .stdin(Stdio::piped())

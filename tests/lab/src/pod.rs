@@ -1,4 +1,4 @@
-//! Pods on nodes that have no Kubernetes: the lab does what a container runtime would.
+//! Pods without Kubernetes: the lab does what a container runtime would.
 
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
@@ -11,6 +11,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::cluster::cri_pods;
 use crate::control::check_name;
 use crate::fabric::offloads_off;
 use crate::{Lab, Netns, Run};
@@ -113,20 +114,31 @@ impl Lab {
         Ok(self.folder().join("pods").join(name))
     }
 
+    /// A pod that the lab made, or one that runs in the cluster.
     pub fn pod(&self, name: &str) -> Result<Pod> {
-        let record = fs::read(self.pod_file(name)?)
-            .with_context(|| format!("no node, pod or host is named {name}"))?;
-        Ok(serde_json::from_slice(&record)?)
+        if let Ok(record) = fs::read(self.pod_file(name)?) {
+            return Ok(serde_json::from_slice(&record)?);
+        }
+        let found = self.pods()?.into_iter().find(|pod| pod.name == name);
+        found.with_context(|| format!("no node, pod or host is named {name}"))
     }
 
     /// The pods that have an address, by name.
     pub fn pods(&self) -> Result<Vec<Pod>> {
         // A record that cannot be read belongs to a pod that is being added or deleted right now.
+        let read = |file: PathBuf| serde_json::from_slice::<Pod>(&fs::read(file).ok()?).ok();
         let records = fs::read_dir(self.folder().join("pods"))?.flatten();
-        let mut pods: Vec<_> = (records
-            .filter_map(|entry| self.pod(entry.file_name().to_str()?).ok()))
-        .filter(|pod| !pod.ip.is_unspecified())
-        .collect();
+        let mut pods: Vec<_> = records
+            .filter_map(|file| read(file.path()))
+            .filter(|pod| !pod.ip.is_unspecified())
+            .collect();
+        let spec = self.spec()?;
+        if spec.kubernetes.is_some() {
+            let machines = self.machines()?;
+            pods.extend(
+                spec.nodes.iter().flat_map(|node| cri_pods(&node.name, machines[&node.name])),
+            );
+        }
         pods.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(pods)
     }
@@ -195,6 +207,10 @@ impl Lab {
     /// Runs DEL, and removes the sandbox.
     pub fn del_pod(&self, name: &str) -> Result<()> {
         let pod = self.pod(name)?;
+        ensure!(
+            self.pod_file(name)?.exists(),
+            "{name} belongs to the cluster: delete it with kubectl"
+        );
         self.cni("DEL", &pod)?;
         self.remove_sandbox(&pod)
     }

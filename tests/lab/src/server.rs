@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use crate::control::{self, Request};
 use crate::ec2::Effect;
 use crate::world::World;
-use crate::{EC2, IMDS, Spec, http};
+use crate::{EC2, IMDS, Spec, cgroup, http};
 
 const TICK: Duration = Duration::from_millis(50);
 
@@ -98,6 +98,7 @@ impl Drop for Server {
 
 /// Removes what outlives a lab's processes.
 pub fn remove_remains(folder: &Path) -> Result<()> {
+    cgroup::remove_all(folder)?;
     if folder.exists() {
         fs::remove_dir_all(folder)
             .with_context(|| format!("cannot remove {}", folder.display()))?;

@@ -10,10 +10,12 @@ use anyhow::{Context, Result, ensure};
 use crate::machine::Machine;
 use crate::{Run, wait_for};
 
-/// Records the program's process id, lets go of the caller, and later records its exit status.
+/// Starts the program in the node's cgroup and records its process id, then lets go of the caller
+/// and waits to record its exit status.
 const SUPERVISE: &str = r#"
 rm -f "$0.exit"
-"$@" </dev/null >>"$0.log" 2>&1 &
+[ ! -e /sys/fs/cgroup/cgroup.procs ] || echo $$ >/sys/fs/cgroup/cgroup.procs
+nsenter --target 1 --cgroup -- "$@" </dev/null >>"$0.log" 2>&1 &
 echo $! >"$0.pid"
 exec >/dev/null 2>&1
 wait $!
@@ -93,8 +95,11 @@ impl Service {
     }
 
     pub fn log_tail(&self, lines: usize) -> String {
-        let log = self.log();
-        let all: Vec<_> = log.lines().collect();
-        all[all.len().saturating_sub(lines)..].join("\n")
+        last_lines(&self.log(), lines)
     }
+}
+
+pub fn last_lines(text: &str, count: usize) -> String {
+    let lines: Vec<_> = text.lines().collect();
+    lines[lines.len().saturating_sub(count)..].join("\n")
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use crate::ZONE;
 
@@ -29,6 +30,42 @@ pub struct Spec {
     /// Without offloads, every link computes real checksums and sends real segments.
     pub offloads: bool,
     pub iam: Iam,
+    /// With a cluster, the agents, their settings and their environment come from the chart.
+    pub kubernetes: Option<ClusterSpec>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClusterSpec {
+    pub kube_proxy: KubeProxy,
+    pub service_range: Ipv4Net,
+    /// For the chart.
+    pub values: Value,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum KubeProxy {
+    #[default]
+    Iptables,
+    Nftables,
+    None,
+}
+
+impl From<KubeProxy> for ClusterSpec {
+    fn from(kube_proxy: KubeProxy) -> Self {
+        Self {
+            kube_proxy,
+            service_range: Ipv4Net::new_assert([172, 20, 0, 0].into(), 16),
+            values: json!({}),
+        }
+    }
+}
+
+impl KubeProxy {
+    /// A cluster in this mode, with these values for the chart.
+    pub fn with_values(self, values: Value) -> ClusterSpec {
+        ClusterSpec { values, ..self.into() }
+    }
 }
 
 /// Which of the policies under `deploy/iam` the instances' role has.
@@ -57,6 +94,7 @@ impl Spec {
             env: BTreeMap::new(),
             offloads: true,
             iam: Iam::Plain,
+            kubernetes: None,
         }
     }
 
@@ -116,12 +154,17 @@ impl Spec {
     }
 
     #[must_use]
+    pub fn kubernetes(self, cluster: impl Into<ClusterSpec>) -> Self {
+        Self { kubernetes: Some(cluster.into()), ..self }
+    }
+
+    #[must_use]
     pub fn bin_dir(self, folder: impl Into<PathBuf>) -> Self {
         Self { bin_dir: Some(folder.into()), ..self }
     }
 }
 
-/// An instance.
+/// An instance, and how it joins a cluster if there is one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NodeSpec {
     pub name: String,
@@ -129,6 +172,11 @@ pub struct NodeSpec {
     pub subnet: String,
     pub tags: Tags,
     pub control_plane: bool,
+    pub labels: Tags,
+    pub cordoned: bool,
+    pub kubelet_flags: Vec<String>,
+    /// Laid over the lab's `KubeletConfiguration`.
+    pub kubelet_config: Value,
 }
 
 impl NodeSpec {
@@ -139,6 +187,10 @@ impl NodeSpec {
             subnet: "main".into(),
             tags: Tags::new(),
             control_plane: false,
+            labels: Tags::new(),
+            cordoned: false,
+            kubelet_flags: Vec::new(),
+            kubelet_config: json!({}),
         }
     }
 
@@ -155,6 +207,28 @@ impl NodeSpec {
     #[must_use]
     pub fn subnet(self, name: &str) -> Self {
         Self { subnet: name.into(), ..self }
+    }
+
+    #[must_use]
+    pub fn label(mut self, key: &str, value: &str) -> Self {
+        self.labels.insert(key.into(), value.into());
+        self
+    }
+
+    #[must_use]
+    pub fn cordoned(self) -> Self {
+        Self { cordoned: true, ..self }
+    }
+
+    #[must_use]
+    pub fn kubelet_flag(mut self, flag: &str) -> Self {
+        self.kubelet_flags.push(flag.into());
+        self
+    }
+
+    #[must_use]
+    pub fn kubelet_config(self, kubelet_config: Value) -> Self {
+        Self { kubelet_config, ..self }
     }
 
     #[must_use]

@@ -1,7 +1,8 @@
 //! Where the programs are that set-up fetches.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 
@@ -13,9 +14,10 @@ pub fn folder() -> PathBuf {
 
 /// The folders that are searched for a program: the PATH, then those that set-up fills.
 pub fn search_path() -> Vec<PathBuf> {
-    let fetched =
-        ["kubernetes/bin", "debian/usr/bin", "debian/usr/sbin", "debian/bin", "debian/usr/lib/cni"];
-    let mut folders: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
+    let fetched = ["kubernetes/bin", "debian/usr/bin", "debian/usr/sbin"];
+    // A distribution's busybox is often not static, which the one in an image must be.
+    let mut folders = vec![folder().join("debian/bin")];
+    folders.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
     folders.extend(["/usr/sbin", "/sbin"].map(PathBuf::from));
     folders.extend(fetched.map(|inside| folder().join(inside)));
     folders
@@ -25,4 +27,39 @@ pub fn find(program: &str) -> Result<PathBuf> {
     let found =
         search_path().into_iter().map(|folder| folder.join(program)).find(|path| path.is_file());
     found.with_context(|| format!("{program} is not installed; `cargo xtask setup` gets it"))
+}
+
+/// One of the CNI project's reference plugins.
+pub fn cni_plugin(name: &str) -> PathBuf {
+    folder().join("debian/usr/lib/cni").join(name)
+}
+
+/// A program of the Python environment that set-up makes.
+pub fn python(program: &str) -> PathBuf {
+    folder().join("python/bin").join(program)
+}
+
+/// The checkout that this was built from.
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("this crate is in tests/lab")
+}
+
+pub fn target_dir() -> PathBuf {
+    repository().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+/// Cargo in the repository, without the variables that an outer cargo set for this process: some
+/// build scripts watch them, and would rebuild everything above them.
+pub fn cargo() -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    for (name, _) in env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"]
+            .iter()
+            .any(|prefix| name.to_string_lossy().starts_with(prefix))
+        {
+            command.env_remove(name);
+        }
+    }
+    command.current_dir(repository());
+    command
 }

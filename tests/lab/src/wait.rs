@@ -1,4 +1,4 @@
-//! Waiting for a condition.
+//! Waiting for a condition, and for several things at once.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -23,4 +23,18 @@ pub fn wait_for<T>(
             ),
         }
     }
+}
+
+/// Runs `work` on every item at once, each on its own thread. The results keep the items' order.
+pub fn in_parallel<I: Send, T: Send>(
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> T + Sync,
+) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|cause| std::panic::resume_unwind(cause)))
+            .collect()
+    })
 }

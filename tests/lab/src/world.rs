@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
+use crate::cgroup;
 use crate::cloud::{Cloud, Eni, attached_to};
 use crate::control::check_name;
 use crate::ec2::Ec2;
@@ -35,7 +36,7 @@ impl World {
         let cloud = Cloud::new(&spec, Instant::now())?;
         let (mut power, mut machines) = (Vec::new(), BTreeMap::new());
         for name in ["fabric", "aws", "internet", "peer"] {
-            let (switch, machine) = Power::on(name, "host", folder, folder)?;
+            let (switch, machine) = Power::on(name, &[])?;
             power.push(switch);
             machines.insert(name.to_owned(), machine);
         }
@@ -63,7 +64,15 @@ impl World {
         check_name("node", &node.name)?;
         ensure!(!self.machines.contains_key(&node.name), "the name {} is taken", node.name);
         let bin_dir = self.spec.bin_dir.as_ref().unwrap_or(&self.folder);
-        let (power, machine) = Power::on(&node.name, "node", &self.folder, bin_dir)?;
+        let cgroup = self
+            .spec
+            .kubernetes
+            .as_ref()
+            .map(|_| cgroup::create(&self.folder, &node.name))
+            .transpose()?;
+        let folders: Vec<&Path> =
+            [&self.folder, bin_dir].into_iter().chain(&cgroup).map(PathBuf::as_path).collect();
+        let (power, machine) = Power::on(&node.name, &folders)?;
         self.cloud.launch(&node)?;
         self.power.push(power);
         self.machines.insert(node.name.clone(), machine);

@@ -31,7 +31,19 @@ enum Action {
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<String>,
     },
-    /// Control a node's agent
+    /// Run kubectl against the lab's cluster
+    #[command(disable_help_flag = true)]
+    Kubectl {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<String>,
+    },
+    /// Run helm against the lab's cluster
+    #[command(disable_help_flag = true)]
+    Helm {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<String>,
+    },
+    /// Control a node's agent; in a cluster, kubelet starts it again by itself
     Agent { action: AgentAction, node: String },
     /// Break something, or change the cloud from outside
     #[command(subcommand)]
@@ -111,15 +123,13 @@ pub fn run(Args { name, action }: Args) -> Result<()> {
         Action::Exec { target, command } => {
             return Err(lab()?.command(&target, &command[0])?.args(&command[1..]).exec().into());
         }
-        Action::Agent { action, node } => {
-            let agent = lab()?.agent(&node)?;
-            match action {
-                AgentAction::Start => agent.start()?,
-                AgentAction::Stop => agent.stop()?,
-                AgentAction::Kill => agent.kill()?,
-                AgentAction::Log => print!("{}", agent.log()),
-            }
+        Action::Kubectl { args } => {
+            return Err(lab()?.cluster()?.client("kubectl")?.args(args).exec().into());
         }
+        Action::Helm { args } => {
+            return Err(lab()?.cluster()?.client("helm")?.args(args).exec().into());
+        }
+        Action::Agent { action, node } => control_agent(&lab()?, action, &node)?,
         Action::Fault(fault) => {
             if let Some(id) = lab()?.fault(fault)? {
                 println!("{id}");
@@ -129,6 +139,21 @@ pub fn run(Args { name, action }: Args) -> Result<()> {
             println!("{}", serde_json::to_string_pretty(&lab()?.status()?)?)
         }
         Action::Status { output: Output::Text } => status::print(&lab()?.status()?),
+    }
+    Ok(())
+}
+
+fn control_agent(lab: &Lab, action: AgentAction, node: &str) -> Result<()> {
+    let agent = lab.agent(node)?;
+    match (action, lab.cluster().ok()) {
+        (AgentAction::Start, None) => agent.start()?,
+        (AgentAction::Stop, None) => agent.stop()?,
+        (AgentAction::Kill, None) => agent.kill()?,
+        (AgentAction::Log, None) => print!("{}", agent.log()),
+        (AgentAction::Start, Some(cluster)) => cluster.wait_until_ready()?,
+        (AgentAction::Stop, Some(cluster)) => cluster.signal_agent(node, "SIGTERM")?,
+        (AgentAction::Kill, Some(cluster)) => cluster.signal_agent(node, "SIGKILL")?,
+        (AgentAction::Log, Some(cluster)) => print!("{}", cluster.agent_log(node)),
     }
     Ok(())
 }

@@ -1,14 +1,15 @@
 //! `cargo xtask lab up`.
 
 use std::io::{self, BufRead, BufReader, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
-use podlane_lab::{Iam, Lab, NodeSpec, Server, Spec, SubnetSpec};
+use anyhow::{Context, Result};
+use podlane_lab::{Iam, KubeProxy, Lab, NodeSpec, Server, Spec, SubnetSpec};
 
-use crate::build;
+use crate::build::Binaries;
+use crate::setup;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,9 +39,20 @@ pub struct Args {
     /// The policy under deploy/iam that EC2 enforces
     #[arg(long, default_value = "plain")]
     iam: Iam,
-    /// Take podlane and podlane-cni from this folder, instead of building them
-    #[arg(long, value_name = "FOLDER", env = "PODLANE_BIN_DIR")]
-    bin_dir: Option<PathBuf>,
+    /// Run real Kubernetes, and install podlane from its chart
+    #[arg(long)]
+    kubernetes: bool,
+    #[arg(long, value_name = "MODE", default_value = "iptables", requires = "kubernetes")]
+    kube_proxy: KubeProxy,
+    /// Values for the chart
+    #[arg(long, value_name = "FILE", requires = "kubernetes")]
+    values: Option<PathBuf>,
+    #[command(flatten)]
+    binaries: Binaries,
+}
+
+fn read(file: &Path) -> Result<String> {
+    fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))
 }
 
 fn parse_variable(text: &str) -> Result<(String, String)> {
@@ -58,25 +70,21 @@ impl Args {
             (1..=self.control_planes).map(|number| NodeSpec::control_plane(&format!("cp{number}"))),
         );
         if let Some(file) = &self.config {
-            spec.settings = fs::read_to_string(file)
-                .with_context(|| format!("cannot read {}", file.display()))?;
+            spec.settings = read(file)?;
         }
         spec.env.extend(self.env.iter().cloned());
         spec.agents = !self.no_agent;
-        spec.bin_dir = match &self.bin_dir {
-            Some(folder) => {
-                for program in ["podlane", "podlane-cni"] {
-                    ensure!(
-                        self.no_agent || folder.join(program).is_file(),
-                        "{} has no {program}",
-                        folder.display()
-                    );
-                }
-                Some(folder.canonicalize()?)
-            }
-            None if self.no_agent => None,
-            None => Some(build::binaries()?),
-        };
+        spec.bin_dir = (!self.no_agent || self.binaries.bin_dir.is_some())
+            .then(|| self.binaries.folder())
+            .transpose()?;
+        if self.kubernetes {
+            let values = self.values.as_deref().map(read).transpose()?.unwrap_or_default();
+            let values: Option<_> =
+                serde_saphyr::from_str(&values).context("the chart's values are not YAML")?;
+            spec = spec.kubernetes(
+                self.kube_proxy.with_values(values.unwrap_or_else(|| serde_json::json!({}))),
+            );
+        }
         let main = SubnetSpec::new("main", &self.subnet.to_string());
         Ok(spec
             .instance_type(&self.instance_type)
@@ -87,6 +95,10 @@ impl Args {
 }
 
 pub fn run(name: &str, args: &Args) -> Result<()> {
+    setup::lab()?;
+    if args.kubernetes {
+        setup::kubernetes()?;
+    }
     let spec = args.spec()?;
     eprintln!("Starting the lab {name}");
     start_server(name, &spec)?;

@@ -8,8 +8,9 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use podlane_lab::Netns;
 use socket2::{Domain, Socket, Type};
+
+use crate::Netns;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const ANYWHERE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0);

@@ -8,9 +8,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use podlane_lab::{Netns, Run};
 
-use crate::{Connection, Protocol, Reply};
+use crate::{Connection, Netns, Protocol, Reply, Run};
 
 /// Sends `bytes` of random data to an [`Echo`](crate::Echo) over TCP, and checks what comes back.
 pub fn transfer(from: &Netns, to: (Ipv4Addr, u16), bytes: usize) -> Result<Reply> {

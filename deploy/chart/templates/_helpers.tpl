@@ -1,0 +1,28 @@
+{{- define "podlane.labels" -}}
+app.kubernetes.io/name: podlane
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- end }}
+
+{{/* The settings that decide what happens to packets. A mistake in them must not reach every node at once. */}}
+{{- define "podlane.rolledSettings" -}}
+{{ pick .Values.settings "snat" "mtu" "datapath" "services" "cni" | toYaml }}
+{{- end }}
+
+{{/* All the other settings. */}}
+{{- define "podlane.liveSettings" -}}
+{{- $live := deepCopy .Values.settings }}
+{{- range keys (include "podlane.rolledSettings" . | fromYaml) }}{{ $_ := unset $live . }}{{ end }}
+{{- toYaml $live }}
+{{- end }}
+
+{{/* The newest version of MutatingAdmissionPolicy that the cluster serves. */}}
+{{- define "podlane.mutatingPolicyVersion" -}}
+{{- $served := "" }}
+{{- range list "v1alpha1" "v1beta1" "v1" }}
+{{- if $.Capabilities.APIVersions.Has (printf "admissionregistration.k8s.io/%s/MutatingAdmissionPolicy" .) }}{{ $served = . }}{{ end }}
+{{- end }}
+{{- if not $served }}
+{{- fail "addressInjection needs MutatingAdmissionPolicy, which this cluster does not serve. Before Kubernetes 1.36, the API server needs --feature-gates=MutatingAdmissionPolicy=true and --runtime-config=admissionregistration.k8s.io/v1beta1=true (v1alpha1 before 1.34)." }}
+{{- end }}
+{{- printf "admissionregistration.k8s.io/%s" $served }}
+{{- end }}

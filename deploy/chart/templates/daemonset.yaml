@@ -1,0 +1,145 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: podlane
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "podlane.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: podlane
+  minReadySeconds: {{ .Values.minReadySeconds }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # Two agents must never run on one node.
+      maxSurge: 0
+      maxUnavailable: {{ .Values.maxUnavailable }}
+  template:
+    metadata:
+      labels:
+        {{- include "podlane.labels" . | nindent 8 }}
+        {{- with .Values.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      annotations:
+        # Here rather than in the ConfigMap, so that a change rolls out node by node.
+        podlane.io/datapath-settings: |
+          {{- include "podlane.rolledSettings" . | nindent 10 }}
+        {{- with .Values.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      serviceAccountName: podlane
+      priorityClassName: system-node-critical
+      hostNetwork: true
+      # To find kubelet's flags and files, and to see whether aws-node or kube-proxy runs.
+      hostPID: true
+      dnsPolicy: Default
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 10
+      tolerations:
+        - operator: Exists
+      nodeSelector:
+        {{- merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector | toYaml | nindent 8 }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - key: eks.amazonaws.com/compute-type
+                    operator: NotIn
+                    values: [fargate, hybrid, auto]
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      containers:
+        - name: agent
+          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - agent
+            - --config=/etc/podlane/settings.yaml
+            - --config=/etc/podlane/datapath.yaml
+          env:
+            - name: MY_NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            {{- with .Values.clusterEndpoint }}
+            - name: CLUSTER_ENDPOINT
+              value: {{ quote . }}
+            {{- end }}
+            {{- range $name, $value := .Values.env }}
+            - name: {{ quote $name }}
+              value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
+            {{- end }}
+          ports:
+            - name: http
+              containerPort: 9712
+          livenessProbe:
+            httpGet:
+              path: /healthz
+              port: http
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet:
+              path: /readyz
+              port: http
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - name: settings
+              mountPath: /etc/podlane
+              readOnly: true
+            - name: state
+              mountPath: /var/run/podlane
+            - name: cni-bin
+              mountPath: /opt/cni/bin
+            - name: cni-conf
+              mountPath: /etc/cni/net.d
+            # If the agent has to mount bpffs, the mount reaches the node and outlives the container.
+            - name: bpffs
+              mountPath: /sys/fs/bpf
+              mountPropagation: Bidirectional
+            - name: tmp
+              mountPath: /tmp
+      volumes:
+        - name: settings
+          projected:
+            sources:
+              - configMap:
+                  name: podlane
+              - downwardAPI:
+                  items:
+                    - path: datapath.yaml
+                      fieldRef:
+                        fieldPath: metadata.annotations['podlane.io/datapath-settings']
+        - name: state
+          hostPath:
+            path: /var/run/podlane
+            type: DirectoryOrCreate
+        - name: cni-bin
+          hostPath:
+            path: {{ quote .Values.cniBinDir }}
+            type: DirectoryOrCreate
+        - name: cni-conf
+          hostPath:
+            path: {{ quote .Values.cniConfDir }}
+            type: DirectoryOrCreate
+        - name: bpffs
+          hostPath:
+            path: /sys/fs/bpf
+            type: Directory
+        - name: tmp
+          emptyDir: {}

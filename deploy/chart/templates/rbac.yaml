@@ -1,0 +1,53 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: podlane
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "podlane.labels" . | nindent 4 }}
+  {{- with .Values.serviceAccount.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: podlane
+  labels:
+    {{- include "podlane.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods, services]
+    verbs: [get, list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [get, list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies, servicecidrs]
+    verbs: [get, list, watch]
+  - apiGroups: [crd.k8s.amazonaws.com]
+    resources: [eniconfigs]
+    verbs: [get, list, watch]
+  # Taints, conditions and the address resource.
+  - apiGroups: [""]
+    resources: [nodes, nodes/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: podlane
+  labels:
+    {{- include "podlane.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: podlane
+subjects:
+  - kind: ServiceAccount
+    name: podlane
+    namespace: {{ .Release.Namespace }}

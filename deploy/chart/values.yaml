@@ -1,0 +1,50 @@
+image:
+  # Where you pushed the image that `cargo xtask dist` made.
+  repository: localhost/podlane
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The agent's settings file. A change to snat, mtu, datapath, services or cni rolls out node by
+# node. Any other change reaches the running agents, with no restart.
+settings: {}
+
+# The API server's URL. If empty, the agent takes it from kubelet's kubeconfig.
+clusterEndpoint: ""
+
+# Variables for the agent, such as aws-node's WARM_IP_TARGET or the AWS SDK's own.
+env: {}
+
+serviceAccount:
+  # For IRSA, set eks.amazonaws.com/role-arn here.
+  annotations: {}
+
+# A ValidatingAdmissionPolicy that lets each agent change only its own Node.
+ownNodePolicy:
+  enabled: true
+
+# A MutatingAdmissionPolicy that makes pods request podlane.io/address, so that the scheduler
+# counts addresses. Turn on settings.capacity.advertise first, and wait until the nodes show it.
+addressInjection:
+  enabled: false
+  # The namespaces whose pods are changed. If empty, those labelled podlane.io/inject-address=true.
+  namespaceSelector: {}
+
+resources:
+  requests:
+    cpu: 25m
+    memory: 64Mi
+
+# How many nodes a rolling update changes at a time: a number, or a percentage.
+maxUnavailable: 1
+# How long an updated agent must stay ready before the rollout goes on.
+minReadySeconds: 5
+
+nodeSelector: {}
+podAnnotations: {}
+podLabels: {}
+
+# Where the container runtime looks for CNI plugins and their configuration.
+cniBinDir: /opt/cni/bin
+cniConfDir: /etc/cni/net.d

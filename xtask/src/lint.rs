@@ -1,0 +1,102 @@
+//! Each language's formatter and linter, with warnings denied.
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use podlane_lab::{Run, tools};
+
+use crate::process::Watch;
+use crate::setup::{self, Toolchain};
+
+pub fn run() -> Result<()> {
+    setup::ebpf()?;
+    setup::linters()?;
+    // All of them run, so that one pass shows every finding.
+    [shell(), python(), chart(), rust(), ebpf()].into_iter().collect()
+}
+
+fn in_repository(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(tools::repository());
+    command
+}
+
+fn files(patterns: &[&str]) -> Result<Vec<String>> {
+    let listing = in_repository("git")
+        .args(["ls-files", "--cached", "--others", "--exclude-standard"])
+        .args(patterns)
+        .run()?;
+    Ok(listing.lines().map(String::from).collect())
+}
+
+fn clippy(selection: &[&str]) -> Command {
+    let mut command = tools::cargo();
+    command.args(["clippy", "--locked"]).args(selection).args(["--", "--deny", "warnings"]);
+    command
+}
+
+fn rust() -> Result<()> {
+    let outcomes = [
+        tools::cargo().args(["fmt", "--all", "--check"]).watch(),
+        clippy(&[
+            "--all-targets",
+            "--workspace",
+            "--exclude",
+            "podlane",
+            "--exclude",
+            "podlane-ebpf",
+        ])
+        .watch(),
+        // Alone and in the profile that it is built in, or the AWS SDK would be checked twice.
+        clippy(&["--all-targets", "--package", "podlane", "--release"]).watch(),
+    ];
+    outcomes.into_iter().collect()
+}
+
+fn ebpf() -> Result<()> {
+    clippy(&[
+        "--package",
+        "podlane-ebpf",
+        "--profile",
+        "bpf",
+        "--target",
+        "bpfel-unknown-none",
+        "-Zbuild-std=core",
+    ])
+    .env("CARGO_TARGET_DIR", tools::target_dir().join("ebpf-lint"))
+    .env("RUSTC_BOOTSTRAP", "1")
+    .env("RUSTFLAGS", format!("--cfg=bpf_target_arch=\"{}\"", std::env::consts::ARCH))
+    .env(
+        "__CARGO_TESTS_ONLY_SRC_ROOT",
+        Toolchain::current()?.core_source().context("core's source is missing")?,
+    )
+    .watch()
+}
+
+fn shell() -> Result<()> {
+    in_repository("shellcheck").args(files(&["*.sh", ".ci/run"])?).watch()
+}
+
+fn python() -> Result<()> {
+    let files = files(&["*.py"])?;
+    let ruff = ["--no-cache", "--line-length=120"];
+    let checks: [(_, &[_]); 3] = [
+        ("ruff", &["format", "--check", ruff[0], ruff[1]]),
+        ("ruff", &["check", "--select=E,F,I,B,UP", ruff[0], ruff[1]]),
+        ("mypy", &["--strict"]),
+    ];
+    checks.into_iter().try_for_each(|(program, args)| {
+        let cache = tools::target_dir().join("mypy");
+        in_repository(tools::python(program))
+            .args(args)
+            .args(&files)
+            .env("MYPY_CACHE_DIR", cache)
+            .watch()
+    })
+}
+
+fn chart() -> Result<()> {
+    in_repository(tools::find("helm")?)
+        .args(["lint", "--strict", "--quiet", "deploy/chart"])
+        .watch()
+}

@@ -1,0 +1,22 @@
+//! Running a program while the user watches.
+
+use std::io;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+pub trait Watch {
+    /// Runs it with all its output on standard error, which is where progress goes.
+    fn watch(&mut self) -> Result<()>;
+}
+
+impl Watch for Command {
+    fn watch(&mut self) -> Result<()> {
+        let program = self.get_program().display().to_string();
+        let status =
+            self.stdout(io::stderr()).status().with_context(|| format!("cannot run {program}"))?;
+        let args: Vec<_> = self.get_args().map(|arg| arg.to_string_lossy()).collect();
+        ensure!(status.success(), "`{program} {}` failed ({status})", args.join(" "));
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! Getting the tools that a task needs. Apart from system packages, all go in the user's cache.
+
+mod debian;
+mod kubernetes;
+mod rust;
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use podlane_lab::{Run, tools};
+
+pub use self::kubernetes::{cnitool, helm, kubernetes};
+pub use self::rust::{Toolchain, ebpf};
+use crate::process::Watch;
+
+pub fn everything() -> Result<()> {
+    [ebpf, linters, tests].into_iter().try_for_each(|step| step())?;
+    eprintln!("Every tool is there. Those that were fetched are in {}.", tools::folder().display());
+    Ok(())
+}
+
+pub fn lab() -> Result<()> {
+    debian::install(&[
+        ("ip", "iproute2"),
+        ("nft", "nftables"),
+        ("iptables", "iptables"),
+        ("ethtool", "ethtool"),
+        ("ping", "iputils-ping"),
+        ("nsenter", "util-linux"),
+    ])
+}
+
+pub fn linters() -> Result<()> {
+    debian::install(&[("shellcheck", "shellcheck"), ("git", "git")])?;
+    for (subcommand, component) in [("clippy", "clippy"), ("fmt", "rustfmt")] {
+        if tools::cargo().args([subcommand, "--version"]).run().is_err() {
+            eprintln!("Installing {component} with rustup");
+            Command::new("rustup").args(["component", "add", component]).watch()?;
+        }
+    }
+    python().and_then(|()| helm())
+}
+
+pub fn tests() -> Result<()> {
+    debian::install(&[("git", "git"), ("curl", "curl")])?;
+    [lab, kubernetes, cnitool, python].into_iter().try_for_each(|step| step())
+}
+
+pub fn packaging() -> Result<()> {
+    debian::install(&[("update-ca-certificates", "ca-certificates")]).and_then(|()| helm())
+}
+
+/// A virtual environment with the packages of `tests/requirements.txt`.
+fn python() -> Result<()> {
+    let (environment, wanted) =
+        (tools::folder().join("python"), tools::repository().join("tests/requirements.txt"));
+    let installed = environment.join("requirements.txt");
+    if fs::read(&installed).ok() == Some(fs::read(&wanted)?) {
+        return Ok(());
+    }
+    if Command::new("python3").args(["-c", "import ensurepip"]).run().is_err() {
+        debian::install_packages(&["python3", "python3-venv"])?;
+    }
+    eprintln!(
+        "Installing the Python packages of {} in {}",
+        wanted.display(),
+        environment.display()
+    );
+    Command::new("python3").args(["-m", "venv"]).arg(&environment).watch()?;
+    Command::new(tools::python("pip"))
+        .args(["install", "--quiet", "--requirement"])
+        .arg(&wanted)
+        .watch()?;
+    fs::copy(wanted, installed)?;
+    Ok(())
+}
+
+/// Installs packages of conda-forge under `prefix`, without their dependencies.
+fn conda_forge(prefix: &Path, packages: &[&str]) -> Result<()> {
+    let Some(client) =
+        ["micromamba", "mamba", "conda"].into_iter().find_map(|name| tools::find(name).ok())
+    else {
+        bail!(
+            "conda-forge has {}, but neither micromamba nor conda is installed",
+            packages.join(" and ")
+        );
+    };
+    eprintln!("Installing {} from conda-forge in {}", packages.join(", "), prefix.display());
+    fs::create_dir_all(prefix.join("conda-meta"))?;
+    fs::File::options().create(true).append(true).open(prefix.join("conda-meta/history"))?;
+    (Command::new(client).args(["install", "--yes", "--quiet", "--no-deps", "--override-channels"]))
+        .args(["--channel", "conda-forge", "--prefix"])
+        .arg(prefix)
+        .args(packages)
+        .watch()
+        .context("conda-forge did not deliver")
+}
