@@ -83,7 +83,9 @@ impl TestLab {
 fn remove_abandoned_labs() {
     for name in Lab::names() {
         let owner = name.strip_prefix("test-").and_then(|rest| rest.split_once('-'));
-        if owner.is_some_and(|(pid, _)| !Path::new("/proc").join(pid).exists()) && Lab::open(&name).is_err() {
+        if owner.is_some_and(|(pid, _)| !Path::new("/proc").join(pid).exists())
+            && Lab::open(&name).is_err()
+        {
             // Another test may be removing it too.
             Lab::down(&name).ok();
         }

@@ -12,11 +12,11 @@ pub use podlane_lab::*;
 /// How long a test waits for something that should happen. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
-/// `cargo xtask`, as a user runs it.
-pub fn xtask() -> Command {
+/// `cargo xtask`, as a user runs it, on the binaries under test.
+pub fn xtask() -> Result<Command> {
     let mut cargo = tools::cargo();
-    cargo.arg("xtask");
-    cargo
+    cargo.arg("xtask").env("PODLANE_BIN_DIR", bin_dir()?);
+    Ok(cargo)
 }
 
 /// Repeats `attempt` until it succeeds.

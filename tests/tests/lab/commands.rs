@@ -16,7 +16,7 @@ impl Named {
     }
 
     fn run(&self, task: &str, words: &str) -> Result<String> {
-        xtask().args([task, "--name", &self.0]).args(words.split(' ')).run()
+        xtask()?.args([task, "--name", &self.0]).args(words.split(' ')).run()
     }
 
     fn json(&self, task: &str, words: &str) -> Result<Value> {
@@ -33,15 +33,25 @@ impl Drop for Named {
 #[test]
 fn a_lab_is_driven_from_up_to_down_by_its_commands() -> Result<()> {
     let lab = Named::new("commands");
-    lab.run("lab", "up --nodes 1 --control-planes 1 --instance-type t3.medium --env WARM_IP_TARGET=2")?;
-    assert!(lab.run("lab", "up --no-agent").is_err_and(|error| error.to_string().contains("already up")));
+    lab.run(
+        "lab",
+        "up --nodes 1 --control-planes 1 --instance-type t3.medium --env WARM_IP_TARGET=2",
+    )?;
+    assert!(
+        lab.run("lab", "up --no-agent")
+            .is_err_and(|error| error.to_string().contains("already up"))
+    );
     let result = lab.json("lab", "pod add node1 web --host-port 8080:80")?;
     let status = lab.json("lab", "status --output json")?;
     let (pod, node) = (&status["pods"][0], &status["nodes"][0]);
     let address = pod["ip"].as_str().context("the pod has no address")?;
     assert_eq!(result["ips"][0]["address"], format!("{address}/32"));
     assert_eq!([&pod["name"], &pod["node"], &status["nodes"][1]["name"]], ["web", "node1", "cp1"]);
-    assert!(node["enis"][0]["addresses"].as_array().is_some_and(|addresses| addresses.contains(&pod["ip"])));
+    assert!(
+        node["enis"][0]["addresses"]
+            .as_array()
+            .is_some_and(|addresses| addresses.contains(&pod["ip"]))
+    );
     assert!(status["ec2_calls"]["AssignPrivateIpAddresses"].as_u64() > Some(0));
 
     lab.run("lab", "agent kill node1")?;
@@ -59,7 +69,12 @@ fn a_lab_is_driven_from_up_to_down_by_its_commands() -> Result<()> {
 /// The parent of a process, from `/proc`.
 fn parent(pid: &str) -> Result<String> {
     let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    Ok(status.lines().find_map(|line| line.strip_prefix("PPid:")).context("no parent")?.trim().into())
+    Ok(status
+        .lines()
+        .find_map(|line| line.strip_prefix("PPid:"))
+        .context("no parent")?
+        .trim()
+        .into())
 }
 
 #[test]
@@ -94,13 +109,22 @@ fn bad_arguments_are_named_and_leave_no_lab() {
         let error = lab.run("lab", words).expect_err(words).to_string();
         assert!(error.contains(cause), "{error}");
     }
-    assert!(Lab::down("../elsewhere").is_err_and(|error| error.to_string().contains("cannot name a lab")));
+    assert!(
+        Lab::down("../elsewhere")
+            .is_err_and(|error| error.to_string().contains("cannot name a lab"))
+    );
 }
 
 #[test]
 fn the_demo_shows_traffic_that_skips_the_stack() -> Result<()> {
-    let output = xtask().arg("demo").run()?;
-    assert!(output.contains("the pod's own address; the node's IP stack forwarded 0 packets"), "{output}");
-    assert!(output.contains("the node's address; the node's IP stack forwarded 0 packets"), "{output}");
+    let output = xtask()?.arg("demo").run()?;
+    assert!(
+        output.contains("the pod's own address; the node's IP stack forwarded 0 packets"),
+        "{output}"
+    );
+    assert!(
+        output.contains("the node's address; the node's IP stack forwarded 0 packets"),
+        "{output}"
+    );
     Ok(())
 }

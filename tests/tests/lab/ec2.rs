@@ -1,8 +1,8 @@
 use std::thread;
 
 use podlane_tests::{
-    ACCESS_KEY, Calls, EC2, EniSpec, Fault, Iam, NodeSpec, REGION, Result, Run, Spec, SubnetSpec, TestLab, ensure,
-    eventually, tools,
+    ACCESS_KEY, Calls, EC2, EniSpec, Fault, Iam, NodeSpec, REGION, Result, Run, Spec, SubnetSpec,
+    TestLab, ensure, eventually, tools,
 };
 
 fn run_boto3(iam: Iam, cases: &str) -> Result<()> {
@@ -14,7 +14,10 @@ fn run_boto3(iam: Iam, cases: &str) -> Result<()> {
         .subnet(subnet("elsewhere", "10.0.65.0/24").zone("us-west-2b"));
     let lab = TestLab::up(spec.iam(iam).no_agent())?;
     lab.fault(Fault::AddEni(EniSpec::detached().description("foreign")))?;
-    lab.command("node1", tools::python("python"))?.args(["-", cases]).feed(include_str!("boto3_client.py")).map(drop)
+    lab.command("node1", tools::python("python"))?
+        .args(["-", cases])
+        .feed(include_str!("boto3_client.py"))
+        .map(drop)
 }
 
 #[test]
@@ -35,7 +38,12 @@ fn call(lab: &TestLab, parameters: &str) -> Result<String> {
 
 fn assign_one(lab: &TestLab) -> Result<String> {
     let eni = &lab.node("node1")?.enis[0].id;
-    call(lab, &format!("Action=AssignPrivateIpAddresses&NetworkInterfaceId={eni}&SecondaryPrivateIpAddressCount=1"))
+    call(
+        lab,
+        &format!(
+            "Action=AssignPrivateIpAddresses&NetworkInterfaceId={eni}&SecondaryPrivateIpAddressCount=1"
+        ),
+    )
 }
 
 fn assigned(lab: &TestLab) -> Result<usize> {
@@ -45,7 +53,10 @@ fn assigned(lab: &TestLab) -> Result<usize> {
 #[test]
 fn a_call_without_credentials_is_refused() -> Result<()> {
     let lab = TestLab::up(Spec::workers(1).no_agent())?;
-    assert!(lab.sh("node1", &format!("curl --silent -d Action=DescribeSubnets http://{EC2}/"))?.contains("AuthFailure"));
+    assert!(
+        lab.sh("node1", &format!("curl --silent -d Action=DescribeSubnets http://{EC2}/"))?
+            .contains("AuthFailure")
+    );
     Ok(())
 }
 
@@ -54,12 +65,20 @@ fn a_fault_strikes_only_the_calls_that_it_selects() -> Result<()> {
     let lab = TestLab::up(Spec::workers(2).no_agent())?;
     lab.fault(Fault::Deny(Calls::all().from("node2")))?;
     lab.fault(Fault::Throttle(Calls::to("Assign*").skip(1).times(2)))?;
-    assert!(lab.fault(Fault::Throttle(Calls::to("Asign*"))).is_err(), "a misspelt action would never strike");
+    assert!(
+        lab.fault(Fault::Throttle(Calls::to("Asign*"))).is_err(),
+        "a misspelt action would never strike"
+    );
     for _ in 0..4 {
         assign_one(&lab)?;
         call(&lab, "Action=DescribeSubnets")?;
     }
-    let refused: Vec<_> = lab.calls()?.into_iter().enumerate().filter_map(|(n, call)| Some((n, call.error?))).collect();
+    let refused: Vec<_> = lab
+        .calls()?
+        .into_iter()
+        .enumerate()
+        .filter_map(|(n, call)| Some((n, call.error?)))
+        .collect();
     assert_eq!(refused, [(2, "RequestLimitExceeded".into()), (4, "RequestLimitExceeded".into())]);
     assert_eq!(assigned(&lab)?, 2);
     Ok(())
@@ -79,7 +98,9 @@ fn a_lost_reply_has_its_effect_and_a_lost_request_has_none() -> Result<()> {
 
 #[test]
 fn a_stalled_call_waits_until_the_faults_are_cleared() -> Result<()> {
-    for (fault, while_held) in [(Fault::Stall(Calls::all()), 0), (Fault::StallReply(Calls::all()), 1)] {
+    for (fault, while_held) in
+        [(Fault::Stall(Calls::all()), 0), (Fault::StallReply(Calls::all()), 1)]
+    {
         let lab = TestLab::up(Spec::workers(1).no_agent())?;
         lab.fault(fault)?;
         let (seen, answer) = thread::scope(|scope| {
@@ -100,7 +121,8 @@ fn a_stalled_call_waits_until_the_faults_are_cleared() -> Result<()> {
 fn a_subnet_can_be_fragmented_filled_and_freed() -> Result<()> {
     let lab = TestLab::up(Spec::workers(1).no_agent())?;
     let eni = lab.node("node1")?.enis[0].id.clone();
-    let assign = |prefixes| lab.fault(Fault::AddAddresses { eni: eni.clone(), count: 1, prefixes }).is_ok();
+    let assign =
+        |prefixes| lab.fault(Fault::AddAddresses { eni: eni.clone(), count: 1, prefixes }).is_ok();
     lab.fault(Fault::FragmentSubnet { subnet: "main".into() })?;
     assert_eq!([assign(true), assign(false)], [false, true]);
     lab.fault(Fault::FillSubnet { subnet: "main".into(), leave: 1 })?;

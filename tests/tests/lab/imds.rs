@@ -7,7 +7,10 @@ fn token(lab: &TestLab, node: &str) -> Result<String> {
 
 fn get(lab: &TestLab, token: &str, path: &str) -> Result<String> {
     let header = format!("X-aws-ec2-metadata-token: {token}");
-    lab.sh("node1", &format!("curl --fail --silent -H '{header}' http://{IMDS}/latest/meta-data/{path}"))
+    lab.sh(
+        "node1",
+        &format!("curl --fail --silent -H '{header}' http://{IMDS}/latest/meta-data/{path}"),
+    )
 }
 
 #[test]
@@ -22,7 +25,9 @@ fn only_the_instances_own_token_opens_its_metadata() -> Result<()> {
 #[test]
 fn a_token_arrives_with_a_ttl_of_one() -> Result<()> {
     let lab = TestLab::up(Spec::workers(1).no_agent())?;
-    let chain = format!("chain input {{ type filter hook input priority 0; ip saddr {IMDS} ip ttl 1 counter; }}");
+    let chain = format!(
+        "chain input {{ type filter hook input priority 0; ip saddr {IMDS} ip ttl 1 counter; }}"
+    );
     lab.sh("node1", &format!("nft 'table ip watch {{ {chain}; }}'"))?;
     assert!(lab.sh("node1", "nft list ruleset")?.contains("packets 0 "));
     token(&lab, "node1")?;
@@ -34,7 +39,8 @@ fn a_token_arrives_with_a_ttl_of_one() -> Result<()> {
 fn frozen_metadata_catches_up_only_when_it_thaws() -> Result<()> {
     let lab = TestLab::up(Spec::workers(1).no_agent())?;
     let (eni, token) = (lab.node("node1")?.enis.remove(0), token(&lab, "node1")?);
-    let read = |name: &str| get(&lab, &token, &format!("network/interfaces/macs/{}/{name}", eni.mac));
+    let read =
+        |name: &str| get(&lab, &token, &format!("network/interfaces/macs/{}/{name}", eni.mac));
     lab.fault(Fault::FreezeImds { node: "node1".into() })?;
     lab.fault(Fault::ImdsLag { millis: 0 })?;
     lab.fault(Fault::AddAddresses { eni: eni.id.clone(), count: 2, prefixes: false })?;

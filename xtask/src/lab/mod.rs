@@ -117,7 +117,7 @@ pub fn run(Args { name, action }: Args) -> Result<()> {
         Action::Serve => up::serve(&name)?,
         Action::Down => Lab::down(&name)?,
         Action::Pod(PodAction::Add { node, pod, host_port }) => {
-            add_pod(&lab()?, &node, &pod, &host_port)?
+            add_pod(&lab()?, &node, &pod, &host_port)?;
         }
         Action::Pod(PodAction::Del { pod }) => lab()?.del_pod(&pod)?,
         Action::Exec { target, command } => {
@@ -136,7 +136,7 @@ pub fn run(Args { name, action }: Args) -> Result<()> {
             }
         }
         Action::Status { output: Output::Json } => {
-            println!("{}", serde_json::to_string_pretty(&lab()?.status()?)?)
+            println!("{}", serde_json::to_string_pretty(&lab()?.status()?)?);
         }
         Action::Status { output: Output::Text } => status::print(&lab()?.status()?),
     }

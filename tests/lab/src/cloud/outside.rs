@@ -15,7 +15,7 @@ impl Cloud {
             Fault::AddSubnet(spec) => return self.add_subnet(&spec).map(Some),
             Fault::AddVpcRange { cidr } => self.ranges.push(cidr.trunc()),
             Fault::FreezeImds { node } => {
-                self.node_mut(&node)?.imds_frozen = Some(self.ago(self.timing.imds_lag))
+                self.node_mut(&node)?.imds_frozen = Some(self.ago(self.timing.imds_lag));
             }
             Fault::BreakImds { node } => self.node_mut(&node)?.imds_broken = true,
             Fault::Clear => {
@@ -25,7 +25,7 @@ impl Cloud {
             }
             Fault::ImdsLag { millis } => self.timing.imds_lag = Duration::from_millis(millis),
             Fault::DescribeLag { millis } => {
-                self.timing.describe_lag = Duration::from_millis(millis)
+                self.timing.describe_lag = Duration::from_millis(millis);
             }
             Fault::AttachTime { millis } => self.timing.attach = Duration::from_millis(millis),
             Fault::DetachTime { millis } => self.timing.detach = Duration::from_millis(millis),
