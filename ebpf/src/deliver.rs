@@ -45,11 +45,11 @@ fn to_pod(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, Dro
     if let Some(verdict) = forward(skb, packet, hook, pod.mtu)? {
         return Ok(verdict);
     }
-    *skb.header(0)? = pod.macs;
     if hook.side() == Side::STACK {
         skb.add_mark(mark::HANDLED);
-        return Ok(Verdict::out_of(pod.ifindex));
+        return Ok(Verdict::out_of(pod.ifindex, packet.route.tuple.dst));
     }
+    *skb.header(0)? = pod.macs;
     Ok(Verdict::into_peer(pod.ifindex))
 }
 
@@ -61,7 +61,7 @@ fn to_eni(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, Dro
         return Ok(verdict);
     }
     skb.add_mark(mark::HANDLED);
-    Ok(Verdict::through(eni))
+    Ok(Verdict::out_of(eni.ifindex, eni.gateway))
 }
 
 /// Does a router's duties, or returns the verdict that leaves the packet to the stack.
@@ -113,7 +113,7 @@ fn steer(skb: &mut Skb, owner: u8) -> Verdict {
     match eni(owner) {
         Some(eni) if eni.ifindex != skb.ifindex() => {
             skb.add_mark(mark::HANDLED);
-            Verdict::through(eni)
+            Verdict::out_of(eni.ifindex, eni.gateway)
         }
         _ => Verdict::CONTINUE,
     }

@@ -8,7 +8,7 @@ use aya_ebpf::{
     helpers,
     programs::TcContext,
 };
-use podlane_abi::{DropReason, Eni, Tuple, protocol};
+use podlane_abi::{Addr, DropReason, Tuple, protocol};
 
 /// What a program returns.
 #[derive(Clone, Copy)]
@@ -31,25 +31,19 @@ impl Verdict {
         Self::of(unsafe { helpers::bpf_redirect_peer(ifindex, 0) })
     }
 
-    /// Out of a link.
-    pub fn out_of(ifindex: u32) -> Self {
-        // SAFETY: the helper takes only numbers.
-        Self::of(unsafe { helpers::bpf_redirect(ifindex, 0) })
-    }
-
     /// Into the stack, as if `lo` had received the packet.
     pub fn into_loopback() -> Self {
         // SAFETY: the helper takes only numbers. `lo` is link 1 in every namespace.
         Self::of(unsafe { helpers::bpf_redirect(1, BPF_F_INGRESS.into()) })
     }
 
-    /// Out of an ENI to its router, whose MAC the kernel finds.
-    pub fn through(eni: &Eni) -> Self {
+    /// Out of a link to a neighbour, whose MAC the kernel finds.
+    pub fn out_of(ifindex: u32, neighbour: Addr) -> Self {
         const AF_INET: u32 = 2;
-        let mut hop = [AF_INET, eni.gateway.word(), 0, 0, 0];
+        let mut hop = [AF_INET, neighbour.word(), 0, 0, 0];
         const { assert!(size_of::<bpf_redir_neigh>() == 20) };
         // SAFETY: `hop` has the size and layout of `bpf_redir_neigh`.
-        Self::of(unsafe { helpers::bpf_redirect_neigh(eni.ifindex, hop.as_mut_ptr().cast(), 20, 0) })
+        Self::of(unsafe { helpers::bpf_redirect_neigh(ifindex, hop.as_mut_ptr().cast(), 20, 0) })
     }
 }
 
