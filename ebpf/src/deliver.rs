@@ -15,14 +15,21 @@ pub fn deliver(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict
     // The stack has routed its packet, checked its size and lowered its TTL. That stands unless
     // the destination is no longer the same.
     if is_from_stack && packet.route.tuple.dst == packet.key.tuple.dst {
-        return Ok(if hook == Hook::TO_ENI { steer(skb, packet.route.eni) } else { Verdict::CONTINUE });
+        return Ok(if hook == Hook::TO_ENI {
+            steer(skb, packet.route.eni)
+        } else {
+            Verdict::CONTINUE
+        });
     }
     match packet.route.exit {
         Side::POD => to_pod(skb, packet, hook),
         Side::WIRE => to_eni(skb, packet, hook),
         _ => {
             let route = &packet.route;
-            if route.path == Path::SERVICE && route.tuple.dst_port == 0 && packet.role != Role::Reports {
+            if route.path == Path::SERVICE
+                && route.tuple.dst_port == 0
+                && packet.role != Role::Reports
+            {
                 packet.refusal = DropReason::NO_ENDPOINTS;
             }
             if route.has(Route::MASQUERADE_LATER) {
@@ -41,7 +48,9 @@ pub fn deliver(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict
 
 #[inline(always)]
 fn to_pod(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, DropReason> {
-    let pod = maps::local(&packet.route.tuple.dst).filter(|local| local.is_pod()).ok_or(DropReason::POD_GONE)?;
+    let pod = maps::local(&packet.route.tuple.dst)
+        .filter(|local| local.is_pod())
+        .ok_or(DropReason::POD_GONE)?;
     if let Some(verdict) = forward(skb, packet, hook, pod.mtu)? {
         return Ok(verdict);
     }
@@ -69,7 +78,12 @@ fn to_eni(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, Dro
 /// The stack fragments it or answers with the ICMP error, as its routes carry the same MTUs. It
 /// gets all fragments, because conntrack may hold one back until it has seen the others.
 #[inline(always)]
-fn forward(skb: &mut Skb, packet: &mut Packet, hook: Hook, mtu: u16) -> Result<Option<Verdict>, DropReason> {
+fn forward(
+    skb: &mut Skb,
+    packet: &mut Packet,
+    hook: Hook,
+    mtu: u16,
+) -> Result<Option<Verdict>, DropReason> {
     let is_from_stack = hook.side() == Side::STACK;
     let is_too_big = packet.size > mtu.into();
     if !is_from_stack && packet.ttl <= 1 {

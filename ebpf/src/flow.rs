@@ -52,11 +52,15 @@ fn reconsider(skb: &Skb, packet: &mut Packet, config: &Config) -> Result<(), Dro
         Role::Untracked | Role::Reports => None,
         _ => table::get(&packet.key),
     };
-    if let Some(flow) = known.take_if(|flow| has_ended(flow, packet) || is_stale(&packet.key, flow, config)) {
+    if let Some(flow) =
+        known.take_if(|flow| has_ended(flow, packet) || is_stale(&packet.key, flow, config))
+    {
         table::forget(&packet.key, flow);
     }
     if !known.as_ref().is_some_and(|flow| is_settled(flow, packet)) {
-        let backend = known.as_ref().map_or(Backend::default(), |flow| Backend::new(flow.tuple.dst, flow.tuple.dst_port));
+        let backend = known
+            .as_ref()
+            .map_or(Backend::default(), |flow| Backend::new(flow.tuple.dst, flow.tuple.dst_port));
         if !route::choose(packet, config, &backend) {
             return Err(packet.refusal);
         }
@@ -94,7 +98,9 @@ fn is_stale(key: &FlowKey, flow: &Flow, config: &Config) -> bool {
 /// answered. UDP has no end, so the client's next datagram follows the rules of the day.
 #[inline(always)]
 fn is_settled(flow: &Flow, packet: &Packet) -> bool {
-    flow.is_reply() || packet.role != Role::Opens || matches!(flow.state, State::ESTABLISHED | State::HALF_CLOSED)
+    flow.is_reply()
+        || packet.role != Role::Opens
+        || matches!(flow.state, State::ESTABLISHED | State::HALF_CLOSED)
 }
 
 /// Whether a connection can stay as it is although it would now get `route`. One on the stack
@@ -103,7 +109,8 @@ fn is_settled(flow: &Flow, packet: &Packet) -> bool {
 fn agrees(flow: &Flow, route: &Route) -> bool {
     flow.tuple.dst == route.tuple.dst
         && flow.tuple.dst_port == route.tuple.dst_port
-        && (flow.exit == Side::STACK || (flow.exit == route.exit && flow.tuple.src == route.tuple.src))
+        && (flow.exit == Side::STACK
+            || (flow.exit == route.exit && flow.tuple.src == route.tuple.src))
 }
 
 /// Stores both directions of a new connection. On failure, `packet.refusal` says why.
@@ -121,7 +128,10 @@ fn open(skb: &Skb, packet: &mut Packet, config: &Config) -> Option<&'static mut 
         kernel::repeat(TRIES, |round| {
             let ports = u32::from(config.last_port.wrapping_sub(config.first_port)) + 1;
             offset = if round < RANDOM_TRIES { kernel::random() } else { offset + 1 } % ports;
-            #[allow(clippy::cast_possible_truncation, reason = "it is less than the number of ports")]
+            #[allow(
+                clippy::cast_possible_truncation,
+                reason = "it is less than the number of ports"
+            )]
             let port = config.first_port.wrapping_add(offset as u16);
             packet.route.tuple.src_port = port;
             // The node's idle sockets have no entry, and still must get their replies.
@@ -135,7 +145,8 @@ fn open(skb: &Skb, packet: &mut Packet, config: &Config) -> Option<&'static mut 
             }
         });
     }
-    packet.refusal = if claim == Insertion::Taken { DropReason::NO_FREE_PORT } else { DropReason::TABLE_FULL };
+    packet.refusal =
+        if claim == Insertion::Taken { DropReason::NO_FREE_PORT } else { DropReason::TABLE_FULL };
     if claim != Insertion::Done {
         return None;
     }

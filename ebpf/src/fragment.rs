@@ -34,7 +34,8 @@ pub fn recall(packet: &mut Packet) {
     if let Some(datagram) = find(&key(packet), packet.now)
         && datagram.early_src == Addr::ANY
     {
-        (packet.key.tuple.src_port, packet.key.tuple.dst_port) = (datagram.src_port, datagram.dst_port);
+        (packet.key.tuple.src_port, packet.key.tuple.dst_port) =
+            (datagram.src_port, datagram.dst_port);
         packet.role = Role::Continues;
     }
 }
@@ -57,6 +58,10 @@ pub fn remember(packet: &Packet) -> Result<(), DropReason> {
         });
     let expires = packet.now + PATIENCE;
     // Without the entry, the other fragments are routed by their addresses.
-    let _ = DATAGRAMS.insert(key, Datagram { src_port: arrived.src_port, dst_port: arrived.dst_port, early_src, expires }, 0);
+    let _ = DATAGRAMS.insert(
+        key,
+        Datagram { src_port: arrived.src_port, dst_port: arrived.dst_port, early_src, expires },
+        0,
+    );
     if was_misrouted { Err(DropReason::FRAGMENT_ORDER) } else { Ok(()) }
 }

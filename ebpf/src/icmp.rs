@@ -24,7 +24,8 @@ fn follow_quote(skb: &mut Skb, packet: &mut Packet) -> bool {
     if flow.tuple != key.tuple && translate_quote(skb, packet, &key.tuple, &flow.tuple).is_err() {
         return false;
     }
-    let reporter = if flow.tuple.src == key.tuple.src { packet.key.tuple.src } else { flow.tuple.src };
+    let reporter =
+        if flow.tuple.src == key.tuple.src { packet.key.tuple.src } else { flow.tuple.src };
     let tuple = Tuple { src: reporter, dst: flow.tuple.dst, ..packet.key.tuple };
     packet.route = Route { tuple, flags: flow.flags & Route::REPLY, ..flow.route() };
     route::locate(&mut packet.route);
@@ -37,7 +38,8 @@ fn quoted_key(skb: &Skb, packet: &Packet) -> Option<FlowKey> {
     let start = usize::from(packet.transport) + 8;
     let ip: Ipv4 = skb.load(start).ok()?;
     // An error goes to the sender of what it quotes, and a pod reports only on what it received.
-    let is_plausible = ip.src == packet.key.tuple.dst && (packet.key.side != Side::POD || ip.dst == packet.key.tuple.src);
+    let is_plausible = ip.src == packet.key.tuple.dst
+        && (packet.key.side != Side::POD || ip.dst == packet.key.tuple.src);
     if !is_plausible || ip.part() == Part::Later || packet.part != Part::Whole {
         return None;
     }
@@ -63,7 +65,12 @@ fn find(mut key: FlowKey, packet: &Packet) -> Option<&'static mut Flow> {
 
 /// Rewrites the quoted packet, whose replies go from `old` to `new`, with all three checksums.
 #[inline(never)]
-fn translate_quote(skb: &mut Skb, packet: &Packet, old: &Tuple, new: &Tuple) -> Result<(), DropReason> {
+fn translate_quote(
+    skb: &mut Skb,
+    packet: &Packet,
+    old: &Tuple,
+    new: &Tuple,
+) -> Result<(), DropReason> {
     let (old, new) = (old.reversed(), new.reversed());
     let start = usize::from(packet.transport) + 8;
     let mut ip: Ipv4 = skb.load(start)?;

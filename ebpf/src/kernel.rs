@@ -207,7 +207,13 @@ impl Skb {
     /// Mends the transport checksum at `offset` for a field that changed. Only the kernel knows
     /// whether the checksum is complete or is left to the hardware.
     #[inline(always)]
-    pub fn mend_checksum(&mut self, offset: usize, old: u32, new: u32, flags: u32) -> Result<(), DropReason> {
+    pub fn mend_checksum(
+        &mut self,
+        offset: usize,
+        old: u32,
+        new: u32,
+        flags: u32,
+    ) -> Result<(), DropReason> {
         self.context()
             .l4_csum_replace(offset, old.into(), new.into(), flags.into())
             .map_err(|_| DropReason::REWRITE_FAILED)
@@ -216,7 +222,8 @@ impl Skb {
     /// Whether one of the node's own sockets would receive packets with this tuple.
     #[inline(always)]
     pub fn has_socket(&self, tuple: &Tuple, ip_protocol: u8) -> bool {
-        let mut wanted = Tuple { src_port: tuple.src_port.to_be(), dst_port: tuple.dst_port.to_be(), ..*tuple };
+        let mut wanted =
+            Tuple { src_port: tuple.src_port.to_be(), dst_port: tuple.dst_port.to_be(), ..*tuple };
         let (skb, wanted) = (self.0.cast(), (&raw mut wanted).cast());
         let namespace = i64::from(BPF_F_CURRENT_NETNS).cast_unsigned();
         // SAFETY: `Tuple` has the layout of the IPv4 part of `bpf_sock_tuple`, which is 12 bytes

@@ -5,6 +5,7 @@
 #![no_main]
 // Inlining decides what the verifier sees and how much of the 512-byte stack is used.
 #![allow(clippy::inline_always)]
+#![allow(clippy::needless_pass_by_value, reason = "`classifier` dictates the signatures")]
 
 mod deliver;
 mod flow;

@@ -3,12 +3,14 @@
 
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
-    btf_maps::{Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, lpm_trie::Key},
+    btf_maps::{
+        Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, lpm_trie::Key,
+    },
     macros::btf_map,
 };
 use podlane_abi::{
-    Addr, Affinity, Backend, COUNTERS, ClientKey, Config, Datagram, DatagramKey, Eni, Flow, FlowKey, Frontend,
-    FrontendKey, Local, MemberKey, Range, SlotKey, TraceEvent, TraceFilter,
+    Addr, Affinity, Backend, COUNTERS, ClientKey, Config, Datagram, DatagramKey, Eni, Flow,
+    FlowKey, Frontend, FrontendKey, Local, MemberKey, Range, SlotKey, TraceEvent, TraceFilter,
 };
 
 use crate::kernel::in_place;

@@ -23,7 +23,10 @@ pub fn count(counters: &Counters, index: u8) {
 pub fn record(packet: &Packet) {
     if packet.refusal != DropReason::NONE {
         count(&DROPS, packet.refusal.0);
-    } else if packet.hook == Hook::LOOPBACK && packet.route.exit == Side::STACK && packet.route.path == Path::STACK {
+    } else if packet.hook == Hook::LOOPBACK
+        && packet.route.exit == Side::STACK
+        && packet.route.path == Path::STACK
+    {
         // The node is talking to itself.
         return;
     } else {
@@ -39,7 +42,7 @@ pub fn record(packet: &Packet) {
 #[inline(never)]
 fn trace(packet: &Packet, address: Addr) {
     let (arrived, left) = (&packet.key.tuple, &packet.route.tuple);
-    if address == Addr::ANY || [arrived.src, arrived.dst, left.src, left.dst].iter().any(|&seen| seen == address) {
+    if address == Addr::ANY || [arrived.src, arrived.dst, left.src, left.dst].contains(&address) {
         let event = TraceEvent {
             arrived: packet.key,
             left: *left,

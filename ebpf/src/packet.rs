@@ -27,7 +27,11 @@ impl Ipv4 {
     /// The length of the header with its options.
     pub fn length(&self) -> Result<u8, DropReason> {
         let length = (self.version_and_length & 0xf) * 4;
-        if self.version_and_length >> 4 == 4 && length >= 20 { Ok(length) } else { Err(DropReason::MALFORMED) }
+        if self.version_and_length >> 4 == 4 && length >= 20 {
+            Ok(length)
+        } else {
+            Err(DropReason::MALFORMED)
+        }
     }
 
     pub fn part(&self) -> Part {

@@ -28,7 +28,8 @@ pub fn run(context: &TcContext, hook: Hook) -> i32 {
     let mut packet = Packet { hook, now: kernel::now(), ..Packet::default() };
     packet.key.side = hook.side();
     packet.route.exit = Side::STACK;
-    let outcome = if is_ipv4 { process(&mut skb, &mut packet, hook) } else { Err(DropReason::NOT_IPV4) };
+    let outcome =
+        if is_ipv4 { process(&mut skb, &mut packet, hook) } else { Err(DropReason::NOT_IPV4) };
     let verdict = outcome.unwrap_or_else(|reason| {
         packet.refusal = reason;
         Verdict::DROP
@@ -43,7 +44,8 @@ fn process(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, Dr
     packet.wants_masquerade = hook.side() == Side::STACK && skb.take_mark(mark::MASQUERADE);
     if let Err(reason) = packet.parse(skb) {
         // The node's own traffic is for its stack to judge.
-        let of_pod = hook == Hook::FROM_POD || (hook == Hook::TO_ENI && route::is_pod(&packet.key.tuple.src));
+        let of_pod = hook == Hook::FROM_POD
+            || (hook == Hook::TO_ENI && route::is_pod(&packet.key.tuple.src));
         return if of_pod { Err(reason) } else { Ok(Verdict::CONTINUE) };
     }
     if hook == Hook::FROM_POD {
@@ -73,7 +75,11 @@ fn find_route(skb: &mut Skb, packet: &mut Packet, config: &Config) -> Result<(),
     if packet.part == Part::Later {
         fragment::recall(packet);
     }
-    let is_routed = if packet.role == Role::Reports { icmp::relate(skb, packet) } else { flow::follow(packet, config) };
+    let is_routed = if packet.role == Role::Reports {
+        icmp::relate(skb, packet)
+    } else {
+        flow::follow(packet, config)
+    };
     if !is_routed && !flow::decide(skb, packet, config) {
         return Err(packet.refusal);
     }

@@ -63,7 +63,10 @@ pub fn lower_ttl(skb: &mut Skb) -> Result<(), DropReason> {
 #[inline(always)]
 pub fn ports(ip_protocol: u8, old: &Tuple, new: &Tuple) -> [(usize, u16, u16); 2] {
     let (src, dst) = if ip_protocol == protocol::ICMP { (4, 4) } else { (0, 2) };
-    [(src, old.src_port.to_be(), new.src_port.to_be()), (dst, old.dst_port.to_be(), new.dst_port.to_be())]
+    [
+        (src, old.src_port.to_be(), new.src_port.to_be()),
+        (dst, old.dst_port.to_be(), new.dst_port.to_be()),
+    ]
 }
 
 #[inline(always)]

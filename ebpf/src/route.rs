@@ -23,7 +23,8 @@ global! {
 
 #[inline(always)]
 fn choose_route(packet: &mut Packet, config: &Config, current: &Backend) -> Result<(), DropReason> {
-    packet.route = Route { tuple: packet.key.tuple, exit: Side::STACK, eni: NO_ENI, ..Route::default() };
+    packet.route =
+        Route { tuple: packet.key.tuple, exit: Side::STACK, eni: NO_ENI, ..Route::default() };
     if packet.wants_masquerade {
         packet.route.flags = Route::MASQUERADED;
     } else if packet.role == Role::Opens && !service::pick_backend(packet, config, current) {
@@ -31,7 +32,10 @@ fn choose_route(packet: &mut Packet, config: &Config, current: &Backend) -> Resu
     }
     let (source, target) = (holder(&packet.key.tuple.src), holder(&packet.route.tuple.dst));
     let is_of_interest = choose_exit(packet, target);
-    if !packet.is_from_stack() && packet.route.exit != Side::STACK && needs_stack(packet, config, source, target) {
+    if !packet.is_from_stack()
+        && packet.route.exit != Side::STACK
+        && needs_stack(packet, config, source, target)
+    {
         // As in netfilter, the destination is rewritten before the stack and the source after it.
         packet.route.exit = Side::STACK;
         if packet.route.has(Route::MASQUERADED) {
@@ -56,7 +60,9 @@ fn choose_exit(packet: &mut Packet, target: Holder) -> bool {
     let is_unicast = !packet.route.tuple.dst.is_group();
     let (exit, is_of_interest) = match packet.hook {
         _ if is_for_pod => (Side::POD, true),
-        _ if target == Holder::NODE => (Side::STACK, is_translated(packet) || packet.hook == Hook::FROM_POD),
+        _ if target == Holder::NODE => {
+            (Side::STACK, is_translated(packet) || packet.hook == Hook::FROM_POD)
+        }
         Hook::FROM_POD if is_unicast => (Side::WIRE, true),
         Hook::TO_ENI => (Side::WIRE, is_unicast),
         _ if is_translated(packet) => (Side::WIRE, true),
@@ -88,7 +94,8 @@ fn needs_stack(packet: &Packet, config: &Config, source: Holder, target: Holder)
         _ => packet.part != Part::Later,
     };
     may_be_known
-        || (packet.key.side == Side::POD && (config.services_known == 0 || maps::is_proxied(packet.key.tuple.dst)))
+        || (packet.key.side == Side::POD
+            && (config.services_known == 0 || maps::is_proxied(packet.key.tuple.dst)))
 }
 
 /// Gives the packet the node's address if it needs that, and names its path.
@@ -100,7 +107,10 @@ fn choose_source(packet: &mut Packet, config: &Config, source: Holder) -> Result
         (Side::POD, Side::POD) => Path::LOCAL_POD,
         _ => Path::DIRECT,
     };
-    if is_from_pod && packet.route.exit == Side::WIRE && maps::range(packet.route.tuple.dst).snat != 0 {
+    if is_from_pod
+        && packet.route.exit == Side::WIRE
+        && maps::range(packet.route.tuple.dst).snat != 0
+    {
         packet.route.flags = Route::MASQUERADED;
         path = Path::SNAT;
     }
@@ -108,7 +118,8 @@ fn choose_source(packet: &mut Packet, config: &Config, source: Holder) -> Result
         packet.route.path = path;
     }
     if packet.route.has(Route::MASQUERADED) {
-        let has_ports = matches!(packet.key.protocol, protocol::TCP | protocol::UDP | protocol::ICMP);
+        let has_ports =
+            matches!(packet.key.protocol, protocol::TCP | protocol::UDP | protocol::ICMP);
         match packet.role {
             _ if packet.route.tuple.dst.is_group() => return Err(DropReason::UNTRANSLATABLE),
             Role::Opens | Role::Continues => {}

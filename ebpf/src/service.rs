@@ -2,8 +2,8 @@
 
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use podlane_abi::{
-    Addr, Affinity, Backend, BackendSet, ClientKey, Config, DropReason, Frontend, FrontendKey, Holder,
-    MemberKey, Path, Route, Side, SlotKey,
+    Addr, Affinity, Backend, BackendSet, ClientKey, Config, DropReason, Frontend, FrontendKey,
+    Holder, MemberKey, Path, Route, Side, SlotKey,
 };
 
 use crate::{
@@ -36,8 +36,11 @@ fn translate(packet: &mut Packet, config: &Config, current: Backend) -> Result<(
         aim(packet, *pod, Path::HOST_PORT);
     } else {
         // A ClusterIP that is also on the node is there to be served by it, as node-local DNS is.
-        let frontend = find(&FRONTENDS, &exact).filter(|frontend| !is_local || frontend.has(Frontend::EXTERNAL));
-        let Some(frontend) = frontend.or_else(|| is_local.then(|| find(&FRONTENDS, &any))?) else { return Ok(()) };
+        let frontend = find(&FRONTENDS, &exact)
+            .filter(|frontend| !is_local || frontend.has(Frontend::EXTERNAL));
+        let Some(frontend) = frontend.or_else(|| is_local.then(|| find(&FRONTENDS, &any))?) else {
+            return Ok(());
+        };
         serve(packet, frontend, current)?;
         if packet.route.tuple.dst_port == 0 {
             packet.route.tuple.dst = config.node;
@@ -63,7 +66,9 @@ fn serve(packet: &mut Packet, frontend: &Frontend, current: Backend) -> Result<(
     let client = packet.key.tuple.src;
     packet.route.path = Path::SERVICE;
     if frontend.sources != 0
-        && SOURCE_RANGES.get(&Key::new(64, ClientKey { group: frontend.sources, address: client })).is_none()
+        && SOURCE_RANGES
+            .get(&Key::new(64, ClientKey { group: frontend.sources, address: client }))
+            .is_none()
     {
         return Err(DropReason::SOURCE_NOT_ALLOWED);
     }
@@ -97,7 +102,8 @@ fn pick(packet: &mut Packet, frontend: &Frontend, set: BackendSet) -> Result<(),
         return Ok(());
     }
     let index = kernel::random().checked_rem(set.len).ok_or(DropReason::NO_LOCAL_ENDPOINTS)?;
-    let backend = *find(&BACKENDS, &SlotKey { set: set.id, index }).ok_or(DropReason::NO_ENDPOINTS)?;
+    let backend =
+        *find(&BACKENDS, &SlotKey { set: set.id, index }).ok_or(DropReason::NO_ENDPOINTS)?;
     if frontend.affinity_seconds != 0 {
         // Without the entry, the client is only placed afresh.
         let _ = AFFINITY.insert(client, Affinity { backend, expires }, 0);

@@ -89,5 +89,9 @@ fn datagram_state(flow: &mut Flow, twin: &Flow, packet: &Packet, config: &Config
         flow.sent |= Flow::SENT_AGAIN;
     }
     let is_answered = twin.sent & Flow::SENT_ANY != 0;
-    if is_answered && (flow.sent | twin.sent) & Flow::SENT_AGAIN != 0 { State::STREAM } else { State::DATAGRAM }
+    if is_answered && (flow.sent | twin.sent) & Flow::SENT_AGAIN != 0 {
+        State::STREAM
+    } else {
+        State::DATAGRAM
+    }
 }

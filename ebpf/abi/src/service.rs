@@ -107,4 +107,12 @@ pub struct Affinity {
     pub expires: u32,
 }
 
-layout!(FrontendKey = 8, Backend = 8, Frontend = 32, SlotKey = 8, MemberKey = 12, ClientKey = 8, Affinity = 12);
+layout!(
+    FrontendKey = 8,
+    Backend = 8,
+    Frontend = 32,
+    SlotKey = 8,
+    MemberKey = 12,
+    ClientKey = 8,
+    Affinity = 12
+);
