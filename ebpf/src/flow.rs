@@ -86,7 +86,7 @@ fn reconsider(skb: &Skb, packet: &mut Packet, config: &Config) -> Result<(), Dro
 
 /// Whether an address of the connection has changed hands.
 #[inline(always)]
-fn is_stale(key: &FlowKey, flow: &Flow, config: &Config) -> bool {
+pub fn is_stale(key: &FlowKey, flow: &Flow, config: &Config) -> bool {
     let has_moved = |address| maps::local(address).is_some_and(|local| local.since > flow.epoch);
     let borrowed = if flow.is_reply() { key.tuple.dst } else { flow.tuple.src };
     (flow.flags & Route::MASQUERADED != 0 && borrowed != config.node)

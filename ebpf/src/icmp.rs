@@ -1,8 +1,9 @@
 //! ICMP errors, which travel against the connection of the packet that they quote.
 
-use podlane_abi::{DropReason, Flow, FlowKey, Route, Side, Tuple, protocol};
+use podlane_abi::{Config, DropReason, Flow, FlowKey, Route, Side, Tuple, protocol};
 
 use crate::{
+    flow::is_stale,
     kernel::{Skb, global},
     packet::{Ipv4, Packet, Part, Transport},
     rewrite::{self, Checksum},
@@ -12,15 +13,15 @@ use crate::{
 global! {
     /// Routes an error like a reply on the connection it is about, and translates the quoted
     /// packet. Returns false if no connection is known.
-    pub fn relate([skb], packet: &mut Packet) -> bool, else false, {
-        follow_quote(skb, packet)
+    pub fn relate([skb], packet: &mut Packet, config: &Config) -> bool, else false, {
+        follow_quote(skb, packet, config)
     }
 }
 
 #[inline(always)]
-fn follow_quote(skb: &mut Skb, packet: &mut Packet) -> bool {
+fn follow_quote(skb: &mut Skb, packet: &mut Packet, config: &Config) -> bool {
     let Some(key) = quoted_key(skb, packet) else { return false };
-    let Some(flow) = find(key, packet) else { return false };
+    let Some(flow) = find(key, packet, config) else { return false };
     if flow.tuple != key.tuple && translate_quote(skb, packet, &key.tuple, &flow.tuple).is_err() {
         return false;
     }
@@ -39,7 +40,7 @@ fn quoted_key(skb: &Skb, packet: &Packet) -> Option<FlowKey> {
     let ip: Ipv4 = skb.load(start).ok()?;
     // An error goes to the sender of what it quotes, and a pod reports only on what it received.
     let is_plausible = ip.src == packet.key.tuple.dst
-        && (packet.key.side != Side::POD || ip.dst == packet.key.tuple.src);
+        && (ip.dst == packet.key.tuple.src || !route::is_pod(&packet.key.tuple.src));
     if !is_plausible || ip.part() == Part::Later || packet.part != Part::Whole {
         return None;
     }
@@ -52,7 +53,7 @@ fn quoted_key(skb: &Skb, packet: &Packet) -> Option<FlowKey> {
 /// The stack also reports on packets of other sides' connections that were handed to it, already
 /// translated, because they were too big or too old.
 #[inline(always)]
-fn find(mut key: FlowKey, packet: &Packet) -> Option<&'static mut Flow> {
+fn find(mut key: FlowKey, packet: &Packet, config: &Config) -> Option<&'static mut Flow> {
     let mut flow = table::get(&key);
     for side in [Side::WIRE, Side::POD] {
         if flow.is_none() && packet.is_from_stack() {
@@ -60,7 +61,7 @@ fn find(mut key: FlowKey, packet: &Packet) -> Option<&'static mut Flow> {
             flow = table::get(&key);
         }
     }
-    flow.filter(|flow| flow.expires >= packet.now)
+    flow.filter(|flow| flow.expires >= packet.now && !is_stale(&key, flow, config))
 }
 
 /// Rewrites the quoted packet, whose replies go from `old` to `new`, with all three checksums.

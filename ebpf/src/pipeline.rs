@@ -76,7 +76,7 @@ fn find_route(skb: &mut Skb, packet: &mut Packet, config: &Config) -> Result<(),
         fragment::recall(packet);
     }
     let is_routed = if packet.role == Role::Reports {
-        icmp::relate(skb, packet)
+        icmp::relate(skb, packet, config)
     } else {
         flow::follow(packet, config)
     };
