@@ -4,10 +4,11 @@ use std::net::Ipv4Addr;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{env, process};
+use std::time::Duration;
+use std::{env, fs, process, thread};
 
 use anyhow::{Context, Result, ensure};
-use podlane_lab::{Lab, NodeStatus, Pod, Run, Server, Spec};
+use podlane_lab::{Lab, NodeStatus, Pod, Run, Server, Spec, tools};
 use serde_json::Value;
 
 /// The folder of the binaries under test.
@@ -57,6 +58,22 @@ impl TestLab {
         Ok(serde_json::from_str(
             &self.command(node, "podlane")?.args(args).args(["--output", "json"]).run()?,
         )?)
+    }
+
+    /// The addresses that a node's agent says its pods hold, in order.
+    pub fn held_addresses(&self, node: &str) -> Result<Vec<Ipv4Addr>> {
+        let pods: Vec<Value> = serde_json::from_value(self.podlane(node, &["pods"])?)?;
+        let addresses =
+            pods.into_iter().map(|mut pod| serde_json::from_value(pod["address"].take()));
+        let mut addresses: Vec<_> = addresses.collect::<Result<_, _>>()?;
+        addresses.sort_unstable();
+        Ok(addresses)
+    }
+
+    /// Puts one of the CNI project's own plugins on a node.
+    pub fn install_plugin(&self, node: &str, name: &str) -> Result<()> {
+        fs::copy(tools::cni_plugin(name), self.path(node, &format!("/opt/cni/bin/{name}"))?)?;
+        Ok(())
     }
 
     /// Adds pods named after the node until it has one on its primary ENI and one on another.
@@ -114,6 +131,12 @@ impl Drop for TestLab {
         for call in &calls[calls.len().saturating_sub(20)..] {
             let node = call.node.as_deref().unwrap_or("-");
             eprintln!("{node} {} {}", call.action, call.error.as_deref().unwrap_or("ok"));
+        }
+        if env::var_os("PODLANE_LAB_HOLD").is_some() {
+            eprintln!("--- holding {} until it is taken down", self.folder().display());
+            while self.spec().is_ok() {
+                thread::sleep(Duration::from_secs(1));
+            }
         }
     }
 }

@@ -2,15 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::Ipv4Addr;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Run, Service, wait_for};
+use crate::{Run, Service, http_get, wait_for};
 
 /// It is a [`Service`], so it can be stopped, killed and asked for its log.
 pub struct Agent(pub(crate) Service);
@@ -85,13 +84,6 @@ impl Agent {
 
     /// The status and the body of an HTTP GET to a port on the node's loopback address.
     pub fn get(&self, port: u16, path: &str) -> Result<(u16, String)> {
-        let mut stream =
-            self.machine.netns().enter(|| Ok(TcpStream::connect(("127.0.0.1", port))?))?;
-        stream.set_read_timeout(Some(Duration::from_secs(20)))?;
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
-        let mut response = String::new();
-        stream.read_to_string(&mut response)?;
-        let (head, body) = response.split_once("\r\n\r\n").context("the response has no body")?;
-        Ok((head.split(' ').nth(1).context("the response has no status")?.parse()?, body.into()))
+        http_get(&self.machine.netns(), (Ipv4Addr::LOCALHOST, port), path)
     }
 }

@@ -45,7 +45,7 @@ pub use server::Server;
 pub use service::Service;
 pub use spec::{ClusterSpec, EniSpec, Iam, KubeProxy, NodeSpec, Spec, SubnetSpec, Tags};
 pub use status::{Call, EniStatus, HostStatus, NodeStatus, Status, SubnetStatus};
-pub use traffic::{Stream, forwarded, ping, snmp, transfer};
+pub use traffic::{Stream, forwarded, http_get, ping, snmp, transfer};
 pub use wait::{in_parallel, wait_for};
 
 /// The host `internet`, behind a hop that silently drops packets of more than 1500 bytes.

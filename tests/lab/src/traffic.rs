@@ -1,7 +1,7 @@
 //! Bulk transfers, steady streams, pings, and the kernel's counters.
 
 use std::io::{Read, Write};
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, TcpStream};
 use std::process::Command;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
@@ -62,6 +62,18 @@ impl Stream {
         drop(self.stop);
         self.thread.join().expect("a stream does not panic")
     }
+}
+
+/// The status and the body of an HTTP GET.
+pub fn http_get(from: &Netns, to: (Ipv4Addr, u16), path: &str) -> Result<(u16, String)> {
+    let timeout = Duration::from_secs(20);
+    let mut stream = from.enter(|| Ok(TcpStream::connect_timeout(&to.into(), timeout)?))?;
+    stream.set_read_timeout(Some(timeout))?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+    let mut response = String::new();
+    stream.read_to_string(&mut response)?;
+    let (head, body) = response.split_once("\r\n\r\n").context("the response has no body")?;
+    Ok((head.split(' ').nth(1).context("the response has no status")?.parse()?, body.into()))
 }
 
 /// Sends one echo request, and returns the TTL of the reply.

@@ -104,7 +104,7 @@ impl Cluster {
             return Ok(());
         }
         // The zeros keep it from writing settings that belong to the whole machine.
-        let config = json!({
+        let mut config = json!({
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
             "kind": "KubeProxyConfiguration",
             "clientConnection": {"kubeconfig": "/var/lib/kube-proxy/kubeconfig.conf"},
@@ -112,6 +112,11 @@ impl Cluster {
             "oomScoreAdj": 0,
             "conntrack": {"maxPerCore": 0, "min": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"},
         });
+        // By default it cannot tell pods from outside clients. Each mode has it one way, to cover both.
+        if mode == KubeProxy::Nftables {
+            config["detectLocalMode"] = "InterfaceNamePrefix".into();
+            config["detectLocal"] = json!({"interfaceNamePrefix": "eni"});
+        }
         self.write(node, "/var/lib/kube-proxy/config.conf", &config.to_string())?;
         let kubeconfig = self.kubeconfig(Some(("system:kube-proxy", "system:node-proxier")));
         self.write(node, "/var/lib/kube-proxy/kubeconfig.conf", &kubeconfig)?;
