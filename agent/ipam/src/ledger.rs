@@ -102,6 +102,9 @@ pub struct Eni {
     pub(crate) stage: Stage,
     /// EC2's last description left it out.
     pub(crate) missing: bool,
+    /// It was attached before this ledger knew of it.
+    #[serde(default)]
+    pub(crate) inherited: bool,
     pub(crate) blocks: BTreeMap<Ipv4Net, Block>,
 }
 

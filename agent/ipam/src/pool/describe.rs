@@ -47,7 +47,6 @@ impl<T> Pool<T> {
         self.locate_pods();
         self.doubts.unconfirmed_until = 0;
         self.doubts.must_describe = false;
-        self.doubts.lost_assign &= self.doubts.recheck_at.is_some();
     }
 
     pub(super) fn recheck(&mut self, now: Millis) {
@@ -72,7 +71,11 @@ impl<T> Pool<T> {
             Stage::Attached(_) if self.doubts.fresh_enis.contains_key(id) => {}
             Stage::Attached(_) if !eni.missing => {
                 eni.missing = true;
-                eni.blocks.retain(|_, state| *state == Block::Releasing);
+                for (block, state) in std::mem::take(&mut eni.blocks) {
+                    if state == Block::Releasing {
+                        self.note_returned(block, now);
+                    }
+                }
                 self.recheck(now);
             }
             Stage::Attached(_) if in_use || eni.owner == Owner::Primary => {}
@@ -105,6 +108,7 @@ impl<T> Pool<T> {
             }
             Some(Stage::Attached(_)) | None => {}
         }
+        eni.inherited = known.as_ref().is_none_or(|known| known.inherited);
         let known = known.map(|known| known.blocks).unwrap_or_default();
         eni.blocks = self.merge_blocks(&known, &view.blocks, asked_at);
         let omitted = known.iter().filter(|(block, _)| !eni.blocks.contains_key(block));
@@ -156,7 +160,7 @@ impl<T> Pool<T> {
             || self.ledger.rested_at.range(span).any(|(_, &at)| now < at);
         if self.ledger.returned.contains_key(&block) {
             if busy { Block::Quarantined { until: now + LATE_CALL } } else { Block::Releasing }
-        } else if now < self.ledger.blind_until && !self.doubts.lost_assign {
+        } else if now < self.ledger.blind_until {
             Block::Quarantined { until: self.ledger.blind_until }
         } else {
             Block::Held
@@ -187,6 +191,7 @@ impl<T> Pool<T> {
             tracking: view.tracking,
             stage,
             missing: false,
+            inherited: false,
             blocks: BTreeMap::new(),
         }
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 
 use super::{Pool, census::Census};
-use crate::{MINUTE, Millis, Target, capacity::PREFIX_SIZE, ledger::size};
+use crate::{Cause, MINUTE, Millis, Target, capacity::PREFIX_SIZE, ledger::size};
 
 /// The adaptive pool refills when fewer addresses than this are free.
 pub(super) const LOW_WATER: u32 = 1;
@@ -161,13 +161,16 @@ impl<T> Pool<T> {
         self.free_in_subnets() / SUBNET_SHARE
     }
 
-    /// A warm ENI target fills whole ENIs.
+    /// A warm ENI target fills whole ENIs. So does the adaptive pool while EC2 throttles it, if the
+    /// subnet can afford that: calls are then scarcer than addresses.
     fn rounded_up(&self, short: u32, census: &Census<'_>) -> u32 {
-        if !matches!(self.target(), Target::WarmEnis(_)) {
-            return short;
-        }
         let mut open = census.enis.iter().filter(|eni| eni.suits).map(|eni| eni.open_slots);
-        let next = open.find(|&slots| slots > 0);
-        short.max(next.unwrap_or(self.instance.limits.slots_per_eni()))
+        let rest = open.find(|&slots| slots > 0).unwrap_or(self.instance.limits.slots_per_eni());
+        let throttled = matches!(self.trouble, Some((_, Cause::Throttled { .. })));
+        match self.target() {
+            Target::WarmEnis(_) => short.max(rest),
+            Target::Adaptive if throttled => short.max(rest.min(self.spare_allowance())),
+            _ => short,
+        }
     }
 }

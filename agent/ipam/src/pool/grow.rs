@@ -1,6 +1,11 @@
 //! Getting more addresses.
 
-use super::{Pool, census::Census, goal::Goal, subnets::Need};
+use super::{
+    Pool,
+    census::{Census, EniCount},
+    goal::Goal,
+    subnets::Need,
+};
 use crate::{
     Action, Amount, Limit, Millis, NewEni, Owner, Placement, SubnetId, capacity::PREFIX_SIZE,
     ledger::Stage,
@@ -75,7 +80,16 @@ impl<T> Pool<T> {
             let n = short.div_ceil(size).min(allowed.min(in_subnet) / size);
             (n > 0).then_some(if prefixes { Amount::Prefixes(n) } else { Amount::Addresses(n) })
         };
-        let on_attached = census.enis.iter().filter(|e| e.suits && e.is_attached()).find_map(|e| {
+        // An agent that lost its ledger may have been detaching an ENI that has no pods.
+        let may_be_leaving = |e: &EniCount<'_>| {
+            e.eni.inherited
+                && e.eni.owner == Owner::Podlane
+                && e.used == 0
+                && now < self.ledger.blind_until
+        };
+        let mut usable =
+            census.enis.iter().filter(|e| e.suits && e.is_attached() && !may_be_leaving(e));
+        let on_attached = usable.find_map(|e| {
             let amount = amount(&e.eni.subnet_id, e.open_slots, 0)?;
             Some(Action::Assign { eni: e.eni.id.clone(), amount })
         });

@@ -113,8 +113,6 @@ struct Doubts {
     must_describe: bool,
     /// The last description may have been stale, so another is due then.
     recheck_at: Option<Millis>,
-    /// An assign call may have worked without our hearing of it.
-    lost_assign: bool,
     /// What EC2's replies confirmed a moment ago, and its descriptions may not show yet.
     fresh_blocks: BTreeMap<Ipv4Net, Millis>,
     fresh_enis: BTreeMap<EniId, Millis>,

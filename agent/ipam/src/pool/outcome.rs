@@ -106,14 +106,11 @@ impl<T> Pool<T> {
             (&Action::Attach { ref eni, device_index }, _) => {
                 self.attach_failed(eni, device_index, failure, now);
             }
-            (Action::Assign { .. }, Unreachable(_)) => {
-                self.doubts.lost_assign = true;
-                self.doubt(now);
-            }
             (Action::Unassign { blocks, .. }, Unreachable(_)) => {
                 let returned = Returned { at: now, unsafe_until: now + LATE_CALL };
                 self.ledger.returned.extend(blocks.iter().map(|&block| (block, returned)));
             }
+            // An assign call without an answer ends here too: it is never repeated blindly.
             _ => self.doubt(now),
         }
     }
@@ -147,17 +144,20 @@ impl<T> Pool<T> {
     fn confirm(&mut self, id: &EniId, amount: Amount, blocks: &[Ipv4Net], now: Millis) {
         let overlaps = |a: &Ipv4Net| blocks.iter().any(|b| a.contains(b) || b.contains(a));
         // Whatever else the ledger has for these addresses was taken away behind our back.
+        let mut quarantined_until = 0;
         for eni in self.ledger.enis.values_mut() {
-            eni.blocks.retain(|block, _| !overlaps(block));
+            for (_, state) in eni.blocks.extract_if(.., |block, _| overlaps(block)) {
+                if let Block::Quarantined { until } = state {
+                    quarantined_until = quarantined_until.max(until);
+                }
+            }
         }
         let Some(eni) = self.ledger.enis.get_mut(id) else { return };
         for &block in blocks {
-            let state = match self.ledger.returned.remove(&block) {
-                Some(Returned { unsafe_until: until, .. }) if now < until => {
-                    Block::Quarantined { until }
-                }
-                _ => Block::Held,
-            };
+            let unsafe_until =
+                self.ledger.returned.remove(&block).map_or(0, |old| old.unsafe_until);
+            let until = unsafe_until.max(quarantined_until);
+            let state = if now < until { Block::Quarantined { until } } else { Block::Held };
             eni.blocks.insert(block, state);
             self.doubts.fresh_blocks.insert(block, now);
         }
@@ -166,7 +166,6 @@ impl<T> Pool<T> {
         self.locate_pods();
         self.trouble = None;
         if blocks.iter().copied().map(size).sum::<u32>() < amount.addresses() {
-            self.doubts.lost_assign = true;
             self.doubt(now);
         }
     }

@@ -38,6 +38,7 @@ impl<T> Pool<T> {
         let timers = [
             Some(self.doubts.unconfirmed_until),
             Some(self.doubts.no_eni_slot_until),
+            Some(self.ledger.blind_until),
             self.doubts.recheck_at,
             self.chores.sweep_at,
             self.surplus_since.map(|since| since + self.linger()),

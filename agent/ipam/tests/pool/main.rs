@@ -1,0 +1,9 @@
+//! The ledger and planner against a stand-in for EC2, in virtual time.
+
+mod ec2;
+mod faults;
+mod model;
+mod modes;
+mod profiles;
+mod rig;
+mod sizing;
