@@ -181,7 +181,7 @@ impl Document {
             Err(error) => Err(Error::File {
                 path,
                 line: error.location().map_or(1, |at| at.line()),
-                key: error.location().map_or("", |at| outline.owner_at(at)).to_owned(),
+                key: culprit(error.without_snippet(), &outline).to_owned(),
                 message: describe(error.without_snippet()),
             }),
         }
@@ -277,6 +277,15 @@ fn failure_on_every_type(max_pods: &MaxPods) -> Option<ExpressionError> {
     })
 }
 
+/// The key that an error is about. The parser places these two kinds at the key itself.
+fn culprit<'a>(error: &serde_saphyr::Error, outline: &'a Outline) -> &'a str {
+    use serde_saphyr::Error::{SerdeInvalidType, SerdeInvalidValue};
+    error.location().map_or("", |at| match error {
+        SerdeInvalidType { .. } | SerdeInvalidValue { .. } => outline.key_at(at),
+        _ => outline.owner_at(at),
+    })
+}
+
 fn describe(error: &serde_saphyr::Error) -> String {
     use serde_saphyr::Error::{
         InvalidScalar, NullIntoString, SerdeUnknownField, SerdeUnknownVariant, Unexpected,
@@ -294,6 +303,6 @@ fn describe(error: &serde_saphyr::Error) -> String {
             "expected a list, or [] for none".to_owned()
         }
         NullIntoString { .. } => r#"has no value; write "" for an empty one"#.to_owned(),
-        other => UserMessageFormatter.format_message(other).into_owned(),
+        other => UserMessageFormatter.format_message(other).replace("a nonzero u32", "1 or more"),
     }
 }

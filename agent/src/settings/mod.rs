@@ -7,6 +7,8 @@ mod environment;
 mod error;
 mod file;
 mod outline;
+#[cfg(test)]
+mod tests;
 mod values;
 
 use std::{

@@ -17,7 +17,7 @@ impl Outline {
     }
 
     /// The last key that starts at or before `at`.
-    fn key_at(&self, at: Location) -> &str {
+    pub fn key_at(&self, at: Location) -> &str {
         let before = self.0.iter().rfind(|(_, start)| place(start) <= place(&at));
         before.map_or("", |(path, _)| path)
     }
