@@ -48,7 +48,7 @@ pub fn deliver(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict
 
 #[inline(always)]
 fn to_pod(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, DropReason> {
-    let pod = maps::local(&packet.route.tuple.dst)
+    let pod = maps::local(packet.route.tuple.dst)
         .filter(|local| local.is_pod())
         .ok_or(DropReason::POD_GONE)?;
     if let Some(verdict) = forward(skb, packet, hook, pod.mtu)? {
@@ -113,7 +113,7 @@ fn inject(skb: &mut Skb) -> Result<Verdict, DropReason> {
 pub fn handled(skb: &mut Skb, hook: Hook) -> Verdict {
     if hook == Hook::TO_ENI
         && let Ok(&mut Ipv4 { src, .. }) = skb.header(ETHERNET)
-        && let Some(owner) = maps::local(&src)
+        && let Some(owner) = maps::local(src)
     {
         return steer(skb, owner.eni);
     }

@@ -23,7 +23,7 @@ pub fn follow(packet: &mut Packet, config: &Config) -> bool {
     if packet.role == Role::Untracked {
         return false;
     }
-    let Some(flow) = table::get(&packet.key) else { return false };
+    let Some(flow) = table::get(packet.key) else { return false };
     if flow.epoch != config.epoch || has_ended(flow, packet) {
         return false;
     }
@@ -50,7 +50,7 @@ global! {
 fn reconsider(skb: &Skb, packet: &mut Packet, config: &Config) -> Result<(), DropReason> {
     let mut known = match packet.role {
         Role::Untracked | Role::Reports => None,
-        _ => table::get(&packet.key),
+        _ => table::get(packet.key),
     };
     if let Some(flow) =
         known.take_if(|flow| has_ended(flow, packet) || is_stale(&packet.key, flow, config))
@@ -90,8 +90,8 @@ pub fn is_stale(key: &FlowKey, flow: &Flow, config: &Config) -> bool {
     let has_moved = |address| maps::local(address).is_some_and(|local| local.since > flow.epoch);
     let borrowed = if flow.is_reply() { key.tuple.dst } else { flow.tuple.src };
     (flow.flags & Route::MASQUERADED != 0 && borrowed != config.node)
-        || has_moved(&key.tuple.src)
-        || has_moved(&flow.tuple.dst)
+        || has_moved(key.tuple.src)
+        || has_moved(flow.tuple.dst)
 }
 
 /// Whether the connection keeps its route whatever the rules now say. TCP does once it has been
@@ -158,7 +158,7 @@ fn open(skb: &Skb, packet: &mut Packet, config: &Config) -> Option<&'static mut 
 global! {
     fn claim_replies(packet: &Packet, config: &Config) -> Insertion, else Insertion::Full, {
         let key = packet.key.twin(&packet.route);
-        if let Some(holder) = table::get(&key) {
+        if let Some(holder) = table::get(key) {
             let has_ended = holder.expires < packet.now || is_stale(&key, holder, config);
             if !has_ended && table::answers(holder, &packet.key) {
                 // Another CPU is opening the same connection.
@@ -183,17 +183,17 @@ global! {
             ..packet.route
         };
         route::locate(&mut route);
-        table::insert(&packet.key.twin(&packet.route), &fresh(&route, packet, config))
+        table::insert(packet.key.twin(&packet.route), &fresh(&route, packet, config))
     }
 }
 
 #[inline(never)]
 fn store_forward(packet: &Packet, config: &Config) -> Option<&'static mut Flow> {
-    table::insert(&packet.key, &fresh(&packet.route, packet, config));
+    table::insert(packet.key, &fresh(&packet.route, packet, config));
     // After a race this is the winner's entry, and the claim is given up unless it is the same.
-    let flow = table::get(&packet.key);
+    let flow = table::get(packet.key);
     if flow.as_ref().is_none_or(|flow| flow.tuple != packet.route.tuple) {
-        table::remove(&packet.key.twin(&packet.route));
+        table::remove(packet.key.twin(&packet.route));
     }
     flow
 }

@@ -40,7 +40,7 @@ fn quoted_key(skb: &Skb, packet: &Packet) -> Option<FlowKey> {
     let ip: Ipv4 = skb.load(start).ok()?;
     // An error goes to the sender of what it quotes, and a pod reports only on what it received.
     let is_plausible = ip.src == packet.key.tuple.dst
-        && (ip.dst == packet.key.tuple.src || !route::is_pod(&packet.key.tuple.src));
+        && (ip.dst == packet.key.tuple.src || !route::is_pod(packet.key.tuple.src));
     if !is_plausible || ip.part() == Part::Later || packet.part != Part::Whole {
         return None;
     }
@@ -54,11 +54,11 @@ fn quoted_key(skb: &Skb, packet: &Packet) -> Option<FlowKey> {
 /// translated, because they were too big or too old.
 #[inline(always)]
 fn find(mut key: FlowKey, packet: &Packet, config: &Config) -> Option<&'static mut Flow> {
-    let mut flow = table::get(&key);
+    let mut flow = table::get(key);
     for side in [Side::WIRE, Side::POD] {
         if flow.is_none() && packet.is_from_stack() {
             key.side = side;
-            flow = table::get(&key);
+            flow = table::get(key);
         }
     }
     flow.filter(|flow| flow.expires >= packet.now && !is_stale(&key, flow, config))

@@ -1,4 +1,7 @@
 //! The maps. The agent pins each under its name in lower case, and sizes those of size 1.
+//!
+//! Keys are passed by value. Linux 6.1 accepts a key on the stack, but not one that lies in the
+//! argument of a global function.
 #![allow(unsafe_code, reason = "`btf_map` exports each map from a link section")]
 
 use aya_ebpf::{
@@ -68,12 +71,12 @@ pub static TRACE_FILTER: Array<TraceFilter, 1> = Array::new();
 pub static TRACE: RingBuf<TraceEvent, 131_072> = RingBuf::new();
 
 #[inline(always)]
-pub fn find<'a, K, V, const SIZE: usize>(table: &Table<K, V, SIZE>, key: &K) -> Option<&'a V> {
+pub fn find<'a, K, V, const SIZE: usize>(table: &Table<K, V, SIZE>, key: K) -> Option<&'a V> {
     in_place(table.get_ptr_mut(key)).map(|value| &*value)
 }
 
 #[inline(always)]
-pub fn local(address: &Addr) -> Option<&'static Local> {
+pub fn local(address: Addr) -> Option<&'static Local> {
     find(&LOCALS, address)
 }
 

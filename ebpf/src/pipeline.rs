@@ -44,8 +44,8 @@ fn process(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, Dr
     packet.wants_masquerade = hook.side() == Side::STACK && skb.take_mark(mark::MASQUERADE);
     if let Err(reason) = packet.parse(skb) {
         // The node's own traffic is for its stack to judge.
-        let of_pod = hook == Hook::FROM_POD
-            || (hook == Hook::TO_ENI && route::is_pod(&packet.key.tuple.src));
+        let of_pod =
+            hook == Hook::FROM_POD || (hook == Hook::TO_ENI && route::is_pod(packet.key.tuple.src));
         return if of_pod { Err(reason) } else { Ok(Verdict::CONTINUE) };
     }
     if hook == Hook::FROM_POD {
@@ -63,7 +63,7 @@ fn process(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, Dr
 
 #[inline(always)]
 fn check_source(skb: &Skb, packet: &Packet) -> Result<(), DropReason> {
-    match maps::local(&packet.key.tuple.src) {
+    match maps::local(packet.key.tuple.src) {
         Some(pod) if pod.ifindex == skb.ifindex() => Ok(()),
         _ => Err(DropReason::SPOOFED_SOURCE),
     }

@@ -30,7 +30,7 @@ fn choose_route(packet: &mut Packet, config: &Config, current: &Backend) -> Resu
     } else if packet.role == Role::Opens && !service::pick_backend(packet, config, current) {
         return Err(packet.refusal);
     }
-    let (source, target) = (holder(&packet.key.tuple.src), holder(&packet.route.tuple.dst));
+    let (source, target) = (holder(packet.key.tuple.src), holder(packet.route.tuple.dst));
     let is_of_interest = choose_exit(packet, target);
     if !packet.is_from_stack()
         && packet.route.exit != Side::STACK
@@ -138,12 +138,12 @@ fn choose_source(packet: &mut Packet, config: &Config, source: Holder) -> Result
 pub fn locate(route: &mut Route) {
     if route.exit == Side::WIRE {
         route.mtu = maps::range(route.tuple.dst).mtu;
-        route.eni = maps::local(&route.tuple.src).map_or(NO_ENI, |local| local.eni);
+        route.eni = maps::local(route.tuple.src).map_or(NO_ENI, |local| local.eni);
     }
 }
 
 #[inline(always)]
-pub fn holder(address: &Addr) -> Holder {
+pub fn holder(address: Addr) -> Holder {
     if address.is_loopback() {
         return Holder::NODE;
     }
@@ -151,6 +151,6 @@ pub fn holder(address: &Addr) -> Holder {
 }
 
 #[inline(always)]
-pub fn is_pod(address: &Addr) -> bool {
+pub fn is_pod(address: Addr) -> bool {
     maps::local(address).is_some_and(Local::is_pod)
 }

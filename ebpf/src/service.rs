@@ -28,17 +28,17 @@ fn translate(packet: &mut Packet, config: &Config, current: Backend) -> Result<(
     if address.is_loopback() && !packet.is_from_stack() {
         return Ok(());
     }
-    let is_local = route::holder(&address) == Holder::NODE;
+    let is_local = route::holder(address) == Holder::NODE;
     let exact = FrontendKey::new(address, packet.key.tuple.dst_port, packet.key.protocol);
     let any = FrontendKey { address: Addr::ANY, ..exact };
 
-    if is_local && let Some(pod) = find(&HOST_PORTS, &exact).or_else(|| find(&HOST_PORTS, &any)) {
+    if is_local && let Some(pod) = find(&HOST_PORTS, exact).or_else(|| find(&HOST_PORTS, any)) {
         aim(packet, *pod, Path::HOST_PORT);
     } else {
         // A ClusterIP that is also on the node is there to be served by it, as node-local DNS is.
-        let frontend = find(&FRONTENDS, &exact)
+        let frontend = find(&FRONTENDS, exact)
             .filter(|frontend| !is_local || frontend.has(Frontend::EXTERNAL));
-        let Some(frontend) = frontend.or_else(|| is_local.then(|| find(&FRONTENDS, &any))?) else {
+        let Some(frontend) = frontend.or_else(|| is_local.then(|| find(&FRONTENDS, any))?) else {
             return Ok(());
         };
         serve(packet, frontend, current)?;
@@ -76,7 +76,7 @@ fn serve(packet: &mut Packet, frontend: &Frontend, current: Backend) -> Result<(
         packet.route.tuple.dst_port = 0;
         return Ok(());
     }
-    let is_from_node = packet.is_from_stack() && !route::is_pod(&client);
+    let is_from_node = packet.is_from_stack() && !route::is_pod(client);
     if frontend.has(Frontend::EXTERNAL) && (is_from_node || !frontend.has(Frontend::KEEP_CLIENT)) {
         packet.route.flags = Route::MASQUERADED;
     }
@@ -103,7 +103,7 @@ fn pick(packet: &mut Packet, frontend: &Frontend, set: BackendSet) -> Result<(),
     }
     let index = kernel::random().checked_rem(set.len).ok_or(DropReason::NO_LOCAL_ENDPOINTS)?;
     let backend =
-        *find(&BACKENDS, &SlotKey { set: set.id, index }).ok_or(DropReason::NO_ENDPOINTS)?;
+        *find(&BACKENDS, SlotKey { set: set.id, index }).ok_or(DropReason::NO_ENDPOINTS)?;
     if frontend.affinity_seconds != 0 {
         // Without the entry, the client is only placed afresh.
         let _ = AFFINITY.insert(client, Affinity { backend, expires }, 0);
@@ -114,5 +114,5 @@ fn pick(packet: &mut Packet, frontend: &Frontend, set: BackendSet) -> Result<(),
 
 #[inline(always)]
 fn holds(set: BackendSet, backend: Backend) -> bool {
-    find(&MEMBERS, &MemberKey { set: set.id, backend }).is_some()
+    find(&MEMBERS, MemberKey { set: set.id, backend }).is_some()
 }

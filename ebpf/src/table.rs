@@ -9,8 +9,13 @@ use crate::{
     observe::count,
 };
 
+#[inline(always)]
+pub fn get(key: FlowKey) -> Option<&'static mut Flow> {
+    search(&{ key })
+}
+
 #[inline(never)]
-pub fn get(key: &FlowKey) -> Option<&'static mut Flow> {
+fn search(key: &FlowKey) -> Option<&'static mut Flow> {
     let find = |slot| in_place(FLOW_TABLES.get_value_ptr_mut(slot, key));
     find(CURRENT_TABLE).or_else(|| find(PREVIOUS_TABLE))
 }
@@ -25,8 +30,8 @@ pub enum Insertion {
 }
 
 /// Adds an entry for a key that [`get`] did not find.
-#[inline(never)]
-pub fn insert(key: &FlowKey, flow: &Flow) -> Insertion {
+#[inline(always)]
+pub fn insert(key: FlowKey, flow: &Flow) -> Insertion {
     const EEXIST: i32 = 17;
     match FLOW_TABLES.get(CURRENT_TABLE).map(|table| table.insert(key, flow, BPF_NOEXIST.into())) {
         Some(Ok(())) => {
@@ -39,7 +44,7 @@ pub fn insert(key: &FlowKey, flow: &Flow) -> Insertion {
 }
 
 #[inline(always)]
-pub fn remove(key: &FlowKey) -> bool {
+pub fn remove(key: FlowKey) -> bool {
     let remove = |slot| FLOW_TABLES.get(slot).is_some_and(|table| table.remove(key).is_ok());
     let (was_previous, was_current) = (remove(PREVIOUS_TABLE), remove(CURRENT_TABLE));
     if was_current {
@@ -59,7 +64,7 @@ global! {
     /// Removes both directions of a connection. Returns whether the other one was there.
     pub fn forget(key: &FlowKey, flow: &Flow) -> bool, else false, {
         let twin = key.twin(&flow.route());
-        remove(key);
-        get(&twin).is_some_and(|flow| answers(flow, key)) && remove(&twin)
+        remove(*key);
+        get(twin).is_some_and(|flow| answers(flow, key)) && remove(twin)
     }
 }

@@ -48,8 +48,8 @@ fn update(flow: &mut Flow, packet: &Packet, config: &Config) {
 #[inline(always)]
 fn twin(packet: &Packet, config: &Config) -> Option<&'static mut Flow> {
     let key = packet.key.twin(&packet.route);
-    let twin = table::get(&key).or_else(|| {
-        (flow::store_twin(packet, config) == Insertion::Done).then(|| table::get(&key))?
+    let twin = table::get(key).or_else(|| {
+        (flow::store_twin(packet, config) == Insertion::Done).then(|| table::get(key))?
     });
     twin.filter(|twin| table::answers(twin, &packet.key))
 }
