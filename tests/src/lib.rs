@@ -1,12 +1,19 @@
 //! What the kernel suites share: a lab for each test, and traffic to send through it.
 
+mod baseline;
 mod fixture;
+mod object;
+pub mod packet;
+mod pins;
 
 use std::process::Command;
 use std::time::Duration;
 
 pub use anyhow::{Context, Result, bail, ensure};
+pub use baseline::Baseline;
 pub use fixture::{TestLab, bin_dir};
+pub use object::object_offset;
+pub use pins::Pins;
 pub use podlane_lab::*;
 
 /// How long a test waits for something that should happen. Only a failing test waits this long.

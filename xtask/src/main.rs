@@ -1,5 +1,6 @@
 //! Builds, tests, packages and demonstrates podlane.
 
+mod bench;
 mod build;
 mod demo;
 mod dist;
@@ -9,7 +10,9 @@ mod lab;
 mod lint;
 mod process;
 mod setup;
+mod soak;
 mod test;
+mod vm;
 
 use std::process::ExitCode;
 
@@ -26,6 +29,10 @@ enum Task {
     Test(test::Args),
     /// Bring up a lab, show podlane at work and clean up
     Demo(demo::Args),
+    /// Measure podlane beside netfilter and a bare veth pair
+    Bench(bench::Args),
+    /// Kill the agent and churn pods under sustained traffic
+    Soak(soak::Args),
     /// Make the tarball, the image, the packaged chart and the manifest
     Dist(dist::Args),
     /// Rewrite the generated files
@@ -42,6 +49,8 @@ fn main() -> ExitCode {
         Task::Build => build::run().map(|folder| println!("{}", folder.display())),
         Task::Test(args) => test::run(&args),
         Task::Demo(args) => demo::run(&args),
+        Task::Bench(args) => bench::run(&args),
+        Task::Soak(args) => soak::run(&args),
         Task::Dist(args) => dist::run(&args),
         Task::Generate(binaries) => generate::write(&binaries),
         Task::Lab(args) => lab::run(args),

@@ -10,11 +10,11 @@ use podlane_lab::tools;
 
 use crate::build::Binaries;
 use crate::process::Watch;
-use crate::{generate, lint, setup};
+use crate::{generate, lint, setup, vm};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run one stage: lint, generated, unit, kernel (every suite), or a suite under tests/tests
+    /// Run one stage: lint, generated, unit, kernel (every suite), a suite under tests/tests, or linux-6.1
     stage: Option<String>,
     /// Run only the tests whose names contain this
     filter: Option<String>,
@@ -31,6 +31,7 @@ fn suites() -> Result<Vec<String>> {
     let mut names: Vec<_> =
         suites.map(|folder| folder.file_name().to_string_lossy().into_owned()).collect();
     names.sort();
+    names.push(vm::STAGE.into());
     Ok(names)
 }
 
@@ -80,6 +81,9 @@ impl Runner<'_> {
             "lint" => lint::run(),
             "generated" => self.bin_dir().and_then(generate::check),
             "unit" => self.unit(),
+            vm::STAGE => {
+                self.bin_dir().and_then(|folder| vm::run(folder, self.args.filter.as_deref()))
+            }
             suite => self.suite(suite),
         };
         (outcome, start.elapsed().as_secs())

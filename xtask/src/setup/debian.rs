@@ -1,11 +1,12 @@
 //! Packages of Debian and Ubuntu.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 use std::sync::Once;
 
 use anyhow::{Context, Result, ensure};
-use podlane_lab::tools;
+use podlane_lab::{Run, tools};
 
 use crate::process::Watch;
 
@@ -28,12 +29,28 @@ pub fn install_packages(packages: &[&str]) -> Result<()> {
 
 /// Unpacks packages in the tools folder. Installing them could start a daemon on this machine.
 pub fn unpack(packages: &[&str]) -> Result<()> {
-    let (downloads, folder) = (tempfile::tempdir()?, tools::folder().join("debian"));
+    unpack_in(&tools::folder().join("debian"), packages)
+}
+
+/// The packages that installing this one would add.
+pub fn would_install(package: &str) -> Result<Vec<String>> {
+    let plan = apt_get(&[package])?
+        .args(["install", "--simulate", "--no-install-recommends", package])
+        .run()?;
+    Ok(plan
+        .lines()
+        .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next())
+        .map(String::from)
+        .collect())
+}
+
+pub fn unpack_in(folder: &Path, packages: &[&str]) -> Result<()> {
+    let downloads = tempfile::tempdir()?;
     eprintln!("Unpacking {} in {}", packages.join(" "), folder.display());
     apt_get(packages)?.arg("download").args(packages).current_dir(&downloads).watch()?;
-    fs::create_dir_all(&folder)?;
+    fs::create_dir_all(folder)?;
     for package in fs::read_dir(&downloads)? {
-        Command::new("dpkg").arg("--extract").arg(package?.path()).arg(&folder).watch()?;
+        Command::new("dpkg").arg("--extract").arg(package?.path()).arg(folder).watch()?;
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Getting the tools that a task needs. Apart from system packages, all go in the user's cache.
 
-mod debian;
+pub mod debian;
 mod kubernetes;
 mod rust;
 

@@ -1,0 +1,59 @@
+//! A bare node set up as aws-node would: the kernel's routing, conntrack and SNAT.
+
+use anyhow::{Context, Result};
+use podlane_lab::{Fault, Lab, Pod};
+
+/// The node's pods all have addresses of its primary ENI, which is aws-node's cheapest case.
+pub struct Baseline<'a> {
+    lab: &'a Lab,
+    node: &'a str,
+}
+
+impl<'a> Baseline<'a> {
+    pub fn install(lab: &'a Lab, node: &'a str) -> Result<Self> {
+        let status = lab.status()?.node(node).clone();
+        let (ip, link) = (status.primary_ip, status.enis[0].link.as_ref().context("no link")?);
+        lab.netns(node)?.set_sysctl("ipv4/ip_forward", "1")?;
+        lab.netns(node)?.set_sysctl(&format!("ipv4/conf/{link}/rp_filter"), "2")?;
+        let script = format!(
+            "ip rule add priority 1024 fwmark 0x80/0x80 table main
+            nat() {{ iptables -w -t nat \"$@\"; }}
+            mangle() {{ iptables -w -t mangle \"$@\"; }}
+            nat -N AWS-SNAT-CHAIN-0
+            nat -A POSTROUTING -j AWS-SNAT-CHAIN-0
+            nat -A AWS-SNAT-CHAIN-0 -d 10.0.0.0/16 -j RETURN
+            nat -A AWS-SNAT-CHAIN-0 ! -o vlan+ -m addrtype ! --dst-type LOCAL -j SNAT --to-source {ip} --random-fully
+            nat -N AWS-CONNMARK-CHAIN-0
+            nat -A PREROUTING -i eni+ -j AWS-CONNMARK-CHAIN-0
+            nat -A PREROUTING -j CONNMARK --restore-mark --mask 0x80
+            nat -A AWS-CONNMARK-CHAIN-0 -d 10.0.0.0/16 -j RETURN
+            nat -A AWS-CONNMARK-CHAIN-0 -j CONNMARK --set-xmark 0x80/0x80
+            mangle -A PREROUTING -i {link} -m addrtype --dst-type LOCAL --limit-iface-in -j CONNMARK --set-xmark 0x80/0x80
+            mangle -A PREROUTING -i eni+ -j CONNMARK --restore-mark --mask 0x80"
+        );
+        lab.sh(node, &script)?;
+        Ok(Self { lab, node })
+    }
+
+    pub fn add_pod(&self, name: &str) -> Result<Pod> {
+        let eni = || anyhow::Ok(self.lab.status()?.node(self.node).enis[0].clone());
+        let before = eni()?;
+        self.lab.fault(Fault::AddAddresses { eni: before.id, count: 1, prefixes: false })?;
+        let mut addresses = eni()?.addresses.into_iter();
+        let ip = addresses.find(|ip| !before.addresses.contains(ip)).context("no new address")?;
+        let pod = self.lab.add_sandbox(self.node, name)?;
+        let (link, mac) = (format!("eni{:x}", ip.to_bits()), "02:00:00:00:00:01");
+        let script = format!(
+            "ip link add {link} address {mac} mtu 9001 up type veth peer eth0 mtu 9001 netns {name}
+            ip route add {ip} dev {link}
+            ip rule add priority 512 to {ip} table main
+            ip -n {name} link set eth0 up
+            ip -n {name} address add {ip}/32 dev eth0
+            ip -n {name} route add 169.254.1.1 dev eth0
+            ip -n {name} route add default via 169.254.1.1
+            ip -n {name} neighbour add 169.254.1.1 lladdr {mac} dev eth0"
+        );
+        self.lab.sh(self.node, &script)?;
+        Ok(Pod { ip, ..pod })
+    }
+}

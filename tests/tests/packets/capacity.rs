@@ -1,0 +1,65 @@
+//! A full flow table.
+
+use podlane_abi::{DropReason, Flow, FlowKey, Side, TableEvent, Tuple};
+
+use crate::lifetimes::establish;
+use crate::node::{Fate::*, *};
+use podlane_tests::packet::*;
+
+/// Fills the table up to `room` entries.
+fn fill(node: &mut Node, room: u32) {
+    for port in (0..).take((ENTRIES - room) as usize - node.flows().len()) {
+        let key = FlowKey::new(Tuple { src_port: port, ..Tuple::default() }, 0, Side::POD);
+        node.insert("FLOWS", key, Flow { expires: u32::MAX, ..Flow::default() });
+    }
+}
+
+#[test]
+fn established_connections_go_on_while_new_nat_is_refused_and_counted() {
+    let mut node = Node::new();
+    let (pod, server) = establish(&mut node);
+    fill(&mut node, 0);
+    let overflows = node.counter("TABLE_EVENTS", TableEvent::OVERFLOWED.0);
+    for first in openers((B, 1), (INTERNET, 443)) {
+        // UDP is left to the stack once the table has overflowed, and is refused on its way out.
+        if node.send(FROM_B, &first).fate != Dropped(DropReason::TABLE_FULL) {
+            node.carries(FROM_B, &first, Passed);
+        }
+        node.drops(TO_ENI, &first, DropReason::TABLE_FULL);
+    }
+    assert!(node.counter("TABLE_EVENTS", TableEvent::OVERFLOWED.0) >= overflows + 6);
+    assert_eq!(node.masquerades(FROM_A, &pod).src, server.dst);
+    assert_eq!(node.send(FROM_ENI, &server).fate, Into(A));
+}
+
+#[test]
+fn new_plain_connections_take_the_stack_in_both_directions() {
+    let mut node = Node::new();
+    fill(&mut node, 0);
+    for first in openers((A, 1), (REMOTE, 80)) {
+        node.carries(FROM_A, &first, Passed);
+        node.carries(TO_ENI, &first, Passed);
+        node.carries(FROM_ENI, &first.reply(), Passed);
+        node.carries(TO_A, &first.reply(), Passed);
+    }
+    node.carries(TO_ENI, &syn((NODE, 1), (INTERNET, 443)), Passed);
+    node.carries(TO_ENI, &syn((B, 1), (REMOTE, 443)), Out);
+}
+
+#[test]
+fn half_a_connection_is_never_left_behind() {
+    let mut node = Node::new();
+    fill(&mut node, 1);
+    node.drops(FROM_A, &syn((A, 1), (INTERNET, 443)), DropReason::TABLE_FULL);
+    assert_eq!(node.flows().len(), ENTRIES as usize - 1);
+}
+
+#[test]
+fn a_reply_that_only_conntrack_expects_still_reaches_it_when_there_is_room_again() {
+    let mut node = Node::new();
+    fill(&mut node, 0);
+    let rewritten = udp((A, 1), (REMOTE, 53));
+    node.carries(TO_ENI, &rewritten, Passed);
+    node.clear::<FlowKey, Flow>("FLOWS");
+    node.carries(FROM_ENI, &rewritten.reply(), Passed);
+}

@@ -1,0 +1,17 @@
+//! The real programs, one packet at a time, through the kernel's test-run.
+//!
+//! A test fills the maps, sends a packet and says what must come out. Both packets are built by
+//! etherparse and compared byte for byte, so every checksum is recomputed independently.
+
+#![allow(clippy::wildcard_imports, clippy::enum_glob_use, reason = "the tests share a vocabulary")]
+
+mod capacity;
+mod errors;
+mod fragments;
+mod hostile;
+mod lifetimes;
+mod mtu;
+mod node;
+mod paths;
+mod services;
+mod snat;

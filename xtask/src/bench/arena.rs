@@ -1,0 +1,282 @@
+//! The lab of the benchmark: a node or two for each contender, in one cluster.
+
+use std::net::Ipv4Addr;
+use std::ops::Range;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use podlane_lab::{
+    Cluster, Connection, Echo, KubeProxy, Lab, NodeSpec, Pod, Protocol, Run, Server, Spec,
+    in_parallel, wait_for,
+};
+use podlane_tests::Baseline;
+use serde_json::{Value, json};
+
+use super::report::{IPTABLES, NFTABLES, PODLANE, VETH};
+
+pub const PORT: u16 = 7000;
+/// podlane with `services.mode: ebpf`.
+pub const EBPF_NODE: &str = "ebpf";
+/// podlane on an instance with room for 700 pods.
+pub const LARGE_NODE: &str = "large";
+/// A chain of rules is searched in order, so each contender is measured over many Services.
+const SERVICES_EACH: u32 = 24;
+const PATIENCE: Duration = Duration::from_mins(10);
+
+/// A contender's pods.
+pub struct Corner {
+    pub name: &'static str,
+    pub client: Pod,
+    pub server: Pod,
+    /// A server on a second node.
+    pub far: Option<Pod>,
+    /// The `ClusterIP`s that lead to `server`.
+    pub services: Vec<Ipv4Addr>,
+}
+
+pub struct Arena {
+    pub lab: Lab,
+    /// With default settings, beside kube-proxy in iptables mode.
+    pub podlane: Corner,
+    pub ebpf: Corner,
+    pub iptables: Corner,
+    pub nftables: Corner,
+    pub veth: Corner,
+    _server: Server,
+}
+
+impl Arena {
+    pub fn up(bin_dir: &Path) -> Result<Self> {
+        eprintln!("Starting a cluster with a node or two for each contender");
+        let pairs = [
+            (PODLANE, KubeProxy::Iptables),
+            (IPTABLES, KubeProxy::Iptables),
+            (NFTABLES, KubeProxy::Nftables),
+        ];
+        let proxied: Vec<_> = pairs
+            .iter()
+            .flat_map(|(name, mode)| [1, 2].map(|n| (format!("{name}{n}"), *mode)))
+            .collect();
+        let nodes = proxied.iter().map(|(name, _)| NodeSpec::new(name));
+        let spec = Spec::of(nodes)
+            .node(NodeSpec::new(EBPF_NODE))
+            .node(NodeSpec::new(LARGE_NODE).instance_type("m5.24xlarge"));
+        let name = format!("bench-{}", std::process::id());
+        let server =
+            Server::start(&name, spec.no_agent().bin_dir(bin_dir).kubernetes(KubeProxy::None))?;
+        let lab = Lab::open(&name)?;
+        lab.provision()?;
+        let cluster = lab.cluster()?;
+        quieten(&lab)?;
+        proxied.iter().try_for_each(|(node, mode)| cluster.start_kube_proxy(node, *mode))?;
+        let large = "{pool: {minimumIps: 730}, cooldownSeconds: 1}";
+        for (node, settings) in [
+            ("podlane1", "{}"),
+            ("podlane2", "{}"),
+            (EBPF_NODE, "services: {mode: ebpf}"),
+            (LARGE_NODE, large),
+        ] {
+            start_agent(&lab, node, settings)?;
+        }
+
+        let ours = |node: &str, pod: &str| lab.add_pod(node, &format!("{node}-{pod}"));
+        let theirs = |name| {
+            let nodes = [1, 2].map(|number| format!("{name}{number}"));
+            let (near, far) =
+                (Baseline::install(&lab, &nodes[0])?, Baseline::install(&lab, &nodes[1])?);
+            let pod = |node: &Baseline, role| node.add_pod(&format!("{name}-{role}"));
+            anyhow::Ok(Corner::new(
+                name,
+                pod(&near, "client")?,
+                pod(&near, "server")?,
+                Some(pod(&far, "far")?),
+            ))
+        };
+        let mut arena = Self {
+            podlane: Corner::new(
+                PODLANE,
+                ours("podlane1", "client")?,
+                ours("podlane1", "server")?,
+                Some(ours("podlane2", "far")?),
+            ),
+            ebpf: Corner::new(
+                PODLANE,
+                ours(EBPF_NODE, "client")?,
+                ours(EBPF_NODE, "server")?,
+                None,
+            ),
+            iptables: theirs(IPTABLES)?,
+            nftables: theirs(NFTABLES)?,
+            veth: bare_veth(&lab)?,
+            lab,
+            _server: server,
+        };
+        arena.add_first_services(&cluster)?;
+        Ok(arena)
+    }
+
+    /// With the API server's own and three more, these make a hundred.
+    fn add_first_services(&mut self, cluster: &Cluster) -> Result<()> {
+        let mut corners =
+            [&mut self.podlane, &mut self.ebpf, &mut self.iptables, &mut self.nftables];
+        for (index, corner) in (0..).zip(&mut corners) {
+            let numbers = index * SERVICES_EACH..(index + 1) * SERVICES_EACH;
+            corner.services = numbers.clone().map(cluster_ip).collect();
+            create(cluster, numbers, |number| {
+                vec![service(number), slice(number, "a", &[corner.server.ip])]
+            })?;
+        }
+        create(cluster, 4 * SERVICES_EACH..99, |number| {
+            vec![service(number), slice(number, "a", &elsewhere(number)[..1])]
+        })?;
+        corners.iter().try_for_each(|corner| corner.await_services(&corner.services))
+    }
+
+    /// Grows the cluster to 5,000 Services with an endpoint each, which kube-proxy follows only on
+    /// the first node of `iptables`.
+    pub fn add_services(&self) -> Result<()> {
+        eprintln!("Adding Services until there are 5,000");
+        let cluster = self.lab.cluster()?;
+        for node in self.lab.spec()?.nodes {
+            self.lab.service(&node.name, "kube-proxy")?.kill()?;
+            if node.name != EBPF_NODE {
+                self.lab.agent(&node.name)?.kill()?;
+            }
+        }
+        create(&cluster, 99..4997, |number| {
+            vec![service(number), slice(number, "a", &elsewhere(number)[..1])]
+        })?;
+        let last = [(4997, &self.ebpf), (4998, &self.iptables)];
+        for (number, corner) in last {
+            create(&cluster, number..number + 1, |number| {
+                vec![service(number), slice(number, "a", &[corner.server.ip])]
+            })?;
+        }
+        cluster.start_kube_proxy("iptables1", KubeProxy::Iptables)?;
+        last.iter()
+            .try_for_each(|(number, corner)| corner.await_services(&[cluster_ip(*number)]))?;
+        self.lab.service("iptables1", "kube-proxy")?.kill()
+    }
+
+    /// Brings the endpoints to more than 50,000.
+    pub fn add_endpoints(&self) -> Result<()> {
+        eprintln!("Adding endpoints until there are 50,000");
+        let cluster = self.lab.cluster()?;
+        create(&cluster, 99..4997, |number| {
+            vec![slice(number, "b", &elsewhere(number)[1..if number < 1100 { 11 } else { 10 }])]
+        })?;
+        create(&cluster, 4999..5000, |number| {
+            vec![service(number), slice(number, "a", &[self.ebpf.server.ip])]
+        })?;
+        self.ebpf.await_services(&[cluster_ip(4999)])
+    }
+}
+
+impl Corner {
+    fn new(name: &'static str, client: Pod, server: Pod, far: Option<Pod>) -> Self {
+        Self { name, client, server, far, services: vec![] }
+    }
+
+    fn await_services(&self, addresses: &[Ipv4Addr]) -> Result<()> {
+        let _server = Echo::start(&self.server.netns, PORT)?;
+        let reach = |&address| {
+            let connect = || {
+                Ok(std::net::TcpStream::connect_timeout(
+                    &(address, PORT).into(),
+                    Duration::from_secs(1),
+                )?)
+            };
+            self.client.netns.enter(connect)?;
+            Connection::once(&self.client.netns, Protocol::Tcp, (address, PORT)).map(drop)
+        };
+        wait_for(&format!("the Services on {}", self.client.node), PATIENCE, || {
+            addresses.iter().try_for_each(reach)
+        })
+    }
+}
+
+/// Ends what has done its job once the nodes are registered, and would only take CPU.
+fn quieten(lab: &Lab) -> Result<()> {
+    ["kube-scheduler", "kube-controller-manager"]
+        .iter()
+        .try_for_each(|name| lab.service("aws", name)?.kill())?;
+    for node in lab.spec()?.nodes {
+        ["kubelet", "containerd"]
+            .iter()
+            .try_for_each(|name| lab.service(&node.name, name)?.kill())?;
+    }
+    Ok(())
+}
+
+fn start_agent(lab: &Lab, node: &str, settings: &str) -> Result<()> {
+    let (agent, kubeconfig) = (lab.agent(node)?, lab.folder().join("cluster/admin.conf"));
+    agent.set_settings(settings)?;
+    agent.set_env([("KUBECONFIG", &*kubeconfig.to_string_lossy()), ("MY_NODE_NAME", node)])?;
+    agent.start()
+}
+
+fn bare_veth(lab: &Lab) -> Result<Corner> {
+    let end = |name, last| {
+        anyhow::Ok(Pod {
+            ip: Ipv4Addr::new(192, 168, 0, last),
+            ..lab.add_sandbox("iptables2", name)?
+        })
+    };
+    let (client, server) = (end("veth-client", 1)?, end("veth-server", 2)?);
+    lab.sh(
+        "iptables2",
+        "ip -n veth-client link add eth0 mtu 9001 type veth peer eth0 mtu 9001 netns veth-server",
+    )?;
+    for pod in [&client, &server] {
+        lab.sh(&pod.name, &format!("ip link set eth0 up; ip address add {}/24 dev eth0", pod.ip))?;
+    }
+    Ok(Corner::new(VETH, client, server, None))
+}
+
+fn cluster_ip(number: u32) -> Ipv4Addr {
+    Ipv4Addr::from_bits(Ipv4Addr::new(172, 20, 1, 0).to_bits() + number)
+}
+
+/// Addresses for a Service's endpoints, to which nothing is sent.
+fn elsewhere(number: u32) -> Vec<Ipv4Addr> {
+    (0..11)
+        .map(|index| {
+            Ipv4Addr::from_bits(Ipv4Addr::new(10, 1, 0, 1).to_bits() + number * 11 + index)
+        })
+        .collect()
+}
+
+fn service(number: u32) -> Value {
+    json!({
+        "apiVersion": "v1", "kind": "Service", "metadata": {"name": format!("s{number}")},
+        "spec": {"clusterIP": cluster_ip(number), "ports": [{"port": PORT}]},
+    })
+}
+
+fn slice(number: u32, suffix: &str, addresses: &[Ipv4Addr]) -> Value {
+    json!({
+        "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
+        "metadata": {"name": format!("s{number}-{suffix}"), "labels": {"kubernetes.io/service-name": format!("s{number}")}},
+        "ports": [{"name": "", "port": PORT}],
+        "endpoints": addresses.iter().map(|address| json!({"addresses": [address]})).collect::<Vec<_>>(),
+    })
+}
+
+fn create(
+    cluster: &Cluster,
+    numbers: Range<u32>,
+    objects: impl Fn(u32) -> Vec<Value>,
+) -> Result<()> {
+    let objects: Vec<_> = numbers.flat_map(objects).collect();
+    let post = |items: &[Value]| {
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string();
+        let created = cluster
+            .client("kubectl")?
+            .args(["create", "--validate=false", "--filename=-"])
+            .feed(&list)?;
+        ensure!(created.lines().count() == items.len(), "kubectl said: {created}");
+        Ok(())
+    };
+    in_parallel(objects.chunks(objects.len().div_ceil(4).max(50)), post).into_iter().collect()
+}

@@ -1,0 +1,182 @@
+//! The plugin's calls, the agent's restarts, and its footprint, from 70 pods to 700.
+
+use std::fs;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use podlane_lab::{Lab, Run, tools, wait_for};
+
+use super::arena::{Arena, LARGE_NODE};
+use super::report::Target::Gain;
+use super::report::{PLUGINS, PODLANE, Report, Samples};
+
+/// Who is called, and on which node.
+const CONTENDERS: [(&str, &str); 2] = [(PODLANE, LARGE_NODE), (PLUGINS, "nftables2")];
+/// Long enough to take in each of the agent's routine chores.
+const IDLE: Duration = Duration::from_mins(1);
+
+/// Its folder under `/proc`.
+pub struct Process(PathBuf);
+
+impl Process {
+    pub fn agent(lab: &Lab, node: &str) -> Result<Self> {
+        let pid = lab.agent(node)?.pid().context("the agent is not running")?;
+        lab.path(node, &format!("/proc/{pid}")).map(Self)
+    }
+
+    pub fn resident_mib(&self) -> Result<f64> {
+        let status = fs::read_to_string(self.0.join("status"))?;
+        let kib =
+            status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB"));
+        Ok(kib.context("no VmRSS")?.parse::<f64>()? / 1024.0)
+    }
+
+    /// From the scheduler's count of nanoseconds, for each thread that is alive.
+    fn cpu_seconds(&self) -> Result<f64> {
+        let threads = fs::read_dir(self.0.join("task"))?.flatten();
+        let counts =
+            threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
+        Ok(counts.filter_map(|counts| counts.split(' ').next()?.parse::<f64>().ok()).sum::<f64>()
+            / 1e9)
+    }
+}
+
+pub struct Lifecycle<'a> {
+    lab: &'a Lab,
+    /// The time of an ADD and of a restart, and the memory, with 70 pods.
+    small: [f64; 3],
+    idle_since: (Instant, f64),
+}
+
+impl<'a> Lifecycle<'a> {
+    /// Leaves the node idle with 110 pods.
+    pub fn begin(arena: &'a Arena, report: &mut Report) -> Result<Self> {
+        let mut this = Self { lab: &arena.lab, small: [0.0; 3], idle_since: (Instant::now(), 0.0) };
+        for ((_, node), count) in CONTENDERS.into_iter().zip([701, 170]) {
+            this.lab
+                .sh(node, &format!("seq -f 'netns add sandbox%g' 0 {} | ip -batch -", count - 1))?;
+        }
+        wait_for("the pool to fill", Duration::from_mins(3), || {
+            ensure!(
+                this.lab
+                    .status()?
+                    .node(LARGE_NODE)
+                    .enis
+                    .iter()
+                    .map(|eni| eni.addresses.len())
+                    .sum::<usize>()
+                    >= 730
+            );
+            Ok(())
+        })?;
+        let tens = |numbers: Range<u32>| numbers.step_by(10).map(|first| first..first + 10);
+        let add = report.add(
+            "ADD, up to 70 pods",
+            "ms",
+            this.compare("apart", "ADD", tens(0..70))?,
+            &[Gain(4.0)],
+        );
+        report.add("DEL", "ms", this.compare("apart", "DEL", tens(40..70))?, &[Gain(1.0)]);
+        this.compare("together", "ADD", tens(40..70))?;
+        let memory =
+            report.add_own("Agent's resident memory, 70 pods", "MiB", this.memory()?, None);
+        let restart =
+            report.add_own("Restart until an ADD is served, 70 pods", "ms", this.restarts()?, None);
+        this.small = [add, restart, memory];
+
+        let mut bursts = Samples::new();
+        for contender in CONTENDERS.repeat(3) {
+            bursts.entry(contender.0).or_default().extend(this.call(
+                contender,
+                "together",
+                "ADD",
+                70..170,
+            )?);
+            this.call(contender, "together", "DEL", 70..170)?;
+        }
+        report.add("100 ADDs at once", "ms", bursts, &[Gain(3.0)]);
+
+        this.call(CONTENDERS[0], "apart", "ADD", 70..110)?;
+        report.add_own("Agent's resident memory, 110 pods", "MiB", this.memory()?, Some(25.0));
+        report.add_own(
+            "Restart until an ADD is served, 110 pods",
+            "ms",
+            this.restarts()?,
+            Some(1000.0),
+        );
+        // The restart and the last DEL have their aftermath.
+        std::thread::sleep(Duration::from_secs(3));
+        this.idle_since = (Instant::now(), Process::agent(this.lab, LARGE_NODE)?.cpu_seconds()?);
+        Ok(this)
+    }
+
+    pub fn finish(self, report: &mut Report) -> Result<()> {
+        let (since, before) = self.idle_since;
+        std::thread::sleep(IDLE.saturating_sub(since.elapsed()));
+        let share = (Process::agent(self.lab, LARGE_NODE)?.cpu_seconds()? - before)
+            / since.elapsed().as_secs_f64();
+        report.add_own("Agent's idle CPU, 110 pods", "% of a core", vec![100.0 * share], Some(0.2));
+
+        let [add, restart, memory] = self.small.map(|figure| Some(10.0 * figure));
+        let adds = self.call(CONTENDERS[0], "apart", "ADD", 110..700)?;
+        report.add_own("ADD, 630 to 700 pods", "ms", adds[adds.len() - 70..].into(), add);
+        report.add_own("Agent's resident memory, 700 pods", "MiB", self.memory()?, memory);
+        report.add_own("Restart until an ADD is served, 700 pods", "ms", self.restarts()?, restart);
+        Ok(())
+    }
+
+    /// In milliseconds.
+    fn call(
+        &self,
+        (name, node): (&str, &str),
+        manner: &str,
+        verb: &str,
+        sandboxes: Range<u32>,
+    ) -> Result<Vec<f64>> {
+        let mut script = self.lab.command(node, "bash")?;
+        script.args(["-c", include_str!("cni.sh"), "cni", name, manner, verb]);
+        script
+            .args([sandboxes.start, sandboxes.end - 1].map(|number| number.to_string()))
+            .arg(tools::cni_plugin(""));
+        script.run()?.lines().map(|line| Ok(line.parse::<f64>()? / 1000.0)).collect()
+    }
+
+    fn compare(
+        &self,
+        manner: &str,
+        verb: &str,
+        batches: impl Iterator<Item = Range<u32>>,
+    ) -> Result<Samples> {
+        let mut samples = Samples::new();
+        for batch in batches {
+            for contender in CONTENDERS {
+                samples.entry(contender.0).or_default().extend(self.call(
+                    contender,
+                    manner,
+                    verb,
+                    batch.clone(),
+                )?);
+            }
+        }
+        Ok(samples)
+    }
+
+    fn memory(&self) -> Result<Vec<f64>> {
+        Ok(vec![Process::agent(self.lab, LARGE_NODE)?.resident_mib()?])
+    }
+
+    fn restarts(&self) -> Result<Vec<f64>> {
+        let agent = self.lab.agent(LARGE_NODE)?;
+        let restart = |_| {
+            agent.stop()?;
+            let start = Instant::now();
+            agent.spawn()?;
+            self.call(CONTENDERS[0], "apart", "ADD", 700..701)?;
+            let taken = start.elapsed().as_secs_f64() * 1000.0;
+            self.call(CONTENDERS[0], "apart", "DEL", 700..701).map(|_| taken)
+        };
+        (0..3).map(restart).collect()
+    }
+}

@@ -1,0 +1,105 @@
+//! `cargo xtask bench`: podlane beside netfilter and a bare veth pair, in one lab.
+
+mod arena;
+mod chart;
+mod ipam;
+mod lifecycle;
+mod probe;
+mod programs;
+mod report;
+mod traffic;
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use self::arena::Arena;
+use self::lifecycle::Lifecycle;
+use self::report::Report;
+use crate::build::Binaries;
+use crate::setup;
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Args {
+    #[command(subcommand)]
+    other: Option<Other>,
+    #[arg(long, value_enum, default_value_t = Output::Table)]
+    output: Output,
+    /// Measure only these parts
+    #[arg(long, value_enum, value_delimiter = ',')]
+    only: Vec<Part>,
+    /// Also draw the CPU figures, as SVG, in this file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
+    #[command(flatten)]
+    binaries: Binaries,
+}
+
+#[derive(clap::Subcommand)]
+enum Other {
+    /// Simulate the address pools of a fleet, beside a model of aws-node's
+    Ipam(ipam::Args),
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Output {
+    Table,
+    Json,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    /// CPU for round trips, connections and datagrams
+    Traffic,
+    /// iperf3 and sockperf
+    Tools,
+    /// Time in the programs, and the maps' memory
+    Programs,
+    /// ADD, DEL, restarts and the agent's footprint
+    Lifecycle,
+    /// 5,000 Services
+    Services,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    if let Some(Other::Ipam(args)) = &args.other {
+        return ipam::run(args);
+    }
+    ensure!(rustix::process::geteuid().is_root(), "the benchmark needs root");
+    setup::kubernetes()?;
+    if ["iperf3", "sockperf"].iter().any(|program| podlane_lab::tools::find(program).is_err()) {
+        setup::debian::unpack(&["iperf3", "libiperf0", "libsctp1", "sockperf"])?;
+    }
+    let wants = |part| args.only.is_empty() || args.only.contains(&part);
+    let (arena, mut report) = (Arena::up(&args.binaries.folder()?)?, Report::new()?);
+
+    // The agent's idle CPU is taken while other nodes are measured.
+    let lifecycle =
+        wants(Part::Lifecycle).then(|| Lifecycle::begin(&arena, &mut report)).transpose()?;
+    if wants(Part::Traffic) {
+        traffic::cpu(&arena, &mut report)?;
+    }
+    if wants(Part::Tools) {
+        traffic::tools(&arena, &mut report)?;
+    }
+    if wants(Part::Programs) {
+        programs::measure(&arena, &mut report)?;
+    }
+    if let Some(lifecycle) = lifecycle {
+        lifecycle.finish(&mut report)?;
+    }
+    if wants(Part::Services) {
+        traffic::many_services(&arena, &mut report)?;
+    }
+
+    if let Some(file) = &args.chart {
+        fs::write(file, chart::draw(&report))?;
+    }
+    match args.output {
+        Output::Table => print!("{report}"),
+        Output::Json => println!("{}", serde_json::to_string_pretty(&report)?),
+    }
+    Ok(())
+}

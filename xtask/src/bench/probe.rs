@@ -1,0 +1,101 @@
+//! The CPU time of traffic.
+//!
+//! One pinned thread holds both ends, each socket in its own namespace. The kernel carries a packet
+//! all the way within the call that sends it, so the thread's CPU time is the whole cost, and the
+//! scheduler has no part in it.
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
+use std::time::Duration;
+
+use anyhow::Result;
+use podlane_lab::Netns;
+use rustix::net::sockopt::set_socket_linger;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::arena::PORT;
+
+const TIMEOUT: Option<Duration> = Some(Duration::from_secs(10));
+
+/// A client, and the addresses at which it reaches one server.
+pub struct Path {
+    pub client: Netns,
+    pub server: Netns,
+    pub addresses: Vec<Ipv4Addr>,
+}
+
+/// The CPU on which everything is measured.
+pub fn cpu() -> Result<usize> {
+    let allowed = sched_getaffinity(None)?;
+    Ok((0..CpuSet::MAX_CPU).rfind(|&cpu| allowed.is_set(cpu)).unwrap_or(0))
+}
+
+pub fn pin() -> Result<()> {
+    let mut only = CpuSet::new();
+    only.set(cpu()?);
+    Ok(sched_setaffinity(None, &only)?)
+}
+
+/// Microseconds for each call, after a tenth as many to warm up.
+fn time(calls: u32, mut operation: impl FnMut() -> Result<()>) -> Result<f64> {
+    pin()?;
+    let spent = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime));
+    (0..calls / 10).try_for_each(|_| operation())?;
+    let start = spent()?;
+    (0..calls).try_for_each(|_| operation())?;
+    Ok(spent()?.saturating_sub(start).as_secs_f64() * 1e6 / f64::from(calls))
+}
+
+fn exchange((client, server): &mut (TcpStream, TcpStream)) -> Result<()> {
+    client.write_all(b"?")?;
+    server.read_exact(&mut [0])?;
+    server.write_all(b"!")?;
+    Ok(client.read_exact(&mut [0])?)
+}
+
+/// The client resets the connection when it is dropped, which leaves no socket in `TIME_WAIT`.
+fn connect(listener: &TcpListener, address: Ipv4Addr) -> Result<(TcpStream, TcpStream)> {
+    let client = TcpStream::connect((address, PORT))?;
+    set_socket_linger(&client, Some(Duration::ZERO))?;
+    Ok((client, listener.accept()?.0))
+}
+
+impl Path {
+    fn listen(&self) -> Result<TcpListener> {
+        self.server.enter(|| Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT))?))
+    }
+
+    /// One byte each way.
+    pub fn round_trip(&self) -> Result<f64> {
+        let listener = self.listen()?;
+        self.client.enter(|| {
+            let mut ends = connect(&listener, self.addresses[0])?;
+            time(2000, || exchange(&mut ends))
+        })
+    }
+
+    /// Connecting, a round trip and a reset.
+    pub fn connection(&self) -> Result<f64> {
+        let (listener, mut addresses) = (self.listen()?, self.addresses.iter().cycle());
+        self.client.enter(|| {
+            time(480, || {
+                exchange(&mut connect(&listener, *addresses.next().expect("a cycle is endless"))?)
+            })
+        })
+    }
+
+    /// Thousands of 64-byte datagrams that a second of CPU sends and receives.
+    pub fn datagrams(&self) -> Result<f64> {
+        let server = self.server.enter(|| Ok(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, PORT))?))?;
+        server.set_read_timeout(TIMEOUT)?;
+        self.client.enter(|| {
+            let client = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+            client.connect((self.addresses[0], PORT))?;
+            let each = time(5000, || {
+                Ok(client.send(&[0; 64]).and_then(|_| server.recv(&mut [0; 64])).map(drop)?)
+            })?;
+            Ok(1000.0 / each)
+        })
+    }
+}

@@ -1,0 +1,113 @@
+//! Time in the programs, by the kernel's test-run, and the memory of their maps.
+
+use std::fs;
+use std::os::fd::{AsFd, AsRawFd};
+
+use anyhow::{Context, Result, ensure};
+use aya::maps::MapData;
+use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
+use podlane_abi::TableEvent;
+use podlane_tests::Pins;
+use podlane_tests::packet::udp;
+
+use super::arena::Arena;
+use super::probe;
+use super::report::Report;
+
+/// The default size of the table, less room for the node's own connections.
+const FLOWS: u32 = 249_000;
+
+/// Sends the datagrams of numbered flows from one pod to another.
+struct Sender {
+    program: SchedClassifier,
+    context: [u8; 192],
+    frame: Vec<u8>,
+}
+
+impl Sender {
+    /// Nanoseconds for each of `repeat` packets. The TTL allows 254.
+    fn send(&mut self, flow: u32, repeat: u32) -> Result<f64> {
+        const PORTS: std::ops::Range<usize> = 34..38;
+        const REDIRECTED: u32 = 7;
+        self.frame[PORTS].copy_from_slice(&(flow + 0x1000_0000).to_be_bytes());
+        let options = TestRunOptions {
+            data_in: Some(&self.frame),
+            ctx_in: Some(&self.context),
+            repeat,
+            ..TestRunOptions::new()
+        };
+        let result = self.program.test_run(options)?;
+        ensure!(result.return_value == REDIRECTED, "flow {flow} left the fast path");
+        Ok(result.duration.as_secs_f64() * 1e9)
+    }
+
+    fn sample(&mut self, flows: impl Iterator<Item = u32>, repeat: u32) -> Result<Vec<f64>> {
+        flows.take(1001).map(|flow| self.send(flow, repeat)).collect()
+    }
+}
+
+pub fn measure(arena: &Arena, report: &mut Report) -> Result<()> {
+    // No other row has left flows on this node but closed ones, and the agent sweeps those.
+    let (lab, node) = (&arena.lab, "podlane2");
+    let (client, server) =
+        (lab.add_pod(node, "sender")?, arena.podlane.far.as_ref().context("no far pod")?);
+    let pins = Pins::of(lab, node)?;
+    let release =
+        fs::read_dir(pins.0.join("programs"))?.next().context("no program is pinned")??;
+    let ifindex = lab.sh(
+        node,
+        &format!("cat /sys/class/net/{}/ifindex", client.host_link().context("no veth")?),
+    )?;
+    let mut sender = Sender {
+        program: SchedClassifier::from_pin(release.path().join("podlane_from_pod"))?,
+        context: [0; 192],
+        frame: udp((client.ip, 0), (server.ip, 0)).ttl(255).frame(),
+    };
+    // This is `ifindex` in `struct __sk_buff`.
+    sender.context[40..44].copy_from_slice(&ifindex.trim().parse::<u32>()?.to_ne_bytes());
+
+    let idle = memory(&Pins::of(lab, super::arena::LARGE_NODE)?)?;
+    let scattered = || (0..).map(|step| step * 7919 % FLOWS);
+    let (few, many, cold, full) = lab.netns(node)?.enter(|| {
+        probe::pin()?;
+        let few = sender.sample((0..10).cycle(), 250)?;
+        let before = pins.counter("table_events", TableEvent::OVERFLOWED.0)?;
+        let room = FLOWS - u32::try_from(pins.flows()?.len() / 2)?;
+        (0..room).try_for_each(|flow| sender.send(flow, 1).map(drop))?;
+        ensure!(
+            pins.counter("table_events", TableEvent::OVERFLOWED.0)? == before,
+            "the table overflowed"
+        );
+        let cold = sender.sample(scattered().filter(|&flow| flow < room), 1)?;
+        Ok((
+            few,
+            sender.sample(scattered().filter(|&flow| flow < room), 250)?,
+            cold,
+            memory(&pins)?,
+        ))
+    })?;
+    let few =
+        report.add_own("Program time for a packet of an established flow", "ns", few, Some(150.0));
+    report.add_own("The same with 250,000 flows", "ns", many, Some(2.0 * few));
+    report.add_own("The same for a lone packet of a flow that is in no cache", "ns", cold, None);
+    report.add_own("Map memory, idle", "MiB", vec![idle], None);
+    report.add_own("Map memory with 250,000 flows", "MiB", vec![full], Some(64.0));
+    Ok(())
+}
+
+/// In MiB, as the kernel accounts for it.
+fn memory(pins: &Pins) -> Result<f64> {
+    let mut bytes = 0.0;
+    for pin in fs::read_dir(&pins.0)?.flatten().filter(|pin| pin.path().is_file()) {
+        let map = MapData::from_pin(pin.path())?;
+        let info =
+            fs::read_to_string(format!("/proc/self/fdinfo/{}", map.fd().as_fd().as_raw_fd()))?;
+        bytes += info
+            .lines()
+            .find_map(|line| line.strip_prefix("memlock:"))
+            .context("no memlock")?
+            .trim()
+            .parse::<f64>()?;
+    }
+    Ok(bytes / 1_048_576.0)
+}
