@@ -53,7 +53,8 @@ fn build() -> Result<PathBuf, String> {
 
 /// Where `cargo xtask setup` puts what this compiler lacks.
 fn tools() -> Result<PathBuf, String> {
-    let cache = variable("XDG_CACHE_HOME").or_else(|_| variable("HOME").map(|home| home + "/.cache"))?;
+    let cache =
+        variable("XDG_CACHE_HOME").or_else(|_| variable("HOME").map(|home| home + "/.cache"))?;
     let version = rustc("--version")?;
     let release = version.split(' ').nth(1).unwrap_or_default();
     Ok(Path::new(&cache).join(format!("podlane/tools/rust-{release}")))
@@ -64,7 +65,9 @@ fn linker(tools: &Path) -> Result<PathBuf, String> {
         .chain([tools.join("bin")])
         .map(|folder| folder.join("bpf-linker"))
         .find(|linker| linker.is_file())
-        .ok_or(format!("bpf-linker is missing. {SET_UP}, or put one built for this rustc's LLVM on the PATH."))
+        .ok_or(format!(
+            "bpf-linker is missing. {SET_UP}, or put one built for this rustc's LLVM on the PATH."
+        ))
 }
 
 fn core_source(tools: &Path) -> Result<PathBuf, String> {
@@ -72,7 +75,9 @@ fn core_source(tools: &Path) -> Result<PathBuf, String> {
         .into_iter()
         .map(|root| root.join("lib/rustlib/src/rust/library"))
         .find(|library| library.is_dir())
-        .ok_or(format!("The source of `core` is missing. {SET_UP}, or run `rustup component add rust-src`."))
+        .ok_or(format!(
+            "The source of `core` is missing. {SET_UP}, or run `rustup component add rust-src`."
+        ))
 }
 
 fn rustc(argument: &str) -> Result<String, String> {

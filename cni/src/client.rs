@@ -8,7 +8,8 @@ use std::{
 };
 
 use rustix::net::{
-    self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketType,
+    self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix,
+    SocketType,
 };
 use serde::de::DeserializeOwned;
 
@@ -40,7 +41,9 @@ pub fn call<T: DeserializeOwned>(
 
     let mut line = String::new();
     match BufReader::new(stream).read_line(&mut line) {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(io::ErrorKind::TimedOut.into()),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
         Ok(0) => return Err(io::Error::other("it closed the connection")),
         other => other?,
     };

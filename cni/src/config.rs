@@ -73,12 +73,19 @@ pub fn read_input() -> Result<String, Error> {
     });
     let input = receiver
         .recv_timeout(INPUT_TIMEOUT)
-        .unwrap_or_else(|_| Err(io::Error::other(format!("it was not closed within {INPUT_TIMEOUT:?}"))))
-        .map_err(|error| Code::IO_FAILURE.because(format!("cannot read the configuration from standard input: {error}")))?;
+        .unwrap_or_else(|_| {
+            Err(io::Error::other(format!("it was not closed within {INPUT_TIMEOUT:?}")))
+        })
+        .map_err(|error| {
+            Code::IO_FAILURE
+                .because(format!("cannot read the configuration from standard input: {error}"))
+        })?;
     if input.len() > MAX_REQUEST_BYTES {
-        return Err(Code::INVALID_CONFIG.because(format!("the configuration is over {MAX_REQUEST_BYTES} bytes long")));
+        return Err(Code::INVALID_CONFIG
+            .because(format!("the configuration is over {MAX_REQUEST_BYTES} bytes long")));
     }
-    let text = String::from_utf8(input).map_err(|_| Code::UNDECODABLE.because("the configuration is not UTF-8"))?;
+    let text = String::from_utf8(input)
+        .map_err(|_| Code::UNDECODABLE.because("the configuration is not UTF-8"))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
@@ -96,7 +103,11 @@ impl Config {
             }
         })?;
         if !CNI_VERSIONS.contains(&config.version.as_str()) {
-            let message = format!("cniVersion {:?} is not one of {}", config.version, CNI_VERSIONS.join(", "));
+            let message = format!(
+                "cniVersion {:?} is not one of {}",
+                config.version,
+                CNI_VERSIONS.join(", ")
+            );
             return Err(Code::INCOMPATIBLE_VERSION.because(message));
         }
         if config.name.is_empty() {
@@ -107,36 +118,62 @@ impl Config {
 
     /// How long an ADD, CHECK or GC may take.
     pub fn timeout(&self) -> Duration {
-        Duration::from_secs(self.timeout_seconds.map_or(DEFAULT_TIMEOUT_SECONDS, NonZeroU16::get).into())
+        Duration::from_secs(
+            self.timeout_seconds.map_or(DEFAULT_TIMEOUT_SECONDS, NonZeroU16::get).into(),
+        )
     }
 
     pub fn is_shaped(&self) -> bool {
-        let limits = self.runtime_config.iter().flat_map(|runtime| runtime.bandwidth.iter().flatten());
+        let limits =
+            self.runtime_config.iter().flat_map(|runtime| runtime.bandwidth.iter().flatten());
         limits.into_iter().any(|(key, value)| key.ends_with("Rate") && value.as_u64() > Some(0))
     }
 
     pub fn host_ports(&self) -> Result<Vec<HostPort>, Error> {
-        let mappings = self.runtime_config.iter().flat_map(|runtime| runtime.port_mappings.iter().flatten());
+        let mappings =
+            self.runtime_config.iter().flat_map(|runtime| runtime.port_mappings.iter().flatten());
         mappings.map(PortMapping::host_port).collect()
     }
 }
 
 impl PortMapping {
     fn host_port(&self) -> Result<HostPort, Error> {
-        let fault = |code: Code, what: String| code.because(format!("portMappings: hostPort {} has {what}", self.host_port));
+        let fault = |code: Code, what: String| {
+            code.because(format!("portMappings: hostPort {} has {what}", self.host_port))
+        };
         let protocol = match self.protocol.trim().to_ascii_lowercase().as_str() {
             "tcp" | "" => Transport::Tcp,
             "udp" => Transport::Udp,
-            other => return Err(fault(Code::UNSUPPORTED_FIELD, format!("protocol {other:?}, not tcp or udp"))),
+            other => {
+                return Err(fault(
+                    Code::UNSUPPORTED_FIELD,
+                    format!("protocol {other:?}, not tcp or udp"),
+                ));
+            }
         };
         let host_ip = match (self.host_ip.trim(), self.host_ip.trim().parse::<IpAddr>()) {
             ("", _) => None,
             (_, Ok(address)) if address.is_unspecified() => None,
             (_, Ok(address)) if address.is_ipv4() => Some(address),
-            (text, Ok(_)) => return Err(fault(Code::UNSUPPORTED_FIELD, format!("hostIP {text}, but IPv6 is not supported"))),
-            (text, Err(_)) => return Err(fault(Code::INVALID_CONFIG, format!("hostIP {text:?}, which is no address"))),
+            (text, Ok(_)) => {
+                return Err(fault(
+                    Code::UNSUPPORTED_FIELD,
+                    format!("hostIP {text}, but IPv6 is not supported"),
+                ));
+            }
+            (text, Err(_)) => {
+                return Err(fault(
+                    Code::INVALID_CONFIG,
+                    format!("hostIP {text:?}, which is no address"),
+                ));
+            }
         };
-        Ok(HostPort { host_ip, host_port: self.host_port.get(), pod_port: self.container_port.get(), protocol })
+        Ok(HostPort {
+            host_ip,
+            host_port: self.host_port.get(),
+            pod_port: self.container_port.get(),
+            protocol,
+        })
     }
 }
 
@@ -145,20 +182,38 @@ mod tests {
     use super::*;
 
     fn with_runtime(runtime: &str) -> Result<Config, Error> {
-        Config::parse(&format!(r#"{{"cniVersion": "1.0.0", "name": "n", "runtimeConfig": {runtime}}}"#))
+        Config::parse(&format!(
+            r#"{{"cniVersion": "1.0.0", "name": "n", "runtimeConfig": {runtime}}}"#
+        ))
     }
 
     #[test]
     fn port_mappings_read_the_same_from_containerd_and_from_the_specification() {
-        let ports = |mapping| with_runtime(&format!(r#"{{"portMappings": [{mapping}]}}"#)).unwrap().host_ports().unwrap();
-        let expected = [HostPort { host_ip: None, host_port: 53, pod_port: 5353, protocol: Transport::Udp }];
-        assert_eq!(ports(r#"{"hostPort": 53, "containerPort": 5353, "protocol": "udp"}"#), expected);
-        assert_eq!(ports(r#"{"HostPort": 53, "ContainerPort": 5353, "Protocol": "UDP", "HostIP": "0.0.0.0"}"#), expected);
+        let ports = |mapping| {
+            with_runtime(&format!(r#"{{"portMappings": [{mapping}]}}"#))
+                .unwrap()
+                .host_ports()
+                .unwrap()
+        };
+        let expected =
+            [HostPort { host_ip: None, host_port: 53, pod_port: 5353, protocol: Transport::Udp }];
+        assert_eq!(
+            ports(r#"{"hostPort": 53, "containerPort": 5353, "protocol": "udp"}"#),
+            expected
+        );
+        assert_eq!(
+            ports(
+                r#"{"HostPort": 53, "ContainerPort": 5353, "Protocol": "UDP", "HostIP": "0.0.0.0"}"#
+            ),
+            expected
+        );
     }
 
     #[test]
     fn an_sctp_host_port_is_refused_by_name() {
-        let config = with_runtime(r#"{"portMappings": [{"hostPort": 9, "containerPort": 9, "protocol": "sctp"}]}"#);
+        let config = with_runtime(
+            r#"{"portMappings": [{"hostPort": 9, "containerPort": 9, "protocol": "sctp"}]}"#,
+        );
         let error = config.unwrap().host_ports().unwrap_err();
         assert_eq!(error.code, Code::UNSUPPORTED_FIELD);
         assert!(error.msg.contains("sctp"), "{error}");
@@ -166,13 +221,25 @@ mod tests {
 
     #[test]
     fn only_a_positive_rate_makes_a_pod_shaped() {
-        assert!(with_runtime(r#"{"bandwidth": {"EgressRate": 1000, "IngressRate": 0}}"#).unwrap().is_shaped());
-        assert!(!with_runtime(r#"{"bandwidth": {"ingressRate": 0, "ingressBurst": 9}}"#).unwrap().is_shaped());
+        assert!(
+            with_runtime(r#"{"bandwidth": {"EgressRate": 1000, "IngressRate": 0}}"#)
+                .unwrap()
+                .is_shaped()
+        );
+        assert!(
+            !with_runtime(r#"{"bandwidth": {"ingressRate": 0, "ingressBurst": 9}}"#)
+                .unwrap()
+                .is_shaped()
+        );
     }
 
     #[test]
     fn a_missing_list_of_attachments_is_not_an_empty_one() {
-        let list = |rest| Config::parse(&format!(r#"{{"cniVersion": "1.1.0", "name": "n"{rest}}}"#)).unwrap().valid_attachments;
+        let list = |rest| {
+            Config::parse(&format!(r#"{{"cniVersion": "1.1.0", "name": "n"{rest}}}"#))
+                .unwrap()
+                .valid_attachments
+        };
         assert_eq!(list(""), None);
         assert_eq!(list(r#", "cni.dev/valid-attachments": null"#), Some(vec![]));
     }

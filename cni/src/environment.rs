@@ -60,7 +60,11 @@ pub fn attachment() -> Result<Attachment, Error> {
     let ifname = required("CNI_IFNAME")?;
     let is_allowed = |character: char| character.is_ascii_graphic() && !"/:%".contains(character);
     if ifname.len() > 15 || ifname == "." || ifname == ".." || !ifname.chars().all(is_allowed) {
-        return Err(invalid("CNI_IFNAME", &ifname, "a link name of at most 15 characters, without '/', ':', '%' or spaces"));
+        return Err(invalid(
+            "CNI_IFNAME",
+            &ifname,
+            "a link name of at most 15 characters, without '/', ':', '%' or spaces",
+        ));
     }
     Ok(Attachment { container_id, ifname })
 }
@@ -69,7 +73,8 @@ pub fn pod() -> Result<Option<PodName>, Error> {
     let arguments = optional("CNI_ARGS")?.unwrap_or_default();
     let (mut namespace, mut name) = (None, None);
     for pair in arguments.split(';').filter(|pair| !pair.is_empty()) {
-        let (key, value) = pair.split_once('=').ok_or_else(|| invalid("CNI_ARGS", pair, "KEY=VALUE"))?;
+        let (key, value) =
+            pair.split_once('=').ok_or_else(|| invalid("CNI_ARGS", pair, "KEY=VALUE"))?;
         let field = match key {
             "K8S_POD_NAMESPACE" => &mut namespace,
             "K8S_POD_NAME" => &mut name,
@@ -94,8 +99,12 @@ impl Namespace {
         const NSFS_MAGIC: fs::FsWord = 0x6e73_6673;
         let path = required("CNI_NETNS")?;
         // Opening a FIFO would otherwise block.
-        let descriptor = fs::open(&path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
-            .map_err(|error| Code::INVALID_ENVIRONMENT.because(format!("cannot open CNI_NETNS {path:?}: {error}")))?;
+        let descriptor =
+            fs::open(&path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
+                .map_err(|error| {
+                    Code::INVALID_ENVIRONMENT
+                        .because(format!("cannot open CNI_NETNS {path:?}: {error}"))
+                })?;
         if !fs::fstatfs(&descriptor).is_ok_and(|filesystem| filesystem.f_type == NSFS_MAGIC) {
             return Err(invalid("CNI_NETNS", &path, "a network namespace"));
         }
@@ -113,25 +122,34 @@ impl Namespace {
     /// Moves this thread into the namespace, for good.
     pub fn enter(&self) -> Result<(), Error> {
         thread::move_into_link_name_space(self.descriptor(), Some(LinkNameSpaceType::Network))
-            .map_err(|error| Code::INVALID_ENVIRONMENT.because(format!("cannot enter CNI_NETNS {:?}: {error}", self.path)))
+            .map_err(|error| {
+                Code::INVALID_ENVIRONMENT
+                    .because(format!("cannot enter CNI_NETNS {:?}: {error}", self.path))
+            })
     }
 }
 
 fn is_identifier(text: &str) -> bool {
     text.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && text.chars().all(|character| character.is_ascii_alphanumeric() || "_.-".contains(character))
+        && text
+            .chars()
+            .all(|character| character.is_ascii_alphanumeric() || "_.-".contains(character))
 }
 
 fn optional(name: &str) -> Result<Option<String>, Error> {
     match env::var(name) {
-        Err(env::VarError::NotUnicode(_)) => Err(Code::INVALID_ENVIRONMENT.because(format!("{name} is not UTF-8"))),
+        Err(env::VarError::NotUnicode(_)) => {
+            Err(Code::INVALID_ENVIRONMENT.because(format!("{name} is not UTF-8")))
+        }
         value => Ok(value.ok().filter(|value| !value.is_empty())),
     }
 }
 
 fn required(name: &str) -> Result<String, Error> {
     optional(name)?.ok_or_else(|| {
-        Code::INVALID_ENVIRONMENT.because(format!("{name} is not set: this is a CNI plugin, for a container runtime to run"))
+        Code::INVALID_ENVIRONMENT.because(format!(
+            "{name} is not set: this is a CNI plugin, for a container runtime to run"
+        ))
     })
 }
 

@@ -12,7 +12,9 @@ const IFF_UP: u32 = 1;
 /// Deletes a link, if it is there. That takes a veth's other end along.
 pub fn delete(name: &str) -> io::Result<()> {
     match request(RTM_DELLINK, name, None) {
-        Err(error) if error.raw_os_error() != Some(rustix::io::Errno::NODEV.raw_os_error()) => Err(error),
+        Err(error) if error.raw_os_error() != Some(rustix::io::Errno::NODEV.raw_os_error()) => {
+            Err(error)
+        }
         _ => Ok(()),
     }
 }

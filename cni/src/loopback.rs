@@ -25,7 +25,11 @@ pub fn run(verb: Verb, config: &Config) -> Result<Option<Value>, Error> {
     let failed = |error| Code::WIRING.because(format!("lo in {}: {error}", namespace.path));
     if verb == Verb::Check {
         let is_up = link::is_up("lo").map_err(failed)?;
-        return if is_up { Ok(None) } else { Err(Code::WIRING.because(format!("lo is down in {}", namespace.path))) };
+        return if is_up {
+            Ok(None)
+        } else {
+            Err(Code::WIRING.because(format!("lo is down in {}", namespace.path)))
+        };
     }
     link::set_up("lo", verb == Verb::Add).map_err(failed)?;
     Ok((verb == Verb::Add).then(|| result::of_loopback(config, &namespace.path)))

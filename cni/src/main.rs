@@ -24,7 +24,9 @@ fn main() -> ExitCode {
     let (output, status) = match run(&mut version) {
         Ok(None) => return ExitCode::SUCCESS,
         Ok(Some(result)) => (result, ExitCode::SUCCESS),
-        Err(Error { code, msg }) => (json!({"cniVersion": version, "code": code, "msg": msg}), ExitCode::FAILURE),
+        Err(Error { code, msg }) => {
+            (json!({"cniVersion": version, "code": code, "msg": msg}), ExitCode::FAILURE)
+        }
     };
     writeln!(io::stdout(), "{output}").map_or(ExitCode::FAILURE, |()| status)
 }
@@ -41,7 +43,8 @@ fn run(version: &mut String) -> Result<Option<Value>, Error> {
     }
     let config = Config::parse(&input)?;
     if config.version.as_str() < verb.since() {
-        let message = format!("this CNI_COMMAND needs cniVersion {} or later, not {version}", verb.since());
+        let message =
+            format!("this CNI_COMMAND needs cniVersion {} or later, not {version}", verb.since());
         return Err(Code::INCOMPATIBLE_VERSION.because(message));
     }
     if config.plugin == "loopback" {

@@ -145,7 +145,8 @@ mod tests {
         let line = r#"{"version":1,"command":"add","attachment":{"container_id":"c","ifname":"eth0"},
             "pod":{"namespace":"n","name":"p"},"shaped":false,"patience_ms":5,"later":[1],
             "host_ports":[{"host_ip":null,"host_port":80,"pod_port":8080,"protocol":"udp"}]}"#;
-        let Envelope { version: 1, body: Request::Add(add) } = serde_json::from_str(line).unwrap() else {
+        let Envelope { version: 1, body: Request::Add(add) } = serde_json::from_str(line).unwrap()
+        else {
             panic!("not an ADD of version 1");
         };
         assert_eq!(add.pod.unwrap().to_string(), "n/p");
@@ -156,7 +157,10 @@ mod tests {
     fn version_1_responses_keep_their_form() {
         assert_eq!(Envelope::line(Response::Ok(())).unwrap(), b"{\"version\":1,\"ok\":null}\n");
         let refusal = Response::<()>::Error(crate::error::Code::NO_ADDRESS.because("full"));
-        assert_eq!(Envelope::line(refusal).unwrap(), b"{\"version\":1,\"error\":{\"code\":100,\"msg\":\"full\"}}\n");
+        assert_eq!(
+            Envelope::line(refusal).unwrap(),
+            b"{\"version\":1,\"error\":{\"code\":100,\"msg\":\"full\"}}\n"
+        );
     }
 
     #[test]

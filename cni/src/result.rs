@@ -47,7 +47,8 @@ pub fn of_pod(config: &Config, ifname: &str, sandbox: &str, wired: &Wired) -> Va
         inside["mtu"] = json!(wired.mtu);
     }
     result.interfaces.extend([json!({"name": wired.host_link, "mac": wired.host_mac}), inside]);
-    result.add_address(json!({"address": wired.address, "gateway": wired.gateway}), &config.version);
+    result
+        .add_address(json!({"address": wired.address, "gateway": wired.gateway}), &config.version);
     result.routes.push(json!({"dst": "0.0.0.0/0", "gw": wired.gateway}));
     result.finish(&config.version)
 }
@@ -56,7 +57,9 @@ pub fn of_pod(config: &Config, ifname: &str, sandbox: &str, wired: &Wired) -> Va
 pub fn of_loopback(config: &Config, sandbox: &str) -> Value {
     let result = config.prev_result.clone().unwrap_or_else(|| {
         let mut result = Previous::default();
-        result.interfaces.push(json!({"name": "lo", "mac": "00:00:00:00:00:00", "sandbox": sandbox}));
+        result
+            .interfaces
+            .push(json!({"name": "lo", "mac": "00:00:00:00:00:00", "sandbox": sandbox}));
         result.add_address(json!({"address": "127.0.0.1/8"}), &config.version);
         result
     });

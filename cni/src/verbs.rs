@@ -27,9 +27,18 @@ const SHORT_TIMEOUT: Duration = Duration::from_secs(10);
 pub fn add(config: &Config) -> Result<Value, Error> {
     let (attachment, namespace) = (environment::attachment()?, Namespace::open()?);
     let (pod, host_ports) = (environment::pod()?, config.host_ports()?);
-    let add = Add { attachment: attachment.clone(), pod, host_ports, shaped: config.is_shaped(), patience_ms: 0 };
+    let add = Add {
+        attachment: attachment.clone(),
+        pod,
+        host_ports,
+        shaped: config.is_shaped(),
+        patience_ms: 0,
+    };
     let request = |left: Duration| {
-        Request::Add(Add { patience_ms: left.as_millis().try_into().unwrap_or(u64::MAX), ..add.clone() })
+        Request::Add(Add {
+            patience_ms: left.as_millis().try_into().unwrap_or(u64::MAX),
+            ..add.clone()
+        })
     };
     let was_there = has_link(&namespace, &attachment);
     let wired: Wired = match insist(request, Some(&namespace), config.timeout()) {
@@ -57,13 +66,23 @@ pub fn del() -> Result<(), Error> {
 
 pub fn check(config: &Config) -> Result<(), Error> {
     let (attachment, namespace) = (environment::attachment()?, Namespace::open()?);
-    let previous = config.prev_result.as_ref().ok_or_else(|| Code::INVALID_CONFIG.because("CHECK needs a prevResult"))?;
-    let wired: Wired = insist(|_| Request::Check { attachment: attachment.clone() }, Some(&namespace), config.timeout())
-        .map_err(|error| unanswered(Code::TRY_AGAIN_LATER, &error))??;
+    let previous = config
+        .prev_result
+        .as_ref()
+        .ok_or_else(|| Code::INVALID_CONFIG.because("CHECK needs a prevResult"))?;
+    let wired: Wired = insist(
+        |_| Request::Check { attachment: attachment.clone() },
+        Some(&namespace),
+        config.timeout(),
+    )
+    .map_err(|error| unanswered(Code::TRY_AGAIN_LATER, &error))??;
     if previous.lists(wired.address) {
         Ok(())
     } else {
-        Err(Code::WIRING.because(format!("the pod has the address {}, which is not in prevResult", wired.address)))
+        Err(Code::WIRING.because(format!(
+            "the pod has the address {}, which is not in prevResult",
+            wired.address
+        )))
     }
 }
 
@@ -76,7 +95,8 @@ pub fn gc(config: &Config) -> Result<(), Error> {
 }
 
 pub fn status() -> Result<(), Error> {
-    insist(|_| Request::Status, None, SHORT_TIMEOUT).map_err(|error| unanswered(Code::NOT_AVAILABLE, &error))?
+    insist(|_| Request::Status, None, SHORT_TIMEOUT)
+        .map_err(|error| unanswered(Code::NOT_AVAILABLE, &error))?
 }
 
 /// Asks until the agent answers or the time is up. Every request is safe to repeat.
@@ -97,7 +117,9 @@ fn insist<T: DeserializeOwned>(
 }
 
 fn unanswered(code: Code, error: &io::Error) -> Error {
-    code.because(format!("the podlane agent does not answer at {SOCKET} ({error}): see the podlane pod on this node"))
+    code.because(format!(
+        "the podlane agent does not answer at {SOCKET} ({error}): see the podlane pod on this node"
+    ))
 }
 
 fn has_link(namespace: &Namespace, attachment: &Attachment) -> bool {
@@ -107,6 +129,8 @@ fn has_link(namespace: &Namespace, attachment: &Attachment) -> bool {
 
 fn unplug(namespace: &Namespace, attachment: &Attachment) -> Result<(), Error> {
     namespace.enter()?;
-    link::delete(&attachment.ifname)
-        .map_err(|error| Code::WIRING.because(format!("cannot delete {} in {}: {error}", attachment.ifname, namespace.path)))
+    link::delete(&attachment.ifname).map_err(|error| {
+        Code::WIRING
+            .because(format!("cannot delete {} in {}: {error}", attachment.ifname, namespace.path))
+    })
 }

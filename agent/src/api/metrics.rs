@@ -1,0 +1,190 @@
+//! Prometheus series. Every label takes its values from a fixed list.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use anyhow::Result;
+use prometheus_client::{
+    encoding::text,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+use super::{NodeReport, Report};
+use crate::{cloud::Counts, datapath::Counters};
+
+pub type Render = fn(&Report, &Vitals) -> Result<String>;
+
+type Label = [(&'static str, String); 1];
+
+/// What is counted as it happens. The rest is read when somebody asks.
+pub struct Vitals {
+    add_seconds: Histogram,
+    adds: AtomicU64,
+    refusals: Family<Label, Counter>,
+    shortages: AtomicU64,
+}
+
+impl Default for Vitals {
+    fn default() -> Self {
+        Self {
+            add_seconds: Histogram::new(exponential_buckets(0.001, 2.0, 17)),
+            adds: AtomicU64::new(0),
+            refusals: Family::default(),
+            shortages: AtomicU64::new(0),
+        }
+    }
+}
+
+impl Vitals {
+    pub fn time_add(&self, duration: Duration) {
+        self.adds.fetch_add(1, Relaxed);
+        self.add_seconds.observe(duration.as_secs_f64());
+    }
+
+    pub fn count_refusal(&self, reason: &str) {
+        self.refusals.get_or_create(&[("reason", reason.to_owned())]).inc();
+    }
+
+    /// An ADD has failed for want of an address.
+    pub fn count_shortage(&self) {
+        self.shortages.fetch_add(1, Relaxed);
+    }
+}
+
+struct Page(Registry);
+
+impl Page {
+    fn gauge(&mut self, name: &str, help: &str, value: impl Into<u64>) {
+        self.0.register(name, help, ConstGauge::new(value.into().cast_signed()));
+    }
+
+    fn gauges<K: ToString>(
+        &mut self,
+        name: &str,
+        help: &str,
+        label: &'static str,
+        values: impl IntoIterator<Item = (K, u64)>,
+    ) {
+        let family = Family::<Label, Gauge>::default();
+        for (key, value) in values {
+            family.get_or_create(&[(label, key.to_string())]).set(value.cast_signed());
+        }
+        self.0.register(name, help, family);
+    }
+
+    fn counters<K: ToString>(
+        &mut self,
+        name: &str,
+        help: &str,
+        label: &'static str,
+        values: impl IntoIterator<Item = (K, u64)>,
+    ) {
+        let family = Family::<Label, Counter>::default();
+        for (key, value) in values {
+            family.get_or_create(&[(label, key.to_string())]).inc_by(value);
+        }
+        self.0.register(name, help, family);
+    }
+
+    fn text(&self) -> Result<String> {
+        let mut page = String::new();
+        text::encode(&mut page, &self.0)?;
+        Ok(page)
+    }
+}
+
+fn calls(node: &NodeReport, which: fn(&Counts) -> u64) -> impl Iterator<Item = (String, u64)> {
+    node.ec2_calls.iter().map(move |(api, counts)| (api.to_string(), which(counts)))
+}
+
+pub fn own(report: &Report, vitals: &Vitals) -> Result<String> {
+    let mut page = Page(Registry::with_prefix("podlane"));
+    page.gauges("build_info", "The agent's version", "version", [(&report.version, 1)]);
+    page.gauge("ready", "Whether the readiness probe passes", report.ready);
+    let problems = report.warnings.iter().map(|warning| (&warning.reason, 1));
+    page.gauges("problem", "A problem that `podlane status` explains", "reason", problems);
+    page.0.register("add_duration_seconds", "How long ADDs took", vitals.add_seconds.clone());
+    page.0.register("add_failures", "ADDs that failed", vitals.refusals.clone());
+    if let Some(node) = &report.node {
+        pool(&mut page, node);
+        page.counters("ec2_calls", "Calls to EC2", "action", calls(node, |counts| counts.calls));
+        page.counters(
+            "ec2_errors",
+            "Calls that failed",
+            "action",
+            calls(node, |counts| counts.errors),
+        );
+        page.counters(
+            "ec2_throttled",
+            "Calls that were throttled",
+            "action",
+            calls(node, |c| c.throttled),
+        );
+        page.gauge("flows", "Connections in the flow table", node.datapath.flows);
+        page.gauge("flows_limit", "Connections that the table holds", node.datapath.max_flows);
+        page.counters(
+            "flow_table_events",
+            "Changes to the table",
+            "event",
+            Counters::table_events()?,
+        );
+        page.counters("packets", "Packets that the programs passed", "path", Counters::packets()?);
+        page.counters("drops", "Packets that the programs refused", "reason", Counters::drops()?);
+    }
+    page.text()
+}
+
+fn pool(page: &mut Page, node: &NodeReport) {
+    let pool = &node.pool;
+    let states = [("used", pool.used), ("cooling", pool.cooling), ("free", pool.free)];
+    page.gauges("addresses", "Addresses in the pool", "state", states.map(|(s, n)| (s, n.into())));
+    page.gauge("enis", "ENIs that are attached, or on their way", pool.enis.len() as u64);
+    page.gauge("enis_limit", "ENIs that may be attached", pool.max_enis);
+    page.gauge("pod_capacity", "Pods with an address that the node can hold", pool.room.capacity);
+    page.gauge("pod_room", "Further pods that can get an address", pool.room.pods);
+    page.gauge("waiting_pods", "ADDs that wait for an address", node.waiting_pods);
+    if let Some(kubelet) = node.kubelet_max_pods {
+        page.gauge("kubelet_max_pods", "kubelet's limit", kubelet);
+    }
+    page.gauge(
+        "max_pods_mismatch",
+        "Whether kubelet's limit is wrong",
+        node.max_pods().mismatch().is_some(),
+    );
+}
+
+/// aws-node's counters have no `_total`, which an OpenMetrics counter must, so all are gauges here.
+pub fn aws_nodes(report: &Report, vitals: &Vitals) -> Result<String> {
+    let mut page = Page(Registry::with_prefix("awscni"));
+    page.gauge("add_ip_req_count", "ADDs", vitals.adds.load(Relaxed));
+    page.gauge(
+        "no_available_ip_addresses",
+        "ADDs that got no address",
+        vitals.shortages.load(Relaxed),
+    );
+    if let Some(node @ NodeReport { pool, .. }) = &report.node {
+        let prefixes: usize = pool.enis.iter().map(|eni| eni.prefixes.len()).sum();
+        page.gauge("eni_allocated", "ENIs that are attached", pool.enis.len() as u64);
+        page.gauge("eni_max", "ENIs that may be attached", pool.max_enis);
+        page.gauge("ip_max", "Addresses that pods can have", pool.room.capacity);
+        page.gauge("total_ip_addresses", "Addresses in the pool", pool.total);
+        page.gauge("assigned_ip_addresses", "Addresses that pods hold", pool.used);
+        page.gauge("total_ipv4_prefixes", "Prefixes in the pool", prefixes as u64);
+        page.gauges("ec2api_req_count", "Calls to EC2", "fn", calls(node, |counts| counts.calls));
+        page.gauges(
+            "ec2api_error_count",
+            "Calls that failed",
+            "fn",
+            calls(node, |counts| counts.errors),
+        );
+    }
+    page.text()
+}

@@ -1,0 +1,111 @@
+//! The agent's state as the operator's commands get it. Scripts read this: fields are only added.
+
+use std::{collections::BTreeMap, net::Ipv4Addr};
+
+use ipnet::Ipv4Net;
+use podlane_cni::protocol::HostPort;
+use podlane_ipam::{Allocation, Api, EniId, Housekeeping, Instance, Millis, Summary};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    cloud::Counts,
+    cluster::{MaxPods, ServiceName},
+    daemon::Pod,
+    datapath::Mechanism,
+    notices::Warning,
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub version: String,
+    pub ready: bool,
+    /// `serving`, `waiting` or `not-ready`; or `down`, if a command got no answer.
+    pub state: String,
+    /// Why the agent is not serving.
+    pub reason: Option<String>,
+    pub warnings: Vec<Warning>,
+    /// Absent until the agent has taken charge of the node.
+    #[serde(flatten)]
+    pub node: Option<NodeReport>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<ServiceName>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeReport {
+    pub instance: Instance,
+    pub profile: ProfileReport,
+    pub pool: Summary,
+    pub waiting_pods: u32,
+    pub host_network_pods: u32,
+    pub kubelet_max_pods: Option<u32>,
+    pub datapath: DatapathReport,
+    pub service_ranges: Vec<Ipv4Net>,
+    pub housekeeping: Housekeeping,
+    pub ec2_calls: BTreeMap<Api, Counts>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pods: Vec<PodReport>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProfileReport {
+    pub name: String,
+    pub reason: String,
+    pub max_pods: Option<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DatapathReport {
+    pub attachment: Mechanism,
+    pub services: String,
+    pub fast_path: bool,
+    pub snat: bool,
+    pub eni_mtu: u16,
+    pub pod_mtu: u16,
+    pub flows: u64,
+    pub max_flows: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PodReport {
+    /// `namespace/name`, or outside Kubernetes the container's id.
+    pub pod: String,
+    pub address: Ipv4Addr,
+    pub eni: Option<EniId>,
+    pub link: String,
+    pub container_id: String,
+    pub ifname: String,
+    pub host_ports: Vec<HostPort>,
+    pub shaped: bool,
+    /// aws-node set it up.
+    pub inherited: bool,
+    pub age_seconds: u64,
+}
+
+impl PodReport {
+    pub fn new(address: Ipv4Addr, held: &Allocation<Pod>, now: Millis) -> Self {
+        Self {
+            pod: held.record.title(&held.key),
+            address,
+            eni: held.eni.clone(),
+            link: held.record.link.clone(),
+            container_id: held.key.container_id.clone(),
+            ifname: held.key.interface.clone(),
+            host_ports: held.record.host_ports.clone(),
+            shaped: held.record.shaped,
+            inherited: held.record.inherited_mac.is_some(),
+            age_seconds: now.saturating_sub(held.since) / 1000,
+        }
+    }
+}
+
+impl NodeReport {
+    pub fn max_pods(&self) -> MaxPods<'_> {
+        MaxPods {
+            kubelet: self.kubelet_max_pods,
+            addresses: self.pool.room.capacity,
+            host_network: self.host_network_pods,
+            profile: self.profile.max_pods.map(|pods| (self.profile.name.as_str(), pods)),
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The checks of IMDS, IAM and the subnet.
+
+use anyhow::{Context, Result};
+use podlane_ipam::{Housekeeping, Instance, Limit};
+
+use super::{Checks, Finding, fail, ok, together, warn};
+use crate::{
+    api::{NodeReport, Report},
+    cli::output::joined,
+    cloud::{Cloud, Permission, Verdict},
+    settings::Environment,
+};
+
+/// Fewer free addresses than a prefix has are reason to act.
+const LOW: u32 = 16;
+
+/// Returns the connection, if EC2 answers on it.
+pub(super) async fn examine(checks: &mut Checks, report: &Report) -> Option<Cloud> {
+    let node = report.node.as_ref();
+    let connect = async {
+        let region = node.map(|node| node.instance.region.as_str());
+        anyhow::Ok(
+            Cloud::connect(Environment::from_process()?.ec2_endpoint.as_deref(), region).await?,
+        )
+    };
+    let cloud =
+        connect.await.map_err(|error| checks.add("imds", fail(format!("{error:#}")))).ok()?;
+    let advice = "the agent needs IMDSv2 to start: turn the instance's metadata endpoint on";
+    let answer = cloud.instance_type().await;
+    checks.add(
+        "imds",
+        answer.map_or_else(
+            |error| fail(format!("{error}; {advice}")),
+            |kind| ok(format!("IMDSv2 answers: this is a {kind}")),
+        ),
+    );
+
+    let instance = match node {
+        Some(node) => node.instance.clone(),
+        None => cloud
+            .instance()
+            .await
+            .map_err(|error| checks.add("iam", fail(error.to_string())))
+            .ok()?,
+    };
+    let housekeeping = node.map_or_else(Housekeeping::default, |node| node.housekeeping.clone());
+    checks.add("iam", iam(cloud.probe_permissions(&instance, &housekeeping).await));
+    let room = subnet(&cloud, &instance, node).await;
+    let answers = room.is_ok();
+    checks.attempt("subnet", room);
+    answers.then_some(cloud)
+}
+
+fn iam(permissions: Vec<Permission>) -> Finding {
+    let findings =
+        permissions.into_iter().filter_map(|Permission { api, verdict }| match verdict {
+            Verdict::Allowed => None,
+            Verdict::Denied(_) => Some(fail(format!(
+                "IAM denies ec2:{api}; add it to the policy of the agent's role"
+            ))),
+            Verdict::Unknown(detail) if api.mutates() => {
+                Some(ok(format!("ec2:{api} could not be tried ({detail})")))
+            }
+            Verdict::Unknown(detail) => Some(fail(format!(
+                "cannot call ec2:{api}: {detail}; check the credentials and the route to EC2"
+            ))),
+        });
+    together(findings, "IAM allows every action that the agent needs")
+}
+
+async fn subnet(cloud: &Cloud, instance: &Instance, node: Option<&NodeReport>) -> Result<Finding> {
+    let mut subnets = cloud.subnets(instance).await.context("cannot list the subnets")?;
+    let enis = node.iter().flat_map(|node| &node.pool.enis);
+    let in_use: Vec<_> =
+        enis.filter(|eni| eni.state == "ready").map(|eni| &eni.subnet_id).collect();
+    subnets.retain(|subnet| {
+        in_use.contains(&&subnet.id)
+            || (in_use.is_empty() && subnet.id == instance.primary.subnet_id)
+    });
+    let room = joined(
+        subnets.iter().map(|subnet| format!("{} has {} free addresses", subnet.id, subnet.free)),
+    );
+    let advice = "free some, or add a subnet tagged kubernetes.io/role/cni";
+    Ok(match (subnets.iter().map(|subnet| subnet.free).sum(), node.map(|node| &node.pool.room)) {
+        (_, Some(room))
+            if room.pods == 0
+                && matches!(room.limit, Limit::NoSubnet { .. } | Limit::NoEniConfig) =>
+        {
+            fail(room.limit.to_string())
+        }
+        (0, _) => fail(format!("{room}; {advice}")),
+        (..LOW, _) => warn(format!("{room}, which is few; {advice}")),
+        _ => ok(room),
+    })
+}

@@ -1,0 +1,129 @@
+//! `podlane doctor`: looks for what is wrong, and says how to mend it. It changes nothing.
+
+mod aws;
+mod consistency;
+mod kubelet;
+mod node;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use serde_json::json;
+
+use super::{
+    output::{Output, table},
+    source,
+};
+use crate::{api::Report, host::Host};
+
+/// Check the node, EC2 and the agent against each other; fails if a check does
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Warn,
+    Fail,
+}
+
+struct Finding(Status, String);
+
+fn ok(message: impl Into<String>) -> Finding {
+    Finding(Status::Ok, message.into())
+}
+
+fn warn(message: impl Into<String>) -> Finding {
+    Finding(Status::Warn, message.into())
+}
+
+fn fail(message: impl Into<String>) -> Finding {
+    Finding(Status::Fail, message.into())
+}
+
+/// Everything that was found, as grave as the worst of it, or else `healthy`.
+fn together(findings: impl IntoIterator<Item = Finding>, healthy: impl Into<String>) -> Finding {
+    let join =
+        |Finding(a, first), Finding(b, second)| Finding(a.max(b), format!("{first}. {second}"));
+    findings.into_iter().reduce(join).unwrap_or_else(|| ok(healthy))
+}
+
+#[derive(Default)]
+struct Checks(Vec<(&'static str, Finding)>);
+
+impl Checks {
+    fn add(&mut self, name: &'static str, finding: Finding) {
+        self.0.push((name, finding));
+    }
+
+    fn attempt(&mut self, name: &'static str, outcome: Result<Finding>) {
+        self.add(name, outcome.unwrap_or_else(|error| fail(format!("{error:#}"))));
+    }
+}
+
+pub async fn run(args: &Args) -> Result<()> {
+    let Checks(checks) = Box::pin(examine()).await?;
+    let listed = checks.iter().map(|(name, Finding(status, message))| json!({"name": name, "status": status, "message": message}));
+    args.output.print(&json!({"checks": listed.collect::<Vec<_>>()}), |_| {
+        let row = |(name, Finding(status, message)): &(&str, Finding)| {
+            [format!("{status:?}").to_lowercase(), (*name).to_owned(), message.clone()]
+        };
+        table(["", "", ""], checks.iter().map(row))
+    })?;
+    let failed: Vec<_> = checks
+        .iter()
+        .filter(|(_, finding)| finding.0 == Status::Fail)
+        .map(|check| check.0)
+        .collect();
+    ensure!(failed.is_empty(), "these checks failed: {}", failed.join(", "));
+    Ok(())
+}
+
+async fn examine() -> Result<Checks> {
+    let (mut checks, report, host) = (Checks::default(), source::report(), Host::connect()?);
+    let snapshot = host.snapshot().await?;
+    checks.attempt("kernel", node::kernel());
+    checks.attempt("bpffs", node::bpffs(&report));
+    checks.add("agent", agent(&report));
+    let cloud = aws::examine(&mut checks, &report).await;
+    // The rest of the node is not podlane's until the agent has taken charge.
+    if let Some(node) = &report.node {
+        checks.attempt("consistency", consistency::examine(&host, cloud.as_ref()).await);
+        checks.attempt("mtu", node::mtu(&host, &snapshot, node).await);
+        checks.add("service-range", service_range(&report));
+        checks.add("max-pods", kubelet::examine(node));
+        checks.add("rp-filter", node::rp_filter(&snapshot, node));
+    }
+    checks.add("other-cni", node::other_cni(&report));
+    checks.attempt("forward-policy", node::forward_policy());
+    checks.attempt("network-managers", node::network_managers(&host, &snapshot, &report).await);
+    Ok(checks)
+}
+
+const OVERLAP: &str = "ServiceRangeOverlapsVpc";
+
+fn agent(report: &Report) -> Finding {
+    const JUDGED_ELSEWHERE: [&str; 4] =
+        [OVERLAP, "MaxPodsMismatch", "AwsNodeActive", "AwsNodeReturned"];
+    let state = report.reason.as_ref().map(|reason| match report.state.as_str() {
+        "waiting" => warn(reason),
+        state => fail(format!("the agent is {state}: {reason}; see its log")),
+    });
+    let warnings = report
+        .warnings
+        .iter()
+        .filter(|warning| !JUDGED_ELSEWHERE.contains(&warning.reason.as_str()));
+    let warnings = warnings.map(|warning| warn(&warning.message));
+    together(state.into_iter().chain(warnings), format!("podlane {} is serving", report.version))
+}
+
+fn service_range(report: &Report) -> Finding {
+    let overlap = report.warnings.iter().filter(|warning| warning.reason == OVERLAP);
+    together(
+        overlap.map(|warning| fail(&warning.message)),
+        "no known Service range overlaps the VPC",
+    )
+}

@@ -1,0 +1,165 @@
+//! The checks of the node itself.
+
+use std::{fs, path::Path};
+
+use anyhow::Result;
+use aya::util::KernelVersion;
+
+use super::{Finding, fail, ok, together, warn};
+use crate::{
+    api::{NodeReport, Report},
+    cli::output::joined,
+    datapath::{self, PINS},
+    host::{
+        Host, Link, Snapshot,
+        install::{CONFLIST, PLUGIN},
+        nftables,
+        processes::{Process, Scanner},
+        sysctl,
+    },
+    takeover::rules::has_legacy_table,
+};
+
+pub(super) fn kernel() -> Result<Finding> {
+    datapath::verify()?;
+    Ok(ok(format!("Linux {} accepts the programs", KernelVersion::current()?)))
+}
+
+pub(super) fn bpffs(report: &Report) -> Result<Finding> {
+    let is_mounted = rustix::fs::statfs("/sys/fs/bpf")?.f_type == libc::BPF_FS_MAGIC;
+    Ok(match (is_mounted && Path::new(PINS).exists(), &report.node) {
+        (true, _) => ok(format!("the maps and programs are pinned in {PINS}")),
+        (false, None) => ok("nothing is pinned yet"),
+        (false, Some(_)) => {
+            fail(format!("{PINS} has gone, or something is mounted over it; restart the agent"))
+        }
+    })
+}
+
+fn eni_links<'a>(snapshot: &'a Snapshot, node: &'a NodeReport) -> impl Iterator<Item = &'a Link> {
+    let in_use = node.pool.enis.iter().filter(|eni| eni.used > 0 || eni.state == "ready");
+    in_use.filter_map(|eni| snapshot.link_with(eni.mac))
+}
+
+pub(super) async fn mtu(host: &Host, snapshot: &Snapshot, node: &NodeReport) -> Result<Finding> {
+    let (eni_mtu, pod_mtu) = (u32::from(node.datapath.eni_mtu), u32::from(node.datapath.pod_mtu));
+    let odd = eni_links(snapshot, node).filter(|link| link.mtu != eni_mtu);
+    let odd = odd.map(|link| {
+        fail(format!(
+            "{} has an MTU of {}, and mtu.eni is {eni_mtu}; find what sets it",
+            link.name, link.mtu
+        ))
+    });
+    let mut findings: Vec<_> = odd.collect();
+    for pod in &node.pods {
+        let Some(link) = snapshot.links.get(&pod.link) else { continue };
+        let Some(inside) = host.peer(link).await? else { continue };
+        let has = format!("{} has an MTU of {}", pod.pod, inside.mtu);
+        if inside.mtu > eni_mtu.min(link.mtu) {
+            findings.push(fail(format!(
+                "{has}, but its way out carries {}; recreate the pod",
+                eni_mtu.min(link.mtu)
+            )));
+        } else if link.mtu != pod_mtu {
+            findings.push(warn(format!("{has}, and new pods get {pod_mtu}; recreate the pod")));
+        }
+    }
+    Ok(together(
+        findings.into_iter().take(10),
+        format!("ENIs have an MTU of {eni_mtu}, and pods {pod_mtu}"),
+    ))
+}
+
+pub(super) fn rp_filter(snapshot: &Snapshot, node: &NodeReport) -> Finding {
+    let veths = node.pods.iter().filter_map(|pod| snapshot.links.get(&pod.link));
+    let astray = eni_links(snapshot, node).chain(veths).flat_map(|link| sysctl::astray(&link.name));
+    let findings = astray.take(10).map(|(name, value)| {
+        fail(format!(
+            "net/{name} must be {value}; find what keeps changing it, such as a file in sysctl.d"
+        ))
+    });
+    together(findings, "rp_filter is loose and forwarding is on")
+}
+
+pub(super) fn other_cni(report: &Report) -> Finding {
+    let mut findings = Vec::new();
+    if Scanner::default().scan().aws_node {
+        let grade = if report.node.is_some() { fail } else { warn };
+        findings
+            .push(grade("aws-node runs on this node; `podlane migrate` keeps it off".to_owned()));
+    }
+    let ours = Path::new(CONFLIST);
+    let entries =
+        ours.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
+    let is_config = |path: &Path| {
+        path.extension()
+            .is_some_and(|end| ["conf", "conflist", "json"].iter().any(|known| end == *known))
+    };
+    for earlier in
+        entries.map(|entry| entry.path()).filter(|path| is_config(path) && path.as_path() < ours)
+    {
+        let delegates = fs::read_to_string(&earlier).is_ok_and(|text| text.contains("podlane"));
+        let message = format!(
+            "the runtime uses {}, which sorts before podlane's conflist",
+            earlier.display()
+        );
+        findings.push(if delegates {
+            ok(format!("{message} and calls podlane"))
+        } else {
+            fail(format!("{message}; remove it"))
+        });
+    }
+    if report.state == "serving" {
+        let missing = [CONFLIST, PLUGIN].into_iter().filter(|path| !Path::new(path).exists());
+        findings.extend(missing.map(|path| fail(format!("{path} is missing; restart the agent"))));
+    }
+    together(findings, "no other CNI runs, and no conflist comes before podlane's")
+}
+
+pub(super) fn forward_policy() -> Result<Finding> {
+    let dropping = nftables::chains()?.into_iter().filter(|chain| chain.drops_forwarded);
+    let findings = dropping.map(|chain| {
+        fail(format!(
+            "the chain {} of table {} drops forwarded packets by default, which breaks what crosses \
+             the stack; set its policy to accept (`iptables -P FORWARD ACCEPT`)",
+            chain.name, chain.table
+        ))
+    });
+    let legacy = if has_legacy_table("filter") {
+        " (legacy iptables cannot be read: see `iptables-legacy -S FORWARD`)"
+    } else {
+        ""
+    };
+    Ok(together(findings, format!("no chain drops forwarded packets by default{legacy}")))
+}
+
+pub(super) async fn network_managers(
+    host: &Host,
+    snapshot: &Snapshot,
+    report: &Report,
+) -> Result<Finding> {
+    const EC2_NET_UTILS: &str =
+        "ec2-net-utils manages the ENIs; remove it, or limit it to the primary ENI's own address";
+    const CLOUD_SETUP: &str = "nm-cloud-setup manages the ENIs and wipes rules; disable nm-cloud-setup.service and its timer";
+    let tables = host.ruled_tables().await?;
+    let mut findings = Vec::new();
+    // Table 10000 is the primary ENI's, which EKS's own images have.
+    if tables.range(10_001..10_100).next().is_some() {
+        findings.push(warn(EC2_NET_UTILS));
+    }
+    if tables.range(30_200..30_500).next().is_some() || Process::named("nm-cloud-setup").is_some() {
+        findings.push(warn(CLOUD_SETUP));
+    }
+    let pooled =
+        report.node.iter().flat_map(|node| &node.pool.enis).filter(|eni| eni.state == "ready");
+    let on_host =
+        |address: &&_| snapshot.links.values().any(|link| link.addresses.contains(*address));
+    let taken: Vec<_> = pooled.flat_map(|eni| &eni.addresses).filter(on_host).collect();
+    if !taken.is_empty() {
+        findings.push(fail(format!(
+            "pods' addresses are on the host's links ({}), probably because {EC2_NET_UTILS}",
+            joined(taken)
+        )));
+    }
+    Ok(together(findings, "no host network manager interferes"))
+}

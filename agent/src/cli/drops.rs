@@ -1,0 +1,105 @@
+//! `podlane drops`: what the programs have refused, and what to do about it.
+
+use std::cmp::Reverse;
+
+use anyhow::Result;
+use podlane_abi::DropReason;
+use serde::Serialize;
+
+use super::output::Output;
+use crate::datapath::Counters;
+
+/// Count dropped and refused packets by reason
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also list the reasons that have not occurred; the JSON always does
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Row {
+    reason: &'static str,
+    packets: u64,
+    advice: &'static str,
+}
+
+fn advice(reason: DropReason) -> Option<&'static str> {
+    Some(match reason {
+        DropReason::MALFORMED => {
+            "A header was cut short or invalid. Find the sender with `podlane trace --drops`."
+        }
+        DropReason::NOT_IPV4 => {
+            "A pod sent IPv6 or another protocol. A few from each new pod are normal."
+        }
+        DropReason::SPOOFED_SOURCE => {
+            "A pod sent from an address that is not its own. Find it with `podlane trace --drops`."
+        }
+        DropReason::TTL_EXPIRED => {
+            "Normal for traceroute, and for pods that IMDSv2's hop limit keeps out. Otherwise look for a loop."
+        }
+        DropReason::TOO_BIG => {
+            "Larger than the path MTU, so the sender was told to send less. See mtu.paths."
+        }
+        DropReason::TABLE_FULL => "New NAT connections were refused. Raise datapath.maxFlows.",
+        DropReason::NO_FREE_PORT => {
+            "Too many connections to one address and port. Widen snat.portRange, or exclude that destination."
+        }
+        DropReason::NO_FLOW => "A late packet of a connection that has ended. A few are normal.",
+        DropReason::UNTRANSLATABLE => {
+            "Only TCP, UDP and ICMP echo can be translated. Put the destination in snat.exclude."
+        }
+        DropReason::FRAGMENT_ORDER => {
+            "A fragment of a NAT connection came before its first. Send smaller datagrams."
+        }
+        DropReason::POD_GONE => "The pod has gone. A few after each deletion are normal.",
+        DropReason::ENI_GONE => {
+            "The ENI of the pod's address is not on the node. Run `podlane doctor`."
+        }
+        DropReason::NO_ENDPOINTS => {
+            "A Service has no ready endpoint. Look at its selector and its pods."
+        }
+        DropReason::NO_LOCAL_ENDPOINTS => {
+            "A Service's traffic policy is Local, and it has no endpoint on this node."
+        }
+        DropReason::SOURCE_NOT_ALLOWED => {
+            "The client is outside the Service's loadBalancerSourceRanges."
+        }
+        DropReason::REWRITE_FAILED => {
+            "The kernel could not change a packet. See whether the node is short of memory."
+        }
+        DropReason::NOT_CONFIGURED => {
+            "The programs ran before the agent had filled their maps. Run `podlane doctor`."
+        }
+        _ => return None,
+    })
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let counts = Counters::drops()?;
+    let row = |&reason: &DropReason| Row {
+        reason: reason.name(),
+        packets: counts[reason.name()],
+        advice: advice(reason).unwrap_or_default(),
+    };
+    let mut rows: Vec<_> = DropReason::ALL.iter().map(row).collect();
+    rows.retain(|row| row.packets > 0 || args.all || args.output.is_json());
+    rows.sort_by_key(|row| Reverse(row.packets));
+    args.output.list(&rows, ["REASON", "PACKETS", "WHAT TO DO"], |row| {
+        [row.reason.to_owned(), row.packets.to_string(), row.advice.to_owned()]
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_reason_has_advice() {
+        for &reason in DropReason::ALL {
+            assert!(advice(reason).is_some(), "{}", reason.name());
+        }
+    }
+}

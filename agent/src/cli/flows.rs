@@ -1,0 +1,100 @@
+//! `podlane flows`: the connections in the flow table.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use podlane_abi::{Flow, FlowKey};
+use serde::Serialize;
+
+use super::{
+    names::{End, Names, Selection, protocol_name},
+    output::{Output, duration, joined},
+    source,
+};
+use crate::{clock, datapath::FlowTable};
+
+/// List connections, with their translation, state and path
+///
+/// One that crosses the kernel's stack is listed twice: into the stack, and out of it.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    selection: Selection,
+    /// Show at most this many; 0 shows all
+    #[arg(long, default_value_t = 1000)]
+    limit: usize,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Row {
+    protocol: String,
+    source: End,
+    destination: End,
+    translated_source: Option<End>,
+    translated_destination: Option<End>,
+    state: &'static str,
+    path: &'static str,
+    from: &'static str,
+    to: &'static str,
+    expires_in_seconds: u32,
+}
+
+impl Row {
+    fn new(key: &FlowKey, flow: &Flow, names: &Names, now: u32) -> Self {
+        let [source, destination] = names.ends(&key.tuple, key.protocol);
+        let [new_source, new_destination] = names.ends(&flow.tuple, key.protocol);
+        Self {
+            protocol: protocol_name(key.protocol),
+            translated_source: (new_source != source).then_some(new_source),
+            translated_destination: (new_destination != destination).then_some(new_destination),
+            source,
+            destination,
+            state: flow.state.name(),
+            path: flow.path.name(),
+            from: key.side.name(),
+            to: flow.exit.name(),
+            expires_in_seconds: flow.expires - now,
+        }
+    }
+
+    fn cells(&self) -> [String; 7] {
+        let source = self.translated_source.iter().map(|end| format!("from {end}"));
+        let destination = self.translated_destination.iter().map(|end| format!("to {end}"));
+        [
+            self.protocol.clone(),
+            self.source.to_string(),
+            self.destination.to_string(),
+            joined(source.chain(destination)),
+            self.state.to_owned(),
+            format!("{} ({} to {})", self.path, self.from, self.to),
+            duration(self.expires_in_seconds.into()),
+        ]
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let names = Names::of(&source::report_or_warn());
+    let (filter, now) = (args.selection.resolve(&names)?, clock::second());
+    let mut flows = BTreeMap::new();
+    for table in FlowTable::previous()?.into_iter().chain([FlowTable::current()?]) {
+        table.for_each(|key, flow| {
+            if !flow.is_reply() && flow.expires >= now && filter.admits([&key.tuple, &flow.tuple]) {
+                flows.insert(key, flow);
+            }
+        })?;
+    }
+    let shown = if args.limit == 0 { flows.len() } else { args.limit };
+    let rows: Vec<_> =
+        flows.iter().take(shown).map(|(key, flow)| Row::new(key, flow, &names, now)).collect();
+    args.output.list(
+        &rows,
+        ["PROTO", "SOURCE", "DESTINATION", "NAT", "STATE", "PATH", "EXPIRES"],
+        Row::cells,
+    )?;
+    if flows.len() > shown {
+        eprintln!("{} more are not shown; narrow the list, or pass --limit 0", flows.len() - shown);
+    }
+    Ok(())
+}

@@ -1,0 +1,98 @@
+//! The commands, one in each file.
+
+mod agent;
+mod config;
+mod doctor;
+mod drops;
+mod enis;
+mod flows;
+mod max_pods;
+mod migrate;
+mod names;
+mod output;
+mod pods;
+mod services;
+mod source;
+mod status;
+mod support_bundle;
+mod trace;
+mod uninstall;
+
+use std::{io, process::ExitCode};
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+
+/// Kubernetes pod networking for AWS
+///
+/// Unless it says otherwise, a command is run on a node, as root:
+/// kubectl exec -n kube-system POD -- podlane status
+#[derive(Parser)]
+#[command(name = "podlane", version, verbatim_doc_comment)]
+enum Command {
+    Agent(agent::Args),
+    Status(status::Args),
+    Pods(pods::Args),
+    Enis(enis::Args),
+    Flows(flows::Args),
+    Services(services::Args),
+    Drops(drops::Args),
+    Trace(trace::Args),
+    Doctor(doctor::Args),
+    SupportBundle(support_bundle::Args),
+    MaxPods(max_pods::Args),
+    Config(config::Args),
+    Migrate(migrate::Args),
+    Uninstall(uninstall::Args),
+    /// Print a shell's completions
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Command {
+    async fn run(self) -> Result<()> {
+        match self {
+            Self::Agent(args) => agent::run(args).await,
+            Self::Status(args) => status::run(&args),
+            Self::Pods(args) => pods::run(&args),
+            Self::Enis(args) => enis::run(&args),
+            Self::Flows(args) => flows::run(&args),
+            Self::Services(args) => services::run(&args),
+            Self::Drops(args) => drops::run(&args),
+            Self::Trace(args) => trace::run(&args).await,
+            Self::Doctor(args) => doctor::run(&args).await,
+            Self::SupportBundle(args) => support_bundle::run(&args).await,
+            Self::MaxPods(args) => max_pods::run(args).await,
+            Self::Config(args) => config::run(args).await,
+            Self::Migrate(args) => migrate::run(&args).await,
+            Self::Uninstall(args) => uninstall::run(&args).await,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "podlane", &mut script);
+                output::print(&String::from_utf8(script)?)
+            }
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    let run = || {
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let outcome = runtime.block_on(Box::pin(command.run()));
+        runtime.shutdown_background();
+        outcome
+    };
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader, such as `head`, has had enough.
+        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ =
+                io::Write::write_all(&mut io::stderr(), format!("error: {error:#}\n").as_bytes());
+            ExitCode::FAILURE
+        }
+    }
+}

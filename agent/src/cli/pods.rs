@@ -1,0 +1,31 @@
+//! `podlane pods`.
+
+use anyhow::Result;
+
+use super::{
+    output::{Output, duration, joined},
+    source,
+};
+
+/// List the pods that hold an address
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    output: Output,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (mut pods, _) = source::holdings(&source::report_or_warn())?;
+    pods.sort_by(|a, b| a.pod.cmp(&b.pod));
+    args.output.list(&pods, ["POD", "ADDRESS", "ENI", "LINK", "HOST PORTS", "AGE"], |pod| {
+        let ports = pod.host_ports.iter().map(|port| format!("{port} to {}", port.pod_port));
+        [
+            pod.pod.clone(),
+            pod.address.to_string(),
+            joined(&pod.eni),
+            pod.link.clone(),
+            joined(ports),
+            duration(pod.age_seconds),
+        ]
+    })
+}

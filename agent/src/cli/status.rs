@@ -1,0 +1,105 @@
+//! `podlane status`: the node at a glance.
+
+use anyhow::{Result, bail};
+use podlane_ipam::{EniSummary, Summary, capacity::PREFIX_SIZE};
+
+use super::{
+    output::{Output, plain, table},
+    source,
+};
+use crate::{
+    api::{NodeReport, Report},
+    datapath::Mechanism,
+};
+
+/// Show the agent's state, its profile, and a picture of the pool
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    output: Output,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let mut report = source::report();
+    report.services.clear();
+    report.node.iter_mut().for_each(|node| node.pods.clear());
+    args.output.print(&report, describe)?;
+    if report.state == "down" {
+        bail!("the agent is down; pods keep their network, but none can start");
+    }
+    Ok(())
+}
+
+fn describe(report: &Report) -> String {
+    let reason = report.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+    let mut facts = vec![("Agent", format!("{}, {}{reason}", report.version, report.state))];
+    facts.extend(report.node.iter().flat_map(node_facts));
+    let mut parts =
+        vec![table(["", ""], facts.into_iter().map(|(name, fact)| [name.to_owned(), fact]))];
+    parts.extend(source::holdings(report).map(|(_, pool)| picture(&pool)));
+    parts.extend(
+        report.warnings.iter().map(|w| plain(&format!("Warning ({}): {}", w.reason, w.message))),
+    );
+    parts.join("\n\n")
+}
+
+fn node_facts(node: &NodeReport) -> [(&'static str, String); 6] {
+    let NodeReport { instance, profile, pool, datapath, .. } = node;
+    let kind = if pool.prefix_delegation { "prefixes" } else { "single addresses" };
+    let draining = if pool.draining { ", draining" } else { "" };
+    let waiting = if node.waiting_pods > 0 {
+        format!(", {} waiting", node.waiting_pods)
+    } else {
+        String::new()
+    };
+    let attachment = if datapath.attachment == Mechanism::Tcx { "TCX" } else { "classic tc" };
+    let switch = |is_on| if is_on { "on" } else { "off" };
+    [
+        ("Instance", format!("{}, {}, {}", instance.id, instance.instance_type, instance.zone)),
+        ("Profile", format!("{}, because {}", profile.name, profile.reason)),
+        (
+            "Pool",
+            format!(
+                "{} used, {} cooling, {} free ({}, {kind}{draining})",
+                pool.used, pool.cooling, pool.free, pool.target
+            ),
+        ),
+        ("Room", format!("{} more pods, of {}{waiting}", pool.room.pods, pool.room.capacity)),
+        (
+            "Datapath",
+            format!(
+                "{attachment}, fast path {}, SNAT {}, Services by {}, pod MTU {}",
+                switch(datapath.fast_path),
+                switch(datapath.snat),
+                datapath.services,
+                datapath.pod_mtu
+            ),
+        ),
+        ("Flows", format!("{} of {}", datapath.flows, datapath.max_flows)),
+    ]
+}
+
+fn picture(pool: &Summary) -> String {
+    let row = |eni: &EniSummary| {
+        let device = eni.device_index.map_or("-".to_owned(), |index| index.to_string());
+        [eni.id.to_string(), device, eni.state.clone(), slots(eni)]
+    };
+    table(
+        ["ENI", "DEVICE", "STATE", "# used  ~ cooling  o free  . not assigned"],
+        pool.enis.iter().map(row),
+    )
+}
+
+/// A mark for each address, or with prefixes for several, so that a line stays short.
+fn slots(eni: &EniSummary) -> String {
+    const WIDTH: u32 = 64;
+    let taken = u32::try_from(eni.addresses.len() + eni.prefixes.len()).unwrap_or(u32::MAX);
+    let empty =
+        eni.slots.saturating_sub(taken) * if eni.prefixes.is_empty() { 1 } else { PREFIX_SIZE };
+    let counts = [('#', eni.used), ('~', eni.cooling), ('o', eni.free), ('.', empty)];
+    let scale = counts.iter().map(|(_, count)| count).sum::<u32>().div_ceil(WIDTH).max(1);
+    let marks =
+        counts.iter().flat_map(|&(mark, count)| (0..count.div_ceil(scale)).map(move |_| mark));
+    let marks: String = marks.collect();
+    if scale == 1 { marks } else { format!("{marks} (x{scale})") }
+}

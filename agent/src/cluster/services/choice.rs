@@ -1,0 +1,174 @@
+//! Which backends a frontend leads to on this node. The rules are kube-proxy's.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use podlane_abi::{Backend, Frontend};
+use sha1::{Digest, Sha1};
+
+use super::model::{Door, Endpoint, Hints, Place, Port, Service, Slice};
+use crate::datapath::Target;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Here {
+    pub node: String,
+    pub zone: Option<String>,
+}
+
+impl Here {
+    fn has(&self, endpoint: &Endpoint) -> bool {
+        endpoint.node.as_deref() == Some(&self.node)
+    }
+
+    /// What a load balancer's health check is told.
+    pub fn ready_endpoints(&self, slices: &[&Slice]) -> usize {
+        let endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
+        endpoints
+            .filter(|e| e.is_ready && self.has(e))
+            .map(|e| e.address)
+            .collect::<BTreeSet<_>>()
+            .len()
+    }
+}
+
+type Candidate<'a> = (&'a Endpoint, u16);
+
+pub fn target(
+    name: &str,
+    service: &Service,
+    door: Door,
+    port: &Port,
+    slices: &[&Slice],
+    here: &Here,
+) -> Target {
+    let numbered = slices.iter().filter_map(|slice| {
+        let number = slice
+            .ports
+            .iter()
+            .find(|theirs| theirs.name == port.name && theirs.number != 0)?
+            .number;
+        Some(slice.endpoints.iter().map(move |endpoint| (endpoint, number)))
+    });
+    let all: Vec<Candidate<'_>> = numbered.flatten().collect();
+    let anywhere = usable(&all, &nearby(&all, here));
+    let on_node: Vec<_> = all.iter().copied().filter(|(endpoint, _)| here.has(endpoint)).collect();
+    let local = usable(&on_node, &on_node);
+
+    let mut flags = if anywhere.is_empty() { Frontend::NO_ENDPOINTS } else { 0 };
+    let (inside, outside) = match door {
+        Door::ClusterIp if service.is_internally_local => (Arc::clone(&local), local),
+        Door::ClusterIp => (Arc::clone(&anywhere), anywhere),
+        _ if service.is_externally_local => {
+            flags |= Frontend::EXTERNAL | Frontend::KEEP_CLIENT;
+            (anywhere, local)
+        }
+        _ => {
+            flags |= Frontend::EXTERNAL;
+            (Arc::clone(&anywhere), anywhere)
+        }
+    };
+    // A clash between two groups does no harm: a remembered backend must still be in the set.
+    let digest = Sha1::digest(format!("{name}:{}", port.name));
+    Target {
+        inside,
+        outside,
+        sources: if door == Door::LoadBalancer {
+            Arc::clone(&service.source_ranges)
+        } else {
+            Arc::default()
+        },
+        affinity_seconds: service.affinity_seconds,
+        affinity_group: u32::from_be_bytes([digest[0], digest[1], digest[2], digest[3]]),
+        flags,
+    }
+}
+
+/// The ready ones of `preferred`, or failing those, the draining ones of `all`.
+fn usable(all: &[Candidate<'_>], preferred: &[Candidate<'_>]) -> Arc<[Backend]> {
+    let backends = |from: &[Candidate<'_>], wanted: fn(&Endpoint) -> bool| {
+        let chosen = from.iter().filter(|(endpoint, _)| wanted(endpoint));
+        chosen
+            .map(|&(endpoint, port)| Backend::new(endpoint.address.into(), port))
+            .collect::<BTreeSet<_>>()
+    };
+    let ready = backends(preferred, |endpoint| endpoint.is_ready);
+    if ready.is_empty() { backends(all, |endpoint| endpoint.is_draining) } else { ready }
+        .into_iter()
+        .collect()
+}
+
+/// Hints count only if every ready endpoint has them, and one names this node or its zone.
+fn nearby<'a>(all: &[Candidate<'a>], here: &Here) -> Vec<Candidate<'a>> {
+    let hinted = |places: fn(&Hints) -> &[Place], ours: &str| {
+        let mut chosen = Vec::new();
+        for &(endpoint, port) in all.iter().filter(|(endpoint, _)| endpoint.is_ready) {
+            let places =
+                endpoint.hints.as_deref().map(places).filter(|places| !places.is_empty())?;
+            chosen
+                .extend(places.iter().any(|place| place.name == ours).then_some((endpoint, port)));
+        }
+        (!chosen.is_empty()).then_some(chosen)
+    };
+    (hinted(|hints| &hints.for_nodes, &here.node))
+        .or_else(|| hinted(|hints| &hints.for_zones, here.zone.as_ref()?))
+        .unwrap_or_else(|| all.to_vec())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::cluster::objects::Object;
+
+    /// The last octets of the backends for clients inside and outside, and the flags.
+    fn choose(door: Door, mut spec: Value, endpoints: &Value) -> (Vec<u8>, Vec<u8>, u32) {
+        let metadata = json!({"name": "web", "namespace": "a", "labels": {"kubernetes.io/service-name": "web"}});
+        let object = |mut body: Value| {
+            body["metadata"] = metadata.clone();
+            Object(serde_json::from_value(body).unwrap())
+        };
+        spec["clusterIPs"] = json!(["172.20.0.9"]);
+        spec["ports"] = json!([{"name": "http", "port": 80}]);
+        let service = Service::of(object(json!({"spec": spec}))).unwrap();
+        let ports = json!([{"name": "admin", "port": 9}, {"name": "http", "port": 8080}]);
+        let slice = Slice::of(object(json!({"ports": ports, "endpoints": endpoints}))).unwrap();
+        let here = Here { node: "n1".into(), zone: Some("z1".into()) };
+        let target = target("a/web", &service, door, &service.ports[0], &[&slice], &here);
+        assert!(target.inside.iter().all(|backend| backend.port == 8080));
+        let octets =
+            |list: &[Backend]| list.iter().map(|backend| backend.address.octets[3]).collect();
+        (octets(&target.inside), octets(&target.outside), target.flags)
+    }
+
+    fn endpoint(octet: u8, node: &str, is_ready: bool) -> Value {
+        let conditions = json!({"ready": is_ready, "serving": true, "terminating": !is_ready});
+        json!({"addresses": [format!("10.0.0.{octet}")], "nodeName": node, "conditions": conditions})
+    }
+
+    #[test]
+    fn a_draining_endpoint_serves_only_those_who_have_no_ready_one() {
+        let endpoints = json!([endpoint(1, "n1", false), endpoint(2, "n2", true)]);
+        let local = choose(Door::NodePort, json!({"externalTrafficPolicy": "Local"}), &endpoints);
+        assert_eq!(local, (vec![2], vec![1], Frontend::EXTERNAL | Frontend::KEEP_CLIENT));
+        assert_eq!(choose(Door::ClusterIp, json!({}), &json!([endpoint(1, "n2", false)])).0, [1]);
+    }
+
+    #[test]
+    fn having_no_local_endpoint_is_not_having_none() {
+        let spec = json!({"internalTrafficPolicy": "Local"});
+        assert_eq!(
+            choose(Door::ClusterIp, spec.clone(), &json!([endpoint(2, "n2", true)])),
+            (vec![], vec![], 0)
+        );
+        assert_eq!(choose(Door::ClusterIp, spec, &Value::Null).2, Frontend::NO_ENDPOINTS);
+    }
+
+    #[test]
+    fn zone_hints_count_only_while_every_ready_endpoint_has_one() {
+        let mut endpoints = json!([endpoint(1, "n2", true), endpoint(2, "n3", true)]);
+        endpoints[0]["hints"] = json!({"forZones": [{"name": "z1"}]});
+        assert_eq!(choose(Door::ClusterIp, json!({}), &endpoints).0, [1, 2]);
+        endpoints[1]["hints"] = json!({"forZones": [{"name": "z2"}]});
+        assert_eq!(choose(Door::ClusterIp, json!({}), &endpoints).0, [1]);
+    }
+}

@@ -1,0 +1,94 @@
+//! The endpoints that load balancers probe, which kube-proxy would otherwise serve.
+
+use std::{collections::BTreeMap, net::Ipv4Addr, time::Duration};
+
+use axum::{Json, Router, http::StatusCode, routing::get};
+use serde_json::json;
+use tokio::{net::TcpListener, sync::watch, task::JoinHandle, time::sleep};
+
+use crate::cluster::{View, objects::Name};
+
+const NODE_HEALTH_PORT: u16 = 10256;
+
+fn status(is_healthy: bool) -> StatusCode {
+    if is_healthy { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+}
+
+/// Waits for the port if kube-proxy still has it.
+async fn listen(port: u16, routes: Router) {
+    loop {
+        match TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await {
+            Ok(listener) => return drop(axum::serve(listener, routes).await),
+            Err(_) => sleep(Duration::from_secs(1)).await,
+        }
+    }
+}
+
+/// Says that the node takes traffic, until the cluster autoscaler is about to remove it.
+pub async fn serve_node(view: watch::Receiver<View>) {
+    let answer = move || {
+        let view = view.borrow();
+        let mut taints = view.node.iter().flat_map(|node| &node.role.taints);
+        let is_eligible = taints.all(|taint| taint.key != "ToBeDeletedByClusterAutoscaler");
+        std::future::ready((
+            status(is_eligible),
+            Json(json!({"healthy": true, "nodeEligible": is_eligible})),
+        ))
+    };
+    let alive = async || Json(json!({"healthy": true}));
+    listen(
+        NODE_HEALTH_PORT,
+        Router::new().route("/healthz", get(answer)).route("/livez", get(alive)),
+    )
+    .await;
+}
+
+/// One server for each Service with a `healthCheckNodePort`.
+#[derive(Default)]
+pub struct HealthChecks(BTreeMap<Name, Server>);
+
+struct Server {
+    port: u16,
+    endpoints: watch::Sender<usize>,
+    task: JoinHandle<()>,
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // A balancer's open connection outlives the listener.
+        self.endpoints.send_replace(0);
+        self.task.abort();
+    }
+}
+
+impl HealthChecks {
+    /// `check` is the port, and the Service's ready endpoints on this node.
+    pub fn set(&mut self, service: &Name, check: Option<(u16, usize)>) {
+        let running = self.0.remove(service);
+        if let Some((port, endpoints)) = check {
+            let server = running.filter(|server| server.port == port);
+            let server = server.unwrap_or_else(|| Server::start(service, port, endpoints));
+            server.endpoints.send_replace(endpoints);
+            self.0.insert(service.clone(), server);
+        }
+    }
+}
+
+impl Server {
+    fn start(service: &Name, port: u16, endpoints: usize) -> Self {
+        let (namespace, name) = service.split_once('/').unwrap_or_default();
+        let service = json!({"namespace": namespace, "name": name});
+        let (endpoints, count) = watch::channel(endpoints);
+        let answer = move || {
+            let count = *count.borrow();
+            let body =
+                json!({"service": service, "localEndpoints": count, "serviceProxyHealthy": true});
+            std::future::ready((
+                status(count > 0),
+                [("X-Load-Balancing-Endpoint-Weight", count.to_string())],
+                Json(body),
+            ))
+        };
+        Self { port, endpoints, task: tokio::spawn(listen(port, Router::new().fallback(answer))) }
+    }
+}

@@ -1,0 +1,97 @@
+//! The tasks that watch for what has no notification of its own.
+
+use std::{fs, path::PathBuf, time::Duration};
+
+use aya::Ebpf;
+use aya_log::EbpfLogger;
+use podlane_ipam::Mac;
+use tokio::{
+    sync::{mpsc::UnboundedSender, watch},
+    time::sleep,
+};
+use tracing::{debug, warn};
+
+use super::Event;
+use crate::{
+    cloud::Cloud,
+    host::processes::{Neighbours, Scanner},
+    readiness,
+    settings::{self, Environment},
+};
+
+/// Reloads the settings once their files have changed and then stood still, since an editor may be
+/// half way through writing one. The first round reloads too, in case they changed during start-up.
+pub async fn settings(
+    files: Vec<PathBuf>,
+    environment: Environment,
+    events: UnboundedSender<Event>,
+) {
+    let stamp = |file: &PathBuf| fs::metadata(file).and_then(|m| Ok((m.modified()?, m.len()))).ok();
+    let stamps = || files.iter().map(stamp).collect::<Vec<_>>();
+    let mut loaded = Vec::new();
+    loop {
+        let seen = stamps();
+        let is_new = seen != loaded;
+        sleep(Duration::from_millis(if is_new { 200 } else { 1000 })).await;
+        if is_new && stamps() == seen {
+            loaded = seen;
+            let _ =
+                events.send(Event::Settings(settings::load(&files, &environment).map(Box::new)));
+        }
+    }
+}
+
+/// Follows the VPC's ranges. A remembered instance is first learnt anew, as its tags may be old.
+pub async fn instance(
+    cloud: Cloud,
+    mac: Mac,
+    mut is_remembered: bool,
+    events: UnboundedSender<Event>,
+) {
+    loop {
+        let news = if is_remembered {
+            cloud.instance().await.map(|instance| Event::Instance(instance.into()))
+        } else {
+            cloud.vpc_ranges(mac).await.map(Event::VpcRanges)
+        };
+        let pause = if news.is_err() && is_remembered { fastrand::u64(30..90) } else { 10 };
+        match news {
+            Ok(event) => {
+                is_remembered = false;
+                let _ = events.send(event);
+            }
+            Err(error) => debug!(error = error.to_string(), "cannot refresh the instance's facts"),
+        }
+        sleep(Duration::from_secs(pause)).await;
+    }
+}
+
+pub fn neighbours() -> watch::Receiver<Neighbours> {
+    let mut scanner = Scanner::default();
+    let (sender, receiver) = watch::channel(scanner.scan());
+    tokio::spawn(async move {
+        loop {
+            sleep(Duration::from_secs(2)).await;
+            let seen = scanner.scan();
+            sender.send_if_modified(|known| std::mem::replace(known, seen) != seen);
+        }
+    });
+    receiver
+}
+
+/// Passes the programs' log lines on to tracing.
+pub async fn program_log(mut object: Ebpf) {
+    let relay = async {
+        let mut logger = EbpfLogger::init(&mut object)?;
+        drop(object);
+        let lines = readiness::of(&logger)?;
+        while let Ok(mut ready) = lines.readable().await {
+            logger.flush();
+            ready.clear_ready();
+        }
+        anyhow::Ok(())
+    };
+    if let Err(error) = relay.await {
+        warn!(error = format!("{error:#}"), "cannot read the programs' log");
+    }
+}

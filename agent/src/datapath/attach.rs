@@ -1,0 +1,203 @@
+//! Keeps the programs attached to the links.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use aya::{
+    programs::{
+        LinkOrder, SchedClassifier, TcAttachType,
+        links::{FdLink, PinnedLink},
+        loaded_programs,
+        tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle},
+    },
+    util::KernelVersion,
+};
+use podlane_abi::{Hook, Side};
+use serde::{Deserialize, Serialize};
+
+use super::{PINS, sys};
+use crate::host::{Host, Link};
+
+/// Where podlane's classic filters sit: ahead of all others, under a handle that spells "pl".
+const PRIORITY: u16 = 1;
+const HANDLE: TcHandle = TcHandle::new(0, 0x706c);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mechanism {
+    Tcx,
+    ClassicTc,
+}
+
+pub struct Attacher {
+    pub mechanism: Mechanism,
+    /// Each hook's program, and its id.
+    programs: BTreeMap<Hook, (SchedClassifier, u32)>,
+    attached: BTreeSet<(u32, Hook)>,
+}
+
+impl Attacher {
+    pub fn new(programs: BTreeMap<Hook, SchedClassifier>) -> Result<Self> {
+        let has_tcx = KernelVersion::current()? >= KernelVersion::new(6, 6, 0);
+        let with_id = |(hook, program): (Hook, SchedClassifier)| {
+            let id = program.info()?.id();
+            Ok((hook, (program, id)))
+        };
+        Ok(Self {
+            mechanism: if has_tcx { Mechanism::Tcx } else { Mechanism::ClassicTc },
+            programs: programs.into_iter().map(with_id).collect::<Result<_>>()?,
+            attached: BTreeSet::new(),
+        })
+    }
+
+    /// Attaches the programs of `hooks` to a link, each in one step in place of an earlier one.
+    pub async fn ensure(&mut self, host: &Host, link: &Link, hooks: &[Hook]) -> Result<()> {
+        for &hook in hooks {
+            let (program, id) = self.programs.get_mut(&hook).context("no program for the hook")?;
+            let outcome = match self.mechanism {
+                Mechanism::Tcx if sys::tcx_programs(link.index, is_ingress(hook))?.contains(id) => {
+                    Ok(())
+                }
+                Mechanism::Tcx => attach_tcx(program, link, hook),
+                Mechanism::ClassicTc => {
+                    match host.filter_program(link, is_ingress(hook), HANDLE.into()).await? {
+                        Some(current) if current == *id => Ok(()),
+                        current => attach_classic(program, link, hook, current.is_some()),
+                    }
+                }
+            };
+            outcome.with_context(|| {
+                format!("cannot attach the {} program to {}", hook.name(), link.name)
+            })?;
+            self.attached.insert((link.index, hook));
+        }
+        Ok(())
+    }
+
+    /// Whether all TCX links are in place. Unlike a classic filter, one goes without a netlink event.
+    pub fn is_intact(&self) -> bool {
+        let is_there = |&(ifindex, hook): &(u32, Hook)| {
+            sys::tcx_programs(ifindex, is_ingress(hook))
+                .is_ok_and(|ids| ids.contains(&self.programs[&hook].1))
+        };
+        self.mechanism == Mechanism::ClassicTc || self.attached.iter().all(is_there)
+    }
+
+    /// Drops the pins of links that no longer exist.
+    pub fn prune(&mut self, exists: impl Fn(u32) -> bool) -> Result<()> {
+        self.attached.retain(|&(ifindex, _)| exists(ifindex));
+        for pin in fs::read_dir(links()).into_iter().flatten() {
+            let pin = pin?;
+            let ifindex =
+                pin.file_name().to_str().and_then(|name| name.split('-').next()?.parse().ok());
+            if ifindex.is_some_and(|ifindex| !exists(ifindex)) {
+                fs::remove_file(pin.path())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The names of the links that lack a program of podlane's in some direction.
+pub async fn unattached(host: &Host, links: &[&Link]) -> Result<BTreeSet<String>> {
+    let ours = loaded_programs().flatten().filter(|info| info.name().starts_with(b"podlane_"));
+    let ours: Vec<_> = ours.map(|info| info.id()).collect();
+    let mut names = BTreeSet::new();
+    for (link, is_ingress) in links.iter().flat_map(|link| [(link, true), (link, false)]) {
+        let on_tcx = sys::tcx_programs(link.index, is_ingress).unwrap_or_default();
+        if !on_tcx.iter().any(|id| ours.contains(id))
+            && host.filter_program(link, is_ingress, HANDLE.into()).await?.is_none()
+        {
+            names.insert(link.name.clone());
+        }
+    }
+    Ok(names)
+}
+
+/// Takes podlane's programs off every link, and unpins them and their maps.
+pub async fn detach_all(host: &Host, links: impl Iterator<Item = &Link>) -> Result<()> {
+    for link in links {
+        for hook in [Hook::FROM_ENI, Hook::TO_ENI] {
+            if host.filter_program(link, is_ingress(hook), HANDLE.into()).await?.is_some() {
+                let filter = SchedClassifierLink::attached(
+                    &link.name,
+                    direction(hook),
+                    PRIORITY,
+                    HANDLE,
+                    None,
+                )?;
+                aya::programs::Link::detach(filter)?;
+            }
+        }
+    }
+    if Path::new(PINS).exists() {
+        fs::remove_dir_all(PINS).with_context(|| format!("cannot remove {PINS}"))?;
+    }
+    Ok(())
+}
+
+/// Links are pinned outside the layout's folder, since one release hands them on to the next.
+fn links() -> PathBuf {
+    Path::new(PINS).join("links")
+}
+
+fn is_ingress(hook: Hook) -> bool {
+    hook.side() != Side::STACK
+}
+
+fn direction(hook: Hook) -> TcAttachType {
+    if is_ingress(hook) { TcAttachType::Ingress } else { TcAttachType::Egress }
+}
+
+fn attach_tcx(program: &mut SchedClassifier, link: &Link, hook: Hook) -> Result<()> {
+    let pin = links().join(format!("{}-{}", link.index, hook.name()));
+    if let Ok(pinned) = PinnedLink::from_pin(&pin) {
+        // This fails if somebody has detached the link, and then it is made anew.
+        if let Ok(id) = program.attach_to_link(FdLink::from(pinned).try_into()?) {
+            // Only the descriptor closes. The pin holds the link.
+            return Ok(program.take_link(id).map(drop)?);
+        }
+        fs::remove_file(&pin)?;
+    }
+    fs::create_dir_all(links())?;
+    let id = program.attach_with_options(
+        &link.name,
+        direction(hook),
+        TcAttachOptions::TcxOrder(LinkOrder::first()),
+    )?;
+    FdLink::try_from(program.take_link(id)?)?.pin(pin)?;
+    Ok(())
+}
+
+fn attach_classic(
+    program: &mut SchedClassifier,
+    link: &Link,
+    hook: Hook,
+    replaces: bool,
+) -> Result<()> {
+    let id = if replaces {
+        program.attach_to_link(SchedClassifierLink::attached(
+            &link.name,
+            direction(hook),
+            PRIORITY,
+            HANDLE,
+            None,
+        )?)?
+    } else {
+        // If this fails for another reason than that the qdisc exists, so does the next call.
+        let _ = tc::qdisc_add_clsact(&link.name);
+        let options = NlOptions { priority: PRIORITY, handle: HANDLE, classid: None };
+        program.attach_with_options(
+            &link.name,
+            direction(hook),
+            TcAttachOptions::Netlink(options),
+        )?
+    };
+    // Dropping the link would remove the filter.
+    std::mem::forget(program.take_link(id)?);
+    Ok(())
+}

@@ -1,0 +1,162 @@
+//! Clears away what is over, on a thread of its own: expired flows, and all that the node knows of
+//! a pod's connections once the pod has gone.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+        mpsc::{self, RecvTimeoutError},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use aya::maps::{HashMap, MapData};
+use podlane_abi::{Addr, Holder, Local, TableEvent};
+use tracing::warn;
+
+use super::{Counters, FlowTable, maps};
+use crate::host::conntrack;
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const SWEEP_EVERY: Duration = Duration::from_secs(30);
+
+pub struct Janitor {
+    wake: mpsc::SyncSender<()>,
+    progress: Arc<Progress>,
+}
+
+#[derive(Default)]
+struct Progress {
+    swept_epoch: AtomicU32,
+    entries: AtomicU64,
+}
+
+impl Janitor {
+    pub fn start() -> Result<Self> {
+        let (wake, woken) = mpsc::sync_channel(1);
+        let progress = Arc::<Progress>::default();
+        let mut rounds = Rounds::new(Arc::clone(&progress))?;
+        thread::Builder::new().name("janitor".into()).spawn(move || {
+            let mut has_vacancies = true;
+            loop {
+                if let Err(error) = rounds.next(has_vacancies) {
+                    warn!(error = format!("{error:#}"), "cannot clear away old flows");
+                }
+                has_vacancies = match woken.recv_timeout(LOOK_EVERY) {
+                    Err(RecvTimeoutError::Disconnected) => return,
+                    woken => woken.is_ok(),
+                };
+            }
+        })?;
+        Ok(Self { wake, progress })
+    }
+
+    /// Says that an address has become vacant.
+    pub fn wake(&self) {
+        // A full channel means that it is about to look anyway.
+        let _ = self.wake.try_send(());
+    }
+
+    /// No flow is left of the addresses that became vacant up to this epoch.
+    pub fn swept_epoch(&self) -> u32 {
+        self.progress.swept_epoch.load(Relaxed)
+    }
+
+    /// The entries in the flow table, with those that have expired since the last sweep.
+    pub fn entries(&self) -> u64 {
+        self.progress.entries.load(Relaxed)
+    }
+}
+
+struct Rounds {
+    table: FlowTable,
+    capacity: u64,
+    locals: HashMap<MapData, Addr, Local>,
+    events: Counters,
+    progress: Arc<Progress>,
+    purged_epoch: u32,
+    last_sweep: Option<Sweep>,
+}
+
+/// How things stood at a sweep.
+#[derive(Clone, Copy)]
+struct Sweep {
+    at: Instant,
+    live: u64,
+    /// Insertions less removals, as the programs count them.
+    balance: u64,
+    overflows: u64,
+}
+
+impl Rounds {
+    fn new(progress: Arc<Progress>) -> Result<Self> {
+        let table = FlowTable::current()?;
+        Ok(Self {
+            capacity: table.capacity()?.into(),
+            table,
+            locals: maps::open("locals")?,
+            events: Counters::open("table_events")?,
+            progress,
+            purged_epoch: 0,
+            last_sweep: None,
+        })
+    }
+
+    fn next(&mut self, has_vacancies: bool) -> Result<()> {
+        if has_vacancies {
+            self.purge_conntrack()?;
+        }
+        let count = |event: TableEvent| self.events.get(event.0);
+        let balance = count(TableEvent::INSERTED)?.wrapping_sub(count(TableEvent::REMOVED)?);
+        let overflows = count(TableEvent::OVERFLOWED)?;
+        if let Some(last) = self.last_sweep {
+            let entries =
+                last.live.saturating_add_signed(balance.wrapping_sub(last.balance).cast_signed());
+            self.progress.entries.store(entries, Relaxed);
+            // Half of the room that the last sweep left has been used up.
+            let is_tight =
+                entries > u64::midpoint(last.live, self.capacity) || overflows != last.overflows;
+            if !is_tight && last.at.elapsed() < SWEEP_EVERY {
+                return Ok(());
+            }
+        }
+        self.purge_conntrack()?;
+        let since: BTreeMap<_, _> =
+            self.locals()?.into_iter().map(|(address, local)| (address, local.since)).collect();
+        let left = self.table.finish_move()?;
+        if left > 0 {
+            warn!(
+                entries = left,
+                "the old flow table stays in use until its flows fit into the new one"
+            );
+        }
+        let live = self.table.sweep(&since)?;
+        self.progress.entries.store(live, Relaxed);
+        self.progress.swept_epoch.store(self.purged_epoch, Relaxed);
+        self.last_sweep = Some(Sweep { at: Instant::now(), live, balance, overflows });
+        Ok(())
+    }
+
+    fn purge_conntrack(&mut self) -> Result<()> {
+        let mut vacant = self.locals()?;
+        vacant
+            .retain(|(_, local)| local.holder == Holder::VACANT && local.since > self.purged_epoch);
+        let addresses: BTreeSet<_> = vacant.iter().map(|&(address, _)| address.into()).collect();
+        if let Some(epoch) = vacant.iter().map(|(_, local)| local.since).max() {
+            self.purged_epoch = epoch;
+            conntrack::forget(&addresses)?;
+        }
+        Ok(())
+    }
+
+    fn locals(&self) -> Result<Vec<(Addr, Local)>> {
+        let mut locals = Vec::new();
+        super::sys::for_each_entry(aya::maps::IterableMap::map(&self.locals), |address, local| {
+            locals.push((address, local))
+        })?;
+        Ok(locals)
+    }
+}

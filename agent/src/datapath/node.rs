@@ -1,0 +1,158 @@
+//! The maps that describe the node: its addresses, ENIs, ranges, host ports and options.
+
+use std::{collections::BTreeMap, net::Ipv4Addr, ops::RangeInclusive};
+
+use anyhow::Result;
+use aya::maps::{Array, MapData};
+use podlane_abi::{Addr, Backend, Config, Eni, FrontendKey, Holder, Local, NO_ENI, Range, State};
+
+use super::{
+    Ranges, maps,
+    mirror::{Hash, Mirror, Trie, trie_key},
+};
+
+/// What goes into the `CONFIG` map.
+pub struct Options {
+    pub node: Ipv4Addr,
+    pub ports: RangeInclusive<u16>,
+    pub fast_path: bool,
+    /// Conntrack's timeouts for unanswered UDP and for a stream.
+    pub udp_timeouts: (u32, u32),
+}
+
+pub struct NodeMaps {
+    config: Config,
+    config_map: Array<MapData, Config>,
+    locals: Mirror<Hash<Addr, Local>>,
+    enis: Array<MapData, Eni>,
+    ranges: Mirror<Trie<Addr, Range>>,
+    host_ports: Mirror<Hash<FrontendKey, Backend>>,
+}
+
+impl NodeMaps {
+    pub fn open() -> Result<Self> {
+        let config_map: Array<_, Config> = maps::open("config")?;
+        Ok(Self {
+            config: config_map.get(&0, 0)?,
+            config_map,
+            locals: Mirror::open("locals")?,
+            enis: maps::open("enis")?,
+            ranges: Mirror::open("ranges")?,
+            host_ports: Mirror::open("host_ports")?,
+        })
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub fn locals(&self) -> &BTreeMap<Addr, Local> {
+        self.locals.entries()
+    }
+
+    pub fn host_ports(&self) -> &BTreeMap<FrontendKey, Backend> {
+        self.host_ports.entries()
+    }
+
+    /// Starts a new epoch, so that every flow is checked against the maps as they are now.
+    pub fn announce_change(&mut self) -> Result<()> {
+        self.config.epoch += 1;
+        Ok(self.config_map.set(0, self.config, 0)?)
+    }
+
+    fn announce_if(&mut self, has_changed: bool) -> Result<()> {
+        if has_changed { self.announce_change() } else { Ok(()) }
+    }
+
+    pub fn set_options(&mut self, options: &Options) -> Result<()> {
+        // An entry for the stack must outlive conntrack's.
+        let beyond = |conntrack: u32, at_least: u32| conntrack.max(at_least).saturating_add(5);
+        let mut timeouts = [0; 8];
+        for (state, seconds) in [
+            (State::OPENING, 120),
+            (State::ESTABLISHED, 5 * 24 * 3600),
+            (State::HALF_CLOSED, 3600),
+            (State::CLOSED, 10),
+            (State::DATAGRAM, beyond(options.udp_timeouts.0, 30)),
+            (State::STREAM, beyond(options.udp_timeouts.1, 180)),
+        ] {
+            timeouts[usize::from(state.0)] = seconds;
+        }
+        self.set_config(Config {
+            node: options.node.into(),
+            timeouts,
+            first_port: *options.ports.start(),
+            last_port: *options.ports.end(),
+            fast_path: options.fast_path.into(),
+            ..self.config
+        })
+    }
+
+    pub fn set_services_known(&mut self) -> Result<()> {
+        self.set_config(Config { services_known: 1, ..self.config })
+    }
+
+    fn set_config(&mut self, config: Config) -> Result<()> {
+        let has_changed = std::mem::replace(&mut self.config, config) != config;
+        self.announce_if(has_changed)
+    }
+
+    pub fn set_ranges(&mut self, ranges: &Ranges) -> Result<()> {
+        let wanted = ranges.iter().map(|(&range, &way)| (trie_key(range), way)).collect();
+        let has_changed = self.ranges.replace(&wanted)?;
+        self.announce_if(has_changed)
+    }
+
+    pub fn set_host_ports(&mut self, wanted: &BTreeMap<FrontendKey, Backend>) -> Result<()> {
+        let has_changed = self.host_ports.replace(wanted)?;
+        self.announce_if(has_changed)
+    }
+
+    /// If `wanted` is complete, the other device indexes are emptied.
+    pub fn set_enis(&mut self, wanted: &BTreeMap<u8, Eni>, is_complete: bool) -> Result<()> {
+        for index in (0..NO_ENI).filter(|index| is_complete || wanted.contains_key(index)) {
+            let eni = wanted.get(&index).copied().unwrap_or_default();
+            if self.enis.get(&index.into(), 0)? != eni {
+                self.enis.set(index.into(), eni, 0)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Records who has `address`, whatever `local.since` says. If that is somebody new, the flows
+    /// of the last holder end.
+    pub fn set_local(&mut self, address: Addr, local: Local) -> Result<()> {
+        let is_same = |old: &&Local| {
+            old.ifindex == local.ifindex && (old.holder == local.holder || old.is_pod())
+        };
+        if let Some(&Local { since, .. }) = self.locals().get(&address).filter(is_same) {
+            let has_changed = self.locals.set(address, Some(Local { since, ..local }))?;
+            return self.announce_if(has_changed);
+        }
+        // A flow that is made before the entry is written belongs to the epoch before the next.
+        self.locals.set(address, Some(Local { since: self.config.epoch + 1, ..local }))?;
+        self.announce_change()
+    }
+
+    /// Records that a pod has left `address`.
+    pub fn vacate(&mut self, address: Addr) -> Result<()> {
+        self.set_local(address, Local { holder: Holder::VACANT, eni: NO_ENI, ..Local::default() })
+    }
+
+    /// Makes `wanted` the only holders. A pod's entry stays as a vacancy up to `swept_epoch`.
+    pub fn set_locals(&mut self, wanted: &BTreeMap<Addr, Local>, swept_epoch: u32) -> Result<()> {
+        for (&address, &local) in wanted {
+            self.set_local(address, local)?;
+        }
+        let mut unwanted = self.locals().clone();
+        unwanted.retain(|address, _| !wanted.contains_key(address));
+        for (address, local) in unwanted {
+            if local.is_pod() {
+                self.vacate(address)?;
+            } else if local.holder == Holder::NODE || local.since <= swept_epoch {
+                self.locals.set(address, None)?;
+            }
+        }
+        Ok(())
+    }
+}

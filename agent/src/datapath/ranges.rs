@@ -1,0 +1,71 @@
+//! How pods reach each range of destinations: with which MTU, and with whose address.
+
+use std::collections::BTreeMap;
+
+use ipnet::Ipv4Net;
+use podlane_abi::Range;
+
+use crate::settings::{Mtu, Snat};
+
+/// What an internet gateway carries.
+const OUTSIDE_MTU: u16 = 1500;
+
+pub type Ranges = BTreeMap<Ipv4Net, Range>;
+
+/// Folds three lists of ranges into one, in which the longest match alone gives the whole answer.
+pub fn ranges(vpc: &[Ipv4Net], snat: &Snat, mtu: &Mtu) -> Ranges {
+    let describe = |range: Ipv4Net| {
+        let within = |list: &[Ipv4Net]| list.iter().any(|outer| outer.contains(&range));
+        let by_default =
+            vpc.iter().map(|&outer| (outer, mtu.eni)).chain([(Ipv4Net::default(), OUTSIDE_MTU)]);
+        let (_, path_mtu) = by_default
+            .chain(mtu.paths.iter().map(|(&outer, &mtu)| (outer, mtu)))
+            .filter(|(outer, _)| outer.contains(&range))
+            // Of equals the last wins, and that is the operator's.
+            .max_by_key(|(outer, _)| outer.prefix_len())
+            .unwrap_or_default();
+        let is_translated = snat.enabled && !within(vpc) && !within(&snat.exclude);
+        (range.trunc(), Range { mtu: path_mtu.min(mtu.eni), snat: is_translated.into() })
+    };
+    let listed = vpc.iter().chain(&snat.exclude).chain(mtu.paths.keys()).copied();
+    listed.chain([Ipv4Net::default()]).map(describe).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::{self, Environment};
+
+    fn towards(yaml: &str, destination: &str) -> (u16, bool) {
+        let settings =
+            settings::parse("test".as_ref(), yaml, &Environment::default()).unwrap().settings;
+        let ranges = ranges(&["10.0.0.0/16".parse().unwrap()], &settings.snat, &settings.mtu);
+        let destination: std::net::Ipv4Addr = destination.parse().unwrap();
+        let matches = ranges.iter().filter(|(range, _)| range.contains(&destination));
+        let (_, range) = matches.max_by_key(|(range, _)| range.prefix_len()).unwrap();
+        (range.mtu, range.snat != 0)
+    }
+
+    #[test]
+    fn only_the_vpc_is_reached_untranslated_and_with_jumbo_frames() {
+        assert_eq!(towards("{}", "10.0.3.4"), (9001, false));
+        assert_eq!(towards("{}", "10.1.3.4"), (1500, true));
+    }
+
+    #[test]
+    fn an_exclusion_and_a_path_mtu_apply_whichever_is_the_wider() {
+        let yaml = "{snat: {exclude: [10.64.0.0/10, 172.16.1.0/24]}, mtu: {paths: {10.100.0.0/16: 8500, 172.16.0.0/12: 1300}}}";
+        assert_eq!(towards(yaml, "10.100.0.1"), (8500, false));
+        assert_eq!(towards(yaml, "10.101.0.1"), (1500, false));
+        assert_eq!(towards(yaml, "172.16.1.1"), (1300, false));
+        assert_eq!(towards(yaml, "172.16.2.1"), (1300, true));
+    }
+
+    #[test]
+    fn a_path_mtu_for_everything_spares_the_vpc_and_none_exceeds_the_eni() {
+        let yaml = "{snat: {enabled: false}, mtu: {paths: {0.0.0.0/0: 8500}}}";
+        assert_eq!(towards(yaml, "8.8.8.8"), (8500, false));
+        assert_eq!(towards(yaml, "10.0.0.9"), (9001, false));
+        assert_eq!(towards("mtu: {eni: 1400}", "8.8.8.8"), (1400, true));
+    }
+}

@@ -1,0 +1,121 @@
+//! The few `bpf(2)` commands that aya lacks.
+#![allow(unsafe_code)]
+
+use std::{
+    io,
+    os::fd::{AsRawFd, BorrowedFd},
+};
+
+use aya::Pod;
+
+const MAP_DELETE_ELEM: u32 = 3;
+const PROG_QUERY: u32 = 16;
+const MAP_LOOKUP_BATCH: u32 = 24;
+
+/// # Safety
+///
+/// `attributes` is the member of `union bpf_attr` that `command` takes, and the addresses in it
+/// are valid for what the command does with them.
+unsafe fn bpf<T>(command: u32, attributes: &mut T) -> io::Result<()> {
+    // SAFETY: the caller's promise.
+    let result =
+        unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attributes, size_of::<T>()) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn address<T>(data: &mut [T]) -> u64 {
+    data.as_mut_ptr().expose_provenance() as u64
+}
+
+/// Empties a slot of an array of maps.
+pub fn clear_slot(map: BorrowedFd<'_>, slot: u32) -> io::Result<()> {
+    #[repr(C)]
+    struct Element(i32, u32, u64);
+    let mut key = [slot];
+    // SAFETY: the attributes are the map and the address of a key, which for an array is a `u32`.
+    unsafe { bpf(MAP_DELETE_ELEM, &mut Element(map.as_raw_fd(), 0, address(&mut key))) }
+}
+
+/// The ids of the programs on one TCX hook of a link.
+pub fn tcx_programs(ifindex: u32, is_ingress: bool) -> io::Result<Vec<u32>> {
+    const TCX_INGRESS: u32 = 46;
+    const TCX_EGRESS: u32 = 47;
+    #[derive(Default)]
+    #[repr(C)]
+    struct Query {
+        ifindex: u32,
+        attach_type: u32,
+        flags: [u32; 2],
+        ids: u64,
+        count: u32,
+        rest: [u32; 9],
+    }
+    // A hook holds at most 64 programs.
+    let mut ids = vec![0_u32; 64];
+    let attach_type = if is_ingress { TCX_INGRESS } else { TCX_EGRESS };
+    let mut query =
+        Query { ifindex, attach_type, ids: address(&mut ids), count: 64, ..Query::default() };
+    // SAFETY: `ids` has room for `count` ids, and no other address is given.
+    unsafe { bpf(PROG_QUERY, &mut query) }?;
+    ids.truncate(query.count as usize);
+    Ok(ids)
+}
+
+/// Calls `visit` with each entry of a hash map. Unlike a walk from key to key, this does not start
+/// again when an entry is deleted under it.
+///
+/// The map's values may be longer or shorter than `V`, which is cut from their start, or filled up
+/// with zeros.
+pub fn for_each_entry<K: Pod + Default, V: Pod>(
+    map: &aya::maps::MapData,
+    mut visit: impl FnMut(K, V),
+) -> anyhow::Result<()> {
+    use std::os::fd::AsFd;
+    const BATCH: u32 = 2048;
+    #[derive(Default)]
+    #[repr(C)]
+    struct Batch {
+        from: u64,
+        next: u64,
+        keys: u64,
+        values: u64,
+        count: u32,
+        map: i32,
+    }
+    let info = map.info()?;
+    anyhow::ensure!(
+        info.key_size() as usize == size_of::<K>(),
+        "the map has keys of another layout"
+    );
+    let stride = info.value_size() as usize;
+    let mut keys = vec![K::default(); BATCH as usize];
+    let mut values = vec![0_u8; BATCH as usize * stride];
+    let mut value = vec![0_u8; stride.max(size_of::<V>())];
+    let mut bucket = [0_u32];
+    let mut batch =
+        Batch { next: address(&mut bucket), map: map.fd().as_fd().as_raw_fd(), ..Batch::default() };
+    loop {
+        (batch.keys, batch.values, batch.count) = (address(&mut keys), address(&mut values), BATCH);
+        // SAFETY: the buffers hold `count` keys and values of the map's sizes, and a hash map's
+        // position is a `u32`.
+        let is_last = match unsafe { bpf(MAP_LOOKUP_BATCH, &mut batch) } {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
+            result => result.is_err(),
+        };
+        for (key, bytes) in keys.iter().zip(values.chunks(stride)).take(batch.count as usize) {
+            value[..stride].copy_from_slice(bytes);
+            // SAFETY: `value` is at least as long as a `V`, which any bytes make.
+            visit(*key, unsafe { value.as_ptr().cast::<V>().read_unaligned() });
+        }
+        if is_last {
+            return Ok(());
+        }
+        batch.from = batch.next;
+    }
+}
+
+/// Reads a record of a ring buffer.
+pub fn record<T: Pod>(bytes: &[u8]) -> Option<T> {
+    // SAFETY: there are enough bytes, and any bytes make a `T`.
+    (bytes.len() >= size_of::<T>()).then(|| unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
+}

@@ -1,0 +1,120 @@
+//! The kernel's connection tracking, which holds kube-proxy's translations.
+
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, Ipv4Addr},
+};
+
+use anyhow::{Context, Result};
+use netlink_packet_netfilter::{
+    NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+    conntrack::{self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple},
+};
+use podlane_abi::{Tuple, protocol};
+use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_DUMP, NetlinkMessage, NetlinkPayload};
+
+use super::{netfilter, sysctl};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Connection {
+    pub protocol: u8,
+    pub original: Tuple,
+    pub reply: Tuple,
+    pub seconds_left: u32,
+}
+
+impl Connection {
+    fn parse(attributes: &[ConntrackAttribute]) -> Self {
+        let mut connection = Self::default();
+        for attribute in attributes {
+            match attribute {
+                ConntrackAttribute::CtaTupleOrig(parts) => {
+                    (connection.protocol, connection.original) = tuple(parts)
+                }
+                ConntrackAttribute::CtaTupleReply(parts) => connection.reply = tuple(parts).1,
+                ConntrackAttribute::CtaTimeout(seconds) => connection.seconds_left = *seconds,
+                _ => {}
+            }
+        }
+        connection
+    }
+}
+
+fn tuple(parts: &[conntrack::Tuple]) -> (u8, Tuple) {
+    let (mut protocol, mut tuple) = (0, Tuple::default());
+    for part in parts {
+        match part {
+            conntrack::Tuple::Ip(fields) => fields.iter().for_each(|field| match *field {
+                IPTuple::SourceAddress(IpAddr::V4(address)) => tuple.src = address.into(),
+                IPTuple::DestinationAddress(IpAddr::V4(address)) => tuple.dst = address.into(),
+                _ => {}
+            }),
+            conntrack::Tuple::Proto(fields) => fields.iter().for_each(|field| match *field {
+                ProtoTuple::Protocol(number) => protocol = number.into(),
+                ProtoTuple::SourcePort(port) => tuple.src_port = port,
+                ProtoTuple::DestinationPort(port) => tuple.dst_port = port,
+                _ => {}
+            }),
+            _ => {}
+        }
+    }
+    (protocol, tuple)
+}
+
+/// Calls `visit` with each TCP and UDP connection.
+pub fn for_each(mut visit: impl FnMut(Connection)) -> Result<()> {
+    dump(|attributes| {
+        let connection = Connection::parse(&attributes);
+        if [protocol::TCP, protocol::UDP].contains(&connection.protocol) {
+            visit(connection);
+        }
+    })
+}
+
+/// Deletes every connection from or to one of `addresses`.
+pub fn forget(addresses: &BTreeSet<Ipv4Addr>) -> Result<()> {
+    let mut doomed = Vec::new();
+    dump(|mut attributes| {
+        let Connection { original, reply, .. } = Connection::parse(&attributes);
+        attributes.retain(|attribute| matches!(attribute, ConntrackAttribute::CtaTupleOrig(_)));
+        // A request without a tuple would delete every connection.
+        if !attributes.is_empty()
+            && [original.src, reply.src].iter().any(|&end| addresses.contains(&end.into()))
+        {
+            doomed.push(attributes);
+        }
+    })?;
+    doomed.into_iter().try_for_each(|tuple| {
+        let request = netfilter::request(
+            NetfilterProtoFamily::IPv4,
+            0,
+            ConntrackMessage::Delete(tuple),
+            NLM_F_ACK,
+        );
+        netfilter::exchange(&request, |_| Ok(())).context("cannot delete a conntrack entry")
+    })
+}
+
+fn dump(mut visit: impl FnMut(Vec<ConntrackAttribute>)) -> Result<()> {
+    // Asking would load the module on a node that does without it.
+    if sysctl::get("netfilter/nf_conntrack_count").unwrap_or(0) == 0 {
+        return Ok(());
+    }
+    let request = netfilter::request(
+        NetfilterProtoFamily::IPv4,
+        0,
+        ConntrackMessage::Get(vec![]),
+        NLM_F_DUMP,
+    );
+    let read = |bytes: &[u8]| {
+        if let NetlinkPayload::InnerMessage(message) =
+            NetlinkMessage::<NetfilterMessage>::deserialize(bytes)?.payload
+            && let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) =
+                message.inner
+        {
+            visit(attributes);
+        }
+        Ok(())
+    };
+    netfilter::exchange(&request, read).context("cannot list conntrack's entries")
+}

@@ -1,0 +1,134 @@
+//! What the container runtime needs: the plugin and the conflist.
+
+use std::{env, fs, path::Path};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use tracing::info;
+
+use super::files;
+use crate::settings::Settings;
+
+pub const PLUGIN: &str = "/opt/cni/bin/podlane-cni";
+pub const LOOPBACK: &str = "/opt/cni/bin/loopback";
+pub const CONFLIST: &str = "/etc/cni/net.d/05-podlane.conflist";
+pub const AWS_CONFLIST: &str = "/etc/cni/net.d/10-aws.conflist";
+const OURS: &str = "podlane-cni";
+
+/// Copies the plugin from beside the agent. It also becomes `loopback` if there is none, or if that
+/// is an earlier copy.
+pub fn plugin() -> Result<()> {
+    let source = env::current_exe()?.with_file_name(OURS);
+    let binary = fs::read(&source).with_context(|| {
+        format!("cannot read {}, which must lie beside the agent", source.display())
+    })?;
+    if !Path::new(LOOPBACK).exists() || loopback_is_ours() {
+        files::replace(LOOPBACK.as_ref(), &binary, 0o755)?;
+    }
+    files::replace(PLUGIN.as_ref(), &binary, 0o755)
+}
+
+/// Removes the conflist first, so that the runtime calls no plugin that is gone.
+pub fn remove() -> Result<()> {
+    let files = [Some(CONFLIST), loopback_is_ours().then_some(LOOPBACK), Some(PLUGIN)];
+    let present = files.into_iter().flatten().filter(|path| Path::new(path).exists());
+    present
+        .into_iter()
+        .try_for_each(|path| fs::remove_file(path).with_context(|| format!("cannot remove {path}")))
+}
+
+fn loopback_is_ours() -> bool {
+    fs::read(PLUGIN).is_ok_and(|plugin| fs::read(LOOPBACK).is_ok_and(|loopback| plugin == loopback))
+}
+
+/// Writes the conflist, unless it already says the same.
+pub fn conflist(settings: &Settings) -> Result<()> {
+    let present = read(CONFLIST);
+    let base = present.clone().or_else(|| read(AWS_CONFLIST).map(without_aws_nodes_entries));
+    let wanted = merge(&base.unwrap_or_default(), settings);
+    if Some(&wanted) != present.as_ref() {
+        files::replace(CONFLIST.as_ref(), format!("{wanted:#}\n").as_bytes(), 0o644)?;
+        info!("wrote {CONFLIST}");
+    }
+    Ok(())
+}
+
+fn read(path: &str) -> Option<Value> {
+    serde_json::from_str(fs::read_to_string(path).ok()?.trim_start_matches('\u{feff}')).ok()
+}
+
+fn without_aws_nodes_entries(mut conflist: Value) -> Value {
+    if let Some(plugins) = conflist.get_mut("plugins").and_then(Value::as_array_mut) {
+        plugins.retain(|plugin| {
+            !matches!(
+                plugin["type"].as_str(),
+                Some("aws-cni" | "egress-cni" | "egress-v4-cni" | "portmap")
+            )
+        });
+    }
+    conflist
+}
+
+/// podlane's entry, those of `cni.chain`, and then whatever other tools have added. podlane's entry
+/// lists the types that it chained, to tell them from the others' when the setting changes.
+fn merge(present: &Value, settings: &Settings) -> Value {
+    let chain = &settings.cni.chain;
+    let chained: Vec<_> = chain.iter().map(|plugin| &plugin["type"]).collect();
+    // The agent gives up first, so that the error names the cause.
+    let timeout = settings.addresses.housekeeping.cooldown / 1000 + 20;
+    let ours = json!({
+        "type": OURS,
+        "capabilities": {"portMappings": true, "bandwidth": true},
+        "timeoutSeconds": timeout.min(u16::MAX.into()),
+        "chained": chained,
+    });
+    let entries = present["plugins"].as_array().into_iter().flatten();
+    let earlier = entries
+        .clone()
+        .find(|plugin| plugin["type"] == OURS)
+        .and_then(|plugin| plugin["chained"].as_array());
+    let foreign = entries.filter(|plugin| {
+        let kind = &plugin["type"];
+        kind != OURS
+            && !chained.contains(&kind)
+            && !earlier.is_some_and(|earlier| earlier.contains(kind))
+    });
+    let plugins: Vec<_> = [&ours].into_iter().chain(chain).chain(foreign).collect();
+    // containerd before 2.0 rejects a result of 1.1.0, and knows nothing of `cniVersions`. A runtime
+    // that does would ask every plugin for 1.1.0, which others' may not speak.
+    let versions = if plugins.len() == 1 { &["1.0.0", "1.1.0"][..] } else { &["1.0.0"] };
+    json!({"cniVersion": "1.0.0", "cniVersions": versions, "name": "podlane", "plugins": plugins})
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chaining(kinds: &[&str]) -> Settings {
+        let mut settings = Settings::default();
+        settings.cni.chain = kinds.iter().map(|kind| json!({"type": kind})).collect();
+        settings
+    }
+
+    fn types(conflist: &Value) -> Vec<&str> {
+        conflist["plugins"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|plugin| plugin["type"].as_str().unwrap())
+            .collect()
+    }
+
+    #[test]
+    fn another_tools_entry_outlasts_changes_of_the_chain() {
+        let mut conflist = merge(&Value::Null, &chaining(&["tuning"]));
+        conflist["plugins"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"type": "istio-cni", "log_level": "info"}));
+        let changed = merge(&conflist, &chaining(&["bandwidth"]));
+        assert_eq!(types(&changed), ["podlane-cni", "bandwidth", "istio-cni"]);
+        assert_eq!(changed["plugins"][2]["log_level"], "info");
+        assert_eq!(merge(&changed, &chaining(&["bandwidth"])), changed);
+    }
+}

@@ -1,0 +1,72 @@
+//! Brings the links that podlane works on into the state it needs.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result};
+use netlink_packet_route::address::AddressScope;
+use rtnetlink::LinkUnspec;
+
+use super::{Host, Link, Originals, sysctl};
+
+impl Host {
+    /// `address` is a secondary ENI's own. The primary's is the operating system's business.
+    pub async fn configure_eni(
+        &self,
+        link: &Link,
+        address: Option<Ipv4Addr>,
+        mtu: u32,
+    ) -> Result<()> {
+        sysctl::prepare_link(&link.name)?;
+        if link.mtu != mtu {
+            Originals::note(|originals| &mut originals.mtus, &link.name, link.mtu)?;
+            self.set_mtu(link, mtu).await.context("lower mtu.eni")?;
+        }
+        if let Some(address) = address {
+            self.ensure_address(link, address, AddressScope::Universe).await?;
+        }
+        self.ensure_up(link).await
+    }
+
+    pub async fn set_mtu(&self, link: &Link, mtu: u32) -> Result<()> {
+        let request = self.0.link().set(LinkUnspec::new_with_index(link.index).mtu(mtu).build());
+        request
+            .execute()
+            .await
+            .with_context(|| format!("{} cannot carry an MTU of {mtu}", link.name))
+    }
+
+    pub(super) async fn ensure_up(&self, link: &Link) -> Result<()> {
+        if link.is_up {
+            return Ok(());
+        }
+        let request = self.0.link().set(LinkUnspec::new_with_index(link.index).up().build());
+        request.execute().await.with_context(|| format!("cannot bring {} up", link.name))
+    }
+
+    pub(super) async fn ensure_address(
+        &self,
+        link: &Link,
+        address: Ipv4Addr,
+        scope: AddressScope,
+    ) -> Result<()> {
+        if link.addresses.contains(&address) {
+            return Ok(());
+        }
+        let mut request = self.0.address().add(link.index, address.into(), 32).replace();
+        let message = request.message_mut();
+        message.header.scope = scope;
+        message.attributes.retain(|attribute| {
+            !matches!(attribute, netlink_packet_route::address::AddressAttribute::Broadcast(_))
+        });
+        request
+            .execute()
+            .await
+            .with_context(|| format!("cannot give {} the address {address}", link.name))
+    }
+
+    pub async fn set_alias(&self, link: &Link, alias: &str) -> Result<()> {
+        let request =
+            self.0.link().set(LinkUnspec::new_with_index(link.index).alias(alias).build());
+        request.execute().await.with_context(|| format!("cannot label {}", link.name))
+    }
+}

@@ -1,0 +1,38 @@
+//! The node's kernel and files: links, addresses, routes, rules and sysctls.
+
+mod changes;
+pub mod conntrack;
+pub mod files;
+pub mod install;
+mod links;
+mod netfilter;
+pub mod nftables;
+mod originals;
+pub mod processes;
+mod routes;
+mod snapshot;
+pub mod sysctl;
+mod veth;
+
+use anyhow::Result;
+pub use changes::Changes;
+pub use originals::Originals;
+pub use snapshot::{Link, Snapshot};
+pub use veth::{GATEWAY, PodNamespace, is_our_veth, pod_mac};
+
+/// A netlink connection to one network namespace.
+pub struct Host(rtnetlink::Handle);
+
+impl Host {
+    /// Connects to the calling thread's namespace.
+    pub fn connect() -> Result<Self> {
+        let (connection, handle, _) = rtnetlink::new_connection()?;
+        tokio::spawn(connection);
+        Ok(Self(handle))
+    }
+}
+
+/// Whether the kernel answered a request with this error number.
+fn is_errno(error: &rtnetlink::Error, errno: i32) -> bool {
+    matches!(error, rtnetlink::Error::NetlinkError(message) if message.raw_code() == -errno)
+}

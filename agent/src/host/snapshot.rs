@@ -1,0 +1,141 @@
+//! What the kernel has, at one moment.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, Ipv4Addr},
+};
+
+use anyhow::{Context, Result};
+use futures::TryStreamExt;
+use netlink_packet_route::{
+    address::{AddressAttribute, AddressMessage},
+    link::{LinkAttribute, LinkFlags, LinkMessage},
+    tc::{TcAttribute, TcFilterBpfOption, TcOption},
+};
+use podlane_ipam::Mac;
+
+use super::{Host, is_errno, routes::Route};
+
+#[derive(Clone, Debug, Default)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub alias: String,
+    pub mac: [u8; 6],
+    pub mtu: u32,
+    pub is_up: bool,
+    pub has_carrier: bool,
+    /// For a veth whose other end is in another namespace: that namespace's id, and the index there.
+    pub peer: Option<(i32, u32)>,
+    /// Empty for a link that was looked up alone.
+    pub addresses: Vec<Ipv4Addr>,
+}
+
+impl From<LinkMessage> for Link {
+    fn from(message: LinkMessage) -> Self {
+        let mut link = Self {
+            index: message.header.index,
+            is_up: message.header.flags.contains(LinkFlags::Up),
+            has_carrier: message.header.flags.contains(LinkFlags::LowerUp),
+            ..Self::default()
+        };
+        let (mut namespace, mut peer) = (None, None);
+        for attribute in message.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => link.name = name,
+                LinkAttribute::IfAlias(alias) => link.alias = alias,
+                LinkAttribute::Address(mac) => link.mac = mac.try_into().unwrap_or_default(),
+                LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+                LinkAttribute::LinkNetNsId(id) => namespace = Some(id),
+                LinkAttribute::Link(index) => peer = Some(index),
+                _ => {}
+            }
+        }
+        Self { peer: namespace.zip(peer), ..link }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Snapshot {
+    /// By name.
+    pub links: BTreeMap<String, Link>,
+    pub(super) routes: BTreeSet<Route>,
+}
+
+impl Snapshot {
+    /// The link of an ENI. Devices stacked on it share its MAC, and are younger.
+    pub fn link_with(&self, mac: Mac) -> Option<&Link> {
+        self.links.values().filter(|link| link.mac == mac.0).min_by_key(|link| link.index)
+    }
+}
+
+impl Host {
+    pub async fn snapshot(&self) -> Result<Snapshot> {
+        let mut addresses = BTreeMap::<u32, Vec<Ipv4Addr>>::new();
+        let mut messages = self.0.address().get().execute();
+        while let Some(message) = messages.try_next().await.context("cannot list addresses")? {
+            addresses.entry(message.header.index).or_default().extend(local_address(&message));
+        }
+        let links = self.0.link().get().execute().map_ok(|message| {
+            let link = Link {
+                addresses: addresses.remove(&message.header.index).unwrap_or_default(),
+                ..message.into()
+            };
+            (link.name.clone(), link)
+        });
+        let links = links.try_collect().await.context("cannot list links")?;
+        Ok(Snapshot { links, routes: self.routes().await? })
+    }
+
+    pub async fn link(&self, name: &str) -> Result<Option<Link>> {
+        one(self.0.link().get().match_name(name))
+            .await
+            .with_context(|| format!("cannot look up the link {name}"))
+    }
+
+    /// The other end of a veth.
+    pub async fn peer(&self, link: &Link) -> Result<Option<Link>> {
+        let Some((namespace, index)) = link.peer else { return Ok(None) };
+        let mut request = self.0.link().get().match_index(index);
+        request.message_mut().attributes.push(LinkAttribute::IfNetnsId(namespace));
+        one(request).await.with_context(|| format!("cannot look up the other end of {}", link.name))
+    }
+
+    /// The id of the program in the classic tc filter with this handle.
+    pub async fn filter_program(
+        &self,
+        link: &Link,
+        is_ingress: bool,
+        handle: u32,
+    ) -> Result<Option<u32>> {
+        let request = self.0.traffic_filter(link.index.cast_signed()).get();
+        let filters: Vec<_> = if is_ingress { request.ingress() } else { request.egress() }
+            .execute()
+            .try_collect()
+            .await?;
+        let attributes = filters
+            .into_iter()
+            .filter(|filter| u32::from(filter.header.handle) == handle)
+            .flat_map(|filter| filter.attributes);
+        let mut options = attributes.flat_map(|attribute| {
+            if let TcAttribute::Options(options) = attribute { options } else { vec![] }
+        });
+        Ok(options.find_map(|option| {
+            if let TcOption::Bpf(TcFilterBpfOption::ProgId(id)) = option { Some(id) } else { None }
+        }))
+    }
+}
+
+async fn one(request: rtnetlink::LinkGetRequest) -> Result<Option<Link>> {
+    match request.execute().try_next().await {
+        Err(error) if is_errno(&error, libc::ENODEV) => Ok(None),
+        message => Ok(message?.map(Link::from)),
+    }
+}
+
+fn local_address(message: &AddressMessage) -> Option<Ipv4Addr> {
+    message.attributes.iter().find_map(|attribute| match attribute {
+        AddressAttribute::Local(IpAddr::V4(address)) => Some(*address),
+        _ => None,
+    })
+}

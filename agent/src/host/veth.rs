@@ -1,0 +1,177 @@
+//! A pod's veth pair: both its ends.
+
+use std::{
+    net::Ipv4Addr,
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    thread,
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use ipnet::Ipv4Net;
+use netlink_packet_route::{
+    address::AddressScope,
+    link::{InfoData, InfoVeth},
+    neighbour::NeighbourState,
+};
+use rtnetlink::{LinkUnspec, LinkVeth};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use super::{Host, Link, Snapshot, is_errno, routes::Route, sysctl};
+
+/// Every pod's next hop. The host's end of each veth has it, so the pod's ARP is answered, and so
+/// that loose `rp_filter` applies: on a link without an address, the kernel is strict.
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(169, 254, 1, 1);
+
+/// MACs are set when the pair is made, because udev replaces those that the kernel chose.
+pub fn pod_mac(address: Ipv4Addr) -> [u8; 6] {
+    let [a, b, c, d] = address.octets();
+    [0xf6, 0x70, a, b, c, d]
+}
+
+fn host_mac(address: Ipv4Addr) -> [u8; 6] {
+    let mut mac = pod_mac(address);
+    mac[0] = 0xf2;
+    mac
+}
+
+/// Whether podlane made this link, as the host's end of a pod's veth.
+pub fn is_our_veth(link: &Link) -> bool {
+    link.peer.is_some() && link.mac[..2] == host_mac(Ipv4Addr::UNSPECIFIED)[..2]
+}
+
+/// A pod's network namespace, and the name of its link there.
+pub struct PodNamespace<'a> {
+    descriptor: BorrowedFd<'a>,
+    inside: Host,
+    ifname: &'a str,
+}
+
+impl<'a> PodNamespace<'a> {
+    pub fn open(descriptor: BorrowedFd<'a>, ifname: &'a str) -> Result<Self> {
+        let runtime = tokio::runtime::Handle::current();
+        // A socket stays in the namespace that it was made in, and this thread ends there.
+        let connect = || {
+            move_into_link_name_space(descriptor.as_fd(), Some(LinkNameSpaceType::Network))
+                .context("CNI_NETNS is not a network namespace")?;
+            let _context = runtime.enter();
+            Host::connect()
+        };
+        let inside = thread::scope(|scope| scope.spawn(connect).join())
+            .map_err(|_| anyhow!("a thread panicked"))??;
+        Ok(Self { descriptor, inside, ifname })
+    }
+
+    async fn link(&self) -> Result<Link> {
+        self.inside
+            .link(self.ifname)
+            .await?
+            .with_context(|| format!("the pod has no link {}", self.ifname))
+    }
+
+    /// Sets up the pod's end. `host_mac` is that of the other.
+    pub async fn configure(&self, address: Ipv4Addr, host_mac: [u8; 6]) -> Result<()> {
+        let (inside, link) = (&self.inside, self.link().await?);
+        inside.ensure_up(&link).await?;
+        inside.ensure_address(&link, address, AddressScope::Universe).await?;
+        for route in Self::routes(&link) {
+            inside.add_route(&route).await?;
+        }
+        let neighbour =
+            inside.0.neighbours().add(link.index, GATEWAY.into()).link_layer_address(&host_mac);
+        neighbour
+            .state(NeighbourState::Permanent)
+            .replace()
+            .execute()
+            .await
+            .context("cannot add the pod's neighbour entry")
+    }
+
+    fn routes(link: &Link) -> [Route; 2] {
+        let direct = Route::direct(GATEWAY, link.index);
+        [direct, Route { destination: Ipv4Net::default(), gateway: Some(GATEWAY), ..direct }]
+    }
+
+    /// Checks that the pod's end is as [`Self::configure`] left it, and returns it.
+    pub async fn check(&self, address: Ipv4Addr) -> Result<Link> {
+        let mut snapshot = self.inside.snapshot().await?;
+        let link = snapshot
+            .links
+            .remove(self.ifname)
+            .with_context(|| format!("the pod has no link {}", self.ifname))?;
+        ensure!(link.is_up, "the pod's link {} is down", link.name);
+        ensure!(
+            link.addresses.contains(&address),
+            "the pod's link {} lacks its address {address}",
+            link.name
+        );
+        for route in Self::routes(&link) {
+            ensure!(
+                snapshot.routes.contains(&route),
+                "the pod lacks its route to {}",
+                route.destination
+            );
+        }
+        Ok(link)
+    }
+}
+
+impl Host {
+    /// Makes the pair with each end in its place, since moving one would wait for RCU.
+    pub async fn create_veth(
+        &self,
+        name: &str,
+        pod: &PodNamespace<'_>,
+        address: Ipv4Addr,
+        mtu: u32,
+    ) -> Result<Link> {
+        let peer = LinkUnspec::new_with_name(pod.ifname).address(pod_mac(address).into()).mtu(mtu);
+        let peer = peer.setns_by_fd(pod.descriptor.as_raw_fd()).build();
+        let pair =
+            LinkVeth::new(name, pod.ifname).set_info_data(InfoData::Veth(InfoVeth::Peer(peer)));
+        match self
+            .0
+            .link()
+            .add(pair.address(host_mac(address).into()).mtu(mtu).build())
+            .execute()
+            .await
+        {
+            Err(error) if is_errno(&error, libc::EEXIST) => {
+                bail!("the pod already has a link named {}", pod.ifname)
+            }
+            created => created.with_context(|| format!("cannot create the veth {name}"))?,
+        }
+        self.link(name).await?.with_context(|| format!("{name} has gone again, and so has the pod"))
+    }
+
+    /// Sets up the host's end, as far as `snapshot` shows it to be lacking.
+    pub async fn configure_veth(
+        &self,
+        snapshot: &Snapshot,
+        link: &Link,
+        pod: Ipv4Addr,
+    ) -> Result<()> {
+        sysctl::prepare_veth(&link.name)?;
+        self.ensure_address(link, GATEWAY, AddressScope::Host).await?;
+        self.ensure_up(link).await?;
+        let route = Route::direct(pod, link.index);
+        if snapshot.routes.contains(&route) { Ok(()) } else { self.add_route(&route).await }
+    }
+}
+
+impl Snapshot {
+    /// Each address that is routed into another namespace, and the link that leads there.
+    pub fn veth_routes(&self) -> impl Iterator<Item = (Ipv4Addr, &Link)> {
+        let veths = self.links.values().filter(|link| link.peer.is_some());
+        veths.flat_map(|link| {
+            let direct = self
+                .routes
+                .iter()
+                .filter(|route| **route == Route::direct(route.destination.addr(), link.index));
+            direct.map(move |route| (route.destination.addr(), link))
+        })
+    }
+
+    pub fn routes_to_pod(&self, pod: Ipv4Addr, link: &Link) -> bool {
+        self.routes.contains(&Route::direct(pod, link.index))
+    }
+}

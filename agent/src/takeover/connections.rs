@@ -1,0 +1,69 @@
+//! The connections that netfilter was translating when podlane came.
+//!
+//! They stay with conntrack to their end. Recording them as the stack's is right at every moment
+//! of the switch, whichever links have their programs yet, and it reserves their ports.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use podlane_abi::{
+    Addr, Flow, FlowKey, Holder, Local, NO_ENI, Route, Side, State, Tuple, protocol,
+};
+
+use crate::{
+    clock,
+    datapath::FlowTable,
+    host::conntrack::{self, Connection},
+};
+
+/// Records each leg of each translated connection. They take effect in the epoch after `epoch`.
+pub fn seed(locals: &BTreeMap<Addr, Local>, epoch: u32) -> Result<()> {
+    let mut table = FlowTable::current()?;
+    let side = |address: Addr| match locals.get(&address) {
+        Some(local) if local.is_pod() => Some(Side::POD),
+        Some(local) if local.holder == Holder::NODE => None,
+        _ => (!address.is_loopback()).then_some(Side::WIRE),
+    };
+    conntrack::for_each(|connection| {
+        let (arrives, leaves) = (connection.original, connection.reply.reversed());
+        if arrives == leaves {
+            return;
+        }
+        let inward = side(arrives.src).map(|from| (arrives, from, Side::STACK));
+        let outward = side(leaves.dst).map(|to| (leaves, Side::STACK, to));
+        for (tuple, from, to) in inward.into_iter().chain(outward) {
+            table.add(
+                &FlowKey::new(tuple, connection.protocol, from),
+                &entry(&connection, tuple, to, 0, epoch),
+            );
+            let back = tuple.reversed();
+            table.add(
+                &FlowKey::new(back, connection.protocol, to),
+                &entry(&connection, back, from, Route::REPLY, epoch),
+            );
+        }
+    })
+}
+
+fn entry(connection: &Connection, tuple: Tuple, exit: Side, flags: u8, epoch: u32) -> Flow {
+    let state =
+        if connection.protocol == protocol::TCP { State::ESTABLISHED } else { State::STREAM };
+    let route = Route { tuple, exit, eni: NO_ENI, flags, ..Route::default() };
+    let expires = clock::second().saturating_add(connection.seconds_left).saturating_add(5);
+    Flow { sent: Flow::SENT_ANY, ..Flow::new(&route, state, expires, epoch) }
+}
+
+/// Whether a connection that aws-node's SNAT or portmap translated may still be open. Deleting the
+/// last rule that translates would turn conntrack off under it.
+pub fn any_left(
+    is_inherited: impl Fn(Addr) -> bool,
+    is_host_port: impl Fn(Addr, u16) -> bool,
+) -> Result<bool> {
+    let mut is_any = false;
+    conntrack::for_each(|Connection { original, reply, .. }| {
+        let is_masked = original.dst == reply.src && original.src != reply.dst;
+        is_any |= (is_masked && is_inherited(original.src))
+            || (original.dst != reply.src && is_host_port(reply.src, original.dst_port));
+    })?;
+    Ok(is_any)
+}
