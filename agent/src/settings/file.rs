@@ -178,12 +178,12 @@ impl Document {
         let (path, outline) = (path.to_owned(), Outline::of(text));
         match serde_saphyr::from_str::<Option<File>>(text) {
             Ok(file) => Self { file: file.unwrap_or_default(), path, outline }.checked(),
-            Err(error) => Err(Error::File {
-                path,
-                line: error.location().map_or(1, |at| at.line()),
-                key: culprit(error.without_snippet(), &outline).to_owned(),
-                message: describe(error.without_snippet()),
-            }),
+            Err(error) => {
+                let (line, error) =
+                    (error.location().map_or(1, |at| at.line()), error.without_snippet());
+                let message = describe(error) + hidden_cause(text, line);
+                Err(Error::File { path, line, key: culprit(error, &outline).to_owned(), message })
+            }
         }
     }
 
@@ -284,6 +284,16 @@ fn culprit<'a>(error: &serde_saphyr::Error, outline: &'a Outline) -> &'a str {
         SerdeInvalidType { .. } | SerdeInvalidValue { .. } => outline.key_at(at),
         _ => outline.owner_at(at),
     })
+}
+
+/// Text that was pasted from a web page can look right and not be.
+fn hidden_cause(text: &str, line: u64) -> &'static str {
+    let has_one = (1..).zip(text.lines()).any(|(n, text)| n == line && text.contains('\u{a0}'));
+    if has_one {
+        " (this line has a no-break space, which YAML does not take for a space)"
+    } else {
+        ""
+    }
 }
 
 fn describe(error: &serde_saphyr::Error) -> String {

@@ -35,6 +35,9 @@ struct Args {
     nodes: u64,
     #[arg(long, default_value_t = 1)]
     seed: u64,
+    /// How much of the measured hour to run
+    #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u64).range(1..=60))]
+    minutes: u64,
     /// Run this workload alone
     #[arg(long, value_enum)]
     workload: Option<Workload>,
@@ -84,7 +87,8 @@ struct Verdict {
 }
 
 fn simulate(args: &Args, workload: Workload, pool: &'static str, rule: Option<Rule>) -> Row {
-    let (from, until) = workload.measured();
+    let (from, _) = workload.measured();
+    let until = from + args.minutes * MINUTE;
     let mut account = Account::new(args.seed, from);
     let (mut nodes, mut queue) = (Vec::new(), BinaryHeap::new());
     for (index, node) in workload.nodes(args.nodes, args.seed).into_iter().enumerate() {
@@ -197,4 +201,16 @@ fn main() {
             );
         }
     }
+}
+
+#[test]
+fn a_fleet_that_starts_at_once_converges_under_the_shared_rate_limits() {
+    let args = Args::parse_from(["fleet", "--nodes=300", "--minutes=6"]);
+    let row = simulate(&args, Workload::Cold, "podlane", None);
+    let nodes = Workload::Cold.nodes(args.nodes, args.seed);
+    let early =
+        |&&(at, event): &&(Millis, Event)| at < 3 * MINUTE && matches!(event, Event::Add(_));
+    assert!(row.pods >= nodes.iter().flat_map(|node| &node.events).filter(early).count());
+    assert!(row.throttled_calls > 0, "the fleet is too small to meet the limits");
+    assert_eq!(row.failed_adds_unthrottled, 0);
 }
