@@ -9,16 +9,20 @@ use serde::{Deserialize, Deserializer, de};
 use crate::{Limits, capacity::standard_max_pods};
 
 const MAX_LENGTH: usize = 1024;
+/// The parser takes much stack for each level.
+const MAX_DEPTH: u16 = 32;
+/// Each loop within another multiplies the work.
+const MAX_LOOPS: usize = 2;
 const VARIABLES: [&str; 6] =
     ["default_enis", "ips_per_eni", "max_pods", "instance_type", "vcpus", "memory_mib"];
 
 /// CEL's macros that bind a variable of their own.
-const MACROS: [&str; 5] = ["all", "exists", "exists_one", "filter", "map"];
+const MACROS: [&str; 6] = ["all", "exists", "exists_one", "existsOne", "filter", "map"];
 
 /// Why an expression gives no pod limit.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum ExpressionError {
-    #[error("the expression is longer than {MAX_LENGTH} bytes")]
+    #[error("the expression is longer than {MAX_LENGTH} bytes, or has more than {MAX_LOOPS} loops")]
     TooLong,
     #[error("at character {column} of line {line} of the expression {text:?}: {message}")]
     Syntax { text: String, line: isize, column: isize, message: String },
@@ -94,7 +98,9 @@ impl Expression {
 }
 
 fn compile(text: &str) -> Result<Program, ExpressionError> {
-    Env::stdlib().compile(text).map_err(|errors| {
+    let env = Env::stdlib();
+    let shallow = env.parser().max_recursion_depth(MAX_DEPTH).parse(text);
+    shallow.and_then(|_| env.compile(text)).map_err(|errors| {
         let first = errors.errors.first();
         let (line, column) = first.map_or((1, 1), |error| error.pos);
         let message = first.map_or_else(|| errors.to_string(), |error| error.msg.clone());
@@ -107,7 +113,8 @@ impl FromStr for Expression {
 
     fn from_str(text: &str) -> Result<Self, ExpressionError> {
         let text = text.trim();
-        if text.len() > MAX_LENGTH {
+        let loops = words(text).filter(|word| MACROS.contains(word)).count();
+        if text.len() > MAX_LENGTH || loops > MAX_LOOPS {
             return Err(ExpressionError::TooLong);
         }
         let program = compile(text)?;
@@ -129,10 +136,16 @@ impl FromStr for Expression {
     }
 }
 
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_alphanumeric() && c != '_')
+}
+
 /// Where `name` first stands in `text` as a whole word, counted from 1.
 fn column_of(name: &str, text: &str) -> usize {
-    let words = text.split(|c: char| !c.is_alphanumeric() && c != '_');
-    1 + words.take_while(|&word| word != name).map(|word| word.chars().count() + 1).sum::<usize>()
+    1 + words(text)
+        .take_while(|&word| word != name)
+        .map(|word| word.chars().count() + 1)
+        .sum::<usize>()
 }
 
 /// A limit on all of a node's pods, hostNetwork ones included, as kubelet counts them.

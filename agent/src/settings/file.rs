@@ -24,6 +24,7 @@ use super::{
 
 /// The most that a ConfigMap holds.
 const SIZE_LIMIT: u64 = 1 << 20;
+const MOST_PROFILES: usize = 1000;
 
 /// An instance type on which to try expressions out.
 const SAMPLE: Variables<'static> = Variables {
@@ -208,6 +209,9 @@ impl Document {
 
     /// Finds the mistakes that no single value shows.
     fn checked(self) -> Result<Self, Error> {
+        if self.profiles().len() > MOST_PROFILES {
+            return Err(self.error("profiles", format!("there may be at most {MOST_PROFILES}")));
+        }
         for (index, Profile { name, .. }) in self.profiles().iter().enumerate() {
             let key = format!("profiles[{index}].name");
             if name.trim().is_empty() || name.contains(char::is_control) {

@@ -90,6 +90,7 @@ fn a_mistake_names_its_line_its_key_and_the_cause() {
         ("services:\n  mode: kubeproxy", "line 2: services.mode", r#"mean "kube-proxy"?"#),
         ("eniTags: {'aws:x': y}", "line 1: eniTags", "reserved"),
         ("capacity:\n  taintKey: a b", "line 2: capacity.taintKey", "not a taint key"),
+        (&format!("profiles:\n{}", "- name: a\n".repeat(1001)), "line 1: profiles", "at most 1000"),
         ("clusterName:\u{a0}prod", "line 1", "no-break space"),
         ("pool:\n\u{a0}\u{a0}warmIps: 1", "line 2", "no-break space"),
         ("pool:\n\twarmIps: 1", "line 2", "tab"),

@@ -177,3 +177,16 @@ fn expressions_give_a_positive_integer_or_say_what_is_wrong() {
         assert!(error.contains(complaint), "{text}: {error}");
     }
 }
+
+#[test]
+fn an_expression_that_would_exhaust_the_stack_or_the_cpu_is_refused() {
+    let nested = |open: &str, depth| format!("{}1{}", open.repeat(depth), ")".repeat(depth));
+    let texts = [nested("(", 500), nested("[1, 2].map(x, ", 3), "true?1:".repeat(140) + "1"];
+    // Unoptimised, the parser needs more than a test's usual stack.
+    let parser = std::thread::Builder::new().stack_size(8 << 20);
+    let parsed = parser.spawn(move || texts.map(|text| text.parse::<Expression>())).unwrap();
+    for (outcome, cause) in parsed.join().unwrap().into_iter().zip(["of 32", "2 loops", "of 32"]) {
+        let error = outcome.unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
