@@ -104,6 +104,9 @@ fn compile(text: &str) -> Result<Program, ExpressionError> {
         let first = errors.errors.first();
         let (line, column) = first.map_or((1, 1), |error| error.pos);
         let message = first.map_or_else(|| errors.to_string(), |error| error.msg.clone());
+        let too_deep = message.contains("Recursion limit");
+        let message =
+            if too_deep { format!("it nests more than {MAX_DEPTH} levels") } else { message };
         ExpressionError::Syntax { text: text.to_owned(), line, column, message }
     })
 }

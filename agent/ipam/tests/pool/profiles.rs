@@ -185,7 +185,7 @@ fn an_expression_that_would_exhaust_the_stack_or_the_cpu_is_refused() {
     // Unoptimised, the parser needs more than a test's usual stack.
     let parser = std::thread::Builder::new().stack_size(8 << 20);
     let parsed = parser.spawn(move || texts.map(|text| text.parse::<Expression>())).unwrap();
-    for (outcome, cause) in parsed.join().unwrap().into_iter().zip(["of 32", "2 loops", "of 32"]) {
+    for (outcome, cause) in parsed.join().unwrap().into_iter().zip(["nests", "loops", "nests"]) {
         let error = outcome.unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
