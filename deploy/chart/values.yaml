@@ -48,3 +48,20 @@ podLabels: {}
 # Where the container runtime looks for CNI plugins and their configuration.
 cniBinDir: /opt/cni/bin
 cniConfDir: /etc/cni/net.d
+
+monitoring:
+  # These two need the Prometheus operator.
+  podMonitor: false
+  alerts: false
+  # Labels by which your Prometheus selects them.
+  labels: {}
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard: false
+
+# Runs `podlane uninstall` on every node in place of the agent. A pod is ready once its node is clean.
+cleanup:
+  enabled: false
+  # Also clean nodes that still have pods, which lose their network.
+  force: false
+  # Leave the ENIs attached, for aws-node to adopt.
+  keepEnis: false

@@ -146,7 +146,7 @@ impl Agent {
         if !self.leaving.contains_key(&key) {
             let (key, name, events) = (key.clone(), held.record.link.clone(), self.events.clone());
             tokio::task::spawn_blocking(move || {
-                drop(events.send(Event::Unplugged(key, link::delete(&name))))
+                let _ = events.send(Event::Unplugged(key, link::delete(&name)));
             });
         }
         self.leaving.entry(key).or_default().extend(reply);

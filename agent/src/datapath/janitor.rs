@@ -155,7 +155,7 @@ impl Rounds {
     fn locals(&self) -> Result<Vec<(Addr, Local)>> {
         let mut locals = Vec::new();
         super::sys::for_each_entry(aya::maps::IterableMap::map(&self.locals), |address, local| {
-            locals.push((address, local))
+            locals.push((address, local));
         })?;
         Ok(locals)
     }

@@ -29,7 +29,7 @@ impl Connection {
         for attribute in attributes {
             match attribute {
                 ConntrackAttribute::CtaTupleOrig(parts) => {
-                    (connection.protocol, connection.original) = tuple(parts)
+                    (connection.protocol, connection.original) = tuple(parts);
                 }
                 ConntrackAttribute::CtaTupleReply(parts) => connection.reply = tuple(parts).1,
                 ConntrackAttribute::CtaTimeout(seconds) => connection.seconds_left = *seconds,

@@ -75,7 +75,7 @@ impl Route {
                 RouteAttribute::Oif(link) => route.link = *link,
                 RouteAttribute::Destination(RouteAddress::Inet(address)) => network = *address,
                 RouteAttribute::Gateway(RouteAddress::Inet(address)) => {
-                    route.gateway = Some(*address)
+                    route.gateway = Some(*address);
                 }
                 RouteAttribute::Metrics(metrics) => {
                     route.mtu = metrics.iter().find_map(|metric| {

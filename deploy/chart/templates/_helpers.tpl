@@ -26,3 +26,10 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- end }}
 {{- printf "admissionregistration.k8s.io/%s" $served }}
 {{- end }}
+
+{{- define "podlane.monitoringMetadata" -}}
+name: podlane
+namespace: {{ .Release.Namespace }}
+labels:
+  {{- merge (include "podlane.labels" . | fromYaml) .Values.monitoring.labels | toYaml | nindent 2 }}
+{{- end }}

@@ -60,9 +60,20 @@ spec:
           image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
+            {{- if .Values.cleanup.enabled }}
+            - uninstall
+            - --stay
+            {{- if .Values.cleanup.force }}
+            - --force
+            {{- end }}
+            {{- if .Values.cleanup.keepEnis }}
+            - --keep-enis
+            {{- end }}
+            {{- else }}
             - agent
             - --config=/etc/podlane/settings.yaml
             - --config=/etc/podlane/datapath.yaml
+            {{- end }}
           env:
             - name: MY_NODE_NAME
               valueFrom:

@@ -44,7 +44,7 @@ pub fn linters() -> Result<()> {
 }
 
 pub fn tests() -> Result<()> {
-    debian::install(&[("git", "git"), ("curl", "curl")])?;
+    debian::install(&[("git", "git"), ("curl", "curl"), ("bpftool", "bpftool")])?;
     [lab, kubernetes, cnitool, python].into_iter().try_for_each(|step| step())
 }
 
