@@ -14,7 +14,7 @@ const QUIET_SPARE: u32 = 2;
 /// The most that it keeps free, however busy the node has been.
 const MOST_SPARE: u32 = 8;
 /// Its spare addresses are at most this fraction of what is left in the subnets.
-const SUBNET_SHARE: u32 = 16;
+const SUBNET_SHARE: u32 = 32;
 /// An ENI takes longer to attach than a pod to start, so the adaptive pool attaches the next one
 /// when fewer pods than this fit on those it has.
 const ENI_LEAD: u32 = 4;
@@ -128,7 +128,7 @@ impl<T> Pool<T> {
             let idle: u32 = blocks.filter(|b| b.is_idle()).map(|b| size(b.range)).sum();
             surplus = surplus.min(idle.saturating_sub((prefixes * PREFIX_SIZE).min(ceiling)));
         }
-        let leads = self.target() == Target::Adaptive && self.spare_allowance() >= MOST_SPARE;
+        let leads = self.target() == Target::Adaptive && !self.addresses_are_scarce();
         let lead = ENI_LEAD.min(self.instance.limits.slots_per_eni() / 3);
         Goal {
             short,
@@ -159,6 +159,10 @@ impl<T> Pool<T> {
     /// This node's fair share of what is left in its subnets.
     fn spare_allowance(&self) -> u32 {
         self.free_in_subnets() / SUBNET_SHARE
+    }
+
+    pub(super) fn addresses_are_scarce(&self) -> bool {
+        self.spare_allowance() < MOST_SPARE
     }
 
     /// A warm ENI target fills whole ENIs. So does the adaptive pool while EC2 throttles it, if the

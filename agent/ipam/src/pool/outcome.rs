@@ -153,7 +153,8 @@ impl<T> Pool<T> {
             }
         }
         let Some(eni) = self.ledger.enis.get_mut(id) else { return };
-        for &block in blocks {
+        // Some implementations of EC2's API list the ENI's own address in their reply too.
+        for &block in blocks.iter().filter(|block| block.addr() != eni.address) {
             let unsafe_until =
                 self.ledger.returned.remove(&block).map_or(0, |old| old.unsafe_until);
             let until = unsafe_until.max(quarantined_until);

@@ -63,6 +63,10 @@ impl<T> Pool<T> {
         Some(match self.chores.round {
             0 => self.sweep(true),
             round if round == ROUNDS / 2 => self.sweep(false),
+            // Other nodes may need the spare addresses that this one took while there were plenty.
+            round if round == 1 || (round % 2 == 1 && self.addresses_are_scarce()) => {
+                Action::DescribeSubnets
+            }
             _ => Action::DescribeEnis,
         })
     }
