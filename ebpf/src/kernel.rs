@@ -143,6 +143,16 @@ impl Skb {
         self.fields().protocol == u32::from(ether_type.to_be())
     }
 
+    /// Takes a frame that is addressed to another MAC as addressed to this host.
+    pub fn accept_any_mac(&mut self) {
+        const PACKET_HOST: u32 = 0;
+        const PACKET_OTHERHOST: u32 = 3;
+        if self.fields().pkt_type == PACKET_OTHERHOST {
+            // It fails only for types other than these.
+            let _ = self.context().change_type(PACKET_HOST);
+        }
+    }
+
     /// The payload of each segment, or 0 if the packet is not to be segmented.
     pub fn gso_size(&self) -> u32 {
         self.fields().gso_size

@@ -50,6 +50,8 @@ fn process(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, Dr
     }
     if hook == Hook::FROM_POD {
         check_source(skb, packet)?;
+        // The pod's neighbour entry is permanent, and udev may have changed the veth's MAC since.
+        skb.accept_any_mac();
     }
     find_route(skb, packet, config)?;
     if packet.route.tuple != packet.key.tuple {

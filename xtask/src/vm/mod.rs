@@ -19,10 +19,10 @@ use self::fetch::Kernel;
 
 pub const STAGE: &str = "linux-6.1";
 /// The suites, and which of their tests run.
-const TESTS: [(&str, &str); 1] = [("packets", "")];
+const TESTS: [(&str, &str); 2] = [("packets", ""), ("datapath", "every_path an_upgrade")];
 const PASSED: &str = "Every test passed on Linux 6.1.";
 
-/// Runs those of the stage's tests that there are, or the tests of its suites that `filter` names.
+/// With a `filter`, runs the tests of its suites whose names contain that instead.
 pub fn run(bin_dir: &Path, filter: Option<&str>) -> Result<()> {
     crate::setup::tests()?;
     let (kernel, mut qemu) = (fetch::kernel()?, fetch::qemu()?);
@@ -34,7 +34,7 @@ pub fn run(bin_dir: &Path, filter: Option<&str>) -> Result<()> {
         "uname -r | tee /dev/console | grep -q '^6\\.1\\.' &&".to_owned(),
     ];
     for (suite, tests) in TESTS {
-        let (binary, tests) = (quoted(test_binary(suite)?), quoted(filter.unwrap_or(tests)));
+        let (binary, tests) = (quoted(test_binary(suite)?), filter.map_or(tests.into(), quoted));
         job.push(format!("{binary} --color=never --test-threads=1 {tests} &&"));
     }
     job.push(format!("echo {PASSED}\nexec {} poweroff -f\n", quoted(tools::find("busybox")?)));

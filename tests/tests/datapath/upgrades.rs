@@ -1,0 +1,150 @@
+//! Other programs, another table size and another layout, under traffic.
+
+use std::collections::BTreeSet;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use aya::programs::ProgramInfo;
+use aya::programs::links::{FdLink, PinnedLink};
+use podlane_tests::{
+    Connection, Context, Echo, INTERNET, Pins, Pod, Protocol, Result, Spec, Stream, TestLab,
+    bin_dir, ensure, eventually, object_offset,
+};
+
+use crate::{PORT, is_seen_as};
+
+/// Runs `change` while connections are busy or idle on every path, and checks that none noticed.
+fn under_traffic(change: impl FnOnce(&TestLab, &Pod) -> Result<()>) -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1))?;
+    let (client, server) = (lab.add_pod("node1", "client")?, lab.add_pod("node1", "server")?);
+    let _servers = [&lab.netns("internet")?, &server.netns].map(|at| Echo::start(at, PORT));
+    let (mut streams, mut idle) = (vec![], vec![]);
+    for (from, to) in
+        [(&client.netns, INTERNET), (&client.netns, server.ip), (&lab.netns("peer")?, server.ip)]
+    {
+        for protocol in Protocol::BOTH {
+            streams.push(Stream::start(from, protocol, (to, PORT))?);
+        }
+        idle.push(Connection::open(from, Protocol::Tcp, (to, PORT))?);
+    }
+    change(&lab, &client)?;
+    streams.into_iter().try_for_each(|stream| stream.finish().map(drop))?;
+    idle.iter().try_for_each(|connection| connection.round_trip().map(drop))?;
+    is_seen_as(&lab.add_pod("node1", "later")?.netns, (INTERNET, PORT), lab.ip("node1")?)
+}
+
+/// Restarts the agent as a release whose eBPF object has `new` in place of `old`.
+fn upgrade(lab: &TestLab, old: &[u8], new: &[u8]) -> Result<()> {
+    let (folder, mut binary) = (lab.folder().join("next"), fs::read(bin_dir()?.join("podlane"))?);
+    let object = object_offset(&binary)?;
+    let at = object
+        + binary[object..]
+            .windows(old.len())
+            .position(|bytes| bytes == old)
+            .context("no such text")?;
+    binary[at..at + old.len()].copy_from_slice(new);
+    fs::create_dir_all(&folder)?;
+    fs::write(folder.join("podlane"), binary)?;
+    fs::set_permissions(folder.join("podlane"), Permissions::from_mode(0o755))?;
+    fs::copy(bin_dir()?.join("podlane-cni"), folder.join("podlane-cni"))?;
+    restart(lab, &folder)
+}
+
+fn restart(lab: &TestLab, folder: &Path) -> Result<()> {
+    let agent = lab.agent("node1")?;
+    agent.stop()?;
+    agent.spawn_from(folder)
+}
+
+/// The ids of the programs that run on the node's links, once those are the ones that are pinned.
+fn running(lab: &TestLab) -> Result<BTreeSet<u32>> {
+    eventually("every link to run the pinned programs", || {
+        let pins = Pins::of(lab, "node1")?.0;
+        let mut pinned = BTreeSet::new();
+        for release in fs::read_dir(pins.join("programs"))? {
+            for program in fs::read_dir(release?.path())? {
+                pinned.insert(ProgramInfo::from_pin(program?.path())?.id());
+            }
+        }
+        let filters = "for link in $(ls /sys/class/net); do tc filter show dev $link ingress; tc filter show dev $link egress; done";
+        let filters = lab.sh("node1", filters)?;
+        let classic =
+            filters.split(" id ").skip(1).filter_map(|rest| rest.split(' ').next()?.parse().ok());
+        let mut attached: BTreeSet<u32> = classic.collect();
+        for link in fs::read_dir(pins.join("../links")).into_iter().flatten() {
+            let link = FdLink::from(PinnedLink::from_pin(link?.path())?);
+            attached.insert(link.info()?.program_id());
+        }
+        ensure!(
+            attached == pinned && pinned.len() == 5,
+            "{attached:?} run, and {pinned:?} are pinned"
+        );
+        Ok(attached)
+    })
+}
+
+#[test]
+fn an_upgrade_and_a_rollback_replace_every_program_and_lose_no_packet() -> Result<()> {
+    under_traffic(|lab, _| {
+        let first = running(lab)?;
+        upgrade(lab, b"Dual MIT/GPL", b"Dual BSD/GPL")?;
+        lab.agent("node1")?.wait_until_ready()?;
+        let second = running(lab)?;
+        restart(lab, Path::new("/run/bin"))?;
+        lab.agent("node1")?.wait_until_ready()?;
+        assert!(first.is_disjoint(&second) && second.is_disjoint(&running(lab)?));
+        Ok(())
+    })
+}
+
+#[test]
+fn the_old_programs_keep_running_if_the_kernel_refuses_the_new() -> Result<()> {
+    under_traffic(|lab, _| {
+        let before = running(lab)?;
+        // The first call of the helper that reads the clock becomes one of a helper that no kernel has.
+        upgrade(lab, &[0x85, 0, 0, 0, 160, 0, 0, 0], &[0x85, 0, 0, 0, 160, 160, 0, 0])?;
+        eventually("the readiness probe to give the reason", || {
+            let (status, body) = lab.agent("node1")?.get(9712, "/readyz")?;
+            ensure!(status == 503 && body.contains("the previous programs keep running"), "{body}");
+            Ok(())
+        })?;
+        assert_eq!(running(lab)?, before);
+        Ok(())
+    })
+}
+
+#[test]
+fn live_flows_move_to_a_table_of_another_size() -> Result<()> {
+    under_traffic(|lab, client| {
+        let (agent, pins) = (lab.agent("node1")?, Pins::of(lab, "node1")?);
+        for size in [1000, 400_000] {
+            agent.stop()?;
+            agent.set_settings(&format!("datapath: {{maxFlows: {size}}}"))?;
+            agent.start()?;
+            assert_eq!(pins.capacity()?, 2 * size);
+            eventually("the flows to be moved", || {
+                let of_client =
+                    pins.flows()?.into_iter().filter(|(key, _)| key.tuple.src == client.ip.into());
+                ensure!(of_client.count() == 6);
+                Ok(())
+            })?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn live_flows_move_to_the_maps_of_another_layout() -> Result<()> {
+    under_traffic(|lab, _| {
+        let (agent, pins, before) = (lab.agent("node1")?, Pins::of(lab, "node1")?.0, running(lab)?);
+        agent.stop()?;
+        fs::rename(&pins, pins.with_file_name("v0"))?;
+        agent.start()?;
+        assert!(running(lab)?.is_disjoint(&before));
+        eventually("the old layout to be removed", || {
+            ensure!(!pins.with_file_name("v0").exists());
+            Ok(())
+        })
+    })
+}
