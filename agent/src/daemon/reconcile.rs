@@ -239,7 +239,8 @@ impl Agent {
             let link = &snapshot.links[&held.record.link];
             let keep = async {
                 self.attacher.ensure(&self.host, link, &POD_HOOKS).await?;
-                self.host.configure_veth(snapshot, link, address).await
+                let node = self.memory.instance.primary.address;
+                self.host.configure_veth(snapshot, link, address, node).await
             };
             // A pod may go at any moment, and that is no failure.
             if let Err(error) = keep.await

@@ -60,7 +60,8 @@ impl Agent {
         let mtu = self.settings.mtu.pod.into();
         let link = self.host.create_veth(&held.record.link, &pod, address, mtu).await?;
         self.attacher.ensure(&self.host, &link, &POD_HOOKS).await?;
-        self.host.configure_veth(&Snapshot::default(), &link, address).await?;
+        let node = self.memory.instance.primary.address;
+        self.host.configure_veth(&Snapshot::default(), &link, address, node).await?;
         self.maps.set_local(address.into(), self.local(address, held, &link))?;
         if !held.record.host_ports.is_empty() {
             self.write_host_ports()?;

@@ -58,12 +58,26 @@ pub(super) struct Route {
     pub link: u32,
     pub gateway: Option<Ipv4Addr>,
     pub mtu: Option<u32>,
+    /// The address that the node's own connections come from.
+    pub source: Option<Ipv4Addr>,
 }
 
 impl Route {
     /// To one address at the other end of a link.
     pub fn direct(address: Ipv4Addr, link: u32) -> Self {
-        Self { table: MAIN, destination: address.into(), link, gateway: None, mtu: None }
+        Self {
+            table: MAIN,
+            destination: address.into(),
+            link,
+            gateway: None,
+            mtu: None,
+            source: None,
+        }
+    }
+
+    /// Whether it is [`Self::direct`] through this link, whatever its source.
+    pub fn is_direct(&self, link: u32) -> bool {
+        Self { source: None, ..*self } == Self::direct(self.destination.addr(), link)
     }
 
     fn parse(message: &RouteMessage) -> Option<Self> {
@@ -76,6 +90,9 @@ impl Route {
                 RouteAttribute::Destination(RouteAddress::Inet(address)) => network = *address,
                 RouteAttribute::Gateway(RouteAddress::Inet(address)) => {
                     route.gateway = Some(*address);
+                }
+                RouteAttribute::PrefSource(RouteAddress::Inet(address)) => {
+                    route.source = Some(*address);
                 }
                 RouteAttribute::Metrics(metrics) => {
                     route.mtu = metrics.iter().find_map(|metric| {
@@ -105,6 +122,8 @@ impl Route {
         message
             .attributes
             .extend(self.mtu.map(|mtu| RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)])));
+        let source = self.source.map(RouteAddress::Inet);
+        message.attributes.extend(source.map(RouteAttribute::PrefSource));
         message
     }
 }
@@ -140,6 +159,7 @@ impl Host {
                 link: primary.index,
                 gateway: Some(gateway),
                 mtu: Some(range.mtu.into()),
+                source: None,
             };
             if !snapshot.routes.contains(&route) {
                 self.add_route(&route).await?;

@@ -149,12 +149,19 @@ impl Host {
         snapshot: &Snapshot,
         link: &Link,
         pod: Ipv4Addr,
+        node: Ipv4Addr,
     ) -> Result<()> {
         sysctl::prepare_veth(&link.name)?;
         self.ensure_address(link, GATEWAY, AddressScope::Host).await?;
         self.ensure_up(link).await?;
-        let route = Route::direct(pod, link.index);
-        if snapshot.routes.contains(&route) { Ok(()) } else { self.add_route(&route).await }
+        // Under `route_localnet`, which kube-proxy sets, the node would otherwise send from `GATEWAY`.
+        let plain = Route::direct(pod, link.index);
+        let route = Route { source: Some(node), ..plain };
+        // The kernel refuses a source while no link has it.
+        let is_routed = snapshot.routes.contains(&route)
+            || self.add_route(&route).await.is_ok()
+            || snapshot.routes.contains(&plain);
+        if is_routed { Ok(()) } else { self.add_route(&plain).await }
     }
 }
 
@@ -163,15 +170,14 @@ impl Snapshot {
     pub fn veth_routes(&self) -> impl Iterator<Item = (Ipv4Addr, &Link)> {
         let veths = self.links.values().filter(|link| link.peer.is_some());
         veths.flat_map(|link| {
-            let direct = self
-                .routes
-                .iter()
-                .filter(|route| **route == Route::direct(route.destination.addr(), link.index));
+            let direct = self.routes.iter().filter(|route| route.is_direct(link.index));
             direct.map(move |route| (route.destination.addr(), link))
         })
     }
 
     pub fn routes_to_pod(&self, pod: Ipv4Addr, link: &Link) -> bool {
-        self.routes.contains(&Route::direct(pod, link.index))
+        self.routes
+            .iter()
+            .any(|route| route.destination.addr() == pod && route.is_direct(link.index))
     }
 }
