@@ -1,0 +1,90 @@
+//! Pods, taints and Events, as these tests make and read them.
+
+use podlane_tests::*;
+use serde_json::{Value, json};
+
+pub const ADDRESS_TAINT: &str = "status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses";
+
+/// A cluster without Services, which nothing here needs.
+pub fn cluster_of(spec: Spec) -> Result<(TestLab, Cluster)> {
+    let lab = TestLab::up(spec.kubernetes(KubeProxy::None))?;
+    let cluster = lab.cluster()?;
+    Ok((lab, cluster))
+}
+
+/// A pod that sleeps, with `more` laid over its spec.
+pub fn pod(name: &str, more: &Value) -> Value {
+    let mut spec = json!({
+        "terminationGracePeriodSeconds": 0,
+        "automountServiceAccountToken": false,
+        "containers": [{"name": "main", "image": BUSYBOX, "command": ["sleep", "86400"]}],
+    });
+    merge(&mut spec, more);
+    json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
+}
+
+pub fn pods(stem: &str, count: usize, more: &Value) -> Vec<Value> {
+    (0..count).map(|n| pod(&format!("{stem}-{n}"), more)).collect()
+}
+
+/// For a pod's spec: the scheduler may choose this node only.
+pub fn only_on(node: &str) -> Value {
+    json!({"nodeSelector": {"kubernetes.io/hostname": node}})
+}
+
+/// The pods of the default namespace, counted.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Pods {
+    pub running: usize,
+    /// The scheduler has found no node for them.
+    pub unschedulable: usize,
+    /// On a node, and not running.
+    pub stuck: usize,
+}
+
+impl Pods {
+    pub fn running(running: usize) -> Self {
+        Self { running, ..Self::default() }
+    }
+
+    pub fn of(cluster: &Cluster) -> Result<Self> {
+        let mut count = Self::default();
+        for pod in cluster.list("pods")? {
+            if pod["status"]["phase"] == "Running" {
+                count.running += 1;
+            } else if pod["spec"]["nodeName"].is_string() {
+                count.stuck += 1;
+            } else if pod["status"]["conditions"][0]["reason"] == "Unschedulable" {
+                count.unschedulable += 1;
+            }
+        }
+        Ok(count)
+    }
+
+    pub fn reached_in(&self, cluster: &Cluster) -> Result<()> {
+        wait_for(&format!("{self:?}"), 3 * PATIENCE, || {
+            let now = Self::of(cluster)?;
+            ensure!(now == *self, "there are {now:?}");
+            Ok(())
+        })
+    }
+}
+
+pub fn await_taint(cluster: &Cluster, node: &str, key: &str, wanted: bool) -> Result<()> {
+    eventually(&format!("{key} to be {} {node}", if wanted { "on" } else { "off" }), || {
+        let taints = cluster.get(&format!("node {node}"))?["spec"]["taints"].take();
+        let found = taints.as_array().into_iter().flatten().any(|taint| taint["key"] == key);
+        ensure!(found == wanted, "its taints are {taints}");
+        Ok(())
+    })
+}
+
+/// Waits for an Event about an object whose name starts so, and returns its message.
+pub fn await_event(cluster: &Cluster, about: &str, reason: &str) -> Result<String> {
+    eventually(&format!("an Event {reason} about {about}"), || {
+        let events = cluster.list(&format!("events -A --field-selector reason={reason}"))?;
+        let name = |event: &Value| event["involvedObject"]["name"].as_str().map(String::from);
+        let found = events.iter().find(|event| name(event).is_some_and(|n| n.starts_with(about)));
+        Ok(found.and_then(|event| event["message"].as_str()).context("there is none")?.into())
+    })
+}

@@ -1,0 +1,8 @@
+//! Pools and pod capacity on real Kubernetes. A cluster is slow to start, so each test has steps.
+
+mod kube;
+mod limits;
+mod roles;
+#[expect(dead_code, reason = "the rest serves labs without Kubernetes")]
+#[path = "../addresses/support.rs"]
+mod support;
