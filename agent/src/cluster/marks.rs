@@ -72,7 +72,7 @@ impl OwnNode {
         self.patch_status(json!({"conditions": [condition]})).await
     }
 
-    pub async fn remove_condition(&self, kind: &str) -> kube::Result<()> {
+    async fn remove_condition(&self, kind: &str) -> kube::Result<()> {
         self.patch_status(json!({"conditions": [{"type": kind, "$patch": "delete"}]})).await
     }
 

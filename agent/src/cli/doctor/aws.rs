@@ -31,7 +31,7 @@ pub(super) async fn examine(checks: &mut Checks, report: &Report) -> Option<Clou
         "imds",
         answer.map_or_else(
             |error| fail(format!("{error}; {advice}")),
-            |kind| ok(format!("IMDSv2 answers: this is a {kind}")),
+            |kind| ok(format!("IMDSv2 answers, for an instance of type {kind}")),
         ),
     );
 

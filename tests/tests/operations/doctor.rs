@@ -1,0 +1,159 @@
+//! Each of doctor's checks sees the fault that it is for.
+
+use std::fs;
+
+use podlane_tests::{
+    Calls, Context, Fault, KubeProxy, Result, Run, Spec, TestLab, ensure, eventually,
+};
+use serde_json::Value;
+
+use crate::find;
+
+fn checks(lab: &TestLab, wrapper: &str) -> Result<Value> {
+    let script = format!("{wrapper} podlane doctor --output json");
+    let output = lab.command("node1", "sh")?.args(["-c", &script]).output_for(b"")?;
+    let checks = serde_json::from_slice::<Value>(&output.stdout)?["checks"].take();
+    ensure!(
+        output.status.success() != find(&checks, "status", "fail").is_ok(),
+        "the exit status contradicts {checks}"
+    );
+    Ok(checks)
+}
+
+/// Asserts that each check has the status, and a message that contains the text.
+fn expect(checks: &Value, findings: &[(&str, &str, &str)]) -> Result<()> {
+    findings.iter().try_for_each(|&(name, status, text)| {
+        let check = find(checks, "name", name)?;
+        ensure!(
+            check["status"] == status
+                && check["message"].as_str().is_some_and(|m| m.contains(text)),
+            "wanted {status} and {text:?}: {check}"
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1).settings("pool: {minimumIps: 4, warmIps: 0}"))?;
+    let (pod, other) = (lab.add_pod("node1", "web")?, lab.add_pod("node1", "other")?);
+    let (node, changes) = (lab.node("node1")?, || {
+        anyhow::Ok(lab.calls()?.iter().filter(|c| c.is_mutating() && c.error.is_none()).count())
+    });
+    let (before, healthy) = (changes()?, checks(&lab, "")?);
+    assert!(
+        healthy.as_array().context("no checks")?.iter().all(|check| check["status"] == "ok"),
+        "{healthy:#}"
+    );
+    assert_eq!(changes()?, before, "doctor changes nothing in EC2");
+
+    lab.fault(Fault::BreakImds { node: "node1".into() })?;
+    expect(&checks(&lab, "")?, &[("imds", "fail", "metadata")])?;
+    lab.fault(Fault::Clear)?;
+
+    lab.fault(Fault::Deny(Calls::to("AttachNetworkInterface")))?;
+    lab.fault(Fault::RemoveAddress { address: other.ip })?;
+    lab.fault(Fault::FillSubnet { subnet: lab.status()?.subnets[0].name.clone(), leave: 0 })?;
+    lab.sh("web", "ip link set eth0 mtu 9100")?;
+    let spare = node
+        .addresses()
+        .into_iter()
+        .find(|ip| ![pod.ip, other.ip].contains(ip))
+        .context("no spare address")?;
+    lab.sh(
+        "node1",
+        &format!(
+            "iptables -P FORWARD DROP
+        echo {{}} >/etc/cni/net.d/00-other.conflist
+        ip address add {spare}/32 dev ens5
+        ip rule add priority 30400 from 198.51.100.1 table 30400"
+        ),
+    )?;
+    lab.agent("node1")?.set_settings("pool: {warmIsp: 1}")?;
+    // This kernel passes for 2.6 under that personality, and a private mount hides the pins.
+    let hidden = "unshare --mount sh -c 'mount -t tmpfs none /sys/fs/bpf; exec \"$@\"' - setarch --uname-2.6";
+    expect(
+        &checks(&lab, hidden)?,
+        &[("kernel", "fail", "needs Linux 6.1"), ("bpffs", "fail", "restart the agent")],
+    )?;
+    let findings = [
+        ("agent", "warn", "warmIsp"),
+        ("iam", "fail", "ec2:AttachNetworkInterface"),
+        ("subnet", "fail", "0 free addresses"),
+        ("consistency", "fail", "default/other holds"),
+        ("mtu", "fail", "default/web has an MTU of 9100"),
+        ("other-cni", "fail", "00-other.conflist"),
+        ("forward-policy", "fail", "FORWARD"),
+        ("network-managers", "fail", "nm-cloud-setup"),
+        ("network-managers", "fail", &spare.to_string()),
+    ];
+    eventually("every finding", || expect(&checks(&lab, "")?, &findings))?;
+
+    // The agent mends these within moments, so something has to keep breaking them.
+    let saboteur = lab.service("node1", "saboteur")?;
+    let script = format!(
+        "while :; do echo 1 >/proc/sys/net/ipv4/conf/ens5/rp_filter; ip route del {} 2>/dev/null; sleep 0.01; done",
+        pod.ip
+    );
+    saboteur.launcher("sh")?.args(["-c", &script]).run()?;
+    let findings = [
+        ("rp-filter", "fail", "ens5/rp_filter must be 2"),
+        ("consistency", "fail", "no route to default/web"),
+    ];
+    eventually("the lasting faults", || expect(&checks(&lab, "")?, &findings))?;
+    saboteur.kill()?;
+
+    lab.agent("node1")?.kill()?;
+    expect(&checks(&lab, "")?, &[("agent", "fail", "down")])
+}
+
+#[test]
+fn max_pods_names_the_source_that_won_and_those_that_lost() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1))?;
+    fs::create_dir_all(lab.path("node1", "/run/k/conf.d/20")?)?;
+    for (file, content) in [
+        ("config.json", r#"{"kind": "KubeletConfiguration", "maxPods": 12}"#),
+        ("conf.d/10.conf", "maxPods: 13"),
+        ("conf.d/20/a.conf", "\u{feff}maxPods: 14\r\n"),
+        ("conf.d/30.conf.bak", "maxPods: 15"),
+    ] {
+        fs::write(lab.path("node1", &format!("/run/k/{file}"))?, content)?;
+    }
+    let kubelet = lab.service("node1", "stand-in")?;
+    let command = "exec -a kubelet bash -c 'sleep 999; :' - --config /run/k/config.json --config-dir=/run/k/conf.d $0";
+    let losers =
+        "13 from the drop-in /run/k/conf.d/10.conf and 12 from the config file /run/k/config.json";
+    for (flag, finding) in [
+        (
+            "--v=2",
+            (
+                "warn",
+                format!(
+                    "14 from the drop-in /run/k/conf.d/20/a.conf, which overrides {losers}. Set maxPods there to 27"
+                ),
+            ),
+        ),
+        ("--max-pods=58", ("warn", "58 from the flag --max-pods, which overrides 14".to_owned())),
+        ("--max-pods=27", ("ok", "27 from the flag".to_owned())),
+    ] {
+        kubelet.launcher("bash")?.args(["-c", command, flag]).run()?;
+        eventually(flag, || expect(&checks(&lab, "")?, &[("max-pods", finding.0, &finding.1)]))?;
+        kubelet.kill()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_service_range_inside_the_vpc_is_a_failure() -> Result<()> {
+    let mut cluster = KubeProxy::None.with_values(serde_json::json!({}));
+    cluster.service_range = "10.0.240.0/24".parse()?;
+    let lab = TestLab::up(Spec::workers(1).kubernetes(cluster))?;
+    eventually("the finding", || {
+        expect(&checks(&lab, "")?, &[("service-range", "fail", "10.0.240.0/24 overlaps")])
+    })?;
+    let cluster = lab.cluster()?;
+    eventually("the Event", || {
+        find(&cluster.list("events -A")?.into(), "reason", "ServiceRangeOverlapsVpc").map(drop)
+    })?;
+    crate::inspect::a_service_without_endpoints_is_named(&lab)
+}

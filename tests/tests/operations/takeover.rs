@@ -1,0 +1,202 @@
+//! One node's whole life on a real cluster: aws-node, podlane, aws-node's return, and clean-up.
+
+use std::{collections::BTreeSet, process::Command};
+
+use podlane_tests::{
+    BUSYBOX, Calls, Cluster, Connection, Context, Echo, Fault, INTERNET, KubeProxy, PEER, Pod,
+    Protocol, Result, Run, Spec, Stream, TestLab, bin_dir, ensure, eventually, forwarded,
+    has_condition,
+};
+use serde_json::{Value, json};
+
+use crate::{aws_node, find, podlane};
+
+fn start_pod(lab: &TestLab, name: &str, ports: &Value) -> Result<Pod> {
+    let container =
+        json!({"name": "main", "image": BUSYBOX, "command": ["sleep", "9999"], "ports": ports});
+    let spec =
+        json!({"nodeName": "node1", "terminationGracePeriodSeconds": 0, "containers": [container]});
+    let cluster = lab.cluster()?;
+    eventually("the pod to be accepted", || {
+        cluster.apply(&[
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}),
+        ])
+    })?;
+    cluster.run(&format!("wait --for condition=Ready --timeout 120s pod/{name}"))?;
+    lab.pod(name)
+}
+
+/// Runs `podlane migrate` from the operator's machine.
+fn migrate(cluster: &Cluster, arguments: &[&str]) -> Result<String> {
+    let mut command: Command = cluster.client("env")?;
+    command.arg(bin_dir()?.join("podlane")).arg("migrate").args(arguments).run()
+}
+
+fn refusal(cluster: &Cluster, arguments: &[&str], cause: &str) -> Result<()> {
+    let error = migrate(cluster, arguments).err().context("the command went ahead")?;
+    ensure!(error.to_string().contains(cause), "{error}");
+    Ok(())
+}
+
+fn mutating_calls(lab: &TestLab) -> Result<usize> {
+    let calls = lab.calls()?;
+    Ok(calls.iter().filter(|call| call.is_mutating() && call.error.is_none()).count())
+}
+
+fn has_event(cluster: &Cluster, reason: &str) -> Result<()> {
+    eventually(reason, || find(&cluster.list("events -A")?.into(), "reason", reason).map(drop))
+}
+
+#[test]
+fn a_node_moves_from_aws_node_under_traffic_and_is_left_clean() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1).no_agent().kubernetes(KubeProxy::Iptables))?;
+    let cluster = lab.cluster()?;
+    aws_node::install(&lab)?;
+    cluster.apply(&[aws_node::daemon_set(&json!({"WARM_IP_TARGET": "2"}), &[])])?;
+    let web = start_pod(&lab, "web", &json!([{"containerPort": 80, "hostPort": 8080}]))?;
+    let client = start_pod(&lab, "client", &json!([]))?;
+    let (node, peer) = (lab.ip("node1")?, lab.netns("peer")?);
+    let _servers = [Echo::start(&web.netns, 80)?, Echo::start(&lab.netns("internet")?, 80)?];
+    let streams = [
+        Stream::start(&web.netns, Protocol::Tcp, (INTERNET, 80))?,
+        Stream::start(&client.netns, Protocol::Tcp, (web.ip, 80))?,
+        Stream::start(&peer, Protocol::Tcp, (node, 8080))?,
+    ];
+    let idle = [Protocol::Tcp, Protocol::Udp]
+        .map(|protocol| Connection::open(&client.netns, protocol, (INTERNET, 80)));
+    let idle = idle
+        .into_iter()
+        .map(|opened| opened.and_then(|c| Ok((c.round_trip()?.source, c))))
+        .collect::<Result<Vec<_>>>()?;
+
+    podlane_waits_and_guards(&lab, &cluster)?;
+    idle[1].1.round_trip()?;
+    assert!(migrate(&cluster, &["node1"])?.contains("warmIps: 2"));
+    eventually("the takeover", || {
+        ensure!(lab.podlane("node1", &["status"])?["state"] == "serving", "not serving");
+        ensure!(
+            !lab.sh("node1", "iptables -t nat -S POSTROUTING; ip rule")?.contains("AWS"),
+            "hooked"
+        );
+        Ok(())
+    })?;
+    migrate(&cluster, &["--all"])?;
+
+    for (source, connection) in idle {
+        assert_eq!(connection.round_trip()?.source, source, "an open connection keeps its port");
+    }
+    for stream in streams {
+        assert!(stream.finish()? > 0);
+    }
+    let before = forwarded(&lab.netns("node1")?)?;
+    assert_eq!(*Connection::once(&peer, Protocol::Tcp, (node, 8080))?.source.ip(), PEER);
+    assert_eq!(*Connection::once(&web.netns, Protocol::Tcp, (INTERNET, 80))?.source.ip(), node);
+    assert!(forwarded(&lab.netns("node1")?)? - before < 8, "new connections skip the stack");
+
+    let fresh = start_pod(&lab, "fresh", &json!([]))?;
+    assert_eq!(BTreeSet::from([web.ip, client.ip, fresh.ip]).len(), 3);
+    assert_eq!(cluster.run("exec fresh -- cat /proc/sys/net/core/somaxconn")?.trim(), "777");
+    Connection::once(&fresh.netns, Protocol::Tcp, (web.ip, 80))?;
+    for pod in [&web, &client] {
+        assert_eq!(lab.pod(&pod.name)?.container_id, pod.container_id, "{} restarted", pod.name);
+    }
+    the_rest_goes_with_the_last_inherited_pod(&lab, &cluster)?;
+    a_returning_aws_node_freezes_the_pool(&lab, &cluster, &fresh)?;
+    the_chart_cleans_up(&lab, &cluster)
+}
+
+fn podlane_waits_and_guards(lab: &TestLab, cluster: &Cluster) -> Result<()> {
+    refusal(cluster, &["node1"], "no podlane agent is waiting")?;
+    lab.fault(Fault::Deny(Calls::to("CreateNetworkInterface")))?;
+    let network = || lab.sh("node1", "ip rule; ls /etc/cni/net.d /opt/cni/bin /sys/fs/bpf");
+    let before = network()?;
+    cluster.install(&json!({}))?;
+    eventually("the IAM check", || {
+        refusal(cluster, &["node1"], "IAM denies ec2:CreateNetworkInterface")
+    })?;
+    lab.fault(Fault::Clear)?;
+    cluster.signal_agent("node1", "SIGTERM")?;
+    eventually("the checks to pass", || {
+        ensure!(has_condition(&cluster.get("node node1")?, "PodlaneTakeoverReady"), "not yet");
+        cluster.run("rollout status --namespace kube-system --timeout 1s daemonset/podlane")
+    })?;
+    has_event(cluster, "AwsNodeActive")?;
+    assert!(podlane(lab, "doctor")?.1.contains("aws-node is active on this node"));
+    assert_eq!((network()?, mutating_calls(lab)?), (before, 0), "a waiting agent changes nothing");
+    assert!(!lab.sh("node1", "ss -ltn")?.contains(":61678"));
+
+    let enforcing =
+        aws_node::daemon_set(&json!({"ENABLE_POD_ENI": "true"}), &["--enable-network-policy=true"]);
+    cluster.apply(&[enforcing])?;
+    refusal(cluster, &["node1"], "--without-network-policy")?;
+    refusal(cluster, &["node1", "--without-network-policy"], "--without-pod-security-groups")?;
+    cluster.apply(&[aws_node::daemon_set(&json!({"ENABLE_IPv6": "true"}), &[])])?;
+    refusal(cluster, &["node1"], "IPv6")?;
+    cluster.apply(&[aws_node::daemon_set(&json!({"WARM_IP_TARGET": "2"}), &[])])?;
+    cluster.run("rollout status --namespace kube-system --timeout 120s daemonset/vpc")?;
+    assert_eq!(
+        lab.podlane("node1", &["status"])?["state"],
+        "waiting",
+        "aws-node's restarts are no cue"
+    );
+    Ok(())
+}
+
+fn the_rest_goes_with_the_last_inherited_pod(lab: &TestLab, cluster: &Cluster) -> Result<()> {
+    assert_eq!(find(&lab.podlane("node1", &["pods"])?, "pod", "default/web")?["inherited"], true);
+    cluster.run("delete pod web client")?;
+    let rules = eventually("aws-node's rules to go", || {
+        ensure!(lab.held_addresses("node1")?.len() == 1, "an inherited address is still held");
+        let rules =
+            lab.sh("node1", "iptables-save; nft list tables; ip rule; ip route show table all")?;
+        let left = ["AWS", "aws-cni", "CNI-DN-", "512:", "1024:", "1536:", "32765:", "table 2 "];
+        left.iter()
+            .find(|sign| rules.contains(**sign))
+            .map_or(Ok(()), |sign| Err(anyhow::anyhow!("{sign} is in\n{rules}")))?;
+        Ok(rules)
+    })?;
+    assert!(rules.contains("the operator wrote this"));
+    Ok(())
+}
+
+fn a_returning_aws_node_freezes_the_pool(
+    lab: &TestLab,
+    cluster: &Cluster,
+    pod: &Pod,
+) -> Result<()> {
+    cluster.run("label node node1 podlane.io/cni-")?;
+    has_event(cluster, "AwsNodeReturned")?;
+    let (passed, findings) = podlane(lab, "doctor")?;
+    assert!(!passed && findings.contains("aws-node runs on this node"), "{findings}");
+    Connection::once(&pod.netns, Protocol::Tcp, (INTERNET, 80))?;
+    migrate(cluster, &["node1"])?;
+    eventually("the alarm to end", || {
+        find(&lab.podlane("node1", &["status"])?["warnings"], "reason", "AwsNodeReturned")
+            .err()
+            .context("it stands")
+    })
+    .map(drop)
+}
+
+fn the_chart_cleans_up(lab: &TestLab, cluster: &Cluster) -> Result<()> {
+    cluster.install(&json!({"cleanup": {"enabled": true}}))?;
+    eventually("the refusal", || {
+        cluster
+            .agent_log("node1")
+            .contains("pods depend on podlane: default/fresh")
+            .then_some(())
+            .context("not logged")
+    })?;
+    cluster.run("delete pod fresh")?;
+    cluster.run("rollout status --namespace kube-system --timeout 120s daemonset/podlane")?;
+    let node = cluster.get("node node1")?;
+    assert!(
+        !json!([node["spec"], node["status"]["conditions"], node["status"]["capacity"]])
+            .to_string()
+            .to_lowercase()
+            .contains("podlane")
+    );
+    assert!(!lab.sh("node1", "ls /etc/cni/net.d /opt/cni/bin /sys/fs/bpf")?.contains("podlane"));
+    assert_eq!(lab.node("node1")?.enis.len(), 1);
+    Ok(())
+}
