@@ -11,6 +11,7 @@ pub mod cluster;
 pub mod daemon;
 pub mod datapath;
 mod digest;
+mod heap;
 pub mod host;
 pub mod notices;
 mod readiness;

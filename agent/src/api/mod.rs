@@ -46,6 +46,21 @@ impl Reply {
         }
     }
 
+    /// Replies for the parts of a job. The caller hears of success once all have succeeded.
+    pub fn split(self, parts: usize) -> Vec<Self> {
+        let (senders, answers): (Vec<_>, Vec<_>) = (0..parts).map(|_| oneshot::channel()).unzip();
+        tokio::spawn(async move {
+            let mut outcome = Ok(());
+            for answer in answers {
+                if let Ok(Response::Error(error)) = answer.await {
+                    outcome = Err(error);
+                }
+            }
+            self.send(outcome);
+        });
+        senders.into_iter().map(Self).collect()
+    }
+
     /// Whether the caller has hung up.
     pub fn is_abandoned(&self) -> bool {
         self.0.is_closed()

@@ -80,7 +80,7 @@ pub fn main() -> ExitCode {
     let command = Command::parse();
     let run = || {
         let runtime =
-            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+            tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         let outcome = runtime.block_on(Box::pin(command.run()));
         runtime.shutdown_background();
         outcome

@@ -12,7 +12,10 @@ use serde::{Deserialize, de::DeserializeOwned};
 use tokio::time::sleep;
 use tracing::{debug, warn};
 
-use crate::notices::{Notices, Problem};
+use crate::{
+    heap,
+    notices::{Notices, Problem},
+};
 
 const PAGE: u32 = 200;
 
@@ -122,7 +125,10 @@ pub fn follow<T: Send + 'static>(
                 listed.extend(digest.map(|digest| (name, digest)));
                 None
             }
-            Event::InitDone => Some(Change::All(mem::take(&mut listed))),
+            Event::InitDone => {
+                heap::trim();
+                Some(Change::All(mem::take(&mut listed)))
+            }
             Event::Apply(object) => {
                 let (name, digest) = read(object);
                 Some(Change::One(name, digest))

@@ -48,10 +48,7 @@ impl Agent {
                 reply.refuse(Code::INVALID_ENVIRONMENT.because("no network namespace came along"));
             }
             (Request::Del { attachment }, _) => self.start_del(pod::key(&attachment), Some(reply)),
-            (Request::Gc { keep }, _) => {
-                self.collect_garbage(&keep);
-                reply.accept(());
-            }
+            (Request::Gc { keep }, _) => self.collect_garbage(&keep, reply),
             // An empty pool is no reason to fail: the runtime would mark the node NotReady.
             (Request::Status, _) => reply.accept(()),
             (Request::Report, _) => reply.accept(self.report()),
@@ -175,13 +172,14 @@ impl Agent {
     }
 
     /// An inherited pod belongs to another network in the runtime's eyes, and so is never listed.
-    fn collect_garbage(&mut self, keep: &[Attachment]) {
+    fn collect_garbage(&mut self, keep: &[Attachment], reply: Reply) {
         let keep: Vec<_> = keep.iter().map(pod::key).collect();
         let held = self.pool.ledger().allocations().map(|(_, held)| held);
         let stale =
             held.filter(|held| held.record.inherited_mac.is_none() && !keep.contains(&held.key));
-        for key in stale.map(|held| held.key.clone()).collect::<Vec<_>>() {
-            self.start_del(key, None);
+        let stale: Vec<_> = stale.map(|held| held.key.clone()).collect();
+        for (part, key) in reply.split(stale.len()).into_iter().zip(stale) {
+            self.start_del(key, Some(part));
         }
     }
 }

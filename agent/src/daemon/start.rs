@@ -26,6 +26,7 @@ use crate::{
     cloud::Cloud,
     cluster::Cluster,
     datapath::{self, Attacher, Janitor, NodeMaps},
+    heap,
     host::{Changes, Host, install, processes::Neighbours},
     notices::{Notices, Problem},
     settings::{self, Environment, LogLevel, Settings},
@@ -81,7 +82,9 @@ async fn start(launch: Launch) -> Result<()> {
     let around =
         Surroundings { launch, environment, settings, notices, front, cluster, neighbours };
     let (agent, inputs) = around.take_charge(calls).await?;
-    agent.serve(inputs).await
+    heap::trim();
+    // On a worker, its netlink requests are answered without waking another thread.
+    tokio::spawn(agent.serve(inputs)).await?
 }
 
 impl Surroundings {
