@@ -128,7 +128,7 @@ impl<T> Pool<T> {
             let idle: u32 = blocks.filter(|b| b.is_idle()).map(|b| size(b.range)).sum();
             surplus = surplus.min(idle.saturating_sub((prefixes * PREFIX_SIZE).min(ceiling)));
         }
-        let leads = self.target() == Target::Adaptive && !self.addresses_are_scarce();
+        let leads = self.target() == Target::Adaptive && self.spare_allowance() >= MOST_SPARE;
         let lead = ENI_LEAD.min(self.instance.limits.slots_per_eni() / 3);
         Goal {
             short,
@@ -159,10 +159,6 @@ impl<T> Pool<T> {
     /// This node's fair share of what is left in its subnets.
     fn spare_allowance(&self) -> u32 {
         self.free_in_subnets() / SUBNET_SHARE
-    }
-
-    pub(super) fn addresses_are_scarce(&self) -> bool {
-        self.spare_allowance() < MOST_SPARE
     }
 
     /// A warm ENI target fills whole ENIs. So does the adaptive pool while EC2 throttles it, if the

@@ -201,7 +201,11 @@ impl<T> Pool<T> {
 
     /// Says which ENIs' links can carry traffic. Pods get addresses on those only.
     pub fn set_ready(&mut self, enis: impl IntoIterator<Item = EniId>) {
-        self.ready = enis.into_iter().collect();
+        let before = std::mem::replace(&mut self.ready, enis.into_iter().collect());
+        // A link that goes may have gone with its ENI, which only EC2 can tell.
+        if self.links().any(|eni| before.contains(&eni.id) && !self.ready.contains(&eni.id)) {
+            self.doubts.must_describe = true;
+        }
     }
 
     /// Gives `key` an address. Asking again gives the same one, and keeps the first record.

@@ -1,6 +1,6 @@
 //! Choosing the next EC2 call, and when to look again.
 
-use super::{Pool, shrink::DETACH_TIME};
+use super::{Pool, census::EniCount, shrink::DETACH_TIME};
 use crate::{
     Action, Millis,
     ledger::{Block, Stage},
@@ -84,9 +84,15 @@ impl<T> Pool<T> {
             .or_else(|| self.shed_misfits(&census, now))
             .or_else(|| self.grow(&census, goal, now));
         let surplus = self.trim(&census, goal);
+        let is_dark = |eni: &EniCount<'_>| eni.is_attached() && !eni.ready && eni.free > 0;
+        let pods_await_link = self.load.waiting > 0 && census.enis.iter().any(is_dark);
         let satisfied = goal.short == 0 && census.enis.iter().all(|e| e.is_attached() || !e.suits);
         if satisfied {
             self.trouble = None;
+        }
+        // Its ENI may be gone, although the last description still listed it.
+        if pods_await_link && self.doubts.recheck_at.is_none() {
+            self.recheck(now);
         }
 
         self.surplus_since = surplus.as_ref().map(|_| self.surplus_since.unwrap_or(now));

@@ -5,7 +5,8 @@ use crate::{Action, EniId, EniView, MINUTE, Millis, SECOND, tags};
 
 /// The least time between two calls of an idle node.
 const QUIET: Millis = 5 * MINUTE + SECOND;
-/// Of this many rounds, one sweeps the cluster and one the instance: about hourly each.
+/// Of this many rounds, about an hour's, one sweeps the cluster and one the instance. Two count the
+/// subnets, and at least every other one describes the ENIs.
 const ROUNDS: u32 = 10;
 /// Another instance's ENI may be about to be attached until it is this old.
 const GRACE_SECONDS: u64 = 5 * 60;
@@ -62,11 +63,9 @@ impl<T> Pool<T> {
         self.chores.round = (self.chores.round + 1) % ROUNDS;
         Some(match self.chores.round {
             0 => self.sweep(true),
-            round if round == ROUNDS / 2 => self.sweep(false),
+            5 => self.sweep(false),
             // Other nodes may need the spare addresses that this one took while there were plenty.
-            round if round == 1 || (round % 2 == 1 && self.addresses_are_scarce()) => {
-                Action::DescribeSubnets
-            }
+            2 | 7 => Action::DescribeSubnets,
             _ => Action::DescribeEnis,
         })
     }

@@ -175,3 +175,17 @@ fn addresses_added_from_outside_are_found_when_the_eni_proves_full() {
     rig.add(9).unwrap();
     assert_eq!(rig.size(), (1, 9));
 }
+
+#[test]
+fn pods_do_not_wait_for_the_link_of_an_eni_that_was_removed_from_outside() {
+    // In the second case, descriptions that omit the ENI are first taken for stale.
+    for age in [MINUTE, SECOND] {
+        let mut rig = Rig::new("t3.small", warm_ips(0));
+        rig.add(3).unwrap();
+        rig.pool.set_policy(Policy { minimum_ips: 6, ..warm_ips(0) });
+        rig.run(age);
+        assert_eq!(rig.size(), (2, 6));
+        rig.ec2.enis.retain(|id, _| *id == rig.ec2.instance.primary.id);
+        rig.add(1).unwrap();
+    }
+}

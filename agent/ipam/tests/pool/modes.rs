@@ -213,6 +213,6 @@ fn an_idle_node_notices_that_others_have_drained_its_subnet() {
     let mut rig = Rig::on(Ec2::launch("m5.large", "10.0.0.0/24"), Policy::default());
     assert_eq!(rig.size(), (1, 2));
     occupy(&mut rig.ec2, |_, _| true);
-    rig.run(30 * MINUTE);
+    rig.run(40 * MINUTE);
     assert_eq!(rig.size(), (1, 1));
 }

@@ -135,8 +135,7 @@ impl Rig {
     }
 
     fn serve(&mut self) {
-        let links: Vec<_> = self.pool.links().map(|eni| eni.id.clone()).collect();
-        self.pool.set_ready(links);
+        self.pool.set_ready(self.ec2.attached().map(|eni| eni.id.clone()));
         for (pod, deadline) in std::mem::take(&mut self.waiting) {
             match self.pool.allocate(&key(pod), (), self.now) {
                 Answer::Lease(lease) => self.pods.push((pod, lease.address)),
