@@ -9,7 +9,6 @@ use crate::process::Watch;
 use crate::setup::{self, Toolchain};
 
 pub fn run() -> Result<()> {
-    setup::ebpf()?;
     setup::linters()?;
     // All of them run, so that one pass shows every finding.
     [shell(), python(), chart(), rust(), ebpf()].into_iter().collect()
@@ -38,17 +37,7 @@ fn clippy(selection: &[&str]) -> Command {
 fn rust() -> Result<()> {
     let outcomes = [
         tools::cargo().args(["fmt", "--all", "--check"]).watch(),
-        clippy(&[
-            "--all-targets",
-            "--workspace",
-            "--exclude",
-            "podlane",
-            "--exclude",
-            "podlane-ebpf",
-        ])
-        .watch(),
-        // Alone and in the profile that it is built in, or the AWS SDK would be checked twice.
-        clippy(&["--all-targets", "--package", "podlane", "--release"]).watch(),
+        clippy(&["--all-targets", "--workspace", "--exclude", "podlane-ebpf"]).watch(),
     ];
     outcomes.into_iter().collect()
 }

@@ -1,8 +1,9 @@
 //! `cargo xtask test`: lints, generated files, unit tests, and the suites that need a kernel.
 
-use std::cell::OnceCell;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -14,7 +15,7 @@ use crate::{generate, lint, setup, vm};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run one stage: lint, generated, unit, kernel (every suite), a suite under tests/tests, or linux-6.1
+    /// Run one stage: lint, unit, generated, kernel (every suite), a suite under tests/tests, or linux-6.1
     stage: Option<String>,
     /// Run only the tests whose names contain this
     filter: Option<String>,
@@ -38,7 +39,7 @@ fn suites() -> Result<Vec<String>> {
 /// Goes on after a stage that fails, and sums up at the end.
 pub fn run(args: &Args) -> Result<()> {
     let suites = suites()?;
-    let all: Vec<_> = ["lint", "generated", "unit"]
+    let all: Vec<_> = ["lint", "unit", "generated"]
         .into_iter()
         .chain(suites.iter().map(String::as_str))
         .collect();
@@ -55,8 +56,15 @@ pub fn run(args: &Args) -> Result<()> {
         !needs_root || rustix::process::geteuid().is_root(),
         "the kernel suites need root; the stages lint, generated and unit do not"
     );
-    let runner = Runner { args, bin_dir: OnceCell::new() };
-    let outcomes: Vec<_> = stages.iter().map(|&stage| (stage, runner.timed(stage))).collect();
+    let runner = Runner { args, bin_dir: OnceLock::new() };
+    setup::ebpf()?;
+    let outcomes: Vec<_> = thread::scope(|scope| {
+        if args.stage.is_none() {
+            // The AWS SDK keeps one core busy for many minutes, and the lints use the others.
+            scope.spawn(|| drop(runner.bin_dir()));
+        }
+        stages.iter().map(|&stage| (stage, runner.timed(stage))).collect()
+    });
     eprintln!();
     for (stage, (outcome, seconds)) in &outcomes {
         let verdict = outcome
@@ -70,7 +78,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 struct Runner<'a> {
     args: &'a Args,
-    bin_dir: OnceCell<Result<PathBuf, String>>,
+    bin_dir: OnceLock<Result<PathBuf, String>>,
 }
 
 impl Runner<'_> {
@@ -98,7 +106,6 @@ impl Runner<'_> {
     }
 
     fn unit(&self) -> Result<()> {
-        setup::ebpf()?;
         // The agent is tested alone and in the profile that it is built in, so that the AWS SDK is compiled once.
         let selections = [
             "--workspace --exclude podlane --exclude podlane-ebpf --exclude podlane-tests",
