@@ -9,7 +9,7 @@ use serde::Serialize;
 #[derive(clap::Args)]
 pub struct Output {
     /// How to print
-    #[arg(short, long = "output", value_enum, default_value_t, ignore_case = true)]
+    #[arg(short = 'o', long = "output", value_enum, default_value_t, ignore_case = true)]
     format: Format,
 }
 

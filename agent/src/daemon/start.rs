@@ -81,7 +81,7 @@ async fn start(launch: Launch) -> Result<()> {
     let neighbours = sources::neighbours();
     let around =
         Surroundings { launch, environment, settings, notices, front, cluster, neighbours };
-    let (agent, inputs) = around.take_charge(calls).await?;
+    let (agent, inputs) = Box::pin(around.take_charge(calls)).await?;
     heap::trim();
     // On a worker, its netlink requests are answered without waking another thread.
     tokio::spawn(agent.serve(inputs)).await?

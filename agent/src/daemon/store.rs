@@ -132,3 +132,30 @@ fn read_or_set_aside<T: DeserializeOwned>(name: &str) -> Option<T> {
 fn write(name: &str, content: &impl Serialize) -> Result<()> {
     files::write(&path(name), &serde_json::to_vec(content)?, 0o600)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    /// Whether `new` has every field of `old`, with the same value.
+    fn covers(new: &Value, old: &Value) -> bool {
+        match old.as_object() {
+            Some(fields) => fields.iter().all(|(name, old)| covers(&new[name], old)),
+            None => new == old,
+        }
+    }
+
+    fn opens_whole<T: Serialize + DeserializeOwned>(stored: &str) {
+        let again = serde_json::to_value(serde_json::from_str::<T>(stored).unwrap()).unwrap();
+        assert!(covers(&again, &serde_json::from_str(stored).unwrap()), "{again:#}");
+    }
+
+    /// These files are as an agent wrote them, and never change.
+    #[test]
+    fn what_a_release_has_stored_opens_whole() {
+        opens_whole::<Ledger<Pod>>(include_str!("released/ledger-1.json"));
+        opens_whole::<Memory>(include_str!("released/node-1.json"));
+    }
+}

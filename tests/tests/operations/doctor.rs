@@ -2,14 +2,12 @@
 
 use std::fs;
 
-use podlane_tests::{
-    Calls, Context, Fault, KubeProxy, Result, Run, Spec, TestLab, ensure, eventually,
-};
+use podlane_tests::{Calls, Context, Fault, Result, Run, Spec, TestLab, ensure, eventually};
 use serde_json::Value;
 
 use crate::find;
 
-fn checks(lab: &TestLab, wrapper: &str) -> Result<Value> {
+pub fn checks(lab: &TestLab, wrapper: &str) -> Result<Value> {
     let script = format!("{wrapper} podlane doctor --output json");
     let output = lab.command("node1", "sh")?.args(["-c", &script]).output_for(b"")?;
     let checks = serde_json::from_slice::<Value>(&output.stdout)?["checks"].take();
@@ -21,7 +19,7 @@ fn checks(lab: &TestLab, wrapper: &str) -> Result<Value> {
 }
 
 /// Asserts that each check has the status, and a message that contains the text.
-fn expect(checks: &Value, findings: &[(&str, &str, &str)]) -> Result<()> {
+pub fn expect(checks: &Value, findings: &[(&str, &str, &str)]) -> Result<()> {
     findings.iter().try_for_each(|&(name, status, text)| {
         let check = find(checks, "name", name)?;
         ensure!(
@@ -141,19 +139,4 @@ fn max_pods_names_the_source_that_won_and_those_that_lost() -> Result<()> {
         kubelet.kill()?;
     }
     Ok(())
-}
-
-#[test]
-fn a_service_range_inside_the_vpc_is_a_failure() -> Result<()> {
-    let mut cluster = KubeProxy::None.with_values(serde_json::json!({}));
-    cluster.service_range = "10.0.240.0/24".parse()?;
-    let lab = TestLab::up(Spec::workers(1).kubernetes(cluster))?;
-    eventually("the finding", || {
-        expect(&checks(&lab, "")?, &[("service-range", "fail", "10.0.240.0/24 overlaps")])
-    })?;
-    let cluster = lab.cluster()?;
-    eventually("the Event", || {
-        find(&cluster.list("events -A")?.into(), "reason", "ServiceRangeOverlapsVpc").map(drop)
-    })?;
-    crate::inspect::a_service_without_endpoints_is_named(&lab)
 }

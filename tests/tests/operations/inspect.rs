@@ -3,15 +3,15 @@
 use std::{fs, net::UdpSocket, process::Stdio};
 
 use podlane_tests::{
-    BUSYBOX, Connection, Context, Echo, INTERNET, Pod, Protocol, Result, Run, Spec, TestLab,
-    ensure, eventually, tools,
+    Connection, Context, Echo, INTERNET, Pod, Protocol, Result, Run, Spec, TestLab, ensure,
+    eventually, tools,
 };
 use serde_json::{Value, json};
 
 use crate::{find, podlane};
 
 /// Provokes until `trace` shows a drop for this reason, and sees that `drops` has counted it.
-fn cause_is_named(
+pub fn cause_is_named(
     lab: &TestLab,
     reason: &str,
     mut provoke: impl FnMut() -> Result<()>,
@@ -68,34 +68,6 @@ fn drops_and_trace_name_the_cause() -> Result<()> {
             .then_some(())
             .context("not logged")
     })
-}
-
-/// Takes a cluster without kube-proxy.
-pub fn a_service_without_endpoints_is_named(lab: &TestLab) -> Result<()> {
-    let cluster = lab.cluster()?;
-    cluster.install(&json!({"settings": {"services": {"mode": "ebpf"}}}))?;
-    cluster.run("create service clusterip empty --tcp 80")?;
-    cluster.run(&format!("run client --image {BUSYBOX} -- sleep 9999"))?;
-    cluster.run("wait --for condition=Ready --timeout 120s pod/client")?;
-    let address = eventually("the frontend", || {
-        let services = lab.podlane("node1", &["services"])?;
-        Ok(find(&services, "service", "default/empty:80")?["address"]
-            .as_str()
-            .context("no address")?
-            .parse()?)
-    })?;
-    let client = lab.pod("client")?;
-    let refused = || {
-        Connection::once(&client.netns, Protocol::Tcp, (address, 80))
-            .err()
-            .map(drop)
-            .context("somebody answered")
-    };
-    assert_eq!(
-        cause_is_named(lab, "no-endpoints", refused)?["destination"]["name"],
-        "default/empty:80"
-    );
-    Ok(())
 }
 
 #[test]

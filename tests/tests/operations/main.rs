@@ -4,6 +4,7 @@ mod aws_node;
 mod doctor;
 mod inspect;
 mod metrics;
+mod services;
 mod takeover;
 mod uninstall;
 

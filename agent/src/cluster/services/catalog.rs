@@ -126,8 +126,13 @@ impl Catalog {
         let first = self.claims.range((key, Door::ClusterIp, Name::default())..).next();
         let (_, door, name) = first.filter(|claim| claim.0 == key)?;
         let service = &self.services[name];
-        let (.., port) =
-            service.frontends().find(|frontend| (frontend.0, frontend.1) == (key, *door))?;
-        Some(choice::target(name, service, *door, port, &self.slices_of(name), here))
+        Some(choice::target(
+            name,
+            service,
+            *door,
+            service.port_at(key)?,
+            &self.slices_of(name),
+            here,
+        ))
     }
 }

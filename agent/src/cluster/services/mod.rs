@@ -23,7 +23,7 @@ use tokio::{
 };
 
 use self::{
-    catalog::Catalog,
+    catalog::{Catalog, Stale},
     choice::Here,
     health::HealthChecks,
     model::{Service, Slice},
@@ -90,6 +90,8 @@ struct Keeper {
     has_services: bool,
     has_slices: bool,
     is_announced: bool,
+    /// What the maps had no room for. It is tried again with the chores.
+    unfit: Stale,
     changed: mpsc::Sender<()>,
 }
 
@@ -130,6 +132,7 @@ pub fn start(
         has_services: false,
         has_slices: proxy.is_none(),
         is_announced: false,
+        unfit: Stale::default(),
         proxy,
         changed,
     };
@@ -150,11 +153,15 @@ impl Keeper {
             tokio::select! {
                 Some(batch) = news.next() => batch.into_iter().for_each(|news| self.take(&mut shared.lock(), news)),
                 Ok(()) = view.changed() => {}
-                _ = chores.tick() => self.do_chores(*neighbours.borrow()),
+                _ = chores.tick() => self.do_chores(&mut shared.lock(), *neighbours.borrow()),
             }
             if self.has_services && self.has_slices {
                 let outcome = self.write(&mut shared.lock());
-                self.cluster.notices.track(Problem::ServiceMapsFull, outcome);
+                if outcome.is_err()
+                    || (self.unfit.frontends.is_empty() && self.unfit.addresses.is_empty())
+                {
+                    self.cluster.notices.track(Problem::ServiceMapsFull, outcome);
+                }
             }
         }
     }
@@ -172,7 +179,9 @@ impl Keeper {
         }
     }
 
-    fn do_chores(&mut self, neighbours: Neighbours) {
+    fn do_chores(&mut self, catalog: &mut Catalog, neighbours: Neighbours) {
+        catalog.stale.addresses.append(&mut self.unfit.addresses);
+        catalog.stale.frontends.append(&mut self.unfit.frontends);
         let Some((maps, _)) = &mut self.proxy else { return };
         maps.collect();
         let message = "kube-proxy runs on this node, although services.mode is ebpf; traffic stays \
@@ -182,7 +191,7 @@ impl Keeper {
             .set(Problem::KubeProxyRunning, neighbours.kube_proxy.then(|| message.into()));
     }
 
-    /// What does not fit stays as it was and stays stale, to be tried again.
+    /// What does not fit stays as it was.
     fn write(&mut self, catalog: &mut Catalog) -> Result<()> {
         let mut has_changed = self.follow_view(catalog)?;
         let stale = mem::take(&mut catalog.stale);
@@ -201,13 +210,13 @@ impl Keeper {
             let is_covered = self.ranges.iter().any(|range| range.contains(&address));
             if !note(self.proxied.set(address.into(), catalog.has_address(address) && !is_covered))
             {
-                catalog.stale.addresses.insert(address);
+                self.unfit.addresses.insert(address);
             }
         }
         if let Some((maps, _)) = &mut self.proxy {
             for key in stale.frontends {
                 if !note(maps.set(key, catalog.target(key, &self.here).as_ref())) {
-                    catalog.stale.frontends.insert(key);
+                    self.unfit.frontends.insert(key);
                 }
             }
         }

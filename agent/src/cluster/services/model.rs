@@ -103,12 +103,25 @@ impl Service {
         })
     }
 
-    pub fn frontends(&self) -> impl Iterator<Item = (FrontendKey, Door, &Port)> {
-        let ports = self
-            .ports
+    /// The ports that podlane can translate, each with its protocol's number.
+    fn supported_ports(&self) -> impl Iterator<Item = (&Port, u8)> {
+        self.ports
             .iter()
-            .filter_map(|port| Some((port, transport_number(transport(&port.protocol)?))));
-        ports.flat_map(|(port, protocol)| {
+            .filter_map(|port| Some((port, transport_number(transport(&port.protocol)?))))
+    }
+
+    /// The port behind one of its frontends.
+    pub fn port_at(&self, key: FrontendKey) -> Option<&Port> {
+        let number =
+            |port: &Port| if key.address == Addr::ANY { port.on_nodes } else { port.number };
+        let mut ports = self.supported_ports();
+        Some(
+            ports.find(|&(port, protocol)| (number(port), protocol) == (key.port, key.protocol))?.0,
+        )
+    }
+
+    pub fn frontends(&self) -> impl Iterator<Item = (FrontendKey, Door, &Port)> {
+        self.supported_ports().flat_map(|(port, protocol)| {
             let on_node =
                 (port.on_nodes != 0).then_some((Door::NodePort, Addr::ANY, port.on_nodes));
             let doors =
