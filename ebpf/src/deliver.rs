@@ -1,6 +1,6 @@
 //! Sends a routed and translated packet on its way.
 
-use podlane_abi::{DropReason, Eni, Hook, NO_ENI, PRIMARY_ENI, Path, Route, Side, mark};
+use podlane_abi::{DropReason, Eni, Hook, NO_ENI, PRIMARY_ENI, Path, Route, Side, mark, protocol};
 
 use crate::{
     kernel::{Skb, Verdict},
@@ -88,6 +88,9 @@ fn forward(
     let is_too_big = packet.size > mtu.into();
     if !is_from_stack && packet.ttl <= 1 {
         packet.refusal = DropReason::TTL_EXPIRED;
+    } else if is_too_big && hook == Hook::LOOPBACK && packet.key.protocol == protocol::UDP {
+        // A socket that is connected to a local address never learns a smaller path MTU.
+        rewrite::allow_fragments(skb)?;
     } else if is_too_big && packet.dont_fragment {
         packet.refusal = DropReason::TOO_BIG;
     } else if !is_too_big && packet.part == Part::Whole {

@@ -15,7 +15,7 @@ pub struct Ipv4 {
     service: u8,
     total_length: u16,
     id: u16,
-    fragment: u16,
+    pub fragment: u16,
     pub ttl: u8,
     pub protocol: u8,
     pub checksum: u16,
@@ -24,6 +24,8 @@ pub struct Ipv4 {
 }
 
 impl Ipv4 {
+    pub const DONT_FRAGMENT: u16 = 0x4000_u16.to_be();
+
     /// The length of the header with its options.
     pub fn length(&self) -> Result<u8, DropReason> {
         let length = (self.version_and_length & 0xf) * 4;
@@ -177,7 +179,7 @@ impl Packet {
         self.id = ip.id;
         self.ttl = ip.ttl;
         self.part = ip.part();
-        self.dont_fragment = u16::from_be(ip.fragment) & 0x4000 != 0;
+        self.dont_fragment = ip.fragment & Ipv4::DONT_FRAGMENT != 0;
         let header = ip.length()?;
         self.transport = ETHERNET + header;
 

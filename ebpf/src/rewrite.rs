@@ -58,6 +58,15 @@ pub fn lower_ttl(skb: &mut Skb) -> Result<(), DropReason> {
     Ok(())
 }
 
+#[inline(always)]
+pub fn allow_fragments(skb: &mut Skb) -> Result<(), DropReason> {
+    let ip: &mut Ipv4 = skb.header(ETHERNET)?;
+    let mut change = Checksum::default();
+    change.replace(ip.fragment & Ipv4::DONT_FRAGMENT, 0);
+    (ip.fragment, ip.checksum) = (ip.fragment & !Ipv4::DONT_FRAGMENT, change.apply(ip.checksum));
+    Ok(())
+}
+
 /// For each port: its offset in the transport header, and its old and new bytes. Of an echo's two
 /// ports, only the one that stands for the identifier ever changes.
 #[inline(always)]

@@ -36,7 +36,11 @@ fn serves_every_client(offloads: bool) -> Result<()> {
         eprintln!("{client} connects to {address}");
         let (client, target) = (lab.netns(client)?, (address, HOST_PORT));
         assert_eq!(*transfer(&client, target, 1_000_000)?.source.ip(), seen_as);
-        assert_eq!(*Connection::once(&client, Protocol::Udp, target)?.source.ip(), seen_as);
+        let datagrams = Connection::open(&client, Protocol::Udp, target)?;
+        // The second is more than the pod's link takes in one packet.
+        for size in [100, 20_000] {
+            assert_eq!(*datagrams.exchange(&vec![7; size])?.source.ip(), seen_as);
+        }
     }
     assert_eq!(lab.sh("node1", "nft list ruleset; iptables-legacy-save")?, "");
     Ok(())
