@@ -84,6 +84,10 @@ impl Notices {
         let _ = self.events.try_send((subject, Warning { reason: reason.to_owned(), message }));
     }
 
+    pub fn stands(&self, problem: Problem) -> bool {
+        self.standing().contains_key(&problem)
+    }
+
     pub fn list(&self) -> Vec<Warning> {
         let describe = |(problem, message): (&Problem, &String)| Warning {
             reason: format!("{problem:?}"),

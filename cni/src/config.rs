@@ -32,7 +32,8 @@ pub struct Config {
     #[serde(default, rename = "type")]
     pub plugin: String,
     timeout_seconds: Option<NonZeroU16>,
-    runtime_config: Option<RuntimeConfig>,
+    #[serde(rename = "runtimeConfig")]
+    runtime: Option<RuntimeConfig>,
     pub prev_result: Option<Previous>,
     /// Runtimes send `null` for an empty list.
     #[serde(default, rename = "cni.dev/valid-attachments", deserialize_with = "present")]
@@ -124,14 +125,13 @@ impl Config {
     }
 
     pub fn is_shaped(&self) -> bool {
-        let limits =
-            self.runtime_config.iter().flat_map(|runtime| runtime.bandwidth.iter().flatten());
+        let limits = self.runtime.iter().flat_map(|runtime| runtime.bandwidth.iter().flatten());
         limits.into_iter().any(|(key, value)| key.ends_with("Rate") && value.as_u64() > Some(0))
     }
 
     pub fn host_ports(&self) -> Result<Vec<HostPort>, Error> {
         let mappings =
-            self.runtime_config.iter().flat_map(|runtime| runtime.port_mappings.iter().flatten());
+            self.runtime.iter().flat_map(|runtime| runtime.port_mappings.iter().flatten());
         mappings.map(PortMapping::host_port).collect()
     }
 }

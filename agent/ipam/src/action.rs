@@ -215,6 +215,21 @@ pub struct EniView {
     pub plain: bool,
 }
 
+impl EniView {
+    pub(crate) fn is_hands_off(&self) -> bool {
+        self.tags
+            .get(tags::NO_MANAGE)
+            .is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
+    }
+
+    /// Whether podlane, or aws-node before it, made this ENI for an instance and may delete it.
+    pub fn is_made_for(&self, instance_id: &str) -> bool {
+        self.plain
+            && !self.is_hands_off()
+            && self.tags.get(tags::INSTANCE).is_some_and(|id| id == instance_id)
+    }
+}
+
 /// A subnet as EC2 describes it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SubnetView {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use kube::{Client, Config, config::Kubeconfig};
 use tracing::info;
 
-use super::OwnNode;
+use super::{OwnNode, objects::WATCH_SECONDS};
 use crate::{
     host::processes::{Process, read_on_node},
     settings::Environment,
@@ -31,6 +31,8 @@ pub fn connect(environment: &Environment) -> Result<Option<OwnNode>> {
         None => Config::incluster_env()?.cluster_url,
     };
     config.connect_timeout = Some(Duration::from_secs(5));
+    config.read_timeout = Some(Duration::from_secs(u64::from(WATCH_SECONDS) + 10));
+    config.reset_reader_on_write = true;
     let hostname = || rustix::system::uname().nodename().to_string_lossy().to_lowercase();
     let name = environment.node_name.clone().unwrap_or_else(hostname);
     info!(server = %config.cluster_url, node = name, "joining the cluster");

@@ -83,7 +83,7 @@ impl NodeFacts {
 #[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub struct PodFacts {
     pub uid: String,
-    pub node: String,
+    pub address: Option<IpAddr>,
     pub host_network: bool,
     /// Its ADD is still to come.
     pub awaits_address: bool,
@@ -98,7 +98,6 @@ pub struct PodFacts {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PodSpec {
-    node_name: String,
     host_network: bool,
     containers: Vec<Container>,
     init_containers: Vec<Container>,
@@ -199,7 +198,7 @@ impl PodFacts {
                 .flatten()
                 .any(|(key, _)| limits.contains(&key.as_str())),
             host_ports: spec.host_ports(),
-            node: spec.node_name,
+            address: status.pod_ip.and_then(|address| address.parse().ok()),
         };
         let name = PodName { namespace: metadata.namespace?, name: metadata.name? };
         (!matches!(status.phase.as_str(), "Succeeded" | "Failed")).then_some((name, facts))

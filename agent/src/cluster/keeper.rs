@@ -28,6 +28,8 @@ const RETRY: Duration = Duration::from_secs(2);
 pub struct Standing {
     /// Pods have been able to start.
     pub is_open: bool,
+    /// No pod can start, because aws-node runs here.
+    pub has_rival: bool,
     pub room: Room,
     /// Pods that are on their way to an address.
     pub expected: u32,
@@ -94,7 +96,7 @@ impl Keeper {
         if node.advertised != [addresses; 2] {
             return self.node.advertise(addresses).await;
         }
-        let is_full = standing.room.pods <= standing.expected;
+        let is_full = standing.has_rival || standing.room.pods <= standing.expected;
         self.room_since = (!is_full).then(|| self.room_since.unwrap_or_else(Instant::now));
         let has_had_room = self.room_since.is_some_and(|since| since.elapsed() >= HOLD);
         let was_tainted = node.taints.iter().any(marks::is_our_taint);
@@ -102,7 +104,7 @@ impl Keeper {
         if taints != node.taints {
             self.node.set_taints(node, &taints).await?;
             match (was_tainted, taints.iter().any(marks::is_our_taint)) {
-                (false, true) => self.notices.tell(
+                (false, true) if !standing.has_rival => self.notices.tell(
                     Subject::Node,
                     "NodeOutOfAddresses",
                     standing.room.limit.to_string(),
@@ -193,6 +195,7 @@ mod tests {
         let limit = Limit::MaxIps { addresses: used + pods };
         Standing {
             is_open: true,
+            has_rival: false,
             room: Room { pods, limit, used, capacity: used + pods, kubelet_full: false },
             expected: 0,
             unlisted: 0,

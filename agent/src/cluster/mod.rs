@@ -28,14 +28,14 @@ use podlane_ipam::EniConfig;
 pub use services::ServiceName;
 use tokio::{
     sync::{mpsc, watch},
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tracing::info;
 
 use self::objects::{Change, Kind, Name, Object};
 use crate::{
     host::processes::Neighbours,
-    notices::{Notices, Subject, Warning},
+    notices::{Notices, Problem, Subject, Warning},
     settings::{Environment, ServiceMode},
 };
 
@@ -130,10 +130,15 @@ impl Cluster {
         self.view.subscribe()
     }
 
-    /// Waits until the Node and its pods are known, if there is a cluster.
-    pub async fn described(&self) {
-        if self.node.is_some() {
-            let _ = self.view().wait_for(|view| view.node.is_some() && view.pods.is_some()).await;
+    /// Whether the Node and its pods are known, or there is no cluster.
+    pub fn is_described(&self) -> bool {
+        let view = self.view.borrow();
+        self.node.is_none() || (view.node.is_some() && view.pods.is_some())
+    }
+
+    pub async fn described_or_unreachable(&self) {
+        while !self.is_described() && !self.notices.stands(Problem::ApiServerUnreachable) {
+            sleep(Duration::from_millis(20)).await;
         }
     }
 

@@ -18,6 +18,8 @@ use crate::{
 };
 
 const PAGE: u32 = 200;
+/// The server ends each watch after this long, so a connection that is silent for longer is dead.
+pub const WATCH_SECONDS: u32 = 60;
 
 /// Group, version, kind and plural.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -145,7 +147,16 @@ fn events(
     fields: &str,
     notices: Notices,
 ) -> stream::BoxStream<'static, Event<DynamicObject>> {
-    let config = watcher::Config::default().fields(fields).page_size(PAGE);
+    let mut config =
+        watcher::Config::default().fields(fields).timeout(WATCH_SECONDS).page_size(PAGE);
+    if !fields.is_empty() {
+        // Only the API server's cache has an index for these, and it serves no pages.
+        config = config.any_semantic();
+        config.page_size = None;
+    }
+    if kind == SLICES {
+        config = config.labels("!service.kubernetes.io/headless");
+    }
     let source = watcher(kind.api(client, None), config).boxed();
     let events =
         stream::unfold((source, notices, 0), move |(mut source, notices, mut pause)| async move {

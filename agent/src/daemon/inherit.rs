@@ -9,6 +9,7 @@ use tracing::info;
 use super::{Agent, Pod, pod::Label, store};
 use crate::{
     clock,
+    cluster::PodFacts,
     host::Snapshot,
     notices::Problem,
     takeover::{self, connections, pods::Found, rules},
@@ -35,13 +36,10 @@ impl Agent {
         let mut labels = Vec::new();
         for Found { key, name, address, link } in found {
             let Some(peer) = self.host.peer(link).await? else { continue };
-            let facts = self
-                .cluster
-                .borrow()
-                .pods
-                .as_ref()
-                .and_then(|pods| pods.get(name.as_ref()?).cloned());
-            let facts = facts.unwrap_or_default();
+            let mut pods = self.cluster.borrow().pods.clone().into_iter().flatten();
+            let listed = pods.find(|(_, pod)| pod.address == Some(address.into()));
+            let (name, facts) =
+                listed.map_or((name, PodFacts::default()), |(name, facts)| (Some(name), facts));
             let record = Pod {
                 name: name.clone(),
                 link: link.name.clone(),
@@ -71,13 +69,8 @@ impl Agent {
 
     /// Runs once every link has its programs.
     pub(super) async fn settle_inheritance(&mut self, snapshot: &Snapshot) {
-        // Secondary ENIs are known only once EC2 has answered.
-        let knows_enis = self.pool.ledger().allocations().all(|(_, held)| held.eni.is_some());
-        if !self.memory.has_inheritance
-            || self.has_rival()
-            || !knows_enis
-            || clock::millis() < self.inheritance.look_at
-        {
+        let is_due = self.memory.has_inheritance && clock::millis() >= self.inheritance.look_at;
+        if !is_due || self.has_rival() {
             return;
         }
         self.inheritance.look_at = clock::millis() + LOOK_EVERY;
@@ -105,14 +98,14 @@ impl Agent {
             return Ok(());
         }
         block_in_place(rules::delete_chains)?;
+        self.memory.has_inheritance = false;
+        self.remember();
         ensure!(
             !rules::has_legacy_table("nat"),
             "aws-node's rules may be in legacy iptables, which podlane cannot change; they are \
              harmless, and go with the node's next reboot"
         );
         info!("the last of aws-node's rules are gone");
-        self.memory.has_inheritance = false;
-        self.remember();
         Ok(())
     }
 }

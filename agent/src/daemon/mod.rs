@@ -19,7 +19,7 @@ use std::{
 use anyhow::Result;
 use ipnet::Ipv4Net;
 pub use pod::{Label, Pod};
-use podlane_ipam::{Action, Instance, Key, Load, Outcome, Pool, Selection};
+use podlane_ipam::{Action, Failure, Instance, Key, Load, Outcome, Pool, Selection};
 pub use start::{Launch, run};
 use tokio::{
     sync::{mpsc, watch},
@@ -68,6 +68,10 @@ struct Agent {
     leaving: BTreeMap<Key, Vec<Reply>>,
     schedule: Schedule,
     inheritance: inherit::Progress,
+    /// The ENIs' links, as of the last pass.
+    uplink_names: Vec<String>,
+    /// The ledger's file is older than the ledger.
+    is_unsaved: bool,
     /// Whether the runtime has been told that pods can start.
     is_open: bool,
     /// Why this release's programs did not load, if the previous one's are running.
@@ -119,8 +123,14 @@ impl Agent {
         self.weigh_load();
         let action = if self.has_rival() { None } else { self.pool.plan(clock::millis()) };
         self.save();
-        if let Some(action) = action {
-            self.start_call(action);
+        match action {
+            // After a crash, the old file would promise addresses that this call gives away.
+            Some(action) if self.is_unsaved && action.api().mutates() => {
+                let failure = Failure::Unreachable("the ledger cannot be saved".to_owned());
+                self.pool.complete(&action, Err(failure), clock::millis());
+            }
+            Some(action) => self.start_call(action),
+            None => {}
         }
         for (waiter, lease) in leased {
             self.finish_add(waiter, &lease).await;
@@ -140,8 +150,9 @@ impl Agent {
     }
 
     fn save(&mut self) {
-        if self.pool.take_changed() {
-            self.notices.track(Problem::LedgerNotSaved, store::save_ledger(self.pool.ledger()));
+        if self.pool.take_changed() || self.is_unsaved {
+            let saved = store::save_ledger(self.pool.ledger());
+            self.is_unsaved = self.notices.track(Problem::LedgerNotSaved, saved).is_none();
         }
     }
 
@@ -188,6 +199,9 @@ impl Agent {
     }
 
     fn take_services(&mut self) -> Result<()> {
+        if self.maps.config().services_known == 0 {
+            self.schedule.now();
+        }
         self.maps.set_services_known()?;
         self.maps.announce_change()
     }

@@ -16,6 +16,7 @@ use crate::{
     datapath::{self, FlowTable, Options, Ranges},
     host::{GATEWAY, Link, Snapshot, install, sysctl},
     notices::Problem,
+    settings::ServiceMode,
 };
 
 /// Lets a run of netlink events, such as a burst of ADDs causes, be answered by one pass.
@@ -91,14 +92,18 @@ impl Agent {
     /// The maps are filled before any program is attached, and one link's trouble does not keep
     /// the others from being mended.
     async fn reconcile(&mut self) -> Result<()> {
-        let snapshot = self.host.snapshot().await?;
+        let snapshot = self.survey().await?;
         self.release_departed(&snapshot);
+        if self.would_do_worse()? {
+            return Ok(());
+        }
         let ranges = datapath::ranges(
             &self.memory.instance.vpc_ranges,
             &self.settings.snat,
             &self.settings.mtu,
         );
         let uplinks = self.uplinks(&snapshot)?;
+        self.uplink_names = uplinks.iter().map(|uplink| uplink.link.name.clone()).collect();
         self.fill_maps(&snapshot, &uplinks, &ranges)?;
         let other_layouts = self.inherit_flows()?;
 
@@ -119,6 +124,21 @@ impl Agent {
         }
         self.settle_inheritance(&snapshot).await;
         Ok(())
+    }
+
+    pub(super) async fn survey(&self) -> Result<Snapshot> {
+        let veths = self.pool.ledger().allocations().map(|(_, held)| held.record.link.as_str());
+        let expected: Vec<_> = veths.chain(self.uplink_names.iter().map(String::as_str)).collect();
+        self.host.snapshot_expecting(&expected).await
+    }
+
+    /// Whether what carries the packets now knows something that these programs do not yet:
+    /// aws-node's rules know the pods' ENIs, and another layout's maps know the Services.
+    fn would_do_worse(&self) -> Result<bool> {
+        let lacks_enis = self.memory.has_inheritance && self.pool.links().next().is_none();
+        let lacks_services = self.settings.services.mode == ServiceMode::Ebpf
+            && self.maps.config().services_known == 0;
+        Ok(lacks_enis || (lacks_services && !FlowTable::other_layouts()?.is_empty()))
     }
 
     /// A DEL may never come: the agent was down, or the runtime told another plugin.

@@ -33,8 +33,9 @@ use crate::{
     takeover,
 };
 
-/// How long a first start waits for the Node, so as not to fill a pool by the wrong profile.
-const NODE_WAIT: Duration = Duration::from_secs(5);
+/// How long a first start waits for a slow API server, which knows the node's role and whether
+/// aws-node is about to start here.
+const NODE_WAIT: Duration = Duration::from_mins(1);
 
 pub struct Launch {
     pub files: Vec<PathBuf>,
@@ -92,14 +93,13 @@ impl Surroundings {
         let remembered = Memory::load();
         let is_restart = remembered.is_some();
         let (cloud, mut memory) = self.learn_instance(remembered).await;
-        if !is_restart {
-            let _ = timeout(NODE_WAIT, self.cluster.described()).await;
+        if !is_restart && !store::has_ledger() {
+            let _ = timeout(NODE_WAIT, self.cluster.described_or_unreachable()).await;
             self.await_turn(&cloud, &memory).await;
         }
         memory.learn(&self.cluster.view().borrow());
         let selection = memory.select(&self.settings)?;
         info!(profile = selection.profile, reason = selection.reason, "chose a profile");
-
         memory.policy = Some(selection.policy.clone());
 
         let loaded = self.persist(async || block_in_place(|| datapath::load(&self.settings))).await;
@@ -141,6 +141,8 @@ impl Surroundings {
             leaving: BTreeMap::new(),
             schedule: Schedule::default(),
             inheritance: inherit::Progress::default(),
+            uplink_names: Vec::new(),
+            is_unsaved: false,
             is_open: false,
             load_failure,
             host: Host::connect()?,
@@ -211,7 +213,7 @@ impl Agent {
         if !is_restart {
             self.inherit_pods().await?;
         }
-        let snapshot = self.host.snapshot().await?;
+        let snapshot = self.survey().await?;
         self.recover_pods(&snapshot)
     }
 }

@@ -56,6 +56,7 @@ impl Agent {
 
         let standing = Standing {
             is_open: self.is_open,
+            has_rival: self.has_rival(),
             room: summary.room,
             expected: self.load.expected.max(self.load.waiting),
             unlisted: self.unlisted_pods(),

@@ -44,6 +44,10 @@ pub fn read_ledger() -> Result<Option<Ledger<Pod>>> {
     read(LEDGER)
 }
 
+pub(super) fn has_ledger() -> bool {
+    path(LEDGER).exists()
+}
+
 pub(super) fn load_ledger() -> Option<Ledger<Pod>> {
     read_or_set_aside(LEDGER)
 }

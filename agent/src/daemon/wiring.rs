@@ -20,6 +20,7 @@ use crate::{
     clock,
     datapath::{transport, transport_number},
     host::{self, GATEWAY, Link, PodNamespace, Snapshot},
+    notices::Subject,
 };
 
 pub const POD_HOOKS: [Hook; 2] = [Hook::TO_POD, Hook::FROM_POD];
@@ -133,7 +134,10 @@ impl Agent {
         for link in snapshot.links.values() {
             if let Some(Label { key, address, name }) = Label::parse(&link.alias) {
                 let record = Pod { name, ..self.pod_in_maps(address, link) };
-                self.pool.adopt(&key, address, record, clock::millis())?;
+                if let Err(clash) = self.pool.adopt(&key, address, record, clock::millis()) {
+                    let message = format!("{key} gets no network: {clash}; delete its pod");
+                    self.notices.tell(Subject::Node, "WiringFailed", message);
+                }
             } else if host::is_our_veth(link) {
                 link::delete(&link.name).context("cannot delete the veth of an unfinished ADD")?;
             }

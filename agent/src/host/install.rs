@@ -1,6 +1,11 @@
 //! What the container runtime needs: the plugin and the conflist.
 
-use std::{env, fs, path::Path};
+use std::{
+    env,
+    ffi::OsStr,
+    fs, io,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
@@ -30,11 +35,31 @@ pub fn plugin() -> Result<()> {
 
 /// Removes the conflist first, so that the runtime calls no plugin that is gone.
 pub fn remove() -> Result<()> {
-    let files = [Some(CONFLIST), loopback_is_ours().then_some(LOOPBACK), Some(PLUGIN)];
-    let present = files.into_iter().flatten().filter(|path| Path::new(path).exists());
-    present
-        .into_iter()
-        .try_for_each(|path| fs::remove_file(path).with_context(|| format!("cannot remove {path}")))
+    withdraw_conflist()?;
+    loopback_is_ours().then_some(LOOPBACK).into_iter().chain([PLUGIN]).try_for_each(delete)
+}
+
+pub fn withdraw_conflist() -> Result<()> {
+    delete(CONFLIST)
+}
+
+fn delete(path: &str) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed.with_context(|| format!("cannot remove {path}")),
+    }
+}
+
+/// The configurations that the runtime prefers to podlane's, and that do not delegate to it.
+pub fn rival_conflists() -> Vec<PathBuf> {
+    let ours = Path::new(CONFLIST);
+    let entries = ours.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten();
+    let is_rival = |path: &PathBuf| {
+        matches!(path.extension().and_then(OsStr::to_str), Some("conf" | "conflist" | "json"))
+            && path.as_path() < ours
+            && !fs::read_to_string(path).is_ok_and(|text| text.contains("podlane"))
+    };
+    entries.flatten().map(|entry| entry.path()).filter(is_rival).collect()
 }
 
 fn loopback_is_ours() -> bool {

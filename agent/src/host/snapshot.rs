@@ -71,19 +71,33 @@ impl Snapshot {
 
 impl Host {
     pub async fn snapshot(&self) -> Result<Snapshot> {
+        self.snapshot_expecting(&[]).await
+    }
+
+    /// The kernel's list can skip a link while another is being deleted, so each that is expected
+    /// and not listed is asked for by name.
+    pub async fn snapshot_expecting(&self, names: &[&str]) -> Result<Snapshot> {
         let mut addresses = BTreeMap::<u32, Vec<Ipv4Addr>>::new();
         let mut messages = self.0.address().get().execute();
         while let Some(message) = messages.try_next().await.context("cannot list addresses")? {
             addresses.entry(message.header.index).or_default().extend(local_address(&message));
         }
-        let links = self.0.link().get().execute().map_ok(|message| {
-            let link = Link {
-                addresses: addresses.remove(&message.header.index).unwrap_or_default(),
-                ..message.into()
-            };
-            (link.name.clone(), link)
-        });
-        let links = links.try_collect().await.context("cannot list links")?;
+        let listed = self
+            .0
+            .link()
+            .get()
+            .execute()
+            .map_ok(Link::from)
+            .map_ok(|link| (link.name.clone(), link));
+        let mut links: BTreeMap<_, _> = listed.try_collect().await.context("cannot list links")?;
+        for &name in names {
+            if !links.contains_key(name) {
+                links.extend(self.link(name).await?.map(|link| (name.to_owned(), link)));
+            }
+        }
+        for link in links.values_mut() {
+            link.addresses = addresses.remove(&link.index).unwrap_or_default();
+        }
         Ok(Snapshot { links, routes: self.routes().await? })
     }
 

@@ -1,4 +1,4 @@
-//! The connections that netfilter was translating when podlane came.
+//! The connections that were open when podlane came, and that it could not pick up mid-flow.
 //!
 //! They stay with conntrack to their end. Recording them as the stack's is right at every moment
 //! of the switch, whichever links have their programs yet, and it reserves their ports.
@@ -16,7 +16,7 @@ use crate::{
     host::conntrack::{self, Connection},
 };
 
-/// Records each leg of each translated connection. They take effect in the epoch after `epoch`.
+/// Records each leg of each such connection. They take effect in the epoch after `epoch`.
 pub fn seed(locals: &BTreeMap<Addr, Local>, epoch: u32) -> Result<()> {
     let mut table = FlowTable::current()?;
     let side = |address: Addr| match locals.get(&address) {
@@ -26,7 +26,10 @@ pub fn seed(locals: &BTreeMap<Addr, Local>, epoch: u32) -> Result<()> {
     };
     conntrack::for_each(|connection| {
         let (arrives, leaves) = (connection.original, connection.reply.reversed());
-        if arrives == leaves {
+        // Without a record, a pod's next packet to an outside client would be taken for SNAT.
+        let is_visit =
+            (side(arrives.src), side(arrives.dst)) == (Some(Side::WIRE), Some(Side::POD));
+        if arrives == leaves && !is_visit {
             return;
         }
         let inward = side(arrives.src).map(|from| (arrives, from, Side::STACK));

@@ -1,10 +1,15 @@
 //! One node's whole life on a real cluster: aws-node, podlane, aws-node's return, and clean-up.
 
-use std::{collections::BTreeSet, process::Command};
+use std::{
+    collections::BTreeSet,
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    process::Command,
+};
 
 use podlane_tests::{
-    BUSYBOX, Calls, Cluster, Connection, Context, Echo, Fault, INTERNET, KubeProxy, PEER, Pod,
-    Protocol, Result, Run, Spec, Stream, TestLab, bin_dir, ensure, eventually, forwarded,
+    BUSYBOX, Calls, Cluster, Connection, Context, Echo, Fault, INTERNET, KubeProxy, PATIENCE, PEER,
+    Pod, Protocol, Result, Run, Spec, Stream, TestLab, bin_dir, ensure, eventually, forwarded,
     has_condition,
 };
 use serde_json::{Value, json};
@@ -69,9 +74,17 @@ fn a_node_moves_from_aws_node_under_traffic_and_is_left_clean() -> Result<()> {
         .map(|opened| opened.and_then(|c| Ok((c.round_trip()?.source, c))))
         .collect::<Result<Vec<_>>>()?;
 
+    let listener = web.netns.enter(|| Ok(TcpListener::bind((web.ip, 81))?))?;
+    let mut visitor = peer.enter(|| Ok(TcpStream::connect((web.ip, 81))?))?;
+    let (mut visited, _) = listener.accept()?;
+
     podlane_waits_and_guards(&lab, &cluster)?;
     idle[1].1.round_trip()?;
+    lab.fault(Fault::Stall(Calls::to("DescribeNetworkInterfaces")))?;
     assert!(migrate(&cluster, &["node1"])?.contains("warmIps: 2"));
+    eventually("the adoption", || lab.held_addresses("node1")?.first().copied().context("no pod"))?;
+    Connection::once(&peer, Protocol::Udp, (web.ip, 80)).context("while EC2 is silent")?;
+    lab.fault(Fault::Clear)?;
     eventually("the takeover", || {
         ensure!(lab.podlane("node1", &["status"])?["state"] == "serving", "not serving");
         ensure!(
@@ -85,6 +98,9 @@ fn a_node_moves_from_aws_node_under_traffic_and_is_left_clean() -> Result<()> {
     for (source, connection) in idle {
         assert_eq!(connection.round_trip()?.source, source, "an open connection keeps its port");
     }
+    visited.write_all(b"the pod speaks first")?;
+    visitor.set_read_timeout(Some(PATIENCE))?;
+    visitor.read_exact(&mut [0; 20])?;
     for stream in streams {
         assert!(stream.finish()? > 0);
     }
@@ -124,6 +140,13 @@ fn podlane_waits_and_guards(lab: &TestLab, cluster: &Cluster) -> Result<()> {
     assert!(podlane(lab, "doctor")?.1.contains("aws-node is active on this node"));
     assert_eq!((network()?, mutating_calls(lab)?), (before, 0), "a waiting agent changes nothing");
     assert!(!lab.sh("node1", "ss -ltn")?.contains(":61678"));
+
+    lab.sh("node1", "echo {} >/etc/cni/net.d/00-multus.conf")?;
+    eventually("the conflist's check", || {
+        ensure!(!has_condition(&cluster.get("node node1")?, "PodlaneTakeoverReady"), "not yet");
+        refusal(cluster, &["node1"], "00-multus.conf")
+    })?;
+    lab.sh("node1", "rm /etc/cni/net.d/00-multus.conf")?;
 
     let enforcing =
         aws_node::daemon_set(&json!({"ENABLE_POD_ENI": "true"}), &["--enable-network-policy=true"]);

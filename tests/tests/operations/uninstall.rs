@@ -1,6 +1,8 @@
 //! `podlane uninstall`.
 
-use podlane_tests::{Connection, Echo, INTERNET, Protocol, Result, Spec, TestLab, eventually};
+use podlane_tests::{
+    Connection, Echo, EniSpec, Fault, INTERNET, Protocol, Result, Spec, TestLab, eventually,
+};
 
 use crate::podlane;
 
@@ -31,6 +33,9 @@ fn uninstall_waits_for_the_agent_and_the_pods_and_then_leaves_nothing() -> Resul
     assert!(!passed && said.contains("default/node1-0") && said.contains("--force"), "{said}");
     Connection::once(&pod.netns, Protocol::Tcp, (INTERNET, 80))?;
 
+    // The agent may have been stopped between a detach and its delete.
+    let tag = "node.k8s.amazonaws.com/instance_id";
+    lab.fault(Fault::AddEni(EniSpec::detached().tag(tag, &lab.node("node1")?.instance_id)))?;
     for _ in 0..2 {
         let (passed, said) = podlane(&lab, "uninstall --force")?;
         assert!(passed, "{said}");

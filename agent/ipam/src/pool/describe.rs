@@ -171,8 +171,8 @@ impl<T> Pool<T> {
     pub(super) fn eni_from(&self, view: &EniView, stage: Stage) -> Eni {
         let owner = match view.tags.get(tags::INSTANCE) {
             _ if view.id == self.instance.primary.id => Owner::Primary,
+            _ if view.is_made_for(&self.instance.id) => Owner::Podlane,
             _ if !view.plain || view.is_hands_off() => Owner::Foreign,
-            Some(instance) if *instance == self.instance.id => Owner::Podlane,
             Some(_) => Owner::Foreign,
             // Tags can lag behind the ENI that they were created with.
             None => match self.ledger.enis.get(&view.id) {

@@ -107,11 +107,3 @@ impl<T> Pool<T> {
         self.chores.strays = others.chain(own).map(|view| view.id.clone()).collect();
     }
 }
-
-impl EniView {
-    pub(super) fn is_hands_off(&self) -> bool {
-        self.tags
-            .get(tags::NO_MANAGE)
-            .is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
-    }
-}

@@ -12,7 +12,7 @@ use crate::{
     datapath::{self, PINS},
     host::{
         Host, Link, Snapshot,
-        install::{CONFLIST, PLUGIN},
+        install::{CONFLIST, PLUGIN, rival_conflists},
         nftables,
         processes::{Process, Scanner},
         sysctl,
@@ -88,27 +88,12 @@ pub(super) fn other_cni(report: &Report) -> Finding {
         findings
             .push(grade("aws-node runs on this node; `podlane migrate` keeps it off".to_owned()));
     }
-    let ours = Path::new(CONFLIST);
-    let entries =
-        ours.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
-    let is_config = |path: &Path| {
-        path.extension()
-            .is_some_and(|end| ["conf", "conflist", "json"].iter().any(|known| end == *known))
-    };
-    for earlier in
-        entries.map(|entry| entry.path()).filter(|path| is_config(path) && path.as_path() < ours)
-    {
-        let delegates = fs::read_to_string(&earlier).is_ok_and(|text| text.contains("podlane"));
-        let message = format!(
-            "the runtime uses {}, which sorts before podlane's conflist",
-            earlier.display()
-        );
-        findings.push(if delegates {
-            ok(format!("{message} and calls podlane"))
-        } else {
-            fail(format!("{message}; remove it"))
-        });
-    }
+    findings.extend(rival_conflists().iter().map(|file| {
+        fail(format!(
+            "the runtime uses {}, which sorts before podlane's conflist; remove it",
+            file.display()
+        ))
+    }));
     if report.state == "serving" {
         let missing = [CONFLIST, PLUGIN].into_iter().filter(|path| !Path::new(path).exists());
         findings.extend(missing.map(|path| fail(format!("{path} is missing; restart the agent"))));

@@ -15,13 +15,13 @@ use serde_json::json;
 
 use self::daemon_set::AwsNode;
 use super::output::{self, joined};
-use crate::cluster::{
-    NodeFacts, PodFacts, TAKEOVER_READY,
-    objects::{DAEMON_SETS, NETWORK_POLICIES, NODES, PODS, SERVICES},
+use crate::{
+    cluster::{
+        NodeFacts, PodFacts, TAKEOVER_READY,
+        objects::{DAEMON_SETS, NETWORK_POLICIES, NODES, Object, PODS, SERVICES},
+    },
+    takeover::{LABEL, is_chosen},
 };
-
-const LABEL: &str = "podlane.io/cni";
-const OURS: &str = "podlane";
 
 /// Move nodes from aws-node to podlane; run it where kubectl works
 ///
@@ -39,7 +39,7 @@ pub struct Args {
     /// Move every node that has a podlane agent
     #[arg(long)]
     all: bool,
-    /// Go on although aws-node enforces NetworkPolicy, which podlane will not
+    /// Go on although NetworkPolicy is in use, which podlane does not enforce
     #[arg(long)]
     without_network_policy: bool,
     /// Go on although pods can have security groups of their own; under podlane they cannot start
@@ -75,12 +75,13 @@ pub async fn run(args: &Args) -> Result<()> {
         return Ok(());
     }
     let nodes = chosen(args, &client).await?;
+    let (key, value) = LABEL;
     for aws_node in &found {
-        if aws_node.keep_off(&client, LABEL, OURS).await? {
-            eprintln!("{} now stays off nodes labelled {LABEL}={OURS}", aws_node.title());
+        if aws_node.keep_off(&client, key, value).await? {
+            eprintln!("{} now stays off nodes labelled {key}={value}", aws_node.title());
         }
     }
-    let label = Patch::Merge(json!({"metadata": {"labels": {LABEL: OURS}}}));
+    let label = Patch::Merge(json!({"metadata": {"labels": {key: value}}}));
     for node in nodes {
         NODES.api(&client, None).patch(&node.name, &PatchParams::default(), &label).await?;
         eprintln!("{} is podlane's", node.name);
@@ -96,12 +97,14 @@ async fn refuse_losses(args: &Args, client: &Client, aws_node: &AwsNode) -> Resu
         "this cluster uses IPv6, which podlane does not support"
     );
 
-    if aws_node.enforces_policy && !args.without_network_policy {
-        let policies = NETWORK_POLICIES.list(client, "", |policy| Some(policy.name())).await?;
-        bail!(
-            "aws-node enforces NetworkPolicy ({} objects), and podlane does not; \
-             pass --without-network-policy to give that protection up",
-            policies.len()
+    if !args.without_network_policy {
+        // Another tool may enforce them, with iptables rules that the fast path would skip.
+        let policies = NETWORK_POLICIES.list(client, "", |_| Some(())).await?.len();
+        ensure!(
+            policies == 0 && !aws_node.enforces_policy,
+            "NetworkPolicy is in use ({policies} objects), and podlane does not enforce it; pass \
+             --without-network-policy to give it up, or if another tool enforces it with iptables \
+             and you have set datapath.fastPath: false"
         );
     }
     if !args.without_pod_security_groups {
@@ -118,22 +121,28 @@ async fn refuse_losses(args: &Args, client: &Client, aws_node: &AwsNode) -> Resu
     Ok(())
 }
 
+fn node_if_ready(Object(pod): Object) -> Option<String> {
+    let mut conditions = pod.data["status"]["conditions"].as_array()?.iter();
+    conditions.find(|condition| condition["type"] == "Ready" && condition["status"] == "True")?;
+    pod.data["spec"]["nodeName"].as_str().map(str::to_owned)
+}
+
 /// The nodes to label. Either all are fit to move, or none is touched.
 async fn chosen(args: &Args, client: &Client) -> Result<Vec<NodeFacts>> {
     let mut nodes =
         NODES.list(client, args.selector.as_deref().unwrap_or_default(), NodeFacts::of).await?;
-    let is_moved =
-        |node: &NodeFacts| node.role.labels.get(LABEL).is_some_and(|value| value == OURS);
     if args.all {
-        nodes.retain(|node| is_moved(node) || node.condition(TAKEOVER_READY).is_some());
+        nodes.retain(|node| is_chosen(node) || node.condition(TAKEOVER_READY).is_some());
     } else if !args.nodes.is_empty() {
         let missing = args.nodes.iter().find(|name| nodes.iter().all(|node| node.name != **name));
         missing.map_or(Ok(()), |name| bail!("there is no node {name:?}"))?;
         nodes.retain(|node| args.nodes.contains(&node.name));
     }
     ensure!(!nodes.is_empty(), "no node matches, or none has a waiting podlane agent");
-    let unfit = nodes.iter().filter(|node| !is_moved(node)).filter_map(|node| {
-        match node.condition(TAKEOVER_READY) {
+    let agents = PODS.list(client, "app.kubernetes.io/name=podlane", node_if_ready).await?;
+    let unfit = nodes.iter().filter(|node| !is_chosen(node)).filter_map(|node| {
+        // The condition outlives the agent that set it.
+        match node.condition(TAKEOVER_READY).filter(|_| agents.contains(&node.name)) {
             Some(condition) if condition.status == "True" => None,
             Some(condition) => Some(format!("{}: {}", node.name, condition.message)),
             None => Some(format!("{}: no podlane agent is waiting there", node.name)),

@@ -1,22 +1,18 @@
 //! `podlane uninstall`: takes away all that podlane has put on a node.
 
-use std::{fs, io, net::Ipv4Addr, time::Duration};
+mod addresses;
+
+use std::{fs, io, net::Ipv4Addr, path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use axum::{Router, http::StatusCode, routing::get};
 use podlane_cni::link;
-use podlane_ipam::{Action, Api, Failure, Instance, tags};
 use tokio::{net::TcpListener, sync::watch, time::sleep};
 
 use super::output::{self, joined};
 use crate::{
-    api,
-    cloud::Cloud,
-    cluster,
-    daemon::{
-        Label,
-        store::{self, Memory},
-    },
+    api, cluster,
+    daemon::{Label, store},
     datapath,
     host::{Host, Link, Originals, Snapshot, files::STATE, install, sysctl},
     settings::Environment,
@@ -75,6 +71,18 @@ async fn uninstall(args: &Args) -> Result<()> {
         joined(names)
     );
 
+    // After a reboot only the conflist says that podlane had the node, and it is the first to go.
+    let mark = Path::new(STATE).join("leaving");
+    if Path::new(install::CONFLIST).exists() || store::Memory::read()?.is_some() {
+        fs::write(&mark, "")?;
+    }
+    let give_back = async {
+        if mark.exists() && !args.keep_enis {
+            let given = addresses::give_back(&environment, &snapshot).await;
+            given.context("cannot give the ENIs back (--keep-enis leaves them)")?;
+        }
+        Ok(())
+    };
     let outcomes = [
         install::remove(),
         pods.iter()
@@ -87,7 +95,7 @@ async fn uninstall(args: &Args) -> Result<()> {
         .await,
         host.delete_paths(&snapshot).await,
         restore(&host, &snapshot).await,
-        if args.keep_enis { Ok(()) } else { Box::pin(give_back(&environment)).await },
+        Box::pin(give_back).await,
         clear_node(&environment).await,
     ];
     let failures: Vec<_> =
@@ -125,50 +133,4 @@ async fn restore(host: &Host, snapshot: &Snapshot) -> Result<()> {
 async fn clear_node(environment: &Environment) -> Result<()> {
     let Some(node) = cluster::connect(environment)? else { return Ok(()) };
     node.clear().await.context("cannot clear the Node")
-}
-
-/// Deletes the ENIs that were made for this instance, and unassigns the pool's addresses on others.
-async fn give_back(environment: &Environment) -> Result<()> {
-    let Some((memory, ledger)) = Memory::read()?.zip(store::read_ledger()?) else { return Ok(()) };
-    let instance = &memory.instance;
-    let cloud = Cloud::connect(environment.ec2_endpoint.as_deref(), Some(&instance.region)).await?;
-    let hint = "cannot give the ENIs back (--keep-enis leaves them)";
-    for eni in cloud.enis(instance).await.context(hint)? {
-        let (id, known) = (eni.id.clone(), ledger.eni(&eni.id));
-        let is_ours = eni.tags.get(tags::INSTANCE) == Some(&instance.id)
-            && known.is_none_or(|k| k.owner == podlane_ipam::Owner::Podlane);
-        let actions = match eni.attachment.filter(|_| is_ours && id != instance.primary.id) {
-            Some(attachment) => vec![
-                Action::Detach { eni: id.clone(), attachment: attachment.id },
-                Action::Delete { eni: id },
-            ],
-            None if id == instance.primary.id => {
-                let (single, prefixes) =
-                    eni.blocks.into_iter().partition::<Vec<_>, _>(|block| block.prefix_len() == 32);
-                let lists = [single, prefixes].into_iter().filter(|blocks| !blocks.is_empty());
-                lists.map(|blocks| Action::Unassign { eni: id.clone(), blocks }).collect()
-            }
-            None => Vec::new(),
-        };
-        for action in actions {
-            insist(&cloud, instance, &action).await.context(hint)?;
-        }
-    }
-    Ok(())
-}
-
-/// A detach takes some seconds, during which the delete is refused.
-async fn insist(cloud: &Cloud, instance: &Instance, action: &Action) -> Result<()> {
-    let mut attempts = 1..30;
-    loop {
-        match cloud.execute(instance, action).await {
-            Ok(_) => return Ok(()),
-            Err(failure) => {
-                let may_pass = matches!(failure, Failure::Throttled)
-                    || action.api() == Api::DeleteNetworkInterface;
-                ensure!(may_pass && attempts.next().is_some(), "cannot {action}: {failure}");
-            }
-        }
-        sleep(Duration::from_secs(1)).await;
-    }
 }

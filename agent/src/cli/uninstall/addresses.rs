@@ -1,0 +1,67 @@
+//! Gives the node's ENIs and addresses back to EC2.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use podlane_ipam::{Action, Api, EniView, Failure, Instance, Reply, tags};
+use tokio::time::sleep;
+
+use crate::{
+    cloud::Cloud,
+    daemon::{Label, store::Memory},
+    host::{Snapshot, processes::Scanner},
+    settings::Environment,
+};
+
+pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result<()> {
+    let remembered = Memory::read()?;
+    let region = remembered.as_ref().map(|memory| memory.instance.region.as_str());
+    let cloud = Cloud::connect(environment.ec2_endpoint.as_deref(), region).await?;
+    let instance = match remembered {
+        Some(memory) => memory.instance,
+        None => cloud.instance().await?,
+    };
+
+    let mut enis = cloud.enis(&instance).await?;
+    let is_pooled =
+        |address| enis.iter().flat_map(|eni| &eni.blocks).any(|block| block.contains(&address));
+    let mut others = snapshot.veth_routes().filter(|(_, link)| Label::parse(&link.alias).is_none());
+    if Scanner::default().scan().aws_node || others.any(|(address, _)| is_pooled(address)) {
+        eprintln!("The ENIs stay, because aws-node or its pods use them");
+        return Ok(());
+    }
+    let find = Action::FindStrays { tag: tags::INSTANCE.into(), value: instance.id.clone() };
+    if let Reply::Strays(detached) = cloud.execute(&instance, &find).await? {
+        enis.extend(detached);
+    }
+    for action in enis.into_iter().flat_map(|eni| undoing(eni, &instance)) {
+        insist(&cloud, &instance, &action).await?;
+    }
+    Ok(())
+}
+
+/// The primary ENI is emptied, and those that were made for this instance are deleted.
+fn undoing(eni: EniView, instance: &Instance) -> Vec<Action> {
+    let id = || eni.id.clone();
+    if eni.id == instance.primary.id {
+        let kinds: (Vec<_>, Vec<_>) = eni.blocks.iter().partition(|block| block.prefix_len() == 32);
+        let kinds = [kinds.0, kinds.1].into_iter().filter(|blocks| !blocks.is_empty());
+        return kinds.map(|blocks| Action::Unassign { eni: id(), blocks }).collect();
+    }
+    if !eni.is_made_for(&instance.id) {
+        return Vec::new();
+    }
+    let detach = eni.attachment.map(|held| Action::Detach { eni: id(), attachment: held.id });
+    detach.into_iter().chain([Action::Delete { eni: id() }]).collect()
+}
+
+/// A detach takes some seconds, during which the delete is refused.
+async fn insist(cloud: &Cloud, instance: &Instance, action: &Action) -> Result<()> {
+    let mut attempts = 1..30;
+    while let Err(failure) = cloud.execute(instance, action).await {
+        let may_pass = failure == Failure::Throttled || action.api() == Api::DeleteNetworkInterface;
+        ensure!(may_pass && attempts.next().is_some(), "cannot {action}: {failure}");
+        sleep(Duration::from_secs(1)).await;
+    }
+    Ok(())
+}

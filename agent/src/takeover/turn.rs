@@ -1,0 +1,135 @@
+//! Waiting until aws-node has left the node, and podlane is fit to follow it.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use podlane_ipam::{Housekeeping, Instance};
+use tokio::{
+    sync::watch,
+    task::spawn_blocking,
+    time::{Instant, sleep},
+};
+use tracing::warn;
+
+use super::{has_traces, is_chosen};
+use crate::{
+    cloud::{Cloud, Verdict},
+    cluster::{Cluster, Condition, TAKEOVER_READY},
+    datapath,
+    host::{install, processes::Neighbours},
+};
+
+/// aws-node is absent whenever its pod is replaced, which in a busy cluster can take a while. On a
+/// node that has been given to podlane, it is not expected back.
+const QUIET: Duration = Duration::from_mins(5);
+const QUIET_IF_CHOSEN: Duration = Duration::from_secs(5);
+
+pub struct Turn<'a> {
+    pub cluster: &'a Cluster,
+    pub neighbours: &'a watch::Receiver<Neighbours>,
+    pub cloud: &'a Cloud,
+    pub instance: &'a Instance,
+    pub housekeeping: &'a Housekeeping,
+}
+
+impl Turn<'_> {
+    /// Returns once the node is podlane's to take, and meanwhile says why it is not.
+    pub async fn wait(&self, explain: impl Fn(String)) {
+        if !has_traces() && !self.is_aws_node_active() {
+            return;
+        }
+        let (mut seen, mut probe_at, mut probed) = (Instant::now(), Instant::now(), Ok(()));
+        loop {
+            if probe_at <= Instant::now() {
+                probed = self.probe().await.map_err(|error| format!("{error:#}"));
+                // Each node's probe is a dozen EC2 calls.
+                let pause = if probed.is_ok() { 1800 } else { 30 };
+                probe_at = Instant::now() + Duration::from_secs(fastrand::u64(pause..2 * pause));
+            }
+            let verdict = probed.clone().and_then(|()| self.inspect_node());
+            self.publish(&verdict).await;
+
+            let obstacle = self.obstacle();
+            if obstacle.is_some() {
+                seen = Instant::now();
+            }
+            let situation = obstacle.unwrap_or("aws-node has just left this node");
+            let next = match verdict {
+                Ok(()) if obstacle.is_none() && seen.elapsed() >= self.quiet() => return,
+                Ok(()) => "`podlane migrate` moves the node".to_owned(),
+                Err(failure) => format!("It could not take over: {failure}"),
+            };
+            explain(format!("{situation}, so podlane changes nothing. {next}"));
+            sleep(Duration::from_millis(500)).await;
+        }
+    }
+
+    fn quiet(&self) -> Duration {
+        let is_chosen = self.cluster.view().borrow().node.as_ref().is_none_or(is_chosen);
+        if is_chosen { QUIET_IF_CHOSEN } else { QUIET }
+    }
+
+    fn is_aws_node_active(&self) -> bool {
+        let view = self.cluster.view();
+        let has_pod = view.borrow().pods.iter().flatten().any(|(_, pod)| pod.is_aws_node);
+        has_pod || self.neighbours.borrow().aws_node
+    }
+
+    fn obstacle(&self) -> Option<&'static str> {
+        if self.is_aws_node_active() {
+            // One from before a reboot would sort ahead of aws-node's, with no agent behind it.
+            if let Err(error) = install::withdraw_conflist() {
+                warn!(error = format!("{error:#}"), "pods cannot start");
+            }
+            return Some("aws-node is active on this node");
+        }
+        let unknown = "aws-node has been here, and the API server has not said whether it still is";
+        (!self.cluster.is_described()).then_some(unknown)
+    }
+
+    /// Whether the kernel, the verifier and IAM accept podlane. This changes nothing.
+    async fn probe(&self) -> Result<()> {
+        spawn_blocking(datapath::verify).await??;
+        for permission in self.cloud.probe_permissions(self.instance, self.housekeeping).await {
+            match permission.verdict {
+                Verdict::Denied(detail) => bail!("IAM denies ec2:{}: {detail}", permission.api),
+                Verdict::Unknown(detail) if !permission.api.mutates() => {
+                    bail!("cannot call ec2:{}: {detail}", permission.api)
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the pods that are there, and those to come, would work.
+    fn inspect_node(&self) -> Result<(), String> {
+        if let Some(file) = install::rival_conflists().first() {
+            let file = file.display();
+            return Err(format!("the runtime uses {file}; remove it, or make it call podlane-cni"));
+        }
+        let view = self.cluster.view();
+        match view.borrow().pods.iter().flatten().find(|(_, pod)| pod.wants_own_eni) {
+            Some((name, _)) => Err(format!("{name} has security groups of its own; move it away")),
+            None => Ok(()),
+        }
+    }
+
+    /// `podlane migrate` moves only nodes that have this condition.
+    async fn publish(&self, verdict: &Result<(), String>) {
+        let Some(node) = self.cluster.own_node() else { return };
+        let (reason, message) = match verdict {
+            Ok(()) => ("ChecksPassed", "the kernel, the verifier and IAM accept podlane"),
+            Err(failure) => ("ChecksFailed", failure.as_str()),
+        };
+        let condition = Condition::new(TAKEOVER_READY, verdict.is_ok(), reason, message.into());
+        let view = self.cluster.view();
+        let shown = view.borrow().node.as_ref().map(|node| node.condition(TAKEOVER_READY).cloned());
+        if shown.is_some_and(|shown| shown.as_ref() != Some(&condition))
+            && let Err(error) = node.set_condition(&condition).await
+        {
+            warn!(error = error.to_string(), "cannot set the Node's condition");
+            sleep(Duration::from_secs(5)).await;
+        }
+    }
+}
