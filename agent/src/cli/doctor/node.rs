@@ -1,6 +1,6 @@
 //! The checks of the node itself.
 
-use std::{fs, path::Path};
+use std::path::Path;
 
 use anyhow::Result;
 use aya::util::KernelVersion;
