@@ -169,14 +169,14 @@ impl Skb {
         mark & bit != 0
     }
 
-    /// Makes the first `length` bytes, or all if there are fewer, reachable by [`Self::header`].
+    /// Makes the first `length` bytes reachable by [`Self::header`]. Asking for even one byte beyond
+    /// the headers would make the kernel copy those of every TCP segment.
     #[inline(always)]
-    pub fn linearize(&mut self, length: u32) {
-        let length = length.min(self.len());
+    pub fn linearize(&mut self, length: u8) {
         let (start, end) = self.bounds();
-        if end.wrapping_sub(start) < length as usize {
+        if end.wrapping_sub(start) < length.into() {
             // After a failure `header` finds too few bytes, and reports it.
-            let _ = self.context().pull_data(length);
+            let _ = self.context().pull_data(length.into());
         }
     }
 

@@ -5,8 +5,6 @@ use podlane_abi::{Addr, DropReason, FlowKey, Hook, Route, Side, protocol};
 use crate::kernel::Skb;
 
 pub const ETHERNET: u8 = 14;
-/// Ethernet, IP with every option, and TCP without any.
-const LONGEST_HEADERS: u32 = 14 + 60 + 20;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -170,7 +168,7 @@ impl Packet {
     /// Reads the IP header, and the transport header if there is one.
     #[inline(always)]
     pub fn parse(&mut self, skb: &mut Skb) -> Result<(), DropReason> {
-        skb.linearize(LONGEST_HEADERS);
+        skb.linearize(ETHERNET + 20);
         let (frame, segment) = (skb.len().wrapping_sub(ETHERNET.into()), skb.gso_size());
         let ip: &Ipv4 = skb.header(ETHERNET)?;
         self.key.tuple.src = ip.src;
@@ -208,6 +206,7 @@ impl Packet {
         if !matches!(ip_protocol, protocol::TCP | protocol::UDP | protocol::ICMP) {
             return Ok(0);
         }
+        skb.linearize(self.transport + if ip_protocol == protocol::TCP { 20 } else { 8 });
         let start: Transport = *skb.header(self.transport)?;
         if let Some(ports) = start.ports(ip_protocol) {
             (self.key.tuple.src_port, self.key.tuple.dst_port) = ports;

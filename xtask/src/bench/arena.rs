@@ -1,11 +1,12 @@
 //! The lab of the benchmark: a node or two for each contender, in one cluster.
 
+use std::fs;
 use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use podlane_lab::{
     Cluster, Connection, Echo, KubeProxy, Lab, NodeSpec, Pod, Protocol, Run, Server, Spec,
     in_parallel, wait_for,
@@ -22,7 +23,7 @@ pub const EBPF_NODE: &str = "ebpf";
 pub const LARGE_NODE: &str = "large";
 /// A chain of rules is searched in order, so each contender is measured over many Services.
 const SERVICES_EACH: u32 = 24;
-const PATIENCE: Duration = Duration::from_mins(10);
+const PATIENCE: Duration = Duration::from_mins(4);
 
 /// A contender's pods.
 pub struct Corner {
@@ -59,9 +60,9 @@ impl Arena {
             .flat_map(|(name, mode)| [1, 2].map(|n| (format!("{name}{n}"), *mode)))
             .collect();
         let nodes = proxied.iter().map(|(name, _)| NodeSpec::new(name));
-        let spec = Spec::of(nodes)
-            .node(NodeSpec::new(EBPF_NODE))
-            .node(NodeSpec::new(LARGE_NODE).instance_type("m5.24xlarge"));
+        let spec = Spec::of(nodes).node(NodeSpec::new(EBPF_NODE)).node(
+            NodeSpec::new(LARGE_NODE).instance_type("m5.24xlarge").kubelet_flag("--max-pods=737"),
+        );
         let name = format!("bench-{}", std::process::id());
         let server =
             Server::start(&name, spec.no_agent().bin_dir(bin_dir).kubernetes(KubeProxy::None))?;
@@ -70,7 +71,7 @@ impl Arena {
         let cluster = lab.cluster()?;
         quieten(&lab)?;
         proxied.iter().try_for_each(|(node, mode)| cluster.start_kube_proxy(node, *mode))?;
-        let large = "{pool: {minimumIps: 730}, cooldownSeconds: 1}";
+        let large = "{pool: {minimumIps: 730}, cooldownSeconds: 1, maxPods: 737}";
         for (node, settings) in [
             ("podlane1", "{}"),
             ("podlane2", "{}"),
@@ -209,10 +210,21 @@ fn quieten(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// As a plain process, with the administrator's token where a pod has its own.
 fn start_agent(lab: &Lab, node: &str, settings: &str) -> Result<()> {
-    let (agent, kubeconfig) = (lab.agent(node)?, lab.folder().join("cluster/admin.conf"));
+    let (agent, cluster) = (lab.agent(node)?, lab.folder().join("cluster"));
+    let kubeconfig: Value =
+        serde_saphyr::from_str(&fs::read_to_string(cluster.join("admin.conf"))?)?;
+    let account = lab.path(node, "/var/run/secrets/kubernetes.io/serviceaccount")?;
+    fs::create_dir_all(&account)?;
+    fs::write(
+        account.join("token"),
+        kubeconfig["users"][0]["user"]["token"].as_str().context("no token")?,
+    )?;
+    fs::write(account.join("namespace"), "kube-system")?;
+    fs::copy(cluster.join("apiserver.crt"), account.join("ca.crt"))?;
     agent.set_settings(settings)?;
-    agent.set_env([("KUBECONFIG", &*kubeconfig.to_string_lossy()), ("MY_NODE_NAME", node)])?;
+    agent.set_env([("CLUSTER_ENDPOINT", &*podlane_lab::API_SERVER.to_string())])?;
     agent.start()
 }
 

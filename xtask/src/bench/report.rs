@@ -170,7 +170,13 @@ impl Report {
     ) -> f64 {
         let row = Row::new(measure, unit, samples, targets);
         let ours = row.figures[PODLANE];
-        eprintln!("{:>4} s  {measure}: {ours} {unit}", self.start.elapsed().as_secs());
+        let figures: Vec<_> =
+            row.figures.iter().map(|(name, figure)| format!("{name} {figure}")).collect();
+        eprintln!(
+            "{:>4} s  {measure}, {unit}: {}",
+            self.start.elapsed().as_secs(),
+            figures.join(", ")
+        );
         self.rows.push(row);
         ours.median
     }

@@ -137,7 +137,7 @@ pub fn tools(arena: &Arena, report: &mut Report) -> Result<()> {
         let to = format!("--tcp --port {PORT} --ip {}", path.addresses[0]);
         let output = session(
             path,
-            &format!("sockperf server {to}"),
+            &format!("sockperf server --uc-reuseaddr {to}"),
             &format!("sockperf ping-pong --full-rtt --time 1 {to}"),
         )?;
         let median = output.lines().find_map(|line| line.split_once("percentile 50.000 ="));
