@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use flate2::{Compression, write::GzEncoder};
 use serde_json::Value;
 use tokio::process::Command;
@@ -16,7 +16,11 @@ use tokio::process::Command;
 use super::output;
 use crate::{
     clock,
-    host::{Host, files::STATE, install::CONFLIST},
+    host::{
+        Host,
+        files::{self, STATE},
+        install::CONFLIST,
+    },
 };
 
 /// Write the node's state to one archive, with no credentials in it
@@ -28,13 +32,9 @@ pub struct Args {
 }
 
 const COMMANDS: [&str; 7] = ["status", "doctor", "pods", "enis", "flows", "services", "drops"];
-const FILES: [&str; 5] = [
-    "/proc/version",
-    "/proc/net/snmp",
-    "/proc/net/dev",
-    "/etc/podlane/settings.yaml",
-    "/etc/podlane/datapath.yaml",
-];
+const FILES: [&str; 3] = ["/proc/version", "/proc/net/snmp", "/proc/net/dev"];
+/// Where the chart puts them.
+const SETTINGS: [&str; 2] = ["/etc/podlane/settings.yaml", "/etc/podlane/datapath.yaml"];
 
 pub async fn run(args: &Args) -> Result<()> {
     let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
@@ -53,8 +53,7 @@ pub async fn run(args: &Args) -> Result<()> {
     if args.file == Path::new("-") {
         return Ok(io::stdout().write_all(&archive)?);
     }
-    fs::write(&args.file, archive)
-        .with_context(|| format!("cannot write {}", args.file.display()))?;
+    files::write(&args.file, &archive, 0o600)?;
     output::print(&format!("wrote {}", args.file.display()))
 }
 
@@ -73,19 +72,24 @@ async fn contents() -> Result<Vec<(String, Vec<u8>)>> {
         let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
         contents.extend(fs::read(&file).map(|content| (name, content)));
     }
-    contents.extend(
-        fs::read(CONFLIST).map(|content| ("plugins.txt".to_owned(), plugin_types(&content).into())),
-    );
+    for file in SETTINGS.into_iter().chain([CONFLIST]) {
+        let name = format!("{}.json", file.rsplit('/').next().unwrap_or_default());
+        contents.extend(
+            fs::read_to_string(file).map(|text| (name, without_plugin_settings(&text).into())),
+        );
+    }
     let network = async { Host::connect()?.snapshot().await }.await;
     contents.push(("network.txt".to_owned(), format!("{network:#?}\n").into()));
     contents.retain(|(_, content)| !content.is_empty());
     Ok(contents)
 }
 
-/// Another tool's entry may hold a secret, so only its type is taken.
-fn plugin_types(conflist: &[u8]) -> String {
-    let conflist: Value = serde_json::from_slice(conflist).unwrap_or_default();
-    output::joined(
-        conflist["plugins"].as_array().into_iter().flatten().map(|plugin| &plugin["type"]),
-    )
+/// Another plugin's settings may hold a secret, so only its type is taken.
+fn without_plugin_settings(document: &str) -> String {
+    let mut document: Value = serde_saphyr::from_str(document).unwrap_or_default();
+    for list in ["/plugins", "/cni/chain"] {
+        let plugins = document.pointer_mut(list).and_then(Value::as_array_mut);
+        plugins.into_iter().flatten().for_each(|plugin| *plugin = plugin["type"].clone());
+    }
+    format!("{document:#}\n")
 }

@@ -111,11 +111,20 @@ fn the_node_is_shown_with_names_also_while_the_agent_is_down() -> Result<()> {
 }
 
 fn the_bundle_is_whole_and_has_no_secret(lab: &TestLab) -> Result<()> {
+    let settings = "cni: {chain: [{type: mesh, token: a-secret}]}";
+    lab.sh("node1", &format!("mkdir /etc/podlane; echo '{settings}' >/etc/podlane/datapath.yaml"))?;
     let unpack = "cd /run; AWS_SECRET_ACCESS_KEY=a-secret podlane support-bundle - | tar -xz; grep -r . podlane-support";
     let content = lab.sh("node1", unpack)?;
-    for part in
-        ["status.json", "doctor.json", "flows.json", "ledger.json", "network.txt", "default/web"]
-    {
+    for part in [
+        "status.json",
+        "doctor.json",
+        "flows.json",
+        "ledger.json",
+        "network.txt",
+        "mesh",
+        "podlane-cni",
+        "default/web",
+    ] {
         assert!(content.contains(part), "the bundle lacks {part}");
     }
     assert!(!content.contains("a-secret"));

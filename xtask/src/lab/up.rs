@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
-use podlane_lab::{Iam, KubeProxy, Lab, NodeSpec, Server, Spec, SubnetSpec};
+use podlane_lab::{Iam, InstanceType, KubeProxy, Lab, NodeSpec, Server, Spec, SubnetSpec};
 
 use crate::build::Binaries;
 use crate::setup;
@@ -47,6 +47,9 @@ pub struct Args {
     /// Values for the chart
     #[arg(long, value_name = "FILE", requires = "kubernetes")]
     values: Option<PathBuf>,
+    /// A flag for every kubelet, such as --max-pods=58
+    #[arg(long, value_name = "FLAG", requires = "kubernetes", allow_hyphen_values = true)]
+    kubelet_flag: Vec<String>,
     #[command(flatten)]
     binaries: Binaries,
 }
@@ -64,6 +67,15 @@ fn parse_variable(text: &str) -> Result<(String, String)> {
 }
 
 impl Args {
+    /// The limit of a well-kept node: its addresses, and podlane's own pod. Settings can change it.
+    fn max_pods(&self) -> Option<usize> {
+        let is_plain =
+            !self.no_agent && self.config.is_none() && self.env.is_empty() && self.values.is_none();
+        let limits =
+            InstanceType::ALL.into_iter().find(|limits| limits.name == self.instance_type)?;
+        is_plain.then(|| limits.enis_per_card * (limits.ips_per_eni - 1) + 1)
+    }
+
     fn spec(&self) -> Result<Spec> {
         let mut spec = Spec::workers(self.nodes.into());
         spec.nodes.extend(
@@ -84,6 +96,12 @@ impl Args {
             spec = spec.kubernetes(
                 self.kube_proxy.with_values(values.unwrap_or_else(|| serde_json::json!({}))),
             );
+        }
+        for node in &mut spec.nodes {
+            node.kubelet_flags.clone_from(&self.kubelet_flag);
+            if let Some(pods) = self.max_pods() {
+                node.kubelet_config = serde_json::json!({"maxPods": pods});
+            }
         }
         let main = SubnetSpec::new("main", &self.subnet.to_string());
         Ok(spec
