@@ -83,15 +83,15 @@ impl<T> Pool<T> {
             .or_else(|| self.finish_leaving(now))
             .or_else(|| self.shed_misfits(&census, now))
             .or_else(|| self.grow(&census, goal, now));
-        let surplus = self.trim(&census, goal);
-        let is_dark = |eni: &EniCount<'_>| eni.is_attached() && !eni.ready && eni.free > 0;
-        let pods_await_link = self.load.waiting > 0 && census.enis.iter().any(is_dark);
-        let satisfied = goal.short == 0 && census.enis.iter().all(|e| e.is_attached() || !e.suits);
+        let surplus = self.trim(&census, goal, now);
+        let must_look = self.load.waiting > 0 && census.enis.iter().any(may_be_gone);
+        // An old failure stands in nobody's way once there is nothing to ask for.
+        let wants_more = goal.short > 0 && self.supply(&census, now).0 > 0;
+        let satisfied = !wants_more && census.enis.iter().all(|e| e.is_attached() || !e.suits);
         if satisfied {
             self.trouble = None;
         }
-        // Its ENI may be gone, although the last description still listed it.
-        if pods_await_link && self.doubts.recheck_at.is_none() {
+        if must_look && self.doubts.recheck_at.is_none() {
             self.recheck(now);
         }
 
@@ -132,4 +132,10 @@ impl<T> Pool<T> {
         (self.ledger.rested_at)
             .retain(|&address, &mut at| now < at || enis.values().any(|eni| eni.covers(address)));
     }
+}
+
+/// Whether the ledger counts on addresses or holds a slot for an ENI that may no longer be there.
+fn may_be_gone(eni: &EniCount<'_>) -> bool {
+    let has_no_link = !eni.ready && eni.free > 0;
+    eni.is_attached() && (has_no_link || (eni.eni.missing && eni.used == 0))
 }

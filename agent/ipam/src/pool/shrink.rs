@@ -46,7 +46,7 @@ impl<T> Pool<T> {
         let too_many_addresses =
             census.held.saturating_sub(self.policy.max_ips.unwrap_or(u32::MAX));
         self.releasable(census).find_map(|eni| {
-            if (!eni.suits || too_many_enis) && self.may_detach(eni) {
+            if (!eni.suits || too_many_enis) && self.may_detach(eni, now) {
                 return self.allowed(detach(eni)?, now);
             }
             let subnet = &eni.eni.subnet_id;
@@ -70,12 +70,13 @@ impl<T> Pool<T> {
     }
 
     /// What would bring the pool down to its target: a whole ENI if possible.
-    pub(super) fn trim(&self, census: &Census<'_>, goal: Goal) -> Option<Action> {
+    pub(super) fn trim(&self, census: &Census<'_>, goal: Goal, now: Millis) -> Option<Action> {
         if goal.short > 0 {
             return None;
         }
-        let spare_eni = (self.releasable(census))
-            .find(|eni| eni.suits && self.may_detach(eni) && self.can_spare(eni, census, goal));
+        let spare_eni = (self.releasable(census)).find(|eni| {
+            eni.suits && self.may_detach(eni, now) && self.can_spare(eni, census, goal)
+        });
         if let Some(eni) = spare_eni {
             return detach(eni);
         }
@@ -108,8 +109,14 @@ impl<T> Pool<T> {
     }
 
     /// A draining node may be terminated at any moment, and EC2 deletes only attached ENIs with it.
-    fn may_detach(&self, eni: &EniCount<'_>) -> bool {
-        eni.eni.owner == Owner::Podlane && eni.is_idle() && !eni.eni.missing && !self.load.draining
+    fn may_detach(&self, eni: &EniCount<'_>, now: Millis) -> bool {
+        // A new ledger may not have heard of all that cools on it yet.
+        let is_known = !eni.eni.inherited || now >= self.ledger.blind_until;
+        is_known
+            && eni.eni.owner == Owner::Podlane
+            && eni.is_idle()
+            && !eni.eni.missing
+            && !self.load.draining
     }
 
     fn can_spare(&self, eni: &EniCount<'_>, census: &Census<'_>, goal: Goal) -> bool {

@@ -189,3 +189,20 @@ fn pods_do_not_wait_for_the_link_of_an_eni_that_was_removed_from_outside() {
         rig.add(1).unwrap();
     }
 }
+
+#[test]
+fn after_a_lost_ledger_an_unanswered_assign_does_not_vouch_for_other_addresses() {
+    let mut rig = Rig::new("m5.large", warm_ips(0));
+    rig.add(1).unwrap();
+    let (deleted_at, cooling) = (rig.now, rig.newest());
+    rig.delete(1);
+    // The first description is stale, and leaves the cooling address out.
+    let primary = rig.ec2.instance.primary.clone();
+    let hidden = std::mem::take(&mut rig.ec2.eni(&primary.id).unwrap().blocks);
+    rig.restart_from(None);
+    rig.run(SECOND);
+    rig.ec2.eni(&primary.id).unwrap().blocks = hidden;
+    rig.faults.push((Api::AssignPrivateIpAddresses, Fault::LoseReply, 1));
+    rig.add(1).unwrap();
+    assert!(rig.newest() != cooling || rig.now >= deleted_at + 30 * SECOND);
+}

@@ -8,8 +8,8 @@ use std::{collections::BTreeMap, fmt::Display, net::Ipv4Addr};
 
 use fastrand::Rng;
 use podlane_ipam::{
-    Action, Amount, Answer, EniId, EniView, Failure, Lease, Load, Millis, Outcome, Placement,
-    Policy, Pool, Reply, Target, tags,
+    Action, Amount, Answer, Cause, EniId, EniView, Failure, Lease, Load, Millis, Outcome,
+    Placement, Policy, Pool, Reply, Target, tags,
 };
 
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Histories beyond the default range that reach rare corners.
-const TELLING_SEEDS: [u64; 1] = [1370];
+const TELLING_SEEDS: [u64; 3] = [1454, 2662, 4093];
 const STEPS: u32 = 1200;
 const COOLDOWN: Millis = 30 * SECOND;
 /// The most that a description lags, and that a call outlives its caller.
@@ -183,7 +183,7 @@ impl World {
         for pod in std::mem::take(&mut self.waiting) {
             match self.pool.allocate(&key(pod), (), self.now) {
                 Answer::Lease(lease) => leases.push((pod, lease)),
-                Answer::Wait(_) if self.rng.u8(..30) > 0 => self.waiting.push(pod),
+                Answer::Wait(_) if !self.faulty || self.rng.u8(..30) > 0 => self.waiting.push(pod),
                 Answer::Wait(_) | Answer::Refuse(_) => {}
             }
         }
@@ -257,6 +257,11 @@ impl World {
             self.late.push((self.now + self.rng.u64(..SLACK), action));
         }
         self.saved.take_if(|_| self.rng.u8(..5) == 0);
+        if self.saved.is_none() {
+            // Only the ledger can know of an unassign call that is still on its way. Without it,
+            // EC2 could assign the address anew just before that call takes it.
+            self.late.retain(|(_, action)| !matches!(action, Action::Unassign { .. }));
+        }
         self.note(if self.saved.is_some() { "crash" } else { "crash, losing the ledger" });
         let ledger = self.saved.as_ref().map(|text| serde_json::from_str(text).unwrap());
         let (instance, policy) = (self.ec2.instance.clone(), self.pool.policy().clone());
@@ -384,7 +389,7 @@ impl World {
             self.configure_links();
             self.drive();
             if self.call.is_none() {
-                self.pass(self.pool.next_wake(self.now) - self.now);
+                self.pass(self.pool.next_wake(self.now).min(end) - self.now);
             }
             calls += u32::from(self.call.is_some());
             while self.call.is_some() {
@@ -395,10 +400,24 @@ impl World {
         calls
     }
 
+    /// Soon after the faults stop, an ADD waits for nothing but a limit on the node's size.
+    fn serves_again(&mut self) {
+        let pod = self.next_pod;
+        self.waiting.push(pod);
+        self.run_calmly(3 * MINUTE);
+        if self.waiting.contains(&pod) {
+            let answer = self.pool.allocate(&key(pod), (), self.now);
+            let full = |cause: &Cause| ["EniLimit", "AddressLimit"].contains(&cause.reason());
+            assert!(matches!(&answer, Answer::Wait(cause) if full(cause)), "{answer:?}");
+        }
+        self.waiting.clear();
+    }
+
     /// Once the faults stop, the pool goes quiet, agrees with EC2, and leaks nothing.
     fn settle(&mut self) {
         (self.faulty, self.draining) = (false, false);
         vacate(&mut self.ec2);
+        self.serves_again();
         self.run_calmly(90 * MINUTE);
         assert!(self.run_calmly(30 * MINUTE) <= 6, "the pool does not go quiet");
         for eni in self.ec2.enis.values().filter(|eni| eni.tags.contains_key(tags::INSTANCE)) {
@@ -410,7 +429,6 @@ impl World {
         assert_eq!(self.pool.summary(self.now).total as usize, self.ec2.pool().count());
 
         self.pool.set_policy(Policy { target: Target::WarmIps(0), ..Policy::default() });
-        self.waiting.clear();
         while !self.pods.is_empty() {
             self.delete();
         }
