@@ -133,10 +133,7 @@ fn gc_frees_the_unlisted_pods_and_a_full_node_still_passes_status() -> Result<()
 
     let valid = json!({"cni.dev/valid-attachments": [{"containerID": kept.container_id, "ifname": "eth0"}]});
     call(&lab, "GC", &kept, &config("1.1.0", &valid))?;
-    eventually("the stale pods to go", || {
-        ensure!(lab.held_addresses("node1")? == [kept.ip]);
-        Ok(())
-    })?;
+    assert_eq!(lab.held_addresses("node1")?, [kept.ip]);
     lab.cni("CHECK", &kept).map(drop)
 }
 

@@ -1,0 +1,91 @@
+//! podlane from its chart on real Kubernetes: beside kube-proxy in both its modes, and alone.
+//!
+//! All three clusters get the same table and the same checks of Services, which makes kube-proxy
+//! the reference for `services.mode: ebpf`. A cluster is slow to start, so its checks share it.
+
+mod changes;
+mod daemonset;
+mod install;
+mod objects;
+mod probe;
+mod stack;
+mod stage;
+mod table;
+
+use std::time::Instant;
+
+use podlane_tests::{KubeProxy, Result, ensure};
+
+use crate::stage::Stage;
+
+type Check = (&'static str, fn(&Stage) -> Result<()>);
+
+macro_rules! checks {
+    ($($check:path),* $(,)?) => { &[$((stringify!($check), $check as fn(&Stage) -> Result<()>)),*] };
+}
+
+const IN_EVERY_MODE: &[Check] = checks![
+    stack::pod_and_snat_traffic_skips_netfilter,
+    stack::one_source_port_reaches_a_backend_directly_and_through_a_service,
+    stack::a_probe_from_an_address_that_is_not_local_is_answered,
+    stack::node_local_dns_serves_its_cluster_ip,
+    changes::a_client_with_affinity_keeps_its_backend_until_that_goes,
+    changes::tcp_stays_on_a_removed_backend_and_udp_moves,
+    changes::load_balancers_health_checks_follow_the_local_endpoints,
+    changes::a_graceful_rollout_of_the_backends_fails_no_request,
+    daemonset::a_rolling_update_breaks_no_connection_and_holds_up_no_pod,
+];
+
+/// Runs the table first, and then every check, even after one has failed.
+fn run(kube_proxy: KubeProxy, first: &[Check], last: &[Check]) -> Result<()> {
+    let stage = Stage::up(kube_proxy)?;
+    let mut failed = Vec::new();
+    let mut record = |name: &'static str, check: &mut dyn FnMut() -> Result<()>| {
+        let start = Instant::now();
+        let outcome = check().inspect_err(|_| failed.push(name));
+        let outcome = outcome.map_or_else(|error| format!("FAILED: {error:#}"), |()| "ok".into());
+        eprintln!("{kube_proxy:?}: {name}, {:.0?}: {outcome}", start.elapsed());
+    };
+    let mut idle = probe::Idle::default();
+    record("the table", &mut || {
+        table::create_services(&stage)?;
+        idle.open(&stage, &table::scenarios(&stage))
+    });
+    for (name, check) in [first, IN_EVERY_MODE].concat() {
+        record(name, &mut || check(&stage));
+    }
+    record("the table's connections, after they were idle", &mut || idle.resume(&stage));
+    for (name, check) in last {
+        record(name, &mut || check(&stage));
+    }
+    ensure!(failed.is_empty(), "these failed: {failed:#?}");
+    Ok(())
+}
+
+#[test]
+fn beside_kube_proxy_in_iptables_mode() -> Result<()> {
+    let first = checks![
+        daemonset::inspect_reaches_the_agents_pod,
+        daemonset::network_policies_and_a_service_range_in_the_vpc_are_reported
+    ];
+    run(
+        KubeProxy::Iptables,
+        first,
+        checks![daemonset::a_static_pod_starts_with_the_api_server_down],
+    )
+}
+
+#[test]
+fn beside_kube_proxy_in_nftables_mode() -> Result<()> {
+    let first = checks![daemonset::an_agent_may_change_only_its_own_node];
+    run(KubeProxy::Nftables, first, checks![stack::without_the_fast_path_the_table_still_holds])
+}
+
+#[test]
+fn without_kube_proxy() -> Result<()> {
+    let first = checks![
+        stack::services_need_no_rule_and_no_conntrack_entry,
+        changes::services_are_listed_and_sctp_is_reported,
+    ];
+    run(KubeProxy::None, first, checks![changes::services_move_to_kube_proxy_and_back])
+}

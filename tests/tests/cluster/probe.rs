@@ -1,0 +1,136 @@
+//! Carries out scenarios, and puts what happens in the table's words.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind::{ConnectionRefused, PermissionDenied, TimedOut, WouldBlock};
+use std::io::{self, Read};
+use std::net::Ipv4Addr;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use podlane_tests::{Connection, Context, Protocol, Reply, Result, ensure, in_parallel};
+
+use crate::stage::Stage;
+
+/// Longer than anything remembers a connection that has not got going.
+const IDLE: Duration = Duration::from_secs(35);
+
+#[derive(Clone)]
+pub struct Scenario {
+    /// What the target is, for a person to read.
+    pub label: String,
+    pub client: &'static str,
+    pub target: (Ipv4Addr, u16),
+    /// How many connections it takes to meet every backend.
+    pub samples: usize,
+    /// `refused`, `dropped`, or a sorted list such as `far saw client, near saw client`.
+    pub expected: String,
+}
+
+fn describe(stage: &Stage, outcome: Result<Reply>) -> String {
+    match outcome {
+        Ok(Reply { source, server }) => {
+            let actor = stage.actors.iter().find(|(_, actor)| actor.ip == *source.ip());
+            format!(
+                "{server} saw {}",
+                actor.map_or_else(|| source.to_string(), |(name, _)| (*name).into())
+            )
+        }
+        Err(error) => match error.downcast_ref().map(io::Error::kind) {
+            Some(ConnectionRefused) => "refused".into(),
+            Some(TimedOut | WouldBlock) => "dropped".into(),
+            _ => format!("{error:#}"),
+        },
+    }
+}
+
+fn round_trip(connection: &Connection) -> Result<Reply> {
+    connection.round_trip().or_else(|error| {
+        // The sender's own firewall has stopped the datagram. If that was a refusal, one follows.
+        if error.downcast_ref().map(io::Error::kind) == Some(PermissionDenied) {
+            (&connection.socket).read_exact(&mut [0])?;
+        }
+        Err(error)
+    })
+}
+
+impl Scenario {
+    /// Everything that happened, and the last connection if that worked.
+    pub fn observe(&self, stage: &Stage, protocol: Protocol) -> (String, Option<Connection>) {
+        let (mut outcomes, mut last) = (BTreeSet::new(), None);
+        for _ in 0..self.samples {
+            last = None;
+            let outcome = Connection::open(stage.netns(self.client), protocol, self.target)
+                .and_then(|connection| {
+                    round_trip(&connection).inspect(|_| last = Some(connection))
+                });
+            outcomes.insert(describe(stage, outcome));
+            if last.is_none() {
+                break;
+            }
+        }
+        (Vec::from_iter(outcomes).join(", "), last)
+    }
+
+    fn complaint(&self, protocol: Protocol, found: &str) -> String {
+        let Self { client, label, expected, .. } = self;
+        format!("{protocol:?} from {client} to {label}: expected \"{expected}\", found \"{found}\"")
+    }
+}
+
+/// Connections that worked, and have been left alone since.
+#[derive(Default)]
+pub struct Idle {
+    connections: Vec<(Scenario, Protocol, Connection)>,
+    since: Option<Instant>,
+}
+
+impl Idle {
+    /// Runs every scenario over both protocols, all at once and with no second try.
+    pub fn open(&mut self, stage: &Stage, scenarios: &[Scenario]) -> Result<()> {
+        let cases = scenarios
+            .iter()
+            .flat_map(|scenario| Protocol::BOTH.map(|protocol| (scenario, protocol)));
+        let results = in_parallel(cases, |(scenario, protocol)| {
+            (scenario, protocol, scenario.observe(stage, protocol))
+        });
+        let (total, mut complaints) = (results.len(), Vec::new());
+        for (scenario, protocol, (found, connection)) in results {
+            if found == scenario.expected {
+                self.connections
+                    .extend(connection.map(|connection| (scenario.clone(), protocol, connection)));
+            } else {
+                complaints.push(scenario.complaint(protocol, &found));
+            }
+        }
+        self.since = Some(Instant::now());
+        ensure!(
+            complaints.is_empty(),
+            "{} of {total} cases:\n{}",
+            complaints.len(),
+            complaints.join("\n")
+        );
+        eprintln!("{total} cases agree");
+        Ok(())
+    }
+
+    /// Sends more than one packet holds over each, so that UDP is fragmented both ways.
+    pub fn resume(&self, stage: &Stage) -> Result<()> {
+        sleep(IDLE.saturating_sub(self.since.context("the table did not run")?.elapsed()));
+        let complaint = |(scenario, protocol, connection): &(Scenario, Protocol, Connection)| {
+            // The narrow hop would drop the fragments of that host's reply.
+            let is_narrow = *protocol == Protocol::Udp && scenario.expected.starts_with("internet");
+            let payload = vec![7; if is_narrow { 1000 } else { 12_000 }];
+            let found = describe(stage, connection.exchange(&payload));
+            let is_expected = scenario.expected.split(", ").any(|expected| expected == found);
+            (!is_expected).then(|| scenario.complaint(*protocol, &found))
+        };
+        // Few at a time, or they would overflow a server's socket.
+        let shares = self.connections.chunks(self.connections.len().div_ceil(6).max(1));
+        let complaints = in_parallel(shares, |share| {
+            share.iter().filter_map(complaint).take(4).collect::<Vec<_>>()
+        });
+        let complaints = complaints.concat();
+        ensure!(complaints.is_empty(), "among others:\n{}", complaints.join("\n"));
+        Ok(())
+    }
+}

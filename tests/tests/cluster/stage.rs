@@ -1,0 +1,244 @@
+//! A cluster of two nodes in two zones, with the clients and backends that the checks use.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
+
+use podlane_tests::{
+    Cluster, Connection, Context, Echo, Fault, KubeProxy, Netns, NodeSpec, Protocol, Result, Run,
+    Spec, SubnetSpec, TestLab, ensure, eventually,
+};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde_json::{Value, json};
+
+use crate::objects::{
+    BALANCER_IP, EXTERNAL_IP, PORT, Service, Via, both_protocols, deployment, pod, with,
+};
+
+pub const NODES: [&str; 2] = ["node1", "node2"];
+/// Pods on secondary ENIs, with their nodes, their host ports and the ports that those lead to.
+pub const PODS: [(&str, &str, u16, u16); 3] = [
+    ("client", "node1", 9001, PORT),
+    ("near", "node1", 9002, PORT),
+    ("far", "node2", 9003, PORT + 1),
+];
+
+/// A pod, a node or a host outside the VPC. It serves echoes under its name.
+pub struct Actor {
+    pub ip: Ipv4Addr,
+    pub netns: Netns,
+    /// The node that it is, or runs on.
+    pub node: Option<&'static str>,
+}
+
+/// The actors are [`NODES`], [`PODS`], `first` (a pod on node1's primary ENI), `peer` and `internet`.
+pub struct Stage {
+    pub kube_proxy: KubeProxy,
+    pub cluster: Cluster,
+    pub actors: BTreeMap<&'static str, Actor>,
+    echoes: Vec<Echo>,
+    pub lab: TestLab,
+}
+
+impl Stage {
+    /// The cluster has no DNS, and its nodes have no role.
+    pub fn up(kube_proxy: KubeProxy) -> Result<Self> {
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+        let mode = if kube_proxy == KubeProxy::None { "ebpf" } else { "kube-proxy" };
+        let spec = Spec::of([NodeSpec::new("node1"), NodeSpec::new("node2").subnet("b")])
+            .subnet(SubnetSpec::new("b", "10.0.32.0/19").zone("us-west-2b"))
+            .instance_type("t3.small")
+            .settings(&format!("{{cooldownSeconds: 1, services: {{mode: {mode}}}}}"))
+            .kubernetes(kube_proxy.with_values(json!({"minReadySeconds": 0})));
+        let lab = TestLab::up(spec)?;
+        let mut stage = Self {
+            kube_proxy,
+            cluster: lab.cluster()?,
+            actors: BTreeMap::new(),
+            echoes: Vec::new(),
+            lab,
+        };
+        for address in [EXTERNAL_IP, BALANCER_IP] {
+            stage.lab.fault(Fault::Route { address, node: "node1".into() })?;
+        }
+        for node in NODES {
+            stage.cast(node, node, Some(node))?;
+            // A refusal that the kernel holds back would look like a drop.
+            stage.netns(node).set_sysctl("ipv4/icmp_ratemask", "0")?;
+        }
+        for host in ["peer", "internet"] {
+            stage.cast(host, host, None)?;
+        }
+        stage.spread_a_deployment_over_enis()?;
+        stage.announce_zones()?;
+        stage.start_pods()?;
+        Ok(stage)
+    }
+
+    fn cast(&mut self, name: &'static str, target: &str, node: Option<&'static str>) -> Result<()> {
+        let actor = Actor { ip: self.lab.ip(target)?, netns: self.lab.netns(target)?, node };
+        self.echoes.push(Echo::named(name, &actor.netns, (actor.ip, PORT))?);
+        self.actors.insert(name, actor);
+        Ok(())
+    }
+
+    fn is_on_primary_eni(&self, node: &str, ip: Ipv4Addr) -> Result<bool> {
+        let node = self.lab.node(node)?;
+        Ok(node.eni_of(ip).context("EC2 has not assigned a pod's address")?.device_index == Some(0))
+    }
+
+    /// It is available only once kubelet's probes pass. An ENI of these nodes takes three pods.
+    fn spread_a_deployment_over_enis(&mut self) -> Result<()> {
+        self.cluster.apply(&[deployment("web", 7)])?;
+        self.cluster.run("rollout status deployment/web --timeout=240s")?;
+        let (mut primary, mut secondary) = (Vec::new(), Vec::new());
+        for pod in self.lab.pods()? {
+            if self.is_on_primary_eni(&pod.node, pod.ip)? { &mut primary } else { &mut secondary }
+                .push(pod);
+        }
+        ensure!(!secondary.is_empty(), "no pod is on a secondary ENI");
+        let first = primary
+            .iter()
+            .find(|pod| pod.node == "node1")
+            .context("no pod is on node1's primary ENI")?;
+        self.cast("first", &first.name, Some("node1"))
+    }
+
+    fn start_pods(&mut self) -> Result<()> {
+        self.cluster.apply(&PODS.map(|(name, node, host_port, port)| {
+            let ports = both_protocols(&json!({"hostPort": host_port, "containerPort": port}));
+            with(
+                pod(name, node, &ports),
+                &json!({"metadata": {"labels": {"backend": (name != "client").to_string()}}}),
+            )
+        }))?;
+        self.wait_for_pods(&PODS.map(|(name, ..)| name))?;
+        for (name, node, _, port) in PODS {
+            self.cast(name, name, Some(node))?;
+            ensure!(!self.is_on_primary_eni(node, self.ip(name))?, "{name} is on a primary ENI");
+            if port != PORT {
+                self.echoes.push(Echo::named(name, self.netns(name), (self.ip(name), port))?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Changes each node's zone and changes it back. kube-proxy can miss the one it starts with.
+    pub fn announce_zones(&self) -> Result<()> {
+        let label = |nodes: &str, zone: &str| {
+            self.cluster
+                .run(&format!("label --overwrite nodes {nodes} topology.kubernetes.io/zone={zone}"))
+        };
+        label("--all", "elsewhere")?;
+        NODES.into_iter().try_for_each(|node| label(node, &self.lab.node(node)?.zone).map(drop))
+    }
+
+    pub fn wait_for_pods(&self, names: &[&str]) -> Result<()> {
+        self.cluster
+            .run(&format!("wait pods {} --for=condition=Ready --timeout=240s", names.join(" ")))
+            .map(drop)
+    }
+
+    /// Waits for a warning in node1's `podlane status`.
+    pub fn wait_for_warning(&self, words: &str) -> Result<()> {
+        eventually(&format!("a warning about {words}"), || {
+            let warnings = self.lab.podlane("node1", &["status"])?["warnings"].to_string();
+            ensure!(warnings.contains(words), "{warnings}");
+            Ok(())
+        })
+    }
+
+    pub fn wait_for_event(&self, words: &str) -> Result<()> {
+        eventually(&format!("an Event about {words}"), || {
+            let events =
+                self.cluster.run("get events --all-namespaces --field-selector type=Warning")?;
+            ensure!(events.contains(words), "{events}");
+            Ok(())
+        })
+    }
+
+    pub fn ip(&self, actor: &str) -> Ipv4Addr {
+        self.actors[actor].ip
+    }
+
+    pub fn netns(&self, actor: &str) -> &Netns {
+        &self.actors[actor].netns
+    }
+
+    pub fn address(&self, service: &Service, via: Via) -> (Ipv4Addr, u16) {
+        match via {
+            Via::ClusterIp => service.cluster_ip(),
+            Via::NodePort(node) => (self.ip(node), service.node_port()),
+            Via::ExternalIp => (EXTERNAL_IP, service.port()),
+            Via::Balancer => (BALANCER_IP, service.port()),
+        }
+    }
+
+    /// Creates or changes Services, and returns when both nodes have them in force.
+    pub fn apply(&self, services: &[Service]) -> Result<()> {
+        let (selecting, manual): (Vec<_>, Vec<_>) =
+            services.iter().partition(|service| service.object["spec"]["selector"].is_object());
+        let objects: Vec<_> = services.iter().map(|service| service.object.clone()).collect();
+        let slices = manual.into_iter().map(|service| self.slice(service));
+        self.cluster.apply(&objects.iter().cloned().chain(slices).collect::<Vec<_>>())?;
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        (self.cluster.client("kubectl")?)
+            .args([
+                "apply",
+                "--server-side",
+                "--subresource=status",
+                "--validate=false",
+                "--filename=-",
+            ])
+            .feed(&list.to_string())?;
+        for Service { name, .. } in selecting {
+            eventually("Kubernetes to find a Service's pods", || {
+                let slices = self.cluster.list(&format!(
+                    "endpointslices --selector kubernetes.io/service-name={name}"
+                ))?;
+                let endpoints = slices.iter().filter_map(|slice| slice["endpoints"].as_array());
+                ensure!(endpoints.flatten().count() == 2, "{name} has {slices:?}");
+                Ok(())
+            })?;
+        }
+        self.settle()
+    }
+
+    /// Changes arrive in order. So once a new Service works, all before it are in force.
+    pub fn settle(&self) -> Result<()> {
+        static COUNT: AtomicU8 = AtomicU8::new(150);
+        let number = COUNT.fetch_add(1, Ordering::Relaxed);
+        let marker = Service::new(&format!("marker{number}"), number, &["far"]);
+        self.cluster.apply(&[marker.object.clone(), self.slice(&marker)])?;
+        for node in NODES {
+            eventually("a new Service to work", || {
+                // Over TCP, each attempt that came too early would take seconds to fail.
+                let probe = Connection::open(self.netns(node), Protocol::Udp, marker.cluster_ip())?;
+                probe.socket.set_read_timeout(Some(Duration::from_millis(200)))?;
+                probe.round_trip()
+            })?;
+        }
+        Ok(())
+    }
+
+    fn slice(&self, service: &Service) -> Value {
+        let endpoints = service.endpoints.iter().map(|(name, fields)| {
+            let Actor { ip, node, .. } = &self.actors[name];
+            with(json!({"addresses": [ip], "nodeName": node}), fields)
+        });
+        let mut labels = json!({"kubernetes.io/service-name": service.name});
+        if let more @ Value::Object(_) = &service.object["metadata"]["labels"] {
+            labels = with(labels, more);
+        }
+        json!({
+            "apiVersion": "discovery.k8s.io/v1",
+            "kind": "EndpointSlice",
+            "metadata": {"name": service.name, "labels": labels},
+            "addressType": "IPv4",
+            "ports": both_protocols(&json!({"port": service.target_port})),
+            "endpoints": endpoints.collect::<Vec<_>>(),
+        })
+    }
+}
