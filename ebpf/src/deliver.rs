@@ -93,7 +93,7 @@ fn forward(
         rewrite::allow_fragments(skb)?;
     } else if is_too_big && packet.dont_fragment {
         packet.refusal = DropReason::TOO_BIG;
-    } else if !is_too_big && packet.part == Part::Whole {
+    } else if !is_too_big && (packet.part == Part::Whole || is_translated_echo(packet)) {
         if !is_from_stack {
             rewrite::lower_ttl(skb)?;
         }
@@ -102,6 +102,12 @@ fn forward(
     packet.route.exit = Side::STACK;
     skb.add_mark(mark::HANDLED);
     if is_from_stack { inject(skb).map(Some) } else { Ok(Some(Verdict::CONTINUE)) }
+}
+
+/// Conntrack has seen no request that this reply answers, so kube-proxy's rules would drop it.
+#[inline(always)]
+fn is_translated_echo(packet: &Packet) -> bool {
+    packet.key.protocol == protocol::ICMP && packet.route.tuple.dst != packet.key.tuple.dst
 }
 
 /// Has the stack receive the packet on `lo`, and route it afresh.

@@ -7,7 +7,7 @@ use podlane_abi::{Backend, Config, DropReason, Flow, FlowKey, Path, Route, Side,
 use crate::{
     kernel::{self, Skb, global},
     maps, observe,
-    packet::{Packet, Role},
+    packet::{Packet, Role, tcp},
     route,
     table::{self, Insertion},
     track,
@@ -24,7 +24,7 @@ pub fn follow(packet: &mut Packet, config: &Config) -> bool {
         return false;
     }
     let Some(flow) = table::get(packet.key) else { return false };
-    if flow.epoch != config.epoch || has_ended(flow, packet) {
+    if flow.epoch != packet.epoch || has_ended(flow, packet) || may_start_over(flow, packet) {
         return false;
     }
     packet.route = flow.route();
@@ -35,6 +35,15 @@ pub fn follow(packet: &mut Packet, config: &Config) -> bool {
 #[inline(always)]
 fn has_ended(flow: &Flow, packet: &Packet) -> bool {
     flow.expires < packet.now || (flow.state == State::CLOSED && packet.role == Role::Opens)
+}
+
+/// Whether this SYN must be routed afresh. The client may have given up on a backend that died
+/// without a word, or on a connection that was never answered, and be using its port again.
+#[inline(always)]
+fn may_start_over(flow: &Flow, packet: &Packet) -> bool {
+    packet.tcp_flags == tcp::SYN
+        && !flow.is_reply()
+        && (flow.path == Path::SERVICE || flow.state == State::OPENING)
 }
 
 global! {
@@ -76,9 +85,9 @@ fn reconsider(skb: &Skb, packet: &mut Packet, config: &Config) -> Result<(), Dro
     }
     let Some(flow) = known else { return go_unrecorded(packet, config) };
     packet.route = flow.route();
-    if flow.epoch != config.epoch {
+    if flow.epoch != packet.epoch {
         route::locate(&mut packet.route);
-        (flow.mtu, flow.eni, flow.epoch) = (packet.route.mtu, packet.route.eni, config.epoch);
+        (flow.mtu, flow.eni, flow.epoch) = (packet.route.mtu, packet.route.eni, packet.epoch);
     }
     track::note(flow, packet, config);
     Ok(())
@@ -100,7 +109,8 @@ pub fn is_stale(key: &FlowKey, flow: &Flow, config: &Config) -> bool {
 fn is_settled(flow: &Flow, packet: &Packet) -> bool {
     flow.is_reply()
         || packet.role != Role::Opens
-        || matches!(flow.state, State::ESTABLISHED | State::HALF_CLOSED)
+        || (matches!(flow.state, State::ESTABLISHED | State::HALF_CLOSED)
+            && !may_start_over(flow, packet))
 }
 
 /// Whether a connection can stay as it is although it would now get `route`. One on the stack
@@ -201,7 +211,7 @@ fn store_forward(packet: &Packet, config: &Config) -> Option<&'static mut Flow> 
 #[inline(always)]
 fn fresh(route: &Route, packet: &Packet, config: &Config) -> Flow {
     let state = if packet.key.protocol == protocol::TCP { State::OPENING } else { State::DATAGRAM };
-    Flow::new(route, state, packet.now + config.timeout(state), config.epoch)
+    Flow::new(route, state, packet.now + config.timeout(state), packet.epoch)
 }
 
 /// Deals with a connection that [`open`] could not store. The stack can carry it if it needs no
@@ -211,7 +221,12 @@ fn go_unrecorded(packet: &mut Packet, config: &Config) -> Result<(), DropReason>
     if packet.refusal == DropReason::TABLE_FULL {
         observe::table_overflowed(&(packet.now + config.timeout(State::STREAM)));
     }
-    if packet.route.tuple != packet.key.tuple {
+    // Without an entry, a pod's replies to a client outside the VPC would be taken for SNAT.
+    let arrived = packet.key.tuple;
+    let is_from_outside = packet.key.side == Side::WIRE
+        && route::is_pod(arrived.dst)
+        && maps::range(arrived.src).snat != 0;
+    if packet.route.tuple != arrived || is_from_outside {
         return Err(packet.refusal);
     }
     if !packet.is_from_stack() {

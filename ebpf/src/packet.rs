@@ -129,6 +129,8 @@ pub struct Packet {
     /// Whether the route is to go into the flow table.
     pub is_recorded: bool,
     pub now: u32,
+    /// The epoch as it was before any map was read, so that a route never seems newer than it is.
+    pub epoch: u32,
     /// The length of the IP packet, or of its largest segment.
     pub size: u32,
     pub seq: u32,

@@ -41,6 +41,7 @@ pub fn run(context: &TcContext, hook: Hook) -> i32 {
 #[inline(always)]
 fn process(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, DropReason> {
     let config = maps::CONFIG.get(0).ok_or(DropReason::NOT_CONFIGURED)?;
+    packet.epoch = config.epoch;
     packet.wants_masquerade = hook.side() == Side::STACK && skb.take_mark(mark::MASQUERADE);
     if let Err(reason) = packet.parse(skb) {
         // The node's own traffic is for its stack to judge.

@@ -34,7 +34,7 @@ fn choose_route(packet: &mut Packet, config: &Config, current: &Backend) -> Resu
     let is_of_interest = choose_exit(packet, target);
     if !packet.is_from_stack()
         && packet.route.exit != Side::STACK
-        && needs_stack(packet, config, source, target)
+        && needs_stack(packet, config, [source, target], current.address != Addr::ANY)
     {
         // As in netfilter, the destination is rewritten before the stack and the source after it.
         packet.route.exit = Side::STACK;
@@ -77,7 +77,12 @@ fn choose_exit(packet: &mut Packet, target: Holder) -> bool {
 
 /// Whether a packet from a pod or an ENI, and for a pod or an ENI, has to cross the stack.
 #[inline(always)]
-fn needs_stack(packet: &Packet, config: &Config, source: Holder, target: Holder) -> bool {
+fn needs_stack(
+    packet: &Packet,
+    config: &Config,
+    [source, target]: [Holder; 2],
+    has_entry: bool,
+) -> bool {
     if config.fast_path == 0 || source == Holder::SHAPED_POD || target == Holder::SHAPED_POD {
         return true;
     }
@@ -87,7 +92,7 @@ fn needs_stack(packet: &Packet, config: &Config, source: Holder, target: Holder)
     // Conntrack may have rewritten a connection that is under way, or one there was no room for.
     // An early fragment is routed as if it opened one, since its first will be.
     let may_be_known = match packet.role {
-        Role::Opens if packet.key.protocol == protocol::UDP => {
+        Role::Opens if packet.key.protocol == protocol::UDP && !has_entry => {
             maps::UNRECORDED.get(0).is_some_and(|&until| packet.now < until)
         }
         Role::Opens => false,

@@ -54,6 +54,7 @@ fn large_datagrams_are_fragmented_or_refused_with_the_paths_mtu() -> Result<()> 
                         .map_err(|error| error.context(format!("{length} to {to}")))?;
                 }
             }
+            lab.sh(&second.name, &format!("ping -c1 -W10 -M dont -s 4000 {INTERNET}"))?;
             let connection = Connection::open(&first.netns, Protocol::Udp, (INTERNET, PORT))?;
             assert_eq!(sockopt::ip_mtu(&connection.socket)?, 9001);
             assert!(connection.exchange(&large[..5000]).is_err());

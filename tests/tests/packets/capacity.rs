@@ -63,3 +63,26 @@ fn a_reply_that_only_conntrack_expects_still_reaches_it_when_there_is_room_again
     node.clear::<FlowKey, Flow>("FLOWS");
     node.carries(FROM_ENI, &rewritten.reply(), Passed);
 }
+
+#[test]
+fn a_udp_stream_keeps_its_path_through_an_overflow_and_a_change() {
+    let mut node = Node::new();
+    let (translated, direct) = (udp((A, 1), (INTERNET, 53)), udp((A, 1), (REMOTE, 53)));
+    let left = node.masquerades(FROM_A, &translated);
+    node.carries(FROM_A, &direct, Out);
+    fill(&mut node, 0);
+    node.drops(FROM_A, &syn((A, 2), (INTERNET, 443)), DropReason::TABLE_FULL);
+    node.configure(|_| ());
+    assert_eq!(node.masquerades(FROM_A, &translated), left);
+    node.carries(FROM_A, &direct, Out);
+}
+
+#[test]
+fn a_client_outside_the_vpc_is_refused_since_its_replies_need_an_entry() {
+    let mut node = Node::new();
+    fill(&mut node, 0);
+    for first in openers((INTERNET, 1), (A, 80)) {
+        node.drops(FROM_ENI, &first, DropReason::TABLE_FULL);
+        node.carries(FROM_ENI, &first.from((REMOTE, 1)), Passed);
+    }
+}

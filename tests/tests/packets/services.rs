@@ -218,3 +218,21 @@ fn a_cluster_ip_that_the_node_has_is_served_by_the_node() {
     node.give(SERVICE, Holder::NODE, NO_ENI);
     node.carries(FROM_A, &udp((A, 1), WEB), Passed);
 }
+
+#[test]
+fn a_port_that_is_used_again_does_not_lead_to_a_backend_that_died_silently() {
+    let mut node = Node::new();
+    node.serve(WEB, &[(REMOTE, 1)], Frontend::default());
+    let first = syn((A, 1), WEB);
+    node.send(FROM_A, &first);
+    node.send(FROM_ENI, &first.to((REMOTE, 1)).reply());
+    node.send(FROM_A, &first.reply().reply());
+    node.serve(WEB, &[(B, 2)], Frontend::default());
+    assert_eq!(node.backend(&first.reply().reply().flags(FIN | ACK)), (REMOTE, 1));
+    assert_eq!(node.backend(&first), (B, 2));
+
+    node.vacate(B);
+    node.serve(WEB, &[(REMOTE, 3)], Frontend::default());
+    node.carries(FROM_A, &first.reply().reply(), Passed);
+    assert_eq!(node.backend(&first), (REMOTE, 3));
+}

@@ -35,7 +35,7 @@ pub fn run(bin_dir: &Path, filter: Option<&str>) -> Result<()> {
     ];
     for (suite, tests) in TESTS {
         let (binary, tests) = (quoted(test_binary(suite)?), filter.map_or(tests.into(), quoted));
-        job.push(format!("{binary} --color=never --test-threads=1 {tests} &&"));
+        job.push(format!("{binary} --color=never --nocapture --test-threads=1 {tests} &&"));
     }
     job.push(format!("echo {PASSED}\nexec {} poweroff -f\n", quoted(tools::find("busybox")?)));
 
