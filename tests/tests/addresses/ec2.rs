@@ -163,3 +163,26 @@ fn the_policy_that_is_scoped_to_the_cluster_allows_an_enis_whole_life() -> Resul
     assert!(!lab.calls()?.iter().any(denied));
     Ok(())
 }
+
+#[test]
+fn a_spare_eni_that_is_removed_from_outside_is_replaced() -> Result<()> {
+    let spec = Spec::workers(1).instance_type("t3.small");
+    let lab = TestLab::up(spec.env("MINIMUM_IP_TARGET", "6"))?;
+    add_pods(&lab, "node1", "before", 3)?;
+    eventually("the spare ENI to be ready", || {
+        let state = &lab.podlane("node1", &["status"])?["pool"]["enis"][1]["state"];
+        ensure!(state == "ready", "it is {state}");
+        Ok(())
+    })?;
+    let removed = lab.node("node1")?.enis.remove(1);
+    lab.fault(Fault::RemoveEni { eni: removed.id.clone() })?;
+    eventually("the agent to miss the ENI", || {
+        let enis = &lab.podlane("node1", &["status"])?["pool"]["enis"];
+        let is_trusted =
+            |eni: &serde_json::Value| eni["id"] == removed.id && eni["state"] == "ready";
+        ensure!(!enis.as_array().into_iter().flatten().any(is_trusted), "it has {enis}");
+        Ok(())
+    })?;
+    lab.add_pod("node1", "after")?;
+    all_pods_work(&lab)
+}
