@@ -6,6 +6,7 @@ use std::process::Command;
 
 use podlane_tests::image::architecture;
 use podlane_tests::{Echo, INTERNET, Result, Run, TestLab, tools, transfer, xtask};
+use tempfile::TempDir;
 
 use crate::{PORT, small_nodes};
 
@@ -43,9 +44,26 @@ fn a_release_has_static_binaries_that_do_the_main_job() -> Result<()> {
     does_the_main_job(out.path())
 }
 
+/// A target folder in which the AWS SDK is compiled already, and nothing of podlane is. Given the
+/// checkout's own, cargo would take the binaries there for those of the git repository.
+fn dependencies_alone() -> Result<TempDir> {
+    let target = tempfile::tempdir_in(tools::target_dir())?;
+    for part in ["release/.fingerprint", "release/build", "release/deps"] {
+        let entries = fs::read_dir(tools::target_dir().join(part))?.flatten();
+        let others =
+            entries.filter(|entry| !entry.file_name().to_string_lossy().contains("podlane"));
+        fs::create_dir_all(target.path().join(part))?;
+        (Command::new("cp").args(["--archive", "--link"]))
+            .args(others.map(|entry| entry.path()))
+            .arg(target.path().join(part))
+            .run()?;
+    }
+    Ok(target)
+}
+
 #[test]
 fn cargo_installs_binaries_that_do_the_main_job_from_a_git_repository() -> Result<()> {
-    // It holds the working tree, committed or not, and stays so that cargo can reuse its work.
+    // It holds the working tree, committed or not. Cargo keeps a clone of each URL, so it has just one.
     let snapshot = tools::target_dir().join("snapshot.git");
     let git = |line: &str| {
         Command::new("git")
@@ -69,13 +87,17 @@ fn cargo_installs_binaries_that_do_the_main_job_from_a_git_repository() -> Resul
         git("commit --no-verify --message=Snapshot")?;
     }
 
-    let root = tempfile::tempdir()?;
+    let (root, target) = (tempfile::tempdir()?, dependencies_alone()?);
     tools::cargo()
         .args(["install", "--locked", "podlane", "podlane-cni"])
         .arg(format!("--git=file://{}", snapshot.display()))
         .arg(format!("--root={}", root.path().display()))
-        // The AWS SDK has been compiled there already.
-        .arg(format!("--target-dir={}", tools::target_dir().display()))
+        .arg(format!("--target-dir={}", target.path().display()))
+        // Optimising them would take minutes, and show nothing about installing.
+        .args(
+            ["podlane", "podlane-ipam"]
+                .map(|name| format!("--config=profile.release.package.{name}.opt-level=0")),
+        )
         .current_dir(&root)
         .run()?;
     does_the_main_job(&root.path().join("bin"))
