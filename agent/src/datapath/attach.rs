@@ -56,6 +56,7 @@ impl Attacher {
 
     /// Attaches the programs of `hooks` to a link, each in one step in place of an earlier one.
     pub async fn ensure(&mut self, host: &Host, link: &Link, hooks: &[Hook]) -> Result<()> {
+        let mut has_clsact = false;
         for &hook in hooks {
             let (program, id) = self.programs.get_mut(&hook).context("no program for the hook")?;
             let outcome = match self.mechanism {
@@ -66,7 +67,12 @@ impl Attacher {
                 Mechanism::ClassicTc => {
                     match host.filter_program(link, is_ingress(hook), HANDLE.into()).await? {
                         Some(current) if current == *id => Ok(()),
-                        current => attach_classic(program, link, hook, current.is_some()),
+                        current => {
+                            if !std::mem::replace(&mut has_clsact, true) {
+                                ensure_clsact(host, link).await?;
+                            }
+                            attach_classic(program, link, hook, current.is_some())
+                        }
                     }
                 }
             };
@@ -173,6 +179,22 @@ fn attach_tcx(program: &mut SchedClassifier, link: &Link, hook: Hook) -> Result<
     Ok(())
 }
 
+/// An `ingress` qdisc takes the place of `clsact`, and would run the egress program at ingress.
+async fn ensure_clsact(host: &Host, link: &Link) -> Result<()> {
+    let Err(error) = tc::qdisc_add_clsact(&link.name) else { return Ok(()) };
+    let kinds = host.qdisc_kinds(link).await?;
+    anyhow::ensure!(
+        !kinds.iter().any(|kind| kind == "ingress"),
+        "{} has an `ingress` qdisc, and before Linux 6.6 podlane needs `clsact` in its place: \
+         delete the qdisc, or restart the pod that the link belongs to",
+        link.name
+    );
+    if kinds.iter().any(|kind| kind == "clsact") {
+        return Ok(());
+    }
+    Err(error).with_context(|| format!("cannot add a clsact qdisc to {}", link.name))
+}
+
 fn attach_classic(
     program: &mut SchedClassifier,
     link: &Link,
@@ -188,8 +210,6 @@ fn attach_classic(
             None,
         )?)?
     } else {
-        // If this fails for another reason than that the qdisc exists, so does the next call.
-        let _ = tc::qdisc_add_clsact(&link.name);
         let options = NlOptions { priority: PRIORITY, handle: HANDLE, classid: None };
         program.attach_with_options(
             &link.name,

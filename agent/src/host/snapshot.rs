@@ -138,6 +138,14 @@ impl Host {
             if let TcOption::Bpf(TcFilterBpfOption::ProgId(id)) = option { Some(id) } else { None }
         }))
     }
+
+    pub async fn qdisc_kinds(&self, link: &Link) -> Result<Vec<String>> {
+        let qdiscs: Vec<_> = self.0.qdisc().get().execute().try_collect().await?;
+        let own = qdiscs.into_iter().filter(|qdisc| qdisc.header.index == link.index.cast_signed());
+        let kind =
+            |attribute| if let TcAttribute::Kind(kind) = attribute { Some(kind) } else { None };
+        Ok(own.flat_map(|qdisc| qdisc.attributes).filter_map(kind).collect())
+    }
 }
 
 async fn one(request: rtnetlink::LinkGetRequest) -> Result<Option<Link>> {
