@@ -58,7 +58,7 @@ fn to_pod(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, Dro
         skb.add_mark(mark::HANDLED);
         return Ok(Verdict::out_of(pod.ifindex, packet.route.tuple.dst));
     }
-    *skb.header(0)? = pod.macs;
+    *skb.header(0)? = *pod.mac_words();
     Ok(Verdict::into_peer(pod.ifindex))
 }
 

@@ -23,7 +23,7 @@ pub fn follow(packet: &mut Packet, config: &Config) -> bool {
     if packet.role == Role::Untracked {
         return false;
     }
-    let Some(flow) = table::get(packet.key) else { return false };
+    let Some(flow) = table::search(&packet.key) else { return false };
     if flow.epoch != packet.epoch || has_ended(flow, packet) || may_start_over(flow, packet) {
         return false;
     }

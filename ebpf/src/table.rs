@@ -14,8 +14,9 @@ pub fn get(key: FlowKey) -> Option<&'static mut Flow> {
     search(&{ key })
 }
 
+/// As [`get`], without the copy, for a key that is on the stack already.
 #[inline(never)]
-fn search(key: &FlowKey) -> Option<&'static mut Flow> {
+pub fn search(key: &FlowKey) -> Option<&'static mut Flow> {
     let find = |slot| in_place(FLOW_TABLES.get_value_ptr_mut(slot, key));
     find(CURRENT_TABLE).or_else(|| find(PREVIOUS_TABLE))
 }

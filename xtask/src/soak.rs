@@ -62,8 +62,9 @@ pub fn run(args: &Args) -> Result<()> {
 
     let soak = Soak { args, lab: &lab, started: 0.into(), kills: 0.into(), is_over: false.into() };
     soak.run(&ways)?;
-    for (node, idle) in NODES.into_iter().zip(idle) {
-        let (idle, busy) = (idle?, entries(&lab, node)?);
+    let busy = NODES.map(|node| entries(&lab, node));
+    for ((node, idle), busy) in NODES.into_iter().zip(idle).zip(busy) {
+        let (idle, busy) = (idle?, busy?);
         let left = wait_for("the table to empty", Duration::from_mins(5), || {
             let left = entries(&lab, node)?;
             ensure!(left <= idle, "{node} has {left} entries, and had {idle} when idle");

@@ -63,6 +63,13 @@ pub struct Local {
 }
 
 impl Local {
+    /// [`Self::macs`] as words, which a program copies in three steps and not in twelve.
+    #[allow(unsafe_code)]
+    pub const fn mac_words(&self) -> &[u32; 3] {
+        // SAFETY: the MACs are the first 12 bytes of a type that is aligned for `u32`.
+        unsafe { &*core::ptr::from_ref(self).cast() }
+    }
+
     pub const fn is_pod(&self) -> bool {
         matches!(self.holder, Holder::POD | Holder::SHAPED_POD)
     }

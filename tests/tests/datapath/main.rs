@@ -9,8 +9,9 @@ mod repair;
 mod upgrades;
 
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
-use podlane_tests::{Connection, Netns, Protocol, Result, Spec, TestLab, ensure};
+use podlane_tests::{Connection, Netns, Protocol, Result, Spec, TestLab, ensure, wait_for};
 
 const PORT: u16 = 7;
 
@@ -20,6 +21,18 @@ fn with_and_without_offloads(spec: &Spec, test: impl Fn(&TestLab) -> Result<()>)
         println!("offloads: {offloads}");
         test(&TestLab::up(spec.clone().offloads(offloads))?)
     })
+}
+
+/// Waits longer than the lab does, since the verifier may be running on an emulated CPU.
+fn await_agent(lab: &TestLab) -> Result<()> {
+    wait_for("the agent", Duration::from_mins(4), || lab.agent("node1")?.wait_until_ready())
+}
+
+/// A lab of one node, for the tests that also run in QEMU.
+fn patient_lab(spec: Spec) -> Result<TestLab> {
+    let lab = TestLab::up(spec.no_agent())?;
+    lab.agent("node1")?.spawn()?;
+    await_agent(&lab).map(|()| lab)
 }
 
 /// Checks that an echo server answers by TCP and UDP, and sees `source` as its client.

@@ -5,15 +5,15 @@ use std::net::Ipv4Addr;
 use podlane_abi::Path;
 use podlane_tests::{
     Connection, Echo, Fault, INTERNET, NodeSpec, PEER, Pins, PodSpec, Protocol, Result, Spec,
-    SubnetSpec, TestLab, eventually, forwarded, ping, transfer,
+    SubnetSpec, eventually, forwarded, ping, transfer,
 };
 
-use crate::{PORT, is_seen_as, small_node, with_and_without_offloads};
+use crate::{PORT, is_seen_as, patient_lab, small_node, with_and_without_offloads};
 
 /// This is also the test of real traffic on the oldest kernel.
 #[test]
 fn every_path_carries_traffic_and_survives_the_agent() -> Result<()> {
-    let lab = TestLab::up(small_node().offloads(false))?;
+    let lab = patient_lab(small_node().offloads(false))?;
     let (first, second) = lab.pods_on_two_enis("node1")?;
     let (node, peer) = (lab.netns("node1")?, lab.netns("peer")?);
     let _servers = [&first.netns, &second.netns, &node, &lab.netns("internet")?]

@@ -4,13 +4,14 @@ use std::io::{BufRead, BufReader};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
+use aya::util::KernelVersion;
 use podlane_tests::{
     Connection, Context, Echo, Fault, INTERNET, Netns, PEER, Protocol, Result, Spec, TestLab,
-    ensure, wait_for,
+    ensure, eventually, wait_for,
 };
 use serde_json::Value;
 
-use crate::{PORT, is_seen_as, small_node, with_and_without_offloads};
+use crate::{PORT, await_agent, is_seen_as, small_node, with_and_without_offloads};
 
 /// Repair takes under 5 s. This allows for a busy machine, and is well short of the agent's
 /// routine pass, which would mend what it had not noticed.
@@ -126,4 +127,24 @@ fn others_filters_stay_and_see_the_traffic_that_goes_to_the_stack() -> Result<()
     is_seen_as(&pod.netns, (node, PORT), pod.ip)?;
     assert!(mirrored("ingress")? > before[0] && mirrored("egress")? > before[1]);
     Ok(())
+}
+
+/// Classic tc cannot share a link with one, and TCX can.
+#[test]
+fn an_ingress_qdisc_on_an_eni_is_harmless_or_is_named() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1).no_agent())?;
+    let (agent, status) = (lab.agent("node1")?, lab.node("node1")?);
+    let link = status.enis[0].link.as_ref().context("no link")?;
+    lab.sh("node1", &format!("tc qdisc add dev {link} ingress"))?;
+    agent.spawn()?;
+    if KernelVersion::current()? < KernelVersion::new(6, 6, 0) {
+        eventually("the qdisc to be named", || {
+            ensure!(agent.log().contains(&format!("{link} has an `ingress` qdisc")));
+            Ok(())
+        })?;
+        lab.sh("node1", &format!("tc qdisc delete dev {link} ingress"))?;
+    }
+    await_agent(&lab)?;
+    let _server = Echo::start(&lab.netns("internet")?, PORT)?;
+    is_seen_as(&lab.add_pod("node1", "pod")?.netns, (INTERNET, PORT), status.primary_ip)
 }

@@ -12,11 +12,11 @@ use podlane_tests::{
     bin_dir, ensure, eventually, object_offset,
 };
 
-use crate::{PORT, is_seen_as};
+use crate::{PORT, await_agent, is_seen_as, patient_lab};
 
 /// Runs `change` while connections are busy or idle on every path, and checks that none noticed.
 fn under_traffic(change: impl FnOnce(&TestLab, &Pod) -> Result<()>) -> Result<()> {
-    let lab = TestLab::up(Spec::workers(1))?;
+    let lab = patient_lab(Spec::workers(1))?;
     let (client, server) = (lab.add_pod("node1", "client")?, lab.add_pod("node1", "server")?);
     let _servers = [&lab.netns("internet")?, &server.netns].map(|at| Echo::start(at, PORT));
     let (mut streams, mut idle) = (vec![], vec![]);
@@ -89,10 +89,10 @@ fn an_upgrade_and_a_rollback_replace_every_program_and_lose_no_packet() -> Resul
     under_traffic(|lab, _| {
         let first = running(lab)?;
         upgrade(lab, b"Dual MIT/GPL", b"Dual BSD/GPL")?;
-        lab.agent("node1")?.wait_until_ready()?;
+        await_agent(lab)?;
         let second = running(lab)?;
         restart(lab, Path::new("/run/bin"))?;
-        lab.agent("node1")?.wait_until_ready()?;
+        await_agent(lab)?;
         assert!(first.is_disjoint(&second) && second.is_disjoint(&running(lab)?));
         Ok(())
     })

@@ -26,11 +26,13 @@ impl Process {
         lab.path(node, &format!("/proc/{pid}")).map(Self)
     }
 
-    pub fn resident_mib(&self) -> Result<f64> {
+    /// A line of `status`, such as `VmRSS`.
+    pub fn mib(&self, name: &str) -> Result<f64> {
         let status = fs::read_to_string(self.0.join("status"))?;
-        let kib =
-            status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB"));
-        Ok(kib.context("no VmRSS")?.parse::<f64>()? / 1024.0)
+        let kib = status.lines().find_map(|line| {
+            line.strip_prefix(name)?.trim_start_matches([':', '\t', ' ']).strip_suffix(" kB")
+        });
+        Ok(kib.with_context(|| format!("no {name}"))?.parse::<f64>()? / 1024.0)
     }
 
     /// From the scheduler's count of nanoseconds, for each thread that is alive.
@@ -100,6 +102,8 @@ impl<'a> Lifecycle<'a> {
 
         this.call(CONTENDERS[0], "apart", "ADD", 70..110)?;
         report.add_own("Agent's resident memory, 110 pods", "MiB", this.memory()?, Some(25.0));
+        let own = Process::agent(this.lab, LARGE_NODE)?.mib("RssAnon")?;
+        report.add_own("The part of it that is not the binary's own pages", "MiB", vec![own], None);
         report.add_own(
             "Restart until an ADD is served, 110 pods",
             "ms",
@@ -164,7 +168,7 @@ impl<'a> Lifecycle<'a> {
     }
 
     fn memory(&self) -> Result<Vec<f64>> {
-        Ok(vec![Process::agent(self.lab, LARGE_NODE)?.resident_mib()?])
+        Ok(vec![Process::agent(self.lab, LARGE_NODE)?.mib("VmRSS")?])
     }
 
     fn restarts(&self) -> Result<Vec<f64>> {

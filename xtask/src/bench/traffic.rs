@@ -103,7 +103,7 @@ pub fn many_services(arena: &Arena, report: &mut Report) -> Result<()> {
         interleaved(ROUNDS, &through_services(&[&arena.ebpf, &arena.iptables]), Path::connection)?;
     report.add("Connection, ClusterIP in eBPF, 5,000 Services", CPU, samples, &[Gain(4.0)]);
     arena.add_endpoints()?;
-    let memory = Process::agent(&arena.lab, EBPF_NODE)?.resident_mib()?;
+    let memory = Process::agent(&arena.lab, EBPF_NODE)?.mib("VmRSS")?;
     report.add_own(
         "Agent's resident memory, 5,000 Services and 50,000 endpoints",
         "MiB",

@@ -19,7 +19,8 @@ use self::fetch::Kernel;
 
 pub const STAGE: &str = "linux-6.1";
 /// The suites, and which of their tests run.
-const TESTS: [(&str, &str); 2] = [("packets", ""), ("datapath", "every_path an_upgrade")];
+const TESTS: [(&str, &str); 2] =
+    [("packets", ""), ("datapath", "every_path an_upgrade an_ingress_qdisc")];
 const PASSED: &str = "Every test passed on Linux 6.1.";
 
 /// With a `filter`, runs the tests of its suites whose names contain that instead.
@@ -41,17 +42,15 @@ pub fn run(bin_dir: &Path, filter: Option<&str>) -> Result<()> {
 
     let folder = tempfile::tempdir()?;
     // Nested virtualisation is often missing or broken where CI runs, so the CPU is emulated.
-    qemu.args(
-        "-accel tcg -smp 2 -m 1536 -nodefaults -display none -serial stdio -no-reboot".split(' '),
-    )
-    .args([
-        "-virtfs",
-        "local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap",
-    ])
-    .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off", "-kernel"])
-    .arg(kernel.image())
-    .arg("-initrd")
-    .arg(initramfs(folder.path(), &kernel, &job.join("\n"))?);
+    qemu.args("-accel tcg -m 1536 -nodefaults -display none -serial stdio -no-reboot".split(' '))
+        .args([
+            "-virtfs",
+            "local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap",
+        ])
+        .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off", "-kernel"])
+        .arg(kernel.image())
+        .arg("-initrd")
+        .arg(initramfs(folder.path(), &kernel, &job.join("\n"))?);
     let mut machine =
         qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot run QEMU")?;
     let mut has_passed = false;
