@@ -102,3 +102,21 @@ fn cargo_installs_binaries_that_do_the_main_job_from_a_git_repository() -> Resul
         .run()?;
     does_the_main_job(&root.path().join("bin"))
 }
+
+#[test]
+fn a_build_without_its_tools_says_how_to_get_them() -> Result<()> {
+    let bare = tempfile::tempdir()?;
+    let (script, source) = (bare.path().join("build"), tools::repository().join("agent/build.rs"));
+    Command::new("rustc").args(["--edition=2024", "-o"]).args([&script, &source]).run()?;
+    let sysroot = Command::new("rustc").arg("--print=sysroot").run()?;
+    let output = Command::new(script)
+        .env_clear()
+        .envs(["HOME", "PATH", "OUT_DIR"].map(|name| (name, bare.path())))
+        .env("RUSTC", Path::new(sysroot.trim()).join("bin/rustc"))
+        .env("CARGO_CFG_TARGET_ARCH", std::env::consts::ARCH)
+        .output_for(b"")?;
+    let said = String::from_utf8(output.stdout)?;
+    assert!(!output.status.success());
+    assert!(said.contains("bpf-linker is missing. Run `cargo xtask setup`"), "{said}");
+    Ok(())
+}
