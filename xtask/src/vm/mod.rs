@@ -42,15 +42,19 @@ pub fn run(bin_dir: &Path, filter: Option<&str>) -> Result<()> {
 
     let folder = tempfile::tempdir()?;
     // Nested virtualisation is often missing or broken where CI runs, so the CPU is emulated.
-    qemu.args("-accel tcg -m 1536 -nodefaults -display none -serial stdio -no-reboot".split(' '))
-        .args([
-            "-virtfs",
-            "local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap",
-        ])
-        .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off", "-kernel"])
-        .arg(kernel.image())
-        .arg("-initrd")
-        .arg(initramfs(folder.path(), &kernel, &job.join("\n"))?);
+    // Without RDRAND, the agent would wait for ever for the kernel to gather entropy.
+    qemu.args(
+        "-accel tcg -cpu qemu64,+rdrand -m 1536 -nodefaults -display none -serial stdio -no-reboot"
+            .split(' '),
+    )
+    .args([
+        "-virtfs",
+        "local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap",
+    ])
+    .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off", "-kernel"])
+    .arg(kernel.image())
+    .arg("-initrd")
+    .arg(initramfs(folder.path(), &kernel, &job.join("\n"))?);
     let mut machine =
         qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot run QEMU")?;
     let mut has_passed = false;
