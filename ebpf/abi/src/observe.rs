@@ -11,7 +11,7 @@ code! {
         TO_POD = 1, "to-pod";
         FROM_ENI = 2, "from-eni";
         TO_ENI = 3, "to-eni";
-        /// Egress of `lo`, which the node's own clients of a hostPort or NodePort cross.
+        /// Egress of `lo`: the only link that a packet from the node to its own address passes.
         LOOPBACK = 4, "loopback";
     }
 }

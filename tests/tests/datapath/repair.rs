@@ -101,7 +101,7 @@ fn a_veths_macs_are_set_so_that_udev_leaves_them_alone() -> Result<()> {
 
 #[test]
 fn others_filters_stay_and_see_the_traffic_that_goes_to_the_stack() -> Result<()> {
-    let lab = TestLab::up(Spec::workers(1))?;
+    let lab = crate::patient_lab(Spec::workers(1))?;
     let (pod, node) = (lab.add_pod("node1", "pod")?, lab.ip("node1")?);
     let veth = pod.host_link().context("no veth")?;
     let _server = Echo::named("node", &lab.netns("node1")?, (node, PORT))?;

@@ -1,10 +1,13 @@
 //! The lab of the benchmark: a node or two for each contender, in one cluster.
 
 use std::fs;
-use std::net::Ipv4Addr;
+use std::io::Write;
+use std::net::{Ipv4Addr, TcpStream};
 use std::ops::Range;
 use std::path::Path;
-use std::time::Duration;
+use std::process::Stdio;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use podlane_lab::{
@@ -14,11 +17,13 @@ use podlane_lab::{
 use podlane_tests::Baseline;
 use serde_json::{Value, json};
 
-use super::report::{IPTABLES, NFTABLES, PODLANE, VETH};
+use super::report::{IPTABLES, NFTABLES, ONE_SERVICE, PODLANE, VETH};
 
 pub const PORT: u16 = 7000;
 /// podlane with `services.mode: ebpf`.
 pub const EBPF_NODE: &str = "ebpf";
+/// The same, with an agent that is stopped while there is only one Service to measure.
+const SINGLE_NODE: &str = "single";
 /// podlane on an instance with room for 700 pods.
 pub const LARGE_NODE: &str = "large";
 /// A chain of rules is searched in order, so each contender is measured over many Services.
@@ -41,6 +46,7 @@ pub struct Arena {
     /// With default settings, beside kube-proxy in iptables mode.
     pub podlane: Corner,
     pub ebpf: Corner,
+    pub single: Corner,
     pub iptables: Corner,
     pub nftables: Corner,
     pub veth: Corner,
@@ -60,9 +66,12 @@ impl Arena {
             .flat_map(|(name, mode)| [1, 2].map(|n| (format!("{name}{n}"), *mode)))
             .collect();
         let nodes = proxied.iter().map(|(name, _)| NodeSpec::new(name));
-        let spec = Spec::of(nodes).node(NodeSpec::new(EBPF_NODE)).node(
-            NodeSpec::new(LARGE_NODE).instance_type("m5.24xlarge").kubelet_flag("--max-pods=737"),
-        );
+        let spec =
+            Spec::of(nodes).node(NodeSpec::new(EBPF_NODE)).node(NodeSpec::new(SINGLE_NODE)).node(
+                NodeSpec::new(LARGE_NODE)
+                    .instance_type("m5.24xlarge")
+                    .kubelet_flag("--max-pods=737"),
+            );
         let name = format!("bench-{}", std::process::id());
         let server =
             Server::start(&name, spec.no_agent().bin_dir(bin_dir).kubernetes(KubeProxy::None))?;
@@ -76,6 +85,7 @@ impl Arena {
             ("podlane1", "{}"),
             ("podlane2", "{}"),
             (EBPF_NODE, "services: {mode: ebpf}"),
+            (SINGLE_NODE, "services: {mode: ebpf}"),
             (LARGE_NODE, large),
         ] {
             start_agent(&lab, node, settings)?;
@@ -107,6 +117,12 @@ impl Arena {
                 ours(EBPF_NODE, "server")?,
                 None,
             ),
+            single: Corner::new(
+                ONE_SERVICE,
+                ours(SINGLE_NODE, "client")?,
+                ours(SINGLE_NODE, "server")?,
+                None,
+            ),
             iptables: theirs(IPTABLES)?,
             nftables: theirs(NFTABLES)?,
             veth: bare_veth(&lab)?,
@@ -119,6 +135,14 @@ impl Arena {
 
     /// With the API server's own and three more, these make a hundred.
     fn add_first_services(&mut self, cluster: &Cluster) -> Result<()> {
+        let lone = 4 * SERVICES_EACH;
+        create(cluster, lone..lone + 1, |number| {
+            vec![service(number), slice(number, "a", &[self.single.server.ip])]
+        })?;
+        self.single.services = vec![cluster_ip(lone)];
+        self.single.await_services(&self.single.services)?;
+        self.lab.agent(SINGLE_NODE)?.kill()?;
+
         let mut corners =
             [&mut self.podlane, &mut self.ebpf, &mut self.iptables, &mut self.nftables];
         for (index, corner) in (0..).zip(&mut corners) {
@@ -128,7 +152,7 @@ impl Arena {
                 vec![service(number), slice(number, "a", &[corner.server.ip])]
             })?;
         }
-        create(cluster, 4 * SERVICES_EACH..99, |number| {
+        create(cluster, lone + 1..99, |number| {
             vec![service(number), slice(number, "a", &elsewhere(number)[..1])]
         })?;
         corners.iter().try_for_each(|corner| corner.await_services(&corner.services))
@@ -172,6 +196,43 @@ impl Arena {
         })?;
         self.ebpf.await_services(&[cluster_ip(4999)])
     }
+
+    /// Milliseconds from the request that changes an endpoint until new connections reach it. That
+    /// includes the API server's write, which comes before the watch event.
+    pub fn endpoint_changes(&self) -> Result<Vec<f64>> {
+        let ports = [PORT + 1, PORT];
+        let _servers = ports.map(|port| {
+            Echo::named(&port.to_string(), &self.ebpf.server.netns, (self.ebpf.server.ip, port))
+        });
+        let mut proxy =
+            self.lab.cluster()?.client("kubectl")?.arg("proxy").stdout(Stdio::null()).spawn()?;
+        let aws = self.lab.netns("aws")?;
+        let change = |port: &u16| {
+            let connect = || aws.enter(|| Ok(TcpStream::connect((Ipv4Addr::LOCALHOST, 8001))?));
+            let mut api = wait_for("kubectl's proxy", PATIENCE, connect)?;
+            let body = json!({"ports": [{"name": "", "port": port}]}).to_string();
+            let request = format!(
+                "PATCH /apis/discovery.k8s.io/v1/namespaces/default/endpointslices/s4999-a HTTP/1.0\r\nHost: localhost\r\n\
+                 Content-Type: application/merge-patch+json\r\nContent-Length: {}\r\n\r\n{body}",
+                body.len()
+            );
+            let (start, to) = (Instant::now(), (cluster_ip(4999), PORT));
+            api.write_all(request.as_bytes())?;
+            while Connection::once(&self.ebpf.client.netns, Protocol::Tcp, to)?.server
+                != port.to_string()
+            {
+                ensure!(start.elapsed() < Duration::from_secs(20), "the change never took effect");
+                sleep(Duration::from_millis(1));
+            }
+            let taken = start.elapsed().as_secs_f64() * 1000.0;
+            sleep(Duration::from_millis(200));
+            Ok(taken)
+        };
+        let samples = ports.iter().cycle().take(20).map(change).collect();
+        proxy.kill()?;
+        proxy.wait()?;
+        samples
+    }
 }
 
 impl Corner {
@@ -182,12 +243,8 @@ impl Corner {
     fn await_services(&self, addresses: &[Ipv4Addr]) -> Result<()> {
         let _server = Echo::start(&self.server.netns, PORT)?;
         let reach = |&address| {
-            let connect = || {
-                Ok(std::net::TcpStream::connect_timeout(
-                    &(address, PORT).into(),
-                    Duration::from_secs(1),
-                )?)
-            };
+            let connect =
+                || Ok(TcpStream::connect_timeout(&(address, PORT).into(), Duration::from_secs(1))?);
             self.client.netns.enter(connect)?;
             Connection::once(&self.client.netns, Protocol::Tcp, (address, PORT)).map(drop)
         };

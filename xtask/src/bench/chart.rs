@@ -12,7 +12,9 @@ const LONGEST: f64 = 380.0;
 pub fn draw(report: &Report) -> String {
     let mut shapes = vec![r#"<text x="12" y="22" font-weight="bold">CPU time in µs, less is better; each group has its own scale</text>"#.to_owned()];
     let mut y = 40.0;
-    for row in report.rows.iter().filter(|row| row.unit == CPU) {
+    for row in
+        report.rows.iter().filter(|row| row.unit == CPU && row.figures.contains_key(IPTABLES))
+    {
         shapes.push(format!(r#"<text x="12" y="{}">{}</text>"#, y + 11.0, row.measure));
         let most = row.figures.values().map(|figure| figure.median).fold(0.0, f64::max);
         for (name, colour) in COLOURS {

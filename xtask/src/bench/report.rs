@@ -12,6 +12,8 @@ pub const IPTABLES: &str = "iptables";
 pub const NFTABLES: &str = "nftables";
 /// ptp, host-local and portmap.
 pub const PLUGINS: &str = "plugins";
+/// podlane itself, on a node that knows one Service.
+pub const ONE_SERVICE: &str = "one Service";
 pub const VETH: &str = "veth";
 
 /// By contender.
@@ -111,8 +113,10 @@ impl Row {
                 if unit.ends_with("/s") { ours / them.median } else { them.median / ours }
             })
         };
-        let gain =
-            [IPTABLES, NFTABLES, PLUGINS].into_iter().filter_map(gain_on).min_by(f64::total_cmp);
+        let gain = [IPTABLES, NFTABLES, PLUGINS, ONE_SERVICE]
+            .into_iter()
+            .filter_map(gain_on)
+            .min_by(f64::total_cmp);
         let is_within = |gain: Option<f64>, percent: f64| {
             gain.is_some_and(|gain| gain * (100.0 + percent) >= 100.0)
         };
@@ -197,8 +201,12 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{}. Medians, ± half the interquartile range.", self.machine)?;
-        let tables: [&[&str]; 3] =
-            [&[PODLANE, IPTABLES, NFTABLES, VETH], &[PODLANE, PLUGINS], &[PODLANE]];
+        let tables: [&[&str]; 4] = [
+            &[PODLANE, IPTABLES, NFTABLES, VETH],
+            &[PODLANE, ONE_SERVICE],
+            &[PODLANE, PLUGINS],
+            &[PODLANE],
+        ];
         let table_of = |row: &Row| {
             tables.iter().rposition(|names| row.figures.keys().all(|name| names.contains(name)))
         };

@@ -99,10 +99,25 @@ pub fn cpu(arena: &Arena, report: &mut Report) -> Result<()> {
 
 pub fn many_services(arena: &Arena, report: &mut Report) -> Result<()> {
     arena.add_services()?;
+    arena.add_endpoints()?;
     let samples =
         interleaved(ROUNDS, &through_services(&[&arena.ebpf, &arena.iptables]), Path::connection)?;
     report.add("Connection, ClusterIP in eBPF, 5,000 Services", CPU, samples, &[Gain(4.0)]);
-    arena.add_endpoints()?;
+    let mut alike = through_services(&[&arena.ebpf, &arena.single]);
+    alike[0].1.addresses.truncate(1);
+    let samples = interleaved(2 * ROUNDS, &alike, Path::connection)?;
+    report.add(
+        "Connection, 5,000 Services and 50,000 endpoints",
+        CPU,
+        samples,
+        &[AboveBaseline(5.0)],
+    );
+    report.add_own(
+        "An endpoint change among them, until in force",
+        "ms",
+        arena.endpoint_changes()?,
+        Some(100.0),
+    );
     let memory = Process::agent(&arena.lab, EBPF_NODE)?.mib("VmRSS")?;
     report.add_own(
         "Agent's resident memory, 5,000 Services and 50,000 endpoints",

@@ -20,7 +20,7 @@ use self::fetch::Kernel;
 pub const STAGE: &str = "linux-6.1";
 /// The suites, and which of their tests run.
 const TESTS: [(&str, &str); 2] =
-    [("packets", ""), ("datapath", "every_path an_upgrade an_ingress_qdisc")];
+    [("packets", ""), ("datapath", "every_path an_upgrade an_ingress_qdisc others_filters")];
 const PASSED: &str = "Every test passed on Linux 6.1.";
 
 /// With a `filter`, runs the tests of its suites whose names contain that instead.
