@@ -1,4 +1,4 @@
-//! EC2 and IMDS: the only code that sees the AWS SDK.
+//! EC2 and IMDS. No type of the AWS SDK leaves this module.
 //!
 //! The SDK's retries are off. Whether a call may be repeated, and when, is the planner's decision.
 

@@ -85,7 +85,7 @@ impl Agent {
             .set(Problem::NetworkPolicyNotEnforced, is_at_risk.then(|| unenforced.to_owned()));
 
         let vpc = &self.memory.instance.vpc_ranges;
-        let overlap = view.service_ranges.iter().find_map(|services| {
+        let overlap = view.service_ranges.iter().chain(&view.first_service).find_map(|services| {
             let vpc = vpc.iter().find(|vpc| vpc.contains(services) || services.contains(*vpc))?;
             Some(format!(
                 "the Service range {services} overlaps the VPC's {vpc}, so a Service can hide a pod \

@@ -162,6 +162,7 @@ fn a_first_start_needs_no_api_server_and_writes_no_conflist_before_ec2_answers()
         ensure!(status == 503 && reason.contains("EC2 is unreachable"), "{status}: {reason}");
         Ok(())
     })?;
+    assert_eq!(agent.get(9712, "/healthz")?.0, 200, "a restart would not bring EC2 back");
     assert!(lab.conflist("cp1").is_err(), "the runtime would mark the node Ready");
 
     lab.fault(Fault::Clear)?;

@@ -1,5 +1,7 @@
 //! No pod lands on a node that has no address for it.
 
+use std::process::Command;
+
 use podlane_tests::*;
 use serde_json::{Value, json};
 
@@ -60,6 +62,7 @@ fn in_exact_mode_a_burst_strands_no_pod_and_a_lower_cap_kills_none() -> Result<(
         ensure!(trial.contains("podlane.io/address"), "a new pod requests no address");
         Ok(())
     })?;
+    some_pods_are_left_alone(&cluster)?;
     cluster.apply(&pods("burst", ADDRESSES + 4, &json!({})))?;
     Pods { running: ADDRESSES, unschedulable: 4, stuck: 0 }.reached_in(&cluster)?;
     lab.add_node(node("node2"))?;
@@ -79,6 +82,39 @@ fn in_exact_mode_a_burst_strands_no_pod_and_a_lower_cap_kills_none() -> Result<(
     let victim = lab.pods()?.into_iter().find(|pod| pod.node == "node1").context("no pod")?;
     cluster.run(&format!("delete pod {}", victim.name))?;
     await_advertised(&cluster, "node1", ADDRESSES - 1)
+}
+
+fn some_pods_are_left_alone(cluster: &Cluster) -> Result<()> {
+    cluster.run("label namespace kube-system podlane.io/inject-address=true")?;
+    let owner = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "1", "controller": true});
+    let mirror = json!({"annotations": {"kubernetes.io/config.mirror": "1"}});
+    for (namespace, overrides) in [
+        ("kube-system", json!({})),
+        ("kube-public", json!({})),
+        ("default", json!({"spec": {"hostNetwork": true}})),
+        ("default", json!({"metadata": {"ownerReferences": [owner]}})),
+        ("default", json!({"metadata": mirror, "spec": {"nodeName": "node1"}})),
+    ] {
+        let line = format!("run trial -n {namespace} --image {BUSYBOX} --dry-run=server -o json");
+        let trial = cluster.run(&format!("{line} --overrides {overrides}"))?;
+        assert!(!trial.contains("podlane.io/address"), "{namespace} {overrides}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_chart_refuses_an_injection_that_cannot_work() -> Result<()> {
+    for (values, cause) in [
+        ("addressInjection.enabled=true", "advertise"),
+        ("addressInjection.enabled=true,settings.capacity.advertise=true", "does not serve"),
+    ] {
+        let mut helm = Command::new(tools::find("helm")?);
+        helm.arg("template").arg(tools::repository().join("deploy/chart"));
+        let refusal = helm.args(["--kube-version", "1.34.0", "--set", values]).run().err();
+        let refusal = refusal.context("the chart was rendered")?.to_string();
+        assert!(refusal.lines().skip(1).any(|line| line.contains(cause)), "{refusal}");
+    }
+    Ok(())
 }
 
 /// Returns once the new kubelet has admitted the node's pods again: it then takes a new one.

@@ -5,10 +5,11 @@ use std::fs;
 use podlane_tests::{BUSYBOX, Context, EniSpec, Fault, Result, TestLab, eventually};
 use serde_json::{Value, json};
 
-/// Gives node1 aws-node's ENI, rules, plugin and conflist. Its pods alternate between the two ENIs.
+/// Gives node1 aws-node's ENI, rules, plugin and conflist. Its pods alternate between a
+/// secondary ENI's addresses and a prefix on the primary.
 pub fn install(lab: &TestLab) -> Result<()> {
     let before = lab.node("node1")?;
-    lab.fault(Fault::AddAddresses { eni: before.enis[0].id.clone(), count: 3, prefixes: false })?;
+    lab.fault(Fault::AddAddresses { eni: before.enis[0].id.clone(), count: 1, prefixes: true })?;
     let eni =
         EniSpec::on("node1").addresses(3).description(&format!("aws-K8S-{}", before.instance_id));
     lab.fault(Fault::AddEni(eni.tag("node.k8s.amazonaws.com/instance_id", &before.instance_id)))?;
@@ -19,7 +20,7 @@ pub fn install(lab: &TestLab) -> Result<()> {
         Ok((node, link))
     })?;
     let (primary, second) = (&node.enis[0], &node.enis[1]);
-    let pairs = primary.addresses.iter().zip(&second.addresses);
+    let pairs = primary.prefixes[0].hosts().zip(&second.addresses);
     let free: Vec<_> = pairs.map(|(a, b)| format!("{b} 2\n{a} main\n")).collect();
     let subnet = lab.status()?.subnets[0].cidr;
     let (gateway, own, ip) =

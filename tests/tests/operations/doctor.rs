@@ -90,11 +90,12 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
     // The agent mends these within moments, so something has to keep breaking them.
     let saboteur = lab.service("node1", "saboteur")?;
     let script = format!(
-        "while :; do echo 1 >/proc/sys/net/ipv4/conf/ens5/rp_filter; ip route del {} 2>/dev/null; sleep 0.01; done",
+        "while :; do ip link set ens5 mtu 9000; echo 1 >/proc/sys/net/ipv4/conf/ens5/rp_filter; ip route del {} 2>/dev/null; sleep 0.01; done",
         pod.ip
     );
     saboteur.launcher("sh")?.args(["-c", &script]).run()?;
     let findings = [
+        ("mtu", "fail", "ens5 has an MTU of 9000"),
         ("rp-filter", "fail", "ens5/rp_filter must be 2"),
         ("consistency", "fail", "no route to default/web"),
     ];

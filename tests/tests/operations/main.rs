@@ -1,5 +1,6 @@
 //! podlane as an operator meets it: inspection, doctor, metrics, the takeover and uninstalling.
 
+mod agent;
 mod aws_node;
 mod doctor;
 mod inspect;

@@ -189,16 +189,27 @@ fn a_returning_aws_node_freezes_the_pool(
 ) -> Result<()> {
     cluster.run("label node node1 podlane.io/cni-")?;
     has_event(cluster, "AwsNodeReturned")?;
+    // A cordoned node would give its spare addresses back.
+    let calls = mutating_calls(lab)?;
+    cluster.run("cordon node1")?;
+    eventually("the taint and the cordon", || {
+        ensure!(
+            cluster.get("node node1")?["spec"].to_string().contains("podlane-addresses"),
+            "no taint"
+        );
+        ensure!(lab.podlane("node1", &["status"])?["pool"]["draining"] == true, "not draining");
+        Ok(())
+    })?;
     let (passed, findings) = podlane(lab, "doctor")?;
     assert!(!passed && findings.contains("aws-node runs on this node"), "{findings}");
     Connection::once(&pod.netns, Protocol::Tcp, (INTERNET, 80))?;
+    assert_eq!(mutating_calls(lab)?, calls);
     migrate(cluster, &["node1"])?;
-    eventually("the alarm to end", || {
-        find(&lab.podlane("node1", &["status"])?["warnings"], "reason", "AwsNodeReturned")
-            .err()
-            .context("it stands")
+    eventually("the pool to thaw", || {
+        ensure!(!podlane(lab, "status")?.1.contains("AwsNodeReturned"), "the alarm stands");
+        ensure!(mutating_calls(lab)? > calls, "no address was given back");
+        Ok(())
     })
-    .map(drop)
 }
 
 fn the_chart_cleans_up(lab: &TestLab, cluster: &Cluster) -> Result<()> {

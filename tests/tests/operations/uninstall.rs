@@ -1,7 +1,8 @@
 //! `podlane uninstall`.
 
 use podlane_tests::{
-    Connection, Echo, EniSpec, Fault, INTERNET, Protocol, Result, Spec, TestLab, eventually,
+    Connection, Context, Echo, EniSpec, Fault, INTERNET, Protocol, Result, Spec, TestLab,
+    eventually,
 };
 
 use crate::podlane;
@@ -54,5 +55,17 @@ fn uninstall_waits_for_the_agent_and_the_pods_and_then_leaves_nothing() -> Resul
         (cloud.nodes[0].enis.len(), cloud.nodes[0].addresses().len(), cloud.detached_enis.len()),
         (1, 0, 0)
     );
+    Ok(())
+}
+
+#[test]
+fn the_enis_can_be_left_for_aws_node() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1).settings("pool: {warmIps: 12}"))?;
+    let held = || anyhow::Ok(lab.node("node1")?.addresses().len());
+    eventually("the pool to fill", || (held()? == 12).then_some(()).context("it has not"))?;
+    lab.agent("node1")?.stop()?;
+    let (passed, said) = podlane(&lab, "uninstall --keep-enis")?;
+    assert!(passed && lab.conflist("node1").is_err(), "{said}");
+    assert_eq!((lab.node("node1")?.enis.len(), held()?), (2, 12));
     Ok(())
 }

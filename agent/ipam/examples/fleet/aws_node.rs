@@ -1,8 +1,8 @@
 //! A model of aws-node's published rules, as of v1.23. It is not aws-node's code.
 //!
-//! It takes one step every 5 s, shrinks at most every 30 s, counts cooling addresses as free, does
-//! not pack pods, and fails an ADD at once when no address is ready. A throttled call is repeated
-//! at the next step. Its read-only calls are left out, in its favour.
+//! The model wakes on a 5 s tick, and lets 30 s pass between two releases. Its warm target is met
+//! by addresses that still cool, its pods land on any ENI, and its ADDs never wait. A throttled call
+//! is repeated at the next tick. Its read-only calls are left out, in its favour.
 
 use podlane_ipam::{Api, Limits, Millis};
 

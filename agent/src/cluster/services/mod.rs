@@ -268,8 +268,14 @@ impl Keeper {
         Ok(true)
     }
 
-    /// Does what a proxy owes a Service besides its packets.
+    /// Does what is owed to a Service besides its packets.
     fn tend(&mut self, catalog: &Catalog, name: &Name) {
+        if &**name == "default/kubernetes" {
+            let address = catalog.services.get(name).and_then(|service| service.addresses.first());
+            self.cluster
+                .view
+                .send_modify(|view| view.first_service = address.map(|own| own.1.into()));
+        }
         let Some((_, health)) = &mut self.proxy else { return };
         let service = catalog.services.get(name).filter(|service| !service.is_foreign);
         let port = service.and_then(|service| service.health_port);
