@@ -50,7 +50,7 @@ rules:
     verbs: [patch]
   - apiGroups: [""]
     resources: [events]
-    verbs: [create, patch]
+    verbs: [create]
 ---
 # Source: podlane/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

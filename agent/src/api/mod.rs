@@ -75,6 +75,12 @@ pub enum State {
     Serving,
 }
 
+impl State {
+    pub fn starting() -> Self {
+        Self::NotReady("the agent is starting".to_owned())
+    }
+}
+
 /// The agent's side that is always there, even while it cannot start.
 #[derive(Clone)]
 pub struct Front {
@@ -94,7 +100,7 @@ impl Front {
         let (calls, received) = mpsc::channel(1024);
         let front = Self {
             vitals: Arc::default(),
-            state: watch::Sender::new(State::NotReady("the agent is starting".to_owned())),
+            state: watch::Sender::new(State::starting()),
             is_managing: watch::Sender::new(false),
             calls,
             notices: notices.clone(),

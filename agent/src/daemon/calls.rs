@@ -4,7 +4,6 @@ use std::{io, mem, os::fd::OwnedFd};
 
 use podlane_cni::{
     error::{Code, Error},
-    link,
     protocol::{Add, Attachment, Request},
 };
 use podlane_ipam::{Answer, Key, Lease, Millis};
@@ -13,7 +12,7 @@ use tracing::{info, warn};
 use super::{Agent, Event, Pod, pod};
 use crate::{
     api::{Call, Reply},
-    clock,
+    clock, host,
     notices::Subject,
 };
 
@@ -128,8 +127,7 @@ impl Agent {
         waiter.reply.refuse(error);
     }
 
-    /// Deleting a link waits for the kernel's other CPUs, so it is done on a thread. The address
-    /// is released only once no packet can come from it.
+    /// The address is released only once the veth has gone, and no packet can come from it.
     pub(super) fn start_del(&mut self, key: Key, reply: Option<Reply>) {
         let (cancelled, others) =
             mem::take(&mut self.waiting).into_iter().partition(|w| w.key == key);
@@ -143,7 +141,7 @@ impl Agent {
         if !self.leaving.contains_key(&key) {
             let (key, name, events) = (key.clone(), held.record.link.clone(), self.events.clone());
             tokio::task::spawn_blocking(move || {
-                let _ = events.send(Event::Unplugged(key, link::delete(&name)));
+                let _ = events.send(Event::Unplugged(key, host::unplug(&name)));
             });
         }
         self.leaving.entry(key).or_default().extend(reply);

@@ -21,7 +21,7 @@ use crate::{
 
 /// Lets a run of netlink events, such as a burst of ADDs causes, be answered by one pass.
 const SETTLE: Millis = 150;
-const CHECK_EVERY: Millis = 3000;
+const CHECK_EVERY: Millis = 4000;
 const RETRY_AFTER: Millis = 1000;
 const PASS_EVERY: Millis = 60_000;
 

@@ -197,7 +197,10 @@ impl Surroundings {
         let mut pause = 250;
         loop {
             let error = match attempt().await {
-                Ok(value) => return value,
+                Ok(value) => {
+                    self.front.set_state(State::starting());
+                    return value;
+                }
                 Err(error) => format!("{error:#}"),
             };
             warn!(error, "cannot start yet");

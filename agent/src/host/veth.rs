@@ -1,9 +1,12 @@
 //! A pod's veth pair: both its ends.
 
 use std::{
+    io,
     net::Ipv4Addr,
     os::fd::{AsFd, AsRawFd, BorrowedFd},
+    os::unix::net::UnixDatagram,
     thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -14,7 +17,11 @@ use netlink_packet_route::{
     neighbour::NeighbourState,
 };
 use rtnetlink::{LinkUnspec, LinkVeth};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use rustix::{
+    io::Errno,
+    net::netdevice,
+    thread::{LinkNameSpaceType, move_into_link_name_space},
+};
 
 use super::{Host, Link, Snapshot, is_errno, routes::Route, sysctl};
 
@@ -37,6 +44,21 @@ fn host_mac(address: Ipv4Addr) -> [u8; 6] {
 /// Whether podlane made this link, as the host's end of a pod's veth.
 pub fn is_our_veth(link: &Link) -> bool {
     link.peer.is_some() && link.mac[..2] == host_mac(Ipv4Addr::UNSPECIFIED)[..2]
+}
+
+/// Deletes a veth pair, and returns as soon as it is down and its name is free. The kernel then
+/// waits several times for its other CPUs, which is left to a thread.
+pub fn unplug(name: &str) -> io::Result<()> {
+    let (socket, doomed) = (UnixDatagram::unbound()?, name.to_owned());
+    let deletion = thread::Builder::new().spawn(move || podlane_cni::link::delete(&doomed))?;
+    // Unlike netlink, this request does not need the lock that the deletion holds.
+    while !deletion.is_finished() {
+        if netdevice::name_to_index(&socket, name) == Err(Errno::NODEV) {
+            return Ok(());
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+    deletion.join().unwrap_or_else(|_| Err(io::Error::other("a thread panicked")))
 }
 
 /// A pod's network namespace, and the name of its link there.
