@@ -58,7 +58,8 @@ pub struct OwnNode {
 impl OwnNode {
     /// Fails if the Node has changed since `seen`, since taints can only be written all at once.
     pub async fn set_taints(&self, seen: &NodeFacts, taints: &[Value]) -> kube::Result<()> {
-        let patch = json!({"metadata": {"resourceVersion": seen.resource_version}, "spec": {"taints": taints}});
+        let metadata = json!({"resourceVersion": seen.resource_version});
+        let patch = json!({"metadata": metadata, "spec": {"taints": taints}});
         let nodes = NODES.api(&self.client, None);
         nodes.patch(&self.name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
     }

@@ -111,6 +111,11 @@ fn in_ec2(node: &NodeReport, described: &[EniView]) -> Vec<String> {
     });
     let gone = pooled
         .filter(|address| !has(address) && node.pods.iter().all(|pod| pod.address != *address));
-    let gone = gone.map(|address| format!("the pool has {address}, which EC2 does not list; restart the agent, and find what unassigns addresses"));
+    let gone = gone.map(|address| {
+        format!(
+            "the pool has {address}, which EC2 does not list; restart the agent, and find what \
+             unassigns addresses"
+        )
+    });
     lost.chain(gone).collect()
 }

@@ -51,6 +51,13 @@ fn together(findings: impl IntoIterator<Item = Finding>, healthy: impl Into<Stri
     findings.into_iter().reduce(join).unwrap_or_else(|| ok(healthy))
 }
 
+#[derive(Serialize)]
+struct Check<'a> {
+    name: &'a str,
+    status: Status,
+    message: &'a str,
+}
+
 #[derive(Default)]
 struct Checks(Vec<(&'static str, Finding)>);
 
@@ -66,7 +73,11 @@ impl Checks {
 
 pub async fn run(args: &Args) -> Result<()> {
     let Checks(checks) = Box::pin(examine()).await?;
-    let listed = checks.iter().map(|(name, Finding(status, message))| json!({"name": name, "status": status, "message": message}));
+    let listed = checks.iter().map(|(name, Finding(status, message))| Check {
+        name,
+        status: *status,
+        message,
+    });
     args.output.print(&json!({"checks": listed.collect::<Vec<_>>()}), |_| {
         let row = |(name, Finding(status, message)): &(&str, Finding)| {
             [format!("{status:?}").to_lowercase(), (*name).to_owned(), message.clone()]

@@ -125,7 +125,8 @@ pub(super) async fn network_managers(
 ) -> Result<Finding> {
     const EC2_NET_UTILS: &str =
         "ec2-net-utils manages the ENIs; remove it, or limit it to the primary ENI's own address";
-    const CLOUD_SETUP: &str = "nm-cloud-setup manages the ENIs and wipes rules; disable nm-cloud-setup.service and its timer";
+    const CLOUD_SETUP: &str = "nm-cloud-setup manages the ENIs and wipes rules; disable \
+                               nm-cloud-setup.service and its timer";
     let tables = host.ruled_tables().await?;
     let mut findings = Vec::new();
     // Table 10000 is the primary ENI's, which EKS's own images have.

@@ -15,6 +15,9 @@ use crate::cluster::{
     objects::{CONFIG_MAPS, DAEMON_SETS, Object},
 };
 
+const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
+const ENFORCING: [&str; 2] = ["--enable-network-policy", "--enable-network-policy=true"];
+
 pub struct AwsNode {
     namespace: String,
     name: String,
@@ -37,8 +40,8 @@ impl AwsNode {
             items(&pod["containers"]).flat_map(|container| items(&container["args"]));
         Some(Self {
             container: pod["containers"][index].clone(),
-            terms: pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"].clone(),
-            enforces_policy: arguments.any(|word| word == "--enable-network-policy=true" || word == "--enable-network-policy"),
+            terms: pod["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"].clone(),
+            enforces_policy: arguments.any(|word| ENFORCING.iter().any(|flag| word == flag)),
             namespace: object.metadata.namespace?,
             name: object.metadata.name?,
             resource_version: object.metadata.resource_version?,
@@ -91,7 +94,7 @@ impl AwsNode {
         if terms == self.terms {
             return Ok(false);
         }
-        let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}});
+        let affinity = json!({"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}});
         let patch = json!({
             "metadata": {"resourceVersion": self.resource_version},
             "spec": {"template": {"spec": {"affinity": affinity}}},
@@ -128,7 +131,10 @@ mod tests {
             &json!([{"matchExpressions": ["os"]}, {"matchFields": ["name"]}]),
             &requirement,
         );
-        let wanted = json!([{"matchExpressions": ["os", "new"]}, {"matchFields": ["name"], "matchExpressions": ["new"]}]);
+        let wanted = json!([
+            {"matchExpressions": ["os", "new"]},
+            {"matchFields": ["name"], "matchExpressions": ["new"]},
+        ]);
         assert_eq!((&terms, &excluding(&terms, &requirement)), (&wanted, &wanted));
         assert_eq!(excluding(&Value::Null, &requirement), json!([{"matchExpressions": ["new"]}]));
     }

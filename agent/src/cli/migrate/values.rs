@@ -24,17 +24,16 @@ pub fn render(variables: &BTreeMap<String, String>) -> Result<String> {
     let theirs = settings::load(&[], &Environment::from_vars(kept)?)?.settings;
     let passed_on: BTreeMap<_, _> =
         PASSED_ON.iter().filter_map(|&name| Some((name, variables.get(name)?))).collect();
-    let values = |settings: &Settings, env: Value, endpoint: Option<&String>| json!({"clusterEndpoint": endpoint, "env": env, "settings": keys(settings)});
-    let changed = difference(
-        values(&theirs, json!(passed_on), variables.get("CLUSTER_ENDPOINT")),
-        &values(&Settings::default(), json!({}), None),
-    );
+    let endpoint = variables.get("CLUSTER_ENDPOINT");
+    let values = json!({"clusterEndpoint": endpoint, "env": passed_on, "settings": keys(&theirs)});
+    let changed = difference(values, &json!({"settings": keys(&Settings::default())}));
     Ok(serde_saphyr::to_string(&changed.unwrap_or(json!({})))?)
 }
 
 /// The keys that a variable can set.
 fn keys(settings: &Settings) -> Value {
     let (pool, housekeeping) = (&settings.addresses.pool, &settings.addresses.housekeeping);
+    let mtu = &settings.mtu;
     json!({
         "clusterName": housekeeping.cluster_name,
         "cooldownSeconds": housekeeping.cooldown / 1000,
@@ -50,7 +49,7 @@ fn keys(settings: &Settings) -> Value {
             "subnetDiscovery": pool.subnet_discovery,
         },
         "snat": {"enabled": settings.snat.enabled, "exclude": settings.snat.exclude},
-        "mtu": {"eni": settings.mtu.eni, "pod": (settings.mtu.pod != settings.mtu.eni).then_some(settings.mtu.pod)},
+        "mtu": {"eni": mtu.eni, "pod": (mtu.pod != mtu.eni).then_some(mtu.pod)},
         "cni": {"vethPrefix": settings.cni.veth_prefix},
     })
 }

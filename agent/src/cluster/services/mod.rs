@@ -5,6 +5,7 @@ mod catalog;
 mod choice;
 mod health;
 mod model;
+mod proxied;
 
 use std::{
     mem,
@@ -27,13 +28,14 @@ use self::{
     choice::Here,
     health::HealthChecks,
     model::{Service, Slice},
+    proxied::Proxied,
 };
 use super::{
     Cluster, OwnNode,
     objects::{self, Change, Name, Object},
 };
 use crate::{
-    datapath::{ProxiedRanges, ServiceMaps},
+    datapath::ServiceMaps,
     host::processes::Neighbours,
     notices::{Problem, Subject},
     settings::ServiceMode,
@@ -82,8 +84,7 @@ enum News {
 struct Keeper {
     cluster: Cluster,
     here: Here,
-    ranges: Vec<Ipv4Net>,
-    proxied: ProxiedRanges,
+    proxied: Proxied,
     /// Absent beside kube-proxy.
     proxy: Option<(ServiceMaps, HealthChecks)>,
     /// Nothing is written, and so nothing is removed, before the first lists are complete.
@@ -127,8 +128,7 @@ pub fn start(
     let keeper = Keeper {
         cluster: cluster.clone(),
         here: Here { node: node.name.clone(), zone: None },
-        ranges: Vec::new(),
-        proxied: ProxiedRanges::open()?,
+        proxied: Proxied::open()?,
         has_services: false,
         has_slices: proxy.is_none(),
         is_announced: false,
@@ -151,7 +151,7 @@ impl Keeper {
         chores.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
-                Some(batch) = news.next() => batch.into_iter().for_each(|news| self.take(&mut shared.lock(), news)),
+                Some(batch) = news.next() => self.take(&mut shared.lock(), batch),
                 Ok(()) = view.changed() => {}
                 _ = chores.tick() => self.do_chores(&mut shared.lock(), *neighbours.borrow()),
             }
@@ -166,15 +166,17 @@ impl Keeper {
         }
     }
 
-    fn take(&mut self, catalog: &mut Catalog, news: News) {
-        match news {
-            News::Services(change) => {
-                self.has_services = true;
-                catalog.change_services(change);
-            }
-            News::Slices(change) => {
-                self.has_slices = true;
-                catalog.change_slices(change);
+    fn take(&mut self, catalog: &mut Catalog, batch: Vec<News>) {
+        for news in batch {
+            match news {
+                News::Services(change) => {
+                    self.has_services = true;
+                    catalog.change_services(change);
+                }
+                News::Slices(change) => {
+                    self.has_slices = true;
+                    catalog.change_slices(change);
+                }
             }
         }
     }
@@ -207,9 +209,7 @@ impl Keeper {
             }
         };
         for address in stale.addresses {
-            let is_covered = self.ranges.iter().any(|range| range.contains(&address));
-            if !note(self.proxied.set(address.into(), catalog.has_address(address) && !is_covered))
-            {
+            if !note(self.proxied.set_address(address, catalog.has_address(address))) {
                 self.unfit.addresses.insert(address);
             }
         }
@@ -243,29 +243,7 @@ impl Keeper {
             catalog.stale.frontends.extend(maps.keys());
             tokio::spawn(health::serve_node(self.cluster.view()));
         }
-        if self.is_announced && view.service_ranges == self.ranges {
-            return Ok(false);
-        }
-        self.ranges.clone_from(&view.service_ranges);
-        catalog.touch_addresses();
-        for &range in &self.ranges {
-            self.proxied.set(range, true)?;
-        }
-        // The addresses in a range that is no longer listed are written before it goes.
-        for range in self.proxied.ranges().into_iter().filter(|range| !self.ranges.contains(range))
-        {
-            if range.prefix_len() == 32 {
-                catalog.stale.addresses.insert(range.addr());
-                continue;
-            }
-            for &address in
-                catalog.stale.addresses.iter().filter(|address| range.contains(*address))
-            {
-                self.proxied.set(address.into(), true)?;
-            }
-            self.proxied.set(range, false)?;
-        }
-        Ok(true)
+        self.proxied.set_ranges(&view.service_ranges, catalog)
     }
 
     /// Does what is owed to a Service besides its packets.

@@ -1,0 +1,52 @@
+//! The destinations that a proxy may rewrite: the Service ranges, and each address outside them.
+
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use ipnet::Ipv4Net;
+
+use super::catalog::Catalog;
+use crate::datapath::ProxiedRanges;
+
+pub struct Proxied {
+    map: ProxiedRanges,
+    /// `None` while the map holds what the last agent left.
+    ranges: Option<Vec<Ipv4Net>>,
+}
+
+impl Proxied {
+    pub fn open() -> Result<Self> {
+        Ok(Self { map: ProxiedRanges::open()?, ranges: None })
+    }
+
+    /// Says whether the ranges are new. If so, every address has become stale.
+    pub fn set_ranges(&mut self, ranges: &[Ipv4Net], catalog: &mut Catalog) -> Result<bool> {
+        if self.ranges.as_deref() == Some(ranges) {
+            return Ok(false);
+        }
+        catalog.touch_addresses();
+        let stale = &mut catalog.stale.addresses;
+        for &range in ranges {
+            self.map.set(range, true)?;
+        }
+        for old in self.map.ranges().into_iter().filter(|old| !ranges.contains(old)) {
+            if old.prefix_len() == 32 {
+                stale.insert(old.addr());
+                continue;
+            }
+            // A range's addresses are written before it goes, so that no packet misses both.
+            for &address in stale.iter().filter(|&address| old.contains(address)) {
+                self.map.set(address.into(), true)?;
+            }
+            self.map.set(old, false)?;
+        }
+        self.ranges = Some(ranges.to_vec());
+        Ok(true)
+    }
+
+    /// Says whether that changed the map.
+    pub fn set_address(&mut self, address: Ipv4Addr, is_in_use: bool) -> Result<bool> {
+        let is_covered = self.ranges.iter().flatten().any(|range| range.contains(&address));
+        self.map.set(address.into(), is_in_use && !is_covered)
+    }
+}
