@@ -237,7 +237,7 @@ mod tests {
     #[test]
     fn the_resource_leaves_out_pods_that_request_none_and_covers_those_that_do() {
         let pod =
-            |requests, host_network| PodFacts { requests, host_network, ..PodFacts::default() };
+            |requests, host_network| PodFacts { host_network, requests, ..PodFacts::default() };
         let pods = [pod(1, false), pod(1, false), pod(0, false), pod(0, true)];
         assert_eq!(advertisement(&standing(3, 7), &pods), Some(9));
         assert_eq!(advertisement(&standing(1, 0), &pods), Some(2));
