@@ -180,9 +180,8 @@ impl Eni {
         self.attachment().map(|attachment| attachment.device_index)
     }
 
-    /// The subnet's router, at its second address.
     pub fn gateway(&self) -> Ipv4Addr {
-        Ipv4Addr::from_bits(self.subnet.network().to_bits() + 1)
+        router(self.subnet)
     }
 
     /// Its secondary addresses, as /32s, and its prefixes.
@@ -193,6 +192,11 @@ impl Eni {
     pub(crate) fn covers(&self, address: Ipv4Addr) -> bool {
         self.blocks.keys().any(|block| block.contains(&address))
     }
+}
+
+/// A subnet's router, at its second address.
+pub fn router(subnet: Ipv4Net) -> Ipv4Addr {
+    Ipv4Addr::from_bits(subnet.network().to_bits() + 1)
 }
 
 /// Every address of a block. A prefix has no network or broadcast address to skip.

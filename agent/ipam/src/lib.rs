@@ -39,7 +39,7 @@ pub use cause::{Cause, Limit};
 pub use expression::{Expression, ExpressionError, MaxPods, Variables};
 pub use ids::{EniId, IdError, Key, Mac, SecurityGroupId, SubnetId};
 pub use instance::{Instance, Limits, PrimaryEni};
-pub use ledger::{Allocation, Eni, Lease, Ledger, Owner};
+pub use ledger::{Allocation, Eni, Lease, Ledger, Owner, router};
 pub use policy::{Housekeeping, Placement, Policy, PoolSettings, Target};
 pub use pool::{AddressTaken, Answer, EniSummary, Load, Pool, Room, Start, Summary};
 pub use profile::{EniConfig, EniConfigKeys, Profile, Profiles, Selection};

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, net::Ipv4Addr};
 use anyhow::{Context, Result};
 use ipnet::Ipv4Net;
 use podlane_abi::{Holder, Hook, Local, NO_ENI, PRIMARY_ENI};
-use podlane_ipam::{EniId, Millis};
+use podlane_ipam::{EniId, Millis, router};
 
 use super::{
     Agent,
@@ -162,7 +162,7 @@ impl Agent {
             index: PRIMARY_ENI,
             address: (is_there(primary.address.into()).or_else(|| is_there(primary.subnet)))
                 .unwrap_or(primary.address),
-            gateway: Ipv4Addr::from_bits(primary.subnet.network().to_bits() + 1),
+            gateway: router(primary.subnet),
             link,
         };
         let others = self.pool.links().filter(|eni| eni.id != primary.id).filter_map(|eni| {

@@ -269,13 +269,6 @@ impl<T> Pool<T> {
         self.ledger.allocations.remove_entry(&address)
     }
 
-    /// The caller's record of `key`, for changing it.
-    pub fn record_mut(&mut self, key: &Key) -> Option<&mut T> {
-        let allocation = self.ledger.allocations.values_mut().find(|held| held.key == *key)?;
-        self.changed = true;
-        Some(&mut allocation.record)
-    }
-
     /// Whether an ADD can succeed: an address is free, or nothing is known to stand in the way of
     /// getting one. A node that is full of running pods counts too.
     pub fn can_serve(&self, now: Millis) -> bool {
