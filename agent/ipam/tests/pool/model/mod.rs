@@ -1,387 +1,77 @@
-//! Seeded random histories, with the address invariants checked at every step.
+//! Random histories of faults and crashes, with the address invariants checked at every step.
 //!
-//! A call is planned, carried out and answered in three separate steps, and the ledger is saved
-//! only when the pool says that it changed, so a crash can fall between any two. Set
-//! `PODLANE_MODEL_SEEDS` to try more histories.
+//! The histories are the same in every run. Set `PODLANE_MODEL_SEEDS` to a number to try that many.
+//! A history that fails is shrunk, and then printed with a transcript of what happened in it.
 
-mod calm;
+mod history;
+mod world;
 
-use std::{collections::BTreeMap, fmt::Display, net::Ipv4Addr};
-
-use fastrand::Rng;
-use podlane_ipam::{
-    Action, Amount, Answer, EniId, EniView, Failure, Lease, Load, Millis, Outcome, Placement,
-    Policy, Pool, Reply, Target, tags,
+use std::{
+    cell::Cell,
+    panic::{AssertUnwindSafe, catch_unwind},
 };
 
-use crate::{
-    ec2::{Ec2, addresses},
-    modes::{occupy, vacate},
-    rig::{SECOND, key, start},
+use proptest::test_runner::{Config, RngSeed, TestError, TestRunner};
+
+use self::{
+    history::{History, MEAN_LENGTH, Step, histories},
+    world::World,
 };
 
-/// Histories beyond the default range that reach rare corners.
-const TELLING_SEEDS: [u64; 3] = [1454, 2662, 4093];
-const STEPS: u32 = 1200;
-const COOLDOWN: Millis = 30 * SECOND;
-/// The most that a description lags, and that a call outlives its caller.
-const SLACK: Millis = 10 * SECOND;
+/// Seeds of histories that reach states which few others do.
+const REGRESSION_SEEDS: [u64; 3] = [1454, 2662, 4093];
 
-enum Call {
-    Sent(Action, Millis),
-    Answered(Action, Outcome),
-}
-
-struct World {
-    rng: Rng,
-    now: Millis,
-    faulty: bool,
-    ec2: Ec2,
-    /// What a description would have said at each past moment.
-    past: Vec<(Millis, Vec<EniView>)>,
-    pool: Pool<()>,
-    saved: Option<String>,
-    draining: bool,
-    ready: Vec<EniId>,
-    call: Option<Call>,
-    /// Calls that their caller has given up on, and when they take effect.
-    late: Vec<(Millis, Action)>,
-    pods: BTreeMap<u32, Ipv4Addr>,
-    waiting: Vec<u32>,
-    next_pod: u32,
-    freed_at: BTreeMap<Ipv4Addr, Millis>,
-    /// Addresses taken from outside, which the pool cannot know of until it next looks.
-    stolen: BTreeMap<Ipv4Addr, Millis>,
-    foreign: BTreeMap<EniId, EniView>,
-    story: Vec<String>,
-}
-
-impl Drop for World {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            println!("{}\n{}", self.story.join("\n"), self.saved.as_deref().unwrap_or_default());
-        }
+/// Returns how many addresses pods held and released before the faults stopped.
+fn replay(history: &History, world: &mut World) -> usize {
+    for &(step, seed) in &history.steps {
+        world.rng.seed(seed);
+        world.take(step);
     }
+    let released = world.released_addresses();
+    world.rng.seed(history.seed);
+    world.check_recovery();
+    released
+}
+
+/// Runs `test` in a new world, and prints the world's transcript if an assertion fails.
+fn with_transcript(seed: u64, test: impl FnOnce(&mut World)) {
+    let mut world = World::new(seed);
+    let outcome = catch_unwind(AssertUnwindSafe(|| test(&mut world)));
+    assert!(outcome.is_ok(), "{}", world.transcript());
 }
 
 #[test]
 fn the_address_invariants_hold_through_faults_and_crashes() {
-    let seeds = std::env::var("PODLANE_MODEL_SEEDS").map_or(150, |n| n.parse().unwrap());
-    let mut served = 0;
-    for seed in (0..seeds).chain(TELLING_SEEDS) {
-        let mut world = World::new(seed);
-        for _ in 0..STEPS {
-            world.random_step();
-        }
-        served += world.freed_at.len();
-        world.settle();
+    let cases = std::env::var("PODLANE_MODEL_SEEDS").map_or(150, |n| n.parse().unwrap());
+    let mut runner = TestRunner::new(Config {
+        cases,
+        rng_seed: RngSeed::Fixed(0),
+        max_shrink_iters: 100_000,
+        failure_persistence: None,
+        ..Config::default()
+    });
+    let served = Cell::new(0);
+    let outcome = runner.run(&histories(), |history| {
+        served.set(served.get() + replay(&history, &mut World::new(history.seed)));
+        Ok(())
+    });
+    if let Err(TestError::Fail(_, history)) = &outcome {
+        println!("shrunk to {} steps: {history:?}", history.steps.len());
+        with_transcript(history.seed, |world| _ = replay(history, world));
     }
-    assert!(served as u64 > 5 * seeds, "the histories must serve pods: {served}");
+    outcome.unwrap();
+    assert!(served.get() > 5 * cases as usize, "the histories must serve pods: {served:?}");
 }
 
-fn brief(outcome: &Outcome) -> String {
-    let enis = |views: &[EniView]| {
-        format!("{:?}", views.iter().map(|v| (v.id.as_str(), &v.blocks)).collect::<Vec<_>>())
-    };
-    match outcome {
-        Ok(Reply::Enis(views) | Reply::Strays(views)) => enis(views),
-        Ok(Reply::Created(view)) => enis(std::slice::from_ref(view)),
-        other => format!("{other:?}"),
-    }
-}
-
-fn random_policy(rng: &mut Rng) -> Policy {
-    let targets = [
-        Target::Adaptive,
-        Target::Adaptive,
-        Target::WarmIps(0),
-        Target::WarmIps(2),
-        Target::WarmEnis(1),
-    ];
-    let mut policy = Policy {
-        target: rng.choice(targets).unwrap(),
-        prefix_delegation: rng.u8(..4) == 0,
-        max_enis: (rng.u8(..8) == 0).then_some(2),
-        max_ips: (rng.u8(..8) == 0).then(|| rng.u32(4..40)),
-        ..Policy::default()
-    };
-    if policy.prefix_delegation && policy.target == Target::WarmEnis(1) {
-        policy.target = Target::WarmPrefixes(1);
-    }
-    if rng.u8(..8) == 0 {
-        let subnets = vec!["subnet-pods".parse().unwrap()];
-        policy.placement = Placement::Custom { subnets, security_groups: Vec::new() };
-    }
-    policy
-}
-
-impl World {
-    fn new(seed: u64) -> Self {
-        let mut rng = Rng::with_seed(seed);
-        let mut ec2 = Ec2::launch(rng.choice(["t3.small", "t3.medium"]).unwrap(), "10.0.0.0/24");
-        ec2.add_subnet("subnet-pods", "100.64.0.0/24", &[]);
-        let pool = Pool::new(None, ec2.instance.clone(), random_policy(&mut rng), start(0, seed));
-        Self {
-            past: vec![(0, ec2.attached().cloned().collect())],
-            rng,
-            now: 0,
-            faulty: true,
-            ec2,
-            pool,
-            saved: None,
-            draining: false,
-            ready: Vec::new(),
-            call: None,
-            late: Vec::new(),
-            pods: BTreeMap::new(),
-            waiting: Vec::new(),
-            next_pod: 0,
-            freed_at: BTreeMap::new(),
-            stolen: BTreeMap::new(),
-            foreign: BTreeMap::new(),
-            story: vec![format!("seed {seed}")],
-        }
-    }
-
-    fn note(&mut self, what: impl Display) {
-        self.story.push(format!("{:>8} {what}", self.now));
-    }
-
-    fn random_step(&mut self) {
-        match self.rng.u32(..200) {
-            0..60 => self.drive(),
-            60..120 => self.advance_call(),
-            120..150 => {
-                let most = self.rng.choice([SECOND, SECOND, 5 * SECOND, 40 * SECOND]).unwrap();
-                let pause = self.rng.u64(..most);
-                self.pass(pause);
+#[test]
+fn the_address_invariants_hold_in_histories_that_reach_rare_states() {
+    for seed in REGRESSION_SEEDS {
+        with_transcript(seed, |world| {
+            for _ in 0..MEAN_LENGTH {
+                let step = Step::weighted(world.rng.u32(..Step::TOTAL_WEIGHT));
+                world.take(step);
             }
-            150..163 => {
-                self.waiting.push(self.next_pod);
-                self.next_pod += 1;
-            }
-            163..175 => self.delete(),
-            175..188 => self.configure_links(),
-            188..193 => self.crash(),
-            193..198 => self.meddle(),
-            198 => self.pool.set_policy(random_policy(&mut self.rng)),
-            _ => self.draining = self.rng.u8(..4) == 0,
-        }
-        let ledger = self.pool.ledger();
-        let held: BTreeMap<_, _> =
-            ledger.allocations().map(|(a, held)| (held.key.clone(), a)).collect();
-        for (&pod, address) in &self.pods {
-            assert_eq!(held.get(&key(pod)), Some(address), "pod {pod} lost its address");
-        }
-        for (id, eni) in &self.foreign {
-            assert_eq!(self.ec2.enis.get(id), Some(eni), "a foreign ENI was touched");
-        }
-    }
-
-    /// One turn of the agent's loop. It may crash before it saves, or before it acts.
-    fn drive(&mut self) {
-        self.pool.set_ready(self.ready.clone());
-        let mut leases = Vec::new();
-        for pod in std::mem::take(&mut self.waiting) {
-            match self.pool.allocate(&key(pod), (), self.now) {
-                Answer::Lease(lease) => leases.push((pod, lease)),
-                Answer::Wait(_) if !self.faulty || self.rng.u8(..30) > 0 => self.waiting.push(pod),
-                Answer::Wait(_) | Answer::Refuse(_) => {}
-            }
-        }
-        let waiting = self.waiting.len().try_into().unwrap();
-        self.pool.set_load(Load { waiting, draining: self.draining, ..Load::default() });
-        let action = self.pool.plan(self.now);
-        assert!(self.pool.next_wake(self.now) > self.now);
-        let crash = if self.faulty { self.rng.u8(..100) } else { u8::MAX };
-        if crash > 0 {
-            self.save();
-        }
-        if crash <= 1 {
-            self.crash();
-            // The runtime follows each failed ADD with a DEL.
-            for (pod, _) in leases {
-                self.pool.release(&key(pod), self.now);
-            }
-            return self.save();
-        }
-        for (pod, lease) in leases {
-            self.note(format!("pod {pod} gets {} on {}", lease.address, lease.eni));
-            self.check_lease(&lease);
-            self.pods.insert(pod, lease.address);
-        }
-        if let Some(action) = action {
-            assert!(self.call.replace(Call::Sent(action, self.now)).is_none(), "two calls at once");
-        }
-    }
-
-    fn configure_links(&mut self) {
-        let links = self.pool.links().map(|eni| eni.id.clone());
-        self.ready = links.filter(|id| self.ec2.attached().any(|eni| eni.id == *id)).collect();
-    }
-
-    fn check_lease(&self, Lease { address, eni }: &Lease) {
-        assert!(!self.pods.values().any(|held| held == address), "{address} is held twice");
-        assert!(self.ready.contains(eni), "{eni} is not ready");
-        assert!(!self.is_cooling(*address), "{address} is cooling");
-        let on_eni =
-            |view: &EniView| view.id == *eni && view.blocks.iter().any(|b| b.contains(address));
-        let confirmed = self.ec2.attached().any(on_eni) || self.stolen.contains_key(address);
-        assert!(confirmed, "EC2 does not have {address} on {eni}");
-    }
-
-    fn is_cooling(&self, address: Ipv4Addr) -> bool {
-        self.freed_at.get(&address).is_some_and(|at| self.now < at + COOLDOWN)
-    }
-
-    fn save(&mut self) {
-        if self.pool.take_changed() {
-            self.saved = Some(serde_json::to_string(self.pool.ledger()).unwrap());
-        }
-    }
-
-    fn delete(&mut self) {
-        let live = self.rng.choice(self.pods.keys().copied()).filter(|_| self.rng.u8(..5) > 0);
-        let pod = live.unwrap_or_else(|| self.rng.u32(..=self.next_pod));
-        self.waiting.retain(|&waiting| waiting != pod);
-        self.pool.release(&key(pod), self.now);
-        self.save();
-        if let Some(address) = self.pods.remove(&pod) {
-            self.note(format!("pod {pod} leaves {address}"));
-            if self.ec2.pool().any(|held| held == address) {
-                self.freed_at.insert(address, self.now);
-            }
-        }
-    }
-
-    fn crash(&mut self) {
-        if let Some(Call::Sent(action, _)) = self.call.take() {
-            self.late.push((self.now + self.rng.u64(..SLACK), action));
-        }
-        self.saved.take_if(|_| self.rng.u8(..5) == 0);
-        if self.saved.is_none() {
-            // Only the ledger can know of an unassign call that is still on its way. Without it,
-            // EC2 could assign the address anew just before that call takes it.
-            self.late.retain(|(_, action)| !matches!(action, Action::Unassign { .. }));
-        }
-        self.note(if self.saved.is_some() { "crash" } else { "crash, losing the ledger" });
-        let ledger = self.saved.as_ref().map(|text| serde_json::from_str(text).unwrap());
-        let (instance, policy) = (self.ec2.instance.clone(), self.pool.policy().clone());
-        self.pool = Pool::new(ledger, instance, policy, start(self.now, self.rng.u64(..)));
-        for (&pod, &address) in &self.pods {
-            self.pool.adopt(&key(pod), address, (), self.now).unwrap();
-        }
-        self.waiting.clear();
-        self.ready.clear();
-    }
-
-    fn pass(&mut self, pause: Millis) {
-        let end = self.now + pause;
-        // No call takes longer than its time limit.
-        while matches!(self.call, Some(Call::Sent(_, at)) if at + SLACK <= end) {
-            self.advance_call();
-        }
-        self.late.sort_by_key(|(at, _)| *at);
-        for (at, action) in self.late.extract_if(.., |(at, _)| *at <= end).collect::<Vec<_>>() {
-            self.now = self.now.max(at);
-            self.note(format!("late: {action}"));
-            self.apply(&action).ok();
-        }
-        self.now = end;
-    }
-
-    fn advance_call(&mut self) {
-        let lost = || Err(Failure::Unreachable("timeout".into()));
-        match self.call.take() {
-            Some(Call::Sent(action, asked_at)) => {
-                let outcome = match if self.faulty { self.rng.u8(..24) } else { u8::MAX } {
-                    0 => Err(Failure::Throttled),
-                    1 => Err(Failure::Denied("no".into())),
-                    2 => lost(),
-                    3 => self.apply(&action).and(lost()),
-                    4 => {
-                        self.late.push((self.now + self.rng.u64(..SLACK), action.clone()));
-                        lost()
-                    }
-                    5..12 if action == Action::DescribeEnis => Ok(Reply::Enis(self.stale_view())),
-                    _ if action == Action::DescribeEnis => {
-                        // A reply that was on its way at the time of the theft counts for a while.
-                        self.stolen
-                            .values_mut()
-                            .filter(|at| **at + 3 * SLACK < asked_at)
-                            .for_each(|at| *at = 0);
-                        self.apply(&action)
-                    }
-                    _ => self.apply(&action),
-                };
-                self.call = Some(Call::Answered(action, outcome));
-            }
-            Some(Call::Answered(action, outcome)) => {
-                let described = matches!(outcome, Ok(Reply::Enis(_)));
-                self.note(format!("{action}: {}", brief(&outcome)));
-                self.pool.complete(&action, outcome, self.now);
-                if described {
-                    self.save();
-                    self.stolen.retain(|_, at| *at != 0);
-                }
-            }
-            None => {}
-        }
-    }
-
-    fn stale_view(&mut self) -> Vec<EniView> {
-        let then = self.now.saturating_sub(self.rng.u64(..SLACK));
-        self.past.iter().rfind(|(at, _)| *at <= then).unwrap().1.clone()
-    }
-
-    fn apply(&mut self, action: &Action) -> Outcome {
-        let before: Vec<_> = self.ec2.pool().collect();
-        let outcome = self.ec2.apply(action, self.now);
-        let after: Vec<_> = self.ec2.pool().collect();
-        for address in before.into_iter().filter(|address| !after.contains(address)) {
-            let busy = self.pods.values().any(|&held| held == address) || self.is_cooling(address);
-            assert!(
-                !busy || self.stolen.contains_key(&address),
-                "{action} took {address} from a pod"
-            );
-        }
-        self.remember();
-        outcome
-    }
-
-    fn remember(&mut self) {
-        self.past.push((self.now, self.ec2.attached().cloned().collect()));
-    }
-
-    /// A change from outside.
-    fn meddle(&mut self) {
-        let ours = self.ec2.attached().filter(|eni| !self.foreign.contains_key(&eni.id));
-        let eni = self.rng.choice(ours.cloned().collect::<Vec<_>>()).unwrap();
-        let mut stolen = Vec::new();
-        match self.rng.u8(..9) {
-            0 => stolen.extend(self.ec2.eni(&eni.id).unwrap().blocks.pop()),
-            1 if eni.id != self.ec2.instance.primary.id => {
-                self.ec2.eni(&eni.id).unwrap().attachment = None;
-                self.ready.retain(|id| *id != eni.id);
-                stolen = eni.blocks;
-            }
-            2 => drop(self.ec2.assign(&eni.id, Amount::Addresses(1))),
-            3 if self.foreign.is_empty() => {
-                if let Ok(id) = self.ec2.add_eni(&[(tags::NO_MANAGE, "true")]) {
-                    self.ec2.attach(&id, self.rng.u32(1..3)).ok();
-                    self.foreign.insert(id.clone(), self.ec2.enis[&id].clone());
-                }
-            }
-            4 => occupy(&mut self.ec2, |n, _| n >= 2),
-            5 => occupy(&mut self.ec2, |_, address| address % 16 == 9),
-            _ => vacate(&mut self.ec2),
-        }
-        self.note(format!("meddling with {}, taking {stolen:?}", eni.id));
-        for address in stolen.into_iter().flat_map(addresses) {
-            self.stolen.insert(address, self.now.max(1));
-            // EC2 may now give it to anybody, so nobody can keep its cooldown.
-            self.freed_at.remove(&address);
-        }
-        self.remember();
+            world.check_recovery();
+        });
     }
 }

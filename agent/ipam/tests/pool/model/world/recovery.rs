@@ -9,17 +9,17 @@ use crate::{
 };
 
 impl World {
-    fn run_calmly(&mut self, duration: Millis) -> u32 {
+    fn run_without_faults(&mut self, duration: Millis) -> u32 {
         let (end, mut calls) = (self.now + duration, 0);
         while self.now < end {
             self.configure_links();
-            self.drive();
+            self.run_agent();
             if self.call.is_none() {
-                self.pass(self.pool.next_wake(self.now).min(end) - self.now);
+                self.pass_time(self.pool.next_wake(self.now).min(end) - self.now);
             }
             calls += u32::from(self.call.is_some());
             while self.call.is_some() {
-                self.pass(50);
+                self.pass_time(50);
                 self.advance_call();
             }
         }
@@ -27,10 +27,10 @@ impl World {
     }
 
     /// Soon after the faults stop, an ADD waits for nothing but a limit on the node's size.
-    fn serves_again(&mut self) {
+    fn check_that_adds_succeed(&mut self) {
         let pod = self.next_pod;
         self.waiting.push(pod);
-        self.run_calmly(3 * MINUTE);
+        self.run_without_faults(3 * MINUTE);
         if self.waiting.contains(&pod) {
             let answer = self.pool.allocate(&key(pod), (), self.now);
             let full = |cause: &Cause| ["EniLimit", "AddressLimit"].contains(&cause.reason());
@@ -40,12 +40,12 @@ impl World {
     }
 
     /// Once the faults stop, the pool goes quiet, agrees with EC2, and leaks nothing.
-    pub(super) fn settle(&mut self) {
+    pub fn check_recovery(&mut self) {
         (self.faulty, self.draining) = (false, false);
         vacate(&mut self.ec2);
-        self.serves_again();
-        self.run_calmly(90 * MINUTE);
-        assert!(self.run_calmly(30 * MINUTE) <= 6, "the pool does not go quiet");
+        self.check_that_adds_succeed();
+        self.run_without_faults(90 * MINUTE);
+        assert!(self.run_without_faults(30 * MINUTE) <= 6, "the pool does not go quiet");
         for eni in self.ec2.enis.values().filter(|eni| eni.tags.contains_key(tags::INSTANCE)) {
             let tied = eni.attachment.as_ref().is_some_and(|a| a.delete_on_termination);
             let awaits_pods =
@@ -58,7 +58,7 @@ impl World {
         while !self.pods.is_empty() {
             self.delete();
         }
-        self.run_calmly(30 * MINUTE);
+        self.run_without_faults(30 * MINUTE);
         assert_eq!(self.ec2.pool().count(), 0);
         assert_eq!(self.ec2.enis.len(), 1 + self.foreign.len());
     }
