@@ -7,6 +7,7 @@ mod dist;
 mod generate;
 mod inspect;
 mod lab;
+mod libtest;
 mod lint;
 mod process;
 mod setup;

@@ -4,5 +4,5 @@ mod kube;
 mod limits;
 mod roles;
 #[expect(dead_code, reason = "the rest serves labs without Kubernetes")]
-#[path = "../addresses/support.rs"]
+#[path = "../address_pool/support.rs"]
 mod support;

@@ -116,6 +116,17 @@ fn bad_arguments_are_named_and_leave_no_lab() {
 }
 
 #[test]
+fn a_test_filter_that_selects_nothing_is_a_failure() -> Result<()> {
+    for (stage, cause) in
+        [("lab", "no test ran"), ("linux-6.1", "no test ran"), ("lint", "no tests to filter")]
+    {
+        let error = xtask()?.args(["test", stage, "no_such_test"]).run().expect_err(stage);
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+    Ok(())
+}
+
+#[test]
 fn the_demo_shows_traffic_that_skips_the_stack() -> Result<()> {
     let output = xtask()?.arg("demo").run()?;
     assert!(

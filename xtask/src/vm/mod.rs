@@ -16,30 +16,64 @@ use podlane_lab::{Run, tools};
 use serde_json::Value;
 
 use self::fetch::Kernel;
+use crate::libtest;
 
 pub const STAGE: &str = "linux-6.1";
-/// The suites, and which of their tests run.
-const TESTS: [(&str, &str); 2] =
-    [("packets", ""), ("datapath", "every_path an_upgrade an_ingress_qdisc others_filters")];
+/// The suites that run, each with the filters that select its tests. The empty filter selects all.
+const TESTS: [(&str, &[&str]); 2] = [
+    ("packets", &[""]),
+    ("datapath", &["every_path", "an_upgrade", "an_ingress_qdisc", "others_filters"]),
+];
 const PASSED: &str = "Every test passed on Linux 6.1.";
 
-/// With a `filter`, runs the tests of its suites whose names contain that instead.
-pub fn run(bin_dir: &Path, filter: Option<&str>) -> Result<()> {
+/// Runs the tests in [`TESTS`], or those of the same suites that match `filter`. Returns how many
+/// matches there were.
+pub fn run(bin_dir: &Path, filter: Option<&str>) -> Result<usize> {
     crate::setup::tests()?;
-    let (kernel, mut qemu) = (fetch::kernel()?, fetch::qemu()?);
-    let mut job = vec![
+    let (mut commands, mut total) = (Vec::new(), 0);
+    for (suite, filters) in TESTS {
+        let binary = test_binary(suite)?;
+        total += match filter {
+            Some(_) => libtest::count(|| Command::new(&binary), filter)?,
+            None => count_requiring_each(&binary, filters).context(suite)?,
+        };
+        let filters = filter.as_ref().map_or(filters, std::slice::from_ref);
+        let filters = filters.iter().map(quoted).collect::<Vec<_>>().join(" ");
+        let binary = quoted(binary);
+        commands.push(format!("{binary} --color=never --nocapture --test-threads=1 {filters}"));
+    }
+    if total > 0 {
+        boot(&script(bin_dir, &commands)?)?;
+    }
+    Ok(total)
+}
+
+/// Fails if any one filter matches no test, as happens when a test is renamed.
+fn count_requiring_each(binary: &Path, filters: &[&str]) -> Result<usize> {
+    let count = |filter: &&str| {
+        let count = libtest::count(|| Command::new(binary), Some(filter))?;
+        ensure!(count > 0, "no test's name contains {filter:?}; update TESTS in {}", file!());
+        Ok(count)
+    };
+    filters.iter().map(count).sum()
+}
+
+/// Makes the script that the virtual machine runs. It prints [`PASSED`] if every command succeeds.
+fn script(bin_dir: &Path, commands: &[String]) -> Result<String> {
+    let lines = [
         "#!/bin/sh".to_owned(),
         format!("export PATH={}", quoted(std::env::join_paths(tools::search_path())?)),
         format!("export XDG_CACHE_HOME={}", quoted(tools::folder().join("../..").canonicalize()?)),
         format!("export PODLANE_BIN_DIR={} TMPDIR=/run", quoted(bin_dir)),
         "uname -r | tee /dev/console | grep -q '^6\\.1\\.' &&".to_owned(),
+        format!("{} &&", commands.join(" &&\n")),
+        format!("echo {PASSED}\nexec {} poweroff -f\n", quoted(tools::find("busybox")?)),
     ];
-    for (suite, tests) in TESTS {
-        let (binary, tests) = (quoted(test_binary(suite)?), filter.map_or(tests.into(), quoted));
-        job.push(format!("{binary} --color=never --nocapture --test-threads=1 {tests} &&"));
-    }
-    job.push(format!("echo {PASSED}\nexec {} poweroff -f\n", quoted(tools::find("busybox")?)));
+    Ok(lines.join("\n"))
+}
 
+fn boot(job: &str) -> Result<()> {
+    let (kernel, mut qemu) = (fetch::kernel()?, fetch::qemu()?);
     let folder = tempfile::tempdir()?;
     // Nested virtualisation is often missing or broken where CI runs, so the CPU is emulated.
     // Without RDRAND, the agent would wait for ever for the kernel to gather entropy.
@@ -54,7 +88,7 @@ pub fn run(bin_dir: &Path, filter: Option<&str>) -> Result<()> {
     .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off", "-kernel"])
     .arg(kernel.image())
     .arg("-initrd")
-    .arg(initramfs(folder.path(), &kernel, &job.join("\n"))?);
+    .arg(initramfs(folder.path(), &kernel, job)?);
     let mut machine =
         qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot run QEMU")?;
     let mut has_passed = false;
@@ -73,15 +107,16 @@ fn quoted(word: impl AsRef<std::ffi::OsStr>) -> String {
     format!("'{}'", word.as_ref().to_string_lossy().replace('\'', r"'\''"))
 }
 
-fn test_binary(suite: &str) -> Result<String> {
+fn test_binary(suite: &str) -> Result<PathBuf> {
     let build = "test --locked --package podlane-tests --no-run --message-format=json-render-diagnostics --test";
     let messages = tools::cargo().args(build.split(' ')).arg(suite).run()?;
     let mut messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let binary = messages.find_map(|message| Some(message["executable"].as_str()?.to_owned()));
+    let binary = messages.find_map(|message| Some(message["executable"].as_str()?.into()));
     binary.with_context(|| format!("cargo built no binary for the suite {suite}"))
 }
 
-/// Holds just enough to mount the host's files. Other modules are loaded from there on demand.
+/// Makes an initramfs with just enough to mount the host's files. Other modules are loaded from
+/// there on demand.
 fn initramfs(folder: &Path, kernel: &Kernel, job: &str) -> Result<PathBuf> {
     let (root, busybox, modprobe) =
         (folder.join("root"), tools::find("busybox")?, tools::find("modprobe")?);
@@ -107,4 +142,17 @@ fn initramfs(folder: &Path, kernel: &Kernel, job: &str) -> Result<PathBuf> {
     let pack = r#"find . | "$0" cpio -o -H newc >../initramfs"#;
     Command::new("sh").args(["-c", pack]).arg(busybox).current_dir(root).run()?;
     Ok(folder.join("initramfs"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_filter_without_a_match_fails_although_another_matches() {
+        let (this_binary, matching) = (std::env::current_exe().unwrap(), "one_filter_without");
+        assert_eq!(count_requiring_each(&this_binary, &[matching]).unwrap(), 1);
+        let error = count_requiring_each(&this_binary, &[matching, "renamed_away"]).unwrap_err();
+        assert!(error.to_string().contains("renamed_away"), "{error}");
+    }
 }

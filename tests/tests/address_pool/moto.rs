@@ -39,7 +39,7 @@ fn agree_on(lab: &TestLab, enis: usize, addresses: usize) -> Result<Value> {
 #[test]
 fn the_agent_grows_and_shrinks_its_pool_in_moto() -> Result<()> {
     let lab = TestLab::up(Spec::workers(1).no_agent())?;
-    let script = tools::repository().join("tests/tests/addresses/moto_account.py");
+    let script = tools::repository().join("tests/tests/address_pool/moto_account.py");
     let mut launcher = lab.service("node1", "moto")?.launcher(tools::python("python"))?;
     launcher.arg(script).env("MOTO_EC2_LOAD_DEFAULT_AMIS", "false").run()?;
     let agent = lab.agent("node1")?;
