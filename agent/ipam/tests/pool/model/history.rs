@@ -54,3 +54,11 @@ pub fn histories() -> impl Strategy<Value = History> {
     (any::<u64>().no_shrink(), vec(step, 0..=2 * MEAN_LENGTH))
         .prop_map(|(seed, steps)| History { seed, steps })
 }
+
+/// Starts as `history` itself, and shrinks by losing steps.
+pub fn subsequences(history: History) -> impl Strategy<Value = History> {
+    vec![proptest::bool::weighted(1.0); history.steps.len()].prop_map(move |is_kept| {
+        let kept = history.steps.iter().zip(is_kept).filter(|(_, is_kept)| *is_kept);
+        History { seed: history.seed, steps: kept.map(|(&step, _)| step).collect() }
+    })
+}

@@ -11,10 +11,13 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
-use proptest::test_runner::{Config, RngSeed, TestError, TestRunner};
+use proptest::{
+    strategy::Strategy,
+    test_runner::{Config, RngSeed, TestError, TestRunner},
+};
 
 use self::{
-    history::{History, MEAN_LENGTH, Step, histories},
+    history::{History, MEAN_LENGTH, Step, histories, subsequences},
     world::World,
 };
 
@@ -40,26 +43,49 @@ fn with_transcript(seed: u64, test: impl FnOnce(&mut World)) {
     assert!(outcome.is_ok(), "{}", world.transcript());
 }
 
-#[test]
-fn the_address_invariants_hold_through_faults_and_crashes() {
-    let cases = std::env::var("PODLANE_MODEL_SEEDS").map_or(150, |n| n.parse().unwrap());
-    let mut runner = TestRunner::new(Config {
+/// Runs `test` on so many histories. Returns the first that fails, after one pass of shrinking.
+fn first_failure(
+    cases: u32,
+    histories: &impl Strategy<Value = History>,
+    test: impl Fn(&History),
+) -> Option<History> {
+    let config = Config {
         cases,
         rng_seed: RngSeed::Fixed(0),
         max_shrink_iters: 100_000,
         failure_persistence: None,
         ..Config::default()
-    });
-    let served = Cell::new(0);
-    let outcome = runner.run(&histories(), |history| {
-        served.set(served.get() + replay(&history, &mut World::new(history.seed)));
+    };
+    let outcome = TestRunner::new(config).run(histories, |history| {
+        test(&history);
         Ok(())
     });
-    if let Err(TestError::Fail(_, history)) = &outcome {
-        println!("shrunk to {} steps: {history:?}", history.steps.len());
-        with_transcript(history.seed, |world| _ = replay(history, world));
+    outcome.err().map(|error| match error {
+        TestError::Fail(_, history) => history,
+        TestError::Abort(reason) => panic!("{reason}"),
+    })
+}
+
+#[test]
+fn the_address_invariants_hold_through_faults_and_crashes() {
+    let cases = std::env::var("PODLANE_MODEL_SEEDS").map_or(150, |n| n.parse().unwrap());
+    let served = Cell::new(0);
+    let test = |history: &History| {
+        served.set(served.get() + replay(history, &mut World::new(history.seed)));
+    };
+    if let Some(mut history) = first_failure(cases, &histories(), test) {
+        // Removing a step can make an earlier one unnecessary, so one pass is not enough.
+        while let Some(shorter) = first_failure(1, &subsequences(history.clone()), test)
+            && shorter.steps.len() < history.steps.len()
+        {
+            history = shorter;
+        }
+        with_transcript(history.seed, |world| {
+            println!("shrunk to {} steps: {history:?}", history.steps.len());
+            replay(&history, world);
+        });
+        panic!("this history fails only sometimes");
     }
-    outcome.unwrap();
     assert!(served.get() > 5 * cases as usize, "the histories must serve pods: {served:?}");
 }
 
