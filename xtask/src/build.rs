@@ -1,7 +1,8 @@
 //! `cargo xtask build`: the static binaries.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 use podlane_lab::tools;
@@ -20,36 +21,43 @@ pub struct Binaries {
 
 impl Binaries {
     pub fn folder(&self) -> Result<PathBuf> {
-        let Some(folder) = &self.bin_dir else { return run() };
-        for program in PROGRAMS {
-            ensure!(
-                folder.join(program).is_file(),
-                "there is no {program} in {}",
-                folder.display()
-            );
-        }
-        Ok(folder.canonicalize()?)
+        self.bin_dir.as_deref().map_or_else(run, existing)
     }
 }
 
-/// Returns a folder of their own, since other cargo commands overwrite them in `release`.
+/// Checks that `folder` holds the binaries, and returns its absolute path.
+pub fn existing(folder: &Path) -> Result<PathBuf> {
+    for program in PROGRAMS {
+        ensure!(folder.join(program).is_file(), "there is no {program} in {}", folder.display());
+    }
+    Ok(folder.canonicalize()?)
+}
+
+/// Builds the working tree. Returns a folder with copies of the binaries, because other cargo
+/// commands overwrite those in `release`.
 pub fn run() -> Result<PathBuf> {
-    setup::ebpf()?;
     let (release, folder) = (tools::target_dir().join("release"), tools::target_dir().join("bin"));
     if !release.join("podlane").exists() {
         eprintln!(
             "Building podlane. The first build compiles the AWS SDK, which takes some minutes."
         );
     }
-    fs::create_dir_all(&folder)?;
+    compile(tools::cargo, &release, &folder)?;
+    Ok(folder)
+}
+
+/// Builds the binaries with `cargo`, which puts them in `release`, and copies them to `folder`.
+pub fn compile(cargo: impl Fn() -> Command, release: &Path, folder: &Path) -> Result<()> {
+    setup::ebpf()?;
+    fs::create_dir_all(folder)?;
     for program in PROGRAMS {
-        // `cargo rustc` gives the flag to the last crate alone, so that the SDK is not built again for it.
+        // `cargo rustc` gives the flag to the last crate alone, so the SDK is not built again.
         let build = ["rustc", "--locked", "--release", "--package", program, "--bin", program];
-        tools::cargo().args(build).args(["--", "-C", "target-feature=+crt-static"]).watch()?;
-        // A lab may be running the old one, which cannot be written to but can be replaced.
+        cargo().args(build).args(["--", "-C", "target-feature=+crt-static"]).watch()?;
+        // A lab may be running the old binary, which cannot be written to but can be replaced.
         let copy = folder.join(format!(".{program}.{}", std::process::id()));
         fs::copy(release.join(program), &copy)?;
         fs::rename(copy, folder.join(program))?;
     }
-    Ok(folder)
+    Ok(())
 }

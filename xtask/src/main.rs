@@ -13,6 +13,7 @@ mod process;
 mod setup;
 mod soak;
 mod test;
+mod upgrade_check;
 mod vm;
 
 use std::process::ExitCode;
@@ -34,6 +35,8 @@ enum Task {
     Bench(bench::Args),
     /// Kill the agent and churn pods under sustained traffic
     Soak(soak::Args),
+    /// Upgrade from the last release, roll back and upgrade again, under traffic
+    UpgradeCheck(upgrade_check::Args),
     /// Make the tarball, the image, the packaged chart and the manifest
     Dist(dist::Args),
     /// Rewrite the generated files
@@ -52,6 +55,7 @@ fn main() -> ExitCode {
         Task::Demo(args) => demo::run(&args),
         Task::Bench(args) => bench::run(&args),
         Task::Soak(args) => soak::run(&args),
+        Task::UpgradeCheck(args) => upgrade_check::run(&args),
         Task::Dist(args) => dist::run(&args),
         Task::Generate(binaries) => generate::write(&binaries),
         Task::Lab(args) => lab::run(args),

@@ -53,9 +53,13 @@ impl Image {
 
     /// The product's image, from a folder of static binaries.
     pub fn podlane(bin_dir: &Path) -> Result<Self> {
+        Self::podlane_tagged(bin_dir, env!("CARGO_PKG_VERSION"))
+    }
+
+    pub(crate) fn podlane_tagged(bin_dir: &Path, tag: &str) -> Result<Self> {
         let config =
             json!({"Entrypoint": ["podlane"], "Cmd": ["agent"], "Env": ["PATH=/usr/local/bin"]});
-        let mut image = Self::new(concat!("localhost/podlane:", env!("CARGO_PKG_VERSION")), config);
+        let mut image = Self::new(&format!("localhost/podlane:{tag}"), config);
         for program in ["podlane", "podlane-cni"] {
             image.program(&format!("usr/local/bin/{program}"), &bin_dir.join(program))?;
         }

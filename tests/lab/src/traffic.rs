@@ -33,14 +33,23 @@ pub struct Stream {
 
 impl Stream {
     pub fn start(from: &Netns, protocol: Protocol, to: (Ipv4Addr, u16)) -> Result<Self> {
+        Self::with_pause(from, protocol, to, Duration::from_millis(5))
+    }
+
+    /// Starts a stream that waits for `pause` between two round trips.
+    pub fn with_pause(
+        from: &Netns,
+        protocol: Protocol,
+        to: (Ipv4Addr, u16),
+        pause: Duration,
+    ) -> Result<Self> {
         let connection = Connection::open(from, protocol, to)?;
         let first = connection.round_trip()?;
         let (stop, stopped) = mpsc::channel();
         let thread = thread::spawn(move || {
             let mut count = 1;
             loop {
-                let last = stopped.recv_timeout(Duration::from_millis(5))
-                    != Err(RecvTimeoutError::Timeout);
+                let last = stopped.recv_timeout(pause) != Err(RecvTimeoutError::Timeout);
                 let reply = connection
                     .round_trip()
                     .with_context(|| format!("{protocol:?} to {to:?}, trip {count}"))?;
@@ -55,6 +64,11 @@ impl Stream {
             }
         });
         Ok(Self { stop, thread })
+    }
+
+    /// Returns false once a round trip has failed.
+    pub fn is_running(&self) -> bool {
+        !self.thread.is_finished()
     }
 
     /// Makes one last round trip. Returns how many there were, or the first failure.

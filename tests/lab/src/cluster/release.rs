@@ -34,8 +34,22 @@ impl Cluster {
         podlane.map_or(Ok(()), |image| image.write(&self.file("images/podlane.tar")))
     }
 
+    /// Gives every node the image `localhost/podlane:TAG`, made of the binaries in `bin_dir`.
+    pub fn import_podlane(&self, bin_dir: &Path, tag: &str) -> Result<()> {
+        let file = self.file(&format!("images/podlane-{tag}.tar"));
+        Image::podlane_tagged(bin_dir, tag)?.write(&file)?;
+        self.lab.spec()?.nodes.iter().try_for_each(|node| {
+            self.ctr(&node.name, &["images", "import", &file.to_string_lossy()]).map(drop)
+        })
+    }
+
     /// Installs or upgrades the chart with the lab's values, and `overrides` on top. It does not wait.
     pub fn install(&self, overrides: &Value) -> Result<()> {
+        self.install_chart(&tools::repository().join("deploy/chart"), overrides)
+    }
+
+    /// Does the same as [`Self::install`] with the chart in another folder.
+    pub fn install_chart(&self, chart: &Path, overrides: &Value) -> Result<()> {
         let spec = self.lab.spec()?;
         let settings: Value =
             serde_saphyr::from_str(&spec.settings).context("the settings are not YAML")?;
@@ -48,7 +62,7 @@ impl Cluster {
             merge(&mut values, layer);
         }
         (self.client("helm")?.args(["upgrade", "--install", "podlane"]))
-            .arg(tools::repository().join("deploy/chart"))
+            .arg(chart)
             .args(["--namespace", "kube-system", "--reset-values", "--values", "-"])
             .feed(&values.to_string())
             .map(drop)

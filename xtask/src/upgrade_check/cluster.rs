@@ -1,0 +1,197 @@
+//! A cluster of two nodes, with its rollouts, its pods and its ledgers.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use podlane_lab::{
+    BUSYBOX, Cluster, Connection, Echo, INTERNET, KubeProxy, Lab, Protocol, Server, Spec, wait_for,
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::connections::Route;
+use super::release::Version;
+
+const TIMEOUT: Duration = Duration::from_mins(2);
+const NODES: [&str; 2] = ["node1", "node2"];
+const PORT: u16 = 8080;
+const HOST_PORT: u16 = 9000;
+const NODE_PORT: u16 = 30080;
+const CLUSTER_IP: Ipv4Addr = Ipv4Addr::new(172, 20, 1, 1);
+
+pub struct CheckedCluster {
+    lab: Lab,
+    cluster: Cluster,
+    _server: Server,
+}
+
+/// What `podlane pods` says of a pod, apart from its age.
+#[derive(Debug, PartialEq, Deserialize)]
+pub struct LedgerEntry {
+    pod: String,
+    address: Ipv4Addr,
+    eni: Option<String>,
+    link: String,
+    container_id: String,
+    ifname: String,
+    host_ports: Vec<HostPort>,
+    shaped: bool,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+struct HostPort {
+    #[serde(rename = "host_port")]
+    on_node: u16,
+    #[serde(rename = "pod_port")]
+    in_pod: u16,
+    protocol: String,
+}
+
+impl CheckedCluster {
+    /// Starts a cluster that has the images of both versions, and no podlane yet.
+    pub fn up(name: &str, kube_proxy: KubeProxy, versions: [&Version; 2]) -> Result<Self> {
+        let settings = if kube_proxy == KubeProxy::None { "services: {mode: ebpf}" } else { "{}" };
+        // An ENI of this type takes three pods, so the fourth pod of node1, the client, needs another.
+        let spec = Spec::workers(NODES.len()).instance_type("t3.small").settings(settings);
+        let spec =
+            spec.no_agent().kubernetes(kube_proxy.with_values(json!({"minReadySeconds": 0})));
+        let name = format!("upgrade-{name}-{}", std::process::id());
+        let server = Server::start(&name, spec)?;
+        let lab = Lab::open(&name)?;
+        lab.provision()?;
+        let cluster = lab.cluster()?;
+        for version in versions {
+            cluster.import_podlane(&version.bin_dir, version.tag)?;
+        }
+        for node in NODES {
+            // Idle UDP flows must outlast the check. podlane takes its timeout from conntrack's.
+            lab.netns(node)?.set_sysctl("netfilter/nf_conntrack_udp_timeout", "3600")?;
+            lab.netns(node)?.set_sysctl("netfilter/nf_conntrack_udp_timeout_stream", "3600")?;
+        }
+        Ok(Self { lab, cluster, _server: server })
+    }
+
+    /// Installs a version from its own chart, and returns when every node runs it.
+    pub fn roll_out(&self, version: &Version) -> Result<()> {
+        self.cluster.install_chart(&version.chart, &json!({"image": {"tag": version.tag}}))?;
+        self.cluster.wait_until_ready()?;
+        let plugin = fs::read(version.bin_dir.join("podlane-cni"))?;
+        for node in NODES {
+            let installed = fs::read(self.lab.path(node, "/opt/cni/bin/podlane-cni")?)?;
+            ensure!(installed == plugin, "{node} does not have the plugin of {}", version.tag);
+        }
+        Ok(())
+    }
+
+    /// Starts the pods and the Service. Returns their echo servers, and the routes to them.
+    pub fn start_workload(&self) -> Result<(Vec<Echo>, Vec<Route>)> {
+        let ports = both_protocols(&json!({"containerPort": PORT, "hostPort": HOST_PORT}));
+        let backends = [("near", "node1"), ("far", "node2")];
+        self.run_pods(&backends, "backend", &ports)?;
+        self.run_pods(&[("filler1", "node1"), ("filler2", "node1")], "filler", &json!([]))?;
+        self.run_pods(&[("client", "node1")], "client", &json!([]))?;
+        let ports = both_protocols(&json!({"port": PORT, "nodePort": NODE_PORT}));
+        self.cluster.apply(&[json!({
+            "apiVersion": "v1", "kind": "Service", "metadata": {"name": "echo"},
+            "spec": {"type": "NodePort", "clusterIP": CLUSTER_IP, "ports": ports, "selector": {"app": "backend"}},
+        })])?;
+        let servers = ["near", "far", "internet"]
+            .map(|name| Echo::named(name, &self.lab.netns(name)?, (Ipv4Addr::UNSPECIFIED, PORT)));
+        let servers = servers.into_iter().collect::<Result<_>>()?;
+        NODES.into_iter().try_for_each(|node| self.wait_for_both_backends(node))?;
+
+        let status = self.lab.status()?;
+        let [node1, node2] = NODES.map(|node| status.node(node).primary_ip);
+        let routes = [
+            ("between pods", "client", (self.lab.pod("far")?.ip, PORT)),
+            ("through SNAT", "client", (INTERNET, PORT)),
+            ("from outside to a host port", "peer", (node1, HOST_PORT)),
+            ("from a pod to a host port", "client", (node2, HOST_PORT)),
+            ("from a pod to a ClusterIP", "client", (CLUSTER_IP, PORT)),
+            ("from a node to a ClusterIP", "node2", (CLUSTER_IP, PORT)),
+            ("from outside to a NodePort", "peer", (node1, NODE_PORT)),
+        ];
+        let route =
+            |(name, client, target)| Ok(Route { name, client: self.lab.netns(client)?, target });
+        Ok((servers, routes.into_iter().map(route).collect::<Result<_>>()?))
+    }
+
+    fn wait_for_both_backends(&self, node: &str) -> Result<()> {
+        let (netns, mut backends) = (self.lab.netns(node)?, BTreeSet::new());
+        wait_for("both backends of the Service", TIMEOUT, || {
+            let probe = Connection::open(&netns, Protocol::Udp, (CLUSTER_IP, PORT))?;
+            probe.socket.set_read_timeout(Some(Duration::from_millis(200)))?;
+            backends.insert(probe.round_trip()?.server);
+            ensure!(backends.len() == 2, "{node} has reached only {backends:?}");
+            Ok(())
+        })
+    }
+
+    /// Adds a pod to each node and checks its network. Then deletes the pods of the round before,
+    /// which the previous version added.
+    pub fn replace_short_lived_pods(&self, round: u32) -> Result<()> {
+        let names = |round| NODES.map(|node| format!("{node}-round{round}"));
+        let new = names(round);
+        self.run_pods(&[(&new[0], NODES[0]), (&new[1], NODES[1])], "short-lived", &json!([]))?;
+        for (name, address) in new.iter().flat_map(|name| [(name, INTERNET), (name, CLUSTER_IP)]) {
+            Connection::once(&self.lab.netns(name)?, Protocol::Tcp, (address, PORT))
+                .with_context(|| format!("the new pod {name} has no network"))?;
+        }
+        if let Some(old) = round.checked_sub(1).map(names) {
+            self.cluster.run(&format!("delete pods {}", old.join(" ")))?;
+            wait_for("the deleted pods to leave the ledgers", TIMEOUT, || {
+                let is_old = |pod: &str| old.iter().any(|name| pod.ends_with(name));
+                ensure!(!self.ledgers()?.iter().any(|entry| is_old(&entry.pod)), "{old:?} remain");
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Starts pods, each given by its name and its node, and waits until they are ready.
+    fn run_pods(&self, pods: &[(&str, &str)], app: &str, ports: &Value) -> Result<()> {
+        let object = |(name, node): &(&str, &str)| {
+            let container = json!({"name": "main", "image": BUSYBOX, "command": ["sleep", "86400"], "ports": ports});
+            json!({
+                "apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": {"app": app}},
+                "spec": {"nodeName": node, "terminationGracePeriodSeconds": 0, "containers": [container]},
+            })
+        };
+        self.cluster.apply(&pods.iter().map(object).collect::<Vec<_>>())?;
+        self.cluster.run("wait pods --all --for=condition=Ready --timeout=120s").map(drop)
+    }
+
+    /// Lists the pods in both nodes' ledgers, and checks that they are the pods that are running.
+    pub fn ledgers(&self) -> Result<Vec<LedgerEntry>> {
+        let mut entries = Vec::new();
+        for node in NODES {
+            let agent = self.cluster.agent_pod(node)?;
+            let command = format!("exec --namespace=kube-system {agent} -- podlane pods -o json");
+            entries.extend(serde_json::from_str::<Vec<LedgerEntry>>(&self.cluster.run(&command)?)?);
+        }
+        let listed: BTreeSet<_> =
+            entries.iter().map(|entry| (entry.pod.clone(), entry.address)).collect();
+        let running = self.lab.pods()?.into_iter();
+        let running =
+            running.map(|pod| (format!("{}/{}", pod.namespace, pod.name), pod.ip)).collect();
+        ensure!(listed == running, "the ledgers have {listed:?}, but the nodes run {running:?}");
+        Ok(entries)
+    }
+
+    pub fn agent_logs(&self) -> String {
+        let tail = |node| self.cluster.agent_log_tail(node, 30);
+        NODES.map(|node| format!("--- the agent's log on {node} ends:\n{}", tail(node))).join("\n")
+    }
+}
+
+/// Returns a list of two ports with these fields, one for TCP and one for UDP.
+fn both_protocols(fields: &Value) -> Value {
+    json!(["tcp", "udp"].map(|name| {
+        let mut port = json!({"name": name, "protocol": name.to_uppercase()});
+        podlane_lab::merge(&mut port, fields);
+        port
+    }))
+}

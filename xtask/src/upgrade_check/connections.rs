@@ -1,0 +1,89 @@
+//! Busy and idle connections, over TCP and UDP, that have to survive each rollout.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use podlane_lab::{Connection, Netns, Protocol, Reply, Stream};
+
+/// The pause between two round trips on a busy connection.
+const PAUSE: Duration = Duration::from_millis(20);
+
+/// A client, and the address at which it reaches an echo server.
+pub struct Route {
+    pub name: &'static str,
+    pub client: Netns,
+    pub target: (Ipv4Addr, u16),
+}
+
+struct Idle {
+    connection: Connection,
+    first_reply: Reply,
+}
+
+impl Idle {
+    fn open(route: &Route, protocol: Protocol) -> Result<Self> {
+        let connection = Connection::open(&route.client, protocol, route.target)?;
+        Ok(Self { first_reply: connection.round_trip()?, connection })
+    }
+
+    /// A UDP flow whose entry was lost still gets a reply, but with another port or backend.
+    fn check(&self) -> Result<()> {
+        let (first, reply) = (&self.first_reply, self.connection.round_trip()?);
+        ensure!(reply == *first, "it began as {first:?} and became {reply:?}");
+        Ok(())
+    }
+}
+
+/// The connections on one route over one protocol.
+struct Group {
+    label: String,
+    busy: Stream,
+    /// This one is used after every rollout.
+    idle: Idle,
+    /// This one is not used again until the end, so only its first version has ever seen a packet.
+    untouched: Idle,
+}
+
+pub struct Connections(Vec<Group>);
+
+impl Connections {
+    pub fn open(routes: &[Route]) -> Result<Self> {
+        let cases =
+            routes.iter().flat_map(|route| Protocol::BOTH.map(|protocol| (route, protocol)));
+        let groups = cases.map(|(route, protocol)| {
+            let label = format!("{protocol:?} {}", route.name);
+            let open = || {
+                anyhow::Ok(Group {
+                    label: label.clone(),
+                    busy: Stream::with_pause(&route.client, protocol, route.target, PAUSE)?,
+                    idle: Idle::open(route, protocol)?,
+                    untouched: Idle::open(route, protocol)?,
+                })
+            };
+            open().with_context(|| format!("cannot connect by {label}"))
+        });
+        groups.collect::<Result<_>>().map(Self)
+    }
+
+    pub fn count(&self) -> usize {
+        3 * self.0.len()
+    }
+
+    /// Fails if a busy connection has broken, or if an idle one no longer works.
+    pub fn check(&self) -> Result<()> {
+        self.0.iter().try_for_each(|Group { label, busy, idle, .. }| {
+            ensure!(busy.is_running(), "a busy connection broke, {label}");
+            idle.check().with_context(|| format!("an idle connection broke, {label}"))
+        })
+    }
+
+    /// Checks the connections for the last time, and returns the busy ones' number of round trips.
+    pub fn finish(self) -> Result<usize> {
+        let finish = |Group { label, busy, untouched, .. }| {
+            untouched.check().with_context(|| format!("an untouched connection broke, {label}"))?;
+            busy.finish().with_context(|| format!("a busy connection broke, {label}"))
+        };
+        self.0.into_iter().map(finish).sum()
+    }
+}

@@ -1,0 +1,82 @@
+//! The two versions that the check moves between, and building the released one from git history.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use podlane_lab::{Run, tools};
+
+use crate::build;
+
+/// The commit of the last release.
+const COMMIT: &str = "1b3ec1d7a17992eaf212c9eb0f01248da9677fd5";
+
+pub struct Version {
+    /// The tag of its image.
+    pub tag: &'static str,
+    pub bin_dir: PathBuf,
+    pub chart: PathBuf,
+}
+
+impl Version {
+    pub fn of_working_tree(bin_dir: PathBuf) -> Self {
+        Self { tag: "working-tree", bin_dir, chart: tools::repository().join("deploy/chart") }
+    }
+
+    /// Takes the chart from git history, and also builds the binaries unless `bin_dir` has them.
+    pub fn released(bin_dir: Option<&Path>) -> Result<Self> {
+        let folder = tools::target_dir().join("released").join(COMMIT);
+        let source = extract(&folder)?;
+        let bin_dir = match bin_dir {
+            Some(bin_dir) => build::existing(bin_dir)?,
+            None => build::existing(&folder.join("bin")).or_else(|_| compile(&folder, &source))?,
+        };
+        Ok(Self { tag: &COMMIT[..7], bin_dir, chart: source.join("deploy/chart") })
+    }
+}
+
+/// Puts the commit's files in a subfolder of `folder`, unless they are there, and returns its path.
+fn extract(folder: &Path) -> Result<PathBuf> {
+    let source = folder.join("source");
+    if !source.exists() {
+        fs::create_dir_all(folder)?;
+        let unfinished = tempfile::tempdir_in(folder)?;
+        let (archive, files) = (unfinished.path().join("tar"), unfinished.path().join("files"));
+        let mut git = Command::new("git");
+        git.current_dir(tools::repository()).args(["archive", "--prefix=files/", COMMIT]);
+        git.arg("--output").arg(&archive).run().with_context(|| {
+            format!(
+                "cannot read the commit {COMMIT}; a shallow clone needs `git fetch --unshallow`"
+            )
+        })?;
+        Command::new("tar").arg("-xf").arg(archive).current_dir(&unfinished).run()?;
+        fs::rename(files, &source)?;
+    }
+    Ok(source)
+}
+
+/// Builds `source` with the dependencies that the working tree's build has already compiled.
+///
+/// Cargo gives the workspace crates of two checkouts the same hashes, and compares only mtimes, so
+/// in one build folder it could take one checkout's crates for the other's. It does hash the path
+/// of a workspace wrapper into those crates, and into no others. A wrapper that does nothing thus
+/// keeps them apart. The finished binaries, whose names have no hash, go to another target folder.
+fn compile(folder: &Path, source: &Path) -> Result<PathBuf> {
+    eprintln!("Building the released commit {COMMIT} in {}", folder.display());
+    let wrapper = folder.join("rustc-wrapper");
+    fs::write(&wrapper, "#!/bin/sh\nexec \"$@\"\n")?;
+    fs::set_permissions(&wrapper, Permissions::from_mode(0o755))?;
+    // It is not set through the environment, which the nested eBPF build would inherit.
+    let shared = format!("--config=build.build-dir={}", serde_json::json!(tools::target_dir()));
+    let (target, bin_dir) = (folder.join("target"), folder.join("bin"));
+    let cargo = || {
+        let mut cargo = tools::cargo();
+        cargo.current_dir(source).arg(&shared);
+        cargo.env("RUSTC_WORKSPACE_WRAPPER", &wrapper).env("CARGO_TARGET_DIR", &target);
+        cargo
+    };
+    build::compile(cargo, &target.join("release"), &bin_dir)?;
+    Ok(bin_dir)
+}
