@@ -96,7 +96,7 @@ impl TestLab {
     }
 }
 
-/// A run that was interrupted leaves no process behind, but it does leave folders and cgroups.
+/// Removes the folders and cgroups that the labs of an interrupted run have left behind.
 fn remove_abandoned_labs() {
     for name in Lab::names() {
         let owner = name.strip_prefix("test-").and_then(|rest| rest.split_once('-'));
@@ -118,7 +118,8 @@ impl Deref for TestLab {
 }
 
 impl Drop for TestLab {
-    /// The test harness shows what a test printed only if it failed.
+    /// Prints the agents' logs and the last EC2 calls. The harness shows them only if the test
+    /// failed.
     fn drop(&mut self) {
         for node in self.spec().map(|spec| spec.nodes).unwrap_or_default() {
             let in_cluster = self.cluster().map(|cluster| cluster.agent_log_tail(&node.name, 60));

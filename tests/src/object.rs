@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-/// Where the object begins in `binary`. Tests take it from there, so they judge what is shipped.
+/// Returns where the object begins in `binary`. Tests read it from there, to test what is shipped.
 pub fn object_offset(binary: &[u8]) -> Result<usize> {
     // A little-endian, 64-bit, relocatable ELF file for machine 247.
     const HEADER: &[u8; 20] = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x01\0\xf7\0";

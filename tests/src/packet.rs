@@ -13,7 +13,7 @@ pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
 pub const RST: u8 = 0x04;
 pub const ACK: u8 = 0x10;
-/// Both MACs of a frame that no program has addressed.
+/// The two MACs that a frame has until a program rewrites them.
 pub const MACS: [u8; 12] = [0xee; 12];
 
 pub type End = (Ipv4Addr, u16);
@@ -29,7 +29,7 @@ pub enum Kind {
     Udp {
         has_checksum: bool,
     },
-    /// The identifier is the client's port.
+    /// An ICMP echo, whose identifier is taken from the client's port.
     Echo {
         is_reply: bool,
     },
@@ -103,7 +103,7 @@ impl Packet {
         )
     }
 
-    /// As a router passes it on.
+    /// Returns the packet with its TTL lowered by one, as a router forwards it.
     pub fn hop(&self) -> Self {
         self.ttl(self.ttl - 1)
     }
@@ -120,7 +120,7 @@ impl Packet {
         Self { dst, ..self.clone() }
     }
 
-    /// With a payload that makes the IP packet `length` bytes long.
+    /// Returns the packet with a payload that makes it `length` bytes long at the IP layer.
     pub fn sized(&self, length: usize) -> Self {
         let headers = self.ip().len() - self.payload.len();
         Self { payload: (0..=250).cycle().take(length - headers).collect(), ..self.clone() }

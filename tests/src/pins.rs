@@ -7,7 +7,7 @@ use aya::maps::{HashMap, Map, MapData, MapError, PerCpuArray};
 use podlane_abi::{DropReason, Flow, FlowKey, LAYOUT_VERSION};
 use podlane_lab::Lab;
 
-/// The folder that holds them, seen from outside the node.
+/// The folder of a node's pinned maps, as a path that works outside the node.
 pub struct Pins(pub PathBuf);
 
 impl Pins {

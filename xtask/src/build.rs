@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use podlane_lab::tools;
 
-use crate::process::Watch;
+use crate::process::RunWithOutput;
 use crate::setup;
 
 pub const PROGRAMS: [&str; 2] = ["podlane", "podlane-cni"];
@@ -53,7 +53,7 @@ pub fn compile(cargo: impl Fn() -> Command, release: &Path, folder: &Path) -> Re
     for program in PROGRAMS {
         // `cargo rustc` gives the flag to the last crate alone, so the SDK is not built again.
         let build = ["rustc", "--locked", "--release", "--package", program, "--bin", program];
-        cargo().args(build).args(["--", "-C", "target-feature=+crt-static"]).watch()?;
+        cargo().args(build).args(["--", "-C", "target-feature=+crt-static"]).run_with_output()?;
         // A lab may be running the old binary, which cannot be written to but can be replaced.
         let copy = folder.join(format!(".{program}.{}", std::process::id()));
         fs::copy(release.join(program), &copy)?;

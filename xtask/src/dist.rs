@@ -1,4 +1,4 @@
-//! `cargo xtask dist`: what a release consists of.
+//! `cargo xtask dist`: makes the files of a release.
 
 use std::fmt::Write;
 use std::fs;

@@ -14,7 +14,7 @@ use crate::setup;
 /// Makes a file's content, given the folder of the binaries.
 type Generator = fn(&Path) -> Result<String>;
 
-/// Each may depend on those before it.
+/// The generated files. Each may be made from those that come before it.
 const FILES: [(&str, Generator); 4] = [
     ("deploy/settings.schema.json", settings_schema),
     ("deploy/chart/values.schema.json", values_schema),

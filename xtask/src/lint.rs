@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use podlane_lab::{Run, tools};
 
-use crate::process::Watch;
+use crate::process::RunWithOutput;
 use crate::setup::{self, Toolchain};
 
 pub fn run() -> Result<()> {
@@ -36,8 +36,8 @@ fn clippy(selection: &[&str]) -> Command {
 
 fn rust() -> Result<()> {
     let outcomes = [
-        tools::cargo().args(["fmt", "--all", "--check"]).watch(),
-        clippy(&["--all-targets", "--workspace", "--exclude", "podlane-ebpf"]).watch(),
+        tools::cargo().args(["fmt", "--all", "--check"]).run_with_output(),
+        clippy(&["--all-targets", "--workspace", "--exclude", "podlane-ebpf"]).run_with_output(),
     ];
     outcomes.into_iter().collect()
 }
@@ -59,11 +59,11 @@ fn ebpf() -> Result<()> {
         "__CARGO_TESTS_ONLY_SRC_ROOT",
         Toolchain::current()?.core_source().context("core's source is missing")?,
     )
-    .watch()
+    .run_with_output()
 }
 
 fn shell() -> Result<()> {
-    in_repository("shellcheck").args(files(&["*.sh", ".ci/run"])?).watch()
+    in_repository("shellcheck").args(files(&["*.sh", ".ci/run"])?).run_with_output()
 }
 
 fn python() -> Result<()> {
@@ -80,12 +80,12 @@ fn python() -> Result<()> {
             .args(args)
             .args(&files)
             .env("MYPY_CACHE_DIR", cache)
-            .watch()
+            .run_with_output()
     })
 }
 
 fn chart() -> Result<()> {
     in_repository(tools::find("helm")?)
         .args(["lint", "--strict", "--quiet", "deploy/chart"])
-        .watch()
+        .run_with_output()
 }

@@ -34,7 +34,7 @@ pub struct Args {
 }
 
 /// A client, a server, and the address at which one reaches the other.
-struct Way {
+struct Route {
     name: &'static str,
     client: Netns,
     server: Netns,
@@ -57,11 +57,11 @@ pub fn run(args: &Args) -> Result<()> {
     let _server = Server::start(&name, spec)?;
     let (lab, start) = (Lab::open(&name)?, Instant::now());
     lab.provision()?;
-    let ways = ways(&lab)?;
+    let routes = routes(&lab)?;
     let idle = NODES.map(|node| entries(&lab, node));
 
     let soak = Soak { args, lab: &lab, started: 0.into(), kills: 0.into(), is_over: false.into() };
-    soak.run(&ways)?;
+    soak.run(&routes)?;
     let busy = NODES.map(|node| entries(&lab, node));
     for ((node, idle), busy) in NODES.into_iter().zip(idle).zip(busy) {
         let (idle, busy) = (idle?, busy?);
@@ -76,24 +76,25 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn ways(lab: &Lab) -> Result<Vec<Way>> {
+fn routes(lab: &Lab) -> Result<Vec<Route>> {
     let (client, near) = (lab.add_pod("node1", "client")?, lab.add_pod("node1", "near")?);
     let (far, public) = (lab.add_pod("node2", "far")?, lab.add_pod("node1", "public")?);
-    let way = |name, client: &Netns, server: &Netns, address| Way {
+    let route = |name, client: &Netns, server: &Netns, address| Route {
         name,
         client: client.clone(),
         server: server.clone(),
         address,
     };
     Ok(vec![
-        way("same node", &client.netns, &near.netns, near.ip),
-        way("across nodes", &client.netns, &far.netns, far.ip),
-        way("SNAT", &client.netns, &lab.netns("internet")?, INTERNET),
-        way("from outside", &lab.netns("peer")?, &public.netns, public.ip),
+        route("same node", &client.netns, &near.netns, near.ip),
+        route("across nodes", &client.netns, &far.netns, far.ip),
+        route("SNAT", &client.netns, &lab.netns("internet")?, INTERNET),
+        route("from outside", &lab.netns("peer")?, &public.netns, public.ip),
     ])
 }
 
-/// The entries of a node's table, but for the agent's own calls to EC2 and IMDS, which never stop.
+/// Counts the entries of a node's flow table, leaving out the agent's own calls to EC2 and IMDS,
+/// which never stop.
 fn entries(lab: &Lab, node: &str) -> Result<usize> {
     let is_of_aws = |address: podlane_abi::Addr| {
         [podlane_lab::EC2, podlane_lab::IMDS].contains(&address.into())
@@ -106,35 +107,38 @@ fn entries(lab: &Lab, node: &str) -> Result<usize> {
 }
 
 impl Soak<'_> {
-    fn run(&self, ways: &[Way]) -> Result<()> {
-        let _servers =
-            ways.iter().map(|way| Echo::start(&way.server, ECHO)).collect::<Result<Vec<_>>>()?;
-        let streams =
-            ways.iter().map(|way| Stream::start(&way.client, Protocol::Udp, (way.address, ECHO)));
+    fn run(&self, routes: &[Route]) -> Result<()> {
+        let _servers = routes
+            .iter()
+            .map(|route| Echo::start(&route.server, ECHO))
+            .collect::<Result<Vec<_>>>()?;
+        let streams = routes
+            .iter()
+            .map(|route| Stream::start(&route.client, Protocol::Udp, (route.address, ECHO)));
         let streams = streams.collect::<Result<Vec<_>>>()?;
         let mut jobs: Vec<Box<dyn Fn() -> Result<String> + Send + Sync>> =
             vec![Box::new(|| self.kill()), Box::new(|| self.churn())];
-        for way in ways {
+        for route in routes {
             jobs.push(Box::new(|| {
-                self.connect(way)
-                    .with_context(|| format!("a short connection failed, {}", way.name))
+                self.connect(route)
+                    .with_context(|| format!("a short connection failed, {}", route.name))
             }));
             jobs.push(Box::new(|| {
-                self.transfer(way).with_context(|| format!("the transfer broke, {}", way.name))
+                self.transfer(route).with_context(|| format!("the transfer broke, {}", route.name))
             }));
         }
-        // The first job to end, well or not, ends the others.
+        // The first job that ends stops the others, whether it passed or failed.
         let outcomes = in_parallel(jobs, |job| (job(), self.is_over.store(true, Relaxed)).0);
         for outcome in outcomes {
             println!("{}", outcome?);
         }
-        for (way, stream) in ways.iter().zip(streams) {
-            println!("{}: {} UDP round trips, none lost", way.name, stream.finish()?);
+        for (route, stream) in routes.iter().zip(streams) {
+            println!("{}: {} UDP round trips, none lost", route.name, stream.finish()?);
         }
         Ok(())
     }
 
-    fn goes_on(&self) -> bool {
+    fn is_running(&self) -> bool {
         !self.is_over.load(Relaxed)
     }
 
@@ -147,7 +151,7 @@ impl Soak<'_> {
 
     fn kill(&self) -> Result<String> {
         let agent = self.lab.agent("node1")?;
-        while self.goes_on() {
+        while self.is_running() {
             if self.kill_is_due() {
                 agent.kill()?;
                 let kills = self.kills.fetch_add(1, Relaxed) + 1;
@@ -169,7 +173,7 @@ impl Soak<'_> {
 
     fn churn(&self) -> Result<String> {
         let mut pods = 0;
-        while self.goes_on() {
+        while self.is_running() {
             let pod = self.lab.add_pod("node1", &format!("churn{pods}"))?;
             for protocol in Protocol::BOTH {
                 Connection::once(&pod.netns, protocol, (INTERNET, ECHO))
@@ -181,24 +185,25 @@ impl Soak<'_> {
         Ok(format!("{pods} pods came and went"))
     }
 
-    fn transfer(&self, way: &Way) -> Result<String> {
-        let connection = Connection::open(&way.client, Protocol::Tcp, (way.address, ECHO))?;
+    fn transfer(&self, route: &Route) -> Result<String> {
+        let connection = Connection::open(&route.client, Protocol::Tcp, (route.address, ECHO))?;
         let (block, mut blocks): (Vec<u8>, _) = ((0..=250).cycle().take(1 << 15).collect(), 0);
-        while self.goes_on() {
+        while self.is_running() {
             connection.exchange(&block)?;
             blocks += 1;
             sleep(Duration::from_millis(1));
         }
-        Ok(format!("{}: {} MiB each way on one connection", way.name, blocks >> 5))
+        Ok(format!("{}: {} MiB each way on one connection", route.name, blocks >> 5))
     }
 
-    /// In turn, the client closes first, the server does, and the client resets.
-    fn connect(&self, way: &Way) -> Result<String> {
+    /// Makes short connections. They end in three ways in turn: the client closes first, the server
+    /// closes first, or the client resets.
+    fn connect(&self, route: &Route) -> Result<String> {
         let listener =
-            way.server.enter(|| Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, SHORT))?))?;
-        way.client.enter(|| {
+            route.server.enter(|| Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, SHORT))?))?;
+        route.client.enter(|| {
             let mut made = 0;
-            while self.goes_on() {
+            while self.is_running() {
                 if self.kill_is_due() {
                     sleep(Duration::from_millis(5));
                     continue;
@@ -207,7 +212,7 @@ impl Soak<'_> {
                     break;
                 }
                 let mut client =
-                    TcpStream::connect_timeout(&(way.address, SHORT).into(), PATIENCE)?;
+                    TcpStream::connect_timeout(&(route.address, SHORT).into(), PATIENCE)?;
                 client.write_all(b"?")?;
                 let (mut server, _) = listener.accept()?;
                 for end in [&client, &server] {
@@ -222,7 +227,7 @@ impl Soak<'_> {
                 drop(if made % 3 == 1 { (server, client) } else { (client, server) });
                 made += 1;
             }
-            Ok(format!("{}: {made} short connections", way.name))
+            Ok(format!("{}: {made} short connections", route.name))
         })
     }
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{Run, Service, http_get, wait_for};
 
-/// It is a [`Service`], so it can be stopped, killed and asked for its log.
+/// A node's agent. As a [`Service`], it can be stopped, killed and asked for its log.
 pub struct Agent(pub(crate) Service);
 
 impl Deref for Agent {
@@ -23,7 +23,7 @@ impl Deref for Agent {
 }
 
 impl Agent {
-    /// The path is the same inside the node and outside.
+    /// Returns the path of its settings file, which is the same inside the node and outside.
     pub fn settings_file(&self) -> PathBuf {
         self.file("yaml")
     }

@@ -21,7 +21,7 @@ pub fn create(lab_dir: &Path, node: &str) -> Result<PathBuf> {
     Ok(cgroup)
 }
 
-/// A cgroup stays busy for a moment after its last process has ended.
+/// Retries for a while, because a cgroup stays busy for a moment after its last process ends.
 pub fn remove_all(lab_dir: &Path) -> Result<()> {
     let Some(cgroup) = of_lab(lab_dir).filter(|cgroup| cgroup.exists()) else { return Ok(()) };
     wait_for("the lab's cgroups to empty", Duration::from_secs(30), || remove(&cgroup))

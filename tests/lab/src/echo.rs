@@ -1,4 +1,4 @@
-//! Echo servers that say whom they saw, and their clients.
+//! Echo servers that report each client's source address, and their clients.
 //!
 //! A server begins each TCP connection, and each UDP reply, with the line `<source> <its name>`.
 
@@ -24,11 +24,11 @@ pub enum Protocol {
 impl Protocol {
     pub const BOTH: [Self; 2] = [Self::Tcp, Self::Udp];
 
-    /// A socket that may share its port with others.
+    /// Binds a socket. One with a fixed port may share it with other sockets.
     fn bind(self, netns: &Netns, address: SocketAddrV4) -> Result<Socket> {
         let kind = if self == Self::Tcp { Type::STREAM } else { Type::DGRAM };
         let socket = netns.enter(|| Ok(Socket::new(Domain::IPV4, kind, None)?))?;
-        // With it, the kernel could also give one ephemeral UDP port to two sockets.
+        // With `SO_REUSEADDR`, the kernel could give one ephemeral UDP port to two sockets.
         socket.set_reuse_address(address.port() != 0)?;
         socket.bind(&address.into()).with_context(|| format!("cannot bind {address}"))?;
         Ok(socket)
@@ -44,7 +44,7 @@ impl Echo {
         Self::named("echo", netns, (Ipv4Addr::UNSPECIFIED, port))
     }
 
-    /// Where there are several addresses, name one: UDP replies then come from it.
+    /// Listens on one address. A host with several needs this, so that UDP replies come from it.
     pub fn named(name: &str, netns: &Netns, (ip, port): (Ipv4Addr, u16)) -> Result<Self> {
         let address = SocketAddrV4::new(ip, port);
         let (tcp, udp) = (Protocol::Tcp.bind(netns, address)?, Protocol::Udp.bind(netns, address)?);
@@ -66,7 +66,8 @@ impl Echo {
 impl Drop for Echo {
     fn drop(&mut self) {
         for socket in &self.0 {
-            // It wakes the thread, although it reports that a UDP socket is not connected.
+            // This wakes the server's thread, even though it fails for a UDP socket that is not
+            // connected.
             socket.shutdown(std::net::Shutdown::Both).ok();
         }
     }
@@ -91,7 +92,7 @@ fn echo_datagrams(socket: &UdpSocket, name: &str) {
     }
 }
 
-/// Who answered, and whom it saw.
+/// The name of the server that answered, and the source address that it saw.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reply {
     pub source: SocketAddrV4,

@@ -173,7 +173,7 @@ impl Fabric {
         );
         rules += &port_rules(&port, &eni.mac, &router_mac, &ingress);
         if attachment.is_primary() {
-            // What DHCP does on a real instance.
+            // This sets the address and routes that DHCP would set on a real instance.
             let address = Ipv4Net::new(eni.primary_ip, subnet.cidr.prefix_len())?;
             let up = format!("link set {link} mtu 9001 up\naddress add {address} dev {link}\n");
             ip(node, &format!("{up}route add default via {} dev {link}\n", subnet.router()))?;

@@ -1,4 +1,4 @@
-//! Everything that can go wrong, or be changed behind the agent's back.
+//! The faults that the lab can inject, and the changes that others can make to the account.
 
 use std::net::Ipv4Addr;
 
@@ -138,8 +138,8 @@ impl Calls {
         self.action == "mutating" || WildMatch::new(&self.action).matches(action)
     }
 
-    /// Whether the fault strikes this call, which is then counted.
-    pub(crate) fn strikes(&mut self, call: &Call) -> bool {
+    /// Returns whether the fault applies to this call, and counts the call if it matches.
+    pub(crate) fn applies_to(&mut self, call: &Call) -> bool {
         let matches = self.names(&call.action)
             && (self.action != "mutating" || call.is_mutating())
             && (self.node.is_none() || self.node == call.node);

@@ -1,4 +1,5 @@
-//! Just enough HTTP/1.1, with the socket in reach: faults close it, and IMDS sets its TTL.
+//! A minimal HTTP/1.1 server that exposes its socket, because faults close it and IMDS sets its
+//! TTL.
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -11,7 +12,7 @@ const SIZE_LIMIT: u64 = 1 << 20;
 pub struct Request {
     pub method: String,
     pub target: String,
-    /// By lower-case name.
+    /// The headers, by their names in lower case.
     headers: BTreeMap<String, String>,
     pub body: Vec<u8>,
 }

@@ -147,7 +147,8 @@ impl Image {
     }
 }
 
-/// Mozilla's roots. The machine's own bundle may also hold private ones, which must not be shipped.
+/// Returns Mozilla's root certificates. The machine's own bundle may also hold private ones, which
+/// must not be shipped.
 fn public_roots() -> Result<Vec<u8>> {
     let folder = fs::read_dir("/usr/share/ca-certificates/mozilla").into_iter().flatten().flatten();
     let mut files: Vec<_> = folder.map(|file| file.path()).collect();

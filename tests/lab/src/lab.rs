@@ -13,7 +13,8 @@ use crate::control::{self, Request};
 use crate::machine::Machine;
 use crate::{Agent, Call, Fault, Netns, NodeSpec, Run, Service, Spec, Status, server};
 
-/// A *target* is the name of a node, a pod, `internet` or `peer`. Any thread may use the handle.
+/// A handle on a running lab, which any thread may use. A *target* is the name of a node, a pod,
+/// `internet` or `peer`.
 #[derive(Clone)]
 pub struct Lab {
     folder: PathBuf,
@@ -33,13 +34,13 @@ impl Lab {
         folders.filter_map(|folder| folder.file_name().into_string().ok()).collect()
     }
 
-    /// Removes a lab, or what a crash left of it. There need not be one.
+    /// Removes a lab, or what a crash left of it. It succeeds if there is no such lab.
     pub fn down(name: &str) -> Result<()> {
         let folder = control::folder(name)?;
         if UnixStream::connect(control::socket(&folder)).is_ok() {
             control::ask(&folder, &Request::Down)
         } else {
-            server::remove_remains(&folder)
+            server::remove_leftovers(&folder)
         }
     }
 
@@ -77,7 +78,8 @@ impl Lab {
         }
     }
 
-    /// Holds the logs. It has the same path on every node, and goes with the lab.
+    /// Returns the folder of the lab's logs. It has the same path on every node, and is removed
+    /// with the lab.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
@@ -99,7 +101,7 @@ impl Lab {
         self.ask(&Request::Calls)
     }
 
-    /// Returns the id of the ENI or subnet that the fault made, if it made one.
+    /// Applies a fault. Returns the id of the ENI or subnet that it made, if it made one.
     pub fn fault(&self, fault: Fault) -> Result<Option<String>> {
         self.ask(&Request::Fault(fault))
     }

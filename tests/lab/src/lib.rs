@@ -1,8 +1,9 @@
 //! A simulated VPC in network namespaces: EC2, IMDS, hot-plug and the network between instances.
 //!
-//! The lab stands in for AWS alone, and shares no logic with podlane, whose judge it is. A
-//! [`Server`] holds the cloud and the namespaces, which end with it. A [`Lab`] is a handle on a
-//! running server, in this process or another, and does what a user or a container runtime would.
+//! The lab simulates only AWS. It shares no logic with podlane, so that they cannot share a
+//! mistake. A [`Server`] holds the cloud and the namespaces, which end with it. A [`Lab`] is a
+//! handle on a running server, in this process or another, and does what a user or a container
+//! runtime would.
 
 mod agent;
 mod cgroup;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{EC2, IMDS, Netns, tools};
 
-/// A way into a running machine.
+/// A handle on a running machine, through which its files and namespaces are reached.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Machine {
     pub pid: u32,
@@ -57,12 +57,14 @@ impl Machine {
     }
 }
 
-/// Keeps a machine running. Its PID 1 reads a pipe from this process, so even a crash ends it.
-pub struct Power(Child);
+/// Owns a machine's PID 1, which reads a pipe from this process and so ends even if this one
+/// crashes.
+pub struct InitProcess(Child);
 
-impl Power {
-    /// `folders` are none for a host; for a node the lab's, the binaries' and perhaps a cgroup.
-    pub fn on(name: &str, folders: &[&Path]) -> Result<(Self, Machine)> {
+impl InitProcess {
+    /// Boots a machine. `folders` is empty for a host. For a node it holds the lab's folder, the
+    /// binaries' folder and, in a cluster, the node's cgroup.
+    pub fn spawn(name: &str, folders: &[&Path]) -> Result<(Self, Machine)> {
         let mut child = Command::new("unshare")
             .args(["--mount", "--uts", "--ipc", "--net", "--pid", "--fork", "--kill-child"])
             .args(["bash", "-c", include_str!("machine.sh"), "init", name])
@@ -85,15 +87,15 @@ impl Power {
         Ok((Self(child), Machine { pid }))
     }
 
-    /// Begins the shutdown that dropping waits for.
-    pub fn off(&mut self) {
+    /// Begins the shutdown without waiting for it. Dropping this waits.
+    pub fn begin_shutdown(&mut self) {
         self.0.stdin.take();
     }
 }
 
-impl Drop for Power {
+impl Drop for InitProcess {
     fn drop(&mut self) {
-        self.off();
+        self.begin_shutdown();
         self.0.wait().ok();
     }
 }

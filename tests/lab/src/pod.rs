@@ -32,7 +32,7 @@ pub struct CniError {
 pub struct PodSpec {
     pub name: String,
     pub namespace: String,
-    /// By capability. Each plugin gets those that it declares.
+    /// The runtime's arguments, by capability. Each plugin gets those whose capability it declares.
     pub runtime_config: Value,
 }
 

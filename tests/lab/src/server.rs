@@ -35,17 +35,17 @@ struct Shared {
 }
 
 impl Server {
-    /// Makes the VPC and boots its nodes, bare.
+    /// Makes the VPC and boots its nodes, without starting anything on them.
     pub fn start(name: &str, spec: Spec) -> Result<Self> {
         let folder = control::folder(name)?;
         ensure!(
             UnixStream::connect(control::socket(&folder)).is_err(),
             "a lab named {name} is already up"
         );
-        remove_remains(&folder)?;
+        remove_leftovers(&folder)?;
         DirBuilder::new().recursive(true).mode(0o700).create(folder.join("pods"))?;
         let control = UnixListener::bind(control::socket(&folder))?;
-        let world = World::new(&folder, spec).inspect_err(|_| drop(remove_remains(&folder)))?;
+        let world = World::new(&folder, spec).inspect_err(|_| drop(remove_leftovers(&folder)))?;
         let aws = world.machines["aws"].netns();
         let shared = Arc::new(Shared { folder, world: Mutex::new(world), changed: Condvar::new() });
         let mut server = Self { shared, listeners: vec![control.try_clone()?.into()] };
@@ -57,7 +57,7 @@ impl Server {
         }
         let shared = Arc::clone(&server.shared);
         thread::spawn(move || {
-            while shared.settled().is_up() {
+            while shared.lock_and_synchronise().is_up() {
                 thread::sleep(TICK);
             }
         });
@@ -74,7 +74,7 @@ impl Server {
         thread::spawn(move || {
             while let Ok(stream) = next() {
                 let shared = Arc::clone(&shared);
-                // A client that goes away harms only itself.
+                // An error here affects only this client, so it is ignored.
                 thread::spawn(move || handler(&shared, &stream).ok());
             }
         });
@@ -96,8 +96,8 @@ impl Drop for Server {
     }
 }
 
-/// Removes what outlives a lab's processes.
-pub fn remove_remains(folder: &Path) -> Result<()> {
+/// Removes a lab's folder and cgroups, which remain after its processes have ended.
+pub fn remove_leftovers(folder: &Path) -> Result<()> {
     cgroup::remove_all(folder)?;
     if folder.exists() {
         fs::remove_dir_all(folder)
@@ -118,9 +118,9 @@ impl Shared {
         self.world.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn settled(&self) -> MutexGuard<'_, World> {
+    fn lock_and_synchronise(&self) -> MutexGuard<'_, World> {
         let mut world = self.lock();
-        world.settle();
+        world.synchronise();
         world
     }
 
@@ -129,19 +129,19 @@ impl Shared {
             return Ok(());
         }
         world.shut_down();
-        remove_remains(&self.folder)
+        remove_leftovers(&self.folder)
     }
 
     fn control(&self, mut stream: &UnixStream) -> Result<()> {
         let request = serde_json::from_reader(BufReader::new(stream))?;
         // The lock is held until the reply is out, because after `Down` this process may exit.
         let mut world = self.lock();
-        let reply = self.obey(&mut world, request).map_err(|error| format!("{error:#}"));
+        let reply = self.handle_request(&mut world, request).map_err(|error| format!("{error:#}"));
         self.changed.notify_all();
         Ok(stream.write_all(&serde_json::to_vec(&reply)?)?)
     }
 
-    fn obey(&self, world: &mut World, request: Request) -> Result<Value> {
+    fn handle_request(&self, world: &mut World, request: Request) -> Result<Value> {
         let reply = match request {
             Request::Down => return Ok(json!(self.shut_down(world)?)),
             Request::Spec => json!(world.spec),
@@ -151,8 +151,8 @@ impl Shared {
             Request::Fault(fault) => json!(world.ec2.inject(&mut world.cloud, fault)?),
             Request::Launch(node) => json!(world.launch(node)?),
         };
-        world.settle();
-        match &world.breakdown {
+        world.synchronise();
+        match &world.fabric_error {
             Some(cause) => bail!("the lab's fabric has broken down: {cause}"),
             None => Ok(reply),
         }
@@ -167,7 +167,7 @@ impl Shared {
             imds.answer(cloud, instance, &request)
         };
         if request.method == "PUT" {
-            // The hop limit that keeps tokens from pods.
+            // With a hop limit of 1, a token cannot reach a pod.
             stream.set_ttl(1)?;
         }
         Ok(response.send(stream)?)
@@ -176,32 +176,32 @@ impl Shared {
     fn ec2(&self, stream: &TcpStream) -> Result<()> {
         let request = http::Request::read(stream)?;
         let from = client_address(stream)?;
-        let mut world = self.settled();
+        let mut world = self.lock_and_synchronise();
         let World { cloud, ec2, .. } = &mut *world;
         let (number, effect) = ec2.receive(cloud, from, &request);
         match effect {
             Some(Effect::Disconnect) => return Ok(()),
-            Some(Effect::Stall) => world = self.hold(world),
+            Some(Effect::Stall) => world = self.wait_for_clear(world),
             Some(Effect::Delay(delay)) => {
                 drop(world);
                 thread::sleep(delay);
-                world = self.settled();
+                world = self.lock_and_synchronise();
             }
             _ => {}
         }
         let World { cloud, ec2, .. } = &mut *world;
         let response = ec2.answer(cloud, number, &request, effect.as_ref());
-        world.settle();
+        world.synchronise();
         match effect {
             Some(Effect::LoseReply) => return Ok(()),
-            Some(Effect::StallReply) => drop(self.hold(world)),
+            Some(Effect::StallReply) => drop(self.wait_for_clear(world)),
             _ => drop(world),
         }
         Ok(response.send(stream)?)
     }
 
     /// Waits, without the lock, until the faults are cleared.
-    fn hold<'a>(&self, mut world: MutexGuard<'a, World>) -> MutexGuard<'a, World> {
+    fn wait_for_clear<'a>(&self, mut world: MutexGuard<'a, World>) -> MutexGuard<'a, World> {
         let clearings = world.ec2.clearings;
         world.stalled_calls += 1;
         let held = |world: &mut World| world.is_up() && world.ec2.clearings == clearings;

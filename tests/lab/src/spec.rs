@@ -15,7 +15,7 @@ pub type Tags = BTreeMap<String, String>;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
     pub nodes: Vec<NodeSpec>,
-    /// One that lies outside the VPC's ranges adds a range to it.
+    /// The subnets. One that lies outside the VPC's ranges adds a range to the VPC.
     pub subnets: Vec<SubnetSpec>,
     /// The names of security groups, besides `nodes`, which every primary ENI is in.
     pub security_groups: Vec<String>,
@@ -38,7 +38,7 @@ pub struct Spec {
 pub struct ClusterSpec {
     pub kube_proxy: KubeProxy,
     pub service_range: Ipv4Net,
-    /// For the chart.
+    /// Values for the chart.
     pub values: Value,
 }
 
@@ -175,7 +175,7 @@ pub struct NodeSpec {
     pub labels: Tags,
     pub cordoned: bool,
     pub kubelet_flags: Vec<String>,
-    /// Laid over the lab's `KubeletConfiguration`.
+    /// Fields that override those of the lab's `KubeletConfiguration`.
     pub kubelet_config: Value,
 }
 

@@ -39,7 +39,7 @@ pub struct NodeStatus {
     pub zone: String,
     pub netns: Netns,
     pub primary_ip: Ipv4Addr,
-    /// By network card, then by device index.
+    /// Its ENIs, ordered by network card and then by device index.
     pub enis: Vec<EniStatus>,
 }
 
@@ -66,7 +66,7 @@ impl NodeStatus {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EniStatus {
     pub id: String,
-    /// Absent while it is detached.
+    /// This is absent while the ENI is detached.
     pub device_index: Option<usize>,
     pub network_card: Option<usize>,
     /// The name that its link got in the node, once it is plugged in.

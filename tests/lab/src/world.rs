@@ -12,7 +12,7 @@ use crate::control::check_name;
 use crate::ec2::Ec2;
 use crate::fabric::Fabric;
 use crate::imds::Imds;
-use crate::machine::{Machine, Power};
+use crate::machine::{InitProcess, Machine};
 use crate::{
     EniStatus, HostStatus, INTERNET, NodeSpec, NodeStatus, PEER, Spec, Status, SubnetStatus,
 };
@@ -24,20 +24,20 @@ pub struct World {
     pub imds: Imds,
     pub machines: BTreeMap<String, Machine>,
     pub stalled_calls: usize,
-    /// Why the fabric no longer agrees with the cloud, which spoils every later result.
-    pub breakdown: Option<String>,
+    /// The error that left the fabric out of step with the cloud. No later result can be trusted.
+    pub fabric_error: Option<String>,
     fabric: Fabric,
-    power: Vec<Power>,
+    processes: Vec<InitProcess>,
     folder: PathBuf,
 }
 
 impl World {
     pub fn new(folder: &Path, mut spec: Spec) -> Result<Self> {
         let cloud = Cloud::new(&spec, Instant::now())?;
-        let (mut power, mut machines) = (Vec::new(), BTreeMap::new());
+        let (mut processes, mut machines) = (Vec::new(), BTreeMap::new());
         for name in ["fabric", "aws", "internet", "peer"] {
-            let (switch, machine) = Power::on(name, &[])?;
-            power.push(switch);
+            let (process, machine) = InitProcess::spawn(name, &[])?;
+            processes.push(process);
             machines.insert(name.to_owned(), machine);
         }
         let nodes = std::mem::take(&mut spec.nodes);
@@ -49,14 +49,14 @@ impl World {
             spec,
             machines,
             stalled_calls: 0,
-            breakdown: None,
-            power,
+            fabric_error: None,
+            processes,
             folder: folder.into(),
         };
         for node in nodes {
             world.launch(node)?;
         }
-        world.settle();
+        world.synchronise();
         Ok(world)
     }
 
@@ -72,19 +72,19 @@ impl World {
             .transpose()?;
         let folders: Vec<&Path> =
             [&self.folder, bin_dir].into_iter().chain(&cgroup).map(PathBuf::as_path).collect();
-        let (power, machine) = Power::on(&node.name, &folders)?;
+        let (process, machine) = InitProcess::spawn(&node.name, &folders)?;
         self.cloud.launch(&node)?;
-        self.power.push(power);
+        self.processes.push(process);
         self.machines.insert(node.name.clone(), machine);
         self.spec.nodes.push(node);
         Ok(())
     }
 
     /// Brings the cloud up to the present, and the network into line with the cloud.
-    pub fn settle(&mut self) {
+    pub fn synchronise(&mut self) {
         self.cloud.advance(Instant::now());
-        if self.is_up() && self.breakdown.is_none() {
-            self.breakdown = self
+        if self.is_up() && self.fabric_error.is_none() {
+            self.fabric_error = self
                 .fabric
                 .sync(&self.cloud, &self.machines)
                 .err()
@@ -93,16 +93,16 @@ impl World {
     }
 
     pub fn is_up(&self) -> bool {
-        !self.power.is_empty()
+        !self.processes.is_empty()
     }
 
     /// Returns when every process of the lab has ended.
     pub fn shut_down(&mut self) {
-        self.power.iter_mut().for_each(Power::off);
-        self.power.clear();
+        self.processes.iter_mut().for_each(InitProcess::begin_shutdown);
+        self.processes.clear();
     }
 
-    /// The server knows nothing of pods.
+    /// Returns the status without pods, of which the server has no record.
     pub fn status(&self) -> Status {
         let cloud = &self.cloud;
         let mut ec2_calls = BTreeMap::new();

@@ -13,17 +13,18 @@ const INSTANCE_TAG: &str = "node.k8s.amazonaws.com/instance_id";
 const CLUSTER_TAG: &str = "cluster.k8s.amazonaws.com/name";
 const CREATED_TAG: &str = "node.k8s.amazonaws.com/createdAt";
 
-/// Nodes whose agent dies before a call takes effect, after it, and after it with its ledger.
-const VICTIMS: [&str; 3] = ["before", "after", "amnesiac"];
+/// The nodes whose agent is killed. One dies before a call takes effect, one after it, and one
+/// after it and also loses its ledger.
+const CRASHING_NODES: [&str; 3] = ["before", "after", "no-ledger"];
 
-fn holding(addresses: usize) -> String {
-    brisk(&format!("clusterName: lab\npool: {{warmIps: {addresses}}}"))
+fn pool_of(addresses: usize) -> String {
+    with_short_cooldown(&format!("clusterName: lab\npool: {{warmIps: {addresses}}}"))
 }
 
-/// Starts the victims' agents, and kills each at its first call of `action`.
+/// Starts the agents of [`CRASHING_NODES`], and kills each at its first call of `action`.
 fn kill_at(lab: &TestLab, action: &str, addresses: usize) -> Result<()> {
     let earlier = lab.calls()?.len();
-    let outcomes = in_parallel(VICTIMS, |node| {
+    let outcomes = in_parallel(CRASHING_NODES, |node| {
         let calls = Calls::to(action).from(node);
         lab.fault(if node == "before" {
             Fault::Disconnect(calls)
@@ -31,7 +32,7 @@ fn kill_at(lab: &TestLab, action: &str, addresses: usize) -> Result<()> {
             Fault::StallReply(calls)
         })?;
         let agent = lab.agent(node)?;
-        agent.set_settings(&holding(addresses))?;
+        agent.set_settings(&pool_of(addresses))?;
         agent.spawn()?;
         eventually(&format!("{node} to call {action}"), || {
             let is_it = |call: &Call| call.action == action && call.node.as_deref() == Some(node);
@@ -41,21 +42,21 @@ fn kill_at(lab: &TestLab, action: &str, addresses: usize) -> Result<()> {
         agent.kill()
     });
     outcomes.into_iter().collect::<Result<()>>()?;
-    fs::remove_file(lab.path("amnesiac", LEDGER)?)?;
+    fs::remove_file(lab.path("no-ledger", LEDGER)?)?;
     lab.fault(Fault::Clear).map(drop)
 }
 
 #[test]
 fn no_eni_leaks_when_the_agent_is_killed_at_every_ec2_step() -> Result<()> {
-    let spec = Spec::of(VICTIMS.map(NodeSpec::new)).instance_type("t3.micro");
-    let lab = TestLab::up(spec.settings(&holding(0)))?;
+    let spec = Spec::of(CRASHING_NODES.map(NodeSpec::new)).instance_type("t3.micro");
+    let lab = TestLab::up(spec.settings(&pool_of(0)))?;
     lab.fault(Fault::DetachTime { millis: 100 })?;
     let old = |cluster| {
         (EniSpec::detached().tag(INSTANCE_TAG, "i-0dead").tag(CLUSTER_TAG, cluster))
             .tag(CREATED_TAG, "2020-01-01T00:00:00Z")
     };
     let foreign = [add_eni(&lab, EniSpec::detached())?, add_eni(&lab, old("another"))?];
-    VICTIMS.iter().try_for_each(|node| lab.agent(node)?.stop())?;
+    CRASHING_NODES.iter().try_for_each(|node| lab.agent(node)?.stop())?;
 
     for (action, addresses) in [
         ("AssignPrivateIpAddresses", 1),
@@ -69,10 +70,10 @@ fn no_eni_leaks_when_the_agent_is_killed_at_every_ec2_step() -> Result<()> {
         kill_at(&lab, action, addresses)?;
     }
 
-    // What a dead instance of this cluster left behind goes too.
+    // An ENI that a terminated instance of this cluster left behind is deleted too.
     add_eni(&lab, old("lab"))?;
-    VICTIMS.iter().try_for_each(|node| lab.agent(node)?.spawn())?;
-    VICTIMS.iter().try_for_each(|node| settles_at(&lab, node, 1, 0))?;
+    CRASHING_NODES.iter().try_for_each(|node| lab.agent(node)?.spawn())?;
+    CRASHING_NODES.iter().try_for_each(|node| settles_at(&lab, node, 1, 0))?;
     only_detached(&lab, &foreign)
 }
 

@@ -1,4 +1,4 @@
-//! EC2 at its worst: refusals, lost replies, stale reads and stalled calls.
+//! The agent under EC2's faults: refusals, lost replies, stale reads and stalled calls.
 
 use podlane_tests::*;
 
@@ -11,7 +11,7 @@ fn each_cause_of_a_failed_add_names_itself_and_passes() -> Result<()> {
     let names = ["denied", "throttled", "cut-off"];
     let spec = Spec::of(names.map(NodeSpec::new)).node(NodeSpec::new("dry").subnet("small"));
     let spec = spec.subnet(SubnetSpec::new("small", "10.0.32.0/28"));
-    let lab = TestLab::up(spec.settings(&brisk(ON_DEMAND)))?;
+    let lab = TestLab::up(spec.settings(&with_short_cooldown(ON_DEMAND)))?;
     lab.fault(Fault::Deny(Calls::to(ASSIGN).from("denied")))?;
     lab.fault(Fault::Throttle(Calls::to(ASSIGN).from("throttled")))?;
     lab.fault(Fault::Disconnect(Calls::all().from("cut-off")))?;
@@ -132,7 +132,7 @@ fn an_address_on_its_way_back_to_ec2_is_not_given_out() -> Result<()> {
     let lab = one_node("t3.small", "pool: {warmIps: 3}")?;
     settles_at(&lab, "node1", 1, 3)?;
     lab.fault(Fault::Stall(Calls::to("Unassign*")))?;
-    lab.agent("node1")?.set_settings(&brisk("pool: {warmIps: 1}"))?;
+    lab.agent("node1")?.set_settings(&with_short_cooldown("pool: {warmIps: 1}"))?;
     let release = eventually("the unassign call", || {
         lab.calls()?.into_iter().find(|call| call.action.starts_with("Unassign")).context("none")
     })?;
@@ -153,7 +153,7 @@ fn an_address_on_its_way_back_to_ec2_is_not_given_out() -> Result<()> {
 
 #[test]
 fn the_policy_that_is_scoped_to_the_cluster_allows_an_enis_whole_life() -> Result<()> {
-    let settings = brisk(&format!("clusterName: {CLUSTER_NAME}\n{ON_DEMAND}"));
+    let settings = with_short_cooldown(&format!("clusterName: {CLUSTER_NAME}\n{ON_DEMAND}"));
     let spec = Spec::workers(1).instance_type("t3.micro").iam(Iam::Scoped);
     let lab = TestLab::up(spec.settings(&settings))?;
     del_pods(&lab, &add_pods(&lab, "node1", "pod", 2)?)?;

@@ -21,14 +21,14 @@ fn prefix_delegation_is_switched_on_and_off_while_pods_run() -> Result<()> {
     let agent = lab.agent("node1")?;
     lab.add_pod("node1", "single")?;
 
-    agent.set_settings(&brisk("pool: {prefixDelegation: true, warmPrefixes: 1}"))?;
+    agent.set_settings(&with_short_cooldown("pool: {prefixDelegation: true, warmPrefixes: 1}"))?;
     settles_at(&lab, "node1", 1, 1 + 16)?;
     // All sixteen addresses of a prefix carry traffic, the first and the last too.
     let pods = add_pods(&lab, "node1", "pod", 16)?;
     assert!(pods.iter().all(|pod| is_in_a_prefix(&lab, pod).unwrap()));
     settles_at(&lab, "node1", 1, 1 + 32)?;
 
-    agent.set_settings(&brisk(ON_DEMAND))?;
+    agent.set_settings(&with_short_cooldown(ON_DEMAND))?;
     settles_at(&lab, "node1", 1, 1 + 16)?;
     all_pods_work(&lab)?;
     del_pods(&lab, &pods)?;
@@ -39,7 +39,7 @@ fn prefix_delegation_is_switched_on_and_off_while_pods_run() -> Result<()> {
 fn single_addresses_stand_in_where_there_are_no_prefixes() -> Result<()> {
     let spec = Spec::workers(1).node(NodeSpec::new("xen").instance_type("t2.medium"));
     let spec = spec.subnet(SubnetSpec::new("main", "10.0.0.0/24"));
-    let lab = TestLab::up(spec.settings(&brisk(PREFIXES)))?;
+    let lab = TestLab::up(spec.settings(&with_short_cooldown(PREFIXES)))?;
     assert!(!is_in_a_prefix(&lab, &lab.add_pod("xen", "on-xen")?)?);
 
     lab.fault(Fault::FragmentSubnet { subnet: "main".into() })?;
@@ -62,7 +62,7 @@ fn single_addresses_stand_in_where_there_are_no_prefixes() -> Result<()> {
 #[test]
 fn a_profile_puts_pods_in_a_subnet_that_was_added_after_the_node_started() -> Result<()> {
     let spec = Spec::workers(2).security_group("pods");
-    let lab = TestLab::up(spec.settings(&brisk(ON_DEMAND)))?;
+    let lab = TestLab::up(spec.settings(&with_short_cooldown(ON_DEMAND)))?;
     let plain = lab.add_pod("node2", "plain")?;
     lab.fault(Fault::AddVpcRange { cidr: "100.64.0.0/16".parse()? })?;
     lab.fault(Fault::AddSubnet(SubnetSpec::new("near", "100.64.0.0/24")))?;
@@ -70,7 +70,7 @@ fn a_profile_puts_pods_in_a_subnet_that_was_added_after_the_node_started() -> Re
     let (far, near, group) = (subnet_id("far"), subnet_id("near"), security_group_id("pods"));
     let pool = format!("{{warmIps: 1, subnets: [{far}, {near}], securityGroups: [{group}]}}");
     lab.agent("node1")?
-        .set_settings(&brisk(&format!("profiles: [{{name: own, pool: {pool}}}]")))?;
+        .set_settings(&with_short_cooldown(&format!("profiles: [{{name: own, pool: {pool}}}]")))?;
     settles_at(&lab, "node1", 2, 1)?;
 
     let pod = lab.add_pod("node1", "custom")?;
@@ -93,7 +93,8 @@ fn a_full_subnet_spills_into_one_that_is_tagged_for_this_cluster() -> Result<()>
         .subnet(offered("far", "10.0.3.0/24").zone("us-west-2b"))
         .subnet(SubnetSpec::new("withheld", "10.0.4.0/24").tag(ROLE_TAG, "0"))
         .subnet(SubnetSpec::new("untagged", "10.0.5.0/24"));
-    let lab = TestLab::up(spec.env("CLUSTER_NAME", "lab").settings(&brisk(ON_DEMAND)))?;
+    let lab =
+        TestLab::up(spec.env("CLUSTER_NAME", "lab").settings(&with_short_cooldown(ON_DEMAND)))?;
     lab.fault(Fault::FillSubnet { subnet: "main".into(), leave: 1 })?;
     assert_eq!(eni_of(&lab, &lab.add_pod("node1", "last")?)?.subnet_id, subnet_id("main"));
     assert_eq!(eni_of(&lab, &lab.add_pod("node1", "spilt")?)?.subnet_id, subnet_id("ours"));
@@ -106,7 +107,7 @@ fn enis_of_others_take_a_slot_and_are_left_alone() -> Result<()> {
         NodeSpec::new("crowded").instance_type("m5.xlarge"),
         NodeSpec::new("cards").instance_type("p5.48xlarge"),
     ];
-    let lab = TestLab::up(Spec::of(nodes).settings(&brisk(ON_DEMAND)))?;
+    let lab = TestLab::up(Spec::of(nodes).settings(&with_short_cooldown(ON_DEMAND)))?;
     let hidden = EniSpec::on("crowded").tag("node.k8s.amazonaws.com/no_manage", "true");
     let specs = [
         hidden.addresses(2),

@@ -7,11 +7,11 @@ use serde_json::Value;
 
 use crate::support::*;
 
-fn holding(addresses: usize) -> String {
+fn pool_of(addresses: usize) -> String {
     let profile = format!(
         "{{name: tagged, match: {{ec2Tags: {{team: R&D}}}}, pool: {{warmIps: {addresses}}}}}"
     );
-    brisk(&format!("clusterName: prod\nprofiles: [{profile}]"))
+    with_short_cooldown(&format!("clusterName: prod\nprofiles: [{profile}]"))
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
@@ -51,7 +51,7 @@ fn the_agent_grows_and_shrinks_its_pool_in_moto() -> Result<()> {
         ("AWS_ACCESS_KEY_ID", "a"),
         ("AWS_SECRET_ACCESS_KEY", "b"),
     ])?;
-    agent.set_settings(&holding(5))?;
+    agent.set_settings(&pool_of(5))?;
     agent.spawn()?;
     let listed = agree_on(&lab, 2, 5)?;
     assert_says(&listed.to_string(), &["aws-K8S-i-", "cluster.k8s.amazonaws.com/name"]);
@@ -61,7 +61,7 @@ fn the_agent_grows_and_shrinks_its_pool_in_moto() -> Result<()> {
     lab.sh("node1", "rm /var/run/podlane/ledger.json")?;
     agent.spawn()?;
     agree_on(&lab, 2, 5)?;
-    agent.set_settings(&holding(1))?;
+    agent.set_settings(&pool_of(1))?;
     agree_on(&lab, 1, 1)?;
     assert!(lab.calls()?.is_empty(), "the agent called the lab's EC2");
     Ok(())

@@ -14,7 +14,8 @@ fn an_m5_large_runs_exactly_27_pods_and_then_gives_its_enis_back() -> Result<()>
     let pods = add_pods(&lab, "node1", "pod", 27)?;
     all_pods_work(&lab)?;
 
-    // An ADD that could be helped would wait until its deadline, and then blame EC2.
+    // If the agent expected EC2 to help, this ADD would wait until its deadline and then name EC2
+    // as the cause.
     lab.fault(Fault::Stall(Calls::all()))?;
     assert_says(&refusal(&lab, "node1")?, &["ENI limit", "m5.large", "27"]);
     lab.fault(Fault::Clear)?;
@@ -43,7 +44,7 @@ fn each_role_holds_its_own_pool_and_a_control_plane_none() -> Result<()> {
         NodeSpec::new("batch").tag("team", "batch"),
         NodeSpec::new("worker"),
     ];
-    let lab = TestLab::up(Spec::of(nodes).settings(&brisk(profiles)))?;
+    let lab = TestLab::up(Spec::of(nodes).settings(&with_short_cooldown(profiles)))?;
     for (node, addresses, why) in [
         ("cp1", 0, "EC2 tag k8s.io/role/control-plane"),
         ("gpu", 5, "instance type p3dn.24xlarge"),
@@ -87,7 +88,8 @@ fn a_burst_of_100_adds_is_served_in_few_calls() -> Result<()> {
         addresses.insert(result?["ips"][0]["address"].to_string());
     }
     assert_eq!(addresses.len(), 100);
-    // Nine of them create, attach and tie the three ENIs that these pods need.
+    // Nine of the calls create and attach the three ENIs that these pods need, and set them to be
+    // deleted on termination.
     let calls = mutating_calls(&lab)? - before;
     assert!(calls <= 25, "{calls} calls");
     Ok(())

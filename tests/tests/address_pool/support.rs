@@ -6,14 +6,16 @@ use podlane_tests::*;
 
 pub const ON_DEMAND: &str = "pool: {warmIps: 0}";
 
-/// Settings in which an address rests for one second.
-pub fn brisk(settings: &str) -> String {
+/// Adds a cooldown of one second to `settings`.
+pub fn with_short_cooldown(settings: &str) -> String {
     format!("cooldownSeconds: 1\n{settings}\n")
 }
 
 /// A lab with `node1` alone.
 pub fn one_node(instance_type: &str, settings: &str) -> Result<TestLab> {
-    TestLab::up(Spec::workers(1).instance_type(instance_type).settings(&brisk(settings)))
+    TestLab::up(
+        Spec::workers(1).instance_type(instance_type).settings(&with_short_cooldown(settings)),
+    )
 }
 
 /// Starts `count` ADDs at once.
@@ -52,7 +54,7 @@ pub fn only_detached(lab: &TestLab, expected: &[String]) -> Result<()> {
     })
 }
 
-/// No two pods share an address, and the fabric delivers to each.
+/// Checks that no two pods share an address, and that the fabric delivers to each.
 pub fn all_pods_work(lab: &TestLab) -> Result<()> {
     let (peer, mut seen) = (lab.netns("peer")?, BTreeSet::new());
     for pod in lab.pods()? {

@@ -12,7 +12,7 @@ pub fn cluster_of(spec: Spec) -> Result<(TestLab, Cluster)> {
     Ok((lab, cluster))
 }
 
-/// A pod that sleeps, with `more` laid over its spec.
+/// Returns a pod that sleeps, with `more` merged into its spec.
 pub fn pod(name: &str, more: &Value) -> Value {
     let mut spec = json!({
         "terminationGracePeriodSeconds": 0,
@@ -27,7 +27,7 @@ pub fn pods(stem: &str, count: usize, more: &Value) -> Vec<Value> {
     (0..count).map(|n| pod(&format!("{stem}-{n}"), more)).collect()
 }
 
-/// For a pod's spec: the scheduler may choose this node only.
+/// Returns the part of a pod's spec that lets the scheduler choose only this node.
 pub fn only_on(node: &str) -> Value {
     json!({"nodeSelector": {"kubernetes.io/hostname": node}})
 }
@@ -38,7 +38,7 @@ pub struct Pods {
     pub running: usize,
     /// The scheduler has found no node for them.
     pub unschedulable: usize,
-    /// On a node, and not running.
+    /// They are bound to a node, and are not running.
     pub stuck: usize,
 }
 
@@ -79,7 +79,7 @@ pub fn await_taint(cluster: &Cluster, node: &str, key: &str, wanted: bool) -> Re
     })
 }
 
-/// Waits for an Event about an object whose name starts so, and returns its message.
+/// Waits for an Event about an object whose name has the given start, and returns its message.
 pub fn await_event(cluster: &Cluster, about: &str, reason: &str) -> Result<String> {
     eventually(&format!("an Event {reason} about {about}"), || {
         let events = cluster.list(&format!("events -A --field-selector reason={reason}"))?;

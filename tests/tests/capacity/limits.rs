@@ -6,9 +6,10 @@ use podlane_tests::*;
 use serde_json::{Value, json};
 
 use crate::kube::*;
-use crate::support::{assert_says, brisk};
+use crate::support::{assert_says, with_short_cooldown};
 
-/// It stands in for any type: kubelet has the standard figure, which is two more than its addresses.
+/// A small type, to keep the tests short. As on any type, kubelet's standard limit is two more than
+/// the node's addresses.
 const TYPE: &str = "t3.small";
 const ADDRESSES: usize = 9;
 
@@ -43,7 +44,7 @@ fn in_exact_mode_a_burst_strands_no_pod_and_a_lower_cap_kills_none() -> Result<(
         NodeSpec::new(name).instance_type(TYPE).kubelet_config(json!({"maxPods": ADDRESSES + 2}))
     };
     // With no taint, the resource alone must hold the scheduler back.
-    let settings = brisk("capacity: {advertise: true, taint: false}");
+    let settings = with_short_cooldown("capacity: {advertise: true, taint: false}");
     let (lab, cluster) = cluster_of(Spec::of([node("node1")]).settings(&settings))?;
     await_advertised(&cluster, "node1", ADDRESSES)?;
 
@@ -78,9 +79,9 @@ fn in_exact_mode_a_burst_strands_no_pod_and_a_lower_cap_kills_none() -> Result<(
     assert_eq!(Pods::of(&cluster)?, Pods::running(ADDRESSES + 4));
     assert_eq!(identities(&cluster)?, before);
 
-    // The figure follows the pods down to the cap.
-    let victim = lab.pods()?.into_iter().find(|pod| pod.node == "node1").context("no pod")?;
-    cluster.run(&format!("delete pod {}", victim.name))?;
+    // The advertised number falls to the new limit as pods are deleted.
+    let deleted = lab.pods()?.into_iter().find(|pod| pod.node == "node1").context("no pod")?;
+    cluster.run(&format!("delete pod {}", deleted.name))?;
     await_advertised(&cluster, "node1", ADDRESSES - 1)
 }
 
@@ -117,7 +118,8 @@ fn the_chart_refuses_an_injection_that_cannot_work() -> Result<()> {
     Ok(())
 }
 
-/// Returns once the new kubelet has admitted the node's pods again: it then takes a new one.
+/// Restarts kubelet, and waits until it runs a new pod, which shows that it has admitted the old
+/// ones again.
 fn restart_kubelet(cluster: &Cluster, node: &NodeSpec) -> Result<()> {
     cluster
         .restart_kubelet(&node.clone().kubelet_flag(&format!("--max-pods={}", ADDRESSES + 3)))?;
@@ -128,18 +130,20 @@ fn restart_kubelet(cluster: &Cluster, node: &NodeSpec) -> Result<()> {
 }
 
 #[test]
-fn the_taint_keeps_pods_from_a_dry_subnet_and_from_a_node_at_its_profiles_limit() -> Result<()> {
+fn the_taint_keeps_pods_from_a_full_subnet_and_from_a_node_at_its_profiles_limit() -> Result<()> {
     let capped = (NodeSpec::new("capped").tag("limit", "12"))
         .kubelet_config(json!({"maxPods": 12}))
         .kubelet_flag("--max-pods=29");
-    let settings = brisk("profiles: [{name: small, match: {ec2Tags: {limit: '12'}}, maxPods: 12}]");
+    let settings = with_short_cooldown(
+        "profiles: [{name: small, match: {ec2Tags: {limit: '12'}}, maxPods: 12}]",
+    );
     let spec = Spec::of([NodeSpec::new("dry").subnet("small"), capped]).settings(&settings);
     let (lab, cluster) = cluster_of(spec.subnet(SubnetSpec::new("small", "10.0.32.0/26")))?;
-    a_dry_subnet_taints_the_node_until_addresses_return(&lab, &cluster)?;
+    a_full_subnet_taints_the_node_until_addresses_return(&lab, &cluster)?;
     a_profiles_limit_holds_whatever_kubelet_was_told(&lab, &cluster)
 }
 
-fn a_dry_subnet_taints_the_node_until_addresses_return(
+fn a_full_subnet_taints_the_node_until_addresses_return(
     lab: &TestLab,
     cluster: &Cluster,
 ) -> Result<()> {

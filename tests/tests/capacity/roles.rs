@@ -4,7 +4,7 @@ use podlane_tests::*;
 use serde_json::json;
 
 use crate::kube::*;
-use crate::support::{assert_says, brisk, settles_at};
+use crate::support::{assert_says, settles_at, with_short_cooldown};
 
 #[test]
 fn without_settings_control_planes_hold_nothing_and_still_run_pods() -> Result<()> {
@@ -38,7 +38,7 @@ profiles:
 fn a_running_agent_follows_its_node_and_says_why_a_pod_cannot_start() -> Result<()> {
     let taints = json!([{"key": "podlane.io/not-ready", "effect": "NoSchedule"}]);
     let node = NodeSpec::new("node1").kubelet_config(json!({"registerWithTaints": taints}));
-    let spec = Spec::of([node]).instance_type("t3.small").settings(&brisk(PROFILES));
+    let spec = Spec::of([node]).instance_type("t3.small").settings(&with_short_cooldown(PROFILES));
     let spec = spec.subnet(SubnetSpec::new("pods", "100.64.0.0/24")).security_group("pods");
     let (lab, cluster) = cluster_of(spec)?;
     await_taint(&cluster, "node1", "podlane.io/not-ready", false)?;

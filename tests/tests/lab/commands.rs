@@ -1,4 +1,4 @@
-//! The spellings that scripts depend on.
+//! The commands of `cargo xtask`, spelled as scripts use them.
 
 use std::fs;
 use std::path::Path;
@@ -8,9 +8,9 @@ use podlane_tests::{Context, INTERNET, Lab, Result, Run, ensure, eventually, xta
 use serde_json::Value;
 
 /// A lab that the command line starts, and that is taken down even if the test fails.
-struct Named(String);
+struct CommandLineLab(String);
 
-impl Named {
+impl CommandLineLab {
     fn new(purpose: &str) -> Self {
         Self(format!("{purpose}-{}", std::process::id()))
     }
@@ -24,7 +24,7 @@ impl Named {
     }
 }
 
-impl Drop for Named {
+impl Drop for CommandLineLab {
     fn drop(&mut self) {
         Lab::down(&self.0).ok();
     }
@@ -32,7 +32,7 @@ impl Drop for Named {
 
 #[test]
 fn a_lab_is_driven_from_up_to_down_by_its_commands() -> Result<()> {
-    let lab = Named::new("commands");
+    let lab = CommandLineLab::new("commands");
     lab.run(
         "lab",
         "up --nodes 1 --control-planes 1 --instance-type t3.medium --env WARM_IP_TARGET=2",
@@ -79,7 +79,7 @@ fn parent(pid: &str) -> Result<String> {
 
 #[test]
 fn a_crash_of_the_server_ends_the_nodes_and_down_removes_the_rest() -> Result<()> {
-    let named = Named::new("crash");
+    let named = CommandLineLab::new("crash");
     named.run("lab", "up --no-agent")?;
     let lab = Lab::open(&named.0)?;
     let netns = lab.netns("node1")?;
@@ -98,7 +98,7 @@ fn a_crash_of_the_server_ends_the_nodes_and_down_removes_the_rest() -> Result<()
 
 #[test]
 fn bad_arguments_are_named_and_leave_no_lab() {
-    let lab = Named::new("refused");
+    let lab = CommandLineLab::new("refused");
     for (words, cause) in [
         ("up --no-agent --instance-type m5.huge", "unknown instance type m5.huge"),
         ("up --no-agent --config /nonexistent.yaml", "cannot read /nonexistent.yaml"),

@@ -61,7 +61,7 @@ fn a_call_without_credentials_is_refused() -> Result<()> {
 }
 
 #[test]
-fn a_fault_strikes_only_the_calls_that_it_selects() -> Result<()> {
+fn a_fault_applies_only_to_the_calls_that_it_selects() -> Result<()> {
     let lab = TestLab::up(Spec::workers(2).no_agent())?;
     lab.fault(Fault::Deny(Calls::all().from("node2")))?;
     lab.fault(Fault::Throttle(Calls::to("Assign*").skip(1).times(2)))?;

@@ -6,7 +6,8 @@ use podlane_tests::{
     transfer,
 };
 
-/// Whether a UDP datagram of this size makes the round trip. Only its absence is timed.
+/// Returns whether a UDP datagram of this size makes the round trip. Only a lost one waits for the
+/// timeout.
 fn passes(lab: &TestLab, from: &str, source: Ipv4Addr, to: Ipv4Addr, size: usize) -> Result<bool> {
     let connection = Connection::open_from(
         &lab.netns(from)?,

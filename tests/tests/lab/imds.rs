@@ -36,7 +36,7 @@ fn a_token_arrives_with_a_ttl_of_one() -> Result<()> {
 }
 
 #[test]
-fn frozen_metadata_catches_up_only_when_it_thaws() -> Result<()> {
+fn frozen_metadata_catches_up_only_when_the_fault_is_cleared() -> Result<()> {
     let lab = TestLab::up(Spec::workers(1).no_agent())?;
     let (eni, token) = (lab.node("node1")?.enis.remove(0), token(&lab, "node1")?);
     let read =

@@ -1,4 +1,4 @@
-//! The lab itself: a judge that is lenient would pass a faulty product.
+//! Tests of the lab itself. If it were more lenient than AWS, a faulty product would pass.
 
 mod commands;
 mod ec2;

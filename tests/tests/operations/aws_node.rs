@@ -71,7 +71,8 @@ pub fn install(lab: &TestLab) -> Result<()> {
     .map(drop)
 }
 
-/// It runs a process with the name of aws-node's, and has none of the labels that tools look for.
+/// Returns a DaemonSet whose process has the name of aws-node's, but which has none of aws-node's
+/// labels.
 pub fn daemon_set(variables: &Value, arguments: &[&str]) -> Value {
     let labels =
         json!({"app.kubernetes.io/managed-by": "Helm", "app.kubernetes.io/instance": "vpc"});

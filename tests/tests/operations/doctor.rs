@@ -68,7 +68,7 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
         ),
     )?;
     lab.agent("node1")?.set_settings("pool: {warmIsp: 1}")?;
-    // This kernel passes for 2.6 under that personality, and a private mount hides the pins.
+    // Under that personality the kernel reports version 2.6, and a private mount hides the pins.
     let hidden = "unshare --mount sh -c 'mount -t tmpfs none /sys/fs/bpf; exec \"$@\"' - setarch --uname-2.6";
     expect(
         &checks(&lab, hidden)?,
@@ -87,7 +87,7 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
     ];
     eventually("every finding", || expect(&checks(&lab, "")?, &findings))?;
 
-    // The agent mends these within moments, so something has to keep breaking them.
+    // The agent repairs these within moments, so a loop has to keep breaking them.
     let saboteur = lab.service("node1", "saboteur")?;
     let script = format!(
         "while :; do ip link set ens5 mtu 9000; echo 1 >/proc/sys/net/ipv4/conf/ens5/rp_filter; ip route del {} 2>/dev/null; sleep 0.01; done",

@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 
 use crate::{find, podlane};
 
-/// Provokes until `trace` shows a drop for this reason, and sees that `drops` has counted it.
+/// Repeats `provoke` until `trace` shows a drop for this reason, and checks that `drops` has
+/// counted it.
 pub fn cause_is_named(
     lab: &TestLab,
     reason: &str,

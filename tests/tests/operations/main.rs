@@ -1,4 +1,4 @@
-//! podlane as an operator meets it: inspection, doctor, metrics, the takeover and uninstalling.
+//! What operators use: inspection, doctor, metrics, the takeover from aws-node, and uninstalling.
 
 mod agent;
 mod aws_node;

@@ -1,4 +1,5 @@
-//! One node's whole life on a real cluster: aws-node, podlane, aws-node's return, and clean-up.
+//! A node of a real cluster moves from aws-node to podlane, sees aws-node return, and is cleaned
+//! up.
 
 use std::{
     collections::BTreeSet,

@@ -1,4 +1,4 @@
-//! The main job without Kubernetes: pods get VPC addresses, and talk through eBPF.
+//! Pod networking without Kubernetes: the CNI plugin, host ports, pods' traffic, and the packages.
 
 mod chain;
 mod host_ports;

@@ -1,4 +1,4 @@
-//! Each way to get podlane gives binaries that do the main job.
+//! Each way to install podlane gives binaries that can network a pod.
 
 use std::fs;
 use std::path::Path;
@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::{PORT, small_nodes};
 
-fn does_the_main_job(bin_dir: &Path) -> Result<()> {
+fn check_pod_networking(bin_dir: &Path) -> Result<()> {
     let lab = TestLab::up(small_nodes(2).bin_dir(bin_dir))?;
     let (client, server) = (lab.add_pod("node1", "client")?, lab.add_pod("node2", "server")?);
     let _echoes = [Echo::start(&server.netns, PORT)?, Echo::start(&lab.netns("internet")?, PORT)?];
@@ -21,7 +21,7 @@ fn does_the_main_job(bin_dir: &Path) -> Result<()> {
 }
 
 #[test]
-fn a_release_has_static_binaries_that_do_the_main_job() -> Result<()> {
+fn a_release_has_static_binaries_that_network_a_pod() -> Result<()> {
     let out = tempfile::tempdir()?;
     xtask()?
         .args(["dist", "--image-repository=registry.example/podlane", "--out"])
@@ -37,16 +37,17 @@ fn a_release_has_static_binaries_that_do_the_main_job() -> Result<()> {
 
     run("tar", &["-xf", &format!("podlane-{version}-linux-{}.tar.gz", architecture())])?;
     for program in ["/podlane", "/podlane-cni"] {
-        // The folder has no library and no loader. Given nothing to do, both say how they are used.
+        // The folder has no library and no loader, so only static binaries can print their usage in
+        // it.
         let output = Command::new("chroot").arg(out.path()).arg(program).output_for(b"")?;
         assert!(matches!(output.status.code(), Some(1 | 2)), "{output:?}");
     }
-    does_the_main_job(out.path())
+    check_pod_networking(out.path())
 }
 
-/// A target folder in which the AWS SDK is compiled already, and nothing of podlane is. Given the
-/// checkout's own, cargo would take the binaries there for those of the git repository.
-fn dependencies_alone() -> Result<TempDir> {
+/// Makes a target folder that has the compiled AWS SDK, and nothing of podlane. In the checkout's
+/// own target folder, cargo would mistake the binaries there for those of the git repository.
+fn target_with_dependencies() -> Result<TempDir> {
     let target = tempfile::tempdir_in(tools::target_dir())?;
     for part in ["release/.fingerprint", "release/build", "release/deps"] {
         let entries = fs::read_dir(tools::target_dir().join(part))?.flatten();
@@ -62,8 +63,9 @@ fn dependencies_alone() -> Result<TempDir> {
 }
 
 #[test]
-fn cargo_installs_binaries_that_do_the_main_job_from_a_git_repository() -> Result<()> {
-    // It holds the working tree, committed or not. Cargo keeps a clone of each URL, so it has just one.
+fn cargo_installs_binaries_that_network_a_pod_from_a_git_repository() -> Result<()> {
+    // The repository holds the working tree, committed or not. Its path is fixed, because cargo
+    // keeps a clone of each URL.
     let snapshot = tools::target_dir().join("snapshot.git");
     let git = |line: &str| {
         Command::new("git")
@@ -87,7 +89,7 @@ fn cargo_installs_binaries_that_do_the_main_job_from_a_git_repository() -> Resul
         git("commit --no-verify --message=Snapshot")?;
     }
 
-    let (root, target) = (tempfile::tempdir()?, dependencies_alone()?);
+    let (root, target) = (tempfile::tempdir()?, target_with_dependencies()?);
     tools::cargo()
         .args(["install", "--locked", "podlane", "podlane-cni"])
         .arg(format!("--git=file://{}", snapshot.display()))
@@ -100,7 +102,7 @@ fn cargo_installs_binaries_that_do_the_main_job_from_a_git_repository() -> Resul
         )
         .current_dir(&root)
         .run()?;
-    does_the_main_job(&root.path().join("bin"))
+    check_pod_networking(&root.path().join("bin"))
 }
 
 #[test]

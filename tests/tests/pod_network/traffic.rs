@@ -42,7 +42,7 @@ fn pods_on_any_eni_see_each_others_addresses_and_skip_the_stack() -> Result<()> 
         assert_eq!(lab.sh(node, "nft list ruleset; iptables-legacy-save")?, "");
     }
 
-    // The control: the same counters move once the stack carries the same traffic.
+    // As a control, the same counters must rise once the stack carries the same traffic.
     let agent = lab.agent("node1")?;
     agent.stop()?;
     agent.set_settings("datapath: {fastPath: false}")?;

@@ -12,46 +12,46 @@ use podlane_tests::{
 use serde_json::json;
 
 use crate::objects::{Service, deployment};
-use crate::stage::{NODES, Stage};
 use crate::table::{self, service_of};
+use crate::testbed::{NODES, Testbed};
 
-/// Who answers 32 new connections from `client`.
-fn servers(stage: &Stage, protocol: Protocol, target: (Ipv4Addr, u16)) -> Result<Vec<String>> {
+/// Returns the backends that answer 32 new connections from the pod `client`.
+fn servers(testbed: &Testbed, protocol: Protocol, target: (Ipv4Addr, u16)) -> Result<Vec<String>> {
     let replies =
-        (0..32).map(|_| Ok(Connection::once(stage.netns("client"), protocol, target)?.server));
+        (0..32).map(|_| Ok(Connection::once(testbed.netns("client"), protocol, target)?.server));
     Ok(Vec::from_iter(replies.collect::<Result<BTreeSet<_>>>()?))
 }
 
-pub fn a_client_with_affinity_keeps_its_backend_until_that_goes(stage: &Stage) -> Result<()> {
+pub fn a_client_with_affinity_keeps_its_backend_until_that_goes(testbed: &Testbed) -> Result<()> {
     let sticky =
         |backends: &[_]| Service::new("sticky", 70, backends).spec("sessionAffinity", "ClientIP");
     let (backends, target) = (["first", "near", "far"], sticky(&[]).cluster_ip());
     let sole_server = |protocol| {
-        let servers = servers(stage, protocol, target)?;
+        let servers = servers(testbed, protocol, target)?;
         ensure!(servers.len() == 1, "{protocol:?} went to {servers:?}");
         Ok(servers.concat())
     };
-    stage.apply(&[sticky(&backends)])?;
+    testbed.apply(&[sticky(&backends)])?;
     sole_server(Protocol::Udp)?;
     let before = sole_server(Protocol::Tcp)?;
     let others: Vec<_> = backends.into_iter().filter(|&name| name != before).collect();
-    stage.apply(&[sticky(&others)])?;
+    testbed.apply(&[sticky(&others)])?;
     let after = sole_server(Protocol::Tcp)?;
     ensure!(after != before, "the client stays on {before}, which has gone");
     Ok(())
 }
 
-pub fn tcp_stays_on_a_removed_backend_and_udp_moves(stage: &Stage) -> Result<()> {
+pub fn tcp_stays_on_a_removed_backend_and_udp_moves(testbed: &Testbed) -> Result<()> {
     let moving = |backend| Service::new("moving", 71, &[backend]);
-    stage.apply(&[moving("near")])?;
+    testbed.apply(&[moving("near")])?;
     let mut connections = Vec::new();
     for (client, target) in [
         ("client", moving("near").cluster_ip()),
         ("node1", moving("near").cluster_ip()),
-        ("peer", (stage.ip("node1"), moving("near").node_port())),
+        ("peer", (testbed.ip("node1"), moving("near").node_port())),
     ] {
         for (protocol, afterwards) in [(Protocol::Tcp, "near"), (Protocol::Udp, "far")] {
-            let connection = Connection::open(stage.netns(client), protocol, target)?;
+            let connection = Connection::open(testbed.netns(client), protocol, target)?;
             ensure!(connection.round_trip()?.server == "near");
             connections.push((
                 format!("{protocol:?} from {client} to be on {afterwards}"),
@@ -60,21 +60,22 @@ pub fn tcp_stays_on_a_removed_backend_and_udp_moves(stage: &Stage) -> Result<()>
             ));
         }
     }
-    stage.apply(&[moving("far")])?;
+    testbed.apply(&[moving("far")])?;
     for (case, connection, afterwards) in connections {
         eventually(&case, || {
             ensure!(connection.round_trip()?.server == afterwards);
             Ok(())
         })?;
     }
-    ensure!(servers(stage, Protocol::Tcp, moving("far").cluster_ip())? == ["far"]);
+    ensure!(servers(testbed, Protocol::Tcp, moving("far").cluster_ip())? == ["far"]);
     Ok(())
 }
 
-pub fn load_balancers_health_checks_follow_the_local_endpoints(stage: &Stage) -> Result<()> {
+pub fn load_balancers_health_checks_follow_the_local_endpoints(testbed: &Testbed) -> Result<()> {
     let expect = |node, port, status, fact: &str| {
         eventually("a health check's answer", || {
-            let (found, body) = http_get(stage.netns("peer"), (stage.ip(node), port), "/healthz")?;
+            let (found, body) =
+                http_get(testbed.netns("peer"), (testbed.ip(node), port), "/healthz")?;
             let body = body.replace(char::is_whitespace, "");
             ensure!(found == status && body.contains(fact), "{node}:{port} answers {found} {body}");
             Ok(())
@@ -83,7 +84,7 @@ pub fn load_balancers_health_checks_follow_the_local_endpoints(stage: &Stage) ->
     for (backend, with, without) in [("near", "node1", "node2"), ("far", "node2", "node1")] {
         let service = Service::new("checked", 72, &[backend]).local();
         let port = service.health_check_port();
-        stage.apply(&[service])?;
+        testbed.apply(&[service])?;
         expect(with, port, 200, r#""localEndpoints":1"#)?;
         expect(without, port, 503, r#""localEndpoints":0"#)?;
         expect(with, 10256, 200, "")?;
@@ -91,20 +92,20 @@ pub fn load_balancers_health_checks_follow_the_local_endpoints(stage: &Stage) ->
     Ok(())
 }
 
-pub fn a_graceful_rollout_of_the_backends_fails_no_request(stage: &Stage) -> Result<()> {
+pub fn a_graceful_rollout_of_the_backends_fails_no_request(testbed: &Testbed) -> Result<()> {
     let service = Service::new("rolled", 73, &[]).spec("selector", json!({"app": "rolled"}));
-    let (target, node_port) = (service.cluster_ip(), (stage.ip("node2"), service.node_port()));
+    let (target, node_port) = (service.cluster_ip(), (testbed.ip("node2"), service.node_port()));
     let service = service
         .spec("ports", json!([{"port": target.1, "nodePort": node_port.1, "targetPort": 80}]));
-    stage.cluster.apply(&[deployment("rolled", 2)])?;
-    stage.cluster.run("rollout status deployment/rolled --timeout=240s")?;
-    stage.apply(&[service])?;
+    testbed.cluster.apply(&[deployment("rolled", 2)])?;
+    testbed.cluster.run("rollout status deployment/rolled --timeout=240s")?;
+    testbed.apply(&[service])?;
 
     let is_done = AtomicBool::new(false);
     let load = |client, target| {
         let mut answerers = BTreeSet::new();
         while !is_done.load(Ordering::Relaxed) {
-            let (status, pod) = http_get(stage.netns(client), target, "/").context(client)?;
+            let (status, pod) = http_get(testbed.netns(client), target, "/").context(client)?;
             ensure!(status == 200, "{client} got {status}");
             answerers.insert(pod);
             thread::sleep(Duration::from_millis(40));
@@ -113,10 +114,10 @@ pub fn a_graceful_rollout_of_the_backends_fails_no_request(stage: &Stage) -> Res
         Ok(())
     };
     let roll = || {
-        let old = stage.cluster.run("get pods --selector app=rolled --output name")?;
-        stage.cluster.run("rollout restart deployment/rolled")?;
-        stage.cluster.run("rollout status deployment/rolled --timeout=240s")?;
-        stage.cluster.run(&format!("wait --for=delete --timeout=240s {old}"))
+        let old = testbed.cluster.run("get pods --selector app=rolled --output name")?;
+        testbed.cluster.run("rollout restart deployment/rolled")?;
+        testbed.cluster.run("rollout status deployment/rolled --timeout=240s")?;
+        testbed.cluster.run(&format!("wait --for=delete --timeout=240s {old}"))
     };
     thread::scope(|scope| {
         let loads =
@@ -128,49 +129,49 @@ pub fn a_graceful_rollout_of_the_backends_fails_no_request(stage: &Stage) -> Res
     })
 }
 
-pub fn services_are_listed_and_sctp_is_reported(stage: &Stage) -> Result<()> {
-    let listing = stage.lab.podlane("node1", &["services"])?;
+pub fn services_are_listed_and_sctp_is_reported(testbed: &Testbed) -> Result<()> {
+    let listing = testbed.lab.podlane("node1", &["services"])?;
     let frontend = service_of("far").cluster_ip().0.to_string();
     let mut rows = listing.as_array().into_iter().flatten().map(ToString::to_string);
     let row = rows
         .find(|row| row.contains(&format!("{frontend}:")) || row.contains(&format!("{frontend}\"")))
         .with_context(|| format!("no {frontend} in {listing}"))?;
-    ensure!(row.contains(&stage.ip("far").to_string()), "{row}");
+    ensure!(row.contains(&testbed.ip("far").to_string()), "{row}");
 
     let sctp = Service::new("signalling", 74, &["far"])
         .spec("ports", json!([{"port": 9, "protocol": "SCTP"}]));
-    stage.apply(&[sctp])?;
-    stage.wait_for_event("SCTP")
+    testbed.apply(&[sctp])?;
+    testbed.wait_for_event("SCTP")
 }
 
-/// The steps are those of docs/services.md.
-pub fn services_move_to_kube_proxy_and_back(stage: &Stage) -> Result<()> {
+/// Follows the steps for switching in docs/services.md.
+pub fn services_move_to_kube_proxy_and_back(testbed: &Testbed) -> Result<()> {
     let switch_to = |mode: &str| {
-        stage.cluster.install(&json!({"settings": {"services": {"mode": mode}}}))?;
-        stage.cluster.wait_until_ready()
+        testbed.cluster.install(&json!({"settings": {"services": {"mode": mode}}}))?;
+        testbed.cluster.wait_until_ready()
     };
     for node in NODES {
-        stage.cluster.start_kube_proxy(node, KubeProxy::Nftables)?;
+        testbed.cluster.start_kube_proxy(node, KubeProxy::Nftables)?;
     }
     for node in NODES {
         eventually("kube-proxy's rules", || {
-            stage.lab.sh(node, "nft list table ip kube-proxy | grep -q far-cluster")
+            testbed.lab.sh(node, "nft list table ip kube-proxy | grep -q far-cluster")
         })?;
     }
-    stage.announce_zones()?;
-    stage.wait_for_warning("kube-proxy")?;
-    table::holds(stage).context("with both")?;
+    testbed.relabel_zones()?;
+    testbed.wait_for_warning("kube-proxy")?;
+    table::check_again(testbed).context("with both")?;
     switch_to("kube-proxy")?;
-    table::holds(stage).context("after the switch to kube-proxy")?;
-    let left = stage.lab.podlane("node1", &["services"])?;
+    table::check_again(testbed).context("after the switch to kube-proxy")?;
+    let left = testbed.lab.podlane("node1", &["services"])?;
     ensure!(left == json!([]), "podlane still translates {left}");
-    load_balancers_health_checks_follow_the_local_endpoints(stage)?;
+    load_balancers_health_checks_follow_the_local_endpoints(testbed)?;
 
     switch_to("ebpf")?;
     for node in NODES {
-        stage.lab.service(node, "kube-proxy")?.stop()?;
-        stage.lab.sh(node, "nft delete table ip kube-proxy")?;
+        testbed.lab.service(node, "kube-proxy")?.stop()?;
+        testbed.lab.sh(node, "nft delete table ip kube-proxy")?;
     }
-    table::holds(stage).context("after the switch back")?;
-    load_balancers_health_checks_follow_the_local_endpoints(stage)
+    table::check_again(testbed).context("after the switch back")?;
+    load_balancers_health_checks_follow_the_local_endpoints(testbed)
 }

@@ -1,4 +1,5 @@
-//! The DaemonSet: its updates, its rights, and its life without the API server.
+//! The DaemonSet's rolling updates, its permissions, and its behaviour while the API server is
+//! down.
 
 use std::fs;
 
@@ -9,45 +10,45 @@ use podlane_tests::{
 use serde_json::{Value, json};
 
 use crate::objects::{PORT, pod};
-use crate::stage::{NODES, PODS, Stage};
 use crate::table::service_of;
+use crate::testbed::{NODES, PODS, Testbed};
 
 const CONFLIST: &str = "/etc/cni/net.d/05-podlane.conflist";
 
 /// One connection of each kind, over both protocols.
-fn streams(stage: &Stage) -> Result<Vec<Stream>> {
+fn streams(testbed: &Testbed) -> Result<Vec<Stream>> {
     let service = service_of("far");
     let (_, node, host_port, _) = PODS[1];
     let mut streams = Vec::new();
     for (client, target) in [
-        ("client", (stage.ip("far"), PORT)),
+        ("client", (testbed.ip("far"), PORT)),
         ("client", (PEER, PORT)),
         ("client", service.cluster_ip()),
-        ("peer", (stage.ip("node1"), service.node_port())),
-        ("peer", (stage.ip(node), host_port)),
+        ("peer", (testbed.ip("node1"), service.node_port())),
+        ("peer", (testbed.ip(node), host_port)),
     ] {
         for protocol in Protocol::BOTH {
-            streams.push(Stream::start(stage.netns(client), protocol, target)?);
+            streams.push(Stream::start(testbed.netns(client), protocol, target)?);
         }
     }
     Ok(streams)
 }
 
-pub fn a_rolling_update_breaks_no_connection_and_holds_up_no_pod(stage: &Stage) -> Result<()> {
-    let Stage { lab, cluster, .. } = stage;
+pub fn a_rolling_update_breaks_no_connection_and_holds_up_no_pod(testbed: &Testbed) -> Result<()> {
+    let Testbed { lab, cluster, .. } = testbed;
     let entry = json!({"type": "tuning", "sysctl": {"net.core.somaxconn": "777"}});
     let mut conflist = lab.conflist("node1")?;
     conflist["plugins"].as_array_mut().context("there are no plugins")?.push(entry.clone());
     lab.install_plugin("node1", "tuning")?;
     fs::write(lab.path("node1", CONFLIST)?, conflist.to_string())?;
 
-    let (streams, old) = (streams(stage)?, cluster.agent_pod("node1")?);
+    let (streams, old) = (streams(testbed)?, cluster.agent_pod("node1")?);
     cluster.install(&json!({"settings": {"snat": {"exclude": ["10.200.0.0/16"]}}}))?;
     let newcomers = ["meanwhile1", "meanwhile2"];
     cluster.apply(&[0, 1].map(|index| pod(newcomers[index], NODES[index], &json!([]))))?;
     cluster.wait_until_ready()?;
     ensure!(cluster.agent_pod("node1")? != old, "a change to snat did not roll out");
-    stage.wait_for_pods(&newcomers)?;
+    testbed.wait_for_pods(&newcomers)?;
     for stream in streams {
         stream.finish()?;
     }
@@ -59,9 +60,9 @@ pub fn a_rolling_update_breaks_no_connection_and_holds_up_no_pod(stage: &Stage) 
     cluster.run(&format!("delete pods {}", newcomers.join(" "))).map(drop)
 }
 
-pub fn a_static_pod_starts_with_the_api_server_down(stage: &Stage) -> Result<()> {
-    let Stage { lab, cluster, .. } = stage;
-    let streams = streams(stage)?;
+pub fn a_static_pod_starts_with_the_api_server_down(testbed: &Testbed) -> Result<()> {
+    let Testbed { lab, cluster, .. } = testbed;
+    let streams = streams(testbed)?;
     cluster.stop_api_server()?;
     cluster.signal_agent("node1", "SIGKILL")?;
     let manifest = lab.path("node1", "/etc/kubernetes/manifests/static.json")?;
@@ -69,33 +70,30 @@ pub fn a_static_pod_starts_with_the_api_server_down(stage: &Stage) -> Result<()>
     let started = eventually("the static pod", || lab.pod("static-node1"))?;
 
     let _echo = Echo::start(&started.netns, PORT)?;
-    Connection::once(stage.netns("far"), Protocol::Tcp, (started.ip, PORT))?;
+    Connection::once(testbed.netns("far"), Protocol::Tcp, (started.ip, PORT))?;
     for target in [(PEER, PORT), service_of("far").cluster_ip()] {
         Connection::once(&started.netns, Protocol::Tcp, target)?;
     }
     streams.into_iter().try_for_each(|stream| stream.finish().map(drop))
 }
 
-pub fn an_agent_may_change_only_its_own_node(stage: &Stage) -> Result<()> {
-    let cluster = &stage.cluster;
+pub fn an_agent_may_change_only_its_own_node(testbed: &Testbed) -> Result<()> {
+    let cluster = &testbed.cluster;
     let bound =
         format!("--bound-object-kind=Pod --bound-object-name={}", cluster.agent_pod("node1")?);
     let token = cluster.run(&format!("create token podlane --namespace=kube-system {bound}"))?;
     // kubectl would read the object first, which the agent may not do with a Node's status.
     let as_agent = |method: &str, path: &str, body: &Value| {
-        (stage.lab.command("node1", "curl")?.args(["--silent", "--show-error", "--fail-with-body"]))
-            .args([
-                "--request",
-                method,
-                "--oauth2-bearer",
-                token.trim(),
-                "--data",
-                &body.to_string(),
-            ])
-            .args(["--header", "Content-Type: application/merge-patch+json", "--cacert"])
-            .arg(stage.lab.folder().join("cluster/apiserver.crt"))
-            .arg(format!("https://{API_SERVER}/api/v1/{path}?dryRun=All"))
-            .run()
+        (testbed.lab.command("node1", "curl")?.args([
+            "--silent",
+            "--show-error",
+            "--fail-with-body",
+        ]))
+        .args(["--request", method, "--oauth2-bearer", token.trim(), "--data", &body.to_string()])
+        .args(["--header", "Content-Type: application/merge-patch+json", "--cacert"])
+        .arg(testbed.lab.folder().join("cluster/apiserver.crt"))
+        .arg(format!("https://{API_SERVER}/api/v1/{path}?dryRun=All"))
+        .run()
     };
     let is_refused = |outcome: Result<String>, cause: &str| {
         let error = outcome.err().with_context(|| format!("allowed, instead of {cause:?}"))?;
@@ -113,32 +111,34 @@ pub fn an_agent_may_change_only_its_own_node(stage: &Stage) -> Result<()> {
         )?;
     }
     is_refused(as_agent("PATCH", "namespaces/default/pods/near", &json!({})), "cannot patch")?;
-    // The policy binds nobody else.
+    // The admission policy restricts only the agents.
     cluster.run("label node node2 changed=true").map(drop)
 }
 
-pub fn network_policies_and_a_service_range_in_the_vpc_are_reported(stage: &Stage) -> Result<()> {
+pub fn network_policies_and_a_service_range_in_the_vpc_are_reported(
+    testbed: &Testbed,
+) -> Result<()> {
     let object = |kind: &str, spec: Value| json!({"apiVersion": "networking.k8s.io/v1", "kind": kind, "metadata": {"name": "mistake"}, "spec": spec});
-    stage.cluster.apply(&[
+    testbed.cluster.apply(&[
         object("NetworkPolicy", json!({"podSelector": {}})),
         object("ServiceCIDR", json!({"cidrs": ["10.0.200.0/24"]})),
     ])?;
     for words in ["NetworkPolicy", "10.0.200.0/24 overlaps"] {
-        stage.wait_for_warning(words)?;
-        stage.wait_for_event(words)?;
+        testbed.wait_for_warning(words)?;
+        testbed.wait_for_event(words)?;
     }
     Ok(())
 }
 
-pub fn inspect_reaches_the_agents_pod(stage: &Stage) -> Result<()> {
-    let name = stage.lab.folder().file_name().context("a lab has a name")?;
+pub fn inspect_reaches_the_agents_pod(testbed: &Testbed) -> Result<()> {
+    let name = testbed.lab.folder().file_name().context("a lab has a name")?;
     let pods = xtask()?
         .args(["inspect", "--name"])
         .arg(name)
         .args(["--node=node2", "pods", "--output=json"])
         .run()?;
     let pods: Vec<Value> = serde_json::from_str(&pods)?;
-    let has = |actor| pods.iter().any(|pod| pod["address"] == json!(stage.ip(actor)));
+    let has = |host| pods.iter().any(|pod| pod["address"] == json!(testbed.ip(host)));
     ensure!(has("far") && !has("near"), "{pods:?}");
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The other ways in: the rendered manifest, and the demo.
+//! Installing without Helm: from the rendered manifest, and through the demo.
 
 use std::fs;
 

@@ -1,4 +1,5 @@
-//! podlane from its chart on real Kubernetes: beside kube-proxy in both its modes, and alone.
+//! Services and the chart's DaemonSet on real Kubernetes: beside kube-proxy in both its modes, and
+//! without it.
 //!
 //! All three clusters get the same table and the same checks of Services, which makes kube-proxy
 //! the reference for `services.mode: ebpf`. A cluster is slow to start, so its checks share it.
@@ -9,19 +10,19 @@ mod install;
 mod objects;
 mod probe;
 mod stack;
-mod stage;
 mod table;
+mod testbed;
 
 use std::time::Instant;
 
 use podlane_tests::{KubeProxy, Result, ensure};
 
-use crate::stage::Stage;
+use crate::testbed::Testbed;
 
-type Check = (&'static str, fn(&Stage) -> Result<()>);
+type Check = (&'static str, fn(&Testbed) -> Result<()>);
 
 macro_rules! checks {
-    ($($check:path),* $(,)?) => { &[$((stringify!($check), $check as fn(&Stage) -> Result<()>)),*] };
+    ($($check:path),* $(,)?) => { &[$((stringify!($check), $check as fn(&Testbed) -> Result<()>)),*] };
 }
 
 const IN_EVERY_MODE: &[Check] = checks![
@@ -38,7 +39,7 @@ const IN_EVERY_MODE: &[Check] = checks![
 
 /// Runs the table first, and then every check, even after one has failed.
 fn run(kube_proxy: KubeProxy, first: &[Check], last: &[Check]) -> Result<()> {
-    let stage = Stage::up(kube_proxy)?;
+    let testbed = Testbed::up(kube_proxy)?;
     let mut failed = Vec::new();
     let mut record = |name: &'static str, check: &mut dyn FnMut() -> Result<()>| {
         let start = Instant::now();
@@ -46,17 +47,17 @@ fn run(kube_proxy: KubeProxy, first: &[Check], last: &[Check]) -> Result<()> {
         let outcome = outcome.map_or_else(|error| format!("FAILED: {error:#}"), |()| "ok".into());
         eprintln!("{kube_proxy:?}: {name}, {:.0?}: {outcome}", start.elapsed());
     };
-    let mut idle = probe::Idle::default();
+    let mut idle = probe::IdleConnections::default();
     record("the table", &mut || {
-        table::create_services(&stage)?;
-        idle.open(&stage, &table::scenarios(&stage))
+        table::create_services(&testbed)?;
+        idle.open(&testbed, &table::scenarios(&testbed))
     });
     for (name, check) in [first, IN_EVERY_MODE].concat() {
-        record(name, &mut || check(&stage));
+        record(name, &mut || check(&testbed));
     }
-    record("the table's connections, after they were idle", &mut || idle.resume(&stage));
+    record("the table's connections, after they were idle", &mut || idle.resume(&testbed));
     for (name, check) in last {
-        record(name, &mut || check(&stage));
+        record(name, &mut || check(&testbed));
     }
     ensure!(failed.is_empty(), "these failed: {failed:#?}");
     Ok(())

@@ -72,7 +72,7 @@ pub fn deployment(name: &str, replicas: usize) -> Value {
     })
 }
 
-/// A way to a Service.
+/// The kind of frontend through which a client reaches a Service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Via {
     ClusterIp,
@@ -87,7 +87,7 @@ pub struct Service {
     pub name: String,
     number: u8,
     pub object: Value,
-    /// Each backend, by its name on the stage, with further fields for its endpoint.
+    /// Each backend, by its name in the testbed, with further fields for its endpoint.
     pub endpoints: Vec<(&'static str, Value)>,
     pub target_port: u16,
 }

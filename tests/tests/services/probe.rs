@@ -1,4 +1,4 @@
-//! Carries out scenarios, and puts what happens in the table's words.
+//! Runs scenarios, and describes each outcome in the form in which the table states it.
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind::{ConnectionRefused, PermissionDenied, TimedOut, WouldBlock};
@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use podlane_tests::{Connection, Context, Protocol, Reply, Result, ensure, in_parallel};
 
-use crate::stage::Stage;
+use crate::testbed::Testbed;
 
-/// Longer than anything remembers a connection that has not got going.
+/// This is longer than conntrack or podlane remembers a UDP flow of one round trip.
 const IDLE: Duration = Duration::from_secs(35);
 
 #[derive(Clone)]
@@ -26,13 +26,13 @@ pub struct Scenario {
     pub expected: String,
 }
 
-fn describe(stage: &Stage, outcome: Result<Reply>) -> String {
+fn describe(testbed: &Testbed, outcome: Result<Reply>) -> String {
     match outcome {
         Ok(Reply { source, server }) => {
-            let actor = stage.actors.iter().find(|(_, actor)| actor.ip == *source.ip());
+            let host = testbed.hosts.iter().find(|(_, host)| host.ip == *source.ip());
             format!(
                 "{server} saw {}",
-                actor.map_or_else(|| source.to_string(), |(name, _)| (*name).into())
+                host.map_or_else(|| source.to_string(), |(name, _)| (*name).into())
             )
         }
         Err(error) => match error.downcast_ref().map(io::Error::kind) {
@@ -54,16 +54,16 @@ fn round_trip(connection: &Connection) -> Result<Reply> {
 }
 
 impl Scenario {
-    /// Everything that happened, and the last connection if that worked.
-    pub fn observe(&self, stage: &Stage, protocol: Protocol) -> (String, Option<Connection>) {
+    /// Returns every distinct outcome, and the last connection if that worked.
+    pub fn observe(&self, testbed: &Testbed, protocol: Protocol) -> (String, Option<Connection>) {
         let (mut outcomes, mut last) = (BTreeSet::new(), None);
         for _ in 0..self.samples {
             last = None;
-            let outcome = Connection::open(stage.netns(self.client), protocol, self.target)
+            let outcome = Connection::open(testbed.netns(self.client), protocol, self.target)
                 .and_then(|connection| {
                     round_trip(&connection).inspect(|_| last = Some(connection))
                 });
-            outcomes.insert(describe(stage, outcome));
+            outcomes.insert(describe(testbed, outcome));
             if last.is_none() {
                 break;
             }
@@ -71,7 +71,7 @@ impl Scenario {
         (Vec::from_iter(outcomes).join(", "), last)
     }
 
-    fn complaint(&self, protocol: Protocol, found: &str) -> String {
+    fn mismatch(&self, protocol: Protocol, found: &str) -> String {
         let Self { client, label, expected, .. } = self;
         format!("{protocol:?} from {client} to {label}: expected \"{expected}\", found \"{found}\"")
     }
@@ -79,58 +79,59 @@ impl Scenario {
 
 /// Connections that worked, and have been left alone since.
 #[derive(Default)]
-pub struct Idle {
+pub struct IdleConnections {
     connections: Vec<(Scenario, Protocol, Connection)>,
     since: Option<Instant>,
 }
 
-impl Idle {
+impl IdleConnections {
     /// Runs every scenario over both protocols, all at once and with no second try.
-    pub fn open(&mut self, stage: &Stage, scenarios: &[Scenario]) -> Result<()> {
+    pub fn open(&mut self, testbed: &Testbed, scenarios: &[Scenario]) -> Result<()> {
         let cases = scenarios
             .iter()
             .flat_map(|scenario| Protocol::BOTH.map(|protocol| (scenario, protocol)));
         let results = in_parallel(cases, |(scenario, protocol)| {
-            (scenario, protocol, scenario.observe(stage, protocol))
+            (scenario, protocol, scenario.observe(testbed, protocol))
         });
-        let (total, mut complaints) = (results.len(), Vec::new());
+        let (total, mut mismatches) = (results.len(), Vec::new());
         for (scenario, protocol, (found, connection)) in results {
             if found == scenario.expected {
                 self.connections
                     .extend(connection.map(|connection| (scenario.clone(), protocol, connection)));
             } else {
-                complaints.push(scenario.complaint(protocol, &found));
+                mismatches.push(scenario.mismatch(protocol, &found));
             }
         }
         self.since = Some(Instant::now());
         ensure!(
-            complaints.is_empty(),
+            mismatches.is_empty(),
             "{} of {total} cases:\n{}",
-            complaints.len(),
-            complaints.join("\n")
+            mismatches.len(),
+            mismatches.join("\n")
         );
         eprintln!("{total} cases agree");
         Ok(())
     }
 
     /// Sends more than one packet holds over each, so that UDP is fragmented both ways.
-    pub fn resume(&self, stage: &Stage) -> Result<()> {
+    pub fn resume(&self, testbed: &Testbed) -> Result<()> {
         sleep(IDLE.saturating_sub(self.since.context("the table did not run")?.elapsed()));
-        let complaint = |(scenario, protocol, connection): &(Scenario, Protocol, Connection)| {
+        let mismatch = |(scenario, protocol, connection): &(Scenario, Protocol, Connection)| {
             // The narrow hop would drop the fragments of that host's reply.
             let is_narrow = *protocol == Protocol::Udp && scenario.expected.starts_with("internet");
             let payload = vec![7; if is_narrow { 1000 } else { 12_000 }];
-            let found = describe(stage, connection.exchange(&payload));
+            let found = describe(testbed, connection.exchange(&payload));
             let is_expected = scenario.expected.split(", ").any(|expected| expected == found);
-            (!is_expected).then(|| scenario.complaint(*protocol, &found))
+            (!is_expected).then(|| scenario.mismatch(*protocol, &found))
         };
-        // Few at a time, or they would overflow a server's socket.
+        // Only a few connections send at once, because more would overflow a server's socket
+        // buffer.
         let shares = self.connections.chunks(self.connections.len().div_ceil(6).max(1));
-        let complaints = in_parallel(shares, |share| {
-            share.iter().filter_map(complaint).take(4).collect::<Vec<_>>()
+        let mismatches = in_parallel(shares, |share| {
+            share.iter().filter_map(mismatch).take(4).collect::<Vec<_>>()
         });
-        let complaints = complaints.concat();
-        ensure!(complaints.is_empty(), "among others:\n{}", complaints.join("\n"));
+        let mismatches = mismatches.concat();
+        ensure!(mismatches.is_empty(), "among others:\n{}", mismatches.join("\n"));
         Ok(())
     }
 }

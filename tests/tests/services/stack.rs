@@ -1,4 +1,4 @@
-//! What takes the kernel's stack, what skips it, and where the two meet.
+//! Which connections cross the kernel's network stack, and which skip it.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
@@ -8,46 +8,46 @@ use podlane_tests::{
 use serde_json::json;
 
 use crate::objects::{PORT, Service};
-use crate::stage::{NODES, Stage};
 use crate::table::{self, service_of};
+use crate::testbed::{NODES, Testbed};
 
 /// How many packets node1's stack forwards while `client` uses a target over TCP and UDP.
-fn forwarded_for(stage: &Stage, target: (Ipv4Addr, u16)) -> Result<u64> {
-    let before = forwarded(stage.netns("node1"))?;
-    transfer(stage.netns("client"), target, 100_000)?;
-    Connection::once(stage.netns("client"), Protocol::Udp, target)?;
-    Ok(forwarded(stage.netns("node1"))? - before)
+fn forwarded_for(testbed: &Testbed, target: (Ipv4Addr, u16)) -> Result<u64> {
+    let before = forwarded(testbed.netns("node1"))?;
+    transfer(testbed.netns("client"), target, 100_000)?;
+    Connection::once(testbed.netns("client"), Protocol::Udp, target)?;
+    Ok(forwarded(testbed.netns("node1"))? - before)
 }
 
-pub fn pod_and_snat_traffic_skips_netfilter(stage: &Stage) -> Result<()> {
-    for address in [stage.ip("near"), stage.ip("far"), PEER] {
+pub fn pod_and_snat_traffic_skips_netfilter(testbed: &Testbed) -> Result<()> {
+    for address in [testbed.ip("near"), testbed.ip("far"), PEER] {
         // Connections that the table has closed may still add a packet.
         eventually("traffic that skips the stack", || {
-            let count = forwarded_for(stage, (address, PORT))?;
+            let count = forwarded_for(testbed, (address, PORT))?;
             ensure!(count == 0, "the stack forwarded {count} packets for {address}");
             Ok(())
         })?;
     }
-    let count = forwarded_for(stage, service_of("far").cluster_ip())?;
-    let is_alone = stage.kube_proxy == podlane_tests::KubeProxy::None;
+    let count = forwarded_for(testbed, service_of("far").cluster_ip())?;
+    let is_alone = testbed.kube_proxy == podlane_tests::KubeProxy::None;
     ensure!((count == 0) == is_alone, "the stack forwarded {count} packets for a Service");
     Ok(())
 }
 
 pub fn one_source_port_reaches_a_backend_directly_and_through_a_service(
-    stage: &Stage,
+    testbed: &Testbed,
 ) -> Result<()> {
     let mut ports = 20_000..;
     for backend in ["near", "far"] {
-        let (direct, service) = ((stage.ip(backend), PORT), service_of(backend).cluster_ip());
+        let (direct, service) = ((testbed.ip(backend), PORT), service_of(backend).cluster_ip());
         for (targets, protocol) in [[direct, service], [service, direct]]
             .into_iter()
             .flat_map(|order| Protocol::BOTH.map(|protocol| (order, protocol)))
         {
-            let source = SocketAddrV4::new(stage.ip("client"), ports.next().unwrap_or_default());
+            let source = SocketAddrV4::new(testbed.ip("client"), ports.next().unwrap_or_default());
             let open = |target| {
                 let connection =
-                    Connection::open_from(stage.netns("client"), source, protocol, target)?;
+                    Connection::open_from(testbed.netns("client"), source, protocol, target)?;
                 anyhow::Ok((connection.round_trip()?.source, connection))
             };
             let case = format!("{protocol:?} to {targets:?}");
@@ -67,25 +67,25 @@ pub fn one_source_port_reaches_a_backend_directly_and_through_a_service(
     Ok(())
 }
 
-/// A service mesh marks kubelet's probes this way.
-pub fn a_probe_from_an_address_that_is_not_local_is_answered(stage: &Stage) -> Result<()> {
-    let (target, disguise) = ((stage.ip("near"), PORT + 2), Ipv4Addr::new(169, 254, 7, 127));
-    let _echo = Echo::named("near", stage.netns("near"), target)?;
+/// A service mesh gives kubelet's probes such a source address.
+pub fn a_probe_from_an_address_that_is_not_local_is_answered(testbed: &Testbed) -> Result<()> {
+    let (target, source) = ((testbed.ip("near"), PORT + 2), Ipv4Addr::new(169, 254, 7, 127));
+    let _echo = Echo::named("near", testbed.netns("near"), target)?;
     let rule = format!(
-        "--destination {} --protocol tcp --dport {} --jump SNAT --to-source {disguise}",
+        "--destination {} --protocol tcp --dport {} --jump SNAT --to-source {source}",
         target.0, target.1
     );
-    stage.lab.sh("node1", &format!("iptables --table nat --insert POSTROUTING {rule}"))?;
-    let reply = Connection::once(stage.netns("node1"), Protocol::Tcp, target)?;
-    ensure!(*reply.source.ip() == disguise, "{reply:?}");
+    testbed.lab.sh("node1", &format!("iptables --table nat --insert POSTROUTING {rule}"))?;
+    let reply = Connection::once(testbed.netns("node1"), Protocol::Tcp, target)?;
+    ensure!(*reply.source.ip() == source, "{reply:?}");
     Ok(())
 }
 
-pub fn node_local_dns_serves_its_cluster_ip(stage: &Stage) -> Result<()> {
+pub fn node_local_dns_serves_its_cluster_ip(testbed: &Testbed) -> Result<()> {
     let service = Service::new("dns", 60, &["far"]);
     let (address, port) = service.cluster_ip();
-    stage.apply(&[service])?;
-    let _cache = stage
+    testbed.apply(&[service])?;
+    let _cache = testbed
         .lab
         .sh(
             "node1",
@@ -99,11 +99,11 @@ pub fn node_local_dns_serves_its_cluster_ip(stage: &Stage) -> Result<()> {
          done"
             ),
         )
-        .and_then(|_| Echo::named("cache", stage.netns("node1"), (address, port)))?;
+        .and_then(|_| Echo::named("cache", testbed.netns("node1"), (address, port)))?;
     for (client, server) in [("client", "cache"), ("node1", "cache"), ("far", "far")] {
         for protocol in Protocol::BOTH {
             eventually("the nearest server to answer", || {
-                let reply = Connection::once(stage.netns(client), protocol, (address, port))?;
+                let reply = Connection::once(testbed.netns(client), protocol, (address, port))?;
                 ensure!(reply.server == server, "{client} got {reply:?}");
                 Ok(())
             })?;
@@ -112,10 +112,10 @@ pub fn node_local_dns_serves_its_cluster_ip(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub fn services_need_no_rule_and_no_conntrack_entry(stage: &Stage) -> Result<()> {
+pub fn services_need_no_rule_and_no_conntrack_entry(testbed: &Testbed) -> Result<()> {
     for node in NODES {
         let rules =
-            stage.lab.sh(node, "nft list ruleset | grep chain || true; iptables-legacy-save")?;
+            testbed.lab.sh(node, "nft list ruleset | grep chain || true; iptables-legacy-save")?;
         let kubelets =
             ["INPUT", "OUTPUT", "KUBE-FIREWALL", "KUBE-KUBELET-CANARY", "KUBE-IPTABLES-HINT"];
         let is_kubelets = |line: &str| kubelets.iter().any(|chain| line.contains(chain));
@@ -129,15 +129,15 @@ pub fn services_need_no_rule_and_no_conntrack_entry(stage: &Stage) -> Result<()>
         ("node1", 21_004, true),
     ] {
         for protocol in Protocol::BOTH {
-            let source = SocketAddrV4::new(stage.ip("client"), port);
+            let source = SocketAddrV4::new(testbed.ip("client"), port);
             let connection = Connection::open_from(
-                stage.netns("client"),
+                testbed.netns("client"),
                 source,
                 protocol,
                 service_of(backend).cluster_ip(),
             )?;
             connection.round_trip()?;
-            let entries = stage.lab.sh("node1", "cat /proc/net/nf_conntrack")?;
+            let entries = testbed.lab.sh("node1", "cat /proc/net/nf_conntrack")?;
             let is_ours = |entry: &&str| {
                 entry.contains(&format!("src={} ", source.ip()))
                     && entry.contains(&format!("sport={port} "))
@@ -152,14 +152,14 @@ pub fn services_need_no_rule_and_no_conntrack_entry(stage: &Stage) -> Result<()>
     Ok(())
 }
 
-pub fn without_the_fast_path_the_table_still_holds(stage: &Stage) -> Result<()> {
-    stage.cluster.install(&json!({"settings": {"datapath": {"fastPath": false}}}))?;
-    stage.cluster.wait_until_ready()?;
-    for address in [stage.ip("near"), stage.ip("far"), PEER] {
+pub fn without_the_fast_path_the_table_still_holds(testbed: &Testbed) -> Result<()> {
+    testbed.cluster.install(&json!({"settings": {"datapath": {"fastPath": false}}}))?;
+    testbed.cluster.wait_until_ready()?;
+    for address in [testbed.ip("near"), testbed.ip("far"), PEER] {
         ensure!(
-            forwarded_for(stage, (address, PORT))? > 0,
+            forwarded_for(testbed, (address, PORT))? > 0,
             "traffic to {address} skipped the stack"
         );
     }
-    table::holds(stage)
+    table::check_again(testbed)
 }

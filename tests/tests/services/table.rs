@@ -1,4 +1,5 @@
-//! The table: who connects to what, which backends answer, and whom they see.
+//! The table of scenarios: for each client and target, the backends that answer and the source
+//! address that they see.
 
 use podlane_tests::{INTERNET, KubeProxy, Result};
 use serde_json::json;
@@ -6,12 +7,12 @@ use serde_json::json;
 use crate::objects::Via::{Balancer, ClusterIp, ExternalIp, NodePort};
 use crate::objects::{PORT, Service, Via, both_protocols};
 use crate::probe::Scenario;
-use crate::stage::{PODS, Stage};
+use crate::testbed::{PODS, Testbed};
 
 const CLIENTS: [&str; 4] = ["client", "first", "node1", "peer"];
 /// A pod on this node and one on another, a client, a hostNetwork pod on each node, and a host outside the VPC.
 const BACKENDS: [&str; 6] = ["near", "far", "client", "node1", "node2", "internet"];
-const WAYS: [Via; 5] = [ClusterIp, NodePort("node1"), NodePort("node2"), ExternalIp, Balancer];
+const FRONTENDS: [Via; 5] = [ClusterIp, NodePort("node1"), NodePort("node2"), ExternalIp, Balancer];
 /// One of two backends is missed once in 2^31 tries.
 const SAMPLES: usize = 32;
 
@@ -21,22 +22,25 @@ const FAR: &str = "far saw client";
 
 type Case = (&'static str, Via, &'static str);
 
-pub fn create_services(stage: &Stage) -> Result<()> {
+pub fn create_services(testbed: &Testbed) -> Result<()> {
     let features = features().into_iter().map(|(service, _)| service);
     let matrix = matrix().map(|(service, ..)| service);
-    stage.apply(&matrix.chain(features).chain(left_alone()).collect::<Vec<_>>())
+    testbed.apply(&matrix.chain(features).chain(ignored_services()).collect::<Vec<_>>())
 }
 
-pub fn scenarios(stage: &Stage) -> Vec<Scenario> {
-    let mut scenarios = without_services(stage);
+pub fn scenarios(testbed: &Testbed) -> Vec<Scenario> {
+    let mut scenarios = without_services(testbed);
     let mut add = |service: &Service, client, via, samples, expected| {
-        let (label, target) = (format!("{} by {via:?}", service.name), stage.address(service, via));
+        let (label, target) =
+            (format!("{} by {via:?}", service.name), testbed.address(service, via));
         scenarios.push(Scenario { label, client, target, samples, expected });
     };
     for (service, backend, is_local) in matrix() {
-        for (client, via) in CLIENTS.into_iter().flat_map(|client| WAYS.map(|via| (client, via))) {
+        for (client, via) in
+            CLIENTS.into_iter().flat_map(|client| FRONTENDS.map(|via| (client, via)))
+        {
             if (client, via) != ("peer", ClusterIp) {
-                add(&service, client, via, 1, outcome(stage, client, via, is_local, backend));
+                add(&service, client, via, 1, outcome(testbed, client, via, is_local, backend));
             }
         }
     }
@@ -61,22 +65,23 @@ fn matrix() -> impl Iterator<Item = (Service, &'static str, bool)> {
 }
 
 /// kube-proxy's rules for a Service with one backend.
-fn outcome(stage: &Stage, client: &str, via: Via, is_local: bool, backend: &str) -> String {
+fn outcome(testbed: &Testbed, client: &str, via: Via, is_local: bool, backend: &str) -> String {
     let entry = if let NodePort(node) = via { node } else { "node1" };
-    let is_on_entry = |actor| stage.actors[actor].node == Some(entry);
+    let is_on_entry = |host| testbed.hosts[host].node == Some(entry);
     // The lab tells kube-proxy how to recognise pods in nftables mode only. podlane always knows.
-    let knows_pods = stage.kube_proxy != KubeProxy::Iptables;
+    let knows_pods = testbed.kube_proxy != KubeProxy::Iptables;
     let is_internal = via == ClusterIp || client == entry || (knows_pods && is_on_entry(client));
     if is_local && !is_internal && !is_on_entry(backend) {
         return "dropped".into();
     }
-    let is_hidden = (via != ClusterIp && !is_local) || backend == client || backend == "internet";
-    // What stays in the node is never masqueraded.
-    format!("{backend} saw {}", if is_hidden && backend != entry { entry } else { client })
+    let is_masqueraded =
+        (via != ClusterIp && !is_local) || backend == client || backend == "internet";
+    // A connection to the node's own address is never masqueraded.
+    format!("{backend} saw {}", if is_masqueraded && backend != entry { entry } else { client })
 }
 
 /// Plain addresses, host ports, and addresses that a Service names but does not take over.
-fn without_services(stage: &Stage) -> Vec<Scenario> {
+fn without_services(testbed: &Testbed) -> Vec<Scenario> {
     let mut scenarios = Vec::new();
     for client in CLIENTS {
         let mut add = |label: &str, target, server: &str, seen: &str| {
@@ -84,26 +89,27 @@ fn without_services(stage: &Stage) -> Vec<Scenario> {
             scenarios.push(Scenario { label, client, target, samples: 1, expected });
         };
         for server in ["first", "near", "far", "node1", "node2"] {
-            add("address", (stage.ip(server), PORT), server, client);
+            add("address", (testbed.ip(server), PORT), server, client);
         }
         for (server, node, host_port, _) in PODS {
             add(
                 "host port",
-                (stage.ip(node), host_port),
+                (testbed.ip(node), host_port),
                 server,
                 if server == client { node } else { client },
             );
         }
         if client != "peer" {
-            add("address", (stage.ip("peer"), PORT), "peer", "node1");
+            add("address", (testbed.ip("peer"), PORT), "peer", "node1");
             add("address, which two Services name", (INTERNET, PORT), "internet", "node1");
         }
     }
     scenarios
 }
 
-/// Each would lead the internet's address to a pod, if it were not to be left alone.
-fn left_alone() -> [Service; 2] {
+/// Returns two Services that a proxy must ignore. Each would otherwise redirect the internet host's
+/// address to a pod.
+fn ignored_services() -> [Service; 2] {
     let service = |name, number| {
         Service::new(name, number, &["near"]).spec("ports", both_protocols(&json!({"port": PORT})))
     };
@@ -222,7 +228,7 @@ pub fn service_of(backend: &str) -> Service {
 }
 
 /// Runs the whole table again.
-pub fn holds(stage: &Stage) -> Result<()> {
-    stage.settle()?;
-    crate::probe::Idle::default().open(stage, &scenarios(stage))
+pub fn check_again(testbed: &Testbed) -> Result<()> {
+    testbed.wait_for_services()?;
+    crate::probe::IdleConnections::default().open(testbed, &scenarios(testbed))
 }

@@ -1,4 +1,4 @@
-//! The cloud's state, for people.
+//! Prints the simulated cloud's state as text.
 
 use podlane_lab::{EniStatus, Status};
 

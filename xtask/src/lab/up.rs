@@ -67,7 +67,8 @@ fn parse_variable(text: &str) -> Result<(String, String)> {
 }
 
 impl Args {
-    /// The limit of a well-kept node: its addresses, and podlane's own pod. Settings can change it.
+    /// Returns kubelet's `maxPods`: the node's addresses, plus one for podlane's own pod. Returns
+    /// nothing if the agents have settings, which can change the number of addresses.
     fn max_pods(&self) -> Option<usize> {
         let is_plain =
             !self.no_agent && self.config.is_none() && self.env.is_empty() && self.values.is_none();
@@ -131,7 +132,7 @@ pub fn run(name: &str, args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Runs [`serve`] in a session of its own, and waits for its verdict.
+/// Runs [`serve`] in a session of its own, and waits until it has started the lab or failed.
 fn start_server(name: &str, spec: &Spec) -> Result<()> {
     let mut starter = Command::new("setsid")
         .arg("--fork")

@@ -8,7 +8,7 @@ use std::sync::Once;
 use anyhow::{Context, Result, ensure};
 use podlane_lab::{Run, tools};
 
-use crate::process::Watch;
+use crate::process::RunWithOutput;
 
 /// Installs the package of each program that is missing.
 pub fn install(programs: &[(&str, &str)]) -> Result<()> {
@@ -24,7 +24,10 @@ pub fn install_packages(packages: &[&str]) -> Result<()> {
         "packages are missing; as root, run: apt-get install {list}"
     );
     eprintln!("Installing {list} with apt-get");
-    apt_get(packages)?.args(["install", "--yes", "--no-install-recommends"]).args(packages).watch()
+    apt_get(packages)?
+        .args(["install", "--yes", "--no-install-recommends"])
+        .args(packages)
+        .run_with_output()
 }
 
 /// Unpacks packages in the tools folder. Installing them could start a daemon on this machine.
@@ -47,10 +50,10 @@ pub fn would_install(package: &str) -> Result<Vec<String>> {
 pub fn unpack_in(folder: &Path, packages: &[&str]) -> Result<()> {
     let downloads = tempfile::tempdir()?;
     eprintln!("Unpacking {} in {}", packages.join(" "), folder.display());
-    apt_get(packages)?.arg("download").args(packages).current_dir(&downloads).watch()?;
+    apt_get(packages)?.arg("download").args(packages).current_dir(&downloads).run_with_output()?;
     fs::create_dir_all(folder)?;
     for package in fs::read_dir(&downloads)? {
-        Command::new("dpkg").arg("--extract").arg(package?.path()).arg(folder).watch()?;
+        Command::new("dpkg").arg("--extract").arg(package?.path()).arg(folder).run_with_output()?;
     }
     Ok(())
 }
@@ -69,6 +72,6 @@ fn apt_get(packages: &[&str]) -> Result<Command> {
         command
     };
     // The lists that are there may be good enough, and if not the next step says so.
-    UPDATED.call_once(|| drop(command().arg("update").watch()));
+    UPDATED.call_once(|| drop(command().arg("update").run_with_output()));
     Ok(command())
 }

@@ -10,7 +10,7 @@ use podlane_lab::image::{architecture, sha256};
 use podlane_lab::{Run, tools};
 
 use super::{conda_forge, debian};
-use crate::process::Watch;
+use crate::process::RunWithOutput;
 
 const KUBERNETES: &str = "1.34.3";
 const ETCD: &str = "3.6.5";
@@ -84,12 +84,15 @@ pub fn helm() -> Result<()> {
     })
 }
 
-/// The CNI project releases it as source only.
+/// Gets cnitool, of which the CNI project publishes no binary.
 pub fn cnitool() -> Result<()> {
     provide(&["cnitool"], &["cni"], |_| {
         eprintln!("Building cnitool with Go");
         let module = "github.com/containernetworking/cni/cnitool@v1.3.0";
-        Command::new("go").args(["install", module]).env("GOBIN", prefix().join("bin")).watch()
+        Command::new("go")
+            .args(["install", module])
+            .env("GOBIN", prefix().join("bin"))
+            .run_with_output()
     })
 }
 

@@ -13,7 +13,7 @@ use podlane_lab::{Run, tools};
 
 pub use self::kubernetes::{cnitool, helm, kubernetes};
 pub use self::rust::{Toolchain, ebpf};
-use crate::process::Watch;
+use crate::process::RunWithOutput;
 
 pub fn everything() -> Result<()> {
     [ebpf, linters, tests].into_iter().try_for_each(|step| step())?;
@@ -37,7 +37,7 @@ pub fn linters() -> Result<()> {
     for (subcommand, component) in [("clippy", "clippy"), ("fmt", "rustfmt")] {
         if tools::cargo().args([subcommand, "--version"]).run().is_err() {
             eprintln!("Installing {component} with rustup");
-            Command::new("rustup").args(["component", "add", component]).watch()?;
+            Command::new("rustup").args(["component", "add", component]).run_with_output()?;
         }
     }
     python().and_then(|()| helm())
@@ -68,11 +68,11 @@ fn python() -> Result<()> {
         wanted.display(),
         environment.display()
     );
-    Command::new("python3").args(["-m", "venv"]).arg(&environment).watch()?;
+    Command::new("python3").args(["-m", "venv"]).arg(&environment).run_with_output()?;
     Command::new(tools::python("pip"))
         .args(["install", "--quiet", "--requirement"])
         .arg(&wanted)
-        .watch()?;
+        .run_with_output()?;
     fs::copy(wanted, installed)?;
     Ok(())
 }
@@ -94,6 +94,6 @@ fn conda_forge(prefix: &Path, packages: &[&str]) -> Result<()> {
         .args(["--channel", "conda-forge", "--prefix"])
         .arg(prefix)
         .args(packages)
-        .watch()
+        .run_with_output()
         .context("conda-forge did not deliver")
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use podlane_lab::{Run, tools};
 
 use super::{conda_forge, debian};
-use crate::process::Watch;
+use crate::process::RunWithOutput;
 
 const LIBRARY: &str = "lib/rustlib/src/rust/library";
 
@@ -35,7 +35,8 @@ impl Toolchain {
         })
     }
 
-    /// Its tools are tied to its release. The agent's build script looks here too.
+    /// Returns the folder of the tools for this release of Rust. The agent's build script looks
+    /// there too.
     fn folder(&self) -> PathBuf {
         tools::folder().join(format!("rust-{}", self.release))
     }
@@ -55,7 +56,7 @@ impl Toolchain {
             .context("cannot get the source of core; install your toolchain's rust-src component")
     }
 
-    /// Builds it against rustc's own LLVM, whose bitcode it must read.
+    /// Builds bpf-linker against rustc's own LLVM, whose bitcode it must read.
     fn install_linker(&self) -> Result<()> {
         let libraries = fs::read_dir(self.sysroot.join("lib"))?.flatten();
         let llvm = libraries.into_iter().find(|file| file.file_name().to_string_lossy().starts_with("libLLVM.so.")).context(
@@ -80,7 +81,7 @@ impl Toolchain {
         .arg(self.folder())
         .env("LLVM_PREFIX", prefix)
         .env_remove("CARGO_TARGET_DIR")
-        .watch()
+        .run_with_output()
         .with_context(|| {
             format!("cannot build bpf-linker for LLVM {}; put one on the PATH", self.llvm_major)
         })

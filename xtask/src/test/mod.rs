@@ -13,7 +13,7 @@ use podlane_lab::tools;
 
 use self::stage::Stage;
 use crate::build::Binaries;
-use crate::process::Watch;
+use crate::process::RunWithOutput;
 use crate::{generate, libtest, lint, setup, vm};
 
 #[derive(clap::Args)]
@@ -135,7 +135,7 @@ impl Runner<'_> {
         };
         let mut harness = cargo();
         configure(&mut harness);
-        harness.args(&self.args.filter).watch()?;
+        harness.args(&self.args.filter).run_with_output()?;
         libtest::count(cargo, self.args.filter.as_deref())
     }
 }

@@ -7,7 +7,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use podlane_lab::tools;
 
-use crate::process::Watch;
+use crate::process::RunWithOutput;
 use crate::setup::debian;
 
 /// Names a kernel package, on a system whose apt has none of the 6.1 series.
@@ -38,7 +38,7 @@ pub fn kernel() -> Result<Kernel> {
         let root = tools::folder().join("linux");
         match env::var_os(KERNEL_PACKAGE) {
             Some(package) => {
-                Command::new("dpkg").arg("--extract").arg(package).arg(root).watch()?;
+                Command::new("dpkg").arg("--extract").arg(package).arg(root).run_with_output()?;
             }
             None => debian::unpack_in(&root, &[&newest_kernel()?])?,
         }
@@ -49,7 +49,7 @@ pub fn kernel() -> Result<Kernel> {
             .arg("-b")
             .arg(&kernel.root)
             .arg(&kernel.release)
-            .watch()?;
+            .run_with_output()?;
     }
     Ok(kernel)
 }

@@ -1,4 +1,4 @@
-//! What all nodes share: EC2's rate limits and latencies, kubelet's habits, and the tally.
+//! What all nodes share: EC2's rate limits and latencies, kubelet's retries, and the statistics.
 
 use std::collections::BTreeMap;
 
@@ -11,16 +11,16 @@ pub struct Account {
     pub rng: Rng,
     /// For each API, when its token bucket will be full again.
     full_at: BTreeMap<Api, Millis>,
-    /// Nothing before this moment counts.
+    /// The start of the measurement. Earlier calls and pods are not counted.
     from: Millis,
     /// Mutating calls that EC2 carried out.
     pub granted: u64,
     /// Mutating calls that it throttled.
     pub throttled: u64,
     pub failed_adds: u64,
-    /// Those during which none of the node's calls was throttled.
+    /// The failed ADDs during which none of the node's calls was throttled.
     pub failed_unthrottled: u64,
-    /// From each pod's first ADD until it had an address, or was deleted without one.
+    /// The time from each pod's first ADD until it had an address, or was deleted without one.
     pub waits: Vec<Millis>,
 }
 
@@ -61,7 +61,7 @@ impl Account {
         granted.then(|| self.rng.u64(latency))
     }
 
-    /// From an attach call's reply until the link carries traffic.
+    /// Returns the time from an attach call's reply until the link carries traffic.
     pub fn hot_plug(&mut self) -> Millis {
         self.rng.u64(2 * SECOND..4 * SECOND)
     }

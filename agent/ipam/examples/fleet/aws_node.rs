@@ -27,7 +27,7 @@ pub enum Rule {
 #[derive(Clone, Copy, PartialEq)]
 enum Slot {
     Pod(usize),
-    /// Usable from then on.
+    /// The time from which it can be used.
     Free(Millis),
 }
 

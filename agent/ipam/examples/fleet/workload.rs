@@ -50,7 +50,7 @@ impl Workload {
         }
     }
 
-    /// The hour that counts.
+    /// Returns the hour that is measured.
     pub fn measured(self) -> (Millis, Millis) {
         let from = if self == Self::Cold { 0 } else { 2 * WARM_UP };
         (from, from + 60 * MINUTE)
@@ -118,7 +118,8 @@ fn burst(lives: &mut Vec<(Millis, Millis)>, from: Millis, rng: &mut Rng) {
     }
 }
 
-/// Turns lives into events, leaving out the pods for which the scheduler would see no room.
+/// Turns pods' lifetimes into events, leaving out the pods for which the scheduler would see no
+/// room.
 fn schedule(
     mut lives: Vec<(Millis, Millis)>,
     capacity: u64,

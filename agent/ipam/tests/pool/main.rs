@@ -5,5 +5,5 @@ mod faults;
 mod model;
 mod modes;
 mod profiles;
-mod rig;
+mod simulated_node;
 mod sizing;

@@ -4,7 +4,7 @@ use podlane_ipam::{Cause, Limit, Placement, Policy, SubnetId, capacity::Mode, ta
 
 use crate::{
     ec2::Ec2,
-    rig::{MINUTE, Rig, SECOND, warm_ips},
+    simulated_node::{MINUTE, SECOND, SimulatedNode, warm_ips},
 };
 
 fn main_subnet() -> SubnetId {
@@ -34,8 +34,8 @@ fn custom(subnet: &str) -> Placement {
 }
 
 /// The single addresses and the prefixes that EC2 has on the node.
-fn kinds(rig: &Rig) -> (usize, usize) {
-    let blocks = || rig.ec2.attached().flat_map(|eni| &eni.blocks);
+fn kinds(node: &SimulatedNode) -> (usize, usize) {
+    let blocks = || node.ec2.attached().flat_map(|eni| &eni.blocks);
     let singles = blocks().filter(|block| block.prefix_len() == 32).count();
     (singles, blocks().count() - singles)
 }
@@ -65,10 +65,10 @@ fn the_allocator_serves_exactly_what_the_calculator_says_in_every_mode() {
             }
             let mode = Mode { reserved_enis: on(4).into(), ..policy.mode() };
             let calculated = mode.addresses(&ec2.instance.limits);
-            let mut rig = Rig::on(ec2, policy);
-            let room = rig.pool.room(rig.now);
-            let cause = rig.fill();
-            let served = u32::try_from(rig.pods.len()).unwrap();
+            let mut node = SimulatedNode::on(ec2, policy);
+            let room = node.pool.room(node.now);
+            let cause = node.fill();
+            let served = u32::try_from(node.pods.len()).unwrap();
             let context = format!("{instance_type} {mode:?}: {cause}");
             assert_eq!([served, room.pods, room.capacity], [calculated; 3], "{context}");
             assert!(matches!(cause, Cause::Limit(_)), "{context}");
@@ -80,15 +80,15 @@ fn the_allocator_serves_exactly_what_the_calculator_says_in_every_mode() {
 fn a_fragmented_subnet_gives_single_addresses_until_prefixes_are_free_again() {
     let mut ec2 = Ec2::launch("m5.large", "10.0.0.0/22");
     occupy(&mut ec2, |_, address| address % 16 == 9);
-    let mut rig = Rig::on(ec2, with_prefixes(warm_ips(2)));
-    rig.add(3).unwrap();
-    rig.run(MINUTE);
-    assert_eq!(kinds(&rig), (5, 0));
-    vacate(&mut rig.ec2);
-    rig.run(5 * MINUTE);
-    rig.add(1).unwrap();
-    rig.run(MINUTE);
-    assert_eq!(kinds(&rig), (4, 1));
+    let mut node = SimulatedNode::on(ec2, with_prefixes(warm_ips(2)));
+    node.add(3).unwrap();
+    node.run(MINUTE);
+    assert_eq!(kinds(&node), (5, 0));
+    vacate(&mut node.ec2);
+    node.run(5 * MINUTE);
+    node.add(1).unwrap();
+    node.run(MINUTE);
+    assert_eq!(kinds(&node), (4, 1));
 }
 
 #[test]
@@ -96,48 +96,50 @@ fn a_prefix_in_another_subnet_is_preferred_to_single_addresses() {
     let mut ec2 = Ec2::launch("m5.large", "10.0.0.0/22");
     ec2.add_subnet("subnet-more", "10.1.0.0/24", &[(tags::SUBNET_ROLE, "1")]);
     occupy(&mut ec2, |_, address| address % 16 == 9);
-    let rig = Rig::on(ec2, with_prefixes(warm_ips(2)));
-    assert_eq!(kinds(&rig), (0, 1));
+    let node = SimulatedNode::on(ec2, with_prefixes(warm_ips(2)));
+    assert_eq!(kinds(&node), (0, 1));
 }
 
 #[test]
 fn prefix_delegation_can_be_switched_while_pods_run() {
-    let mut rig = Rig::new("m5.large", warm_ips(2));
-    rig.add(3).unwrap();
-    rig.pool.set_policy(with_prefixes(warm_ips(2)));
-    rig.run(MINUTE);
-    assert_eq!(kinds(&rig), (3, 1));
-    rig.add(1).unwrap();
-    rig.pool.set_policy(warm_ips(2));
-    rig.run(MINUTE);
-    assert_eq!(kinds(&rig), (3, 1));
-    rig.delete(4);
-    rig.run(2 * MINUTE);
-    assert_eq!(kinds(&rig), (2, 0));
+    let mut node = SimulatedNode::new("m5.large", warm_ips(2));
+    node.add(3).unwrap();
+    node.pool.set_policy(with_prefixes(warm_ips(2)));
+    node.run(MINUTE);
+    assert_eq!(kinds(&node), (3, 1));
+    node.add(1).unwrap();
+    node.pool.set_policy(warm_ips(2));
+    node.run(MINUTE);
+    assert_eq!(kinds(&node), (3, 1));
+    node.delete(4);
+    node.run(2 * MINUTE);
+    assert_eq!(kinds(&node), (2, 0));
 }
 
 #[test]
 fn custom_networking_keeps_pods_off_the_primary_eni() {
     let mut ec2 = Ec2::launch("m5.large", "10.0.0.0/22");
     ec2.add_subnet("subnet-pods", "100.64.0.0/22", &[]);
-    let mut rig = Rig::on(ec2, warm_ips(2));
-    rig.pool.set_policy(Policy { placement: custom("subnet-pods"), ..warm_ips(2) });
-    rig.add(1).unwrap();
-    rig.run(MINUTE);
-    assert!(rig.ec2.pool().all(|address| address.octets()[0] == 100));
-    let eni = rig.ec2.attached().last().unwrap();
+    let mut node = SimulatedNode::on(ec2, warm_ips(2));
+    node.pool.set_policy(Policy { placement: custom("subnet-pods"), ..warm_ips(2) });
+    node.add(1).unwrap();
+    node.run(MINUTE);
+    assert!(node.ec2.pool().all(|address| address.octets()[0] == 100));
+    let eni = node.ec2.attached().last().unwrap();
     assert_eq!(eni.security_groups[0].as_str(), "sg-pods");
 }
 
 #[test]
 fn a_missing_eni_config_or_a_subnet_in_another_zone_names_itself() {
-    let mut rig =
-        Rig::new("m5.large", Policy { placement: Placement::AwaitingEniConfig, ..warm_ips(2) });
-    assert!(!rig.pool.can_serve(rig.now));
-    assert_eq!(rig.add(1), Err(Cause::Limit(Limit::NoEniConfig)));
-    rig.pool.set_policy(Policy { placement: custom("subnet-elsewhere"), ..warm_ips(2) });
-    assert!(matches!(rig.add(1), Err(Cause::Limit(Limit::NoSubnet { .. }))));
-    assert_eq!(rig.mutating_calls(), 0);
+    let mut node = SimulatedNode::new(
+        "m5.large",
+        Policy { placement: Placement::AwaitingEniConfig, ..warm_ips(2) },
+    );
+    assert!(!node.pool.can_serve(node.now));
+    assert_eq!(node.add(1), Err(Cause::Limit(Limit::NoEniConfig)));
+    node.pool.set_policy(Policy { placement: custom("subnet-elsewhere"), ..warm_ips(2) });
+    assert!(matches!(node.add(1), Err(Cause::Limit(Limit::NoSubnet { .. }))));
+    assert_eq!(node.mutating_calls(), 0);
 }
 
 #[test]
@@ -152,9 +154,9 @@ fn discovery_takes_the_emptiest_subnet_that_is_offered_to_this_cluster() {
     ec2.add_subnet("subnet-small", "10.5.0.0/23", &[offered]);
     let mut policy = warm_ips(0);
     policy.housekeeping.cluster_name = Some("prod".to_owned());
-    let mut rig = Rig::on(ec2, policy);
-    rig.add(4).unwrap();
-    assert_eq!(rig.newest().octets()[..2], [10, 4]);
+    let mut node = SimulatedNode::on(ec2, policy);
+    node.add(4).unwrap();
+    assert_eq!(node.newest().octets()[..2], [10, 4]);
 }
 
 #[test]
@@ -162,32 +164,32 @@ fn the_nodes_own_subnet_can_be_withheld() {
     let mut ec2 = Ec2::launch("t3.small", "10.0.0.0/24");
     ec2.add_subnet("subnet-main", "10.0.0.0/24", &[(tags::SUBNET_ROLE, "0")]);
     ec2.add_subnet("subnet-pods", "10.1.0.0/24", &[(tags::SUBNET_ROLE, "1")]);
-    let mut rig = Rig::on(ec2, Policy::default());
-    rig.fill();
-    assert_eq!(rig.pods.len(), 6);
-    assert!(rig.ec2.pool().all(|address| address.octets()[1] == 1));
+    let mut node = SimulatedNode::on(ec2, Policy::default());
+    node.fill();
+    assert_eq!(node.pods.len(), 6);
+    assert!(node.ec2.pool().all(|address| address.octets()[1] == 1));
 }
 
 #[test]
 fn a_subnets_last_addresses_are_used_and_its_recovery_is_noticed() {
-    let mut rig = Rig::on(Ec2::launch("m5.4xlarge", "10.0.0.0/22"), Policy::default());
-    occupy(&mut rig.ec2, |n, _| n >= 5);
+    let mut node = SimulatedNode::on(Ec2::launch("m5.4xlarge", "10.0.0.0/22"), Policy::default());
+    occupy(&mut node.ec2, |n, _| n >= 5);
     let full = Limit::SubnetFull { subnets: vec![main_subnet()] };
-    assert_eq!(rig.add(20), Err(Cause::Limit(full.clone())));
-    assert_eq!(rig.pods.len(), 7);
-    let room = rig.pool.room(rig.now);
+    assert_eq!(node.add(20), Err(Cause::Limit(full.clone())));
+    assert_eq!(node.pods.len(), 7);
+    let room = node.pool.room(node.now);
     assert_eq!((room.pods, room.limit, room.capacity), (0, full, 232));
-    vacate(&mut rig.ec2);
-    rig.run(2 * MINUTE + SECOND);
-    assert_eq!(rig.pool.room(rig.now).pods, 225);
+    vacate(&mut node.ec2);
+    node.run(2 * MINUTE + SECOND);
+    assert_eq!(node.pool.room(node.now).pods, 225);
 }
 
 #[test]
 fn the_adaptive_pool_is_frugal_in_a_small_subnet() {
-    let mut rig = Rig::on(Ec2::launch("m5.large", "10.0.0.0/26"), Policy::default());
-    rig.add(17).unwrap();
-    rig.run(MINUTE);
-    assert!(rig.size() <= (3, 19), "{:?}", rig.size());
+    let mut node = SimulatedNode::on(Ec2::launch("m5.large", "10.0.0.0/26"), Policy::default());
+    node.add(17).unwrap();
+    node.run(MINUTE);
+    assert!(node.size() <= (3, 19), "{:?}", node.size());
 }
 
 #[test]
@@ -198,21 +200,21 @@ fn an_untagged_eni_carries_pods_only_if_asked_and_is_never_detached() {
         ec2.attach(&untagged, 1).unwrap();
         let mut policy = warm_ips(0);
         policy.housekeeping.use_untagged_enis = use_untagged_enis;
-        let mut rig = Rig::on(ec2, policy);
-        rig.fill();
-        assert_eq!(rig.pods.len(), capacity);
-        rig.delete(capacity);
-        rig.run(2 * MINUTE);
-        assert_eq!(rig.size(), (2, 0));
-        assert!(rig.ec2.enis[&untagged].attachment.is_some());
+        let mut node = SimulatedNode::on(ec2, policy);
+        node.fill();
+        assert_eq!(node.pods.len(), capacity);
+        node.delete(capacity);
+        node.run(2 * MINUTE);
+        assert_eq!(node.size(), (2, 0));
+        assert!(node.ec2.enis[&untagged].attachment.is_some());
     }
 }
 
 #[test]
 fn an_idle_node_notices_that_others_have_drained_its_subnet() {
-    let mut rig = Rig::on(Ec2::launch("m5.large", "10.0.0.0/24"), Policy::default());
-    assert_eq!(rig.size(), (1, 2));
-    occupy(&mut rig.ec2, |_, _| true);
-    rig.run(40 * MINUTE);
-    assert_eq!(rig.size(), (1, 1));
+    let mut node = SimulatedNode::on(Ec2::launch("m5.large", "10.0.0.0/24"), Policy::default());
+    assert_eq!(node.size(), (1, 2));
+    occupy(&mut node.ec2, |_, _| true);
+    node.run(40 * MINUTE);
+    assert_eq!(node.size(), (1, 1));
 }

@@ -1,4 +1,4 @@
-//! The life of an ENI.
+//! Creating, attaching, detaching and deleting ENIs, and assigning addresses to them.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -30,7 +30,7 @@ pub struct Eni {
 #[derive(Clone, PartialEq)]
 pub struct Attachment {
     pub id: String,
-    /// Unique in the lab: it names the links that carry this attachment.
+    /// A number that is unique in the lab, and names the links of this attachment.
     pub serial: u32,
     pub instance: String,
     pub card: usize,
@@ -39,7 +39,7 @@ pub struct Attachment {
     pub phase: Phase,
 }
 
-/// A change that is under way carries the moment at which it ends.
+/// The state of an attachment. An attach or a detach holds the time at which it completes.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
     Attaching(Instant),
@@ -77,7 +77,7 @@ pub struct NewEni {
     pub security_groups: Vec<String>,
     pub tracking_timeouts: Tags,
     pub tags: Tags,
-    pub wanted: Wanted,
+    pub wanted: AddressRequest,
 }
 
 impl NewEni {
@@ -89,13 +89,13 @@ impl NewEni {
             security_groups: Vec::new(),
             tracking_timeouts: Tags::new(),
             tags: Tags::new(),
-            wanted: Wanted::AddressCount(0),
+            wanted: AddressRequest::AddressCount(0),
         }
     }
 }
 
 /// What one call asks to have assigned.
-pub enum Wanted {
+pub enum AddressRequest {
     AddressCount(usize),
     PrefixCount(usize),
     Addresses(Vec<Ipv4Addr>),
@@ -103,9 +103,9 @@ pub enum Wanted {
 }
 
 /// Addresses and prefixes that one call assigned.
-pub type Grant = (Vec<Ipv4Addr>, Vec<Ipv4Net>);
+pub type Assigned = (Vec<Ipv4Addr>, Vec<Ipv4Net>);
 
-impl Wanted {
+impl AddressRequest {
     fn slots(&self) -> usize {
         match self {
             Self::AddressCount(count) | Self::PrefixCount(count) => *count,
@@ -114,8 +114,9 @@ impl Wanted {
         }
     }
 
-    /// All or nothing, and the lowest first: what was just released is soon handed out again.
-    fn pick(self, free: &Free) -> Result<Grant, Refusal> {
+    /// Picks all the requested addresses or none. It takes the lowest free ones, so an address that
+    /// was just released is soon assigned again.
+    fn pick(self, free: &Free) -> Result<Assigned, Refusal> {
         match self {
             Self::AddressCount(count) if free.0.len() < count => subnet_full(),
             Self::AddressCount(count) => {
@@ -166,7 +167,7 @@ fn no_prefixes<T>(instance_type: &str) -> Result<T, Refusal> {
 }
 
 impl Cloud {
-    /// An ENI that EC2 knows of by now.
+    /// Looks up an ENI. A new one is not found until the lag of descriptions has passed.
     pub fn eni(&mut self, id: &str) -> Result<&mut Eni, Refusal> {
         match self.enis.get_mut(id) {
             Some(eni)
@@ -224,12 +225,12 @@ impl Cloud {
         Ok(id)
     }
 
-    pub fn assign(&mut self, id: &str, wanted: Wanted) -> Result<Grant, Refusal> {
+    pub fn assign(&mut self, id: &str, wanted: AddressRequest) -> Result<Assigned, Refusal> {
         let eni = self.eni(id)?.clone();
         // A detached ENI has no limit yet: it is checked when it is attached.
         if let Some(attachment) = &eni.attachment {
             let limits = self.instance(&attachment.instance)?.limits;
-            if matches!(wanted, Wanted::PrefixCount(_) | Wanted::Prefixes(_))
+            if matches!(wanted, AddressRequest::PrefixCount(_) | AddressRequest::Prefixes(_))
                 && !limits.takes_prefixes()
             {
                 return no_prefixes(limits.name);
@@ -267,7 +268,7 @@ impl Cloud {
         Ok(())
     }
 
-    /// The caller has looked the ENI up.
+    /// The caller must have checked that the ENI exists.
     pub fn attach(
         &mut self,
         id: &str,

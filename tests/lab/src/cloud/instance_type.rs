@@ -6,7 +6,7 @@ pub struct InstanceType {
     pub name: &'static str,
     pub vcpus: usize,
     pub memory_mib: usize,
-    /// Bare metal has none.
+    /// A bare-metal type has no hypervisor.
     pub hypervisor: Option<&'static str>,
     pub network_cards: usize,
     pub enis_per_card: usize,

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use ipnet::Ipv4Net;
 
-pub use self::eni::{Attachment, Eni, NewEni, Phase, Wanted};
+pub use self::eni::{AddressRequest, Attachment, Eni, NewEni, Phase};
 pub use self::instance_type::InstanceType;
 pub use self::subnet::Subnet;
 use crate::{CLUSTER_NAME, Iam, NodeSpec, Spec, Tags};
@@ -57,7 +57,7 @@ pub struct Instance {
     pub zone: String,
     pub primary_ip: Ipv4Addr,
     pub tags: Tags,
-    /// The moment that its IMDS is stuck at.
+    /// The time whose state its IMDS keeps serving, while that is frozen.
     pub imds_frozen: Option<Instant>,
     pub imds_broken: bool,
 }
@@ -74,7 +74,7 @@ pub struct Timing {
 pub struct Cloud {
     pub ranges: Vec<Ipv4Net>,
     pub subnets: BTreeMap<String, Subnet>,
-    /// Names by id.
+    /// The security groups' names, by their ids.
     pub security_groups: BTreeMap<String, String>,
     pub instances: Vec<Instance>,
     pub enis: Enis,
@@ -190,7 +190,8 @@ impl Cloud {
         }
     }
 
-    /// A moment in the past; on a machine that has only just booted, the oldest on record.
+    /// Returns a time in the past. If the machine booted after that, it returns the oldest on
+    /// record.
     fn ago(&self, lag: Duration) -> Instant {
         self.now.checked_sub(lag).unwrap_or(self.history[0].since)
     }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use super::{Cloud, Instance, NewEni, Phase, Subnet, Wanted, attached_to, subnet_id};
+use super::{AddressRequest, Cloud, Instance, NewEni, Phase, Subnet, attached_to, subnet_id};
 use crate::{EniSpec, Fault};
 
 impl Cloud {
     /// Applies a fault that is not about calls. Returns the id of what it made, if anything.
-    pub fn disturb(&mut self, fault: Fault) -> Result<Option<String>> {
+    pub fn change_from_outside(&mut self, fault: Fault) -> Result<Option<String>> {
         match fault {
             Fault::AddEni(spec) => return self.add_eni(spec).map(Some),
             Fault::AddSubnet(spec) => return self.add_subnet(&spec).map(Some),
@@ -43,12 +43,16 @@ impl Cloud {
             Fault::AddAddresses { eni, count, prefixes } => {
                 self.assign(
                     &eni,
-                    if prefixes { Wanted::PrefixCount(count) } else { Wanted::AddressCount(count) },
+                    if prefixes {
+                        AddressRequest::PrefixCount(count)
+                    } else {
+                        AddressRequest::AddressCount(count)
+                    },
                 )?;
             }
-            Fault::DetachEni { eni } => self.pull_out(&eni)?,
+            Fault::DetachEni { eni } => self.detach_at_once(&eni)?,
             Fault::RemoveEni { eni } => {
-                self.pull_out(&eni)?;
+                self.detach_at_once(&eni)?;
                 self.enis.remove(&eni);
             }
             Fault::FillSubnet { subnet, leave } => {
@@ -81,7 +85,7 @@ impl Cloud {
         self.subnets.get_mut(&subnet_id(name)).with_context(|| format!("no subnet is named {name}"))
     }
 
-    fn pull_out(&mut self, eni: &str) -> Result<()> {
+    fn detach_at_once(&mut self, eni: &str) -> Result<()> {
         self.detach(eni, self.now)?;
         self.eni(eni)?.attachment = None;
         Ok(())
@@ -115,7 +119,7 @@ impl Cloud {
             interface_type: spec.interface_type,
             description: spec.description,
             tags: spec.tags,
-            wanted: Wanted::AddressCount(spec.addresses),
+            wanted: AddressRequest::AddressCount(spec.addresses),
             ..NewEni::in_subnet(&subnet_id(&spec.subnet))
         })?;
         let Some(instance) = instance else { return Ok(id) };

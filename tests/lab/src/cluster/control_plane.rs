@@ -36,7 +36,8 @@ impl Cluster {
         self.start_component("kube-controller-manager", &format!("{common} {accounts}"))
     }
 
-    /// Returns when it is ready. At its first start it makes its own certificate.
+    /// Starts the API server, and waits until it is ready. It makes its own certificate at its
+    /// first start.
     pub fn start_api_server(&self) -> Result<()> {
         let flags = format!(
             "--etcd-servers=http://127.0.0.1:2379 --cert-dir=@ --secure-port=443

@@ -31,7 +31,8 @@ impl Cluster {
             .with_context(|| {
                 format!("the log of kubelet on {name} ends:\n{}", kubelet.log_tail(10))
             })?;
-        // As under kubeadm, these come later: a kubelet may not give itself a role.
+        // The labels are set after registration, as under kubeadm, because a kubelet may not give
+        // itself a role.
         let role = node.control_plane.then(|| format!("{CONTROL_PLANE}="));
         let labels: Vec<_> =
             node.labels.iter().map(|(key, value)| format!("{key}={value}")).chain(role).collect();
@@ -69,7 +70,7 @@ impl Cluster {
         self.start_kubelet(node)
     }
 
-    /// Its files are where kubeadm puts them.
+    /// Starts kubelet, with its files where kubeadm puts them.
     fn start_kubelet(&self, node: &NodeSpec) -> Result<()> {
         let name = &node.name;
         let status = self.lab.status()?.node(name).clone();
@@ -98,7 +99,7 @@ impl Cluster {
             .map(drop)
     }
 
-    /// It is the node's service `kube-proxy`, which can be stopped.
+    /// Starts kube-proxy as the node's service `kube-proxy`, through which it can be stopped.
     pub fn start_kube_proxy(&self, node: &str, mode: KubeProxy) -> Result<()> {
         if mode == KubeProxy::None {
             return Ok(());
@@ -112,7 +113,8 @@ impl Cluster {
             "oomScoreAdj": 0,
             "conntrack": {"maxPerCore": 0, "min": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"},
         });
-        // By default it cannot tell pods from outside clients. Each mode has it one way, to cover both.
+        // By default kube-proxy cannot tell pods from outside clients. It is told how in nftables
+        // mode only, so that the tests cover both cases.
         if mode == KubeProxy::Nftables {
             config["detectLocalMode"] = "InterfaceNamePrefix".into();
             config["detectLocal"] = json!({"interfaceNamePrefix": "eni"});

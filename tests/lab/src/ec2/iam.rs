@@ -1,4 +1,4 @@
-//! Who may call what: the policies under `deploy/iam`, evaluated as IAM would.
+//! Authentication, and the policies under `deploy/iam`, evaluated as IAM would.
 
 use serde_json::Value;
 use wildmatch::WildMatch;
@@ -47,7 +47,7 @@ impl Policy {
         Self(policy["Statement"].as_array().expect("a policy has statements").clone())
     }
 
-    /// A call needs leave for every resource that it touches.
+    /// Checks that the policy allows the call on every resource that it touches.
     pub fn authorize(&self, cloud: &Cloud, action: &str, query: Query) -> Result<(), Refusal> {
         let mut requested = query.tags("TagSpecification.1.Tag")?;
         let tags_at_creation = !requested.is_empty();

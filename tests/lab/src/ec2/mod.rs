@@ -1,4 +1,4 @@
-//! The EC2 API: what a call passes through on its way to the cloud's state.
+//! The EC2 API. A call passes faults, IAM, rate limits and client tokens before it takes effect.
 
 mod describe;
 mod iam;
@@ -75,9 +75,9 @@ impl Ec2 {
             Fault::Clear => {
                 self.faults.clear();
                 self.clearings += 1;
-                return cloud.disturb(fault);
+                return cloud.change_from_outside(fault);
             }
-            other => return cloud.disturb(other),
+            other => return cloud.change_from_outside(other),
         };
         let actions = LISTINGS.iter().map(|listing| listing.action);
         let actions: Vec<_> =
@@ -111,7 +111,7 @@ impl Ec2 {
         let effect = self
             .faults
             .iter_mut()
-            .find_map(|(calls, effect)| calls.strikes(&call).then(|| effect.clone()));
+            .find_map(|(calls, effect)| calls.applies_to(&call).then(|| effect.clone()));
         self.calls.push(call);
         (self.calls.len() - 1, effect)
     }

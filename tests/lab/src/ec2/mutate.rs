@@ -4,13 +4,14 @@ use serde_json::{Value, json};
 
 use super::describe::interface;
 use super::query::Query;
-use crate::cloud::{Cloud, NewEni, Refusal, Wanted, refuse};
+use crate::cloud::{AddressRequest, Cloud, NewEni, Refusal, refuse};
 
 type Outcome = Result<Value, Refusal>;
 
 pub struct Mutation {
     pub action: &'static str,
-    /// Any other is refused. As in EC2, assigning and unassigning have no dry run.
+    /// The parameters that the action accepts. Any other is refused. As in EC2, assigning and
+    /// unassigning have no dry run.
     pub parameters: &'static str,
     pub apply: fn(&mut Cloud, Query) -> Outcome,
 }
@@ -64,16 +65,18 @@ fn eni_id(query: Query) -> Result<String, Refusal> {
 }
 
 /// A call asks for addresses or for prefixes, by count or by name, and in one way only.
-fn wanted(query: Query) -> Result<Option<Wanted>, Refusal> {
+fn wanted(query: Query) -> Result<Option<AddressRequest>, Refusal> {
     let count =
         |name| Ok::<_, Refusal>(query.optional::<std::num::NonZeroUsize>(name)?.map(usize::from));
     let ways = [
-        count("SecondaryPrivateIpAddressCount")?.map(Wanted::AddressCount),
-        count("Ipv4PrefixCount")?.map(Wanted::PrefixCount),
+        count("SecondaryPrivateIpAddressCount")?.map(AddressRequest::AddressCount),
+        count("Ipv4PrefixCount")?.map(AddressRequest::PrefixCount),
         Some(query.list("PrivateIpAddress")?)
             .filter(|list| !list.is_empty())
-            .map(Wanted::Addresses),
-        Some(query.list("Ipv4Prefix")?).filter(|list| !list.is_empty()).map(Wanted::Prefixes),
+            .map(AddressRequest::Addresses),
+        Some(query.list("Ipv4Prefix")?)
+            .filter(|list| !list.is_empty())
+            .map(AddressRequest::Prefixes),
     ];
     let mut ways = ways.into_iter().flatten();
     match (ways.next(), ways.next()) {
@@ -107,7 +110,7 @@ fn create(cloud: &mut Cloud, query: Query) -> Outcome {
         security_groups: query.list("SecurityGroupId")?,
         tracking_timeouts: query.fields("ConnectionTrackingSpecification"),
         tags: query.tags("TagSpecification.1.Tag")?,
-        wanted: wanted(query)?.unwrap_or(Wanted::AddressCount(0)),
+        wanted: wanted(query)?.unwrap_or(AddressRequest::AddressCount(0)),
     })?;
     let mut described = interface(cloud, &cloud.enis[&id]);
     described["status"] = "pending".into();

@@ -1,4 +1,4 @@
-//! A pool, an EC2 that fails and lags, and what the pods believe, with the invariants between them.
+//! A pool, a faulty EC2 and the running pods, with the invariants that hold between them.
 //!
 //! A call is planned, carried out and answered in three separate steps, and the ledger is saved
 //! only when the pool says that it changed, so a crash can fall between any two.
@@ -17,7 +17,7 @@ use super::history::Step;
 use crate::{
     ec2::{Ec2, addresses},
     modes::{occupy, vacate},
-    rig::{SECOND, key, start},
+    simulated_node::{SECOND, key, start},
 };
 
 const COOLDOWN: Millis = 30 * SECOND;

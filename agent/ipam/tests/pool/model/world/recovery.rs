@@ -5,7 +5,7 @@ use podlane_ipam::{Answer, Cause, Millis, Policy, Target, tags};
 use super::World;
 use crate::{
     modes::vacate,
-    rig::{MINUTE, key},
+    simulated_node::{MINUTE, key},
 };
 
 impl World {

@@ -32,13 +32,13 @@ pub enum Fault {
     LoseReply,
 }
 
-pub struct Rig {
+pub struct SimulatedNode {
     pub ec2: Ec2,
     pub pool: Pool<()>,
     pub now: Millis,
     pub load: Load,
     pub calls: Vec<(Millis, Action)>,
-    /// Each strikes its API so many more times.
+    /// Each fault, with its API and the number of further calls that it applies to.
     pub faults: Vec<(Api, Fault, u32)>,
     /// The running pods, oldest first.
     pub pods: Vec<(u32, Ipv4Addr)>,
@@ -47,7 +47,7 @@ pub struct Rig {
     next_pod: u32,
 }
 
-impl Rig {
+impl SimulatedNode {
     /// A node in a large subnet, a minute after its start.
     pub fn new(instance_type: &str, policy: Policy) -> Self {
         Self::on(Ec2::launch(instance_type, "10.0.0.0/18"), policy)
@@ -55,7 +55,7 @@ impl Rig {
 
     pub fn on(ec2: Ec2, policy: Policy) -> Self {
         let pool = Pool::new(None, ec2.instance.clone(), policy, start(0, 1));
-        let mut rig = Self {
+        let mut node = Self {
             ec2,
             pool,
             now: 0,
@@ -67,8 +67,8 @@ impl Rig {
             failed: Vec::new(),
             next_pod: 0,
         };
-        rig.run(MINUTE);
-        rig
+        node.run(MINUTE);
+        node
     }
 
     pub fn restart(&mut self) {

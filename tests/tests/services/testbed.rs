@@ -25,24 +25,25 @@ pub const PODS: [(&str, &str, u16, u16); 3] = [
 ];
 
 /// A pod, a node or a host outside the VPC. It serves echoes under its name.
-pub struct Actor {
+pub struct Host {
     pub ip: Ipv4Addr,
     pub netns: Netns,
     /// The node that it is, or runs on.
     pub node: Option<&'static str>,
 }
 
-/// The actors are [`NODES`], [`PODS`], `first` (a pod on node1's primary ENI), `peer` and `internet`.
-pub struct Stage {
+/// A running cluster. Its hosts are [`NODES`], [`PODS`], `first` (a pod on node1's primary ENI),
+/// `peer` and `internet`.
+pub struct Testbed {
     pub kube_proxy: KubeProxy,
     pub cluster: Cluster,
-    pub actors: BTreeMap<&'static str, Actor>,
+    pub hosts: BTreeMap<&'static str, Host>,
     echoes: Vec<Echo>,
     pub lab: TestLab,
 }
 
-impl Stage {
-    /// The cluster has no DNS, and its nodes have no role.
+impl Testbed {
+    /// Starts the cluster and its pods. It has no DNS, and its nodes have no role.
     pub fn up(kube_proxy: KubeProxy) -> Result<Self> {
         let limit = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
@@ -53,34 +54,40 @@ impl Stage {
             .settings(&format!("{{cooldownSeconds: 1, services: {{mode: {mode}}}}}"))
             .kubernetes(kube_proxy.with_values(json!({"minReadySeconds": 0})));
         let lab = TestLab::up(spec)?;
-        let mut stage = Self {
+        let mut testbed = Self {
             kube_proxy,
             cluster: lab.cluster()?,
-            actors: BTreeMap::new(),
+            hosts: BTreeMap::new(),
             echoes: Vec::new(),
             lab,
         };
         for address in [EXTERNAL_IP, BALANCER_IP] {
-            stage.lab.fault(Fault::Route { address, node: "node1".into() })?;
+            testbed.lab.fault(Fault::Route { address, node: "node1".into() })?;
         }
         for node in NODES {
-            stage.cast(node, node, Some(node))?;
-            // A refusal that the kernel holds back would look like a drop.
-            stage.netns(node).set_sysctl("ipv4/icmp_ratemask", "0")?;
+            testbed.add_host(node, node, Some(node))?;
+            // Without this, the kernel's rate limit on ICMP errors would make a refusal look like a
+            // drop.
+            testbed.netns(node).set_sysctl("ipv4/icmp_ratemask", "0")?;
         }
         for host in ["peer", "internet"] {
-            stage.cast(host, host, None)?;
+            testbed.add_host(host, host, None)?;
         }
-        stage.spread_a_deployment_over_enis()?;
-        stage.announce_zones()?;
-        stage.start_pods()?;
-        Ok(stage)
+        testbed.spread_a_deployment_over_enis()?;
+        testbed.relabel_zones()?;
+        testbed.start_pods()?;
+        Ok(testbed)
     }
 
-    fn cast(&mut self, name: &'static str, target: &str, node: Option<&'static str>) -> Result<()> {
-        let actor = Actor { ip: self.lab.ip(target)?, netns: self.lab.netns(target)?, node };
-        self.echoes.push(Echo::named(name, &actor.netns, (actor.ip, PORT))?);
-        self.actors.insert(name, actor);
+    fn add_host(
+        &mut self,
+        name: &'static str,
+        target: &str,
+        node: Option<&'static str>,
+    ) -> Result<()> {
+        let host = Host { ip: self.lab.ip(target)?, netns: self.lab.netns(target)?, node };
+        self.echoes.push(Echo::named(name, &host.netns, (host.ip, PORT))?);
+        self.hosts.insert(name, host);
         Ok(())
     }
 
@@ -89,7 +96,8 @@ impl Stage {
         Ok(node.eni_of(ip).context("EC2 has not assigned a pod's address")?.device_index == Some(0))
     }
 
-    /// It is available only once kubelet's probes pass. An ENI of these nodes takes three pods.
+    /// Starts a Deployment, which becomes available only once kubelet's probes reach its pods. An
+    /// ENI of these nodes takes three pods.
     fn spread_a_deployment_over_enis(&mut self) -> Result<()> {
         self.cluster.apply(&[deployment("web", 7)])?;
         self.cluster.run("rollout status deployment/web --timeout=240s")?;
@@ -103,7 +111,7 @@ impl Stage {
             .iter()
             .find(|pod| pod.node == "node1")
             .context("no pod is on node1's primary ENI")?;
-        self.cast("first", &first.name, Some("node1"))
+        self.add_host("first", &first.name, Some("node1"))
     }
 
     fn start_pods(&mut self) -> Result<()> {
@@ -116,7 +124,7 @@ impl Stage {
         }))?;
         self.wait_for_pods(&PODS.map(|(name, ..)| name))?;
         for (name, node, _, port) in PODS {
-            self.cast(name, name, Some(node))?;
+            self.add_host(name, name, Some(node))?;
             ensure!(!self.is_on_primary_eni(node, self.ip(name))?, "{name} is on a primary ENI");
             if port != PORT {
                 self.echoes.push(Echo::named(name, self.netns(name), (self.ip(name), port))?);
@@ -125,8 +133,9 @@ impl Stage {
         Ok(())
     }
 
-    /// Changes each node's zone and changes it back. kube-proxy can miss the one it starts with.
-    pub fn announce_zones(&self) -> Result<()> {
+    /// Changes each node's zone label and changes it back, because kube-proxy can miss the label
+    /// that a node has when kube-proxy starts.
+    pub fn relabel_zones(&self) -> Result<()> {
         let label = |nodes: &str, zone: &str| {
             self.cluster
                 .run(&format!("label --overwrite nodes {nodes} topology.kubernetes.io/zone={zone}"))
@@ -159,12 +168,12 @@ impl Stage {
         })
     }
 
-    pub fn ip(&self, actor: &str) -> Ipv4Addr {
-        self.actors[actor].ip
+    pub fn ip(&self, host: &str) -> Ipv4Addr {
+        self.hosts[host].ip
     }
 
-    pub fn netns(&self, actor: &str) -> &Netns {
-        &self.actors[actor].netns
+    pub fn netns(&self, host: &str) -> &Netns {
+        &self.hosts[host].netns
     }
 
     pub fn address(&self, service: &Service, via: Via) -> (Ipv4Addr, u16) {
@@ -203,11 +212,12 @@ impl Stage {
                 Ok(())
             })?;
         }
-        self.settle()
+        self.wait_for_services()
     }
 
-    /// Changes arrive in order. So once a new Service works, all before it are in force.
-    pub fn settle(&self) -> Result<()> {
+    /// Waits until both nodes have applied every earlier change to Services. Changes arrive in
+    /// order, so it creates one more Service and waits for that to work.
+    pub fn wait_for_services(&self) -> Result<()> {
         static COUNT: AtomicU8 = AtomicU8::new(150);
         let number = COUNT.fetch_add(1, Ordering::Relaxed);
         let marker = Service::new(&format!("marker{number}"), number, &["far"]);
@@ -225,7 +235,7 @@ impl Stage {
 
     fn slice(&self, service: &Service) -> Value {
         let endpoints = service.endpoints.iter().map(|(name, fields)| {
-            let Actor { ip, node, .. } = &self.actors[name];
+            let Host { ip, node, .. } = &self.hosts[name];
             with(json!({"addresses": [ip], "nodeName": node}), fields)
         });
         let mut labels = json!({"kubernetes.io/service-name": service.name});
