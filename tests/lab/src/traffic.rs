@@ -28,7 +28,8 @@ pub fn transfer(from: &Netns, to: (Ipv4Addr, u16), bytes: usize) -> Result<Reply
 /// Round trips on one connection, every few milliseconds. Over UDP, one lost packet fails it.
 pub struct Stream {
     stop: Sender<()>,
-    thread: JoinHandle<Result<usize>>,
+    /// This is `None` once the failure has been reported.
+    thread: Option<JoinHandle<Result<usize>>>,
 }
 
 impl Stream {
@@ -63,18 +64,21 @@ impl Stream {
                 }
             }
         });
-        Ok(Self { stop, thread })
+        Ok(Self { stop, thread: Some(thread) })
     }
 
-    /// Returns false once a round trip has failed.
-    pub fn is_running(&self) -> bool {
-        !self.thread.is_finished()
+    /// Returns the failure if a round trip has failed so far. A working stream goes on.
+    pub fn check(&mut self) -> Result<()> {
+        match self.thread.take_if(|thread| thread.is_finished()) {
+            Some(thread) => thread.join().expect("a stream does not panic").map(drop),
+            None => self.thread.as_ref().map(drop).context("the stream has failed"),
+        }
     }
 
     /// Makes one last round trip. Returns how many there were, or the first failure.
     pub fn finish(self) -> Result<usize> {
         drop(self.stop);
-        self.thread.join().expect("a stream does not panic")
+        self.thread.context("the stream has failed")?.join().expect("a stream does not panic")
     }
 }
 

@@ -71,9 +71,9 @@ impl Connections {
     }
 
     /// Fails if a busy connection has broken, or if an idle one no longer works.
-    pub fn check(&self) -> Result<()> {
-        self.0.iter().try_for_each(|Group { label, busy, idle, .. }| {
-            ensure!(busy.is_running(), "a busy connection broke, {label}");
+    pub fn check(&mut self) -> Result<()> {
+        self.0.iter_mut().try_for_each(|Group { label, busy, idle, .. }| {
+            busy.check().with_context(|| format!("a busy connection broke, {label}"))?;
             idle.check().with_context(|| format!("an idle connection broke, {label}"))
         })
     }

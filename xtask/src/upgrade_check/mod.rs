@@ -69,7 +69,7 @@ fn check(
             let after = cluster.ledgers()?;
             ensure!(after == before, "the ledgers' pods changed from {before:#?} to {after:#?}");
             cluster.replace_short_lived_pods(number)?;
-            open.iter().try_for_each(Connections::check)
+            open.iter_mut().try_for_each(Connections::check)
         };
         take_step().with_context(|| format!("in the {step} to {}", version.tag))?;
         let count: usize = open.iter().map(Connections::count).sum();
