@@ -11,6 +11,7 @@ use podlane_tests::{
 };
 use serde_json::json;
 
+use crate::conntrack;
 use crate::objects::{Service, deployment};
 use crate::table::{self, service_of};
 use crate::testbed::{NODES, Testbed};
@@ -172,6 +173,7 @@ pub fn services_move_to_kube_proxy_and_back(testbed: &Testbed) -> Result<()> {
         testbed.lab.service(node, "kube-proxy")?.stop()?;
         testbed.lab.sh(node, "nft delete table ip kube-proxy")?;
     }
+    NODES.into_iter().try_for_each(|node| conntrack::wait_for_removal(&testbed.lab, node))?;
     table::check_again(testbed).context("after the switch back")?;
     load_balancers_health_checks_follow_the_local_endpoints(testbed)
 }

@@ -5,6 +5,7 @@
 //! the reference for `services.mode: ebpf`. A cluster is slow to start, so its checks share it.
 
 mod changes;
+mod conntrack;
 mod daemonset;
 mod install;
 mod objects;
