@@ -1,22 +1,30 @@
 //! Sends a routed and translated packet on its way.
 
-use podlane_abi::{DropReason, Eni, Hook, NO_ENI, PRIMARY_ENI, Path, Route, Side, mark, protocol};
+use podlane_abi::{
+    DropReason, Eni, Hook, Local, NO_ENI, PRIMARY_ENI, Path, Route, Side, mark, protocol,
+};
 
 use crate::{
+    family::Family,
+    ip::Part,
     kernel::{Skb, Verdict},
     maps,
-    packet::{ETHERNET, Ipv4, Packet, Part, Role},
-    rewrite,
+    packet::{ETHERNET, Packet, Role},
+    shared::Lookup,
 };
 
 #[inline(always)]
-pub fn deliver(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, DropReason> {
+pub fn deliver<A: Family>(
+    skb: &mut Skb,
+    packet: &mut Packet<A>,
+    hook: Hook,
+) -> Result<Verdict, DropReason> {
     let is_from_stack = hook.side() == Side::STACK;
     // The stack has routed its packet, checked its size and lowered its TTL. That stands unless
     // the destination is no longer the same.
     if is_from_stack && packet.route.tuple.dst == packet.key.tuple.dst {
         return Ok(if hook == Hook::TO_ENI {
-            steer(skb, packet.route.eni)
+            steer::<A>(skb, packet.route.eni)
         } else {
             Verdict::CONTINUE
         });
@@ -47,10 +55,13 @@ pub fn deliver(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict
 }
 
 #[inline(always)]
-fn to_pod(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, DropReason> {
-    let pod = maps::local(packet.route.tuple.dst)
-        .filter(|local| local.is_pod())
-        .ok_or(DropReason::POD_GONE)?;
+fn to_pod<A: Family>(
+    skb: &mut Skb,
+    packet: &mut Packet<A>,
+    hook: Hook,
+) -> Result<Verdict, DropReason> {
+    let pod =
+        maps::local(packet.route.tuple.dst).filter(Local::is_pod).ok_or(DropReason::POD_GONE)?;
     if let Some(verdict) = forward(skb, packet, hook, pod.mtu)? {
         return Ok(verdict);
     }
@@ -58,14 +69,18 @@ fn to_pod(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, Dro
         skb.add_mark(mark::HANDLED);
         return Ok(Verdict::out_of(pod.ifindex, packet.route.tuple.dst));
     }
-    *skb.header(0)? = *pod.mac_words();
+    skb.set_header(0, pod.macs)?;
     Ok(Verdict::into_peer(pod.ifindex))
 }
 
 #[inline(always)]
-fn to_eni(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, DropReason> {
+fn to_eni<A: Family>(
+    skb: &mut Skb,
+    packet: &mut Packet<A>,
+    hook: Hook,
+) -> Result<Verdict, DropReason> {
     let index = if packet.route.eni == NO_ENI { PRIMARY_ENI } else { packet.route.eni };
-    let eni = eni(index).ok_or(DropReason::ENI_GONE)?;
+    let eni = eni::<A>(index).ok_or(DropReason::ENI_GONE)?;
     if let Some(verdict) = forward(skb, packet, hook, packet.route.mtu)? {
         return Ok(verdict);
     }
@@ -78,9 +93,9 @@ fn to_eni(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, Dro
 /// The stack fragments it or answers with the ICMP error, as its routes carry the same MTUs. It
 /// gets all fragments, because conntrack may hold one back until it has seen the others.
 #[inline(always)]
-fn forward(
+fn forward<A: Family>(
     skb: &mut Skb,
-    packet: &mut Packet,
+    packet: &mut Packet<A>,
     hook: Hook,
     mtu: u16,
 ) -> Result<Option<Verdict>, DropReason> {
@@ -90,12 +105,12 @@ fn forward(
         packet.refusal = DropReason::TTL_EXPIRED;
     } else if is_too_big && hook == Hook::LOOPBACK && packet.key.protocol == protocol::UDP {
         // A socket that is connected to a local address never learns a smaller path MTU.
-        rewrite::allow_fragments(skb)?;
+        skb.change_header(ETHERNET, A::allow_fragments)?;
     } else if is_too_big && packet.dont_fragment {
         packet.refusal = DropReason::TOO_BIG;
     } else if !is_too_big && (packet.part == Part::Whole || is_translated_echo(packet)) {
         if !is_from_stack {
-            rewrite::lower_ttl(skb)?;
+            skb.change_header(ETHERNET, A::lower_ttl)?;
         }
         return Ok(None);
     }
@@ -106,25 +121,25 @@ fn forward(
 
 /// Conntrack has seen no request that this reply answers, so kube-proxy's rules would drop it.
 #[inline(always)]
-fn is_translated_echo(packet: &Packet) -> bool {
-    packet.key.protocol == protocol::ICMP && packet.route.tuple.dst != packet.key.tuple.dst
+fn is_translated_echo<A: Family>(packet: &Packet<A>) -> bool {
+    packet.key.protocol == A::ICMP && packet.route.tuple.dst != packet.key.tuple.dst
 }
 
 /// Has the stack receive the packet on `lo`, and route it afresh.
 #[inline(always)]
 fn inject(skb: &mut Skb) -> Result<Verdict, DropReason> {
-    *skb.header(0)? = [0_u8; 6];
+    skb.set_header(0, [[0_u8; 6]; 2])?;
     Ok(Verdict::into_loopback())
 }
 
 /// Lets a packet that has been through the pipeline leave.
 #[inline(always)]
-pub fn handled(skb: &mut Skb, hook: Hook) -> Verdict {
+pub fn handled<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
     if hook == Hook::TO_ENI
-        && let Ok(&mut Ipv4 { src, .. }) = skb.header(ETHERNET)
-        && let Some(owner) = maps::local(src)
+        && let Ok(header) = skb.header(ETHERNET)
+        && let Some(owner) = maps::local(A::summarize(&header).src)
     {
-        return steer(skb, owner.eni);
+        return steer::<A>(skb, owner.eni);
     }
     Verdict::CONTINUE
 }
@@ -132,8 +147,8 @@ pub fn handled(skb: &mut Skb, hook: Hook) -> Verdict {
 /// Moves a packet that is about to leave by one ENI to the ENI that owns its source address. The
 /// VPC would drop it otherwise.
 #[inline(always)]
-fn steer(skb: &mut Skb, owner: u8) -> Verdict {
-    match eni(owner) {
+fn steer<A: Family>(skb: &mut Skb, owner: u8) -> Verdict {
+    match eni::<A>(owner) {
         Some(eni) if eni.ifindex != skb.ifindex() => {
             skb.add_mark(mark::HANDLED);
             Verdict::out_of(eni.ifindex, eni.gateway)
@@ -143,6 +158,6 @@ fn steer(skb: &mut Skb, owner: u8) -> Verdict {
 }
 
 #[inline(always)]
-fn eni(index: u8) -> Option<&'static Eni> {
-    maps::ENIS.get(index.into()).filter(|eni| eni.ifindex != 0)
+fn eni<A: Family>(index: u8) -> Option<Eni<A>> {
+    A::enis().read(index.into()).filter(|eni| eni.ifindex != 0)
 }

@@ -1,106 +1,129 @@
 //! ICMP errors, which travel against the connection of the packet that they quote.
 
-use podlane_abi::{Config, DropReason, Flow, FlowKey, Route, Side, Tuple, protocol};
+use podlane_abi::{Config, DropReason, FlowKey, Route, Side, Tuple, protocol};
 
 use crate::{
-    flow::is_stale,
-    kernel::{Skb, global},
-    packet::{Ipv4, Packet, Part, Transport},
-    rewrite::{self, Checksum},
-    route, table,
+    checksum::Checksum,
+    family::{Family, global},
+    ip::Part,
+    kernel::Skb,
+    maps,
+    packet::{self, Packet, Quote},
+    rewrite, route,
+    shared::Entry,
+    table,
 };
 
+/// Routes an error like a reply on the connection it is about, and translates the quoted packet.
+/// Returns false if no connection is known.
+#[inline(always)]
+pub fn relate<A: Family>(skb: &mut Skb, packet: &mut Packet<A>, config: &Config<A>) -> bool {
+    let is_related = read_quote(skb, packet) && follow_quote(packet, config);
+    is_related
+        && (packet.quote.key.tuple == packet.quote.translated || translate_quote(skb, packet))
+}
+
 global! {
-    /// Routes an error like a reply on the connection it is about, and translates the quoted
-    /// packet. Returns false if no connection is known.
-    pub fn relate([skb], packet: &mut Packet, config: &Config) -> bool, else false, {
-        follow_quote(skb, packet, config)
+    /// Fills in `packet.quote`, apart from its translation.
+    fn read_quote<A>([skb], packet: &mut Packet<A>) -> bool, else false, {
+        parse_quote(skb, packet).is_some()
     }
 }
 
+/// Where the quoted IP header begins.
 #[inline(always)]
-fn follow_quote(skb: &mut Skb, packet: &mut Packet, config: &Config) -> bool {
-    let Some(key) = quoted_key(skb, packet) else { return false };
-    let Some(flow) = find(key, packet, config) else { return false };
-    if flow.tuple != key.tuple && translate_quote(skb, packet, &key.tuple, &flow.tuple).is_err() {
-        return false;
-    }
-    let reporter =
-        if flow.tuple.src == key.tuple.src { packet.key.tuple.src } else { flow.tuple.src };
-    let tuple = Tuple { src: reporter, dst: flow.tuple.dst, ..packet.key.tuple };
-    packet.route = Route { tuple, flags: flow.flags & Route::REPLY, ..flow.route() };
-    route::locate(&mut packet.route);
-    true
+fn quote_start<A>(packet: &Packet<A>) -> usize {
+    usize::from(packet.transport) + 8
 }
 
-/// The key that a reply to the quoted packet would have.
 #[inline(always)]
-fn quoted_key(skb: &Skb, packet: &Packet) -> Option<FlowKey> {
-    let start = usize::from(packet.transport) + 8;
-    let ip: Ipv4 = skb.load(start).ok()?;
+fn parse_quote<A: Family>(skb: &Skb, packet: &mut Packet<A>) -> Option<()> {
+    let ip = A::summarize(&skb.load(quote_start(packet)).ok()?);
     // An error goes to the sender of what it quotes, and a pod reports only on what it received.
     let is_plausible = ip.src == packet.key.tuple.dst
-        && (ip.dst == packet.key.tuple.src || !route::is_pod(packet.key.tuple.src));
-    if !is_plausible || ip.part() == Part::Later || packet.part != Part::Whole {
+        && (ip.dst == packet.key.tuple.src || !maps::is_pod(packet.key.tuple.src));
+    if !is_plausible || ip.part == Part::Later || packet.part != Part::Whole {
         return None;
     }
-    let transport: Transport = skb.load(start + usize::from(ip.length().ok()?)).ok()?;
-    let (src_port, dst_port) = transport.ports(ip.protocol)?;
+    let transport = quote_start(packet) + usize::from(ip.header_length.ok()?);
+    let (src_port, dst_port) = packet::ports::<A>(skb.load(transport).ok()?, ip.protocol)?;
     let quoted = Tuple { src: ip.src, dst: ip.dst, src_port, dst_port };
-    Some(FlowKey::new(quoted.reversed(), ip.protocol, packet.key.side))
+    packet.quote.key = FlowKey::new(quoted.reversed(), ip.protocol, packet.key.side);
+    packet.quote.transport = transport;
+    Some(())
+}
+
+global! {
+    /// Routes the error by the quoted packet's connection.
+    fn follow_quote<A>(packet: &mut Packet<A>, config: &Config<A>) -> bool, else false, {
+        let Some(flow) = find(packet, config) else { return false };
+        let (tuple, arrived) = (flow.tuple(), packet.key.tuple);
+        let reporter = if tuple.src == packet.quote.key.tuple.src { arrived.src } else { tuple.src };
+        packet.quote.translated = tuple;
+        packet.route = flow.route();
+        packet.route.tuple = Tuple { src: reporter, dst: tuple.dst, ..arrived };
+        packet.route.flags &= Route::REPLY;
+        route::locate(&mut packet.route);
+        true
+    }
 }
 
 /// The stack also reports on packets of other sides' connections that were handed to it, already
 /// translated, because they were too big or too old.
 #[inline(always)]
-fn find(mut key: FlowKey, packet: &Packet, config: &Config) -> Option<&'static mut Flow> {
-    let mut flow = table::get(key);
+fn find<A: Family>(packet: &Packet<A>, config: &Config<A>) -> Option<Entry<A>> {
+    let mut key = packet.quote.key;
+    let mut flow = table::search(&key);
     for side in [Side::WIRE, Side::POD] {
         if flow.is_none() && packet.is_from_stack() {
             key.side = side;
-            flow = table::get(key);
+            flow = table::search(&key);
         }
     }
-    flow.filter(|flow| flow.expires >= packet.now && !is_stale(&key, flow, config))
+    flow.filter(|flow| flow.expires() >= packet.now && !table::is_stale(&key, *flow, config))
 }
 
-/// Rewrites the quoted packet, whose replies go from `old` to `new`, with all three checksums.
-#[inline(never)]
-fn translate_quote(
-    skb: &mut Skb,
-    packet: &Packet,
-    old: &Tuple,
-    new: &Tuple,
-) -> Result<(), DropReason> {
-    let (old, new) = (old.reversed(), new.reversed());
-    let start = usize::from(packet.transport) + 8;
-    let mut ip: Ipv4 = skb.load(start)?;
-    let transport = start + usize::from(ip.length()?);
-    // These changes cancel out in the error's own checksum.
-    rewrite::set_addresses(&mut ip, &new);
-    skb.store(start, &ip)?;
+global! {
+    /// Rewrites the quoted packet, with all three checksums.
+    fn translate_quote<A>([skb], packet: &Packet<A>) -> bool, else false, {
+        translate_addresses(skb, packet).and_then(|()| translate_ports(skb, packet)).is_ok()
+    }
+}
 
+/// These changes cancel out in the error's own checksum.
+#[inline(never)]
+fn translate_addresses<A: Family>(skb: &mut Skb, packet: &Packet<A>) -> Result<(), DropReason> {
+    let mut header = skb.load(quote_start(packet))?;
+    A::set_addresses(&mut header, &packet.quote.translated.reversed());
+    skb.store(quote_start(packet), &header)
+}
+
+#[inline(never)]
+fn translate_ports<A: Family>(skb: &mut Skb, packet: &Packet<A>) -> Result<(), DropReason> {
+    let Quote { key, translated, transport } = &packet.quote;
     let (mut inner, mut outer) = (Checksum::default(), Checksum::default());
-    for (offset, old, new) in rewrite::ports(ip.protocol, &old, &new) {
+    for (offset, old, new) in
+        rewrite::ports(key.protocol, &key.tuple.reversed(), &translated.reversed())
+    {
         if old != new {
             skb.store(transport + offset, &new)?;
             inner.replace(old, new);
             outer.replace(old, new);
         }
     }
-    if ip.protocol != protocol::ICMP {
-        inner.replace_addresses(&old, &new);
+    if rewrite::covers_addresses::<A>(key.protocol) {
+        inner.replace_addresses(&key.tuple, translated);
     }
     // The quote may end before its checksum, and UDP may have none.
-    let offset = transport + rewrite::checksum_offset(ip.protocol);
+    let offset = transport + rewrite::checksum_offset(key.protocol);
     if let Ok(old) = skb.load::<u16>(offset)
-        && (old != 0 || ip.protocol != protocol::UDP)
+        && (old != 0 || key.protocol != protocol::UDP)
     {
         let new = inner.apply(old);
         skb.store(offset, &new)?;
         outer.replace(old, new);
     }
-    let offset = usize::from(packet.transport) + rewrite::checksum_offset(protocol::ICMP);
+    let offset = usize::from(packet.transport) + rewrite::checksum_offset(A::ICMP);
     let new = outer.apply(skb.load(offset)?);
     skb.store(offset, &new)
 }

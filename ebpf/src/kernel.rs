@@ -1,14 +1,15 @@
 //! Safe wrappers around the kernel's helpers and the socket buffer.
 #![allow(unsafe_code)]
 
-use core::{ffi::c_void, ops::ControlFlow, ptr};
+use core::{arch::asm, ffi::c_void, mem, ops::ControlFlow, ptr};
 
 use aya_ebpf::{
     bindings::{__sk_buff, BPF_F_CURRENT_NETNS, BPF_F_INGRESS, bpf_redir_neigh},
     helpers,
     programs::TcContext,
 };
-use podlane_abi::{Addr, DropReason, Tuple, protocol};
+use network_types::{ip::Ipv4Hdr, tcp::TcpHdr, udp::UdpHdr};
+use podlane_abi::{Address, DropReason, Tuple, protocol};
 
 /// What a program returns.
 #[derive(Clone, Copy)]
@@ -38,87 +39,55 @@ impl Verdict {
     }
 
     /// Out of a link to a neighbour, whose MAC the kernel finds.
-    pub fn out_of(ifindex: u32, neighbour: Addr) -> Self {
-        const AF_INET: u32 = 2;
-        let mut hop = [AF_INET, neighbour.word(), 0, 0, 0];
+    #[inline(always)]
+    pub fn out_of<A: Address>(ifindex: u32, neighbour: A) -> Self {
+        let mut hop = [socket_family::<A>().into(), 0, 0, 0, 0];
+        hop[1..].iter_mut().zip(neighbour.words()).for_each(|(slot, word)| *slot = word);
         const { assert!(size_of::<bpf_redir_neigh>() == 20) };
         // SAFETY: `hop` has the size and layout of `bpf_redir_neigh`.
         Self::of(unsafe { helpers::bpf_redirect_neigh(ifindex, hop.as_mut_ptr().cast(), 20, 0) })
     }
 }
 
-/// Defines a global BPF function. The verifier checks one of those once, on its own, where it
-/// walks a static function again for each way that leads to it. That keeps a program's cost at a
-/// few percent of the verifier's limit. In return, an argument is a reference to plain data, which
-/// the verifier takes to be possibly null, and the result is a number: `$null` if one is null.
-macro_rules! global {
-    (
-        $(#[$doc:meta])*
-        $visibility:vis fn $name:ident($([$skb:ident],)? $($argument:ident: $type:ty),*) -> $result:ty,
-        else $null:expr, $body:block
-    ) => {
-        $(#[$doc])*
-        #[inline(always)]
-        #[allow(unsafe_code)]
-        $visibility fn $name($($skb: &mut $crate::kernel::Skb,)? $($argument: $type),*) -> $result {
-            use $crate::kernel::Reference;
-
-            #[inline(never)]
-            #[unsafe(no_mangle)]
-            extern "C" fn $name(
-                $($skb: *mut aya_ebpf::bindings::__sk_buff,)? $($argument: <$type as Reference>::Raw),*
-            ) -> $result {
-                $(let $skb = &mut $crate::kernel::Skb::new($skb);)?
-                $(
-                    // SAFETY: the only caller is below, and passes a reference of this type.
-                    let Some($argument) = (unsafe { <$type>::from_raw($argument) }) else { return $null };
-                )*
-                $body
-            }
-            $name($($skb.raw(),)? $($argument),*)
-        }
-    };
-}
-pub(crate) use global;
-
-/// An argument of a [`global`] function, which the verifier wants to see as a pointer.
-pub trait Reference: Sized {
-    type Raw;
-
-    /// # Safety
-    ///
-    /// `raw` is null, or was made from a `Self` that still lives.
-    unsafe fn from_raw(raw: Self::Raw) -> Option<Self>;
+/// `AF_INET` or `AF_INET6`.
+const fn socket_family<A: Address>() -> u8 {
+    if A::BITS == 32 { 2 } else { 10 }
 }
 
-impl<T> Reference for &T {
-    type Raw = *const T;
+/// Data that any bytes are a valid value of.
+///
+/// # Safety
+///
+/// The type is made of integers alone, and has no padding.
+pub unsafe trait Plain: Copy {}
 
-    unsafe fn from_raw(raw: *const T) -> Option<Self> {
-        // SAFETY: the caller's promise.
-        unsafe { raw.as_ref() }
-    }
+macro_rules! plain {
+    ($($type:ty),+) => {$(
+        // SAFETY: it is an integer, or a `repr(C)` struct of bytes.
+        unsafe impl Plain for $type {}
+    )+};
 }
+plain!(u8, u16, u32, Ipv4Hdr, TcpHdr, UdpHdr);
 
-impl<T> Reference for &mut T {
-    type Raw = *mut T;
+// SAFETY: an array adds no padding to its elements.
+unsafe impl<T: Plain, const LENGTH: usize> Plain for [T; LENGTH] {}
 
-    unsafe fn from_raw(raw: *mut T) -> Option<Self> {
-        // SAFETY: the caller's promise.
-        unsafe { raw.as_mut() }
-    }
-}
+/// Room for the longest fixed header, which is IPv6's.
+type Words = [u32; 10];
 
 /// The packet's buffer. Whatever may move its data takes `&mut self`.
 pub struct Skb(*mut __sk_buff);
 
 impl Skb {
-    /// `context` must be the one that the running program was given. The verifier sees to that.
-    pub fn new(context: *mut __sk_buff) -> Self {
+    /// # Safety
+    ///
+    /// `context` is the one that the running program was given, and no other `Skb` is used while
+    /// this one is.
+    pub unsafe fn new(context: *mut __sk_buff) -> Self {
         Self(context)
     }
 
-    pub fn raw(&self) -> *mut __sk_buff {
+    pub fn raw(&mut self) -> *mut __sk_buff {
         self.0
     }
 
@@ -191,26 +160,69 @@ impl Skb {
         }
     }
 
-    /// The header at `offset`, in place. `T` must be made of integers.
+    /// Where the `T` at `offset` lies, if the packet's linear part holds all of it.
     #[inline(always)]
-    pub fn header<T>(&mut self, offset: u8) -> Result<&mut T, DropReason> {
+    fn place<T>(&self, offset: u8) -> Result<usize, DropReason> {
+        const { assert!(size_of::<T>().is_multiple_of(4) && size_of::<T>() <= size_of::<Words>()) };
         let (start, end) = self.bounds();
-        let header = start + usize::from(offset);
-        if header + size_of::<T>() > end {
-            return Err(DropReason::MALFORMED);
-        }
-        // SAFETY: the bytes are inside the packet, and the borrow ends before they can move.
-        Ok(unsafe { &mut *(header as *mut T) })
+        let place = start + usize::from(offset);
+        if place + size_of::<T>() > end { Err(DropReason::MALFORMED) } else { Ok(place) }
     }
 
-    /// A copy of the bytes at `offset`, wherever they are. `T` must be made of integers.
+    /// The header at `offset`.
+    ///
+    /// A header need not be aligned. Rust would therefore read it byte by byte, although the kernel
+    /// allows whole words, so the loads are written out.
     #[inline(always)]
-    pub fn load<T>(&self, offset: usize) -> Result<T, DropReason> {
+    #[allow(clippy::cast_possible_truncation, reason = "32 bits were loaded")]
+    pub fn header<T: Plain>(&self, offset: u8) -> Result<T, DropReason> {
+        let (place, mut words) = (self.place::<T>(offset)?, Words::default());
+        for (index, word) in words.iter_mut().enumerate().take(size_of::<T>() / 4) {
+            let loaded: u64;
+            // SAFETY: the word is inside the packet.
+            unsafe {
+                asm!("{} = *(u32 *)({} + 0)", lateout(reg) loaded, in(reg) place + 4 * index, options(pure, readonly, nostack));
+            }
+            *word = loaded as u32;
+        }
+        // SAFETY: the words are at least as long as a `T`, which any bytes make.
+        Ok(unsafe { mem::transmute_copy(&words) })
+    }
+
+    /// Overwrites the header at `offset`.
+    #[inline(always)]
+    pub fn set_header<T: Plain>(&mut self, offset: u8, header: T) -> Result<(), DropReason> {
+        let (place, mut words) = (self.place::<T>(offset)?, Words::default());
+        // SAFETY: the words are at least as long as a `T`, which has no padding.
+        unsafe { words.as_mut_ptr().cast::<T>().write_unaligned(header) };
+        for (index, &word) in words.iter().enumerate().take(size_of::<T>() / 4) {
+            // SAFETY: the word is inside the packet.
+            unsafe {
+                asm!("*(u32 *)({} + 0) = {}", in(reg) place + 4 * index, in(reg) u64::from(word), options(nostack));
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn change_header<T: Plain>(
+        &mut self,
+        offset: u8,
+        change: impl FnOnce(&mut T),
+    ) -> Result<(), DropReason> {
+        let mut header = self.header(offset)?;
+        change(&mut header);
+        self.set_header(offset, header)
+    }
+
+    /// A copy of the bytes at `offset`, wherever they are.
+    #[inline(always)]
+    pub fn load<T: Plain>(&self, offset: usize) -> Result<T, DropReason> {
         self.context().load(offset).map_err(|_| DropReason::MALFORMED)
     }
 
     #[inline(always)]
-    pub fn store<T>(&mut self, offset: usize, value: &T) -> Result<(), DropReason> {
+    pub fn store<T: Plain>(&mut self, offset: usize, value: &T) -> Result<(), DropReason> {
         self.context().store(offset, value, 0).map_err(|_| DropReason::REWRITE_FAILED)
     }
 
@@ -231,17 +243,18 @@ impl Skb {
 
     /// Whether one of the node's own sockets would receive packets with this tuple.
     #[inline(always)]
-    pub fn has_socket(&self, tuple: &Tuple, ip_protocol: u8) -> bool {
+    pub fn has_socket<A: Address>(&self, tuple: &Tuple<A>, ip_protocol: u8) -> bool {
         let mut wanted =
             Tuple { src_port: tuple.src_port.to_be(), dst_port: tuple.dst_port.to_be(), ..*tuple };
         let (skb, wanted) = (self.0.cast(), (&raw mut wanted).cast());
         let namespace = i64::from(BPF_F_CURRENT_NETNS).cast_unsigned();
-        // SAFETY: `Tuple` has the layout of the IPv4 part of `bpf_sock_tuple`, which is 12 bytes
-        // long, and a socket that was found is released.
+        let size = 2 * (A::BITS / 8 + 2);
+        // SAFETY: a `Tuple` has the layout of its family's part of `bpf_sock_tuple`, which is
+        // `size` bytes long, and a socket that was found is released.
         unsafe {
             let socket = match ip_protocol {
-                protocol::TCP => helpers::bpf_skc_lookup_tcp(skb, wanted, 12, namespace, 0),
-                protocol::UDP => helpers::bpf_sk_lookup_udp(skb, wanted, 12, namespace, 0),
+                protocol::TCP => helpers::bpf_skc_lookup_tcp(skb, wanted, size, namespace, 0),
+                protocol::UDP => helpers::bpf_sk_lookup_udp(skb, wanted, size, namespace, 0),
                 _ => return false,
             };
             if socket.is_null() {
@@ -273,12 +286,4 @@ pub fn repeat<F: FnMut(u32) -> ControlFlow<()>>(limit: u32, mut step: F) {
     }
     // SAFETY: the kernel calls `round` with the pointer to `step`, and only during this call.
     unsafe { helpers::bpf_loop(limit, round::<F> as *mut c_void, (&raw mut step).cast(), 0) };
-}
-
-/// A map's value, for changing in place.
-#[inline(always)]
-pub fn in_place<'a, T>(value: Option<*mut T>) -> Option<&'a mut T> {
-    // SAFETY: the kernel keeps a value's memory mapped while a program runs. Another CPU may write
-    // the same value; the fields are integers that are stored whole, so any mixture is valid.
-    value.map(|value| unsafe { &mut *value })
 }

@@ -3,14 +3,20 @@
 //! All five hooks run the same [`pipeline`]. They differ in the side that their packets come from.
 #![no_std]
 #![no_main]
+#![feature(asm_experimental_arch)]
 // Inlining decides what the verifier sees and how much of the 512-byte stack is used.
 #![allow(clippy::inline_always)]
 #![allow(clippy::needless_pass_by_value, reason = "`classifier` dictates the signatures")]
 
+mod admit;
+mod checksum;
 mod deliver;
+mod family;
 mod flow;
 mod fragment;
 mod icmp;
+mod ip;
+mod ipv4;
 mod kernel;
 mod maps;
 mod mss;
@@ -20,35 +26,30 @@ mod pipeline;
 mod rewrite;
 mod route;
 mod service;
+mod shared;
 mod table;
 mod track;
 
 use aya_ebpf::{macros::classifier, programs::TcContext};
 use podlane_abi::Hook;
 
-#[classifier]
-fn podlane_from_pod(context: TcContext) -> i32 {
-    pipeline::run(&context, Hook::FROM_POD)
+macro_rules! programs {
+    ($($name:ident: $hook:expr),+ $(,)?) => {$(
+        #[classifier]
+        #[allow(unsafe_code)]
+        fn $name(context: TcContext) -> i32 {
+            // SAFETY: the kernel has passed this context to the program of this hook.
+            unsafe { pipeline::run(&mut kernel::Skb::new(context.skb.skb), $hook).0 }
+        }
+    )+};
 }
 
-#[classifier]
-fn podlane_to_pod(context: TcContext) -> i32 {
-    pipeline::run(&context, Hook::TO_POD)
-}
-
-#[classifier]
-fn podlane_from_eni(context: TcContext) -> i32 {
-    pipeline::run(&context, Hook::FROM_ENI)
-}
-
-#[classifier]
-fn podlane_to_eni(context: TcContext) -> i32 {
-    pipeline::run(&context, Hook::TO_ENI)
-}
-
-#[classifier]
-fn podlane_loopback(context: TcContext) -> i32 {
-    pipeline::run(&context, Hook::LOOPBACK)
+programs! {
+    podlane_from_pod: Hook::FROM_POD,
+    podlane_to_pod: Hook::TO_POD,
+    podlane_from_eni: Hook::FROM_ENI,
+    podlane_to_eni: Hook::TO_ENI,
+    podlane_loopback: Hook::LOOPBACK,
 }
 
 #[allow(unsafe_code)]

@@ -5,6 +5,7 @@ use core::ops::ControlFlow;
 use podlane_abi::{DropReason, Side, protocol};
 
 use crate::{
+    family::Family,
     kernel::{self, Skb},
     maps,
     packet::Packet,
@@ -14,13 +15,13 @@ use crate::{
 const END: u8 = 0;
 const NO_OPERATION: u8 = 1;
 const MSS: u8 = 2;
-/// IP and TCP without options.
-const HEADERS: u16 = 40;
+/// The length of a TCP header without options.
+const TCP_HEADER: u8 = 20;
 
 /// Clamps a segment that comes from an ENI or goes to one, whoever it is for. Each end thus learns
 /// the limit on the node where its connection meets the narrow path.
 #[inline(never)]
-pub fn clamp(skb: &mut Skb, packet: &Packet) -> Result<(), DropReason> {
+pub fn clamp<A: Family>(skb: &mut Skb, packet: &Packet<A>) -> Result<(), DropReason> {
     let mut mtu = if packet.route.exit == Side::WIRE { packet.route.mtu } else { u16::MAX };
     if packet.key.side == Side::WIRE {
         mtu = mtu.min(maps::range(packet.key.tuple.src).mtu);
@@ -28,7 +29,7 @@ pub fn clamp(skb: &mut Skb, packet: &Packet) -> Result<(), DropReason> {
     if mtu == u16::MAX {
         return Ok(());
     }
-    let limit = mtu.saturating_sub(HEADERS);
+    let limit = mtu.saturating_sub((A::HEADER_LENGTH + TCP_HEADER).into());
     let Some(offset) = find_option(skb, packet) else { return Ok(()) };
     let old: u16 = skb.load(offset)?;
     if u16::from_be(old) <= limit {
@@ -44,9 +45,9 @@ pub fn clamp(skb: &mut Skb, packet: &Packet) -> Result<(), DropReason> {
 
 /// The offset of the option's value.
 #[inline(always)]
-fn find_option(skb: &Skb, packet: &Packet) -> Option<usize> {
+fn find_option<A: Family>(skb: &Skb, packet: &Packet<A>) -> Option<usize> {
     let end = usize::from(packet.transport) + usize::from(packet.tcp_length);
-    let mut offset = usize::from(packet.transport) + 20;
+    let mut offset = usize::from(packet.transport) + usize::from(TCP_HEADER);
     let mut is_found = false;
     kernel::repeat(40, |_| {
         match skb.load::<[u8; 2]>(offset) {

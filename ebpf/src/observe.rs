@@ -1,26 +1,25 @@
 //! Counters, trace events and log lines.
 
-use core::mem::replace;
-
 use aya_log_ebpf::warn;
-use podlane_abi::{Addr, DropReason, Hook, Path, Side, TableEvent, TraceEvent};
+use podlane_abi::{Config, DropReason, Hook, Path, Side, State, TableEvent, TraceEvent};
 
 use crate::{
-    kernel::{global, in_place},
-    maps::{Counters, DROPS, PACKETS, TABLE_EVENTS, TRACE, TRACE_FILTER, UNRECORDED},
+    family::{Family, global},
+    maps::{Counters, DROPS, PACKETS, TABLE_EVENTS, UNRECORDED},
     packet::Packet,
+    shared::Lookup,
 };
 
 #[inline(always)]
 pub fn count(counters: &Counters, index: u8) {
-    if let Some(counter) = in_place(counters.get_ptr_mut(index.into())) {
-        *counter += 1;
+    if let Some(counter) = counters.lookup(index.into()) {
+        counter.set(counter.get() + 1);
     }
 }
 
 /// Accounts for a packet that has been through the pipeline.
 #[inline(always)]
-pub fn record(packet: &Packet) {
+pub fn record<A: Family>(packet: &Packet<A>) {
     if packet.refusal != DropReason::NONE {
         count(&DROPS, packet.refusal.0);
     } else if packet.hook == Hook::LOOPBACK
@@ -32,7 +31,7 @@ pub fn record(packet: &Packet) {
     } else {
         count(&PACKETS, packet.route.path.0);
     }
-    if let Some(filter) = TRACE_FILTER.get(0)
+    if let Some(filter) = A::trace_filter().read(0)
         && packet.now < filter.until
     {
         trace(packet, filter.address);
@@ -40,9 +39,9 @@ pub fn record(packet: &Packet) {
 }
 
 #[inline(never)]
-fn trace(packet: &Packet, address: Addr) {
+fn trace<A: Family>(packet: &Packet<A>, address: A) {
     let (arrived, left) = (&packet.key.tuple, &packet.route.tuple);
-    if address == Addr::ANY || [arrived.src, arrived.dst, left.src, left.dst].contains(&address) {
+    if address == A::ANY || [arrived.src, arrived.dst, left.src, left.dst].contains(&address) {
         let event = TraceEvent {
             arrived: packet.key,
             left: *left,
@@ -53,16 +52,19 @@ fn trace(packet: &Packet, address: Addr) {
             reason: packet.refusal,
         };
         // A reader that falls behind loses events, and the packet is not held up.
-        let _ = TRACE.output(event, 0);
+        let _ = A::trace().output(event, 0);
     }
 }
 
 global! {
-    /// Notes that a connection had to go without an entry, and that conntrack may know of it
-    /// `until` then. Returns whether that was logged, as it is once a second.
-    pub fn table_overflowed(until: &u32) -> bool, else false, {
+    /// Notes that a connection had to go without an entry, and for how long conntrack may know of
+    /// it. Returns whether that was logged, as it is once a second.
+    pub fn table_overflowed<A>(packet: &Packet<A>, config: &Config<A>) -> bool, else false, {
         count(&TABLE_EVENTS, TableEvent::OVERFLOWED.0);
-        let is_news = in_place(UNRECORDED.get_ptr_mut(0)).is_some_and(|last| replace(last, *until) != *until);
+        let Some(last) = UNRECORDED.lookup(0) else { return false };
+        let until = packet.now + config.timeout(State::STREAM);
+        let is_news = last.get() != until;
+        last.set(until);
         if is_news {
             warn!(&(), "the flow table is full, so new NAT connections are refused: raise datapath.maxFlows");
         }

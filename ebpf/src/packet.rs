@@ -1,82 +1,35 @@
-//! Headers, and the summary of a packet that the rest of the pipeline works on.
+//! The summary of a packet that the rest of the pipeline works on.
 
-use podlane_abi::{Addr, DropReason, FlowKey, Hook, Route, Side, protocol};
+use network_types::{tcp::TcpHdr, udp::UdpHdr};
+use podlane_abi::{DropReason, FlowKey, Hook, Route, Side, Tuple, protocol};
 
-use crate::kernel::Skb;
+use crate::{
+    ip::{Icmp, Ip, Part},
+    kernel::Skb,
+};
 
 pub const ETHERNET: u8 = 14;
 
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Ipv4 {
-    version_and_length: u8,
-    service: u8,
-    total_length: u16,
-    id: u16,
-    pub fragment: u16,
-    pub ttl: u8,
-    pub protocol: u8,
-    pub checksum: u16,
-    pub src: Addr,
-    pub dst: Addr,
-}
+/// The first eight bytes of a TCP, UDP or ICMP header. An ICMP error quotes at least these.
+pub type TransportStart = UdpHdr;
 
-impl Ipv4 {
-    pub const DONT_FRAGMENT: u16 = 0x4000_u16.to_be();
-
-    /// The length of the header with its options.
-    pub fn length(&self) -> Result<u8, DropReason> {
-        let length = (self.version_and_length & 0xf) * 4;
-        if self.version_and_length >> 4 == 4 && length >= 20 {
-            Ok(length)
-        } else {
-            Err(DropReason::MALFORMED)
-        }
-    }
-
-    pub fn part(&self) -> Part {
-        let field = u16::from_be(self.fragment);
-        match (field & 0x1fff, field & 0x2000) {
-            (0, 0) => Part::Whole,
-            (0, _) => Part::First,
-            _ => Part::Later,
-        }
+/// The source and destination port, if the packet has such things.
+#[inline(always)]
+pub fn ports<A: Ip>(start: TransportStart, ip_protocol: u8) -> Option<(u16, u16)> {
+    // An echo has its identifier where UDP has its length.
+    let (icmp_type, identifier) = (start.src[0], u16::from_be_bytes(start.len));
+    match (ip_protocol, A::icmp_kind(icmp_type)) {
+        (protocol::TCP | protocol::UDP, _) => Some((start.src_port(), start.dst_port())),
+        (_, Icmp::EchoRequest) if ip_protocol == A::ICMP => Some((identifier, 0)),
+        (_, Icmp::EchoReply) if ip_protocol == A::ICMP => Some((0, identifier)),
+        _ => None,
     }
 }
 
-/// How TCP, UDP and ICMP headers all begin.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Transport {
-    pub words: [u16; 4],
-}
-
-impl Transport {
-    pub fn icmp_type(self) -> u8 {
-        self.words[0].to_ne_bytes()[0]
-    }
-
-    /// The source and destination port, if the packet has such things.
-    #[inline(always)]
-    pub fn ports(self, ip_protocol: u8) -> Option<(u16, u16)> {
-        let word = |index: usize| u16::from_be(self.words[index]);
-        match (ip_protocol, self.icmp_type()) {
-            (protocol::TCP | protocol::UDP, _) => Some((word(0), word(1))),
-            (protocol::ICMP, icmp::ECHO_REQUEST) => Some((word(2), 0)),
-            (protocol::ICMP, icmp::ECHO_REPLY) => Some((0, word(2))),
-            _ => None,
-        }
-    }
-}
-
-#[repr(C)]
-struct Tcp {
-    ports: [u16; 2],
-    seq: u32,
-    ack: u32,
-    length: u8,
-    flags: u8,
-    rest: [u16; 3],
+/// Whether the flow table can tell this protocol's connections apart.
+#[inline(always)]
+pub fn has_ports<A: Ip>(ip_protocol: u8) -> bool {
+    [protocol::TCP, protocol::UDP, A::ICMP].iter().any(|&known| known == ip_protocol)
 }
 
 pub mod tcp {
@@ -86,20 +39,12 @@ pub mod tcp {
     pub const ACK: u8 = 0x10;
 }
 
-mod icmp {
-    pub const ECHO_REPLY: u8 = 0;
-    pub const UNREACHABLE: u8 = 3;
-    pub const ECHO_REQUEST: u8 = 8;
-    pub const TIME_EXCEEDED: u8 = 11;
-    pub const PARAMETER_PROBLEM: u8 = 12;
-}
-
 /// What a packet is to its connection.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
 pub enum Role {
     /// It belongs to none that can be told: another protocol, or a fragment ahead of its first.
-    #[default]
-    Untracked,
+    Untracked = 0,
     /// It may start one: a SYN, a UDP datagram or an echo request.
     Opens,
     /// It shows that one is under way: a TCP segment with no flag but ACK.
@@ -110,22 +55,13 @@ pub enum Role {
     Reports,
 }
 
-/// Which part of its datagram a packet is.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Part {
-    #[default]
-    Whole,
-    First,
-    /// A fragment with no transport header.
-    Later,
-}
-
-#[derive(Default)]
+/// The working state of one packet. It lies in a per-CPU slot, which spares the stack.
+/// It starts as zeros, which must be a valid value of every field.
 #[repr(align(8))]
-pub struct Packet {
-    pub key: FlowKey,
+pub struct Packet<A> {
+    pub key: FlowKey<A>,
     /// What is to become of it.
-    pub route: Route,
+    pub route: Route<A>,
     /// Whether the route is to go into the flow table.
     pub is_recorded: bool,
     pub now: u32,
@@ -149,9 +85,20 @@ pub struct Packet {
     pub wants_masquerade: bool,
     /// Why it is dropped, or why the stack, to which it is handed, will answer with an error.
     pub refusal: DropReason,
+    pub quote: Quote<A>,
 }
 
-impl Packet {
+/// The packet that an ICMP error quotes.
+pub struct Quote<A> {
+    /// The key that a reply to it would have.
+    pub key: FlowKey<A>,
+    /// What such a reply would be rewritten to.
+    pub translated: Tuple<A>,
+    /// The offset of its transport header.
+    pub transport: usize,
+}
+
+impl<A: Ip> Packet<A> {
     /// Notes why a step failed, and says whether it succeeded.
     #[inline(always)]
     pub fn passes(&mut self, step: Result<(), DropReason>) -> bool {
@@ -170,21 +117,21 @@ impl Packet {
     /// Reads the IP header, and the transport header if there is one.
     #[inline(always)]
     pub fn parse(&mut self, skb: &mut Skb) -> Result<(), DropReason> {
-        skb.linearize(ETHERNET + 20);
+        skb.linearize(ETHERNET + A::HEADER_LENGTH);
         let (frame, segment) = (skb.len().wrapping_sub(ETHERNET.into()), skb.gso_size());
-        let ip: &Ipv4 = skb.header(ETHERNET)?;
+        let ip = A::summarize(&skb.header(ETHERNET)?);
         self.key.tuple.src = ip.src;
         self.key.tuple.dst = ip.dst;
         self.key.protocol = ip.protocol;
         self.id = ip.id;
         self.ttl = ip.ttl;
-        self.part = ip.part();
-        self.dont_fragment = ip.fragment & Ipv4::DONT_FRAGMENT != 0;
-        let header = ip.length()?;
+        self.part = ip.part;
+        self.dont_fragment = ip.dont_fragment;
+        let header = ip.header_length?;
         self.transport = ETHERNET + header;
 
         // A batch of segments may be too long for the length field.
-        self.size = if segment == 0 { u16::from_be(ip.total_length).into() } else { frame };
+        self.size = if segment == 0 { ip.total_length } else { frame };
         if self.size > frame || self.size < header.into() {
             return Err(DropReason::MALFORMED);
         }
@@ -205,30 +152,34 @@ impl Packet {
     #[inline(always)]
     fn parse_transport(&mut self, skb: &mut Skb) -> Result<u8, DropReason> {
         let ip_protocol = self.key.protocol;
-        if !matches!(ip_protocol, protocol::TCP | protocol::UDP | protocol::ICMP) {
+        if !has_ports::<A>(ip_protocol) {
             return Ok(0);
         }
         skb.linearize(self.transport + if ip_protocol == protocol::TCP { 20 } else { 8 });
-        let start: Transport = *skb.header(self.transport)?;
-        if let Some(ports) = start.ports(ip_protocol) {
+        let start: TransportStart = skb.header(self.transport)?;
+        if let Some(ports) = ports::<A>(start, ip_protocol) {
             (self.key.tuple.src_port, self.key.tuple.dst_port) = ports;
         }
-        self.role = match (ip_protocol, start.icmp_type()) {
-            (protocol::TCP, _) => return self.parse_tcp(skb.header(self.transport)?),
-            (protocol::UDP, _) | (_, icmp::ECHO_REQUEST) => Role::Opens,
-            (_, icmp::ECHO_REPLY) => Role::Follows,
-            (_, icmp::UNREACHABLE | icmp::TIME_EXCEEDED | icmp::PARAMETER_PROBLEM) => Role::Reports,
-            _ => Role::Untracked,
+        self.role = match (ip_protocol, A::icmp_kind(start.src[0])) {
+            (protocol::TCP, _) => return self.parse_tcp(&skb.header(self.transport)?),
+            (protocol::UDP, _) | (_, Icmp::EchoRequest) => Role::Opens,
+            (_, Icmp::EchoReply) => Role::Follows,
+            (_, Icmp::Error) => Role::Reports,
+            (_, Icmp::Other) => Role::Untracked,
         };
         Ok(8)
     }
 
     #[inline(always)]
-    fn parse_tcp(&mut self, header: &Tcp) -> Result<u8, DropReason> {
-        self.seq = u32::from_be(header.seq);
-        self.ack = u32::from_be(header.ack);
-        self.tcp_flags = header.flags & (tcp::FIN | tcp::SYN | tcp::RST | tcp::ACK);
-        self.tcp_length = (header.length >> 4) * 4;
+    fn parse_tcp(&mut self, header: &TcpHdr) -> Result<u8, DropReason> {
+        self.seq = u32::from_be_bytes(header.seq);
+        self.ack = u32::from_be_bytes(header.ack_seq);
+        let flag = |bit: u16, flag: u8| u8::from(bit != 0) * flag;
+        self.tcp_flags = flag(header.fin(), tcp::FIN)
+            | flag(header.syn(), tcp::SYN)
+            | flag(header.rst(), tcp::RST)
+            | flag(header.ack(), tcp::ACK);
+        self.tcp_length = header.doff().to_le_bytes()[0] * 4;
         self.role = match self.tcp_flags {
             tcp::SYN => Role::Opens,
             tcp::ACK => Role::Continues,

@@ -1,52 +1,80 @@
 //! The steps that every packet takes, in order.
 
-use aya_ebpf::programs::TcContext;
-use podlane_abi::{Config, DropReason, Hook, Side, mark};
+use podlane_abi::{Addr, Config, DropReason, Hook, Side, mark};
 
 use crate::{
-    deliver, flow, fragment, icmp,
+    deliver,
+    family::Family,
+    flow, fragment, icmp,
+    ip::{Ip, Part},
     kernel::{self, Skb, Verdict},
     maps, mss, observe,
-    packet::{Packet, Part, Role, tcp},
-    rewrite, route,
+    packet::{Packet, Role, tcp},
+    rewrite,
 };
 
-const IPV4: u16 = 0x0800;
 const ARP: u16 = 0x0806;
 
+/// # Safety
+///
+/// This is called once, by the program of `hook`.
 #[inline(always)]
-pub fn run(context: &TcContext, hook: Hook) -> i32 {
-    let mut skb = Skb::new(context.skb.skb);
-    if hook.side() == Side::STACK && skb.take_mark(mark::HANDLED) {
-        return deliver::handled(&mut skb, hook).0;
+#[allow(unsafe_code)]
+pub unsafe fn run(skb: &mut Skb, hook: Hook) -> Verdict {
+    let is_handled = hook.side() == Side::STACK && skb.take_mark(mark::HANDLED);
+    if skb.has_ether_type(Addr::ETHER_TYPE) {
+        if is_handled {
+            return deliver::handled::<Addr>(skb, hook);
+        }
+    } else if hook != Hook::FROM_POD || skb.has_ether_type(ARP) {
+        return Verdict::CONTINUE;
     }
-    let is_ipv4 = skb.has_ether_type(IPV4);
-    if !is_ipv4 && (hook != Hook::FROM_POD || skb.has_ether_type(ARP)) {
-        return Verdict::CONTINUE.0;
-    }
+    // SAFETY: the caller's promise.
+    unsafe { run_family::<Addr>(skb, hook) }
+}
 
-    let mut packet = Packet { hook, now: kernel::now(), ..Packet::default() };
-    packet.key.side = hook.side();
-    packet.route.exit = Side::STACK;
-    let outcome =
-        if is_ipv4 { process(&mut skb, &mut packet, hook) } else { Err(DropReason::NOT_IPV4) };
+/// # Safety
+///
+/// As for [`run`].
+#[inline(always)]
+#[allow(unsafe_code)]
+unsafe fn run_family<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
+    let Some(slot) = A::slots().get_ptr_mut(hook.0.into()) else { return Verdict::DROP };
+    // SAFETY: tc programs run with soft interrupts off, so nothing else runs on this CPU until this
+    // one returns. A redirect leads into the next program only after that, and each hook has a slot
+    // of its own in any case. Zeros make a valid `Packet`.
+    let packet = unsafe {
+        slot.write_bytes(0, 1);
+        &mut *slot
+    };
+    (packet.hook, packet.now) = (hook, kernel::now());
+    (packet.key.side, packet.route.exit) = (hook.side(), Side::STACK);
+    let outcome = if skb.has_ether_type(A::ETHER_TYPE) {
+        process(skb, packet, hook)
+    } else {
+        Err(DropReason::NOT_IPV4)
+    };
     let verdict = outcome.unwrap_or_else(|reason| {
         packet.refusal = reason;
         Verdict::DROP
     });
-    observe::record(&packet);
-    verdict.0
+    observe::record(packet);
+    verdict
 }
 
 #[inline(always)]
-fn process(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, DropReason> {
-    let config = maps::CONFIG.get(0).ok_or(DropReason::NOT_CONFIGURED)?;
+fn process<A: Family>(
+    skb: &mut Skb,
+    packet: &mut Packet<A>,
+    hook: Hook,
+) -> Result<Verdict, DropReason> {
+    let config = A::config().get(0).ok_or(DropReason::NOT_CONFIGURED)?;
     packet.epoch = config.epoch;
     packet.wants_masquerade = hook.side() == Side::STACK && skb.take_mark(mark::MASQUERADE);
     if let Err(reason) = packet.parse(skb) {
         // The node's own traffic is for its stack to judge.
         let of_pod =
-            hook == Hook::FROM_POD || (hook == Hook::TO_ENI && route::is_pod(packet.key.tuple.src));
+            hook == Hook::FROM_POD || (hook == Hook::TO_ENI && maps::is_pod(packet.key.tuple.src));
         return if of_pod { Err(reason) } else { Ok(Verdict::CONTINUE) };
     }
     if hook == Hook::FROM_POD {
@@ -65,7 +93,7 @@ fn process(skb: &mut Skb, packet: &mut Packet, hook: Hook) -> Result<Verdict, Dr
 }
 
 #[inline(always)]
-fn check_source(skb: &Skb, packet: &Packet) -> Result<(), DropReason> {
+fn check_source<A: Family>(skb: &Skb, packet: &Packet<A>) -> Result<(), DropReason> {
     match maps::local(packet.key.tuple.src) {
         Some(pod) if pod.ifindex == skb.ifindex() => Ok(()),
         _ => Err(DropReason::SPOOFED_SOURCE),
@@ -74,7 +102,11 @@ fn check_source(skb: &Skb, packet: &Packet) -> Result<(), DropReason> {
 
 /// Fills in `packet.route`.
 #[inline(always)]
-fn find_route(skb: &mut Skb, packet: &mut Packet, config: &Config) -> Result<(), DropReason> {
+fn find_route<A: Family>(
+    skb: &mut Skb,
+    packet: &mut Packet<A>,
+    config: &Config<A>,
+) -> Result<(), DropReason> {
     if packet.part == Part::Later {
         fragment::recall(packet);
     }
@@ -83,8 +115,8 @@ fn find_route(skb: &mut Skb, packet: &mut Packet, config: &Config) -> Result<(),
     } else {
         flow::follow(packet, config)
     };
-    if !is_routed && !flow::decide(skb, packet, config) {
-        return Err(packet.refusal);
+    if !is_routed {
+        flow::decide(skb, packet, config)?;
     }
     if packet.part != Part::Whole {
         fragment::remember(packet)?;

@@ -1,28 +1,32 @@
 //! Chooses the way of a packet that belongs to no known connection.
 
-use podlane_abi::{
-    Addr, Backend, Config, DropReason, Holder, Hook, Local, NO_ENI, Path, Route, Side, protocol,
-};
+use podlane_abi::{Backend, Config, DropReason, Holder, Hook, NO_ENI, Path, Route, Side, protocol};
 
 use crate::{
-    kernel::global,
-    maps,
-    packet::{Packet, Part, Role, tcp},
+    family::{Family, global},
+    ip::Part,
+    maps::{self, holder},
+    packet::{Packet, Role, has_ports, tcp},
     service,
+    shared::Lookup,
 };
 
 global! {
     /// Sets `packet.route`, apart from a new source port. Returns false if the packet is refused.
     ///
     /// A connection that is being checked against new rules keeps its `current` backend if it can.
-    pub fn choose(packet: &mut Packet, config: &Config, current: &Backend) -> bool, else false, {
+    pub fn choose<A>(packet: &mut Packet<A>, config: &Config<A>, current: &Backend<A>) -> bool, else false, {
         let outcome = choose_route(packet, config, current);
         packet.passes(outcome)
     }
 }
 
 #[inline(always)]
-fn choose_route(packet: &mut Packet, config: &Config, current: &Backend) -> Result<(), DropReason> {
+fn choose_route<A: Family>(
+    packet: &mut Packet<A>,
+    config: &Config<A>,
+    current: &Backend<A>,
+) -> Result<(), DropReason> {
     packet.route =
         Route { tuple: packet.key.tuple, exit: Side::STACK, eni: NO_ENI, ..Route::default() };
     if packet.wants_masquerade {
@@ -34,7 +38,7 @@ fn choose_route(packet: &mut Packet, config: &Config, current: &Backend) -> Resu
     let is_of_interest = choose_exit(packet, target);
     if !packet.is_from_stack()
         && packet.route.exit != Side::STACK
-        && needs_stack(packet, config, [source, target], current.address != Addr::ANY)
+        && needs_stack(packet, config, [source, target], current.address != A::ANY)
     {
         // As in netfilter, the destination is rewritten before the stack and the source after it.
         packet.route.exit = Side::STACK;
@@ -49,13 +53,13 @@ fn choose_route(packet: &mut Packet, config: &Config, current: &Backend) -> Resu
 }
 
 #[inline(always)]
-fn is_translated(packet: &Packet) -> bool {
+fn is_translated<A: Family>(packet: &Packet<A>) -> bool {
     matches!(packet.route.path, Path::HOST_PORT | Path::SERVICE)
 }
 
 /// Returns false for a packet whose replies need no entry, or will make their own.
 #[inline(always)]
-fn choose_exit(packet: &mut Packet, target: Holder) -> bool {
+fn choose_exit<A: Family>(packet: &mut Packet<A>, target: Holder) -> bool {
     let is_for_pod = matches!(target, Holder::POD | Holder::SHAPED_POD);
     let is_unicast = !packet.route.tuple.dst.is_group();
     let (exit, is_of_interest) = match packet.hook {
@@ -77,9 +81,9 @@ fn choose_exit(packet: &mut Packet, target: Holder) -> bool {
 
 /// Whether a packet from a pod or an ENI, and for a pod or an ENI, has to cross the stack.
 #[inline(always)]
-fn needs_stack(
-    packet: &Packet,
-    config: &Config,
+fn needs_stack<A: Family>(
+    packet: &Packet<A>,
+    config: &Config<A>,
     [source, target]: [Holder; 2],
     has_entry: bool,
 ) -> bool {
@@ -93,7 +97,7 @@ fn needs_stack(
     // An early fragment is routed as if it opened one, since its first will be.
     let may_be_known = match packet.role {
         Role::Opens if packet.key.protocol == protocol::UDP && !has_entry => {
-            maps::UNRECORDED.get(0).is_some_and(|&until| packet.now < until)
+            maps::UNRECORDED.read(0).is_some_and(|until| packet.now < until)
         }
         Role::Opens => false,
         _ => packet.part != Part::Later,
@@ -105,7 +109,11 @@ fn needs_stack(
 
 /// Gives the packet the node's address if it needs that, and names its path.
 #[inline(always)]
-fn choose_source(packet: &mut Packet, config: &Config, source: Holder) -> Result<(), DropReason> {
+fn choose_source<A: Family>(
+    packet: &mut Packet<A>,
+    config: &Config<A>,
+    source: Holder,
+) -> Result<(), DropReason> {
     let is_from_pod = matches!(source, Holder::POD | Holder::SHAPED_POD);
     let mut path = match (packet.key.side, packet.route.exit) {
         (Side::STACK, _) | (_, Side::STACK) => Path::STACK,
@@ -123,8 +131,7 @@ fn choose_source(packet: &mut Packet, config: &Config, source: Holder) -> Result
         packet.route.path = path;
     }
     if packet.route.has(Route::MASQUERADED) {
-        let has_ports =
-            matches!(packet.key.protocol, protocol::TCP | protocol::UDP | protocol::ICMP);
+        let has_ports = has_ports::<A>(packet.key.protocol);
         match packet.role {
             _ if packet.route.tuple.dst.is_group() => return Err(DropReason::UNTRANSLATABLE),
             Role::Opens | Role::Continues => {}
@@ -140,22 +147,8 @@ fn choose_source(packet: &mut Packet, config: &Config, source: Holder) -> Result
 
 /// Fills in the ENI and the path MTU of a route.
 #[inline(never)]
-pub fn locate(route: &mut Route) {
+pub fn locate<A: Family>(route: &mut Route<A>) {
     if route.exit == Side::WIRE {
-        route.mtu = maps::range(route.tuple.dst).mtu;
-        route.eni = maps::local(route.tuple.src).map_or(NO_ENI, |local| local.eni);
+        (route.mtu, route.eni) = maps::uplink(&route.tuple);
     }
-}
-
-#[inline(always)]
-pub fn holder(address: Addr) -> Holder {
-    if address.is_loopback() {
-        return Holder::NODE;
-    }
-    maps::local(address).map_or(Holder::VACANT, |local| local.holder)
-}
-
-#[inline(always)]
-pub fn is_pod(address: Addr) -> bool {
-    maps::local(address).is_some_and(Local::is_pod)
 }

@@ -2,46 +2,53 @@
 
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use podlane_abi::{
-    Addr, Affinity, Backend, BackendSet, ClientKey, Config, DropReason, Frontend, FrontendKey,
-    Holder, MemberKey, Path, Route, Side, SlotKey,
+    Affinity, Backend, BackendSet, ClientKey, Config, DropReason, Frontend, FrontendKey, Holder,
+    MemberKey, Path, Route, Side, SlotKey,
 };
 
 use crate::{
-    kernel::{self, global, in_place},
-    maps::{AFFINITY, BACKENDS, FRONTENDS, HOST_PORTS, MEMBERS, SOURCE_RANGES, find},
+    family::{Family, global},
+    kernel, maps,
     packet::Packet,
-    route,
+    shared::Lookup,
 };
 
 global! {
     /// If the packet is for a frontend, points `packet.route` at a backend, and says in its flags
     /// whether the client is to be hidden behind the node. Returns false if the packet is refused.
-    pub fn pick_backend(packet: &mut Packet, config: &Config, current: &Backend) -> bool, else false, {
+    pub fn pick_backend<A>(packet: &mut Packet<A>, config: &Config<A>, current: &Backend<A>) -> bool, else false, {
         let outcome = translate(packet, config, *current);
         packet.passes(outcome)
     }
 }
 
 #[inline(always)]
-fn translate(packet: &mut Packet, config: &Config, current: Backend) -> Result<(), DropReason> {
+fn translate<A: Family>(
+    packet: &mut Packet<A>,
+    config: &Config<A>,
+    current: Backend<A>,
+) -> Result<(), DropReason> {
     let (client, address) = (packet.key.tuple.src, packet.key.tuple.dst);
     if address.is_loopback() && !packet.is_from_stack() {
         return Ok(());
     }
-    let is_local = route::holder(address) == Holder::NODE;
+    let is_local = maps::holder(address) == Holder::NODE;
     let exact = FrontendKey::new(address, packet.key.tuple.dst_port, packet.key.protocol);
-    let any = FrontendKey { address: Addr::ANY, ..exact };
+    let any = FrontendKey { address: A::ANY, ..exact };
 
-    if is_local && let Some(pod) = find(&HOST_PORTS, exact).or_else(|| find(&HOST_PORTS, any)) {
-        aim(packet, *pod, Path::HOST_PORT);
+    if is_local && let Some(pod) = A::host_ports().read(exact).or_else(|| A::host_ports().read(any))
+    {
+        aim(packet, pod, Path::HOST_PORT);
     } else {
         // A ClusterIP that is also on the node is there to be served by it, as node-local DNS is.
-        let frontend = find(&FRONTENDS, exact)
+        let frontend = A::frontends()
+            .read(exact)
             .filter(|frontend| !is_local || frontend.has(Frontend::EXTERNAL));
-        let Some(frontend) = frontend.or_else(|| is_local.then(|| find(&FRONTENDS, any))?) else {
+        let Some(frontend) = frontend.or_else(|| is_local.then(|| A::frontends().read(any))?)
+        else {
             return Ok(());
         };
-        serve(packet, frontend, current)?;
+        serve(packet, &frontend, current)?;
         if packet.route.tuple.dst_port == 0 {
             packet.route.tuple.dst = config.node;
         }
@@ -54,7 +61,7 @@ fn translate(packet: &mut Packet, config: &Config, current: Backend) -> Result<(
 }
 
 #[inline(always)]
-fn aim(packet: &mut Packet, backend: Backend, path: Path) {
+fn aim<A: Family>(packet: &mut Packet<A>, backend: Backend<A>, path: Path) {
     (packet.route.tuple.dst, packet.route.tuple.dst_port) = (backend.address, backend.port);
     packet.route.path = path;
 }
@@ -62,12 +69,16 @@ fn aim(packet: &mut Packet, backend: Backend, path: Path) {
 /// Follows kube-proxy's rules. A Service with no endpoints gets port 0 as its backend, for which
 /// the node's stack sends the refusal: a reset, or "port unreachable".
 #[inline(always)]
-fn serve(packet: &mut Packet, frontend: &Frontend, current: Backend) -> Result<(), DropReason> {
+fn serve<A: Family>(
+    packet: &mut Packet<A>,
+    frontend: &Frontend,
+    current: Backend<A>,
+) -> Result<(), DropReason> {
     let client = packet.key.tuple.src;
     packet.route.path = Path::SERVICE;
     if frontend.sources != 0
-        && SOURCE_RANGES
-            .get(&Key::new(64, ClientKey { group: frontend.sources, address: client }))
+        && A::source_ranges()
+            .get(&Key::new(32 + A::BITS, ClientKey { group: frontend.sources, address: client }))
             .is_none()
     {
         return Err(DropReason::SOURCE_NOT_ALLOWED);
@@ -76,7 +87,7 @@ fn serve(packet: &mut Packet, frontend: &Frontend, current: Backend) -> Result<(
         packet.route.tuple.dst_port = 0;
         return Ok(());
     }
-    let is_from_node = packet.is_from_stack() && !route::is_pod(client);
+    let is_from_node = packet.is_from_stack() && !maps::is_pod(client);
     if frontend.has(Frontend::EXTERNAL) && (is_from_node || !frontend.has(Frontend::KEEP_CLIENT)) {
         packet.route.flags = Route::MASQUERADED;
     }
@@ -89,30 +100,34 @@ fn serve(packet: &mut Packet, frontend: &Frontend, current: Backend) -> Result<(
 }
 
 #[inline(always)]
-fn pick(packet: &mut Packet, frontend: &Frontend, set: BackendSet) -> Result<(), DropReason> {
+fn pick<A: Family>(
+    packet: &mut Packet<A>,
+    frontend: &Frontend,
+    set: BackendSet,
+) -> Result<(), DropReason> {
     let client = ClientKey { group: frontend.affinity_group, address: packet.key.tuple.src };
     let expires = packet.now + frontend.affinity_seconds;
     if frontend.affinity_seconds != 0
-        && let Some(last) = in_place(AFFINITY.get_ptr_mut(client))
-        && last.expires >= packet.now
-        && holds(set, last.backend)
+        && let Some(last) = A::affinity().lookup(client)
+        && last.expires() >= packet.now
+        && holds(set, last.backend())
     {
-        last.expires = expires;
-        aim(packet, last.backend, Path::SERVICE);
+        last.set_expires(expires);
+        aim(packet, last.backend(), Path::SERVICE);
         return Ok(());
     }
     let index = kernel::random().checked_rem(set.len).ok_or(DropReason::NO_LOCAL_ENDPOINTS)?;
     let backend =
-        *find(&BACKENDS, SlotKey { set: set.id, index }).ok_or(DropReason::NO_ENDPOINTS)?;
+        A::backends().read(SlotKey { set: set.id, index }).ok_or(DropReason::NO_ENDPOINTS)?;
     if frontend.affinity_seconds != 0 {
         // Without the entry, the client is only placed afresh.
-        let _ = AFFINITY.insert(client, Affinity { backend, expires }, 0);
+        let _ = A::affinity().insert(client, Affinity { backend, expires }, 0);
     }
     aim(packet, backend, Path::SERVICE);
     Ok(())
 }
 
 #[inline(always)]
-fn holds(set: BackendSet, backend: Backend) -> bool {
-    find(&MEMBERS, MemberKey { set: set.id, backend }).is_some()
+fn holds<A: Family>(set: BackendSet, backend: Backend<A>) -> bool {
+    A::members().read(MemberKey { set: set.id, backend }).is_some()
 }

@@ -1,23 +1,27 @@
 //! The flow table. While the agent moves it to another size, it is two maps that act as one.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use podlane_abi::{CURRENT_TABLE, Flow, FlowKey, PREVIOUS_TABLE, TableEvent};
+use podlane_abi::{
+    CURRENT_TABLE, Config, Flow, FlowKey, PREVIOUS_TABLE, Route, Side, State, TableEvent, protocol,
+};
 
 use crate::{
-    kernel::{global, in_place},
-    maps::{FLOW_TABLES, TABLE_EVENTS},
+    family::{Family, global},
+    maps::{self, TABLE_EVENTS},
     observe::count,
+    packet::Packet,
+    shared::{Entry, Lookup},
 };
 
 #[inline(always)]
-pub fn get(key: FlowKey) -> Option<&'static mut Flow> {
+pub fn get<A: Family>(key: FlowKey<A>) -> Option<Entry<A>> {
     search(&{ key })
 }
 
-/// As [`get`], without the copy, for a key that is on the stack already.
+/// As [`get`], without the copy, for a key that is on the stack or in the packet's slot.
 #[inline(never)]
-pub fn search(key: &FlowKey) -> Option<&'static mut Flow> {
-    let find = |slot| in_place(FLOW_TABLES.get_value_ptr_mut(slot, key));
+pub fn search<A: Family>(key: &FlowKey<A>) -> Option<Entry<A>> {
+    let find = |slot| A::flow_tables().lookup((slot, key));
     find(CURRENT_TABLE).or_else(|| find(PREVIOUS_TABLE))
 }
 
@@ -32,9 +36,12 @@ pub enum Insertion {
 
 /// Adds an entry for a key that [`get`] did not find.
 #[inline(always)]
-pub fn insert(key: FlowKey, flow: &Flow) -> Insertion {
+pub fn insert<A: Family>(key: FlowKey<A>, flow: &Flow<A>) -> Insertion {
     const EEXIST: i32 = 17;
-    match FLOW_TABLES.get(CURRENT_TABLE).map(|table| table.insert(key, flow, BPF_NOEXIST.into())) {
+    match A::flow_tables()
+        .get(CURRENT_TABLE)
+        .map(|table| table.insert(key, flow, BPF_NOEXIST.into()))
+    {
         Some(Ok(())) => {
             count(&TABLE_EVENTS, TableEvent::INSERTED.0);
             Insertion::Done
@@ -45,8 +52,8 @@ pub fn insert(key: FlowKey, flow: &Flow) -> Insertion {
 }
 
 #[inline(always)]
-pub fn remove(key: FlowKey) -> bool {
-    let remove = |slot| FLOW_TABLES.get(slot).is_some_and(|table| table.remove(key).is_ok());
+pub fn remove<A: Family>(key: FlowKey<A>) -> bool {
+    let remove = |slot| A::flow_tables().get(slot).is_some_and(|table| table.remove(key).is_ok());
     let (was_previous, was_current) = (remove(PREVIOUS_TABLE), remove(CURRENT_TABLE));
     if was_current {
         count(&TABLE_EVENTS, TableEvent::REMOVED.0);
@@ -57,15 +64,51 @@ pub fn remove(key: FlowKey) -> bool {
 /// Whether the entry `flow`, found at the key of the replies to `key`, is its twin. It may instead
 /// be part of a newer connection that took over the port.
 #[inline(always)]
-pub fn answers(flow: &Flow, key: &FlowKey) -> bool {
-    flow.exit == key.side && flow.tuple == key.tuple.reversed()
+pub fn answers<A: Family>(flow: Entry<A>, key: &FlowKey<A>) -> bool {
+    flow.exit() == key.side && flow.tuple() == key.tuple.reversed()
 }
 
 global! {
     /// Removes both directions of a connection. Returns whether the other one was there.
-    pub fn forget(key: &FlowKey, flow: &Flow) -> bool, else false, {
-        let twin = key.twin(&flow.route());
+    pub fn forget<A>(key: &FlowKey<A>, route: &Route<A>) -> bool, else false, {
+        let twin = key.twin(route);
         remove(*key);
         get(twin).is_some_and(|flow| answers(flow, key)) && remove(twin)
     }
+}
+
+/// Whether an address of the connection has changed hands.
+#[inline(always)]
+pub fn is_stale<A: Family>(key: &FlowKey<A>, flow: Entry<A>, config: &Config<A>) -> bool {
+    let has_moved = |address| maps::local(address).is_some_and(|local| local.since > flow.epoch());
+    let borrowed = if flow.has(Route::REPLY) { key.tuple.dst } else { flow.tuple().src };
+    (flow.has(Route::MASQUERADED) && borrowed != config.node)
+        || has_moved(key.tuple.src)
+        || has_moved(flow.tuple().dst)
+}
+
+global! {
+    /// Stores the entry for the replies to `packet`.
+    pub fn store_twin<A>(packet: &Packet<A>, config: &Config<A>) -> Insertion, else Insertion::Full, {
+        let mut flow = fresh(&packet.route, packet, config);
+        (flow.tuple, flow.exit) = (packet.key.tuple.reversed(), packet.key.side);
+        flow.flags = (flow.flags ^ Route::REPLY) & !Route::MASQUERADE_LATER;
+        locate(&mut flow);
+        insert(packet.key.twin(&packet.route), &flow)
+    }
+}
+
+/// Fills in the ENI and the path MTU of an entry.
+#[inline(never)]
+fn locate<A: Family>(flow: &mut Flow<A>) {
+    if flow.exit == Side::WIRE {
+        (flow.mtu, flow.eni) = maps::uplink(&flow.tuple);
+    }
+}
+
+/// The entry of a connection that `packet` opens.
+#[inline(always)]
+pub fn fresh<A: Family>(route: &Route<A>, packet: &Packet<A>, config: &Config<A>) -> Flow<A> {
+    let state = if packet.key.protocol == protocol::TCP { State::OPENING } else { State::DATAGRAM };
+    Flow::new(route, state, packet.now + config.timeout(state), packet.epoch)
 }

@@ -6,8 +6,10 @@
 use podlane_abi::{Config, Flow, State, protocol};
 
 use crate::{
-    flow,
-    packet::{Packet, Part, tcp},
+    family::Family,
+    ip::Part,
+    packet::{Packet, tcp},
+    shared::Entry,
     table::{self, Insertion},
 };
 
@@ -17,21 +19,21 @@ use crate::{
 const NEAR: u32 = 1 << 16;
 
 #[inline(always)]
-pub fn note(flow: &mut Flow, packet: &Packet, config: &Config) {
+pub fn note<A: Family>(flow: Entry<A>, packet: &Packet<A>, config: &Config<A>) {
     if packet.has_flag(tcp::ACK) && !packet.has_flag(tcp::RST) {
-        flow.ack = packet.ack;
+        flow.set_ack(packet.ack);
     }
-    let is_routine = flow.sent & Flow::SENT_ANY != 0
-        && flow.state != State::CLOSED
+    let is_routine = flow.sent() & Flow::SENT_ANY != 0
+        && flow.state() != State::CLOSED
         && !packet.has_flag(tcp::SYN | tcp::FIN | tcp::RST)
-        && flow.expires == packet.now + config.timeout(flow.state);
+        && flow.expires() == packet.now + config.timeout(flow.state());
     if !is_routine && packet.part != Part::Later {
         update(flow, packet, config);
     }
 }
 
 #[inline(never)]
-fn update(flow: &mut Flow, packet: &Packet, config: &Config) {
+fn update<A: Family>(flow: Entry<A>, packet: &Packet<A>, config: &Config<A>) {
     let Some(twin) = twin(packet, config) else { return };
     let state = if packet.key.protocol == protocol::TCP {
         let Some(state) = tcp_state(flow, twin, packet) else { return };
@@ -40,41 +42,43 @@ fn update(flow: &mut Flow, packet: &Packet, config: &Config) {
         datagram_state(flow, twin, packet, config)
     };
     let expires = packet.now + config.timeout(state);
-    (flow.state, flow.expires) = (state, expires);
-    (twin.state, twin.expires) = (state, expires);
+    for entry in [flow, twin] {
+        entry.set_state(state);
+        entry.set_expires(expires);
+    }
 }
 
 /// The other direction's entry. It is stored again if the agent swept it just as it was renewed.
 #[inline(always)]
-fn twin(packet: &Packet, config: &Config) -> Option<&'static mut Flow> {
+fn twin<A: Family>(packet: &Packet<A>, config: &Config<A>) -> Option<Entry<A>> {
     let key = packet.key.twin(&packet.route);
     let twin = table::get(key).or_else(|| {
-        (flow::store_twin(packet, config) == Insertion::Done).then(|| table::get(key))?
+        (table::store_twin(packet, config) == Insertion::Done).then(|| table::get(key))?
     });
-    twin.filter(|twin| table::answers(twin, &packet.key))
+    twin.filter(|twin| table::answers(*twin, &packet.key))
 }
 
 /// Returns `None` for a segment that must change nothing.
 #[inline(always)]
-fn tcp_state(flow: &mut Flow, twin: &Flow, packet: &Packet) -> Option<State> {
+fn tcp_state<A: Family>(flow: Entry<A>, twin: Entry<A>, packet: &Packet<A>) -> Option<State> {
     const FINS: u8 = Flow::SENT_FIN | Flow::SENT_FAR_FIN;
-    let is_near = packet.seq.wrapping_sub(twin.ack) < NEAR;
+    let is_near = packet.seq.wrapping_sub(twin.ack()) < NEAR;
     if packet.has_flag(tcp::RST) {
-        return (is_near || twin.sent & Flow::SENT_ANY == 0).then_some(State::CLOSED);
+        return (is_near || twin.sent() & Flow::SENT_ANY == 0).then_some(State::CLOSED);
     }
     if packet.has_flag(tcp::SYN) {
-        flow.sent &= !FINS;
+        flow.set_sent(flow.sent() & !FINS);
     } else if packet.has_flag(tcp::FIN) {
-        flow.sent |= if is_near { Flow::SENT_FIN } else { Flow::SENT_FAR_FIN };
+        flow.set_sent(flow.sent() | if is_near { Flow::SENT_FIN } else { Flow::SENT_FAR_FIN });
     }
     if packet.has_flag(tcp::ACK) {
-        flow.sent |= Flow::SENT_ANY;
+        flow.set_sent(flow.sent() | Flow::SENT_ANY);
     }
-    Some(if flow.sent & twin.sent & Flow::SENT_ANY == 0 {
+    Some(if flow.sent() & twin.sent() & Flow::SENT_ANY == 0 {
         State::OPENING
-    } else if (flow.sent | twin.sent) & Flow::SENT_FIN == 0 {
+    } else if (flow.sent() | twin.sent()) & Flow::SENT_FIN == 0 {
         State::ESTABLISHED
-    } else if flow.sent & FINS == 0 || twin.sent & FINS == 0 {
+    } else if flow.sent() & FINS == 0 || twin.sent() & FINS == 0 {
         State::HALF_CLOSED
     } else {
         State::CLOSED
@@ -83,13 +87,18 @@ fn tcp_state(flow: &mut Flow, twin: &Flow, packet: &Packet) -> Option<State> {
 
 /// Whatever conntrack calls a stream is one here too, so an entry outlives conntrack's.
 #[inline(always)]
-fn datagram_state(flow: &mut Flow, twin: &Flow, packet: &Packet, config: &Config) -> State {
-    flow.sent |= Flow::SENT_ANY;
-    if flow.expires != packet.now + config.timeout(flow.state) {
-        flow.sent |= Flow::SENT_AGAIN;
+fn datagram_state<A: Family>(
+    flow: Entry<A>,
+    twin: Entry<A>,
+    packet: &Packet<A>,
+    config: &Config<A>,
+) -> State {
+    flow.set_sent(flow.sent() | Flow::SENT_ANY);
+    if flow.expires() != packet.now + config.timeout(flow.state()) {
+        flow.set_sent(flow.sent() | Flow::SENT_AGAIN);
     }
-    let is_answered = twin.sent & Flow::SENT_ANY != 0;
-    if is_answered && (flow.sent | twin.sent) & Flow::SENT_AGAIN != 0 {
+    let is_answered = twin.sent() & Flow::SENT_ANY != 0;
+    if is_answered && (flow.sent() | twin.sent()) & Flow::SENT_AGAIN != 0 {
         State::STREAM
     } else {
         State::DATAGRAM

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use podlane_abi::{
-    Addr, Flow, FlowKey, Holder, Local, NO_ENI, Route, Side, State, Tuple, protocol,
+    Addr, Address, Flow, FlowKey, Holder, Local, NO_ENI, Route, Side, State, Tuple, protocol,
 };
 
 use crate::{

@@ -43,14 +43,14 @@ code! {
 /// server's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
-pub struct Tuple {
-    pub src: Addr,
-    pub dst: Addr,
+pub struct Tuple<A = Addr> {
+    pub src: A,
+    pub dst: A,
     pub src_port: u16,
     pub dst_port: u16,
 }
 
-impl Tuple {
+impl<A: Copy> Tuple<A> {
     #[must_use]
     pub const fn reversed(&self) -> Self {
         Self { src: self.dst, dst: self.src, src_port: self.dst_port, dst_port: self.src_port }
@@ -60,29 +60,29 @@ impl Tuple {
 /// A packet as it arrives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
-pub struct FlowKey {
-    pub tuple: Tuple,
+pub struct FlowKey<A = Addr> {
+    pub tuple: Tuple<A>,
     pub protocol: u8,
     pub side: Side,
     pub reserved: u16,
 }
 
-impl FlowKey {
-    pub const fn new(tuple: Tuple, protocol: u8, side: Side) -> Self {
+impl<A: Copy> FlowKey<A> {
+    pub const fn new(tuple: Tuple<A>, protocol: u8, side: Side) -> Self {
         Self { tuple, protocol, side, reserved: 0 }
     }
 
     /// The key of the replies, if packets with this key take `route`.
     #[must_use]
-    pub const fn twin(&self, route: &Route) -> Self {
+    pub const fn twin(&self, route: &Route<A>) -> Self {
         Self::new(route.tuple.reversed(), self.protocol, route.exit)
     }
 }
 
 /// A packet as it leaves.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Route {
-    pub tuple: Tuple,
+pub struct Route<A = Addr> {
+    pub tuple: Tuple<A>,
     /// The path MTU, if the exit is an ENI.
     pub mtu: u16,
     pub exit: Side,
@@ -99,7 +99,9 @@ impl Route {
     pub const MASQUERADED: u8 = 2;
     /// It is to be replaced once the packet has crossed the stack.
     pub const MASQUERADE_LATER: u8 = 4;
+}
 
+impl<A> Route<A> {
     pub const fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
     }
@@ -109,8 +111,8 @@ impl Route {
 /// padding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
-pub struct Flow {
-    pub tuple: Tuple,
+pub struct Flow<A = Addr> {
+    pub tuple: Tuple<A>,
     pub mtu: u16,
     pub exit: Side,
     pub eni: u8,
@@ -136,13 +138,16 @@ impl Flow {
     pub const SENT_FIN: u8 = 4;
     /// A FIN too far ahead to be sure of.
     pub const SENT_FAR_FIN: u8 = 8;
+}
 
-    pub const fn new(route: &Route, state: State, expires: u32, epoch: u32) -> Self {
+impl<A: Copy> Flow<A> {
+    #[inline]
+    pub const fn new(route: &Route<A>, state: State, expires: u32, epoch: u32) -> Self {
         let &Route { tuple, mtu, exit, eni, path, flags } = route;
         Self { tuple, mtu, exit, eni, path, flags, state, sent: 0, expires, epoch, ack: 0 }
     }
 
-    pub const fn route(&self) -> Route {
+    pub const fn route(&self) -> Route<A> {
         let &Self { tuple, mtu, exit, eni, path, flags, .. } = self;
         Route { tuple, mtu, exit, eni, path, flags }
     }
@@ -155,9 +160,9 @@ impl Flow {
 /// Names a fragmented datagram.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct DatagramKey {
-    pub src: Addr,
-    pub dst: Addr,
+pub struct DatagramKey<A = Addr> {
+    pub src: A,
+    pub dst: A,
     pub id: u16,
     pub protocol: u8,
     pub side: Side,
@@ -166,11 +171,11 @@ pub struct DatagramKey {
 /// What one fragment leaves behind for the others.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct Datagram {
+pub struct Datagram<A = Addr> {
     pub src_port: u16,
     pub dst_port: u16,
     /// If the first fragment is still to come, the source with which the others left.
-    pub early_src: Addr,
+    pub early_src: A,
     pub expires: u32,
 }
 

@@ -2,13 +2,17 @@
 //!
 //! Addresses are bytes in network order, and every number is in the host's order, so that
 //! `bpftool map dump` reads naturally. No type has padding: it would make equal keys differ.
+//!
+//! A type that holds an address is generic over the [`Address`] family, and IPv4 is the default.
 #![no_std]
 
+mod address;
 mod flow;
 mod node;
 mod observe;
 mod service;
 
+pub use address::*;
 pub use flow::*;
 pub use node::*;
 pub use observe::*;
@@ -37,51 +41,6 @@ pub mod protocol {
 #[allow(clippy::cast_possible_truncation, reason = "32 bits hold 136 years since boot")]
 pub const fn second(nanoseconds: u64) -> u32 {
     (nanoseconds / 1_000_000_000) as u32
-}
-
-/// An IP address.
-#[derive(Clone, Copy, Debug, Default, Eq, PartialOrd, Ord)]
-#[repr(C, align(4))]
-pub struct Addr {
-    pub octets: [u8; 4],
-}
-
-impl Addr {
-    /// In a key, stands for every address of the node.
-    pub const ANY: Self = Self { octets: [0; 4] };
-
-    /// The address as a register holds it after a load from a packet.
-    pub const fn word(self) -> u32 {
-        u32::from_ne_bytes(self.octets)
-    }
-
-    pub const fn is_loopback(self) -> bool {
-        self.octets[0] == 127
-    }
-
-    /// Whether this is a multicast, reserved or broadcast address.
-    pub const fn is_group(self) -> bool {
-        self.octets[0] >= 224
-    }
-}
-
-// A derived comparison calls `memcmp`.
-impl PartialEq for Addr {
-    fn eq(&self, other: &Self) -> bool {
-        self.word() == other.word()
-    }
-}
-
-impl From<core::net::Ipv4Addr> for Addr {
-    fn from(address: core::net::Ipv4Addr) -> Self {
-        Self { octets: address.octets() }
-    }
-}
-
-impl From<Addr> for core::net::Ipv4Addr {
-    fn from(address: Addr) -> Self {
-        address.octets.into()
-    }
 }
 
 /// Declares a one-byte code with named values. It is not an `enum`, because a map may hold any
@@ -121,5 +80,3 @@ macro_rules! layout {
     )+};
 }
 pub(crate) use layout;
-
-layout!(Addr = 4);

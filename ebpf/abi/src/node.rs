@@ -10,9 +10,9 @@ pub const NO_ENI: u8 = u8::MAX;
 /// The one value of the `CONFIG` map.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
-pub struct Config {
+pub struct Config<A = Addr> {
     /// The address that translated connections take.
-    pub node: Addr,
+    pub node: A,
     /// Grows with every change that may outdate a flow. A flow from an earlier epoch is checked
     /// again at its next packet, so no change has to search the table.
     pub epoch: u32,
@@ -28,7 +28,7 @@ pub struct Config {
     pub reserved: u16,
 }
 
-impl Config {
+impl<A: Copy> Config<A> {
     pub const fn timeout(&self, state: crate::State) -> u32 {
         self.timeouts[state.0 as usize % 8]
     }
@@ -63,13 +63,6 @@ pub struct Local {
 }
 
 impl Local {
-    /// [`Self::macs`] as words, which a program copies in three steps and not in twelve.
-    #[allow(unsafe_code)]
-    pub const fn mac_words(&self) -> &[u32; 3] {
-        // SAFETY: the MACs are the first 12 bytes of a type that is aligned for `u32`.
-        unsafe { &*core::ptr::from_ref(self).cast() }
-    }
-
     pub const fn is_pod(&self) -> bool {
         matches!(self.holder, Holder::POD | Holder::SHAPED_POD)
     }
@@ -78,11 +71,11 @@ impl Local {
 /// An ENI, stored at its device index.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
-pub struct Eni {
+pub struct Eni<A = Addr> {
     /// 0 if there is no ENI at this index.
     pub ifindex: u32,
     /// Its subnet's router.
-    pub gateway: Addr,
+    pub gateway: A,
 }
 
 /// How pods reach a range of destinations.

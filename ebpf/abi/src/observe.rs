@@ -85,9 +85,9 @@ code! {
 /// The one value of the `TRACE_FILTER` map.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
-pub struct TraceFilter {
+pub struct TraceFilter<A = Addr> {
     /// The address to report on, or [`Addr::ANY`].
-    pub address: Addr,
+    pub address: A,
     /// Tracing ends by itself at this second of the monotonic clock.
     pub until: u32,
 }
@@ -95,9 +95,9 @@ pub struct TraceFilter {
 /// What a program decided about one packet.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct TraceEvent {
-    pub arrived: FlowKey,
-    pub left: Tuple,
+pub struct TraceEvent<A = Addr> {
+    pub arrived: FlowKey<A>,
+    pub left: Tuple<A>,
     pub length: u32,
     pub hook: Hook,
     pub exit: Side,

@@ -8,16 +8,16 @@ use crate::{Addr, layout};
 /// What a client connects to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
-pub struct FrontendKey {
+pub struct FrontendKey<A = Addr> {
     /// [`Addr::ANY`] for a port that is open on every address of the node.
-    pub address: Addr,
+    pub address: A,
     pub port: u16,
     pub protocol: u8,
     pub reserved: u8,
 }
 
-impl FrontendKey {
-    pub const fn new(address: Addr, port: u16, protocol: u8) -> Self {
+impl<A: Copy> FrontendKey<A> {
+    pub const fn new(address: A, port: u16, protocol: u8) -> Self {
         Self { address, port, protocol, reserved: 0 }
     }
 }
@@ -25,14 +25,14 @@ impl FrontendKey {
 /// What a connection is passed on to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
-pub struct Backend {
-    pub address: Addr,
+pub struct Backend<A = Addr> {
+    pub address: A,
     pub port: u16,
     pub reserved: u16,
 }
 
-impl Backend {
-    pub const fn new(address: Addr, port: u16) -> Self {
+impl<A: Copy> Backend<A> {
+    pub const fn new(address: A, port: u16) -> Self {
         Self { address, port, reserved: 0 }
     }
 }
@@ -86,24 +86,24 @@ pub struct SlotKey {
 /// Asks whether a set holds a backend.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
-pub struct MemberKey {
+pub struct MemberKey<A = Addr> {
     pub set: u32,
-    pub backend: Backend,
+    pub backend: Backend<A>,
 }
 
 /// A client of a Service: in a list of source ranges, or in an affinity group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
-pub struct ClientKey {
+pub struct ClientKey<A = Addr> {
     pub group: u32,
-    pub address: Addr,
+    pub address: A,
 }
 
 /// The backend that a client last connected to.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct Affinity {
-    pub backend: Backend,
+pub struct Affinity<A = Addr> {
+    pub backend: Backend<A>,
     pub expires: u32,
 }
 

@@ -5,6 +5,7 @@
 
 #![allow(clippy::wildcard_imports, clippy::enum_glob_use, reason = "the tests share a vocabulary")]
 
+mod budget;
 mod capacity;
 mod errors;
 mod fragments;

@@ -88,26 +88,26 @@ struct Loaded {
 /// The verifier takes a while, so the tests take turns with one copy of the programs.
 static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(|| Mutex::new(load().unwrap()));
 
-fn program_name(hook: Hook) -> String {
+pub fn program_name(hook: Hook) -> String {
     format!("podlane_{}", hook.name().replace('-', "_"))
 }
 
-fn load() -> anyhow::Result<Loaded> {
+/// The agent's binary, from its eBPF object on.
+pub fn object_bytes() -> anyhow::Result<Vec<u8>> {
     let binary = fs::read(bin_dir()?.join("podlane"))?;
+    Ok(binary[object_offset(&binary)?..].to_vec())
+}
+
+fn load() -> anyhow::Result<Loaded> {
     let mut loader = EbpfLoader::new();
     for name in ["FLOWS", "FRONTENDS", "BACKENDS", "MEMBERS", "AFFINITY"] {
         loader.map_max_entries(name, ENTRIES);
     }
-    let mut object = loader.btf(None).load(&binary[object_offset(&binary)?..])?;
+    let mut object = loader.btf(None).load(&object_bytes()?)?;
     for &hook in Hook::ALL {
         let program: &mut SchedClassifier =
             object.program_mut(&program_name(hook)).unwrap().try_into()?;
         program.load()?;
-        println!(
-            "{}: {:?} instructions verified",
-            hook.name(),
-            program.info()?.verified_instruction_count()
-        );
     }
     let mut slots: ArrayOfMaps<_, MapData> = object.take_map("FLOW_TABLES").unwrap().try_into()?;
     let flows: HashMap<_, FlowKey, Flow> = object.map("FLOWS").unwrap().try_into()?;

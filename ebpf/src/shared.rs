@@ -1,0 +1,139 @@
+//! Values in maps, which other CPUs and the agent may change at any moment.
+//!
+//! No reference to such a value is ever made. It is copied out, or changed one field at a time.
+#![allow(unsafe_code)]
+
+use core::ptr::NonNull;
+
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray};
+use podlane_abi::{Affinity, Backend, Flow, Path, Route, Side, State, Tuple};
+
+/// A value that lies in a map. The kernel keeps its memory mapped while the program runs, even if
+/// it is deleted. Only [`Lookup`] makes one.
+pub struct Shared<T>(NonNull<T>);
+
+/// One direction of a connection, in the flow table.
+pub type Entry<A> = Shared<Flow<A>>;
+
+impl<T> Clone for Shared<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Shared<T> {}
+
+impl<T: Copy> Shared<T> {
+    #[inline(always)]
+    fn found(value: Option<*mut T>) -> Option<Self> {
+        value.and_then(NonNull::new).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn get(self) -> T {
+        // SAFETY: the kernel returned this pointer for a value of type `T`. The maps' values are
+        // made of integers, so any mixture of two writes is valid.
+        unsafe { self.0.read() }
+    }
+
+    #[inline(always)]
+    pub fn set(self, value: T) {
+        // SAFETY: as in `get`.
+        unsafe { self.0.write(value) }
+    }
+}
+
+/// Gives a shared struct a getter for each listed field, and a setter where one is named.
+macro_rules! fields {
+    ($struct:ty { $($field:ident: $type:ty $(=> $setter:ident)?),+ $(,)? }) => {
+        impl<A: Copy> Shared<$struct> {$(
+            #[inline(always)]
+            pub fn $field(self) -> $type {
+                // SAFETY: as in `get`.
+                unsafe { (*self.0.as_ptr()).$field }
+            }
+
+            $(
+                #[inline(always)]
+                pub fn $setter(self, value: $type) {
+                    // SAFETY: as in `get`.
+                    unsafe { (*self.0.as_ptr()).$field = value }
+                }
+            )?
+        )+}
+    };
+}
+
+fields!(Flow<A> {
+    tuple: Tuple<A>,
+    exit: Side,
+    path: Path,
+    flags: u8,
+    state: State => set_state,
+    sent: u8 => set_sent,
+    expires: u32 => set_expires,
+    epoch: u32 => set_epoch,
+    ack: u32 => set_ack,
+});
+fields!(Affinity<A> { backend: Backend<A>, expires: u32 => set_expires });
+
+impl<A: Copy> Entry<A> {
+    #[inline(always)]
+    pub fn route(self) -> Route<A> {
+        self.get().route()
+    }
+
+    /// Whether its route has one of [`Route`]'s flags.
+    #[inline(always)]
+    pub fn has(self, flag: u8) -> bool {
+        self.flags() & flag != 0
+    }
+
+    #[inline(always)]
+    pub fn set_uplink(self, route: &Route<A>) {
+        // SAFETY: as in `get`.
+        unsafe { ((*self.0.as_ptr()).eni, (*self.0.as_ptr()).mtu) = (route.eni, route.mtu) }
+    }
+}
+
+/// Finds a map's value.
+///
+/// Keys are passed by value. Linux 6.1 accepts a key on the stack, but not one that lies in the
+/// argument of a global function.
+pub trait Lookup<K, V: Copy> {
+    fn lookup(&self, key: K) -> Option<Shared<V>>;
+
+    /// A copy of the value.
+    #[inline(always)]
+    fn read(&self, key: K) -> Option<V> {
+        self.lookup(key).map(Shared::get)
+    }
+}
+
+macro_rules! lookup {
+    ($([$($generics:tt)*] $map:ty, $key:ty;)+) => {$(
+        impl<$($generics)*> Lookup<$key, V> for $map {
+            #[inline(always)]
+            fn lookup(&self, key: $key) -> Option<Shared<V>> {
+                Shared::found(self.get_ptr_mut(key))
+            }
+        }
+    )+};
+}
+
+lookup! {
+    [K, V: Copy, const SIZE: usize, const FLAGS: usize] HashMap<K, V, SIZE, FLAGS>, K;
+    [K, V: Copy, const SIZE: usize] LruHashMap<K, V, SIZE>, K;
+    [V: Copy, const SIZE: usize] Array<V, SIZE>, u32;
+    [V: Copy, const SIZE: usize] PerCpuArray<V, SIZE>, u32;
+}
+
+/// The key is a slot of the array, and a key of the hash table in that slot.
+impl<K, V: Copy, const SIZE: usize, const FLAGS: usize, const SLOTS: usize> Lookup<(u32, &K), V>
+    for ArrayOfMaps<HashMap<K, V, SIZE, FLAGS>, SLOTS>
+{
+    #[inline(always)]
+    fn lookup(&self, (slot, key): (u32, &K)) -> Option<Shared<V>> {
+        Shared::found(self.get_value_ptr_mut(slot, key))
+    }
+}
