@@ -1,7 +1,8 @@
 //! The podlane node agent and the operator's commands.
 //!
-//! [`daemon`] owns the node's state. The other modules are its adapters to EC2, Kubernetes, the
-//! kernel and its callers.
+//! The agent's decisions are in [`state`], which does no I/O. [`daemon`] is the event loop that feeds
+//! it and carries its decisions out through the adapters: [`network`], [`cloud`], [`cluster`] and
+//! [`store`]. docs/architecture.md says what each module may touch.
 
 pub mod api;
 pub mod cli;
@@ -13,7 +14,13 @@ pub mod datapath;
 mod digest;
 mod heap;
 pub mod host;
+pub mod network;
 pub mod notices;
-mod readiness;
+pub mod pod;
+mod readable;
+pub mod report;
+pub mod services;
 pub mod settings;
+pub mod state;
+pub mod store;
 pub mod takeover;

@@ -2,16 +2,18 @@
 
 use std::{
     collections::BTreeMap,
+    fmt,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use podlane_cni::protocol::PodName;
+use podlane_ipam::Shortage;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 /// A problem that lasts until its cause goes away. The name is the Event's reason.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Problem {
     AwsNodeActive,
     AwsNodeReturned,
@@ -32,9 +34,47 @@ pub enum Problem {
     TakeoverIncomplete,
 }
 
+impl fmt::Display for Problem {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+/// A problem that stands now.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Warning {
-    pub reason: String,
+    pub reason: Problem,
+    pub message: String,
+}
+
+/// The reason of an Event, which is also the label under which a failed ADD is counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Problem(Problem),
+    NoAddress(Shortage),
+    HostPortTaken,
+    NodeOutOfAddresses,
+    PodEniUnsupported,
+    PodLeaving,
+    UnsupportedProtocol,
+    WiringFailed,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Problem(problem) => write!(formatter, "{problem}"),
+            Self::NoAddress(shortage) => write!(formatter, "{shortage}"),
+            other => write!(formatter, "{other:?}"),
+        }
+    }
+}
+
+/// What is to become an Event.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Notice {
+    pub subject: Subject,
+    pub reason: Reason,
     pub message: String,
 }
 
@@ -46,29 +86,42 @@ pub enum Subject {
     Service { namespace: String, name: String, uid: String },
 }
 
+impl fmt::Display for Subject {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Node => write!(formatter, "this node"),
+            Self::Pod(name) => write!(formatter, "pod {name}"),
+            Self::Service { namespace, name, .. } => {
+                write!(formatter, "Service {namespace}/{name}")
+            }
+        }
+    }
+}
+
+/// The problems that stand now, and the way to the task that records Events. Clones share both.
 #[derive(Clone)]
 pub struct Notices {
-    standing: Arc<Mutex<BTreeMap<Problem, String>>>,
-    events: mpsc::Sender<(Subject, Warning)>,
+    problems: Arc<Mutex<BTreeMap<Problem, String>>>,
+    events: mpsc::Sender<Notice>,
 }
 
 impl Notices {
     /// The receiver yields what is to become an Event. What it has no room for is only logged.
-    pub fn new() -> (Self, mpsc::Receiver<(Subject, Warning)>) {
+    pub fn new() -> (Self, mpsc::Receiver<Notice>) {
         let (events, receiver) = mpsc::channel(256);
-        (Self { standing: Arc::default(), events }, receiver)
+        (Self { problems: Arc::default(), events }, receiver)
     }
 
     /// Says whether a problem stands. Only a change is announced.
     pub fn set(&self, problem: Problem, message: Option<String>) {
         let Some(message) = message else {
-            if self.standing().remove(&problem).is_some() {
-                info!(reason = ?problem, "the problem is over");
+            if self.problems().remove(&problem).is_some() {
+                info!(reason = %problem, "the problem is over");
             }
             return;
         };
-        if self.standing().insert(problem, message.clone()).as_ref() != Some(&message) {
-            self.tell(Subject::Node, &format!("{problem:?}"), message);
+        if self.problems().insert(problem, message.clone()).as_ref() != Some(&message) {
+            self.tell(Subject::Node, Reason::Problem(problem), message);
         }
     }
 
@@ -79,24 +132,24 @@ impl Notices {
     }
 
     /// Announces something that happened once.
-    pub fn tell(&self, subject: Subject, reason: &str, message: String) {
-        warn!(reason, about = ?subject, detail = message);
-        let _ = self.events.try_send((subject, Warning { reason: reason.to_owned(), message }));
+    pub fn tell(&self, subject: Subject, reason: Reason, message: String) {
+        warn!(%reason, about = subject.to_string(), detail = message);
+        let _ = self.events.try_send(Notice { subject, reason, message });
     }
 
     pub fn stands(&self, problem: Problem) -> bool {
-        self.standing().contains_key(&problem)
+        self.problems().contains_key(&problem)
     }
 
     pub fn list(&self) -> Vec<Warning> {
         let describe = |(problem, message): (&Problem, &String)| Warning {
-            reason: format!("{problem:?}"),
+            reason: *problem,
             message: message.clone(),
         };
-        self.standing().iter().map(describe).collect()
+        self.problems().iter().map(describe).collect()
     }
 
-    fn standing(&self) -> MutexGuard<'_, BTreeMap<Problem, String>> {
-        self.standing.lock().unwrap_or_else(PoisonError::into_inner)
+    fn problems(&self) -> MutexGuard<'_, BTreeMap<Problem, String>> {
+        self.problems.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

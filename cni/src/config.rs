@@ -17,7 +17,7 @@ use podlane_cni::{
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::result::Previous;
+use crate::previous::Previous;
 
 const INPUT_TIMEOUT: Duration = Duration::from_secs(10);
 const DEFAULT_TIMEOUT_SECONDS: u16 = 50;

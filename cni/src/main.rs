@@ -3,6 +3,7 @@
 mod config;
 mod environment;
 mod loopback;
+mod previous;
 mod result;
 mod verbs;
 

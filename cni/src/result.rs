@@ -1,44 +1,9 @@
 //! The result of an ADD, in the caller's version of the specification.
 
-use ipnet::IpNet;
 use podlane_cni::protocol::Wired;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use crate::config::Config;
-
-/// The result of the plugins before this one. It is passed on whole, with ours added.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Previous {
-    #[serde(default)]
-    interfaces: Vec<Value>,
-    #[serde(default)]
-    ips: Vec<Value>,
-    #[serde(default)]
-    routes: Vec<Value>,
-    #[serde(flatten)]
-    rest: Map<String, Value>,
-}
-
-impl Previous {
-    pub fn lists(&self, address: IpNet) -> bool {
-        self.ips.iter().any(|ip| ip["address"] == address.to_string())
-    }
-
-    /// Adds an address of the interface that was added last.
-    fn add_address(&mut self, mut ip: Value, version: &str) {
-        ip["interface"] = json!(self.interfaces.len() - 1);
-        if version < "1.0.0" {
-            ip["version"] = json!("4");
-        }
-        self.ips.push(ip);
-    }
-
-    fn finish(mut self, version: &str) -> Value {
-        self.rest.insert("cniVersion".into(), json!(version));
-        json!(self)
-    }
-}
+use crate::{config::Config, previous::Previous};
 
 pub fn of_pod(config: &Config, ifname: &str, sandbox: &str, wired: &Wired) -> Value {
     let mut result = config.prev_result.clone().unwrap_or_default();

@@ -41,7 +41,7 @@ pub fn add(config: &Config) -> Result<Value, Error> {
         })
     };
     let was_there = has_link(&namespace, &attachment);
-    let wired: Wired = match insist(request, Some(&namespace), config.timeout()) {
+    let wired: Wired = match call_with_retries(request, Some(&namespace), config.timeout()) {
         Ok(answer) => answer?,
         Err(error) => {
             // The agent may have died with the work half done.
@@ -70,7 +70,7 @@ pub fn check(config: &Config) -> Result<(), Error> {
         .prev_result
         .as_ref()
         .ok_or_else(|| Code::INVALID_CONFIG.because("CHECK needs a prevResult"))?;
-    let wired: Wired = insist(
+    let wired: Wired = call_with_retries(
         |_| Request::Check { attachment: attachment.clone() },
         Some(&namespace),
         config.timeout(),
@@ -90,17 +90,17 @@ pub fn gc(config: &Config) -> Result<(), Error> {
     let Some(keep) = &config.valid_attachments else {
         return Err(Code::INVALID_CONFIG.because("GC needs the list cni.dev/valid-attachments"));
     };
-    insist(|_| Request::Gc { keep: keep.clone() }, None, config.timeout())
+    call_with_retries(|_| Request::Gc { keep: keep.clone() }, None, config.timeout())
         .map_err(|error| unanswered(Code::TRY_AGAIN_LATER, &error))?
 }
 
 pub fn status() -> Result<(), Error> {
-    insist(|_| Request::Status, None, SHORT_TIMEOUT)
+    call_with_retries(|_| Request::Status, None, SHORT_TIMEOUT)
         .map_err(|error| unanswered(Code::NOT_AVAILABLE, &error))?
 }
 
 /// Asks until the agent answers or the time is up. Every request is safe to repeat.
-fn insist<T: DeserializeOwned>(
+fn call_with_retries<T: DeserializeOwned>(
     request: impl Fn(Duration) -> Request,
     namespace: Option<&Namespace>,
     timeout: Duration,

@@ -1,5 +1,7 @@
 //! Why a pod has no address, in words that tell a person what to do.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Api, EniId, Failure, SubnetId};
@@ -74,6 +76,30 @@ pub enum Cause {
     AwaitingEc2,
 }
 
+/// The kinds of [`Cause`]. Their names are Events' reasons and metrics' labels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Shortage {
+    IamDenied,
+    Ec2Throttled,
+    Ec2Unreachable,
+    Ec2Rejected,
+    LinkNotReady,
+    AddressesCooling,
+    AwaitingEc2,
+    EniLimit,
+    AddressLimit,
+    PodLimit,
+    SubnetFull,
+    NoSubnet,
+    NoEniConfig,
+}
+
+impl fmt::Display for Shortage {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, formatter)
+    }
+}
+
 impl Cause {
     /// What a failed call means for a pod that needs it.
     pub fn of(api: Api, failure: &Failure) -> Self {
@@ -85,31 +111,31 @@ impl Cause {
         }
     }
 
-    /// A fixed name, for an Event's reason or a metric's label.
-    pub fn reason(&self) -> &'static str {
+    /// The kind of cause, without its details.
+    pub fn reason(&self) -> Shortage {
         match self {
             Self::Limit(limit) => limit.reason(),
-            Self::Denied { .. } => "IamDenied",
-            Self::Throttled { .. } => "Ec2Throttled",
-            Self::Unreachable { .. } => "Ec2Unreachable",
-            Self::Rejected { .. } => "Ec2Rejected",
-            Self::LinkNotReady { .. } => "LinkNotReady",
-            Self::Cooling { .. } => "AddressesCooling",
-            Self::AwaitingEc2 => "AwaitingEc2",
+            Self::Denied { .. } => Shortage::IamDenied,
+            Self::Throttled { .. } => Shortage::Ec2Throttled,
+            Self::Unreachable { .. } => Shortage::Ec2Unreachable,
+            Self::Rejected { .. } => Shortage::Ec2Rejected,
+            Self::LinkNotReady { .. } => Shortage::LinkNotReady,
+            Self::Cooling { .. } => Shortage::AddressesCooling,
+            Self::AwaitingEc2 => Shortage::AwaitingEc2,
         }
     }
 }
 
 impl Limit {
-    /// A fixed name, for an Event's reason or a metric's label.
-    pub fn reason(&self) -> &'static str {
+    /// The kind of cause, without its details.
+    pub fn reason(&self) -> Shortage {
         match self {
-            Self::Enis { .. } | Self::MaxEnis { .. } => "EniLimit",
-            Self::MaxIps { .. } => "AddressLimit",
-            Self::MaxPods { .. } => "PodLimit",
-            Self::SubnetFull { .. } => "SubnetFull",
-            Self::NoSubnet { .. } => "NoSubnet",
-            Self::NoEniConfig => "NoEniConfig",
+            Self::Enis { .. } | Self::MaxEnis { .. } => Shortage::EniLimit,
+            Self::MaxIps { .. } => Shortage::AddressLimit,
+            Self::MaxPods { .. } => Shortage::PodLimit,
+            Self::SubnetFull { .. } => Shortage::SubnetFull,
+            Self::NoSubnet { .. } => Shortage::NoSubnet,
+            Self::NoEniConfig => Shortage::NoEniConfig,
         }
     }
 }

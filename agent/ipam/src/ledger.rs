@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Action, Attachment, EniId, Key, Mac, Millis, NewEni, SecurityGroupId, SubnetId,
-    TrackingTimeouts, pool::History,
+    TrackingTimeouts, history::History,
 };
 
 /// The stored format's version. A ledger of any other is refused rather than misread.
@@ -123,7 +123,7 @@ pub(crate) enum Stage {
     },
 }
 
-/// The standing of a single address or a prefix.
+/// The state of a single address or a prefix.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Block {
@@ -224,6 +224,32 @@ impl<T> Ledger<T> {
             subnets: BTreeMap::new(),
             history: History::default(),
         }
+    }
+
+    /// A copy in which each allocation has the record that `record` gives it.
+    pub fn with_records<U>(&self, mut record: impl FnMut(&Allocation<T>) -> U) -> Ledger<U> {
+        let allocations = self.allocations().map(|(address, held)| {
+            let (key, eni) = (held.key.clone(), held.eni.clone());
+            (address, Allocation { key, eni, since: held.since, record: record(held) })
+        });
+        Ledger {
+            version: self.version,
+            instance_id: self.instance_id.clone(),
+            enis: self.enis.clone(),
+            allocations: allocations.collect(),
+            rested_at: self.rested_at.clone(),
+            blind_until: self.blind_until,
+            in_flight: self.in_flight.clone(),
+            unanswered_create: self.unanswered_create.clone(),
+            returned: self.returned.clone(),
+            deleted: self.deleted.clone(),
+            subnets: self.subnets.clone(),
+            history: self.history.clone(),
+        }
+    }
+
+    pub fn allocation(&self, address: Ipv4Addr) -> Option<&Allocation<T>> {
+        self.allocations.get(&address)
     }
 
     /// Every pod's address and allocation, by address.

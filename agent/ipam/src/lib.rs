@@ -23,6 +23,7 @@ mod action;
 pub mod capacity;
 mod cause;
 mod expression;
+mod history;
 mod ids;
 mod instance;
 mod ledger;
@@ -35,13 +36,13 @@ pub use action::{
     Action, Amount, Api, Attachment, EniView, Failure, NewEni, Outcome, Reply, SubnetView,
     TrackingTimeouts, tags,
 };
-pub use cause::{Cause, Limit};
+pub use cause::{Cause, Limit, Shortage};
 pub use expression::{Expression, ExpressionError, MaxPods, Variables};
 pub use ids::{EniId, IdError, Key, Mac, SecurityGroupId, SubnetId};
 pub use instance::{Instance, Limits, PrimaryEni};
 pub use ledger::{Allocation, Eni, Lease, Ledger, Owner, router};
 pub use policy::{Housekeeping, Placement, Policy, PoolSettings, Target};
-pub use pool::{AddressTaken, Answer, EniSummary, Load, Pool, Room, Start, Summary};
+pub use pool::{AddressTaken, Answer, EniState, EniSummary, Load, Pool, Room, Start, Summary};
 pub use profile::{EniConfig, EniConfigKeys, Profile, Profiles, Selection};
 pub use selector::{Match, Node, Operator, Requirement, Taint, TaintEffect, TaintMatch};
 

@@ -15,54 +15,55 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Front, State, metrics};
+use super::{LocalApi, metrics};
+use crate::state::Readiness;
 
 pub const PORT: u16 = 9712;
 /// Where dashboards expect aws-node's series.
 const AWS_NODE_PORT: u16 = 61678;
 
-pub async fn serve(front: &Front) -> Result<()> {
+pub async fn serve(api: &LocalApi) -> Result<()> {
     let listener = (TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT)).await)
         .with_context(|| format!("cannot listen on port {PORT}"))?;
     let routes = Router::new()
         .route("/healthz", get(liveness))
         .route("/readyz", get(readiness))
-        .route("/metrics", get(|front| scrape(front, metrics::own)));
-    tokio::spawn(axum::serve(listener, routes.with_state(front.clone())).into_future());
-    tokio::spawn(stand_in_for_aws_node(front.clone()));
+        .route("/metrics", get(|api| scrape(api, metrics::own)));
+    tokio::spawn(axum::serve(listener, routes.with_state(api.clone())).into_future());
+    tokio::spawn(serve_aws_node_metrics(api.clone()));
     Ok(())
 }
 
-async fn stand_in_for_aws_node(front: Front) {
-    let _ = front.is_managing.subscribe().wait_for(|&is_managing| is_managing).await;
-    let routes = Router::new().route("/metrics", get(|front| scrape(front, metrics::aws_nodes)));
+async fn serve_aws_node_metrics(api: LocalApi) {
+    let _ = api.is_managing.subscribe().wait_for(|&is_managing| is_managing).await;
+    let routes = Router::new().route("/metrics", get(|api| scrape(api, metrics::aws_nodes)));
     loop {
         match TcpListener::bind((Ipv4Addr::UNSPECIFIED, AWS_NODE_PORT)).await {
-            Ok(listener) => return drop(axum::serve(listener, routes.with_state(front)).await),
+            Ok(listener) => return drop(axum::serve(listener, routes.with_state(api)).await),
             Err(_) => sleep(Duration::from_secs(5)).await,
         }
     }
 }
 
 /// Fails only if the task that owns the ledger is stuck. That never waits for anything remote.
-async fn liveness(front: extract::State<Front>) -> impl IntoResponse {
-    match timeout(Duration::from_secs(4), front.call(Request::Status, None)).await {
+async fn liveness(api: extract::State<LocalApi>) -> impl IntoResponse {
+    match timeout(Duration::from_secs(4), api.call(Request::Status, None)).await {
         Ok(_) => (StatusCode::OK, "ok\n"),
         Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "the agent does not take calls\n"),
     }
 }
 
-async fn readiness(front: extract::State<Front>) -> impl IntoResponse {
-    match &*front.state.borrow() {
-        State::Serving => (StatusCode::OK, "ok\n".to_owned()),
-        State::Waiting(reason) => (StatusCode::OK, format!("{reason}\n")),
-        State::NotReady(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
+async fn readiness(api: extract::State<LocalApi>) -> impl IntoResponse {
+    match &*api.readiness.borrow() {
+        Readiness::Serving => (StatusCode::OK, "ok\n".to_owned()),
+        Readiness::Waiting(reason) => (StatusCode::OK, format!("{reason}\n")),
+        Readiness::NotReady(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
     }
 }
 
-async fn scrape(front: extract::State<Front>, render: metrics::Render) -> impl IntoResponse {
+async fn scrape(api: extract::State<LocalApi>, render: metrics::Render) -> impl IntoResponse {
     const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    let text = front.report().await.and_then(|report| render(&report, &front.vitals));
+    let text = api.report().await.and_then(|report| render(&report, &api.adds));
     text.map(|text| ([(CONTENT_TYPE, OPEN_METRICS)], text))
         .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")))
 }

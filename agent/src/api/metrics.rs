@@ -17,45 +17,45 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{NodeReport, Report};
-use crate::{cloud::Counts, datapath::Counters};
+use crate::{
+    cloud::Counts,
+    datapath::Counters,
+    notices::Reason,
+    report::{NodeReport, Report},
+};
 
-pub type Render = fn(&Report, &Vitals) -> Result<String>;
+pub type Render = fn(&Report, &AddMetrics) -> Result<String>;
 
 type Label = [(&'static str, String); 1];
 
-/// What is counted as it happens. The rest is read when somebody asks.
-pub struct Vitals {
+/// ADDs are counted as they happen. Every other series is read when it is scraped.
+pub struct AddMetrics {
     add_seconds: Histogram,
-    adds: AtomicU64,
+    count: AtomicU64,
     refusals: Family<Label, Counter>,
     shortages: AtomicU64,
 }
 
-impl Default for Vitals {
+impl Default for AddMetrics {
     fn default() -> Self {
         Self {
             add_seconds: Histogram::new(exponential_buckets(0.001, 2.0, 17)),
-            adds: AtomicU64::new(0),
+            count: AtomicU64::new(0),
             refusals: Family::default(),
             shortages: AtomicU64::new(0),
         }
     }
 }
 
-impl Vitals {
+impl AddMetrics {
     pub fn time_add(&self, duration: Duration) {
-        self.adds.fetch_add(1, Relaxed);
+        self.count.fetch_add(1, Relaxed);
         self.add_seconds.observe(duration.as_secs_f64());
     }
 
-    pub fn count_refusal(&self, reason: &str) {
-        self.refusals.get_or_create(&[("reason", reason.to_owned())]).inc();
-    }
-
-    /// An ADD has failed for want of an address.
-    pub fn count_shortage(&self) {
-        self.shortages.fetch_add(1, Relaxed);
+    pub fn count_refusal(&self, reason: Reason) {
+        self.refusals.get_or_create(&[("reason", reason.to_string())]).inc();
+        self.shortages.fetch_add(matches!(reason, Reason::NoAddress(_)).into(), Relaxed);
     }
 }
 
@@ -105,14 +105,14 @@ fn calls(node: &NodeReport, which: fn(&Counts) -> u64) -> impl Iterator<Item = (
     node.ec2_calls.iter().map(move |(api, counts)| (api.to_string(), which(counts)))
 }
 
-pub fn own(report: &Report, vitals: &Vitals) -> Result<String> {
+pub fn own(report: &Report, adds: &AddMetrics) -> Result<String> {
     let mut page = Page(Registry::with_prefix("podlane"));
     page.gauges("build_info", "The agent's version", "version", [(&report.version, 1)]);
     page.gauge("ready", "Whether the readiness probe passes", report.ready);
     let problems = report.warnings.iter().map(|warning| (&warning.reason, 1));
     page.gauges("problem", "A problem that `podlane status` explains", "reason", problems);
-    page.0.register("add_duration_seconds", "How long ADDs took", vitals.add_seconds.clone());
-    page.0.register("add_failures", "ADDs that failed", vitals.refusals.clone());
+    page.0.register("add_duration_seconds", "How long ADDs took", adds.add_seconds.clone());
+    page.0.register("add_failures", "ADDs that failed", adds.refusals.clone());
     if let Some(node) = &report.node {
         pool(&mut page, node);
         page.counters("ec2_calls", "Calls to EC2", "action", calls(node, |counts| counts.calls));
@@ -162,13 +162,13 @@ fn pool(page: &mut Page, node: &NodeReport) {
 }
 
 /// aws-node's counters have no `_total`, which an OpenMetrics counter must, so all are gauges here.
-pub fn aws_nodes(report: &Report, vitals: &Vitals) -> Result<String> {
+pub fn aws_nodes(report: &Report, adds: &AddMetrics) -> Result<String> {
     let mut page = Page(Registry::with_prefix("awscni"));
-    page.gauge("add_ip_req_count", "ADDs", vitals.adds.load(Relaxed));
+    page.gauge("add_ip_req_count", "ADDs", adds.count.load(Relaxed));
     page.gauge(
         "no_available_ip_addresses",
         "ADDs that got no address",
-        vitals.shortages.load(Relaxed),
+        adds.shortages.load(Relaxed),
     );
     if let Some(node @ NodeReport { pool, .. }) = &report.node {
         let prefixes: usize = pool.enis.iter().map(|eni| eni.prefixes.len()).sum();

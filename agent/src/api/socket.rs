@@ -23,22 +23,22 @@ use tokio::{
 };
 use tracing::{debug, warn};
 
-use super::Front;
-use crate::notices::Subject;
+use super::LocalApi;
+use crate::notices::{Reason, Subject};
 
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The caller holds the agent's lock, so a socket that is there is a dead agent's.
-pub fn serve(front: &Front) -> Result<()> {
+pub fn serve(api: &LocalApi) -> Result<()> {
     let _ = fs::remove_file(SOCKET);
     let listener =
         UnixListener::bind(SOCKET).with_context(|| format!("cannot listen at {SOCKET}"))?;
     fs::set_permissions(SOCKET, Permissions::from_mode(0o600))?;
-    let front = front.clone();
+    let api = api.clone();
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(converse(front.clone(), stream))),
+                Ok((stream, _)) => drop(tokio::spawn(serve_connection(api.clone(), stream))),
                 Err(error) => {
                     warn!(%error, "cannot accept a call");
                     sleep(Duration::from_millis(100)).await;
@@ -49,12 +49,12 @@ pub fn serve(front: &Front) -> Result<()> {
     Ok(())
 }
 
-async fn converse(front: Front, mut stream: UnixStream) {
+async fn serve_connection(api: LocalApi, mut stream: UnixStream) {
     let exchange = async {
         let (line, namespace) = timeout(TRANSFER_TIMEOUT, receive(&mut stream)).await??;
         let response = match parse(&line) {
             Ok(request) => tokio::select! {
-                response = answer(&front, request, namespace) => response,
+                response = answer(&api, request, namespace) => response,
                 // Dropping the call tells the agent that nobody waits for it.
                 _ = stream.read_u8() => None,
             },
@@ -109,38 +109,38 @@ fn parse(line: &[u8]) -> Result<Request, Error> {
 }
 
 async fn answer(
-    front: &Front,
+    api: &LocalApi,
     request: Request,
     namespace: Option<OwnedFd>,
 ) -> Option<Response<Value>> {
     match &request {
         Request::Report => {
-            let mut report = front.report().await.ok()?;
-            report.services = front.cluster.service_names();
+            let mut report = api.report().await.ok()?;
+            report.services = api.service_names.list().await;
             Some(Response::Ok(json!(report)))
         }
         Request::Add(add) => {
             let start = Instant::now();
-            let response = match vet(front, add).await {
+            let response = match refuse_own_eni(api, add).await {
                 Some(error) => Response::Error(error),
-                None => front.call(request, namespace).await?,
+                None => api.call(request, namespace).await?,
             };
-            front.vitals.time_add(start.elapsed());
+            api.adds.time_add(start.elapsed());
             Some(response)
         }
-        _ => front.call(request, namespace).await,
+        _ => api.call(request, namespace).await,
     }
 }
 
 /// A pod that asks for security groups of its own must not run without them.
-async fn vet(front: &Front, add: &Add) -> Option<Error> {
-    const REASON: &str = "PodEniUnsupported";
+async fn refuse_own_eni(api: &LocalApi, add: &Add) -> Option<Error> {
+    const REASON: Reason = Reason::PodEniUnsupported;
     let pod = add.pod.as_ref()?;
-    front.cluster.wants_own_eni(pod).await.then(|| {
+    api.cluster.wants_own_eni(pod).await.then(|| {
         let message = "the pod requests vpc.amazonaws.com/pod-eni, and podlane has no security \
                        groups for pods; run it on a node with aws-node";
-        front.notices.tell(Subject::Pod(pod.clone()), REASON, message.to_owned());
-        front.vitals.count_refusal(REASON);
+        api.notices.tell(Subject::Pod(pod.clone()), REASON, message.to_owned());
+        api.adds.count_refusal(REASON);
         Code::UNSUPPORTED_FIELD.because(message)
     })
 }

@@ -15,7 +15,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (_, pool) = source::holdings(&source::report_or_warn())?;
+    let (_, pool) = source::pods_and_pool(&source::report_or_warn())?;
     let header = [
         "ENI", "DEVICE", "ADDRESS", "SUBNET", "OWNER", "STATE", "USED", "COOLING", "FREE", "SLOTS",
     ];
@@ -26,7 +26,7 @@ pub fn run(args: &Args) -> Result<()> {
             eni.address.to_string(),
             format!("{} ({})", eni.subnet_id, eni.subnet),
             format!("{:?}", eni.owner).to_lowercase(),
-            eni.state.clone(),
+            eni.state.to_string(),
             eni.used.to_string(),
             eni.cooling.to_string(),
             eni.free.to_string(),

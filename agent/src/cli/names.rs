@@ -10,7 +10,7 @@ use podlane_abi::{Addr, Tuple, protocol};
 use serde::Serialize;
 
 use super::source;
-use crate::api::Report;
+use crate::report::Report;
 
 #[derive(Default)]
 pub struct Names {
@@ -37,7 +37,7 @@ impl std::fmt::Display for End {
 impl Names {
     pub fn of(report: &Report) -> Self {
         let mut names = Self::default();
-        if let Ok((pods, pool)) = source::holdings(report) {
+        if let Ok((pods, pool)) = source::pods_and_pool(report) {
             names.pods = pods.into_iter().map(|pod| (pod.address, pod.pod)).collect();
             names.node = pool.enis.iter().map(|eni| eni.address).collect();
         }

@@ -58,8 +58,7 @@ impl Row {
 
 pub fn run(args: &Args) -> Result<()> {
     let report = source::report_or_warn();
-    if report.node.as_ref().is_some_and(|node| node.datapath.services != ServiceMode::Ebpf.as_str())
-    {
+    if report.node.as_ref().is_some_and(|node| node.datapath.services != ServiceMode::Ebpf) {
         eprintln!("Services are left to kube-proxy on this node; see the setting services.mode");
     }
     let (names, maps) = (Names::of(&report), ServiceMaps::open()?);

@@ -10,9 +10,9 @@ use podlane_cni::{
 use podlane_ipam::{Pool, Start, Summary};
 
 use crate::{
-    api::{PodReport, Report},
     clock,
-    daemon::store::{self, Memory},
+    report::{AgentState, PodReport, Report},
+    store,
 };
 
 /// The agent's report, or one that says that it is down.
@@ -22,7 +22,7 @@ pub fn report() -> Report {
         Report {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             ready: false,
-            state: "down".to_owned(),
+            state: AgentState::Down,
             reason: Some(format!("the agent does not answer at {SOCKET}: {error}")),
             warnings: Vec::new(),
             node: None,
@@ -32,18 +32,17 @@ pub fn report() -> Report {
 }
 
 /// The pods and the pool. Without the agent, they are as the ledger last recorded them.
-pub fn holdings(report: &Report) -> Result<(Vec<PodReport>, Summary)> {
+pub fn pods_and_pool(report: &Report) -> Result<(Vec<PodReport>, Summary)> {
     if let Some(node) = &report.node {
         return Ok((node.pods.clone(), node.pool.clone()));
     }
-    let stored = store::read_ledger()?.zip(Memory::read()?);
-    let (ledger, memory) = stored.with_context(|| report.reason.clone().unwrap_or_default())?;
+    let stored = store::read_ledger()?.zip(store::read_node_cache()?);
+    let ((ledger, pods), cache) =
+        stored.with_context(|| report.reason.clone().unwrap_or_default())?;
     let now = clock::millis();
-    let pods =
-        ledger.allocations().map(|(address, held)| PodReport::new(address, held, now)).collect();
+    let pods = PodReport::list(&pods, &ledger, now);
     let start = Start { now, unix_seconds: clock::unix_seconds(), seed: 0 };
-    let mut pool =
-        Pool::new(Some(ledger), memory.instance, memory.policy.unwrap_or_default(), start);
+    let mut pool = Pool::new(Some(ledger), cache.instance, cache.policy.unwrap_or_default(), start);
     pool.set_ready(pool.links().map(|eni| eni.id.clone()).collect::<Vec<_>>());
     Ok((pods, pool.summary(now)))
 }

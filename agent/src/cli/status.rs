@@ -8,8 +8,8 @@ use super::{
     source,
 };
 use crate::{
-    api::{NodeReport, Report},
     datapath::Mechanism,
+    report::{AgentState, NodeReport, Report},
 };
 
 /// Show the agent's state, its profile, and a picture of the pool
@@ -24,7 +24,7 @@ pub fn run(args: &Args) -> Result<()> {
     report.services.clear();
     report.node.iter_mut().for_each(|node| node.pods.clear());
     args.output.print(&report, describe)?;
-    if report.state == "down" {
+    if report.state == AgentState::Down {
         bail!("the agent is down; pods keep their network, but none can start");
     }
     Ok(())
@@ -36,7 +36,7 @@ fn describe(report: &Report) -> String {
     facts.extend(report.node.iter().flat_map(node_facts));
     let mut parts =
         vec![table(["", ""], facts.into_iter().map(|(name, fact)| [name.to_owned(), fact]))];
-    parts.extend(source::holdings(report).map(|(_, pool)| picture(&pool)));
+    parts.extend(source::pods_and_pool(report).map(|(_, pool)| picture(&pool)));
     parts.extend(
         report.warnings.iter().map(|w| plain(&format!("Warning ({}): {}", w.reason, w.message))),
     );
@@ -71,7 +71,7 @@ fn node_facts(node: &NodeReport) -> [(&'static str, String); 6] {
                 "{attachment}, fast path {}, SNAT {}, Services by {}, pod MTU {}",
                 switch(datapath.fast_path),
                 switch(datapath.snat),
-                datapath.services,
+                datapath.services.as_str(),
                 datapath.pod_mtu
             ),
         ),
@@ -82,7 +82,7 @@ fn node_facts(node: &NodeReport) -> [(&'static str, String); 6] {
 fn picture(pool: &Summary) -> String {
     let row = |eni: &EniSummary| {
         let device = eni.device_index.map_or("-".to_owned(), |index| index.to_string());
-        [eni.id.to_string(), device, eni.state.clone(), slots(eni)]
+        [eni.id.to_string(), device, eni.state.to_string(), slots(eni)]
     };
     table(
         ["ENI", "DEVICE", "STATE", "# used  ~ cooling  o free  . not assigned"],

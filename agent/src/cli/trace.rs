@@ -20,7 +20,7 @@ use super::{
     output::{self, Output},
     source,
 };
-use crate::{clock, datapath, host::files::STATE, readiness};
+use crate::{clock, datapath, host::files::STATE, readable};
 
 /// Stream the datapath's decisions for a pod or an address
 ///
@@ -139,7 +139,7 @@ async fn relay(
     filter: &Filter,
     names: &Names,
 ) -> Result<()> {
-    let (events, mut left) = (readiness::of(&ring)?, args.count);
+    let (events, mut left) = (readable::watch(&ring)?, args.count);
     while left > 0 {
         // Under a flood the ring is never empty, and the timers must still get their turn.
         tokio::task::consume_budget().await;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use kube::{Client, Config, config::Kubeconfig};
 use tracing::info;
 
-use super::{OwnNode, objects::WATCH_SECONDS};
+use super::{OwnNode, watch::WATCH_SECONDS};
 use crate::{
     host::processes::{Process, read_on_node},
     settings::Environment,

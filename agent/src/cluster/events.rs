@@ -5,54 +5,51 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kube::api::PostParams;
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use tokio::sync::{mpsc, watch};
 use tracing::warn;
 
-use super::{OwnNode, View, marks, objects::EVENTS};
-use crate::notices::{Subject, Warning};
+use super::{OwnNode, View};
+use crate::notices::{Notice, Subject};
 
-/// kubelet repeats a failed ADD for ever, and one Event in this time says it all.
+/// kubelet repeats a failed ADD for ever, so the same Event is recorded only once in this time.
 const QUIET: Duration = Duration::from_mins(5);
-const MAX_MESSAGE_CHARS: usize = 1000;
+/// The API server's limit.
+const MAX_MESSAGE_BYTES: usize = 1024;
 
 pub async fn record(
     node: OwnNode,
     mut view: watch::Receiver<View>,
-    mut notices: mpsc::Receiver<(Subject, Warning)>,
+    mut notices: mpsc::Receiver<Notice>,
 ) {
     let _ = view.wait_for(|view| view.node.is_some()).await;
+    let reporter = Reporter { controller: "podlane".into(), instance: Some(node.name.clone()) };
     let mut recent = BTreeMap::<_, Instant>::new();
-    while let Some((subject, Warning { reason, message })) = notices.recv().await {
+    while let Some(Notice { subject, reason, mut message }) = notices.recv().await {
         let about = reference(&subject, &node.name, &view.borrow());
-        let identity = (about.to_string(), reason.clone(), message.clone());
+        let identity = (subject, about.uid.clone(), reason.to_string(), message.clone());
         recent.retain(|_, at| at.elapsed() < QUIET);
         if recent.contains_key(&identity) {
             continue;
         }
-        let events =
-            EVENTS.api(&node.client, Some(about["namespace"].as_str().unwrap_or("default")));
-        let event = json!({
-            "apiVersion": "v1", "kind": "Event", "metadata": {"generateName": "podlane-"},
-            "involvedObject": about, "type": "Warning", "reason": reason,
-            "message": message.chars().take(MAX_MESSAGE_CHARS).collect::<String>(),
-            "source": {"component": "podlane", "host": node.name},
-            "count": 1, "firstTimestamp": marks::now(), "lastTimestamp": marks::now(),
-        });
-        let create = async {
-            anyhow::Ok(
-                events.create(&PostParams::default(), &serde_json::from_value(event)?).await?,
-            )
+        message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
+        let event = Event {
+            type_: EventType::Warning,
+            reason: reason.to_string(),
+            note: Some(message),
+            action: "Networking".into(),
+            secondary: None,
         };
-        match create.await {
-            Ok(_) => drop(recent.insert(identity, Instant::now())),
-            Err(error) => warn!(reason, error = error.to_string(), "cannot record an Event"),
+        // One recorder would fold Events with the same reason into a series, and lose the new message.
+        match Recorder::new(node.client.clone(), reporter.clone()).publish(&event, &about).await {
+            Ok(()) => drop(recent.insert(identity, Instant::now())),
+            Err(error) => warn!(%reason, error = error.to_string(), "cannot record an Event"),
         }
     }
 }
 
-fn reference(subject: &Subject, node: &str, view: &View) -> Value {
+fn reference(subject: &Subject, node: &str, view: &View) -> ObjectReference {
     let (kind, namespace, name, uid) = match subject {
         Subject::Node => ("Node", None, node, view.node.as_ref().map(|node| &node.uid)),
         Subject::Pod(pod) => {
@@ -63,5 +60,12 @@ fn reference(subject: &Subject, node: &str, view: &View) -> Value {
             ("Service", Some(namespace), name.as_str(), Some(uid))
         }
     };
-    json!({"apiVersion": "v1", "kind": kind, "namespace": namespace, "name": name, "uid": uid})
+    ObjectReference {
+        api_version: Some("v1".into()),
+        kind: Some(kind.into()),
+        namespace: namespace.cloned(),
+        name: Some(name.into()),
+        uid: uid.cloned(),
+        ..ObjectReference::default()
+    }
 }

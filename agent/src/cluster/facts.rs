@@ -2,14 +2,17 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
+use k8s_openapi::{
+    api::core::v1::{self, Container, ContainerPort, PodSpec},
+    apimachinery::pkg::api::resource::Quantity,
+};
 use podlane_cni::protocol::{HostPort, PodName, Transport};
 use podlane_ipam::{Node, Taint};
-use serde::Deserialize;
-use serde_json::Value;
 
-use super::{Condition, marks::ADDRESS_RESOURCE, objects::Object};
+/// The extended resource by which the scheduler counts a node's addresses.
+pub const ADDRESS_RESOURCE: &str = "podlane.io/address";
 
-type Quantities = BTreeMap<String, String>;
+type Quantities = BTreeMap<String, Quantity>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeFacts {
@@ -18,43 +21,49 @@ pub struct NodeFacts {
     pub resource_version: String,
     pub role: Node,
     /// As the API has them, so that others' can be written back whole.
-    pub taints: Vec<Value>,
+    pub taints: Vec<v1::Taint>,
     pub conditions: Vec<Condition>,
     pub max_pods: Option<u32>,
     /// The capacity and the allocatable amount of the address resource.
     pub advertised: [Option<u32>; 2],
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct NodeSpec {
-    taints: Vec<Value>,
-    unschedulable: bool,
+/// A Node's condition, without its times.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Condition {
+    pub kind: String,
+    pub holds: bool,
+    pub reason: String,
+    pub message: String,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct NodeStatus {
-    capacity: Quantities,
-    allocatable: Quantities,
-    conditions: Vec<Condition>,
+impl Condition {
+    pub fn new(kind: &str, holds: bool, reason: &str, message: String) -> Self {
+        Self { kind: kind.into(), holds, reason: reason.into(), message }
+    }
 }
 
 /// A whole number of things. The API server writes 2000 as `2k`.
-fn amount(quantities: &Quantities, name: &str) -> Option<u32> {
-    let text = quantities.get(name)?;
+fn amount(quantities: Option<&Quantities>, name: &str) -> Option<u32> {
+    let Quantity(text) = quantities?.get(name)?;
     text.strip_suffix('k')
         .map_or_else(|| text.parse().ok(), |k| k.parse::<u32>().ok()?.checked_mul(1000))
 }
 
 impl NodeFacts {
-    pub fn of(object: Object) -> Option<Self> {
-        let (spec, status): (NodeSpec, NodeStatus) = (object.part("spec")?, object.part("status")?);
-        let metadata = object.0.metadata;
-        let taint = |taint: &Value| {
-            let [key, value, effect] =
-                ["key", "value", "effect"].map(|f| taint[f].as_str().unwrap_or_default().into());
-            Taint { key, value, effect }
+    pub fn of(v1::Node { metadata, spec, status }: v1::Node) -> Option<Self> {
+        let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+        let taints = spec.taints.unwrap_or_default();
+        let taint = |v1::Taint { key, value, effect, .. }| Taint {
+            key,
+            value: value.unwrap_or_default(),
+            effect,
+        };
+        let condition = |condition: v1::NodeCondition| Condition {
+            kind: condition.type_,
+            holds: condition.status == "True",
+            reason: condition.reason.unwrap_or_default(),
+            message: condition.message.unwrap_or_default(),
         };
         Some(Self {
             name: metadata.name?,
@@ -63,14 +72,14 @@ impl NodeFacts {
             role: Node {
                 labels: metadata.labels.unwrap_or_default(),
                 annotations: metadata.annotations.unwrap_or_default(),
-                taints: spec.taints.iter().map(taint).collect(),
-                unschedulable: spec.unschedulable,
+                taints: taints.iter().cloned().map(taint).collect(),
+                unschedulable: spec.unschedulable == Some(true),
             },
-            taints: spec.taints,
-            max_pods: amount(&status.capacity, "pods"),
+            taints,
+            max_pods: amount(status.capacity.as_ref(), "pods"),
             advertised: [&status.capacity, &status.allocatable]
-                .map(|list| amount(list, ADDRESS_RESOURCE)),
-            conditions: status.conditions,
+                .map(|list| amount(list.as_ref(), ADDRESS_RESOURCE)),
+            conditions: status.conditions.into_iter().flatten().map(condition).collect(),
         })
     }
 
@@ -95,113 +104,68 @@ pub struct PodFacts {
     pub host_ports: Vec<HostPort>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct PodSpec {
-    host_network: bool,
-    containers: Vec<Container>,
-    init_containers: Vec<Container>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Container {
-    name: String,
-    image: String,
-    ports: Vec<ContainerPort>,
-    resources: Resources,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Resources {
-    requests: Quantities,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct ContainerPort {
-    #[serde(rename = "hostIP")]
-    host_ip: String,
-    host_port: u16,
-    #[serde(rename = "containerPort")]
-    pod_port: u16,
-    protocol: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct PodStatus {
-    phase: String,
-    #[serde(rename = "podIP")]
-    pod_ip: Option<String>,
-}
-
-pub(super) fn transport(protocol: &str) -> Option<Transport> {
+/// `None` for a protocol that podlane cannot translate.
+pub fn transport(protocol: Option<&str>) -> Option<Transport> {
     match protocol {
-        "" | "TCP" => Some(Transport::Tcp),
-        "UDP" => Some(Transport::Udp),
-        _ => None,
+        None | Some("TCP") => Some(Transport::Tcp),
+        Some("UDP") => Some(Transport::Udp),
+        Some(_) => None,
     }
 }
 
-impl PodSpec {
-    /// Which container is aws-node's agent, by what it runs and whatever the pod's labels say.
-    pub fn aws_node_container(&self) -> Option<usize> {
-        let is_agent = |container: &Container| {
-            let image =
-                container.image.rsplit('/').next().and_then(|name| name.split([':', '@']).next());
-            container.name == "aws-node" || image == Some("amazon-k8s-cni")
-        };
-        self.containers.iter().position(is_agent).filter(|_| self.host_network)
-    }
+/// The container that is aws-node's agent, by what it runs and whatever the pod's labels say.
+pub fn aws_node_container(spec: &PodSpec) -> Option<&Container> {
+    let is_agent = |container: &&Container| {
+        let file = container.image.as_ref().and_then(|image| image.rsplit('/').next());
+        let image = file.and_then(|name| name.split([':', '@']).next());
+        container.name == "aws-node" || image == Some("amazon-k8s-cni")
+    };
+    spec.containers.iter().find(is_agent).filter(|_| spec.host_network == Some(true))
+}
 
-    fn requests(&self, resource: &str) -> u32 {
-        let of =
-            |container: &Container| amount(&container.resources.requests, resource).unwrap_or(0);
-        let running = self.containers.iter().map(of).fold(0, u32::saturating_add);
-        self.init_containers.iter().map(of).fold(running, u32::max)
-    }
+fn requests(spec: &PodSpec, resource: &str) -> u32 {
+    let of =
+        |container: &Container| amount(container.resources.as_ref()?.requests.as_ref(), resource);
+    let running = spec.containers.iter().filter_map(of).fold(0, u32::saturating_add);
+    spec.init_containers.iter().flatten().filter_map(of).fold(running, u32::max)
+}
 
-    fn host_ports(&self) -> Vec<HostPort> {
-        let ports = self.containers.iter().flat_map(|container| &container.ports);
-        let mapping = |port: &ContainerPort| {
-            Some(HostPort {
-                host_ip: port.host_ip.parse().ok().filter(|ip: &IpAddr| !ip.is_unspecified()),
-                host_port: port.host_port,
-                pod_port: port.pod_port,
-                protocol: transport(&port.protocol)?,
-            })
-        };
-        ports.filter(|port| port.host_port != 0).filter_map(mapping).collect()
-    }
+fn host_port(port: &ContainerPort) -> Option<HostPort> {
+    let host_ip = port.host_ip.as_ref().and_then(|text| text.parse::<IpAddr>().ok());
+    Some(HostPort {
+        host_ip: host_ip.filter(|address| !address.is_unspecified()),
+        host_port: port.host_port?.try_into().ok().filter(|&port| port != 0)?,
+        pod_port: port.container_port.try_into().ok()?,
+        protocol: transport(port.protocol.as_deref())?,
+    })
 }
 
 impl PodFacts {
     /// `None` for a pod that has finished, which holds nothing.
-    pub fn of(object: Object) -> Option<(PodName, Self)> {
-        let (spec, status): (PodSpec, PodStatus) = (object.part("spec")?, object.part("status")?);
-        let metadata = object.0.metadata;
+    pub fn of(v1::Pod { metadata, spec, status }: v1::Pod) -> Option<(PodName, Self)> {
+        let (spec, status) = (spec?, status.unwrap_or_default());
+        let host_network = spec.host_network == Some(true);
+        let ports = spec.containers.iter().flat_map(|container| container.ports.iter().flatten());
         let limits = ["kubernetes.io/ingress-bandwidth", "kubernetes.io/egress-bandwidth"];
         let facts = Self {
             uid: metadata.uid?,
-            host_network: spec.host_network,
-            awaits_address: !spec.host_network
+            host_network,
+            awaits_address: !host_network
                 && status.pod_ip.is_none()
                 && metadata.deletion_timestamp.is_none(),
-            requests: spec.requests(ADDRESS_RESOURCE),
-            wants_own_eni: spec.requests("vpc.amazonaws.com/pod-eni") > 0,
-            is_aws_node: spec.aws_node_container().is_some(),
+            requests: requests(&spec, ADDRESS_RESOURCE),
+            wants_own_eni: requests(&spec, "vpc.amazonaws.com/pod-eni") > 0,
+            is_aws_node: aws_node_container(&spec).is_some(),
             shaped: metadata
                 .annotations
                 .iter()
                 .flatten()
                 .any(|(key, _)| limits.contains(&key.as_str())),
-            host_ports: spec.host_ports(),
+            host_ports: ports.filter_map(host_port).collect(),
             address: status.pod_ip.and_then(|address| address.parse().ok()),
         };
         let name = PodName { namespace: metadata.namespace?, name: metadata.name? };
-        (!matches!(status.phase.as_str(), "Succeeded" | "Failed")).then_some((name, facts))
+        (!matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"))).then_some((name, facts))
     }
 }
 
@@ -216,7 +180,7 @@ mod tests {
         let runs = |image: &str| {
             let spec =
                 json!({"hostNetwork": true, "containers": [{"name": "cni", "image": image}]});
-            PodSpec::deserialize(spec).unwrap().aws_node_container().is_some()
+            aws_node_container(&serde_json::from_value(spec).unwrap()).is_some()
         };
         assert!(runs("mirror.example:5000/eks/amazon-k8s-cni:v1.23.1"));
         assert!(!runs("mirror.example/amazon-k8s-cni-init:v1.23.1"));
@@ -224,7 +188,13 @@ mod tests {
 
     #[test]
     fn a_round_thousand_is_read_as_the_api_server_writes_it() {
-        let list = Quantities::from([("a".into(), "2k".into()), ("b".into(), "58".into())]);
-        assert_eq!(["a", "b", "c"].map(|name| amount(&list, name)), [Some(2000), Some(58), None]);
+        let list = Quantities::from([
+            ("a".into(), Quantity("2k".into())),
+            ("b".into(), Quantity("58".into())),
+        ]);
+        assert_eq!(
+            ["a", "b", "c"].map(|name| amount(Some(&list), name)),
+            [Some(2000), Some(58), None]
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! Kubernetes: this Node, its pods, and the Services.
+//! Kubernetes: this Node and its pods.
 //!
 //! Nothing here is needed to start or to serve a pod. What the API server says arrives in a
 //! [`View`] when it can, and with no cluster configured the view stays empty.
@@ -6,57 +6,56 @@
 mod connect;
 mod events;
 mod facts;
-mod keeper;
-mod marks;
 mod max_pods;
-pub mod objects;
-mod services;
+mod node_updater;
+mod own_node;
+mod view;
+pub mod watch;
 
-use std::{collections::BTreeMap, pin::pin, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
 pub use connect::connect;
-pub use facts::{NodeFacts, PodFacts, PodSpec};
-use futures::StreamExt;
+pub use facts::{ADDRESS_RESOURCE, Condition, NodeFacts, PodFacts, aws_node_container, transport};
+use futures::{StreamExt, stream::BoxStream};
 use ipnet::Ipv4Net;
-pub use keeper::Standing;
-use kube::Client;
-pub use marks::{Condition, OwnNode, TAKEOVER_READY};
+use k8s_openapi::api::{
+    core::v1::{Node, Pod},
+    networking::v1::NetworkPolicy,
+};
+use kube::{
+    Api, Client,
+    api::{DynamicObject, GroupVersionKind},
+    core::PartialObjectMeta,
+    runtime::watcher,
+};
 pub use max_pods::MaxPods;
+pub use node_updater::CapacityReport;
+pub use own_node::{OwnNode, TAKEOVER_READY};
 use podlane_cni::protocol::PodName;
 use podlane_ipam::EniConfig;
-pub use services::ServiceName;
+use serde::Deserialize;
 use tokio::{
-    sync::{mpsc, watch},
+    sync::{
+        mpsc,
+        watch::{Receiver, Sender},
+    },
     time::{sleep, timeout},
 };
-use tracing::info;
+use tracing::{info, warn};
+pub use view::{BoundPods, View};
 
-use self::objects::{Change, Kind, Name, Object};
+use self::watch::{Change, Name, Selector, follow, log_errors};
 use crate::{
-    host::processes::Neighbours,
-    notices::{Notices, Problem, Subject, Warning},
-    settings::{Environment, ServiceMode},
+    notices::{Notice, Notices, Problem},
+    settings::Environment,
 };
 
-/// What the API server has said. A part that is `None` is not known yet.
-#[derive(Debug, Default)]
-pub struct View {
-    pub node: Option<NodeFacts>,
-    /// The pods on this node that have not finished.
-    pub pods: Option<BTreeMap<PodName, PodFacts>>,
-    pub eni_configs: Option<BTreeMap<String, EniConfig>>,
-    pub has_network_policies: bool,
-    pub service_ranges: Vec<Ipv4Net>,
-    /// The API server's ClusterIP: all that a cluster before 1.33 tells of its Service range.
-    pub first_service: Option<Ipv4Net>,
-}
-
+/// A handle on the cluster, if there is one. Clones share their view.
 #[derive(Clone)]
 pub struct Cluster {
     node: Option<OwnNode>,
-    view: watch::Sender<View>,
-    services: services::Shared,
+    view: Sender<View>,
     notices: Notices,
 }
 
@@ -65,53 +64,51 @@ impl Cluster {
     pub fn join(
         environment: &Environment,
         notices: &Notices,
-        announcements: mpsc::Receiver<(Subject, Warning)>,
+        announcements: mpsc::Receiver<Notice>,
     ) -> Result<Self> {
-        let cluster = Self {
-            node: connect(environment)?,
-            view: watch::Sender::default(),
-            services: services::Shared::default(),
-            notices: notices.clone(),
-        };
+        let cluster =
+            Self { node: connect(environment)?, view: Sender::default(), notices: notices.clone() };
         let Some(node) = &cluster.node else {
             info!("no cluster is configured, so the agent runs alone");
             return Ok(cluster);
         };
-        let own = format!("metadata.name={}", node.name);
-        cluster.mirror(&node.client, objects::NODES, &own, NodeFacts::of, |view, nodes| {
-            view.node = nodes.values().next().cloned();
-        });
-        let bound = format!("spec.nodeName={}", node.name);
-        cluster.mirror(&node.client, objects::PODS, &bound, PodFacts::of, |view, pods| {
-            view.pods = Some(pods.values().cloned().collect());
-        });
-        let policies = objects::NETWORK_POLICIES;
-        cluster.mirror(
-            &node.client,
-            policies,
-            "",
-            |_| Some(()),
-            |view, policies| {
-                view.has_network_policies = !policies.is_empty();
-            },
-        );
+        cluster.follow_node(node);
+        let (pods, bound) =
+            (Api::<Pod>::all(node.client.clone()), format!("spec.nodeName={}", node.name));
+        let pods = follow(pods, Selector::Fields(&bound), PodFacts::of, log_errors("Pod"));
+        cluster.mirror(pods, |view, pods| view.pods = Some(pods.values().cloned().collect()));
+        let policies = Api::<PartialObjectMeta<NetworkPolicy>>::all(node.client.clone());
+        let policies = follow(policies, Selector::All, |_| Some(()), log_errors("NetworkPolicy"));
+        cluster.mirror(policies, |view, policies| view.has_network_policies = !policies.is_empty());
         tokio::spawn(events::record(node.clone(), cluster.view(), announcements));
         Ok(cluster)
+    }
+
+    /// The watch of the Node also tells whether the API server can be reached.
+    fn follow_node(&self, node: &OwnNode) {
+        let (notices, mut log) = (self.notices.clone(), log_errors("Node"));
+        let report = move |error: Option<&watcher::Error>| match error {
+            None | Some(watcher::Error::InitialListFailed(_)) => {
+                let message = error.map(|error| format!("cannot read this Node: {error}"));
+                notices.set(Problem::ApiServerUnreachable, message);
+            }
+            Some(_) => log(error),
+        };
+        let (nodes, own) =
+            (Api::<Node>::all(node.client.clone()), format!("metadata.name={}", node.name));
+        let changes = follow(nodes, Selector::Fields(&own), NodeFacts::of, report);
+        self.mirror(changes, |view, nodes| view.node = nodes.values().next().cloned());
     }
 
     /// Keeps a part of the view in step with some objects.
     fn mirror<T: PartialEq + Send + Sync + 'static>(
         &self,
-        client: &Client,
-        kind: Kind,
-        fields: &str,
-        digest: fn(Object) -> Option<T>,
+        mut changes: BoxStream<'static, Change<T>>,
         show: fn(&mut View, &BTreeMap<Name, T>),
     ) {
-        let changes = objects::follow(client, kind, fields, &self.notices, digest);
         let view = self.view.clone();
         tokio::spawn(async move {
-            let (mut changes, mut known) = (pin!(changes), BTreeMap::new());
+            let mut known = BTreeMap::new();
             while let Some(change) = changes.next().await {
                 match change {
                     Change::All(all) => known = all,
@@ -128,7 +125,7 @@ impl Cluster {
         self.node.as_ref()
     }
 
-    pub fn view(&self) -> watch::Receiver<View> {
+    pub fn view(&self) -> Receiver<View> {
         self.view.subscribe()
     }
 
@@ -145,57 +142,64 @@ impl Cluster {
     }
 
     /// Starts to keep the Node's taints, condition and resource true to what is sent here.
-    pub fn keep_node(&self) -> watch::Sender<Option<Standing>> {
-        let standing = watch::Sender::new(None);
+    pub fn start_node_updater(&self) -> Sender<Option<CapacityReport>> {
+        let capacity = Sender::new(None);
         if let Some(node) = self.node.clone() {
             tokio::spawn(
-                self.clone().follow_eni_configs(node.client.clone(), standing.subscribe()),
+                self.clone().follow_eni_configs(node.client.clone(), capacity.subscribe()),
             );
-            tokio::spawn(keeper::run(
+            tokio::spawn(node_updater::run(
                 node,
                 self.view(),
-                standing.subscribe(),
+                capacity.subscribe(),
                 self.notices.clone(),
             ));
         }
-        standing
+        capacity
     }
 
     /// Most clusters have none, so they are watched only once a profile asks for one.
     async fn follow_eni_configs(
         self,
         client: Client,
-        mut standing: watch::Receiver<Option<Standing>>,
+        mut capacity: Receiver<Option<CapacityReport>>,
     ) {
-        if standing
-            .wait_for(|now| now.as_ref().is_some_and(|now| now.uses_eni_config))
-            .await
-            .is_ok()
-        {
-            let digest = |object: Object| object.part::<EniConfig>("spec");
-            self.mirror(&client, objects::ENI_CONFIGS, "", digest, |view, configs| {
-                let by_name = configs.iter().map(|(name, spec)| (name.to_string(), spec.clone()));
-                view.eni_configs = Some(by_name.collect());
-            });
+        let is_needed =
+            |now: &Option<CapacityReport>| now.as_ref().is_some_and(|now| now.uses_eni_config);
+        if capacity.wait_for(is_needed).await.is_err() {
+            return;
         }
+        let digest = |object: DynamicObject| {
+            let spec = Option::<EniConfig>::deserialize(&object.data["spec"]);
+            let name = object.metadata.name;
+            let warn = |error: &_| warn!(name, %error, "cannot read an ENIConfig");
+            spec.map(Option::unwrap_or_default).inspect_err(warn).ok()
+        };
+        let kind = GroupVersionKind::gvk("crd.k8s.amazonaws.com", "v1alpha1", "ENIConfig");
+        let changes =
+            follow(watch::untyped(&client, &kind), Selector::All, digest, log_errors("ENIConfig"));
+        self.mirror(changes, |view, configs| {
+            let by_name = configs.iter().map(|(name, spec)| (name.to_string(), spec.clone()));
+            view.eni_configs = Some(by_name.collect());
+        });
     }
 
-    /// Starts to keep the Services' maps. A message says that they are complete and have changed.
-    pub fn follow_services(
-        &self,
-        mode: ServiceMode,
-        neighbours: watch::Receiver<Neighbours>,
-    ) -> Result<mpsc::Receiver<()>> {
-        let (changed, receiver) = mpsc::channel(1);
-        match &self.node {
-            Some(node) => services::start(self, node, mode, neighbours, changed)?,
-            None => changed.try_send(())?,
-        }
-        Ok(receiver)
+    /// Starts to follow the ranges from which Services get their ClusterIPs.
+    pub fn follow_service_ranges(&self, client: &Client) {
+        let digest = |object: DynamicObject| {
+            let listed = object.data["spec"]["cidrs"].as_array()?;
+            listed.iter().find_map(|range| range.as_str()?.parse::<Ipv4Net>().ok())
+        };
+        let kind = GroupVersionKind::gvk("networking.k8s.io", "v1", "ServiceCIDR");
+        let changes =
+            follow(watch::untyped(client, &kind), Selector::All, digest, log_errors("ServiceCIDR"));
+        self.mirror(changes, |view, ranges| {
+            view.service_ranges = ranges.values().map(Ipv4Net::trunc).collect();
+        });
     }
 
-    pub fn service_names(&self) -> Vec<ServiceName> {
-        self.services.names()
+    pub fn set_first_service(&self, address: Option<Ipv4Net>) {
+        self.view.send_modify(|view| view.first_service = address);
     }
 
     /// Whether a pod requests an ENI of its own. Its ADD may be ahead of the watch. With the API
@@ -207,9 +211,9 @@ impl Cluster {
         if let Some(known) = known {
             return known;
         }
-        let pods = objects::PODS.api(&node.client, Some(&pod.namespace));
+        let pods = Api::<Pod>::namespaced(node.client.clone(), &pod.namespace);
         let fetched = timeout(Duration::from_secs(2), pods.get(&pod.name)).await;
-        let facts = fetched.ok().and_then(Result::ok).map(Object).and_then(PodFacts::of);
+        let facts = fetched.ok().and_then(Result::ok).and_then(PodFacts::of);
         facts.is_some_and(|(_, facts)| facts.wants_own_eni)
     }
 }

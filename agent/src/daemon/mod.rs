@@ -1,25 +1,18 @@
-//! The node agent. One task owns the ledger, the links and the maps, and takes events in turn.
+//! The node agent's event loop. One task takes events in turn, lets the [`Model`] decide, and has the
+//! adapters carry the decisions out.
 
 mod calls;
-mod inherit;
-mod pod;
+mod event;
+mod model;
+mod publish;
 mod reconcile;
 mod sources;
 mod start;
-mod status;
-pub mod store;
-mod wiring;
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    io,
-    time::Duration,
-};
+use std::time::Duration;
 
 use anyhow::Result;
-use ipnet::Ipv4Net;
-pub use pod::{Label, Pod};
-use podlane_ipam::{Action, Failure, Instance, Key, Load, Outcome, Pool, Selection};
+use podlane_ipam::{Action, Failure, Instance};
 pub use start::{Launch, run};
 use tokio::{
     sync::{mpsc, watch},
@@ -27,138 +20,100 @@ use tokio::{
 };
 use tracing::{debug, info, warn};
 
-use self::{calls::Waiter, reconcile::Schedule, store::Memory};
+use self::{event::Event, model::Model, publish::Publisher, reconcile::Reconciler};
 use crate::{
-    api::{Call, Front, Reply},
+    api::Call,
     clock,
     cloud::Cloud,
-    cluster::{Standing, View},
-    datapath::{Attacher, Janitor, NodeMaps},
-    host::{Changes, Host, processes::Neighbours},
+    cluster::View,
+    host::{Changes, processes::OtherDaemons},
+    network::Network,
     notices::{Notices, Problem},
-    settings::{self, Settings},
+    settings::Settings,
+    state::NodeCache,
+    store::Saver,
 };
 
-enum Event {
-    Answered(Action, Outcome),
-    /// A pod's veth has been deleted.
-    Unplugged(Key, io::Result<()>),
-    Settings(Result<Box<settings::Loaded>, settings::Error>),
-    Instance(Box<Instance>),
-    VpcRanges(Vec<Ipv4Net>),
-}
-
-/// What reaches the agent from its other tasks.
+/// What reaches the loop from the agent's other tasks.
 struct Inputs {
     calls: mpsc::Receiver<Call>,
     events: mpsc::UnboundedReceiver<Event>,
     services_changed: mpsc::Receiver<()>,
     kernel: Changes,
+    cluster: watch::Receiver<View>,
+    daemons: watch::Receiver<OtherDaemons>,
 }
 
+/// The parts that the loop drives. Each owns its state, and is lent only those of the others that
+/// it needs.
 struct Agent {
-    settings: Settings,
-    memory: Memory,
-    selection: Selection,
-    pool: Pool<Pod>,
-    load: Load,
-    /// ADDs that have no address yet, oldest first.
-    waiting: VecDeque<Waiter>,
-    /// Pods whose veth is being deleted, and the DELs that wait for that.
-    leaving: BTreeMap<Key, Vec<Reply>>,
-    schedule: Schedule,
-    inheritance: inherit::Progress,
-    /// The ENIs' links, as of the last pass.
-    uplink_names: Vec<String>,
-    /// The ledger's file is older than the ledger.
-    is_unsaved: bool,
-    /// Whether the runtime has been told that pods can start.
-    is_open: bool,
-    /// Why this release's programs did not load, if the previous one's are running.
-    load_failure: Option<String>,
-
-    host: Host,
-    maps: NodeMaps,
-    attacher: Attacher,
-    janitor: Janitor,
+    model: Model,
+    network: Network,
+    reconciler: Reconciler,
+    saver: Saver,
+    publisher: Publisher,
     cloud: Cloud,
-    cluster: watch::Receiver<View>,
-    standing: watch::Sender<Option<Standing>>,
-    neighbours: watch::Receiver<Neighbours>,
-    front: Front,
     notices: Notices,
     events: mpsc::UnboundedSender<Event>,
-    set_log_level: fn(settings::LogLevel),
 }
 
 impl Agent {
     async fn serve(mut self, mut inputs: Inputs) -> Result<()> {
         loop {
-            self.step().await;
-            let pause = Duration::from_millis(self.next_wake().saturating_sub(clock::millis()));
+            self.step(&inputs.cluster).await;
+            let now = clock::millis();
+            let wake_at = self.model.next_wake(now).min(self.reconciler.schedule.next());
             tokio::select! {
-                Some(call) = inputs.calls.recv() => self.take_call(call).await,
+                Some(call) = inputs.calls.recv() => self.take_call(call, &inputs.cluster).await,
                 Some(event) = inputs.events.recv() => self.take_event(event),
                 Some(()) = inputs.services_changed.recv() => self.take_services()?,
-                Ok(()) = self.cluster.changed() => self.select_profile(),
-                Ok(()) = self.neighbours.changed() => {}
-                news = inputs.kernel.next(), if !self.schedule.is_soon() => {
-                    news?;
-                    self.schedule.soon();
+                Ok(()) = inputs.cluster.changed() => {
+                    self.update_node(|cache| cache.learn(&inputs.cluster.borrow()));
                 }
-                () = sleep(pause) => {}
+                Ok(()) = inputs.daemons.changed() => self.model.daemons = *inputs.daemons.borrow(),
+                news = inputs.kernel.next(), if !self.reconciler.schedule.is_pass_soon(now) => {
+                    news?;
+                    self.reconciler.schedule.pass_soon(clock::millis());
+                }
+                () = sleep(Duration::from_millis(wake_at.saturating_sub(now))) => {}
             }
             // A burst of ADDs is planned for as one.
             while let Ok(call) = inputs.calls.try_recv() {
-                self.take_call(call).await;
+                self.take_call(call, &inputs.cluster).await;
             }
         }
     }
 
-    /// Does whatever is due. The ledger is saved before anything is done on the strength of it.
-    async fn step(&mut self) {
-        self.keep_node().await;
-        self.weigh_load();
-        let leased = self.offer_addresses();
-        self.weigh_load();
-        let action = if self.has_rival() { None } else { self.pool.plan(clock::millis()) };
-        self.save();
+    /// Does whatever is due. It saves the ledger before acting on it.
+    async fn step(&mut self, view: &watch::Receiver<View>) {
+        let knows_pods = view.borrow().pods.is_some();
+        self.reconciler.run_if_due(&mut self.model, &mut self.network, knows_pods).await;
+        let (adds, action) = self.model.decide(&view.borrow(), clock::millis());
+        let is_saved = self.save();
         match action {
             // After a crash, the old file would promise addresses that this call gives away.
-            Some(action) if self.is_unsaved && action.api().mutates() => {
+            Some(action) if !is_saved && action.api().mutates() => {
                 let failure = Failure::Unreachable("the ledger cannot be saved".to_owned());
-                self.pool.complete(&action, Err(failure), clock::millis());
+                self.model.inventory.pool.complete(&action, Err(failure), clock::millis());
             }
-            Some(action) => self.start_call(action),
+            Some(action) => self.call_ec2(self.model.inventory.pool.instance().clone(), action),
             None => {}
         }
-        for (waiter, lease) in leased {
-            self.finish_add(waiter, &lease).await;
+        for (add, decision) in adds {
+            self.calls().finish_add(add, decision).await;
         }
         self.save();
-        self.publish();
+        self.publisher.publish(&mut self.model, &view.borrow());
     }
 
-    fn next_wake(&self) -> u64 {
-        let deadlines = self.waiting.iter().map(|waiter| waiter.deadline);
-        deadlines.chain([self.schedule.next()]).fold(self.pool.next_wake(clock::millis()), u64::min)
+    /// Returns whether the files are up to date.
+    fn save(&mut self) -> bool {
+        let saved = self.saver.save(&mut self.model.inventory, &mut self.model.configuration);
+        self.notices.track(Problem::LedgerNotSaved, saved).is_some()
     }
 
-    /// Whether another address manager runs on this node.
-    fn has_rival(&self) -> bool {
-        self.neighbours.borrow().aws_node
-    }
-
-    fn save(&mut self) {
-        if self.pool.take_changed() || self.is_unsaved {
-            let saved = store::save_ledger(self.pool.ledger());
-            self.is_unsaved = self.notices.track(Problem::LedgerNotSaved, saved).is_none();
-        }
-    }
-
-    fn start_call(&self, action: Action) {
+    fn call_ec2(&self, instance: Instance, action: Action) {
         let (cloud, events) = (self.cloud.clone(), self.events.clone());
-        let instance = self.pool.instance().clone();
         tokio::spawn(async move {
             let outcome = cloud.execute(&instance, &action).await;
             match &outcome {
@@ -166,85 +121,69 @@ impl Agent {
                 Ok(_) if action.api().mutates() => info!(%action, "called EC2"),
                 Ok(_) => debug!(%action, "called EC2"),
             }
-            let _ = events.send(Event::Answered(action, outcome));
+            let _ = events.send(Event::Ec2Answered(action, outcome));
         });
+    }
+
+    fn calls(&mut self) -> calls::Handler<'_> {
+        let Self { model, network, publisher, events, .. } = self;
+        calls::Handler { model, network, publisher, events }
+    }
+
+    async fn take_call(&mut self, call: Call, view: &watch::Receiver<View>) {
+        if let Some(reply) = self.calls().take(call).await {
+            reply.accept(publish::report(&self.model, &self.network, &self.cloud, &view.borrow()));
+        }
     }
 
     fn take_event(&mut self, event: Event) {
         match event {
-            Event::Answered(action, outcome) => {
-                self.pool.complete(&action, outcome, clock::millis());
-                self.schedule.now();
+            Event::Ec2Answered(action, outcome) => {
+                self.model.inventory.pool.complete(&action, outcome, clock::millis());
             }
-            Event::Unplugged(key, outcome) => self.finish_del(&key, &outcome),
-            Event::Settings(loaded) => {
-                let outcome = loaded.map_err(Into::into).and_then(|new| self.reload(new.settings));
-                let kept = "the settings were refused, and the last good ones stay in force";
-                self.notices.track(Problem::InvalidSettings, outcome.map_err(|e| e.context(kept)));
+            Event::VethDeleted(key, outcome) => {
+                let replies = self.calls().finish_del(&key, outcome.is_ok());
+                self.save();
+                return calls::answer_dels(replies, &outcome);
             }
+            Event::Settings(loaded) => self.take_settings(loaded.map(|settings| *settings)),
             Event::Instance(instance) => {
-                self.memory.instance = *instance;
-                self.select_profile();
-                self.remember();
-                self.schedule.now();
+                self.update_node(|cache| cache.instance = *instance);
             }
-            Event::VpcRanges(ranges) if ranges != self.memory.instance.vpc_ranges => {
+            Event::VpcRanges(ranges) => {
+                if ranges == self.model.configuration.cache().instance.vpc_ranges {
+                    return;
+                }
                 info!(?ranges, "the VPC's ranges have changed");
-                self.memory.instance.vpc_ranges = ranges;
-                self.remember();
-                self.schedule.now();
+                self.update_node(|cache| cache.instance.vpc_ranges = ranges);
             }
-            Event::VpcRanges(_) => {}
+        }
+        self.reconciler.schedule.pass_now();
+    }
+
+    fn take_settings(&mut self, loaded: Result<Settings>) {
+        let kept = "the settings were refused, and the last good ones stay in force";
+        let outcome = loaded.and_then(|new| self.model.reload(new)).map_err(|e| e.context(kept));
+        if let Some(needs_restart) = self.notices.track(Problem::InvalidSettings, outcome) {
+            let message = "services.mode and datapath.maxFlows take effect when the agent restarts";
+            self.notices.set(Problem::RestartNeeded, needs_restart.then(|| message.to_owned()));
+            (self.publisher.set_log_level)(self.model.configuration.settings().log_level);
         }
     }
 
-    fn take_services(&mut self) -> Result<()> {
-        if self.maps.config().services_known == 0 {
-            self.schedule.now();
-        }
-        self.maps.set_services_known()?;
-        self.maps.announce_change()
-    }
-
-    /// Applies new settings, apart from those that decide the size of maps.
-    fn reload(&mut self, mut new: Settings) -> Result<()> {
-        self.memory.select(&new)?;
-        let old = &self.settings;
-        let needs_restart =
-            (new.services, new.datapath.max_flows) != (old.services, old.datapath.max_flows);
-        let message = "services.mode and datapath.maxFlows take effect when the agent restarts";
-        self.notices.set(Problem::RestartNeeded, needs_restart.then(|| message.to_owned()));
-        (new.services, new.datapath.max_flows) = (old.services, old.datapath.max_flows);
-        if new != self.settings {
-            info!("the settings have changed");
-            (self.set_log_level)(new.log_level);
-            self.settings = new;
-            self.select_profile();
-            self.schedule.now();
-        }
-        Ok(())
-    }
-
-    /// Chooses the profile again, from what is known of the Node now.
-    fn select_profile(&mut self) {
-        if self.memory.learn(&self.cluster.borrow()) {
-            self.remember();
-        }
-        match self.memory.select(&self.settings) {
-            Ok(selection) if selection != self.selection => {
-                info!(profile = selection.profile, reason = selection.reason, "chose a profile");
-                self.pool.set_policy(selection.policy.clone());
-                self.memory.policy = Some(selection.policy.clone());
-                self.remember();
-                self.selection = selection;
-                self.schedule.now();
-            }
-            Ok(_) => {}
+    fn update_node(&mut self, change: impl FnOnce(&mut NodeCache)) {
+        match self.model.update_node(change) {
+            Ok(true) => self.reconciler.schedule.pass_now(),
+            Ok(false) => {}
             Err(error) => self.notices.set(Problem::InvalidSettings, Some(format!("{error:#}"))),
         }
     }
 
-    fn remember(&self) {
-        self.notices.track(Problem::LedgerNotSaved, self.memory.save());
+    fn take_services(&mut self) -> Result<()> {
+        if self.network.maps.config().services_known == 0 {
+            self.reconciler.schedule.pass_now();
+        }
+        self.network.maps.set_services_known()?;
+        self.network.maps.raise_epoch()
     }
 }

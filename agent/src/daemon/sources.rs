@@ -1,6 +1,6 @@
 //! The tasks that watch for what has no notification of its own.
 
-use std::{fs, path::PathBuf, time::Duration};
+use std::{fs, path::PathBuf, thread, time::Duration};
 
 use aya::Ebpf;
 use aya_log::EbpfLogger;
@@ -11,11 +11,11 @@ use tokio::{
 };
 use tracing::{debug, warn};
 
-use super::Event;
+use super::event::Event;
 use crate::{
     cloud::Cloud,
-    host::processes::{Neighbours, Scanner},
-    readiness,
+    host::processes::{OtherDaemons, Scanner},
+    readable,
     settings::{self, Environment},
 };
 
@@ -35,29 +35,24 @@ pub async fn settings(
         sleep(Duration::from_millis(if is_new { 200 } else { 1000 })).await;
         if is_new && stamps() == seen {
             loaded = seen;
-            let _ =
-                events.send(Event::Settings(settings::load(&files, &environment).map(Box::new)));
+            let settings = settings::load(&files, &environment).map(|new| Box::new(new.settings));
+            let _ = events.send(Event::Settings(settings.map_err(Into::into)));
         }
     }
 }
 
-/// Follows the VPC's ranges. A remembered instance is first learnt anew, as its tags may be old.
-pub async fn instance(
-    cloud: Cloud,
-    mac: Mac,
-    mut is_remembered: bool,
-    events: UnboundedSender<Event>,
-) {
+/// Follows the VPC's ranges. A cached instance is first learnt anew, as its tags may be old.
+pub async fn instance(cloud: Cloud, mac: Mac, mut is_cached: bool, events: UnboundedSender<Event>) {
     loop {
-        let news = if is_remembered {
+        let news = if is_cached {
             cloud.instance().await.map(|instance| Event::Instance(instance.into()))
         } else {
             cloud.vpc_ranges(mac).await.map(Event::VpcRanges)
         };
-        let pause = if news.is_err() && is_remembered { fastrand::u64(30..90) } else { 10 };
+        let pause = if news.is_err() && is_cached { fastrand::u64(30..90) } else { 10 };
         match news {
             Ok(event) => {
-                is_remembered = false;
+                is_cached = false;
                 let _ = events.send(event);
             }
             Err(error) => debug!(error = error.to_string(), "cannot refresh the instance's facts"),
@@ -66,12 +61,13 @@ pub async fn instance(
     }
 }
 
-pub fn neighbours() -> watch::Receiver<Neighbours> {
+pub fn other_daemons() -> watch::Receiver<OtherDaemons> {
     let mut scanner = Scanner::default();
     let (sender, receiver) = watch::channel(scanner.scan());
-    tokio::spawn(async move {
+    // Reading /proc takes a while on a busy node.
+    thread::spawn(move || {
         loop {
-            sleep(Duration::from_secs(2)).await;
+            thread::sleep(Duration::from_secs(2));
             let seen = scanner.scan();
             sender.send_if_modified(|known| std::mem::replace(known, seen) != seen);
         }
@@ -84,7 +80,7 @@ pub async fn program_log(mut object: Ebpf) {
     let relay = async {
         let mut logger = EbpfLogger::init(&mut object)?;
         drop(object);
-        let lines = readiness::of(&logger)?;
+        let lines = readable::watch(&logger)?;
         while let Ok(mut ready) = lines.readable().await {
             logger.flush();
             ready.clear_ready();

@@ -1,13 +1,9 @@
 //! Start-up. Whatever may be down for a while is retried, with the probes already answering.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    path::PathBuf,
-    time::Duration,
-};
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
-use podlane_ipam::{Load, Pool, Start};
+use podlane_ipam::{Load, Start};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
@@ -17,19 +13,25 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    Agent, Inputs, Schedule, inherit, sources,
-    store::{self, Memory},
+    Agent, Inputs,
+    model::Model,
+    publish::Publisher,
+    reconcile::{self, Reconciler},
+    sources,
 };
 use crate::{
-    api::{Call, Front, State},
+    api::{Call, LocalApi},
     clock,
     cloud::Cloud,
     cluster::Cluster,
-    datapath::{self, Attacher, Janitor, NodeMaps},
-    heap,
-    host::{Changes, Host, install, processes::Neighbours},
+    datapath, heap,
+    host::{Changes, install, processes::OtherDaemons},
+    network::Network,
     notices::{Notices, Problem},
+    services,
     settings::{self, Environment, LogLevel, Settings},
+    state::{Configuration, Health, Inventory, NodeCache, Queue, Readiness},
+    store::{self, Saver},
     takeover,
 };
 
@@ -55,15 +57,15 @@ pub async fn run(launch: Launch) -> Result<()> {
     Ok(())
 }
 
-/// What is there before the agent changes anything on the node.
-struct Surroundings {
+/// What the agent has before it changes anything on the node.
+struct Startup {
     launch: Launch,
     environment: Environment,
     settings: Settings,
     notices: Notices,
-    front: Front,
+    api: LocalApi,
     cluster: Cluster,
-    neighbours: watch::Receiver<Neighbours>,
+    daemons: watch::Receiver<OtherDaemons>,
 }
 
 async fn start(launch: Launch) -> Result<()> {
@@ -78,145 +80,152 @@ async fn start(launch: Launch) -> Result<()> {
     let _lock = store::lock()?;
     let (notices, announcements) = Notices::new();
     let cluster = Cluster::join(&environment, &notices, announcements)?;
-    let (front, calls) = Front::open(&notices, &cluster).await?;
-    let neighbours = sources::neighbours();
-    let around =
-        Surroundings { launch, environment, settings, notices, front, cluster, neighbours };
-    let (agent, inputs) = Box::pin(around.take_charge(calls)).await?;
+    let (api, calls) = LocalApi::open(&notices, &cluster).await?;
+    let daemons = sources::other_daemons();
+    let startup = Startup { launch, environment, settings, notices, api, cluster, daemons };
+    let (agent, inputs) = Box::pin(startup.take_charge(calls)).await?;
     heap::trim();
     // On a worker, its netlink requests are answered without waking another thread.
     tokio::spawn(agent.serve(inputs)).await?
 }
 
-impl Surroundings {
+impl Startup {
     async fn take_charge(self, calls: mpsc::Receiver<Call>) -> Result<(Agent, Inputs)> {
-        let remembered = Memory::load();
-        let is_restart = remembered.is_some();
-        let (cloud, mut memory) = self.learn_instance(remembered).await;
+        let cached = store::load_node_cache();
+        let is_restart = cached.is_some();
+        let (cloud, mut cache) = self.learn_instance(cached).await;
         if !is_restart && !store::has_ledger() {
             let _ = timeout(NODE_WAIT, self.cluster.described_or_unreachable()).await;
-            self.await_turn(&cloud, &memory).await;
+            self.await_handover(&cloud, &cache).await;
         }
-        memory.learn(&self.cluster.view().borrow());
-        let selection = memory.select(&self.settings)?;
-        info!(profile = selection.profile, reason = selection.reason, "chose a profile");
-        memory.policy = Some(selection.policy.clone());
+        cache.learn(&self.cluster.view().borrow());
+        let inherits = !is_restart && takeover::has_traces();
+        cache.has_inheritance |= inherits;
+        let primary = cache.instance.primary.clone();
+        let mut model = self.model(cache)?;
 
-        let loaded = self.persist(async || block_in_place(|| datapath::load(&self.settings))).await;
-        let load_failure = loaded.failure.map(|error| {
+        let loaded = self.retry(async || block_in_place(|| datapath::load(&self.settings))).await;
+        model.health.load_failure = loaded.failure.map(|error| {
             format!(
                 "the previous programs keep running, because the new ones did not load: {error:#}"
             )
         });
-        self.notices.set(Problem::ProgramsNotLoaded, load_failure.clone());
+        self.notices.set(Problem::ProgramsNotLoaded, model.health.load_failure.clone());
         install::plugin()?;
+        let mut network = Network::open(loaded.programs, primary.address)?;
+        let kernel = Changes::subscribe()?;
+        let found = self.find_pods(&mut model.inventory, &mut network, inherits).await;
+        found.context("cannot take stock of the node's pods")?;
+        let mut saver = Saver::default();
+        saver.save(&mut model.inventory, &mut model.configuration)?;
 
+        let Self { launch, environment, settings, notices, api, cluster, daemons } = self;
         let (events, received) = mpsc::unbounded_channel();
-        let mac = memory.instance.primary.mac;
         tokio::spawn(sources::program_log(loaded.object));
-        tokio::spawn(sources::settings(self.launch.files, self.environment, events.clone()));
-        tokio::spawn(sources::instance(cloud.clone(), mac, is_restart, events.clone()));
-        let services_changed =
-            self.cluster.follow_services(self.settings.services.mode, self.neighbours.clone())?;
-        let inputs =
-            Inputs { calls, events: received, services_changed, kernel: Changes::subscribe()? };
+        tokio::spawn(sources::settings(launch.files, environment, events.clone()));
+        tokio::spawn(sources::instance(cloud.clone(), primary.mac, is_restart, events.clone()));
+        let (names, mode) = (api.service_names.clone(), settings.services.mode);
+        let services_changed = services::start(&cluster, &notices, names, mode, daemons.clone())?;
+        api.start_managing();
+        let publisher = Publisher {
+            api,
+            notices: notices.clone(),
+            capacity: cluster.start_node_updater(),
+            set_log_level: launch.set_log_level,
+        };
+        let reconciler = Reconciler::new(notices.clone());
+        let mut cluster = cluster.view();
+        // The Node may have changed while the programs were loading.
+        cluster.mark_changed();
+        Ok((
+            Agent { model, network, reconciler, saver, publisher, cloud, notices, events },
+            Inputs { calls, events: received, services_changed, kernel, cluster, daemons },
+        ))
+    }
 
+    fn model(&self, cache: NodeCache) -> Result<Model> {
+        let configuration = Configuration::new(self.settings.clone(), cache)?;
+        let (instance, selection) =
+            (configuration.cache().instance.clone(), configuration.selection());
+        info!(profile = selection.profile, reason = selection.reason, "chose a profile");
         let start = Start {
             now: clock::millis(),
             unix_seconds: clock::unix_seconds(),
             seed: fastrand::u64(..),
         };
-        let mut agent = Agent {
-            pool: Pool::new(
+        Ok(Model {
+            inventory: Inventory::new(
                 store::load_ledger(),
-                memory.instance.clone(),
+                instance,
                 selection.policy.clone(),
                 start,
             ),
-            settings: self.settings,
-            memory,
-            selection,
+            configuration,
+            queue: Queue::default(),
+            health: Health::default(),
+            daemons: *self.daemons.borrow(),
             load: Load::default(),
-            waiting: VecDeque::new(),
-            leaving: BTreeMap::new(),
-            schedule: Schedule::default(),
-            inheritance: inherit::Progress::default(),
-            uplink_names: Vec::new(),
-            is_unsaved: false,
-            is_open: false,
-            load_failure,
-            host: Host::connect()?,
-            maps: NodeMaps::open()?,
-            attacher: Attacher::new(loaded.programs)?,
-            janitor: Janitor::start()?,
-            cloud,
-            cluster: self.cluster.view(),
-            standing: self.cluster.keep_node(),
-            neighbours: self.neighbours,
-            front: self.front,
-            notices: self.notices,
-            events,
-            set_log_level: self.launch.set_log_level,
-        };
-        agent.find_pods(is_restart).await.context("cannot take stock of the node's pods")?;
-        agent.memory.save()?;
-        agent.front.start_managing();
-        Ok((agent, inputs))
+        })
     }
 
-    async fn learn_instance(&self, remembered: Option<Memory>) -> (Cloud, Memory) {
+    async fn find_pods(
+        &self,
+        inventory: &mut Inventory,
+        network: &mut Network,
+        inherits: bool,
+    ) -> Result<()> {
+        if inherits {
+            let bound = self.cluster.view().borrow().pods.clone().unwrap_or_default();
+            let prefix = &self.settings.cni.veth_prefix;
+            takeover::adopt_pods(&network.host, inventory, &bound, prefix).await?;
+        }
+        reconcile::recover_pods(inventory, network, &self.notices).await
+    }
+
+    async fn learn_instance(&self, cached: Option<NodeCache>) -> (Cloud, NodeCache) {
         let endpoint = self.environment.ec2_endpoint.as_deref();
-        let region = remembered.as_ref().map(|memory| memory.instance.region.as_str());
-        let cloud = self.persist(async || Ok(Cloud::connect(endpoint, region).await?)).await;
-        let memory = match remembered {
-            Some(memory) => memory,
-            None => Memory::new(self.persist(async || Ok(cloud.instance().await?)).await),
+        let region = cached.as_ref().map(|cache| cache.instance.region.as_str());
+        let cloud = self.retry(async || Ok(Cloud::connect(endpoint, region).await?)).await;
+        let cache = match cached {
+            Some(cache) => cache,
+            None => NodeCache::new(self.retry(async || Ok(cloud.instance().await?)).await),
         };
-        (cloud, memory)
+        (cloud, cache)
     }
 
     /// Changes nothing for as long as aws-node has the node.
-    async fn await_turn(&self, cloud: &Cloud, memory: &Memory) {
-        let turn = takeover::Turn {
+    async fn await_handover(&self, cloud: &Cloud, cache: &NodeCache) {
+        let handover = takeover::Handover {
             cluster: &self.cluster,
-            neighbours: &self.neighbours,
+            daemons: &self.daemons,
             cloud,
-            instance: &memory.instance,
+            instance: &cache.instance,
             housekeeping: &self.settings.addresses.housekeeping,
         };
-        turn.wait(|reason| {
-            self.notices.set(Problem::AwsNodeActive, Some(reason.clone()));
-            self.front.set_state(State::Waiting(reason));
-        })
-        .await;
+        handover
+            .wait(|reason| {
+                self.notices.set(Problem::AwsNodeActive, Some(reason.clone()));
+                self.api.set_readiness(Readiness::Waiting(reason));
+            })
+            .await;
         self.notices.set(Problem::AwsNodeActive, None);
     }
 
     /// Repeats an attempt until it succeeds, and meanwhile gives its error to the readiness probe.
-    async fn persist<T>(&self, attempt: impl AsyncFn() -> Result<T>) -> T {
+    async fn retry<T>(&self, attempt: impl AsyncFn() -> Result<T>) -> T {
         let mut pause = 250;
         loop {
             let error = match attempt().await {
                 Ok(value) => {
-                    self.front.set_state(State::starting());
+                    self.api.set_readiness(Readiness::starting());
                     return value;
                 }
                 Err(error) => format!("{error:#}"),
             };
             warn!(error, "cannot start yet");
-            self.front.set_state(State::NotReady(error));
+            self.api.set_readiness(Readiness::NotReady(error));
             sleep(Duration::from_millis(fastrand::u64(pause / 2..pause))).await;
             pause = (pause * 2).min(15_000);
         }
-    }
-}
-
-impl Agent {
-    async fn find_pods(&mut self, is_restart: bool) -> Result<()> {
-        if !is_restart {
-            self.inherit_pods().await?;
-        }
-        let snapshot = self.survey().await?;
-        self.recover_pods(&snapshot)
     }
 }

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::maps::{ArrayOfMaps, HashMap, IterableMap, Map, MapData, MapError};
-use podlane_abi::{Addr, CURRENT_TABLE, Flow, FlowKey, PREVIOUS_TABLE};
+use podlane_abi::{Addr, CURRENT_TABLE, Flow, FlowKey, PREVIOUS_TABLE, Side};
 
 use super::{PINS, maps, sys};
 use crate::clock;
@@ -136,14 +136,27 @@ impl FlowTable {
             .collect())
     }
 
-    /// Takes over the live flows of another layout, as of `epoch`. Every layout has the same key,
-    /// and values that begin alike.
-    pub fn inherit(&mut self, layout: &Path, epoch: u32) -> Result<()> {
+    /// Takes over the live flows of another layout, as of `epoch`, except those for which
+    /// `is_pod` says that their pod has gone.
+    ///
+    /// A layout may add fields to the end of the key and of the value, in which zero means what a
+    /// layout without the field means. A flow whose key says more than this layout can is left out.
+    pub fn inherit(
+        &mut self,
+        layout: &Path,
+        epoch: u32,
+        is_pod: impl Fn(Addr) -> bool,
+    ) -> Result<()> {
         let now = clock::second();
-        sys::for_each_entry(&MapData::from_pin(layout.join("flows"))?, |key, flow: Flow| {
-            if flow.expires >= now {
-                self.add(&key, &Flow { epoch, ..flow });
-            }
-        })
+        sys::for_each_entry(
+            &MapData::from_pin(layout.join("flows"))?,
+            |key: FlowKey, flow: Flow| {
+                let is_orphan = (key.side == Side::POD && !is_pod(key.tuple.src))
+                    || (flow.exit == Side::POD && !is_pod(flow.tuple.dst));
+                if flow.expires >= now && !is_orphan {
+                    self.add(&key, &Flow { epoch, ..flow });
+                }
+            },
+        )
     }
 }

@@ -20,7 +20,7 @@ use crate::{
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("PODLANE_EBPF_OBJECT"));
 
-/// Each map, and its size under `services.mode: ebpf` if it is otherwise 1.
+/// Each map that is pinned, and its size under `services.mode: ebpf` if it is otherwise 1.
 const MAPS: [(&str, Option<u32>); 20] = [
     ("CONFIG", None),
     ("LOCALS", None),
@@ -86,9 +86,8 @@ pub fn load(settings: &Settings) -> Result<Loaded> {
             loader.map_max_entries(name, size);
         }
         // aya would reuse a pinned map of another size.
-        if MapInfo::from_pin(&pin)
-            .is_ok_and(|pinned| size.is_none_or(|size| size == pinned.max_entries()))
-        {
+        let fits = |pinned: MapInfo| size.is_none_or(|size| size == pinned.max_entries());
+        if MapInfo::from_pin(&pin).is_ok_and(fits) {
             loader.map_pin_path(name, pin);
         } else {
             new_maps.push(name);

@@ -4,22 +4,20 @@
 
 mod attach;
 mod flows;
-mod janitor;
 mod load;
 mod maps;
 mod mirror;
 mod node;
-mod ranges;
 mod services;
+mod sweeper;
 mod sys;
 
 pub use attach::{Attacher, Mechanism, detach_all, unattached};
 pub use flows::FlowTable;
-pub use janitor::Janitor;
 pub use load::{Loaded, check_kernel, load, verify};
 pub use maps::{Counters, PINS, open, transport, transport_number};
 pub use mirror::ProxiedRanges;
-pub use node::{NodeMaps, Options};
-pub use ranges::{Ranges, ranges};
+pub use node::{NodeMaps, Options, Ranges};
 pub use services::{ServiceMaps, Target};
+pub use sweeper::FlowSweeper;
 pub use sys::record;

@@ -4,20 +4,22 @@ use std::{collections::BTreeMap, net::Ipv4Addr, ops::RangeInclusive};
 
 use anyhow::Result;
 use aya::maps::{Array, MapData};
+use ipnet::Ipv4Net;
 use podlane_abi::{Addr, Backend, Config, Eni, FrontendKey, Holder, Local, NO_ENI, Range, State};
 
 use super::{
-    Ranges, maps,
+    maps,
     mirror::{Hash, Mirror, Trie, trie_key},
 };
+
+/// How pods reach each range of destinations. The longest match applies.
+pub type Ranges = BTreeMap<Ipv4Net, Range>;
 
 /// What goes into the `CONFIG` map.
 pub struct Options {
     pub node: Ipv4Addr,
     pub ports: RangeInclusive<u16>,
     pub fast_path: bool,
-    /// Conntrack's timeouts for unanswered UDP and for a stream.
-    pub udp_timeouts: (u32, u32),
 }
 
 pub struct NodeMaps {
@@ -55,16 +57,17 @@ impl NodeMaps {
     }
 
     /// Starts a new epoch, so that every flow is checked against the maps as they are now.
-    pub fn announce_change(&mut self) -> Result<()> {
+    pub fn raise_epoch(&mut self) -> Result<()> {
         self.config.epoch += 1;
         Ok(self.config_map.set(0, self.config, 0)?)
     }
 
-    fn announce_if(&mut self, has_changed: bool) -> Result<()> {
-        if has_changed { self.announce_change() } else { Ok(()) }
+    fn raise_epoch_if(&mut self, has_changed: bool) -> Result<()> {
+        if has_changed { self.raise_epoch() } else { Ok(()) }
     }
 
-    pub fn set_options(&mut self, options: &Options) -> Result<()> {
+    /// `udp_timeouts` are conntrack's, for unanswered UDP and for a stream.
+    pub fn set_options(&mut self, options: &Options, udp_timeouts: (u32, u32)) -> Result<()> {
         // An entry for the stack must outlive conntrack's.
         let beyond = |conntrack: u32, at_least: u32| conntrack.max(at_least).saturating_add(5);
         let mut timeouts = [0; 8];
@@ -73,8 +76,8 @@ impl NodeMaps {
             (State::ESTABLISHED, 5 * 24 * 3600),
             (State::HALF_CLOSED, 3600),
             (State::CLOSED, 10),
-            (State::DATAGRAM, beyond(options.udp_timeouts.0, 30)),
-            (State::STREAM, beyond(options.udp_timeouts.1, 180)),
+            (State::DATAGRAM, beyond(udp_timeouts.0, 30)),
+            (State::STREAM, beyond(udp_timeouts.1, 180)),
         ] {
             timeouts[usize::from(state.0)] = seconds;
         }
@@ -94,18 +97,18 @@ impl NodeMaps {
 
     fn set_config(&mut self, config: Config) -> Result<()> {
         let has_changed = std::mem::replace(&mut self.config, config) != config;
-        self.announce_if(has_changed)
+        self.raise_epoch_if(has_changed)
     }
 
     pub fn set_ranges(&mut self, ranges: &Ranges) -> Result<()> {
         let wanted = ranges.iter().map(|(&range, &way)| (trie_key(range), way)).collect();
         let has_changed = self.ranges.replace(&wanted)?;
-        self.announce_if(has_changed)
+        self.raise_epoch_if(has_changed)
     }
 
     pub fn set_host_ports(&mut self, wanted: &BTreeMap<FrontendKey, Backend>) -> Result<()> {
         let has_changed = self.host_ports.replace(wanted)?;
-        self.announce_if(has_changed)
+        self.raise_epoch_if(has_changed)
     }
 
     /// If `wanted` is complete, the other device indexes are emptied.
@@ -125,13 +128,16 @@ impl NodeMaps {
         let is_same = |old: &&Local| {
             old.ifindex == local.ifindex && (old.holder == local.holder || old.is_pod())
         };
-        if let Some(&Local { since, .. }) = self.locals().get(&address).filter(is_same) {
-            let has_changed = self.locals.set(address, Some(Local { since, ..local }))?;
-            return self.announce_if(has_changed);
+        if let Some(old) = self.locals().get(&address).filter(is_same) {
+            // Without a ledger, only the map knows a pod's ENI until EC2 has answered.
+            let eni = if local.is_pod() && local.eni == NO_ENI { old.eni } else { local.eni };
+            let has_changed =
+                self.locals.set(address, Some(Local { since: old.since, eni, ..local }))?;
+            return self.raise_epoch_if(has_changed);
         }
         // A flow that is made before the entry is written belongs to the epoch before the next.
         self.locals.set(address, Some(Local { since: self.config.epoch + 1, ..local }))?;
-        self.announce_change()
+        self.raise_epoch()
     }
 
     /// Records that a pod has left `address`.

@@ -107,7 +107,7 @@ impl ServiceMaps {
 }
 
 /// The maps that hold one kind of list.
-trait Shelf {
+trait ListStore {
     type Item: Copy + Ord;
 
     fn read(&self) -> Result<Vec<(u32, Self::Item)>>;
@@ -120,7 +120,7 @@ struct BackendMaps {
     members: Hash<MemberKey, u8>,
 }
 
-impl Shelf for BackendMaps {
+impl ListStore for BackendMaps {
     type Item = Backend;
 
     fn read(&self) -> Result<Vec<(u32, Backend)>> {
@@ -151,7 +151,7 @@ impl SourceMap {
     }
 }
 
-impl Shelf for SourceMap {
+impl ListStore for SourceMap {
     type Item = Ipv4Net;
 
     fn read(&self) -> Result<Vec<(u32, Ipv4Net)>> {
@@ -173,11 +173,11 @@ impl Shelf for SourceMap {
     }
 }
 
-type List<S> = Arc<[<S as Shelf>::Item]>;
+type List<S> = Arc<[<S as ListStore>::Item]>;
 
 /// Numbered lists with a count of their users. The empty list is number 0, and is not stored.
-struct Lists<S: Shelf> {
-    shelf: S,
+struct Lists<S: ListStore> {
+    store: S,
     by_id: BTreeMap<u32, (List<S>, u32)>,
     /// The lists that are whole, and so may get another user.
     by_items: BTreeMap<Arc<[S::Item]>, u32>,
@@ -186,14 +186,14 @@ struct Lists<S: Shelf> {
     last_id: u32,
 }
 
-impl<S: Shelf> Lists<S> {
-    fn open(shelf: S) -> Result<Self> {
+impl<S: ListStore> Lists<S> {
+    fn open(store: S) -> Result<Self> {
         let mut lists = BTreeMap::<u32, Vec<S::Item>>::new();
-        for (id, item) in shelf.read()? {
+        for (id, item) in store.read()? {
             lists.entry(id).or_default().push(item);
         }
         Ok(Self {
-            shelf,
+            store,
             last_id: lists.keys().copied().max().unwrap_or(0),
             unused: lists.keys().map(|&id| (id, clock::millis())).collect(),
             by_id: lists.into_iter().map(|(id, items)| (id, (items.into(), 0))).collect(),
@@ -216,7 +216,7 @@ impl<S: Shelf> Lists<S> {
         self.last_id += 1;
         let id = self.last_id;
         if let Err(error) =
-            (0..).zip(items.iter()).try_for_each(|(index, &item)| self.shelf.write(id, index, item))
+            (0..).zip(items.iter()).try_for_each(|(index, &item)| self.store.write(id, index, item))
         {
             self.erase(id, items);
             return Err(error);
@@ -261,7 +261,7 @@ impl<S: Shelf> Lists<S> {
     fn erase(&mut self, id: u32, items: &[S::Item]) {
         let length = u32::try_from(items.len()).unwrap_or(u32::MAX);
         for (index, &item) in (0..length).zip(items).rev() {
-            self.shelf.erase(id, index, item);
+            self.store.erase(id, index, item);
         }
     }
 }

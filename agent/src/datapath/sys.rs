@@ -3,6 +3,7 @@
 
 use std::{
     io,
+    mem::MaybeUninit,
     os::fd::{AsRawFd, BorrowedFd},
 };
 
@@ -64,9 +65,9 @@ pub fn tcx_programs(ifindex: u32, is_ingress: bool) -> io::Result<Vec<u32>> {
 /// Calls `visit` with each entry of a hash map. Unlike a walk from key to key, this does not start
 /// again when an entry is deleted under it.
 ///
-/// The map's values may be longer or shorter than `V`, which is cut from their start, or filled up
-/// with zeros.
-pub fn for_each_entry<K: Pod + Default, V: Pod>(
+/// The map's keys and values may be shorter than `K` and `V`, which are then filled up with zeros,
+/// or longer. An entry whose key goes on with anything but zeros is skipped.
+pub fn for_each_entry<K: Pod, V: Pod>(
     map: &aya::maps::MapData,
     mut visit: impl FnMut(K, V),
 ) -> anyhow::Result<()> {
@@ -83,14 +84,9 @@ pub fn for_each_entry<K: Pod + Default, V: Pod>(
         map: i32,
     }
     let info = map.info()?;
-    anyhow::ensure!(
-        info.key_size() as usize == size_of::<K>(),
-        "the map has keys of another layout"
-    );
-    let stride = info.value_size() as usize;
-    let mut keys = vec![K::default(); BATCH as usize];
-    let mut values = vec![0_u8; BATCH as usize * stride];
-    let mut value = vec![0_u8; stride.max(size_of::<V>())];
+    let (key_size, value_size) = (info.key_size() as usize, info.value_size() as usize);
+    let mut keys = vec![0_u8; BATCH as usize * key_size];
+    let mut values = vec![0_u8; BATCH as usize * value_size];
     let mut bucket = [0_u32];
     let mut batch =
         Batch { next: address(&mut bucket), map: map.fd().as_fd().as_raw_fd(), ..Batch::default() };
@@ -102,10 +98,11 @@ pub fn for_each_entry<K: Pod + Default, V: Pod>(
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
             result => result.is_err(),
         };
-        for (key, bytes) in keys.iter().zip(values.chunks(stride)).take(batch.count as usize) {
-            value[..stride].copy_from_slice(bytes);
-            // SAFETY: `value` is at least as long as a `V`, which any bytes make.
-            visit(*key, unsafe { value.as_ptr().cast::<V>().read_unaligned() });
+        let entries = keys.chunks(key_size).zip(values.chunks(value_size));
+        for (key, value) in entries.take(batch.count as usize) {
+            if key.iter().skip(size_of::<K>()).all(|&byte| byte == 0) {
+                visit(zero_extended(key), zero_extended(value));
+            }
         }
         if is_last {
             return Ok(());
@@ -114,8 +111,17 @@ pub fn for_each_entry<K: Pod + Default, V: Pod>(
     }
 }
 
+/// The `T` that starts with `bytes`, and goes on with zeros if they are too few.
+fn zero_extended<T: Pod>(bytes: &[u8]) -> T {
+    let mut value = MaybeUninit::<T>::zeroed();
+    // SAFETY: no more is copied than both hold, and any bytes make a `T`.
+    unsafe {
+        value.as_mut_ptr().cast::<u8>().copy_from(bytes.as_ptr(), bytes.len().min(size_of::<T>()));
+        value.assume_init()
+    }
+}
+
 /// Reads a record of a ring buffer.
 pub fn record<T: Pod>(bytes: &[u8]) -> Option<T> {
-    // SAFETY: there are enough bytes, and any bytes make a `T`.
-    (bytes.len() >= size_of::<T>()).then(|| unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
+    (bytes.len() >= size_of::<T>()).then(|| zero_extended(bytes))
 }

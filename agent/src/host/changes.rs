@@ -25,7 +25,7 @@ impl Changes {
             &socket,
             &SocketAddrNetlink::new(0, groups.iter().map(|group| 1 << (group - 1)).sum()),
         )?;
-        crate::readiness::of(&socket).map(Self)
+        crate::readable::watch(&socket).map(Self)
     }
 
     /// Waits for news. What it says does not matter, and nor does it if some is lost to an

@@ -73,14 +73,18 @@ pub fn for_each(mut visit: impl FnMut(Connection)) -> Result<()> {
 
 /// Deletes every connection from or to one of `addresses`.
 pub fn forget(addresses: &BTreeSet<Ipv4Addr>) -> Result<()> {
+    delete(|Connection { original, reply, .. }| {
+        [original.src, reply.src].iter().any(|&end| addresses.contains(&end.into()))
+    })
+}
+
+pub fn delete(is_unwanted: impl Fn(Connection) -> bool) -> Result<()> {
     let mut doomed = Vec::new();
     dump(|mut attributes| {
-        let Connection { original, reply, .. } = Connection::parse(&attributes);
+        let connection = Connection::parse(&attributes);
         attributes.retain(|attribute| matches!(attribute, ConntrackAttribute::CtaTupleOrig(_)));
         // A request without a tuple would delete every connection.
-        if !attributes.is_empty()
-            && [original.src, reply.src].iter().any(|&end| addresses.contains(&end.into()))
-        {
+        if !attributes.is_empty() && is_unwanted(connection) {
             doomed.push(attributes);
         }
     })?;

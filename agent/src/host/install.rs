@@ -51,15 +51,15 @@ fn delete(path: &str) -> Result<()> {
 }
 
 /// The configurations that the runtime prefers to podlane's, and that do not delegate to it.
-pub fn rival_conflists() -> Vec<PathBuf> {
+pub fn preferred_conflists() -> Vec<PathBuf> {
     let ours = Path::new(CONFLIST);
     let entries = ours.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten();
-    let is_rival = |path: &PathBuf| {
+    let is_preferred = |path: &PathBuf| {
         matches!(path.extension().and_then(OsStr::to_str), Some("conf" | "conflist" | "json"))
             && path.as_path() < ours
             && !fs::read_to_string(path).is_ok_and(|text| text.contains("podlane"))
     };
-    entries.flatten().map(|entry| entry.path()).filter(is_rival).collect()
+    entries.flatten().map(|entry| entry.path()).filter(is_preferred).collect()
 }
 
 fn loopback_is_ours() -> bool {

@@ -18,7 +18,7 @@ use anyhow::Result;
 pub use changes::Changes;
 pub use originals::Originals;
 pub use snapshot::{Link, Snapshot};
-pub use veth::{GATEWAY, PodNamespace, is_our_veth, pod_mac, unplug};
+pub use veth::{GATEWAY, PodNamespace, delete_veth, is_our_veth, pod_mac};
 
 /// A netlink connection to one network namespace.
 pub struct Host(rtnetlink::Handle);

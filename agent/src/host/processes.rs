@@ -41,12 +41,12 @@ impl Process {
 
 /// Which programs that bear on podlane run in the node's network namespace.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Neighbours {
+pub struct OtherDaemons {
     pub aws_node: bool,
     pub kube_proxy: bool,
 }
 
-/// Looks for [`Neighbours`] again and again, at little cost on a node with thousands of processes.
+/// Looks for [`OtherDaemons`] again and again, at little cost on a node with thousands of processes.
 #[derive(Default)]
 pub struct Scanner {
     /// How often each process has turned out to be something else.
@@ -57,8 +57,8 @@ impl Scanner {
     /// A process that has just been forked may not have its own name yet, so it gets several looks.
     const LOOKS: u8 = 3;
 
-    pub fn scan(&mut self) -> Neighbours {
-        let (earlier, mut found) = (mem::take(&mut self.dismissed), Neighbours::default());
+    pub fn scan(&mut self) -> OtherDaemons {
+        let (earlier, mut found) = (mem::take(&mut self.dismissed), OtherDaemons::default());
         let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).ok();
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         for pid in entries.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok()) {

@@ -4,7 +4,10 @@
 //! the primary ENI, with its path's MTU. The egress program there moves it to the ENI that owns
 //! its source address, so there is no rule for each pod and no table for each ENI.
 
-use std::{collections::BTreeSet, net::Ipv4Addr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::Ipv4Addr,
+};
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
@@ -16,7 +19,6 @@ use netlink_packet_route::{
 use rtnetlink::{IpVersion, RouteMessageBuilder};
 
 use super::{Host, Link, Snapshot};
-use crate::datapath::Ranges;
 
 const MAIN: u32 = 254;
 const OURS: u32 = 7060;
@@ -144,21 +146,21 @@ impl Host {
             .with_context(|| format!("cannot add a route to {}", route.destination))
     }
 
-    /// Makes podlane's table lead to `ranges` through the primary ENI, and the rules lead to it.
+    /// Makes podlane's table lead to each range in `mtus` through the primary ENI, and the rules lead to it.
     pub async fn ensure_paths(
         &self,
         snapshot: &Snapshot,
         primary: &Link,
         gateway: Ipv4Addr,
-        ranges: &Ranges,
+        mtus: &BTreeMap<Ipv4Net, u16>,
     ) -> Result<()> {
-        for (&destination, range) in ranges {
+        for (&destination, &mtu) in mtus {
             let route = Route {
                 table: OURS,
                 destination,
                 link: primary.index,
                 gateway: Some(gateway),
-                mtu: Some(range.mtu.into()),
+                mtu: Some(mtu.into()),
                 source: None,
             };
             if !snapshot.routes.contains(&route) {
@@ -166,7 +168,7 @@ impl Host {
             }
         }
         self.delete_routes(snapshot, |route| {
-            route.table == OURS && !ranges.contains_key(&route.destination)
+            route.table == OURS && !mtus.contains_key(&route.destination)
         })
         .await?;
         let present = self.rules().await?;

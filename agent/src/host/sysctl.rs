@@ -49,11 +49,11 @@ pub fn prepare_link(link: &str) -> Result<()> {
 
 /// A veth goes with its pod, so its earlier values are not kept.
 pub fn prepare_veth(link: &str) -> Result<()> {
-    astray(link).try_for_each(|(name, value)| set(&name, value))
+    wrong_values(link).try_for_each(|(name, value)| set(&name, value))
 }
 
 /// The sysctls of a link that are not as podlane needs them, with the right values.
-pub fn astray(link: &str) -> impl Iterator<Item = (String, u32)> {
+pub fn wrong_values(link: &str) -> impl Iterator<Item = (String, u32)> {
     of_link(link).filter(|(name, value)| get(name) != Some(*value))
 }
 

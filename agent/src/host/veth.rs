@@ -48,7 +48,7 @@ pub fn is_our_veth(link: &Link) -> bool {
 
 /// Deletes a veth pair, and returns as soon as it is down and its name is free. The kernel then
 /// waits several times for its other CPUs, which is left to a thread.
-pub fn unplug(name: &str) -> io::Result<()> {
+pub fn delete_veth(name: &str) -> io::Result<()> {
     let (socket, doomed) = (UnixDatagram::unbound()?, name.to_owned());
     let deletion = thread::Builder::new().spawn(move || podlane_cni::link::delete(&doomed))?;
     // Unlike netlink, this request does not need the lock that the deletion holds.

@@ -70,7 +70,7 @@ pub(super) struct File {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(super) struct SnatSection {
-    /// Turn it off where a NAT gateway does the job. Default: true.
+    /// Handover it off where a NAT gateway does the job. Default: true.
     pub enabled: Option<bool>,
     /// Ranges outside the VPC that see pods' own addresses.
     pub exclude: Option<Vec<Range>>,

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, net::Ipv4Addr, ops::RangeInclusive};
 use ipnet::Ipv4Net;
 use podlane_ipam::tags;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{VPC_MTU, error::unknown};
@@ -176,9 +176,9 @@ impl TryFrom<String> for LogLevel {
 }
 
 /// Who implements Services.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(try_from = "String")]
-#[schemars(!try_from, inline, rename_all = "kebab-case")]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String", rename_all = "kebab-case")]
+#[schemars(!try_from, inline)]
 pub enum ServiceMode {
     #[default]
     KubeProxy,

@@ -33,7 +33,8 @@ rules:
   - apiGroups: [""]
     resources: [nodes, nodes/status]
     verbs: [patch]
-  - apiGroups: [""]
+  # Agents of the previous release, which run beside these during a rollout, use the core group.
+  - apiGroups: ["", events.k8s.io]
     resources: [events]
     verbs: [create]
 ---

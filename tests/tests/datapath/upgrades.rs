@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use aya::programs::ProgramInfo;
 use aya::programs::links::{FdLink, PinnedLink};
 use podlane_tests::{
-    Connection, Context, Echo, INTERNET, Pins, Pod, Protocol, Result, Spec, Stream, TestLab,
+    Connection, Context, Echo, INTERNET, Pins, Pod, Protocol, Result, Run, Spec, Stream, TestLab,
     bin_dir, ensure, eventually, object_offset,
 };
 
@@ -134,17 +134,51 @@ fn live_flows_move_to_a_table_of_another_size() -> Result<()> {
     })
 }
 
+/// Makes the node's maps look like those of a release whose flow keys have `key_size` bytes.
+fn disguise_as_layout(lab: &TestLab, folder: &str, key_size: usize) -> Result<PathBuf> {
+    let pins = Pins::of(lab, "node1")?;
+    let (flows, other) = (pins.flows()?, pins.0.with_file_name(folder));
+    fs::rename(&pins.0, &other)?;
+    // The running programs keep their own table, through `flow_tables`.
+    fs::remove_file(other.join("flows"))?;
+    let pin = format!("/sys/fs/bpf/podlane/{folder}/flows");
+    let create =
+        format!("map create {pin} type hash key {key_size} value 32 entries 999 name flows");
+    let mut commands = vec![create];
+    for (key, flow) in flows {
+        let mut key = bytes_of(&key).to_vec();
+        key.resize(key_size, 0);
+        let words = |bytes: &[u8]| bytes.iter().map(u8::to_string).collect::<Vec<_>>().join(" ");
+        let (key, flow) = (words(&key), words(bytes_of(&flow)));
+        commands.push(format!("map update pinned {pin} key {key} value {flow}"));
+    }
+    lab.command("node1", "bpftool")?
+        .args(["batch", "file", "-"])
+        .feed(&(commands.join("\n") + "\n"))?;
+    Ok(other)
+}
+
+#[allow(unsafe_code)]
+fn bytes_of<T: aya::Pod>(value: &T) -> &[u8] {
+    // SAFETY: a `Pod` has no padding, so all of its bytes are initialised.
+    unsafe { std::slice::from_raw_parts(std::ptr::from_ref(value).cast(), size_of::<T>()) }
+}
+
 #[test]
-fn live_flows_move_to_the_maps_of_another_layout() -> Result<()> {
+fn live_flows_move_from_layouts_with_a_shorter_and_a_longer_key() -> Result<()> {
     under_traffic(|lab, _| {
-        let (agent, pins, before) = (lab.agent("node1")?, Pins::of(lab, "node1")?.0, running(lab)?);
-        agent.stop()?;
-        fs::rename(&pins, pins.with_file_name("v0"))?;
-        agent.start()?;
-        assert!(running(lab)?.is_disjoint(&before));
-        eventually("the old layout to be removed", || {
-            ensure!(!pins.with_file_name("v0").exists());
-            Ok(())
-        })
+        // The first is an upgrade to this release, and the second a rollback to it.
+        for (folder, key_size) in [("v0", 14), ("v2", 24)] {
+            let (agent, before) = (lab.agent("node1")?, running(lab)?);
+            agent.stop()?;
+            let other = disguise_as_layout(lab, folder, key_size)?;
+            agent.start()?;
+            assert!(running(lab)?.is_disjoint(&before));
+            eventually("the other layout to be removed", || {
+                ensure!(!other.exists());
+                Ok(())
+            })?;
+        }
+        Ok(())
     })
 }

@@ -1,11 +1,7 @@
 //! How many addresses the pool should have.
 
-use std::collections::VecDeque;
-
-use serde::{Deserialize, Serialize};
-
 use super::{Pool, census::Census};
-use crate::{Cause, MINUTE, Millis, Target, capacity::PREFIX_SIZE, ledger::size};
+use crate::{Cause, Millis, Target, capacity::PREFIX_SIZE, ledger::size};
 
 /// The adaptive pool refills when fewer addresses than this are free.
 pub(super) const LOW_WATER: u32 = 1;
@@ -18,58 +14,6 @@ const SUBNET_SHARE: u32 = 32;
 /// An ENI takes longer to attach than a pod to start, so the adaptive pool attaches the next one
 /// when fewer pods than this fit on those it has.
 const ENI_LEAD: u32 = 4;
-/// How long a peak of demand is remembered.
-const MEMORY: Millis = 16 * MINUTE;
-/// How far back arrivals count as the current rate.
-const RECENT: Millis = 2 * MINUTE;
-
-/// Recent demand, minute by minute. It is stored, so that a restart does not resize the pool.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(transparent)]
-pub(crate) struct History(VecDeque<Sample>);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-struct Sample {
-    from: Millis,
-    arrivals: u32,
-    /// The most addresses that were used or cooling at once.
-    peak: u32,
-}
-
-impl History {
-    fn current(&mut self, now: Millis) -> &mut Sample {
-        if self.0.back().is_none_or(|sample| sample.from + MINUTE <= now) {
-            self.0.push_back(Sample { from: now, arrivals: 0, peak: 0 });
-        }
-        let last = self.0.len() - 1;
-        &mut self.0[last]
-    }
-
-    pub(super) fn note_arrival(&mut self, now: Millis) {
-        self.current(now).arrivals += 1;
-    }
-
-    /// Notes the addresses in use or cooling. Only minutes with arrivals count, so that a node
-    /// whose pods have left for good forgets them.
-    pub(super) fn note_busy(&mut self, busy: u32, now: Millis) {
-        self.0.retain(|sample| now < sample.from + MEMORY);
-        if let Some(sample) = self.0.back_mut().filter(|sample| now < sample.from + MINUTE) {
-            sample.peak = sample.peak.max(busy);
-        }
-    }
-
-    pub(super) fn next_expiry(&self) -> Option<Millis> {
-        self.0.front().map(|sample| sample.from + MEMORY)
-    }
-
-    fn peak(&self) -> u32 {
-        self.0.iter().map(|sample| sample.peak).max().unwrap_or(0)
-    }
-
-    fn recent_arrivals(&self, now: Millis) -> u32 {
-        self.0.iter().filter(|sample| now < sample.from + RECENT).map(|s| s.arrivals).sum()
-    }
-}
 
 /// The distance between the pool and its target, in addresses.
 #[derive(Debug, Clone, Copy, Default)]
@@ -149,7 +93,7 @@ impl<T> Pool<T> {
                 let arrivals = history.recent_arrivals(now) + self.load.pending();
                 let refill = (QUIET_SPARE + arrivals / 2).min(most);
                 let below_peak = history.peak().saturating_sub(census.used + census.cooling);
-                let slack = if history.0.is_empty() { 0 } else { QUIET_SPARE };
+                let slack = if history.is_empty() { 0 } else { QUIET_SPARE };
                 let high = (below_peak + QUIET_SPARE + slack).clamp(refill, most);
                 Band { low: LOW_WATER, refill, high }
             }

@@ -18,9 +18,8 @@ use std::{
     net::Ipv4Addr,
 };
 
-pub(crate) use goal::History;
 use ipnet::Ipv4Net;
-pub use report::{EniSummary, Room, Summary};
+pub use report::{EniState, EniSummary, Room, Summary};
 
 use self::{backoff::Backoffs, census::Census, subnets::Survey, sweep::Chores};
 use crate::{

@@ -1,6 +1,6 @@
 //! What the pool tells operators and the scheduler.
 
-use std::net::Ipv4Addr;
+use std::{fmt, net::Ipv4Addr};
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
@@ -48,6 +48,25 @@ pub struct Summary {
     pub enis: Vec<EniSummary>,
 }
 
+/// Whether an ENI can carry new pods.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EniState {
+    Ready,
+    Attaching,
+    /// It takes no new pods.
+    Unused,
+    /// EC2's last description left it out.
+    Missing,
+    Leaving,
+}
+
+impl fmt::Display for EniState {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
 /// One ENI in figures.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EniSummary {
@@ -58,8 +77,7 @@ pub struct EniSummary {
     pub subnet_id: SubnetId,
     pub subnet: Ipv4Net,
     pub owner: Owner,
-    /// `ready`, `attaching`, `unused` (it takes no new pods), `missing` or `leaving`.
-    pub state: String,
+    pub state: EniState,
     pub used: u32,
     pub cooling: u32,
     pub free: u32,
@@ -118,11 +136,11 @@ impl<T> Pool<T> {
     fn summarise(&self, count: &EniCount<'_>) -> EniSummary {
         let eni = count.eni;
         let state = match eni.stage {
-            Stage::Detaching(_) | Stage::Detached { .. } => "leaving",
-            _ if eni.missing => "missing",
-            _ if !count.suits => "unused",
-            _ if count.ready => "ready",
-            _ => "attaching",
+            Stage::Detaching(_) | Stage::Detached { .. } => EniState::Leaving,
+            _ if eni.missing => EniState::Missing,
+            _ if !count.suits => EniState::Unused,
+            _ if count.ready => EniState::Ready,
+            _ => EniState::Attaching,
         };
         EniSummary {
             id: eni.id.clone(),
@@ -132,7 +150,7 @@ impl<T> Pool<T> {
             subnet_id: eni.subnet_id.clone(),
             subnet: eni.subnet,
             owner: eni.owner,
-            state: state.to_owned(),
+            state,
             used: count.used,
             cooling: count.cooling,
             free: count.free,

@@ -19,7 +19,7 @@ fn each_failure_of_ec2_names_itself_and_passes() {
     ] {
         let mut node = SimulatedNode::new("m5.large", warm_ips(0));
         node.fail(api, failure);
-        assert_eq!(node.add(1).unwrap_err().reason(), reason);
+        assert_eq!(node.add(1).unwrap_err().reason().to_string(), reason);
         assert!(node.calls.len() < 50, "{reason}: {} calls", node.calls.len());
         node.faults.clear();
         node.run(5 * SECOND);

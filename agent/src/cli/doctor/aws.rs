@@ -1,13 +1,13 @@
 //! The checks of IMDS, IAM and the subnet.
 
 use anyhow::{Context, Result};
-use podlane_ipam::{Housekeeping, Instance, Limit};
+use podlane_ipam::{EniState, Housekeeping, Instance, Limit};
 
 use super::{Checks, Finding, fail, ok, together, warn};
 use crate::{
-    api::{NodeReport, Report},
     cli::output::joined,
     cloud::{Cloud, Permission, Verdict},
+    report::{NodeReport, Report},
     settings::Environment,
 };
 
@@ -72,7 +72,7 @@ async fn subnet(cloud: &Cloud, instance: &Instance, node: Option<&NodeReport>) -
     let mut subnets = cloud.subnets(instance).await.context("cannot list the subnets")?;
     let enis = node.iter().flat_map(|node| &node.pool.enis);
     let in_use: Vec<_> =
-        enis.filter(|eni| eni.state == "ready").map(|eni| &eni.subnet_id).collect();
+        enis.filter(|eni| eni.state == EniState::Ready).map(|eni| &eni.subnet_id).collect();
     subnets.retain(|subnet| {
         in_use.contains(&&subnet.id)
             || (in_use.is_empty() && subnet.id == instance.primary.subnet_id)

@@ -3,17 +3,17 @@
 use std::{collections::BTreeSet, net::Ipv4Addr, time::Duration};
 
 use anyhow::{Context, Result};
-use podlane_ipam::EniView;
+use podlane_ipam::{EniState, EniView};
 use tokio::time::sleep;
 
 use super::{Finding, fail, together};
 use crate::{
-    api::NodeReport,
     cli::source,
     cloud::Cloud,
-    daemon::Label,
     datapath::{self, NodeMaps},
     host::{Host, Snapshot},
+    pod::Label,
+    report::NodeReport,
 };
 
 /// Pods come and go while this looks, so only what it sees twice counts.
@@ -83,7 +83,7 @@ async fn on_node(host: &Host, snapshot: &Snapshot, node: &NodeReport) -> Result<
     {
         faults.push(format!("the kernel has a pod at {address}, and the ledger has none"));
     }
-    for eni in node.pool.enis.iter().filter(|eni| eni.used > 0 || eni.state == "ready") {
+    for eni in node.pool.enis.iter().filter(|eni| eni.used > 0 || eni.state == EniState::Ready) {
         match snapshot.link_with(eni.mac).filter(|link| link.has_carrier) {
             Some(link) => links.push(link),
             None => faults.push(format!("the link of {} is missing or down", eni.id)),
@@ -105,7 +105,7 @@ fn in_ec2(node: &NodeReport, described: &[EniView]) -> Vec<String> {
             pod.pod, pod.address
         )
     });
-    let pooled = node.pool.enis.iter().filter(|eni| eni.state == "ready");
+    let pooled = node.pool.enis.iter().filter(|eni| eni.state == EniState::Ready);
     let pooled = pooled.flat_map(|eni| {
         eni.addresses.iter().copied().chain(eni.prefixes.iter().map(ipnet::Ipv4Net::addr))
     });

@@ -10,8 +10,8 @@ use serde::Deserialize;
 
 use super::{Finding, ok, warn};
 use crate::{
-    api::NodeReport,
     host::processes::{Process, open_on_node, read_on_node},
+    report::NodeReport,
 };
 
 #[derive(Debug, PartialEq, Eq)]

@@ -13,7 +13,11 @@ use super::{
     output::{Output, table},
     source,
 };
-use crate::{api::Report, host::Host};
+use crate::{
+    host::Host,
+    notices::Problem,
+    report::{AgentState, Report},
+};
 
 /// Check the node, EC2 and the agent against each other; fails if a check does
 #[derive(clap::Args)]
@@ -114,19 +118,17 @@ async fn examine() -> Result<Checks> {
     Ok(checks)
 }
 
-const OVERLAP: &str = "ServiceRangeOverlapsVpc";
+const OVERLAP: Problem = Problem::ServiceRangeOverlapsVpc;
 
 fn agent(report: &Report) -> Finding {
-    const JUDGED_ELSEWHERE: [&str; 4] =
-        [OVERLAP, "MaxPodsMismatch", "AwsNodeActive", "AwsNodeReturned"];
-    let state = report.reason.as_ref().map(|reason| match report.state.as_str() {
-        "waiting" => warn(reason),
+    const JUDGED_ELSEWHERE: [Problem; 4] =
+        [OVERLAP, Problem::MaxPodsMismatch, Problem::AwsNodeActive, Problem::AwsNodeReturned];
+    let state = report.reason.as_ref().map(|reason| match report.state {
+        AgentState::Waiting => warn(reason),
         state => fail(format!("the agent is {state}: {reason}; see its log")),
     });
-    let warnings = report
-        .warnings
-        .iter()
-        .filter(|warning| !JUDGED_ELSEWHERE.contains(&warning.reason.as_str()));
+    let warnings =
+        report.warnings.iter().filter(|warning| !JUDGED_ELSEWHERE.contains(&warning.reason));
     let warnings = warnings.map(|warning| warn(&warning.message));
     together(state.into_iter().chain(warnings), format!("podlane {} is serving", report.version))
 }

@@ -4,19 +4,20 @@ use std::path::Path;
 
 use anyhow::Result;
 use aya::util::KernelVersion;
+use podlane_ipam::EniState;
 
 use super::{Finding, fail, ok, together, warn};
 use crate::{
-    api::{NodeReport, Report},
     cli::output::joined,
     datapath::{self, PINS},
     host::{
         Host, Link, Snapshot,
-        install::{CONFLIST, PLUGIN, rival_conflists},
+        install::{CONFLIST, PLUGIN, preferred_conflists},
         nftables,
         processes::{Process, Scanner},
         sysctl,
     },
+    report::{AgentState, NodeReport, Report},
     takeover::rules::has_legacy_table,
 };
 
@@ -37,7 +38,7 @@ pub(super) fn bpffs(report: &Report) -> Result<Finding> {
 }
 
 fn eni_links<'a>(snapshot: &'a Snapshot, node: &'a NodeReport) -> impl Iterator<Item = &'a Link> {
-    let in_use = node.pool.enis.iter().filter(|eni| eni.used > 0 || eni.state == "ready");
+    let in_use = node.pool.enis.iter().filter(|eni| eni.used > 0 || eni.state == EniState::Ready);
     in_use.filter_map(|eni| snapshot.link_with(eni.mac))
 }
 
@@ -72,8 +73,9 @@ pub(super) async fn mtu(host: &Host, snapshot: &Snapshot, node: &NodeReport) -> 
 
 pub(super) fn rp_filter(snapshot: &Snapshot, node: &NodeReport) -> Finding {
     let veths = node.pods.iter().filter_map(|pod| snapshot.links.get(&pod.link));
-    let astray = eni_links(snapshot, node).chain(veths).flat_map(|link| sysctl::astray(&link.name));
-    let findings = astray.take(10).map(|(name, value)| {
+    let wrong_values =
+        eni_links(snapshot, node).chain(veths).flat_map(|link| sysctl::wrong_values(&link.name));
+    let findings = wrong_values.take(10).map(|(name, value)| {
         fail(format!(
             "net/{name} must be {value}; find what keeps changing it, such as a file in sysctl.d"
         ))
@@ -88,13 +90,13 @@ pub(super) fn other_cni(report: &Report) -> Finding {
         findings
             .push(grade("aws-node runs on this node; `podlane migrate` keeps it off".to_owned()));
     }
-    findings.extend(rival_conflists().iter().map(|file| {
+    findings.extend(preferred_conflists().iter().map(|file| {
         fail(format!(
             "the runtime uses {}, which sorts before podlane's conflist; remove it",
             file.display()
         ))
     }));
-    if report.state == "serving" {
+    if report.state == AgentState::Serving {
         let missing = [CONFLIST, PLUGIN].into_iter().filter(|path| !Path::new(path).exists());
         findings.extend(missing.map(|path| fail(format!("{path} is missing; restart the agent"))));
     }
@@ -136,8 +138,11 @@ pub(super) async fn network_managers(
     if tables.range(30_200..30_500).next().is_some() || Process::named("nm-cloud-setup").is_some() {
         findings.push(warn(CLOUD_SETUP));
     }
-    let pooled =
-        report.node.iter().flat_map(|node| &node.pool.enis).filter(|eni| eni.state == "ready");
+    let pooled = report
+        .node
+        .iter()
+        .flat_map(|node| &node.pool.enis)
+        .filter(|eni| eni.state == EniState::Ready);
     let on_host =
         |address: &&_| snapshot.links.values().any(|link| link.addresses.contains(*address));
     let taken: Vec<_> = pooled.flat_map(|eni| &eni.addresses).filter(on_host).collect();

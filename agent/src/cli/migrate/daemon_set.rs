@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{ConfigMap, Container, NodeSelectorRequirement, NodeSelectorTerm},
+};
 use kube::{
-    Client,
+    Api, Client,
     api::{Patch, PatchParams},
 };
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::cluster::{
-    PodSpec,
-    objects::{CONFIG_MAPS, DAEMON_SETS, Object},
-};
+use crate::cluster::aws_node_container;
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const ENFORCING: [&str; 2] = ["--enable-network-policy", "--enable-network-policy=true"];
@@ -22,29 +22,29 @@ pub struct AwsNode {
     namespace: String,
     name: String,
     resource_version: String,
-    container: Value,
-    terms: Value,
+    container: Container,
+    /// The terms of its required node affinity.
+    terms: Vec<NodeSelectorTerm>,
     pub enforces_policy: bool,
     pub variables: BTreeMap<String, String>,
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
 impl AwsNode {
-    pub fn of(Object(object): Object) -> Option<Self> {
-        let pod = &object.data["spec"]["template"]["spec"];
-        let index = PodSpec::deserialize(pod).ok()?.aws_node_container()?;
+    pub fn of(DaemonSet { metadata, spec, .. }: DaemonSet) -> Option<Self> {
+        let pod = spec?.template.spec?;
+        let container = aws_node_container(&pod)?.clone();
         let mut arguments =
-            items(&pod["containers"]).flat_map(|container| items(&container["args"]));
+            pod.containers.iter().flat_map(|container| container.args.iter().flatten());
+        let required = (pod.affinity.clone()).and_then(|affinity| {
+            affinity.node_affinity?.required_during_scheduling_ignored_during_execution
+        });
         Some(Self {
-            container: pod["containers"][index].clone(),
-            terms: pod["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"].clone(),
-            enforces_policy: arguments.any(|word| ENFORCING.iter().any(|flag| word == flag)),
-            namespace: object.metadata.namespace?,
-            name: object.metadata.name?,
-            resource_version: object.metadata.resource_version?,
+            container,
+            terms: required.unwrap_or_default().node_selector_terms,
+            enforces_policy: arguments.any(|word| ENFORCING.contains(&word.as_str())),
+            namespace: metadata.namespace?,
+            name: metadata.name?,
+            resource_version: metadata.resource_version?,
             variables: BTreeMap::new(),
         })
     }
@@ -60,37 +60,40 @@ impl AwsNode {
 
     /// Gathers the variables that are given in place or in a ConfigMap. Secrets are not read.
     pub async fn read_variables(&mut self, client: &Client) -> Result<()> {
-        let config_maps = CONFIG_MAPS.api(client, Some(&self.namespace));
-        let data = async |reference: &Value| {
-            let Some(name) = reference["name"].as_str() else {
-                return anyhow::Ok(BTreeMap::<String, String>::new());
-            };
-            let found = config_maps
-                .get_opt(name)
-                .await
-                .with_context(|| format!("cannot read the ConfigMap {name}"))?;
-            Ok(found.and_then(|found| Object(found).part("data")).unwrap_or_default())
+        let config_maps = Api::<ConfigMap>::namespaced(client.clone(), &self.namespace);
+        let data = async |name: &str| {
+            let found = config_maps.get_opt(name).await;
+            let found = found.with_context(|| format!("cannot read the ConfigMap {name}"))?;
+            anyhow::Ok(found.and_then(|found| found.data).unwrap_or_default())
         };
-        for source in items(&self.container["envFrom"]) {
-            let prefix = source["prefix"].as_str().unwrap_or_default();
-            let listed = data(&source["configMapRef"]).await?;
-            self.variables
-                .extend(listed.into_iter().map(|(name, value)| (format!("{prefix}{name}"), value)));
+        for source in self.container.env_from.iter().flatten() {
+            let Some(reference) = &source.config_map_ref else { continue };
+            let prefix = source.prefix.as_deref().unwrap_or_default();
+            let listed = data(&reference.name).await?.into_iter();
+            self.variables.extend(listed.map(|(name, value)| (format!("{prefix}{name}"), value)));
         }
-        for variable in items(&self.container["env"]) {
-            let reference = &variable["valueFrom"]["configMapKeyRef"];
-            let indirect =
-                data(reference).await?.remove(reference["key"].as_str().unwrap_or_default());
-            let value = variable["value"].as_str().map(str::to_owned).or(indirect);
-            self.variables.extend(variable["name"].as_str().map(str::to_owned).zip(value));
+        for variable in self.container.env.iter().flatten() {
+            let value = match variable
+                .value_from
+                .as_ref()
+                .and_then(|from| from.config_map_key_ref.as_ref())
+            {
+                Some(reference) => data(&reference.name).await?.remove(&reference.key),
+                None => variable.value.clone(),
+            };
+            self.variables.extend(value.map(|value| (variable.name.clone(), value)));
         }
         Ok(())
     }
 
     /// Makes the DaemonSet avoid nodes with a label. Returns false if it already does.
     pub async fn keep_off(&self, client: &Client, label: &str, value: &str) -> Result<bool> {
-        let terms =
-            excluding(&self.terms, &json!({"key": label, "operator": "NotIn", "values": [value]}));
+        let requirement = NodeSelectorRequirement {
+            key: label.into(),
+            operator: "NotIn".into(),
+            values: Some(vec![value.into()]),
+        };
+        let terms = excluding(self.terms.clone(), &requirement);
         if terms == self.terms {
             return Ok(false);
         }
@@ -99,7 +102,7 @@ impl AwsNode {
             "metadata": {"resourceVersion": self.resource_version},
             "spec": {"template": {"spec": {"affinity": affinity}}},
         });
-        let daemon_sets = DAEMON_SETS.api(client, Some(&self.namespace));
+        let daemon_sets = Api::<DaemonSet>::namespaced(client.clone(), &self.namespace);
         let patched =
             daemon_sets.patch(&self.name, &PatchParams::default(), &Patch::Merge(patch)).await;
         patched
@@ -109,33 +112,40 @@ impl AwsNode {
 }
 
 /// A node need match only one term, so each gets the requirement.
-fn excluding(terms: &Value, requirement: &Value) -> Value {
-    let mut terms = terms.as_array().cloned().unwrap_or_else(|| vec![json!({})]);
+fn excluding(
+    mut terms: Vec<NodeSelectorTerm>,
+    requirement: &NodeSelectorRequirement,
+) -> Vec<NodeSelectorTerm> {
+    if terms.is_empty() {
+        terms.push(NodeSelectorTerm::default());
+    }
     for term in &mut terms {
-        if !items(&term["matchExpressions"]).any(|present| present == requirement) {
-            term["matchExpressions"] =
-                items(&term["matchExpressions"]).chain([requirement]).cloned().collect();
+        let present = term.match_expressions.get_or_insert_default();
+        if !present.contains(requirement) {
+            present.push(requirement.clone());
         }
     }
-    terms.into()
+    terms
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::from_value;
+
     use super::*;
 
     #[test]
     fn every_term_gets_the_requirement_once_and_keeps_its_own() {
-        let requirement = json!("new");
-        let terms = excluding(
-            &json!([{"matchExpressions": ["os"]}, {"matchFields": ["name"]}]),
-            &requirement,
-        );
+        let [os, name, new] =
+            ["os", "name", "new"].map(|key| json!({"key": key, "operator": "Exists"}));
+        let exclude =
+            |terms| json!(excluding(from_value(terms).unwrap(), &from_value(new.clone()).unwrap()));
+        let terms = exclude(json!([{"matchExpressions": [os]}, {"matchFields": [name]}]));
         let wanted = json!([
-            {"matchExpressions": ["os", "new"]},
-            {"matchFields": ["name"], "matchExpressions": ["new"]},
+            {"matchExpressions": [os, new]},
+            {"matchFields": [name], "matchExpressions": [new]},
         ]);
-        assert_eq!((&terms, &excluding(&terms, &requirement)), (&wanted, &wanted));
-        assert_eq!(excluding(&Value::Null, &requirement), json!([{"matchExpressions": ["new"]}]));
+        assert_eq!((&terms, &exclude(terms.clone())), (&wanted, &wanted));
+        assert_eq!(exclude(json!([])), json!([{"matchExpressions": [new]}]));
     }
 }

@@ -6,20 +6,22 @@ mod values;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::api::{
+    core::v1::{Node, Pod, Service},
+    networking::v1::NetworkPolicy,
+};
 use kube::{
-    Client, Config,
+    Api, Client, Config,
     api::{Patch, PatchParams},
     config::{KubeConfigOptions, Kubeconfig},
+    core::PartialObjectMeta,
 };
 use serde_json::json;
 
 use self::daemon_set::AwsNode;
 use super::output::{self, joined};
 use crate::{
-    cluster::{
-        NodeFacts, PodFacts, TAKEOVER_READY,
-        objects::{DAEMON_SETS, NETWORK_POLICIES, NODES, Object, PODS, SERVICES},
-    },
+    cluster::{NodeFacts, PodFacts, TAKEOVER_READY, watch::list},
     takeover::{LABEL, is_chosen},
 };
 
@@ -60,7 +62,7 @@ pub async fn run(args: &Args) -> Result<()> {
     let client = Client::try_from(Config::from_custom_kubeconfig(kubeconfig?, &options).await?)?;
 
     let mut found =
-        DAEMON_SETS.list(&client, "", AwsNode::of).await.context("cannot list DaemonSets")?;
+        list(Api::all(client.clone()), "", AwsNode::of).await.context("cannot list DaemonSets")?;
     ensure!(!found.is_empty(), "no DaemonSet runs aws-node, so there is nothing to move from");
     for aws_node in &mut found {
         aws_node.read_variables(&client).await?;
@@ -83,15 +85,17 @@ pub async fn run(args: &Args) -> Result<()> {
     }
     let label = Patch::Merge(json!({"metadata": {"labels": {key: value}}}));
     for node in nodes {
-        NODES.api(&client, None).patch(&node.name, &PatchParams::default(), &label).await?;
+        Api::<Node>::all(client.clone()).patch(&node.name, &PatchParams::default(), &label).await?;
         eprintln!("{} is podlane's", node.name);
     }
     Ok(())
 }
 
 async fn refuse_losses(args: &Args, client: &Client, aws_node: &AwsNode) -> Result<()> {
-    let api_service = SERVICES.api(client, Some("default")).get("kubernetes").await?;
-    let is_ipv6 = api_service.data["spec"]["clusterIP"].as_str().is_some_and(|ip| ip.contains(':'));
+    let api_service =
+        Api::<Service>::namespaced(client.clone(), "default").get("kubernetes").await?;
+    let is_ipv6 =
+        api_service.spec.and_then(|spec| spec.cluster_ip).is_some_and(|ip| ip.contains(':'));
     ensure!(
         !is_ipv6 && !aws_node.is_on("ENABLE_IPv6"),
         "this cluster uses IPv6, which podlane does not support"
@@ -99,7 +103,10 @@ async fn refuse_losses(args: &Args, client: &Client, aws_node: &AwsNode) -> Resu
 
     if !args.without_network_policy {
         // Another tool may enforce them, with iptables rules that the fast path would skip.
-        let policies = NETWORK_POLICIES.list(client, "", |_| Some(())).await?.len();
+        let policies =
+            list(Api::<PartialObjectMeta<NetworkPolicy>>::all(client.clone()), "", |_| Some(()))
+                .await?
+                .len();
         ensure!(
             policies == 0 && !aws_node.enforces_policy,
             "NetworkPolicy is in use ({policies} objects), and podlane does not enforce it; pass \
@@ -108,9 +115,10 @@ async fn refuse_losses(args: &Args, client: &Client, aws_node: &AwsNode) -> Resu
         );
     }
     if !args.without_pod_security_groups {
-        let users = PODS
-            .list(client, "", |pod| PodFacts::of(pod).filter(|(_, facts)| facts.wants_own_eni))
-            .await?;
+        let users = list(Api::all(client.clone()), "", |pod| {
+            PodFacts::of(pod).filter(|(_, facts)| facts.wants_own_eni)
+        })
+        .await?;
         ensure!(
             users.is_empty() && !aws_node.is_on("ENABLE_POD_ENI"),
             "pods can have security groups of their own (now: {}), which podlane does not support; \
@@ -121,16 +129,17 @@ async fn refuse_losses(args: &Args, client: &Client, aws_node: &AwsNode) -> Resu
     Ok(())
 }
 
-fn node_if_ready(Object(pod): Object) -> Option<String> {
-    let mut conditions = pod.data["status"]["conditions"].as_array()?.iter();
-    conditions.find(|condition| condition["type"] == "Ready" && condition["status"] == "True")?;
-    pod.data["spec"]["nodeName"].as_str().map(str::to_owned)
+fn node_if_ready(pod: Pod) -> Option<String> {
+    let mut conditions = pod.status?.conditions?.into_iter();
+    conditions.find(|condition| condition.type_ == "Ready" && condition.status == "True")?;
+    pod.spec?.node_name
 }
 
 /// The nodes to label. Either all are fit to move, or none is touched.
 async fn chosen(args: &Args, client: &Client) -> Result<Vec<NodeFacts>> {
     let mut nodes =
-        NODES.list(client, args.selector.as_deref().unwrap_or_default(), NodeFacts::of).await?;
+        list(Api::all(client.clone()), args.selector.as_deref().unwrap_or_default(), NodeFacts::of)
+            .await?;
     if args.all {
         nodes.retain(|node| is_chosen(node) || node.condition(TAKEOVER_READY).is_some());
     } else if !args.nodes.is_empty() {
@@ -139,11 +148,12 @@ async fn chosen(args: &Args, client: &Client) -> Result<Vec<NodeFacts>> {
         nodes.retain(|node| args.nodes.contains(&node.name));
     }
     ensure!(!nodes.is_empty(), "no node matches, or none has a waiting podlane agent");
-    let agents = PODS.list(client, "app.kubernetes.io/name=podlane", node_if_ready).await?;
+    let agents =
+        list(Api::all(client.clone()), "app.kubernetes.io/name=podlane", node_if_ready).await?;
     let unfit = nodes.iter().filter(|node| !is_chosen(node)).filter_map(|node| {
         // The condition outlives the agent that set it.
         match node.condition(TAKEOVER_READY).filter(|_| agents.contains(&node.name)) {
-            Some(condition) if condition.status == "True" => None,
+            Some(condition) if condition.holds => None,
             Some(condition) => Some(format!("{}: {}", node.name, condition.message)),
             None => Some(format!("{}: no podlane agent is waiting there", node.name)),
         }

@@ -8,13 +8,14 @@ use tokio::time::sleep;
 
 use crate::{
     cloud::Cloud,
-    daemon::{Label, store::Memory},
     host::{Snapshot, processes::Scanner},
+    pod::Label,
     settings::Environment,
+    store,
 };
 
 pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result<()> {
-    let remembered = Memory::read()?;
+    let remembered = store::read_node_cache()?;
     let region = remembered.as_ref().map(|memory| memory.instance.region.as_str());
     let cloud = Cloud::connect(environment.ec2_endpoint.as_deref(), region).await?;
     let instance = match remembered {

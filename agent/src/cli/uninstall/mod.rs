@@ -11,11 +11,11 @@ use tokio::{net::TcpListener, sync::watch, time::sleep};
 
 use super::output::{self, joined};
 use crate::{
-    api, cluster,
-    daemon::{Label, store},
-    datapath,
+    api, cluster, datapath,
     host::{Host, Link, Originals, Snapshot, files::STATE, install, sysctl},
+    pod::Label,
     settings::Environment,
+    store,
 };
 
 /// Remove podlane from this node, once its agent has stopped
@@ -73,7 +73,7 @@ async fn uninstall(args: &Args) -> Result<()> {
 
     // After a reboot only the conflist says that podlane had the node, and it is the first to go.
     let mark = Path::new(STATE).join("leaving");
-    if Path::new(install::CONFLIST).exists() || store::Memory::read()?.is_some() {
+    if Path::new(install::CONFLIST).exists() || store::read_node_cache()?.is_some() {
         fs::write(&mark, "")?;
     }
     let give_back = async {

@@ -1,6 +1,6 @@
 //! What must hold once a history's faults have stopped.
 
-use podlane_ipam::{Answer, Cause, Millis, Policy, Target, tags};
+use podlane_ipam::{Answer, Cause, Millis, Policy, Shortage, Target, tags};
 
 use super::World;
 use crate::{
@@ -33,7 +33,9 @@ impl World {
         self.run_without_faults(3 * MINUTE);
         if self.waiting.contains(&pod) {
             let answer = self.pool.allocate(&key(pod), (), self.now);
-            let full = |cause: &Cause| ["EniLimit", "AddressLimit"].contains(&cause.reason());
+            let full = |cause: &Cause| {
+                matches!(cause.reason(), Shortage::EniLimit | Shortage::AddressLimit)
+            };
             assert!(matches!(&answer, Answer::Wait(cause) if full(cause)), "{answer:?}");
         }
         self.waiting.clear();

@@ -5,16 +5,20 @@ use std::{collections::BTreeSet, sync::Arc};
 use podlane_abi::{Backend, Frontend};
 use sha1::{Digest, Sha1};
 
-use super::model::{Door, Endpoint, Hints, Place, Port, Service, Slice};
+use super::{
+    service::{FrontendKind, Port, Service},
+    slice::{Endpoint, Hints, Place, Slice},
+};
 use crate::datapath::Target;
 
+/// The node and zone that backends are chosen for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Here {
+pub struct Locality {
     pub node: String,
     pub zone: Option<String>,
 }
 
-impl Here {
+impl Locality {
     fn has(&self, endpoint: &Endpoint) -> bool {
         endpoint.node.as_deref() == Some(&self.node)
     }
@@ -35,17 +39,13 @@ type Candidate<'a> = (&'a Endpoint, u16);
 pub fn target(
     name: &str,
     service: &Service,
-    door: Door,
+    kind: FrontendKind,
     port: &Port,
     slices: &[&Slice],
-    here: &Here,
+    here: &Locality,
 ) -> Target {
     let numbered = slices.iter().filter_map(|slice| {
-        let number = slice
-            .ports
-            .iter()
-            .find(|theirs| theirs.name == port.name && theirs.number != 0)?
-            .number;
+        let &(_, number) = slice.ports.iter().find(|(name, _)| *name == port.name)?;
         Some(slice.endpoints.iter().map(move |endpoint| (endpoint, number)))
     });
     let all: Vec<Candidate<'_>> = numbered.flatten().collect();
@@ -54,9 +54,9 @@ pub fn target(
     let local = usable(&on_node, &on_node);
 
     let mut flags = if anywhere.is_empty() { Frontend::NO_ENDPOINTS } else { 0 };
-    let (inside, outside) = match door {
-        Door::ClusterIp if service.is_internally_local => (Arc::clone(&local), local),
-        Door::ClusterIp => (Arc::clone(&anywhere), anywhere),
+    let (inside, outside) = match kind {
+        FrontendKind::ClusterIp if service.is_internally_local => (Arc::clone(&local), local),
+        FrontendKind::ClusterIp => (Arc::clone(&anywhere), anywhere),
         _ if service.is_externally_local => {
             flags |= Frontend::EXTERNAL | Frontend::KEEP_CLIENT;
             (anywhere, local)
@@ -71,7 +71,7 @@ pub fn target(
     Target {
         inside,
         outside,
-        sources: if door == Door::LoadBalancer {
+        sources: if kind == FrontendKind::LoadBalancer {
             Arc::clone(&service.source_ranges)
         } else {
             Arc::default()
@@ -97,7 +97,7 @@ fn usable(all: &[Candidate<'_>], preferred: &[Candidate<'_>]) -> Arc<[Backend]> 
 }
 
 /// Hints count only if every ready endpoint has them, and one names this node or its zone.
-fn nearby<'a>(all: &[Candidate<'a>], here: &Here) -> Vec<Candidate<'a>> {
+fn nearby<'a>(all: &[Candidate<'a>], here: &Locality) -> Vec<Candidate<'a>> {
     let hinted = |places: fn(&Hints) -> &[Place], ours: &str| {
         let mut chosen = Vec::new();
         for &(endpoint, port) in all.iter().filter(|(endpoint, _)| endpoint.is_ready) {
@@ -115,25 +115,26 @@ fn nearby<'a>(all: &[Candidate<'a>], here: &Here) -> Vec<Candidate<'a>> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::{Value, from_value, json};
 
     use super::*;
-    use crate::cluster::objects::Object;
 
     /// The last octets of the backends for clients inside and outside, and the flags.
-    fn choose(door: Door, mut spec: Value, endpoints: &Value) -> (Vec<u8>, Vec<u8>, u32) {
+    fn choose(kind: FrontendKind, mut spec: Value, endpoints: &Value) -> (Vec<u8>, Vec<u8>, u32) {
         let metadata = json!({"name": "web", "namespace": "a", "labels": {"kubernetes.io/service-name": "web"}});
         let object = |mut body: Value| {
             body["metadata"] = metadata.clone();
-            Object(serde_json::from_value(body).unwrap())
+            body
         };
         spec["clusterIPs"] = json!(["172.20.0.9"]);
         spec["ports"] = json!([{"name": "http", "port": 80}]);
-        let service = Service::of(object(json!({"spec": spec}))).unwrap();
+        let service = Service::of(from_value(object(json!({"spec": spec}))).unwrap()).unwrap();
         let ports = json!([{"name": "admin", "port": 9}, {"name": "http", "port": 8080}]);
-        let slice = Slice::of(object(json!({"ports": ports, "endpoints": endpoints}))).unwrap();
-        let here = Here { node: "n1".into(), zone: Some("z1".into()) };
-        let target = target("a/web", &service, door, &service.ports[0], &[&slice], &here);
+        let slice =
+            Slice::of(from_value(object(json!({"ports": ports, "endpoints": endpoints}))).unwrap())
+                .unwrap();
+        let here = Locality { node: "n1".into(), zone: Some("z1".into()) };
+        let target = target("a/web", &service, kind, &service.ports[0], &[&slice], &here);
         assert!(target.inside.iter().all(|backend| backend.port == 8080));
         let octets =
             |list: &[Backend]| list.iter().map(|backend| backend.address.octets[3]).collect();
@@ -148,27 +149,31 @@ mod tests {
     #[test]
     fn a_draining_endpoint_serves_only_those_who_have_no_ready_one() {
         let endpoints = json!([endpoint(1, "n1", false), endpoint(2, "n2", true)]);
-        let local = choose(Door::NodePort, json!({"externalTrafficPolicy": "Local"}), &endpoints);
+        let local =
+            choose(FrontendKind::NodePort, json!({"externalTrafficPolicy": "Local"}), &endpoints);
         assert_eq!(local, (vec![2], vec![1], Frontend::EXTERNAL | Frontend::KEEP_CLIENT));
-        assert_eq!(choose(Door::ClusterIp, json!({}), &json!([endpoint(1, "n2", false)])).0, [1]);
+        assert_eq!(
+            choose(FrontendKind::ClusterIp, json!({}), &json!([endpoint(1, "n2", false)])).0,
+            [1]
+        );
     }
 
     #[test]
     fn having_no_local_endpoint_is_not_having_none() {
         let spec = json!({"internalTrafficPolicy": "Local"});
         assert_eq!(
-            choose(Door::ClusterIp, spec.clone(), &json!([endpoint(2, "n2", true)])),
+            choose(FrontendKind::ClusterIp, spec.clone(), &json!([endpoint(2, "n2", true)])),
             (vec![], vec![], 0)
         );
-        assert_eq!(choose(Door::ClusterIp, spec, &Value::Null).2, Frontend::NO_ENDPOINTS);
+        assert_eq!(choose(FrontendKind::ClusterIp, spec, &Value::Null).2, Frontend::NO_ENDPOINTS);
     }
 
     #[test]
     fn zone_hints_count_only_while_every_ready_endpoint_has_one() {
         let mut endpoints = json!([endpoint(1, "n2", true), endpoint(2, "n3", true)]);
         endpoints[0]["hints"] = json!({"forZones": [{"name": "z1"}]});
-        assert_eq!(choose(Door::ClusterIp, json!({}), &endpoints).0, [1, 2]);
+        assert_eq!(choose(FrontendKind::ClusterIp, json!({}), &endpoints).0, [1, 2]);
         endpoints[1]["hints"] = json!({"forZones": [{"name": "z2"}]});
-        assert_eq!(choose(Door::ClusterIp, json!({}), &endpoints).0, [1]);
+        assert_eq!(choose(FrontendKind::ClusterIp, json!({}), &endpoints).0, [1]);
     }
 }

@@ -1,5 +1,5 @@
-//! Clears away what is over, on a thread of its own: expired flows, and all that the node knows of
-//! a pod's connections once the pod has gone.
+//! Deletes expired flows, and the flows and conntrack entries of pods that have gone. It runs on a
+//! thread of its own.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,7 +23,7 @@ use crate::host::conntrack;
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const SWEEP_EVERY: Duration = Duration::from_secs(30);
 
-pub struct Janitor {
+pub struct FlowSweeper {
     wake: mpsc::SyncSender<()>,
     progress: Arc<Progress>,
 }
@@ -34,15 +34,15 @@ struct Progress {
     entries: AtomicU64,
 }
 
-impl Janitor {
+impl FlowSweeper {
     pub fn start() -> Result<Self> {
         let (wake, woken) = mpsc::sync_channel(1);
         let progress = Arc::<Progress>::default();
-        let mut rounds = Rounds::new(Arc::clone(&progress))?;
-        thread::Builder::new().name("janitor".into()).spawn(move || {
+        let mut worker = Worker::new(Arc::clone(&progress))?;
+        thread::Builder::new().name("flow-sweeper".into()).spawn(move || {
             let mut has_vacancies = true;
             loop {
-                if let Err(error) = rounds.next(has_vacancies) {
+                if let Err(error) = worker.run_once(has_vacancies) {
                     warn!(error = format!("{error:#}"), "cannot clear away old flows");
                 }
                 has_vacancies = match woken.recv_timeout(LOOK_EVERY) {
@@ -71,7 +71,7 @@ impl Janitor {
     }
 }
 
-struct Rounds {
+struct Worker {
     table: FlowTable,
     capacity: u64,
     locals: HashMap<MapData, Addr, Local>,
@@ -81,7 +81,7 @@ struct Rounds {
     last_sweep: Option<Sweep>,
 }
 
-/// How things stood at a sweep.
+/// The table's counts at the end of a sweep.
 #[derive(Clone, Copy)]
 struct Sweep {
     at: Instant,
@@ -91,7 +91,7 @@ struct Sweep {
     overflows: u64,
 }
 
-impl Rounds {
+impl Worker {
     fn new(progress: Arc<Progress>) -> Result<Self> {
         let table = FlowTable::current()?;
         Ok(Self {
@@ -105,7 +105,7 @@ impl Rounds {
         })
     }
 
-    fn next(&mut self, has_vacancies: bool) -> Result<()> {
+    fn run_once(&mut self, has_vacancies: bool) -> Result<()> {
         if has_vacancies {
             self.purge_conntrack()?;
         }

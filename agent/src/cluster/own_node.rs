@@ -1,54 +1,38 @@
 //! What podlane writes on its Node: taints, conditions and the address resource.
 
 use anyhow::{Context, Result};
-use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use k8s_openapi::{
+    api::core::v1::{Node, NodeCondition, Taint},
+    apimachinery::pkg::apis::meta::v1::Time,
+    jiff::Timestamp,
+};
 use kube::{
-    Client,
+    Api, Client,
     api::{Patch, PatchParams},
 };
-use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{
-    NodeFacts,
-    objects::{NODES, Object},
-};
+use super::{ADDRESS_RESOURCE, Condition, NodeFacts};
 
-pub const ADDRESS_RESOURCE: &str = "podlane.io/address";
 pub const MAX_PODS_MISMATCH: &str = "PodlaneMaxPodsMismatch";
 pub const TAKEOVER_READY: &str = "PodlaneTakeoverReady";
 /// Marks podlane's taint, whose key is a setting and may have changed.
 const TAINT_VALUE: &str = "podlane-has-no-address";
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default)]
-pub struct Condition {
-    #[serde(rename = "type")]
-    pub kind: String,
-    pub status: String,
-    pub reason: String,
-    pub message: String,
-}
-
-impl Condition {
-    pub fn new(kind: &str, holds: bool, reason: &str, message: String) -> Self {
-        let status = if holds { "True" } else { "False" };
-        Self { kind: kind.into(), status: status.into(), reason: reason.into(), message }
+pub fn taint(key: &str) -> Taint {
+    Taint {
+        key: key.into(),
+        value: Some(TAINT_VALUE.into()),
+        effect: "NoSchedule".into(),
+        time_added: None,
     }
 }
 
-pub fn now() -> Time {
-    Time(Timestamp::now())
+pub fn is_our_taint(taint: &Taint) -> bool {
+    taint.value.as_deref() == Some(TAINT_VALUE)
 }
 
-pub fn taint(key: &str) -> Value {
-    json!({"key": key, "value": TAINT_VALUE, "effect": "NoSchedule"})
-}
-
-pub fn is_our_taint(taint: &Value) -> bool {
-    taint["value"] == TAINT_VALUE
-}
-
+/// The Node that this agent runs on.
 #[derive(Clone)]
 pub struct OwnNode {
     pub client: Client,
@@ -56,20 +40,28 @@ pub struct OwnNode {
 }
 
 impl OwnNode {
+    fn api(&self) -> Api<Node> {
+        Api::all(self.client.clone())
+    }
+
     /// Fails if the Node has changed since `seen`, since taints can only be written all at once.
-    pub async fn set_taints(&self, seen: &NodeFacts, taints: &[Value]) -> kube::Result<()> {
+    pub async fn set_taints(&self, seen: &NodeFacts, taints: &[Taint]) -> kube::Result<()> {
         let metadata = json!({"resourceVersion": seen.resource_version});
         let patch = json!({"metadata": metadata, "spec": {"taints": taints}});
-        let nodes = NODES.api(&self.client, None);
+        let nodes = self.api();
         nodes.patch(&self.name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
     }
 
     pub async fn set_condition(&self, condition: &Condition) -> kube::Result<()> {
-        let Condition { kind, status, reason, message } = condition;
-        let condition = json!({
-            "type": kind, "status": status, "reason": reason, "message": message,
-            "lastHeartbeatTime": now(), "lastTransitionTime": now(),
-        });
+        let now = Some(Time(Timestamp::now()));
+        let condition = NodeCondition {
+            type_: condition.kind.clone(),
+            status: if condition.holds { "True" } else { "False" }.into(),
+            reason: Some(condition.reason.clone()),
+            message: Some(condition.message.clone()),
+            last_heartbeat_time: now.clone(),
+            last_transition_time: now,
+        };
         self.patch_status(json!({"conditions": [condition]})).await
     }
 
@@ -84,8 +76,7 @@ impl OwnNode {
     }
 
     async fn patch_status(&self, status: Value) -> kube::Result<()> {
-        let (nodes, patch) =
-            (NODES.api(&self.client, None), Patch::Strategic(json!({"status": status})));
+        let (nodes, patch) = (self.api(), Patch::Strategic(json!({"status": status})));
         nodes.patch_status(&self.name, &PatchParams::default(), &patch).await.map(drop)
     }
 
@@ -95,8 +86,8 @@ impl OwnNode {
         for kind in [MAX_PODS_MISMATCH, TAKEOVER_READY] {
             self.remove_condition(kind).await?;
         }
-        let node = NODES.api(&self.client, None).get(&self.name).await?;
-        let node = NodeFacts::of(Object(node)).context("cannot read the Node")?;
+        let node = self.api().get(&self.name).await?;
+        let node = NodeFacts::of(node).context("cannot read the Node")?;
         let others: Vec<_> = node.taints.iter().filter(|t| !is_our_taint(t)).cloned().collect();
         if others != node.taints {
             self.set_taints(&node, &others).await?;

@@ -1,26 +1,39 @@
 //! The agent's state as the operator's commands get it. Scripts read this: fields are only added.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{collections::BTreeMap, fmt, net::Ipv4Addr};
 
 use ipnet::Ipv4Net;
 use podlane_cni::protocol::HostPort;
-use podlane_ipam::{Allocation, Api, EniId, Housekeeping, Instance, Millis, Summary};
+use podlane_ipam::{Api, EniId, Housekeeping, Instance, Ledger, Millis, Summary};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    cloud::Counts,
-    cluster::{MaxPods, ServiceName},
-    daemon::Pod,
-    datapath::Mechanism,
-    notices::Warning,
+    cloud::Counts, cluster::MaxPods, datapath::Mechanism, notices::Warning, pod::Pods,
+    services::ServiceName, settings::ServiceMode,
 };
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum AgentState {
+    Serving,
+    /// aws-node has the node.
+    Waiting,
+    NotReady,
+    /// A command got no answer from the agent.
+    Down,
+}
+
+impl fmt::Display for AgentState {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub version: String,
     pub ready: bool,
-    /// `serving`, `waiting` or `not-ready`; or `down`, if a command got no answer.
-    pub state: String,
+    pub state: AgentState,
     /// Why the agent is not serving.
     pub reason: Option<String>,
     pub warnings: Vec<Warning>,
@@ -57,7 +70,7 @@ pub struct ProfileReport {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DatapathReport {
     pub attachment: Mechanism,
-    pub services: String,
+    pub services: ServiceMode,
     pub fast_path: bool,
     pub snat: bool,
     pub eni_mtu: u16,
@@ -83,19 +96,24 @@ pub struct PodReport {
 }
 
 impl PodReport {
-    pub fn new(address: Ipv4Addr, held: &Allocation<Pod>, now: Millis) -> Self {
-        Self {
-            pod: held.record.title(&held.key),
-            address,
-            eni: held.eni.clone(),
-            link: held.record.link.clone(),
-            container_id: held.key.container_id.clone(),
-            ifname: held.key.interface.clone(),
-            host_ports: held.record.host_ports.clone(),
-            shaped: held.record.shaped,
-            inherited: held.record.inherited_mac.is_some(),
-            age_seconds: now.saturating_sub(held.since) / 1000,
-        }
+    /// A row for each interface, in the order of their addresses.
+    pub fn list(pods: &Pods, ledger: &Ledger<()>, now: Millis) -> Vec<Self> {
+        let rows = ledger.allocations().filter_map(|(address, held)| {
+            let (pod, interface) = pods.get(&held.key)?;
+            Some(Self {
+                pod: pod.to_string(),
+                address,
+                eni: held.eni.clone(),
+                link: interface.veth.link.clone(),
+                container_id: held.key.container_id.clone(),
+                ifname: held.key.interface.clone(),
+                host_ports: interface.veth.host_ports.clone(),
+                shaped: interface.veth.shaped,
+                inherited: interface.is_inherited(),
+                age_seconds: now.saturating_sub(held.since) / 1000,
+            })
+        });
+        rows.collect()
     }
 }
 

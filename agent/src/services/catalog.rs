@@ -8,11 +8,12 @@ use std::{
 use podlane_abi::FrontendKey;
 
 use super::{
-    choice::{self, Here},
-    model::{Door, Service, Slice},
+    backends::{self, Locality},
+    service::{FrontendKind, Service},
+    slice::Slice,
 };
 use crate::{
-    cluster::objects::{Change, Name},
+    cluster::watch::{Change, Name},
     datapath::Target,
 };
 
@@ -22,7 +23,7 @@ pub struct Catalog {
     slices: BTreeMap<Name, Slice>,
     /// A Service, and one of its slices.
     members: BTreeSet<(Name, Name)>,
-    claims: BTreeSet<(FrontendKey, Door, Name)>,
+    claims: BTreeSet<(FrontendKey, FrontendKind, Name)>,
     /// How many Services have each address.
     addresses: BTreeMap<Ipv4Addr, u32>,
     pub stale: Stale,
@@ -68,8 +69,8 @@ impl Catalog {
 
     fn index(&mut self, name: &Name, service: &Service, is_there: bool) {
         self.stale.services.insert(name.clone());
-        for (key, door, _) in service.frontends().filter(|_| !service.is_foreign) {
-            let claim = (key, door, name.clone());
+        for (key, kind, _) in service.frontends().filter(|_| !service.is_foreign) {
+            let claim = (key, kind, name.clone());
             let _ = if is_there { self.claims.insert(claim) } else { self.claims.remove(&claim) };
             self.stale.frontends.insert(key);
         }
@@ -122,14 +123,14 @@ impl Catalog {
             .collect()
     }
 
-    pub fn target(&self, key: FrontendKey, here: &Here) -> Option<Target> {
-        let first = self.claims.range((key, Door::ClusterIp, Name::default())..).next();
-        let (_, door, name) = first.filter(|claim| claim.0 == key)?;
+    pub fn target(&self, key: FrontendKey, here: &Locality) -> Option<Target> {
+        let first = self.claims.range((key, FrontendKind::ClusterIp, Name::default())..).next();
+        let (_, kind, name) = first.filter(|claim| claim.0 == key)?;
         let service = &self.services[name];
-        Some(choice::target(
+        Some(backends::target(
             name,
             service,
-            *door,
+            *kind,
             service.port_at(key)?,
             &self.slices_of(name),
             here,

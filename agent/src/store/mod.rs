@@ -1,7 +1,8 @@
 //! What the agent keeps under `/var/run/podlane`, for the next agent of this boot.
 
+mod ledger;
+
 use std::{
-    collections::BTreeMap,
     fs::{self, File, Permissions, TryLockError},
     io,
     os::unix::fs::PermissionsExt,
@@ -9,19 +10,18 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use podlane_ipam::{EniConfig, Instance, Ledger, Node, Policy, Selection};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use podlane_ipam::Ledger;
+use serde::{Serialize, de::DeserializeOwned};
 use tracing::warn;
 
-use super::Pod;
 use crate::{
-    cluster::View,
     host::files::{self, STATE},
-    settings::Settings,
+    pod::Pods,
+    state::{Configuration, Inventory, NodeCache},
 };
 
 const LEDGER: &str = "ledger.json";
-const MEMORY: &str = "node.json";
+const NODE_CACHE: &str = "node.json";
 
 fn path(name: &str) -> PathBuf {
     Path::new(STATE).join(name)
@@ -40,77 +40,55 @@ pub fn lock() -> Result<File> {
 }
 
 /// Reads the ledger and changes nothing.
-pub fn read_ledger() -> Result<Option<Ledger<Pod>>> {
-    read(LEDGER)
+pub fn read_ledger() -> Result<Option<(Ledger<()>, Pods)>> {
+    Ok(read(LEDGER)?.as_ref().map(ledger::split))
 }
 
-pub(super) fn has_ledger() -> bool {
+pub fn has_ledger() -> bool {
     path(LEDGER).exists()
 }
 
-pub(super) fn load_ledger() -> Option<Ledger<Pod>> {
-    read_or_set_aside(LEDGER)
+/// Reads the ledger for the agent, which can do without it.
+pub fn load_ledger() -> Option<(Ledger<()>, Pods)> {
+    read_or_set_aside(LEDGER).as_ref().map(ledger::split)
 }
 
-pub(super) fn save_ledger(ledger: &Ledger<Pod>) -> Result<()> {
-    write(LEDGER, ledger)
+pub fn save_ledger(inventory: &Inventory) -> Result<()> {
+    write(LEDGER, &ledger::join(inventory.pool.ledger(), inventory.pods()))
 }
 
-/// What lets the agent start again without IMDS, EC2 or the API server.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Memory {
-    version: u32,
-    pub instance: Instance,
-    pub node: Option<Node>,
-    eni_configs: BTreeMap<String, EniConfig>,
-    /// For the commands, while the agent is down.
-    pub policy: Option<Policy>,
-    /// Some of aws-node's rules may still be there.
-    pub has_inheritance: bool,
+pub fn read_node_cache() -> Result<Option<NodeCache>> {
+    read(NODE_CACHE)
 }
 
-impl Memory {
-    pub(super) fn new(instance: Instance) -> Self {
-        Self {
-            version: 1,
-            instance,
-            node: None,
-            eni_configs: BTreeMap::new(),
-            policy: None,
-            has_inheritance: false,
+pub fn load_node_cache() -> Option<NodeCache> {
+    read_or_set_aside(NODE_CACHE)
+}
+
+/// Writes the files whose content has changed, and tries again after a failure.
+#[derive(Default)]
+pub struct Saver {
+    is_ledger_stale: bool,
+    is_cache_stale: bool,
+}
+
+impl Saver {
+    pub fn save(
+        &mut self,
+        inventory: &mut Inventory,
+        configuration: &mut Configuration,
+    ) -> Result<()> {
+        self.is_ledger_stale |= inventory.pool.take_changed();
+        self.is_cache_stale |= configuration.take_cache_changed();
+        if self.is_ledger_stale {
+            save_ledger(inventory)?;
+            self.is_ledger_stale = false;
         }
-    }
-
-    pub fn read() -> Result<Option<Self>> {
-        read(MEMORY)
-    }
-
-    pub(super) fn load() -> Option<Self> {
-        read_or_set_aside(MEMORY)
-    }
-
-    pub(super) fn save(&self) -> Result<()> {
-        write(MEMORY, self)
-    }
-
-    /// Takes in what the cluster has said so far. Returns whether that was news.
-    pub(super) fn learn(&mut self, view: &View) -> bool {
-        let mut is_news = false;
-        if let Some(node) = view.node.as_ref().filter(|node| Some(&node.role) != self.node.as_ref())
-        {
-            (self.node, is_news) = (Some(node.role.clone()), true);
+        if self.is_cache_stale {
+            write(NODE_CACHE, configuration.cache())?;
+            self.is_cache_stale = false;
         }
-        if let Some(configs) = view.eni_configs.as_ref().filter(|new| **new != self.eni_configs) {
-            (self.eni_configs, is_news) = (configs.clone(), true);
-        }
-        is_news
-    }
-
-    pub(super) fn select(&self, settings: &Settings) -> Result<Selection> {
-        let (profiles, node) = (&settings.addresses, self.node.as_ref());
-        let config =
-            node.and_then(|node| self.eni_configs.get(profiles.eni_config_keys.name(node)));
-        Ok(profiles.select(&self.instance, node, config)?)
+        Ok(())
     }
 }
 
@@ -151,15 +129,18 @@ mod tests {
         }
     }
 
-    fn opens_whole<T: Serialize + DeserializeOwned>(stored: &str) {
-        let again = serde_json::to_value(serde_json::from_str::<T>(stored).unwrap()).unwrap();
+    fn opens_whole<T: Serialize + DeserializeOwned>(stored: &str, use_it: fn(T) -> T) {
+        let again = serde_json::to_value(use_it(serde_json::from_str(stored).unwrap())).unwrap();
         assert!(covers(&again, &serde_json::from_str(stored).unwrap()), "{again:#}");
     }
 
     /// These files are as an agent wrote them, and never change.
     #[test]
     fn what_a_release_has_stored_opens_whole() {
-        opens_whole::<Ledger<Pod>>(include_str!("released/ledger-1.json"));
-        opens_whole::<Memory>(include_str!("released/node-1.json"));
+        opens_whole(include_str!("released/ledger-1.json"), |stored| {
+            let (addresses, pods) = ledger::split(&stored);
+            ledger::join(&addresses, &pods)
+        });
+        opens_whole::<NodeCache>(include_str!("released/node-1.json"), |cache| cache);
     }
 }

@@ -1,16 +1,15 @@
 //! How pods reach each range of destinations: with which MTU, and with whose address.
 
-use std::collections::BTreeMap;
-
 use ipnet::Ipv4Net;
 use podlane_abi::Range;
 
-use crate::settings::{Mtu, Snat};
+use crate::{
+    datapath::Ranges,
+    settings::{Mtu, Snat},
+};
 
 /// What an internet gateway carries.
 const OUTSIDE_MTU: u16 = 1500;
-
-pub type Ranges = BTreeMap<Ipv4Net, Range>;
 
 /// Folds three lists of ranges into one, in which the longest match alone gives the whole answer.
 pub fn ranges(vpc: &[Ipv4Net], snat: &Snat, mtu: &Mtu) -> Ranges {
@@ -34,11 +33,10 @@ pub fn ranges(vpc: &[Ipv4Net], snat: &Snat, mtu: &Mtu) -> Ranges {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::settings::{self, Environment};
+    use crate::state::fixtures::settings;
 
     fn towards(yaml: &str, destination: &str) -> (u16, bool) {
-        let settings =
-            settings::parse("test".as_ref(), yaml, &Environment::default()).unwrap().settings;
+        let settings = settings(yaml);
         let ranges = ranges(&["10.0.0.0/16".parse().unwrap()], &settings.snat, &settings.mtu);
         let destination: std::net::Ipv4Addr = destination.parse().unwrap();
         let matches = ranges.iter().filter(|(range, _)| range.contains(&destination));

@@ -16,7 +16,7 @@ use crate::{
     cloud::{Cloud, Verdict},
     cluster::{Cluster, Condition, TAKEOVER_READY},
     datapath,
-    host::{install, processes::Neighbours},
+    host::{install, processes::OtherDaemons},
 };
 
 /// aws-node is absent whenever its pod is replaced, which in a busy cluster can take a while. On a
@@ -24,15 +24,15 @@ use crate::{
 const QUIET: Duration = Duration::from_mins(5);
 const QUIET_IF_CHOSEN: Duration = Duration::from_secs(5);
 
-pub struct Turn<'a> {
+pub struct Handover<'a> {
     pub cluster: &'a Cluster,
-    pub neighbours: &'a watch::Receiver<Neighbours>,
+    pub daemons: &'a watch::Receiver<OtherDaemons>,
     pub cloud: &'a Cloud,
     pub instance: &'a Instance,
     pub housekeeping: &'a Housekeeping,
 }
 
-impl Turn<'_> {
+impl Handover<'_> {
     /// Returns once the node is podlane's to take, and meanwhile says why it is not.
     pub async fn wait(&self, explain: impl Fn(String)) {
         if !has_traces() && !self.is_aws_node_active() {
@@ -72,7 +72,7 @@ impl Turn<'_> {
     fn is_aws_node_active(&self) -> bool {
         let view = self.cluster.view();
         let has_pod = view.borrow().pods.iter().flatten().any(|(_, pod)| pod.is_aws_node);
-        has_pod || self.neighbours.borrow().aws_node
+        has_pod || self.daemons.borrow().aws_node
     }
 
     fn obstacle(&self) -> Option<&'static str> {
@@ -104,7 +104,7 @@ impl Turn<'_> {
 
     /// Whether the pods that are there, and those to come, would work.
     fn inspect_node(&self) -> Result<(), String> {
-        if let Some(file) = install::rival_conflists().first() {
+        if let Some(file) = install::preferred_conflists().first() {
             let file = file.display();
             return Err(format!("the runtime uses {file}; remove it, or make it call podlane-cni"));
         }

@@ -6,7 +6,7 @@ use axum::{Json, Router, http::StatusCode, routing::get};
 use serde_json::json;
 use tokio::{net::TcpListener, sync::watch, task::JoinHandle, time::sleep};
 
-use crate::cluster::{View, objects::Name};
+use crate::cluster::{View, watch::Name};
 
 const NODE_HEALTH_PORT: u16 = 10256;
 

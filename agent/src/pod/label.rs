@@ -1,35 +1,11 @@
-//! What the ledger records of a pod, and the names that its veth carries.
+//! The name and the alias of a pod's veth.
 
 use std::net::Ipv4Addr;
 
-use podlane_cni::protocol::{Attachment, HostPort, PodName};
-use podlane_ipam::{Key, Mac};
-use serde::{Deserialize, Serialize};
+use podlane_cni::protocol::PodName;
+use podlane_ipam::Key;
 
 use crate::digest::sha1_hex;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Pod {
-    pub name: Option<PodName>,
-    /// The host's end of its veth.
-    pub link: String,
-    pub host_ports: Vec<HostPort>,
-    pub shaped: bool,
-    /// The MAC of a pod that aws-node set up. podlane derives the others' from their address.
-    pub inherited_mac: Option<Mac>,
-}
-
-impl Pod {
-    /// How to speak of the pod, which outside Kubernetes has only its container's id.
-    pub fn title(&self, key: &Key) -> String {
-        self.name.as_ref().map_or_else(|| key.container_id.clone(), ToString::to_string)
-    }
-}
-
-pub fn key(attachment: &Attachment) -> Key {
-    Key::new(&attachment.container_id, &attachment.ifname)
-}
 
 /// aws-node's name for the pod's veth, which other tools derive too. While the pod's previous
 /// sandbox still has that name, the new one's is derived from its container.

@@ -1,0 +1,57 @@
+//! A request from the socket, and the way back for its answer.
+
+use std::os::fd::OwnedFd;
+
+use podlane_cni::{
+    error::Error,
+    protocol::{Request, Response},
+};
+use serde::Serialize;
+use serde_json::Value;
+use tokio::sync::oneshot;
+
+/// A request, on its way to the task that owns the ledger.
+pub struct Call {
+    pub request: Request,
+    pub namespace: Option<OwnedFd>,
+    pub reply: Reply,
+}
+
+pub struct Reply(pub(super) oneshot::Sender<Response<Value>>);
+
+impl Reply {
+    pub fn accept(self, answer: impl Serialize) {
+        let _ = self.0.send(Response::Ok(serde_json::json!(answer)));
+    }
+
+    pub fn refuse(self, error: Error) {
+        let _ = self.0.send(Response::Error(error));
+    }
+
+    pub fn send(self, outcome: Result<impl Serialize, Error>) {
+        match outcome {
+            Ok(answer) => self.accept(answer),
+            Err(error) => self.refuse(error),
+        }
+    }
+
+    /// Replies for the parts of a job. The caller hears of success once all have succeeded.
+    pub fn split(self, parts: usize) -> Vec<Self> {
+        let (senders, answers): (Vec<_>, Vec<_>) = (0..parts).map(|_| oneshot::channel()).unzip();
+        tokio::spawn(async move {
+            let mut outcome = Ok(());
+            for answer in answers {
+                if let Ok(Response::Error(error)) = answer.await {
+                    outcome = Err(error);
+                }
+            }
+            self.send(outcome);
+        });
+        senders.into_iter().map(Self).collect()
+    }
+
+    /// Whether the caller has hung up.
+    pub fn is_abandoned(&self) -> bool {
+        self.0.is_closed()
+    }
+}

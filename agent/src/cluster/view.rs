@@ -1,0 +1,24 @@
+//! What the API server has said so far.
+
+use std::collections::BTreeMap;
+
+use ipnet::Ipv4Net;
+use podlane_cni::protocol::PodName;
+use podlane_ipam::EniConfig;
+
+use super::{NodeFacts, PodFacts};
+
+/// The pods on this node that have not finished.
+pub type BoundPods = BTreeMap<PodName, PodFacts>;
+
+/// A part that is `None` is not known yet.
+#[derive(Debug, Default)]
+pub struct View {
+    pub node: Option<NodeFacts>,
+    pub pods: Option<BoundPods>,
+    pub eni_configs: Option<BTreeMap<String, EniConfig>>,
+    pub has_network_policies: bool,
+    pub service_ranges: Vec<Ipv4Net>,
+    /// The API server's ClusterIP: all that a cluster before 1.33 tells of its Service range.
+    pub first_service: Option<Ipv4Net>,
+}

@@ -1,0 +1,16 @@
+//! What the agent's other tasks tell its event loop.
+
+use std::io;
+
+use ipnet::Ipv4Net;
+use podlane_ipam::{Action, Instance, Key, Outcome};
+
+use crate::settings::Settings;
+
+pub enum Event {
+    Ec2Answered(Action, Outcome),
+    VethDeleted(Key, io::Result<()>),
+    Settings(anyhow::Result<Box<Settings>>),
+    Instance(Box<Instance>),
+    VpcRanges(Vec<Ipv4Net>),
+}

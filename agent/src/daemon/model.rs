@@ -1,0 +1,89 @@
+//! The parts of [`crate::state`], put together. It holds no client, and does no I/O but logging.
+
+use std::os::fd::OwnedFd;
+
+use anyhow::Result;
+use podlane_ipam::{Action, Load, Millis, Selection};
+use tracing::info;
+
+use crate::{
+    api::Reply,
+    cluster::View,
+    host::processes::OtherDaemons,
+    settings::Settings,
+    state::{
+        Conditions, Configuration, Health, Inventory, NodeCache, PendingAdd, Queue, Refusal, status,
+    },
+};
+
+/// What came with an ADD.
+pub struct Caller {
+    pub namespace: OwnedFd,
+    pub reply: Reply,
+}
+
+/// An ADD that now has its address, or has failed.
+pub type DecidedAdd = (PendingAdd<Caller>, Result<(), Refusal>);
+
+pub struct Model {
+    pub configuration: Configuration,
+    pub inventory: Inventory,
+    pub queue: Queue<Caller, Reply>,
+    pub health: Health,
+    pub daemons: OtherDaemons,
+    /// The demand for addresses, as of the last decision.
+    pub load: Load,
+}
+
+impl Model {
+    /// Gives the waiting ADDs what addresses there are, and plans the next call to EC2.
+    pub fn decide(&mut self, view: &View, now: Millis) -> (Vec<DecidedAdd>, Option<Action>) {
+        self.queue.drop_adds(|caller| caller.reply.is_abandoned());
+        self.update_demand(view);
+        let (aws_node_runs, settings) = (self.daemons.aws_node, self.configuration.settings());
+        let conditions = Conditions { now, aws_node_runs, veth_prefix: &settings.cni.veth_prefix };
+        let adds = self.queue.decide_adds(&mut self.inventory, conditions);
+        if !adds.is_empty() {
+            self.update_demand(view);
+        }
+        (adds, if aws_node_runs { None } else { self.inventory.pool.plan(now) })
+    }
+
+    fn update_demand(&mut self, view: &View) {
+        let waiting = self.queue.waiting_adds();
+        self.load = status::demand(&self.configuration, self.inventory.pods(), view, waiting);
+        self.inventory.pool.set_load(self.load);
+    }
+
+    pub fn next_wake(&self, now: Millis) -> Millis {
+        self.queue.next_deadline().into_iter().fold(self.inventory.pool.next_wake(now), Millis::min)
+    }
+
+    /// See [`Configuration::reload`].
+    pub fn reload(&mut self, new: Settings) -> Result<bool> {
+        let (before, old) =
+            (self.configuration.selection().clone(), self.configuration.settings().clone());
+        let needs_restart = self.configuration.reload(new)?;
+        if old != *self.configuration.settings() {
+            info!("the settings have changed");
+        }
+        self.apply_profile(&before);
+        Ok(needs_restart)
+    }
+
+    /// Changes what is known of the node. Returns whether that gave it another profile.
+    pub fn update_node(&mut self, change: impl FnOnce(&mut NodeCache)) -> Result<bool> {
+        let before = self.configuration.selection().clone();
+        self.configuration.update(change)?;
+        Ok(self.apply_profile(&before))
+    }
+
+    fn apply_profile(&mut self, before: &Selection) -> bool {
+        let selection = self.configuration.selection();
+        if selection != before {
+            info!(profile = selection.profile, reason = selection.reason, "chose a profile");
+            self.inventory.pool.set_policy(selection.policy.clone());
+        }
+        selection != before
+    }
+}

@@ -1,0 +1,90 @@
+//! Tells the probes, the runtime, the cluster and the operator how the node is doing.
+
+use podlane_cni::protocol::PodName;
+use tokio::sync::watch;
+use tracing::info;
+
+use super::model::Model;
+use crate::{
+    api::LocalApi,
+    clock,
+    cloud::Cloud,
+    cluster::{CapacityReport, View},
+    host::install,
+    network::Network,
+    notices::{Notices, Problem, Subject},
+    report::{DatapathReport, NodeReport, PodReport, ProfileReport},
+    settings::LogLevel,
+    state::{Readiness, Refusal, status::Situation},
+};
+
+/// The ways out for what the agent has to say.
+pub struct Publisher {
+    pub api: LocalApi,
+    pub notices: Notices,
+    pub capacity: watch::Sender<Option<CapacityReport>>,
+    pub set_log_level: fn(LogLevel),
+}
+
+impl Publisher {
+    pub fn publish(&self, model: &mut Model, view: &View) {
+        let now = clock::millis();
+        if !model.health.has_served && model.inventory.pool.can_serve(now) {
+            info!("pods can start");
+            model.health.has_served = true;
+            let written = install::conflist(model.configuration.settings());
+            self.notices.track(Problem::ConflistNotWritten, written);
+        }
+        let situation = Situation {
+            configuration: &model.configuration,
+            pods: model.inventory.pods(),
+            pool: &model.inventory.pool.summary(now),
+            load: model.load,
+            view,
+            aws_node_runs: model.daemons.aws_node,
+        };
+        self.api.set_readiness(Readiness::of(&model.health, situation.pool));
+        for (problem, message) in situation.problems() {
+            self.notices.set(problem, message);
+        }
+        let capacity = situation.capacity(model.health.has_served);
+        self.capacity.send_if_modified(|old| old.replace(capacity.clone()) != Some(capacity));
+    }
+
+    pub fn announce_refusal(&self, pod: Option<PodName>, Refusal { reason, error }: &Refusal) {
+        self.notices.tell(pod.map_or(Subject::Node, Subject::Pod), *reason, error.to_string());
+        self.api.adds.count_refusal(*reason);
+    }
+}
+
+pub fn report(model: &Model, network: &Network, cloud: &Cloud, view: &View) -> NodeReport {
+    let Model { configuration, inventory, load, .. } = model;
+    let (now, settings, selection) =
+        (clock::millis(), configuration.settings(), configuration.selection());
+    NodeReport {
+        instance: configuration.cache().instance.clone(),
+        profile: ProfileReport {
+            name: selection.profile.clone(),
+            reason: selection.reason.clone(),
+            max_pods: selection.policy.max_pods,
+        },
+        pool: inventory.pool.summary(now),
+        waiting_pods: load.waiting,
+        host_network_pods: load.host_network,
+        kubelet_max_pods: load.kubelet_max_pods,
+        datapath: DatapathReport {
+            attachment: network.mechanism(),
+            services: settings.services.mode,
+            fast_path: settings.datapath.fast_path,
+            snat: settings.snat.enabled,
+            eni_mtu: settings.mtu.eni,
+            pod_mtu: settings.mtu.pod,
+            flows: network.flows(),
+            max_flows: settings.datapath.max_flows,
+        },
+        service_ranges: view.service_ranges.clone(),
+        housekeeping: selection.policy.housekeeping.clone(),
+        ec2_calls: cloud.counts(),
+        pods: PodReport::list(inventory.pods(), inventory.pool.ledger(), now),
+    }
+}

@@ -1,0 +1,111 @@
+//! Connects a pod that has an address: its veth, its programs and its entries in the maps.
+
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    os::fd::{AsFd, OwnedFd},
+};
+
+use anyhow::{Context, Result, ensure};
+use podlane_abi::{Addr, Holder, Hook};
+use podlane_cni::protocol::{HostPort, PodName, Wired};
+use podlane_ipam::Mac;
+
+use super::Network;
+use crate::{
+    datapath::transport,
+    host::{self, GATEWAY, Link, PodNamespace, Snapshot},
+    pod::{Interface, Label, Pods, Veth},
+    state::{self, PodLink},
+};
+
+const POD_HOOKS: [Hook; 2] = [Hook::TO_POD, Hook::FROM_POD];
+
+impl Network {
+    /// Whether an earlier ADD of this interface was completed.
+    pub async fn is_connected(&self, interface: &Interface) -> bool {
+        let link = self.host.link(&interface.veth.link).await.ok().flatten();
+        link.and_then(|link| Label::parse(&link.alias))
+            .is_some_and(|label| label.key == interface.key)
+    }
+
+    /// The pod's end comes up last, so that none of its packets passes without the programs.
+    /// `pods` are all that the node has, this one included.
+    pub async fn connect(
+        &mut self,
+        pod: PodLink<'_>,
+        name: Option<PodName>,
+        pods: &Pods,
+        mtu: u16,
+        namespace: &OwnedFd,
+    ) -> Result<Wired> {
+        let Interface { key, addresses, veth, .. } = pod.interface;
+        let address = addresses.ipv4;
+        let inside = PodNamespace::open(namespace.as_fd(), &key.interface)?;
+        let link = self.host.create_veth(&veth.link, &inside, address, mtu.into()).await?;
+        self.configure_veth(&Snapshot::default(), &pod, &link).await?;
+        self.maps.set_local(address.into(), pod.local(&link))?;
+        if !veth.host_ports.is_empty() {
+            self.maps.set_host_ports(&state::host_ports(pods))?;
+        }
+        inside.configure(address, link.mac).await?;
+        self.host.set_alias(&link, &Label { key: key.clone(), address, name }.alias()).await?;
+        Ok(wired(address, &link, host::pod_mac(address)))
+    }
+
+    pub(super) async fn configure_veth(
+        &mut self,
+        snapshot: &Snapshot,
+        pod: &PodLink<'_>,
+        link: &Link,
+    ) -> Result<()> {
+        self.attacher.ensure(&self.host, link, &POD_HOOKS).await?;
+        let address = pod.interface.addresses.ipv4;
+        self.host.configure_veth(snapshot, link, address, self.node_address).await
+    }
+
+    pub async fn check(&self, interface: &Interface, namespace: &OwnedFd) -> Result<Wired> {
+        let (name, address) = (&interface.veth.link, interface.addresses.ipv4);
+        let link = self.host.link(name).await?.with_context(|| format!("{name} has gone"))?;
+        ensure!(link.is_up, "the host's end {name} is down");
+        let inside = PodNamespace::open(namespace.as_fd(), &interface.key.interface)?;
+        Ok(wired(address, &link, inside.check(address).await?.mac))
+    }
+
+    /// Takes a pod whose veth has gone out of the maps. `pods` are those that remain.
+    pub fn forget(&mut self, address: Ipv4Addr, pods: &Pods) -> Result<()> {
+        let outcome = self.maps.vacate(address.into());
+        self.sweeper.wake();
+        outcome.and_then(|()| self.maps.set_host_ports(&state::host_ports(pods)))
+    }
+
+    /// What the maps know of a running pod's veth, for when the ledger is lost.
+    pub fn recall_veth(&self, address: Ipv4Addr, link: &Link) -> Veth {
+        let local = self.maps.locals().get(&address.into());
+        let theirs = self.maps.host_ports().iter().filter(|(_, to)| to.address == address.into());
+        let host_ports = theirs.filter_map(|(from, to)| {
+            Some(HostPort {
+                host_ip: (from.address != Addr::ANY).then(|| Ipv4Addr::from(from.address).into()),
+                host_port: from.port,
+                pod_port: to.port,
+                protocol: transport(from.protocol)?,
+            })
+        });
+        Veth {
+            link: link.name.clone(),
+            host_ports: host_ports.collect(),
+            shaped: local.is_some_and(|local| local.holder == Holder::SHAPED_POD),
+            inherited_mac: local.filter(|_| !host::is_our_veth(link)).map(|l| Mac(l.macs[0])),
+        }
+    }
+}
+
+fn wired(address: Ipv4Addr, link: &Link, pod_mac: [u8; 6]) -> Wired {
+    Wired {
+        address: IpAddr::from(address).into(),
+        gateway: GATEWAY.into(),
+        mtu: link.mtu,
+        mac: Mac(pod_mac).to_string(),
+        host_link: link.name.clone(),
+        host_mac: Mac(link.mac).to_string(),
+    }
+}

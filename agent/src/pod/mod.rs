@@ -1,0 +1,112 @@
+//! The pods on this node and their network interfaces, wherever their addresses come from.
+
+mod label;
+
+use std::{collections::BTreeMap, fmt, net::Ipv4Addr};
+
+pub use label::{Label, link_name};
+use podlane_cni::protocol::{Attachment, HostPort, PodName};
+use podlane_ipam::{Key, Mac};
+
+/// One sandbox of a pod, or a container outside Kubernetes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pod {
+    pub container_id: String,
+    /// Absent outside Kubernetes.
+    pub name: Option<PodName>,
+    pub interfaces: Vec<Interface>,
+}
+
+impl fmt::Display for Pod {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.name {
+            Some(name) => name.fmt(formatter),
+            None => self.container_id.fmt(formatter),
+        }
+    }
+}
+
+/// What one CNI ADD has given a pod.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    pub key: Key,
+    pub addresses: Addresses,
+    pub source: Source,
+    pub veth: Veth,
+}
+
+/// An interface has at most one address of each family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Addresses {
+    pub ipv4: Ipv4Addr,
+}
+
+/// Where an interface's addresses come from, and so where they go back to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// The secondary addresses and prefixes of the node's ENIs.
+    Ipv4Pool,
+}
+
+/// How an interface is connected to the node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Veth {
+    /// The name of the host's end.
+    pub link: String,
+    pub host_ports: Vec<HostPort>,
+    /// It has a bandwidth limit.
+    pub shaped: bool,
+    /// The MAC of a pod that aws-node set up. podlane derives the others' from their address.
+    pub inherited_mac: Option<Mac>,
+}
+
+impl Interface {
+    pub fn from_pool(key: Key, ipv4: Ipv4Addr, veth: Veth) -> Self {
+        Self { key, addresses: Addresses { ipv4 }, source: Source::Ipv4Pool, veth }
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.veth.inherited_mac.is_some()
+    }
+}
+
+pub fn key(attachment: &Attachment) -> Key {
+    Key::new(&attachment.container_id, &attachment.ifname)
+}
+
+/// Every pod that has an interface, by the id of its container.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pods(BTreeMap<String, Pod>);
+
+impl Pods {
+    pub fn interfaces(&self) -> impl Iterator<Item = (&Pod, &Interface)> + Clone {
+        self.0.values().flat_map(|pod| pod.interfaces.iter().map(move |interface| (pod, interface)))
+    }
+
+    pub fn get(&self, key: &Key) -> Option<(&Pod, &Interface)> {
+        let pod = self.0.get(&key.container_id)?;
+        Some((pod, pod.interfaces.iter().find(|interface| interface.key == *key)?))
+    }
+
+    /// Adds an interface, unless its key has one with the same addresses already.
+    pub fn insert(&mut self, name: Option<PodName>, interface: Interface) {
+        if self.get(&interface.key).is_some_and(|(_, old)| old.addresses == interface.addresses) {
+            return;
+        }
+        self.remove(&interface.key);
+        let container_id = interface.key.container_id.clone();
+        let pod = self.0.entry(container_id.clone());
+        pod.or_insert(Pod { container_id, name, interfaces: Vec::new() })
+            .interfaces
+            .push(interface);
+    }
+
+    pub fn remove(&mut self, key: &Key) -> Option<Interface> {
+        let interfaces = &mut self.0.get_mut(&key.container_id)?.interfaces;
+        let removed = interfaces.extract_if(.., |interface| interface.key == *key).next();
+        if interfaces.is_empty() {
+            self.0.remove(&key.container_id);
+        }
+        removed
+    }
+}

@@ -1,0 +1,53 @@
+//! The Services' names, for the operator's commands.
+
+use std::{
+    net::Ipv4Addr,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+use super::catalog::Catalog;
+
+/// The Service that a frontend belongs to. A NodePort has the unspecified address.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ServiceName {
+    pub address: Ipv4Addr,
+    pub port: u16,
+    pub protocol: u8,
+    pub name: String,
+}
+
+/// Shares the catalog between the thread that changes it and those who ask for names.
+#[derive(Clone, Default)]
+pub struct ServiceNames(Arc<Mutex<Catalog>>);
+
+impl ServiceNames {
+    pub(super) fn lock(&self) -> MutexGuard<'_, Catalog> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits for an update that is under way, without holding up other tasks.
+    pub async fn list(&self) -> Vec<ServiceName> {
+        let shared = self.clone();
+        spawn_blocking(move || shared.names()).await.unwrap_or_default()
+    }
+
+    fn names(&self) -> Vec<ServiceName> {
+        let catalog = self.lock();
+        let frontends = catalog.services.iter().flat_map(|(name, service)| {
+            service.frontends().map(move |(key, _, port)| ServiceName {
+                address: key.address.into(),
+                port: key.port,
+                protocol: key.protocol,
+                name: if port.name.is_empty() {
+                    name.to_string()
+                } else {
+                    format!("{name}:{}", port.name)
+                },
+            })
+        });
+        frontends.collect()
+    }
+}

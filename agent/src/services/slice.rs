@@ -1,0 +1,108 @@
+//! What podlane reads of an EndpointSlice. IPv6 addresses are left out.
+
+use std::net::Ipv4Addr;
+
+use k8s_openapi::api::discovery::v1 as discovery;
+use kube::api::ObjectMeta;
+use serde::Deserialize;
+
+use super::service::port_number;
+use crate::cluster::watch::{Name, label};
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Slice {
+    pub service: Name,
+    /// The number that the endpoints have for each name of a Service's port.
+    pub ports: Vec<(String, u16)>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub address: Ipv4Addr,
+    pub is_ready: bool,
+    /// It is terminating, and still serves.
+    pub is_draining: bool,
+    pub node: Option<Box<str>>,
+    pub hints: Option<Box<Hints>>,
+}
+
+/// The nodes and zones whose clients should prefer an endpoint.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Hints {
+    pub for_nodes: Vec<Place>,
+    pub for_zones: Vec<Place>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Place {
+    pub name: String,
+}
+
+/// An EndpointSlice as the API sends it. k8s-openapi's type for the oldest supported Kubernetes
+/// would lose the hints for nodes.
+#[derive(Clone, Debug, Deserialize)]
+pub struct EndpointSlice {
+    metadata: ObjectMeta,
+    ports: Option<Vec<discovery::EndpointPort>>,
+    endpoints: Option<Vec<Listed>>,
+}
+
+impl k8s_openapi::Resource for EndpointSlice {
+    type Scope = k8s_openapi::NamespaceResourceScope;
+
+    const API_VERSION: &str = discovery::EndpointSlice::API_VERSION;
+    const GROUP: &str = discovery::EndpointSlice::GROUP;
+    const KIND: &str = discovery::EndpointSlice::KIND;
+    const VERSION: &str = discovery::EndpointSlice::VERSION;
+    const URL_PATH_SEGMENT: &str = discovery::EndpointSlice::URL_PATH_SEGMENT;
+}
+
+impl k8s_openapi::Metadata for EndpointSlice {
+    type Ty = ObjectMeta;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn metadata_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Listed {
+    addresses: Vec<String>,
+    conditions: discovery::EndpointConditions,
+    node_name: Option<Box<str>>,
+    hints: Option<Box<Hints>>,
+}
+
+impl Slice {
+    pub fn of(EndpointSlice { metadata, ports, endpoints }: EndpointSlice) -> Option<Self> {
+        let service = label(&metadata, "kubernetes.io/service-name")?;
+        let service = format!("{}/{service}", metadata.namespace.as_ref()?).into();
+        let endpoint = |listed: Listed| {
+            let discovery::EndpointConditions { ready, serving, terminating } = listed.conditions;
+            Some(Endpoint {
+                address: listed.addresses.first()?.parse().ok()?,
+                is_ready: ready != Some(false),
+                is_draining: serving != Some(false) && terminating == Some(true),
+                node: listed.node_name,
+                hints: listed.hints,
+            })
+        };
+        let port = |port: discovery::EndpointPort| {
+            Some((port.name.unwrap_or_default(), port_number(port.port)?))
+        };
+        let mut endpoints: Vec<_> = endpoints.into_iter().flatten().filter_map(endpoint).collect();
+        endpoints.shrink_to_fit();
+        Some(Self {
+            service,
+            ports: ports.into_iter().flatten().filter_map(port).collect(),
+            endpoints,
+        })
+    }
+}

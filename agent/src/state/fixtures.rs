@@ -1,0 +1,80 @@
+//! A node for the unit tests: an m5.large with one spare address on each of two ENIs.
+
+use std::net::Ipv4Addr;
+
+use podlane_ipam::{
+    Action, Attachment, EniView, Instance, Limits, Mac, Millis, PrimaryEni, Reply, Start,
+    TrackingTimeouts, tags,
+};
+
+use super::{Configuration, Inventory, NodeCache};
+use crate::settings::{self, Environment, Settings};
+
+/// Long after the start, when no address is cooling.
+pub const NOW: Millis = 100_000;
+
+pub fn settings(yaml: &str) -> Settings {
+    settings::parse("test".as_ref(), yaml, &Environment::default()).unwrap().settings
+}
+
+/// The ENI at a device index. Its address is 10.0.INDEX.10, and its spare one 10.0.INDEX.11.
+pub fn eni(index: u8) -> EniView {
+    let attachment =
+        Attachment { id: "a".into(), device_index: index.into(), delete_on_termination: true };
+    EniView {
+        id: format!("eni-{index}").parse().unwrap(),
+        mac: Mac([2, 0, 0, 0, 0, index]),
+        address: Ipv4Addr::new(10, 0, index, 10),
+        subnet_id: "subnet-1".parse().unwrap(),
+        subnet: "10.0.0.0/20".parse().unwrap(),
+        blocks: vec![Ipv4Addr::new(10, 0, index, 11).into()],
+        security_groups: Vec::new(),
+        tracking: TrackingTimeouts::default(),
+        attachment: Some(attachment),
+        tags: [(tags::INSTANCE.to_owned(), "i-1".to_owned())].into(),
+        created_at: None,
+        plain: true,
+    }
+}
+
+pub fn configuration(yaml: &str) -> Configuration {
+    let EniView { id, mac, address, subnet_id, subnet, .. } = eni(0);
+    let instance = Instance {
+        id: "i-1".into(),
+        instance_type: "m5.large".into(),
+        region: "r".into(),
+        zone: "z".into(),
+        vpc_id: "vpc-1".into(),
+        vpc_ranges: vec!["10.0.0.0/16".parse().unwrap()],
+        primary: PrimaryEni { id, mac, address, subnet_id, subnet },
+        tags: [].into(),
+        limits: Limits {
+            enis: 3,
+            ips_per_eni: 10,
+            network_card: 0,
+            prefixes: true,
+            vcpus: 2,
+            memory_mib: 8192,
+        },
+    };
+    Configuration::new(settings(yaml), NodeCache::new(instance)).unwrap()
+}
+
+/// Before EC2 has described the instance.
+pub fn unconfirmed_inventory(configuration: &Configuration) -> Inventory {
+    let (instance, policy) = (&configuration.cache().instance, &configuration.selection().policy);
+    Inventory::new(
+        None,
+        instance.clone(),
+        policy.clone(),
+        Start { now: 0, unix_seconds: 0, seed: 0 },
+    )
+}
+
+pub fn inventory(configuration: &Configuration) -> Inventory {
+    let mut inventory = unconfirmed_inventory(configuration);
+    assert_eq!(inventory.pool.plan(0), Some(Action::DescribeEnis));
+    inventory.pool.complete(&Action::DescribeEnis, Ok(Reply::Enis(vec![eni(0), eni(1)])), 0);
+    inventory.pool.set_ready([eni(0).id, eni(1).id]);
+    inventory
+}

@@ -1,0 +1,21 @@
+//! What the agent knows, and every decision that it takes from that.
+//!
+//! Nothing here does I/O or reads a clock, so all of it is tested without root.
+
+mod configuration;
+#[cfg(test)]
+mod fixtures;
+mod inventory;
+mod queue;
+mod ranges;
+mod readiness;
+mod schedule;
+pub mod status;
+mod wanted;
+
+pub use configuration::{Configuration, NodeCache};
+pub use inventory::Inventory;
+pub use queue::{Conditions, DelStep, PendingAdd, Queue, Refusal};
+pub use readiness::{Health, Readiness};
+pub use schedule::Schedule;
+pub use wanted::{PodLink, Uplink, UplinkKind, Wanted, host_ports};

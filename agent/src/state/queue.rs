@@ -1,0 +1,214 @@
+//! The ADDs and DELs that have not been answered yet.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    mem,
+};
+
+use podlane_cni::{
+    error::{Code, Error},
+    protocol::Add,
+};
+use podlane_ipam::{Answer, Cause, Key, Millis};
+
+use super::Inventory;
+use crate::{
+    notices::{Problem, Reason},
+    pod::{self, Pods, Veth},
+};
+
+/// The agent gives up this long before the plugin, so that the runtime hears the cause.
+const HEAD_START: Millis = 1000;
+
+/// `A` is what the caller needs to answer an ADD, and `D` what it needs to answer a DEL.
+pub struct Queue<A, D> {
+    /// ADDs that have no address yet, oldest first.
+    adds: VecDeque<PendingAdd<A>>,
+    /// Interfaces whose veth is being deleted, and the DELs that wait for that.
+    dels: BTreeMap<Key, Vec<D>>,
+}
+
+pub struct PendingAdd<A> {
+    pub key: Key,
+    pub request: Add,
+    pub caller: A,
+    deadline: Millis,
+}
+
+/// Why an ADD fails.
+#[derive(Debug)]
+pub struct Refusal {
+    pub reason: Reason,
+    /// What the runtime is told.
+    pub error: Error,
+}
+
+impl Refusal {
+    pub fn new(reason: Reason, code: Code, message: impl std::fmt::Display) -> Self {
+        Self { reason, error: code.because(message) }
+    }
+
+    fn no_address(cause: &Cause) -> Self {
+        Self::new(Reason::NoAddress(cause.reason()), Code::NO_ADDRESS, cause)
+    }
+}
+
+/// What stands in the way of an ADD.
+enum Obstacle {
+    /// It may go away before the deadline.
+    Passing(Refusal),
+    Lasting(Refusal),
+}
+
+/// What bears on every ADD, besides the pool.
+#[derive(Clone, Copy)]
+pub struct Conditions<'a> {
+    pub now: Millis,
+    pub aws_node_runs: bool,
+    pub veth_prefix: &'a str,
+}
+
+/// What the caller must do about a DEL.
+#[derive(Debug, PartialEq, Eq)]
+pub enum DelStep<D> {
+    /// There is no such interface, so the DEL has succeeded.
+    Answer(Option<D>),
+    /// Delete this link, and then call [`Queue::finish_del`].
+    DeleteLink(String),
+    /// An earlier DEL is deleting the link.
+    Wait,
+}
+
+impl<A, D> Default for Queue<A, D> {
+    fn default() -> Self {
+        Self { adds: VecDeque::new(), dels: BTreeMap::new() }
+    }
+}
+
+impl<A, D> Queue<A, D> {
+    /// Queues an ADD, which waits for `longest_wait` at most.
+    pub fn push_add(&mut self, request: Add, caller: A, now: Millis, longest_wait: Millis) {
+        let patience = request.patience_ms - HEAD_START.min(request.patience_ms / 4);
+        let (key, deadline) = (pod::key(&request.attachment), now + patience.min(longest_wait));
+        self.adds.push_back(PendingAdd { key, request, caller, deadline });
+    }
+
+    /// Forgets the ADDs that nobody waits for any more.
+    pub fn drop_adds(&mut self, is_abandoned: impl Fn(&A) -> bool) {
+        self.adds.retain(|add| !is_abandoned(&add.caller));
+    }
+
+    pub fn waiting_adds(&self) -> u32 {
+        self.adds.len().try_into().unwrap_or(u32::MAX)
+    }
+
+    pub fn next_deadline(&self) -> Option<Millis> {
+        self.adds.iter().map(|add| add.deadline).min()
+    }
+
+    /// Offers addresses to the ADDs in order. Returns those that now have an interface in
+    /// `inventory`, and those that have failed. The others go on waiting.
+    pub fn decide_adds(
+        &mut self,
+        inventory: &mut Inventory,
+        conditions: Conditions<'_>,
+    ) -> Vec<(PendingAdd<A>, Result<(), Refusal>)> {
+        let mut decided = Vec::new();
+        for add in mem::take(&mut self.adds) {
+            match self.allocate(&add, inventory, conditions) {
+                Ok(()) => decided.push((add, Ok(()))),
+                Err(Obstacle::Passing(_)) if conditions.now < add.deadline => {
+                    self.adds.push_back(add)
+                }
+                Err(Obstacle::Passing(refusal) | Obstacle::Lasting(refusal)) => {
+                    decided.push((add, Err(refusal)));
+                }
+            }
+        }
+        decided
+    }
+
+    fn allocate(
+        &self,
+        PendingAdd { key, request, .. }: &PendingAdd<A>,
+        inventory: &mut Inventory,
+        conditions: Conditions<'_>,
+    ) -> Result<(), Obstacle> {
+        let later = |reason, message| {
+            Obstacle::Passing(Refusal::new(reason, Code::TRY_AGAIN_LATER, message))
+        };
+        if conditions.aws_node_runs {
+            let message = "aws-node is running on this node again, and may take any address back; \
+                           remove it with `podlane migrate`";
+            return Err(later(Reason::Problem(Problem::AwsNodeReturned), message));
+        }
+        if self.is_deleting(key) {
+            return Err(later(Reason::PodLeaving, "its DEL is still under way"));
+        }
+        self.check_host_ports(key, request, inventory.pods())?;
+        let is_taken =
+            |name: &str| inventory.pods().interfaces().any(|(_, other)| other.veth.link == name);
+        let veth = Veth {
+            link: pod::link_name(conditions.veth_prefix, key, request.pod.as_ref(), is_taken),
+            host_ports: request.host_ports.clone(),
+            shaped: request.shaped,
+            inherited_mac: None,
+        };
+        match inventory.allocate(key, request.pod.clone(), veth, conditions.now) {
+            Answer::Lease(_) => Ok(()),
+            Answer::Wait(cause) => Err(Obstacle::Passing(Refusal::no_address(&cause))),
+            Answer::Refuse(cause) => Err(Obstacle::Lasting(Refusal::no_address(&cause))),
+        }
+    }
+
+    /// A host port that another pod has is worth waiting for only if that pod is being deleted.
+    fn check_host_ports(&self, key: &Key, request: &Add, pods: &Pods) -> Result<(), Obstacle> {
+        for (pod, other) in pods.interfaces().filter(|(_, other)| other.key != *key) {
+            let is_taken = |ours: &&_| other.veth.host_ports.iter().any(|port| port.overlaps(ours));
+            if let Some(port) = request.host_ports.iter().find(is_taken) {
+                let message = format!("hostPort {port} is taken by {pod}");
+                let obstacle = if self.is_deleting(&other.key) {
+                    Obstacle::Passing
+                } else {
+                    Obstacle::Lasting
+                };
+                return Err(obstacle(Refusal::new(
+                    Reason::HostPortTaken,
+                    Code::HOST_PORT_TAKEN,
+                    message,
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues a DEL. It also returns the ADDs of the same interface that the DEL has overtaken.
+    pub fn push_del(&mut self, key: &Key, caller: Option<D>, pods: &Pods) -> (DelStep<D>, Vec<A>) {
+        let (overtaken, others): (VecDeque<_>, _) =
+            mem::take(&mut self.adds).into_iter().partition(|add| add.key == *key);
+        self.adds = others;
+        let overtaken = overtaken.into_iter().map(|add| add.caller).collect();
+        let Some((_, interface)) = pods.get(key) else {
+            return (DelStep::Answer(caller), overtaken);
+        };
+        let step = if self.is_deleting(key) {
+            DelStep::Wait
+        } else {
+            DelStep::DeleteLink(interface.veth.link.clone())
+        };
+        self.dels.entry(key.clone()).or_default().extend(caller);
+        (step, overtaken)
+    }
+
+    /// Returns the DELs that waited for this interface's link to be deleted.
+    pub fn finish_del(&mut self, key: &Key) -> Vec<D> {
+        self.dels.remove(key).unwrap_or_default()
+    }
+
+    pub fn is_deleting(&self, key: &Key) -> bool {
+        self.dels.contains_key(key)
+    }
+}
+
+#[cfg(test)]
+mod tests;

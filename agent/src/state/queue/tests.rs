@@ -1,0 +1,124 @@
+use podlane_cni::protocol::{Attachment, HostPort, Transport};
+use podlane_ipam::Shortage;
+
+use super::*;
+use crate::state::fixtures::{NOW, configuration, inventory};
+
+/// A node with two free addresses. Callers are known by their container's id.
+struct Node {
+    queue: Queue<&'static str, &'static str>,
+    inventory: Inventory,
+    conditions: Conditions<'static>,
+}
+
+impl Node {
+    fn new() -> Self {
+        let conditions = Conditions { now: NOW, aws_node_runs: false, veth_prefix: "eni" };
+        Self { queue: Queue::default(), inventory: inventory(&configuration("{}")), conditions }
+    }
+
+    fn add(&mut self, container: &'static str, host_port: Option<u16>) {
+        let port = |host_port| HostPort {
+            host_ip: None,
+            host_port,
+            pod_port: 80,
+            protocol: Transport::Tcp,
+        };
+        let request = Add {
+            attachment: Attachment { container_id: container.into(), ifname: "eth0".into() },
+            pod: None,
+            host_ports: host_port.map(port).into_iter().collect(),
+            shaped: false,
+            patience_ms: 20_000,
+        };
+        self.queue.push_add(request, container, self.conditions.now, 60_000);
+    }
+
+    fn del(&mut self, container: &'static str) -> (DelStep<&'static str>, Vec<&'static str>) {
+        self.queue.push_del(&Key::new(container, "eth0"), Some(container), self.inventory.pods())
+    }
+
+    fn finish_del(&mut self, container: &str) -> Vec<&'static str> {
+        let key = Key::new(container, "eth0");
+        self.inventory.release(&key, self.conditions.now);
+        self.queue.finish_del(&key)
+    }
+
+    /// The ADDs that are answered, each with its reason if it failed.
+    fn answers(&mut self) -> Vec<(&'static str, Option<Reason>)> {
+        let decided = self.queue.decide_adds(&mut self.inventory, self.conditions).into_iter();
+        decided.map(|(add, outcome)| (add.caller, outcome.err().map(|no| no.reason))).collect()
+    }
+}
+
+#[test]
+fn the_oldest_adds_get_the_addresses_and_the_rest_fail_before_their_plugin_gives_up() {
+    let mut node = Node::new();
+    ["a", "b", "c"].into_iter().for_each(|container| node.add(container, None));
+    assert_eq!(node.answers(), [("a", None), ("b", None)]);
+    assert_eq!(node.queue.next_deadline(), Some(NOW + 19_000));
+    node.conditions.now = NOW + 18_999;
+    assert_eq!(node.answers(), []);
+    node.conditions.now += 1;
+    assert_eq!(node.answers(), [("c", Some(Reason::NoAddress(Shortage::AwaitingEc2)))]);
+    assert_eq!(node.queue.next_deadline(), None);
+}
+
+#[test]
+fn a_repeated_add_keeps_its_address_its_link_and_its_host_port() {
+    let mut node = Node::new();
+    node.add("a", Some(80));
+    node.answers();
+    let before = node.inventory.pods().clone();
+    node.add("a", Some(80));
+    assert_eq!(node.answers(), [("a", None)]);
+    assert_eq!(*node.inventory.pods(), before);
+}
+
+#[test]
+fn a_taken_host_port_fails_at_once_unless_its_pod_is_being_deleted() {
+    let mut node = Node::new();
+    node.add("a", Some(80));
+    node.add("b", Some(80));
+    assert_eq!(node.answers(), [("a", None), ("b", Some(Reason::HostPortTaken))]);
+    node.del("a");
+    node.add("b", Some(80));
+    assert_eq!(node.answers(), []);
+    node.finish_del("a");
+    assert_eq!(node.answers(), [("b", None)]);
+}
+
+#[test]
+fn a_del_overtakes_a_waiting_add_which_then_takes_no_address() {
+    let mut node = Node::new();
+    node.add("a", None);
+    node.add("b", None);
+    assert_eq!(node.del("a"), (DelStep::Answer(Some("a")), vec!["a"]));
+    assert_eq!(node.answers(), [("b", None)]);
+}
+
+#[test]
+fn repeated_dels_delete_the_link_once_and_an_add_waits_behind_them() {
+    let mut node = Node::new();
+    node.add("a", None);
+    node.answers();
+    assert!(matches!(node.del("a").0, DelStep::DeleteLink(link) if link.starts_with("eni")));
+    assert_eq!(node.del("a").0, DelStep::Wait);
+    node.add("a", None);
+    assert_eq!(node.answers(), []);
+    assert_eq!(node.finish_del("a"), ["a", "a"]);
+    assert_eq!(node.answers(), [("a", None)]);
+}
+
+#[test]
+fn no_address_is_given_while_aws_node_runs_or_to_a_caller_that_has_gone() {
+    let mut node = Node::new();
+    node.conditions.aws_node_runs = true;
+    node.add("a", None);
+    node.add("gone", None);
+    assert_eq!(node.answers(), []);
+    node.queue.drop_adds(|&caller| caller == "gone");
+    node.conditions.now += 19_000;
+    assert_eq!(node.answers(), [("a", Some(Reason::Problem(Problem::AwsNodeReturned)))]);
+    assert_eq!(node.inventory.pods().interfaces().count(), 0);
+}

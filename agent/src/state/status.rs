@@ -1,0 +1,86 @@
+//! What the agent tells the pool, the scheduler and the operator about the node.
+
+use std::collections::BTreeSet;
+
+use podlane_ipam::{Load, Node, Summary};
+
+use super::Configuration;
+use crate::{
+    cluster::{CapacityReport, View},
+    notices::Problem,
+    pod::Pods,
+};
+
+fn count<T>(items: impl Iterator<Item = T>) -> u32 {
+    items.count().try_into().unwrap_or(u32::MAX)
+}
+
+/// The node's demand for addresses.
+pub fn demand(configuration: &Configuration, pods: &Pods, view: &View, waiting: u32) -> Load {
+    let served: BTreeSet<_> = pods.interfaces().filter_map(|(pod, _)| pod.name.as_ref()).collect();
+    let bound = view.pods.iter().flatten();
+    let expected = bound.clone().filter(|(name, pod)| pod.awaits_address && !served.contains(name));
+    Load {
+        waiting,
+        expected: count(expected),
+        host_network: count(bound.filter(|(_, pod)| pod.host_network)),
+        kubelet_max_pods: view.node.as_ref().and_then(|node| node.max_pods),
+        draining: configuration.cache().node.as_ref().is_some_and(Node::is_draining),
+    }
+}
+
+/// What the statuses below are made from.
+pub struct Situation<'a> {
+    pub configuration: &'a Configuration,
+    pub pods: &'a Pods,
+    pub pool: &'a Summary,
+    pub load: Load,
+    pub view: &'a View,
+    pub aws_node_runs: bool,
+}
+
+impl Situation<'_> {
+    pub fn capacity(&self, has_served: bool) -> CapacityReport {
+        let selection = self.configuration.selection();
+        let is_listed = |name| self.view.pods.as_ref().is_some_and(|pods| pods.contains_key(name));
+        let names = self.pods.interfaces().map(|(pod, _)| pod.name.as_ref());
+        CapacityReport {
+            has_served,
+            aws_node_runs: self.aws_node_runs,
+            room: self.pool.room.clone(),
+            expected: self.load.expected.max(self.load.waiting),
+            unlisted: count(names.filter(|name| !name.is_some_and(is_listed))),
+            profile: selection.profile.clone(),
+            max_pods: selection.policy.max_pods,
+            uses_eni_config: selection.uses_eni_config,
+            settings: self.configuration.settings().capacity.clone(),
+        }
+    }
+
+    /// Each problem that follows from the situation alone, with its message if it stands.
+    pub fn problems(&self) -> [(Problem, Option<String>); 4] {
+        let returned = "aws-node is running on this node again. podlane keeps forwarding, but changes \
+                        no address and starts no pod until it has gone; run `podlane migrate`";
+        let unenforced = "this cluster has NetworkPolicy objects, which podlane does not enforce; \
+                          if another tool enforces them with iptables, set datapath.fastPath: false";
+        let skips_policies =
+            self.view.has_network_policies && self.configuration.settings().datapath.fast_path;
+        [
+            (Problem::PoolCannotGrow, self.pool.trouble.as_ref().map(ToString::to_string)),
+            (Problem::AwsNodeReturned, self.aws_node_runs.then(|| returned.to_owned())),
+            (Problem::NetworkPolicyNotEnforced, skips_policies.then(|| unenforced.to_owned())),
+            (Problem::ServiceRangeOverlapsVpc, self.service_overlap()),
+        ]
+    }
+
+    fn service_overlap(&self) -> Option<String> {
+        let vpc = &self.configuration.cache().instance.vpc_ranges;
+        self.view.service_ranges.iter().chain(&self.view.first_service).find_map(|services| {
+            let vpc = vpc.iter().find(|vpc| vpc.contains(services) || services.contains(*vpc))?;
+            Some(format!(
+                "the Service range {services} overlaps the VPC's {vpc}, so a Service can hide a pod \
+                 or a host; move the Services to a range outside the VPC"
+            ))
+        })
+    }
+}

@@ -1,0 +1,126 @@
+//! What aws-node has left on the node: its pods, their connections, and its rules.
+
+use anyhow::{Result, ensure};
+use podlane_abi::Addr;
+use podlane_ipam::{Mac, Millis};
+use tokio::task::block_in_place;
+use tracing::info;
+
+use super::{
+    connections,
+    pods::{self, Found},
+    rules,
+};
+use crate::{
+    clock,
+    cluster::{BoundPods, PodFacts},
+    datapath::NodeMaps,
+    host::{Host, Snapshot},
+    pod::{Interface, Label, Pods, Veth},
+    state::Inventory,
+    store,
+};
+
+const LOOK_EVERY: Millis = 5000;
+
+/// Enters aws-node's pods in the ledger, and then labels their veths as any other pod's.
+pub async fn adopt_pods(
+    host: &Host,
+    inventory: &mut Inventory,
+    bound: &BoundPods,
+    veth_prefix: &str,
+) -> Result<()> {
+    let snapshot = host.snapshot().await?;
+    let mut found = pods::find(&snapshot, veth_prefix);
+    found.retain(|pod| Label::parse(&pod.link.alias).is_none());
+    let mut labels = Vec::new();
+    for Found { key, name, address, link } in found {
+        let Some(peer) = host.peer(link).await? else { continue };
+        let (name, facts) = match bound.iter().find(|(_, pod)| pod.address == Some(address.into()))
+        {
+            Some((name, facts)) => (Some(name.clone()), facts.clone()),
+            None => (name, PodFacts::default()),
+        };
+        let veth = Veth {
+            link: link.name.clone(),
+            host_ports: facts.host_ports,
+            shaped: facts.shaped,
+            inherited_mac: Some(Mac(peer.mac)),
+        };
+        let pod = name.as_ref().map_or_else(|| key.container_id.clone(), ToString::to_string);
+        info!(pod, %address, "inherited a pod from aws-node");
+        let interface = Interface::from_pool(key.clone(), address, veth);
+        inventory.adopt(name.clone(), interface, clock::millis())?;
+        labels.push((link, Label { key, address, name }));
+    }
+    store::save_ledger(inventory)?;
+    for (link, label) in labels {
+        host.set_alias(link, &label.alias()).await?;
+    }
+    Ok(())
+}
+
+/// How far the removal of aws-node's connections and rules has come.
+#[derive(Default)]
+pub struct Inheritance {
+    is_seeded: bool,
+    look_at: Millis,
+}
+
+impl Inheritance {
+    /// Records the open connections in the flow table, once.
+    pub fn seed_flows(&mut self, maps: &mut NodeMaps) -> Result<()> {
+        if !self.is_seeded {
+            block_in_place(|| connections::seed(maps.locals(), maps.config().epoch))?;
+            maps.raise_epoch()?;
+            self.is_seeded = true;
+        }
+        Ok(())
+    }
+
+    /// Whether it is time to try [`Self::remove_rules`] again.
+    pub fn is_due(&self) -> bool {
+        clock::millis() >= self.look_at
+    }
+
+    /// Runs once every link has its programs. Returns whether the rules are gone, which they are
+    /// only when no connection needs them any more.
+    pub async fn remove_rules(
+        &mut self,
+        host: &Host,
+        snapshot: &Snapshot,
+        pods: &Pods,
+        knows_host_ports: bool,
+    ) -> Result<bool> {
+        self.look_at = clock::millis() + LOOK_EVERY;
+        host.delete_aws_node_routing(snapshot).await?;
+        let inherited = |address: Addr| {
+            let mut all = pods.interfaces().map(|(_, interface)| interface);
+            all.find(|interface| {
+                interface.is_inherited() && address == interface.addresses.ipv4.into()
+            })
+        };
+        let has_port = |address, port| {
+            inherited(address)
+                .is_some_and(|at| at.veth.host_ports.iter().any(|p| p.host_port == port))
+        };
+        block_in_place(|| {
+            rules::unhook(knows_host_ports)?;
+            if connections::any_left(|address| inherited(address).is_some(), has_port)? {
+                return Ok(false);
+            }
+            rules::delete_chains().map(|()| true)
+        })
+    }
+
+    /// Fails if aws-node's rules may be where [`Self::remove_rules`] does not reach.
+    pub fn check_removed() -> Result<()> {
+        ensure!(
+            !rules::has_legacy_table("nat"),
+            "aws-node's rules may be in legacy iptables, which podlane cannot change; they are \
+             harmless, and go with the node's next reboot"
+        );
+        info!("the last of aws-node's rules are gone");
+        Ok(())
+    }
+}
