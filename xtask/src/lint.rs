@@ -11,7 +11,7 @@ use crate::setup::{self, Toolchain};
 pub fn run() -> Result<()> {
     setup::linters()?;
     // All of them run, so that one pass shows every finding.
-    [shell(), python(), chart(), rust(), ebpf()].into_iter().collect()
+    [crate::imports::check(), shell(), python(), chart(), rust(), ebpf()].into_iter().collect()
 }
 
 fn in_repository(program: impl AsRef<std::ffi::OsStr>) -> Command {

@@ -5,6 +5,7 @@ mod build;
 mod demo;
 mod dist;
 mod generate;
+mod imports;
 mod inspect;
 mod lab;
 mod libtest;
