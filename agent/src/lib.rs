@@ -12,6 +12,7 @@ pub mod cluster;
 pub mod daemon;
 pub mod datapath;
 mod digest;
+pub mod firewall;
 mod heap;
 pub mod host;
 pub mod network;

@@ -19,6 +19,8 @@ pub enum Problem {
     AwsNodeReturned,
     ApiServerUnreachable,
     ConflistNotWritten,
+    FastPathOff,
+    FlowTableCrowded,
     InvalidSettings,
     KubeProxyRunning,
     LedgerNotSaved,
@@ -31,6 +33,7 @@ pub enum Problem {
     RestartNeeded,
     ServiceMapsFull,
     ServiceRangeOverlapsVpc,
+    ServicesLeftToKubeProxy,
     TakeoverIncomplete,
 }
 

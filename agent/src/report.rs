@@ -71,12 +71,18 @@ pub struct ProfileReport {
 pub struct DatapathReport {
     pub attachment: Mechanism,
     pub services: ServiceMode,
+    /// Whether connections skip the stack now.
     pub fast_path: bool,
+    /// The firewall's rule that the fast path would skip, if it has one.
+    pub foreign_rule: Option<String>,
     pub snat: bool,
     pub eni_mtu: u16,
     pub pod_mtu: u16,
     pub flows: u64,
     pub max_flows: u32,
+    /// The connections of each pod that holds more than a quarter of the table.
+    #[serde(default)]
+    pub heavy_pods: BTreeMap<String, u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,22 +1,17 @@
 //! Admits a new connection. Every connection that the pipeline routes starts in [`admit`].
 
-use core::ops::ControlFlow;
-
-use podlane_abi::{Config, DropReason, Path, Route, Side, State};
+use podlane_abi::{Config, DropReason, Path, Side};
 
 use crate::{
     family::{Family, global},
-    kernel::{self, Skb},
+    kernel::Skb,
     maps, observe,
     packet::Packet,
+    ports, quota,
     shared::Entry,
     table::{self, Insertion},
     track,
 };
-
-/// Ports are tried at random first, and then in order, which finds the last one of a small range.
-const RANDOM_TRIES: u32 = 32;
-const TRIES: u32 = 1024;
 
 global! {
     /// Decides whether the connection that `packet.route` describes may start, and records it if
@@ -36,63 +31,21 @@ global! {
 }
 
 /// Stores both directions of a new connection. On failure, `packet.refusal` says why.
-///
-/// The entry for the replies goes in first, and is the claim on the port: the kernel lets only one
-/// CPU insert a key. If an older connection has it, this one takes another source port.
 #[inline(always)]
-fn open<A: Family>(skb: &Skb, packet: &mut Packet<A>, config: &Config<A>) -> Option<Entry<A>> {
-    let mut claim = Insertion::Taken;
-    if !packet.route.has(Route::MASQUERADED) {
-        claim = claim_replies(packet, config);
-    }
-    if claim == Insertion::Taken {
-        let mut offset = 0;
-        kernel::repeat(TRIES, |round| {
-            let ports = u32::from(config.last_port.wrapping_sub(config.first_port)) + 1;
-            offset = if round < RANDOM_TRIES { kernel::random() } else { offset + 1 } % ports;
-            #[allow(
-                clippy::cast_possible_truncation,
-                reason = "it is less than the number of ports"
-            )]
-            let port = config.first_port.wrapping_add(offset as u16);
-            packet.route.tuple.src_port = port;
-            // The node's idle sockets have no entry, and still must get their replies.
-            if !skb.has_socket(&packet.route.tuple.reversed(), packet.key.protocol) {
-                claim = claim_replies(packet, config);
-            }
-            if claim == Insertion::Taken && round < RANDOM_TRIES + ports {
-                ControlFlow::Continue(())
-            } else {
-                ControlFlow::Break(())
-            }
-        });
-    }
+fn open<A: Family>(skb: &mut Skb, packet: &mut Packet<A>, config: &Config<A>) -> Option<Entry<A>> {
+    let has_room = packet.is_reopened || quota::make_room(packet);
+    let claim = if has_room { ports::claim(skb, packet, config) } else { Insertion::Full };
     packet.refusal =
         if claim == Insertion::Taken { DropReason::NO_FREE_PORT } else { DropReason::TABLE_FULL };
     if claim != Insertion::Done {
         return None;
     }
     let flow = store_forward(packet, config)?;
+    if !packet.is_reopened {
+        quota::charge(packet);
+    }
     packet.refusal = DropReason::NONE;
     Some(flow)
-}
-
-global! {
-    fn claim_replies<A>(packet: &Packet<A>, config: &Config<A>) -> Insertion, else Insertion::Full, {
-        let key = packet.key.twin(&packet.route);
-        if let Some(holder) = table::get(key) {
-            let has_ended = holder.expires() < packet.now || table::is_stale(&key, holder, config);
-            if !has_ended && table::answers(holder, &packet.key) {
-                // Another CPU is opening the same connection.
-                return Insertion::Done;
-            }
-            if !has_ended && holder.state() != State::CLOSED {
-                return Insertion::Taken;
-            }
-            table::forget(&key, &holder.route());
-        }
-        table::store_twin(packet, config)
-    }
 }
 
 #[inline(never)]

@@ -1,7 +1,7 @@
 //! Sends a routed and translated packet on its way.
 
 use podlane_abi::{
-    DropReason, Eni, Hook, Local, NO_ENI, PRIMARY_ENI, Path, Route, Side, mark, protocol,
+    DropReason, Hook, Local, NO_ENI, PRIMARY_ENI, Path, Route, Side, mark, protocol,
 };
 
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
     kernel::{Skb, Verdict},
     maps,
     packet::{ETHERNET, Packet, Role},
-    shared::Lookup,
+    routing::{self, Detour},
 };
 
 #[inline(always)]
@@ -20,6 +20,25 @@ pub fn deliver<A: Family>(
     hook: Hook,
 ) -> Result<Verdict, DropReason> {
     let is_from_stack = hook.side() == Side::STACK;
+    if packet.is_unreachable {
+        packet.refusal = DropReason::NO_POD;
+        skb.add_mark(mark::UNREACHABLE);
+        return if is_from_stack { inject(skb) } else { Ok(Verdict::CONTINUE) };
+    }
+    if hook == Hook::TO_LINK || (hook == Hook::FROM_LINK && packet.route.exit != Side::STACK) {
+        // The second is a fast connection's packet that came by another link, translated by now.
+        if hook == Hook::FROM_LINK {
+            skb.add_mark(mark::HANDLED);
+        }
+        return Ok(Verdict::CONTINUE);
+    }
+    if is_from_stack && is_routed_amiss(packet, hook) {
+        match reroute(skb, packet) {
+            Verdict::CONTINUE => {}
+            Verdict::DROP => return Err(DropReason::NO_ROUTE),
+            verdict => return Ok(verdict),
+        }
+    }
     // The stack has routed its packet, checked its size and lowered its TTL. That stands unless
     // the destination is no longer the same.
     if is_from_stack && packet.route.tuple.dst == packet.key.tuple.dst {
@@ -47,10 +66,34 @@ pub fn deliver<A: Family>(
             let arrives = if is_from_stack {
                 hook == Hook::LOOPBACK
             } else {
-                !(route.tuple.dst.is_loopback() && route.has(Route::REPLY))
+                hook == Hook::FROM_LINK
+                    || !(route.tuple.dst.is_loopback() && route.has(Route::REPLY))
             };
             if arrives { Ok(Verdict::CONTINUE) } else { inject(skb) }
         }
+    }
+}
+
+/// Whether the stack routed the packet by an address that it no longer has, and the new one may
+/// belong on a link that podlane does not manage.
+#[inline(always)]
+fn is_routed_amiss<A: Family>(packet: &Packet<A>, hook: Hook) -> bool {
+    let (old, route) = (&packet.key.tuple, &packet.route);
+    let has_foreign_source =
+        hook == Hook::TO_ENI && route.tuple.src != old.src && route.eni == NO_ENI;
+    route.exit == Side::WIRE && (route.tuple.dst != old.dst || has_foreign_source)
+}
+
+/// Returns `CONTINUE` if the packet belongs on an ENI after all.
+#[inline(never)]
+fn reroute<A: Family>(skb: &mut Skb, packet: &Packet<A>) -> Verdict {
+    match routing::detour(skb, packet) {
+        Detour::None => Verdict::CONTINUE,
+        Detour::Via(hop) => {
+            skb.add_mark(mark::HANDLED);
+            Verdict::out_of(hop.ifindex, hop.neighbour)
+        }
+        Detour::Nowhere => Verdict::DROP,
     }
 }
 
@@ -80,7 +123,7 @@ fn to_eni<A: Family>(
     hook: Hook,
 ) -> Result<Verdict, DropReason> {
     let index = if packet.route.eni == NO_ENI { PRIMARY_ENI } else { packet.route.eni };
-    let eni = eni::<A>(index).ok_or(DropReason::ENI_GONE)?;
+    let eni = maps::eni::<A>(index).ok_or(DropReason::ENI_GONE)?;
     if let Some(verdict) = forward(skb, packet, hook, packet.route.mtu)? {
         return Ok(verdict);
     }
@@ -148,16 +191,11 @@ pub fn handled<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
 /// VPC would drop it otherwise.
 #[inline(always)]
 fn steer<A: Family>(skb: &mut Skb, owner: u8) -> Verdict {
-    match eni::<A>(owner) {
+    match maps::eni::<A>(owner) {
         Some(eni) if eni.ifindex != skb.ifindex() => {
             skb.add_mark(mark::HANDLED);
             Verdict::out_of(eni.ifindex, eni.gateway)
         }
         _ => Verdict::CONTINUE,
     }
-}
-
-#[inline(always)]
-fn eni<A: Family>(index: u8) -> Option<Eni<A>> {
-    A::enis().read(index.into()).filter(|eni| eni.ifindex != 0)
 }

@@ -7,7 +7,7 @@ use crate::{
     family::{Family, global},
     kernel::Skb,
     packet::{Packet, Role, tcp},
-    route,
+    ports, route, service,
     shared::Entry,
     table, track,
 };
@@ -20,6 +20,12 @@ pub fn follow<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> bool {
     }
     let Some(flow) = table::search(&packet.key) else { return false };
     if flow.epoch() != packet.epoch || has_ended(flow, packet) || may_start_over(flow, packet) {
+        return false;
+    }
+    if flow.path() == Path::SERVICE
+        && packet.role == Role::Opens
+        && !service::is_lease_valid(packet.now, true)
+    {
         return false;
     }
     packet.route = flow.route();
@@ -48,7 +54,7 @@ pub fn decide<A: Family>(
     packet: &mut Packet<A>,
     config: &Config<A>,
 ) -> Result<(), DropReason> {
-    match reconsider(packet, config) {
+    match reconsider(skb, packet, config) {
         Decision::Continues => Ok(()),
         Decision::IsNew if admit::admit(skb, packet, config) => Ok(()),
         Decision::IsNew | Decision::IsRefused => Err(packet.refusal),
@@ -67,7 +73,7 @@ enum Decision {
 
 global! {
     /// Checks the packet's entry, if it has one, against the node as it is now.
-    fn reconsider<A>(packet: &mut Packet<A>, config: &Config<A>) -> Decision, else Decision::IsRefused, {
+    fn reconsider<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> Decision, else Decision::IsRefused, {
         let mut known = match packet.role {
             Role::Untracked | Role::Reports => None,
             _ => table::get(packet.key),
@@ -75,15 +81,15 @@ global! {
         if let Some(flow) = known
             .take_if(|flow| has_ended(*flow, packet) || table::is_stale(&packet.key, *flow, config))
         {
-            table::forget(&packet.key, &flow.route());
+            retire(packet, flow);
         }
         if !known.is_some_and(|flow| is_settled(flow, packet)) {
             let backend = known.map(|flow| Backend::new(flow.tuple().dst, flow.tuple().dst_port));
-            if !route::choose(packet, config, &backend.unwrap_or_default()) {
+            if !route::choose(skb, packet, config, &backend.unwrap_or_default()) {
                 return Decision::IsRefused;
             }
             if let Some(flow) = known.take_if(|flow| !agrees(*flow, &packet.route)) {
-                table::forget(&packet.key, &flow.route());
+                retire(packet, flow);
             }
         }
         let Some(flow) = known else { return Decision::IsNew };
@@ -96,6 +102,16 @@ global! {
         track::note(flow, packet, config);
         Decision::Continues
     }
+}
+
+/// Removes the packet's entry, which a new one is likely to replace.
+#[inline(never)]
+fn retire<A: Family>(packet: &mut Packet<A>, flow: Entry<A>) {
+    packet.is_reopened = !flow.has(Route::REPLY);
+    if packet.is_reopened && flow.has(Route::MASQUERADED) {
+        ports::remember(&packet.key.tuple, flow);
+    }
+    table::forget(&packet.key, flow);
 }
 
 /// Whether the connection keeps its route whatever the rules now say. TCP does once it has been

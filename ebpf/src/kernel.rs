@@ -4,7 +4,10 @@
 use core::{arch::asm, ffi::c_void, mem, ops::ControlFlow, ptr};
 
 use aya_ebpf::{
-    bindings::{__sk_buff, BPF_F_CURRENT_NETNS, BPF_F_INGRESS, bpf_redir_neigh},
+    bindings::{
+        __sk_buff, BPF_F_CURRENT_NETNS, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM, bpf_fib_lookup,
+        bpf_redir_neigh,
+    },
     helpers,
     programs::TcContext,
 };
@@ -12,7 +15,7 @@ use network_types::{ip::Ipv4Hdr, tcp::TcpHdr, udp::UdpHdr};
 use podlane_abi::{Address, DropReason, Tuple, protocol};
 
 /// What a program returns.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Verdict(pub i32);
 
 impl Verdict {
@@ -106,6 +109,11 @@ impl Skb {
 
     pub fn ifindex(&self) -> u32 {
         self.fields().ifindex
+    }
+
+    /// The link on which a forwarded packet arrived.
+    pub fn ingress_ifindex(&self) -> u32 {
+        self.fields().ingress_ifindex
     }
 
     pub fn has_ether_type(&self, ether_type: u16) -> bool {
@@ -241,6 +249,78 @@ impl Skb {
             .map_err(|_| DropReason::REWRITE_FAILED)
     }
 
+    /// Copies the whole packet. Returns its length, or 0 if it does not fit.
+    ///
+    /// # Safety
+    ///
+    /// `buffer` is valid for writes.
+    #[inline(always)]
+    pub unsafe fn copy_to<const SIZE: usize>(&self, buffer: *mut [u8; SIZE]) -> u32 {
+        let Some(length) = bounded::<SIZE>(self.len()) else { return 0 };
+        // SAFETY: the caller's promise, and the length fits.
+        let outcome =
+            unsafe { helpers::bpf_skb_load_bytes(self.0.cast(), 0, buffer.cast(), length) };
+        if outcome == 0 { length } else { 0 }
+    }
+
+    /// Makes the packet the first `length` bytes of `buffer`. Returns false on failure.
+    ///
+    /// # Safety
+    ///
+    /// `buffer` is valid for reads.
+    #[inline(always)]
+    pub unsafe fn copy_from<const SIZE: usize>(
+        &mut self,
+        buffer: *const [u8; SIZE],
+        length: u32,
+    ) -> bool {
+        // SAFETY: the caller's promise, and the length fits.
+        unsafe {
+            helpers::bpf_skb_change_tail(self.0, length, 0) == 0
+                && bounded::<SIZE>(length).is_some_and(|length| {
+                    let flags = BPF_F_RECOMPUTE_CSUM.into();
+                    helpers::bpf_skb_store_bytes(self.0, 0, buffer.cast(), length, flags) == 0
+                })
+        }
+    }
+
+    /// Has the link receive a copy of the packet, after this program has returned.
+    #[inline(always)]
+    pub fn receive_again(&mut self) {
+        // Without the copy, the datagram is lost as if the network had dropped a fragment.
+        let _ = self.context().clone_redirect(self.ifindex(), BPF_F_INGRESS.into());
+    }
+
+    /// Asks the kernel's routes and rules where a packet from the link `from` would go. `None` if
+    /// they would not forward it.
+    #[inline(always)]
+    pub fn next_hop<A: Address>(
+        &self,
+        from: u32,
+        tuple: &Tuple<A>,
+        ip_protocol: u8,
+    ) -> Option<Hop<A>> {
+        const SUCCESS: i64 = 0;
+        const NO_NEIGHBOUR: i64 = 7;
+        // SAFETY: zeros make a valid request. Each address field has room for either family, and
+        // any bytes make an address.
+        unsafe {
+            let mut query: bpf_fib_lookup = mem::zeroed();
+            (query.family, query.l4_protocol, query.ifindex) =
+                (socket_family::<A>(), ip_protocol, from);
+            (query.sport, query.dport) = (tuple.src_port.to_be(), tuple.dst_port.to_be());
+            // With a length given, the answer does not depend on this packet's size.
+            query.__bindgen_anon_1.tot_len = 1;
+            (&raw mut query.__bindgen_anon_3).cast::<A>().write(tuple.src);
+            (&raw mut query.__bindgen_anon_4).cast::<A>().write(tuple.dst);
+            const { assert!(size_of::<bpf_fib_lookup>() == 64) };
+            let outcome = helpers::bpf_fib_lookup(self.0.cast(), &raw mut query, 64, 0);
+            let neighbour = (&raw const query.__bindgen_anon_4).cast::<A>().read();
+            matches!(outcome, SUCCESS | NO_NEIGHBOUR)
+                .then_some(Hop { ifindex: query.ifindex, neighbour })
+        }
+    }
+
     /// Whether one of the node's own sockets would receive packets with this tuple.
     #[inline(always)]
     pub fn has_socket<A: Address>(&self, tuple: &Tuple<A>, ip_protocol: u8) -> bool {
@@ -266,6 +346,30 @@ impl Skb {
     }
 }
 
+/// A link, and the neighbour on it that a packet is handed to.
+#[derive(Clone, Copy)]
+pub struct Hop<A> {
+    pub ifindex: u32,
+    pub neighbour: A,
+}
+
+/// `number`, of which the compiler then knows nothing. It cannot leave out a check on the result,
+/// or make it on a copy, so the verifier sees the check too.
+#[inline(always)]
+fn opaque(mut number: u64) -> u64 {
+    // SAFETY: the instruction does nothing.
+    unsafe { asm!("{0} = {0}", inout(reg) number, options(nomem, nostack)) };
+    number
+}
+
+/// `length`, if it is from 1 to `SIZE`, in a form in which the verifier sees that too.
+#[inline(always)]
+#[allow(clippy::cast_possible_truncation, reason = "it is at most `SIZE`")]
+fn bounded<const SIZE: usize>(length: u32) -> Option<u32> {
+    let last = opaque(u64::from(length).wrapping_sub(1));
+    (last < SIZE as u64).then(|| (opaque(last) + 1) as u32)
+}
+
 /// Seconds of the monotonic clock.
 pub fn now() -> u32 {
     // SAFETY: the helper takes nothing.
@@ -281,8 +385,9 @@ pub fn random() -> u32 {
 /// the body once, where it would walk through every round of a plain loop.
 #[inline(always)]
 pub fn repeat<F: FnMut(u32) -> ControlFlow<()>>(limit: u32, mut step: F) {
-    extern "C" fn round<F: FnMut(u32) -> ControlFlow<()>>(index: u32, step: &mut F) -> i64 {
-        step(index).is_break().into()
+    extern "C" fn round<F: FnMut(u32) -> ControlFlow<()>>(index: u32, step: &mut F) -> u64 {
+        // The verifier wants 0 or 1, and does not know that of a `bool` from a global function.
+        opaque(step(index).is_break().into()) & 1
     }
     // SAFETY: the kernel calls `round` with the pointer to `step`, and only during this call.
     unsafe { helpers::bpf_loop(limit, round::<F> as *mut c_void, (&raw mut step).cast(), 0) };

@@ -1,9 +1,10 @@
 //! podlane's tc programs.
 //!
-//! All five hooks run the same [`pipeline`]. They differ in the side that their packets come from.
+//! All hooks run the same [`pipeline`]. They differ in the side that their packets come from.
 #![no_std]
 #![no_main]
-#![feature(asm_experimental_arch)]
+#![feature(asm_experimental_arch, core_intrinsics)]
+#![allow(internal_features, reason = "`core::sync::atomic` cannot add on this target")]
 // Inlining decides what the verifier sees and how much of the 512-byte stack is used.
 #![allow(clippy::inline_always)]
 #![allow(clippy::needless_pass_by_value, reason = "`classifier` dictates the signatures")]
@@ -23,8 +24,11 @@ mod mss;
 mod observe;
 mod packet;
 mod pipeline;
+mod ports;
+mod quota;
 mod rewrite;
 mod route;
+mod routing;
 mod service;
 mod shared;
 mod table;
@@ -50,6 +54,8 @@ programs! {
     podlane_from_eni: Hook::FROM_ENI,
     podlane_to_eni: Hook::TO_ENI,
     podlane_loopback: Hook::LOOPBACK,
+    podlane_from_link: Hook::FROM_LINK,
+    podlane_to_link: Hook::TO_LINK,
 }
 
 #[allow(unsafe_code)]

@@ -4,50 +4,56 @@
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
     btf_maps::{
-        Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, lpm_trie::Key,
+        Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, Queue, RingBuf,
+        lpm_trie::Key,
     },
     macros::btf_map,
 };
 use podlane_abi::{
-    Addr, Address, Affinity, Backend, COUNTERS, ClientKey, Config, Datagram, DatagramKey, Eni,
-    Flow, FlowKey, Frontend, FrontendKey, Holder, Hook, Local, MemberKey, NO_ENI, Range, SlotKey,
-    TraceEvent, TraceFilter, Tuple,
+    Account, Addr, Address, Admission, Affinity, Backend, COUNTERS, ClientKey, Config, Datagram,
+    DatagramKey, Eni, Flow, FlowKey, Frontend, FrontendKey, Holder, Hook, Local, MemberKey, NO_ENI,
+    Range, SlotKey, TraceEvent, TraceFilter, Tuple, Usage,
 };
 
-use crate::{packet::Packet, shared::Lookup};
+use crate::{
+    packet::{HeldFragment, Packet},
+    shared::Lookup,
+};
 
 /// A hash table that takes memory only for what it holds, and never evicts.
 pub type Table<K, V, const SIZE: usize> = HashMap<K, V, SIZE, { BPF_F_NO_PREALLOC as usize }>;
+pub const HELD_FRAGMENT_SLOTS: u32 = 128;
 pub type Counters = PerCpuArray<u64, COUNTERS>;
 
-/// Declares the maps that each family has for itself: the trait [`Maps`], with a function for each
-/// map, and IPv4's instances.
+/// An IP family that has maps of its own.
+pub trait Maps: Address + MapsOf<Self> {}
+
+impl Maps for Addr {}
+
+/// Declares the maps that each family has for itself: a function of [`MapsOf`] for each, and
+/// IPv4's instances.
 macro_rules! family_maps {
     ($($(#[$doc:meta])* $function:ident, $ipv4:ident: $map:ty;)+) => {
-        pub trait Maps: Address {
-            $($(#[$doc])* fn $function() -> &'static $function::Map<Self>;)+
+        pub trait MapsOf<A: 'static> {
+            $($(#[$doc])* fn $function() -> &'static $map;)+
         }
 
-        $(
-            pub mod $function {
-                #[allow(clippy::wildcard_imports)]
-                use super::*;
-
-                pub type Map<A> = $map;
-            }
-
-            #[btf_map]
-            static $ipv4: $function::Map<Addr> = $function::Map::new();
-        )+
-
-        impl Maps for Addr {
+        const _: () = {
+            type A = Addr;
             $(
-                #[inline(always)]
-                fn $function() -> &'static $function::Map<Self> {
-                    &$ipv4
-                }
+                #[btf_map]
+                static $ipv4: $map = <$map>::new();
             )+
-        }
+
+            impl MapsOf<A> for A {
+                $(
+                    #[inline(always)]
+                    fn $function() -> &'static $map {
+                        &$ipv4
+                    }
+                )+
+            }
+        };
     };
 }
 
@@ -61,8 +67,19 @@ family_maps! {
     ranges, RANGES: LpmTrie<A, Range, 4096>;
     /// The destinations that kube-proxy may rewrite.
     proxied, PROXIED: LpmTrie<A, u8, 262_144>;
+    /// The addresses whose connections always cross the stack.
+    stack_ranges, STACK_RANGES: LpmTrie<A, u8, 16_384>;
+    /// The sources that pods may use besides their own address.
+    pod_sources, POD_SOURCES: LpmTrie<ClientKey<A>, u8, 16_384>;
 
     flow_tables, FLOW_TABLES: ArrayOfMaps<Table<FlowKey<A>, Flow<A>, 1>, 2>;
+    admitted, ADMITTED: Queue<Admission<A>, 1>;
+    usage, USAGE: Array<Usage, 1>;
+    /// How many of the admitted connections each account has.
+    accounts, ACCOUNTS: Table<Account, i32, 32_768>;
+    /// The SNAT port of a connection that is being opened again, by its client and its server.
+    earlier_ports, EARLIER_PORTS: LruHashMap<Tuple<A>, u16, 2048>;
+    held_fragments, HELD_FRAGMENTS: Array<HeldFragment<A>, { HELD_FRAGMENT_SLOTS as usize }>;
     datagrams, DATAGRAMS: LruHashMap<DatagramKey<A>, Datagram<A>, 4096>;
 
     host_ports, HOST_PORTS: Table<FrontendKey<A>, Backend<A>, 16_384>;
@@ -82,6 +99,14 @@ static FLOWS: Table<FlowKey, Flow, 1> = Table::new();
 /// Until this second, conntrack may know of a connection that the flow table had no room for.
 #[btf_map]
 pub static UNRECORDED: Array<u32, 1> = Array::new();
+
+/// The links, by index, whose packets have no Ethernet header.
+#[btf_map]
+pub static RAW_LINKS: Table<u32, u8, 4096> = Table::new();
+/// The second until which the agent vouches for its copy of kube-proxy's Services, or 0 if there is
+/// no kube-proxy to fall back on.
+#[btf_map]
+pub static SERVICE_LEASE: Array<u32, 1> = Array::new();
 
 #[btf_map]
 pub static PACKETS: Counters = Counters::new();
@@ -124,4 +149,20 @@ pub fn uplink<A: Maps>(tuple: &Tuple<A>) -> (u16, u8) {
 #[inline(always)]
 pub fn is_proxied<A: Maps>(destination: A) -> bool {
     A::proxied().get(&Key::new(A::BITS, destination)).is_some()
+}
+
+#[inline(always)]
+pub fn is_stack_range<A: Maps>(address: A) -> bool {
+    address.is_link_local() || A::stack_ranges().get(&Key::new(A::BITS, address)).is_some()
+}
+
+/// Whether the pod with this veth may stand for `address`, as a router does.
+#[inline(always)]
+pub fn is_routed_by<A: Maps>(veth: u32, address: A) -> bool {
+    A::pod_sources().get(&Key::new(32 + A::BITS, ClientKey { group: veth, address })).is_some()
+}
+
+#[inline(always)]
+pub fn eni<A: Maps>(index: u8) -> Option<Eni<A>> {
+    A::enis().read(index.into()).filter(|eni| eni.ifindex != 0)
 }

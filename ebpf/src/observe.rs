@@ -22,11 +22,13 @@ pub fn count(counters: &Counters, index: u8) {
 pub fn record<A: Family>(packet: &Packet<A>) {
     if packet.refusal != DropReason::NONE {
         count(&DROPS, packet.refusal.0);
-    } else if packet.hook == Hook::LOOPBACK
-        && packet.route.exit == Side::STACK
-        && packet.route.path == Path::STACK
+    } else if packet.route.path == Path::STACK
+        && matches!(
+            (packet.hook, packet.route.exit),
+            (Hook::LOOPBACK, Side::STACK) | (Hook::FROM_LINK | Hook::TO_LINK, _)
+        )
     {
-        // The node is talking to itself.
+        // The node is talking to itself, or the packet only passes a link that is not podlane's.
         return;
     } else {
         count(&PACKETS, packet.route.path.0);

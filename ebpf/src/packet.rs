@@ -1,7 +1,7 @@
 //! The summary of a packet that the rest of the pipeline works on.
 
 use network_types::{tcp::TcpHdr, udp::UdpHdr};
-use podlane_abi::{DropReason, FlowKey, Hook, Route, Side, Tuple, protocol};
+use podlane_abi::{DatagramKey, DropReason, FlowKey, Hook, Route, Side, Tuple, protocol};
 
 use crate::{
     ip::{Icmp, Ip, Part},
@@ -64,6 +64,10 @@ pub struct Packet<A> {
     pub route: Route<A>,
     /// Whether the route is to go into the flow table.
     pub is_recorded: bool,
+    /// It replaces an entry with the same key, and takes over that one's place in the queue.
+    pub is_reopened: bool,
+    /// Its destination is in the node's pool, and no pod has it.
+    pub is_unreachable: bool,
     pub now: u32,
     /// The epoch as it was before any map was read, so that a route never seems newer than it is.
     pub epoch: u32,
@@ -75,8 +79,12 @@ pub struct Packet<A> {
     pub hook: Hook,
     pub role: Role,
     pub part: Part,
+    /// The offset of the IP header.
+    pub network: u8,
     /// The offset of the transport header.
     pub transport: u8,
+    /// It is a TCP segment with a payload.
+    pub has_data: bool,
     pub tcp_length: u8,
     pub tcp_flags: u8,
     pub ttl: u8,
@@ -86,6 +94,26 @@ pub struct Packet<A> {
     /// Why it is dropped, or why the stack, to which it is handed, will answer with an error.
     pub refusal: DropReason,
     pub quote: Quote<A>,
+    pub search: PortSearch,
+}
+
+/// How far the search for a source port has come.
+pub struct PortSearch {
+    /// The place in the range of the last port that was tried.
+    pub offset: u32,
+    /// The second from which the best port so far is free.
+    pub best_from: u32,
+    pub best: u16,
+}
+
+/// A fragment that came before the first of its datagram.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct HeldFragment<A> {
+    pub key: DatagramKey<A>,
+    pub length: u32,
+    /// Room for the largest frame that a VPC carries.
+    pub frame: [u8; 9016],
 }
 
 /// The packet that an ICMP error quotes.
@@ -117,9 +145,9 @@ impl<A: Ip> Packet<A> {
     /// Reads the IP header, and the transport header if there is one.
     #[inline(always)]
     pub fn parse(&mut self, skb: &mut Skb) -> Result<(), DropReason> {
-        skb.linearize(ETHERNET + A::HEADER_LENGTH);
-        let (frame, segment) = (skb.len().wrapping_sub(ETHERNET.into()), skb.gso_size());
-        let ip = A::summarize(&skb.header(ETHERNET)?);
+        skb.linearize(self.network + A::HEADER_LENGTH);
+        let (frame, segment) = (skb.len().wrapping_sub(self.network.into()), skb.gso_size());
+        let ip = A::summarize(&skb.header(self.network)?);
         self.key.tuple.src = ip.src;
         self.key.tuple.dst = ip.dst;
         self.key.protocol = ip.protocol;
@@ -128,7 +156,7 @@ impl<A: Ip> Packet<A> {
         self.part = ip.part;
         self.dont_fragment = ip.dont_fragment;
         let header = ip.header_length?;
-        self.transport = ETHERNET + header;
+        self.transport = self.network + header;
 
         // A batch of segments may be too long for the length field.
         self.size = if segment == 0 { ip.total_length } else { frame };
@@ -142,6 +170,7 @@ impl<A: Ip> Packet<A> {
         if self.size < headers {
             return Err(DropReason::MALFORMED);
         }
+        self.has_data = self.key.protocol == protocol::TCP && self.size > headers;
         if segment != 0 {
             self.size = self.size.min(headers + segment);
         }

@@ -1,6 +1,6 @@
 //! The steps that every packet takes, in order.
 
-use podlane_abi::{Addr, Config, DropReason, Hook, Side, mark};
+use podlane_abi::{Addr, Config, DropReason, Holder, Hook, Side, mark};
 
 use crate::{
     deliver,
@@ -9,8 +9,9 @@ use crate::{
     ip::{Ip, Part},
     kernel::{self, Skb, Verdict},
     maps, mss, observe,
-    packet::{Packet, Role, tcp},
+    packet::{ETHERNET, Packet, Role, tcp},
     rewrite,
+    shared::Lookup,
 };
 
 const ARP: u16 = 0x0806;
@@ -71,6 +72,9 @@ fn process<A: Family>(
     let config = A::config().get(0).ok_or(DropReason::NOT_CONFIGURED)?;
     packet.epoch = config.epoch;
     packet.wants_masquerade = hook.side() == Side::STACK && skb.take_mark(mark::MASQUERADE);
+    let is_other_link = hook == Hook::FROM_LINK || hook == Hook::TO_LINK;
+    let is_raw = is_other_link && maps::RAW_LINKS.lookup(skb.ifindex()).is_some();
+    packet.network = if is_raw { 0 } else { ETHERNET };
     if let Err(reason) = packet.parse(skb) {
         // The node's own traffic is for its stack to judge.
         let of_pod =
@@ -83,10 +87,14 @@ fn process<A: Family>(
         skb.accept_any_mac();
     }
     find_route(skb, packet, config)?;
+    if packet.part != Part::Whole && fragment::is_replayed(skb, packet)? {
+        // Its copy is on the way.
+        return Ok(Verdict::DROP);
+    }
     if packet.route.tuple != packet.key.tuple {
         rewrite::translate(skb, packet)?;
     }
-    if packet.has_flag(tcp::SYN) {
+    if packet.has_flag(tcp::SYN) && !is_other_link {
         mss::clamp(skb, packet)?;
     }
     deliver::deliver(skb, packet, hook)
@@ -96,6 +104,9 @@ fn process<A: Family>(
 fn check_source<A: Family>(skb: &Skb, packet: &Packet<A>) -> Result<(), DropReason> {
     match maps::local(packet.key.tuple.src) {
         Some(pod) if pod.ifindex == skb.ifindex() => Ok(()),
+        // Not even a router may speak for the node or for another pod.
+        Some(other) if other.holder != Holder::VACANT => Err(DropReason::SPOOFED_SOURCE),
+        _ if maps::is_routed_by(skb.ifindex(), packet.key.tuple.src) => Ok(()),
         _ => Err(DropReason::SPOOFED_SOURCE),
     }
 }
@@ -117,9 +128,6 @@ fn find_route<A: Family>(
     };
     if !is_routed {
         flow::decide(skb, packet, config)?;
-    }
-    if packet.part != Part::Whole {
-        fragment::remember(packet)?;
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use crate::{
     family::Family,
     ip::Part,
     kernel::Skb,
-    packet::{ETHERNET, Packet, Role},
+    packet::{Packet, Role},
 };
 
 /// For each port: its offset in the transport header, and its old and new bytes. Of an echo's two
@@ -40,7 +40,7 @@ pub fn covers_addresses<A: Family>(ip_protocol: u8) -> bool {
 #[inline(never)]
 pub fn translate<A: Family>(skb: &mut Skb, packet: &Packet<A>) -> Result<(), DropReason> {
     let (old, new, ip_protocol) = (&packet.key.tuple, &packet.route.tuple, packet.key.protocol);
-    skb.change_header(ETHERNET, |header| A::set_addresses(header, new))?;
+    skb.change_header(packet.network, |header| A::set_addresses(header, new))?;
     if packet.part == Part::Later || packet.role == Role::Reports {
         return Ok(());
     }

@@ -1,28 +1,33 @@
 //! Chooses the way of a packet that belongs to no known connection.
 
-use podlane_abi::{Backend, Config, DropReason, Holder, Hook, NO_ENI, Path, Route, Side, protocol};
+use podlane_abi::{
+    Backend, Config, DropReason, FlowKey, Holder, Hook, NO_ENI, Path, Route, Side, Tuple, protocol,
+};
 
 use crate::{
     family::{Family, global},
     ip::Part,
+    kernel::Skb,
     maps::{self, holder},
     packet::{Packet, Role, has_ports, tcp},
-    service,
+    routing, service,
     shared::Lookup,
+    table,
 };
 
 global! {
     /// Sets `packet.route`, apart from a new source port. Returns false if the packet is refused.
     ///
     /// A connection that is being checked against new rules keeps its `current` backend if it can.
-    pub fn choose<A>(packet: &mut Packet<A>, config: &Config<A>, current: &Backend<A>) -> bool, else false, {
-        let outcome = choose_route(packet, config, current);
+    pub fn choose<A>([skb], packet: &mut Packet<A>, config: &Config<A>, current: &Backend<A>) -> bool, else false, {
+        let outcome = choose_route(skb, packet, config, current);
         packet.passes(outcome)
     }
 }
 
 #[inline(always)]
 fn choose_route<A: Family>(
+    skb: &Skb,
     packet: &mut Packet<A>,
     config: &Config<A>,
     current: &Backend<A>,
@@ -31,14 +36,25 @@ fn choose_route<A: Family>(
         Route { tuple: packet.key.tuple, exit: Side::STACK, eni: NO_ENI, ..Route::default() };
     if packet.wants_masquerade {
         packet.route.flags = Route::MASQUERADED;
-    } else if packet.role == Role::Opens && !service::pick_backend(packet, config, current) {
+    } else if packet.role == Role::Opens
+        && packet.hook != Hook::TO_LINK
+        && !service::pick_backend(packet, config, current)
+    {
         return Err(packet.refusal);
     }
+    let target = maps::local(packet.route.tuple.dst);
+    if target.is_some_and(|local| local.is_unused()) && packet.hook != Hook::TO_LINK {
+        (packet.is_unreachable, packet.route.flags) = (true, 0);
+        return Ok(());
+    }
     let (source, target) = (holder(packet.key.tuple.src), holder(packet.route.tuple.dst));
-    let is_of_interest = choose_exit(packet, target);
+    let is_from_pod = is_from_pod(skb, packet, source);
+    let is_of_interest = choose_exit(skb, packet, target, is_from_pod, config);
     if !packet.is_from_stack()
         && packet.route.exit != Side::STACK
-        && needs_stack(packet, config, [source, target], current.address != A::ANY)
+        && (is_barred_from_fast_path(packet, config, [source, target])
+            || may_be_known_to_stack(packet, config, current.address != A::ANY)
+            || !routing::is_plain(skb, packet))
     {
         // As in netfilter, the destination is rewritten before the stack and the source after it.
         packet.route.exit = Side::STACK;
@@ -49,27 +65,50 @@ fn choose_route<A: Family>(
     packet.is_recorded = is_of_interest
         && matches!(packet.role, Role::Opens | Role::Continues | Role::Follows)
         && !packet.has_flag(tcp::FIN | tcp::RST);
-    choose_source(packet, config, source)
+    choose_source(packet, config, is_from_pod)
 }
 
 #[inline(always)]
 fn is_translated<A: Family>(packet: &Packet<A>) -> bool {
-    matches!(packet.route.path, Path::HOST_PORT | Path::SERVICE)
+    matches!(packet.route.path, Path::HOST_PORT | Path::SERVICE | Path::SNAT)
+}
+
+/// Whether a pod has sent the packet, from its own address or as a router.
+#[inline(always)]
+fn is_from_pod<A: Family>(skb: &Skb, packet: &Packet<A>, source: Holder) -> bool {
+    match source {
+        Holder::POD | Holder::STACK_POD => true,
+        Holder::VACANT if packet.is_from_stack() => {
+            maps::is_routed_by(skb.ingress_ifindex(), packet.key.tuple.src)
+        }
+        _ => false,
+    }
 }
 
 /// Returns false for a packet whose replies need no entry, or will make their own.
 #[inline(always)]
-fn choose_exit<A: Family>(packet: &mut Packet<A>, target: Holder) -> bool {
-    let is_for_pod = matches!(target, Holder::POD | Holder::SHAPED_POD);
-    let is_unicast = !packet.route.tuple.dst.is_group();
+fn choose_exit<A: Family>(
+    skb: &Skb,
+    packet: &mut Packet<A>,
+    target: Holder,
+    is_from_pod: bool,
+    config: &Config<A>,
+) -> bool {
+    let Tuple { src, dst, .. } = packet.route.tuple;
     let (exit, is_of_interest) = match packet.hook {
-        _ if is_for_pod => (Side::POD, true),
+        // Other people's traffic on their own links is not recorded. Only the node's can clash with SNAT.
+        Hook::TO_LINK => {
+            let may_clash = is_from_pod || packet.wants_masquerade || src == config.node;
+            (Side::WIRE, may_clash && !dst.is_group())
+        }
+        _ if matches!(target, Holder::POD | Holder::STACK_POD) => (Side::POD, true),
         _ if target == Holder::NODE => {
             (Side::STACK, is_translated(packet) || packet.hook == Hook::FROM_POD)
         }
-        Hook::FROM_POD if is_unicast => (Side::WIRE, true),
-        Hook::TO_ENI => (Side::WIRE, is_unicast),
+        Hook::FROM_POD if !dst.is_group() => (Side::WIRE, true),
+        Hook::TO_ENI => (Side::WIRE, !dst.is_group()),
         _ if is_translated(packet) => (Side::WIRE, true),
+        Hook::TO_POD if maps::is_routed_by(skb.ifindex(), dst) => (Side::POD, true),
         _ => (Side::STACK, false),
     };
     packet.route.exit = exit;
@@ -79,32 +118,53 @@ fn choose_exit<A: Family>(packet: &mut Packet<A>, target: Holder) -> bool {
     is_of_interest
 }
 
-/// Whether a packet from a pod or an ENI, and for a pod or an ENI, has to cross the stack.
+/// Whether the node's owner, or the kind of connection, rules the fast path out.
 #[inline(always)]
-fn needs_stack<A: Family>(
+fn is_barred_from_fast_path<A: Family>(
     packet: &Packet<A>,
     config: &Config<A>,
     [source, target]: [Holder; 2],
+) -> bool {
+    config.fast_path == 0
+        || packet.hook == Hook::FROM_LINK
+        || packet.route.path == Path::SNAT
+        || (packet.key.side == Side::POD && source != Holder::POD)
+        || target == Holder::STACK_POD
+        || maps::is_stack_range(packet.route.tuple.src)
+        || maps::is_stack_range(packet.route.tuple.dst)
+        || (is_translated(packet) && maps::is_stack_range(packet.key.tuple.dst))
+}
+
+/// Whether netfilter may have rewritten the connection, or be about to.
+#[inline(always)]
+fn may_be_known_to_stack<A: Family>(
+    packet: &Packet<A>,
+    config: &Config<A>,
     has_entry: bool,
 ) -> bool {
-    if config.fast_path == 0 || source == Holder::SHAPED_POD || target == Holder::SHAPED_POD {
-        return true;
-    }
     if is_translated(packet) {
         return false;
     }
     // Conntrack may have rewritten a connection that is under way, or one there was no room for.
     // An early fragment is routed as if it opened one, since its first will be.
-    let may_be_known = match packet.role {
+    let may_be_tracked = match packet.role {
         Role::Opens if packet.key.protocol == protocol::UDP && !has_entry => {
             maps::UNRECORDED.read(0).is_some_and(|until| packet.now < until)
         }
         Role::Opens => false,
         _ => packet.part != Part::Later,
     };
-    may_be_known
+    may_be_tracked
         || (packet.key.side == Side::POD
             && (config.services_known == 0 || maps::is_proxied(packet.key.tuple.dst)))
+}
+
+/// Whether a packet that has crossed the stack is a pod's reply. If the request came in unrecorded,
+/// only the entry that was made on its way into the pod shows that.
+#[inline(never)]
+fn is_pods_reply<A: Family>(packet: &Packet<A>) -> bool {
+    let flow = table::get(FlowKey { side: Side::POD, ..packet.key });
+    flow.is_some_and(|flow| flow.has(Route::REPLY) && flow.expires() >= packet.now)
 }
 
 /// Gives the packet the node's address if it needs that, and names its path.
@@ -112,9 +172,8 @@ fn needs_stack<A: Family>(
 fn choose_source<A: Family>(
     packet: &mut Packet<A>,
     config: &Config<A>,
-    source: Holder,
+    is_from_pod: bool,
 ) -> Result<(), DropReason> {
-    let is_from_pod = matches!(source, Holder::POD | Holder::SHAPED_POD);
     let mut path = match (packet.key.side, packet.route.exit) {
         (Side::STACK, _) | (_, Side::STACK) => Path::STACK,
         (Side::POD, Side::POD) => Path::LOCAL_POD,
@@ -123,6 +182,7 @@ fn choose_source<A: Family>(
     if is_from_pod
         && packet.route.exit == Side::WIRE
         && maps::range(packet.route.tuple.dst).snat != 0
+        && !(packet.is_from_stack() && is_pods_reply(packet))
     {
         packet.route.flags = Route::MASQUERADED;
         path = Path::SNAT;

@@ -2,16 +2,22 @@
 
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use podlane_abi::{
-    Affinity, Backend, BackendSet, ClientKey, Config, DropReason, Frontend, FrontendKey, Holder,
-    MemberKey, Path, Route, Side, SlotKey,
+    Affinity, Backend, BackendSet, ClientKey, Config, DropReason, FlowKey, Frontend, FrontendKey,
+    Holder, Hook, MemberKey, Path, Route, Side, SlotKey, Tuple, member, protocol,
 };
 
 use crate::{
     family::{Family, global},
     kernel, maps,
     packet::Packet,
-    shared::Lookup,
+    shared::{Lookup, Shared},
+    table,
 };
+
+/// For how many seconds after the lease's end UDP flows stay with their backend. That outlasts a
+/// restart of the agent.
+const LEASE_GRACE: u32 = 120;
+const TFTP_PORT: u16 = 69;
 
 global! {
     /// If the packet is for a frontend, points `packet.route` at a backend, and says in its flags
@@ -42,13 +48,19 @@ fn translate<A: Family>(
     } else {
         // A ClusterIP that is also on the node is there to be served by it, as node-local DNS is.
         let frontend = A::frontends()
-            .read(exact)
+            .lookup(exact)
             .filter(|frontend| !is_local || frontend.has(Frontend::EXTERNAL));
-        let Some(frontend) = frontend.or_else(|| is_local.then(|| A::frontends().read(any))?)
+        let Some(frontend) = frontend.or_else(|| is_local.then(|| A::frontends().lookup(any))?)
         else {
+            if address == config.node {
+                relate_tftp(packet);
+            }
             return Ok(());
         };
-        serve(packet, &frontend, current)?;
+        if frontend.has(Frontend::SHORTCUT) && !may_take_shortcut(packet, config, current) {
+            return Ok(());
+        }
+        serve(packet, frontend, current)?;
         if packet.route.tuple.dst_port == 0 {
             packet.route.tuple.dst = config.node;
         }
@@ -58,6 +70,48 @@ fn translate<A: Family>(
         packet.route.flags = Route::MASQUERADED;
     }
     Ok(())
+}
+
+/// Whether a connection that kube-proxy would translate can be translated here.
+#[inline(always)]
+fn may_take_shortcut<A: Family>(
+    packet: &Packet<A>,
+    config: &Config<A>,
+    current: Backend<A>,
+) -> bool {
+    let Tuple { src, dst, dst_port, .. } = packet.key.tuple;
+    let is_with_kube_proxy = current.address == dst && current.port == dst_port;
+    packet.hook == Hook::FROM_POD
+        && config.fast_path != 0
+        && !is_with_kube_proxy
+        && is_lease_valid(packet.now, current.port != 0)
+        && maps::holder(src) == Holder::POD
+        && !maps::is_stack_range(src)
+        && !maps::is_stack_range(dst)
+}
+
+/// Whether the maps can be trusted to say what kube-proxy would. Without the agent they go stale.
+#[inline(always)]
+pub fn is_lease_valid(now: u32, is_under_way: bool) -> bool {
+    let grace = if is_under_way { LEASE_GRACE } else { 0 };
+    maps::SERVICE_LEASE.read(0).is_some_and(|until| until == 0 || now < until + grace)
+}
+
+/// A TFTP server answers from a new port. If the request crossed the stack before SNAT, the answer
+/// is handed to the stack with the pod's address, where conntrack's helper expects it.
+#[inline(always)]
+fn relate_tftp<A: Family>(packet: &mut Packet<A>) {
+    if packet.key.protocol != protocol::UDP || packet.key.side != Side::WIRE {
+        return;
+    }
+    let tuple = Tuple { src_port: TFTP_PORT, ..packet.key.tuple };
+    if let Some(request) = table::get(FlowKey { tuple, ..packet.key })
+        && request.has(Route::MASQUERADED)
+        && request.exit() == Side::STACK
+        && request.expires() >= packet.now
+    {
+        aim(packet, Backend::new(request.tuple().dst, request.tuple().dst_port), Path::SNAT);
+    }
 }
 
 #[inline(always)]
@@ -71,14 +125,14 @@ fn aim<A: Family>(packet: &mut Packet<A>, backend: Backend<A>, path: Path) {
 #[inline(always)]
 fn serve<A: Family>(
     packet: &mut Packet<A>,
-    frontend: &Frontend,
+    frontend: Shared<Frontend>,
     current: Backend<A>,
 ) -> Result<(), DropReason> {
     let client = packet.key.tuple.src;
     packet.route.path = Path::SERVICE;
-    if frontend.sources != 0
+    if frontend.sources() != 0
         && A::source_ranges()
-            .get(&Key::new(32 + A::BITS, ClientKey { group: frontend.sources, address: client }))
+            .get(&Key::new(32 + A::BITS, ClientKey { group: frontend.sources(), address: client }))
             .is_none()
     {
         return Err(DropReason::SOURCE_NOT_ALLOWED);
@@ -91,8 +145,8 @@ fn serve<A: Family>(
     if frontend.has(Frontend::EXTERNAL) && (is_from_node || !frontend.has(Frontend::KEEP_CLIENT)) {
         packet.route.flags = Route::MASQUERADED;
     }
-    let set = if packet.key.side == Side::WIRE { frontend.outside } else { frontend.inside };
-    if current.port != 0 && holds(set, current) {
+    let set = if packet.key.side == Side::WIRE { frontend.outside() } else { frontend.inside() };
+    if current.port != 0 && membership(set, current).is_some() {
         aim(packet, current, Path::SERVICE);
         return Ok(());
     }
@@ -102,15 +156,15 @@ fn serve<A: Family>(
 #[inline(always)]
 fn pick<A: Family>(
     packet: &mut Packet<A>,
-    frontend: &Frontend,
+    frontend: Shared<Frontend>,
     set: BackendSet,
 ) -> Result<(), DropReason> {
-    let client = ClientKey { group: frontend.affinity_group, address: packet.key.tuple.src };
-    let expires = packet.now + frontend.affinity_seconds;
-    if frontend.affinity_seconds != 0
+    let client = ClientKey { group: frontend.affinity_group(), address: packet.key.tuple.src };
+    let expires = packet.now + frontend.affinity_seconds();
+    if frontend.affinity_seconds() != 0
         && let Some(last) = A::affinity().lookup(client)
         && last.expires() >= packet.now
-        && holds(set, last.backend())
+        && membership(set, last.backend()) == Some(member::ACTIVE)
     {
         last.set_expires(expires);
         aim(packet, last.backend(), Path::SERVICE);
@@ -119,7 +173,7 @@ fn pick<A: Family>(
     let index = kernel::random().checked_rem(set.len).ok_or(DropReason::NO_LOCAL_ENDPOINTS)?;
     let backend =
         A::backends().read(SlotKey { set: set.id, index }).ok_or(DropReason::NO_ENDPOINTS)?;
-    if frontend.affinity_seconds != 0 {
+    if frontend.affinity_seconds() != 0 {
         // Without the entry, the client is only placed afresh.
         let _ = A::affinity().insert(client, Affinity { backend, expires }, 0);
     }
@@ -128,6 +182,6 @@ fn pick<A: Family>(
 }
 
 #[inline(always)]
-fn holds<A: Family>(set: BackendSet, backend: Backend<A>) -> bool {
-    A::members().read(MemberKey { set: set.id, backend }).is_some()
+fn membership<A: Family>(set: BackendSet, backend: Backend<A>) -> Option<u8> {
+    A::members().read(MemberKey { set: set.id, backend })
 }

@@ -3,10 +3,18 @@
 //! No reference to such a value is ever made. It is copied out, or changed one field at a time.
 #![allow(unsafe_code)]
 
-use core::ptr::NonNull;
+use core::{
+    intrinsics::{self, AtomicOrdering},
+    ptr::NonNull,
+};
 
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray};
-use podlane_abi::{Affinity, Backend, Flow, Path, Route, Side, State, Tuple};
+use podlane_abi::{
+    Affinity, Backend, BackendSet, DatagramKey, Flow, Frontend, Path, Route, Side, State, Tuple,
+    Usage,
+};
+
+use crate::{kernel::Skb, packet::HeldFragment};
 
 /// A value that lies in a map. The kernel keeps its memory mapped while the program runs, even if
 /// it is deleted. Only [`Lookup`] makes one.
@@ -43,10 +51,64 @@ impl<T: Copy> Shared<T> {
     }
 }
 
+impl Shared<Frontend> {
+    /// Whether it has one of [`Frontend`]'s flags.
+    #[inline(always)]
+    pub fn has(self, flag: u32) -> bool {
+        self.flags() & flag != 0
+    }
+}
+
+impl Shared<i32> {
+    /// Adds in one step, so that no other CPU's change is lost.
+    #[inline(always)]
+    pub fn add(self, amount: i32) {
+        // SAFETY: as in `get`.
+        unsafe {
+            intrinsics::atomic_xadd::<_, _, { AtomicOrdering::Relaxed }>(self.0.as_ptr(), amount)
+        };
+    }
+}
+
+impl Shared<Usage> {
+    /// The counts of all connections, and of those from elsewhere.
+    #[inline(always)]
+    pub fn counts(self) -> [Shared<i32>; 2] {
+        let usage = self.0.as_ptr();
+        // SAFETY: the fields lie in the same value, and so are not null.
+        unsafe {
+            [&raw mut (*usage).total, &raw mut (*usage).outside]
+                .map(|at| Shared(NonNull::new_unchecked(at)))
+        }
+    }
+}
+
+impl<A: Copy> Shared<HeldFragment<A>> {
+    /// Copies the packet into the slot. Returns false if it does not fit.
+    #[inline(always)]
+    pub fn hold(self, skb: &Skb, key: DatagramKey<A>) -> bool {
+        let slot = self.0.as_ptr();
+        // SAFETY: as in `get`.
+        unsafe {
+            (*slot).key = key;
+            (*slot).length = skb.copy_to(&raw mut (*slot).frame);
+            (*slot).length != 0
+        }
+    }
+
+    /// Makes the packet a copy of the one in the slot. Returns false on failure.
+    #[inline(always)]
+    pub fn restore(self, skb: &mut Skb) -> bool {
+        let slot = self.0.as_ptr();
+        // SAFETY: as in `get`.
+        unsafe { skb.copy_from(&raw const (*slot).frame, (*slot).length) }
+    }
+}
+
 /// Gives a shared struct a getter for each listed field, and a setter where one is named.
 macro_rules! fields {
-    ($struct:ty { $($field:ident: $type:ty $(=> $setter:ident)?),+ $(,)? }) => {
-        impl<A: Copy> Shared<$struct> {$(
+    ([$($family:ident)?] $struct:ty { $($field:ident: $type:ty $(=> $setter:ident)?),+ $(,)? }) => {
+        impl$(<$family: Copy>)? Shared<$struct> {$(
             #[inline(always)]
             pub fn $field(self) -> $type {
                 // SAFETY: as in `get`.
@@ -64,7 +126,7 @@ macro_rules! fields {
     };
 }
 
-fields!(Flow<A> {
+fields!([A] Flow<A> {
     tuple: Tuple<A>,
     exit: Side,
     path: Path,
@@ -75,7 +137,16 @@ fields!(Flow<A> {
     epoch: u32 => set_epoch,
     ack: u32 => set_ack,
 });
-fields!(Affinity<A> { backend: Backend<A>, expires: u32 => set_expires });
+fields!([A] HeldFragment<A> { key: DatagramKey<A> });
+fields!([] Frontend {
+    inside: BackendSet,
+    outside: BackendSet,
+    sources: u32,
+    affinity_seconds: u32,
+    affinity_group: u32,
+    flags: u32,
+});
+fields!([A] Affinity<A> { backend: Backend<A>, expires: u32 => set_expires });
 
 impl<A: Copy> Entry<A> {
     #[inline(always)]

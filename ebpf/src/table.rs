@@ -68,12 +68,17 @@ pub fn answers<A: Family>(flow: Entry<A>, key: &FlowKey<A>) -> bool {
     flow.exit() == key.side && flow.tuple() == key.tuple.reversed()
 }
 
+/// Removes both directions of a connection.
+#[inline(always)]
+pub fn forget<A: Family>(key: &FlowKey<A>, flow: Entry<A>) {
+    remove_pair(key, &FlowKey::new(flow.tuple().reversed(), key.protocol, flow.exit()));
+}
+
 global! {
-    /// Removes both directions of a connection. Returns whether the other one was there.
-    pub fn forget<A>(key: &FlowKey<A>, route: &Route<A>) -> bool, else false, {
-        let twin = key.twin(route);
+    /// Returns whether the twin was there.
+    fn remove_pair<A>(key: &FlowKey<A>, twin: &FlowKey<A>) -> bool, else false, {
         remove(*key);
-        get(twin).is_some_and(|flow| answers(flow, key)) && remove(twin)
+        get(*twin).is_some_and(|flow| answers(flow, key)) && remove(*twin)
     }
 }
 

@@ -3,7 +3,7 @@
 //! Each direction writes only its own `sent` and `ack`. The state follows from both, and is copied
 //! into both entries, at most once a second while nothing else changes.
 
-use podlane_abi::{Config, Flow, State, protocol};
+use podlane_abi::{Config, Flow, Route, State, protocol};
 
 use crate::{
     family::Family,
@@ -20,13 +20,20 @@ const NEAR: u32 = 1 << 16;
 
 #[inline(always)]
 pub fn note<A: Family>(flow: Entry<A>, packet: &Packet<A>, config: &Config<A>) {
+    // The bare ACK that ends an exchange restores the long timeout in both entries, whatever
+    // another CPU has just written to them.
+    let mut ends_exchange = false;
     if packet.has_flag(tcp::ACK) && !packet.has_flag(tcp::RST) {
+        ends_exchange = !packet.has_data && flow.ack() != packet.ack;
         flow.set_ack(packet.ack);
     }
     let is_routine = flow.sent() & Flow::SENT_ANY != 0
         && flow.state() != State::CLOSED
         && !packet.has_flag(tcp::SYN | tcp::FIN | tcp::RST)
-        && flow.expires() == packet.now + config.timeout(flow.state());
+        && !ends_exchange
+        && (flow.expires() == packet.now + config.timeout(flow.state())
+            || (packet.has_data
+                && flow.expires() == packet.now + config.timeouts[Config::UNACKNOWLEDGED]));
     if !is_routine && packet.part != Part::Later {
         update(flow, packet, config);
     }
@@ -41,10 +48,34 @@ fn update<A: Family>(flow: Entry<A>, packet: &Packet<A>, config: &Config<A>) {
     } else {
         datagram_state(flow, twin, packet, config)
     };
-    let expires = packet.now + config.timeout(state);
+    let expires = packet.now + timeout(state, flow, twin, packet, config);
     for entry in [flow, twin] {
         entry.set_state(state);
         entry.set_expires(expires);
+    }
+}
+
+#[inline(always)]
+fn timeout<A: Family>(
+    state: State,
+    flow: Entry<A>,
+    twin: Entry<A>,
+    packet: &Packet<A>,
+    config: &Config<A>,
+) -> u32 {
+    let (usual, unacknowledged) = (config.timeout(state), config.timeouts[Config::UNACKNOWLEDGED]);
+    let has_sent_fin = |entry: Entry<A>| entry.sent() & Flow::SENT_EITHER_FIN != 0;
+    if state == State::CLOSED
+        && flow.has(Route::MASQUERADED)
+        && has_sent_fin(flow)
+        && has_sent_fin(twin)
+    {
+        usual.max(config.timeouts[Config::TIME_WAIT])
+    } else if packet.has_data && unacknowledged != 0 {
+        // If the peer has vanished, the last segment is one that carries data.
+        usual.min(unacknowledged)
+    } else {
+        usual
     }
 }
 
@@ -61,7 +92,7 @@ fn twin<A: Family>(packet: &Packet<A>, config: &Config<A>) -> Option<Entry<A>> {
 /// Returns `None` for a segment that must change nothing.
 #[inline(always)]
 fn tcp_state<A: Family>(flow: Entry<A>, twin: Entry<A>, packet: &Packet<A>) -> Option<State> {
-    const FINS: u8 = Flow::SENT_FIN | Flow::SENT_FAR_FIN;
+    const FINS: u8 = Flow::SENT_EITHER_FIN;
     let is_near = packet.seq.wrapping_sub(twin.ack()) < NEAR;
     if packet.has_flag(tcp::RST) {
         return (is_near || twin.sent() & Flow::SENT_ANY == 0).then_some(State::CLOSED);

@@ -1,7 +1,8 @@
 //! A bare node set up as aws-node would: the kernel's routing, conntrack and SNAT.
 
 use anyhow::{Context, Result};
-use podlane_lab::{Fault, Lab, Pod};
+use podlane_lab::{Fault, Lab, Pod, PodSpec, tools};
+use serde_json::json;
 
 /// The node's pods all have addresses of its primary ENI, which is aws-node's cheapest case.
 pub struct Baseline<'a> {
@@ -35,13 +36,15 @@ impl<'a> Baseline<'a> {
         Ok(Self { lab, node })
     }
 
-    pub fn add_pod(&self, name: &str) -> Result<Pod> {
+    /// Host ports are left to the real portmap plugin.
+    pub fn add_pod(&self, spec: impl Into<PodSpec>) -> Result<Pod> {
         let eni = || anyhow::Ok(self.lab.status()?.node(self.node).enis[0].clone());
         let before = eni()?;
         self.lab.fault(Fault::AddAddresses { eni: before.id, count: 1, prefixes: false })?;
         let mut addresses = eni()?.addresses.into_iter();
         let ip = addresses.find(|ip| !before.addresses.contains(ip)).context("no new address")?;
-        let pod = self.lab.add_sandbox(self.node, name)?;
+        let pod = Pod { ip, ..self.lab.add_sandbox(self.node, spec)? };
+        let name = &pod.name;
         let (link, mac) = (format!("eni{:x}", ip.to_bits()), "02:00:00:00:00:01");
         let script = format!(
             "ip link add {link} address {mac} mtu 9001 up type veth peer eth0 mtu 9001 netns {name}
@@ -54,6 +57,23 @@ impl<'a> Baseline<'a> {
             ip -n {name} neighbour add 169.254.1.1 lladdr {mac} dev eth0"
         );
         self.lab.sh(self.node, &script)?;
-        Ok(Pod { ip, ..pod })
+        if pod.runtime_config["portMappings"] != json!([]) {
+            self.map_ports(&pod)?;
+        }
+        Ok(pod)
+    }
+
+    fn map_ports(&self, pod: &Pod) -> Result<()> {
+        let portmap = self.lab.path(self.node, "/opt/cni/bin/portmap")?;
+        std::fs::copy(tools::cni_plugin("portmap"), portmap)?;
+        let config = json!({
+            "cniVersion": "1.0.0",
+            "name": "aws-cni",
+            "type": "portmap",
+            "runtimeConfig": pod.runtime_config,
+            "prevResult": {"cniVersion": "1.0.0", "ips": [{"address": format!("{}/32", pod.ip)}]},
+        });
+        let (env, input) = (pod.cni_env("ADD"), config.to_string());
+        self.lab.plugin(self.node, "portmap", &env, input.as_bytes()).map(drop)
     }
 }

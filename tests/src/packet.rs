@@ -47,6 +47,8 @@ pub struct Packet {
     pub src: End,
     pub dst: End,
     pub kind: Kind,
+    /// What tells the fragments of one datagram from those of another.
+    pub id: u16,
     pub ttl: u8,
     pub dont_fragment: bool,
     pub ip_options: Vec<u8>,
@@ -57,7 +59,17 @@ pub struct Packet {
 
 pub fn packet(src: End, dst: End, kind: Kind) -> Packet {
     let payload = b"an odd payload.".to_vec();
-    Packet { src, dst, kind, ttl: 64, dont_fragment: true, ip_options: vec![], payload, part: None }
+    Packet {
+        src,
+        dst,
+        kind,
+        id: 0x1d1d,
+        ttl: 64,
+        dont_fragment: true,
+        ip_options: vec![],
+        payload,
+        part: None,
+    }
 }
 
 pub fn syn(src: End, dst: End) -> Packet {
@@ -169,7 +181,7 @@ impl Packet {
         let (start, end) =
             self.part.map_or((0, whole.len()), |(start, end)| (start, end.min(whole.len())));
         ip.options = self.ip_options.as_slice().try_into().unwrap();
-        ip.identification = 0x1d1d;
+        ip.identification = self.id;
         ip.dont_fragment = self.dont_fragment;
         ip.more_fragments = end < whole.len();
         ip.fragment_offset = u16::try_from(start / 8).unwrap().try_into().unwrap();

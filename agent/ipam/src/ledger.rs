@@ -1,6 +1,9 @@
 //! What the agent must remember across a crash.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::Ipv4Addr,
+};
 
 use ipnet::{Ipv4AddrRange, Ipv4Net};
 use serde::{Deserialize, Serialize};
@@ -54,6 +57,12 @@ pub struct Ledger<T> {
     pub(crate) deleted: BTreeMap<EniId, Millis>,
     pub(crate) subnets: BTreeMap<SubnetId, Subnet>,
     pub(crate) history: History,
+    /// The blocks that podlane itself asked EC2 for.
+    #[serde(default)]
+    pub(crate) requested: BTreeSet<Ipv4Net>,
+    /// Secondary addresses that the node's operator uses. No pod gets one, and none is given back.
+    #[serde(default)]
+    pub(crate) reserved: BTreeSet<Ipv4Addr>,
 }
 
 /// One pod's hold on an address.
@@ -223,6 +232,8 @@ impl<T> Ledger<T> {
             deleted: BTreeMap::new(),
             subnets: BTreeMap::new(),
             history: History::default(),
+            requested: BTreeSet::new(),
+            reserved: BTreeSet::new(),
         }
     }
 
@@ -245,7 +256,14 @@ impl<T> Ledger<T> {
             deleted: self.deleted.clone(),
             subnets: self.subnets.clone(),
             history: self.history.clone(),
+            requested: self.requested.clone(),
+            reserved: self.reserved.clone(),
         }
+    }
+
+    /// The secondary addresses that the node's operator uses.
+    pub fn reserved(&self) -> &BTreeSet<Ipv4Addr> {
+        &self.reserved
     }
 
     pub fn allocation(&self, address: Ipv4Addr) -> Option<&Allocation<T>> {

@@ -1,4 +1,4 @@
-//! Prometheus series. Every label takes its values from a fixed list.
+//! Prometheus series. Every label has only a few values on a node.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
@@ -128,6 +128,13 @@ pub fn own(report: &Report, adds: &AddMetrics) -> Result<String> {
             "action",
             calls(node, |c| c.throttled),
         );
+        page.gauge("fast_path", "Whether connections skip the stack", node.datapath.fast_path);
+        let heavy = node
+            .datapath
+            .heavy_pods
+            .iter()
+            .map(|(pod, &flows)| (pod.escape_default(), flows.into()));
+        page.gauges("pod_flows", "Connections of a pod that holds much of the table", "pod", heavy);
         page.gauge("flows", "Connections in the flow table", node.datapath.flows);
         page.gauge("flows_limit", "Connections that the table holds", node.datapath.max_flows);
         page.counters(

@@ -43,7 +43,9 @@ fn advice(reason: DropReason) -> Option<&'static str> {
         DropReason::TOO_BIG => {
             "Larger than the path MTU, so the sender was told to send less. See mtu.paths."
         }
-        DropReason::TABLE_FULL => "New NAT connections were refused. Raise datapath.maxFlows.",
+        DropReason::TABLE_FULL => {
+            "A client had used up its share of the flow table. See `podlane status`, or raise datapath.maxFlows."
+        }
         DropReason::NO_FREE_PORT => {
             "Too many connections to one address and port. Widen snat.portRange, or exclude that destination."
         }
@@ -52,7 +54,7 @@ fn advice(reason: DropReason) -> Option<&'static str> {
             "Only TCP, UDP and ICMP echo can be translated. Put the destination in snat.exclude."
         }
         DropReason::FRAGMENT_ORDER => {
-            "A fragment of a NAT connection came before its first. Send smaller datagrams."
+            "Fragments of a NAT connection came before their first, and could not be held. Send smaller datagrams."
         }
         DropReason::POD_GONE => "The pod has gone. A few after each deletion are normal.",
         DropReason::ENI_GONE => {
@@ -72,6 +74,12 @@ fn advice(reason: DropReason) -> Option<&'static str> {
         }
         DropReason::NOT_CONFIGURED => {
             "The programs ran before the agent had filled their maps. Run `podlane doctor`."
+        }
+        DropReason::NO_POD => {
+            "No pod has the address, so the client was told that it is unreachable."
+        }
+        DropReason::NO_ROUTE => {
+            "The node's routes refuse a translated connection. See `ip route get`."
         }
         _ => return None,
     })

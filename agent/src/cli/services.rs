@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{datapath::ServiceMaps, settings::ServiceMode};
 
-/// List the Services' frontends and backends, under services.mode: ebpf
+/// List the frontends and backends of the Services that podlane translates
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -58,7 +58,7 @@ impl Row {
 
 pub fn run(args: &Args) -> Result<()> {
     let report = source::report_or_warn();
-    if report.node.as_ref().is_some_and(|node| node.datapath.services != ServiceMode::Ebpf) {
+    if report.node.as_ref().is_some_and(|node| node.datapath.services == ServiceMode::KubeProxy) {
         eprintln!("Services are left to kube-proxy on this node; see the setting services.mode");
     }
     let (names, maps) = (Names::of(&report), ServiceMaps::open()?);

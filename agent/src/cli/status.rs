@@ -10,6 +10,7 @@ use super::{
 use crate::{
     datapath::Mechanism,
     report::{AgentState, NodeReport, Report},
+    settings::ServiceMode,
 };
 
 /// Show the agent's state, its profile, and a picture of the pool
@@ -71,7 +72,11 @@ fn node_facts(node: &NodeReport) -> [(&'static str, String); 6] {
                 "{attachment}, fast path {}, SNAT {}, Services by {}, pod MTU {}",
                 switch(datapath.fast_path),
                 switch(datapath.snat),
-                datapath.services.as_str(),
+                if datapath.services == ServiceMode::Hybrid {
+                    "podlane and kube-proxy"
+                } else {
+                    datapath.services.as_str()
+                },
                 datapath.pod_mtu
             ),
         ),

@@ -12,6 +12,8 @@ use podlane_ipam::{Node, Taint};
 /// The extended resource by which the scheduler counts a node's addresses.
 pub const ADDRESS_RESOURCE: &str = "podlane.io/address";
 
+const FAST_PATH_ANNOTATION: &str = "podlane.io/fast-path";
+
 type Quantities = BTreeMap<String, Quantity>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -101,6 +103,9 @@ pub struct PodFacts {
     pub wants_own_eni: bool,
     pub is_aws_node: bool,
     pub shaped: bool,
+    /// Its annotation asks for the stack.
+    pub declines_fast_path: bool,
+    pub labels: BTreeMap<String, String>,
     pub host_ports: Vec<HostPort>,
 }
 
@@ -161,6 +166,10 @@ impl PodFacts {
                 .iter()
                 .flatten()
                 .any(|(key, _)| limits.contains(&key.as_str())),
+            declines_fast_path: (metadata.annotations.as_ref())
+                .and_then(|all| all.get(FAST_PATH_ANNOTATION))
+                .is_some_and(|value| value.trim().eq_ignore_ascii_case("false")),
+            labels: metadata.labels.unwrap_or_default(),
             host_ports: ports.filter_map(host_port).collect(),
             address: status.pod_ip.and_then(|address| address.parse().ok()),
         };

@@ -184,7 +184,7 @@ impl Cluster {
         });
     }
 
-    /// Starts to follow the ranges from which Services get their ClusterIPs.
+    /// Starts to follow the ranges from which Services get their `ClusterIPs`.
     pub fn follow_service_ranges(&self, client: &Client) {
         let digest = |object: DynamicObject| {
             let listed = object.data["spec"]["cidrs"].as_array()?;
@@ -214,6 +214,14 @@ impl Cluster {
         let pods = Api::<Pod>::namespaced(node.client.clone(), &pod.namespace);
         let fetched = timeout(Duration::from_secs(2), pods.get(&pod.name)).await;
         let facts = fetched.ok().and_then(Result::ok).and_then(PodFacts::of);
-        facts.is_some_and(|(_, facts)| facts.wants_own_eni)
+        let Some((name, facts)) = facts else { return false };
+        let wants_own_eni = facts.wants_own_eni;
+        // The ADD goes by the pod's labels and annotations too.
+        self.view.send_modify(|view| {
+            if let Some(all) = &mut view.pods {
+                all.entry(name).or_insert(facts);
+            }
+        });
+        wants_own_eni
     }
 }

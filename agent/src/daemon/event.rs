@@ -5,12 +5,14 @@ use std::io;
 use ipnet::Ipv4Net;
 use podlane_ipam::{Action, Instance, Key, Outcome};
 
-use crate::settings::Settings;
+use crate::{datapath::HeavyUsers, firewall::Ruleset, settings::Settings};
 
 pub enum Event {
     Ec2Answered(Action, Outcome),
     VethDeleted(Key, io::Result<()>),
     Settings(anyhow::Result<Box<Settings>>),
+    Firewall(Ruleset),
+    HeavyUsers(HeavyUsers),
     Instance(Box<Instance>),
     VpcRanges(Vec<Ipv4Net>),
 }

@@ -65,11 +65,9 @@ impl Agent {
             let wake_at = self.model.next_wake(now).min(self.reconciler.schedule.next());
             tokio::select! {
                 Some(call) = inputs.calls.recv() => self.take_call(call, &inputs.cluster).await,
-                Some(event) = inputs.events.recv() => self.take_event(event),
+                Some(event) = inputs.events.recv() => self.take_event(event, &inputs.cluster.borrow()),
                 Some(()) = inputs.services_changed.recv() => self.take_services()?,
-                Ok(()) = inputs.cluster.changed() => {
-                    self.update_node(|cache| cache.learn(&inputs.cluster.borrow()));
-                }
+                Ok(()) = inputs.cluster.changed() => self.take_view(&inputs.cluster.borrow()),
                 Ok(()) = inputs.daemons.changed() => self.model.daemons = *inputs.daemons.borrow(),
                 news = inputs.kernel.next(), if !self.reconciler.schedule.is_pass_soon(now) => {
                     news?;
@@ -136,7 +134,7 @@ impl Agent {
         }
     }
 
-    fn take_event(&mut self, event: Event) {
+    fn take_event(&mut self, event: Event, view: &View) {
         match event {
             Event::Ec2Answered(action, outcome) => {
                 self.model.inventory.pool.complete(&action, outcome, clock::millis());
@@ -146,7 +144,12 @@ impl Agent {
                 self.save();
                 return calls::answer_dels(replies, &outcome);
             }
-            Event::Settings(loaded) => self.take_settings(loaded.map(|settings| *settings)),
+            Event::Settings(loaded) => {
+                self.take_settings(loaded.map(|settings| *settings));
+                self.model.update_exceptions(view);
+            }
+            Event::Firewall(ruleset) => self.model.firewall = ruleset,
+            Event::HeavyUsers(users) => return self.model.heavy_users = users,
             Event::Instance(instance) => {
                 self.update_node(|cache| cache.instance = *instance);
             }
@@ -168,6 +171,13 @@ impl Agent {
             let message = "services.mode and datapath.maxFlows take effect when the agent restarts";
             self.notices.set(Problem::RestartNeeded, needs_restart.then(|| message.to_owned()));
             (self.publisher.set_log_level)(self.model.configuration.settings().log_level);
+        }
+    }
+
+    fn take_view(&mut self, view: &View) {
+        self.update_node(|cache| cache.learn(view));
+        if self.model.update_exceptions(view) {
+            self.reconciler.schedule.pass_now();
         }
     }
 

@@ -9,10 +9,14 @@ use tracing::info;
 use crate::{
     api::Reply,
     cluster::View,
+    datapath::HeavyUsers,
+    firewall::Ruleset,
     host::processes::OtherDaemons,
     settings::Settings,
     state::{
-        Conditions, Configuration, Health, Inventory, NodeCache, PendingAdd, Queue, Refusal, status,
+        Conditions, Configuration, Health, Inventory, NodeCache, PendingAdd, Queue, Refusal,
+        exceptions,
+        status::{self, FastPathState},
     },
 };
 
@@ -31,6 +35,10 @@ pub struct Model {
     pub queue: Queue<Caller, Reply>,
     pub health: Health,
     pub daemons: OtherDaemons,
+    pub has_cluster: bool,
+    pub firewall: Ruleset,
+    pub fast_path: FastPathState,
+    pub heavy_users: HeavyUsers,
     /// The demand for addresses, as of the last decision.
     pub load: Load,
 }
@@ -44,9 +52,16 @@ impl Model {
         let conditions = Conditions { now, aws_node_runs, veth_prefix: &settings.cni.veth_prefix };
         let adds = self.queue.decide_adds(&mut self.inventory, conditions);
         if !adds.is_empty() {
+            self.update_exceptions(view);
             self.update_demand(view);
         }
         (adds, if aws_node_runs { None } else { self.inventory.pool.plan(now) })
+    }
+
+    /// Returns whether some pod's exceptions have changed.
+    pub fn update_exceptions(&mut self, view: &View) -> bool {
+        let routers = &self.configuration.settings().datapath.routers;
+        self.inventory.update_exceptions(|name| exceptions(name, routers, view, self.has_cluster))
     }
 
     fn update_demand(&mut self, view: &View) {

@@ -14,8 +14,12 @@ use crate::{
     network::Network,
     notices::{Notices, Problem, Subject},
     report::{DatapathReport, NodeReport, PodReport, ProfileReport},
+    services::PodNetwork,
     settings::LogLevel,
-    state::{Readiness, Refusal, status::Situation},
+    state::{
+        Readiness, Refusal,
+        status::{self, Situation},
+    },
 };
 
 /// The ways out for what the agent has to say.
@@ -23,6 +27,7 @@ pub struct Publisher {
     pub api: LocalApi,
     pub notices: Notices,
     pub capacity: watch::Sender<Option<CapacityReport>>,
+    pub pod_network: watch::Sender<PodNetwork>,
     pub set_log_level: fn(LogLevel),
 }
 
@@ -42,11 +47,23 @@ impl Publisher {
             load: model.load,
             view,
             aws_node_runs: model.daemons.aws_node,
+            fast_path: &model.fast_path,
+            heavy_users: &model.heavy_users,
         };
         self.api.set_readiness(Readiness::of(&model.health, situation.pool));
         for (problem, message) in situation.problems() {
             self.notices.set(problem, message);
         }
+        self.pod_network.send_replace(PodNetwork {
+            subnets: situation
+                .pool
+                .enis
+                .iter()
+                .filter(|eni| eni.used + eni.free > 0)
+                .map(|eni| eni.subnet)
+                .collect(),
+            veth_prefix: model.configuration.settings().cni.veth_prefix.clone(),
+        });
         let capacity = situation.capacity(model.health.has_served);
         self.capacity.send_if_modified(|old| old.replace(capacity.clone()) != Some(capacity));
     }
@@ -75,12 +92,16 @@ pub fn report(model: &Model, network: &Network, cloud: &Cloud, view: &View) -> N
         datapath: DatapathReport {
             attachment: network.mechanism(),
             services: settings.services.mode,
-            fast_path: settings.datapath.fast_path,
+            fast_path: model.fast_path.is_on,
+            foreign_rule: model.fast_path.foreign_rule.clone(),
             snat: settings.snat.enabled,
             eni_mtu: settings.mtu.eni,
             pod_mtu: settings.mtu.pod,
             flows: network.flows(),
             max_flows: settings.datapath.max_flows,
+            heavy_pods: status::heavy_pods(inventory.pods(), &model.heavy_users)
+                .map(|(pod, flows)| (pod.to_string(), flows))
+                .collect(),
         },
         service_ranges: view.service_ranges.clone(),
         housekeeping: selection.policy.housekeeping.clone(),

@@ -13,7 +13,7 @@ use crate::{
     notices::{Notices, Problem, Reason, Subject},
     pod::{Interface, Label},
     settings::ServiceMode,
-    state::{Inventory, Schedule, Wanted},
+    state::{Inventory, Schedule, Wanted, status::FastPathState},
     takeover::Inheritance,
 };
 
@@ -61,7 +61,9 @@ impl Reconciler {
         for key in model.inventory.keys_where(|pod| !snapshot.links.contains_key(&pod.veth.link)) {
             release(&mut model.inventory, network, &key);
         }
-        let wanted = Wanted::of(&model.configuration, &model.inventory, &snapshot)?;
+        model.inventory.pool.set_host_addresses(snapshot.addresses().collect());
+        let wanted =
+            Wanted::of(&model.configuration, &model.inventory, &snapshot, &model.firewall)?;
         let has_inheritance = model.configuration.cache().has_inheritance;
         let translates_services = model.configuration.settings().services.mode == ServiceMode::Ebpf;
         // Whatever carries the packets now stays until these programs know as much: aws-node's rules
@@ -71,7 +73,11 @@ impl Reconciler {
         {
             return Ok(());
         }
-        network.fill_maps(&wanted)?;
+        network.fill_maps(&wanted, &snapshot)?;
+        model.fast_path = FastPathState {
+            is_on: wanted.options.fast_path,
+            foreign_rule: wanted.foreign_rule.clone(),
+        };
         if has_inheritance {
             self.inheritance.seed_flows(&mut network.maps)?;
         }

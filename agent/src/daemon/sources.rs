@@ -1,12 +1,18 @@
 //! The tasks that watch for what has no notification of its own.
 
-use std::{fs, path::PathBuf, thread, time::Duration};
+use std::{
+    fs,
+    path::PathBuf,
+    thread,
+    time::{Duration, Instant},
+};
 
 use aya::Ebpf;
 use aya_log::EbpfLogger;
 use podlane_ipam::Mac;
 use tokio::{
     sync::{mpsc::UnboundedSender, watch},
+    task::block_in_place,
     time::sleep,
 };
 use tracing::{debug, warn};
@@ -14,6 +20,7 @@ use tracing::{debug, warn};
 use super::event::Event;
 use crate::{
     cloud::Cloud,
+    firewall::{self, Ruleset},
     host::processes::{OtherDaemons, Scanner},
     readable,
     settings::{self, Environment},
@@ -73,6 +80,27 @@ pub fn other_daemons() -> watch::Receiver<OtherDaemons> {
         }
     });
     receiver
+}
+
+/// Returns the firewall's rules, and from then on reports each change. Legacy iptables announces
+/// none, so they are read every second, or a little less often if that takes long.
+pub fn firewall(events: UnboundedSender<Event>) -> Ruleset {
+    let mut reader = firewall::Reader::default();
+    let first = block_in_place(|| reader.read());
+    let (mut known, mut took) = (first.clone(), Duration::ZERO);
+    thread::spawn(move || {
+        loop {
+            thread::sleep((took * 20).clamp(Duration::from_secs(1), Duration::from_secs(3)));
+            let start = Instant::now();
+            let ruleset = reader.read();
+            took = start.elapsed();
+            if ruleset != known {
+                known = ruleset.clone();
+                let _ = events.send(Event::Firewall(ruleset));
+            }
+        }
+    });
+    first
 }
 
 /// Passes the programs' log lines on to tracing.

@@ -14,6 +14,7 @@ use tracing::{info, warn};
 
 use super::{
     Agent, Inputs,
+    event::Event,
     model::Model,
     publish::Publisher,
     reconcile::{self, Reconciler},
@@ -24,13 +25,15 @@ use crate::{
     clock,
     cloud::Cloud,
     cluster::Cluster,
-    datapath, heap,
+    datapath::{self, FlowSweeper, HeavyUsers},
+    firewall::Ruleset,
+    heap,
     host::{Changes, install, processes::OtherDaemons},
     network::Network,
     notices::{Notices, Problem},
     services,
-    settings::{self, Environment, LogLevel, Settings},
-    state::{Configuration, Health, Inventory, NodeCache, Queue, Readiness},
+    settings::{self, Environment, LogLevel, ServiceMode, Settings},
+    state::{Configuration, Health, Inventory, NodeCache, Queue, Readiness, status::FastPathState},
     store::{self, Saver},
     takeover,
 };
@@ -102,7 +105,8 @@ impl Startup {
         let inherits = !is_restart && takeover::has_traces();
         cache.has_inheritance |= inherits;
         let primary = cache.instance.primary.clone();
-        let mut model = self.model(cache)?;
+        let (events, received) = mpsc::unbounded_channel();
+        let mut model = self.model(cache, sources::firewall(events.clone()))?;
 
         let loaded = self.retry(async || block_in_place(|| datapath::load(&self.settings))).await;
         model.health.load_failure = loaded.failure.map(|error| {
@@ -112,7 +116,10 @@ impl Startup {
         });
         self.notices.set(Problem::ProgramsNotLoaded, model.health.load_failure.clone());
         install::plugin()?;
-        let mut network = Network::open(loaded.programs, primary.address)?;
+        let to_loop = events.clone();
+        let sweeper =
+            FlowSweeper::start(move |users| drop(to_loop.send(Event::HeavyUsers(users))))?;
+        let mut network = Network::open(loaded.programs, primary.address, sweeper)?;
         let kernel = Changes::subscribe()?;
         let found = self.find_pods(&mut model.inventory, &mut network, inherits).await;
         found.context("cannot take stock of the node's pods")?;
@@ -120,17 +127,24 @@ impl Startup {
         saver.save(&mut model.inventory, &mut model.configuration)?;
 
         let Self { launch, environment, settings, notices, api, cluster, daemons } = self;
-        let (events, received) = mpsc::unbounded_channel();
         tokio::spawn(sources::program_log(loaded.object));
         tokio::spawn(sources::settings(launch.files, environment, events.clone()));
         tokio::spawn(sources::instance(cloud.clone(), primary.mac, is_restart, events.clone()));
-        let (names, mode) = (api.service_names.clone(), settings.services.mode);
-        let services_changed = services::start(&cluster, &notices, names, mode, daemons.clone())?;
+        let mode = match settings.services.mode {
+            // The previous programs may not know when to leave a connection to kube-proxy.
+            ServiceMode::Hybrid if model.health.load_failure.is_some() => ServiceMode::KubeProxy,
+            mode => mode,
+        };
+        let (pod_network, pods) = watch::channel(services::PodNetwork::default());
+        let inputs = services::Inputs { mode, daemons: daemons.clone(), pods };
+        let services_changed =
+            services::start(&cluster, &notices, api.service_names.clone(), inputs)?;
         api.start_managing();
         let publisher = Publisher {
             api,
             notices: notices.clone(),
             capacity: cluster.start_node_updater(),
+            pod_network,
             set_log_level: launch.set_log_level,
         };
         let reconciler = Reconciler::new(notices.clone());
@@ -143,7 +157,7 @@ impl Startup {
         ))
     }
 
-    fn model(&self, cache: NodeCache) -> Result<Model> {
+    fn model(&self, cache: NodeCache, firewall: Ruleset) -> Result<Model> {
         let configuration = Configuration::new(self.settings.clone(), cache)?;
         let (instance, selection) =
             (configuration.cache().instance.clone(), configuration.selection());
@@ -164,6 +178,10 @@ impl Startup {
             queue: Queue::default(),
             health: Health::default(),
             daemons: *self.daemons.borrow(),
+            has_cluster: self.cluster.own_node().is_some(),
+            firewall,
+            fast_path: FastPathState::default(),
+            heavy_users: HeavyUsers::default(),
             load: Load::default(),
         })
     }

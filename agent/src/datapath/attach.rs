@@ -37,7 +37,8 @@ pub struct Attacher {
     pub mechanism: Mechanism,
     /// Each hook's program, and its id.
     programs: BTreeMap<Hook, (SchedClassifier, u32)>,
-    attached: BTreeSet<(u32, Hook)>,
+    /// The hook whose program each link has at ingress (true) and at egress.
+    attached: BTreeMap<(u32, bool), Hook>,
 }
 
 impl Attacher {
@@ -50,7 +51,7 @@ impl Attacher {
         Ok(Self {
             mechanism: if has_tcx { Mechanism::Tcx } else { Mechanism::ClassicTc },
             programs: programs.into_iter().map(with_id).collect::<Result<_>>()?,
-            attached: BTreeSet::new(),
+            attached: BTreeMap::new(),
         })
     }
 
@@ -58,7 +59,8 @@ impl Attacher {
     pub async fn ensure(&mut self, host: &Host, link: &Link, hooks: &[Hook]) -> Result<()> {
         let mut has_clsact = false;
         for &hook in hooks {
-            let (program, id) = self.programs.get_mut(&hook).context("no program for the hook")?;
+            // The previous release's programs may be standing in, and lack this one.
+            let Some((program, id)) = self.programs.get_mut(&hook) else { continue };
             let outcome = match self.mechanism {
                 Mechanism::Tcx if sys::tcx_programs(link.index, is_ingress(hook))?.contains(id) => {
                     Ok(())
@@ -79,14 +81,14 @@ impl Attacher {
             outcome.with_context(|| {
                 format!("cannot attach the {} program to {}", hook.name(), link.name)
             })?;
-            self.attached.insert((link.index, hook));
+            self.attached.insert((link.index, is_ingress(hook)), hook);
         }
         Ok(())
     }
 
     /// Whether all TCX links are in place. Unlike a classic filter, one goes without a netlink event.
     pub fn is_intact(&self) -> bool {
-        let is_there = |&(ifindex, hook): &(u32, Hook)| {
+        let is_there = |(&(ifindex, _), &hook): (&(u32, bool), &Hook)| {
             sys::tcx_programs(ifindex, is_ingress(hook))
                 .is_ok_and(|ids| ids.contains(&self.programs[&hook].1))
         };
@@ -95,7 +97,7 @@ impl Attacher {
 
     /// Drops the pins of links that no longer exist.
     pub fn prune(&mut self, exists: impl Fn(u32) -> bool) -> Result<()> {
-        self.attached.retain(|&(ifindex, _)| exists(ifindex));
+        self.attached.retain(|&(ifindex, _), _| exists(ifindex));
         for pin in fs::read_dir(links()).into_iter().flatten() {
             let pin = pin?;
             let ifindex =
@@ -160,7 +162,13 @@ fn direction(hook: Hook) -> TcAttachType {
 }
 
 fn attach_tcx(program: &mut SchedClassifier, link: &Link, hook: Hook) -> Result<()> {
-    let pin = links().join(format!("{}-{}", link.index, hook.name()));
+    // A link can turn out to be an ENI's, or stop being one. Its program is then replaced in place.
+    let place = match hook {
+        Hook::FROM_LINK => Hook::FROM_ENI,
+        Hook::TO_LINK => Hook::TO_ENI,
+        other => other,
+    };
+    let pin = links().join(format!("{}-{}", link.index, place.name()));
     if let Ok(pinned) = PinnedLink::from_pin(&pin) {
         // This fails if somebody has detached the link, and then it is made anew.
         if let Ok(id) = program.attach_to_link(FdLink::from(pinned).try_into()?) {

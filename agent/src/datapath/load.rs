@@ -12,7 +12,7 @@ use aya::{
 use podlane_abi::Hook;
 use rustix::mount::{MountFlags, mount};
 
-use super::{FlowTable, maps};
+use super::{FlowTable, admissions, maps};
 use crate::{
     digest::sha1_hex,
     settings::{ServiceMode, Settings},
@@ -20,29 +20,54 @@ use crate::{
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("PODLANE_EBPF_OBJECT"));
 
-/// Each map that is pinned, and its size under `services.mode: ebpf` if it is otherwise 1.
-const MAPS: [(&str, Option<u32>); 20] = [
-    ("CONFIG", None),
-    ("LOCALS", None),
-    ("ENIS", None),
-    ("RANGES", None),
-    ("PROXIED", None),
-    ("FLOW_TABLES", None),
-    ("UNRECORDED", None),
-    ("DATAGRAMS", None),
-    ("HOST_PORTS", None),
-    ("FRONTENDS", Some(65_536)),
-    ("BACKENDS", Some(262_144)),
-    ("MEMBERS", Some(262_144)),
-    ("SOURCE_RANGES", None),
-    ("AFFINITY", Some(32_768)),
-    ("PACKETS", None),
-    ("DROPS", None),
-    ("TABLE_EVENTS", None),
-    ("TRACE_FILTER", None),
-    ("TRACE", None),
-    ("AYA_LOGS", None),
+/// The maps that one release hands on to the next.
+const MAPS: [&str; 24] = [
+    "CONFIG",
+    "LOCALS",
+    "ENIS",
+    "RANGES",
+    "PROXIED",
+    "STACK_RANGES",
+    "POD_SOURCES",
+    "RAW_LINKS",
+    "FLOW_TABLES",
+    "UNRECORDED",
+    "DATAGRAMS",
+    "HOST_PORTS",
+    "FRONTENDS",
+    "BACKENDS",
+    "MEMBERS",
+    "SOURCE_RANGES",
+    "AFFINITY",
+    "SERVICE_LEASE",
+    "PACKETS",
+    "DROPS",
+    "TABLE_EVENTS",
+    "TRACE_FILTER",
+    "TRACE",
+    "AYA_LOGS",
 ];
+
+/// The maps that index the flow table. Other programs may not have kept them up, so they are made
+/// anew whenever the programs are.
+const INDEX: [&str; 3] = ["ADMITTED", "USAGE", "ACCOUNTS"];
+
+/// The size of a map, if it depends on the settings.
+fn size(name: &str, settings: &Settings) -> Option<u32> {
+    let by_mode = |hybrid, ebpf| match settings.services.mode {
+        ServiceMode::KubeProxy => 1,
+        ServiceMode::Hybrid => hybrid,
+        ServiceMode::Ebpf => ebpf,
+    };
+    match name {
+        "FRONTENDS" => Some(by_mode(32_768, 65_536)),
+        "BACKENDS" | "MEMBERS" => Some(by_mode(65_536, 262_144)),
+        "AFFINITY" => Some(by_mode(1, 32_768)),
+        // Each CPU may have taken one connection out, to look at it, or be about to put one in.
+        "ADMITTED" => Some(settings.datapath.max_flows + 1024),
+        _ => None,
+    }
+}
 
 pub struct Loaded {
     pub programs: BTreeMap<Hook, SchedClassifier>,
@@ -74,47 +99,57 @@ pub fn load(settings: &Settings) -> Result<Loaded> {
     let all_programs = folder.join("programs");
     fs::create_dir_all(&all_programs)?;
 
+    // A restart finds its own programs pinned, and is spared the verifier.
+    let ours = all_programs.join(sha1_hex(OBJECT));
+    let pin_of = |name: &str| folder.join(name.to_lowercase());
+    // aya would reuse a pinned map of another size.
+    let fits = |name: &&str| {
+        let pinned = MapInfo::from_pin(pin_of(name));
+        pinned.is_ok_and(|map| size(name, settings).is_none_or(|size| size == map.max_entries()))
+    };
+    let is_current = ours.is_dir() && MAPS.iter().chain(&INDEX).all(fits);
+    let (kept, new): (Vec<_>, Vec<_>) = MAPS
+        .into_iter()
+        .chain(INDEX)
+        .partition(|name| is_current || (MAPS.contains(name) && fits(name)));
+
     let mut loader = loader();
     // A connection has an entry for each direction.
     loader.map_max_entries("FLOWS", settings.datapath.max_flows.saturating_mul(2));
-    let mut new_maps = Vec::new();
-    for (name, size) in MAPS {
-        let pin = folder.join(name.to_lowercase());
-        let size =
-            size.map(|size| if settings.services.mode == ServiceMode::Ebpf { size } else { 1 });
-        if let Some(size) = size {
-            loader.map_max_entries(name, size);
-        }
-        // aya would reuse a pinned map of another size.
-        let fits = |pinned: MapInfo| size.is_none_or(|size| size == pinned.max_entries());
-        if MapInfo::from_pin(&pin).is_ok_and(fits) {
-            loader.map_pin_path(name, pin);
-        } else {
-            new_maps.push(name);
-        }
+    for &name in kept.iter().chain(&new) {
+        size(name, settings).map(|size| loader.map_max_entries(name, size));
+    }
+    for name in kept {
+        loader.map_pin_path(name, pin_of(name));
     }
     let mut object = loader.load(OBJECT).context("cannot create the eBPF maps")?;
-
-    // A restart finds its own programs pinned, and is spared the verifier.
-    let ours = all_programs.join(sha1_hex(OBJECT));
-    let outcome = if new_maps.is_empty() && ours.is_dir() {
+    let outcome = if is_current {
         Ok(())
     } else {
-        pass_verifier(&mut object).and_then(|()| pin(&mut object, &new_maps, &ours))
+        pass_verifier(&mut object).and_then(|()| pin(&mut object, &new, &ours))
     };
     let (programs, failure) = match outcome {
         Ok(()) => (pinned_programs(&ours)?, None),
-        Err(error) => match fs::read_dir(&all_programs)?
-            .find_map(|entry| pinned_programs(&entry.ok()?.path()).ok())
-        {
-            Some(programs) => (programs, Some(error)),
-            None => return Err(error),
-        },
+        Err(error) => {
+            let mut releases = fs::read_dir(&all_programs)?;
+            let Some(programs) =
+                releases.find_map(|entry| pinned_programs(&entry.ok()?.path()).ok())
+            else {
+                return Err(error);
+            };
+            // The agent writes to all its maps, also to those that the previous programs lack.
+            pin_maps(&object, new.into_iter().filter(|name| !pin_of(name).exists()))?;
+            (programs, Some(error))
+        }
     };
     let Some(Map::HashMap(fresh)) = object.take_map("FLOWS") else {
         return Err(anyhow!("the object has no flow table"));
     };
     FlowTable::resize(fresh).context("cannot set up the flow table")?;
+    if failure.is_none() {
+        admissions::index_once(settings.datapath.max_flows)
+            .context("cannot index the flow table")?;
+    }
     Ok(Loaded { programs, object, failure })
 }
 
@@ -148,16 +183,9 @@ fn pass_verifier(object: &mut Ebpf) -> Result<()> {
 
 /// The folder of the programs appears last and whole, so a crash here only repeats the work.
 fn pin(object: &mut Ebpf, new_maps: &[&str], programs: &Path) -> Result<()> {
-    let folder = maps::folder();
-    let all_programs = folder.join("programs");
+    let all_programs = maps::folder().join("programs");
     fs::remove_dir_all(&all_programs)?;
-    for name in new_maps {
-        let pin = folder.join(name.to_lowercase());
-        if pin.exists() {
-            fs::remove_file(&pin)?;
-        }
-        object.map(name).context("the object lacks a map")?.pin(pin)?;
-    }
+    pin_maps(object, new_maps.iter().copied())?;
     let unfinished = all_programs.join("unfinished");
     fs::create_dir_all(&unfinished)?;
     for &hook in Hook::ALL {
@@ -166,9 +194,25 @@ fn pin(object: &mut Ebpf, new_maps: &[&str], programs: &Path) -> Result<()> {
     Ok(fs::rename(unfinished, programs)?)
 }
 
+fn pin_maps<'a>(object: &Ebpf, names: impl Iterator<Item = &'a str>) -> Result<()> {
+    for name in names {
+        let pin = maps::folder().join(name.to_lowercase());
+        if pin.exists() {
+            fs::remove_file(&pin)?;
+        }
+        object.map(name).context("the object lacks a map")?.pin(pin)?;
+    }
+    Ok(())
+}
+
+/// An earlier release may have no programs for other people's links.
 fn pinned_programs(folder: &Path) -> Result<BTreeMap<Hook, SchedClassifier>> {
     let open = |&hook| Ok((hook, SchedClassifier::from_pin(folder.join(program_name(hook)))?));
-    Hook::ALL.iter().map(open).collect()
+    let is_expected = |&&hook: &&Hook| {
+        ![Hook::FROM_LINK, Hook::TO_LINK].contains(&hook)
+            || folder.join(program_name(hook)).exists()
+    };
+    Hook::ALL.iter().filter(is_expected).map(open).collect()
 }
 
 /// In a container, `/sys/fs/bpf` is a shared mount of the host's, so this one outlives it.

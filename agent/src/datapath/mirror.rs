@@ -8,7 +8,7 @@ use aya::{
     maps::{HashMap, LpmTrie, Map, MapData, MapError, lpm_trie::Key as TrieKey},
 };
 use ipnet::Ipv4Net;
-use podlane_abi::Addr;
+use podlane_abi::{Addr, ClientKey};
 
 use super::maps;
 
@@ -64,6 +64,11 @@ impl<K: Pod + Ord, V: Pod + PartialEq> Store for Trie<K, V> {
 
 pub fn trie_key(range: Ipv4Net) -> (Addr, u32) {
     (range.network().into(), range.prefix_len().into())
+}
+
+/// The key of a range in one of the lists that a trie holds.
+pub fn group_key(group: u32, range: Ipv4Net) -> (ClientKey, u32) {
+    (ClientKey { group, address: range.network().into() }, 32 + u32::from(range.prefix_len()))
 }
 
 pub struct Mirror<S: Store> {

@@ -2,6 +2,7 @@
 //!
 //! Everything is pinned, so packets flow whether or not an agent runs.
 
+mod admissions;
 mod attach;
 mod flows;
 mod load;
@@ -19,5 +20,5 @@ pub use maps::{Counters, PINS, open, transport, transport_number};
 pub use mirror::ProxiedRanges;
 pub use node::{NodeMaps, Options, Ranges};
 pub use services::{ServiceMaps, Target};
-pub use sweeper::FlowSweeper;
+pub use sweeper::{FlowSweeper, HeavyUsers};
 pub use sys::record;

@@ -5,11 +5,13 @@ use std::{collections::BTreeMap, net::Ipv4Addr, ops::RangeInclusive};
 use anyhow::Result;
 use aya::maps::{Array, MapData};
 use ipnet::Ipv4Net;
-use podlane_abi::{Addr, Backend, Config, Eni, FrontendKey, Holder, Local, NO_ENI, Range, State};
+use podlane_abi::{
+    Addr, Backend, ClientKey, Config, Eni, FrontendKey, Holder, Local, NO_ENI, Range, State,
+};
 
 use super::{
     maps,
-    mirror::{Hash, Mirror, Trie, trie_key},
+    mirror::{Hash, Mirror, Trie, group_key, trie_key},
 };
 
 /// How pods reach each range of destinations. The longest match applies.
@@ -19,6 +21,7 @@ pub type Ranges = BTreeMap<Ipv4Net, Range>;
 pub struct Options {
     pub node: Ipv4Addr,
     pub ports: RangeInclusive<u16>,
+    pub keeps_ports: bool,
     pub fast_path: bool,
 }
 
@@ -29,6 +32,9 @@ pub struct NodeMaps {
     enis: Array<MapData, Eni>,
     ranges: Mirror<Trie<Addr, Range>>,
     host_ports: Mirror<Hash<FrontendKey, Backend>>,
+    stack_ranges: Mirror<Trie<Addr, u8>>,
+    pod_sources: Mirror<Trie<ClientKey, u8>>,
+    raw_links: Mirror<Hash<u32, u8>>,
 }
 
 impl NodeMaps {
@@ -41,6 +47,9 @@ impl NodeMaps {
             enis: maps::open("enis")?,
             ranges: Mirror::open("ranges")?,
             host_ports: Mirror::open("host_ports")?,
+            stack_ranges: Mirror::open("stack_ranges")?,
+            pod_sources: Mirror::open("pod_sources")?,
+            raw_links: Mirror::open("raw_links")?,
         })
     }
 
@@ -81,11 +90,14 @@ impl NodeMaps {
         ] {
             timeouts[usize::from(state.0)] = seconds;
         }
+        // Linux holds a closed connection for a minute. Conntrack gives unacknowledged data five.
+        (timeouts[Config::TIME_WAIT], timeouts[Config::UNACKNOWLEDGED]) = (65, 305);
         self.set_config(Config {
             node: options.node.into(),
             timeouts,
             first_port: *options.ports.start(),
             last_port: *options.ports.end(),
+            keeps_ports: options.keeps_ports.into(),
             fast_path: options.fast_path.into(),
             ..self.config
         })
@@ -104,6 +116,28 @@ impl NodeMaps {
         let wanted = ranges.iter().map(|(&range, &way)| (trie_key(range), way)).collect();
         let has_changed = self.ranges.replace(&wanted)?;
         self.raise_epoch_if(has_changed)
+    }
+
+    pub fn set_stack_ranges(&mut self, ranges: &[Ipv4Net]) -> Result<()> {
+        let has_changed = self
+            .stack_ranges
+            .replace(&ranges.iter().map(|&range| (trie_key(range), 1)).collect())?;
+        self.raise_epoch_if(has_changed)
+    }
+
+    /// Each item is a pod's veth, and a range that the pod may send from.
+    pub fn set_pod_sources(&mut self, sources: impl Iterator<Item = (u32, Ipv4Net)>) -> Result<()> {
+        self.pod_sources
+            .replace(&sources.map(|(veth, range)| (group_key(veth, range), 1)).collect())
+            .map(drop)
+    }
+
+    pub fn allow_source(&mut self, veth: u32, range: Ipv4Net) -> Result<()> {
+        self.pod_sources.set(group_key(veth, range), Some(1)).map(drop)
+    }
+
+    pub fn set_raw_links(&mut self, links: impl Iterator<Item = u32>) -> Result<()> {
+        self.raw_links.replace(&links.map(|index| (index, 1)).collect()).map(drop)
     }
 
     pub fn set_host_ports(&mut self, wanted: &BTreeMap<FrontendKey, Backend>) -> Result<()> {
@@ -153,7 +187,7 @@ impl NodeMaps {
         let mut unwanted = self.locals().clone();
         unwanted.retain(|address, _| !wanted.contains_key(address));
         for (address, local) in unwanted {
-            if local.is_pod() {
+            if local.is_pod() || local.is_unused() {
                 self.vacate(address)?;
             } else if local.holder == Holder::NODE || local.since <= swept_epoch {
                 self.locals.set(address, None)?;

@@ -1,4 +1,4 @@
-//! The maps of `services.mode: ebpf`.
+//! The maps of the Services that podlane translates.
 //!
 //! Lists of backends and of source ranges never change once written. A frontend moves from one
 //! list to another in a single write, and frontends with equal lists share them.
@@ -6,20 +6,25 @@
 use std::{collections::BTreeMap, net::Ipv4Addr, sync::Arc};
 
 use anyhow::{Context, Result};
+use aya::maps::{Array, MapData};
 use ipnet::Ipv4Net;
-use podlane_abi::{Backend, BackendSet, ClientKey, Frontend, FrontendKey, MemberKey, SlotKey};
+use podlane_abi::{
+    Backend, BackendSet, ClientKey, Frontend, FrontendKey, MemberKey, SlotKey, member,
+};
 
 use super::{
     maps,
-    mirror::{Hash, Mirror, Store, Trie},
+    mirror::{Hash, Mirror, Store, Trie, group_key},
 };
 use crate::clock;
 
 /// What a frontend leads to. The lists are sorted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
-    pub inside: Arc<[Backend]>,
-    pub outside: Arc<[Backend]>,
+    pub inside: Vec<Backend>,
+    pub outside: Vec<Backend>,
+    /// They get no new connections, and keep those that they have.
+    pub draining: Vec<Backend>,
     /// Empty if every client may connect.
     pub sources: Arc<[Ipv4Net]>,
     pub affinity_seconds: u32,
@@ -31,6 +36,7 @@ pub struct ServiceMaps {
     frontends: Mirror<Hash<FrontendKey, Frontend>>,
     backends: Lists<BackendMaps>,
     sources: Lists<SourceMap>,
+    lease: Array<MapData, u32>,
 }
 
 impl ServiceMaps {
@@ -47,7 +53,23 @@ impl ServiceMaps {
             backends.retain(frontend.outside.id);
             sources.retain(frontend.sources);
         }
-        Ok(Self { frontends, backends, sources })
+        Ok(Self { frontends, backends, sources, lease: maps::open("service_lease")? })
+    }
+
+    /// Vouches for the frontends up to a second of the maps' clock, after which the programs leave
+    /// them to kube-proxy. With `None` they hold for ever.
+    pub fn set_lease(&mut self, until: Option<u32>) -> Result<()> {
+        Ok(self.lease.set(0, until.map_or(0, |second| second.max(1)), 0)?)
+    }
+
+    /// Ends a lease that has no end, as new maps and those of `services.mode: ebpf` have. It ends
+    /// now, so that flows under way get their grace.
+    pub fn expire_endless_lease(&mut self) -> Result<()> {
+        if self.lease.get(&0, 0)? == 0 { self.set_lease(Some(clock::second())) } else { Ok(()) }
+    }
+
+    pub fn contains(&self, key: &FrontendKey) -> bool {
+        self.frontends.entries().contains_key(key)
     }
 
     pub fn keys(&self) -> impl Iterator<Item = FrontendKey> {
@@ -56,9 +78,14 @@ impl ServiceMaps {
 
     pub fn get(&self, key: &FrontendKey) -> Option<Target> {
         let frontend = self.frontends.entries().get(key)?;
+        let members = |set: BackendSet, role| {
+            let list = self.backends.get(set.id);
+            list.iter().filter(|&&(own, _)| own == role).map(|&(_, backend)| backend).collect()
+        };
         Some(Target {
-            inside: self.backends.get(frontend.inside.id),
-            outside: self.backends.get(frontend.outside.id),
+            inside: members(frontend.inside, member::ACTIVE),
+            outside: members(frontend.outside, member::ACTIVE),
+            draining: members(frontend.inside, member::RETAINED),
             sources: self.sources.get(frontend.sources),
             affinity_seconds: frontend.affinity_seconds,
             affinity_group: frontend.affinity_group,
@@ -86,8 +113,16 @@ impl ServiceMaps {
     }
 
     fn write(&mut self, target: &Target) -> Result<Frontend> {
-        let mut set = |list: &Arc<[Backend]>| {
-            anyhow::Ok(BackendSet { id: self.backends.id_of(list)?, len: list.len().try_into()? })
+        let mut set = |active: &[Backend]| {
+            let retained =
+                target.draining.iter().filter(|backend| active.binary_search(backend).is_err());
+            let members = active.iter().map(|&backend| (member::ACTIVE, backend));
+            let members =
+                members.chain(retained.map(|&backend| (member::RETAINED, backend))).collect();
+            anyhow::Ok(BackendSet {
+                id: self.backends.id_of(&members)?,
+                len: active.len().try_into()?,
+            })
         };
         Ok(Frontend {
             inside: set(&target.inside)?,
@@ -121,21 +156,31 @@ struct BackendMaps {
 }
 
 impl ListStore for BackendMaps {
-    type Item = Backend;
+    /// A value of `members`, and the backend.
+    type Item = (u8, Backend);
 
-    fn read(&self) -> Result<Vec<(u32, Backend)>> {
-        Ok(self.slots.entries()?.into_iter().map(|(slot, backend)| (slot.set, backend)).collect())
+    fn read(&self) -> Result<Vec<(u32, Self::Item)>> {
+        let item = |(SlotKey { set, .. }, backend)| {
+            (
+                set,
+                (
+                    self.members.get(&MemberKey { set, backend }, 0).unwrap_or(member::ACTIVE),
+                    backend,
+                ),
+            )
+        };
+        Ok(self.slots.entries()?.into_iter().map(item).collect())
     }
 
-    fn write(&mut self, set: u32, index: u32, backend: Backend) -> Result<()> {
+    fn write(&mut self, set: u32, index: u32, (role, backend): Self::Item) -> Result<()> {
         // A list is read back from its slots, so the slot comes last.
         self.members
-            .put(MemberKey { set, backend }, 1)
+            .put(MemberKey { set, backend }, role)
             .and_then(|()| self.slots.put(SlotKey { set, index }, backend))
             .context("the map of backends is full")
     }
 
-    fn erase(&mut self, set: u32, index: u32, backend: Backend) {
+    fn erase(&mut self, set: u32, index: u32, (_, backend): Self::Item) {
         let _ = (
             self.slots.delete(SlotKey { set, index }),
             self.members.delete(MemberKey { set, backend }),
@@ -144,12 +189,6 @@ impl ListStore for BackendMaps {
 }
 
 struct SourceMap(Trie<ClientKey, u8>);
-
-impl SourceMap {
-    fn key(group: u32, range: Ipv4Net) -> (ClientKey, u32) {
-        (ClientKey { group, address: range.network().into() }, 32 + u32::from(range.prefix_len()))
-    }
-}
 
 impl ListStore for SourceMap {
     type Item = Ipv4Net;
@@ -165,11 +204,11 @@ impl ListStore for SourceMap {
     }
 
     fn write(&mut self, id: u32, _: u32, range: Ipv4Net) -> Result<()> {
-        self.0.put(Self::key(id, range), 1).context("the map of source ranges is full")
+        self.0.put(group_key(id, range), 1).context("the map of source ranges is full")
     }
 
     fn erase(&mut self, id: u32, _: u32, range: Ipv4Net) {
-        let _ = self.0.delete(Self::key(id, range));
+        let _ = self.0.delete(group_key(id, range));
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::Ipv4Addr,
     sync::{
         Arc,
         atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
@@ -14,14 +15,23 @@ use std::{
 
 use anyhow::Result;
 use aya::maps::{HashMap, MapData};
-use podlane_abi::{Addr, Holder, Local, TableEvent};
+use podlane_abi::{Account, Addr, Holder, Local, TableEvent};
 use tracing::warn;
 
-use super::{Counters, FlowTable, maps};
+use super::{Counters, FlowTable, admissions, maps};
 use crate::host::conntrack;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const SWEEP_EVERY: Duration = Duration::from_secs(30);
+
+/// The pods that each hold more than a quarter of the flow table.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HeavyUsers {
+    /// Their connections, by their address.
+    pub pods: BTreeMap<Ipv4Addr, u32>,
+    /// More than half of the table is in use.
+    pub is_crowded: bool,
+}
 
 pub struct FlowSweeper {
     wake: mpsc::SyncSender<()>,
@@ -35,15 +45,20 @@ struct Progress {
 }
 
 impl FlowSweeper {
-    pub fn start() -> Result<Self> {
+    /// `report` hears of every change in who holds much of the table.
+    pub fn start(report: impl Fn(HeavyUsers) + Send + 'static) -> Result<Self> {
         let (wake, woken) = mpsc::sync_channel(1);
         let progress = Arc::<Progress>::default();
         let mut worker = Worker::new(Arc::clone(&progress))?;
         thread::Builder::new().name("flow-sweeper".into()).spawn(move || {
-            let mut has_vacancies = true;
+            let (mut has_vacancies, mut reported) = (true, HeavyUsers::default());
             loop {
                 if let Err(error) = worker.run_once(has_vacancies) {
                     warn!(error = format!("{error:#}"), "cannot clear away old flows");
+                }
+                if worker.heavy_users != reported {
+                    reported = worker.heavy_users.clone();
+                    report(reported.clone());
                 }
                 has_vacancies = match woken.recv_timeout(LOOK_EVERY) {
                     Err(RecvTimeoutError::Disconnected) => return,
@@ -77,6 +92,7 @@ struct Worker {
     locals: HashMap<MapData, Addr, Local>,
     events: Counters,
     progress: Arc<Progress>,
+    heavy_users: HeavyUsers,
     purged_epoch: u32,
     last_sweep: Option<Sweep>,
 }
@@ -100,6 +116,7 @@ impl Worker {
             locals: maps::open("locals")?,
             events: Counters::open("table_events")?,
             progress,
+            heavy_users: HeavyUsers::default(),
             purged_epoch: 0,
             last_sweep: None,
         })
@@ -116,6 +133,9 @@ impl Worker {
             let entries =
                 last.live.saturating_add_signed(balance.wrapping_sub(last.balance).cast_signed());
             self.progress.entries.store(entries, Relaxed);
+            if entries > self.capacity / 4 || !self.heavy_users.pods.is_empty() {
+                self.find_heavy_users(entries)?;
+            }
             // Half of the room that the last sweep left has been used up.
             let is_tight =
                 entries > u64::midpoint(last.live, self.capacity) || overflows != last.overflows;
@@ -137,6 +157,21 @@ impl Worker {
         self.progress.entries.store(live, Relaxed);
         self.progress.swept_epoch.store(self.purged_epoch, Relaxed);
         self.last_sweep = Some(Sweep { at: Instant::now(), live, balance, overflows });
+        self.find_heavy_users(live)
+    }
+
+    fn find_heavy_users(&mut self, entries: u64) -> Result<()> {
+        // An account still counts what was swept, until new connections make the programs notice.
+        let (accounts, most) =
+            (admissions::accounts()?, u32::try_from(entries / 2).unwrap_or(u32::MAX));
+        let pods = self.locals()?.into_iter().filter(|(_, local)| local.is_pod());
+        let counts = pods.filter_map(|(address, local)| {
+            Some((address.into(), most.min(*accounts.get(&Account::of(address, Some(local)))?)))
+        });
+        let pods: BTreeMap<_, _> =
+            counts.filter(|&(_, count)| u64::from(count) > self.capacity / 8).collect();
+        self.heavy_users =
+            HeavyUsers { is_crowded: !pods.is_empty() && entries > self.capacity / 2, pods };
         Ok(())
     }
 

@@ -1,15 +1,20 @@
 //! The node's kernel and files: links, addresses, routes, rules and sysctls.
 
+pub mod attributes;
 mod changes;
 pub mod conntrack;
 pub mod files;
 pub mod install;
+pub mod iptables;
 mod links;
+pub mod loopback_ports;
 mod netfilter;
 pub mod nftables;
 mod originals;
+mod paths;
 pub mod processes;
 mod routes;
+mod rules;
 mod snapshot;
 pub mod sysctl;
 mod veth;
@@ -17,7 +22,9 @@ mod veth;
 use anyhow::Result;
 pub use changes::Changes;
 pub use originals::Originals;
-pub use snapshot::{Link, Snapshot};
+pub use routes::{MAIN, Route};
+pub use rules::{OWN_PRIORITIES, Rule};
+pub use snapshot::{Framing, Link, Snapshot};
 pub use veth::{GATEWAY, PodNamespace, delete_veth, is_our_veth, pod_mac};
 
 /// A netlink connection to one network namespace.

@@ -1,8 +1,6 @@
-//! Reading and deleting other programs' nftables rules. podlane adds none.
+//! Reading and changing nftables' chains and rules.
 //!
 //! Only the outermost attributes are decoded, so a rule may hold any expression.
-
-use std::{collections::BTreeMap, ffi::CStr};
 
 use anyhow::{Context, Result};
 use netlink_packet_netfilter::{
@@ -13,32 +11,21 @@ use netlink_packet_netfilter::{
     },
     none::ControlMessage,
 };
-use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_DUMP, NlasIterator};
+use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NetlinkBuffer};
 
-use super::netfilter;
+use super::{
+    attributes::{self, Attributes},
+    netfilter,
+};
 
 const NFTABLES_SUBSYSTEM: u16 = 10;
 /// netlink's header and netfilter's, which begins with the family.
 const FAMILY_AT: usize = 16;
 const ATTRIBUTES_AT: usize = 20;
 
-struct Attributes<'a>(BTreeMap<u16, &'a [u8]>);
-
-impl<'a> Attributes<'a> {
-    fn parse(bytes: &'a [u8]) -> Self {
-        let each = NlasIterator::new(bytes).map_while(Result::ok);
-        Self(each.map(|nla| (nla.kind(), &nla.into_inner()[4..nla.length().into()])).collect())
-    }
-
-    fn text(&self, kind: u16) -> String {
-        let text = self.0.get(&kind).and_then(|bytes| CStr::from_bytes_until_nul(bytes).ok());
-        text.unwrap_or_default().to_string_lossy().into_owned()
-    }
-
-    fn bytes<const N: usize>(&self, kind: u16) -> Option<[u8; N]> {
-        self.0.get(&kind)?.first_chunk().copied()
-    }
-}
+/// The families whose chains can see IPv4 packets that are routed.
+const FAMILIES: [(Family, &str); 3] =
+    [(Family::IPv4, "ip"), (Family::Inet, "inet"), (Family::NetDev, "netdev")];
 
 pub struct Rule {
     table: String,
@@ -73,17 +60,101 @@ pub fn rules(table: &str) -> Result<Vec<Rule>> {
         Some(Rule {
             table: table.into(),
             chain: attributes.text(CHAIN),
-            handle: u64::from_be_bytes(attributes.bytes(HANDLE)?),
+            handle: u64::from_be_bytes(*attributes.bytes(HANDLE).first_chunk()?),
             content: String::from_utf8_lossy(message).into_owned(),
         })
     })
 }
 
+/// One step of a rule.
+pub struct Expression<'a> {
+    pub name: String,
+    pub attributes: Attributes<'a>,
+}
+
+/// What `digest` makes of each rule of one chain.
+pub fn read_chain<T>(
+    family: &str,
+    table: &str,
+    chain: &str,
+    digest: fn(&[Expression<'_>]) -> T,
+) -> Result<Vec<T>> {
+    const EXPRESSIONS: u16 = 4;
+    let &(family, _) =
+        FAMILIES.iter().find(|(_, name)| *name == family).context("no such family")?;
+    let attributes = vec![RuleAttribute::Table(table.into()), RuleAttribute::Chain(chain.into())];
+    list(family, NfTablesMessage::GetRule(RuleMessage { attributes }), |_, rule| {
+        let listed = rule.nested(EXPRESSIONS);
+        let each = listed
+            .items()
+            .map(|item| Expression { name: item.text(1), attributes: item.nested(2) });
+        Some(digest(&each.collect::<Vec<_>>()))
+    })
+}
+
+/// A number that changes with every change to the ruleset. `None` if the kernel has no nftables.
+pub fn generation() -> Result<Option<u32>> {
+    let request = encode(libc::NFT_MSG_GETGEN, NLM_F_ACK, &[]);
+    let mut generation = None;
+    let outcome = netfilter::exchange(&request, |message| {
+        generation =
+            message.get(ATTRIBUTES_AT..).and_then(|rest| Attributes::parse(rest).number(1));
+        Ok(())
+    });
+    let errno = outcome
+        .as_ref()
+        .err()
+        .and_then(|error| error.downcast_ref::<std::io::Error>()?.raw_os_error());
+    if matches!(errno, Some(libc::EINVAL | libc::EPROTONOSUPPORT)) {
+        return Ok(None);
+    }
+    outcome.map(|()| generation).context("cannot read nftables")
+}
+
+/// Makes an IPv4 table hold one chain that translates the node's own connections, in one step.
+/// Each rule is a list of encoded expressions.
+pub fn replace_output_nat(table: &str, rules: &[Vec<Vec<u8>>]) -> Result<()> {
+    use attributes::{nested, number, text};
+    const CHAIN: &str = "output";
+    let hook = nested(4, &[number(1, libc::NF_INET_LOCAL_OUT), number(2, libc::NF_IP_PRI_NAT_DST)]);
+    // Creating the table first lets its deletion succeed whether or not it was there.
+    let mut changes = [libc::NFT_MSG_NEWTABLE, libc::NFT_MSG_DELTABLE, libc::NFT_MSG_NEWTABLE]
+        .map(|kind| encode(kind, 0, &[text(1, table)]))
+        .to_vec();
+    let chain = [text(1, table), text(3, CHAIN), hook, text(7, "nat")];
+    changes.push(encode(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, &chain));
+    for (number, rule) in (1..).zip(rules) {
+        let flags = NLM_F_CREATE | NLM_F_APPEND | if number == rules.len() { NLM_F_ACK } else { 0 };
+        changes.push(encode(
+            libc::NFT_MSG_NEWRULE,
+            flags,
+            &[text(1, table), text(2, CHAIN), nested(4, rule)],
+        ));
+    }
+    anyhow::ensure!(!rules.is_empty(), "the table {table} would be empty");
+    commit_all(&changes.concat())
+        .with_context(|| format!("cannot write the nftables table {table}"))
+}
+
+/// An IPv4 request of any kind, with attributes that are encoded already.
+fn encode(kind: i32, flags: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
+    let empty = NfTablesMessage::GetTable(TableMessage { attributes: vec![] });
+    let mut bytes =
+        [netfilter::request(Family::IPv4, 0, empty, flags), attributes.concat()].concat();
+    let length = u32::try_from(bytes.len()).unwrap_or(u32::MAX);
+    let mut header = NetlinkBuffer::new(&mut bytes);
+    header.set_length(length);
+    header.set_message_type(NFTABLES_SUBSYSTEM << 8 | u16::try_from(kind).unwrap_or(0));
+    bytes
+}
+
 pub struct Chain {
     pub table: String,
     pub name: String,
-    /// It sees forwarded packets, and drops those that no rule accepts.
-    pub drops_forwarded: bool,
+    pub family: &'static str,
+    /// The kernel hands it the packets that it forwards.
+    pub sees_forwarded: bool,
+    pub drops_by_default: bool,
 }
 
 impl Chain {
@@ -108,14 +179,18 @@ pub fn chains() -> Result<Vec<Chain>> {
         Family::Unspec,
         NfTablesMessage::GetChain(ChainMessage { attributes: vec![] }),
         |message, attributes| {
-            let hook =
-                attributes.0.get(&HOOK).and_then(|hook| Attributes::parse(hook).bytes(HOOK_NUMBER));
-            let number = |bytes: Option<[u8; 4]>| bytes.map(i32::from_be_bytes);
-            [Family::IPv4, Family::Inet].contains(&message[FAMILY_AT].into()).then(|| Chain {
+            let own = Family::from(message[FAMILY_AT]);
+            let &(_, family) = FAMILIES.iter().find(|&&(family, _)| family == own)?;
+            let hook = attributes.nested(HOOK).number(HOOK_NUMBER).map(u32::cast_signed);
+            let is_local = own != Family::NetDev
+                && matches!(hook, Some(libc::NF_INET_LOCAL_IN | libc::NF_INET_LOCAL_OUT));
+            Some(Chain {
                 table: attributes.text(TABLE),
                 name: attributes.text(NAME),
-                drops_forwarded: number(hook) == Some(libc::NF_INET_FORWARD)
-                    && number(attributes.bytes(POLICY)) == Some(libc::NF_DROP),
+                family,
+                sees_forwarded: hook.is_some() && !is_local,
+                drops_by_default: attributes.number(POLICY).map(u32::cast_signed)
+                    == Some(libc::NF_DROP),
             })
         },
     )
@@ -146,10 +221,13 @@ fn list<T>(
 }
 
 fn commit(change: NfTablesMessage) -> Result<()> {
+    commit_all(&netfilter::request(Family::IPv4, 0, change, NLM_F_ACK))
+}
+
+/// The last of the changes must ask for an acknowledgement.
+fn commit_all(changes: &[u8]) -> Result<()> {
     let bracket = |end| netfilter::request(Family::Unspec, NFTABLES_SUBSYSTEM, end, 0);
-    let change = netfilter::request(Family::IPv4, 0, change, NLM_F_ACK);
-    netfilter::exchange(
-        &[bracket(ControlMessage::BatchBegin), change, bracket(ControlMessage::BatchEnd)].concat(),
-        |_| Ok(()),
-    )
+    let batch = [&bracket(ControlMessage::BatchBegin), changes, &bracket(ControlMessage::BatchEnd)]
+        .concat();
+    netfilter::exchange(&batch, |_| Ok(()))
 }

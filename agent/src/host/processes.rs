@@ -5,19 +5,28 @@ use std::{collections::BTreeMap, fs, io, mem, path::Path};
 use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat2};
 
 pub struct Process {
+    id: u32,
     /// The command line, the program first.
     pub arguments: Vec<String>,
 }
 
 impl Process {
+    pub fn with_id(id: u32) -> Option<Self> {
+        let line = fs::read_to_string(format!("/proc/{id}/cmdline")).ok()?;
+        Some(Self { id, arguments: line.split_terminator('\0').map(str::to_owned).collect() })
+    }
+
     /// The running process whose program has this file name.
     pub fn named(program: &str) -> Option<Self> {
         fs::read_dir("/proc").ok()?.find_map(|entry| {
-            let line = fs::read_to_string(entry.ok()?.path().join("cmdline")).ok()?;
-            let arguments = line.split_terminator('\0');
-            (Path::new(arguments.clone().next()?).file_name()? == program)
-                .then(|| Self { arguments: arguments.map(str::to_owned).collect() })
+            let process = Self::with_id(entry.ok()?.file_name().to_str()?.parse().ok()?)?;
+            (Path::new(process.arguments.first()?).file_name()? == program).then_some(process)
         })
+    }
+
+    /// Reads a file as the process sees it, which may be inside a container.
+    pub fn read(&self, path: &Path) -> io::Result<String> {
+        io::read_to_string(open_in_root_of(self.id, path)?)
     }
 
     /// Each value that the command line gives a flag, in order.
@@ -43,7 +52,8 @@ impl Process {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct OtherDaemons {
     pub aws_node: bool,
-    pub kube_proxy: bool,
+    /// kube-proxy's process id.
+    pub kube_proxy: Option<u32>,
 }
 
 /// Looks for [`OtherDaemons`] again and again, at little cost on a node with thousands of processes.
@@ -65,15 +75,14 @@ impl Scanner {
             let looks = earlier.get(&pid).copied().unwrap_or(0);
             let name =
                 (looks < Self::LOOKS).then(|| fs::read_to_string(format!("/proc/{pid}/comm")).ok());
-            let flag = match name.flatten().as_deref().map(str::trim_end) {
-                Some("aws-k8s-agent" | "aws-vpc-cni") => &mut found.aws_node,
-                Some("kube-proxy") => &mut found.kube_proxy,
-                _ => {
-                    self.dismissed.insert(pid, looks.saturating_add(1));
-                    continue;
+            let is_here = || namespace(&pid.to_string()) == namespace("self");
+            match name.flatten().as_deref().map(str::trim_end) {
+                Some("aws-k8s-agent" | "aws-vpc-cni") => found.aws_node |= is_here(),
+                Some("kube-proxy") => {
+                    found.kube_proxy = found.kube_proxy.or(is_here().then_some(pid));
                 }
-            };
-            *flag |= namespace(&pid.to_string()) == namespace("self");
+                _ => drop(self.dismissed.insert(pid, looks.saturating_add(1))),
+            }
         }
         found
     }
@@ -81,7 +90,12 @@ impl Scanner {
 
 /// Opens a path of the node's own, whose symbolic links lead into its file system and not ours.
 pub fn open_on_node(path: &Path) -> io::Result<fs::File> {
-    let root = open("/proc/1/root", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    open_in_root_of(1, path)
+}
+
+fn open_in_root_of(process: u32, path: &Path) -> io::Result<fs::File> {
+    let root =
+        open(format!("/proc/{process}/root"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     Ok(openat2(root, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::IN_ROOT)?
         .into())
 }

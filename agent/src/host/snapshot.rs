@@ -9,12 +9,12 @@ use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use netlink_packet_route::{
     address::{AddressAttribute, AddressMessage},
-    link::{LinkAttribute, LinkFlags, LinkMessage},
+    link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage},
     tc::{TcAttribute, TcFilterBpfOption, TcOption},
 };
 use podlane_ipam::Mac;
 
-use super::{Host, is_errno, routes::Route};
+use super::{Host, Route, Rule, is_errno};
 
 #[derive(Clone, Debug, Default)]
 pub struct Link {
@@ -25,10 +25,24 @@ pub struct Link {
     pub mtu: u32,
     pub is_up: bool,
     pub has_carrier: bool,
+    /// It is a port of a bridge or a bond.
+    pub has_master: bool,
+    pub framing: Framing,
     /// For a veth whose other end is in another namespace: that namespace's id, and the index there.
     pub peer: Option<(i32, u32)>,
     /// Empty for a link that was looked up alone.
     pub addresses: Vec<Ipv4Addr>,
+}
+
+/// What comes before the IP header on a link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Framing {
+    #[default]
+    Ethernet,
+    /// Nothing, as on a tunnel.
+    Raw,
+    /// `lo`, or a kind of link that podlane does not know.
+    Other,
 }
 
 impl From<LinkMessage> for Link {
@@ -37,6 +51,15 @@ impl From<LinkMessage> for Link {
             index: message.header.index,
             is_up: message.header.flags.contains(LinkFlags::Up),
             has_carrier: message.header.flags.contains(LinkFlags::LowerUp),
+            framing: match message.header.link_layer_type {
+                LinkLayerType::Ether => Framing::Ethernet,
+                LinkLayerType::None
+                | LinkLayerType::Rawip
+                | LinkLayerType::Tunnel
+                | LinkLayerType::Ipgre
+                | LinkLayerType::Ppp => Framing::Raw,
+                _ => Framing::Other,
+            },
             ..Self::default()
         };
         let (mut namespace, mut peer) = (None, None);
@@ -45,6 +68,7 @@ impl From<LinkMessage> for Link {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::IfAlias(alias) => link.alias = alias,
                 LinkAttribute::Address(mac) => link.mac = mac.try_into().unwrap_or_default(),
+                LinkAttribute::Controller(_) => link.has_master = true,
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
                 LinkAttribute::LinkNetNsId(id) => namespace = Some(id),
                 LinkAttribute::Link(index) => peer = Some(index),
@@ -59,10 +83,16 @@ impl From<LinkMessage> for Link {
 pub struct Snapshot {
     /// By name.
     pub links: BTreeMap<String, Link>,
-    pub(super) routes: BTreeSet<Route>,
+    pub routes: BTreeSet<Route>,
+    pub rules: Vec<Rule>,
 }
 
 impl Snapshot {
+    /// The addresses of all links.
+    pub fn addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
+        self.links.values().flat_map(|link| link.addresses.iter().copied())
+    }
+
     /// The link of an ENI. Devices stacked on it share its MAC, and are younger.
     pub fn link_with(&self, mac: Mac) -> Option<&Link> {
         self.links.values().filter(|link| link.mac == mac.0).min_by_key(|link| link.index)
@@ -98,7 +128,7 @@ impl Host {
         for link in links.values_mut() {
             link.addresses = addresses.remove(&link.index).unwrap_or_default();
         }
-        Ok(Snapshot { links, routes: self.routes().await? })
+        Ok(Snapshot { links, routes: self.routes().await?, rules: self.rules().await? })
     }
 
     pub async fn link(&self, name: &str) -> Result<Option<Link>> {

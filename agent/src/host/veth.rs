@@ -23,7 +23,11 @@ use rustix::{
     thread::{LinkNameSpaceType, move_into_link_name_space},
 };
 
-use super::{Host, Link, Snapshot, is_errno, routes::Route, sysctl};
+use super::{
+    Host, Link, Snapshot, is_errno,
+    routes::{MAIN, PODS, Route},
+    sysctl,
+};
 
 /// Every pod's next hop. The host's end of each veth has it, so the pod's ARP is answered, and so
 /// that loose `rp_filter` applies: on a link without an address, the kernel is strict.
@@ -176,14 +180,19 @@ impl Host {
         sysctl::prepare_veth(&link.name)?;
         self.ensure_address(link, GATEWAY, AddressScope::Host).await?;
         self.ensure_up(link).await?;
-        // Under `route_localnet`, which kube-proxy sets, the node would otherwise send from `GATEWAY`.
-        let plain = Route::direct(pod, link.index);
-        let route = Route { source: Some(node), ..plain };
-        // The kernel refuses a source while no link has it.
-        let is_routed = snapshot.routes.contains(&route)
-            || self.add_route(&route).await.is_ok()
-            || snapshot.routes.contains(&plain);
-        if is_routed { Ok(()) } else { self.add_route(&plain).await }
+        for table in [MAIN, PODS] {
+            // Under `route_localnet`, which kube-proxy sets, the node would otherwise send from `GATEWAY`.
+            let plain = Route { table, ..Route::direct(pod, link.index) };
+            let route = Route { source: Some(node), ..plain };
+            // The kernel refuses a source while no link has it.
+            let is_routed = snapshot.routes.contains(&route)
+                || self.add_route(&route).await.is_ok()
+                || snapshot.routes.contains(&plain);
+            if !is_routed {
+                self.add_route(&plain).await?;
+            }
+        }
+        Ok(())
     }
 }
 

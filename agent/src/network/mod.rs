@@ -6,18 +6,20 @@ use std::{collections::BTreeMap, fs, net::Ipv4Addr};
 
 use anyhow::{Context, Result};
 use aya::programs::SchedClassifier;
-use podlane_abi::{Hook, Local};
+use podlane_abi::{Address, Backend, FrontendKey, Hook, Local};
 use podlane_ipam::{EniId, Key};
 use tokio::task::block_in_place;
 
 use crate::{
     datapath::{Attacher, FlowSweeper, FlowTable, Mechanism, NodeMaps},
-    host::{Host, Snapshot, sysctl},
+    host::{Framing, Host, Link, Route, Rule, Snapshot, loopback_ports, sysctl},
     pod::Pods,
     state::{Uplink, UplinkKind, Wanted},
 };
 
 const ENI_HOOKS: [Hook; 2] = [Hook::TO_ENI, Hook::FROM_ENI];
+/// The program for the replies comes first, so that none is missed.
+const LINK_HOOKS: [Hook; 2] = [Hook::FROM_LINK, Hook::TO_LINK];
 
 pub struct Network {
     pub host: Host,
@@ -28,6 +30,10 @@ pub struct Network {
     uplink_names: Vec<String>,
     /// The address that the node's own connections to pods come from, likewise.
     node_address: Ipv4Addr,
+    /// The routes and rules that are not podlane's, likewise.
+    owners_routing: (Vec<Route>, Vec<Rule>),
+    /// The host ports that have a netfilter rule, once this agent has written them.
+    loopback_ports: Option<Vec<(FrontendKey, Backend)>>,
 }
 
 /// How a pass over the links ended.
@@ -40,14 +46,20 @@ pub struct Configured {
 }
 
 impl Network {
-    pub fn open(programs: BTreeMap<Hook, SchedClassifier>, node_address: Ipv4Addr) -> Result<Self> {
+    pub fn open(
+        programs: BTreeMap<Hook, SchedClassifier>,
+        node_address: Ipv4Addr,
+        sweeper: FlowSweeper,
+    ) -> Result<Self> {
         Ok(Self {
             host: Host::connect()?,
             maps: NodeMaps::open()?,
             attacher: Attacher::new(programs)?,
-            sweeper: FlowSweeper::start()?,
+            sweeper,
             uplink_names: Vec::new(),
             node_address,
+            owners_routing: Default::default(),
+            loopback_ports: None,
         })
     }
 
@@ -77,7 +89,7 @@ impl Network {
     }
 
     /// Comes before [`Self::configure_links`], so that no program is attached with empty maps.
-    pub fn fill_maps(&mut self, wanted: &Wanted<'_>) -> Result<()> {
+    pub fn fill_maps(&mut self, wanted: &Wanted<'_>, snapshot: &Snapshot) -> Result<()> {
         self.uplink_names = wanted.uplinks.iter().map(|uplink| uplink.link.name.clone()).collect();
         self.node_address = wanted.options.node;
         let entry = |uplink: &Uplink<'_>| {
@@ -88,9 +100,47 @@ impl Network {
             .set_enis(&wanted.uplinks.iter().map(entry).collect(), wanted.knows_every_uplink)?;
         self.maps.set_ranges(&wanted.ranges)?;
         self.maps.set_locals(&wanted.locals, self.sweeper.swept_epoch())?;
+        self.maps.set_stack_ranges(&wanted.stack_ranges)?;
+        self.maps.set_pod_sources(wanted.pod_links.iter().flat_map(|(pod, link)| {
+            pod.interface.veth.exceptions.sources.iter().map(|&range| (link.index, range))
+        }))?;
+        let raw = wanted.other_links.iter().filter(|link| link.framing == Framing::Raw);
+        self.maps.set_raw_links(raw.map(|link| link.index))?;
         self.maps.set_host_ports(&wanted.host_ports)?;
+        self.follow_owners_routing(wanted, snapshot)?;
         self.maps.set_options(&wanted.options, sysctl::udp_timeouts())?;
         self.inherit_flows()
+    }
+
+    /// Has UDP flows ask the routes again after those have changed.
+    fn follow_owners_routing(&mut self, wanted: &Wanted<'_>, snapshot: &Snapshot) -> Result<()> {
+        let is_pods =
+            |route: &Route| wanted.pod_links.iter().any(|(_, link)| route.is_direct(link.index));
+        let routes = snapshot.routes.iter().filter(|route| route.is_owners() && !is_pods(route));
+        let routing = (routes.copied().collect(), snapshot.rules.clone());
+        if routing != self.owners_routing {
+            self.maps.raise_epoch()?;
+            self.owners_routing = routing;
+        }
+        Ok(())
+    }
+
+    /// Gives the host ports that are in the maps on a loopback address their netfilter rules.
+    fn sync_loopback_ports(&mut self) -> Result<()> {
+        let ports =
+            self.maps.host_ports().iter().filter(|(frontend, _)| frontend.address.is_loopback());
+        let wanted: Vec<_> = ports.map(|(&frontend, &pod)| (frontend, pod)).collect();
+        let is_known = self.loopback_ports.as_ref() == Some(&wanted);
+        if wanted.is_empty() {
+            // A kernel without nftables has no rule to remove.
+            if !is_known && loopback_ports::count().is_ok_and(|count| count > 0) {
+                block_in_place(|| loopback_ports::replace(&[]))?;
+            }
+        } else if !is_known || loopback_ports::count()? != wanted.len() {
+            block_in_place(|| loopback_ports::replace(&wanted))?;
+        }
+        self.loopback_ports = Some(wanted);
+        Ok(())
     }
 
     /// Copies the flows of releases with another layout.
@@ -118,7 +168,7 @@ impl Network {
         snapshot: &Snapshot,
         is_deleting: impl Fn(&Key) -> bool,
     ) -> Configured {
-        let mut outcomes = vec![self.configure_node(snapshot).await];
+        let mut outcomes = vec![self.configure_node(snapshot).await, self.sync_loopback_ports()];
         let (mut ready, mut awaits_carrier) = (Vec::new(), false);
         for uplink in &wanted.uplinks {
             let outcome = self.configure_uplink(uplink, wanted, snapshot).await;
@@ -128,17 +178,26 @@ impl Network {
         }
         for (pod, link) in &wanted.pod_links {
             let outcome = self.configure_veth(snapshot, pod, link).await;
-            // A pod may go at any moment.
-            if outcome.is_err()
-                && !is_deleting(&pod.interface.key)
-                && !matches!(self.host.link(&link.name).await, Ok(None))
-            {
-                outcomes.push(outcome);
+            if !is_deleting(&pod.interface.key) {
+                outcomes.push(self.unless_gone(link, outcome).await);
             }
+        }
+        for link in &wanted.other_links {
+            let outcome = self.attacher.ensure(&self.host, link, &LINK_HOOKS).await;
+            outcomes.push(self.unless_gone(link, outcome).await);
         }
         let exists = |index| snapshot.links.values().any(|link| link.index == index);
         outcomes.push(self.attacher.prune(exists));
         Configured { ready, awaits_carrier, outcome: outcomes.into_iter().collect() }
+    }
+
+    /// A link may go at any moment, and that is no failure.
+    async fn unless_gone(&self, link: &Link, outcome: Result<()>) -> Result<()> {
+        if outcome.is_err() && matches!(self.host.link(&link.name).await, Ok(None)) {
+            Ok(())
+        } else {
+            outcome
+        }
     }
 
     async fn configure_node(&mut self, snapshot: &Snapshot) -> Result<()> {
@@ -162,7 +221,9 @@ impl Network {
             UplinkKind::PrimaryEni => {
                 self.host.configure_eni(link, None, mtu).await?;
                 let mtus = wanted.ranges.iter().map(|(&range, way)| (range, way.mtu)).collect();
-                self.host.ensure_paths(snapshot, link, uplink.gateway, &mtus).await
+                self.host
+                    .ensure_paths(snapshot, (link, uplink.gateway), &mtus, wanted.routes_forwarded)
+                    .await
             }
         }
     }

@@ -45,7 +45,10 @@ impl Network {
         self.configure_veth(&Snapshot::default(), &pod, &link).await?;
         self.maps.set_local(address.into(), pod.local(&link))?;
         if !veth.host_ports.is_empty() {
-            self.maps.set_host_ports(&state::host_ports(pods))?;
+            self.set_host_ports(pods)?;
+        }
+        for &range in &veth.exceptions.sources {
+            self.maps.allow_source(link.index, range)?;
         }
         inside.configure(address, link.mac).await?;
         self.host.set_alias(&link, &Label { key: key.clone(), address, name }.alias()).await?;
@@ -75,7 +78,12 @@ impl Network {
     pub fn forget(&mut self, address: Ipv4Addr, pods: &Pods) -> Result<()> {
         let outcome = self.maps.vacate(address.into());
         self.sweeper.wake();
-        outcome.and_then(|()| self.maps.set_host_ports(&state::host_ports(pods)))
+        outcome.and_then(|()| self.set_host_ports(pods))
+    }
+
+    fn set_host_ports(&mut self, pods: &Pods) -> Result<()> {
+        self.maps.set_host_ports(&state::host_ports(pods))?;
+        self.sync_loopback_ports()
     }
 
     /// What the maps know of a running pod's veth, for when the ledger is lost.
@@ -93,8 +101,9 @@ impl Network {
         Veth {
             link: link.name.clone(),
             host_ports: host_ports.collect(),
-            shaped: local.is_some_and(|local| local.holder == Holder::SHAPED_POD),
+            shaped: local.is_some_and(|local| local.holder == Holder::STACK_POD),
             inherited_mac: local.filter(|_| !host::is_our_veth(link)).map(|l| Mac(l.macs[0])),
+            ..Veth::default()
         }
     }
 }

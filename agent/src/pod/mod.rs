@@ -4,9 +4,11 @@ mod label;
 
 use std::{collections::BTreeMap, fmt, net::Ipv4Addr};
 
+use ipnet::Ipv4Net;
 pub use label::{Label, link_name};
 use podlane_cni::protocol::{Attachment, HostPort, PodName};
 use podlane_ipam::{Key, Mac};
+use serde::{Deserialize, Serialize};
 
 /// One sandbox of a pod, or a container outside Kubernetes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,6 +60,17 @@ pub struct Veth {
     pub shaped: bool,
     /// The MAC of a pod that aws-node set up. podlane derives the others' from their address.
     pub inherited_mac: Option<Mac>,
+    pub exceptions: Exceptions,
+}
+
+/// What the settings and the pod's annotation say about its packets.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Exceptions {
+    /// They all cross the stack.
+    pub takes_stack: bool,
+    /// The ranges that it may send from, besides its own address.
+    pub sources: Vec<Ipv4Net>,
 }
 
 impl Interface {
@@ -99,6 +112,20 @@ impl Pods {
         pod.or_insert(Pod { container_id, name, interfaces: Vec::new() })
             .interfaces
             .push(interface);
+    }
+
+    /// Gives each pod the exceptions that `decide` has for it, if that knows any. Returns whether
+    /// that changed something.
+    pub fn update_exceptions(&mut self, decide: impl Fn(&PodName) -> Option<Exceptions>) -> bool {
+        let mut has_changed = false;
+        for pod in self.0.values_mut() {
+            let Some(wanted) = pod.name.as_ref().and_then(&decide) else { continue };
+            for interface in &mut pod.interfaces {
+                has_changed |= interface.veth.exceptions != wanted;
+                interface.veth.exceptions.clone_from(&wanted);
+            }
+        }
+        has_changed
     }
 
     pub fn remove(&mut self, key: &Key) -> Option<Interface> {

@@ -55,15 +55,15 @@ pub fn target(
 
     let mut flags = if anywhere.is_empty() { Frontend::NO_ENDPOINTS } else { 0 };
     let (inside, outside) = match kind {
-        FrontendKind::ClusterIp if service.is_internally_local => (Arc::clone(&local), local),
-        FrontendKind::ClusterIp => (Arc::clone(&anywhere), anywhere),
+        FrontendKind::ClusterIp if service.is_internally_local => (local.clone(), local),
+        FrontendKind::ClusterIp => (anywhere.clone(), anywhere),
         _ if service.is_externally_local => {
             flags |= Frontend::EXTERNAL | Frontend::KEEP_CLIENT;
             (anywhere, local)
         }
         _ => {
             flags |= Frontend::EXTERNAL;
-            (Arc::clone(&anywhere), anywhere)
+            (anywhere.clone(), anywhere)
         }
     };
     // A clash between two groups does no harm: a remembered backend must still be in the set.
@@ -71,6 +71,7 @@ pub fn target(
     Target {
         inside,
         outside,
+        draining: backends(&all, |endpoint| endpoint.is_draining),
         sources: if kind == FrontendKind::LoadBalancer {
             Arc::clone(&service.source_ranges)
         } else {
@@ -82,18 +83,24 @@ pub fn target(
     }
 }
 
+fn backends(from: &[Candidate<'_>], is_wanted: fn(&Endpoint) -> bool) -> Vec<Backend> {
+    let chosen = from.iter().filter(|(endpoint, _)| is_wanted(endpoint));
+    let sorted: BTreeSet<_> =
+        chosen.map(|&(endpoint, port)| Backend::new(endpoint.address.into(), port)).collect();
+    sorted.into_iter().collect()
+}
+
 /// The ready ones of `preferred`, or failing those, the draining ones of `all`.
-fn usable(all: &[Candidate<'_>], preferred: &[Candidate<'_>]) -> Arc<[Backend]> {
-    let backends = |from: &[Candidate<'_>], wanted: fn(&Endpoint) -> bool| {
-        let chosen = from.iter().filter(|(endpoint, _)| wanted(endpoint));
-        chosen
-            .map(|&(endpoint, port)| Backend::new(endpoint.address.into(), port))
-            .collect::<BTreeSet<_>>()
-    };
+fn usable(all: &[Candidate<'_>], preferred: &[Candidate<'_>]) -> Vec<Backend> {
     let ready = backends(preferred, |endpoint| endpoint.is_ready);
     if ready.is_empty() { backends(all, |endpoint| endpoint.is_draining) } else { ready }
-        .into_iter()
-        .collect()
+}
+
+/// The part of `target` that podlane serves beside kube-proxy, which keeps all else: affinity, whose
+/// state it shares with the node's own clients, and the refusal when there is no backend.
+pub fn shortcut(target: Target) -> Option<Target> {
+    let is_plain = target.flags == 0 && target.affinity_seconds == 0 && !target.inside.is_empty();
+    is_plain.then_some(Target { flags: Frontend::SHORTCUT, ..target })
 }
 
 /// Hints count only if every ready endpoint has them, and one names this node or its zone.

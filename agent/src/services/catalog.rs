@@ -123,14 +123,24 @@ impl Catalog {
             .collect()
     }
 
-    pub fn target(&self, key: FrontendKey, here: &Locality) -> Option<Target> {
+    /// The Service that has the best claim to a frontend.
+    fn claim(&self, key: FrontendKey) -> Option<(FrontendKind, &Name)> {
         let first = self.claims.range((key, FrontendKind::ClusterIp, Name::default())..).next();
-        let (_, kind, name) = first.filter(|claim| claim.0 == key)?;
+        first.filter(|claim| claim.0 == key).map(|(_, kind, name)| (*kind, name))
+    }
+
+    pub fn count_endpoints(&self, key: FrontendKey) -> usize {
+        let slices = self.claim(key).map(|(_, name)| self.slices_of(name)).unwrap_or_default();
+        slices.iter().map(|slice| slice.endpoints.len()).sum()
+    }
+
+    pub fn target(&self, key: FrontendKey, here: &Locality) -> Option<Target> {
+        let (kind, name) = self.claim(key)?;
         let service = &self.services[name];
         Some(backends::target(
             name,
             service,
-            *kind,
+            kind,
             service.port_at(key)?,
             &self.slices_of(name),
             here,

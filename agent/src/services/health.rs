@@ -1,8 +1,9 @@
 //! The endpoints that load balancers probe, which kube-proxy would otherwise serve.
 
-use std::{collections::BTreeMap, net::Ipv4Addr, time::Duration};
+use std::{collections::BTreeMap, future::ready, net::Ipv4Addr, time::Duration};
 
 use axum::{Json, Router, http::StatusCode, routing::get};
+use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use tokio::{net::TcpListener, sync::watch, task::JoinHandle, time::sleep};
 
@@ -24,23 +25,22 @@ async fn listen(port: u16, routes: Router) {
     }
 }
 
-/// Says that the node takes traffic, until the cluster autoscaler is about to remove it.
-pub async fn serve_node(view: watch::Receiver<View>) {
+/// Says that the node takes traffic, until the cluster autoscaler is about to remove it. The answers
+/// have kube-proxy's fields. `updated` is when the maps were last written.
+pub async fn serve_node(view: watch::Receiver<View>, updated: watch::Receiver<Timestamp>) {
+    let alive = move || json!({"lastUpdated": updated.borrow().to_string(), "currentTime": Timestamp::now().to_string(), "healthy": true});
+    let body = alive.clone();
     let answer = move || {
-        let view = view.borrow();
+        let (view, mut body) = (view.borrow(), body());
         let mut taints = view.node.iter().flat_map(|node| &node.role.taints);
         let is_eligible = taints.all(|taint| taint.key != "ToBeDeletedByClusterAutoscaler");
-        std::future::ready((
-            status(is_eligible),
-            Json(json!({"healthy": true, "nodeEligible": is_eligible})),
-        ))
+        body["nodeEligible"] = is_eligible.into();
+        ready((status(is_eligible), Json(body)))
     };
-    let alive = async || Json(json!({"healthy": true}));
-    listen(
-        NODE_HEALTH_PORT,
-        Router::new().route("/healthz", get(answer)).route("/livez", get(alive)),
-    )
-    .await;
+    let routes = Router::new()
+        .route("/healthz", get(answer))
+        .route("/livez", get(move || ready(Json(alive()))));
+    listen(NODE_HEALTH_PORT, routes).await;
 }
 
 /// One server for each Service with a `healthCheckNodePort`.
@@ -83,7 +83,7 @@ impl Server {
             let count = *count.borrow();
             let body =
                 json!({"service": service, "localEndpoints": count, "serviceProxyHealthy": true});
-            std::future::ready((
+            ready((
                 status(count > 0),
                 [("X-Load-Balancing-Endpoint-Weight", count.to_string())],
                 Json(body),

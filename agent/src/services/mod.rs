@@ -1,15 +1,19 @@
-//! Services. In every mode the programs learn which addresses a proxy may rewrite. In `ebpf` mode
-//! they also get each frontend's backends.
+//! Services. In every mode the programs learn which addresses a proxy may rewrite. In `hybrid` mode
+//! they also get the backends of plain `ClusterIPs`, and in `ebpf` mode those of every frontend.
 
 mod backends;
 mod catalog;
 mod health;
+mod kube_proxy;
 mod leftovers;
 mod names;
 mod proxied;
+mod role;
 mod service;
 mod slice;
 mod sync;
+mod watches;
 
+pub use kube_proxy::PodNetwork;
 pub use names::{ServiceName, ServiceNames};
-pub use sync::start;
+pub use sync::{Inputs, start};

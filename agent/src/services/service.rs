@@ -14,6 +14,10 @@ use crate::{
 /// Kubernetes' default for `sessionAffinity: ClientIP`.
 const AFFINITY_SECONDS: u32 = 10_800;
 
+/// kube-proxy ignores a Service that has one of these.
+const IGNORING_LABELS: [&str; 2] =
+    ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"];
+
 /// How a client names a Service. If two Services claim one frontend, the earlier kind wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FrontendKind {
@@ -32,7 +36,7 @@ pub struct Service {
     pub is_externally_local: bool,
     pub affinity_seconds: u32,
     pub health_port: Option<u16>,
-    /// Another proxy is to implement it.
+    /// Another proxy is to implement it, or none.
     pub is_foreign: bool,
     /// Its uid, if it has a port of a protocol that podlane cannot translate.
     pub unsupported: Option<String>,
@@ -44,7 +48,7 @@ pub struct Port {
     /// `None` if podlane cannot translate it.
     protocol: Option<u8>,
     number: u16,
-    node_port: Option<u16>,
+    on_node: Option<u16>,
 }
 
 pub fn port_number(number: Option<i32>) -> Option<u16> {
@@ -61,7 +65,7 @@ impl Port {
             name: port.name.unwrap_or_default(),
             protocol: transport(port.protocol.as_deref()).map(transport_number),
             number: port_number(Some(port.port))?,
-            node_port: port_number(port.node_port),
+            on_node: port_number(port.node_port),
         })
     }
 }
@@ -101,7 +105,7 @@ impl Service {
             is_externally_local: spec.external_traffic_policy.as_deref() == Some("Local"),
             affinity_seconds: if has_affinity { timeout.unwrap_or(AFFINITY_SECONDS) } else { 0 },
             health_port: port_number(spec.health_check_node_port),
-            is_foreign: label(&metadata, "service.kubernetes.io/service-proxy-name").is_some(),
+            is_foreign: IGNORING_LABELS.iter().any(|key| label(&metadata, key).is_some()),
             unsupported: metadata.uid.filter(|_| ports.iter().any(|port| port.protocol.is_none())),
             ports,
         })
@@ -116,7 +120,7 @@ impl Service {
     pub fn frontends(&self) -> impl Iterator<Item = (FrontendKey, FrontendKind, &Port)> {
         let supported = self.ports.iter().filter_map(|port| Some((port, port.protocol?)));
         supported.flat_map(|(port, protocol)| {
-            let on_node = port.node_port.map(|number| (FrontendKind::NodePort, Addr::ANY, number));
+            let on_node = port.on_node.map(|number| (FrontendKind::NodePort, Addr::ANY, number));
             let listed =
                 self.addresses.iter().map(|&(kind, address)| (kind, address.into(), port.number));
             listed.chain(on_node).map(move |(kind, address, number)| {

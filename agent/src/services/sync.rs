@@ -1,42 +1,49 @@
 //! Writes the Services' changes to the maps. A large Service takes a while, so this has a thread of
 //! its own.
 
-use std::{mem, thread, time::Duration};
+use std::{collections::BTreeSet, mem, thread, time::Duration};
 
 use anyhow::Result;
-use futures::{StreamExt, stream};
-use kube::Api;
+use futures::StreamExt;
+use podlane_abi::FrontendKey;
 use tokio::{
     runtime::Handle,
     sync::{mpsc, watch},
     time::{MissedTickBehavior, interval},
 };
-use tracing::warn;
 
 use super::{
-    backends::Locality,
+    backends::{self, Locality},
     catalog::{Catalog, Stale},
-    health::{self, HealthChecks},
-    leftovers::Leftovers,
+    kube_proxy::PodNetwork,
     names::ServiceNames,
     proxied::Proxied,
-    service::Service,
-    slice::Slice,
+    role::{Beside, Replacing},
+    watches::{Update, Watches},
 };
 use crate::{
-    cluster::{
-        Cluster, View,
-        watch::{Change, Name, Selector, follow, log_errors},
-    },
+    cluster::{Cluster, View},
     datapath::ServiceMaps,
     host::processes::OtherDaemons,
-    notices::{Notices, Problem, Reason, Subject},
+    notices::{Notices, Problem},
     settings::ServiceMode,
 };
 
-enum Update {
-    Services(Change<Service>),
-    Slices(Change<Slice>),
+const TICK: Duration = Duration::from_secs(1);
+/// Every change writes a Service's backends anew. With more endpoints than this, that waits for the
+/// next tick, so that it neither holds up other Services nor fills the maps with old copies.
+const LARGE: usize = 500;
+
+/// What the Services' thread is told by the rest of the agent.
+pub struct Inputs {
+    pub mode: ServiceMode,
+    pub daemons: watch::Receiver<OtherDaemons>,
+    pub pods: watch::Receiver<PodNetwork>,
+}
+
+enum Role {
+    Beside(Beside),
+    Replacing(Replacing),
 }
 
 struct ServiceSync {
@@ -45,15 +52,16 @@ struct ServiceSync {
     notices: Notices,
     here: Locality,
     proxied: Proxied,
-    leftovers: Leftovers,
-    /// Absent beside kube-proxy.
-    proxy: Option<(ServiceMaps, HealthChecks)>,
+    /// Absent if all is left to kube-proxy.
+    proxy: Option<(ServiceMaps, Role)>,
     /// Nothing is written, and so nothing is removed, before the first lists are complete.
     has_services: bool,
     has_slices: bool,
     is_announced: bool,
     /// What the maps had no room for. It is tried again at the next tick.
     unwritten: Stale,
+    /// The frontends of large Services that wait for the next tick.
+    deferred: BTreeSet<FrontendKey>,
     changed: mpsc::Sender<()>,
 }
 
@@ -62,42 +70,36 @@ pub fn start(
     cluster: &Cluster,
     notices: &Notices,
     names: ServiceNames,
-    mode: ServiceMode,
-    daemons: watch::Receiver<OtherDaemons>,
+    inputs: Inputs,
 ) -> Result<mpsc::Receiver<()>> {
     let (changed, receiver) = mpsc::channel(1);
     let Some(node) = cluster.own_node() else {
         return Ok(changed.try_send(()).map(|()| receiver)?);
     };
     cluster.follow_service_ranges(&node.client);
-    let services =
-        follow(Api::all(node.client.clone()), Selector::All, Service::of, log_errors("Service"));
-    let mut updates = vec![services.map(Update::Services).boxed()];
-    let mut proxy = None;
-    if mode == ServiceMode::Ebpf {
-        let selector = Selector::Labels("!service.kubernetes.io/headless");
-        let slices =
-            follow(Api::all(node.client.clone()), selector, Slice::of, log_errors("EndpointSlice"));
-        updates.push(slices.map(Update::Slices).boxed());
-        proxy = Some((ServiceMaps::open()?, HealthChecks::default()));
-    }
+    let mut maps = ServiceMaps::open()?;
+    let role = match inputs.mode {
+        ServiceMode::KubeProxy => None,
+        ServiceMode::Hybrid => Some(Role::Beside(Beside::new(inputs.pods, &mut maps)?)),
+        ServiceMode::Ebpf => Some(Role::Replacing(Replacing::new(&mut maps)?)),
+    };
+    let watches = Watches::start(&node.client, role.is_some());
     let sync = ServiceSync {
         cluster: cluster.clone(),
         view: cluster.view(),
         notices: notices.clone(),
         here: Locality { node: node.name.clone(), zone: None },
         proxied: Proxied::open()?,
-        leftovers: Leftovers::default(),
         has_services: false,
-        has_slices: proxy.is_none(),
+        has_slices: role.is_none(),
         is_announced: false,
         unwritten: Stale::default(),
-        proxy,
+        deferred: BTreeSet::new(),
+        proxy: role.map(|role| (maps, role)),
         changed,
     };
-    let (runtime, updates) =
-        (Handle::current(), stream::select_all(updates).ready_chunks(256).boxed());
-    let run = move || runtime.block_on(sync.run(names, updates, daemons));
+    let runtime = Handle::current();
+    let run = move || runtime.block_on(sync.run(names, watches, inputs.daemons));
     thread::Builder::new().name("services".into()).spawn(run)?;
     Ok(receiver)
 }
@@ -106,25 +108,30 @@ impl ServiceSync {
     async fn run(
         mut self,
         shared: ServiceNames,
-        mut updates: stream::BoxStream<'static, Vec<Update>>,
+        mut watches: Watches,
         daemons: watch::Receiver<OtherDaemons>,
     ) {
-        let mut view = self.cluster.view();
-        let mut ticks = interval(Duration::from_secs(2));
+        let (mut view, mut ticks) = (self.cluster.view(), interval(TICK));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
+            let mut is_tick = !self.is_announced;
             tokio::select! {
-                Some(batch) = updates.next() => self.apply(&mut shared.lock(), batch),
+                Some(batch) = watches.updates.next() => self.apply(&mut shared.lock(), batch),
                 Ok(()) = view.changed() => {}
-                _ = ticks.tick() => self.tick(&mut shared.lock(), *daemons.borrow()),
+                _ = ticks.tick() => is_tick = true,
             }
-            if self.has_services && self.has_slices {
-                let outcome = self.write(&mut shared.lock());
-                if outcome.is_err()
-                    || (self.unwritten.frontends.is_empty() && self.unwritten.addresses.is_empty())
-                {
-                    self.notices.track(Problem::ServiceMapsFull, outcome);
-                }
+            if !self.has_services || !self.has_slices {
+                continue;
+            }
+            let outcome = self.write(&mut shared.lock(), is_tick);
+            if outcome.is_err()
+                || (self.unwritten.frontends.is_empty() && self.unwritten.addresses.is_empty())
+            {
+                self.notices.track(Problem::ServiceMapsFull, outcome);
+            }
+            if is_tick {
+                let kube_proxy = daemons.borrow().kube_proxy;
+                self.tick(kube_proxy, watches.is_failing());
             }
         }
     }
@@ -144,55 +151,82 @@ impl ServiceSync {
         }
     }
 
-    fn tick(&mut self, catalog: &mut Catalog, daemons: OtherDaemons) {
-        catalog.stale.addresses.append(&mut self.unwritten.addresses);
-        catalog.stale.frontends.append(&mut self.unwritten.frontends);
-        let Some((maps, _)) = &mut self.proxy else { return };
+    fn tick(&mut self, kube_proxy: Option<u32>, is_watch_failing: bool) {
+        let Some((maps, role)) = &mut self.proxy else { return };
         maps.collect();
-        if self.is_announced
-            && let Err(error) =
-                self.leftovers.clear(daemons.kube_proxy, |key| maps.get(key).is_some())
-        {
-            warn!(error = format!("{error:#}"), "cannot delete kube-proxy's conntrack entries");
+        match role {
+            Role::Beside(beside) => {
+                // The Node has the zone, which decides between backends.
+                let is_current = !is_watch_failing && self.view.borrow().node.is_some();
+                beside.tick(maps, kube_proxy, is_current, &self.notices);
+            }
+            Role::Replacing(replacing) => replacing.tick(maps, kube_proxy.is_some(), &self.notices),
         }
-        let message = "kube-proxy runs on this node, although services.mode is ebpf; traffic stays \
-                       correct, but its rules cost time, so remove it";
-        self.notices.set(Problem::KubeProxyRunning, daemons.kube_proxy.then(|| message.into()));
     }
 
     /// What does not fit stays as it was.
-    fn write(&mut self, catalog: &mut Catalog) -> Result<()> {
+    fn write(&mut self, catalog: &mut Catalog, is_tick: bool) -> Result<()> {
         let mut has_changed = self.follow_view(catalog)?;
-        let stale = mem::take(&mut catalog.stale);
+        let mut stale = mem::take(&mut catalog.stale);
+        if is_tick {
+            stale.addresses.append(&mut self.unwritten.addresses);
+            stale.frontends.append(&mut self.unwritten.frontends);
+            stale.frontends.append(&mut self.deferred);
+        }
         let mut outcome = Ok(());
-        let mut note = |written: Result<bool>| match written {
-            Ok(is_changed) => {
-                has_changed |= is_changed;
-                true
-            }
-            Err(error) => {
-                outcome = Err(error);
-                false
-            }
+        let mut note = |written: Result<bool>| {
+            written
+                .map(|is_changed| has_changed |= is_changed)
+                .map_err(|error| outcome = Err(error))
+                .is_ok()
         };
         for address in stale.addresses {
             if !note(self.proxied.set_address(address, catalog.has_address(address))) {
                 self.unwritten.addresses.insert(address);
             }
         }
-        if let Some((maps, _)) = &mut self.proxy {
-            for key in stale.frontends {
-                if !note(maps.set(key, catalog.target(key, &self.here).as_ref())) {
-                    self.unwritten.frontends.insert(key);
-                }
+        for key in stale.frontends {
+            if !note(self.write_frontend(catalog, key, is_tick)) {
+                self.unwritten.frontends.insert(key);
             }
         }
-        stale.services.iter().for_each(|name| self.report(catalog, name));
+        for name in &stale.services {
+            if &**name == "default/kubernetes" {
+                let address =
+                    catalog.services.get(name).and_then(|service| service.addresses.first());
+                self.cluster.set_first_service(address.map(|own| own.1.into()));
+            }
+            if let Some((_, Role::Replacing(replacing))) = &mut self.proxy {
+                replacing.update(catalog, name, &self.here, &self.notices);
+            }
+        }
         if !mem::replace(&mut self.is_announced, true) || has_changed {
             // A full channel means that the agent has yet to hear of the last change.
             let _ = self.changed.try_send(());
         }
         outcome
+    }
+
+    /// Says whether that changed the maps.
+    fn write_frontend(
+        &mut self,
+        catalog: &Catalog,
+        key: FrontendKey,
+        is_tick: bool,
+    ) -> Result<bool> {
+        let Some((maps, role)) = &mut self.proxy else { return Ok(false) };
+        if !is_tick && catalog.count_endpoints(key) > LARGE {
+            self.deferred.insert(key);
+            return Ok(false);
+        }
+        let target = catalog.target(key, &self.here);
+        match role {
+            Role::Replacing(_) => maps.set(key, target.as_ref()),
+            // kube-proxy serves what there is no room for.
+            Role::Beside(_) => maps
+                .set(key, target.and_then(backends::shortcut).as_ref())
+                .or_else(|_| maps.set(key, None)),
+        }
     }
 
     /// Takes in the node's zone and the Service ranges, and at first what the last agent left.
@@ -204,34 +238,12 @@ impl ServiceSync {
             self.here.zone = zone.cloned();
             catalog.touch_frontends();
         }
-        if !self.is_announced
-            && let Some((maps, _)) = &self.proxy
-        {
+        if let Some((maps, role)) = self.proxy.as_ref().filter(|_| !self.is_announced) {
             catalog.stale.frontends.extend(maps.keys());
-            tokio::spawn(health::serve_node(self.cluster.view()));
+            if let Role::Replacing(replacing) = role {
+                replacing.serve_node_health(self.cluster.view());
+            }
         }
         self.proxied.set_ranges(&view.service_ranges, catalog)
-    }
-
-    /// Keeps a Service's health check and Events up to date.
-    fn report(&mut self, catalog: &Catalog, name: &Name) {
-        if &**name == "default/kubernetes" {
-            let address = catalog.services.get(name).and_then(|service| service.addresses.first());
-            self.cluster.set_first_service(address.map(|own| own.1.into()));
-        }
-        let Some((_, health)) = &mut self.proxy else { return };
-        let service = catalog.services.get(name).filter(|service| !service.is_foreign);
-        let port = service.and_then(|service| service.health_port);
-        health.set(
-            name,
-            port.map(|port| (port, self.here.ready_endpoints(&catalog.slices_of(name)))),
-        );
-        if let Some((uid, (namespace, name))) =
-            service.and_then(|s| s.unsupported.clone()).zip(name.split_once('/'))
-        {
-            let subject = Subject::Service { namespace: namespace.into(), name: name.into(), uid };
-            let message = "podlane does not support SCTP, so this Service's SCTP ports do not work";
-            self.notices.tell(subject, Reason::UnsupportedProtocol, message.into());
-        }
     }
 }

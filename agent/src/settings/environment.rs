@@ -17,7 +17,7 @@ const UNSUPPORTED: [(&str, &str); 3] = [
 ];
 
 /// aws-node's variables that mean nothing to podlane.
-const WITHOUT_EFFECT: [&str; 25] = [
+const WITHOUT_EFFECT: [&str; 24] = [
     "ANNOTATE_POD_IP",
     "AWS_EXTERNAL_SERVICE_CIDRS",
     "AWS_MANAGE_ENIS_NON_SCHEDULABLE",
@@ -25,7 +25,6 @@ const WITHOUT_EFFECT: [&str; 25] = [
     "AWS_VPC_K8S_CNI_CONFIGURE_RPFILTER",
     "AWS_VPC_K8S_CNI_CONNMARK",
     "AWS_VPC_K8S_CNI_LOG_FILE",
-    "AWS_VPC_K8S_CNI_RANDOMIZESNAT",
     "AWS_VPC_K8S_PLUGIN_LOG_FILE",
     "AWS_VPC_K8S_PLUGIN_LOG_LEVEL",
     "DISABLE_INTROSPECTION",
@@ -58,6 +57,7 @@ pub struct Environment {
     pub(super) housekeeping: Housekeeping,
     pub(super) eni_config_keys: EniConfigKeys,
     pub(super) external_snat: bool,
+    pub(super) keeps_ports: bool,
     pub(super) snat_exclude: Vec<Range>,
     pub(super) eni_mtu: Option<Mtu>,
     pub(super) pod_mtu: Option<Mtu>,
@@ -92,6 +92,8 @@ impl Environment {
                 annotation: vars.text("ENI_CONFIG_ANNOTATION_DEF").unwrap_or(keys.annotation),
             },
             external_snat: vars.switch("AWS_VPC_K8S_CNI_EXTERNALSNAT")?.unwrap_or(false),
+            keeps_ports: (vars.text("AWS_VPC_K8S_CNI_RANDOMIZESNAT"))
+                .is_some_and(|mode| mode.eq_ignore_ascii_case("none")),
             snat_exclude: vars
                 .parse("AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS", ranges)?
                 .unwrap_or_default(),

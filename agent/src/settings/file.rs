@@ -17,8 +17,8 @@ use super::{
     error::unknown,
     outline::Outline,
     values::{
-        ClusterName, Cooldown, LogLevel, MaxFlows, Mtu, Plugin, PortRange, Range, ServiceMode,
-        Tags, TaintKey, VethPrefix,
+        ClusterName, Cooldown, FastPath, LogLevel, MaxFlows, Mtu, Namespace, Plugin, PortRange,
+        Range, ServiceMode, Tags, TaintKey, VethPrefix,
     },
 };
 
@@ -76,6 +76,8 @@ pub(super) struct SnatSection {
     pub exclude: Option<Vec<Range>>,
     /// The source ports to use. Default: 1024-65535.
     pub port_range: Option<PortRange>,
+    /// False keeps a connection's source port where that is free. Default: true.
+    pub randomize_ports: Option<bool>,
 }
 
 /// Packet sizes. An MTU is from 576 to 9001.
@@ -96,17 +98,33 @@ pub(super) struct MtuSection {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(super) struct DatapathSection {
-    /// False sends all traffic through the kernel's stack, and so through iptables. Default: true.
-    pub fast_path: Option<bool>,
+    /// Whether connections may skip the kernel's stack, and so the node's firewall. With auto they
+    /// do unless a rule could apply to them. Default: auto.
+    pub fast_path: Option<FastPath>,
+    /// Connections to or from these ranges always cross the stack.
+    pub stack_ranges: Option<Vec<Range>>,
+    /// Pods that may send from other addresses or MACs, such as VPN gateways and virtual machines.
+    pub routers: Option<Vec<RouterSection>>,
     /// The connections that a node can track. Default: 250000.
     pub max_flows: Option<MaxFlows>,
+}
+
+/// Pods that route for others. All their connections cross the stack.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct RouterSection {
+    pub namespace: Namespace,
+    /// Labels that the pods must have. Default: every pod of the namespace.
+    pub labels: Option<BTreeMap<String, String>>,
+    /// The ranges that they may send from, besides their own address.
+    pub sources: Option<Vec<Range>>,
 }
 
 /// Who implements Services.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ServicesSection {
-    /// Default: kube-proxy.
+    /// Default: hybrid.
     pub mode: Option<ServiceMode>,
 }
 

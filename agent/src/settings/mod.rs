@@ -21,10 +21,10 @@ pub use environment::Environment;
 pub use error::Error;
 use ipnet::Ipv4Net;
 use podlane_ipam::{Housekeeping, Profiles};
-pub use values::{LogLevel, ServiceMode};
+pub use values::{FastPath, LogLevel, ServiceMode};
 
 use self::{
-    file::{Document, File},
+    file::{Document, File, RouterSection},
     values::{Mtu as MtuValue, Range},
 };
 
@@ -51,6 +51,7 @@ pub struct Snat {
     pub enabled: bool,
     pub exclude: Vec<Ipv4Net>,
     pub port_range: RangeInclusive<u16>,
+    pub randomize_ports: bool,
 }
 
 /// Packet sizes.
@@ -64,10 +65,20 @@ pub struct Mtu {
 }
 
 /// The eBPF programs' options.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Datapath {
-    pub fast_path: bool,
+    pub fast_path: FastPath,
+    pub stack_ranges: Vec<Ipv4Net>,
+    pub routers: Vec<Router>,
     pub max_flows: u32,
+}
+
+/// Pods that may send from other addresses or MACs.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Router {
+    pub namespace: String,
+    pub labels: BTreeMap<String, String>,
+    pub sources: Vec<Ipv4Net>,
 }
 
 /// Who implements Services.
@@ -163,6 +174,14 @@ fn resolve_mtu(source: Option<&Document>, environment: &Environment) -> Result<M
     Ok(Mtu { eni, pod, overhead, paths: paths.collect() })
 }
 
+fn router(section: RouterSection) -> Router {
+    Router {
+        namespace: section.namespace.get(),
+        labels: section.labels.unwrap_or_default(),
+        sources: section.sources.into_iter().flatten().map(Range::get).collect(),
+    }
+}
+
 fn fill_in(file: File, environment: &Environment, mtu: Mtu) -> Settings {
     let snat = file.snat.unwrap_or_default();
     let datapath = file.datapath.unwrap_or_default();
@@ -192,10 +211,13 @@ fn fill_in(file: File, environment: &Environment, mtu: Mtu) -> Settings {
             enabled: snat.enabled.unwrap_or(!environment.external_snat),
             exclude: exclude.into_iter().map(Range::get).collect(),
             port_range: snat.port_range.map_or(1024..=65535, values::PortRange::get),
+            randomize_ports: snat.randomize_ports.unwrap_or(!environment.keeps_ports),
         },
         mtu,
         datapath: Datapath {
-            fast_path: datapath.fast_path.unwrap_or(true),
+            fast_path: datapath.fast_path.unwrap_or_default(),
+            stack_ranges: datapath.stack_ranges.into_iter().flatten().map(Range::get).collect(),
+            routers: datapath.routers.into_iter().flatten().map(router).collect(),
             max_flows: datapath.max_flows.map_or(250_000, values::MaxFlows::get),
         },
         services: Services { mode: file.services.and_then(|s| s.mode).unwrap_or_default() },

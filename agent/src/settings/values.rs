@@ -1,11 +1,11 @@
 //! Single settings that check themselves, whether they come from a file or from a variable.
 
-use std::{collections::BTreeMap, fmt, net::Ipv4Addr, ops::RangeInclusive};
+use std::{borrow::Cow, collections::BTreeMap, fmt, net::Ipv4Addr, ops::RangeInclusive};
 
 use ipnet::Ipv4Net;
 use podlane_ipam::tags;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Map, Value};
 
 use super::{VPC_MTU, error::unknown};
@@ -46,6 +46,7 @@ checked!(PortRange(RangeInclusive<u16>) from "String" String, |s: String| port_r
 checked!(VethPrefix(String) from "String" String, |s: String| veth_prefix(s.trim()));
 checked!(TaintKey(String) from "String" String, |s: String| taint_key(s.trim()));
 checked!(ClusterName(Option<String>) from "String" String, |s: String| cluster_name(s.trim()));
+checked!(Namespace(String) from "String" String, |s: String| namespace(s.trim()));
 checked!(Tags(TagMap) from "TagMap" TagMap, eni_tags);
 checked!(Plugin(Value) from "Object" Object, plugin);
 
@@ -98,6 +99,14 @@ fn taint_key(text: &str) -> Result<String, String> {
         Ok(text.to_owned())
     } else {
         Err(format!("{text:?} is not a taint key such as example.com/name"))
+    }
+}
+
+fn namespace(text: &str) -> Result<String, String> {
+    if is_made_of(text, 63, "-") && text == text.to_lowercase() {
+        Ok(text.to_owned())
+    } else {
+        Err(format!("{text:?} is not the name of a namespace, such as kube-system"))
     }
 }
 
@@ -175,12 +184,48 @@ impl TryFrom<String> for LogLevel {
     }
 }
 
+/// Whether connections may skip the kernel's stack.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum FastPath {
+    /// They may, unless the node has a firewall rule that could apply to them.
+    #[default]
+    Auto,
+    Always,
+    Never,
+}
+
+impl<'de> Deserialize<'de> for FastPath {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = match Value::deserialize(deserializer)? {
+            Value::String(text) => text,
+            other => other.to_string(),
+        };
+        let choices = [("auto", Self::Auto), ("true", Self::Always), ("false", Self::Never)];
+        choice(&text, &choices).map_err(de::Error::custom)
+    }
+}
+
+impl JsonSchema for FastPath {
+    fn schema_name() -> Cow<'static, str> {
+        "FastPath".into()
+    }
+
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": ["boolean", "string"], "enum": [true, false, "auto"]})
+    }
+}
+
 /// Who implements Services.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", rename_all = "kebab-case")]
 #[schemars(!try_from, inline)]
 pub enum ServiceMode {
     #[default]
+    Hybrid,
     KubeProxy,
     Ebpf,
 }
@@ -188,6 +233,7 @@ pub enum ServiceMode {
 impl ServiceMode {
     pub fn as_str(self) -> &'static str {
         match self {
+            Self::Hybrid => "hybrid",
             Self::KubeProxy => "kube-proxy",
             Self::Ebpf => "ebpf",
         }
@@ -198,6 +244,9 @@ impl TryFrom<String> for ServiceMode {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        choice(&text, &[Self::KubeProxy, Self::Ebpf].map(|mode| (mode.as_str(), mode)))
+        choice(
+            &text,
+            &[Self::Hybrid, Self::KubeProxy, Self::Ebpf].map(|mode| (mode.as_str(), mode)),
+        )
     }
 }

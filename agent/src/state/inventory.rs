@@ -5,12 +5,13 @@ use std::net::Ipv4Addr;
 use podlane_cni::protocol::PodName;
 use podlane_ipam::{AddressTaken, Answer, Eni, Instance, Key, Ledger, Millis, Policy, Pool, Start};
 
-use crate::pod::{Interface, Pods, Source, Veth};
+use crate::pod::{Exceptions, Interface, Pods, Source, Veth};
 
 pub struct Inventory {
     /// Addresses are taken from it and given back only through the methods below.
     pub pool: Pool<()>,
     pods: Pods,
+    are_pods_changed: bool,
 }
 
 impl Inventory {
@@ -24,11 +25,23 @@ impl Inventory {
         let pool = Pool::new(ledger, instance, policy, start);
         // The pool starts afresh if the ledger is another instance's.
         let pods = pods.filter(|_| pool.ledger().allocations().next().is_some());
-        Self { pool, pods: pods.unwrap_or_default() }
+        Self { pool, pods: pods.unwrap_or_default(), are_pods_changed: false }
     }
 
     pub fn pods(&self) -> &Pods {
         &self.pods
+    }
+
+    /// Whether anything has changed since the last call, and so must be saved.
+    pub fn take_changed(&mut self) -> bool {
+        self.pool.take_changed() | std::mem::take(&mut self.are_pods_changed)
+    }
+
+    /// See [`Pods::update_exceptions`].
+    pub fn update_exceptions(&mut self, decide: impl Fn(&PodName) -> Option<Exceptions>) -> bool {
+        let has_changed = self.pods.update_exceptions(decide);
+        self.are_pods_changed |= has_changed;
+        has_changed
     }
 
     /// The ENI that carries an interface's packets, once EC2 has said which that is.
@@ -65,7 +78,7 @@ impl Inventory {
     ) -> Result<(), AddressTaken> {
         match interface.source {
             Source::Ipv4Pool => {
-                self.pool.adopt(&interface.key, interface.addresses.ipv4, (), now)?
+                self.pool.adopt(&interface.key, interface.addresses.ipv4, (), now)?;
             }
         }
         self.pods.insert(name, interface);

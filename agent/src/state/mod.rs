@@ -3,9 +3,11 @@
 //! Nothing here does I/O or reads a clock, so all of it is tested without root.
 
 mod configuration;
+mod exceptions;
 #[cfg(test)]
 mod fixtures;
 mod inventory;
+mod owners_routing;
 mod queue;
 mod ranges;
 mod readiness;
@@ -14,6 +16,7 @@ pub mod status;
 mod wanted;
 
 pub use configuration::{Configuration, NodeCache};
+pub use exceptions::exceptions;
 pub use inventory::Inventory;
 pub use queue::{Conditions, DelStep, PendingAdd, Queue, Refusal};
 pub use readiness::{Health, Readiness};

@@ -118,7 +118,7 @@ impl<A, D> Queue<A, D> {
             match self.allocate(&add, inventory, conditions) {
                 Ok(()) => decided.push((add, Ok(()))),
                 Err(Obstacle::Passing(_)) if conditions.now < add.deadline => {
-                    self.adds.push_back(add)
+                    self.adds.push_back(add);
                 }
                 Err(Obstacle::Passing(refusal) | Obstacle::Lasting(refusal)) => {
                     decided.push((add, Err(refusal)));
@@ -152,7 +152,7 @@ impl<A, D> Queue<A, D> {
             link: pod::link_name(conditions.veth_prefix, key, request.pod.as_ref(), is_taken),
             host_ports: request.host_ports.clone(),
             shaped: request.shaped,
-            inherited_mac: None,
+            ..Veth::default()
         };
         match inventory.allocate(key, request.pod.clone(), veth, conditions.now) {
             Answer::Lease(_) => Ok(()),

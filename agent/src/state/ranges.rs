@@ -1,5 +1,7 @@
 //! How pods reach each range of destinations: with which MTU, and with whose address.
 
+use std::collections::BTreeMap;
+
 use ipnet::Ipv4Net;
 use podlane_abi::Range;
 
@@ -11,8 +13,14 @@ use crate::{
 /// What an internet gateway carries.
 const OUTSIDE_MTU: u16 = 1500;
 
-/// Folds three lists of ranges into one, in which the longest match alone gives the whole answer.
-pub fn ranges(vpc: &[Ipv4Net], snat: &Snat, mtu: &Mtu) -> Ranges {
+/// Folds the lists of ranges into one, in which the longest match alone gives the whole answer.
+/// `routes` are the node's own, which can only lower an MTU.
+pub fn ranges(
+    vpc: &[Ipv4Net],
+    snat: &Snat,
+    mtu: &Mtu,
+    routes: &BTreeMap<Ipv4Net, Option<u16>>,
+) -> Ranges {
     let describe = |range: Ipv4Net| {
         let within = |list: &[Ipv4Net]| list.iter().any(|outer| outer.contains(&range));
         let by_default =
@@ -23,10 +31,16 @@ pub fn ranges(vpc: &[Ipv4Net], snat: &Snat, mtu: &Mtu) -> Ranges {
             // Of equals the last wins, and that is the operator's.
             .max_by_key(|(outer, _)| outer.prefix_len())
             .unwrap_or_default();
+        let route = routes
+            .iter()
+            .filter(|(outer, _)| outer.contains(&range))
+            .max_by_key(|(outer, _)| outer.prefix_len());
+        let path_mtu = route.and_then(|(_, &mtu)| mtu).map_or(path_mtu, |mtu| mtu.min(path_mtu));
         let is_translated = snat.enabled && !within(vpc) && !within(&snat.exclude);
         (range.trunc(), Range { mtu: path_mtu.min(mtu.eni), snat: is_translated.into() })
     };
-    let listed = vpc.iter().chain(&snat.exclude).chain(mtu.paths.keys()).copied();
+    let listed =
+        vpc.iter().chain(&snat.exclude).chain(mtu.paths.keys()).chain(routes.keys()).copied();
     listed.chain([Ipv4Net::default()]).map(describe).collect()
 }
 
@@ -37,7 +51,10 @@ mod tests {
 
     fn towards(yaml: &str, destination: &str) -> (u16, bool) {
         let settings = settings(yaml);
-        let ranges = ranges(&["10.0.0.0/16".parse().unwrap()], &settings.snat, &settings.mtu);
+        let routes = [("198.51.100.0/24", Some(1300)), ("198.51.100.0/28", None)];
+        let routes = routes.map(|(range, mtu)| (range.parse().unwrap(), mtu)).into();
+        let ranges =
+            ranges(&["10.0.0.0/16".parse().unwrap()], &settings.snat, &settings.mtu, &routes);
         let destination: std::net::Ipv4Addr = destination.parse().unwrap();
         let matches = ranges.iter().filter(|(range, _)| range.contains(&destination));
         let (_, range) = matches.max_by_key(|(range, _)| range.prefix_len()).unwrap();
@@ -48,6 +65,13 @@ mod tests {
     fn only_the_vpc_is_reached_untranslated_and_with_jumbo_frames() {
         assert_eq!(towards("{}", "10.0.3.4"), (9001, false));
         assert_eq!(towards("{}", "10.1.3.4"), (1500, true));
+    }
+
+    #[test]
+    fn a_routes_mtu_holds_wherever_that_route_is_the_longest_match() {
+        assert_eq!(towards("{}", "198.51.100.99"), (1300, true));
+        assert_eq!(towards("{}", "198.51.100.1"), (1500, true));
+        assert_eq!(towards("mtu: {eni: 1200}", "198.51.100.99"), (1200, true));
     }
 
     #[test]

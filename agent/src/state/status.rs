@@ -7,8 +7,10 @@ use podlane_ipam::{Load, Node, Summary};
 use super::Configuration;
 use crate::{
     cluster::{CapacityReport, View},
+    datapath::HeavyUsers,
     notices::Problem,
-    pod::Pods,
+    pod::{Pod, Pods},
+    settings::FastPath,
 };
 
 fn count<T>(items: impl Iterator<Item = T>) -> u32 {
@@ -29,6 +31,23 @@ pub fn demand(configuration: &Configuration, pods: &Pods, view: &View, waiting: 
     }
 }
 
+/// Whether connections skip the stack, as of the last pass.
+#[derive(Clone, Debug, Default)]
+pub struct FastPathState {
+    pub is_on: bool,
+    /// The firewall's rule that the fast path would skip, if it has one.
+    pub foreign_rule: Option<String>,
+}
+
+/// The pods that hold much of the flow table, with their connections.
+pub fn heavy_pods<'a>(
+    pods: &'a Pods,
+    users: &'a HeavyUsers,
+) -> impl Iterator<Item = (&'a Pod, u32)> {
+    pods.interfaces()
+        .filter_map(|(pod, interface)| Some((pod, *users.pods.get(&interface.addresses.ipv4)?)))
+}
+
 /// What the statuses below are made from.
 pub struct Situation<'a> {
     pub configuration: &'a Configuration,
@@ -37,6 +56,8 @@ pub struct Situation<'a> {
     pub load: Load,
     pub view: &'a View,
     pub aws_node_runs: bool,
+    pub fast_path: &'a FastPathState,
+    pub heavy_users: &'a HeavyUsers,
 }
 
 impl Situation<'_> {
@@ -58,19 +79,39 @@ impl Situation<'_> {
     }
 
     /// Each problem that follows from the situation alone, with its message if it stands.
-    pub fn problems(&self) -> [(Problem, Option<String>); 4] {
+    pub fn problems(&self) -> [(Problem, Option<String>); 6] {
         let returned = "aws-node is running on this node again. podlane keeps forwarding, but changes \
                         no address and starts no pod until it has gone; run `podlane migrate`";
         let unenforced = "this cluster has NetworkPolicy objects, which podlane does not enforce; \
-                          if another tool enforces them with iptables, set datapath.fastPath: false";
-        let skips_policies =
-            self.view.has_network_policies && self.configuration.settings().datapath.fast_path;
+                          a tool that enforces them with iptables is obeyed unless datapath.fastPath is true";
+        let skips_policies = self.view.has_network_policies && self.fast_path.is_on;
+        let foreign_rule = self
+            .fast_path
+            .foreign_rule
+            .as_ref()
+            .filter(|_| self.configuration.settings().datapath.fast_path == FastPath::Auto);
+        let slowed = foreign_rule
+            .map(|cause| format!("connections take the stack, which is slower, because {cause}"));
         [
             (Problem::PoolCannotGrow, self.pool.trouble.as_ref().map(ToString::to_string)),
             (Problem::AwsNodeReturned, self.aws_node_runs.then(|| returned.to_owned())),
             (Problem::NetworkPolicyNotEnforced, skips_policies.then(|| unenforced.to_owned())),
+            (Problem::FastPathOff, slowed),
+            (Problem::FlowTableCrowded, self.crowding()),
             (Problem::ServiceRangeOverlapsVpc, self.service_overlap()),
         ]
+    }
+
+    fn crowding(&self) -> Option<String> {
+        let pods: Vec<_> =
+            heavy_pods(self.pods, self.heavy_users).map(|(pod, _)| pod.to_string()).collect();
+        (self.heavy_users.is_crowded && !pods.is_empty()).then(|| {
+            format!(
+                "the flow table is filling, and more than a quarter of it is held by {}; other pods keep \
+                 their share, so raise datapath.maxFlows only if that load is meant",
+                pods.join(" and ")
+            )
+        })
     }
 
     fn service_overlap(&self) -> Option<String> {

@@ -13,12 +13,20 @@ use ipnet::Ipv4Net;
 use podlane_abi::{Addr, Backend, FrontendKey, Holder, Local, NO_ENI, PRIMARY_ENI};
 use podlane_ipam::{Eni, EniId, PrimaryEni, router};
 
-use super::{Configuration, Inventory, ranges::ranges};
+use super::{Configuration, Inventory, owners_routing, ranges::ranges};
 use crate::{
     datapath::{Options, Ranges, transport_number},
+    firewall::{FastTraffic, Ruleset},
     host::{self, GATEWAY, Link, Snapshot},
     pod::{Interface, Pods},
+    settings::FastPath,
 };
+
+/// Loopback and link-local addresses, among them the metadata service's.
+const ALWAYS_ON_STACK: [Ipv4Net; 2] = [
+    Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8),
+    Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16),
+];
 
 pub struct Wanted<'a> {
     /// The primary comes first.
@@ -27,7 +35,14 @@ pub struct Wanted<'a> {
     pub knows_every_uplink: bool,
     pub uplink_mtu: u16,
     pub pod_links: Vec<(PodLink<'a>, &'a Link)>,
+    /// The links that are not podlane's. They get programs for SNAT and host ports, and nothing else.
+    pub other_links: Vec<&'a Link>,
+    /// Whether forwarded packets take podlane's routes in place of the node's default route.
+    pub routes_forwarded: bool,
     pub ranges: Ranges,
+    pub stack_ranges: Vec<Ipv4Net>,
+    /// The firewall's rule that the fast path would skip, if it has one.
+    pub foreign_rule: Option<String>,
     pub host_ports: BTreeMap<FrontendKey, Backend>,
     /// Who has each address on the node.
     pub locals: BTreeMap<Addr, Local>,
@@ -74,7 +89,11 @@ impl<'a> PodLink<'a> {
             since: 0,
             mtu: link.mtu.try_into().unwrap_or(u16::MAX),
             eni: self.uplink,
-            holder: if veth.shaped { Holder::SHAPED_POD } else { Holder::POD },
+            holder: if veth.shaped || veth.exceptions.takes_stack {
+                Holder::STACK_POD
+            } else {
+                Holder::POD
+            },
         }
     }
 }
@@ -84,6 +103,7 @@ impl<'a> Wanted<'a> {
         configuration: &Configuration,
         inventory: &'a Inventory,
         snapshot: &'a Snapshot,
+        firewall: &Ruleset,
     ) -> Result<Self> {
         let (settings, instance) = (configuration.settings(), &configuration.cache().instance);
         let mut uplinks = vec![primary_uplink(&instance.primary, snapshot)?];
@@ -93,17 +113,40 @@ impl<'a> Wanted<'a> {
             Some((PodLink::new(interface, inventory), snapshot.links.get(&interface.veth.link)?))
         });
         let pod_links: Vec<_> = pod_links.collect();
+        let (primary, veth_prefix) = (&uplinks[0], &settings.cni.veth_prefix);
+        let veths = pod_links.iter().map(|&(_, link)| link);
+        let managed: Vec<_> = uplinks.iter().map(|uplink| uplink.link).chain(veths).collect();
+        let other_links = owners_routing::other_links(snapshot, &managed, veth_prefix);
+        let mut stack_ranges =
+            owners_routing::stack_ranges(snapshot, &managed, &instance.vpc_ranges);
+        stack_ranges.extend(settings.datapath.stack_ranges.iter().chain(&ALWAYS_ON_STACK));
+        let links = managed.iter().map(|link| link.name.as_str()).collect();
+        let traffic = FastTraffic { links, veth_prefix, stack_ranges: &stack_ranges };
+        let foreign_rule = firewall.objection(&traffic);
+        let route_mtus = owners_routing::route_mtus(snapshot, primary.link);
         Ok(Self {
             knows_every_uplink: inventory.pool.links().next().is_some(),
             uplink_mtu: settings.mtu.eni,
-            ranges: ranges(&instance.vpc_ranges, &settings.snat, &settings.mtu),
+            routes_forwarded: owners_routing::allows_own_paths(
+                snapshot,
+                primary.link,
+                primary.gateway,
+            ),
+            ranges: ranges(&instance.vpc_ranges, &settings.snat, &settings.mtu, &route_mtus),
             host_ports: host_ports(inventory.pods()),
-            locals: locals(snapshot, &uplinks, &pod_links),
+            locals: locals(snapshot, inventory, &uplinks, &pod_links),
             options: Options {
-                node: uplinks[0].address,
+                node: primary.address,
                 ports: settings.snat.port_range.clone(),
-                fast_path: settings.datapath.fast_path,
+                keeps_ports: !settings.snat.randomize_ports,
+                fast_path: match settings.datapath.fast_path {
+                    FastPath::Auto => foreign_rule.is_none(),
+                    setting => setting == FastPath::Always,
+                },
             },
+            foreign_rule,
+            stack_ranges,
+            other_links,
             uplinks,
             pod_links,
         })
@@ -145,11 +188,18 @@ fn secondary_uplink<'a>(eni: &Eni, snapshot: &'a Snapshot) -> Option<Uplink<'a>>
 
 fn locals(
     snapshot: &Snapshot,
+    inventory: &Inventory,
     uplinks: &[Uplink<'_>],
     pod_links: &[(PodLink<'_>, &Link)],
 ) -> BTreeMap<Addr, Local> {
     let node = |eni| Local { holder: Holder::NODE, eni, ..Local::default() };
-    let mut locals = BTreeMap::from([(GATEWAY.into(), node(NO_ENI))]);
+    let unused = inventory.pool.unused_addresses().filter_map(|(address, eni)| {
+        Some((
+            address.into(),
+            Local { holder: Holder::VACANT, eni: index(eni)?, ..Local::default() },
+        ))
+    });
+    let mut locals: BTreeMap<_, _> = unused.chain([(GATEWAY.into(), node(NO_ENI))]).collect();
     for link in snapshot.links.values() {
         let uplink = uplinks.iter().find(|uplink| uplink.link.index == link.index);
         let owner = node(uplink.map_or(NO_ENI, |uplink| uplink.index));

@@ -4,7 +4,7 @@ use podlane_cni::protocol::{HostPort, PodName};
 use podlane_ipam::{Ledger, Mac};
 use serde::{Deserialize, Serialize};
 
-use crate::pod::{Interface, Pods, Veth};
+use crate::pod::{Exceptions, Interface, Pods, Veth};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -14,13 +14,15 @@ pub struct Record {
     host_ports: Vec<HostPort>,
     shaped: bool,
     inherited_mac: Option<Mac>,
+    exceptions: Exceptions,
 }
 
 pub fn split(stored: &Ledger<Record>) -> (Ledger<()>, Pods) {
     let mut pods = Pods::default();
     for (address, held) in stored.allocations() {
-        let Record { name, link, host_ports, shaped, inherited_mac } = held.record.clone();
-        let veth = Veth { link, host_ports, shaped, inherited_mac };
+        let Record { name, link, host_ports, shaped, inherited_mac, exceptions } =
+            held.record.clone();
+        let veth = Veth { link, host_ports, shaped, inherited_mac, exceptions };
         pods.insert(name, Interface::from_pool(held.key.clone(), address, veth));
     }
     (stored.with_records(|_| ()), pods)
@@ -29,8 +31,9 @@ pub fn split(stored: &Ledger<Record>) -> (Ledger<()>, Pods) {
 pub fn join(addresses: &Ledger<()>, pods: &Pods) -> Ledger<Record> {
     addresses.with_records(|held| {
         pods.get(&held.key).map_or_else(Record::default, |(pod, interface)| {
-            let Veth { link, host_ports, shaped, inherited_mac } = interface.veth.clone();
-            Record { name: pod.name.clone(), link, host_ports, shaped, inherited_mac }
+            let Veth { link, host_ports, shaped, inherited_mac, exceptions } =
+                interface.veth.clone();
+            Record { name: pod.name.clone(), link, host_ports, shaped, inherited_mac, exceptions }
         })
     })
 }

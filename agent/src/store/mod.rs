@@ -78,7 +78,7 @@ impl Saver {
         inventory: &mut Inventory,
         configuration: &mut Configuration,
     ) -> Result<()> {
-        self.is_ledger_stale |= inventory.pool.take_changed();
+        self.is_ledger_stale |= inventory.take_changed();
         self.is_cache_stale |= configuration.take_cache_changed();
         if self.is_ledger_stale {
             save_ledger(inventory)?;

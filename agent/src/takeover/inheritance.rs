@@ -46,6 +46,7 @@ pub async fn adopt_pods(
             host_ports: facts.host_ports,
             shaped: facts.shaped,
             inherited_mac: Some(Mac(peer.mac)),
+            ..Veth::default()
         };
         let pod = name.as_ref().map_or_else(|| key.container_id.clone(), ToString::to_string);
         info!(pod, %address, "inherited a pod from aws-node");

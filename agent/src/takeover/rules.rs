@@ -1,10 +1,11 @@
 //! aws-node's netfilter rules, where iptables keeps them in nftables.
 
-use std::fs;
-
 use anyhow::Result;
 
-use crate::host::nftables::{self, Rule};
+use crate::host::{
+    iptables,
+    nftables::{self, Rule},
+};
 
 /// What the rules that lead into aws-node's chains, or mark for it, contain.
 const SIGNS: [&str; 4] =
@@ -44,8 +45,7 @@ pub fn delete_chains() -> Result<()> {
         .try_for_each(nftables::Chain::delete)
 }
 
-/// Whether legacy iptables has this table. podlane can neither read nor change it.
+/// Whether legacy iptables has this table. podlane cannot change it.
 pub fn has_legacy_table(name: &str) -> bool {
-    fs::read_to_string("/proc/net/ip_tables_names")
-        .is_ok_and(|names| names.lines().any(|line| line == name))
+    iptables::table_names().iter().any(|table| table == name)
 }

@@ -10,6 +10,7 @@ pub trait Address: Copy + Default + Eq + 'static {
     const BITS: u32;
 
     fn is_loopback(self) -> bool;
+    fn is_link_local(self) -> bool;
     /// Whether this is a multicast, reserved or broadcast address.
     fn is_group(self) -> bool;
     /// The address in words, each as a register holds it after a load from a packet.
@@ -39,6 +40,11 @@ impl Address for Addr {
     #[inline]
     fn is_loopback(self) -> bool {
         self.octets[0] == 127
+    }
+
+    #[inline]
+    fn is_link_local(self) -> bool {
+        self.octets[0] == 169 && self.octets[1] == 254
     }
 
     #[inline]

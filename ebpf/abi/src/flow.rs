@@ -16,7 +16,7 @@ code! {
     Side {
         /// A pod on this node.
         POD = 0, "pod";
-        /// An ENI.
+        /// An ENI, or another link that leads off the node.
         WIRE = 1, "eni";
         /// The node's own network stack.
         STACK = 2, "stack";
@@ -138,6 +138,7 @@ impl Flow {
     pub const SENT_FIN: u8 = 4;
     /// A FIN too far ahead to be sure of.
     pub const SENT_FAR_FIN: u8 = 8;
+    pub const SENT_EITHER_FIN: u8 = Self::SENT_FIN | Self::SENT_FAR_FIN;
 }
 
 impl<A: Copy> Flow<A> {
@@ -158,7 +159,7 @@ impl<A: Copy> Flow<A> {
 }
 
 /// Names a fragmented datagram.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct DatagramKey<A = Addr> {
     pub src: A,
@@ -172,6 +173,7 @@ pub struct DatagramKey<A = Addr> {
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Datagram<A = Addr> {
+    /// If the first fragment is still to come, how many of the others are being held.
     pub src_port: u16,
     pub dst_port: u16,
     /// If the first fragment is still to come, the source with which the others left.

@@ -10,24 +10,28 @@ mod address;
 mod flow;
 mod node;
 mod observe;
+mod quota;
 mod service;
 
 pub use address::*;
 pub use flow::*;
 pub use node::*;
 pub use observe::*;
+pub use quota::*;
 pub use service::*;
 
 /// The version of the layouts in this crate. Maps are pinned in a folder named after it.
 pub const LAYOUT_VERSION: u32 = 1;
 
 /// Bits of the packet mark. kube-proxy, Calico and aws-node use `0xffff_c080` between them.
-/// Both bits are cleared before the packet leaves the node or enters a pod.
+/// No packet leaves the node or enters a pod with one of these set.
 pub mod mark {
     /// An ingress program has dealt with the packet, so the egress program must not do so again.
     pub const HANDLED: u32 = 0x1000;
     /// The packet crosses the stack, and must take the node's address on its way out.
     pub const MASQUERADE: u32 = 0x2000;
+    /// No pod has the packet's destination. A routing rule makes the stack say so.
+    pub const UNREACHABLE: u32 = 0x0800;
 }
 
 /// IP protocol numbers.

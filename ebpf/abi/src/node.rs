@@ -25,7 +25,15 @@ pub struct Config<A = Addr> {
     pub fast_path: u8,
     /// Not 0 once the Services are known, or it is known that there are none.
     pub services_known: u8,
-    pub reserved: u16,
+    /// Not 0 if a translated connection keeps its source port where that is free.
+    pub keeps_ports: u16,
+}
+
+impl Config {
+    /// The place in `timeouts` of the time for which a closed connection's SNAT port rests.
+    pub const TIME_WAIT: usize = 6;
+    /// The place in `timeouts` of the time for which data may stay unacknowledged.
+    pub const UNACKNOWLEDGED: usize = 7;
 }
 
 impl<A: Copy> Config<A> {
@@ -37,12 +45,13 @@ impl<A: Copy> Config<A> {
 code! {
     /// Who has an address.
     Holder {
-        /// Nobody any more. The entry stays until the last pod's flows have been swept.
+        /// Nobody. The entry stays while an ENI of the node has the address, and then until the last
+        /// pod's flows have been swept.
         VACANT = 0, "vacant";
         NODE = 1, "node";
         POD = 2, "pod";
-        /// A pod with a bandwidth limit, which only the stack's queues enforce.
-        SHAPED_POD = 3, "shaped-pod";
+        /// A pod whose packets all cross the stack, as one with a bandwidth limit must.
+        STACK_POD = 3, "shaped-pod";
     }
 }
 
@@ -63,8 +72,13 @@ pub struct Local {
 }
 
 impl Local {
+    /// Whether the address is in the node's pool, and no pod has it.
+    pub const fn is_unused(&self) -> bool {
+        matches!(self.holder, Holder::VACANT) && self.eni != NO_ENI
+    }
+
     pub const fn is_pod(&self) -> bool {
-        matches!(self.holder, Holder::POD | Holder::SHAPED_POD)
+        matches!(self.holder, Holder::POD | Holder::STACK_POD)
     }
 }
 

@@ -13,6 +13,9 @@ code! {
         TO_ENI = 3, "to-eni";
         /// Egress of `lo`: the only link that a packet from the node to its own address passes.
         LOOPBACK = 4, "loopback";
+        /// Ingress of a link that podlane does not manage, such as a VPN's.
+        FROM_LINK = 5, "from-link";
+        TO_LINK = 6, "to-link";
     }
 }
 
@@ -21,7 +24,7 @@ impl Hook {
     pub const fn side(self) -> Side {
         match self {
             Self::FROM_POD => Side::POD,
-            Self::FROM_ENI => Side::WIRE,
+            Self::FROM_ENI | Self::FROM_LINK => Side::WIRE,
             _ => Side::STACK,
         }
     }
@@ -61,6 +64,8 @@ code! {
         SOURCE_NOT_ALLOWED = 15, "source-not-allowed";
         REWRITE_FAILED = 16, "rewrite-failed";
         NOT_CONFIGURED = 17, "not-configured";
+        NO_POD = 18, "no-pod";
+        NO_ROUTE = 19, "no-route";
     }
 }
 
@@ -79,6 +84,8 @@ code! {
         REMOVED = 1, "removed";
         /// There was no room for an entry.
         OVERFLOWED = 2, "overflowed";
+        /// An unanswered or closed connection gave way to a new one.
+        EVICTED = 3, "evicted";
     }
 }
 

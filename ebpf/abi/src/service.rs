@@ -69,6 +69,8 @@ impl Frontend {
     pub const KEEP_CLIENT: u32 = 2;
     /// The Service has no endpoint on any node.
     pub const NO_ENDPOINTS: u32 = 4;
+    /// kube-proxy serves it too, and gets whatever does not take the fast path.
+    pub const SHORTCUT: u32 = 8;
 
     pub const fn has(&self, flag: u32) -> bool {
         self.flags & flag != 0
@@ -83,6 +85,14 @@ pub struct SlotKey {
     pub index: u32,
 }
 
+/// The values of `MEMBERS`.
+pub mod member {
+    /// It gets new connections.
+    pub const ACTIVE: u8 = 1;
+    /// It only keeps those that it has. Its slot lies beyond the set's length.
+    pub const RETAINED: u8 = 2;
+}
+
 /// Asks whether a set holds a backend.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
@@ -91,7 +101,8 @@ pub struct MemberKey<A = Addr> {
     pub backend: Backend<A>,
 }
 
-/// A client of a Service: in a list of source ranges, or in an affinity group.
+/// A client in a Service's list of source ranges or its affinity group, or a source that the pod
+/// with the veth `group` may use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
 pub struct ClientKey<A = Addr> {

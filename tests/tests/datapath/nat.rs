@@ -2,19 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::io::{ErrorKind, Read};
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
 
 use etherparse::{SlicedPacket, TransportSlice};
 use podlane_abi::DropReason;
-use podlane_tests::packet::{ACK, FIN, Kind, Packet, syn};
+use podlane_tests::packet::{ACK, Kind, Packet, syn, udp};
 use podlane_tests::{
-    Connection, Context, Echo, INTERNET, Netns, PATIENCE, PEER, Pins, Protocol, Result, Spec,
-    Stream, TestLab, ensure, eventually, in_parallel,
+    Connection, Context, Echo, INTERNET, Netns, PATIENCE, PEER, Pins, Pod, Protocol, Result, Spec,
+    TestLab, bail, ensure, eventually, in_parallel,
 };
 use socket2::{Domain, Socket, Type};
 
-use crate::raw::{Capture, Raw};
-use crate::{PORT, is_seen_as, with_and_without_offloads};
+use crate::raw::Raw;
+use crate::{PORT, with_and_without_offloads};
 
 pub fn udp_socket(netns: &Netns, port: u16) -> Result<UdpSocket> {
     let socket = netns.enter(|| Ok(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port))?))?;
@@ -104,44 +104,66 @@ fn acknowledgement(raw: &Raw, port: u16) -> Result<u32> {
 }
 
 #[test]
-fn a_full_table_spares_long_flows_and_lets_nothing_out_untranslated() -> Result<()> {
-    with_and_without_offloads(&Spec::workers(1).settings("datapath: {maxFlows: 128}"), |lab| {
-        let [pod, late, neighbour] =
-            ["pod", "late", "neighbour"].map(|name| lab.add_pod("node1", name).unwrap());
-        let _servers = [&lab.netns("internet")?, &neighbour.netns].map(|at| Echo::start(at, PORT));
-        let streams =
-            Protocol::BOTH.map(|protocol| Stream::start(&pod.netns, protocol, (INTERNET, PORT)));
-        let (pins, capture) = (Pins::of(lab, "node1")?, Capture::start(&lab.netns("fabric")?)?);
-
-        let flood = udp_socket(&pod.netns, 0)?;
-        for port in 1000..1400 {
-            flood.send_to(b"flood", (INTERNET, port))?;
-        }
-        eventually("refusals to be counted", || {
-            ensure!(pins.drops(DropReason::TABLE_FULL)? >= 400 - 128);
-            Ok(())
-        })?;
-        Raw::open(&late.netns)?.send(&syn((late.ip, 1234), (INTERNET, PORT)).flags(FIN | ACK))?;
-        eventually("the FIN to be dropped", || {
-            ensure!(pins.drops(DropReason::NO_FLOW)? > 0);
-            Ok(())
-        })?;
-        is_seen_as(&pod.netns, (neighbour.ip, PORT), pod.ip)?;
-        is_seen_as(&lab.netns("node1")?, (INTERNET, PORT), lab.ip("node1")?)?;
-
-        streams.into_iter().try_for_each(|stream| stream?.finish().map(drop))?;
-        let outbound =
-            capture.headers().into_iter().filter(|ip| ip.destination == INTERNET.octets());
-        assert_eq!(
-            outbound.map(|ip| ip.source).collect::<BTreeSet<_>>(),
-            [lab.ip("node1")?.octets()].into()
-        );
-        assert!(
-            lab.agent("node1")?.log().contains("datapath.maxFlows"),
-            "the log names the setting"
-        );
+fn a_port_is_not_used_again_while_the_server_holds_it_in_time_wait() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1).settings("snat: {portRange: 40000-40199}"))?;
+    let (pod, internet) = (lab.add_pod("node1", "client")?, lab.netns("internet")?);
+    let server = internet.enter(|| Ok(TcpListener::bind((INTERNET, PORT))?))?;
+    for _ in 0..100 {
+        let mut client = pod.netns.enter(|| Ok(TcpStream::connect((INTERNET, PORT))?))?;
+        drop(server.accept()?);
+        assert_eq!(client.read(&mut [0])?, 0);
+    }
+    eventually("the server to hold every connection", || {
+        let held = lab.sh("internet", "ss --no-header --tcp state time-wait")?;
+        ensure!(held.lines().count() == 100, "{held}");
         Ok(())
     })
+}
+
+#[test]
+fn the_fragments_of_a_reply_arrive_in_any_order() -> Result<()> {
+    with_and_without_offloads(&Spec::workers(1), fragments_arrive_in_any_order)
+}
+
+pub fn fragments_arrive_in_any_order(lab: &TestLab) -> Result<()> {
+    let client = udp_socket(&lab.add_pod("node1", "reassembler")?.netns, 0)?;
+    let peer = lab.netns("peer")?;
+    let (server, raw) = (udp_socket(&peer, PORT)?, Raw::open(&peer)?);
+    client.send_to(b"a long answer, please", (PEER, PORT))?;
+    let SocketAddr::V4(borrowed) = receive(&server)?.1 else { bail!("it is not IPv4") };
+    let orders = [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
+    for (id, order) in (1..).zip(orders) {
+        let reply =
+            Packet { id, ..udp((PEER, PORT), (*borrowed.ip(), borrowed.port())).sized(2500) };
+        for start in order.map(|index| index * 1000) {
+            raw.send(&reply.fragment(start, start + 1000))?;
+        }
+        let mut buffer = [0; 3000];
+        let length = client.recv(&mut buffer).with_context(|| format!("in the order {order:?}"))?;
+        assert_eq!(buffer[..length], reply.payload);
+    }
+    Ok(())
+}
+
+#[test]
+fn aws_nodes_variable_keeps_a_source_port_where_it_is_free() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1).env("AWS_VPC_K8S_CNI_RANDOMIZESNAT", "none"))?;
+    let _server = Echo::start(&lab.netns("internet")?, PORT)?;
+    let pods = [lab.add_pod("node1", "first")?, lab.add_pod("node1", "second")?];
+    for protocol in Protocol::BOTH {
+        let open = |pod: &Pod| {
+            Connection::open_from(
+                &pod.netns,
+                SocketAddrV4::new(pod.ip, 5060),
+                protocol,
+                (INTERNET, PORT),
+            )
+        };
+        let first = open(&pods[0])?;
+        assert_eq!(first.round_trip()?.source.port(), 5060);
+        assert_ne!(open(&pods[1])?.round_trip()?.source.port(), 5060);
+    }
+    Ok(())
 }
 
 #[test]

@@ -33,7 +33,8 @@ fn every_path_carries_traffic_and_survives_the_agent() -> Result<()> {
     agent.stop()?;
     check()?;
     agent.start()?;
-    check()
+    check()?;
+    crate::nat::fragments_arrive_in_any_order(&lab)
 }
 
 #[test]

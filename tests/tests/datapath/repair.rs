@@ -42,8 +42,11 @@ fn the_node_heals_whatever_is_deleted_or_flaps() -> Result<()> {
         let before = state()?;
         let flap = |link: &str| format!("ip link set {link} down; ip link set {link} up");
         for damage in [
-            "for priority in 32700 32701 32800; do ip rule delete priority $priority; done".into(),
-            format!("ip route flush table 7060; ip route flush dev {veth}"),
+            "for priority in 511 512 32700 32701 32800; do ip rule delete priority $priority; done"
+                .into(),
+            format!(
+                "ip route flush table 7060; ip route flush table 7061; ip route flush dev {veth}"
+            ),
             "ip neighbour flush all nud all".into(),
             format!("ip link set {secondary} down"),
             format!("ip link set {veth} address 02:00:00:00:00:99; ip address flush dev {veth}"),

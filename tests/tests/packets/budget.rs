@@ -21,7 +21,7 @@ const MOVE_64: u8 = 0xbf;
 const FRAME_POINTER: u8 = 10;
 
 /// The function that the instruction at `index` calls, or passes to a helper as a callback.
-fn callee(index: usize, instruction: &bpf_insn) -> Option<usize> {
+fn callee(index: usize, instruction: bpf_insn) -> Option<usize> {
     let is_local = matches!((instruction.code, instruction.src_reg()), (CALL, 1) | (LOAD_64, 4));
     is_local.then(|| (index + 1).checked_add_signed(instruction.imm as isize))?
 }
@@ -50,7 +50,7 @@ fn frame_size(function: &[bpf_insn]) -> u32 {
 /// frame is rounded up to 32 bytes. Returns the frames, outermost first.
 fn deepest_chain(functions: &BTreeMap<usize, &[bpf_insn]>, start: usize) -> Vec<u32> {
     let function = functions[&start];
-    let callees = (start..).zip(function).filter_map(|(index, call)| callee(index, call));
+    let callees = (start..).zip(function).filter_map(|(index, &call)| callee(index, call));
     let chains = callees.map(|callee| deepest_chain(functions, callee));
     let mut chain = chains.max_by_key(|chain| chain.iter().sum::<u32>()).unwrap_or_default();
     chain.insert(0, frame_size(function).max(1).next_multiple_of(32));
@@ -58,7 +58,8 @@ fn deepest_chain(functions: &BTreeMap<usize, &[bpf_insn]>, start: usize) -> Vec<
 }
 
 fn stack_frames(program: &[bpf_insn]) -> Vec<u32> {
-    let mut starts: Vec<_> = (0..).zip(program).filter_map(|(at, call)| callee(at, call)).collect();
+    let mut starts: Vec<_> =
+        (0..).zip(program).filter_map(|(at, &call)| callee(at, call)).collect();
     starts.extend([0, program.len()]);
     starts.sort_unstable();
     starts.dedup();

@@ -39,12 +39,17 @@ fn the_fragments_of_a_reply_follow_its_first() {
     }
 }
 
+/// Test-run does not deliver the copies. The suite `datapath` shows that they arrive.
 #[test]
-fn a_reply_whose_first_fragment_comes_late_is_dropped_by_name() {
+fn a_reply_whose_first_fragment_comes_late_is_received_again_in_order() {
     let mut node = Node::new();
     let reply = node.masquerades(FROM_A, &datagram().sized(100)).reply().sized(2500);
     node.carries(FROM_ENI, &reply.fragment(1000, 2000), Passed);
-    node.drops(FROM_ENI, &reply.fragment(0, 1000), DropReason::FRAGMENT_ORDER);
+    assert_eq!(node.send(FROM_ENI, &reply.fragment(0, 1000)).fate, Replayed);
+    for (start, end) in PARTS {
+        node.send(FROM_ENI, &reply.fragment(start, end))
+            .is(Passed, &datagram().reply().fragment(start, end));
+    }
 }
 
 #[test]

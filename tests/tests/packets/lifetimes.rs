@@ -1,6 +1,6 @@
 //! How long a connection is remembered, and what can end it.
 
-use podlane_abi::{DropReason, State};
+use podlane_abi::{Config, DropReason, State};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::node::{Fate::*, *};
@@ -19,9 +19,43 @@ pub fn establish(node: &mut Node) -> (Packet, Packet) {
 #[track_caller]
 fn assert_state(node: &mut Node, state: State) {
     assert_eq!(node.state(), state);
+    assert_timeout(node, TIMEOUTS[usize::from(state.0)].into());
+}
+
+#[track_caller]
+fn assert_timeout(node: &mut Node, timeout: i64) {
     let left = i64::from(node.flows()[0].1.expires) - clock_gettime(ClockId::Monotonic).tv_sec;
-    let timeout = i64::from(TIMEOUTS[usize::from(state.0)]);
-    assert!((timeout - 9..=timeout).contains(&left), "{left} s are left in {state:?}");
+    assert!((timeout - 9..=timeout).contains(&left), "{left} s are left, and not {timeout}");
+}
+
+#[test]
+fn unacknowledged_data_shortens_the_timeout_until_it_is_acknowledged() {
+    let mut node = Node::new();
+    node.configure(|config| config.timeouts[Config::UNACKNOWLEDGED] = 305);
+    let (pod, _) = establish(&mut node);
+    let left = node.masquerades(FROM_A, &pod);
+    assert_timeout(&mut node, 305);
+    let acknowledgement = Packet { payload: vec![], ..left.seq_ahead(15).reply() };
+    assert_eq!(node.send(FROM_ENI, &acknowledgement).fate, Into(A));
+    assert_state(&mut node, State::ESTABLISHED);
+}
+
+#[test]
+fn after_an_orderly_close_a_port_rests_unless_no_other_is_left() {
+    let mut node = Node::new();
+    for _ in 0..20 {
+        node.reset();
+        node.configure(|config| {
+            config.last_port = config.first_port + 1;
+            config.timeouts[Config::TIME_WAIT] = 65;
+        });
+        let (pod, server) = establish(&mut node);
+        node.send(FROM_ENI, &server.flags(FIN | ACK));
+        node.masquerades(FROM_A, &pod.flags(FIN | ACK));
+        assert_timeout(&mut node, 65);
+        assert_ne!(node.masquerades(FROM_B, &syn((B, 1), (INTERNET, 443))).src, server.dst);
+        assert_eq!(node.masquerades(FROM_B, &syn((B, 2), (INTERNET, 443))).src, server.dst);
+    }
 }
 
 #[test]
@@ -60,7 +94,7 @@ fn a_refused_connection_is_closed() {
 }
 
 #[test]
-fn a_closed_connections_port_is_free_at_once() {
+fn a_reset_connections_port_is_free_at_once() {
     let mut node = Node::new();
     node.configure(|config| config.last_port = config.first_port);
     let ((pod, _), next) = (establish(&mut node), syn((B, 1), (INTERNET, 443)));

@@ -15,4 +15,6 @@ mod mtu;
 mod node;
 mod paths;
 mod services;
+mod shares;
+mod shortcuts;
 mod snat;

@@ -8,15 +8,15 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use aya::maps::lpm_trie::Key;
 use aya::maps::{
-    Array, ArrayOfMaps, HashMap, IterableMap, LpmTrie, Map, MapData, MapError, PerCpuArray,
+    Array, ArrayOfMaps, HashMap, IterableMap, LpmTrie, Map, MapData, MapError, PerCpuArray, Queue,
 };
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
 use aya::{Ebpf, EbpfLoader, Pod};
 use ipnet::Ipv4Net;
 use podlane_abi::{
-    Addr, Affinity, Backend, CURRENT_TABLE, ClientKey, Config, Datagram, DatagramKey, DropReason,
-    Eni, Flow, FlowKey, Frontend, FrontendKey, Holder, Hook, Local, MemberKey, NO_ENI, Range,
-    SlotKey, State, mark,
+    Account, Addr, Admission, Affinity, Backend, CURRENT_TABLE, ClientKey, Config, Datagram,
+    DatagramKey, DropReason, Eni, Flow, FlowKey, Frontend, FrontendKey, Holder, Hook, Local,
+    MemberKey, NO_ENI, Range, SlotKey, State, Tuple, Usage, mark,
 };
 use podlane_tests::{Run, bin_dir, object_offset, tools};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -35,7 +35,7 @@ pub const INTERNET: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 10);
 pub const SERVICE: Ipv4Addr = Ipv4Addr::new(172, 20, 0, 10);
 pub const PORTS: std::ops::RangeInclusive<u16> = 40_000..=49_999;
 pub const ENTRIES: u32 = 512;
-/// Seconds by [`State`], all different.
+/// Seconds by [`State`], all different. A test that wants the last two timeouts sets them.
 pub const TIMEOUTS: [u32; 8] = [120, 432_000, 3600, 10, 35, 185, 0, 0];
 
 /// A hook and a link. The pods' links are 11 and 12, like their addresses, and the ENIs' 20 and 21.
@@ -64,6 +64,8 @@ pub enum Fate {
     /// Counted as dropped, and left to the stack, which sends the error.
     Refused(DropReason),
     Dropped(DropReason),
+    /// It gives way to a copy of itself, which the link receives afresh.
+    Replayed,
 }
 
 pub struct Outcome {
@@ -100,7 +102,7 @@ pub fn object_bytes() -> anyhow::Result<Vec<u8>> {
 
 fn load() -> anyhow::Result<Loaded> {
     let mut loader = EbpfLoader::new();
-    for name in ["FLOWS", "FRONTENDS", "BACKENDS", "MEMBERS", "AFFINITY"] {
+    for name in ["FLOWS", "FRONTENDS", "BACKENDS", "MEMBERS", "AFFINITY", "ADMITTED"] {
         loader.map_max_entries(name, ENTRIES);
     }
     let mut object = loader.btf(None).load(&object_bytes()?)?;
@@ -122,8 +124,16 @@ fn load() -> anyhow::Result<Loaded> {
         "link add name pod-a index 11 type veth peer name pod-b index 12\n\
          link add name eni0 index 20 type veth peer name eni1 index 21\n\
          link set lo up\n\
-         address add {NODE} dev lo\n"
+         link set pod-a up\n\
+         link set pod-b up\n\
+         link set eni0 up\n\
+         link set eni1 up\n\
+         address add {NODE} dev lo\n\
+         route add {A} dev pod-a\n\
+         route add {B} dev pod-b\n\
+         route add default via 10.0.0.1 dev eni0 onlink\n"
     ))?;
+    fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
     Ok(Loaded {
         object,
         netns: File::open("/proc/thread-self/ns/net")?,
@@ -151,7 +161,12 @@ impl Node {
         self.clear::<SlotKey, Backend>("BACKENDS");
         self.clear::<MemberKey, u8>("MEMBERS");
         self.clear::<ClientKey, Affinity>("AFFINITY");
+        self.clear::<Tuple, u16>("EARLIER_PORTS");
+        self.clear::<Account, i32>("ACCOUNTS");
+        while self.map::<Queue<_, Admission>>("ADMITTED").pop(0).is_ok() {}
+        self.store("USAGE", 0, Usage { capacity: (ENTRIES / 2).cast_signed(), ..Usage::default() });
         self.store("UNRECORDED", 0, 0_u32);
+        self.store("SERVICE_LEASE", 0, 0_u32);
         self.configure(|config| {
             let (first_port, last_port) = PORTS.into_inner();
             let (node, timeouts) = (NODE.into(), TIMEOUTS);
@@ -161,6 +176,7 @@ impl Node {
                 first_port,
                 last_port,
                 fast_path: 1,
+                keeps_ports: 0,
                 services_known: 1,
                 ..*config
             };
@@ -272,7 +288,8 @@ impl Node {
         for (offset, value) in [(8, skb.mark), (40, link), (176, skb.gso_size)] {
             context[offset..offset + 4].copy_from_slice(&value.to_ne_bytes());
         }
-        let mut out = vec![0; frame.len()];
+        // A replay leaves the last held fragment in the buffer.
+        let mut out = vec![0; frame.len() + 2000];
         let options = TestRunOptions {
             data_in: Some(frame),
             data_out: Some(&mut out),
@@ -282,11 +299,14 @@ impl Node {
         };
         let program: &SchedClassifier =
             self.0.object.program(&program_name(hook)).unwrap().try_into().unwrap();
-        let action = program.test_run(options).unwrap().return_value.cast_signed();
+        let result = program.test_run(options).unwrap();
+        let action = result.return_value.cast_signed();
+        out.truncate(result.data_size_out as usize);
         let mark = u32::from_ne_bytes(context_out[8..12].try_into().unwrap());
         let fate = match (action, self.new_drop()) {
             (2, Some(reason)) => Fate::Dropped(reason),
             (-1 | 7, Some(reason)) => Fate::Refused(reason),
+            (2, None) => Fate::Replayed,
             (-1, None) => Fate::Passed,
             (7, None) if out[..6] == [0; 6] => Fate::Injected,
             (7, None) if mark & mark::HANDLED != 0 => Fate::Out,

@@ -152,7 +152,7 @@ fn a_packet_on_its_last_hop_is_left_to_the_stack_to_report() {
 #[test]
 fn a_shaped_pod_and_a_node_without_the_fast_path_use_the_stack() {
     let mut node = Node::new();
-    node.give(B, Holder::SHAPED_POD, 1);
+    node.give(B, Holder::STACK_POD, 1);
     node.carries(FROM_A, &syn((A, 1), (B, 80)), Passed);
     node.carries(FROM_B, &syn((B, 1), (REMOTE, 80)), Passed);
     node.carries(FROM_ENI, &syn((REMOTE, 1), (B, 80)), Passed);

@@ -57,12 +57,38 @@ fn what_crossed_the_stack_is_translated_on_its_way_out_and_returns_to_the_stack(
 #[test]
 fn every_port_of_the_range_is_used_once_and_then_connections_are_refused() {
     let mut node = Node::new();
-    node.configure(|config| config.last_port = config.first_port + 99);
+    node.configure(|config| config.last_port = config.first_port + 63);
     let ports: BTreeSet<_> =
-        (0..100).map(|port| node.masquerades(FROM_A, &syn((A, port), SERVER)).src.1).collect();
-    assert_eq!(ports, (40_000..40_100).collect());
+        (0..64).map(|port| node.masquerades(FROM_A, &syn((A, port), SERVER)).src.1).collect();
+    assert_eq!(ports, (40_000..40_064).collect());
     node.drops(FROM_B, &syn((B, 1), SERVER), DropReason::NO_FREE_PORT);
     node.masquerades(FROM_B, &syn((B, 1), (INTERNET, 80)));
+}
+
+#[test]
+fn the_search_for_the_last_of_many_ports_gives_up_and_a_retransmission_finds_it() {
+    let mut node = Node::new();
+    node.configure(|config| config.last_port = config.first_port + 199);
+    for port in 40_000..40_199 {
+        node.carries(TO_ENI, &syn((NODE, port), SERVER), Passed);
+    }
+    let mut fates = Vec::new();
+    for port in 0..60 {
+        let first = syn((A, port), SERVER);
+        fates.push(node.send(FROM_A, &first).fate);
+        node.send(FROM_A, &first.flags(RST));
+    }
+    assert!(fates.contains(&Out) && fates.contains(&Dropped(DropReason::NO_FREE_PORT)));
+}
+
+#[test]
+fn a_connection_keeps_its_port_if_the_settings_say_so_and_it_is_free() {
+    let mut node = Node::new();
+    node.configure(|config| config.keeps_ports = 1);
+    assert_eq!(node.masquerades(FROM_A, &udp((A, 41_234), SERVER)).src.1, 41_234);
+    assert_ne!(node.masquerades(FROM_B, &udp((B, 41_234), SERVER)).src.1, 41_234);
+    // This one lies outside the range, and `masquerades` checks that it does not stay there.
+    node.masquerades(FROM_A, &udp((A, 53), SERVER));
 }
 
 #[test]

@@ -12,7 +12,7 @@ use podlane_tests::{
 use serde_json::json;
 
 use crate::conntrack;
-use crate::objects::{Service, deployment};
+use crate::objects::{PORT, Service, both_protocols, deployment};
 use crate::table::{self, service_of};
 use crate::testbed::{NODES, Testbed};
 
@@ -72,6 +72,67 @@ pub fn tcp_stays_on_a_removed_backend_and_udp_moves(testbed: &Testbed) -> Result
     Ok(())
 }
 
+pub fn udp_stays_on_a_terminating_backend_that_still_serves(testbed: &Testbed) -> Result<()> {
+    let service = |backend| Service::new("draining", 75, &[backend]);
+    let target = service("near").cluster_ip();
+    testbed.apply(&[service("near")])?;
+    let flow = Connection::open(testbed.netns("client"), Protocol::Udp, target)?;
+    ensure!(flow.round_trip()?.server == "near");
+    let draining = json!({"conditions": {"ready": false, "serving": true, "terminating": true}});
+    testbed.apply(&[service("far").endpoint("near", &draining)])?;
+    ensure!(servers(testbed, Protocol::Udp, target)? == ["far"]);
+    ensure!(flow.round_trip()?.server == "near", "the flow left a backend that still serves");
+    Ok(())
+}
+
+/// The maps go stale while the agent is away, so the programs must stop using them.
+pub fn kube_proxy_takes_over_while_the_agent_is_frozen(testbed: &Testbed) -> Result<()> {
+    let service = |backend| Service::new("unattended", 76, &[backend]);
+    let target = service("near").cluster_ip();
+    testbed.apply(&[service("near")])?;
+    let open = Connection::open(testbed.netns("client"), Protocol::Tcp, target)?;
+    testbed.cluster.signal_agent("node1", "SIGSTOP")?;
+    let outcome = testbed.apply(&[service("far")]).and_then(|()| {
+        eventually("new connections to follow the change", || {
+            ensure!(servers(testbed, Protocol::Tcp, target)? == ["far"]);
+            Ok(())
+        })
+    });
+    testbed.cluster.signal_agent("node1", "SIGCONT")?;
+    outcome.and_then(|()| open.round_trip()).map(drop)
+}
+
+pub fn a_huge_service_that_keeps_changing_does_not_fill_the_maps(testbed: &Testbed) -> Result<()> {
+    let huge = Service::new("huge", 77, &[]);
+    let slice = |number: u32, first: u32| {
+        let addresses =
+            (first..1000).map(|index| Ipv4Addr::from_bits(0x0a01_0001 + number * 1000 + index));
+        json!({
+            "apiVersion": "discovery.k8s.io/v1",
+            "kind": "EndpointSlice",
+            "metadata": {"name": format!("huge-{number}"), "labels": {"kubernetes.io/service-name": "huge"}},
+            "addressType": "IPv4",
+            "ports": both_protocols(&json!({"port": PORT})),
+            "endpoints": addresses.map(|address| json!({"addresses": [address]})).collect::<Vec<_>>(),
+        })
+    };
+    testbed.apply(&[huge])?;
+    for first in 0..4 {
+        testbed.cluster.apply(&(0..10).map(|number| slice(number, first)).collect::<Vec<_>>())?;
+    }
+    testbed.wait_for_services()?;
+    eventually("the last change to be in the maps", || {
+        let listing = testbed.lab.podlane("node1", &["services"])?.to_string();
+        ensure!(listing.contains("10.1.35.44:") && !listing.contains("10.1.35.43:"));
+        Ok(())
+    })?;
+    ensure!(!testbed.cluster.agent_log("node1").contains("ServiceMapsFull"));
+    testbed
+        .cluster
+        .run("delete endpointslices --selector kubernetes.io/service-name=huge")
+        .map(drop)
+}
+
 pub fn load_balancers_health_checks_follow_the_local_endpoints(testbed: &Testbed) -> Result<()> {
     let expect = |node, port, status, fact: &str| {
         eventually("a health check's answer", || {
@@ -88,7 +149,9 @@ pub fn load_balancers_health_checks_follow_the_local_endpoints(testbed: &Testbed
         testbed.apply(&[service])?;
         expect(with, port, 200, r#""localEndpoints":1"#)?;
         expect(without, port, 503, r#""localEndpoints":0"#)?;
-        expect(with, 10256, 200, "")?;
+        for field in [r#""lastUpdated":"20"#, r#""currentTime":"20"#, r#""nodeEligible":true"#] {
+            expect(with, 10256, 200, field)?;
+        }
     }
     Ok(())
 }

@@ -2,7 +2,8 @@
 //! without it.
 //!
 //! All three clusters get the same table and the same checks of Services, which makes kube-proxy
-//! the reference for `services.mode: ebpf`. A cluster is slow to start, so its checks share it.
+//! the reference for podlane's own translation: it still serves the node and outside clients.
+//! A cluster is slow to start, so its checks share it.
 
 mod changes;
 mod conntrack;
@@ -27,12 +28,15 @@ macro_rules! checks {
 }
 
 const IN_EVERY_MODE: &[Check] = checks![
-    stack::pod_and_snat_traffic_skips_netfilter,
+    stack::pods_snat_and_cluster_ips_skip_netfilter,
+    stack::an_annotation_sends_a_pod_through_the_stack,
+    stack::the_node_reaches_a_loopback_host_port_from_its_own_address,
     stack::one_source_port_reaches_a_backend_directly_and_through_a_service,
     stack::a_probe_from_an_address_that_is_not_local_is_answered,
     stack::node_local_dns_serves_its_cluster_ip,
     changes::a_client_with_affinity_keeps_its_backend_until_that_goes,
     changes::tcp_stays_on_a_removed_backend_and_udp_moves,
+    changes::udp_stays_on_a_terminating_backend_that_still_serves,
     changes::load_balancers_health_checks_follow_the_local_endpoints,
     changes::a_graceful_rollout_of_the_backends_fails_no_request,
     daemonset::a_rolling_update_breaks_no_connection_and_holds_up_no_pod,
@@ -68,6 +72,7 @@ fn run(kube_proxy: KubeProxy, first: &[Check], last: &[Check]) -> Result<()> {
 fn beside_kube_proxy_in_iptables_mode() -> Result<()> {
     let first = checks![
         daemonset::inspect_reaches_the_agents_pod,
+        changes::kube_proxy_takes_over_while_the_agent_is_frozen,
         daemonset::network_policies_and_a_service_range_in_the_vpc_are_reported
     ];
     run(
@@ -88,6 +93,7 @@ fn without_kube_proxy() -> Result<()> {
     let first = checks![
         stack::services_need_no_rule_and_no_conntrack_entry,
         changes::services_are_listed_and_sctp_is_reported,
+        changes::a_huge_service_that_keeps_changing_does_not_fill_the_maps,
     ];
     run(KubeProxy::None, first, checks![changes::services_move_to_kube_proxy_and_back])
 }

@@ -3,34 +3,66 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use podlane_tests::{
-    Connection, Echo, PEER, Protocol, Result, ensure, eventually, forwarded, transfer,
+    Connection, Context, Echo, PEER, Protocol, Result, ensure, eventually, forwarded, transfer,
 };
 use serde_json::json;
 
-use crate::objects::{PORT, Service};
+use crate::objects::{PORT, Service, both_protocols, pod};
 use crate::table::{self, service_of};
 use crate::testbed::{NODES, Testbed};
 
 /// How many packets node1's stack forwards while `client` uses a target over TCP and UDP.
-fn forwarded_for(testbed: &Testbed, target: (Ipv4Addr, u16)) -> Result<u64> {
+pub fn forwarded_for(testbed: &Testbed, target: (Ipv4Addr, u16)) -> Result<u64> {
     let before = forwarded(testbed.netns("node1"))?;
     transfer(testbed.netns("client"), target, 100_000)?;
     Connection::once(testbed.netns("client"), Protocol::Udp, target)?;
     Ok(forwarded(testbed.netns("node1"))? - before)
 }
 
-pub fn pod_and_snat_traffic_skips_netfilter(testbed: &Testbed) -> Result<()> {
-    for address in [testbed.ip("near"), testbed.ip("far"), PEER] {
+pub fn pods_snat_and_cluster_ips_skip_netfilter(testbed: &Testbed) -> Result<()> {
+    let plain = [testbed.ip("near"), testbed.ip("far"), PEER].map(|address| (address, PORT));
+    let services = ["near", "far"].map(|backend| service_of(backend).cluster_ip());
+    for target in plain.into_iter().chain(services) {
         // Connections that the table has closed may still add a packet.
         eventually("traffic that skips the stack", || {
-            let count = forwarded_for(testbed, (address, PORT))?;
-            ensure!(count == 0, "the stack forwarded {count} packets for {address}");
+            let count = forwarded_for(testbed, target)?;
+            let warnings = &testbed.lab.podlane("node1", &["status"])?["warnings"];
+            ensure!(count == 0, "the stack forwarded {count} packets for {target:?}: {warnings}");
             Ok(())
         })?;
     }
-    let count = forwarded_for(testbed, service_of("far").cluster_ip())?;
-    let is_alone = testbed.kube_proxy == podlane_tests::KubeProxy::None;
-    ensure!((count == 0) == is_alone, "the stack forwarded {count} packets for a Service");
+    Ok(())
+}
+
+pub fn an_annotation_sends_a_pod_through_the_stack(testbed: &Testbed) -> Result<()> {
+    let target = service_of("far").cluster_ip();
+    testbed.cluster.run("annotate pod client podlane.io/fast-path=false")?;
+    let outcome = eventually("traffic that crosses the stack", || {
+        ensure!(forwarded_for(testbed, target)? > 20 && forwarded_for(testbed, (PEER, PORT))? > 20);
+        Ok(())
+    });
+    testbed.cluster.run("annotate pod client podlane.io/fast-path-")?;
+    outcome.and_then(|()| pods_snat_and_cluster_ips_skip_netfilter(testbed))
+}
+
+/// This is the case of Kubernetes' conformance test of host ports. kubelet's own firewall rule drops
+/// such a packet unless conntrack has translated it.
+pub fn the_node_reaches_a_loopback_host_port_from_its_own_address(testbed: &Testbed) -> Result<()> {
+    let port = json!({"hostIP": "127.0.0.1", "hostPort": 9100, "containerPort": PORT});
+    testbed.cluster.apply(&[pod("on-loopback", "node1", &both_protocols(&port))])?;
+    testbed.wait_for_pods(&["on-loopback"])?;
+    let _echo = Echo::start(&testbed.lab.netns("on-loopback")?, PORT)?;
+    for source in [testbed.ip("node1"), Ipv4Addr::LOCALHOST] {
+        for protocol in Protocol::BOTH {
+            let (from, to) = (SocketAddrV4::new(source, 0), (Ipv4Addr::LOCALHOST, 9100));
+            let connection = Connection::open_from(testbed.netns("node1"), from, protocol, to)?;
+            ensure!(*connection.round_trip()?.source.ip() == testbed.ip("node1"));
+        }
+    }
+    testbed.cluster.run("delete pod on-loopback")?;
+    eventually("the rule to go with the pod", || {
+        testbed.lab.sh("node1", "! nft list table ip podlane")
+    })?;
     Ok(())
 }
 
@@ -76,7 +108,9 @@ pub fn a_probe_from_an_address_that_is_not_local_is_answered(testbed: &Testbed) 
         target.0, target.1
     );
     testbed.lab.sh("node1", &format!("iptables --table nat --insert POSTROUTING {rule}"))?;
-    let reply = Connection::once(testbed.netns("node1"), Protocol::Tcp, target)?;
+    let reply = Connection::once(testbed.netns("node1"), Protocol::Tcp, target);
+    testbed.lab.sh("node1", &format!("iptables --table nat --delete POSTROUTING {rule}"))?;
+    let reply = reply?;
     ensure!(*reply.source.ip() == source, "{reply:?}");
     Ok(())
 }
@@ -109,7 +143,7 @@ pub fn node_local_dns_serves_its_cluster_ip(testbed: &Testbed) -> Result<()> {
             })?;
         }
     }
-    Ok(())
+    pods_snat_and_cluster_ips_skip_netfilter(testbed).context("beside the cache's rules")
 }
 
 pub fn services_need_no_rule_and_no_conntrack_entry(testbed: &Testbed) -> Result<()> {

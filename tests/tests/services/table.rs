@@ -101,24 +101,28 @@ fn without_services(testbed: &Testbed) -> Vec<Scenario> {
         }
         if client != "peer" {
             add("address", (testbed.ip("peer"), PORT), "peer", "node1");
-            add("address, which two Services name", (INTERNET, PORT), "internet", "node1");
+            add("address, which ignored Services name", (INTERNET, PORT), "internet", "node1");
         }
     }
     scenarios
 }
 
-/// Returns two Services that a proxy must ignore. Each would otherwise redirect the internet host's
+/// Returns the Services that a proxy must ignore. Each would otherwise redirect the internet host's
 /// address to a pod.
-fn ignored_services() -> [Service; 2] {
+fn ignored_services() -> [Service; 3] {
     let service = |name, number| {
         Service::new(name, number, &["near"]).spec("ports", both_protocols(&json!({"port": PORT})))
     };
-    let label =
-        json!({"metadata": {"labels": {"service.kubernetes.io/service-proxy-name": "other"}}});
+    let labelled = |name, number, key: &str| {
+        let label =
+            json!({"metadata": {"labels": {format!("service.kubernetes.io/{key}"): "other"}}});
+        service(name, number).with(&label).spec("externalIPs", json!([INTERNET]))
+    };
     let status =
         json!({"status": {"loadBalancer": {"ingress": [{"ip": INTERNET, "ipMode": "Proxy"}]}}});
     [
-        service("of-another-proxy", 20).with(&label).spec("externalIPs", json!([INTERNET])),
+        labelled("of-another-proxy", 20, "service-proxy-name"),
+        labelled("labelled-headless", 22, "headless"),
         service("behind-a-proxy", 21).with(&status).spec("externalIPs", json!([])),
     ]
 }

@@ -47,11 +47,11 @@ impl Testbed {
     pub fn up(kube_proxy: KubeProxy) -> Result<Self> {
         let limit = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
-        let mode = if kube_proxy == KubeProxy::None { "ebpf" } else { "kube-proxy" };
+        let mode = if kube_proxy == KubeProxy::None { ", services: {mode: ebpf}" } else { "" };
         let spec = Spec::of([NodeSpec::new("node1"), NodeSpec::new("node2").subnet("b")])
             .subnet(SubnetSpec::new("b", "10.0.32.0/19").zone("us-west-2b"))
             .instance_type("t3.small")
-            .settings(&format!("{{cooldownSeconds: 1, services: {{mode: {mode}}}}}"))
+            .settings(&format!("{{cooldownSeconds: 1{mode}}}"))
             .kubernetes(kube_proxy.with_values(json!({"minReadySeconds": 0})));
         let lab = TestLab::up(spec)?;
         let mut testbed = Self {

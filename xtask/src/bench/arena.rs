@@ -27,7 +27,7 @@ const SINGLE_NODE: &str = "single";
 /// podlane on an instance with room for 700 pods.
 pub const LARGE_NODE: &str = "large";
 /// A chain of rules is searched in order, so each contender is measured over many Services.
-const SERVICES_EACH: u32 = 24;
+const SERVICES_EACH: u32 = 19;
 const PATIENCE: Duration = Duration::from_mins(4);
 
 /// A contender's pods.
@@ -45,6 +45,8 @@ pub struct Arena {
     pub lab: Lab,
     /// With default settings, beside kube-proxy in iptables mode.
     pub podlane: Corner,
+    /// With `services.mode: kube-proxy`.
+    pub proxied: Corner,
     pub ebpf: Corner,
     pub single: Corner,
     pub iptables: Corner,
@@ -83,7 +85,8 @@ impl Arena {
         let large = "{pool: {minimumIps: 730}, cooldownSeconds: 1, maxPods: 737}";
         for (node, settings) in [
             ("podlane1", "{}"),
-            ("podlane2", "{}"),
+            // One pod may hold eight ninths of the table, and a row needs 250,000 flows of one.
+            ("podlane2", "{services: {mode: kube-proxy}, datapath: {maxFlows: 282000}}"),
             (EBPF_NODE, "services: {mode: ebpf}"),
             (SINGLE_NODE, "services: {mode: ebpf}"),
             (LARGE_NODE, large),
@@ -111,6 +114,12 @@ impl Arena {
                 ours("podlane1", "server")?,
                 Some(ours("podlane2", "far")?),
             ),
+            proxied: Corner::new(
+                PODLANE,
+                ours("podlane2", "client")?,
+                ours("podlane2", "server")?,
+                None,
+            ),
             ebpf: Corner::new(
                 PODLANE,
                 ours(EBPF_NODE, "client")?,
@@ -133,9 +142,9 @@ impl Arena {
         Ok(arena)
     }
 
-    /// With the API server's own and three more, these make a hundred.
+    /// With the API server's own and four more, these make a hundred.
     fn add_first_services(&mut self, cluster: &Cluster) -> Result<()> {
-        let lone = 4 * SERVICES_EACH;
+        let lone = 5 * SERVICES_EACH;
         create(cluster, lone..lone + 1, |number| {
             vec![service(number), slice(number, "a", &[self.single.server.ip])]
         })?;
@@ -143,8 +152,13 @@ impl Arena {
         self.single.await_services(&self.single.services)?;
         self.lab.agent(SINGLE_NODE)?.kill()?;
 
-        let mut corners =
-            [&mut self.podlane, &mut self.ebpf, &mut self.iptables, &mut self.nftables];
+        let mut corners = [
+            &mut self.podlane,
+            &mut self.proxied,
+            &mut self.ebpf,
+            &mut self.iptables,
+            &mut self.nftables,
+        ];
         for (index, corner) in (0..).zip(&mut corners) {
             let numbers = index * SERVICES_EACH..(index + 1) * SERVICES_EACH;
             corner.services = numbers.clone().map(cluster_ip).collect();
@@ -195,6 +209,25 @@ impl Arena {
             vec![service(number), slice(number, "a", &[self.ebpf.server.ip])]
         })?;
         self.ebpf.await_services(&[cluster_ip(4999)])
+    }
+
+    /// The same as [`Self::endpoint_changes`], while a Service of 10,000 endpoints keeps changing.
+    pub fn endpoint_changes_beside_a_huge_service(&self) -> Result<Vec<f64>> {
+        let cluster = self.lab.cluster()?;
+        let addresses: Vec<_> = (5000..5910).flat_map(elsewhere).take(10_000).collect();
+        create(&cluster, 5000..5001, |number| {
+            let slices = (0..).zip(addresses.chunks(100));
+            let slices = slices.map(|(index, chunk)| slice(number, &format!("{index}"), chunk));
+            slices.chain([service(number)]).collect()
+        })?;
+        std::thread::scope(|scope| {
+            let measuring = scope.spawn(|| self.endpoint_changes());
+            for last in (1..=254).cycle().take_while(|_| !measuring.is_finished()) {
+                let patch = json!([{"op": "replace", "path": "/endpoints/0/addresses/0", "value": format!("10.9.0.{last}")}]);
+                cluster.run(&format!("patch endpointslice s5000-0 --type=json --patch={patch}"))?;
+            }
+            measuring.join().expect("measuring does not panic")
+        })
     }
 
     /// Milliseconds from the request that changes an endpoint until new connections reach it. That

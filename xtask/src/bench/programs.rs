@@ -1,12 +1,14 @@
 //! Time in the programs, by the kernel's test-run, and the memory of their maps.
 
 use std::fs;
+use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
 use podlane_abi::TableEvent;
+use podlane_lab::{Lab, PEER, Pod};
 use podlane_tests::Pins;
 use podlane_tests::packet::udp;
 
@@ -14,7 +16,7 @@ use super::arena::Arena;
 use super::probe;
 use super::report::Report;
 
-/// The default size of the table, less room for the node's own connections.
+/// Nearly the default size of the table.
 const FLOWS: u32 = 249_000;
 
 /// Sends the datagrams of numbered flows from one pod to another.
@@ -25,11 +27,30 @@ struct Sender {
 }
 
 impl Sender {
+    fn new(lab: &Lab, from: &Pod, to: Ipv4Addr) -> Result<Self> {
+        let programs = Pins::of(lab, &from.node)?.0.join("programs");
+        let release = fs::read_dir(programs)?.next().context("no program is pinned")??;
+        let veth = from.host_link().context("no veth")?;
+        let ifindex = lab.sh(&from.node, &format!("cat /sys/class/net/{veth}/ifindex"))?;
+        // This is `ifindex` in `struct __sk_buff`.
+        let mut context = [0; 192];
+        context[40..44].copy_from_slice(&ifindex.trim().parse::<u32>()?.to_ne_bytes());
+        let program = SchedClassifier::from_pin(release.path().join("podlane_from_pod"))?;
+        Ok(Self { program, context, frame: udp((from.ip, 0), (to, 0)).ttl(255).frame() })
+    }
+
     /// Nanoseconds for each of `repeat` packets. The TTL allows 254.
     fn send(&mut self, flow: u32, repeat: u32) -> Result<f64> {
+        let (is_redirected, nanoseconds) = self.run(flow + 0x1000_0000, repeat)?;
+        ensure!(is_redirected, "flow {flow} left the fast path");
+        Ok(nanoseconds)
+    }
+
+    /// `ports` has the source port in its upper half.
+    fn run(&mut self, ports: u32, repeat: u32) -> Result<(bool, f64)> {
         const PORTS: std::ops::Range<usize> = 34..38;
         const REDIRECTED: u32 = 7;
-        self.frame[PORTS].copy_from_slice(&(flow + 0x1000_0000).to_be_bytes());
+        self.frame[PORTS].copy_from_slice(&ports.to_be_bytes());
         let options = TestRunOptions {
             data_in: Some(&self.frame),
             ctx_in: Some(&self.context),
@@ -37,8 +58,7 @@ impl Sender {
             ..TestRunOptions::new()
         };
         let result = self.program.test_run(options)?;
-        ensure!(result.return_value == REDIRECTED, "flow {flow} left the fast path");
-        Ok(result.duration.as_secs_f64() * 1e9)
+        Ok((result.return_value == REDIRECTED, result.duration.as_secs_f64() * 1e9))
     }
 
     fn sample(&mut self, flows: impl Iterator<Item = u32>, repeat: u32) -> Result<Vec<f64>> {
@@ -52,20 +72,7 @@ pub fn measure(arena: &Arena, report: &mut Report) -> Result<()> {
     let (client, server) =
         (lab.add_pod(node, "sender")?, arena.podlane.far.as_ref().context("no far pod")?);
     let pins = Pins::of(lab, node)?;
-    let release =
-        fs::read_dir(pins.0.join("programs"))?.next().context("no program is pinned")??;
-    let ifindex = lab.sh(
-        node,
-        &format!("cat /sys/class/net/{}/ifindex", client.host_link().context("no veth")?),
-    )?;
-    let mut sender = Sender {
-        program: SchedClassifier::from_pin(release.path().join("podlane_from_pod"))?,
-        context: [0; 192],
-        frame: udp((client.ip, 0), (server.ip, 0)).ttl(255).frame(),
-    };
-    // This is `ifindex` in `struct __sk_buff`.
-    sender.context[40..44].copy_from_slice(&ifindex.trim().parse::<u32>()?.to_ne_bytes());
-
+    let mut sender = Sender::new(lab, &client, server.ip)?;
     let idle = memory(&Pins::of(lab, super::arena::LARGE_NODE)?)?;
     let scattered = || (0..).map(|step| step * 7919 % FLOWS);
     let (few, many, cold, full) = lab.netns(node)?.enter(|| {
@@ -92,7 +99,26 @@ pub fn measure(arena: &Arena, report: &mut Report) -> Result<()> {
     report.add_own("The same for a lone packet of a flow that is in no cache", "ns", cold, None);
     report.add_own("Map memory, idle", "MiB", vec![idle], None);
     report.add_own("Map memory with 250,000 flows", "MiB", vec![full], Some(64.0));
+    let refusals = refusals(lab, &arena.podlane.client)?;
+    report.add_own(
+        "Refusing a flow when its destination's ports are used up",
+        "µs",
+        refusals,
+        Some(20.0),
+    );
     Ok(())
+}
+
+/// Opens a flow from each of a pod's 65,536 ports, and times those that find no SNAT port.
+fn refusals(lab: &Lab, client: &Pod) -> Result<Vec<f64>> {
+    let mut sender = Sender::new(lab, client, PEER)?;
+    lab.netns(&client.node)?.enter(|| {
+        probe::pin()?;
+        let outcomes = (0..1 << 16).map(|port| sender.run(port << 16 | 9, 1));
+        let refused =
+            outcomes.collect::<Result<Vec<_>>>()?.into_iter().filter(|outcome| !outcome.0);
+        Ok(refused.map(|(_, nanoseconds)| nanoseconds / 1000.0).collect())
+    })
 }
 
 /// In MiB, as the kernel accounts for it.

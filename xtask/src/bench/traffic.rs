@@ -64,11 +64,13 @@ pub fn cpu(arena: &Arena, report: &mut Report) -> Result<()> {
         paths(&corners, |corner| corner.far.as_ref().map(|far| (far.netns.clone(), vec![far.ip])));
     let snat = paths(&corners, |_| Some((peer.clone(), vec![PEER])));
     let ebpf = through_services(&[&arena.ebpf, &arena.iptables, &arena.nftables]);
-    let proxied = through_services(&corners);
-    let ways: [(_, _, &[Target], &[Target]); 5] = [
+    let hybrid = through_services(&corners);
+    let proxied = through_services(&[&arena.proxied, &arena.iptables, &arena.nftables]);
+    let ways: [(_, _, &[Target], &[Target]); 6] = [
         ("same node", &near, &[Gain(1.45), AboveVeth(15.0)], &[Gain(1.4)]),
         ("across nodes", &far, &[Gain(1.45)], &[Gain(1.4)]),
         ("SNAT", &snat, &[Gain(1.3)], &[Gain(1.4)]),
+        ("ClusterIP", &hybrid, &[Gain(1.4)], &[Gain(1.3)]),
         ("ClusterIP in eBPF", &ebpf, &[Gain(1.4)], &[Gain(1.4)]),
         ("ClusterIP left to kube-proxy", &proxied, &[AboveBaseline(10.0)], &[AboveBaseline(10.0)]),
     ];
@@ -94,7 +96,34 @@ pub fn cpu(arena: &Arena, report: &mut Report) -> Result<()> {
         interleaved(ROUNDS, &near, Path::datagrams)?,
         &[Gain(1.4)],
     );
-    Ok(())
+    with_a_foreign_rule(arena, report)
+}
+
+/// Every contender gets the same rule, which matches none of the packets.
+fn with_a_foreign_rule(arena: &Arena, report: &mut Report) -> Result<()> {
+    let corners = [&arena.podlane, &arena.iptables, &arena.nftables];
+    let change = |verb: &str, fast_path: bool| {
+        for corner in corners {
+            arena.lab.sh(
+                &corner.client.node,
+                &format!("iptables {verb} FORWARD -d 198.18.0.1 -j DROP"),
+            )?;
+        }
+        wait_for("the agent to notice", Duration::from_secs(30), || {
+            let (_, metrics) =
+                arena.lab.agent(&arena.podlane.client.node)?.get(9712, "/metrics")?;
+            ensure!(metrics.contains(&format!("podlane_fast_path {}", u8::from(fast_path))));
+            Ok(())
+        })
+    };
+    change("--append", false)?;
+    let near =
+        paths(&corners, |corner| Some((corner.server.netns.clone(), vec![corner.server.ip])));
+    let trips = interleaved(ROUNDS, &near, Path::round_trip)?;
+    report.add("Round trip, same node, with a foreign rule", CPU, trips, &[]);
+    let connections = interleaved(ROUNDS, &near, Path::connection)?;
+    report.add("Connection, same node, with a foreign rule", CPU, connections, &[]);
+    change("--delete", true)
 }
 
 pub fn many_services(arena: &Arena, report: &mut Report) -> Result<()> {
@@ -124,6 +153,12 @@ pub fn many_services(arena: &Arena, report: &mut Report) -> Result<()> {
         "MiB",
         vec![memory],
         Some(64.0),
+    );
+    report.add_own(
+        "An endpoint change while a Service of 10,000 endpoints keeps changing",
+        "ms",
+        arena.endpoint_changes_beside_a_huge_service()?,
+        Some(100.0),
     );
     Ok(())
 }

@@ -44,6 +44,8 @@ pub(super) struct BlockCount {
     pub used: u32,
     pub cooling: u32,
     pub free: u32,
+    /// The operator's.
+    pub reserved: u32,
 }
 
 impl BlockCount {
@@ -59,7 +61,7 @@ impl EniCount<'_> {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.used == 0 && self.cooling == 0
+        self.used == 0 && self.cooling == 0 && self.blocks.iter().all(|block| block.reserved == 0)
     }
 }
 
@@ -80,7 +82,8 @@ impl<T> Pool<T> {
             used: u32::try_from(self.ledger.allocations.len()).unwrap_or(u32::MAX),
             cooling: suited().map(|eni| eni.cooling).sum(),
             free: suited().map(|eni| eni.free).sum(),
-            held: managed.flat_map(Eni::blocks).map(size).sum(),
+            held: (managed.flat_map(Eni::blocks).map(size).sum::<u32>())
+                .saturating_sub(count(&self.ledger.reserved)),
             open_slots: suited().map(|eni| eni.open_slots).sum(),
             enis,
         }
@@ -106,14 +109,15 @@ impl<T> Pool<T> {
     fn count_block(&self, range: Ipv4Net, state: Block, now: Millis) -> BlockCount {
         let span = range.network()..=range.broadcast();
         let used = count(self.ledger.allocations.range(span.clone()));
+        let reserved = count(self.ledger.reserved.range(span.clone()));
         let resting = count(self.ledger.rested_at.range(span).filter(|&(_, &at)| at > now));
-        let unused = size(range) - used;
+        let unused = size(range) - used - reserved;
         let (cooling, free) = match state {
             Block::Held => (resting, unused - resting),
             Block::Quarantined { .. } => (unused, 0),
             Block::Releasing => (0, 0),
         };
-        BlockCount { range, used, cooling, free }
+        BlockCount { range, used, cooling, free, reserved }
     }
 
     /// Whether the policy lets new pods go on this ENI.

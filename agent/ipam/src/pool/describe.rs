@@ -45,6 +45,7 @@ impl<T> Pool<T> {
             }
         }
         self.locate_pods();
+        self.update_reserved();
         self.doubts.unconfirmed_until = 0;
         self.doubts.must_describe = false;
     }

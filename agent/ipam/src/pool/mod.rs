@@ -8,6 +8,7 @@ mod grow;
 mod outcome;
 mod plan;
 mod report;
+mod reserved;
 mod shrink;
 mod subnets;
 mod sweep;
@@ -87,6 +88,7 @@ pub struct Pool<T> {
     policy: Policy,
     load: Load,
     ready: BTreeSet<EniId>,
+    host_addresses: BTreeSet<Ipv4Addr>,
     start: Start,
     rng: fastrand::Rng,
     /// When the call in flight was planned.
@@ -138,6 +140,7 @@ impl<T> Pool<T> {
             policy,
             load: Load::default(),
             ready: BTreeSet::new(),
+            host_addresses: BTreeSet::new(),
             start,
             chores: Chores::new(now, &mut rng),
             rng,
@@ -281,6 +284,7 @@ impl<T> Pool<T> {
 
     fn hold(&mut self, address: Ipv4Addr, allocation: Allocation<T>) {
         self.ledger.rested_at.remove(&address);
+        self.ledger.reserved.remove(&address);
         self.ledger.allocations.insert(address, allocation);
         self.changed = true;
     }
@@ -292,7 +296,7 @@ impl<T> Pool<T> {
         let candidates = eni.blocks.iter().filter(|block| block.free > 0).flat_map(|block| {
             let rank = (!self.is_wanted_kind(block.range), Reverse(block.used));
             addresses(block.range)
-                .filter(|address| !self.ledger.allocations.contains_key(address))
+                .filter(|&address| !self.is_taken(address))
                 .map(move |address| (rank, self.ledger.rested_at.get(&address).copied(), address))
         });
         let (_, _, address) =

@@ -160,6 +160,7 @@ impl<T> Pool<T> {
             let until = unsafe_until.max(quarantined_until);
             let state = if now < until { Block::Quarantined { until } } else { Block::Held };
             eni.blocks.insert(block, state);
+            self.ledger.requested.insert(block);
             self.doubts.fresh_blocks.insert(block, now);
         }
         let subnet = eni.subnet_id.clone();

@@ -45,6 +45,9 @@ pub struct Summary {
     pub trouble: Option<Cause>,
     /// Addresses that pods hold, although EC2 does not list them on this instance.
     pub lost: Vec<Ipv4Addr>,
+    /// Secondary addresses that the node's operator uses, and podlane leaves alone.
+    #[serde(default)]
+    pub reserved: Vec<Ipv4Addr>,
     pub enis: Vec<EniSummary>,
 }
 
@@ -129,6 +132,7 @@ impl<T> Pool<T> {
             room: self.room(now),
             trouble: self.trouble(),
             lost: self.ledger.allocations.keys().copied().filter(is_lost).collect(),
+            reserved: self.ledger.reserved.iter().copied().collect(),
             enis,
         }
     }

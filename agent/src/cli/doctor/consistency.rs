@@ -36,7 +36,7 @@ async fn look(host: &Host, cloud: Option<&Cloud>) -> Result<BTreeSet<String>> {
     let snapshot = host.snapshot().await?;
     let mut faults = BTreeSet::new();
     let mut stray = on_node(host, &snapshot, &node).await?;
-    if !host.has_paths(&snapshot).await? {
+    if !snapshot.has_paths() {
         stray.push("podlane's routing rules or routes are missing".to_owned());
     }
     faults.extend(

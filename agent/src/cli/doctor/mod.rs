@@ -110,19 +110,25 @@ async fn examine() -> Result<Checks> {
         checks.attempt("mtu", node::mtu(&host, &snapshot, node).await);
         checks.add("service-range", service_range(&report));
         checks.add("max-pods", kubelet::examine(node));
+        checks.add("fast-path", node::fast_path(node));
         checks.add("rp-filter", node::rp_filter(&snapshot, node));
     }
     checks.add("other-cni", node::other_cni(&report));
-    checks.attempt("forward-policy", node::forward_policy());
-    checks.attempt("network-managers", node::network_managers(&host, &snapshot, &report).await);
+    checks.add("forward-policy", node::forward_policy());
+    checks.add("network-managers", node::network_managers(&snapshot, &report));
     Ok(checks)
 }
 
 const OVERLAP: Problem = Problem::ServiceRangeOverlapsVpc;
 
 fn agent(report: &Report) -> Finding {
-    const JUDGED_ELSEWHERE: [Problem; 4] =
-        [OVERLAP, Problem::MaxPodsMismatch, Problem::AwsNodeActive, Problem::AwsNodeReturned];
+    const JUDGED_ELSEWHERE: [Problem; 5] = [
+        OVERLAP,
+        Problem::FastPathOff,
+        Problem::MaxPodsMismatch,
+        Problem::AwsNodeActive,
+        Problem::AwsNodeReturned,
+    ];
     let state = report.reason.as_ref().map(|reason| match report.state {
         AgentState::Waiting => warn(reason),
         state => fail(format!("the agent is {state}: {reason}; see its log")),

@@ -1,6 +1,6 @@
 //! The checks of the node itself.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use anyhow::Result;
 use aya::util::KernelVersion;
@@ -10,15 +10,14 @@ use super::{Finding, fail, ok, together, warn};
 use crate::{
     cli::output::joined,
     datapath::{self, PINS},
+    firewall::{self, Ruleset},
     host::{
-        Host, Link, Snapshot,
+        Host, Link, Rule, Snapshot,
         install::{CONFLIST, PLUGIN, preferred_conflists},
-        nftables,
         processes::{Process, Scanner},
         sysctl,
     },
     report::{AgentState, NodeReport, Report},
-    takeover::rules::has_legacy_table,
 };
 
 pub(super) fn kernel() -> Result<Finding> {
@@ -103,33 +102,40 @@ pub(super) fn other_cni(report: &Report) -> Finding {
     together(findings, "no other CNI runs, and no conflist comes before podlane's")
 }
 
-pub(super) fn forward_policy() -> Result<Finding> {
-    let dropping = nftables::chains()?.into_iter().filter(|chain| chain.drops_forwarded);
-    let findings = dropping.map(|chain| {
+pub(super) fn forward_policy() -> Finding {
+    let chains = match firewall::Reader::default().read() {
+        Ruleset::Chains(chains) => chains,
+        Ruleset::Unreadable(error) => return fail(error),
+    };
+    let findings = chains.iter().filter(|chain| chain.drops_by_default).map(|chain| {
         fail(format!(
-            "the chain {} of table {} drops forwarded packets by default, which breaks what crosses \
-             the stack; set its policy to accept (`iptables -P FORWARD ACCEPT`)",
-            chain.name, chain.table
+            "{chain} drops forwarded packets by default, which breaks every connection that no rule \
+             accepts; set its policy to accept (`iptables -P FORWARD ACCEPT`)"
         ))
     });
-    let legacy = if has_legacy_table("filter") {
-        " (legacy iptables cannot be read: see `iptables-legacy -S FORWARD`)"
-    } else {
-        ""
-    };
-    Ok(together(findings, format!("no chain drops forwarded packets by default{legacy}")))
+    together(findings, "no chain drops forwarded packets by default")
 }
 
-pub(super) async fn network_managers(
-    host: &Host,
-    snapshot: &Snapshot,
-    report: &Report,
-) -> Result<Finding> {
+pub(super) fn fast_path(node: &NodeReport) -> Finding {
+    match (&node.datapath.foreign_rule, node.datapath.fast_path) {
+        (None, true) => ok("no firewall rule applies to pods, so connections skip the stack"),
+        (None, false) => ok("datapath.fastPath is false, so every connection crosses the stack"),
+        (Some(rule), true) => {
+            warn(format!("{rule}, and pods bypass it; set datapath.fastPath to auto"))
+        }
+        (Some(rule), false) => warn(format!(
+            "connections take the stack, which is slower, because {rule}. If that is for certain \
+             addresses only, list them in datapath.stackRanges"
+        )),
+    }
+}
+
+pub(super) fn network_managers(snapshot: &Snapshot, report: &Report) -> Finding {
     const EC2_NET_UTILS: &str =
         "ec2-net-utils manages the ENIs; remove it, or limit it to the primary ENI's own address";
     const CLOUD_SETUP: &str = "nm-cloud-setup manages the ENIs and wipes rules; disable \
                                nm-cloud-setup.service and its timer";
-    let tables = host.ruled_tables().await?;
+    let tables = snapshot.rules.iter().map(Rule::table).collect::<BTreeSet<_>>();
     let mut findings = Vec::new();
     // Table 10000 is the primary ENI's, which EKS's own images have.
     if tables.range(10_001..10_100).next().is_some() {
@@ -143,8 +149,9 @@ pub(super) async fn network_managers(
         .iter()
         .flat_map(|node| &node.pool.enis)
         .filter(|eni| eni.state == EniState::Ready);
+    let is_reserved = |address| report.node.iter().any(|node| node.pool.reserved.contains(address));
     let on_host =
-        |address: &&_| snapshot.links.values().any(|link| link.addresses.contains(*address));
+        |&address: &_| snapshot.addresses().any(|own| &own == address) && !is_reserved(address);
     let taken: Vec<_> = pooled.flat_map(|eni| &eni.addresses).filter(on_host).collect();
     if !taken.is_empty() {
         findings.push(fail(format!(
@@ -152,5 +159,5 @@ pub(super) async fn network_managers(
             joined(taken)
         )));
     }
-    Ok(together(findings, "no host network manager interferes"))
+    together(findings, "no host network manager interferes")
 }

@@ -102,7 +102,6 @@ async fn refuse_losses(args: &Args, client: &Client, aws_node: &AwsNode) -> Resu
     );
 
     if !args.without_network_policy {
-        // Another tool may enforce them, with iptables rules that the fast path would skip.
         let policies =
             list(Api::<PartialObjectMeta<NetworkPolicy>>::all(client.clone()), "", |_| Some(()))
                 .await?
@@ -110,8 +109,7 @@ async fn refuse_losses(args: &Args, client: &Client, aws_node: &AwsNode) -> Resu
         ensure!(
             policies == 0 && !aws_node.enforces_policy,
             "NetworkPolicy is in use ({policies} objects), and podlane does not enforce it; pass \
-             --without-network-policy to give it up, or if another tool enforces it with iptables \
-             and you have set datapath.fastPath: false"
+             --without-network-policy to give it up, or if another tool enforces it with iptables"
         );
     }
     if !args.without_pod_security_groups {

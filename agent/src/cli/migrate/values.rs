@@ -48,7 +48,7 @@ fn keys(settings: &Settings) -> Value {
             "customNetworking": pool.custom_networking,
             "subnetDiscovery": pool.subnet_discovery,
         },
-        "snat": {"enabled": settings.snat.enabled, "exclude": settings.snat.exclude},
+        "snat": {"enabled": settings.snat.enabled, "exclude": settings.snat.exclude, "randomizePorts": settings.snat.randomize_ports},
         "mtu": {"eni": mtu.eni, "pod": (mtu.pod != mtu.eni).then_some(mtu.pod)},
         "cni": {"vethPrefix": settings.cni.veth_prefix},
     })

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use ipnet::Ipv4Net;
 use podlane_ipam::{Action, Api, EniView, Failure, Instance, Reply, tags};
 use tokio::time::sleep;
 
@@ -31,12 +32,20 @@ pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result
         eprintln!("The ENIs stay, because aws-node or its pods use them");
         return Ok(());
     }
+    // The operator's addresses stay. Without a ledger, any that is on the host may be one.
+    let reserved = match store::read_ledger()? {
+        Some((ledger, _)) => ledger.reserved().clone(),
+        None => snapshot.addresses().collect(),
+    };
+    let is_reserved = |block: &Ipv4Net| reserved.iter().any(|address| block.contains(address));
+    enis.retain(|eni| eni.id == instance.primary.id || !eni.blocks.iter().any(is_reserved));
+    for eni in &mut enis { eni.blocks.retain(|block| !is_reserved(block)); }
     let find = Action::FindStrays { tag: tags::INSTANCE.into(), value: instance.id.clone() };
     if let Reply::Strays(detached) = cloud.execute(&instance, &find).await? {
         enis.extend(detached);
     }
     for action in enis.into_iter().flat_map(|eni| undoing(eni, &instance)) {
-        insist(&cloud, &instance, &action).await?;
+        call_with_retries(&cloud, &instance, &action).await?;
     }
     Ok(())
 }
@@ -57,7 +66,7 @@ fn undoing(eni: EniView, instance: &Instance) -> Vec<Action> {
 }
 
 /// A detach takes some seconds, during which the delete is refused.
-async fn insist(cloud: &Cloud, instance: &Instance, action: &Action) -> Result<()> {
+async fn call_with_retries(cloud: &Cloud, instance: &Instance, action: &Action) -> Result<()> {
     let mut attempts = 1..30;
     while let Err(failure) = cloud.execute(instance, action).await {
         let may_pass = failure == Failure::Throttled || action.api() == Api::DeleteNetworkInterface;

@@ -12,7 +12,7 @@ use tokio::{net::TcpListener, sync::watch, time::sleep};
 use super::output::{self, joined};
 use crate::{
     api, cluster, datapath,
-    host::{Host, Link, Originals, Snapshot, files::STATE, install, sysctl},
+    host::{Host, Link, Originals, Snapshot, files::STATE, install, loopback_ports, sysctl},
     pod::Label,
     settings::Environment,
     store,
@@ -94,6 +94,7 @@ async fn uninstall(args: &Args) -> Result<()> {
         )
         .await,
         host.delete_paths(&snapshot).await,
+        loopback_ports::replace(&[]),
         restore(&host, &snapshot).await,
         Box::pin(give_back).await,
         clear_node(&environment).await,

@@ -49,12 +49,13 @@ fn each_address_leads_to_its_holder_and_leaves_by_its_own_eni() {
         ("pod", &[]),
         ("vpn", &["172.31.0.1"]),
     ]);
-    let wanted = Wanted::of(&configuration, &inventory, &snapshot).unwrap();
+    let wanted = Wanted::of(&configuration, &inventory, &snapshot, &Ruleset::default()).unwrap();
     assert_eq!(owner(&wanted, "10.0.0.10"), Some((Holder::NODE, 0)));
     assert_eq!(owner(&wanted, "10.0.1.10"), Some((Holder::NODE, 1)));
     assert_eq!(owner(&wanted, "172.31.0.1"), Some((Holder::NODE, NO_ENI)));
     assert_eq!(owner(&wanted, "10.0.1.11"), Some((Holder::POD, 1)));
     assert_eq!(wanted.locals[&address("10.0.1.11").into()].ifindex, 3);
+    assert_eq!(owner(&wanted, "10.0.0.11"), Some((Holder::VACANT, 0)));
     let uplinks: Vec<_> = wanted.uplinks.iter().map(|up| (up.kind, up.link.index)).collect();
     assert_eq!(uplinks, [(UplinkKind::PrimaryEni, 1), (UplinkKind::SecondaryEni, 2)]);
 }
@@ -64,7 +65,7 @@ fn the_primary_is_wanted_before_ec2_answers_and_snat_follows_its_address() {
     let configuration = configuration("{}");
     let inventory = unconfirmed_inventory(&configuration);
     let snapshot = snapshot(&[("eth0", &["192.168.0.1", "10.0.0.99"]), ("eth1", &[])]);
-    let wanted = Wanted::of(&configuration, &inventory, &snapshot).unwrap();
+    let wanted = Wanted::of(&configuration, &inventory, &snapshot, &Ruleset::default()).unwrap();
     assert_eq!((wanted.uplinks.len(), wanted.knows_every_uplink), (1, false));
     assert_eq!(wanted.options.node, address("10.0.0.99"));
 }
@@ -74,8 +75,11 @@ fn an_eni_whose_link_has_not_appeared_is_left_out_but_the_primary_must_be_there(
     let configuration = configuration("{}");
     let (inventory, one, none) =
         (inventory(&configuration), snapshot(&[("eth0", &[])]), snapshot(&[]));
-    assert_eq!(Wanted::of(&configuration, &inventory, &one).unwrap().uplinks.len(), 1);
-    let error = Wanted::of(&configuration, &inventory, &none).err().unwrap();
+    assert_eq!(
+        Wanted::of(&configuration, &inventory, &one, &Ruleset::default()).unwrap().uplinks.len(),
+        1
+    );
+    let error = Wanted::of(&configuration, &inventory, &none, &Ruleset::default()).err().unwrap();
     assert_eq!(error.to_string(), "no link has the primary ENI's MAC 02:00:00:00:00:00");
 }
 

@@ -1,5 +1,7 @@
 //! `cargo xtask soak`: short connections beside long transfers, while pods and the agent come and go.
 
+mod pressure;
+
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -29,6 +31,9 @@ pub struct Args {
     /// How often to kill the agent; half way, it also gets another table size
     #[arg(long, default_value_t = 20)]
     kills: u32,
+    /// For how many seconds to go on afterwards with the agent stopped
+    #[arg(long, default_value_t = 600)]
+    without_agent: u64,
     #[command(flatten)]
     binaries: Binaries,
 }
@@ -61,7 +66,11 @@ pub fn run(args: &Args) -> Result<()> {
     let idle = NODES.map(|node| entries(&lab, node));
 
     let soak = Soak { args, lab: &lab, started: 0.into(), kills: 0.into(), is_over: false.into() };
-    soak.run(&routes)?;
+    let greedy = lab.add_pod("node1", "greedy")?;
+    pressure::beside_a_flood(&greedy, || {
+        soak.run(&routes)?;
+        pressure::connect_without_agent(&lab, Duration::from_secs(args.without_agent))
+    })?;
     let busy = NODES.map(|node| entries(&lab, node));
     for ((node, idle), busy) in NODES.into_iter().zip(idle).zip(busy) {
         let (idle, busy) = (idle?, busy?);

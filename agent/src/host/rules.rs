@@ -1,0 +1,137 @@
+//! Routing rules, as podlane reads and writes them.
+
+use std::{net::IpAddr, ops::Range};
+
+use anyhow::{Context, Result};
+use futures::TryStreamExt;
+use ipnet::Ipv4Net;
+use netlink_packet_route::{
+    route::RouteProtocol,
+    rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage},
+};
+use podlane_abi::mark;
+use rtnetlink::IpVersion;
+
+use super::{
+    Host,
+    routes::{MAIN, PATHS, PODS},
+};
+
+/// A rule with one of these priorities comes after podlane's rules for forwarded packets, and before
+/// the main table's own.
+pub const OWN_PRIORITIES: Range<u32> = 32_700..32_766;
+
+/// A rule in the kernel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rule(pub RuleMessage);
+
+impl Rule {
+    fn attribute<T>(&self, pick: impl Fn(&RuleAttribute) -> Option<T>) -> Option<T> {
+        self.0.attributes.iter().find_map(pick)
+    }
+
+    pub fn priority(&self) -> u32 {
+        self.attribute(|it| {
+            if let RuleAttribute::Priority(priority) = it { Some(*priority) } else { None }
+        })
+        .unwrap_or(0)
+    }
+
+    pub fn table(&self) -> u32 {
+        self.attribute(|it| if let RuleAttribute::Table(table) = it { Some(*table) } else { None })
+            .unwrap_or(0)
+    }
+
+    /// The sources that it is limited to, if it is.
+    pub fn source(&self) -> Option<Ipv4Net> {
+        let address = self.attribute(|it| {
+            if let RuleAttribute::Source(IpAddr::V4(address)) = it { Some(*address) } else { None }
+        });
+        let is_inverted = self.0.header.flags.contains(RuleFlags::Invert);
+        Ipv4Net::new(address.filter(|_| !is_inverted)?, self.0.header.src_len).ok()
+    }
+
+    pub fn is_podlanes(&self) -> bool {
+        OwnRule::ALL.iter().any(|own| own.is(self))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum OwnRule {
+    /// Refuses what the programs have marked as being for an address that no pod has.
+    Unreachable,
+    /// Leads to the pods ahead of other people's source rules, as aws-node's rules do.
+    Pods,
+    /// Gives forwarded packets the main table's routes, apart from its default.
+    MainWithoutDefault,
+    /// Gives the other forwarded packets their path's MTU.
+    Paths,
+    /// Serves the node itself, after a flap of the primary ENI has cost it its default route.
+    LastResort,
+}
+
+impl OwnRule {
+    pub const ALL: [Self; 5] =
+        [Self::Unreachable, Self::Pods, Self::MainWithoutDefault, Self::Paths, Self::LastResort];
+
+    fn priority_and_table(self) -> (u32, u32) {
+        match self {
+            Self::Unreachable => (511, 0),
+            Self::Pods => (512, PODS),
+            Self::MainWithoutDefault => (32_700, MAIN),
+            Self::Paths => (32_701, PATHS),
+            Self::LastResort => (32_800, PATHS),
+        }
+    }
+
+    pub fn is_for_forwarding(self) -> bool {
+        matches!(self, Self::MainWithoutDefault | Self::Paths)
+    }
+
+    pub fn is(self, rule: &Rule) -> bool {
+        let has = |attribute| rule.0.attributes.contains(&attribute);
+        (rule.priority(), rule.table()) == self.priority_and_table()
+            && has(RuleAttribute::Protocol(RouteProtocol::Kernel))
+    }
+}
+
+impl Host {
+    pub(super) async fn rules(&self) -> Result<Vec<Rule>> {
+        let messages = self.0.rule().get(IpVersion::V4).execute();
+        messages.map_ok(Rule).try_collect().await.context("cannot list rules")
+    }
+
+    pub(super) async fn delete_rules(
+        &self,
+        present: &[Rule],
+        is_unwanted: impl Fn(&Rule) -> bool,
+    ) -> Result<()> {
+        for rule in present.iter().filter(|rule| is_unwanted(rule)) {
+            self.0.rule().del(rule.0.clone()).execute().await.context("cannot delete a rule")?;
+        }
+        Ok(())
+    }
+
+    /// The protocol is `kernel`, which systemd-networkd leaves alone.
+    pub(super) async fn add_rule(&self, rule: OwnRule) -> Result<()> {
+        let (priority, table) = rule.priority_and_table();
+        let request = self.0.rule().add().v4().priority(priority).table_id(table);
+        let mut request =
+            request.action(if table == 0 { RuleAction::Unreachable } else { RuleAction::ToTable });
+        let message = request.message_mut();
+        message.attributes.push(RuleAttribute::Protocol(RouteProtocol::Kernel));
+        if rule.is_for_forwarding() {
+            message.header.flags |= RuleFlags::Invert;
+            message.attributes.push(RuleAttribute::Iifname("lo".into()));
+        }
+        message.attributes.extend(match rule {
+            OwnRule::Unreachable => vec![
+                RuleAttribute::FwMark(mark::UNREACHABLE),
+                RuleAttribute::FwMask(mark::UNREACHABLE),
+            ],
+            OwnRule::MainWithoutDefault => vec![RuleAttribute::SuppressPrefixLen(0)],
+            _ => vec![],
+        });
+        request.execute().await.with_context(|| format!("cannot add the rule {priority}"))
+    }
+}

@@ -1,0 +1,129 @@
+//! Whether kube-proxy keeps a pod's address when the pod connects to a ClusterIP, as podlane does.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use ipnet::Ipv4Net;
+use serde::Deserialize;
+
+use crate::host::processes::Process;
+
+/// Where the node's pods have their addresses, and how their links are named.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PodNetwork {
+    pub subnets: Vec<Ipv4Net>,
+    pub veth_prefix: String,
+}
+
+/// The part of kube-proxy's configuration that decides whom it masquerades.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Config {
+    mode: String,
+    #[serde(rename = "clusterCIDR")]
+    cluster_cidr: String,
+    detect_local_mode: String,
+    detect_local: DetectLocal,
+    iptables: Backend,
+    nftables: Backend,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct DetectLocal {
+    interface_name_prefix: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Backend {
+    masquerade_all: bool,
+}
+
+impl Config {
+    /// With a file, kube-proxy ignores these flags.
+    pub fn of(process: &Process) -> Result<Self> {
+        let flag = |name| process.flag(name).pop().unwrap_or_default().to_owned();
+        let file = flag("config");
+        if !file.is_empty() {
+            let config = || anyhow::Ok(serde_saphyr::from_str(&process.read(Path::new(&file))?)?);
+            return config().with_context(|| format!("cannot read kube-proxy's {file}"));
+        }
+        let is_on =
+            |word: &String| word.starts_with("--masquerade-all") && !word.ends_with("=false");
+        let backend = Backend { masquerade_all: process.arguments.iter().any(is_on) };
+        Ok(Self {
+            mode: flag("proxy-mode"),
+            cluster_cidr: flag("cluster-cidr"),
+            detect_local_mode: flag("detect-local-mode"),
+            detect_local: DetectLocal { interface_name_prefix: flag("pod-interface-name-prefix") },
+            iptables: backend.clone(),
+            nftables: backend,
+        })
+    }
+
+    /// How kube-proxy would treat a pod's connection otherwise than podlane, if it would.
+    pub fn difference(&self, pods: &PodNetwork) -> Option<String> {
+        let backend = match self.mode.as_str() {
+            "" | "iptables" => &self.iptables,
+            "nftables" => &self.nftables,
+            other => return Some(format!("kube-proxy runs in {other:?} mode")),
+        };
+        let ranges: Vec<Ipv4Net> =
+            self.cluster_cidr.split(',').filter_map(|range| range.trim().parse().ok()).collect();
+        let knows_pods = match self.detect_local_mode.as_str() {
+            "" | "ClusterCIDR" => {
+                ranges.is_empty()
+                    || pods
+                        .subnets
+                        .iter()
+                        .all(|subnet| ranges.iter().any(|range| range.contains(subnet)))
+            }
+            "InterfaceNamePrefix" => {
+                pods.veth_prefix.starts_with(&self.detect_local.interface_name_prefix)
+            }
+            _ => false,
+        };
+        if backend.masquerade_all {
+            Some("kube-proxy has masqueradeAll set".to_owned())
+        } else {
+            let cause = "kube-proxy masquerades pods, because its clusterCIDR or detectLocalMode does not cover them";
+            (!knows_pods).then(|| cause.to_owned())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn differs(yaml: &str) -> bool {
+        let pods =
+            PodNetwork { subnets: vec!["10.0.0.0/19".parse().unwrap()], veth_prefix: "eni".into() };
+        serde_saphyr::from_str::<Config>(yaml).unwrap().difference(&pods).is_some()
+    }
+
+    #[test]
+    fn a_kube_proxy_that_keeps_pods_addresses_can_be_bypassed() {
+        assert!(!differs(
+            r#"{mode: iptables, clusterCIDR: "", iptables: {masqueradeAll: false, masqueradeBit: null}}"#
+        ));
+        assert!(!differs(r#"{clusterCIDR: "fd00::/56,10.0.0.0/16"}"#));
+        assert!(!differs("{mode: nftables, iptables: {masqueradeAll: true}}"));
+        assert!(!differs(
+            "{detectLocalMode: InterfaceNamePrefix, detectLocal: {interfaceNamePrefix: eni}}"
+        ));
+    }
+
+    #[test]
+    fn one_that_masquerades_them_or_balances_otherwise_cannot() {
+        for yaml in [
+            "iptables: {masqueradeAll: true}",
+            "clusterCIDR: 192.168.0.0/16",
+            "detectLocalMode: NodeCIDR",
+            "mode: ipvs",
+        ] {
+            assert!(differs(yaml), "{yaml}");
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! What the node's owner has set up: other links, routes and rules.
+//!
+//! The programs ask the kernel where a new connection would go. This works out what that question
+//! does not tell: routes' MTUs, and whether podlane's own rules would hide the owner's.
+
+use std::{collections::BTreeMap, net::Ipv4Addr};
+
+use ipnet::Ipv4Net;
+
+use crate::host::{self, Framing, Link, MAIN, OWN_PRIORITIES, Route, Snapshot};
+
+/// A link's own addresses are listed only so that firewall rules for them count as harmless. IPVS
+/// gives one link an address for every Service, and those would not fit.
+const MOST_ADDRESSES: usize = 16;
+
+fn unmanaged<'a>(snapshot: &'a Snapshot, managed: &[&Link]) -> impl Iterator<Item = &'a Link> {
+    snapshot.links.values().filter(|link| managed.iter().all(|own| own.index != link.index))
+}
+
+/// The links that routes can lead to, and that are neither in `managed` nor some pod's.
+pub fn other_links<'a>(
+    snapshot: &'a Snapshot,
+    managed: &[&Link],
+    veth_prefix: &str,
+) -> Vec<&'a Link> {
+    // aws-node's SNAT spares `vlan` links too. `bwp` links are the bandwidth plugin's queues.
+    let is_pods = |link: &Link| {
+        host::is_our_veth(link)
+            || [veth_prefix, "vlan", "bwp"].iter().any(|prefix| link.name.starts_with(prefix))
+    };
+    unmanaged(snapshot, managed)
+        .filter(|link| {
+            link.framing != Framing::Other && link.is_up && !link.has_master && !is_pods(link)
+        })
+        .collect()
+}
+
+/// The ranges that always take the stack because of the owner's routing: those on other links, and
+/// those to which a policy route gives an MTU.
+pub fn stack_ranges(snapshot: &Snapshot, managed: &[&Link], vpc: &[Ipv4Net]) -> Vec<Ipv4Net> {
+    // A link that is down counts too: node-local DNS keeps its addresses on one.
+    let other_links: Vec<_> = unmanaged(snapshot, managed).collect();
+    let is_on_other_link = |route: &Route| {
+        // The route of the user's own ENI covers a subnet that pods reach by theirs.
+        let is_outside = !vpc
+            .iter()
+            .any(|vpc| vpc.contains(&route.destination) || route.destination.contains(vpc));
+        route.table == MAIN
+            && route.gateway.is_none()
+            && is_outside
+            && other_links.iter().any(|link| link.index == route.link)
+    };
+    let has_policy_mtu = |route: &Route| route.table != MAIN && route.mtu.is_some();
+    let routes = snapshot.routes.iter().filter(|route| route.is_owners());
+    let diverting = routes.filter(|route| is_on_other_link(route) || has_policy_mtu(route));
+    let own = other_links.iter().flat_map(|link| link.addresses.iter().take(MOST_ADDRESSES));
+    let own = own.map(|&address| Ipv4Net::from(address));
+    diverting.map(|route| route.destination).chain(own).collect()
+}
+
+/// The main table's routes by the primary ENI, each with its MTU. Empty if none has one.
+pub fn route_mtus(snapshot: &Snapshot, primary: &Link) -> BTreeMap<Ipv4Net, Option<u16>> {
+    let routes =
+        snapshot.routes.iter().filter(|route| route.table == MAIN && route.link == primary.index);
+    // Routes are sorted by their metric, and here the last one stays.
+    let mtus: BTreeMap<_, _> = routes
+        .rev()
+        .map(|route| (route.destination, route.mtu.and_then(|mtu| mtu.try_into().ok())))
+        .collect();
+    if mtus.values().any(Option::is_some) { mtus } else { BTreeMap::new() }
+}
+
+/// Whether podlane's table may stand in for the default route of forwarded packets. It may not if
+/// that leads anywhere but to the VPC's router, or if the owner has a rule that podlane's would hide.
+pub fn allows_own_paths(snapshot: &Snapshot, primary: &Link, router: Ipv4Addr) -> bool {
+    let default = snapshot
+        .routes
+        .iter()
+        .find(|route| (route.table, route.destination) == (MAIN, Ipv4Net::default()));
+    let is_nodes_own =
+        |source: Ipv4Net| snapshot.addresses().any(|address| source == address.into());
+    let mut hidden = snapshot
+        .rules
+        .iter()
+        .filter(|rule| OWN_PRIORITIES.contains(&rule.priority()) && !rule.is_podlanes());
+    default.is_none_or(|route| (route.link, route.gateway) == (primary.index, Some(router)))
+        && hidden.all(|rule| rule.source().is_some_and(is_nodes_own))
+}

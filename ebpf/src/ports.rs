@@ -1,0 +1,139 @@
+//! Chooses a new connection's source port.
+//!
+//! A port is claimed by inserting the entry for the replies: the kernel lets only one CPU insert a
+//! key.
+
+use core::ops::ControlFlow;
+
+use podlane_abi::{Config, Flow, Route, State, Tuple};
+
+use crate::{
+    family::{Family, global},
+    kernel::{self, Skb},
+    packet::Packet,
+    shared::{Entry, Lookup},
+    table::{self, Insertion},
+};
+
+/// Ports are tried at random first, and then in order, which finds the last one of a small range.
+const RANDOM_TRIES: u32 = 32;
+const TRIES: u32 = 96;
+
+/// Names a connection by its client and its server, whichever way it takes.
+#[inline(always)]
+fn ends<A: Family>(arrived: &Tuple<A>, left: &Tuple<A>) -> Tuple<A> {
+    Tuple { dst: left.dst, dst_port: left.dst_port, ..*arrived }
+}
+
+/// Notes the port of a translated connection whose entry is being replaced. The new entry gets the
+/// same one, so the server sees no change, as with conntrack.
+#[inline(never)]
+pub fn remember<A: Family>(arrived: &Tuple<A>, flow: Entry<A>) {
+    let left = flow.tuple();
+    // Without the note, it gets another port.
+    let _ = A::earlier_ports().insert(ends(arrived, &left), left.src_port, 0);
+}
+
+/// Gives `packet.route` a source port, and stores the entry for the replies.
+#[inline(always)]
+pub fn claim<A: Family>(skb: &mut Skb, packet: &mut Packet<A>, config: &Config<A>) -> Insertion {
+    if !packet.route.has(Route::MASQUERADED) || choose_preferred(skb, packet, config) {
+        let claim = claim_replies(packet, config);
+        if claim != Insertion::Taken {
+            return claim;
+        }
+    }
+    if search(skb, packet, config) { claim_replies(packet, config) } else { Insertion::Taken }
+}
+
+global! {
+    /// Picks the port that a translated connection had before, or else its own if the settings say
+    /// so. Returns false if there is no such port.
+    fn choose_preferred<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> bool, else false, {
+        let ends = ends(&packet.key.tuple, &packet.route.tuple);
+        let port = match A::earlier_ports().read(ends) {
+            Some(port) => {
+                let _ = A::earlier_ports().remove(ends);
+                port
+            }
+            None if config.keeps_ports != 0 => packet.key.tuple.src_port,
+            None => return false,
+        };
+        packet.route.tuple.src_port = port;
+        (config.first_port..=config.last_port).contains(&port)
+            && free_from(packet, config) == NOW
+            && !has_socket(skb, packet)
+    }
+}
+
+/// The node's idle sockets have no entry, and still must get their replies.
+#[inline(always)]
+fn has_socket<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
+    skb.has_socket(&packet.route.tuple.reversed(), packet.key.protocol)
+}
+
+const NOW: u32 = 0;
+const NEVER: u32 = u32::MAX;
+
+global! {
+    /// From which second the port in `packet.route` is free. After an orderly close the server may
+    /// still hold the connection in `TIME_WAIT`, and would ignore a SYN from another client.
+    fn free_from<A>(packet: &Packet<A>, config: &Config<A>) -> u32, else NEVER, {
+        let key = packet.key.twin(&packet.route);
+        match table::search(&key) {
+            None => NOW,
+            Some(holder) if holder.expires() < packet.now || table::answers(holder, &packet.key) => NOW,
+            Some(holder) if holder.state() == State::CLOSED => {
+                if holder.sent() & Flow::SENT_EITHER_FIN == 0 { NOW } else { holder.expires() }
+            }
+            // Checking for a departed pod costs two more lookups, so it is done only after a change.
+            Some(holder) if holder.epoch() != packet.epoch && table::is_stale(&key, holder, config) => NOW,
+            Some(_) => NEVER,
+        }
+    }
+}
+
+global! {
+    /// Puts a free port into `packet.route`, or failing that, the one that has rested longest.
+    /// Returns false if it finds neither.
+    fn search<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> bool, else false, {
+        packet.search.best_from = NEVER;
+        kernel::repeat(TRIES, |round| {
+            let ports = u32::from(config.last_port.wrapping_sub(config.first_port)) + 1;
+            let offset = if round < RANDOM_TRIES { kernel::random() } else { packet.search.offset + 1 };
+            packet.search.offset = offset % ports;
+            #[allow(clippy::cast_possible_truncation, reason = "it is less than the number of ports")]
+            let port = config.first_port.wrapping_add(packet.search.offset as u16);
+            packet.route.tuple.src_port = port;
+            let from = free_from(packet, config);
+            if from < packet.search.best_from && !has_socket(skb, packet) {
+                (packet.search.best_from, packet.search.best) = (from, port);
+            }
+            if packet.search.best_from == NOW || round >= RANDOM_TRIES + ports {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        });
+        packet.route.tuple.src_port = packet.search.best;
+        packet.search.best_from != NEVER
+    }
+}
+
+global! {
+    fn claim_replies<A>(packet: &Packet<A>, config: &Config<A>) -> Insertion, else Insertion::Full, {
+        let key = packet.key.twin(&packet.route);
+        if let Some(holder) = table::get(key) {
+            let has_ended = holder.expires() < packet.now || table::is_stale(&key, holder, config);
+            if !has_ended && table::answers(holder, &packet.key) {
+                // Another CPU is opening the same connection.
+                return Insertion::Done;
+            }
+            if !has_ended && holder.state() != State::CLOSED {
+                return Insertion::Taken;
+            }
+            table::forget(&key, holder);
+        }
+        table::store_twin(packet, config)
+    }
+}

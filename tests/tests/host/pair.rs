@@ -1,0 +1,100 @@
+//! A podlane node and a node with aws-node's rules, side by side.
+
+use std::time::Duration;
+
+use podlane_tests::{
+    Baseline, Context, Echo, Protocol, Result, Spec, TestLab, ensure, forwarded, in_parallel,
+    wait_for,
+};
+
+use crate::site::{PORT, Site};
+
+/// A change takes effect within 5 s. This allows for a busy machine, and is well short of the
+/// agent's routine pass, which would mend what it had not noticed.
+pub const NOTICE: Duration = Duration::from_secs(25);
+
+/// A path as [`Site::outcome`] takes it, and how connections on it end.
+pub type Expectation = (&'static str, &'static str);
+
+const UNCHANGED: [Expectation; 6] = [
+    ("client > server", "server saw client"),
+    ("client > neighbour", "neighbour saw client"),
+    ("client > internet", "internet saw node"),
+    ("client > peer", "peer saw node"),
+    ("peer > server", "server saw peer"),
+    ("peer > node:8080", "server saw peer"),
+];
+
+pub struct Pair {
+    pub ours: Site,
+    pub theirs: Site,
+    _echoes: Vec<Echo>,
+    pub lab: TestLab,
+}
+
+impl Pair {
+    pub fn up(settings: &str) -> Result<Self> {
+        let lab = TestLab::up(Spec::workers(3).no_agent().settings(settings))?;
+        lab.agent("node1")?.start()?;
+        let baseline = Baseline::install(&lab, "node2")?;
+        let echoes = [("neighbour", "node3"), ("peer", "peer"), ("internet", "internet")]
+            .map(|(name, target)| Echo::named(name, &lab.netns(target)?, (lab.ip(target)?, PORT)));
+        let ours = Site::new(&lab, "node1", |spec| lab.add_pod("node1", spec))?;
+        let theirs = Site::new(&lab, "node2", |spec| baseline.add_pod(spec))?;
+        let pair = Self { ours, theirs, _echoes: echoes.into_iter().collect::<Result<_>>()?, lab };
+        pair.expect(&[])?;
+        Ok(pair)
+    }
+
+    pub fn sites(&self) -> [&Site; 2] {
+        [&self.theirs, &self.ours]
+    }
+
+    /// Runs a script on both nodes.
+    pub fn sh(&self, script: &str) -> Result<()> {
+        println!("{script}");
+        self.sites().into_iter().try_for_each(|site| site.sh(&self.lab, script).map(drop))
+    }
+
+    /// Waits until connections end like this on both nodes, and on the usual paths as usual.
+    pub fn expect(&self, changed: &[Expectation]) -> Result<()> {
+        let is_unchanged = |usual: &&Expectation| changed.iter().all(|other| other.0 != usual.0);
+        let all: Vec<_> = changed.iter().chain(UNCHANGED.iter().filter(is_unchanged)).collect();
+        let on_each_site = in_parallel(self.sites(), |site| {
+            wait_for(&format!("the outcomes on {}", site.node), NOTICE, || check(site, &all))
+        });
+        on_each_site.into_iter().collect()
+    }
+
+    /// Applies a set-up, checks the outcomes, and checks that undoing it brings the fast path back.
+    pub fn compare(&self, apply: &str, changed: &[Expectation], undo: &str) -> Result<()> {
+        self.sh(apply)?;
+        self.expect(changed).with_context(|| format!("after `{apply}`"))?;
+        self.sh(undo)?;
+        self.expect_fast_path().with_context(|| format!("after `{undo}`"))
+    }
+
+    /// Waits until no packet on the usual paths crosses the podlane node's stack.
+    pub fn expect_fast_path(&self) -> Result<()> {
+        wait_for("the fast path", NOTICE, || {
+            let before = forwarded(self.ours.netns("node"))?;
+            check(&self.ours, &UNCHANGED.each_ref())?;
+            let packets = forwarded(self.ours.netns("node"))? - before;
+            let status = self.lab.podlane("node1", &["status"])?;
+            ensure!(packets == 0, "the stack forwarded {packets} packets: {}", status["warnings"]);
+            Ok(())
+        })
+    }
+}
+
+pub fn check(site: &Site, expectations: &[&Expectation]) -> Result<()> {
+    let cases =
+        expectations.iter().flat_map(|case| Protocol::BOTH.map(|protocol| (case, protocol)));
+    let mismatches = in_parallel(cases, |(&&(path, expected), protocol)| {
+        let found = site.outcome(path, protocol);
+        (found != expected).then(|| format!("{protocol:?}, {path}: {found:?} and not {expected:?}"))
+    });
+    let mismatches: Vec<_> = mismatches.into_iter().flatten().collect();
+    ensure!(mismatches.is_empty(), mismatches.join("\n"));
+    Ok(())
+}

@@ -1,0 +1,64 @@
+//! `ClusterIP`s that podlane translates beside kube-proxy.
+
+use podlane_abi::{Frontend, Holder};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::node::{Fate::*, *};
+use crate::services::flagged;
+use podlane_tests::packet::*;
+
+const WEB: End = (SERVICE, 80);
+const BACKEND: End = (REMOTE, 8080);
+
+fn node_with_lease(seconds_left: i64) -> Node {
+    let mut node = Node::new();
+    node.serve(WEB, &[BACKEND], flagged(Frontend::SHORTCUT));
+    set_lease(&mut node, seconds_left);
+    node
+}
+
+fn set_lease(node: &mut Node, seconds_left: i64) {
+    let until = (clock_gettime(ClockId::Monotonic).tv_sec + seconds_left).max(1);
+    node.store("SERVICE_LEASE", 0, u32::try_from(until).unwrap());
+    node.configure(|_| ());
+}
+
+#[test]
+fn only_a_pod_on_the_fast_path_takes_the_shortcut() {
+    let mut node = node_with_lease(600);
+    let first = syn((A, 1), WEB);
+    node.send(FROM_A, &first).is(Out, &first.to(BACKEND).hop());
+    node.carries(FROM_ENI, &first.from((REMOTE, 1)), Passed);
+    node.carries(TO_ENI, &first.from((NODE, 1)), Passed);
+    node.give(B, Holder::STACK_POD, 1);
+    node.carries(FROM_B, &first.from((B, 1)), Passed);
+    node.configure(|config| config.fast_path = 0);
+    node.carries(FROM_A, &first.from((A, 2)), Passed);
+}
+
+#[test]
+fn without_the_agent_new_connections_go_to_kube_proxy_and_open_ones_stay() {
+    let mut node = node_with_lease(600);
+    let (first, datagram) = (syn((A, 1), WEB), udp((A, 1), WEB));
+    node.send(FROM_A, &datagram);
+    node.send(FROM_A, &first);
+    node.send(FROM_ENI, &first.to(BACKEND).reply());
+    node.send(FROM_A, &first.reply().reply());
+    set_lease(&mut node, -2);
+    for open in [first.reply().reply(), datagram.clone()] {
+        node.send(FROM_A, &open).is(Out, &open.to(BACKEND).hop());
+    }
+    for new in [first, datagram] {
+        node.carries(FROM_A, &new.from((A, 2)), Passed);
+    }
+}
+
+#[test]
+fn a_flow_that_kube_proxy_has_stays_with_it_when_the_shortcut_opens() {
+    let mut node = node_with_lease(-2);
+    let datagram = udp((A, 1), WEB);
+    node.carries(FROM_A, &datagram, Passed);
+    set_lease(&mut node, 600);
+    node.carries(FROM_A, &datagram, Passed);
+    node.carries(FROM_A, &syn((A, 1), WEB).flags(ACK), Passed);
+}
