@@ -35,7 +35,7 @@ use std::net::Ipv4Addr;
 
 pub use agent::Agent;
 pub use cloud::{InstanceType, security_group_id, subnet_id};
-pub use cluster::{Cluster, has_condition, merge};
+pub use cluster::{Cluster, Containerd, has_condition, merge};
 pub use command::Run;
 pub use echo::{Connection, Echo, Protocol, Reply};
 pub use fault::{Calls, Fault};

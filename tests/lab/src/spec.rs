@@ -7,7 +7,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::ZONE;
+use crate::{Containerd, ZONE};
 
 pub type Tags = BTreeMap<String, String>;
 
@@ -174,6 +174,7 @@ pub struct NodeSpec {
     pub control_plane: bool,
     pub labels: Tags,
     pub cordoned: bool,
+    pub containerd: Containerd,
     pub kubelet_flags: Vec<String>,
     /// Fields that override those of the lab's `KubeletConfiguration`.
     pub kubelet_config: Value,
@@ -189,6 +190,7 @@ impl NodeSpec {
             control_plane: false,
             labels: Tags::new(),
             cordoned: false,
+            containerd: Containerd::default(),
             kubelet_flags: Vec::new(),
             kubelet_config: json!({}),
         }
@@ -218,6 +220,11 @@ impl NodeSpec {
     #[must_use]
     pub fn cordoned(self) -> Self {
         Self { cordoned: true, ..self }
+    }
+
+    #[must_use]
+    pub fn containerd(self, containerd: Containerd) -> Self {
+        Self { containerd, ..self }
     }
 
     #[must_use]

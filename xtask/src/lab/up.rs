@@ -6,7 +6,9 @@ use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
-use podlane_lab::{Iam, InstanceType, KubeProxy, Lab, NodeSpec, Server, Spec, SubnetSpec};
+use podlane_lab::{
+    Containerd, Iam, InstanceType, KubeProxy, Lab, NodeSpec, Server, Spec, SubnetSpec,
+};
 
 use crate::build::Binaries;
 use crate::setup;
@@ -44,6 +46,9 @@ pub struct Args {
     kubernetes: bool,
     #[arg(long, value_name = "MODE", default_value = "iptables", requires = "kubernetes")]
     kube_proxy: KubeProxy,
+    /// The major version of containerd on every node
+    #[arg(long, value_name = "VERSION", default_value = "2", requires = "kubernetes")]
+    containerd: Containerd,
     /// Values for the chart
     #[arg(long, value_name = "FILE", requires = "kubernetes")]
     values: Option<PathBuf>,
@@ -99,6 +104,7 @@ impl Args {
             );
         }
         for node in &mut spec.nodes {
+            node.containerd = self.containerd;
             node.kubelet_flags.clone_from(&self.kubelet_flag);
             if let Some(pods) = self.max_pods() {
                 node.kubelet_config = serde_json::json!({"maxPods": pods});

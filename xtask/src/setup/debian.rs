@@ -10,6 +10,8 @@ use podlane_lab::{Run, tools};
 
 use crate::process::RunWithOutput;
 
+const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
 /// Installs the package of each program that is missing.
 pub fn install(programs: &[(&str, &str)]) -> Result<()> {
     let missing: Vec<_> =
@@ -48,9 +50,51 @@ pub fn would_install(package: &str) -> Result<Vec<String>> {
 }
 
 pub fn unpack_in(folder: &Path, packages: &[&str]) -> Result<()> {
+    download_and_extract(apt_get(packages)?, folder, packages)
+}
+
+/// The versions of a package that the machine's sources offer, newest first.
+pub fn versions(package: &str) -> Result<Vec<String>> {
+    // This brings the lists up to date.
+    apt_get(&[package])?;
+    let table = Command::new("apt-cache").args(["madison", package]).run()?;
+    let rows = table.lines().filter(|row| row.ends_with("Packages"));
+    Ok(rows.filter_map(|row| Some(row.split('|').nth(1)?.trim().to_owned())).collect())
+}
+
+/// Unpacks a package of another Debian suite, from the mirror that the machine uses. apt keeps that
+/// suite's lists in a temporary folder, so the machine's own sources and lists stay as they are.
+pub fn unpack_from_suite(folder: &Path, suite: &str, package: &str) -> Result<()> {
+    let mirrors = apt_get(&[package])?
+        .args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"])
+        .run()?;
+    let mirror = mirrors.lines().next().context("apt's sources include no mirror of Debian")?;
+    let state = tempfile::tempdir()?;
+    fs::create_dir_all(state.path().join("lists/partial"))?;
+    let source = format!("deb [signed-by={KEYRING}] {mirror} {suite} main\n");
+    fs::write(state.path().join("sources.list"), source)?;
+    let private_apt_get = || -> Result<Command> {
+        let mut command = apt_get(&[package])?;
+        for (option, name) in [
+            ("Dir::Etc::SourceList", "sources.list"),
+            ("Dir::Etc::SourceParts", "sources.list.d"),
+            ("Dir::State::Lists", "lists"),
+            ("Dir::Cache", "cache"),
+        ] {
+            command.arg("-o").arg(format!("{option}={}", state.path().join(name).display()));
+        }
+        command.args(["-o", "Dir::State::Status=/dev/null"]);
+        Ok(command)
+    };
+    fs::create_dir(state.path().join("sources.list.d"))?;
+    private_apt_get()?.arg("update").run_with_output()?;
+    download_and_extract(private_apt_get()?, folder, &[package])
+}
+
+fn download_and_extract(mut apt_get: Command, folder: &Path, packages: &[&str]) -> Result<()> {
     let downloads = tempfile::tempdir()?;
     eprintln!("Unpacking {} in {}", packages.join(" "), folder.display());
-    apt_get(packages)?.arg("download").args(packages).current_dir(&downloads).run_with_output()?;
+    apt_get.arg("download").args(packages).current_dir(&downloads).run_with_output()?;
     fs::create_dir_all(folder)?;
     for package in fs::read_dir(&downloads)? {
         Command::new("dpkg").arg("--extract").arg(package?.path()).arg(folder).run_with_output()?;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use podlane_lab::image::{architecture, sha256};
 use podlane_lab::{Run, tools};
 
-use super::{conda_forge, debian};
+use super::{conda_forge, containerd, debian};
 use crate::process::RunWithOutput;
 
 const KUBERNETES: &str = "1.34.3";
@@ -45,14 +45,9 @@ pub fn kubernetes() -> Result<()> {
     super::packaging()?;
     debian::install(&[("openssl", "openssl")])?;
     if !tools::cni_plugin("tuning").exists() {
-        debian::unpack(&[
-            "containerd",
-            "runc",
-            "catatonit",
-            "busybox-static",
-            "containernetworking-plugins",
-        ])?;
+        debian::unpack(&["runc", "catatonit", "busybox-static", "containernetworking-plugins"])?;
     }
+    containerd::both_versions()?;
     let programs = [
         "kube-apiserver",
         "kube-controller-manager",

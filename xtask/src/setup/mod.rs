@@ -1,5 +1,6 @@
 //! Getting the tools that a task needs. Apart from system packages, all go in the user's cache.
 
+mod containerd;
 pub mod debian;
 mod kubernetes;
 mod rust;
@@ -45,7 +46,18 @@ pub fn linters() -> Result<()> {
 
 pub fn tests() -> Result<()> {
     debian::install(&[("git", "git"), ("curl", "curl"), ("bpftool", "bpftool")])?;
-    [lab, kubernetes, cnitool, python].into_iter().try_for_each(|step| step())
+    [lab, kubernetes, cnitool, prometheus, python].into_iter().try_for_each(|step| step())
+}
+
+/// The server and promtool.
+fn prometheus() -> Result<()> {
+    let is_there = ["prometheus", "promtool"].iter().all(|program| tools::find(program).is_ok());
+    if is_there {
+        return Ok(());
+    }
+    // Newer releases have promtool in a package of its own.
+    let is_split = !debian::versions("promtool")?.is_empty();
+    debian::unpack(if is_split { &["prometheus", "promtool"] } else { &["prometheus"] })
 }
 
 pub fn packaging() -> Result<()> {

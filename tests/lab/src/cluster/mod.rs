@@ -3,6 +3,7 @@
 //! As on EKS, the control plane runs outside the VPC, on the host that serves EC2. Each node runs
 //! containerd, kubelet and kube-proxy, and podlane is installed from its chart and image.
 
+mod containerd;
 mod control_plane;
 mod node;
 mod release;
@@ -16,6 +17,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+pub use self::containerd::Containerd;
 pub use self::node::cri_pods;
 use crate::{API_SERVER, ClusterSpec, Lab, NodeSpec, Run, Spec, in_parallel, tools, wait_for};
 

@@ -1,4 +1,4 @@
-//! containerd, kubelet and kube-proxy on a node.
+//! Joining a node to the cluster: kubelet, kube-proxy, and the pods that result.
 
 use std::fs;
 use std::path::Path;
@@ -14,7 +14,7 @@ use crate::{KubeProxy, Netns, NodeSpec, Pod, Run, tools, wait_for};
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 
 impl Cluster {
-    fn write(&self, node: &str, path: &str, content: &str) -> Result<()> {
+    pub(super) fn write(&self, node: &str, path: &str, content: &str) -> Result<()> {
         let path = self.lab.path(node, path)?;
         fs::create_dir_all(path.parent().context("a file has a folder")?)?;
         Ok(fs::write(path, content)?)
@@ -23,7 +23,7 @@ impl Cluster {
     /// Returns when the node is registered and labelled. It is not Ready until it has a CNI.
     pub(super) fn join(&self, node: &NodeSpec) -> Result<()> {
         let name = &node.name;
-        self.start_containerd(name)?;
+        self.start_containerd(node)?;
         self.start_kubelet(node)?;
         self.start_kube_proxy(name, self.spec.kube_proxy)?;
         let kubelet = self.lab.service(name, "kubelet")?;
@@ -43,25 +43,6 @@ impl Cluster {
             self.run(&format!("cordon {name}"))?;
         }
         Ok(())
-    }
-
-    fn start_containerd(&self, node: &str) -> Result<()> {
-        self.write(node, "/etc/containerd/config.toml", include_str!("containerd.toml"))?;
-        self.lab.service(node, "containerd")?.launcher(tools::find("containerd")?)?.run()?;
-        wait_for("containerd", PATIENCE, || self.ctr(node, &["version"]))?;
-        for image in fs::read_dir(self.file("images"))? {
-            self.ctr(node, &["images", "import", &image?.path().to_string_lossy()])?;
-        }
-        Ok(())
-    }
-
-    /// Runs containerd's own client on a node, in kubelet's namespace.
-    pub fn ctr(&self, node: &str, args: &[&str]) -> Result<String> {
-        self.lab
-            .command(node, tools::find("ctr")?)?
-            .args(["--namespace", "k8s.io"])
-            .args(args)
-            .run()
     }
 
     /// Starts a node's kubelet again, with the flags and configuration of `node`.

@@ -1,0 +1,69 @@
+//! podlane under both major versions of containerd.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use podlane_tests::{
+    BUSYBOX, Cluster, Containerd, Context, KubeProxy, NodeSpec, Result, Spec, TestLab, ensure,
+    eventually, ping,
+};
+use serde_json::json;
+
+const NODES: [(&str, Containerd); 2] = [("old", Containerd::V1), ("new", Containerd::V2)];
+
+/// Chains a plugin after podlane's that records each verb. A runtime stops at the first plugin that
+/// fails, so a STATUS that is recorded is one that podlane's plugin has answered with yes.
+fn record_verbs(lab: &TestLab, node: &str) -> Result<()> {
+    let plugin = lab.path(node, "/opt/cni/bin/recorder")?;
+    fs::write(&plugin, "#!/bin/sh\ncat >/dev/null\necho \"$CNI_COMMAND\" >>/run/verbs\n")?;
+    fs::set_permissions(plugin, Permissions::from_mode(0o755))?;
+    let mut conflist = lab.conflist(node)?;
+    let plugins = conflist["plugins"].as_array_mut().context("there are no plugins")?;
+    plugins.push(json!({"type": "recorder"}));
+    Ok(fs::write(lab.path(node, "/etc/cni/net.d/05-podlane.conflist")?, conflist.to_string())?)
+}
+
+/// Waits until `verb` is recorded, and returns all that are.
+fn wait_for_verb(lab: &TestLab, node: &str, verb: &str) -> Result<String> {
+    eventually(&format!("{verb} on {node}"), || {
+        let verbs = fs::read_to_string(lab.path(node, "/run/verbs")?)?;
+        ensure!(verbs.contains(verb), "there were only {verbs:?}");
+        Ok(verbs)
+    })
+}
+
+fn a_killed_agent_is_started_again(cluster: &Cluster, node: &str) -> Result<()> {
+    let pod = format!("pod --namespace kube-system {}", cluster.agent_pod(node)?);
+    ensure!(!cluster.agent_log(node).is_empty(), "the agent on {node} has no log");
+    cluster.signal_agent(node, "SIGKILL")?;
+    eventually("kubelet to restart the agent", || {
+        let status = &cluster.get(&pod)?["status"]["containerStatuses"][0];
+        ensure!(status["lastState"]["terminated"]["exitCode"] == 137, "{status}");
+        Ok(())
+    })
+}
+
+#[test]
+fn pods_run_under_both_versions_and_only_version_2_calls_status() -> Result<()> {
+    let nodes = NODES.map(|(name, version)| NodeSpec::new(name).containerd(version));
+    let lab = TestLab::up(Spec::of(nodes).kubernetes(KubeProxy::None))?;
+    let cluster = lab.cluster()?;
+    for (node, version) in NODES {
+        let info = &cluster.get(&format!("node {node}"))?["status"]["nodeInfo"];
+        let runtime = info["containerRuntimeVersion"].as_str().unwrap_or_default();
+        assert!(runtime.starts_with(&format!("containerd://{}.", version.major())), "{runtime}");
+        let spec = json!({"spec": {"nodeName": node, "terminationGracePeriodSeconds": 0}});
+        cluster
+            .run(&format!("run on-{node} --image={BUSYBOX} --overrides={spec} -- sleep 9999"))?;
+    }
+    cluster.run("wait pods --all --for=condition=Ready --timeout=3m")?;
+    ping(&lab.netns("on-old")?, lab.ip("on-new")?)?;
+
+    NODES.iter().try_for_each(|(node, _)| record_verbs(&lab, node))?;
+    wait_for_verb(&lab, "new", "STATUS")?;
+    cluster.run("delete pods --all")?;
+    let verbs = wait_for_verb(&lab, "old", "DEL")?;
+    assert!(!verbs.contains("STATUS"), "{verbs}");
+
+    NODES.iter().try_for_each(|(node, _)| a_killed_agent_is_started_again(&cluster, node))
+}
