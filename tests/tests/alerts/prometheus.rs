@@ -1,0 +1,138 @@
+//! The chart's rules in a real Prometheus, which scrapes a real agent as the PodMonitor says.
+
+use std::fs;
+use std::net::Ipv4Addr;
+use std::process::Command;
+
+use podlane_tests::{
+    Cluster, Context, KubeProxy, Result, Run, Spec, TestLab, bail, ensure, eventually, http_get,
+    tools,
+};
+use serde_json::{Value, json};
+
+use crate::alerts;
+
+/// The spec of an object that the chart renders for the Prometheus operator.
+fn rendered(value: &str) -> Result<Value> {
+    let object = (Command::new(tools::find("helm")?).arg("template"))
+        .arg(tools::repository().join("deploy/chart"))
+        .args(["--kube-version=1.34.0", "--show-only=templates/monitoring.yaml"])
+        .arg(format!("--set=monitoring.{value}=true"))
+        .run()?;
+    Ok(serde_saphyr::from_str::<Value>(&object)?["spec"].take())
+}
+
+/// The scrape configuration that the operator makes of the PodMonitor, with the targets in a file,
+/// since Debian's Prometheus is built without discovery through Kubernetes.
+fn scrape_configs() -> Result<Vec<Value>> {
+    let monitor = rendered("podMonitor")?;
+    let endpoints = monitor["podMetricsEndpoints"].as_array().context("there are no endpoints")?;
+    let configs = endpoints.iter().enumerate().map(|(index, endpoint)| {
+        let relabelings = (endpoint["relabelings"].to_string())
+            .replace("sourceLabels", "source_labels")
+            .replace("targetLabel", "target_label");
+        Ok(json!({
+            "job_name": format!("podMonitor/kube-system/podlane/{index}"),
+            "honor_labels": endpoint["honorLabels"] == true,
+            "file_sd_configs": [{"files": ["/run/targets.json"], "refresh_interval": "1s"}],
+            "relabel_configs": serde_json::from_str::<Value>(&relabelings)?,
+        }))
+    });
+    configs.collect()
+}
+
+/// Makes the agent's pod the target, and returns it. As in discovery, that takes an address and a
+/// pod that has not ended.
+fn discover(lab: &TestLab, cluster: &Cluster) -> Result<Value> {
+    let name = cluster.agent_pod("node1")?;
+    let pod = cluster.get(&format!("pod --namespace kube-system {name}"))?;
+    let address = pod["status"]["podIP"].as_str().context("the pod has no address")?;
+    let phase = &pod["status"]["phase"];
+    ensure!(phase == "Pending" || phase == "Running", "the pod is {phase}");
+    let port = &pod["spec"]["containers"][0]["ports"][0]["containerPort"];
+    let labels = json!({
+        "job": "kube-system/podlane",
+        "pod": name,
+        "__meta_kubernetes_pod_ip": address,
+        "__meta_kubernetes_pod_node_name": pod["spec"]["nodeName"],
+    });
+    let targets = json!([{"targets": [format!("{address}:{port}")], "labels": labels}]);
+    fs::write(lab.path("node1", "/run/targets.json")?, targets.to_string())?;
+    Ok(pod)
+}
+
+fn start_prometheus(lab: &TestLab) -> Result<()> {
+    let config = json!({
+        "global": {"scrape_interval": "2s", "evaluation_interval": "1s"},
+        "rule_files": ["/run/rules.json"],
+        "scrape_configs": scrape_configs()?,
+    });
+    fs::write(lab.path("node1", "/run/rules.json")?, rendered("alerts")?.to_string())?;
+    fs::write(lab.path("node1", "/run/prometheus.json")?, config.to_string())?;
+    (lab.service("node1", "prometheus")?.launcher(tools::find("prometheus")?)?)
+        .args(["--config.file=/run/prometheus.json", "--storage.tsdb.path=/run/prometheus"])
+        .arg("--web.listen-address=127.0.0.1:9090")
+        .run()
+        .map(drop)
+}
+
+/// The list at `pointer` in an answer of Prometheus's API.
+fn ask(lab: &TestLab, path: &str, pointer: &str) -> Result<Vec<Value>> {
+    let (_, body) =
+        http_get(&lab.netns("node1")?, (Ipv4Addr::LOCALHOST, 9090), &format!("/api/v1/{path}"))?;
+    let answer: Value = serde_json::from_str(&body)?;
+    Ok(answer.pointer(pointer).and_then(Value::as_array).context(body)?.clone())
+}
+
+/// The alert for a dead agent, if it is pending or firing.
+fn agent_down(lab: &TestLab) -> Result<Option<Value>> {
+    let mut active = ask(lab, "alerts", "/data/alerts")?.into_iter();
+    Ok(active.find(|alert| alert["labels"]["alertname"] == "PodlaneAgentDown"))
+}
+
+fn wait_until_healthy(lab: &TestLab, cluster: &Cluster) -> Result<()> {
+    eventually("Prometheus to see a healthy agent", || {
+        discover(lab, cluster)?;
+        let ready = ask(lab, "query?query=podlane_ready", "/data/result")?;
+        ensure!(ready.iter().any(|series| series["value"][1] == "1"), "{ready:?}");
+        agent_down(lab)?.map_or(Ok(()), |alert| bail!("{alert} is active"))
+    })
+}
+
+#[test]
+fn a_killed_agent_and_a_bad_image_each_raise_the_alert() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1).kubernetes(KubeProxy::None))?;
+    let cluster = lab.cluster()?;
+    discover(&lab, &cluster)?;
+    start_prometheus(&lab)?;
+    wait_until_healthy(&lab, &cluster)?;
+    eventually("every rule to be evaluated", || {
+        let rules = ask(&lab, "rules", "/data/groups/0/rules")?;
+        let healthy = rules.iter().filter(|rule| rule["health"] == "ok").count();
+        ensure!(healthy == alerts()?.len(), "{rules:?}");
+        Ok(())
+    })?;
+
+    // Without kubelet, nothing starts the agent again.
+    lab.service("node1", "kubelet")?.kill()?;
+    cluster.signal_agent("node1", "SIGKILL")?;
+    let alert = eventually("the alert", || agent_down(&lab)?.context("it is not active"))?;
+    let summary = alert["annotations"]["summary"].as_str().unwrap_or_default();
+    assert!(summary.contains("on node1 "), "{alert}");
+    cluster.restart_kubelet(&lab.spec()?.nodes[0])?;
+    wait_until_healthy(&lab, &cluster)?;
+
+    cluster.install(&json!({"image": {"tag": "missing", "pullPolicy": "Never"}}))?;
+    let pod = eventually("a pod that cannot start", || {
+        let pod = discover(&lab, &cluster)?;
+        let state = &pod["status"]["containerStatuses"][0]["state"];
+        ensure!(state["waiting"]["reason"] == "ErrImageNeverPull", "{state}");
+        Ok(pod)
+    })?;
+    eventually("the alert for that pod", || {
+        let targets = ask(&lab, "query?query=up", "/data/result")?;
+        let is_new = |series: &Value| series["metric"]["pod"] == pod["metadata"]["name"];
+        ensure!(!targets.is_empty() && targets.iter().all(is_new), "{targets:?}");
+        agent_down(&lab)?.map(drop).context("it is not active")
+    })
+}
