@@ -33,6 +33,13 @@ rules:
   - apiGroups: [""]
     resources: [nodes, nodes/status]
     verbs: [patch]
+  {{- if include "podlane.returnsPods" . }}
+  # To hand a pod that cannot get an address back to its controller. The policy podlane-return-pods
+  # confines this right.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [delete]
+  {{- end }}
   # Agents of the previous release, which run beside these during a rollout, use the core group.
   - apiGroups: ["", events.k8s.io]
     resources: [events]

@@ -101,7 +101,7 @@ pub fn an_agent_may_change_only_its_own_node(testbed: &Testbed) -> Result<()> {
         Ok(())
     };
     for (part, change) in [
-        ("", json!({"spec": {"unschedulable": true}})),
+        ("", json!({"metadata": {"annotations": {"podlane.io/note": "x"}}})),
         ("/status", json!({"status": {"capacity": {"podlane.io/address": "1"}}})),
     ] {
         as_agent("PATCH", &format!("nodes/node1{part}"), &change)?;

@@ -1,0 +1,116 @@
+//! What the tokens of the agent and of the watchdog may do, on real Kubernetes.
+
+mod nodes;
+mod pods;
+mod request;
+
+use std::process::Command;
+
+use podlane_tests::{Cluster, KubeProxy, Result, Run, Spec, TestLab, ensure, eventually, tools};
+use serde_json::json;
+
+use crate::request::{Case, Tokens, Verdict};
+
+/// Not the default, to show that the policy follows the setting.
+const STARTUP_TAINT: &str = "example.com/starting";
+
+/// Waits until the real agent has written through the policy, both to the spec and to the status.
+fn the_agent_does_its_work(cluster: &Cluster) -> Result<()> {
+    cluster.run(&format!("taint node node1 {STARTUP_TAINT}:NoSchedule"))?;
+    eventually("the agent to update its Node", || {
+        let node = cluster.get("node node1")?;
+        ensure!(node["status"]["allocatable"]["podlane.io/address"].is_string(), "no resource");
+        ensure!(!node["spec"].to_string().contains(STARTUP_TAINT), "the taint is still there");
+        Ok(())
+    })
+}
+
+/// Ends all that writes to the API server, so that objects stay as the test makes them.
+fn freeze(lab: &TestLab, cluster: &Cluster) -> Result<()> {
+    for (machine, service) in
+        [("aws", "kube-controller-manager"), ("aws", "kube-scheduler"), ("node1", "kubelet")]
+    {
+        lab.service(machine, service)?.kill()?;
+    }
+    eventually("the containers to end", || {
+        let tasks = cluster.ctr("node1", &["tasks", "list", "--quiet"])?;
+        for task in tasks.lines() {
+            cluster.ctr("node1", &["tasks", "kill", "--signal", "SIGKILL", task])?;
+        }
+        ensure!(tasks.is_empty(), "these still run: {tasks}");
+        Ok(())
+    })
+}
+
+fn tokens(cluster: &Cluster) -> Result<Tokens> {
+    let create = "create token --namespace=kube-system";
+    let bound =
+        format!("--bound-object-kind=Pod --bound-object-name={}", cluster.agent_pod("node1")?);
+    Ok(Tokens {
+        agent: cluster.run(&format!("{create} podlane {bound}"))?,
+        agent_without_node: cluster.run(&format!("{create} podlane"))?,
+        watchdog: cluster.run(&format!("{create} podlane-watchdog"))?,
+    })
+}
+
+fn check(lab: &TestLab, tokens: &Tokens, cases: &[Case]) -> Result<()> {
+    let outcomes = cases.iter().map(|case| case.check(lab, tokens));
+    let failures: Vec<_> =
+        outcomes.filter_map(Result::err).map(|error| error.to_string()).collect();
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
+}
+
+#[test]
+fn the_policies_confine_each_token_to_podlanes_own_things() -> Result<()> {
+    let settings = json!({"capacity": {"advertise": true, "startupTaint": STARTUP_TAINT}});
+    let spec = Spec::workers(1).settings(&settings.to_string());
+    let lab = TestLab::up(spec.kubernetes(KubeProxy::None))?;
+    let cluster = lab.cluster()?;
+    the_agent_does_its_work(&cluster)?;
+    for policy in cluster.list("validatingadmissionpolicies")? {
+        assert_eq!(policy["status"]["typeChecking"], json!({}), "{}", policy["metadata"]["name"]);
+    }
+    let tokens = tokens(&cluster)?;
+    freeze(&lab, &cluster)?;
+    let mut cases = nodes::cases(&cluster)?;
+    cases.extend(pods::cases(&cluster)?);
+    check(&lab, &tokens, &cases)?;
+
+    // Without the policies the same requests pass, so nothing else was what refused them.
+    cluster.run("delete validatingadmissionpolicybindings --all")?;
+    cases.retain(|case| matches!(case.verdict, Verdict::RefusedBy(_)));
+    for case in &mut cases {
+        case.verdict = Verdict::Allowed;
+    }
+    eventually("the requests to pass without the policies", || check(&lab, &tokens, &cases))
+}
+
+fn render(values: &str) -> Result<String> {
+    (Command::new(tools::find("helm")?).arg("template"))
+        .arg(tools::repository().join("deploy/chart"))
+        .args(["--kube-version=1.30.0", "--skip-schema-validation", "--set", values])
+        .run()
+}
+
+#[test]
+fn the_right_to_delete_pods_comes_only_with_its_policy() -> Result<()> {
+    for (values, is_granted) in [
+        ("ownNodePolicy.enabled=true", true),
+        ("settings.capacity.returnPods=true", true),
+        ("settings.capacity.returnPods=false", false),
+        ("ownNodePolicy.enabled=false", false),
+    ] {
+        let chart = render(values)?;
+        assert_eq!(chart.contains("verbs: [delete]"), is_granted, "{values}");
+        assert_eq!(chart.contains("policyName: podlane-return-pods"), is_granted, "{values}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_watchdog_that_is_turned_off_has_no_account() -> Result<()> {
+    assert!(render("watchdog.enabled=true")?.contains("name: podlane-watchdog"));
+    assert!(!render("watchdog.enabled=false")?.contains("name: podlane-watchdog"));
+    Ok(())
+}
