@@ -15,6 +15,7 @@ use tracing::{info, warn};
 /// A problem that lasts until its cause goes away. The name is the Event's reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Problem {
+    AddressesLost,
     AwsNodeActive,
     AwsNodeReturned,
     ApiServerUnreachable,
@@ -27,7 +28,9 @@ pub enum Problem {
     MaxPodsMismatch,
     NetworkPolicyNotEnforced,
     NodeNotUpdated,
+    OtherLinkNotServed,
     PoolCannotGrow,
+    ProgramAhead,
     ProgramsNotLoaded,
     RepairFailed,
     RestartNeeded,
@@ -59,8 +62,23 @@ pub enum Reason {
     NodeOutOfAddresses,
     PodEniUnsupported,
     PodLeaving,
+    PodReturned,
     UnsupportedProtocol,
     WiringFailed,
+}
+
+impl Reason {
+    /// Every reason for which an ADD can fail.
+    pub fn of_refusals() -> impl Iterator<Item = Self> {
+        let others = [
+            Self::Problem(Problem::AwsNodeReturned),
+            Self::HostPortTaken,
+            Self::PodEniUnsupported,
+            Self::PodLeaving,
+            Self::WiringFailed,
+        ];
+        Shortage::ALL.into_iter().map(Self::NoAddress).chain(others)
+    }
 }
 
 impl fmt::Display for Reason {

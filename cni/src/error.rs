@@ -18,7 +18,6 @@ impl Code {
     pub const UNDECODABLE: Self = Self(6);
     pub const INVALID_CONFIG: Self = Self(7);
     pub const TRY_AGAIN_LATER: Self = Self(11);
-    pub const NOT_AVAILABLE: Self = Self(50);
     /// The node has no address for the pod.
     pub const NO_ADDRESS: Self = Self(100);
     pub const HOST_PORT_TAKEN: Self = Self(101);

@@ -1,5 +1,7 @@
 //! The result of the plugins that ran before this one.
 
+use std::net::IpAddr;
+
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -20,6 +22,12 @@ pub struct Previous {
 impl Previous {
     pub fn lists(&self, address: IpNet) -> bool {
         self.ips.iter().any(|ip| ip["address"] == address.to_string())
+    }
+
+    pub fn has_default_route_by(&self, gateway: IpAddr) -> bool {
+        self.routes
+            .iter()
+            .any(|route| route["dst"] == "0.0.0.0/0" && route["gw"] == gateway.to_string())
     }
 
     /// Adds an address of the interface that was added last.

@@ -134,6 +134,10 @@ pub struct Wired {
     pub mac: String,
     pub host_link: String,
     pub host_mac: String,
+    /// After an ADD, the pod's default route is another interface's. After a CHECK, this interface
+    /// has none in any table.
+    #[serde(default)]
+    pub lacks_default_route: bool,
 }
 
 #[cfg(test)]

@@ -14,7 +14,9 @@ pub fn of_pod(config: &Config, ifname: &str, sandbox: &str, wired: &Wired) -> Va
     result.interfaces.extend([json!({"name": wired.host_link, "mac": wired.host_mac}), inside]);
     result
         .add_address(json!({"address": wired.address, "gateway": wired.gateway}), &config.version);
-    result.routes.push(json!({"dst": "0.0.0.0/0", "gw": wired.gateway}));
+    if !wired.lacks_default_route {
+        result.routes.push(json!({"dst": "0.0.0.0/0", "gw": wired.gateway}));
+    }
     result.finish(&config.version)
 }
 

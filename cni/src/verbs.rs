@@ -21,7 +21,7 @@ use crate::{
 };
 
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
-/// How long DEL waits for an agent that has taken the call, and STATUS for one that is restarting.
+/// How long DEL waits for an agent that has taken the call.
 const SHORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn add(config: &Config) -> Result<Value, Error> {
@@ -48,7 +48,7 @@ pub fn add(config: &Config) -> Result<Value, Error> {
             if !was_there {
                 unplug(&namespace, &attachment)?;
             }
-            return Err(unanswered(Code::TRY_AGAIN_LATER, &error));
+            return Err(unanswered(&error));
         }
     };
     Ok(result::of_pod(config, &attachment.ifname, &namespace.path, &wired))
@@ -75,15 +75,15 @@ pub fn check(config: &Config) -> Result<(), Error> {
         Some(&namespace),
         config.timeout(),
     )
-    .map_err(|error| unanswered(Code::TRY_AGAIN_LATER, &error))??;
-    if previous.lists(wired.address) {
-        Ok(())
+    .map_err(|error| unanswered(&error))??;
+    let fault = if !previous.lists(wired.address) {
+        format!("the pod has the address {}, which is not in prevResult", wired.address)
+    } else if wired.lacks_default_route && previous.has_default_route_by(wired.gateway) {
+        format!("{} lacks the default route that prevResult lists", attachment.ifname)
     } else {
-        Err(Code::WIRING.because(format!(
-            "the pod has the address {}, which is not in prevResult",
-            wired.address
-        )))
-    }
+        return Ok(());
+    };
+    Err(Code::WIRING.because(fault))
 }
 
 pub fn gc(config: &Config) -> Result<(), Error> {
@@ -91,12 +91,15 @@ pub fn gc(config: &Config) -> Result<(), Error> {
         return Err(Code::INVALID_CONFIG.because("GC needs the list cni.dev/valid-attachments"));
     };
     call_with_retries(|_| Request::Gc { keep: keep.clone() }, None, config.timeout())
-        .map_err(|error| unanswered(Code::TRY_AGAIN_LATER, &error))?
+        .map_err(|error| unanswered(&error))?
 }
 
+/// Succeeds whether or not the agent runs. After a failure the runtime would report the node as
+/// NotReady, and Kubernetes would take its healthy pods out of their Services and later evict them.
+/// A taint keeps new pods away instead.
+#[expect(clippy::unnecessary_wraps, reason = "every verb has this signature")]
 pub fn status() -> Result<(), Error> {
-    call_with_retries(|_| Request::Status, None, SHORT_TIMEOUT)
-        .map_err(|error| unanswered(Code::NOT_AVAILABLE, &error))?
+    Ok(())
 }
 
 /// Asks until the agent answers or the time is up. Every request is safe to repeat.
@@ -116,8 +119,8 @@ fn call_with_retries<T: DeserializeOwned>(
     }
 }
 
-fn unanswered(code: Code, error: &io::Error) -> Error {
-    code.because(format!(
+fn unanswered(error: &io::Error) -> Error {
+    Code::TRY_AGAIN_LATER.because(format!(
         "the podlane agent does not answer at {SOCKET} ({error}): see the podlane pod on this node"
     ))
 }

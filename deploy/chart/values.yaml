@@ -20,8 +20,14 @@ serviceAccount:
   # For IRSA, set eks.amazonaws.com/role-arn here.
   annotations: {}
 
-# A ValidatingAdmissionPolicy that lets each agent change only its own Node.
+# ValidatingAdmissionPolicies that confine each agent to podlane's own part of its own Node. Without
+# them, agents get no right to delete pods: set settings.capacity.returnPods to false too.
 ownNodePolicy:
+  enabled: true
+
+# One pod for the cluster. It keeps new pods off nodes whose agent is not ready, and lets
+# system-critical pods onto full nodes.
+watchdog:
   enabled: true
 
 # A MutatingAdmissionPolicy that makes pods request podlane.io/address, so that the scheduler

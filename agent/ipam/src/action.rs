@@ -91,7 +91,10 @@ impl fmt::Display for Action {
             Self::DescribeSubnets => write!(f, "list the zone's subnets"),
             Self::FindStrays { .. } => write!(f, "look for leaked ENIs"),
             Self::Assign { eni, amount } => write!(f, "assign {amount} to {eni}"),
-            Self::Unassign { eni, blocks } => write!(f, "unassign {blocks:?} from {eni}"),
+            Self::Unassign { eni, blocks } => {
+                let blocks: Vec<_> = blocks.iter().map(ToString::to_string).collect();
+                write!(f, "unassign {} from {eni}", blocks.join(", "))
+            }
             Self::Create(new) => write!(f, "create an ENI with {} in {}", new.amount, new.subnet),
             Self::Attach { eni, device_index } => {
                 write!(f, "attach {eni} as device {device_index}")
@@ -120,6 +123,20 @@ pub enum Api {
 }
 
 impl Api {
+    pub const ALL: [Self; 11] = [
+        Self::AssignPrivateIpAddresses,
+        Self::AttachNetworkInterface,
+        Self::CreateNetworkInterface,
+        Self::DeleteNetworkInterface,
+        Self::DescribeInstanceTypes,
+        Self::DescribeNetworkInterfaces,
+        Self::DescribeSubnets,
+        Self::DescribeTags,
+        Self::DetachNetworkInterface,
+        Self::ModifyNetworkInterfaceAttribute,
+        Self::UnassignPrivateIpAddresses,
+    ];
+
     pub fn mutates(self) -> bool {
         !matches!(
             self,
@@ -281,4 +298,7 @@ pub enum Failure {
     Unreachable(String),
     #[error("{0}")]
     Rejected(String),
+    /// The call was not made, because the ledger that announces it could not be saved.
+    #[error("{0}")]
+    LedgerNotSaved(String),
 }

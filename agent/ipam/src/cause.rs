@@ -45,6 +45,10 @@ pub enum Limit {
          found; create it, or set pool.subnets"
     )]
     NoEniConfig,
+    #[error(
+        "IAM denies ec2:{api}, so the pool cannot grow; add it to the policy of the agent's role"
+    )]
+    Denied { api: Api },
 }
 
 fn list(subnets: &[SubnetId]) -> String {
@@ -74,6 +78,8 @@ pub enum Cause {
     Cooling { addresses: u32 },
     #[error("EC2 has not answered the request for addresses yet")]
     AwaitingEc2,
+    #[error("the pool cannot grow until the ledger can be saved ({detail}); make room in /run")]
+    LedgerNotSaved { detail: String },
 }
 
 /// The kinds of [`Cause`]. Their names are Events' reasons and metrics' labels.
@@ -92,6 +98,26 @@ pub enum Shortage {
     SubnetFull,
     NoSubnet,
     NoEniConfig,
+    LedgerNotSaved,
+}
+
+impl Shortage {
+    pub const ALL: [Self; 14] = [
+        Self::IamDenied,
+        Self::Ec2Throttled,
+        Self::Ec2Unreachable,
+        Self::Ec2Rejected,
+        Self::LinkNotReady,
+        Self::AddressesCooling,
+        Self::AwaitingEc2,
+        Self::EniLimit,
+        Self::AddressLimit,
+        Self::PodLimit,
+        Self::SubnetFull,
+        Self::NoSubnet,
+        Self::NoEniConfig,
+        Self::LedgerNotSaved,
+    ];
 }
 
 impl fmt::Display for Shortage {
@@ -107,6 +133,7 @@ impl Cause {
             Failure::Throttled => Self::Throttled { api },
             Failure::Denied(detail) => Self::Denied { api, detail: detail.clone() },
             Failure::Unreachable(detail) => Self::Unreachable { api, detail: detail.clone() },
+            Failure::LedgerNotSaved(detail) => Self::LedgerNotSaved { detail: detail.clone() },
             other => Self::Rejected { api, detail: other.to_string() },
         }
     }
@@ -122,6 +149,7 @@ impl Cause {
             Self::LinkNotReady { .. } => Shortage::LinkNotReady,
             Self::Cooling { .. } => Shortage::AddressesCooling,
             Self::AwaitingEc2 => Shortage::AwaitingEc2,
+            Self::LedgerNotSaved { .. } => Shortage::LedgerNotSaved,
         }
     }
 }
@@ -136,6 +164,7 @@ impl Limit {
             Self::SubnetFull { .. } => Shortage::SubnetFull,
             Self::NoSubnet { .. } => Shortage::NoSubnet,
             Self::NoEniConfig => Shortage::NoEniConfig,
+            Self::Denied { .. } => Shortage::IamDenied,
         }
     }
 }

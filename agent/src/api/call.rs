@@ -1,6 +1,6 @@
 //! A request from the socket, and the way back for its answer.
 
-use std::os::fd::OwnedFd;
+use std::{os::fd::OwnedFd, time::Duration};
 
 use podlane_cni::{
     error::Error,
@@ -8,7 +8,7 @@ use podlane_cni::{
 };
 use serde::Serialize;
 use serde_json::Value;
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, time::timeout};
 
 /// A request, on its way to the task that owns the ledger.
 pub struct Call {
@@ -35,16 +35,20 @@ impl Reply {
         }
     }
 
-    /// Replies for the parts of a job. The caller hears of success once all have succeeded.
-    pub fn split(self, parts: usize) -> Vec<Self> {
+    /// Replies for the parts of a job. The caller is answered once all have ended or `patience` is up, and
+    /// hears of success unless one has failed by then.
+    pub fn split(self, parts: usize, patience: Duration) -> Vec<Self> {
         let (senders, answers): (Vec<_>, Vec<_>) = (0..parts).map(|_| oneshot::channel()).unzip();
         tokio::spawn(async move {
             let mut outcome = Ok(());
-            for answer in answers {
-                if let Ok(Response::Error(error)) = answer.await {
-                    outcome = Err(error);
+            let all = async {
+                for answer in answers {
+                    if let Ok(Response::Error(error)) = answer.await {
+                        outcome = Err(error);
+                    }
                 }
-            }
+            };
+            let _ = timeout(patience, all).await;
             self.send(outcome);
         });
         senders.into_iter().map(Self).collect()

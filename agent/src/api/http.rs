@@ -1,6 +1,6 @@
 //! The probes and the metrics.
 
-use std::{net::Ipv4Addr, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::{
@@ -10,26 +10,23 @@ use axum::{
     routing::get,
 };
 use podlane_cni::protocol::Request;
-use tokio::{
-    net::TcpListener,
-    time::{sleep, timeout},
-};
+use tokio::{sync::Mutex, time::timeout};
 
 use super::{LocalApi, metrics};
-use crate::state::Readiness;
+use crate::{listener, state::Readiness};
 
 pub const PORT: u16 = 9712;
 /// Where dashboards expect aws-node's series.
 const AWS_NODE_PORT: u16 = 61678;
 
 pub async fn serve(api: &LocalApi) -> Result<()> {
-    let listener = (TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT)).await)
-        .with_context(|| format!("cannot listen on port {PORT}"))?;
+    let socket =
+        listener::bind(PORT).await.with_context(|| format!("cannot listen on port {PORT}"))?;
     let routes = Router::new()
         .route("/healthz", get(liveness))
         .route("/readyz", get(readiness))
         .route("/metrics", get(|api| scrape(api, metrics::own)));
-    tokio::spawn(axum::serve(listener, routes.with_state(api.clone())).into_future());
+    tokio::spawn(listener::serve(socket, routes.with_state(api.clone())));
     tokio::spawn(serve_aws_node_metrics(api.clone()));
     Ok(())
 }
@@ -37,12 +34,7 @@ pub async fn serve(api: &LocalApi) -> Result<()> {
 async fn serve_aws_node_metrics(api: LocalApi) {
     let _ = api.is_managing.subscribe().wait_for(|&is_managing| is_managing).await;
     let routes = Router::new().route("/metrics", get(|api| scrape(api, metrics::aws_nodes)));
-    loop {
-        match TcpListener::bind((Ipv4Addr::UNSPECIFIED, AWS_NODE_PORT)).await {
-            Ok(listener) => return drop(axum::serve(listener, routes.with_state(api)).await),
-            Err(_) => sleep(Duration::from_secs(5)).await,
-        }
-    }
+    listener::serve_when_free(AWS_NODE_PORT, routes.with_state(api)).await;
 }
 
 /// Fails only if the task that owns the ledger is stuck. That never waits for anything remote.
@@ -63,6 +55,9 @@ async fn readiness(api: extract::State<LocalApi>) -> impl IntoResponse {
 
 async fn scrape(api: extract::State<LocalApi>, render: metrics::Render) -> impl IntoResponse {
     const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    /// Scrapes take turns, so that a crowd of them holds up an ADD by one report at most.
+    static TURN: Mutex<()> = Mutex::const_new(());
+    let _turn = TURN.lock().await;
     let text = api.report().await.and_then(|report| render(&report, &api.adds));
     text.map(|text| ([(CONTENT_TYPE, OPEN_METRICS)], text))
         .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")))

@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
+use podlane_ipam::Api;
 use prometheus_client::{
     encoding::text,
     metrics::{
@@ -34,14 +35,22 @@ pub struct AddMetrics {
     count: AtomicU64,
     refusals: Family<Label, Counter>,
     shortages: AtomicU64,
+    /// Pods that were handed back to their controllers.
+    pub returned: Counter,
 }
 
 impl Default for AddMetrics {
     fn default() -> Self {
+        // `increase()` sees the first failure only if the series was there before it.
+        let refusals = Family::<Label, Counter>::default();
+        for reason in Reason::of_refusals() {
+            refusals.get_or_create(&[("reason", reason.to_string())]).inc_by(0);
+        }
         Self {
             add_seconds: Histogram::new(exponential_buckets(0.001, 2.0, 17)),
             count: AtomicU64::new(0),
-            refusals: Family::default(),
+            refusals,
+            returned: Counter::default(),
             shortages: AtomicU64::new(0),
         }
     }
@@ -102,7 +111,7 @@ impl Page {
 }
 
 fn calls(node: &NodeReport, which: fn(&Counts) -> u64) -> impl Iterator<Item = (String, u64)> {
-    node.ec2_calls.iter().map(move |(api, counts)| (api.to_string(), which(counts)))
+    Api::ALL.iter().map(move |api| (api.to_string(), node.ec2_calls.get(api).map_or(0, which)))
 }
 
 pub fn own(report: &Report, adds: &AddMetrics) -> Result<String> {
@@ -113,6 +122,11 @@ pub fn own(report: &Report, adds: &AddMetrics) -> Result<String> {
     page.gauges("problem", "A problem that `podlane status` explains", "reason", problems);
     page.0.register("add_duration_seconds", "How long ADDs took", adds.add_seconds.clone());
     page.0.register("add_failures", "ADDs that failed", adds.refusals.clone());
+    page.0.register(
+        "returned_pods",
+        "Pods handed back to their controllers",
+        adds.returned.clone(),
+    );
     if let Some(node) = &report.node {
         pool(&mut page, node);
         page.counters("ec2_calls", "Calls to EC2", "action", calls(node, |counts| counts.calls));
@@ -157,6 +171,13 @@ fn pool(page: &mut Page, node: &NodeReport) {
     page.gauge("enis_limit", "ENIs that may be attached", pool.max_enis);
     page.gauge("pod_capacity", "Pods with an address that the node can hold", pool.room.capacity);
     page.gauge("pod_room", "Further pods that can get an address", pool.room.pods);
+    let subnets = pool.subnets.iter().map(|(id, &free)| (id, free.into()));
+    page.gauges(
+        "subnet_free_addresses",
+        "Free addresses in a subnet that the pool uses",
+        "subnet",
+        subnets,
+    );
     page.gauge("waiting_pods", "ADDs that wait for an address", node.waiting_pods);
     if let Some(kubelet) = node.kubelet_max_pods {
         page.gauge("kubelet_max_pods", "kubelet's limit", kubelet);

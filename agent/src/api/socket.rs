@@ -5,6 +5,7 @@ use std::{
     io::{self, IoSliceMut},
     mem::MaybeUninit,
     os::{fd::OwnedFd, unix::fs::PermissionsExt},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -13,12 +14,16 @@ use podlane_cni::{
     error::{Code, Error},
     protocol::{Add, Envelope, MAX_REQUEST_BYTES, Request, Response, SOCKET, VERSION},
 };
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use rustix::{
+    net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg},
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest},
     net::{UnixListener, UnixStream},
+    sync::Semaphore,
     time::{sleep, timeout},
 };
 use tracing::{debug, warn};
@@ -27,6 +32,8 @@ use super::LocalApi;
 use crate::notices::{Reason, Subject};
 
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(10);
+/// More than any instance type has pods. Further callers wait in the kernel's backlog.
+const MAX_CALLERS: usize = 1024;
 
 /// The caller holds the agent's lock, so a socket that is there is a dead agent's.
 pub fn serve(api: &LocalApi) -> Result<()> {
@@ -34,11 +41,20 @@ pub fn serve(api: &LocalApi) -> Result<()> {
     let listener =
         UnixListener::bind(SOCKET).with_context(|| format!("cannot listen at {SOCKET}"))?;
     fs::set_permissions(SOCKET, Permissions::from_mode(0o600))?;
-    let api = api.clone();
+    // A waiting ADD holds two descriptors, and containerd 2 starts a container with room for 1024.
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    let (api, callers) = (api.clone(), Arc::new(Semaphore::new(MAX_CALLERS)));
     tokio::spawn(async move {
-        loop {
+        while let Ok(permit) = Arc::clone(&callers).acquire_owned().await {
             match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(serve_connection(api.clone(), stream))),
+                Ok((stream, _)) => {
+                    let api = api.clone();
+                    tokio::spawn(async move {
+                        serve_connection(api, stream).await;
+                        drop(permit);
+                    });
+                }
                 Err(error) => {
                     warn!(%error, "cannot accept a call");
                     sleep(Duration::from_millis(100)).await;

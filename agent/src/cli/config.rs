@@ -5,7 +5,7 @@ use std::{
     path::PathBuf,
 };
 
-use crate::settings::{self, Environment};
+use crate::settings;
 
 /// Check settings files, or print their JSON Schema
 #[derive(Debug, clap::Args)]
@@ -18,7 +18,7 @@ pub struct Args {
 enum Command {
     /// Check settings as the agent would read them, together with aws-node's variables
     Check {
-        /// A later file replaces an earlier one's top-level keys
+        /// A settings file, or the chart's values. A later file replaces an earlier one's top-level keys
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
@@ -32,7 +32,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     match args.command {
         Command::Schema => out.write_all(settings::schema().as_bytes())?,
         Command::Check { files } => {
-            let loaded = settings::load(&files, &Environment::from_process()?)?;
+            let loaded =
+                settings::load_with_values(&files, settings::Environment::variables().collect())?;
             for warning in &loaded.warnings {
                 eprintln!("warning: {warning}");
             }

@@ -6,6 +6,7 @@ mod doctor;
 mod drops;
 mod enis;
 mod flows;
+mod log;
 mod max_pods;
 mod migrate;
 mod names;
@@ -17,6 +18,7 @@ mod status;
 mod support_bundle;
 mod trace;
 mod uninstall;
+mod watchdog;
 
 use std::{io, process::ExitCode};
 
@@ -31,6 +33,7 @@ use clap::{CommandFactory, Parser};
 #[command(name = "podlane", version, verbatim_doc_comment)]
 enum Command {
     Agent(agent::Args),
+    Watchdog(watchdog::Args),
     Status(status::Args),
     Pods(pods::Args),
     Enis(enis::Args),
@@ -54,6 +57,7 @@ impl Command {
     async fn run(self) -> Result<()> {
         match self {
             Self::Agent(args) => agent::run(args).await,
+            Self::Watchdog(args) => watchdog::run(&args).await,
             Self::Status(args) => status::run(&args),
             Self::Pods(args) => pods::run(&args),
             Self::Enis(args) => enis::run(&args),

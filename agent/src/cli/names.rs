@@ -81,7 +81,7 @@ pub fn protocol_name(number: u8) -> String {
 #[derive(clap::Args)]
 pub struct Selection {
     /// Only this pod, as NAME or NAMESPACE/NAME
-    #[arg(long, conflicts_with = "address")]
+    #[arg(long)]
     pod: Option<String>,
     /// Only this address, at either end, before or after translation
     #[arg(long)]
@@ -92,13 +92,14 @@ pub struct Selection {
 }
 
 pub struct Filter {
-    pub address: Option<Addr>,
+    /// The pod's and the given one. A packet must have them all.
+    pub addresses: Vec<Addr>,
     port: Option<u16>,
 }
 
 impl Selection {
     pub fn resolve(&self, names: &Names) -> Result<Filter> {
-        let mut address = self.address;
+        let mut pod = None;
         if let Some(wanted) = self.pod.as_deref().map(str::trim) {
             let is_meant = |name: &str| {
                 [Some(name), name.rsplit('/').next()]
@@ -107,19 +108,22 @@ impl Selection {
                     .any(|n| n.eq_ignore_ascii_case(wanted))
             };
             let found: Vec<_> = names.pods.iter().filter(|(_, name)| is_meant(name)).collect();
-            address = match found[..] {
+            pod = match found[..] {
                 [(address, _)] => Some(*address),
                 [] => bail!("no pod {wanted:?} has an address on this node; see `podlane pods`"),
                 _ => bail!("several pods are named {wanted:?}; give the namespace or the address"),
             };
         }
-        Ok(Filter { address: address.map(Addr::from), port: self.port })
+        Ok(Filter {
+            addresses: pod.into_iter().chain(self.address).map(Addr::from).collect(),
+            port: self.port,
+        })
     }
 }
 
 impl Filter {
     pub fn admits(&self, tuples: [&Tuple; 2]) -> bool {
-        self.address.is_none_or(|address| tuples.iter().any(|t| [t.src, t.dst].contains(&address)))
+        self.addresses.iter().all(|address| tuples.iter().any(|t| [t.src, t.dst].contains(address)))
             && self
                 .port
                 .is_none_or(|port| tuples.iter().any(|t| [t.src_port, t.dst_port].contains(&port)))

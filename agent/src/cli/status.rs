@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use podlane_ipam::{EniSummary, Summary, capacity::PREFIX_SIZE};
 
 use super::{
-    output::{Output, plain, table},
+    output::{Output, duration, plain, table},
     source,
 };
 use crate::{
@@ -65,7 +65,15 @@ fn node_facts(node: &NodeReport) -> [(&'static str, String); 6] {
                 pool.used, pool.cooling, pool.free, pool.target
             ),
         ),
-        ("Room", format!("{} more pods, of {}{waiting}", pool.room.pods, pool.room.capacity)),
+        (
+            "Room",
+            format!(
+                "{} more pods, of {}{waiting}{}",
+                pool.room.pods,
+                pool.room.capacity,
+                room_note(pool)
+            ),
+        ),
         (
             "Datapath",
             format!(
@@ -82,6 +90,15 @@ fn node_facts(node: &NodeReport) -> [(&'static str, String); 6] {
         ),
         ("Flows", format!("{} of {}", datapath.flows, datapath.max_flows)),
     ]
+}
+
+/// Says why the room is less than the instance allows, or else how old the count behind it is.
+fn room_note(pool: &Summary) -> String {
+    match (&pool.room.limit, pool.subnets_age_seconds) {
+        (limit, _) if pool.room.used + pool.room.pods < pool.room.capacity => format!(": {limit}"),
+        (_, Some(age @ 60..)) => format!(", if the subnets are as they were {} ago", duration(age)),
+        _ => String::new(),
+    }
 }
 
 fn picture(pool: &Summary) -> String {

@@ -112,7 +112,7 @@ pub async fn run(args: &Args) -> Result<()> {
     while ring.next().is_some() {}
 
     let outcome = tokio::select! {
-        outcome = keep_on(&mut switch, filter.address.unwrap_or(Addr::ANY)) => outcome,
+        outcome = keep_on(&mut switch, filter.addresses.first().copied().unwrap_or(Addr::ANY)) => outcome,
         outcome = relay(ring, args, &filter, &names) => outcome,
         () = sleep(Duration::from_secs(args.seconds)) => Ok(()),
         _ = ctrl_c() => Ok(()),

@@ -23,6 +23,8 @@ pub struct Permission {
 pub enum Verdict {
     Allowed,
     Denied(String),
+    /// EC2 refused the probe for the account's request rate, which says nothing about IAM.
+    Throttled,
     /// The probe did not get as far as IAM, or cannot tell.
     Unknown(String),
 }
@@ -33,9 +35,8 @@ fn verdict<T>(result: Result<T, Failure>) -> Verdict {
         Err(Failure::Rejected(detail)) if detail.starts_with("AuthFailure") => {
             Verdict::Denied(detail)
         }
-        Err(failure @ (Failure::Throttled | Failure::Unreachable(_))) => {
-            Verdict::Unknown(failure.to_string())
-        }
+        Err(Failure::Throttled) => Verdict::Throttled,
+        Err(failure @ Failure::Unreachable(_)) => Verdict::Unknown(failure.to_string()),
         _ => Verdict::Allowed,
     }
 }

@@ -3,10 +3,15 @@
 use std::{env, path::Path, time::Duration};
 
 use anyhow::{Context, Result};
-use kube::{Client, Config, config::Kubeconfig};
+use hyper_util::{
+    client::legacy::{self, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
+use kube::{Client, Config, client::ConfigExt, config::Kubeconfig};
+use tower::{BoxError, ServiceBuilder};
 use tracing::info;
 
-use super::{OwnNode, watch::WATCH_SECONDS};
+use super::OwnNode;
 use crate::{
     host::processes::{Process, read_on_node},
     settings::Environment,
@@ -30,13 +35,30 @@ pub fn connect(environment: &Environment) -> Result<Option<OwnNode>> {
         }
         None => Config::incluster_env()?.cluster_url,
     };
-    config.connect_timeout = Some(Duration::from_secs(5));
-    config.read_timeout = Some(Duration::from_secs(u64::from(WATCH_SECONDS) + 10));
-    config.reset_reader_on_write = true;
     let hostname = || rustix::system::uname().nodename().to_string_lossy().to_lowercase();
     let name = environment.node_name.clone().unwrap_or_else(hostname);
     info!(server = %config.cluster_url, node = name, "joining the cluster");
-    Ok(Some(OwnNode { client: Client::try_from(config)?, name }))
+    Ok(Some(OwnNode { client: client(config)?, name }))
+}
+
+/// A watch may be silent for many minutes, so TCP's keepalive is what finds a server that has
+/// vanished, within half a minute. kube's own client cannot turn it on.
+fn client(config: Config) -> Result<Client> {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_connect_timeout(Some(Duration::from_secs(5)));
+    tcp.set_keepalive(Some(Duration::from_secs(15)));
+    tcp.set_keepalive_interval(Some(Duration::from_secs(5)));
+    tcp.set_tcp_user_timeout(Some(Duration::from_secs(30)));
+    let http = legacy::Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build(config.rustls_https_connector_with_connector(tcp)?);
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .map_err(BoxError::from)
+        .service(http);
+    Ok(Client::new(service, config.default_namespace))
 }
 
 fn kubelets_server() -> Option<String> {

@@ -12,6 +12,7 @@ use podlane_ipam::{Node, Taint};
 /// The extended resource by which the scheduler counts a node's addresses.
 pub const ADDRESS_RESOURCE: &str = "podlane.io/address";
 
+const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 const FAST_PATH_ANNOTATION: &str = "podlane.io/fast-path";
 
 type Quantities = BTreeMap<String, Quantity>;
@@ -102,6 +103,14 @@ pub struct PodFacts {
     pub requests: u32,
     pub wants_own_eni: bool,
     pub is_aws_node: bool,
+    /// It has never started, and its controller would replace it on any node.
+    pub is_returnable: bool,
+    /// Its priority is system-cluster-critical or above.
+    pub is_critical: bool,
+    /// The uid of the DaemonSet that it belongs to.
+    pub daemon_set: Option<String>,
+    /// The keys of the `NoSchedule` taints that it tolerates. An empty one stands for all.
+    pub tolerated: Vec<String>,
     pub shaped: bool,
     /// Its annotation asks for the stack.
     pub declines_fast_path: bool,
@@ -145,14 +154,45 @@ fn host_port(port: &ContainerPort) -> Option<HostPort> {
     })
 }
 
+fn has_started(status: &v1::PodStatus) -> bool {
+    let mut containers = [&status.init_container_statuses, &status.container_statuses]
+        .into_iter()
+        .flatten()
+        .flatten();
+    status.pod_ip.is_some()
+        || containers
+            .any(|container| container.container_id.is_some() || container.restart_count > 0)
+}
+
 impl PodFacts {
+    pub fn tolerates(&self, taint_key: &str) -> bool {
+        self.tolerated.iter().any(|key| key.is_empty() || key == taint_key)
+    }
+
     /// `None` for a pod that has finished, which holds nothing.
     pub fn of(v1::Pod { metadata, spec, status }: v1::Pod) -> Option<(PodName, Self)> {
         let (spec, status) = (spec?, status.unwrap_or_default());
         let host_network = spec.host_network == Some(true);
         let ports = spec.containers.iter().flat_map(|container| container.ports.iter().flatten());
         let limits = ["kubernetes.io/ingress-bandwidth", "kubernetes.io/egress-bandwidth"];
+        let controller =
+            metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
+        let tolerations = spec.tolerations.iter().flatten().filter(|toleration| {
+            matches!(toleration.effect.as_deref(), None | Some("" | "NoSchedule"))
+        });
         let facts = Self {
+            // A static pod's controller is its Node.
+            is_returnable: controller
+                .is_some_and(|owner| !["DaemonSet", "Node"].contains(&owner.kind.as_str()))
+                && !has_started(&status)
+                && metadata.deletion_timestamp.is_none(),
+            is_critical: spec.priority >= Some(CRITICAL_PRIORITY),
+            daemon_set: controller
+                .filter(|owner| owner.kind == "DaemonSet")
+                .map(|owner| owner.uid.clone()),
+            tolerated: tolerations
+                .map(|toleration| toleration.key.clone().unwrap_or_default())
+                .collect(),
             uid: metadata.uid?,
             host_network,
             awaits_address: !host_network

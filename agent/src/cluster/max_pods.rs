@@ -18,6 +18,12 @@ impl MaxPods<'_> {
         self.addresses + self.host_network
     }
 
+    /// The limit to advise, which is no higher than Kubernetes advises unless somebody chose that.
+    pub fn advised(&self) -> u32 {
+        let chosen = self.profile.map(|(_, pods)| pods).or(self.kubelet);
+        self.right().min(chosen.unwrap_or(0).max(ADVISED))
+    }
+
     /// A condition's reason and message.
     pub fn mismatch(&self) -> Option<(&'static str, String)> {
         let (kubelet, right) = (self.kubelet?, self.right());
@@ -37,7 +43,10 @@ impl MaxPods<'_> {
         if kubelet > right {
             Some(("KubeletAboveCapacity", message))
         } else {
-            (kubelet < right.min(ADVISED)).then_some(("KubeletBelowCapacity", message))
+            // The standard figure allows for two hostNetwork pods, and most nodes have a few more.
+            let wasted = right.min(ADVISED).saturating_sub(kubelet);
+            (wasted >= 5 && wasted * 5 >= right.min(ADVISED))
+                .then_some(("KubeletBelowCapacity", message))
         }
     }
 }
@@ -58,6 +67,24 @@ mod tests {
         assert_eq!(verdict(58, 56, None), Some("KubeletAboveCapacity"));
         assert_eq!(verdict(57, 56, None), None);
         assert_eq!(verdict(29, 56, None), Some("KubeletBelowCapacity"));
+    }
+
+    #[test]
+    fn a_few_more_host_network_pods_are_no_mismatch() {
+        for (kubelet, addresses, host_network) in
+            [(4, 2, 4), (29, 27, 3), (29, 27, 7), (58, 56, 10)]
+        {
+            let node = MaxPods { kubelet: Some(kubelet), addresses, host_network, profile: None };
+            assert_eq!(node.mismatch(), None);
+        }
+    }
+
+    #[test]
+    fn the_advice_stops_at_what_kubernetes_advises_unless_more_was_chosen() {
+        let advised = |kubelet, addresses| {
+            MaxPods { kubelet: Some(kubelet), addresses, host_network: 2, profile: None }.advised()
+        };
+        assert_eq!([advised(29, 432), advised(110, 27), advised(250, 232)], [110, 29, 234]);
     }
 
     #[test]

@@ -9,6 +9,8 @@ mod facts;
 mod max_pods;
 mod node_updater;
 mod own_node;
+mod returner;
+mod taints;
 mod view;
 pub mod watch;
 
@@ -27,14 +29,14 @@ use kube::{
     Api, Client,
     api::{DynamicObject, GroupVersionKind},
     core::PartialObjectMeta,
-    runtime::watcher,
 };
 pub use max_pods::MaxPods;
-pub use node_updater::CapacityReport;
-pub use own_node::{OwnNode, TAKEOVER_READY};
+pub use own_node::{MAX_PODS_MISMATCH, OwnNode, TAKEOVER_READY};
 use podlane_cni::protocol::PodName;
 use podlane_ipam::EniConfig;
+pub use returner::PodReturner;
 use serde::Deserialize;
+pub use taints::{AGENT_NOT_READY, CapacityReport, taint};
 use tokio::{
     sync::{
         mpsc,
@@ -78,21 +80,23 @@ impl Cluster {
         let pods = follow(pods, Selector::Fields(&bound), PodFacts::of, log_errors("Pod"));
         cluster.mirror(pods, |view, pods| view.pods = Some(pods.values().cloned().collect()));
         let policies = Api::<PartialObjectMeta<NetworkPolicy>>::all(node.client.clone());
-        let policies = follow(policies, Selector::All, |_| Some(()), log_errors("NetworkPolicy"));
-        cluster.mirror(policies, |view, policies| view.has_network_policies = !policies.is_empty());
+        let view = cluster.view.clone();
+        tokio::spawn(watch::follow_existence(policies, move |exist| {
+            view.send_modify(|view| view.has_network_policies = exist);
+        }));
         tokio::spawn(events::record(node.clone(), cluster.view(), announcements));
         Ok(cluster)
     }
 
     /// The watch of the Node also tells whether the API server can be reached.
     fn follow_node(&self, node: &OwnNode) {
-        let (notices, mut log) = (self.notices.clone(), log_errors("Node"));
-        let report = move |error: Option<&watcher::Error>| match error {
-            None | Some(watcher::Error::InitialListFailed(_)) => {
+        let notices = self.notices.clone();
+        let report = move |error: Option<&kube::Error>| {
+            // One outage has many different errors, and is announced once.
+            if error.is_none() || !notices.stands(Problem::ApiServerUnreachable) {
                 let message = error.map(|error| format!("cannot read this Node: {error}"));
                 notices.set(Problem::ApiServerUnreachable, message);
             }
-            Some(_) => log(error),
         };
         let (nodes, own) =
             (Api::<Node>::all(node.client.clone()), format!("metadata.name={}", node.name));
@@ -110,12 +114,10 @@ impl Cluster {
         tokio::spawn(async move {
             let mut known = BTreeMap::new();
             while let Some(change) = changes.next().await {
-                match change {
-                    Change::All(all) => known = all,
-                    Change::One(name, new) if known.get(&name) == new.as_ref() => continue,
-                    Change::One(name, Some(new)) => drop(known.insert(name, new)),
-                    Change::One(name, None) => drop(known.remove(&name)),
+                if matches!(&change, Change::One(name, new) if known.get(name) == new.as_ref()) {
+                    continue;
                 }
+                change.apply(&mut known);
                 view.send_modify(|view| show(view, &known));
             }
         });

@@ -2,44 +2,20 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Taint;
-use podlane_ipam::Room;
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep, sleep_until},
-};
+use tokio::{sync::watch, time::sleep};
 use tracing::info;
 
 use super::{
     Condition, MaxPods, NodeFacts, OwnNode, PodFacts, View,
-    own_node::{self, MAX_PODS_MISMATCH, TAKEOVER_READY},
+    own_node::{MAX_PODS_MISMATCH, TAKEOVER_READY},
+    taints::{CapacityReport, Tainter, is_address_taint},
 };
 use crate::{
+    clock,
     notices::{Notices, Problem, Reason, Subject},
-    settings::Capacity,
 };
 
-/// For how long there must have been room before the taint is lifted.
-const HOLD: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(2);
-
-/// The node's room, as the agent sees it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct CapacityReport {
-    /// Pods have been able to start.
-    pub has_served: bool,
-    /// No pod can start, because aws-node runs here.
-    pub aws_node_runs: bool,
-    pub room: Room,
-    /// Pods that are on their way to an address.
-    pub expected: u32,
-    /// Addresses of containers that are no pods to the API server.
-    pub unlisted: u32,
-    pub profile: String,
-    pub max_pods: Option<u32>,
-    pub uses_eni_config: bool,
-    pub settings: Capacity,
-}
 
 pub async fn run(
     node: OwnNode,
@@ -47,7 +23,7 @@ pub async fn run(
     mut capacity: watch::Receiver<Option<CapacityReport>>,
     notices: Notices,
 ) {
-    let mut updater = NodeUpdater { node, notices, room_since: None };
+    let mut updater = NodeUpdater { node, notices, tainter: Tainter::default() };
     loop {
         let known = {
             let (view, capacity) = (view.borrow_and_update(), capacity.borrow_and_update());
@@ -68,12 +44,12 @@ pub async fn run(
                 }
             }
         }
-        let lift_at =
-            updater.room_since.map(|since| since + HOLD).filter(|&at| at > Instant::now());
+        let now = clock::millis();
+        let pause = updater.tainter.next_wake(now).map(|at| Duration::from_millis(at - now));
         tokio::select! {
             Ok(()) = view.changed() => {}
             Ok(()) = capacity.changed() => {}
-            () = sleep_until(lift_at.unwrap_or_else(Instant::now)), if lift_at.is_some() => {}
+            () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
             else => return,
         }
     }
@@ -82,7 +58,7 @@ pub async fn run(
 struct NodeUpdater {
     node: OwnNode,
     notices: Notices,
-    room_since: Option<Instant>,
+    tainter: Tainter,
 }
 
 impl NodeUpdater {
@@ -97,14 +73,11 @@ impl NodeUpdater {
         if node.advertised != [addresses; 2] {
             return self.node.advertise(addresses).await;
         }
-        let is_full = capacity.aws_node_runs || capacity.room.pods <= capacity.expected;
-        self.room_since = (!is_full).then(|| self.room_since.unwrap_or_else(Instant::now));
-        let has_had_room = self.room_since.is_some_and(|since| since.elapsed() >= HOLD);
-        let was_tainted = node.taints.iter().any(own_node::is_our_taint);
-        let taints = taints(capacity, node, is_full || (was_tainted && !has_had_room));
+        let was_tainted = node.taints.iter().any(is_address_taint);
+        let taints = self.tainter.wanted(capacity, node, clock::millis());
         if taints != node.taints {
             self.node.set_taints(node, &taints).await?;
-            match (was_tainted, taints.iter().any(own_node::is_our_taint)) {
+            match (was_tainted, taints.iter().any(is_address_taint)) {
                 (false, true) if !capacity.aws_node_runs => self.notices.tell(
                     Subject::Node,
                     Reason::NodeOutOfAddresses,
@@ -152,24 +125,6 @@ impl NodeUpdater {
     }
 }
 
-/// Autoscalers read a taint as a lasting flaw, so there is none where kubelet's limit does the job,
-/// or while Karpenter is still waiting for the node to become usable.
-fn taints(capacity: &CapacityReport, node: &NodeFacts, is_full: bool) -> Vec<Taint> {
-    let (settings, labels) = (&capacity.settings, &node.role.labels);
-    let awaits_karpenter = labels.contains_key("karpenter.sh/nodepool")
-        && labels.get("karpenter.sh/initialized").is_none_or(|value| value != "true");
-    let wanted = (is_full && settings.taint && !capacity.room.kubelet_full && !awaits_karpenter)
-        .then(|| own_node::taint(&settings.taint_key));
-    let mut taints = node.taints.clone();
-    taints.retain(|taint| taint.key != settings.startup_taint);
-    taints.retain(|taint| !own_node::is_our_taint(taint) || Some(taint) == wanted.as_ref());
-    if let Some(wanted) = wanted.filter(|wanted| taints.iter().all(|taint| taint.key != wanted.key))
-    {
-        taints.push(wanted);
-    }
-    taints
-}
-
 /// The addresses that the scheduler may count on: all, less those of pods that request none. With
 /// less than pods request, kubelet would kill some at its next restart.
 fn advertisement(capacity: &CapacityReport, pods: &[PodFacts]) -> Option<u32> {
@@ -185,56 +140,7 @@ fn advertisement(capacity: &CapacityReport, pods: &[PodFacts]) -> Option<u32> {
 
 #[cfg(test)]
 mod tests {
-    use podlane_ipam::Limit;
-    use serde_json::json;
-
-    use super::*;
-    use crate::settings::Settings;
-
-    fn capacity(used: u32, pods: u32) -> CapacityReport {
-        let limit = Limit::MaxIps { addresses: used + pods };
-        CapacityReport {
-            has_served: true,
-            aws_node_runs: false,
-            room: Room { pods, limit, used, capacity: used + pods, kubelet_full: false },
-            expected: 0,
-            unlisted: 0,
-            profile: "worker".into(),
-            max_pods: None,
-            uses_eni_config: false,
-            settings: Capacity { advertise: true, ..Settings::default().capacity },
-        }
-    }
-
-    #[test]
-    fn only_podlanes_own_taints_change_even_under_a_new_key() {
-        let parse = |taint| serde_json::from_value::<Taint>(taint).unwrap();
-        let theirs = parse(
-            json!({"key": "gpu", "effect": "NoExecute", "timeAdded": "2026-01-01T00:00:00Z"}),
-        );
-        let startup = parse(json!({"key": "podlane.io/not-ready", "effect": "NoSchedule"}));
-        let node = NodeFacts {
-            taints: vec![own_node::taint("old"), theirs.clone(), startup],
-            ..NodeFacts::default()
-        };
-        let full = capacity(9, 0);
-        assert_eq!(
-            taints(&full, &node, true),
-            [theirs.clone(), own_node::taint(&full.settings.taint_key)]
-        );
-        assert_eq!(taints(&full, &node, false), [theirs]);
-    }
-
-    #[test]
-    fn no_taint_misleads_an_autoscaler() {
-        let (mut full, mut node) = (capacity(9, 0), NodeFacts::default());
-        node.role.labels.insert("karpenter.sh/nodepool".into(), "default".into());
-        assert!(taints(&full, &node, true).is_empty());
-        node.role.labels.insert("karpenter.sh/initialized".into(), "true".into());
-        assert_eq!(taints(&full, &node, true).len(), 1);
-        full.room.kubelet_full = true;
-        assert!(taints(&full, &node, true).is_empty());
-    }
+    use super::{super::taints::tests::capacity, *};
 
     #[test]
     fn the_resource_leaves_out_pods_that_request_none_and_covers_those_that_do() {

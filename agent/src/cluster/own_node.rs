@@ -12,26 +12,10 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use super::{ADDRESS_RESOURCE, Condition, NodeFacts};
+use super::{ADDRESS_RESOURCE, Condition, NodeFacts, taints::is_our_taint};
 
 pub const MAX_PODS_MISMATCH: &str = "PodlaneMaxPodsMismatch";
 pub const TAKEOVER_READY: &str = "PodlaneTakeoverReady";
-/// Marks podlane's taint, whose key is a setting and may have changed.
-const TAINT_VALUE: &str = "podlane-has-no-address";
-
-pub fn taint(key: &str) -> Taint {
-    Taint {
-        key: key.into(),
-        value: Some(TAINT_VALUE.into()),
-        effect: "NoSchedule".into(),
-        time_added: None,
-    }
-}
-
-pub fn is_our_taint(taint: &Taint) -> bool {
-    taint.value.as_deref() == Some(TAINT_VALUE)
-}
-
 /// The Node that this agent runs on.
 #[derive(Clone)]
 pub struct OwnNode {

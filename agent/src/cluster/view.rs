@@ -22,3 +22,9 @@ pub struct View {
     /// The API server's ClusterIP: all that a cluster before 1.33 tells of its Service range.
     pub first_service: Option<Ipv4Net>,
 }
+
+impl View {
+    pub fn pod(&self, name: &PodName) -> Option<&PodFacts> {
+        self.pods.as_ref()?.get(name)
+    }
+}

@@ -1,24 +1,34 @@
 //! Lists and watches. Each object is cut down at once to the little that podlane uses of it.
 
-use std::{collections::BTreeMap, fmt::Debug, future::ready, mem, sync::Arc};
+use std::{collections::BTreeMap, fmt::Debug, mem, ops::Range, sync::Arc, time::Duration};
 
-use futures::{Stream, StreamExt, stream::BoxStream};
-use kube::{
-    Api, Client, Resource,
-    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, ObjectMeta},
-    runtime::{
-        WatchStreamExt,
-        watcher::{self, Event, watcher},
-    },
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
 };
-use serde::de::DeserializeOwned;
+use kube::{
+    Api, Client, Error, Resource,
+    api::{
+        ApiResource, DynamicObject, GroupVersionKind, ListMeta, ListParams, ObjectMeta,
+        VersionMatch, WatchEvent, WatchParams,
+    },
+    core::Request,
+    runtime::watcher::DefaultBackoff,
+};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::value::RawValue;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{debug, warn};
 
 use crate::heap;
 
 const PAGE: u32 = 200;
-/// The server ends each watch after this long, so a connection that is silent for longer is dead.
-pub const WATCH_SECONDS: u32 = 60;
+/// How long a watch lasts. kube-proxy's last half as long, and it has fewer.
+const WATCH_SECONDS: Range<u32> = 600..1200;
+/// How long the server may take over a request, or overrun the end of a watch.
+const PATIENCE: Duration = Duration::from_secs(90);
+/// As a resource version, this asks for whatever the API server's cache holds.
+const ANY_VERSION: &str = "0";
 
 /// A kind of object that can be listed and watched.
 pub trait Watchable: Resource + Clone + DeserializeOwned + Debug + Send + 'static {}
@@ -77,79 +87,218 @@ pub enum Change<T> {
     One(Name, Option<T>),
 }
 
+impl<T> Change<T> {
+    pub fn apply(self, known: &mut BTreeMap<Name, T>) {
+        match self {
+            Self::All(all) => *known = all,
+            Self::One(name, Some(new)) => drop(known.insert(name, new)),
+            Self::One(name, None) => drop(known.remove(&name)),
+        }
+    }
+}
+
 /// Follows objects for ever, through every error. `report` hears of each error, and of each success
 /// as `None`. A kind that the cluster does not serve counts as having no objects.
+///
+/// kube's own watcher is not used, because it lists from etcd or else in pages that the cache cannot
+/// serve, and because it does not say when a watch of objects that never change has recovered.
 pub fn follow<K: Watchable, T: Send + 'static>(
     api: Api<K>,
     selector: Selector<'_>,
     digest: fn(K) -> Option<T>,
-    report: impl FnMut(Option<&watcher::Error>) + Send + 'static,
+    report: impl FnMut(Option<&Error>) + Send + 'static,
 ) -> BoxStream<'static, Change<T>> {
-    let mut listed = BTreeMap::new();
-    let read = move |object: K| (name(object.meta()), digest(object));
-    let changes = events(api, selector, report).filter_map(move |event| {
-        ready(match event {
-            Event::Init => {
-                listed.clear();
-                None
-            }
-            Event::InitApply(object) => {
-                let (name, digest) = read(object);
-                listed.extend(digest.map(|digest| (name, digest)));
-                None
-            }
-            Event::InitDone => {
-                heap::trim();
-                Some(Change::All(mem::take(&mut listed)))
-            }
-            Event::Apply(object) => {
-                let (name, digest) = read(object);
-                Some(Change::One(name, digest))
-            }
-            Event::Delete(object) => Some(Change::One(name(object.meta()), None)),
-        })
-    });
-    changes.boxed()
+    let params = match selector {
+        Selector::All => WatchParams::default(),
+        Selector::Labels(labels) => WatchParams::default().labels(labels),
+        Selector::Fields(fields) => WatchParams::default().fields(fields),
+    };
+    let follower = Follower {
+        api,
+        params,
+        digest,
+        report: Box::new(report),
+        backoff: DefaultBackoff::default(),
+        version: ANY_VERSION.to_owned(),
+        stage: Stage::Listing,
+    };
+    stream::unfold(follower, async |mut follower| Some((follower.next().await, follower))).boxed()
 }
 
-fn events<K: Watchable, R: FnMut(Option<&watcher::Error>)>(
+type Report = Box<dyn FnMut(Option<&Error>) + Send>;
+
+struct Follower<K, T> {
     api: Api<K>,
-    selector: Selector<'_>,
-    mut report: R,
-) -> impl Stream<Item = Event<K>> + use<K, R> {
-    let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE);
-    let config = match selector {
-        Selector::All => config,
-        Selector::Labels(labels) => config.labels(labels),
-        // Only the API server's cache has an index for fields, and it serves no pages.
-        Selector::Fields(fields) => {
-            watcher::Config { page_size: None, ..config.fields(fields).any_semantic() }
+    params: WatchParams,
+    digest: fn(K) -> Option<T>,
+    report: Report,
+    /// Its jitter spreads the nodes' reconnections after an outage.
+    backoff: DefaultBackoff,
+    /// The resource version of the last change that was passed on.
+    version: String,
+    stage: Stage<K>,
+}
+
+enum Stage<K> {
+    Listing,
+    /// The cluster does not serve the kind, although it may later.
+    Unserved,
+    Connecting,
+    Watching {
+        events: BoxStream<'static, kube::Result<WatchEvent<K>>>,
+        ends_at: Instant,
+    },
+}
+
+fn timed_out(cause: tokio::time::error::Elapsed) -> Error {
+    Error::Service(cause.into())
+}
+
+impl<K: Watchable, T> Follower<K, T> {
+    async fn next(&mut self) -> Change<T> {
+        loop {
+            match self.step().await {
+                Ok(Some(change)) => return change,
+                Ok(None) => {}
+                Err(Error::Api(status)) if status.code == 404 => {
+                    self.stage = Stage::Unserved;
+                    return Change::All(BTreeMap::new());
+                }
+                Err(error) => {
+                    self.recover(&error);
+                    sleep(self.backoff.next().unwrap_or(PATIENCE)).await;
+                }
+            }
         }
-    };
-    watcher(api, config).default_backoff().filter_map(move |outcome| {
-        ready(match outcome {
-            // It comes before each attempt to list, and so does not show that the server answers.
-            Ok(Event::Init) => Some(Event::Init),
-            Ok(event) => {
-                report(None);
-                Some(event)
+    }
+
+    /// Chooses where to go on after an error. Only a version that is of no use costs a new list.
+    fn recover(&mut self, error: &Error) {
+        const TOO_OLD: u16 = 410;
+        const TOO_NEW: u16 = 504;
+        let code = if let Error::Api(status) = error { status.code } else { 0 };
+        if code != TOO_OLD {
+            (self.report)(Some(error));
+        }
+        let is_listing = matches!(self.stage, Stage::Listing);
+        if is_listing && code == TOO_NEW {
+            // etcd has been restored from a backup.
+            ANY_VERSION.clone_into(&mut self.version);
+        }
+        let must_list = is_listing || [TOO_OLD, TOO_NEW].contains(&code);
+        self.stage = if must_list { Stage::Listing } else { Stage::Connecting };
+    }
+
+    async fn step(&mut self) -> kube::Result<Option<Change<T>>> {
+        match &mut self.stage {
+            Stage::Listing => return self.list().await.map(|all| Some(Change::All(all))),
+            Stage::Unserved => {
+                // A custom resource's definition may be installed at any moment.
+                let pause =
+                    if self.api.resource_url().contains(".k8s.io/") { 600..1200 } else { 15..30 };
+                sleep(Duration::from_secs(fastrand::u64(pause))).await;
+                self.stage = Stage::Listing;
             }
-            Err(watcher::Error::InitialListFailed(kube::Error::Api(status)))
-                if status.code == 404 =>
-            {
-                Some(Event::InitDone)
+            Stage::Connecting => {
+                let seconds = fastrand::u32(WATCH_SECONDS);
+                let params = self.params.clone().timeout(seconds);
+                let request = timeout(PATIENCE, self.api.watch(&params, &self.version));
+                let events = request.await.map_err(timed_out)??.boxed();
+                let ends_at = Instant::now() + Duration::from_secs(seconds.into());
+                self.stage = Stage::Watching { events, ends_at };
+                (self.report)(None);
             }
-            Err(watcher::Error::WatchError(status)) if status.code == 410 => None,
-            Err(error) => {
-                report(Some(&error));
-                None
+            Stage::Watching { events, ends_at } => {
+                let event = timeout_at(*ends_at + PATIENCE, events.next()).await;
+                if let Some(event) = event.map_err(timed_out)? {
+                    return self.take(event?);
+                }
+                if Instant::now() + Duration::from_secs(5) < *ends_at {
+                    // A server that shuts down ends every node's watches at once.
+                    sleep(Duration::from_millis(fastrand::u64(..1000))).await;
+                }
+                self.stage = Stage::Connecting;
             }
-        })
-    })
+        }
+        Ok(None)
+    }
+
+    /// The cache serves no pages, so the objects stay text until each is digested.
+    async fn list(&mut self) -> kube::Result<BTreeMap<Name, T>> {
+        #[derive(Deserialize)]
+        struct List<'a> {
+            metadata: ListMeta,
+            #[serde(borrow)]
+            items: Option<Vec<&'a RawValue>>,
+        }
+        let params = ListParams {
+            label_selector: self.params.label_selector.clone(),
+            field_selector: self.params.field_selector.clone(),
+            ..ListParams::default().at(&self.version).matching(VersionMatch::NotOlderThan)
+        };
+        let request =
+            Request::new(self.api.resource_url()).list(&params).map_err(Error::BuildRequest)?;
+        let client = self.api.clone().into_client();
+        let text = timeout(PATIENCE, client.request_text(request)).await.map_err(timed_out)??;
+        let List { metadata, items } = serde_json::from_str(&text).map_err(Error::SerdeError)?;
+        let mut all = BTreeMap::new();
+        for item in items.into_iter().flatten() {
+            let object: K = serde_json::from_str(item.get()).map_err(Error::SerdeError)?;
+            let name = name(object.meta());
+            all.extend((self.digest)(object).map(|digest| (name, digest)));
+        }
+        drop(text);
+        heap::trim();
+        (self.version, self.stage) =
+            (metadata.resource_version.unwrap_or_default(), Stage::Connecting);
+        Ok(all)
+    }
+
+    fn take(&mut self, event: WatchEvent<K>) -> kube::Result<Option<Change<T>>> {
+        let (object, exists) = match event {
+            WatchEvent::Added(object) | WatchEvent::Modified(object) => (object, true),
+            WatchEvent::Deleted(object) => (object, false),
+            WatchEvent::Bookmark(bookmark) => {
+                self.version = bookmark.metadata.resource_version;
+                return Ok(None);
+            }
+            WatchEvent::Error(status) => return Err(Error::Api(status)),
+        };
+        self.version = object.meta().resource_version.clone().unwrap_or_default();
+        let name = name(object.meta());
+        Ok(Some(Change::One(name, exists.then_some(object).and_then(self.digest))))
+    }
+}
+
+/// Tells for ever whether there is any object of a kind, without following the objects: the watch
+/// is closed at the first, and opened again an hour later.
+pub async fn follow_existence<K: Watchable>(api: Api<K>, report: impl Fn(bool)) {
+    const RECHECK_SECONDS: Range<u64> = 3000..4200;
+    /// A watch starts with the objects that there are.
+    const FIRST_EVENT: Duration = Duration::from_secs(10);
+    loop {
+        let params =
+            WatchParams::default().timeout(fastrand::u32(WATCH_SECONDS)).disable_bookmarks();
+        let mut pause = 30..60;
+        if let Ok(Ok(events)) = timeout(PATIENCE, api.watch(&params, ANY_VERSION)).await {
+            let mut events = events.boxed();
+            let first = if let Ok(first) = timeout(FIRST_EVENT, events.next()).await {
+                first
+            } else {
+                report(false);
+                events.next().await
+            };
+            if let Some(Ok(WatchEvent::Added(_))) = first {
+                report(true);
+                pause = RECHECK_SECONDS;
+            }
+        }
+        sleep(Duration::from_secs(fastrand::u64(pause))).await;
+    }
 }
 
 /// A `report` for [`follow`] that logs the first error of each outage as a warning.
-pub fn log_errors(kind: &'static str) -> impl FnMut(Option<&watcher::Error>) + Send + 'static {
+pub fn log_errors(kind: &'static str) -> impl FnMut(Option<&Error>) + Send + 'static {
     let mut is_failing = false;
     move |error| match (
         error.map(ToString::to_string),

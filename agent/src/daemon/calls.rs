@@ -1,6 +1,6 @@
 //! Carries out the CNI verbs.
 
-use std::{io, os::fd::OwnedFd};
+use std::{collections::BTreeSet, io, os::fd::OwnedFd, time::Duration};
 
 use podlane_cni::{
     error::{Code, Error},
@@ -8,33 +8,33 @@ use podlane_cni::{
     protocol::{Attachment, Request, Wired},
 };
 use podlane_ipam::Key;
-use tokio::{
-    sync::mpsc,
-    task::{block_in_place, spawn_blocking},
-};
+use tokio::task::block_in_place;
 use tracing::info;
 
 use super::{
-    event::Event,
+    deleter::{Origin, VethDeleter},
     model::{Caller, Model},
     publish::Publisher,
     reconcile::release,
 };
 use crate::{
     api::{Call, Reply},
-    clock, host,
+    clock,
     network::Network,
     notices::Reason,
     pod,
     state::{DelStep, PendingAdd, PodLink, Refusal},
 };
 
+/// A GC is answered after this long, well within the runtime's deadline, and its deletions go on.
+const GC_PATIENCE: Duration = Duration::from_secs(20);
+
 /// The parts that a CNI call may touch.
 pub struct Handler<'a> {
     pub model: &'a mut Model,
     pub network: &'a mut Network,
     pub publisher: &'a Publisher,
-    pub events: &'a mpsc::UnboundedSender<Event>,
+    pub deleter: &'a VethDeleter,
 }
 
 impl Handler<'_> {
@@ -52,9 +52,11 @@ impl Handler<'_> {
             (Request::Add(_) | Request::Check { .. }, None) => {
                 reply.refuse(Code::INVALID_ENVIRONMENT.because("no network namespace came along"));
             }
-            (Request::Del { attachment }, _) => self.start_del(pod::key(&attachment), Some(reply)),
+            (Request::Del { attachment }, _) => {
+                self.start_del(pod::key(&attachment), Some(reply), Origin::Del)
+            }
             (Request::Gc { keep }, _) => self.collect_garbage(&keep, reply),
-            // An empty pool is no reason to fail: the runtime would mark the node NotReady.
+            // The liveness probe asks this, and so does the previous release's plugin.
             (Request::Status, _) => reply.accept(()),
             (Request::Report, _) => return Some(reply),
         }
@@ -90,7 +92,7 @@ impl Handler<'_> {
         let link = PodLink::new(interface, inventory);
         match self.network.connect(link, pod.name.clone(), inventory.pods(), mtu, namespace).await {
             Ok(wired) if reply.is_abandoned() => {
-                self.start_del(key.clone(), None);
+                self.start_del(key.clone(), None, Origin::Del);
                 Ok(wired)
             }
             Ok(wired) => {
@@ -114,19 +116,14 @@ impl Handler<'_> {
     }
 
     /// The address is released only once the veth has gone, and no packet can come from it.
-    fn start_del(&mut self, key: Key, reply: Option<Reply>) {
+    fn start_del(&mut self, key: Key, reply: Option<Reply>, origin: Origin) {
         let (step, overtaken) = self.model.queue.push_del(&key, reply, self.model.inventory.pods());
         for add in overtaken {
             add.reply.refuse(Code::UNKNOWN_CONTAINER.because("a DEL overtook this ADD"));
         }
         match step {
             DelStep::Answer(reply) => answer_dels(reply, &Ok(())),
-            DelStep::DeleteLink(name) => {
-                let events = self.events.clone();
-                spawn_blocking(move || {
-                    let _ = events.send(Event::VethDeleted(key, host::delete_veth(&name)));
-                });
-            }
+            DelStep::DeleteLink(link) => self.deleter.delete(key, link, origin),
             DelStep::Wait => {}
         }
     }
@@ -141,11 +138,11 @@ impl Handler<'_> {
 
     /// An inherited pod belongs to another network in the runtime's eyes, and so is never listed.
     fn collect_garbage(&mut self, keep: &[Attachment], reply: Reply) {
-        let keep: Vec<_> = keep.iter().map(pod::key).collect();
+        let keep: BTreeSet<_> = keep.iter().map(pod::key).collect();
         let stale = (self.model.inventory)
             .keys_where(|interface| !interface.is_inherited() && !keep.contains(&interface.key));
-        for (part, key) in reply.split(stale.len()).into_iter().zip(stale) {
-            self.start_del(key, Some(part));
+        for (part, key) in reply.split(stale.len(), GC_PATIENCE).into_iter().zip(stale) {
+            self.start_del(key, Some(part), Origin::Gc);
         }
     }
 }

@@ -5,12 +5,16 @@ use std::io;
 use ipnet::Ipv4Net;
 use podlane_ipam::{Action, Instance, Key, Outcome};
 
-use crate::{datapath::HeavyUsers, firewall::Ruleset, settings::Settings};
+use crate::{
+    datapath::HeavyUsers,
+    firewall::Ruleset,
+    settings::{Settings, Texts},
+};
 
 pub enum Event {
     Ec2Answered(Action, Outcome),
     VethDeleted(Key, io::Result<()>),
-    Settings(anyhow::Result<Box<Settings>>),
+    Settings(anyhow::Result<(Box<Settings>, Texts)>),
     Firewall(Ruleset),
     HeavyUsers(HeavyUsers),
     Instance(Box<Instance>),

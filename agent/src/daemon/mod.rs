@@ -2,7 +2,9 @@
 //! adapters carry the decisions out.
 
 mod calls;
+mod deleter;
 mod event;
+mod first_settings;
 mod model;
 mod publish;
 mod reconcile;
@@ -20,18 +22,21 @@ use tokio::{
 };
 use tracing::{debug, info, warn};
 
-use self::{event::Event, model::Model, publish::Publisher, reconcile::Reconciler};
+use self::{
+    deleter::VethDeleter, event::Event, first_settings::LAST_GOOD_STAY, model::Model,
+    publish::Publisher, reconcile::Reconciler,
+};
 use crate::{
     api::Call,
     clock,
     cloud::Cloud,
-    cluster::View,
+    cluster::{PodReturner, View},
     host::{Changes, processes::OtherDaemons},
     network::Network,
     notices::{Notices, Problem},
-    settings::Settings,
+    settings::{Settings, Texts},
     state::NodeCache,
-    store::Saver,
+    store::{self, Saver},
 };
 
 /// What reaches the loop from the agent's other tasks.
@@ -52,6 +57,8 @@ struct Agent {
     reconciler: Reconciler,
     saver: Saver,
     publisher: Publisher,
+    returner: PodReturner,
+    deleter: VethDeleter,
     cloud: Cloud,
     notices: Notices,
     events: mpsc::UnboundedSender<Event>,
@@ -87,27 +94,36 @@ impl Agent {
         let knows_pods = view.borrow().pods.is_some();
         self.reconciler.run_if_due(&mut self.model, &mut self.network, knows_pods).await;
         let (adds, action) = self.model.decide(&view.borrow(), clock::millis());
-        let is_saved = self.save();
-        match action {
+        match (action, self.save()) {
             // After a crash, the old file would promise addresses that this call gives away.
-            Some(action) if !is_saved && action.api().mutates() => {
-                let failure = Failure::Unreachable("the ledger cannot be saved".to_owned());
+            (Some(action), Some(error)) if action.api().mutates() => {
+                let failure = Failure::LedgerNotSaved(error);
                 self.model.inventory.pool.complete(&action, Err(failure), clock::millis());
             }
-            Some(action) => self.call_ec2(self.model.inventory.pool.instance().clone(), action),
-            None => {}
+            (Some(action), _) => {
+                self.call_ec2(self.model.inventory.pool.instance().clone(), action)
+            }
+            (None, _) => {}
         }
         for (add, decision) in adds {
+            let now = clock::millis();
+            let is_unwanted =
+                decision.as_ref().is_err_and(|refusal| self.model.should_return(refusal, now));
+            if let Some(pod) = add.request.pod.clone().filter(|_| is_unwanted) {
+                self.returner.hand_back(pod, &view.borrow(), now);
+            }
             self.calls().finish_add(add, decision).await;
         }
         self.save();
         self.publisher.publish(&mut self.model, &view.borrow());
     }
 
-    /// Returns whether the files are up to date.
-    fn save(&mut self) -> bool {
+    /// Returns why the files are out of date, if they are.
+    fn save(&mut self) -> Option<String> {
         let saved = self.saver.save(&mut self.model.inventory, &mut self.model.configuration);
-        self.notices.track(Problem::LedgerNotSaved, saved).is_some()
+        let error = saved.err().map(|error| format!("{error:#}"));
+        self.notices.set(Problem::LedgerNotSaved, error.clone());
+        error
     }
 
     fn call_ec2(&self, instance: Instance, action: Action) {
@@ -124,8 +140,8 @@ impl Agent {
     }
 
     fn calls(&mut self) -> calls::Handler<'_> {
-        let Self { model, network, publisher, events, .. } = self;
-        calls::Handler { model, network, publisher, events }
+        let Self { model, network, publisher, deleter, .. } = self;
+        calls::Handler { model, network, publisher, deleter }
     }
 
     async fn take_call(&mut self, call: Call, view: &watch::Receiver<View>) {
@@ -145,7 +161,7 @@ impl Agent {
                 return calls::answer_dels(replies, &outcome);
             }
             Event::Settings(loaded) => {
-                self.take_settings(loaded.map(|settings| *settings));
+                self.take_settings(loaded);
                 self.model.update_exceptions(view);
             }
             Event::Firewall(ruleset) => self.model.firewall = ruleset,
@@ -157,17 +173,23 @@ impl Agent {
                 if ranges == self.model.configuration.cache().instance.vpc_ranges {
                     return;
                 }
-                info!(?ranges, "the VPC's ranges have changed");
+                let listed: Vec<_> = ranges.iter().map(ToString::to_string).collect();
+                info!(ranges = listed.join(", "), "the VPC's ranges have changed");
                 self.update_node(|cache| cache.instance.vpc_ranges = ranges);
             }
         }
         self.reconciler.schedule.pass_now();
     }
 
-    fn take_settings(&mut self, loaded: Result<Settings>) {
-        let kept = "the settings were refused, and the last good ones stay in force";
-        let outcome = loaded.and_then(|new| self.model.reload(new)).map_err(|e| e.context(kept));
-        if let Some(needs_restart) = self.notices.track(Problem::InvalidSettings, outcome) {
+    fn take_settings(&mut self, loaded: Result<(Box<Settings>, Texts)>) {
+        let outcome = loaded.and_then(|(new, texts)| Ok((self.model.reload(*new)?, texts)));
+        let outcome = outcome.map_err(|error| error.context(LAST_GOOD_STAY));
+        if let Some((needs_restart, texts)) = self.notices.track(Problem::InvalidSettings, outcome)
+        {
+            self.model.health.settings_failure = None;
+            if let Err(error) = store::save_last_good_settings(&texts) {
+                warn!(error = format!("{error:#}"), "cannot keep the settings for the next start");
+            }
             let message = "services.mode and datapath.maxFlows take effect when the agent restarts";
             self.notices.set(Problem::RestartNeeded, needs_restart.then(|| message.to_owned()));
             (self.publisher.set_log_level)(self.model.configuration.settings().log_level);

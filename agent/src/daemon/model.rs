@@ -12,10 +12,11 @@ use crate::{
     datapath::HeavyUsers,
     firewall::Ruleset,
     host::processes::OtherDaemons,
+    notices::Reason,
     settings::Settings,
     state::{
         Conditions, Configuration, Health, Inventory, NodeCache, PendingAdd, Queue, Refusal,
-        exceptions,
+        Reserve, exceptions,
         status::{self, FastPathState},
     },
 };
@@ -33,6 +34,7 @@ pub struct Model {
     pub configuration: Configuration,
     pub inventory: Inventory,
     pub queue: Queue<Caller, Reply>,
+    pub reserve: Reserve,
     pub health: Health,
     pub daemons: OtherDaemons,
     pub has_cluster: bool,
@@ -47,15 +49,34 @@ impl Model {
     /// Gives the waiting ADDs what addresses there are, and plans the next call to EC2.
     pub fn decide(&mut self, view: &View, now: Millis) -> (Vec<DecidedAdd>, Option<Action>) {
         self.queue.drop_adds(|caller| caller.reply.is_abandoned());
-        self.update_demand(view);
+        self.update_demand(view, now);
         let (aws_node_runs, settings) = (self.daemons.aws_node, self.configuration.settings());
-        let conditions = Conditions { now, aws_node_runs, veth_prefix: &settings.cni.veth_prefix };
+        let conditions = Conditions {
+            now,
+            aws_node_runs,
+            veth_prefix: &settings.cni.veth_prefix,
+            reserve: if self.queue.waiting_adds() > 0 { self.reserved(now) } else { 0 },
+            is_ordinary: &|name| {
+                view.pod(name).is_some_and(|pod| pod.is_returnable && !pod.is_critical)
+            },
+        };
         let adds = self.queue.decide_adds(&mut self.inventory, conditions);
         if !adds.is_empty() {
             self.update_exceptions(view);
-            self.update_demand(view);
+            self.update_demand(view, now);
         }
         (adds, if aws_node_runs { None } else { self.inventory.pool.plan(now) })
+    }
+
+    fn reserved(&self, now: Millis) -> u32 {
+        self.reserve.size(&self.configuration, &self.inventory.pool.room(now), self.load)
+    }
+
+    /// Whether a pod that has just been refused is better off on another node.
+    pub fn should_return(&self, refusal: &Refusal, now: Millis) -> bool {
+        self.configuration.settings().capacity.return_pods
+            && matches!(refusal.reason, Reason::NoAddress(_))
+            && self.inventory.pool.room(now).pods <= self.reserved(now)
     }
 
     /// Returns whether some pod's exceptions have changed.
@@ -64,14 +85,18 @@ impl Model {
         self.inventory.update_exceptions(|name| exceptions(name, routers, view, self.has_cluster))
     }
 
-    fn update_demand(&mut self, view: &View) {
+    fn update_demand(&mut self, view: &View, now: Millis) {
+        let served = self.inventory.pods().names();
+        let pods = view.pods.iter().flatten().map(|(name, pod)| (pod, served.contains(name)));
+        self.reserve.observe(pods, &self.configuration.settings().capacity.taint_key, now);
         let waiting = self.queue.waiting_adds();
         self.load = status::demand(&self.configuration, self.inventory.pods(), view, waiting);
         self.inventory.pool.set_load(self.load);
     }
 
     pub fn next_wake(&self, now: Millis) -> Millis {
-        self.queue.next_deadline().into_iter().fold(self.inventory.pool.next_wake(now), Millis::min)
+        let deadlines = [self.queue.next_deadline(), self.reserve.next_deadline()];
+        deadlines.into_iter().flatten().fold(self.inventory.pool.next_wake(now), Millis::min)
     }
 
     /// See [`Configuration::reload`].

@@ -45,12 +45,15 @@ impl Publisher {
             pods: model.inventory.pods(),
             pool: &model.inventory.pool.summary(now),
             load: model.load,
+            reserve: &model.reserve,
             view,
             aws_node_runs: model.daemons.aws_node,
             fast_path: &model.fast_path,
             heavy_users: &model.heavy_users,
         };
-        self.api.set_readiness(Readiness::of(&model.health, situation.pool));
+        let readiness = Readiness::of(&model.health, situation.pool);
+        let is_ready = readiness == Readiness::Serving;
+        self.api.set_readiness(readiness);
         for (problem, message) in situation.problems() {
             self.notices.set(problem, message);
         }
@@ -64,7 +67,7 @@ impl Publisher {
                 .collect(),
             veth_prefix: model.configuration.settings().cni.veth_prefix.clone(),
         });
-        let capacity = situation.capacity(model.health.has_served);
+        let capacity = situation.capacity(model.health.has_served, is_ready);
         self.capacity.send_if_modified(|old| old.replace(capacity.clone()) != Some(capacity));
     }
 

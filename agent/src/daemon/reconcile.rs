@@ -13,7 +13,10 @@ use crate::{
     notices::{Notices, Problem, Reason, Subject},
     pod::{Interface, Label},
     settings::ServiceMode,
-    state::{Inventory, Schedule, Wanted, status::FastPathState},
+    state::{
+        Inventory, Schedule, Wanted,
+        status::{self, FastPathState},
+    },
     takeover::Inheritance,
 };
 
@@ -44,6 +47,9 @@ impl Reconciler {
         }
         if self.schedule.take_pass(clock::millis()) {
             let outcome = self.reconcile(model, network, knows_pods).await;
+            model.health.note_repair(&outcome);
+            self.notices
+                .set(Problem::ProgramAhead, status::program_ahead(&network.overtaken_links()));
             if self.notices.track(Problem::RepairFailed, outcome).is_none() {
                 self.schedule.pass_by(clock::millis() + RETRY_AFTER);
             }
@@ -56,6 +62,7 @@ impl Reconciler {
         network: &mut Network,
         knows_pods: bool,
     ) -> Result<()> {
+        network.pins.restore()?;
         let snapshot = network.snapshot(model.inventory.pods()).await?;
         // A DEL may never come: the agent was down, or the runtime told another plugin.
         for key in model.inventory.keys_where(|pod| !snapshot.links.contains_key(&pod.veth.link)) {
@@ -87,6 +94,7 @@ impl Reconciler {
         if links.awaits_carrier {
             self.schedule.pass_by(clock::millis() + CARRIER_DELAY);
         }
+        self.notices.track(Problem::OtherLinkNotServed, links.others_outcome);
         links.outcome?;
         network.retire_other_layouts()?;
         if has_inheritance && self.inheritance.is_due() && !model.daemons.aws_node {

@@ -23,7 +23,7 @@ use crate::{
     firewall::{self, Ruleset},
     host::processes::{OtherDaemons, Scanner},
     readable,
-    settings::{self, Environment},
+    settings::{Environment, Texts},
 };
 
 /// Reloads the settings once their files have changed and then stood still, since an editor may be
@@ -42,7 +42,8 @@ pub async fn settings(
         sleep(Duration::from_millis(if is_new { 200 } else { 1000 })).await;
         if is_new && stamps() == seen {
             loaded = seen;
-            let settings = settings::load(&files, &environment).map(|new| Box::new(new.settings));
+            let load = |texts: Texts| Ok((Box::new(texts.load(&environment)?.settings), texts));
+            let settings = Texts::read(&files).and_then(load);
             let _ = events.send(Event::Settings(settings.map_err(Into::into)));
         }
     }

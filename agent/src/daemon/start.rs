@@ -14,7 +14,9 @@ use tracing::{info, warn};
 
 use super::{
     Agent, Inputs,
+    deleter::VethDeleter,
     event::Event,
+    first_settings::FirstSettings,
     model::Model,
     publish::Publisher,
     reconcile::{self, Reconciler},
@@ -24,7 +26,7 @@ use crate::{
     api::{Call, LocalApi},
     clock,
     cloud::Cloud,
-    cluster::Cluster,
+    cluster::{Cluster, PodReturner},
     datapath::{self, FlowSweeper, HeavyUsers},
     firewall::Ruleset,
     heap,
@@ -32,8 +34,8 @@ use crate::{
     network::Network,
     notices::{Notices, Problem},
     services,
-    settings::{self, Environment, LogLevel, ServiceMode, Settings},
-    state::{Configuration, Health, Inventory, NodeCache, Queue, Readiness, status::FastPathState},
+    settings::{Environment, LogLevel, ServiceMode},
+    state::{Health, Inventory, NodeCache, Queue, Readiness, Reserve, status::FastPathState},
     store::{self, Saver},
     takeover,
 };
@@ -64,7 +66,7 @@ pub async fn run(launch: Launch) -> Result<()> {
 struct Startup {
     launch: Launch,
     environment: Environment,
-    settings: Settings,
+    first_settings: FirstSettings,
     notices: Notices,
     api: LocalApi,
     cluster: Cluster,
@@ -73,19 +75,16 @@ struct Startup {
 
 async fn start(launch: Launch) -> Result<()> {
     let environment = Environment::from_process()?;
-    let settings::Loaded { settings, warnings } = settings::load(&launch.files, &environment)?;
-    (launch.set_log_level)(settings.log_level);
-    info!(version = env!("CARGO_PKG_VERSION"), "starting");
-    for warning in warnings {
-        warn!(warning);
-    }
-    datapath::check_kernel(aya::util::KernelVersion::current()?)?;
     let _lock = store::lock()?;
+    let first_settings = FirstSettings::load(&launch.files, &environment)?;
+    (launch.set_log_level)(first_settings.preferred.log_level);
+    info!(version = env!("CARGO_PKG_VERSION"), "starting");
+    datapath::check_kernel(aya::util::KernelVersion::current()?)?;
     let (notices, announcements) = Notices::new();
     let cluster = Cluster::join(&environment, &notices, announcements)?;
     let (api, calls) = LocalApi::open(&notices, &cluster).await?;
     let daemons = sources::other_daemons();
-    let startup = Startup { launch, environment, settings, notices, api, cluster, daemons };
+    let startup = Startup { launch, environment, first_settings, notices, api, cluster, daemons };
     let (agent, inputs) = Box::pin(startup.take_charge(calls)).await?;
     heap::trim();
     // On a worker, its netlink requests are answered without waking another thread.
@@ -106,9 +105,11 @@ impl Startup {
         cache.has_inheritance |= inherits;
         let primary = cache.instance.primary.clone();
         let (events, received) = mpsc::unbounded_channel();
-        let mut model = self.model(cache, sources::firewall(events.clone()))?;
+        let mut model = self.model(&cache, sources::firewall(events.clone()))?;
+        let settings = model.configuration.settings().clone();
+        model.health.settings_failure.clone_from(&self.first_settings.rollout_failure);
 
-        let loaded = self.retry(async || block_in_place(|| datapath::load(&self.settings))).await;
+        let loaded = self.retry(async || block_in_place(|| datapath::load(&settings))).await;
         model.health.load_failure = loaded.failure.map(|error| {
             format!(
                 "the previous programs keep running, because the new ones did not load: {error:#}"
@@ -126,7 +127,7 @@ impl Startup {
         let mut saver = Saver::default();
         saver.save(&mut model.inventory, &mut model.configuration)?;
 
-        let Self { launch, environment, settings, notices, api, cluster, daemons } = self;
+        let Self { launch, environment, notices, api, cluster, daemons, .. } = self;
         tokio::spawn(sources::program_log(loaded.object));
         tokio::spawn(sources::settings(launch.files, environment, events.clone()));
         tokio::spawn(sources::instance(cloud.clone(), primary.mac, is_restart, events.clone()));
@@ -140,6 +141,12 @@ impl Startup {
         let services_changed =
             services::start(&cluster, &notices, api.service_names.clone(), inputs)?;
         api.start_managing();
+        let returner = PodReturner::new(
+            cluster.own_node().cloned(),
+            notices.clone(),
+            api.adds.returned.clone(),
+        );
+        let deleter = VethDeleter::new(events.clone());
         let publisher = Publisher {
             api,
             notices: notices.clone(),
@@ -152,13 +159,24 @@ impl Startup {
         // The Node may have changed while the programs were loading.
         cluster.mark_changed();
         Ok((
-            Agent { model, network, reconciler, saver, publisher, cloud, notices, events },
+            Agent {
+                model,
+                network,
+                reconciler,
+                saver,
+                publisher,
+                returner,
+                deleter,
+                cloud,
+                notices,
+                events,
+            },
             Inputs { calls, events: received, services_changed, kernel, cluster, daemons },
         ))
     }
 
-    fn model(&self, cache: NodeCache, firewall: Ruleset) -> Result<Model> {
-        let configuration = Configuration::new(self.settings.clone(), cache)?;
+    fn model(&self, cache: &NodeCache, firewall: Ruleset) -> Result<Model> {
+        let configuration = self.first_settings.configure(cache)?;
         let (instance, selection) =
             (configuration.cache().instance.clone(), configuration.selection());
         info!(profile = selection.profile, reason = selection.reason, "chose a profile");
@@ -176,6 +194,7 @@ impl Startup {
             ),
             configuration,
             queue: Queue::default(),
+            reserve: Reserve::default(),
             health: Health::default(),
             daemons: *self.daemons.borrow(),
             has_cluster: self.cluster.own_node().is_some(),
@@ -194,7 +213,7 @@ impl Startup {
     ) -> Result<()> {
         if inherits {
             let bound = self.cluster.view().borrow().pods.clone().unwrap_or_default();
-            let prefix = &self.settings.cni.veth_prefix;
+            let prefix = &self.first_settings.preferred.cni.veth_prefix;
             takeover::adopt_pods(&network.host, inventory, &bound, prefix).await?;
         }
         reconcile::recover_pods(inventory, network, &self.notices).await
@@ -218,7 +237,7 @@ impl Startup {
             daemons: &self.daemons,
             cloud,
             instance: &cache.instance,
-            housekeeping: &self.settings.addresses.housekeeping,
+            housekeeping: &self.first_settings.preferred.addresses.housekeeping,
         };
         handover
             .wait(|reason| {

@@ -39,6 +39,8 @@ pub struct Attacher {
     programs: BTreeMap<Hook, (SchedClassifier, u32)>,
     /// The hook whose program each link has at ingress (true) and at egress.
     attached: BTreeMap<(u32, bool), Hook>,
+    /// Where somebody else's program or filter runs before podlane's, with the link's name.
+    overtaken: BTreeMap<(u32, bool), String>,
 }
 
 impl Attacher {
@@ -52,6 +54,7 @@ impl Attacher {
             mechanism: if has_tcx { Mechanism::Tcx } else { Mechanism::ClassicTc },
             programs: programs.into_iter().map(with_id).collect::<Result<_>>()?,
             attached: BTreeMap::new(),
+            overtaken: BTreeMap::new(),
         })
     }
 
@@ -61,43 +64,58 @@ impl Attacher {
         for &hook in hooks {
             // The previous release's programs may be standing in, and lack this one.
             let Some((program, id)) = self.programs.get_mut(&hook) else { continue };
-            let outcome = match self.mechanism {
-                Mechanism::Tcx if sys::tcx_programs(link.index, is_ingress(hook))?.contains(id) => {
-                    Ok(())
+            let place = (link.index, is_ingress(hook));
+            let (position, replaces) = match self.mechanism {
+                Mechanism::Tcx => (tcx_position(place, *id)?, false),
+                Mechanism::ClassicTc => {
+                    let filters = host.filters(link, is_ingress(hook)).await?;
+                    let replaces = filters.iter().any(|&(handle, _)| handle == u32::from(HANDLE));
+                    (filters.iter().position(|&(_, program)| program == Some(*id)), replaces)
                 }
+            };
+            let outcome = match self.mechanism {
+                _ if position.is_some() => Ok(()),
                 Mechanism::Tcx => attach_tcx(program, link, hook),
                 Mechanism::ClassicTc => {
-                    match host.filter_program(link, is_ingress(hook), HANDLE.into()).await? {
-                        Some(current) if current == *id => Ok(()),
-                        current => {
-                            if !std::mem::replace(&mut has_clsact, true) {
-                                ensure_clsact(host, link).await?;
-                            }
-                            attach_classic(program, link, hook, current.is_some())
-                        }
+                    if !std::mem::replace(&mut has_clsact, true) {
+                        ensure_clsact(host, link).await?;
                     }
+                    attach_classic(program, link, hook, replaces)
                 }
             };
             outcome.with_context(|| {
                 format!("cannot attach the {} program to {}", hook.name(), link.name)
             })?;
-            self.attached.insert((link.index, is_ingress(hook)), hook);
+            self.attached.insert(place, hook);
+            if position > Some(0) {
+                self.overtaken.insert(place, link.name.clone());
+            } else {
+                self.overtaken.remove(&place);
+            }
         }
         Ok(())
     }
 
-    /// Whether all TCX links are in place. Unlike a classic filter, one goes without a netlink event.
+    /// Whether all TCX links are as they were last seen. Unlike classic filters, they change without
+    /// a netlink event.
     pub fn is_intact(&self) -> bool {
-        let is_there = |(&(ifindex, _), &hook): (&(u32, bool), &Hook)| {
-            sys::tcx_programs(ifindex, is_ingress(hook))
-                .is_ok_and(|ids| ids.contains(&self.programs[&hook].1))
+        let is_as_seen = |(&place, hook): (&(u32, bool), &Hook)| {
+            let position = tcx_position(place, self.programs[hook].1).ok().flatten();
+            position.is_some_and(|position| (position > 0) == self.overtaken.contains_key(&place))
         };
-        self.mechanism == Mechanism::ClassicTc || self.attached.iter().all(is_there)
+        self.mechanism == Mechanism::ClassicTc || self.attached.iter().all(is_as_seen)
+    }
+
+    /// The links on which somebody else's program runs first. It is left there, since it may be
+    /// harmless, and two programs that insist on the first place would swap for ever.
+    pub fn overtaken_links(&self) -> BTreeSet<&str> {
+        self.overtaken.values().map(String::as_str).collect()
     }
 
     /// Drops the pins of links that no longer exist.
     pub fn prune(&mut self, exists: impl Fn(u32) -> bool) -> Result<()> {
         self.attached.retain(|&(ifindex, _), _| exists(ifindex));
+        self.overtaken.retain(|&(ifindex, _), _| exists(ifindex));
         for pin in fs::read_dir(links()).into_iter().flatten() {
             let pin = pin?;
             let ifindex =
@@ -118,7 +136,7 @@ pub async fn unattached(host: &Host, links: &[&Link]) -> Result<BTreeSet<String>
     for (link, is_ingress) in links.iter().flat_map(|link| [(link, true), (link, false)]) {
         let on_tcx = sys::tcx_programs(link.index, is_ingress).unwrap_or_default();
         if !on_tcx.iter().any(|id| ours.contains(id))
-            && host.filter_program(link, is_ingress, HANDLE.into()).await?.is_none()
+            && !matches!(host.filter_program(link, is_ingress, HANDLE.into()).await, Ok(Some(_)))
         {
             names.insert(link.name.clone());
         }
@@ -151,6 +169,11 @@ pub async fn detach_all(host: &Host, links: impl Iterator<Item = &Link>) -> Resu
 /// Links are pinned outside the layout's folder, since one release hands them on to the next.
 fn links() -> PathBuf {
     Path::new(PINS).join("links")
+}
+
+/// How many programs run before this one on a link, if it is attached there.
+fn tcx_position((ifindex, is_ingress): (u32, bool), program: u32) -> Result<Option<usize>> {
+    Ok(sys::tcx_programs(ifindex, is_ingress)?.iter().position(|&id| id == program))
 }
 
 fn is_ingress(hook: Hook) -> bool {

@@ -1,6 +1,6 @@
 //! Loads the embedded programs, and pins them with their maps.
 
-use std::{collections::BTreeMap, ffi::CStr, fs, path::Path};
+use std::{collections::BTreeMap, fs, path::Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
@@ -10,9 +10,8 @@ use aya::{
     util::KernelVersion,
 };
 use podlane_abi::Hook;
-use rustix::mount::{MountFlags, mount};
 
-use super::{FlowTable, admissions, maps};
+use super::{FlowTable, admissions, maps, pins::mount_bpffs};
 use crate::{
     digest::sha1_hex,
     settings::{ServiceMode, Settings},
@@ -85,9 +84,12 @@ pub fn check_kernel(running: KernelVersion) -> Result<()> {
     Ok(())
 }
 
-/// Has the verifier judge the programs, and leaves nothing behind.
+/// Has the verifier judge the programs unless it has already, and leaves nothing behind.
 pub fn verify() -> Result<()> {
     check_kernel(KernelVersion::current()?)?;
+    if maps::folder().join("programs").join(sha1_hex(OBJECT)).is_dir() {
+        return Ok(());
+    }
     pass_verifier(&mut loader().load(OBJECT)?)
 }
 
@@ -213,16 +215,6 @@ fn pinned_programs(folder: &Path) -> Result<BTreeMap<Hook, SchedClassifier>> {
             || folder.join(program_name(hook)).exists()
     };
     Hook::ALL.iter().filter(is_expected).map(open).collect()
-}
-
-/// In a container, `/sys/fs/bpf` is a shared mount of the host's, so this one outlives it.
-fn mount_bpffs() -> Result<()> {
-    const MOUNT_POINT: &str = "/sys/fs/bpf";
-    if rustix::fs::statfs(MOUNT_POINT)?.f_type != libc::BPF_FS_MAGIC {
-        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-        mount("bpf", MOUNT_POINT, "bpf", flags, None::<&CStr>)?;
-    }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -2,14 +2,21 @@
 #![allow(unsafe_code)]
 
 use std::{
+    ffi::CString,
     io,
     mem::MaybeUninit,
-    os::fd::{AsRawFd, BorrowedFd},
+    os::{
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::Path,
 };
 
 use aya::Pod;
 
 const MAP_DELETE_ELEM: u32 = 3;
+const OBJ_PIN: u32 = 6;
+const OBJ_GET: u32 = 7;
 const PROG_QUERY: u32 = 16;
 const MAP_LOOKUP_BATCH: u32 = 24;
 
@@ -17,11 +24,11 @@ const MAP_LOOKUP_BATCH: u32 = 24;
 ///
 /// `attributes` is the member of `union bpf_attr` that `command` takes, and the addresses in it
 /// are valid for what the command does with them.
-unsafe fn bpf<T>(command: u32, attributes: &mut T) -> io::Result<()> {
+unsafe fn bpf<T>(command: u32, attributes: &mut T) -> io::Result<libc::c_long> {
     // SAFETY: the caller's promise.
     let result =
         unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attributes, size_of::<T>()) };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
 fn address<T>(data: &mut [T]) -> u64 {
@@ -34,7 +41,26 @@ pub fn clear_slot(map: BorrowedFd<'_>, slot: u32) -> io::Result<()> {
     struct Element(i32, u32, u64);
     let mut key = [slot];
     // SAFETY: the attributes are the map and the address of a key, which for an array is a `u32`.
-    unsafe { bpf(MAP_DELETE_ELEM, &mut Element(map.as_raw_fd(), 0, address(&mut key))) }
+    unsafe { bpf(MAP_DELETE_ELEM, &mut Element(map.as_raw_fd(), 0, address(&mut key))) }.map(drop)
+}
+
+fn at_pin(command: u32, pin: &Path, descriptor: i32) -> io::Result<libc::c_long> {
+    #[repr(C)]
+    struct Object(u64, i32, u32);
+    let mut pin = CString::new(pin.as_os_str().as_bytes())?.into_bytes_with_nul();
+    // SAFETY: both commands take a path that ends with a zero, a descriptor and flags.
+    unsafe { bpf(command, &mut Object(address(&mut pin), descriptor, 0)) }
+}
+
+/// Opens whatever is pinned at a path, be it a map or a program.
+pub fn open_pin(pin: &Path) -> io::Result<OwnedFd> {
+    let descriptor = at_pin(OBJ_GET, pin, 0)?.try_into().map_err(io::Error::other)?;
+    // SAFETY: the command returns a new descriptor, which nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+}
+
+pub fn pin(object: BorrowedFd<'_>, pin: &Path) -> io::Result<()> {
+    at_pin(OBJ_PIN, pin, object.as_raw_fd()).map(drop)
 }
 
 /// The ids of the programs on one TCX hook of a link.

@@ -52,6 +52,10 @@ impl Route {
         Self { source: None, ..*self } == Self::direct(self.destination.addr(), link)
     }
 
+    pub fn is_default(&self) -> bool {
+        self.table == MAIN && self.destination == Ipv4Net::default()
+    }
+
     /// Whether it is in a table that the node's owner fills.
     pub fn is_owners(&self) -> bool {
         ![PATHS, PODS, LOCAL].contains(&self.table)
@@ -90,6 +94,7 @@ impl Route {
             .table_id(self.table)
             .protocol(RouteProtocol::Kernel)
             .destination_prefix(self.destination.network(), self.destination.prefix_len())
+            .priority(self.metric)
             .output_interface(self.link);
         let mut message = match self.gateway {
             Some(gateway) if self.table == PATHS => builder.gateway(gateway).onlink(),

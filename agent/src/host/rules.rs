@@ -112,6 +112,15 @@ impl Host {
         Ok(())
     }
 
+    /// Has the packets from `address` routed by `table`.
+    pub(super) async fn add_source_rule(&self, address: Ipv4Addr, table: u32) -> Result<()> {
+        let rule = self.0.rule().add().v4().priority(table).table_id(table);
+        match rule.action(RuleAction::ToTable).source_prefix(address, 32).execute().await {
+            Err(error) if super::is_errno(&error, libc::EEXIST) => Ok(()),
+            added => added.with_context(|| format!("cannot add a rule for {address}")),
+        }
+    }
+
     /// The protocol is `kernel`, which systemd-networkd leaves alone.
     pub(super) async fn add_rule(&self, rule: OwnRule) -> Result<()> {
         let (priority, table) = rule.priority_and_table();

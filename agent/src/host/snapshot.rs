@@ -145,6 +145,33 @@ impl Host {
         one(request).await.with_context(|| format!("cannot look up the other end of {}", link.name))
     }
 
+    /// The classic tc filters of one direction, in the order in which they run. Each is its handle,
+    /// and the id of its program if it has one.
+    pub async fn filters(&self, link: &Link, is_ingress: bool) -> Result<Vec<(u32, Option<u32>)>> {
+        let request = self.0.traffic_filter(link.index.cast_signed()).get();
+        let filters: Vec<_> = if is_ingress { request.ingress() } else { request.egress() }
+            .execute()
+            .try_collect()
+            .await?;
+        let program = |attributes: Vec<TcAttribute>| {
+            let mut options = attributes.into_iter().flat_map(|attribute| {
+                if let TcAttribute::Options(options) = attribute { options } else { vec![] }
+            });
+            options.find_map(|option| {
+                if let TcOption::Bpf(TcFilterBpfOption::ProgId(id)) = option {
+                    Some(id)
+                } else {
+                    None
+                }
+            })
+        };
+        let all = filters
+            .into_iter()
+            .map(|filter| (filter.header.handle.into(), program(filter.attributes)));
+        // The kernel heads each priority with an entry that has no handle.
+        Ok(all.filter(|&(handle, _)| handle != 0).collect())
+    }
+
     /// The id of the program in the classic tc filter with this handle.
     pub async fn filter_program(
         &self,
@@ -152,21 +179,8 @@ impl Host {
         is_ingress: bool,
         handle: u32,
     ) -> Result<Option<u32>> {
-        let request = self.0.traffic_filter(link.index.cast_signed()).get();
-        let filters: Vec<_> = if is_ingress { request.ingress() } else { request.egress() }
-            .execute()
-            .try_collect()
-            .await?;
-        let attributes = filters
-            .into_iter()
-            .filter(|filter| u32::from(filter.header.handle) == handle)
-            .flat_map(|filter| filter.attributes);
-        let mut options = attributes.flat_map(|attribute| {
-            if let TcAttribute::Options(options) = attribute { options } else { vec![] }
-        });
-        Ok(options.find_map(|option| {
-            if let TcOption::Bpf(TcFilterBpfOption::ProgId(id)) = option { Some(id) } else { None }
-        }))
+        let filters = self.filters(link, is_ingress).await?;
+        Ok(filters.into_iter().find(|&(found, _)| found == handle).and_then(|(_, program)| program))
     }
 
     pub async fn qdisc_kinds(&self, link: &Link) -> Result<Vec<String>> {

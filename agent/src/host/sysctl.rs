@@ -54,7 +54,7 @@ pub fn prepare_veth(link: &str) -> Result<()> {
 
 /// The sysctls of a link that are not as podlane needs them, with the right values.
 pub fn wrong_values(link: &str) -> impl Iterator<Item = (String, u32)> {
-    of_link(link).filter(|(name, value)| get(name) != Some(*value))
+    of_link(link).filter(|(name, value)| get(name).is_some_and(|found| found != *value))
 }
 
 /// Conntrack's timeouts for unanswered UDP and for a stream, or 0 where it is not loaded.

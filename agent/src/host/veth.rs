@@ -33,6 +33,9 @@ use super::{
 /// that loose `rp_filter` applies: on a link without an address, the kernel is strict.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(169, 254, 1, 1);
 
+/// Inside a pod, the metric and the table of a further interface are this plus its index.
+const ADDITIONAL_LINKS: u32 = 7100;
+
 /// MACs are set when the pair is made, because udev replaces those that the kernel chose.
 pub fn pod_mac(address: Ipv4Addr) -> [u8; 6] {
     let [a, b, c, d] = address.octets();
@@ -50,19 +53,25 @@ pub fn is_our_veth(link: &Link) -> bool {
     link.peer.is_some() && link.mac[..2] == host_mac(Ipv4Addr::UNSPECIFIED)[..2]
 }
 
-/// Deletes a veth pair, and returns as soon as it is down and its name is free. The kernel then
-/// waits several times for its other CPUs, which is left to a thread.
-pub fn delete_veth(name: &str) -> io::Result<()> {
-    let (socket, doomed) = (UnixDatagram::unbound()?, name.to_owned());
-    let deletion = thread::Builder::new().spawn(move || podlane_cni::link::delete(&doomed))?;
-    // Unlike netlink, this request does not need the lock that the deletion holds.
-    while !deletion.is_finished() {
-        if netdevice::name_to_index(&socket, name) == Err(Errno::NODEV) {
-            return Ok(());
-        }
-        thread::sleep(Duration::from_millis(1));
-    }
-    deletion.join().unwrap_or_else(|_| Err(io::Error::other("a thread panicked")))
+/// Deletes a veth pair, and calls `report` as soon as it is down and its name is free. It returns
+/// later, since the kernel then waits several times for its other CPUs.
+pub fn delete_veth(name: &str, report: impl FnOnce(io::Result<()>)) {
+    thread::scope(|scope| {
+        let until_gone = || {
+            let socket = UnixDatagram::unbound()?;
+            let deletion =
+                thread::Builder::new().spawn_scoped(scope, || podlane_cni::link::delete(name))?;
+            // Unlike netlink, this request does not need the lock that the deletion holds.
+            while !deletion.is_finished() {
+                if netdevice::name_to_index(&socket, name) == Err(Errno::NODEV) {
+                    return Ok(());
+                }
+                thread::sleep(Duration::from_millis(1));
+            }
+            deletion.join().unwrap_or_else(|_| Err(io::Error::other("a thread panicked")))
+        };
+        report(until_gone());
+    });
 }
 
 /// A pod's network namespace, and the name of its link there.
@@ -94,13 +103,22 @@ impl<'a> PodNamespace<'a> {
             .with_context(|| format!("the pod has no link {}", self.ifname))
     }
 
-    /// Sets up the pod's end. `host_mac` is that of the other.
-    pub async fn configure(&self, address: Ipv4Addr, host_mac: [u8; 6]) -> Result<()> {
+    /// Sets up the pod's end. `host_mac` is that of the other. Returns whether it has become the pod's
+    /// default route, which it does unless the pod has one.
+    pub async fn configure(&self, address: Ipv4Addr, host_mac: [u8; 6]) -> Result<bool> {
         let (inside, link) = (&self.inside, self.link().await?);
         inside.ensure_up(&link).await?;
         inside.ensure_address(&link, address, AddressScope::Universe).await?;
-        for route in Self::routes(&link) {
-            inside.add_route(&route).await?;
+        let is_first = !inside.routes().await?.iter().any(Route::is_default);
+        let direct = Route::direct(GATEWAY, link.index);
+        if is_first {
+            self.add_routes(direct).await?;
+        } else {
+            // The first serve sockets that are bound to the link, and the others its address.
+            let own = ADDITIONAL_LINKS + link.index;
+            self.add_routes(Route { metric: own, ..direct }).await?;
+            self.add_routes(Route { table: own, ..direct }).await?;
+            inside.add_source_rule(address, own).await?;
         }
         let neighbour =
             inside.0.neighbours().add(link.index, GATEWAY.into()).link_layer_address(&host_mac);
@@ -109,16 +127,20 @@ impl<'a> PodNamespace<'a> {
             .replace()
             .execute()
             .await
-            .context("cannot add the pod's neighbour entry")
+            .context("cannot add the pod's neighbour entry")?;
+        Ok(is_first)
     }
 
-    fn routes(link: &Link) -> [Route; 2] {
-        let direct = Route::direct(GATEWAY, link.index);
-        [direct, Route { destination: Ipv4Net::default(), gateway: Some(GATEWAY), ..direct }]
+    /// Adds the route to the gateway, and a default route like it.
+    async fn add_routes(&self, direct: Route) -> Result<()> {
+        self.inside.add_route(&direct).await?;
+        let default = Route { destination: Ipv4Net::default(), gateway: Some(GATEWAY), ..direct };
+        self.inside.add_route(&default).await
     }
 
-    /// Checks that the pod's end is as [`Self::configure`] left it, and returns it.
-    pub async fn check(&self, address: Ipv4Addr) -> Result<Link> {
+    /// Checks that the pod's end is up and has its address. Returns it, and whether it has a default
+    /// route in any table, since a chained plugin may move or replace routes.
+    pub async fn check(&self, address: Ipv4Addr) -> Result<(Link, bool)> {
         let mut snapshot = self.inside.snapshot().await?;
         let link = snapshot
             .links
@@ -130,14 +152,10 @@ impl<'a> PodNamespace<'a> {
             "the pod's link {} lacks its address {address}",
             link.name
         );
-        for route in Self::routes(&link) {
-            ensure!(
-                snapshot.routes.contains(&route),
-                "the pod lacks its route to {}",
-                route.destination
-            );
-        }
-        Ok(link)
+        let is_way_out =
+            |route: &Route| route.destination == Ipv4Net::default() && route.link == link.index;
+        let has_default_route = snapshot.routes.iter().any(is_way_out);
+        Ok((link, has_default_route))
     }
 }
 

@@ -2,7 +2,11 @@
 
 mod veths;
 
-use std::{collections::BTreeMap, fs, net::Ipv4Addr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    net::Ipv4Addr,
+};
 
 use anyhow::{Context, Result};
 use aya::programs::SchedClassifier;
@@ -11,7 +15,7 @@ use podlane_ipam::{EniId, Key};
 use tokio::task::block_in_place;
 
 use crate::{
-    datapath::{Attacher, FlowSweeper, FlowTable, Mechanism, NodeMaps},
+    datapath::{Attacher, FlowSweeper, FlowTable, HeldPins, Mechanism, NodeMaps},
     host::{Framing, Host, Link, Route, Rule, Snapshot, loopback_ports, sysctl},
     pod::Pods,
     state::{Uplink, UplinkKind, Wanted},
@@ -24,6 +28,7 @@ const LINK_HOOKS: [Hook; 2] = [Hook::FROM_LINK, Hook::TO_LINK];
 pub struct Network {
     pub host: Host,
     pub maps: NodeMaps,
+    pub pins: HeldPins,
     attacher: Attacher,
     sweeper: FlowSweeper,
     /// The uplinks' names, as of the last pass.
@@ -43,6 +48,8 @@ pub struct Configured {
     /// An uplink has just been brought up, and will have its carrier in a moment.
     pub awaits_carrier: bool,
     pub outcome: Result<()>,
+    /// The same for the links that are not podlane's, which pods can do without.
+    pub others_outcome: Result<()>,
 }
 
 impl Network {
@@ -54,6 +61,7 @@ impl Network {
         Ok(Self {
             host: Host::connect()?,
             maps: NodeMaps::open()?,
+            pins: HeldPins::open()?,
             attacher: Attacher::new(programs)?,
             sweeper,
             uplink_names: Vec::new(),
@@ -74,7 +82,12 @@ impl Network {
 
     /// Whether all that can go without a netlink event is still in place.
     pub fn is_intact(&self) -> bool {
-        self.attacher.is_intact()
+        self.pins.is_intact() && self.attacher.is_intact()
+    }
+
+    /// See [`Attacher::overtaken_links`].
+    pub fn overtaken_links(&self) -> BTreeSet<&str> {
+        self.attacher.overtaken_links()
     }
 
     pub async fn snapshot(&self, pods: &Pods) -> Result<Snapshot> {
@@ -182,13 +195,19 @@ impl Network {
                 outcomes.push(self.unless_gone(link, outcome).await);
             }
         }
+        let mut others = Vec::new();
         for link in &wanted.other_links {
             let outcome = self.attacher.ensure(&self.host, link, &LINK_HOOKS).await;
-            outcomes.push(self.unless_gone(link, outcome).await);
+            others.push(self.unless_gone(link, outcome).await);
         }
         let exists = |index| snapshot.links.values().any(|link| link.index == index);
         outcomes.push(self.attacher.prune(exists));
-        Configured { ready, awaits_carrier, outcome: outcomes.into_iter().collect() }
+        Configured {
+            ready,
+            awaits_carrier,
+            outcome: outcomes.into_iter().collect(),
+            others_outcome: others.into_iter().collect(),
+        }
     }
 
     /// A link may go at any moment, and that is no failure.

@@ -50,9 +50,9 @@ impl Network {
         for &range in &veth.exceptions.sources {
             self.maps.allow_source(link.index, range)?;
         }
-        inside.configure(address, link.mac).await?;
+        let has_default_route = inside.configure(address, link.mac).await?;
         self.host.set_alias(&link, &Label { key: key.clone(), address, name }.alias()).await?;
-        Ok(wired(address, &link, host::pod_mac(address)))
+        Ok(wired(address, &link, host::pod_mac(address), has_default_route))
     }
 
     pub(super) async fn configure_veth(
@@ -71,7 +71,8 @@ impl Network {
         let link = self.host.link(name).await?.with_context(|| format!("{name} has gone"))?;
         ensure!(link.is_up, "the host's end {name} is down");
         let inside = PodNamespace::open(namespace.as_fd(), &interface.key.interface)?;
-        Ok(wired(address, &link, inside.check(address).await?.mac))
+        let (pods_end, has_default_route) = inside.check(address).await?;
+        Ok(wired(address, &link, pods_end.mac, has_default_route))
     }
 
     /// Takes a pod whose veth has gone out of the maps. `pods` are those that remain.
@@ -108,7 +109,7 @@ impl Network {
     }
 }
 
-fn wired(address: Ipv4Addr, link: &Link, pod_mac: [u8; 6]) -> Wired {
+fn wired(address: Ipv4Addr, link: &Link, pod_mac: [u8; 6], has_default_route: bool) -> Wired {
     Wired {
         address: IpAddr::from(address).into(),
         gateway: GATEWAY.into(),
@@ -116,5 +117,6 @@ fn wired(address: Ipv4Addr, link: &Link, pod_mac: [u8; 6]) -> Wired {
         mac: Mac(pod_mac).to_string(),
         host_link: link.name.clone(),
         host_mac: Mac(link.mac).to_string(),
+        lacks_default_route: !has_default_route,
     }
 }

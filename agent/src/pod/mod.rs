@@ -2,7 +2,11 @@
 
 mod label;
 
-use std::{collections::BTreeMap, fmt, net::Ipv4Addr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    net::Ipv4Addr,
+};
 
 use ipnet::Ipv4Net;
 pub use label::{Label, link_name};
@@ -94,6 +98,10 @@ pub struct Pods(BTreeMap<String, Pod>);
 impl Pods {
     pub fn interfaces(&self) -> impl Iterator<Item = (&Pod, &Interface)> + Clone {
         self.0.values().flat_map(|pod| pod.interfaces.iter().map(move |interface| (pod, interface)))
+    }
+
+    pub fn names(&self) -> BTreeSet<&PodName> {
+        self.0.values().filter_map(|pod| pod.name.as_ref()).collect()
     }
 
     pub fn get(&self, key: &Key) -> Option<(&Pod, &Interface)> {

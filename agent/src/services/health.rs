@@ -1,28 +1,21 @@
 //! The endpoints that load balancers probe, which kube-proxy would otherwise serve.
 
-use std::{collections::BTreeMap, future::ready, net::Ipv4Addr, time::Duration};
+use std::{collections::BTreeMap, future::ready};
 
 use axum::{Json, Router, http::StatusCode, routing::get};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
-use tokio::{net::TcpListener, sync::watch, task::JoinHandle, time::sleep};
+use tokio::{sync::watch, task::JoinHandle};
 
-use crate::cluster::{View, watch::Name};
+use crate::{
+    cluster::{View, watch::Name},
+    listener::serve_when_free,
+};
 
 const NODE_HEALTH_PORT: u16 = 10256;
 
 fn status(is_healthy: bool) -> StatusCode {
     if is_healthy { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
-}
-
-/// Waits for the port if kube-proxy still has it.
-async fn listen(port: u16, routes: Router) {
-    loop {
-        match TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await {
-            Ok(listener) => return drop(axum::serve(listener, routes).await),
-            Err(_) => sleep(Duration::from_secs(1)).await,
-        }
-    }
 }
 
 /// Says that the node takes traffic, until the cluster autoscaler is about to remove it. The answers
@@ -40,7 +33,7 @@ pub async fn serve_node(view: watch::Receiver<View>, updated: watch::Receiver<Ti
     let routes = Router::new()
         .route("/healthz", get(answer))
         .route("/livez", get(move || ready(Json(alive()))));
-    listen(NODE_HEALTH_PORT, routes).await;
+    serve_when_free(NODE_HEALTH_PORT, routes).await;
 }
 
 /// One server for each Service with a `healthCheckNodePort`.
@@ -55,8 +48,6 @@ struct Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        // A balancer's open connection outlives the listener.
-        self.endpoints.send_replace(0);
         self.task.abort();
     }
 }
@@ -89,6 +80,10 @@ impl Server {
                 Json(body),
             ))
         };
-        Self { port, endpoints, task: tokio::spawn(listen(port, Router::new().fallback(answer))) }
+        Self {
+            port,
+            endpoints,
+            task: tokio::spawn(serve_when_free(port, Router::new().fallback(answer))),
+        }
     }
 }

@@ -9,7 +9,7 @@ use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use kube::{Api, Client, runtime::watcher};
+use kube::{Api, Client};
 
 use super::{service::Service, slice::Slice};
 use crate::cluster::watch::{Change, Selector, follow, log_errors};
@@ -35,7 +35,7 @@ impl Watches {
         let failing = Arc::<[AtomicBool; 2]>::default();
         let report = |index: usize, kind| {
             let (failing, mut log) = (Arc::clone(&failing), log_errors(kind));
-            move |error: Option<&watcher::Error>| {
+            move |error: Option<&kube::Error>| {
                 failing[index].store(error.is_some(), Relaxed);
                 log(error);
             }

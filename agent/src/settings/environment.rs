@@ -68,9 +68,14 @@ pub struct Environment {
 
 impl Environment {
     pub fn from_process() -> Result<Self, Error> {
-        Self::from_vars(std::env::vars_os().map(|(name, value)| {
+        Self::from_vars(Self::variables())
+    }
+
+    /// The variables of this process.
+    pub fn variables() -> impl Iterator<Item = (String, String)> {
+        std::env::vars_os().map(|(name, value)| {
             (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned())
-        }))
+        })
     }
 
     pub fn from_vars(vars: impl IntoIterator<Item = (String, String)>) -> Result<Self, Error> {

@@ -15,6 +15,14 @@ pub enum Error {
     Variable { name: String, message: String },
 }
 
+impl Error {
+    /// Whether the mistake is in one of the sections that the chart rolls out node by node.
+    pub fn is_in_rolled_section(&self) -> bool {
+        let Self::File { key, .. } = self else { return false };
+        matches!(key.split('.').next(), Some("snat" | "mtu" | "datapath" | "services" | "cni"))
+    }
+}
+
 fn prefix(key: &str) -> String {
     if key.is_empty() { String::new() } else { format!("{}: ", key.escape_debug()) }
 }

@@ -3,12 +3,15 @@
 //! aws-node's environment variables give the defaults, the files override them, and the first
 //! profile that matches overrides those.
 
+mod chart;
+mod document;
 mod environment;
 mod error;
 mod file;
 mod outline;
 #[cfg(test)]
 mod tests;
+mod texts;
 mod values;
 
 use std::{
@@ -17,19 +20,25 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub use chart::load_with_values;
 pub use environment::Environment;
 pub use error::Error;
 use ipnet::Ipv4Net;
 use podlane_ipam::{Housekeeping, Profiles};
+pub use texts::Texts;
 pub use values::{FastPath, LogLevel, ServiceMode};
 
 use self::{
-    file::{Document, File, RouterSection},
+    document::Document,
+    file::{File, RouterSection},
     values::{Mtu as MtuValue, Range},
 };
 
 /// The largest MTU that a VPC carries.
 const VPC_MTU: u16 = 9001;
+
+pub const DEFAULT_TAINT_KEY: &str =
+    "status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses";
 
 /// Every setting, with defaults filled in.
 #[derive(Debug, Clone, PartialEq)]
@@ -102,6 +111,8 @@ pub struct Capacity {
     pub taint_key: String,
     pub advertise: bool,
     pub startup_taint: String,
+    pub return_pods: bool,
+    pub reserve: u32,
 }
 
 /// Valid settings, and what a person should know about them.
@@ -113,8 +124,7 @@ pub struct Loaded {
 
 /// Reads `files` in order. A later one replaces an earlier one's top-level keys.
 pub fn load(files: &[PathBuf], environment: &Environment) -> Result<Loaded, Error> {
-    let documents = files.iter().map(|path| Document::read(path)).collect::<Result<_, _>>()?;
-    resolve(documents, environment)
+    Texts::read(files)?.load(environment)
 }
 
 /// Like [`load`], for the text of one file.
@@ -227,11 +237,12 @@ fn fill_in(file: File, environment: &Environment, mtu: Mtu) -> Settings {
         },
         capacity: Capacity {
             taint: capacity.taint.unwrap_or(true),
-            taint_key: capacity.taint_key.map_or(
-                "status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses".to_owned(),
-                values::TaintKey::get,
-            ),
+            taint_key: capacity
+                .taint_key
+                .map_or(DEFAULT_TAINT_KEY.to_owned(), values::TaintKey::get),
             advertise: capacity.advertise.unwrap_or(false),
+            return_pods: capacity.return_pods.unwrap_or(true),
+            reserve: capacity.reserve.map_or(1, u32::from),
             startup_taint: (capacity.startup_taint)
                 .map_or("podlane.io/not-ready".to_owned(), values::TaintKey::get),
         },

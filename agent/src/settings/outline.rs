@@ -16,6 +16,14 @@ impl Outline {
         Self(keys.map(|(path, at)| (path.trim_start_matches('.').to_owned(), at)).collect())
     }
 
+    pub fn has(&self, key: &str) -> bool {
+        self.0.iter().any(|(path, _)| path == key)
+    }
+
+    pub fn top_level(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(path, _)| path.as_str()).filter(|path| !path.contains(['.', '[']))
+    }
+
     /// The last key that starts at or before `at`.
     pub fn key_at(&self, at: Location) -> &str {
         let before = self.0.iter().rfind(|(_, start)| place(start) <= place(&at));

@@ -7,7 +7,7 @@ use std::{
 
 use podlane_cni::{
     error::{Code, Error},
-    protocol::Add,
+    protocol::{Add, PodName},
 };
 use podlane_ipam::{Answer, Cause, Key, Millis};
 
@@ -66,6 +66,9 @@ pub struct Conditions<'a> {
     pub now: Millis,
     pub aws_node_runs: bool,
     pub veth_prefix: &'a str,
+    /// How many of the last addresses are kept from the pods for which `is_ordinary` holds.
+    pub reserve: u32,
+    pub is_ordinary: &'a dyn Fn(&PodName) -> bool,
 }
 
 /// What the caller must do about a DEL.
@@ -146,6 +149,23 @@ impl<A, D> Queue<A, D> {
             return Err(later(Reason::PodLeaving, "its DEL is still under way"));
         }
         self.check_host_ports(key, request, inventory.pods())?;
+        if conditions.reserve > 0
+            && inventory.pods().get(key).is_none()
+            && request.pod.as_ref().is_some_and(conditions.is_ordinary)
+        {
+            let room = inventory.pool.room(conditions.now);
+            if (1..=conditions.reserve).contains(&room.pods) {
+                let message = format!(
+                    "the last addresses are kept for DaemonSets and critical pods (capacity.reserve); {}",
+                    room.limit
+                );
+                return Err(Obstacle::Lasting(Refusal::new(
+                    Reason::NoAddress(room.limit.reason()),
+                    Code::NO_ADDRESS,
+                    message,
+                )));
+            }
+        }
         let is_taken =
             |name: &str| inventory.pods().interfaces().any(|(_, other)| other.veth.link == name);
         let veth = Veth {

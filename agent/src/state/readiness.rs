@@ -17,6 +17,30 @@ pub struct Health {
     pub has_served: bool,
     /// Why this release's programs did not load, if the previous one's are running.
     pub load_failure: Option<String>,
+    /// What is wrong with the settings that this agent was rolled out with, if it runs on older ones.
+    pub settings_failure: Option<String>,
+    /// How many passes over the kernel's state have failed in a row, and why the last one did.
+    failed_repairs: Option<(u32, String)>,
+}
+
+/// A pass is repeated each second, and may fail once when a link goes in the middle of it.
+const TOLERATED_FAILURES: u32 = 5;
+
+impl Health {
+    pub fn note_repair(&mut self, outcome: &anyhow::Result<()>) {
+        let before = self.failed_repairs.take().map_or(0, |(count, _)| count);
+        let describe =
+            |error| (before.saturating_add(1), format!("the node cannot be repaired: {error:#}"));
+        self.failed_repairs = outcome.as_ref().err().map(describe);
+    }
+
+    fn failure(&self) -> Option<&String> {
+        let lasting = self.failed_repairs.as_ref().filter(|(count, _)| *count > TOLERATED_FAILURES);
+        self.load_failure
+            .as_ref()
+            .or(self.settings_failure.as_ref())
+            .or(lasting.map(|(_, why)| why))
+    }
 }
 
 impl Readiness {
@@ -26,7 +50,7 @@ impl Readiness {
 
     /// The readiness of an agent that has taken charge of the node.
     pub fn of(health: &Health, pool: &Summary) -> Self {
-        match (&health.load_failure, &pool.trouble) {
+        match (health.failure(), &pool.trouble) {
             (Some(failure), _) => Self::NotReady(failure.clone()),
             _ if health.has_served => Self::Serving,
             (_, Some(cause)) => Self::NotReady(cause.to_string()),
@@ -76,7 +100,21 @@ mod tests {
 
     #[test]
     fn programs_that_did_not_load_halt_a_rollout_although_pods_are_served() {
-        let health = Health { has_served: true, load_failure: Some("refused".into()) };
+        let health =
+            Health { has_served: true, load_failure: Some("refused".into()), ..Health::default() };
         is_unready(&health, &pool("{}", None), "refused");
+    }
+
+    #[test]
+    fn repairs_that_keep_failing_unready_the_agent_until_one_succeeds() {
+        let (mut health, pool) =
+            (Health { has_served: true, ..Health::default() }, pool("{}", None));
+        for _ in 0..=TOLERATED_FAILURES {
+            assert_eq!(Readiness::of(&health, &pool), Readiness::Serving);
+            health.note_repair(&Err(anyhow::anyhow!("no MTU")));
+        }
+        is_unready(&health, &pool, "no MTU");
+        health.note_repair(&Ok(()));
+        assert_eq!(Readiness::of(&health, &pool), Readiness::Serving);
     }
 }

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use podlane_ipam::{Load, Node, Summary};
+use podlane_ipam::{EniState, Load, Node, Summary};
 
-use super::Configuration;
+use super::{Configuration, Reserve};
 use crate::{
     cluster::{CapacityReport, View},
     datapath::HeavyUsers,
     notices::Problem,
-    pod::{Pod, Pods},
+    pod::{Interface, Pod, Pods},
     settings::FastPath,
 };
 
@@ -19,7 +19,7 @@ fn count<T>(items: impl Iterator<Item = T>) -> u32 {
 
 /// The node's demand for addresses.
 pub fn demand(configuration: &Configuration, pods: &Pods, view: &View, waiting: u32) -> Load {
-    let served: BTreeSet<_> = pods.interfaces().filter_map(|(pod, _)| pod.name.as_ref()).collect();
+    let served = pods.names();
     let bound = view.pods.iter().flatten();
     let expected = bound.clone().filter(|(name, pod)| pod.awaits_address && !served.contains(name));
     Load {
@@ -29,6 +29,19 @@ pub fn demand(configuration: &Configuration, pods: &Pods, view: &View, waiting: 
         kubelet_max_pods: view.node.as_ref().and_then(|node| node.max_pods),
         draining: configuration.cache().node.as_ref().is_some_and(Node::is_draining),
     }
+}
+
+/// The message about the links on which somebody else's program runs first, if there are any.
+pub fn program_ahead(links: &BTreeSet<&str>) -> Option<String> {
+    let named: Vec<_> = links.iter().copied().take(3).collect();
+    (!links.is_empty()).then(|| {
+        format!(
+            "another tc program runs ahead of podlane's on {}{}, and podlane sees only the packets that it \
+             passes on; find it with `bpftool net`",
+            named.join(", "),
+            if links.len() > named.len() { " and more" } else { "" },
+        )
+    })
 }
 
 /// Whether connections skip the stack, as of the last pass.
@@ -54,6 +67,7 @@ pub struct Situation<'a> {
     pub pods: &'a Pods,
     pub pool: &'a Summary,
     pub load: Load,
+    pub reserve: &'a Reserve,
     pub view: &'a View,
     pub aws_node_runs: bool,
     pub fast_path: &'a FastPathState,
@@ -61,12 +75,15 @@ pub struct Situation<'a> {
 }
 
 impl Situation<'_> {
-    pub fn capacity(&self, has_served: bool) -> CapacityReport {
+    pub fn capacity(&self, has_served: bool, is_ready: bool) -> CapacityReport {
         let selection = self.configuration.selection();
         let is_listed = |name| self.view.pods.as_ref().is_some_and(|pods| pods.contains_key(name));
         let names = self.pods.interfaces().map(|(pod, _)| pod.name.as_ref());
         CapacityReport {
             has_served,
+            is_ready,
+            reserve: self.reserve.size(self.configuration, &self.pool.room, self.load),
+            awaits_daemon_set: self.reserve.awaits_daemon_set(),
             aws_node_runs: self.aws_node_runs,
             room: self.pool.room.clone(),
             expected: self.load.expected.max(self.load.waiting),
@@ -79,7 +96,7 @@ impl Situation<'_> {
     }
 
     /// Each problem that follows from the situation alone, with its message if it stands.
-    pub fn problems(&self) -> [(Problem, Option<String>); 6] {
+    pub fn problems(&self) -> [(Problem, Option<String>); 7] {
         let returned = "aws-node is running on this node again. podlane keeps forwarding, but changes \
                         no address and starts no pod until it has gone; run `podlane migrate`";
         let unenforced = "this cluster has NetworkPolicy objects, which podlane does not enforce; \
@@ -96,10 +113,33 @@ impl Situation<'_> {
             (Problem::PoolCannotGrow, self.pool.trouble.as_ref().map(ToString::to_string)),
             (Problem::AwsNodeReturned, self.aws_node_runs.then(|| returned.to_owned())),
             (Problem::NetworkPolicyNotEnforced, skips_policies.then(|| unenforced.to_owned())),
+            (Problem::AddressesLost, self.losses()),
             (Problem::FastPathOff, slowed),
             (Problem::FlowTableCrowded, self.crowding()),
             (Problem::ServiceRangeOverlapsVpc, self.service_overlap()),
         ]
+    }
+
+    fn losses(&self) -> Option<String> {
+        let is_lost = |(_, interface): &(&Pod, &Interface)| {
+            self.pool.lost.contains(&interface.addresses.ipv4)
+        };
+        let pods: Vec<_> =
+            self.pods.interfaces().filter(is_lost).map(|(pod, _)| pod.to_string()).collect();
+        let missing =
+            self.pool.enis.iter().filter(|eni| eni.state == EniState::Missing && eni.used > 0);
+        let enis: Vec<_> = missing.map(|eni| eni.id.as_str()).collect();
+        let cause = if enis.is_empty() {
+            "addresses have been unassigned from outside".to_owned()
+        } else {
+            format!("{} has been detached from outside", enis.join(" and "))
+        };
+        (!pods.is_empty()).then(|| {
+            format!(
+                "{cause}, so these pods have no network until they are deleted: {}",
+                pods.join(", ")
+            )
+        })
     }
 
     fn crowding(&self) -> Option<String> {

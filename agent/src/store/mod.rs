@@ -17,11 +17,13 @@ use tracing::warn;
 use crate::{
     host::files::{self, STATE},
     pod::Pods,
+    settings::Texts,
     state::{Configuration, Inventory, NodeCache},
 };
 
 const LEDGER: &str = "ledger.json";
 const NODE_CACHE: &str = "node.json";
+const LAST_GOOD_SETTINGS: &str = "settings.json";
 
 fn path(name: &str) -> PathBuf {
     Path::new(STATE).join(name)
@@ -63,6 +65,14 @@ pub fn read_node_cache() -> Result<Option<NodeCache>> {
 
 pub fn load_node_cache() -> Option<NodeCache> {
     read_or_set_aside(NODE_CACHE)
+}
+
+pub fn load_last_good_settings() -> Option<Texts> {
+    read_or_set_aside(LAST_GOOD_SETTINGS)
+}
+
+pub fn save_last_good_settings(texts: &Texts) -> Result<()> {
+    write(LAST_GOOD_SETTINGS, texts)
 }
 
 /// Writes the files whose content has changed, and tries again after a failure.

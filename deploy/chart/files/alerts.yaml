@@ -31,7 +31,7 @@ groups:
           summary: aws-node runs beside podlane on {{ $labels.node }}, and no pod can start. Run `podlane migrate`.
           runbook_url: docs/alerts.md#podlaneawsnodereturned
       - alert: PodlaneProblem
-        expr: podlane_problem{reason!~"AwsNode.*|MaxPodsMismatch|FlowTableCrowded|FastPathOff"} == 1
+        expr: podlane_problem{reason!~"AwsNode.*|MaxPodsMismatch|FlowTableCrowded|FastPathOff|ServicesLeftToKubeProxy"} == 1
         for: 15m
         labels: {severity: warning}
         annotations:

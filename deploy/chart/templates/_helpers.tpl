@@ -33,3 +33,31 @@ namespace: {{ .Release.Namespace }}
 labels:
   {{- merge (include "podlane.labels" . | fromYaml) .Values.monitoring.labels | toYaml | nindent 2 }}
 {{- end }}
+
+{{- define "podlane.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* The part of a pod's spec that puts it on the nodes that podlane is for. */}}
+{{- define "podlane.placement" -}}
+nodeSelector:
+  {{- merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector | toYaml | nindent 2 }}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - key: eks.amazonaws.com/compute-type
+              operator: NotIn
+              values: [fargate, hybrid, auto]
+{{- end }}
+
+{{- define "podlane.taintKey" -}}
+{{ (.Values.settings.capacity | default dict).taintKey | default "status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses" | trim }}
+{{- end }}
+
+{{/* Not empty if the watchdog runs. Values that are reused from an earlier release lack its key. */}}
+{{- define "podlane.hasWatchdog" -}}
+{{- if and (dig "watchdog" "enabled" true .Values.AsMap) (not .Values.cleanup.enabled) }}true{{ end }}
+{{- end }}

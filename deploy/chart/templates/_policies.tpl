@@ -45,9 +45,9 @@ covers the fields that later versions of Kubernetes add.
   pair[1].all(k, {{ last . }} || (k in pair[0] && pair[0][k] == pair[1][k])))
 {{- end }}
 
-{{/* CEL that is true if the taint `t` is NoSchedule and has the given value. */}}
-{{- define "podlane.isTaint" -}}
-(t.effect == 'NoSchedule' && t.?value.orValue('') == '{{ . }}')
+{{/* CEL that is true if the taint `t` is one of podlane's, which are known by their value. */}}
+{{- define "podlane.isOwnTaint" -}}
+(t.effect == 'NoSchedule' && t.?value.orValue('') == 'podlane-has-no-address')
 {{- end }}
 
 {{/* CEL for the name of the node that the requesting pod runs on, as a list of at most one. */}}

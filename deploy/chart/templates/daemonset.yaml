@@ -41,24 +41,14 @@ spec:
       terminationGracePeriodSeconds: 10
       tolerations:
         - operator: Exists
-      nodeSelector:
-        {{- merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector | toYaml | nindent 8 }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - key: eks.amazonaws.com/compute-type
-                    operator: NotIn
-                    values: [fargate, hybrid, auto]
+      {{- include "podlane.placement" . | nindent 6 }}
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets:
         {{- toYaml . | nindent 8 }}
       {{- end }}
       containers:
         - name: agent
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "podlane.image" . | nindent 10 }}
           args:
             {{- if .Values.cleanup.enabled }}
             - uninstall

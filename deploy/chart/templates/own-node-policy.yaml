@@ -22,13 +22,12 @@
       reason: Forbidden
     - expression: |-
         variables.newTaints.all(t, t in variables.oldTaints ||
-          {{ include "podlane.isTaint" "podlane-has-no-address" }})
+          {{ include "podlane.isOwnTaint" . }})
       message: a podlane agent may add only its own taint
       reason: Forbidden
     - expression: |-
         variables.oldTaints.all(t, t in variables.newTaints || t.key == {{ quote $startupTaint }} ||
-          {{ include "podlane.isTaint" "podlane-has-no-address" }} ||
-          {{ include "podlane.isTaint" "podlane-agent-is-down" }})
+          {{ include "podlane.isOwnTaint" . }})
       message: a podlane agent may remove only podlane's taints
       reason: Forbidden
     - expression: |-

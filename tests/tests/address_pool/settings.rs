@@ -50,7 +50,7 @@ fn variables_name_links_and_tag_enis_and_those_without_effect_warn_once() -> Res
 }
 
 #[test]
-fn bad_settings_stop_a_start_but_not_a_running_agent() -> Result<()> {
+fn bad_settings_stop_only_an_agent_that_has_never_had_good_ones() -> Result<()> {
     const MISSPELT: &str = "cooldownSeconds: 1\npool:\n  warmIp: 6\n";
     let lab = one_node("m5.large", "pool: {warmIps: 3}")?;
     let agent = lab.agent("node1")?;
@@ -63,8 +63,24 @@ fn bad_settings_stop_a_start_but_not_a_running_agent() -> Result<()> {
     settles_at(&lab, "node1", 1, 1 + 3)?;
     agent.set_settings("\u{feff}cooldownSeconds: 1\r\npool:\r\n  warmIps: 1 \r\n")?;
     settles_at(&lab, "node1", 1, 1 + 1)?;
-    agent.stop()?;
+    for (index, bad) in
+        [MISSPELT, "maxPods: default_enis * ip_per_eni", "maxPods: default_enis - 5"]
+            .into_iter()
+            .enumerate()
+    {
+        agent.stop()?;
+        agent.set_settings(bad)?;
+        agent.start()?;
+        lab.add_pod("node1", &format!("later-{index}"))?;
+        settles_at(&lab, "node1", 1, 2 + index + 1)?;
+        eventually("the bad settings to be reported", || {
+            ensure!(lab.sh("node1", "podlane status")?.contains("InvalidSettings"), "they are not");
+            Ok(())
+        })?;
+    }
 
+    agent.stop()?;
+    lab.sh("node1", "rm /var/run/podlane/settings.json")?;
     for (settings, variable, words) in [
         (MISSPELT, ("", ""), ["line 3", "did you mean \"warmIps\""]),
         ("", ("ENABLE_POD_ENI", "true"), ["ENABLE_POD_ENI", "security groups for pods"]),

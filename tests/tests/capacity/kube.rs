@@ -7,7 +7,9 @@ pub const ADDRESS_TAINT: &str = "status-taint.cluster-autoscaler.kubernetes.io/p
 
 /// A cluster without Services, which nothing here needs.
 pub fn cluster_of(spec: Spec) -> Result<(TestLab, Cluster)> {
-    let lab = TestLab::up(spec.kubernetes(KubeProxy::None))?;
+    // The watchdog's pod would change the count on one node.
+    let values = json!({"watchdog": {"enabled": false}});
+    let lab = TestLab::up(spec.kubernetes(KubeProxy::None.with_values(values)))?;
     let cluster = lab.cluster()?;
     Ok((lab, cluster))
 }

@@ -1,5 +1,7 @@
 //! Pools and pod capacity on real Kubernetes. A cluster is slow to start, so each test has steps.
 
+mod api_server;
+mod full_nodes;
 mod kube;
 mod limits;
 mod roles;

@@ -88,10 +88,12 @@ fn the_settings_decide_the_pods_mtu_and_each_paths() -> Result<()> {
 
     agent.stop()?;
     agent.set_settings("mtu: {eni: 1500, pod: 9001}")?;
-    let refusal = format!("{:#}", agent.start().unwrap_err());
-    assert!(
-        refusal.lines().last().is_some_and(|line| line.contains("1500") && line.contains("9001")),
-        "{refusal}"
-    );
+    agent.spawn()?;
+    eventually("the agent to serve, but to halt a rollout", || {
+        let (status, reason) = agent.get(9712, "/readyz")?;
+        ensure!(status == 503 && reason.contains("1500") && reason.contains("9001"), "{reason}");
+        Ok(())
+    })?;
+    assert_eq!(mtu_of_new_pod("third")?, "4000\n");
     Ok(())
 }

@@ -1,6 +1,10 @@
 //! Each of doctor's checks sees the fault that it is for.
 
-use std::fs;
+use std::{
+    fs,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+};
 
 use podlane_tests::{Calls, Context, Fault, Result, Run, Spec, TestLab, ensure, eventually};
 use serde_json::Value;
@@ -133,6 +137,8 @@ fn max_pods_names_the_source_that_won_and_those_that_lost() -> Result<()> {
             ),
         ),
         ("--max-pods=58", ("warn", "58 from the flag --max-pods, which overrides 14".to_owned())),
+        // Without the flag, kubelet would have 14.
+        ("--max-pods=110", ("warn", "Set the flag to 27".to_owned())),
         ("--max-pods=27", ("ok", "27 from the flag".to_owned())),
     ] {
         kubelet.launcher("bash")?.args(["-c", command, flag]).run()?;
@@ -140,4 +146,41 @@ fn max_pods_names_the_source_that_won_and_those_that_lost() -> Result<()> {
         kubelet.kill()?;
     }
     Ok(())
+}
+
+#[test]
+fn there_is_no_false_finding_in_200_runs_under_churn_and_throttling() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1).settings("cooldownSeconds: 0"))?;
+    let is_done = AtomicBool::new(false);
+    let churn = |name: &str| {
+        while !is_done.load(Relaxed) {
+            lab.add_pod("node1", name)?;
+            lab.fault(Fault::Throttle(Calls::to("Describe*").skip(3).times(2)))?;
+            lab.del_pod(name)?;
+        }
+        anyhow::Ok(())
+    };
+    let examine = |_| {
+        (0..10).try_for_each(|_| {
+            let checks = checks(&lab, "")?;
+            // The agent's own warning that EC2 is throttling it is true.
+            let is_false = |check: &&Value| {
+                check["status"] != "ok"
+                    && !(check["status"] == "warn" && check.to_string().contains("is throttling"))
+            };
+            let found: Vec<_> = checks.as_array().into_iter().flatten().filter(is_false).collect();
+            ensure!(found.is_empty(), "{found:?}");
+            Ok(())
+        })
+    };
+    thread::scope(|scope| {
+        let churners = ["a", "b"].map(|name| scope.spawn(move || churn(name)));
+        let outcome =
+            podlane_tests::in_parallel(0..20, examine).into_iter().collect::<Result<()>>();
+        is_done.store(true, Relaxed);
+        churners
+            .into_iter()
+            .try_for_each(|it| it.join().expect("churn does not panic"))
+            .and(outcome)
+    })
 }

@@ -101,6 +101,14 @@ fn the_node_is_shown_with_names_also_while_the_agent_is_down() -> Result<()> {
             json!({"address": outside.ip(), "port": outside.port(), "name": "node"})
         );
         assert_eq!(lab.podlane("node1", &["flows", "--port", "81"])?, json!([]));
+        let with = |address: &str| {
+            lab.podlane("node1", &["flows", "--pod", "web", "--port", "80", "--address", address])
+        };
+        assert_eq!(
+            with(flow["destination"]["address"].as_str().unwrap_or_default())?[0]["source"],
+            flow["source"]
+        );
+        assert_eq!(with("198.51.100.9")?, json!([]));
         assert_eq!(lab.podlane("node1", &["pods"])?[0]["address"], web.ip.to_string());
         assert!(podlane(&lab, "enis")?.1.contains(&lab.node("node1")?.enis[0].id));
         lab.agent("node1")?.kill()?;

@@ -3,6 +3,7 @@
 mod agent;
 mod aws_node;
 mod doctor;
+mod health;
 mod inspect;
 mod metrics;
 mod services;

@@ -36,6 +36,8 @@ fn every_series_of_the_chart_and_of_aws_nodes_dashboards_is_served() -> Result<(
         (r#"podlane_packets_total{path="snat"}"#, 2.0),
         (r#"podlane_add_failures_total{reason="HostPortTaken"}"#, 1.0),
         ("podlane_add_duration_seconds_count", 2.0),
+        (r#"podlane_add_failures_total{reason="SubnetFull"}"#, 0.0),
+        (r#"podlane_ec2_errors_total{action="DetachNetworkInterface"}"#, 0.0),
     ] {
         assert!((value(&page, series)? - wanted).abs() < 0.5, "{series} in\n{page}");
     }

@@ -9,23 +9,22 @@ use crate::request::Verdict::{Allowed, NotGranted, RefusedBy};
 use crate::request::{Caller, Case, Verdict};
 
 const NO_ADDRESS: &str = "podlane-has-no-address";
-const AGENT_IS_DOWN: &str = "podlane-agent-is-down";
-const BY_WATCHDOG_POLICY: Verdict = RefusedBy("only add and remove its own taint");
+const AGENT_NOT_READY: &str =
+    "status-taint.cluster-autoscaler.kubernetes.io/podlane-agent-not-ready";
+const BY_WATCHDOG_POLICY: Verdict = RefusedBy("only add its own taint");
 
 fn taint(key: &str, value: &str, effect: &str) -> Value {
     json!({"key": key, "value": value, "effect": effect})
 }
 
 /// The taints that node1 has, each with whether the agent and the watchdog may remove it.
-fn present_taints() -> [(Value, bool, bool); 7] {
+fn present_taints() -> [(Value, bool, bool); 5] {
     [
         (taint("dedicated", "payments", "NoSchedule"), false, false),
         (taint("podlane.io/not-ready", "", "NoSchedule"), false, false),
         (taint("evicts", NO_ADDRESS, "NoExecute"), false, false),
-        (taint("evicts-too", AGENT_IS_DOWN, "NoExecute"), false, false),
         (taint(STARTUP_TAINT, "", "NoExecute"), true, false),
         (taint("full", NO_ADDRESS, "NoSchedule"), true, false),
-        (taint("down", AGENT_IS_DOWN, "NoSchedule"), true, true),
     ]
 }
 
@@ -63,9 +62,9 @@ fn taint_cases() -> Vec<Case> {
     }
     for (taint, agent, watchdog) in [
         (taint("new", NO_ADDRESS, "NoSchedule"), true, false),
-        (taint("new", AGENT_IS_DOWN, "NoSchedule"), false, true),
+        (taint(AGENT_NOT_READY, NO_ADDRESS, "NoSchedule"), true, true),
         (taint("new", NO_ADDRESS, "NoExecute"), false, false),
-        (taint("new", AGENT_IS_DOWN, "NoExecute"), false, false),
+        (taint(AGENT_NOT_READY, NO_ADDRESS, "NoExecute"), false, false),
         (taint("new", "", "NoSchedule"), false, false),
         (taint(STARTUP_TAINT, "", "NoSchedule"), false, false),
     ] {
@@ -144,13 +143,13 @@ fn status_cases() -> Vec<Case> {
 
 fn other_node_cases() -> Vec<Case> {
     let refused = RefusedBy("only the Node that it runs on");
-    let tainted = |value| json!({"spec": {"taints": [taint("new", value, "NoSchedule")]}});
+    let tainted = |key| json!({"spec": {"taints": [taint(key, NO_ADDRESS, "NoSchedule")]}});
     let condition = json!({"status": {"conditions": [{"type": "PodlaneNew", "status": "True"}]}});
     vec![
-        patch(Agent, "bare", tainted(NO_ADDRESS), refused),
+        patch(Agent, "bare", tainted("new"), refused),
         patch(Agent, "bare/status", condition.clone(), refused),
         patch(AgentWithoutNode, "node1/status", condition.clone(), refused),
-        patch(Watchdog, "bare", tainted(AGENT_IS_DOWN), Allowed),
+        patch(Watchdog, "bare", tainted(AGENT_NOT_READY), Allowed),
         patch(Watchdog, "node1/status", condition, NotGranted),
     ]
 }

@@ -1,4 +1,4 @@
-//! Reading and deleting pods.
+//! Reading, changing and deleting pods.
 
 use podlane_tests::{BUSYBOX, Cluster, Context, Result, merge};
 use serde_json::{Value, json};
@@ -92,12 +92,45 @@ pub fn cases(cluster: &Cluster) -> Result<Vec<Case>> {
         (Agent, "DELETE", PODS, NotGranted),
         (Agent, "PATCH", &new, NotGranted),
         (Watchdog, "DELETE", &new, NotGranted),
-        (Watchdog, "GET", PODS, NotGranted),
         (Watchdog, "GET", "namespaces/kube-system/pods", Allowed),
         (Watchdog, "GET", "nodes", Allowed),
     ] {
         let body = json!({"dryRun": ["All"]});
         cases.push(Case { caller, method, path: path.into(), body, verdict });
     }
+    cases.extend(toleration_cases(cluster)?);
     Ok(cases)
+}
+
+fn toleration_cases(cluster: &Cluster) -> Result<Vec<Case>> {
+    let critical =
+        |node| json!({"spec": {"nodeName": node, "priorityClassName": "system-cluster-critical"}});
+    cluster
+        .apply(&[pod("critical", &critical("")), pod("critical-and-bound", &critical("node1"))])?;
+    let add = |key: &str, effect: &str| json!([{"op": "add", "path": "/spec/tolerations/-", "value": {"key": key, "operator": "Exists", "effect": effect}}]);
+    let (full, refused) = (
+        "status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses",
+        RefusedBy("tolerate a full node"),
+    );
+    let cases = [
+        ("critical", add(full, "NoSchedule"), Allowed),
+        ("critical", add(full, "NoExecute"), refused),
+        ("critical", add("", "NoSchedule"), refused),
+        (
+            "critical",
+            json!([{"op": "replace", "path": "/spec/containers/0/image", "value": "other"}]),
+            refused,
+        ),
+        ("critical", json!({"metadata": {"labels": {"app": "other"}}}), refused),
+        ("critical-and-bound", add(full, "NoSchedule"), refused),
+        ("unscheduled", add(full, "NoSchedule"), refused),
+    ];
+    let case = |(name, body, verdict)| Case {
+        caller: Watchdog,
+        method: "PATCH",
+        path: format!("{PODS}/{name}"),
+        body,
+        verdict,
+    };
+    Ok(cases.map(case).into())
 }

@@ -1,7 +1,9 @@
 //! Pod networking without Kubernetes: the CNI plugin, host ports, pods' traffic, and the packages.
 
 mod chain;
+mod crowds;
 mod host_ports;
+mod interfaces;
 mod packages;
 mod plugin;
 mod traffic;

@@ -142,6 +142,8 @@ fn add_waits_for_an_absent_agent_until_its_deadline() -> Result<()> {
     let lab = TestLab::up(small_nodes(1))?;
     let (pod, agent) = (lab.add_sandbox("node1", "pod")?, lab.agent("node1")?);
     agent.stop()?;
+    // A failure would make the node NotReady, and so take its pods out of their Services.
+    call(&lab, "STATUS", &pod, &config("1.1.0", &json!({})))?;
     thread::scope(|scope| {
         let patient = scope.spawn(|| lab.add_pod("node1", "patient"));
         let error =

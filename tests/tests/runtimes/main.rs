@@ -1,11 +1,13 @@
-//! podlane under both major versions of containerd.
+//! podlane, working and broken, under both major versions of containerd.
+
+mod outages;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use podlane_tests::{
-    BUSYBOX, Cluster, Containerd, Context, KubeProxy, NodeSpec, Result, Spec, TestLab, ensure,
-    eventually, ping,
+    BUSYBOX, Containerd, Context, KubeProxy, NodeSpec, Result, Spec, TestLab, ensure, eventually,
+    ping,
 };
 use serde_json::json;
 
@@ -32,21 +34,10 @@ fn wait_for_verb(lab: &TestLab, node: &str, verb: &str) -> Result<String> {
     })
 }
 
-fn a_killed_agent_is_started_again(cluster: &Cluster, node: &str) -> Result<()> {
-    let pod = format!("pod --namespace kube-system {}", cluster.agent_pod(node)?);
-    ensure!(!cluster.agent_log(node).is_empty(), "the agent on {node} has no log");
-    cluster.signal_agent(node, "SIGKILL")?;
-    eventually("kubelet to restart the agent", || {
-        let status = &cluster.get(&pod)?["status"]["containerStatuses"][0];
-        ensure!(status["lastState"]["terminated"]["exitCode"] == 137, "{status}");
-        Ok(())
-    })
-}
-
 #[test]
-fn pods_run_under_both_versions_and_only_version_2_calls_status() -> Result<()> {
+fn under_both_versions_a_broken_agent_harms_no_pod_and_takes_no_new_one() -> Result<()> {
     let nodes = NODES.map(|(name, version)| NodeSpec::new(name).containerd(version));
-    let lab = TestLab::up(Spec::of(nodes).kubernetes(KubeProxy::None))?;
+    let lab = TestLab::up(Spec::of(nodes).kubernetes(KubeProxy::Iptables))?;
     let cluster = lab.cluster()?;
     for (node, version) in NODES {
         let info = &cluster.get(&format!("node {node}"))?["status"]["nodeInfo"];
@@ -59,11 +50,12 @@ fn pods_run_under_both_versions_and_only_version_2_calls_status() -> Result<()> 
     cluster.run("wait pods --all --for=condition=Ready --timeout=3m")?;
     ping(&lab.netns("on-old")?, lab.ip("on-new")?)?;
 
+    outages::each_is_harmless_and_heals(&lab, &cluster)?;
+
     NODES.iter().try_for_each(|(node, _)| record_verbs(&lab, node))?;
     wait_for_verb(&lab, "new", "STATUS")?;
     cluster.run("delete pods --all")?;
     let verbs = wait_for_verb(&lab, "old", "DEL")?;
     assert!(!verbs.contains("STATUS"), "{verbs}");
-
-    NODES.iter().try_for_each(|(node, _)| a_killed_agent_is_started_again(&cluster, node))
+    Ok(())
 }

@@ -87,7 +87,9 @@ impl<T> Pool<T> {
     }
 
     pub(super) fn absorb_failure(&mut self, action: &Action, failure: &Failure, now: Millis) {
-        use Failure::{Denied, NoFreePrefix, NotFound, SubnetFull, Throttled, Unreachable};
+        use Failure::{
+            Denied, LedgerNotSaved, NoFreePrefix, NotFound, SubnetFull, Throttled, Unreachable,
+        };
         match (action, failure) {
             (Action::Assign { eni, amount }, SubnetFull | NoFreePrefix) => {
                 if let Some(subnet) = self.ledger.enis.get(eni).map(|eni| eni.subnet_id.clone()) {
@@ -99,10 +101,12 @@ impl<T> Pool<T> {
             (Action::Detach { eni, .. }, NotFound) => {
                 self.set_stage(eni, Stage::Detached { at: now });
             }
-            (_, Throttled | Denied(_)) if self.just_withdrawn => self.restore(action),
+            (_, Throttled | Denied(_) | LedgerNotSaved(_)) if self.just_withdrawn => {
+                self.restore(action)
+            }
             (Action::DescribeEnis | Action::DescribeSubnets | Action::FindStrays { .. }, _)
             | (Action::Detach { .. } | Action::DeleteOnTermination { .. }, Unreachable(_))
-            | (_, Throttled | Denied(_)) => {}
+            | (_, Throttled | Denied(_) | LedgerNotSaved(_)) => {}
             (&Action::Attach { ref eni, device_index }, _) => {
                 self.attach_failed(eni, device_index, failure, now);
             }
@@ -186,7 +190,7 @@ impl<T> Pool<T> {
         match failure {
             Failure::Unreachable(_) => self.ledger.unanswered_create = Some(new.clone()),
             // These say nothing about an earlier attempt with the same token.
-            Failure::Throttled | Failure::Denied(_) => {}
+            Failure::Throttled | Failure::Denied(_) | Failure::LedgerNotSaved(_) => {}
             _ => {
                 if self.ledger.unanswered_create.take().is_some() {
                     self.chores.sweep_at = Some(now + LATE_CALL);

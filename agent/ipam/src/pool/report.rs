@@ -1,13 +1,16 @@
 //! What the pool tells operators and the scheduler.
 
-use std::{fmt, net::Ipv4Addr};
+use std::{collections::BTreeMap, fmt, net::Ipv4Addr};
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use super::{Pool, census::EniCount};
+use super::{
+    Pool,
+    census::{Census, EniCount},
+};
 use crate::{
-    Cause, EniId, Limit, Mac, Millis, Owner, SubnetId, Target,
+    Api, Cause, EniId, Limit, Mac, Millis, Owner, SubnetId, Target,
     ledger::{Stage, size},
 };
 
@@ -48,6 +51,12 @@ pub struct Summary {
     /// Secondary addresses that the node's operator uses, and podlane leaves alone.
     #[serde(default)]
     pub reserved: Vec<Ipv4Addr>,
+    /// The free addresses of the subnets that the pool draws on, as last counted.
+    #[serde(default)]
+    pub subnets: BTreeMap<SubnetId, u32>,
+    /// The age of that count.
+    #[serde(default)]
+    pub subnets_age_seconds: Option<u64>,
     pub enis: Vec<EniSummary>,
 }
 
@@ -94,11 +103,11 @@ impl<T> Pool<T> {
     pub fn room(&self, now: Millis) -> Room {
         let census = self.census(now);
         let unused = census.free + census.cooling;
-        let (supply, limit) = self.supply(&census, now);
+        let (obtainable, limit) = self.obtainable(&census, now);
         let allowance = self.pod_allowance(&census);
         let allowed = allowance.as_ref().map_or(u32::MAX, |(pods, _)| *pods);
         let (pods, limit) =
-            allowance.filter(|_| allowed <= unused + supply).unwrap_or((unused + supply, limit));
+            allowance.filter(|_| allowed <= obtainable).unwrap_or((obtainable, limit));
         let slot_size = self.policy.mode().slot_size(&self.instance.limits);
         let by_size = census.used + unused + self.growth(&census, slot_size, now);
         let by_pods = self.policy.max_pods.map(|pods| pods.saturating_sub(self.load.host_network));
@@ -110,6 +119,30 @@ impl<T> Pool<T> {
             capacity: by_pods.into_iter().chain(self.policy.max_ips).fold(by_size, u32::min),
             kubelet_full: self.load.kubelet_max_pods.is_some_and(|most| on_node >= most),
         }
+    }
+
+    /// The unused addresses and those that the pool could still get, and what stops it there.
+    fn obtainable(&self, census: &Census<'_>, now: Millis) -> (u32, Limit) {
+        let (supply, limit) = self.supply(census, now);
+        let Some((api, Cause::Denied { .. })) = self.trouble else {
+            return (census.free + census.cooling + supply, limit);
+        };
+        let attached = census.enis.iter().filter(|eni| eni.suits && eni.is_attached());
+        let unused: u32 = attached.clone().map(|eni| eni.free + eni.cooling).sum();
+        let open_slots: u32 = match api {
+            Api::CreateNetworkInterface | Api::AttachNetworkInterface => {
+                attached.map(|eni| eni.open_slots).sum()
+            }
+            _ => 0,
+        };
+        let slot_size = self.policy.mode().slot_size(&self.instance.limits);
+        (unused + supply.min(open_slots * slot_size), Limit::Denied { api })
+    }
+
+    fn free_by_subnet(&self, census: &Census<'_>) -> BTreeMap<SubnetId, u32> {
+        let in_use = census.enis.iter().filter(|eni| eni.suits).map(|eni| &eni.eni.subnet_id);
+        let count = |id: &SubnetId| Some((id.clone(), self.ledger.subnets.get(id)?.free?));
+        in_use.chain(self.candidate_subnets()).filter_map(count).collect()
     }
 
     pub fn summary(&self, now: Millis) -> Summary {
@@ -133,6 +166,11 @@ impl<T> Pool<T> {
             trouble: self.trouble(),
             lost: self.ledger.allocations.keys().copied().filter(is_lost).collect(),
             reserved: self.ledger.reserved.iter().copied().collect(),
+            subnets: self.free_by_subnet(&census),
+            subnets_age_seconds: self
+                .survey
+                .tried_at
+                .map(|at| now.saturating_sub(at) / crate::SECOND),
             enis,
         }
     }

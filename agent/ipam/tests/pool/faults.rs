@@ -16,6 +16,7 @@ fn each_failure_of_ec2_names_itself_and_passes() {
         (Failure::Unreachable("timeout".into()), "Ec2Unreachable"),
         (Failure::Rejected("no".into()), "Ec2Rejected"),
         (Failure::SubnetFull, "SubnetFull"),
+        (Failure::LedgerNotSaved("no space".into()), "LedgerNotSaved"),
     ] {
         let mut node = SimulatedNode::new("m5.large", warm_ips(0));
         node.fail(api, failure);

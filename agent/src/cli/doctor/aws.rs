@@ -1,7 +1,7 @@
 //! The checks of IMDS, IAM and the subnet.
 
 use anyhow::{Context, Result};
-use podlane_ipam::{EniState, Housekeeping, Instance, Limit};
+use podlane_ipam::{EniState, Failure, Housekeeping, Instance, Limit};
 
 use super::{Checks, Finding, fail, ok, together, warn};
 use crate::{
@@ -13,6 +13,8 @@ use crate::{
 
 /// Fewer free addresses than a prefix has are reason to act.
 const LOW: u32 = 16;
+/// A busy account is no fault of the node's.
+const THROTTLED: &str = "could not be tried, because EC2 is throttling this account";
 
 /// Returns the connection, if EC2 answers on it.
 pub(super) async fn examine(checks: &mut Checks, report: &Report) -> Option<Cloud> {
@@ -58,6 +60,7 @@ fn iam(permissions: Vec<Permission>) -> Finding {
             Verdict::Denied(_) => Some(fail(format!(
                 "IAM denies ec2:{api}; add it to the policy of the agent's role"
             ))),
+            Verdict::Throttled => Some(ok(format!("ec2:{api} {THROTTLED}"))),
             Verdict::Unknown(detail) if api.mutates() => {
                 Some(ok(format!("ec2:{api} could not be tried ({detail})")))
             }
@@ -69,7 +72,10 @@ fn iam(permissions: Vec<Permission>) -> Finding {
 }
 
 async fn subnet(cloud: &Cloud, instance: &Instance, node: Option<&NodeReport>) -> Result<Finding> {
-    let mut subnets = cloud.subnets(instance).await.context("cannot list the subnets")?;
+    let mut subnets = match cloud.subnets(instance).await {
+        Err(Failure::Throttled) => return Ok(ok(format!("listing the subnets {THROTTLED}"))),
+        listed => listed.context("cannot list the subnets")?,
+    };
     let enis = node.iter().flat_map(|node| &node.pool.enis);
     let in_use: Vec<_> =
         enis.filter(|eni| eni.state == EniState::Ready).map(|eni| &eni.subnet_id).collect();

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::Ipv4Addr, time::Duration};
 
 use anyhow::{Context, Result};
-use podlane_ipam::{EniState, EniView};
+use podlane_ipam::{EniState, EniView, Failure};
 use tokio::time::sleep;
 
 use super::{Finding, fail, together};
@@ -16,14 +16,17 @@ use crate::{
     report::NodeReport,
 };
 
-/// Pods come and go while this looks, so only what it sees twice counts.
+/// Pods come and go while this looks, and EC2's descriptions lag, so only what it sees three times
+/// in a row counts.
 pub(super) async fn examine(host: &Host, cloud: Option<&Cloud>) -> Result<Finding> {
-    let mut faults = look(host, cloud).await?;
-    if !faults.is_empty() {
-        sleep(Duration::from_secs(2)).await;
-        faults = &faults & &look(host, cloud).await?;
+    let (mut faults, has_asked_ec2) = look(host, cloud).await?;
+    for _ in 0..2 {
+        if !faults.is_empty() {
+            sleep(Duration::from_secs(2)).await;
+            faults = &faults & &look(host, cloud).await?.0;
+        }
     }
-    let healthy = if cloud.is_some() {
+    let healthy = if has_asked_ec2 {
         "the ledger, the kernel, the maps and EC2 agree"
     } else {
         "the ledger, the kernel and the maps agree"
@@ -31,7 +34,8 @@ pub(super) async fn examine(host: &Host, cloud: Option<&Cloud>) -> Result<Findin
     Ok(together(faults.into_iter().take(10).map(fail), healthy))
 }
 
-async fn look(host: &Host, cloud: Option<&Cloud>) -> Result<BTreeSet<String>> {
+/// Returns the faults, and whether EC2 was among those compared.
+async fn look(host: &Host, cloud: Option<&Cloud>) -> Result<(BTreeSet<String>, bool)> {
     let node = source::report().node.context("the agent has stopped")?;
     let snapshot = host.snapshot().await?;
     let mut faults = BTreeSet::new();
@@ -44,10 +48,12 @@ async fn look(host: &Host, cloud: Option<&Cloud>) -> Result<BTreeSet<String>> {
             format!("{fault}; restart the agent, and if that does not help see its log")
         }),
     );
-    if let Some(cloud) = cloud {
-        faults.extend(in_ec2(&node, &cloud.enis(&node.instance).await?));
+    let Some(cloud) = cloud else { return Ok((faults, false)) };
+    match cloud.enis(&node.instance).await {
+        Err(Failure::Throttled) => return Ok((faults, false)),
+        described => faults.extend(in_ec2(&node, &described?)),
     }
-    Ok(faults)
+    Ok((faults, true))
 }
 
 async fn on_node(host: &Host, snapshot: &Snapshot, node: &NodeReport) -> Result<Vec<String>> {

@@ -10,9 +10,12 @@ use serde::Deserialize;
 
 use super::{Finding, ok, warn};
 use crate::{
+    cluster::MaxPods,
     host::processes::{Process, open_on_node, read_on_node},
     report::NodeReport,
 };
+
+const DEFAULT: &str = "kubelet's default";
 
 #[derive(Debug, PartialEq, Eq)]
 struct Source {
@@ -25,8 +28,7 @@ pub(super) fn examine(node: &NodeReport) -> Finding {
         return ok("no kubelet runs on this node");
     };
     let mut sources = sources(&kubelet);
-    let winner =
-        sources.pop().unwrap_or(Source { place: "kubelet's default".to_owned(), pods: 110 });
+    let winner = sources.pop().unwrap_or(Source { place: DEFAULT.to_owned(), pods: 110 });
     let lost: Vec<_> =
         sources.iter().rev().map(|lost| format!("{} from {}", lost.pods, lost.place)).collect();
     let overrides = if lost.is_empty() {
@@ -38,17 +40,21 @@ pub(super) fn examine(node: &NodeReport) -> Finding {
 
     let mut max_pods = node.max_pods();
     max_pods.kubelet = max_pods.kubelet.or(Some(winner.pods));
-    let fix = if winner.place.starts_with("the flag") {
-        "Remove the flag, which a managed node group or the bootstrap script adds, or set it to"
+    let Some((_, mismatch)) = max_pods.mismatch() else { return ok(origin) };
+    let (advised, would_fit) = (max_pods.advised(), |pods| {
+        MaxPods { kubelet: Some(pods), ..max_pods }.mismatch().is_none()
+    });
+    let fix = if would_fit(winner.pods) {
+        "kubelet has not read that yet, so restart it".to_owned()
+    } else if !winner.place.starts_with("the flag") {
+        let place = if winner.place == DEFAULT { "in kubelet's config file" } else { "there" };
+        format!("Set maxPods {place} to {advised}, and restart kubelet")
+    } else if sources.last().is_some_and(|next| would_fit(next.pods)) {
+        "Remove the flag, which a managed node group or the bootstrap script adds, and restart kubelet".to_owned()
     } else {
-        "Set maxPods there to"
+        format!("Set the flag to {advised}, and restart kubelet")
     };
-    match max_pods.mismatch() {
-        Some((_, mismatch)) => {
-            warn(format!("{mismatch}. {origin}. {fix} {}, and restart kubelet", max_pods.right()))
-        }
-        None => ok(origin),
-    }
+    warn(format!("{mismatch}. {origin}. {fix}"))
 }
 
 /// In rising order of precedence: the file, the drop-ins, the flags.

@@ -103,15 +103,17 @@ async fn examine() -> Result<Checks> {
     checks.attempt("kernel", node::kernel());
     checks.attempt("bpffs", node::bpffs(&report));
     checks.add("agent", agent(&report));
+    // This reads the links by name, so it comes before other links can have taken those names.
+    let rp_filter = report.node.as_ref().map(|node| node::rp_filter(&snapshot, node));
     let cloud = aws::examine(&mut checks, &report).await;
     // The rest of the node is not podlane's until the agent has taken charge.
-    if let Some(node) = &report.node {
+    if let Some((node, rp_filter)) = report.node.as_ref().zip(rp_filter) {
         checks.attempt("consistency", consistency::examine(&host, cloud.as_ref()).await);
-        checks.attempt("mtu", node::mtu(&host, &snapshot, node).await);
+        checks.add("mtu", node::mtu(&host, &snapshot, node).await);
         checks.add("service-range", service_range(&report));
         checks.add("max-pods", kubelet::examine(node));
         checks.add("fast-path", node::fast_path(node));
-        checks.add("rp-filter", node::rp_filter(&snapshot, node));
+        checks.add("rp-filter", rp_filter);
     }
     checks.add("other-cni", node::other_cni(&report));
     checks.add("forward-policy", node::forward_policy());

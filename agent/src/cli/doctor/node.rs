@@ -41,7 +41,7 @@ fn eni_links<'a>(snapshot: &'a Snapshot, node: &'a NodeReport) -> impl Iterator<
     in_use.filter_map(|eni| snapshot.link_with(eni.mac))
 }
 
-pub(super) async fn mtu(host: &Host, snapshot: &Snapshot, node: &NodeReport) -> Result<Finding> {
+pub(super) async fn mtu(host: &Host, snapshot: &Snapshot, node: &NodeReport) -> Finding {
     let (eni_mtu, pod_mtu) = (u32::from(node.datapath.eni_mtu), u32::from(node.datapath.pod_mtu));
     let odd = eni_links(snapshot, node).filter(|link| link.mtu != eni_mtu);
     let odd = odd.map(|link| {
@@ -53,7 +53,8 @@ pub(super) async fn mtu(host: &Host, snapshot: &Snapshot, node: &NodeReport) -> 
     let mut findings: Vec<_> = odd.collect();
     for pod in &node.pods {
         let Some(link) = snapshot.links.get(&pod.link) else { continue };
-        let Some(inside) = host.peer(link).await? else { continue };
+        // The pod may have gone since the snapshot.
+        let Ok(Some(inside)) = host.peer(link).await else { continue };
         let has = format!("{} has an MTU of {}", pod.pod, inside.mtu);
         if inside.mtu > eni_mtu.min(link.mtu) {
             findings.push(fail(format!(
@@ -64,10 +65,10 @@ pub(super) async fn mtu(host: &Host, snapshot: &Snapshot, node: &NodeReport) -> 
             findings.push(warn(format!("{has}, and new pods get {pod_mtu}; recreate the pod")));
         }
     }
-    Ok(together(
+    together(
         findings.into_iter().take(10),
         format!("ENIs have an MTU of {eni_mtu}, and pods {pod_mtu}"),
-    ))
+    )
 }
 
 pub(super) fn rp_filter(snapshot: &Snapshot, node: &NodeReport) -> Finding {

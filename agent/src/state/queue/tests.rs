@@ -13,7 +13,13 @@ struct Node {
 
 impl Node {
     fn new() -> Self {
-        let conditions = Conditions { now: NOW, aws_node_runs: false, veth_prefix: "eni" };
+        let conditions = Conditions {
+            now: NOW,
+            aws_node_runs: false,
+            veth_prefix: "eni",
+            reserve: 0,
+            is_ordinary: &|pod| pod.name != "critical",
+        };
         Self { queue: Queue::default(), inventory: inventory(&configuration("{}")), conditions }
     }
 
@@ -26,7 +32,7 @@ impl Node {
         };
         let request = Add {
             attachment: Attachment { container_id: container.into(), ifname: "eth0".into() },
-            pod: None,
+            pod: Some(PodName { namespace: "default".into(), name: container.into() }),
             host_ports: host_port.map(port).into_iter().collect(),
             shaped: false,
             patience_ms: 20_000,
@@ -121,4 +127,16 @@ fn no_address_is_given_while_aws_node_runs_or_to_a_caller_that_has_gone() {
     node.conditions.now += 19_000;
     assert_eq!(node.answers(), [("a", Some(Reason::Problem(Problem::AwsNodeReturned)))]);
     assert_eq!(node.inventory.pods().interfaces().count(), 0);
+}
+
+#[test]
+fn the_reserve_goes_only_to_a_pod_that_is_not_ordinary() {
+    let mut node =
+        Node { inventory: inventory(&configuration("pool: {maxIps: 2}")), ..Node::new() };
+    node.conditions.reserve = 1;
+    for container in ["a", "b", "critical"] {
+        node.add(container, None);
+    }
+    let refused = Some(Reason::NoAddress(Shortage::AddressLimit));
+    assert_eq!(node.answers(), [("a", None), ("b", refused), ("critical", None)]);
 }

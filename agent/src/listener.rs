@@ -1,0 +1,87 @@
+//! The HTTP server behind every TCP port of the agent's. Any pod can connect to those, so the number
+//! of clients, their memory and their time are bounded.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    net::{IpAddr, Ipv4Addr},
+    sync::{Mutex, PoisonError},
+    time::Duration,
+};
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::{AbortHandle, yield_now},
+    time::{sleep, timeout},
+};
+
+/// On all ports together.
+const MAX_CLIENTS: usize = 128;
+const MAX_HEADER_BYTES: usize = 16 * 1024;
+const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// The open connections' sources and tasks, oldest first.
+static CLIENTS: Mutex<Vec<(IpAddr, AbortHandle)>> = Mutex::new(Vec::new());
+
+pub async fn bind(port: u16) -> io::Result<TcpListener> {
+    TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await
+}
+
+/// Waits for a port that another program may still have, and then serves it.
+pub async fn serve_when_free(port: u16, routes: Router) {
+    loop {
+        match bind(port).await {
+            Ok(listener) => return serve(listener, routes).await,
+            Err(_) => sleep(Duration::from_secs(1)).await,
+        }
+    }
+}
+
+/// Answers one request on each connection.
+pub async fn serve(listener: TcpListener, routes: Router) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, client)) => {
+                admit(client.ip(), tokio::spawn(answer(stream, routes.clone())).abort_handle());
+                // A client that has sent its request is answered before the next can push it out.
+                yield_now().await;
+            }
+            Err(_) => sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
+
+async fn answer(stream: TcpStream, routes: Router) {
+    let exchange = http1::Builder::new()
+        .keep_alive(false)
+        .max_buf_size(MAX_HEADER_BYTES)
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEADER_TIMEOUT)
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
+    let _ = timeout(EXCHANGE_TIMEOUT, exchange).await;
+}
+
+/// Making newcomers wait would let one pod keep kubelet's probes out. Instead, the source with the
+/// most connections loses its oldest.
+fn admit(source: IpAddr, task: AbortHandle) {
+    let mut clients = CLIENTS.lock().unwrap_or_else(PoisonError::into_inner);
+    clients.retain(|(_, task)| !task.is_finished());
+    clients.push((source, task));
+    if clients.len() > MAX_CLIENTS {
+        let mut counts = BTreeMap::<IpAddr, usize>::new();
+        for (source, _) in clients.iter() {
+            *counts.entry(*source).or_default() += 1;
+        }
+        let most = counts.values().max();
+        if let Some(oldest) = clients.iter().position(|(source, _)| counts.get(source) == most) {
+            clients.remove(oldest).1.abort();
+        }
+    }
+}

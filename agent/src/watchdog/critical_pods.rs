@@ -1,0 +1,62 @@
+//! Lets a system-critical pod that fits nowhere go to a full node, which keeps an address for it.
+
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, Client,
+    api::{Patch, PatchParams},
+};
+use podlane_cni::protocol::PodName;
+use serde_json::{Value, json};
+use tracing::{info, warn};
+
+use crate::cluster::{
+    PodFacts,
+    watch::{Change, Selector, follow, log_errors},
+};
+
+/// A critical pod for which the scheduler has found no node.
+struct Unschedulable {
+    name: PodName,
+    facts: PodFacts,
+    resource_version: String,
+    tolerations: Vec<Value>,
+}
+
+pub async fn admit_to_full_nodes(client: Client, taint_key: &str) {
+    let unbound = Selector::Fields("spec.nodeName=");
+    let mut changes = follow(Api::all(client.clone()), unbound, unschedulable, log_errors("Pod"));
+    while let Some(change) = changes.next().await {
+        let pods: Vec<_> = match change {
+            Change::All(all) => all.into_values().collect(),
+            Change::One(_, pod) => pod.into_iter().collect(),
+        };
+        for pod in pods.into_iter().filter(|pod| !pod.facts.tolerates(taint_key)) {
+            let name = pod.name.to_string();
+            match tolerate(&client, pod, taint_key).await {
+                Ok(()) => info!(pod = name, "a critical pod may now go to a full node"),
+                // The watch is about to bring the newer pod.
+                Err(kube::Error::Api(status)) if status.code == 409 => {}
+                Err(error) => {
+                    warn!(pod = name, error = error.to_string(), "cannot add a toleration")
+                }
+            }
+        }
+    }
+}
+
+fn unschedulable(pod: Pod) -> Option<Unschedulable> {
+    let conditions = pod.status.as_ref()?.conditions.as_ref()?;
+    conditions.iter().find(|condition| condition.reason.as_deref() == Some("Unschedulable"))?;
+    let resource_version = pod.metadata.resource_version.clone()?;
+    let tolerations = pod.spec.as_ref()?.tolerations.iter().flatten().map(|it| json!(it)).collect();
+    let (name, facts) = PodFacts::of(pod).filter(|(_, facts)| facts.is_critical)?;
+    Some(Unschedulable { name, facts, resource_version, tolerations })
+}
+
+async fn tolerate(client: &Client, mut pod: Unschedulable, taint_key: &str) -> kube::Result<()> {
+    pod.tolerations.push(json!({"key": taint_key, "operator": "Exists", "effect": "NoSchedule"}));
+    let patch = json!({"metadata": {"resourceVersion": pod.resource_version}, "spec": {"tolerations": pod.tolerations}});
+    let pods = Api::<Pod>::namespaced(client.clone(), &pod.name.namespace);
+    pods.patch(&pod.name.name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
+}

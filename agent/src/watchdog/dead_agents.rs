@@ -1,0 +1,131 @@
+//! Keeps new pods off a node whose agent is not ready. The agent lifts the taint when it is again.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::{Node, ObjectReference, Pod};
+use kube::{
+    Api, Client,
+    runtime::events::{Event, EventType, Recorder},
+};
+use podlane_ipam::Millis;
+use tokio::time::interval;
+use tracing::warn;
+
+use crate::{
+    clock,
+    cluster::{
+        AGENT_NOT_READY, MAX_PODS_MISMATCH, NodeFacts, OwnNode, taint,
+        watch::{Name, Selector, follow, log_errors},
+    },
+};
+
+/// Long enough for an agent to restart or to be replaced.
+const GRACE: Millis = 20_000;
+const MESSAGE: &str = "the podlane agent is not ready, so the node takes no new pods; those that run keep their network";
+
+pub async fn taint_their_nodes(client: Client) {
+    let mut node_changes =
+        follow(Api::all(client.clone()), Selector::All, open_node, log_errors("Node"));
+    let selector = Selector::Labels("app.kubernetes.io/name=podlane");
+    let mut agent_changes =
+        follow(Api::default_namespaced(client.clone()), selector, ready_on, log_errors("Pod"));
+    let (mut nodes, mut agents) = (BTreeMap::new(), None);
+    let (mut outages, mut ticks) = (Outages::default(), interval(Duration::from_secs(2)));
+    loop {
+        tokio::select! {
+            Some(change) = node_changes.next() => change.apply(&mut nodes),
+            Some(change) = agent_changes.next() => change.apply(agents.get_or_insert_default()),
+            _ = ticks.tick(), if agents.is_some() => {
+                let served = agents.iter().flat_map(BTreeMap::values).collect();
+                for name in outages.overdue(nodes.keys(), &served, clock::millis()) {
+                    if let Err(error) = close(&client, &name).await {
+                        warn!(node = &*name, error = error.to_string(), "cannot taint a node");
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Picks the Nodes that take pods, and that an agent has served: it sets that condition on each.
+fn open_node(node: Node) -> Option<()> {
+    let node = NodeFacts::of(node)?;
+    let is_open = node.condition("Ready")?.holds
+        && node.taints.iter().all(|taint| taint.key != AGENT_NOT_READY);
+    node.condition(MAX_PODS_MISMATCH).filter(|_| is_open).map(drop)
+}
+
+/// The node of an agent that is ready.
+fn ready_on(pod: Pod) -> Option<Name> {
+    let is_ready =
+        pod.status?.conditions?.iter().any(|it| it.type_ == "Ready" && it.status == "True");
+    pod.spec?.node_name.filter(|_| is_ready).map(Name::from)
+}
+
+async fn close(client: &Client, name: &str) -> kube::Result<()> {
+    let node = Api::<Node>::all(client.clone()).get(name).await?;
+    let Some(node) =
+        NodeFacts::of(node).filter(|node| node.taints.iter().all(|it| it.key != AGENT_NOT_READY))
+    else {
+        return Ok(());
+    };
+    let taints = [&node.taints[..], &[taint(AGENT_NOT_READY)]].concat();
+    OwnNode { client: client.clone(), name: name.to_owned() }.set_taints(&node, &taints).await?;
+    warn!(node = name, "{MESSAGE}");
+    let event = Event {
+        type_: EventType::Warning,
+        reason: "AgentNotReady".into(),
+        note: Some(MESSAGE.into()),
+        action: "Networking".into(),
+        secondary: None,
+    };
+    let about = ObjectReference {
+        api_version: Some("v1".into()),
+        kind: Some("Node".into()),
+        name: Some(node.name),
+        uid: Some(node.uid),
+        ..ObjectReference::default()
+    };
+    Recorder::new(client.clone(), "podlane-watchdog".into()).publish(&event, &about).await
+}
+
+/// Since when each open node has had no ready agent.
+#[derive(Default)]
+struct Outages(BTreeMap<Name, Millis>);
+
+impl Outages {
+    fn overdue<'a>(
+        &mut self,
+        open: impl Iterator<Item = &'a Name>,
+        served: &BTreeSet<&Name>,
+        now: Millis,
+    ) -> Vec<Name> {
+        let since = |node: &Name| (node.clone(), self.0.get(node).copied().unwrap_or(now));
+        self.0 = open.filter(|node| !served.contains(node)).map(since).collect();
+        self.0
+            .iter()
+            .filter(|&(_, since)| since + GRACE <= now)
+            .map(|(node, _)| node.clone())
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_unbroken_outage_counts() {
+        let (nodes, mut outages) = (["dead", "restarting"].map(Name::from), Outages::default());
+        let mut overdue = |served: &[&Name], now| {
+            outages.overdue(nodes.iter(), &served.iter().copied().collect(), now)
+        };
+        assert!(overdue(&[], 0).is_empty());
+        assert!(overdue(&[&nodes[1]], GRACE - 1).is_empty());
+        assert_eq!(overdue(&[], GRACE), nodes[..1]);
+    }
+}

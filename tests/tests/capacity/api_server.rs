@@ -1,0 +1,100 @@
+//! What an agent costs the API server, by the server's own metrics, and how it takes an outage.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use podlane_tests::*;
+use serde_json::{Value, json};
+
+/// Makes the API server count a client's requests under `name`.
+fn flow_schema(name: &str, subject: &Value) -> Value {
+    let everything = json!({"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"], "clusterScope": true, "namespaces": ["*"]});
+    json!({
+        "apiVersion": "flowcontrol.apiserver.k8s.io/v1",
+        "kind": "FlowSchema",
+        "metadata": {"name": name},
+        "spec": {
+            "matchingPrecedence": 50,
+            "priorityLevelConfiguration": {"name": "workload-high"},
+            "rules": [{"subjects": [subject], "resourceRules": [everything]}],
+        },
+    })
+}
+
+/// The sum of the series whose lines have all of `words`.
+fn total(cluster: &Cluster, words: &[&str]) -> Result<u64> {
+    let page = cluster.run("get --raw /metrics")?;
+    let lines = page
+        .lines()
+        .filter(|line| !line.starts_with('#') && words.iter().all(|word| line.contains(word)));
+    lines.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<u64>()?)).sum()
+}
+
+fn requests(cluster: &Cluster, client: &str) -> Result<u64> {
+    total(
+        cluster,
+        &["apiserver_flowcontrol_dispatched_requests_total", &format!("flow_schema=\"{client}\"")],
+    )
+}
+
+fn lists_from_etcd(cluster: &Cluster) -> Result<u64> {
+    let of = |resource| total(cluster, &["etcd_requests_total", "operation=\"list\"", resource]);
+    ["\"endpointslices\"", "\"networkpolicies\"", "\"servicecidrs\""].into_iter().map(of).sum()
+}
+
+fn await_warning(lab: &TestLab, reason: &str, stands: bool) -> Result<()> {
+    eventually(reason, || {
+        let warnings = lab.podlane("node1", &["status"])?["warnings"].to_string();
+        ensure!(warnings.contains(reason) == stands, "the warnings are {warnings}");
+        Ok(())
+    })
+}
+
+#[test]
+fn an_agent_starts_from_the_cache_then_asks_nothing_and_reports_an_outage() -> Result<()> {
+    let values = json!({"watchdog": {"enabled": false}});
+    let lab = TestLab::up(Spec::workers(1).kubernetes(KubeProxy::Iptables.with_values(values)))?;
+    let cluster = lab.cluster()?;
+    let account = json!({"kind": "ServiceAccount", "serviceAccount": {"namespace": "kube-system", "name": "podlane"}});
+    let user = json!({"kind": "User", "user": {"name": "system:kube-proxy"}});
+    cluster.apply(&[flow_schema("podlane", &account), flow_schema("kube-proxy", &user)])?;
+    cluster.run("wait flowschema podlane kube-proxy --for=condition=Dangling=false")?;
+
+    let policy_watches =
+        || total(&cluster, &["apiserver_longrunning_requests", "\"networkpolicies\""]);
+    let with_the_agents = policy_watches()?;
+    let policy = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "any"}, "spec": {"podSelector": {}}});
+    cluster.apply(&[policy])?;
+    await_warning(&lab, "NetworkPolicyNotEnforced", true)?;
+    eventually("the agent to stop watching policies", || {
+        ensure!(policy_watches()? < with_the_agents, "it has not");
+        Ok(())
+    })?;
+
+    let before = lists_from_etcd(&cluster)?;
+    cluster.signal_agent("node1", "SIGKILL")?;
+    lab.service("node1", "kube-proxy")?.kill()?;
+    cluster.start_kube_proxy("node1", KubeProxy::Iptables)?;
+    // A list and a watch for each of five kinds, and one watch for the policies.
+    eventually("both to start", || {
+        ensure!(requests(&cluster, "podlane")? >= 11 && requests(&cluster, "kube-proxy")? >= 8);
+        Ok(())
+    })?;
+    await_warning(&lab, "NetworkPolicyNotEnforced", true)?;
+    sleep(Duration::from_secs(10));
+    let at_start = requests(&cluster, "podlane")?;
+    println!(
+        "requests at the start: podlane {at_start}, kube-proxy {}",
+        requests(&cluster, "kube-proxy")?
+    );
+    // The others are Events about the node's problems.
+    assert!(at_start <= 16, "{at_start} requests");
+    assert_eq!(lists_from_etcd(&cluster)?, before);
+    sleep(Duration::from_secs(65));
+    assert_eq!(requests(&cluster, "podlane")?, at_start);
+
+    cluster.stop_api_server()?;
+    await_warning(&lab, "ApiServerUnreachable", true)?;
+    cluster.start_api_server()?;
+    await_warning(&lab, "ApiServerUnreachable", false)
+}
