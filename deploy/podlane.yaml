@@ -10,6 +10,16 @@ metadata:
     app.kubernetes.io/name: podlane
     app.kubernetes.io/version: "0.1.0"
 ---
+# Source: podlane/templates/watchdog-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: podlane-watchdog
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+---
 # Source: podlane/templates/configmap.yaml
 apiVersion: v1
 kind: ConfigMap
@@ -48,7 +58,33 @@ rules:
   - apiGroups: [""]
     resources: [nodes, nodes/status]
     verbs: [patch]
+  # To hand a pod that cannot get an address back to its controller. The policy podlane-return-pods
+  # confines this right.
   - apiGroups: [""]
+    resources: [pods]
+    verbs: [delete]
+  # Agents of the previous release, which run beside these during a rollout, use the core group.
+  - apiGroups: ["", events.k8s.io]
+    resources: [events]
+    verbs: [create]
+---
+# Source: podlane/templates/watchdog-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: podlane-watchdog
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [pods]
+    # It never gets the right to change pods without the policy that confines it.
+    verbs: [list, watch, patch]
+  - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
 ---
@@ -67,6 +103,23 @@ roleRef:
 subjects:
   - kind: ServiceAccount
     name: podlane
+    namespace: kube-system
+---
+# Source: podlane/templates/watchdog-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: podlane-watchdog
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: podlane-watchdog
+subjects:
+  - kind: ServiceAccount
+    name: podlane-watchdog
     namespace: kube-system
 ---
 # Source: podlane/templates/daemonset.yaml
@@ -202,6 +255,72 @@ spec:
         - name: tmp
           emptyDir: {}
 ---
+# Source: podlane/templates/watchdog.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: podlane-watchdog
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: podlane-watchdog
+  # It has the agents' image. If a new one is bad, the old watchdog must stay and see that.
+  minReadySeconds: 10
+  strategy:
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: podlane-watchdog
+    spec:
+      serviceAccountName: podlane-watchdog
+      priorityClassName: system-cluster-critical
+      # It must start where no agent works. It opens no port.
+      hostNetwork: true
+      dnsPolicy: Default
+      enableServiceLinks: false
+      # Not every taint, or it would come back to a node that is being drained.
+      tolerations:
+        - {key: "CriticalAddonsOnly", operator: Exists, effect: NoSchedule}
+        - {key: "node-role.kubernetes.io/control-plane", operator: Exists, effect: NoSchedule}
+        - {key: "node.kubernetes.io/not-ready", operator: Exists, effect: NoSchedule}
+        - {key: "status-taint.cluster-autoscaler.kubernetes.io/podlane-agent-not-ready", operator: Exists, effect: NoSchedule}
+        - {key: "status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses", operator: Exists, effect: NoSchedule}
+      nodeSelector:
+        kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - key: eks.amazonaws.com/compute-type
+                    operator: NotIn
+                    values: [fargate, hybrid, auto]
+      containers:
+        - name: watchdog
+          image: "localhost/podlane:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args: [watchdog, "--taint-key=status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses"]
+          resources:
+            requests:
+              cpu: 5m
+              memory: 32Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65534
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+---
 # Source: podlane/templates/own-node-policy.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -219,12 +338,172 @@ spec:
         operations: [UPDATE]
         resources: [nodes, nodes/status]
   matchConditions:
-    - name: podlane-agent
+    - name: service-account
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:podlane'
+  variables:
+    - name: oldTaints
+      expression: oldObject.?spec.?taints.orValue([])
+    - name: newTaints
+      expression: object.?spec.?taints.orValue([])
+  validations:
+    - expression: object.metadata.name in request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+      message: a podlane agent may change only the Node that it runs on
+      reason: Forbidden
+    # The API server itself rewrites managedFields at each change.
+    - expression: |-
+        [[dyn(oldObject).?metadata.orValue({}), dyn(object).?metadata.orValue({})]].all(pair,
+          pair[0].all(k, k in pair[1] || k in ['annotations', 'managedFields']) &&
+          pair[1].all(k, k in ['annotations', 'managedFields'] || (k in pair[0] && pair[0][k] == pair[1][k]))) &&
+        [[dyn(oldObject).?metadata.?annotations.orValue({}), dyn(object).?metadata.?annotations.orValue({})]].all(pair,
+          pair[0].all(k, k in pair[1] || k.startsWith('podlane.io/')) &&
+          pair[1].all(k, k.startsWith('podlane.io/') || (k in pair[0] && pair[0][k] == pair[1][k])))
+      message: of a Node's metadata, a podlane agent may change only annotations under podlane.io/
+      reason: Forbidden
+    - expression: |-
+        [[dyn(oldObject).?spec.orValue({}), dyn(object).?spec.orValue({})]].all(pair,
+          pair[0].all(k, k in pair[1] || k == 'taints') &&
+          pair[1].all(k, k == 'taints' || (k in pair[0] && pair[0][k] == pair[1][k])))
+      message: of a Node's spec, a podlane agent may change only taints
+      reason: Forbidden
+    - expression: |-
+        variables.newTaints.all(t, t in variables.oldTaints ||
+          (t.effect == 'NoSchedule' && t.?value.orValue('') == 'podlane-has-no-address'))
+      message: a podlane agent may add only its own taint
+      reason: Forbidden
+    - expression: |-
+        variables.oldTaints.all(t, t in variables.newTaints || t.key == "podlane.io/not-ready" ||
+          (t.effect == 'NoSchedule' && t.?value.orValue('') == 'podlane-has-no-address'))
+      message: a podlane agent may remove only podlane's taints
+      reason: Forbidden
+    - expression: |-
+        [[dyn(oldObject).?status.orValue({}), dyn(object).?status.orValue({})]].all(pair,
+          pair[0].all(k, k in pair[1] || k in ['conditions', 'capacity', 'allocatable']) &&
+          pair[1].all(k, k in ['conditions', 'capacity', 'allocatable'] || (k in pair[0] && pair[0][k] == pair[1][k]))) &&
+        [[dyn(oldObject).?status.?capacity.orValue({}), dyn(object).?status.?capacity.orValue({})]].all(pair,
+          pair[0].all(k, k in pair[1] || k == 'podlane.io/address') &&
+          pair[1].all(k, k == 'podlane.io/address' || (k in pair[0] && pair[0][k] == pair[1][k]))) &&
+        [[dyn(oldObject).?status.?allocatable.orValue({}), dyn(object).?status.?allocatable.orValue({})]].all(pair,
+          pair[0].all(k, k in pair[1] || k == 'podlane.io/address') &&
+          pair[1].all(k, k == 'podlane.io/address' || (k in pair[0] && pair[0][k] == pair[1][k]))) &&
+        object.?status.?conditions.orValue([]).filter(c, !c.type.startsWith('Podlane')) ==
+          oldObject.?status.?conditions.orValue([]).filter(c, !c.type.startsWith('Podlane'))
+      message: of a Node's status, a podlane agent may change only Podlane conditions and podlane.io/address
+      reason: Forbidden
+---
+# Source: podlane/templates/return-pods-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: podlane-return-pods
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [DELETE]
+        resources: [pods]
+  matchConditions:
+    - name: service-account
       expression: request.userInfo.username == 'system:serviceaccount:kube-system:podlane'
   validations:
-    - expression: >-
-        object.metadata.name in request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
-      message: a podlane agent may change only the Node that it runs on
+    - expression: oldObject.spec.?nodeName.orValue('') in request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+      message: a podlane agent may delete only pods of the node that it runs on
+      reason: Forbidden
+    # A pod is still Pending while its init containers run.
+    - expression: |-
+        oldObject.?status.?phase.orValue('') == 'Pending' &&
+        [
+          dyn(oldObject).status.?initContainerStatuses.orValue([]),
+          dyn(oldObject).status.?containerStatuses.orValue([]),
+          dyn(oldObject).status.?ephemeralContainerStatuses.orValue([])
+        ].all(statuses, statuses.all(s,
+          s.restartCount == 0 && !s.?state.?running.hasValue() &&
+          !s.?state.?terminated.hasValue() && !s.?lastState.?terminated.hasValue()))
+      message: a podlane agent may delete only Pending pods that have never started a container
+      reason: Forbidden
+    # A static pod's mirror has an annotation, and its Node as its controller.
+    - expression: |-
+        !oldObject.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue() &&
+        oldObject.metadata.?ownerReferences.orValue([]).exists(owner,
+          owner.?controller.orValue(false) && owner.kind in ['ReplicaSet', 'ReplicationController', 'StatefulSet'])
+      message: a podlane agent may delete only pods that a controller can replace on another node
+      reason: Forbidden
+---
+# Source: podlane/templates/watchdog-rbac.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: podlane-watchdog
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [nodes]
+  matchConditions:
+    - name: service-account
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:podlane-watchdog'
+  variables:
+    - name: oldTaints
+      expression: oldObject.?spec.?taints.orValue([])
+    - name: newTaints
+      expression: object.?spec.?taints.orValue([])
+  validations:
+    # The status needs no check, since it can be changed only through nodes/status.
+    - expression: |-
+        [[dyn(oldObject).?metadata.orValue({}), dyn(object).?metadata.orValue({})]].all(pair,
+          pair[0].all(k, k in pair[1] || k == 'managedFields') &&
+          pair[1].all(k, k == 'managedFields' || (k in pair[0] && pair[0][k] == pair[1][k]))) &&
+        [[dyn(oldObject).?spec.orValue({}), dyn(object).?spec.orValue({})]].all(pair,
+          pair[0].all(k, k in pair[1] || k == 'taints') &&
+          pair[1].all(k, k == 'taints' || (k in pair[0] && pair[0][k] == pair[1][k]))) &&
+        variables.oldTaints.all(t, t in variables.newTaints) &&
+        variables.newTaints.all(t, t in variables.oldTaints || ((t.effect == 'NoSchedule' && t.?value.orValue('') == 'podlane-has-no-address') &&
+          t.key == 'status-taint.cluster-autoscaler.kubernetes.io/podlane-agent-not-ready'))
+      message: podlane's watchdog may only add its own taint
+      reason: Forbidden
+---
+# Source: podlane/templates/watchdog-rbac.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: podlane-watchdog-pods
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [pods]
+  matchConditions:
+    - name: service-account
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:podlane-watchdog'
+  validations:
+    # The API server itself raises the generation, and lets nobody remove a toleration.
+    - expression: |-
+        oldObject.spec.?priority.orValue(0) >= 2000000000 && oldObject.spec.?nodeName.orValue('') == '' &&
+        [[dyn(oldObject).?metadata.orValue({}), dyn(object).?metadata.orValue({})]].all(pair,
+          pair[0].all(k, k in pair[1] || k in ['managedFields', 'generation']) &&
+          pair[1].all(k, k in ['managedFields', 'generation'] || (k in pair[0] && pair[0][k] == pair[1][k]))) &&
+        [[dyn(oldObject).?spec.orValue({}), dyn(object).?spec.orValue({})]].all(pair,
+          pair[0].all(k, k in pair[1] || k == 'tolerations') &&
+          pair[1].all(k, k == 'tolerations' || (k in pair[0] && pair[0][k] == pair[1][k]))) &&
+        object.spec.?tolerations.orValue([]).all(t, t in oldObject.spec.?tolerations.orValue([]) ||
+          (t.?key.orValue('') == "status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses" && t.?effect.orValue('') == 'NoSchedule'))
+      message: podlane's watchdog may only let an unscheduled critical pod tolerate a full node
       reason: Forbidden
 ---
 # Source: podlane/templates/own-node-policy.yaml
@@ -237,4 +516,40 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   policyName: podlane-own-node
+  validationActions: [Deny]
+---
+# Source: podlane/templates/return-pods-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: podlane-return-pods
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: podlane-return-pods
+  validationActions: [Deny]
+---
+# Source: podlane/templates/watchdog-rbac.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: podlane-watchdog
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: podlane-watchdog
+  validationActions: [Deny]
+---
+# Source: podlane/templates/watchdog-rbac.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: podlane-watchdog-pods
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: podlane-watchdog-pods
   validationActions: [Deny]

@@ -21,7 +21,7 @@ serviceAccount:
   annotations: {}
 
 # ValidatingAdmissionPolicies that confine each agent to podlane's own part of its own Node. Without
-# them, agents get no right to delete pods: set settings.capacity.returnPods to false too.
+# them, agents get no right to delete pods, and settings.capacity.returnPods is off.
 ownNodePolicy:
   enabled: true
 

@@ -22,7 +22,7 @@ pub fn deliver<A: Family>(
     let is_from_stack = hook.side() == Side::STACK;
     if packet.is_unreachable {
         packet.refusal = DropReason::NO_POD;
-        skb.add_mark(mark::UNREACHABLE);
+        skb.set_mark(mark::UNREACHABLE);
         return if is_from_stack { inject(skb) } else { Ok(Verdict::CONTINUE) };
     }
     if hook == Hook::TO_LINK || (hook == Hook::FROM_LINK && packet.route.exit != Side::STACK) {

@@ -80,7 +80,12 @@ global! {
     /// held. Returns whether it is.
     fn note_early<A>([skb], packet: &Packet<A>) -> bool, else false, {
         let key = key(packet);
-        let earlier = find(key, packet.now).map_or(0, |early| early.src_port);
+        let note = find(key, packet.now);
+        if note.is_some_and(|note| note.early_src == A::ANY) {
+            // The first has just passed on another CPU, and its note must stay.
+            return false;
+        }
+        let earlier = note.map_or(0, |early| early.src_port);
         let is_held = !packet.is_from_stack()
             && earlier < MOST_HELD
             && slot(packet, earlier.into()).is_some_and(|slot| slot.hold(skb, key));
@@ -109,28 +114,27 @@ enum First {
 global! {
     fn note_first<A>([skb], packet: &Packet<A>) -> First, else First::TooLate, {
         let (arrived, left) = (&packet.key.tuple, &packet.route.tuple);
-        let misrouted = find(key(packet), packet.now).filter(|early| {
-            early.early_src != A::ANY && (early.early_src != left.src || arrived.dst != left.dst)
-        });
-        let held = misrouted.map(|early| early.src_port);
+        // An `Option` would leave registers unset, which the verifier does not let the compiler spill.
+        let (early_src, held) = find(key(packet), packet.now).map_or((A::ANY, 0), |note| (note.early_src, note.src_port));
+        let is_misrouted = early_src != A::ANY && (early_src != left.src || arrived.dst != left.dst);
         let (src_port, dst_port, expires) = (arrived.src_port, arrived.dst_port, packet.now + TIMEOUT);
         let datagram = Datagram { src_port, dst_port, early_src: A::ANY, expires };
         // Without the entry a replay would never end.
         let is_noted = A::datagrams().insert(key(packet), datagram, 0).is_ok();
-        match held {
-            None => First::InOrder,
-            Some(held @ 1..) if is_noted => {
-                skb.receive_again();
-                kernel::repeat(held.min(MOST_HELD).into(), |number| {
-                    let slot = slot(packet, number).filter(|slot| slot.key() == key(packet));
-                    if slot.is_some_and(|slot| slot.restore(skb)) {
-                        skb.receive_again();
-                    }
-                    ControlFlow::Continue(())
-                });
-                First::Replayed
-            }
-            Some(_) => First::TooLate,
+        if !is_misrouted {
+            return First::InOrder;
         }
+        if held == 0 || !is_noted {
+            return First::TooLate;
+        }
+        skb.receive_again();
+        kernel::repeat(held.min(MOST_HELD).into(), |number| {
+            let slot = slot(packet, number).filter(|slot| slot.key() == key(packet));
+            if slot.is_some_and(|slot| slot.restore(skb)) {
+                skb.receive_again();
+            }
+            ControlFlow::Continue(())
+        });
+        First::Replayed
     }
 }

@@ -135,8 +135,12 @@ impl Skb {
         self.fields().gso_size
     }
 
+    pub fn set_mark(&mut self, mark: u32) {
+        self.context().set_mark(mark);
+    }
+
     pub fn add_mark(&mut self, bit: u32) {
-        self.context().set_mark(self.fields().mark | bit);
+        self.set_mark(self.fields().mark | bit);
     }
 
     /// Clears a bit of the mark, and says whether it was set.

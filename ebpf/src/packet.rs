@@ -68,6 +68,8 @@ pub struct Packet<A> {
     pub is_reopened: bool,
     /// Its destination is in the node's pool, and no pod has it.
     pub is_unreachable: bool,
+    /// It has been given a Service's backend in kube-proxy's place.
+    pub is_shortcut: bool,
     pub now: u32,
     /// The epoch as it was before any map was read, so that a route never seems newer than it is.
     pub epoch: u32,

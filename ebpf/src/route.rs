@@ -62,6 +62,11 @@ fn choose_route<A: Family>(
             packet.route.flags = Route::MASQUERADE_LATER;
         }
     }
+    if packet.is_shortcut && packet.route.exit == Side::STACK {
+        // The node's rules must see the connection as they would with kube-proxy alone.
+        (packet.route.tuple, packet.route.path, packet.route.flags) =
+            (packet.key.tuple, Path::STACK, 0);
+    }
     packet.is_recorded = is_of_interest
         && matches!(packet.role, Role::Opens | Role::Continues | Role::Follows)
         && !packet.has_flag(tcp::FIN | tcp::RST);
@@ -167,6 +172,14 @@ fn is_pods_reply<A: Family>(packet: &Packet<A>) -> bool {
     flow.is_some_and(|flow| flow.has(Route::REPLY) && flow.expires() >= packet.now)
 }
 
+/// A connection by somebody else's link may have been opened before that link had programs.
+#[inline(always)]
+fn is_older_than_its_programs<A: Family>(packet: &Packet<A>) -> bool {
+    packet.hook == Hook::TO_LINK
+        && packet.key.protocol == protocol::TCP
+        && matches!(packet.role, Role::Continues | Role::Follows)
+}
+
 /// Gives the packet the node's address if it needs that, and names its path.
 #[inline(always)]
 fn choose_source<A: Family>(
@@ -183,6 +196,7 @@ fn choose_source<A: Family>(
         && packet.route.exit == Side::WIRE
         && maps::range(packet.route.tuple.dst).snat != 0
         && !(packet.is_from_stack() && is_pods_reply(packet))
+        && !is_older_than_its_programs(packet)
     {
         packet.route.flags = Route::MASQUERADED;
         path = Path::SNAT;

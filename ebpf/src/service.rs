@@ -60,6 +60,7 @@ fn translate<A: Family>(
         if frontend.has(Frontend::SHORTCUT) && !may_take_shortcut(packet, config, current) {
             return Ok(());
         }
+        packet.is_shortcut = frontend.has(Frontend::SHORTCUT);
         serve(packet, frontend, current)?;
         if packet.route.tuple.dst_port == 0 {
             packet.route.tuple.dst = config.node;

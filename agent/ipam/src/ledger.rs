@@ -60,6 +60,9 @@ pub struct Ledger<T> {
     /// The blocks that podlane itself asked EC2 for.
     #[serde(default)]
     pub(crate) requested: BTreeSet<Ipv4Net>,
+    /// False in a ledger from a release that did not keep `requested`.
+    #[serde(default)]
+    pub(crate) knows_requested: bool,
     /// Secondary addresses that the node's operator uses. No pod gets one, and none is given back.
     #[serde(default)]
     pub(crate) reserved: BTreeSet<Ipv4Addr>,
@@ -233,6 +236,7 @@ impl<T> Ledger<T> {
             subnets: BTreeMap::new(),
             history: History::default(),
             requested: BTreeSet::new(),
+            knows_requested: true,
             reserved: BTreeSet::new(),
         }
     }
@@ -257,6 +261,7 @@ impl<T> Ledger<T> {
             subnets: self.subnets.clone(),
             history: self.history.clone(),
             requested: self.requested.clone(),
+            knows_requested: self.knows_requested,
             reserved: self.reserved.clone(),
         }
     }
@@ -277,6 +282,10 @@ impl<T> Ledger<T> {
 
     pub fn get(&self, key: &Key) -> Option<(Ipv4Addr, &Allocation<T>)> {
         self.allocations().find(|(_, allocation)| allocation.key == *key)
+    }
+
+    pub fn enis(&self) -> impl Iterator<Item = &Eni> {
+        self.enis.values()
     }
 
     pub fn eni(&self, id: &EniId) -> Option<&Eni> {

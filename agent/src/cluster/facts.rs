@@ -12,6 +12,9 @@ use podlane_ipam::{Node, Taint};
 /// The extended resource by which the scheduler counts a node's addresses.
 pub const ADDRESS_RESOURCE: &str = "podlane.io/address";
 
+/// Other controllers may take a deleted pod for a failure. A Job that has counted too many ends its
+/// running pods.
+const REPLACING_KINDS: [&str; 3] = ["ReplicaSet", "ReplicationController", "StatefulSet"];
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 const FAST_PATH_ANNOTATION: &str = "podlane.io/fast-path";
 
@@ -103,7 +106,9 @@ pub struct PodFacts {
     pub requests: u32,
     pub wants_own_eni: bool,
     pub is_aws_node: bool,
-    /// It has never started, and its controller would replace it on any node.
+    /// It has never started, and could run on another node.
+    pub is_movable: bool,
+    /// It is movable, and its controller would replace it at no cost.
     pub is_returnable: bool,
     /// Its priority is system-cluster-critical or above.
     pub is_critical: bool,
@@ -180,11 +185,14 @@ impl PodFacts {
         let tolerations = spec.tolerations.iter().flatten().filter(|toleration| {
             matches!(toleration.effect.as_deref(), None | Some("" | "NoSchedule"))
         });
+        let is_owned_by =
+            |kinds: &[&str]| controller.is_some_and(|owner| kinds.contains(&owner.kind.as_str()));
+        // A static pod's controller is its Node.
+        let is_movable = !is_owned_by(&["DaemonSet", "Node"]) && !has_started(&status);
         let facts = Self {
-            // A static pod's controller is its Node.
-            is_returnable: controller
-                .is_some_and(|owner| !["DaemonSet", "Node"].contains(&owner.kind.as_str()))
-                && !has_started(&status)
+            is_movable,
+            is_returnable: is_movable
+                && is_owned_by(&REPLACING_KINDS)
                 && metadata.deletion_timestamp.is_none(),
             is_critical: spec.priority >= Some(CRITICAL_PRIORITY),
             daemon_set: controller

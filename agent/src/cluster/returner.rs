@@ -53,7 +53,7 @@ impl PodReturner {
                     notices.tell(Subject::Pod(name), Reason::PodReturned, message);
                 }
                 Err(error) => {
-                    warn!(pod = %name, error = error.to_string(), "cannot hand a pod back")
+                    warn!(pod = %name, error = error.to_string(), "cannot hand a pod back");
                 }
             }
         });

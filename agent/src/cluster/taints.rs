@@ -77,8 +77,10 @@ impl Tainter {
         let has_had_room = self.room_since.is_some_and(|since| since + HOLD <= now);
         let is_due = is_full || (node.taints.iter().any(is_address_taint) && !has_had_room);
 
-        // A DaemonSet makes no pod for a node with a taint that it does not tolerate.
-        let awaits_daemon_set = capacity.awaits_daemon_set && !capacity.aws_node_runs;
+        // A DaemonSet makes no pod for a node with a taint that it does not tolerate. Other pods
+        // come through that opening too, so it is made only if they can be handed back.
+        let awaits_daemon_set =
+            capacity.awaits_daemon_set && settings.return_pods && !capacity.aws_node_runs;
         // Autoscalers read a taint as a lasting flaw, so there is none where kubelet's limit does the
         // job, or while Karpenter is still waiting for the node to become usable.
         let awaits_karpenter = labels.contains_key("karpenter.sh/nodepool")
@@ -146,9 +148,9 @@ pub(super) mod tests {
             ..NodeFacts::default()
         };
         let (full, roomy, mut tainter) = (capacity(9, 0), capacity(8, 1), Tainter::default());
-        let tainted = [theirs.clone(), taint(&full.settings.taint_key)];
-        assert_eq!(tainter.wanted(&full, &node, 0), tainted);
-        assert_eq!(tainter.wanted(&roomy, &node, 1), tainted);
+        let both = [theirs.clone(), taint(&full.settings.taint_key)];
+        assert_eq!(tainter.wanted(&full, &node, 0), both);
+        assert_eq!(tainter.wanted(&roomy, &node, 1), both);
         assert_eq!(tainter.next_wake(1), Some(1 + HOLD));
         assert_eq!(tainter.wanted(&roomy, &node, 1 + HOLD), [theirs]);
     }

@@ -53,7 +53,7 @@ impl Handler<'_> {
                 reply.refuse(Code::INVALID_ENVIRONMENT.because("no network namespace came along"));
             }
             (Request::Del { attachment }, _) => {
-                self.start_del(pod::key(&attachment), Some(reply), Origin::Del)
+                self.start_del(pod::key(&attachment), Some(reply), Origin::Del);
             }
             (Request::Gc { keep }, _) => self.collect_garbage(&keep, reply),
             // The liveness probe asks this, and so does the previous release's plugin.

@@ -24,7 +24,7 @@ pub struct FirstSettings {
 impl FirstSettings {
     pub fn load(files: &[PathBuf], environment: &Environment) -> Result<Self> {
         let last_good = store::load_last_good_settings();
-        let texts = last_good.iter().flat_map(|texts| [texts.updated_where_good(), texts.clone()]);
+        let texts = last_good.iter().flat_map(Texts::fallbacks);
         let load = |texts: Texts| Some(texts.load(environment).ok()?.settings);
         let fallbacks: Vec<_> = texts.filter_map(load).collect();
         match settings::load(files, environment) {

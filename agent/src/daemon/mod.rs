@@ -101,7 +101,7 @@ impl Agent {
                 self.model.inventory.pool.complete(&action, Err(failure), clock::millis());
             }
             (Some(action), _) => {
-                self.call_ec2(self.model.inventory.pool.instance().clone(), action)
+                self.call_ec2(self.model.inventory.pool.instance().clone(), action);
             }
             (None, _) => {}
         }

@@ -57,7 +57,7 @@ impl Model {
             veth_prefix: &settings.cni.veth_prefix,
             reserve: if self.queue.waiting_adds() > 0 { self.reserved(now) } else { 0 },
             is_ordinary: &|name| {
-                view.pod(name).is_some_and(|pod| pod.is_returnable && !pod.is_critical)
+                view.pod(name).is_some_and(|pod| pod.is_movable && !pod.is_critical)
             },
         };
         let adds = self.queue.decide_adds(&mut self.inventory, conditions);

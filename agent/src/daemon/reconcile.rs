@@ -62,10 +62,14 @@ impl Reconciler {
         network: &mut Network,
         knows_pods: bool,
     ) -> Result<()> {
-        network.pins.restore()?;
+        network.restore_pins()?;
         let snapshot = network.snapshot(model.inventory.pods()).await?;
         // A DEL may never come: the agent was down, or the runtime told another plugin.
-        for key in model.inventory.keys_where(|pod| !snapshot.links.contains_key(&pod.veth.link)) {
+        // A deletion that is still queued goes by the link's name, which must not be free until then.
+        let has_gone = |pod: &Interface| {
+            !snapshot.links.contains_key(&pod.veth.link) && !model.queue.is_deleting(&pod.key)
+        };
+        for key in model.inventory.keys_where(has_gone) {
             release(&mut model.inventory, network, &key);
         }
         model.inventory.pool.set_host_addresses(snapshot.addresses().collect());

@@ -19,7 +19,7 @@ use aya::{
 use podlane_abi::{Hook, Side};
 use serde::{Deserialize, Serialize};
 
-use super::{PINS, sys};
+use super::{HeldPins, PINS, sys};
 use crate::host::{Host, Link};
 
 /// Where podlane's classic filters sit: ahead of all others, under a handle that spells "pl".
@@ -41,6 +41,8 @@ pub struct Attacher {
     attached: BTreeMap<(u32, bool), Hook>,
     /// Where somebody else's program or filter runs before podlane's, with the link's name.
     overtaken: BTreeMap<(u32, bool), String>,
+    /// The TCX links, which would be detached if their pins were all that held them.
+    pub held: HeldPins,
 }
 
 impl Attacher {
@@ -55,6 +57,7 @@ impl Attacher {
             programs: programs.into_iter().map(with_id).collect::<Result<_>>()?,
             attached: BTreeMap::new(),
             overtaken: BTreeMap::new(),
+            held: HeldPins::default(),
         })
     }
 
@@ -86,6 +89,11 @@ impl Attacher {
             outcome.with_context(|| {
                 format!("cannot attach the {} program to {}", hook.name(), link.name)
             })?;
+            if self.mechanism == Mechanism::Tcx
+                && (position.is_none() || !self.attached.contains_key(&place))
+            {
+                self.held.hold(pin(link.index, hook))?;
+            }
             self.attached.insert(place, hook);
             if position > Some(0) {
                 self.overtaken.insert(place, link.name.clone());
@@ -121,6 +129,7 @@ impl Attacher {
             let ifindex =
                 pin.file_name().to_str().and_then(|name| name.split('-').next()?.parse().ok());
             if ifindex.is_some_and(|ifindex| !exists(ifindex)) {
+                self.held.let_go(&pin.path());
                 fs::remove_file(pin.path())?;
             }
         }
@@ -184,14 +193,18 @@ fn direction(hook: Hook) -> TcAttachType {
     if is_ingress(hook) { TcAttachType::Ingress } else { TcAttachType::Egress }
 }
 
-fn attach_tcx(program: &mut SchedClassifier, link: &Link, hook: Hook) -> Result<()> {
+fn pin(ifindex: u32, hook: Hook) -> PathBuf {
     // A link can turn out to be an ENI's, or stop being one. Its program is then replaced in place.
     let place = match hook {
         Hook::FROM_LINK => Hook::FROM_ENI,
         Hook::TO_LINK => Hook::TO_ENI,
         other => other,
     };
-    let pin = links().join(format!("{}-{}", link.index, place.name()));
+    links().join(format!("{ifindex}-{}", place.name()))
+}
+
+fn attach_tcx(program: &mut SchedClassifier, link: &Link, hook: Hook) -> Result<()> {
+    let pin = pin(link.index, hook);
     if let Ok(pinned) = PinnedLink::from_pin(&pin) {
         // This fails if somebody has detached the link, and then it is made anew.
         if let Ok(id) = program.attach_to_link(FdLink::from(pinned).try_into()?) {

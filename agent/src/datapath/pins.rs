@@ -1,6 +1,7 @@
-//! Keeps the maps and programs pinned, although somebody may delete the pins or unmount bpffs.
+//! Keeps the maps, programs and links pinned, although somebody may delete the pins or unmount bpffs.
 
 use std::{
+    collections::BTreeMap,
     ffi::CStr,
     fs,
     os::fd::{AsFd, OwnedFd},
@@ -13,12 +14,14 @@ use tracing::warn;
 
 use super::{maps, sys};
 
-/// Every pinned map and program, held open so that it outlives its pin.
-pub struct HeldPins(Vec<(PathBuf, OwnedFd)>);
+/// Pinned objects, each held open so that it outlives its pin.
+#[derive(Default)]
+pub struct HeldPins(BTreeMap<PathBuf, OwnedFd>);
 
 impl HeldPins {
+    /// Holds every map and program.
     pub fn open() -> Result<Self> {
-        let mut held = Self(Vec::new());
+        let mut held = Self::default();
         held.add_folder(&maps::folder()).context("cannot open the pinned maps and programs")?;
         Ok(held)
     }
@@ -29,15 +32,25 @@ impl HeldPins {
             if path.is_dir() {
                 self.add_folder(&path)?;
             } else {
-                let object = sys::open_pin(&path)?;
-                self.0.push((path, object));
+                self.hold(path)?;
             }
         }
         Ok(())
     }
 
+    pub(super) fn hold(&mut self, pin: PathBuf) -> Result<()> {
+        let object =
+            sys::open_pin(&pin).with_context(|| format!("cannot open {}", pin.display()))?;
+        self.0.insert(pin, object);
+        Ok(())
+    }
+
+    pub(super) fn let_go(&mut self, pin: &Path) {
+        self.0.remove(pin);
+    }
+
     pub fn is_intact(&self) -> bool {
-        self.0.iter().all(|(pin, _)| pin.exists())
+        self.0.keys().all(|pin| pin.exists())
     }
 
     /// Pins the same objects again, so that no connection is lost.

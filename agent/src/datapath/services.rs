@@ -23,8 +23,8 @@ use crate::clock;
 pub struct Target {
     pub inside: Vec<Backend>,
     pub outside: Vec<Backend>,
-    /// They get no new connections, and keep those that they have.
-    pub draining: Vec<Backend>,
+    /// These keep the connections that they have, even if they get no new ones.
+    pub serving: Vec<Backend>,
     /// Empty if every client may connect.
     pub sources: Arc<[Ipv4Net]>,
     pub affinity_seconds: u32,
@@ -85,7 +85,7 @@ impl ServiceMaps {
         Some(Target {
             inside: members(frontend.inside, member::ACTIVE),
             outside: members(frontend.outside, member::ACTIVE),
-            draining: members(frontend.inside, member::RETAINED),
+            serving: members(frontend.inside, member::RETAINED),
             sources: self.sources.get(frontend.sources),
             affinity_seconds: frontend.affinity_seconds,
             affinity_group: frontend.affinity_group,
@@ -115,7 +115,7 @@ impl ServiceMaps {
     fn write(&mut self, target: &Target) -> Result<Frontend> {
         let mut set = |active: &[Backend]| {
             let retained =
-                target.draining.iter().filter(|backend| active.binary_search(backend).is_err());
+                target.serving.iter().filter(|backend| active.binary_search(backend).is_err());
             let members = active.iter().map(|&backend| (member::ACTIVE, backend));
             let members =
                 members.chain(retained.map(|&backend| (member::RETAINED, backend))).collect();

@@ -101,7 +101,7 @@ impl Entry<'_> {
     fn rule(&self, starts: &BTreeMap<usize, &str>) -> Rule {
         let effect = match self.verdict() {
             Some(ACCEPT) => Effect::Accept,
-            Some(RETURN) => Effect::None,
+            Some(RETURN) => Effect::Return,
             Some(verdict) => match usize::try_from(verdict) {
                 // A rule without a target goes on with the next.
                 Ok(next) if next == self.offset + self.bytes.len() => Effect::None,

@@ -4,6 +4,7 @@
 //! packet that takes the fast path, or belongs to a program whose work podlane does itself. Any
 //! other is *foreign*, and sends new connections through the stack.
 
+mod ipsec;
 mod known;
 mod legacy;
 mod nftables;
@@ -22,9 +23,10 @@ pub struct Reader {
 impl Reader {
     /// This blocks.
     pub fn read(&mut self) -> Ruleset {
-        match self.chains() {
-            Ok(chains) => Ruleset::Chains(chains),
-            Err(error) => Ruleset::Unreadable(format!("{error:#}")),
+        match (self.chains(), ipsec::has_policies()) {
+            (Ok(chains), Ok(false)) => Ruleset::Chains(chains),
+            (Ok(chains), Ok(true)) => Ruleset::WithIpsec(chains),
+            (Err(error), _) | (_, Err(error)) => Ruleset::Unreadable(format!("{error:#}")),
         }
     }
 

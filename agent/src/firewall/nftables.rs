@@ -119,7 +119,8 @@ fn effect(name: &str, attributes: &Attributes<'_>) -> Option<Effect> {
 fn verdict(verdict: &Attributes<'_>) -> Option<Effect> {
     match verdict.number(1).map(u32::cast_signed) {
         Some(libc::NF_ACCEPT) => Some(Effect::Accept),
-        Some(libc::NFT_CONTINUE | libc::NFT_RETURN) => None,
+        Some(libc::NFT_CONTINUE) => None,
+        Some(libc::NFT_RETURN) => Some(Effect::Return),
         Some(libc::NFT_JUMP | libc::NFT_GOTO) => Some(Effect::Jump(verdict.text(2))),
         _ => Some(Effect::Other),
     }

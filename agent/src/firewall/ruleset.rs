@@ -10,6 +10,8 @@ use super::known;
 pub enum Ruleset {
     /// The chains that forwarded packets can reach, apart from the known ones.
     Chains(Vec<Chain>),
+    /// The same, on a node that also has IPsec policies.
+    WithIpsec(Vec<Chain>),
     Unreadable(String),
 }
 
@@ -77,9 +79,10 @@ impl Condition {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Effect {
-    /// It counts, or returns from its chain.
+    /// It only counts.
     #[default]
     None,
+    Return,
     Accept,
     Jump(String),
     Other,
@@ -121,6 +124,7 @@ impl Ruleset {
     pub fn objection(&self, traffic: &FastTraffic<'_>) -> Option<String> {
         let chains = match self {
             Self::Chains(chains) => chains,
+            Self::WithIpsec(_) => return Some("the node has IPsec policies".to_owned()),
             Self::Unreadable(error) => {
                 return Some(format!("the firewall cannot be read: {error}"));
             }
@@ -140,14 +144,15 @@ impl Ruleset {
                 match &rule.effect {
                     Effect::None => {}
                     // In `nat`, accepting a packet spares it the translations that follow.
-                    Effect::Accept if chain.table.name != "nat" => {}
+                    Effect::Accept | Effect::Return if chain.table.name != "nat" => {}
+                    Effect::Return if !chain.is_hooked => {}
                     Effect::Jump(name) if known::is_chain(&chain.table.name, name) => {}
                     Effect::Jump(name) => {
                         let is_it =
                             |other: &Chain| other.table == chain.table && other.name == *name;
                         pending.extend(chains.iter().position(is_it).filter(|&at| seen.insert(at)));
                     }
-                    Effect::Accept | Effect::Other => {
+                    Effect::Accept | Effect::Return | Effect::Other => {
                         return Some(format!("{chain} has a rule that may apply to pods"));
                     }
                 }

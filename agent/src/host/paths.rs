@@ -15,7 +15,7 @@ use netlink_packet_route::rule::RuleAttribute;
 
 use super::{
     Host, Link, MAIN, Route, Rule, Snapshot,
-    routes::{PATHS, PODS},
+    routes::{OWN_TABLES, PATHS, SUBNETS},
     rules::OwnRule,
 };
 
@@ -23,28 +23,32 @@ use super::{
 const ENI_TABLES: std::ops::Range<u32> = 2..253;
 
 impl Host {
-    /// Makes podlane's table lead to each range in `mtus` through the primary ENI. Forwarded packets
-    /// are led to that table only if `routes_forwarded`.
+    /// Makes podlane's tables lead through the primary ENI to some ranges, each with its MTU. `paths`
+    /// yield to the main table's routes, and `subnets` do not. Forwarded packets are led to these
+    /// tables only if `routes_forwarded`.
     pub async fn ensure_paths(
         &self,
         snapshot: &Snapshot,
         (primary, gateway): (&Link, Ipv4Addr),
-        mtus: &BTreeMap<Ipv4Net, u16>,
+        [paths, subnets]: [&BTreeMap<Ipv4Net, u16>; 2],
         routes_forwarded: bool,
     ) -> Result<()> {
-        let via_vpc =
-            Route { table: PATHS, gateway: Some(gateway), ..Route::direct(gateway, primary.index) };
-        for (&destination, &mtu) in mtus {
-            let route = Route { destination, mtu: Some(mtu.into()), ..via_vpc };
-            if !snapshot.routes.contains(&route) {
-                self.add_route(&route).await?;
+        for (table, mtus) in [(PATHS, paths), (SUBNETS, subnets)] {
+            let via_vpc =
+                Route { table, gateway: Some(gateway), ..Route::direct(gateway, primary.index) };
+            for (&destination, &mtu) in mtus {
+                let route = Route { destination, mtu: Some(mtu.into()), ..via_vpc };
+                if !snapshot.routes.contains(&route) {
+                    self.add_route(&route).await?;
+                }
             }
+            let is_outdated =
+                |route: &Route| route.table == table && !mtus.contains_key(&route.destination);
+            self.delete_routes(&snapshot.routes, is_outdated).await?;
         }
-        let is_outdated =
-            |route: &Route| route.table == PATHS && !mtus.contains_key(&route.destination);
-        self.delete_routes(&snapshot.routes, is_outdated).await?;
         for own in OwnRule::ALL {
-            if own.is_for_forwarding() && !routes_forwarded {
+            let is_needless = own == OwnRule::Subnets && subnets.is_empty();
+            if is_needless || (own.is_for_forwarding() && !routes_forwarded) {
                 self.delete_rules(&snapshot.rules, |rule| own.is(rule)).await?;
             } else if !snapshot.rules.iter().any(|rule| own.is(rule)) {
                 self.add_rule(own).await?;
@@ -56,8 +60,7 @@ impl Host {
     /// Undoes [`Self::ensure_paths`].
     pub async fn delete_paths(&self, snapshot: &Snapshot) -> Result<()> {
         self.delete_rules(&snapshot.rules, Rule::is_podlanes).await?;
-        self.delete_routes(&self.routes().await?, |route| [PATHS, PODS].contains(&route.table))
-            .await
+        self.delete_routes(&self.routes().await?, |route| OWN_TABLES.contains(&route.table)).await
     }
 
     /// Deletes aws-node's rules for each pod and each ENI, and the tables that they lead to.

@@ -17,6 +17,9 @@ pub const MAIN: u32 = 254;
 pub(super) const PATHS: u32 = 7060;
 /// podlane's table of the pods.
 pub(super) const PODS: u32 = 7061;
+/// podlane's table of the subnets that the user's own ENIs are in.
+pub(super) const SUBNETS: u32 = 7062;
+pub(super) const OWN_TABLES: [u32; 3] = [PATHS, PODS, SUBNETS];
 const LOCAL: u32 = 255;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,7 +61,7 @@ impl Route {
 
     /// Whether it is in a table that the node's owner fills.
     pub fn is_owners(&self) -> bool {
-        ![PATHS, PODS, LOCAL].contains(&self.table)
+        self.table != LOCAL && !OWN_TABLES.contains(&self.table)
     }
 
     fn parse(message: &RouteMessage) -> Option<Self> {
@@ -97,7 +100,7 @@ impl Route {
             .priority(self.metric)
             .output_interface(self.link);
         let mut message = match self.gateway {
-            Some(gateway) if self.table == PATHS => builder.gateway(gateway).onlink(),
+            Some(gateway) if OWN_TABLES.contains(&self.table) => builder.gateway(gateway).onlink(),
             Some(gateway) => builder.gateway(gateway),
             None => builder.scope(RouteScope::Link),
         }

@@ -1,6 +1,9 @@
 //! Routing rules, as podlane reads and writes them.
 
-use std::{net::IpAddr, ops::Range};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    ops::Range,
+};
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
@@ -14,12 +17,12 @@ use rtnetlink::IpVersion;
 
 use super::{
     Host,
-    routes::{MAIN, PATHS, PODS},
+    routes::{MAIN, PATHS, PODS, SUBNETS},
 };
 
 /// A rule with one of these priorities comes after podlane's rules for forwarded packets, and before
 /// the main table's own.
-pub const OWN_PRIORITIES: Range<u32> = 32_700..32_766;
+pub const OWN_PRIORITIES: Range<u32> = 32_699..32_766;
 
 /// A rule in the kernel.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,6 +65,8 @@ pub(super) enum OwnRule {
     Unreachable,
     /// Leads to the pods ahead of other people's source rules, as aws-node's rules do.
     Pods,
+    /// Keeps forwarded packets off the user's own ENIs. Only a node with such an ENI has it.
+    Subnets,
     /// Gives forwarded packets the main table's routes, apart from its default.
     MainWithoutDefault,
     /// Gives the other forwarded packets their path's MTU.
@@ -71,13 +76,20 @@ pub(super) enum OwnRule {
 }
 
 impl OwnRule {
-    pub const ALL: [Self; 5] =
-        [Self::Unreachable, Self::Pods, Self::MainWithoutDefault, Self::Paths, Self::LastResort];
+    pub const ALL: [Self; 6] = [
+        Self::Unreachable,
+        Self::Pods,
+        Self::Subnets,
+        Self::MainWithoutDefault,
+        Self::Paths,
+        Self::LastResort,
+    ];
 
     fn priority_and_table(self) -> (u32, u32) {
         match self {
             Self::Unreachable => (511, 0),
             Self::Pods => (512, PODS),
+            Self::Subnets => (32_699, SUBNETS),
             Self::MainWithoutDefault => (32_700, MAIN),
             Self::Paths => (32_701, PATHS),
             Self::LastResort => (32_800, PATHS),
@@ -85,7 +97,7 @@ impl OwnRule {
     }
 
     pub fn is_for_forwarding(self) -> bool {
-        matches!(self, Self::MainWithoutDefault | Self::Paths)
+        matches!(self, Self::Subnets | Self::MainWithoutDefault | Self::Paths)
     }
 
     pub fn is(self, rule: &Rule) -> bool {
@@ -134,10 +146,9 @@ impl Host {
             message.attributes.push(RuleAttribute::Iifname("lo".into()));
         }
         message.attributes.extend(match rule {
-            OwnRule::Unreachable => vec![
-                RuleAttribute::FwMark(mark::UNREACHABLE),
-                RuleAttribute::FwMask(mark::UNREACHABLE),
-            ],
+            OwnRule::Unreachable => {
+                vec![RuleAttribute::FwMark(mark::UNREACHABLE), RuleAttribute::FwMask(u32::MAX)]
+            }
             OwnRule::MainWithoutDefault => vec![RuleAttribute::SuppressPrefixLen(0)],
             _ => vec![],
         });

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use netlink_packet_route::{
     address::{AddressAttribute, AddressMessage},
-    link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage},
+    link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
     tc::{TcAttribute, TcFilterBpfOption, TcOption},
 };
 use podlane_ipam::Mac;
@@ -25,8 +25,9 @@ pub struct Link {
     pub mtu: u32,
     pub is_up: bool,
     pub has_carrier: bool,
-    /// It is a port of a bridge or a bond.
-    pub has_master: bool,
+    /// The index of the bridge or bond that it is a port of.
+    pub master: Option<u32>,
+    pub is_bridge: bool,
     pub framing: Framing,
     /// For a veth whose other end is in another namespace: that namespace's id, and the index there.
     pub peer: Option<(i32, u32)>,
@@ -68,7 +69,10 @@ impl From<LinkMessage> for Link {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::IfAlias(alias) => link.alias = alias,
                 LinkAttribute::Address(mac) => link.mac = mac.try_into().unwrap_or_default(),
-                LinkAttribute::Controller(_) => link.has_master = true,
+                LinkAttribute::Controller(index) => link.master = Some(index),
+                LinkAttribute::LinkInfo(info) => {
+                    link.is_bridge = info.contains(&LinkInfo::Kind(InfoKind::Bridge));
+                }
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
                 LinkAttribute::LinkNetNsId(id) => namespace = Some(id),
                 LinkAttribute::Link(index) => peer = Some(index),

@@ -22,13 +22,11 @@ use crate::{
 };
 
 const ENI_HOOKS: [Hook; 2] = [Hook::TO_ENI, Hook::FROM_ENI];
-/// The program for the replies comes first, so that none is missed.
-const LINK_HOOKS: [Hook; 2] = [Hook::FROM_LINK, Hook::TO_LINK];
 
 pub struct Network {
     pub host: Host,
     pub maps: NodeMaps,
-    pub pins: HeldPins,
+    pins: HeldPins,
     attacher: Attacher,
     sweeper: FlowSweeper,
     /// The uplinks' names, as of the last pass.
@@ -82,7 +80,11 @@ impl Network {
 
     /// Whether all that can go without a netlink event is still in place.
     pub fn is_intact(&self) -> bool {
-        self.pins.is_intact() && self.attacher.is_intact()
+        self.pins.is_intact() && self.attacher.held.is_intact() && self.attacher.is_intact()
+    }
+
+    pub fn restore_pins(&self) -> Result<()> {
+        self.pins.restore().and_then(|()| self.attacher.held.restore())
     }
 
     /// See [`Attacher::overtaken_links`].
@@ -117,7 +119,11 @@ impl Network {
         self.maps.set_pod_sources(wanted.pod_links.iter().flat_map(|(pod, link)| {
             pod.interface.veth.exceptions.sources.iter().map(|&range| (link.index, range))
         }))?;
-        let raw = wanted.other_links.iter().filter(|link| link.framing == Framing::Raw);
+        let raw = wanted
+            .other_links
+            .iter()
+            .map(|(link, _)| link)
+            .filter(|link| link.framing == Framing::Raw);
         self.maps.set_raw_links(raw.map(|link| link.index))?;
         self.maps.set_host_ports(&wanted.host_ports)?;
         self.follow_owners_routing(wanted, snapshot)?;
@@ -196,8 +202,8 @@ impl Network {
             }
         }
         let mut others = Vec::new();
-        for link in &wanted.other_links {
-            let outcome = self.attacher.ensure(&self.host, link, &LINK_HOOKS).await;
+        for (link, hooks) in &wanted.other_links {
+            let outcome = self.attacher.ensure(&self.host, link, hooks).await;
             others.push(self.unless_gone(link, outcome).await);
         }
         let exists = |index| snapshot.links.values().any(|link| link.index == index);
@@ -240,8 +246,14 @@ impl Network {
             UplinkKind::PrimaryEni => {
                 self.host.configure_eni(link, None, mtu).await?;
                 let mtus = wanted.ranges.iter().map(|(&range, way)| (range, way.mtu)).collect();
+                let way_out = (link, uplink.gateway);
+                let subnets = wanted
+                    .shadowed_subnets
+                    .iter()
+                    .map(|&subnet| (subnet, wanted.uplink_mtu))
+                    .collect();
                 self.host
-                    .ensure_paths(snapshot, (link, uplink.gateway), &mtus, wanted.routes_forwarded)
+                    .ensure_paths(snapshot, way_out, [&mtus, &subnets], wanted.routes_forwarded)
                     .await
             }
         }

@@ -66,12 +66,18 @@ pub fn target(
             (anywhere.clone(), anywhere)
         }
     };
+    let is_local = if kind == FrontendKind::ClusterIp {
+        service.is_internally_local
+    } else {
+        service.is_externally_local
+    };
+    let allowed = if is_local { &on_node } else { &all };
     // A clash between two groups does no harm: a remembered backend must still be in the set.
     let digest = Sha1::digest(format!("{name}:{}", port.name));
     Target {
         inside,
         outside,
-        draining: backends(&all, |endpoint| endpoint.is_draining),
+        serving: backends(allowed, |endpoint| endpoint.is_ready || endpoint.is_draining),
         sources: if kind == FrontendKind::LoadBalancer {
             Arc::clone(&service.source_ranges)
         } else {

@@ -25,14 +25,17 @@ impl Texts {
         resolve(documents.collect::<Result<_, _>>()?, environment)
     }
 
-    /// These texts, with each replaced by its file's present one if that has no mistake of its own.
-    /// A mistake in one file must not hold back a change that is being rolled out in another.
-    #[must_use]
-    pub fn updated_where_good(&self) -> Self {
-        let update = |(path, old): &(PathBuf, String)| {
-            let new = document::read(path).ok().filter(|new| Document::parse(path, new).is_ok());
-            (path.clone(), new.unwrap_or_else(|| old.clone()))
+    /// Candidates for when the files cannot all be used: the present files with one old text each,
+    /// and then the old texts alone. A mistake in one file must not hold back a change that is being
+    /// rolled out in another.
+    pub fn fallbacks(&self) -> impl Iterator<Item = Self> {
+        let with_old = |kept: usize| {
+            let text = |(index, (path, old)): (usize, &(PathBuf, String))| {
+                let new = document::read(path).ok().filter(|_| index != kept);
+                (path.clone(), new.unwrap_or_else(|| old.clone()))
+            };
+            Self(self.0.iter().enumerate().map(text).collect())
         };
-        Self(self.0.iter().map(update).collect())
+        (0..self.0.len()).map(with_old).chain([self.clone()])
     }
 }

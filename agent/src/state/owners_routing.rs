@@ -6,6 +6,8 @@
 use std::{collections::BTreeMap, net::Ipv4Addr};
 
 use ipnet::Ipv4Net;
+use podlane_abi::Hook;
+use podlane_ipam::Eni;
 
 use crate::host::{self, Framing, Link, MAIN, OWN_PRIORITIES, Route, Snapshot};
 
@@ -17,22 +19,33 @@ fn unmanaged<'a>(snapshot: &'a Snapshot, managed: &[&Link]) -> impl Iterator<Ite
     snapshot.links.values().filter(|link| managed.iter().all(|own| own.index != link.index))
 }
 
-/// The links that routes can lead to, and that are neither in `managed` nor some pod's.
+/// The links that are neither in `managed` nor some pod's, each with the hooks that it needs.
+///
+/// A bridge's packets are taken in at its ports. With `bridge-nf-call-iptables`, conntrack sees them
+/// there, and must not see an address that SNAT has lent.
 pub fn other_links<'a>(
     snapshot: &'a Snapshot,
     managed: &[&Link],
     veth_prefix: &str,
-) -> Vec<&'a Link> {
+) -> Vec<(&'a Link, &'static [Hook])> {
     // aws-node's SNAT spares `vlan` links too. `bwp` links are the bandwidth plugin's queues.
     let is_pods = |link: &Link| {
         host::is_our_veth(link)
             || [veth_prefix, "vlan", "bwp"].iter().any(|prefix| link.name.starts_with(prefix))
     };
-    unmanaged(snapshot, managed)
-        .filter(|link| {
-            link.framing != Framing::Other && link.is_up && !link.has_master && !is_pods(link)
-        })
-        .collect()
+    let is_bridge =
+        |index| snapshot.links.values().any(|link| link.index == index && link.is_bridge);
+    let hooks = |link: &Link| -> Option<&[Hook]> {
+        match link.master {
+            Some(master) => is_bridge(master).then_some(&[Hook::FROM_LINK]),
+            None if link.is_bridge => Some(&[Hook::TO_LINK]),
+            // The program for the replies comes first, so that none is missed.
+            None => Some(&[Hook::FROM_LINK, Hook::TO_LINK]),
+        }
+    };
+    let usable = unmanaged(snapshot, managed)
+        .filter(|link| link.framing != Framing::Other && link.is_up && !is_pods(link));
+    usable.filter_map(|link| Some((link, hooks(link)?))).collect()
 }
 
 /// The ranges that always take the stack because of the owner's routing: those on other links, and
@@ -56,6 +69,31 @@ pub fn stack_ranges(snapshot: &Snapshot, managed: &[&Link], vpc: &[Ipv4Net]) -> 
     let own = other_links.iter().flat_map(|link| link.addresses.iter().take(MOST_ADDRESSES));
     let own = own.map(|&address| Ipv4Net::from(address));
     diverting.map(|route| route.destination).chain(own).collect()
+}
+
+/// The VPC's subnets that the main table reaches only by the user's own ENIs. The VPC would drop
+/// a pod's packet that left by one of those. A subnet with further routes inside it is left alone.
+pub fn subnets_of_other_enis(
+    snapshot: &Snapshot,
+    managed: &[&Link],
+    enis: &[&Eni],
+) -> Vec<Ipv4Net> {
+    let main = || snapshot.routes.iter().filter(|route| route.table == MAIN);
+    let is_managed = |route: &Route| managed.iter().any(|link| link.index == route.link);
+    let is_by_other_eni = |route: &&Route| {
+        let leads_there = |eni: &&Eni| {
+            eni.subnet == route.destination
+                && snapshot.link_with(eni.mac).is_some_and(|link| link.index == route.link)
+        };
+        !is_managed(route) && enis.iter().any(leads_there)
+    };
+    let is_alone = |route: &&Route| {
+        let is_pods = |other: &Route| is_managed(other) && other.is_direct(other.link);
+        main().all(|other| {
+            other == *route || is_pods(other) || !route.destination.contains(&other.destination)
+        })
+    };
+    main().filter(is_by_other_eni).filter(is_alone).map(|route| route.destination).collect()
 }
 
 /// The main table's routes by the primary ENI, each with its MTU. Empty if none has one.

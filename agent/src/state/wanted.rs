@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use ipnet::Ipv4Net;
-use podlane_abi::{Addr, Backend, FrontendKey, Holder, Local, NO_ENI, PRIMARY_ENI};
+use podlane_abi::{Addr, Backend, FrontendKey, Holder, Hook, Local, NO_ENI, PRIMARY_ENI};
 use podlane_ipam::{Eni, EniId, PrimaryEni, router};
 
 use super::{Configuration, Inventory, owners_routing, ranges::ranges};
@@ -36,7 +36,9 @@ pub struct Wanted<'a> {
     pub uplink_mtu: u16,
     pub pod_links: Vec<(PodLink<'a>, &'a Link)>,
     /// The links that are not podlane's. They get programs for SNAT and host ports, and nothing else.
-    pub other_links: Vec<&'a Link>,
+    pub other_links: Vec<(&'a Link, &'static [Hook])>,
+    /// The subnets that pods reach by their own ENIs, although the node has a route by another.
+    pub shadowed_subnets: Vec<Ipv4Net>,
     /// Whether forwarded packets take podlane's routes in place of the node's default route.
     pub routes_forwarded: bool,
     pub ranges: Ranges,
@@ -123,6 +125,7 @@ impl<'a> Wanted<'a> {
         let links = managed.iter().map(|link| link.name.as_str()).collect();
         let traffic = FastTraffic { links, veth_prefix, stack_ranges: &stack_ranges };
         let foreign_rule = firewall.objection(&traffic);
+        let enis: Vec<_> = inventory.pool.ledger().enis().collect();
         let route_mtus = owners_routing::route_mtus(snapshot, primary.link);
         Ok(Self {
             knows_every_uplink: inventory.pool.links().next().is_some(),
@@ -144,6 +147,7 @@ impl<'a> Wanted<'a> {
                     setting => setting == FastPath::Always,
                 },
             },
+            shadowed_subnets: owners_routing::subnets_of_other_enis(snapshot, &managed, &enis),
             foreign_rule,
             stack_ranges,
             other_links,

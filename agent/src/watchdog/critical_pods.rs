@@ -38,7 +38,7 @@ pub async fn admit_to_full_nodes(client: Client, taint_key: &str) {
                 // The watch is about to bring the newer pod.
                 Err(kube::Error::Api(status)) if status.code == 409 => {}
                 Err(error) => {
-                    warn!(pod = name, error = error.to_string(), "cannot add a toleration")
+                    warn!(pod = name, error = error.to_string(), "cannot add a toleration");
                 }
             }
         }

@@ -28,11 +28,15 @@ const GRACE: Millis = 20_000;
 const MESSAGE: &str = "the podlane agent is not ready, so the node takes no new pods; those that run keep their network";
 
 pub async fn taint_their_nodes(client: Client) {
-    let mut node_changes =
-        follow(Api::all(client.clone()), Selector::All, open_node, log_errors("Node"));
+    let mut node_changes = follow(
+        Api::all(client.clone()),
+        Selector::All,
+        |node| Some(open_node(node)?.uid),
+        log_errors("Node"),
+    );
     let selector = Selector::Labels("app.kubernetes.io/name=podlane");
     let mut agent_changes =
-        follow(Api::default_namespaced(client.clone()), selector, ready_on, log_errors("Pod"));
+        follow(Api::default_namespaced(client.clone()), selector, agent, log_errors("Pod"));
     let (mut nodes, mut agents) = (BTreeMap::new(), None);
     let (mut outages, mut ticks) = (Outages::default(), interval(Duration::from_secs(2)));
     loop {
@@ -40,8 +44,11 @@ pub async fn taint_their_nodes(client: Client) {
             Some(change) = node_changes.next() => change.apply(&mut nodes),
             Some(change) = agent_changes.next() => change.apply(agents.get_or_insert_default()),
             _ = ticks.tick(), if agents.is_some() => {
-                let served = agents.iter().flat_map(BTreeMap::values).collect();
-                for name in outages.overdue(nodes.keys(), &served, clock::millis()) {
+                let all = || agents.iter().flat_map(BTreeMap::values);
+                let served = all().filter(|agent| agent.is_ready).map(|agent| &agent.node).collect();
+                // A node that the DaemonSet no longer covers has no agent that would lift the taint.
+                let open = all().map(|agent| &agent.node).filter(|node| nodes.contains_key(*node));
+                for name in outages.overdue(open, &served, clock::millis()) {
                     if let Err(error) = close(&client, &name).await {
                         warn!(node = &*name, error = error.to_string(), "cannot taint a node");
                     }
@@ -52,25 +59,27 @@ pub async fn taint_their_nodes(client: Client) {
 }
 
 /// Picks the Nodes that take pods, and that an agent has served: it sets that condition on each.
-fn open_node(node: Node) -> Option<()> {
+fn open_node(node: Node) -> Option<NodeFacts> {
     let node = NodeFacts::of(node)?;
     let is_open = node.condition("Ready")?.holds
         && node.taints.iter().all(|taint| taint.key != AGENT_NOT_READY);
-    node.condition(MAX_PODS_MISMATCH).filter(|_| is_open).map(drop)
+    (is_open && node.condition(MAX_PODS_MISMATCH).is_some()).then_some(node)
 }
 
-/// The node of an agent that is ready.
-fn ready_on(pod: Pod) -> Option<Name> {
-    let is_ready =
-        pod.status?.conditions?.iter().any(|it| it.type_ == "Ready" && it.status == "True");
-    pod.spec?.node_name.filter(|_| is_ready).map(Name::from)
+struct Agent {
+    node: Name,
+    is_ready: bool,
+}
+
+fn agent(pod: Pod) -> Option<Agent> {
+    let mut conditions = pod.status?.conditions.into_iter().flatten();
+    let is_ready = conditions.any(|it| it.type_ == "Ready" && it.status == "True");
+    Some(Agent { node: pod.spec?.node_name?.into(), is_ready })
 }
 
 async fn close(client: &Client, name: &str) -> kube::Result<()> {
     let node = Api::<Node>::all(client.clone()).get(name).await?;
-    let Some(node) =
-        NodeFacts::of(node).filter(|node| node.taints.iter().all(|it| it.key != AGENT_NOT_READY))
-    else {
+    let Some(node) = open_node(node) else {
         return Ok(());
     };
     let taints = [&node.taints[..], &[taint(AGENT_NOT_READY)]].concat();

@@ -12,6 +12,9 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- define "podlane.liveSettings" -}}
 {{- $live := deepCopy .Values.settings }}
 {{- range keys (include "podlane.rolledSettings" . | fromYaml) }}{{ $_ := unset $live . }}{{ end }}
+{{- if not .Values.ownNodePolicy.enabled }}
+{{- $_ := set $live "capacity" (set ($live.capacity | default dict) "returnPods" false) }}
+{{- end }}
 {{- toYaml $live }}
 {{- end }}
 

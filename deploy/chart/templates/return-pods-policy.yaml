@@ -20,7 +20,7 @@
     - expression: |-
         !oldObject.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue() &&
         oldObject.metadata.?ownerReferences.orValue([]).exists(owner,
-          owner.?controller.orValue(false) && !(owner.kind in ['DaemonSet', 'Node']))
+          owner.?controller.orValue(false) && owner.kind in ['ReplicaSet', 'ReplicationController', 'StatefulSet'])
       message: a podlane agent may delete only pods that a controller can replace on another node
       reason: Forbidden
 {{- end }}

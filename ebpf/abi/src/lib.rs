@@ -30,7 +30,8 @@ pub mod mark {
     pub const HANDLED: u32 = 0x1000;
     /// The packet crosses the stack, and must take the node's address on its way out.
     pub const MASQUERADE: u32 = 0x2000;
-    /// No pod has the packet's destination. A routing rule makes the stack say so.
+    /// No pod has the packet's destination. A routing rule makes the stack say so. This is the
+    /// whole mark and not a bit of it, since the rule also sees marks such as WireGuard's 0xca6c.
     pub const UNREACHABLE: u32 = 0x0800;
 }
 

@@ -1,8 +1,8 @@
 //! The owner's routes, rules and links.
 
 use podlane_tests::{
-    Connection, Context, Echo, EniSpec, Fault, Protocol, Result, ensure, eventually, transfer,
-    wait_for,
+    Connection, Context, Echo, EniSpec, Fault, NodeSpec, PEER, Protocol, Result, Spec, SubnetSpec,
+    TestLab, ensure, eventually, subnet_id, transfer, wait_for,
 };
 use rustix::net::sockopt;
 
@@ -87,7 +87,10 @@ fn pods_and_host_ports_are_reached_over_a_veth() -> Result<()> {
 #[test]
 fn pods_and_host_ports_are_reached_over_a_bridge() -> Result<()> {
     let pair = Pair::up("{}")?;
-    let bridge = "LINK=docker0; ip link add docker0 type bridge
+    // Conntrack then sees packets at the bridge's ports, and kube-proxy drops those it cannot place.
+    let bridge = "echo 1 >/proc/sys/net/bridge/bridge-nf-call-iptables
+        iptables -A FORWARD -i docker0 -m conntrack --ctstate INVALID -j DROP
+        LINK=docker0; ip link add docker0 type bridge
         ip link add port0 master docker0 up type veth peer vpn0 netns $GUEST_NETNS";
     pair.sh(&format!("{bridge} {ADDRESSES}"))?;
     routes_lead_over_the_link(&pair)
@@ -161,4 +164,39 @@ fn the_users_own_eni_is_reached_by_pods_and_has_the_host_ports() -> Result<()> {
         }
     }
     pair.expect_fast_path()
+}
+
+#[test]
+fn a_users_eni_in_another_subnet_does_not_cut_pods_off_from_that_subnet() -> Result<()> {
+    let spec = Spec::workers(1).subnet(SubnetSpec::new("other", "10.0.64.0/24"));
+    let lab = TestLab::up(spec.node(NodeSpec::new("far").subnet("other")))?;
+    let pod = lab.add_pod("node1", "pod")?;
+    lab.fault(Fault::AddEni(EniSpec { subnet: "other".into(), ..EniSpec::on("node1") }))?;
+    let eni = lab.node("node1")?.enis.into_iter().find(|eni| eni.subnet_id == subnet_id("other"));
+    let (ip, link) = eni.and_then(|eni| Some((eni.primary_ip, eni.link?))).context("no ENI")?;
+    lab.sh("node1", &format!("ip address add {ip}/24 dev {link}; ip link set {link} up"))?;
+    let _server = Echo::named("far", &lab.netns("far")?, (lab.ip("far")?, PORT))?;
+    for (from, source) in [("pod", pod.ip), ("node1", ip)] {
+        wait_for(from, NOTICE, || {
+            let (seen, _) =
+                greeting(&lab.netns(from)?, Protocol::Tcp, (lab.ip("far")?, PORT).into())?;
+            ensure!(seen == source, "the server saw {seen}");
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_nodes_own_marked_packets_are_routed_as_before() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1))?;
+    // wg-quick gives this mark to a tunnel's encrypted packets.
+    lab.sh("node1", &format!("ping -c 1 -W 20 -m 51820 {PEER}")).map(drop)
+}
+
+#[test]
+fn ipsec_policies_bind_pods() -> Result<()> {
+    let policy = |verb| format!("ip xfrm policy {verb} dst $INTERNET dir out");
+    let block = policy("add") + " action block";
+    Pair::up("{}")?.compare(&block, &[("client > internet", "dropped")], &policy("delete"))
 }

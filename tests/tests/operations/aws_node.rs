@@ -47,7 +47,7 @@ pub fn install(lab: &TestLab) -> Result<()> {
         rule nat 'AWS, CONNMARK' -A AWS-CONNMARK-CHAIN-0 -j CONNMARK --set-xmark 0x80/0x80
         rule mangle 'AWS, primary ENI' -A PREROUTING -i ens5 -m addrtype --dst-type LOCAL --limit-iface-in -j CONNMARK --set-xmark 0x80/0x80
         rule mangle 'AWS, primary ENI' -A PREROUTING -i eni+ -j CONNMARK --restore-mark --mask 0x80
-        rule nat 'the operator wrote this' -A POSTROUTING -d 198.51.100.1 -j RETURN
+        rule nat 'the operator wrote this' -A OUTPUT -d 198.51.100.1 -j RETURN
         nft add table ip aws-cni",
         free = free.concat(),
         length = subnet.prefix_len(),

@@ -1,5 +1,7 @@
 //! What the probes, `status` and the metrics say when the node is not well.
 
+use std::{thread::sleep, time::Duration};
+
 use aya::programs::{LinkOrder, SchedClassifier, TcAttachType, tc::TcAttachOptions};
 use podlane_tests::*;
 use serde_json::Value;
@@ -32,7 +34,12 @@ fn lost_pins_are_made_again_with_every_connection_kept() -> Result<()> {
     let pins = || lab.sh("node1", "cd /sys/fs/bpf/podlane && find . | sort");
     let before = pins()?;
     for damage in ["rm -r /sys/fs/bpf/podlane", "umount --lazy /sys/fs/bpf"] {
+        // While the agent is paused, nothing can have been repaired yet.
+        agent.signal("STOP")?;
         lab.sh("node1", damage)?;
+        sleep(Duration::from_millis(500));
+        lasting.round_trip().context(damage)?;
+        agent.signal("CONT")?;
         eventually("the pins", || {
             ensure!(pins()? == before, "after `{damage}` there are:\n{}", pins()?);
             Ok(())
@@ -48,7 +55,9 @@ fn lost_pins_are_made_again_with_every_connection_kept() -> Result<()> {
 #[test]
 fn an_agent_whose_repairs_keep_failing_is_not_ready() -> Result<()> {
     let lab = TestLab::up(Spec::workers(1))?;
+    lab.agent("node1")?.signal("STOP")?;
     lab.sh("node1", "echo 1 >/proc/sys/net/ipv4/conf/ens5/rp_filter; mount -o bind,ro /proc/sys/net /proc/sys/net; ip route flush table 7060")?;
+    lab.agent("node1")?.signal("CONT")?;
     assert!(await_readiness(&lab, 503)?.contains("cannot be repaired"));
     lab.sh("node1", "umount /proc/sys/net")?;
     await_readiness(&lab, 200).map(drop)

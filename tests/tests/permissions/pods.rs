@@ -37,7 +37,8 @@ fn variants() -> Vec<(&'static str, Value, Verdict)> {
     vec![
         ("new", json!({}), Allowed),
         ("creating", main(json!({})), Allowed),
-        ("of-a-job", owned_by("Job", true), Allowed),
+        ("stateful", owned_by("StatefulSet", true), Allowed),
+        ("of-a-job", owned_by("Job", true), NOT_REPLACED),
         ("elsewhere", json!({"spec": {"nodeName": "bare"}}), ELSEWHERE),
         ("unscheduled", json!({"spec": {"nodeName": ""}}), ELSEWHERE),
         ("running", json!({"status": {"phase": "Running"}}), HAS_STARTED),

@@ -73,7 +73,8 @@ fn while_requesting(paths: &[Path], work: impl FnOnce() -> Result<()>) -> Result
 /// The Ready condition of the Nodes and of the first pods, with the time at which it last changed.
 fn readiness(cluster: &Cluster) -> Result<Vec<Value>> {
     let objects = cluster.list("node/old node/new pod/on-old pod/on-new")?;
-    let conditions = objects.iter().flat_map(|it| it["status"]["conditions"].as_array()).flatten();
+    let conditions =
+        objects.iter().filter_map(|it| it["status"]["conditions"].as_array()).flatten();
     let ready = conditions.filter(|condition| condition["type"] == "Ready");
     Ok(ready.map(|it| json!([it["status"], it["lastTransitionTime"]])).collect())
 }

@@ -156,6 +156,7 @@ impl<T> Pool<T> {
             surplus_since: None,
             trouble: None,
         };
+        pool.infer_requested();
         if let Some(action) = pool.ledger.in_flight.take() {
             pool.absorb_failure(&action, &Failure::Unreachable(String::new()), now);
         }

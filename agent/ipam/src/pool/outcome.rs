@@ -102,7 +102,7 @@ impl<T> Pool<T> {
                 self.set_stage(eni, Stage::Detached { at: now });
             }
             (_, Throttled | Denied(_) | LedgerNotSaved(_)) if self.just_withdrawn => {
-                self.restore(action)
+                self.restore(action);
             }
             (Action::DescribeEnis | Action::DescribeSubnets | Action::FindStrays { .. }, _)
             | (Action::Detach { .. } | Action::DeleteOnTermination { .. }, Unreachable(_))

@@ -9,15 +9,34 @@ use std::{collections::BTreeSet, net::Ipv4Addr};
 
 use super::Pool;
 use crate::{
-    Eni,
-    ledger::{Block, addresses},
+    Eni, Owner,
+    ledger::{Block, addresses, size},
 };
 
 impl<T> Pool<T> {
     /// Says which addresses the host's own links have.
     pub fn set_host_addresses(&mut self, addresses: BTreeSet<Ipv4Addr>) {
+        // A new address in the VPC may be on an ENI that the user has just attached.
+        let is_known = |address| {
+            self.ledger.enis.values().any(|eni| eni.address == address || eni.covers(address))
+        };
+        let is_in_vpc =
+            |address| self.instance.vpc_ranges.iter().any(|range| range.contains(&address));
+        let mut new = addresses.difference(&self.host_addresses);
+        self.doubts.must_describe |= new.any(|&address| is_in_vpc(address) && !is_known(address));
         self.host_addresses = addresses;
         self.update_reserved();
+    }
+
+    /// An older ledger does not say what podlane asked for. Prefixes and its own ENIs' addresses are
+    /// the pool's beyond doubt.
+    pub(super) fn infer_requested(&mut self) {
+        if !std::mem::replace(&mut self.ledger.knows_requested, true) {
+            for eni in self.ledger.enis.values() {
+                let is_pools = |&block: &_| eni.owner == Owner::Podlane || size(block) > 1;
+                self.ledger.requested.extend(eni.blocks().filter(is_pools));
+            }
+        }
     }
 
     pub(super) fn update_reserved(&mut self) {

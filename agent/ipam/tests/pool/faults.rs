@@ -207,3 +207,14 @@ fn after_a_lost_ledger_an_unanswered_assign_does_not_vouch_for_other_addresses()
     node.add(1).unwrap();
     assert!(node.newest() != cooling || node.now >= deleted_at + 30 * SECOND);
 }
+
+#[test]
+fn after_an_upgrade_a_copy_of_the_pool_on_the_host_is_not_taken_for_the_operators() {
+    let mut node =
+        SimulatedNode::new("m5.large", Policy { prefix_delegation: true, ..warm_ips(3) });
+    let mut stored = serde_json::to_value(node.pool.ledger()).unwrap();
+    stored.as_object_mut().unwrap().retain(|key, _| !key.contains("requested"));
+    node.restart_from(serde_json::from_value(stored).unwrap());
+    node.pool.set_host_addresses(node.ec2.pool().collect());
+    assert_eq!((node.size(), node.pool.ledger().reserved().len()), ((1, 16), 0));
+}

@@ -105,7 +105,7 @@ pub(super) fn other_cni(report: &Report) -> Finding {
 
 pub(super) fn forward_policy() -> Finding {
     let chains = match firewall::Reader::default().read() {
-        Ruleset::Chains(chains) => chains,
+        Ruleset::Chains(chains) | Ruleset::WithIpsec(chains) => chains,
         Ruleset::Unreadable(error) => return fail(error),
     };
     let findings = chains.iter().filter(|chain| chain.drops_by_default).map(|chain| {

@@ -39,7 +39,9 @@ pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result
     };
     let is_reserved = |block: &Ipv4Net| reserved.iter().any(|address| block.contains(address));
     enis.retain(|eni| eni.id == instance.primary.id || !eni.blocks.iter().any(is_reserved));
-    for eni in &mut enis { eni.blocks.retain(|block| !is_reserved(block)); }
+    for eni in &mut enis {
+        eni.blocks.retain(|block| !is_reserved(block));
+    }
     let find = Action::FindStrays { tag: tags::INSTANCE.into(), value: instance.id.clone() };
     if let Reply::Strays(detached) = cloud.execute(&instance, &find).await? {
         enis.extend(detached);

@@ -2,17 +2,18 @@
 
 mod addresses;
 
-use std::{fs, io, net::Ipv4Addr, path::Path, time::Duration};
+use std::{fs, io, path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use axum::{Router, http::StatusCode, routing::get};
 use podlane_cni::link;
-use tokio::{net::TcpListener, sync::watch, time::sleep};
+use tokio::{sync::watch, time::sleep};
 
 use super::output::{self, joined};
 use crate::{
     api, cluster, datapath,
     host::{Host, Link, Originals, Snapshot, files::STATE, install, loopback_ports, sysctl},
+    listener,
     pod::Label,
     settings::Environment,
     store,
@@ -38,11 +39,11 @@ pub async fn run(args: &Args) -> Result<()> {
     if !args.stay {
         return uninstall(args).await;
     }
-    let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, api::PORT)).await?;
+    let port = listener::bind(api::PORT).await?;
     let (status, seen) = watch::channel(StatusCode::SERVICE_UNAVAILABLE);
     let ready = move || std::future::ready(*seen.borrow());
     let probes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready));
-    tokio::spawn(axum::serve(listener, probes).into_future());
+    tokio::spawn(listener::serve(port, probes));
     while let Err(error) = uninstall(args).await {
         eprintln!("error: {error:#}");
         sleep(Duration::from_secs(5)).await;

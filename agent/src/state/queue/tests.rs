@@ -60,7 +60,9 @@ impl Node {
 #[test]
 fn the_oldest_adds_get_the_addresses_and_the_rest_fail_before_their_plugin_gives_up() {
     let mut node = Node::new();
-    for container in ["a", "b", "c"] { node.add(container, None); }
+    for container in ["a", "b", "c"] {
+        node.add(container, None);
+    }
     assert_eq!(node.answers(), [("a", None), ("b", None)]);
     assert_eq!(node.queue.next_deadline(), Some(NOW + 19_000));
     node.conditions.now = NOW + 18_999;
