@@ -29,7 +29,7 @@ pub fn ports<A: Ip>(start: TransportStart, ip_protocol: u8) -> Option<(u16, u16)
 /// Whether the flow table can tell this protocol's connections apart.
 #[inline(always)]
 pub fn has_ports<A: Ip>(ip_protocol: u8) -> bool {
-    [protocol::TCP, protocol::UDP, A::ICMP].iter().any(|&known| known == ip_protocol)
+    matches!(ip_protocol, protocol::TCP | protocol::UDP) || ip_protocol == A::ICMP
 }
 
 pub mod tcp {

@@ -13,7 +13,7 @@ use crate::{
     maps::{self, TABLE_EVENTS},
     observe::count,
     packet::Packet,
-    shared::Lookup,
+    shared::{Lookup, Shared},
     table,
 };
 
@@ -41,7 +41,7 @@ fn holds<A: Family>(account: Account, multiple: i32) -> bool {
 
 #[inline(never)]
 fn add<A: Family>(account: Account, amount: i32) {
-    let Some([total, outside]) = A::usage().lookup(0).map(|usage| usage.counts()) else { return };
+    let Some([total, outside]) = A::usage().lookup(0).map(Shared::counts) else { return };
     total.add(amount);
     if account.is_outside() {
         outside.add(amount);

@@ -113,7 +113,11 @@ impl Service {
 
     /// The port behind one of its frontends.
     pub fn port_at(&self, key: FrontendKey) -> Option<&Port> {
-        self.frontends().find(|&(own, ..)| own == key).map(|(.., port)| port)
+        let number =
+            |port: &Port| if key.address == Addr::ANY { port.on_node } else { Some(port.number) };
+        self.ports
+            .iter()
+            .find(|port| port.protocol == Some(key.protocol) && number(port) == Some(key.port))
     }
 
     /// The frontends of the ports that podlane can translate.

@@ -73,8 +73,8 @@ pub fn unconfirmed_inventory(configuration: &Configuration) -> Inventory {
 
 pub fn inventory(configuration: &Configuration) -> Inventory {
     let mut inventory = unconfirmed_inventory(configuration);
-    assert_eq!(inventory.pool.plan(0), Some(Action::DescribeEnis));
-    inventory.pool.complete(&Action::DescribeEnis, Ok(Reply::Enis(vec![eni(0), eni(1)])), 0);
+    assert_eq!(inventory.pool.plan(NOW), Some(Action::DescribeEnis));
+    inventory.pool.complete(&Action::DescribeEnis, Ok(Reply::Enis(vec![eni(0), eni(1)])), NOW);
     inventory.pool.set_ready([eni(0).id, eni(1).id]);
     inventory
 }

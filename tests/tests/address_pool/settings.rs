@@ -37,7 +37,7 @@ fn variables_name_links_and_tag_enis_and_those_without_effect_warn_once() -> Res
         .env("ADDITIONAL_ENI_TAGS", r#"{"owner": "R&D <net>; $(id)"}"#)
         .env("AWS_VPC_K8S_CNI_VETHPREFIX", "pod")
         .env("POD_MTU", "1400")
-        .env("AWS_VPC_K8S_CNI_RANDOMIZESNAT", "prng");
+        .env("AWS_VPC_K8S_CNI_CONNMARK", "0x80");
     let lab = TestLab::up(spec)?;
     let pods = add_pods(&lab, "node1", "pod", 2)?;
     assert!(pods[0].host_link().is_some_and(|name| name.starts_with("pod")));
@@ -45,7 +45,7 @@ fn variables_name_links_and_tag_enis_and_those_without_effect_warn_once() -> Res
     let tags = &lab.node("node1")?.enis[1].tags;
     assert_eq!(tags["cluster.k8s.amazonaws.com/name"], "prod");
     assert_eq!(tags["owner"], "R&D <net>; $(id)");
-    assert_eq!(lab.agent("node1")?.log().matches("AWS_VPC_K8S_CNI_RANDOMIZESNAT").count(), 1);
+    assert_eq!(lab.agent("node1")?.log().matches("AWS_VPC_K8S_CNI_CONNMARK").count(), 1);
     Ok(())
 }
 

@@ -135,7 +135,7 @@ fn the_taint_keeps_pods_from_a_full_subnet_and_from_a_node_at_its_profiles_limit
         .kubelet_config(json!({"maxPods": 12}))
         .kubelet_flag("--max-pods=29");
     let settings = with_short_cooldown(
-        "profiles: [{name: small, match: {ec2Tags: {limit: '12'}}, maxPods: 12}]",
+        "profiles: [{name: small, match: {ec2Tags: {limit: '12'}}, maxPods: 12}]\ncapacity: {reserve: 0}",
     );
     let spec = Spec::of([NodeSpec::new("dry").subnet("small"), capped]).settings(&settings);
     let (lab, cluster) = cluster_of(spec.subnet(SubnetSpec::new("small", "10.0.32.0/26")))?;

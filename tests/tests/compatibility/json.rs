@@ -14,7 +14,8 @@ use crate::facts::Facts;
 
 /// The agent's own calls to EC2 and IMDS use port 80, and must not show up here.
 const PORT: u16 = 81;
-const SETTINGS: &str = "{clusterName: lab, eniTags: {team: net}, pool: {warmEnis: 1}}";
+const SETTINGS: &str =
+    "{clusterName: lab, eniTags: {team: net}, pool: {warmEnis: 1}, services: {mode: kube-proxy}}";
 
 /// Runs `podlane LINE --output json` on node1, and adds what it prints whatever its exit status.
 pub fn add_output(facts: &mut Facts, lab: &TestLab, line: &str) -> Result<Value> {

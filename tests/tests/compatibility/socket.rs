@@ -40,7 +40,9 @@ fn read_message(stream: &UnixStream) -> Result<Value> {
 
 #[test]
 fn the_agent_answers_the_released_requests_as_before() -> Result<()> {
-    let lab = TestLab::up(Spec::workers(1).settings("pool: {maxIps: 1}"))?;
+    let lab = TestLab::up(
+        Spec::workers(1).settings("{pool: {maxIps: 1}, services: {mode: kube-proxy}}"),
+    )?;
     let (pod, other) = (lab.add_sandbox("node1", "web")?, lab.add_sandbox("node1", "other")?);
     let attachment = |id: &str| json!({"container_id": id, "ifname": "eth0"});
     let add = |id: &str, host_port: u16| {
@@ -99,9 +101,8 @@ fn the_plugin_sends_the_released_requests_and_reads_the_released_responses() -> 
         "mac": "02:00:00:00:00:01", "host_link": "eni1", "host_mac": "02:00:00:00:00:02",
     });
     let (null, mut facts) = (Value::Null, Facts::default());
-    for (verb, answer) in
-        [("ADD", &wired), ("CHECK", &wired), ("GC", &null), ("STATUS", &null), ("DEL", &null)]
-    {
+    // The plugin answers STATUS itself. The test above covers the released plugin's request.
+    for (verb, answer) in [("ADD", &wired), ("CHECK", &wired), ("GC", &null), ("DEL", &null)] {
         let input = config.to_string();
         let (request, result) = thread::scope(|scope| {
             let plugin = scope

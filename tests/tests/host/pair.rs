@@ -1,5 +1,6 @@
 //! A podlane node and a node with aws-node's rules, side by side.
 
+use std::thread::sleep;
 use std::time::Duration;
 
 use podlane_tests::{
@@ -61,7 +62,11 @@ impl Pair {
         let is_unchanged = |usual: &&Expectation| changed.iter().all(|other| other.0 != usual.0);
         let all: Vec<_> = changed.iter().chain(UNCHANGED.iter().filter(is_unchanged)).collect();
         let on_each_site = in_parallel(self.sites(), |site| {
-            wait_for(&format!("the outcomes on {}", site.node), NOTICE, || check(site, &all))
+            wait_for(&format!("the outcomes on {}", site.node), NOTICE, || {
+                // The kernel tells a sender of one refused route a second, whatever the namespace's settings.
+                let refusals = all.iter().filter(|(_, outcome)| *outcome == "unreachable").count();
+                check(site, &all).inspect_err(|_| sleep(Duration::from_secs(3 * refusals as u64)))
+            })
         });
         on_each_site.into_iter().collect()
     }

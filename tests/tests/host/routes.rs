@@ -18,7 +18,7 @@ fn routes_and_rules_that_refuse_a_destination_bind_pods() -> Result<()> {
         ("route VERB blackhole $INTERNET", &[("client > internet", "dropped")]),
         ("route VERB prohibit $NEIGHBOUR", &[("client > neighbour", "unreachable")]),
         ("route VERB unreachable 203.0.113.0/24", &[("client > internet", "unreachable")]),
-        ("rule VERB from $CLIENT to $INTERNET prohibit priority 2000", &[("client > internet", "unreachable")]),
+        ("rule VERB from $CLIENT to $INTERNET prohibit priority 1000", &[("client > internet", "unreachable")]),
         ("rule VERB to $INTERNET dport 7 blackhole priority 32765", &[("client > internet", "dropped")]),
         ("route VERB blackhole $PEER", &[
             ("client > peer", "dropped"),

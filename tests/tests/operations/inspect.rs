@@ -1,6 +1,11 @@
 //! The commands that show what the node holds and what becomes of its packets.
 
-use std::{fs, net::UdpSocket, process::Stdio};
+use std::{
+    fs,
+    net::{TcpStream, UdpSocket},
+    process::Stdio,
+    time::Duration,
+};
 
 use podlane_tests::{
     Connection, Context, Echo, INTERNET, Pod, Protocol, Result, Run, Spec, TestLab, ensure,
@@ -24,7 +29,7 @@ pub fn cause_is_named(
         let mut tracer = trace.stdout(fs::File::create(&file)?).spawn()?;
         while tracer.try_wait()?.is_none() {
             provoke()?;
-            std::thread::sleep(std::time::Duration::from_millis(100));
+            std::thread::sleep(Duration::from_millis(100));
         }
         let lines = fs::read_to_string(&file)?
             .lines()
@@ -59,8 +64,15 @@ fn drops_and_trace_name_the_cause() -> Result<()> {
     })?;
     assert_eq!(line["source"]["name"], "default/web");
 
+    // Unanswered flows would give way to new ones, so the table is filled with connections.
+    let _server = Echo::start(&lab.netns("internet")?, 80)?;
+    let (server, mut open) = ((INTERNET, 80).into(), Vec::new());
     cause_is_named(&lab, "flow-table-full", || {
-        (1..200).try_for_each(|port| send(&pod, "0.0.0.0", (INTERNET, port), 1))
+        let connect = || TcpStream::connect_timeout(&server, Duration::from_millis(300)).ok();
+        pod.netns.enter(|| {
+            open.extend(std::iter::from_fn(connect).take(100));
+            Ok(())
+        })
     })?;
     eventually("the programs' log line", || {
         lab.agent("node1")?

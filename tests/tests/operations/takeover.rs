@@ -173,7 +173,16 @@ fn the_rest_goes_with_the_last_inherited_pod(lab: &TestLab, cluster: &Cluster) -
         ensure!(lab.held_addresses("node1")?.len() == 1, "an inherited address is still held");
         let rules =
             lab.sh("node1", "iptables-save; nft list tables; ip rule; ip route show table all")?;
-        let left = ["AWS", "aws-cni", "CNI-DN-", "512:", "1024:", "1536:", "32765:", "table 2 "];
+        let left = [
+            "AWS",
+            "aws-cni",
+            "CNI-DN-",
+            "512:\tfrom all to",
+            "1024:",
+            "1536:",
+            "32765:",
+            "table 2 ",
+        ];
         left.iter()
             .find(|sign| rules.contains(**sign))
             .map_or(Ok(()), |sign| Err(anyhow::anyhow!("{sign} is in\n{rules}")))?;

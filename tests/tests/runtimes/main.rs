@@ -6,23 +6,20 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use podlane_tests::{
-    BUSYBOX, Containerd, Context, KubeProxy, NodeSpec, Result, Spec, TestLab, ensure, eventually,
-    ping,
+    BUSYBOX, Containerd, KubeProxy, NodeSpec, Result, Spec, TestLab, ensure, eventually, ping,
 };
 use serde_json::json;
 
 const NODES: [(&str, Containerd); 2] = [("old", Containerd::V1), ("new", Containerd::V2)];
 
-/// Chains a plugin after podlane's that records each verb. A runtime stops at the first plugin that
-/// fails, so a STATUS that is recorded is one that podlane's plugin has answered with yes.
+/// Wraps podlane's plugin in a script that records each verb that it has answered with success.
 fn record_verbs(lab: &TestLab, node: &str) -> Result<()> {
-    let plugin = lab.path(node, "/opt/cni/bin/recorder")?;
-    fs::write(&plugin, "#!/bin/sh\ncat >/dev/null\necho \"$CNI_COMMAND\" >>/run/verbs\n")?;
-    fs::set_permissions(plugin, Permissions::from_mode(0o755))?;
-    let mut conflist = lab.conflist(node)?;
-    let plugins = conflist["plugins"].as_array_mut().context("there are no plugins")?;
-    plugins.push(json!({"type": "recorder"}));
-    Ok(fs::write(lab.path(node, "/etc/cni/net.d/05-podlane.conflist")?, conflist.to_string())?)
+    let (plugin, wrapper) =
+        (lab.path(node, "/opt/cni/bin/podlane-cni")?, lab.path(node, "/opt/cni/bin/wrapper")?);
+    fs::hard_link(&plugin, plugin.with_file_name("wrapped"))?;
+    fs::write(&wrapper, "#!/bin/sh\n/opt/cni/bin/wrapped && echo \"$CNI_COMMAND\" >>/run/verbs\n")?;
+    fs::set_permissions(&wrapper, Permissions::from_mode(0o755))?;
+    Ok(fs::rename(wrapper, plugin)?)
 }
 
 /// Waits until `verb` is recorded, and returns all that are.

@@ -123,7 +123,7 @@ pub fn a_huge_service_that_keeps_changing_does_not_fill_the_maps(testbed: &Testb
     testbed.wait_for_services()?;
     eventually("the last change to be in the maps", || {
         let listing = testbed.lab.podlane("node1", &["services"])?.to_string();
-        ensure!(listing.contains("10.1.35.44:") && !listing.contains("10.1.35.43:"));
+        ensure!(listing.contains("10.1.35.44") && !listing.contains("10.1.35.43"));
         Ok(())
     })?;
     ensure!(!testbed.cluster.agent_log("node1").contains("ServiceMapsFull"));

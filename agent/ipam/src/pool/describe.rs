@@ -69,7 +69,10 @@ impl<T> Pool<T> {
         let in_use = self.ledger.has_pods(id);
         let Some(eni) = self.ledger.enis.get_mut(id) else { return };
         match eni.stage {
-            Stage::Attached(_) if self.doubts.fresh_enis.contains_key(id) => {}
+            // The description may be older than the attach, or the ENI may have gone at once.
+            Stage::Attached(_) if self.doubts.fresh_enis.contains_key(id) => {
+                self.doubts.recheck_at.get_or_insert(now + LAG);
+            }
             Stage::Attached(_) if !eni.missing => {
                 eni.missing = true;
                 for (block, state) in std::mem::take(&mut eni.blocks) {
