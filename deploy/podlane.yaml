@@ -153,7 +153,7 @@ spec:
           {}
     spec:
       serviceAccountName: podlane
-      priorityClassName: system-node-critical
+      priorityClassName: "system-node-critical"
       hostNetwork: true
       # To find kubelet's flags and files, and to see whether aws-node or kube-proxy runs.
       hostPID: true
@@ -168,10 +168,15 @@ spec:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions:
-                  - key: eks.amazonaws.com/compute-type
-                    operator: NotIn
-                    values: [fargate, hybrid, auto]
+            - matchExpressions:
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+                - hybrid
+                - auto
+              - key: podlane.io/going-back
+                operator: DoesNotExist
       containers:
         - name: agent
           image: "localhost/podlane:0.1.0"
@@ -299,10 +304,15 @@ spec:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions:
-                  - key: eks.amazonaws.com/compute-type
-                    operator: NotIn
-                    values: [fargate, hybrid, auto]
+            - matchExpressions:
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+                - hybrid
+                - auto
+              - key: podlane.io/going-back
+                operator: DoesNotExist
       containers:
         - name: watchdog
           image: "localhost/podlane:0.1.0"
@@ -372,6 +382,7 @@ spec:
       reason: Forbidden
     - expression: |-
         variables.oldTaints.all(t, t in variables.newTaints || t.key == "podlane.io/not-ready" ||
+          t.key == 'startup-taint.cluster-autoscaler.kubernetes.io/podlane' ||
           (t.effect == 'NoSchedule' && t.?value.orValue('') == 'podlane-has-no-address'))
       message: a podlane agent may remove only podlane's taints
       reason: Forbidden

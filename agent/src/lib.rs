@@ -22,8 +22,9 @@ pub mod pod;
 mod readable;
 pub mod report;
 pub mod services;
-pub mod settings;
 pub mod state;
 pub mod store;
 pub mod takeover;
 pub mod watchdog;
+
+pub use podlane_settings as settings;

@@ -20,6 +20,7 @@ pub enum Problem {
     AwsNodeReturned,
     ApiServerUnreachable,
     ConflistNotWritten,
+    EniConfigDeleted,
     FastPathOff,
     FlowTableCrowded,
     InvalidSettings,

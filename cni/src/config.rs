@@ -12,7 +12,7 @@ use std::{
 use podlane_cni::{
     CNI_VERSIONS,
     error::{Code, Error},
-    protocol::{Attachment, HostPort, MAX_REQUEST_BYTES, Transport},
+    protocol::{Attachment, Bandwidth, HostPort, MAX_REQUEST_BYTES, Transport},
 };
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -124,9 +124,20 @@ impl Config {
         )
     }
 
+    pub fn bandwidth(&self) -> Bandwidth {
+        let rate = |name: &str| {
+            let mut limits =
+                self.runtime.iter().flat_map(|runtime| runtime.bandwidth.iter().flatten());
+            limits
+                .find(|(key, _)| key.eq_ignore_ascii_case(name))
+                .and_then(|(_, rate)| rate.as_u64())
+                .unwrap_or(0)
+        };
+        Bandwidth { ingress: rate("ingressRate"), egress: rate("egressRate") }
+    }
+
     pub fn is_shaped(&self) -> bool {
-        let limits = self.runtime.iter().flat_map(|runtime| runtime.bandwidth.iter().flatten());
-        limits.into_iter().any(|(key, value)| key.ends_with("Rate") && value.as_u64() > Some(0))
+        self.bandwidth() != Bandwidth::default()
     }
 
     pub fn host_ports(&self) -> Result<Vec<HostPort>, Error> {

@@ -75,8 +75,17 @@ pub struct Add {
     pub host_ports: Vec<HostPort>,
     /// Whether the pod has a bandwidth limit.
     pub shaped: bool,
+    #[serde(default)]
+    pub bandwidth: Bandwidth,
     /// For how long the plugin will wait for the response.
     pub patience_ms: u64,
+}
+
+/// A pod's limits, in bits a second. Zero stands for none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bandwidth {
+    pub ingress: u64,
+    pub egress: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -32,6 +32,7 @@ pub fn add(config: &Config) -> Result<Value, Error> {
         pod,
         host_ports,
         shaped: config.is_shaped(),
+        bandwidth: config.bandwidth(),
         patience_ms: 0,
     };
     let request = |left: Duration| {

@@ -8,13 +8,77 @@ imagePullSecrets: []
 
 # The agent's settings file. A change to snat, mtu, datapath, services or cni rolls out node by
 # node. Any other change reaches the running agents, with no restart.
+# Every key is shown below, with its default unless it is marked as an example.
 settings: {}
+  #  clusterName: prod              # Example. Tags the ENIs, and widens the search for leaked ones.
+  #  logLevel: info
+  #  eniTags: {team: platform}      # Example.
+  #  cooldownSeconds: 30            # How long an address rests between two pods.
+  #  maxPods: default_enis * (ips_per_eni - 1) + 2    # Example. A number, or a CEL expression.
+  #  pool:
+  #    adaptive: true               # Follow recent demand, in place of one of these targets:
+  #    # warmIps: 5
+  #    # warmEnis: 1
+  #    # warmPrefixes: 1
+  #    minimumIps: 0
+  #    maxIps: 100                  # Example.
+  #    maxEnis: 4                   # Example. It counts the primary.
+  #    prefixDelegation: false
+  #    customNetworking: false      # Take the subnet and security groups from an ENIConfig.
+  #    subnetDiscovery: true        # Also use subnets tagged kubernetes.io/role/cni.
+  #    subnets: []
+  #    securityGroups: []
+  #  profiles:                      # Example. The first that matches a node applies.
+  #    - name: batch
+  #      match:
+  #        labels: {pool: batch}
+  #        labelExpressions: [{key: tier, operator: In, values: [low]}]
+  #        taints: [{key: dedicated, value: batch, effect: NoSchedule}]
+  #        ec2Tags: {team: data}
+  #        instanceTypes: [m5.*]
+  #      pool: {warmIps: 2}
+  #  snat:
+  #    enabled: true
+  #    exclude: []                  # Ranges outside the VPC that see pods' own addresses.
+  #    portRange: 1024-65535
+  #    randomizePorts: true
+  #  mtu:
+  #    eni: 9001
+  #    pod: 9001                    # By default the ENI's, less the overhead.
+  #    overhead: 0
+  #    paths: {10.100.0.0/16: 8500} # Example. Outside the VPC the default is 1500.
+  #  datapath:
+  #    fastPath: auto               # Skip the stack unless a firewall rule could apply.
+  #    stackRanges: []
+  #    routers: [{namespace: vpn, labels: {role: gateway}, sources: [192.168.7.0/24]}]    # Example.
+  #    maxFlows: 250000
+  #  services:
+  #    mode: hybrid                 # Or kube-proxy, or ebpf.
+  #  cni:
+  #    chain: [{type: tuning}]      # Example. Each plugin must be on the node.
+  #    vethPrefix: eni
+  #    bandwidth: false             # Enforce pods' bandwidth annotations.
+  #    disableIpv6: false
+  #    annotatePodIp: false
+  #  capacity:
+  #    taint: true                  # Taint a node that has no address left.
+  #    taintKey: status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses
+  #    advertise: false
+  #    startupTaint: podlane.io/not-ready
+  #    returnPods: true
+  #    reserve: 1
 
 # The API server's URL. If empty, the agent takes it from kubelet's kubeconfig.
 clusterEndpoint: ""
 
 # Variables for the agent, such as aws-node's WARM_IP_TARGET or the AWS SDK's own.
 env: {}
+# ConfigMaps and Secrets that hold more of them.
+envFrom: []
+
+# For the agent's pod and container, such as the file that AWS_CA_BUNDLE names.
+extraVolumes: []
+extraVolumeMounts: []
 
 serviceAccount:
   # For IRSA, set eks.amazonaws.com/role-arn here.
@@ -48,6 +112,11 @@ maxUnavailable: 1
 minReadySeconds: 5
 
 nodeSelector: {}
+# The chart adds to each term that Fargate, hybrid and Auto Mode nodes are left out.
+affinity: {}
+tolerations:
+  - operator: Exists
+priorityClassName: system-node-critical
 podAnnotations: {}
 podLabels: {}
 

@@ -7,9 +7,11 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use podlane_lab::tools;
 
+use crate::architecture::Architecture;
 use crate::process::RunWithOutput;
 use crate::setup;
 
+/// What a node needs.
 pub const PROGRAMS: [&str; 2] = ["podlane", "podlane-cni"];
 
 #[derive(clap::Args)]
@@ -43,6 +45,13 @@ pub fn run() -> Result<PathBuf> {
         );
     }
     compile(tools::cargo, &release, &folder)?;
+    Ok(folder)
+}
+
+/// Does the same as [`run`] for another architecture.
+pub fn cross(architecture: Architecture) -> Result<PathBuf> {
+    let folder = tools::target_dir().join(format!("bin-{}", architecture.name));
+    compile(architecture.cross_cargo()?, &architecture.cross_output("release"), &folder)?;
     Ok(folder)
 }
 

@@ -2,14 +2,15 @@
 
 use std::fmt::Write;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
-use podlane_lab::image::{Image, architecture, sha256};
+use podlane_lab::image::{Image, sha256};
 use podlane_lab::{Run, tools};
 
-use crate::build::{Binaries, PROGRAMS};
+use crate::architecture::Architecture;
+use crate::build::{self, Binaries, PROGRAMS};
 use crate::{generate, setup};
 
 #[derive(clap::Args)]
@@ -17,55 +18,50 @@ pub struct Args {
     /// Where to put the files [default: dist, in the repository]
     #[arg(long, value_name = "FOLDER")]
     out: Option<PathBuf>,
-    /// The repository that you will push the image to, for the manifest to name
+    /// The repository that you will push the image to, for the chart and the manifest to name
     #[arg(long, value_name = "NAME")]
     image_repository: Option<String>,
+    /// Build for amd64 and arm64, and make one image index of both
+    #[arg(long)]
+    all_architectures: bool,
     #[command(flatten)]
     binaries: Binaries,
 }
 
+const RELEASE: &str = concat!("podlane-", env!("CARGO_PKG_VERSION"));
+
 pub fn run(args: &Args) -> Result<()> {
     setup::packaging()?;
-    let bin_dir = args.binaries.folder()?;
     let out = args.out.clone().unwrap_or_else(|| tools::repository().join("dist"));
     fs::create_dir_all(&out)?;
-    let release = concat!("podlane-", env!("CARGO_PKG_VERSION"));
-    let names = [
-        format!("{release}-linux-{}.tar.gz", architecture()),
-        format!("{release}-linux-{}.oci.tar", architecture()),
-        format!("{release}.tgz"),
-        format!("{release}.yaml"),
-    ];
-    let [tarball, image, _, manifest] = names.each_ref().map(|name| out.join(name));
+    let (mut names, mut images) = (Vec::new(), Vec::new());
+    for architecture in
+        if args.all_architectures { Architecture::ALL.into() } else { vec![Architecture::native()] }
+    {
+        let bin_dir = if architecture == Architecture::native() {
+            args.binaries.folder()?
+        } else {
+            build::cross(architecture)?
+        };
+        let [tarball, image] = ["tar.gz", "oci.tar"]
+            .map(|ending| format!("{RELEASE}-linux-{}.{ending}", architecture.name));
+        pack(&bin_dir, &out.join(&tarball))?;
+        let make = || anyhow::Ok(Image::podlane(&bin_dir)?.for_architecture(architecture.name));
+        make()?.write(&out.join(&image))?;
+        images.push(make()?);
+        names.extend([tarball, image]);
+    }
+    if args.all_architectures {
+        let index = format!("{RELEASE}.oci.tar");
+        Image::write_index(images, &out.join(&index))?;
+        names.push(index);
+    }
 
-    (Command::new("tar").args([
-        "--create",
-        "--gzip",
-        "--dereference",
-        "--owner=0",
-        "--group=0",
-        "--mtime=@0",
-        "--file",
-    ]))
-    .arg(tarball)
-    .arg("--directory")
-    .arg(&bin_dir)
-    .args(PROGRAMS)
-    .arg("--directory")
-    .arg(tools::repository())
-    .arg("LICENSE")
-    .run()?;
-    Image::podlane(&bin_dir)?.write(&image)?;
-    let chart = tools::repository().join("deploy/chart");
-    Command::new(tools::find("helm")?)
-        .arg("package")
-        .arg(chart)
-        .arg("--destination")
-        .arg(&out)
-        .run()?;
+    package_chart(args.image_repository.as_deref(), &out)?;
     let values =
         args.image_repository.as_ref().map(|name| format!("--set-literal=image.repository={name}"));
-    fs::write(manifest, generate::manifest(values.as_slice())?)?;
+    fs::write(out.join(format!("{RELEASE}.yaml")), generate::manifest(values.as_slice())?)?;
+    names.extend(["tgz", "yaml"].map(|ending| format!("{RELEASE}.{ending}")));
 
     let mut sums = String::new();
     for name in &names {
@@ -73,4 +69,43 @@ pub fn run(args: &Args) -> Result<()> {
         println!("{}", out.join(name).display());
     }
     Ok(fs::write(out.join("SHA256SUMS"), sums)?)
+}
+
+fn pack(bin_dir: &Path, tarball: &Path) -> Result<()> {
+    (Command::new("tar")
+        .args("--create --gzip --dereference --owner=0 --group=0 --mtime=@0 --file".split(' ')))
+    .arg(tarball)
+    .arg("--directory")
+    .arg(bin_dir)
+    .args(PROGRAMS)
+    .arg("--directory")
+    .arg(tools::repository())
+    .arg("LICENSE")
+    .run()
+    .map(drop)
+}
+
+/// The packaged chart has the image's repository as its default.
+fn package_chart(image_repository: Option<&str>, out: &Path) -> Result<()> {
+    let copy = tempfile::tempdir()?;
+    Command::new("cp")
+        .arg("-R")
+        .arg(tools::repository().join("deploy/chart"))
+        .arg(copy.path())
+        .run()?;
+    let (chart, values) = (copy.path().join("chart"), copy.path().join("chart/values.yaml"));
+    if let Some(name) = image_repository {
+        let line = format!("repository: {}", serde_json::json!(name));
+        fs::write(
+            &values,
+            fs::read_to_string(&values)?.replace("repository: localhost/podlane", &line),
+        )?;
+    }
+    Command::new(tools::find("helm")?)
+        .arg("package")
+        .arg(chart)
+        .arg("--destination")
+        .arg(out)
+        .run()
+        .map(drop)
 }

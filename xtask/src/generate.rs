@@ -89,6 +89,8 @@ pub fn manifest(args: &[String]) -> Result<String> {
     setup::helm()?;
     let rendered = Command::new(tools::find("helm")?)
         .args(["template", "podlane", "--namespace", "kube-system", "--kube-version", "1.34.0"])
+        // Without ENIConfig's definition, since `kubectl delete` of the file would delete every ENIConfig.
+        .arg("--api-versions=crd.k8s.amazonaws.com/v1alpha1")
         .arg(tools::repository().join("deploy/chart"))
         .args(args)
         .run()?;

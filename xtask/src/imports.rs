@@ -9,7 +9,15 @@ use podlane_lab::tools;
 use syn::visit::{self, Visit};
 use syn::{ItemMod, ItemUse, UseTree, Visibility};
 
-const CRATES: [&str; 5] = ["agent/src", "agent/ipam/src", "cni/src", "ebpf/src", "ebpf/abi/src"];
+const CRATES: [&str; 7] = [
+    "agent/src",
+    "agent/ipam/src",
+    "agent/migrate/src",
+    "agent/settings/src",
+    "cni/src",
+    "ebpf/src",
+    "ebpf/abi/src",
+];
 
 /// The path of a module or an item, from the root of its crate.
 type Name = Vec<String>;

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use podlane_lab::{Run, tools};
 
 use crate::process::RunWithOutput;
@@ -11,7 +11,18 @@ use crate::setup::{self, Toolchain};
 pub fn run() -> Result<()> {
     setup::linters()?;
     // All of them run, so that one pass shows every finding.
-    [crate::imports::check(), shell(), python(), chart(), rust(), ebpf()].into_iter().collect()
+    [
+        crate::imports::check(),
+        shell(),
+        python(),
+        chart(),
+        workflows(),
+        portability(),
+        rust(),
+        ebpf(),
+    ]
+    .into_iter()
+    .collect()
 }
 
 fn in_repository(program: impl AsRef<std::ffi::OsStr>) -> Command {
@@ -88,4 +99,23 @@ fn chart() -> Result<()> {
     in_repository(tools::find("helm")?)
         .args(["lint", "--strict", "--quiet", "deploy/chart"])
         .run_with_output()
+}
+
+fn workflows() -> Result<()> {
+    in_repository(tools::find("actionlint")?)
+        .args(files(&[".github/workflows/*"])?)
+        .run_with_output()
+}
+
+/// The kubectl plugin runs on people's laptops, and must not come to need Linux or the AWS SDK.
+fn portability() -> Result<()> {
+    let tree = tools::cargo()
+        .args("tree --locked --package kubectl-podlane --edges normal --prefix none".split(' '))
+        .run()?;
+    let is_barred = |line: &&str| {
+        ["aws-", "aya", "netlink", "rtnetlink", "podlane-cni"]
+            .iter()
+            .any(|name| line.starts_with(name))
+    };
+    tree.lines().find(is_barred).map_or(Ok(()), |line| bail!("kubectl-podlane depends on {line}"))
 }

@@ -1,5 +1,7 @@
 //! Builds, tests, packages and demonstrates podlane.
 
+mod architecture;
+mod aws_check;
 mod bench;
 mod build;
 mod demo;
@@ -38,6 +40,10 @@ enum Task {
     Soak(soak::Args),
     /// Upgrade from the last release, roll back and upgrade again, under traffic
     UpgradeCheck(upgrade_check::Args),
+    /// Run the packet tests and a pod's traffic on arm64, in QEMU
+    Arm64Check,
+    /// Try the main paths on a throwaway cluster that has podlane, and print a report
+    AwsCheck(aws_check::Args),
     /// Make the tarball, the image, the packaged chart and the manifest
     Dist(dist::Args),
     /// Rewrite the generated files
@@ -57,6 +63,8 @@ fn main() -> ExitCode {
         Task::Bench(args) => bench::run(&args),
         Task::Soak(args) => soak::run(&args),
         Task::UpgradeCheck(args) => upgrade_check::run(&args),
+        Task::Arm64Check => vm::arm64::run(),
+        Task::AwsCheck(args) => aws_check::run(&args),
         Task::Dist(args) => dist::run(&args),
         Task::Generate(binaries) => generate::write(&binaries),
         Task::Lab(args) => lab::run(args),

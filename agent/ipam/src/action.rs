@@ -16,6 +16,8 @@ pub mod tags {
     pub const CREATED_AT: &str = "node.k8s.amazonaws.com/createdAt";
     /// On an ENI: the cluster that it was made for.
     pub const CLUSTER: &str = "cluster.k8s.amazonaws.com/name";
+    /// On an ENI of a named cluster, with its value. EKS's controller deletes leaked ENIs by it.
+    pub const OWNER: (&str, &str) = ("eks:eni:owner", "amazon-vpc-cni");
     /// On an ENI: `true` keeps podlane's hands off.
     pub const NO_MANAGE: &str = "node.k8s.amazonaws.com/no_manage";
     /// On a subnet: offers it to pods, or withholds it with the value `0`.
@@ -66,6 +68,15 @@ pub enum Action {
     Delete {
         eni: EniId,
     },
+    /// Add tags, or change their values.
+    Tag {
+        eni: EniId,
+        tags: BTreeMap<String, String>,
+    },
+    SetSecurityGroups {
+        eni: EniId,
+        groups: Vec<SecurityGroupId>,
+    },
 }
 
 impl Action {
@@ -77,10 +88,19 @@ impl Action {
             Self::Unassign { .. } => Api::UnassignPrivateIpAddresses,
             Self::Create(_) => Api::CreateNetworkInterface,
             Self::Attach { .. } => Api::AttachNetworkInterface,
-            Self::DeleteOnTermination { .. } => Api::ModifyNetworkInterfaceAttribute,
+            Self::DeleteOnTermination { .. } | Self::SetSecurityGroups { .. } => {
+                Api::ModifyNetworkInterfaceAttribute
+            }
+            Self::Tag { .. } => Api::CreateTags,
             Self::Detach { .. } => Api::DetachNetworkInterface,
             Self::Delete { .. } => Api::DeleteNetworkInterface,
         }
+    }
+
+    /// Whether the saved ledger must say that the call is under way. One that is found again from a
+    /// description, and may be repeated, stays out of it: earlier releases could not read it.
+    pub(crate) fn is_recorded(&self) -> bool {
+        self.api().mutates() && !matches!(self, Self::Tag { .. } | Self::SetSecurityGroups { .. })
     }
 }
 
@@ -102,6 +122,10 @@ impl fmt::Display for Action {
             Self::DeleteOnTermination { eni, .. } => write!(f, "tie {eni} to the instance's life"),
             Self::Detach { eni, .. } => write!(f, "detach {eni}"),
             Self::Delete { eni } => write!(f, "delete {eni}"),
+            Self::Tag { eni, .. } => write!(f, "tag {eni}"),
+            Self::SetSecurityGroups { eni, .. } => {
+                write!(f, "give {eni} the primary ENI's security groups")
+            }
         }
     }
 }
@@ -112,6 +136,7 @@ pub enum Api {
     AssignPrivateIpAddresses,
     AttachNetworkInterface,
     CreateNetworkInterface,
+    CreateTags,
     DeleteNetworkInterface,
     DescribeInstanceTypes,
     DescribeNetworkInterfaces,
@@ -123,10 +148,11 @@ pub enum Api {
 }
 
 impl Api {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::AssignPrivateIpAddresses,
         Self::AttachNetworkInterface,
         Self::CreateNetworkInterface,
+        Self::CreateTags,
         Self::DeleteNetworkInterface,
         Self::DescribeInstanceTypes,
         Self::DescribeNetworkInterfaces,
@@ -279,6 +305,9 @@ pub enum Failure {
     Throttled,
     #[error("not authorised: {0}")]
     Denied(String),
+    /// There are no credentials, or EC2 does not take them. IAM was not asked.
+    #[error("no valid credentials: {0}")]
+    Credentials(String),
     #[error("the subnet has too few free addresses")]
     SubnetFull,
     #[error("the subnet has no free /28")]
@@ -301,4 +330,14 @@ pub enum Failure {
     /// The call was not made, because the ledger that announces it could not be saved.
     #[error("{0}")]
     LedgerNotSaved(String),
+}
+
+impl Failure {
+    /// Whether the call was stopped before EC2 looked at what it asked for.
+    pub(crate) fn is_before_ec2(&self) -> bool {
+        matches!(
+            self,
+            Self::Throttled | Self::Denied(_) | Self::Credentials(_) | Self::LedgerNotSaved(_)
+        )
+    }
 }

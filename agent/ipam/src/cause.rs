@@ -49,6 +49,11 @@ pub enum Limit {
         "IAM denies ec2:{api}, so the pool cannot grow; add it to the policy of the agent's role"
     )]
     Denied { api: Api },
+    #[error(
+        "address limit: the node has {addresses} pod addresses, and DISABLE_NETWORK_RESOURCE_PROVISIONING \
+         or ENABLE_IMDS_ONLY_MODE forbids asking for more; assign more to its ENIs"
+    )]
+    NoProvisioning { addresses: u32 },
 }
 
 fn list(subnets: &[SubnetId]) -> String {
@@ -70,6 +75,11 @@ pub enum Cause {
     Throttled { api: Api },
     #[error("EC2 is unreachable ({api}: {detail}); check the node's route to the EC2 endpoint")]
     Unreachable { api: Api, detail: String },
+    #[error(
+        "the agent has no valid AWS credentials ({detail}); check its ServiceAccount's role or Pod \
+         Identity association, the route to STS, and the node's clock"
+    )]
+    Credentials { detail: String },
     #[error("EC2 rejects {api}: {detail}")]
     Rejected { api: Api, detail: String },
     #[error("{eni} is attached, but its link is not ready on the node; see `podlane doctor`")]
@@ -86,6 +96,7 @@ pub enum Cause {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Shortage {
     IamDenied,
+    CredentialsFailed,
     Ec2Throttled,
     Ec2Unreachable,
     Ec2Rejected,
@@ -102,8 +113,9 @@ pub enum Shortage {
 }
 
 impl Shortage {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Self::IamDenied,
+        Self::CredentialsFailed,
         Self::Ec2Throttled,
         Self::Ec2Unreachable,
         Self::Ec2Rejected,
@@ -132,6 +144,7 @@ impl Cause {
         match failure {
             Failure::Throttled => Self::Throttled { api },
             Failure::Denied(detail) => Self::Denied { api, detail: detail.clone() },
+            Failure::Credentials(detail) => Self::Credentials { detail: detail.clone() },
             Failure::Unreachable(detail) => Self::Unreachable { api, detail: detail.clone() },
             Failure::LedgerNotSaved(detail) => Self::LedgerNotSaved { detail: detail.clone() },
             other => Self::Rejected { api, detail: other.to_string() },
@@ -143,6 +156,7 @@ impl Cause {
         match self {
             Self::Limit(limit) => limit.reason(),
             Self::Denied { .. } => Shortage::IamDenied,
+            Self::Credentials { .. } => Shortage::CredentialsFailed,
             Self::Throttled { .. } => Shortage::Ec2Throttled,
             Self::Unreachable { .. } => Shortage::Ec2Unreachable,
             Self::Rejected { .. } => Shortage::Ec2Rejected,
@@ -159,7 +173,7 @@ impl Limit {
     pub fn reason(&self) -> Shortage {
         match self {
             Self::Enis { .. } | Self::MaxEnis { .. } => Shortage::EniLimit,
-            Self::MaxIps { .. } => Shortage::AddressLimit,
+            Self::MaxIps { .. } | Self::NoProvisioning { .. } => Shortage::AddressLimit,
             Self::MaxPods { .. } => Shortage::PodLimit,
             Self::SubnetFull { .. } => Shortage::SubnetFull,
             Self::NoSubnet { .. } => Shortage::NoSubnet,

@@ -130,15 +130,28 @@ pub struct Housekeeping {
     pub sweep_cluster: bool,
     /// Put pods on attached ENIs that nobody has tagged.
     pub use_untagged_enis: bool,
+    /// If false, the pool is whatever others have attached, and nothing in EC2 is changed.
+    pub provisions: bool,
 }
 
 impl Housekeeping {
-    /// The tags of a new ENI, apart from its creation time.
+    /// The tags of an ENI, apart from its creation time.
     pub fn tags_for(&self, instance_id: &str) -> BTreeMap<String, String> {
         let mut tags = self.eni_tags.clone();
         tags.insert(tags::INSTANCE.to_owned(), instance_id.to_owned());
-        tags.extend(self.cluster_name.clone().map(|name| (tags::CLUSTER.to_owned(), name)));
+        if let Some(name) = &self.cluster_name {
+            tags.insert(tags::CLUSTER.to_owned(), name.clone());
+            // EC2 allows 50 tags, and the creation time is still to come.
+            if tags.len() < 49 {
+                tags.entry(tags::OWNER.0.to_owned()).or_insert_with(|| tags::OWNER.1.to_owned());
+            }
+        }
         tags
+    }
+
+    /// Whether ENIs that exist already are tagged too. The instance's tag alone is not worth a call.
+    pub fn tags_existing_enis(&self) -> bool {
+        self.provisions && (self.cluster_name.is_some() || !self.eni_tags.is_empty())
     }
 }
 
@@ -150,6 +163,7 @@ impl Default for Housekeeping {
             eni_tags: BTreeMap::new(),
             sweep_cluster: true,
             use_untagged_enis: false,
+            provisions: true,
         }
     }
 }

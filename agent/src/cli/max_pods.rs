@@ -137,8 +137,8 @@ async fn machine(args: &Args) -> anyhow::Result<Machine> {
         return Ok(Machine { instance_type, limits, tags: BTreeMap::new() });
     }
     let ask = async {
-        let endpoint = std::env::var("AWS_EC2_ENDPOINT").ok().filter(|url| !url.is_empty());
-        let cloud = Cloud::connect(endpoint.as_deref(), None).await?;
+        let endpoint = Environment::variables().filter(|(name, _)| name == "AWS_EC2_ENDPOINT");
+        let cloud = Cloud::connect(&Environment::from_vars(endpoint)?, None).await?;
         let (name, limits, tags) = if let Some(name) = instance_type {
             let limits = cloud.limits(&name).await?;
             (name, limits, BTreeMap::new())

@@ -8,7 +8,6 @@ mod enis;
 mod flows;
 mod log;
 mod max_pods;
-mod migrate;
 mod names;
 mod output;
 mod pods;
@@ -45,7 +44,7 @@ enum Command {
     SupportBundle(support_bundle::Args),
     MaxPods(max_pods::Args),
     Config(config::Args),
-    Migrate(migrate::Args),
+    Migrate(kubectl_podlane::Migrate),
     Uninstall(uninstall::Args),
     /// Print a shell's completions
     Completions {
@@ -69,7 +68,7 @@ impl Command {
             Self::SupportBundle(args) => support_bundle::run(&args).await,
             Self::MaxPods(args) => max_pods::run(args).await,
             Self::Config(args) => config::run(args).await,
-            Self::Migrate(args) => migrate::run(&args).await,
+            Self::Migrate(args) => args.run().await,
             Self::Uninstall(args) => uninstall::run(&args).await,
             Self::Completions { shell } => {
                 let mut script = Vec::new();

@@ -1,7 +1,12 @@
 //! The planner's actions, as EC2 requests.
 
+use std::collections::BTreeMap;
+
 use aws_sdk_ec2::{
-    operation::create_network_interface::builders::CreateNetworkInterfaceFluentBuilder,
+    operation::{
+        create_network_interface::builders::CreateNetworkInterfaceFluentBuilder,
+        create_tags::builders::CreateTagsFluentBuilder,
+    },
     types::{
         ConnectionTrackingSpecificationRequest, Filter, NetworkInterface,
         NetworkInterfaceAttachmentChanges,
@@ -54,6 +59,15 @@ impl Cloud {
                     .attachment(change.build());
                 self.call(api, request.send()).await.map(|_| Reply::Done)
             }
+            Action::SetSecurityGroups { eni, groups } => {
+                let request = (self.ec2.modify_network_interface_attribute())
+                    .network_interface_id(eni.as_str())
+                    .set_groups(Some(groups.iter().map(ToString::to_string).collect()));
+                self.call(api, request.send()).await.map(|_| Reply::Done)
+            }
+            Action::Tag { eni, tags } => {
+                self.call(api, self.tag_request(eni, tags).send()).await.map(|_| Reply::Done)
+            }
             Action::Detach { attachment, .. } => {
                 let request = self.ec2.detach_network_interface().attachment_id(attachment);
                 self.call(api, request.send()).await.map(|_| Reply::Done)
@@ -68,6 +82,12 @@ impl Cloud {
 
     /// The ENIs on the instance's default network card.
     pub async fn enis(&self, instance: &Instance) -> Result<Vec<EniView>, Failure> {
+        if self.is_imds_only {
+            return self
+                .enis_in_imds()
+                .await
+                .map_err(|error| Failure::Unreachable(error.to_string()));
+        }
         let card = signed(instance.limits.network_card);
         let mut views = Vec::new();
         for eni in self.describe(vec![filter("attachment.instance-id", &instance.id)]).await? {
@@ -170,6 +190,14 @@ impl Cloud {
         let reply = self.call(Api::CreateNetworkInterface, request.send()).await?;
         let eni = reply.network_interface.unwrap_or_else(|| NetworkInterface::builder().build());
         Ok(Reply::Created(Box::new(convert::eni(&eni, range)?)))
+    }
+
+    pub(super) fn tag_request(
+        &self,
+        eni: &EniId,
+        tags: &BTreeMap<String, String>,
+    ) -> CreateTagsFluentBuilder {
+        self.ec2.create_tags().resources(eni.as_str()).set_tags(Some(convert::tag_list(tags)))
     }
 
     pub(super) fn create_request(

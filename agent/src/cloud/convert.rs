@@ -42,13 +42,16 @@ fn tag_map(tags: &[Tag]) -> BTreeMap<String, String> {
 
 pub(super) fn eni_tags(map: &BTreeMap<String, String>, created_at: u64) -> TagSpecification {
     let time = DateTime::from_secs(created_at.cast_signed()).fmt(DateTimeFormat::DateTime).ok();
-    let all = map.clone().into_iter().chain(time.map(|time| (tags::CREATED_AT.to_owned(), time)));
+    let mut all = map.clone();
+    all.extend(time.map(|time| (tags::CREATED_AT.to_owned(), time)));
     TagSpecification::builder()
         .resource_type(ResourceType::NetworkInterface)
-        .set_tags(Some(
-            all.map(|(key, value)| Tag::builder().key(key).value(value).build()).collect(),
-        ))
+        .set_tags(Some(tag_list(&all)))
         .build()
+}
+
+pub(super) fn tag_list(map: &BTreeMap<String, String>) -> Vec<Tag> {
+    map.iter().map(|(key, value)| Tag::builder().key(key).value(value).build()).collect()
 }
 
 pub(super) fn blocks<'a>(

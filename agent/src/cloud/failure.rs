@@ -2,6 +2,7 @@
 
 use std::{error::Error, iter::successors};
 
+use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
 use podlane_ipam::Failure;
 
@@ -12,14 +13,28 @@ pub(super) fn classify<E: ProvideErrorMetadata + Error + 'static>(error: &SdkErr
     let server_fault = error.raw_response().is_some_and(|reply| reply.status().is_server_error());
     match error.code() {
         Some(code) => by_code(code, error.message().unwrap_or_default(), server_fault),
+        None if causes(error).any(is_about_credentials) => Failure::Credentials(chain(error)),
         None => Failure::Unreachable(chain(error)),
     }
 }
 
+/// The SDK has no public type for a provider that takes too long, as one with no route to STS does.
+fn is_about_credentials(cause: &(dyn Error + 'static)) -> bool {
+    cause.is::<CredentialsError>()
+        || cause.to_string().starts_with("credential resolution timed out")
+}
+
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    successors(Some(error), |&error| error.source())
+}
+
 /// An error and its sources, on one line.
 pub(super) fn chain(error: &(dyn Error + 'static)) -> String {
-    let causes = successors(Some(error), |&error| error.source());
-    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    causes(error)
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(": ")
+        .replace(char::is_control, " ")
 }
 
 fn by_code(code: &str, message: &str, server_fault: bool) -> Failure {
@@ -30,6 +45,12 @@ fn by_code(code: &str, message: &str, server_fault: bool) -> Failure {
     match code {
         "RequestLimitExceeded" | "Throttling" => Failure::Throttled,
         "UnauthorizedOperation" | "AccessDenied" => Failure::Denied(detail),
+        "AuthFailure"
+        | "ExpiredToken"
+        | "InvalidClientTokenId"
+        | "OptInRequired"
+        | "RequestExpired"
+        | "SignatureDoesNotMatch" => Failure::Credentials(detail),
         "InsufficientFreeAddressesInSubnet" => Failure::SubnetFull,
         "InsufficientCidrBlocks" => Failure::NoFreePrefix,
         "PrivateIpAddressLimitExceeded" | "InvalidInterface.IpAddressLimitExceeded" => {
@@ -42,7 +63,8 @@ fn by_code(code: &str, message: &str, server_fault: bool) -> Failure {
         "InvalidParameterValue" if says(&["in use"]) => Failure::InUse,
         "InvalidParameterValue" if says(&["not assigned"]) => Failure::NotFound,
         "InvalidParameterValue"
-            if says(&["subnet"]) && says(&["enough", "sufficient", "exhaust"]) =>
+            if says(&["subnet", "addresses or prefixes"])
+                && says(&["enough", "sufficient", "exhaust"]) =>
         {
             Failure::SubnetFull
         }
@@ -62,7 +84,7 @@ mod tests {
         let taken = "Instance 'i-1' already has an interface attached at device index '1'.";
         assert_eq!(failure(taken), Failure::IndexTaken);
         assert_eq!(failure("Network interface 'eni-1' is currently in use."), Failure::InUse);
-        let full = "There aren't sufficient free Ipv4 addresses or prefixes in the subnet";
+        let full = "There aren't sufficient free Ipv4 addresses or prefixes";
         assert_eq!(failure(full), Failure::SubnetFull);
         assert!(matches!(failure("Tag value exceeds the maximum"), Failure::Rejected(_)));
     }

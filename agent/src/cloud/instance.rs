@@ -1,6 +1,6 @@
 //! Learning which instance this is. IMDS is asked only for what cannot go stale.
 
-use std::{collections::BTreeMap, str::FromStr};
+use std::collections::BTreeMap;
 
 use aws_sdk_ec2::types::InstanceType;
 use ipnet::Ipv4Net;
@@ -10,12 +10,8 @@ use super::{
     Cloud, Error,
     calls::{PAGE_SIZE, more},
     convert::{self, filter},
-    failure,
+    metadata::of_eni,
 };
-
-fn of_eni(mac: Mac, leaf: &str) -> String {
-    format!("network/interfaces/macs/{mac}/{leaf}")
-}
 
 impl Cloud {
     /// Asks IMDS and EC2, once each. The caller retries.
@@ -30,13 +26,18 @@ impl Cloud {
             subnet_id: self.metadata(&of_eni(mac, "subnet-id")).await?,
             subnet: self.metadata(&of_eni(mac, "subnet-ipv4-cidr-block")).await?,
         };
+        let (limits, tags) = if self.is_imds_only {
+            (self.limits_in_imds().await?, BTreeMap::new())
+        } else {
+            (self.limits(&instance_type).await?, self.tags(&id).await?)
+        };
         Ok(Instance {
             region: self.region.clone(),
             zone: self.metadata("placement/availability-zone").await?,
             vpc_id: self.metadata(&of_eni(mac, "vpc-id")).await?,
             vpc_ranges: self.vpc_ranges(mac).await?,
-            limits: self.limits(&instance_type).await?,
-            tags: self.tags(&id).await?,
+            limits,
+            tags,
             id,
             instance_type,
             primary,
@@ -50,9 +51,7 @@ impl Cloud {
 
     /// The VPC's ranges, which can grow, from IMDS alone. `mac` is the primary ENI's.
     pub async fn vpc_ranges(&self, mac: Mac) -> Result<Vec<Ipv4Net>, Error> {
-        let path = of_eni(mac, "vpc-ipv4-cidr-blocks");
-        let text: String = self.metadata(&path).await?;
-        text.split_whitespace().map(|range| parse(&path, range)).collect()
+        self.metadata_list(&of_eni(mac, "vpc-ipv4-cidr-blocks")).await
     }
 
     pub async fn limits(&self, instance_type: &str) -> Result<Limits, Error> {
@@ -96,20 +95,4 @@ impl Cloud {
             }
         }
     }
-
-    async fn metadata<T: FromStr>(&self, path: &str) -> Result<T, Error> {
-        match Box::pin(self.imds.get(format!("/latest/meta-data/{path}"))).await {
-            Ok(text) => parse(path, text.as_ref().trim()),
-            Err(error) => {
-                Err(Error::Metadata { path: path.to_owned(), detail: failure::chain(&error) })
-            }
-        }
-    }
-}
-
-fn parse<T: FromStr>(path: &str, text: &str) -> Result<T, Error> {
-    text.parse().map_err(|_| Error::Metadata {
-        path: path.to_owned(),
-        detail: format!("unexpected value {text:?}"),
-    })
 }

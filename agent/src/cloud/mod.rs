@@ -5,11 +5,14 @@
 mod calls;
 mod convert;
 mod failure;
+mod http;
 mod instance;
+mod metadata;
 mod probe;
 
 use std::{
     collections::BTreeMap,
+    path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -20,11 +23,12 @@ use aws_config::{
     provider_config::ProviderConfig, retry::RetryConfig, timeout::TimeoutConfig,
 };
 use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
-use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
 use ipnet::Ipv4Net;
 use podlane_ipam::{Api, Cause, Failure, SubnetId};
 pub use probe::{Permission, Verdict};
 use serde::{Deserialize, Serialize};
+
+use crate::settings::Environment;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Short enough for an ADD to outlast one call that hangs.
@@ -37,6 +41,8 @@ pub enum Error {
     NoRegion,
     #[error("cannot read {path} from the instance metadata service: {detail}")]
     Metadata { path: String, detail: String },
+    #[error("cannot use AWS_CA_BUNDLE, {}: {detail}", path.display())]
+    CaBundle { path: PathBuf, detail: String },
     #[error(transparent)]
     Ec2(#[from] Cause),
 }
@@ -56,6 +62,8 @@ pub struct Cloud {
     ec2: aws_sdk_ec2::Client,
     imds: imds::Client,
     region: String,
+    /// EC2 is never called.
+    pub is_imds_only: bool,
     shared: Arc<Mutex<Shared>>,
 }
 
@@ -67,15 +75,13 @@ struct Shared {
 }
 
 impl Cloud {
-    /// Sets the clients up from the SDK's usual chain. `endpoint` overrides EC2's. With the region
+    /// Sets the clients up from the SDK's usual chain. With the region
     /// of an earlier run in `known_region`, this needs neither IMDS nor EC2 to be up.
     pub async fn connect(
-        endpoint: Option<&str>,
+        environment: &Environment,
         known_region: Option<&str>,
     ) -> Result<Self, Error> {
-        let http = aws_smithy_http_client::Builder::new()
-            .tls_provider(Provider::Rustls(CryptoMode::Ring))
-            .build_https();
+        let http = http::client()?;
         let providers = ProviderConfig::without_region()
             .with_behavior_version(Some(BehaviorVersion::latest()))
             .with_http_client(http.clone());
@@ -97,7 +103,7 @@ impl Cloud {
             .await;
         let mut config =
             aws_sdk_ec2::config::Builder::from(&shared).retry_config(RetryConfig::disabled());
-        if let Some(endpoint) = endpoint {
+        if let Some(endpoint) = &environment.ec2_endpoint {
             let scheme = if endpoint.contains("://") { "" } else { "https://" };
             config = config.endpoint_url(format!("{scheme}{endpoint}"));
         }
@@ -105,6 +111,7 @@ impl Cloud {
             ec2: aws_sdk_ec2::Client::from_conf(config.build()),
             imds: imds::Client::builder().configure(&providers).build(),
             region: region.to_string(),
+            is_imds_only: environment.is_imds_only,
             shared: Arc::default(),
         })
     }

@@ -2,7 +2,7 @@
 
 use aws_sdk_ec2::types::NetworkInterfaceAttachmentChanges;
 use podlane_ipam::{
-    Amount, Api, EniView, Failure, Housekeeping, Instance, NewEni, TrackingTimeouts, tags,
+    Amount, Api, EniView, Failure, Housekeeping, Instance, NewEni, TrackingTimeouts,
 };
 
 use super::{Cloud, convert::filter};
@@ -29,15 +29,23 @@ pub enum Verdict {
     Unknown(String),
 }
 
-fn verdict<T>(result: Result<T, Failure>) -> Verdict {
+/// A call is known to have passed IAM only if it worked, if it was a dry run that would have, or if
+/// EC2 objected to [`NOBODYS_ADDRESS`].
+fn verdict<T>(api: Api, result: Result<T, Failure>) -> Verdict {
+    let names_an_address =
+        matches!(api, Api::AssignPrivateIpAddresses | Api::UnassignPrivateIpAddresses);
     match result {
-        Err(Failure::Denied(detail)) => Verdict::Denied(detail),
-        Err(Failure::Rejected(detail)) if detail.starts_with("AuthFailure") => {
-            Verdict::Denied(detail)
+        Ok(_) => Verdict::Allowed,
+        Err(Failure::Rejected(detail)) if detail.starts_with("DryRunOperation") => Verdict::Allowed,
+        Err(Failure::Rejected(detail))
+            if names_an_address && detail.starts_with("InvalidParameterValue") =>
+        {
+            Verdict::Allowed
         }
+        Err(Failure::NotFound | Failure::EniFull) if names_an_address => Verdict::Allowed,
+        Err(Failure::Denied(detail)) => Verdict::Denied(detail),
         Err(Failure::Throttled) => Verdict::Throttled,
-        Err(failure @ Failure::Unreachable(_)) => Verdict::Unknown(failure.to_string()),
-        _ => Verdict::Allowed,
+        Err(failure) => Verdict::Unknown(failure.to_string()),
     }
 }
 
@@ -50,32 +58,48 @@ impl Cloud {
     ) -> Vec<Permission> {
         macro_rules! probe {
             ($api:ident, $request:expr) => {
-                (Api::$api, verdict(self.call(Api::$api, $request.send()).await))
+                (Api::$api, verdict(Api::$api, self.call(Api::$api, $request.send()).await))
             };
+        }
+        if self.is_imds_only {
+            return Vec::new();
         }
         let (ec2, primary) = (&self.ec2, instance.primary.id.as_str());
         let enis = self.enis(instance).await;
-        if let Err(failure @ Failure::Unreachable(_)) = &enis {
+        if let Err(failure @ (Failure::Unreachable(_) | Failure::Credentials(_))) = &enis {
             let verdict = Verdict::Unknown(failure.to_string());
             return vec![Permission { api: Api::DescribeNetworkInterfaces, verdict }];
         }
         let views = enis.clone().unwrap_or_default();
         let types =
             ec2.describe_instance_types().instance_types(instance.instance_type.as_str().into());
+        let mut verdicts = vec![
+            (Api::DescribeNetworkInterfaces, verdict(Api::DescribeNetworkInterfaces, enis)),
+            (Api::DescribeSubnets, verdict(Api::DescribeSubnets, self.subnets(instance).await)),
+            probe!(DescribeInstanceTypes, types),
+            probe!(DescribeTags, ec2.describe_tags().filters(filter("resource-id", &instance.id))),
+        ];
+        if !housekeeping.provisions {
+            return permissions(verdicts);
+        }
+
         let assign = ec2.assign_private_ip_addresses().network_interface_id(primary);
         let unassign = ec2.unassign_private_ip_addresses().network_interface_id(primary);
         let create = self.create_request(instance, &sample_eni(instance, housekeeping, &views));
-        let mut verdicts = vec![
-            (Api::DescribeNetworkInterfaces, verdict(enis)),
-            (Api::DescribeSubnets, verdict(self.subnets(instance).await)),
-            probe!(DescribeInstanceTypes, types),
-            probe!(DescribeTags, ec2.describe_tags().filters(filter("resource-id", &instance.id))),
+        let tag = self.tag_request(&instance.primary.id, &housekeeping.tags_for(&instance.id));
+        verdicts.extend([
             probe!(AssignPrivateIpAddresses, assign.private_ip_addresses(NOBODYS_ADDRESS)),
             probe!(UnassignPrivateIpAddresses, unassign.private_ip_addresses(NOBODYS_ADDRESS)),
             probe!(CreateNetworkInterface, create.dry_run(true)),
-        ];
+        ]);
+        if housekeeping.tags_existing_enis() {
+            verdicts.push(probe!(CreateTags, tag.dry_run(true)));
+        }
 
-        let own = views.iter().find(|eni| eni.tags.get(tags::INSTANCE) == Some(&instance.id));
+        // The primary cannot be detached, which EC2 may say before it asks IAM.
+        let is_own =
+            |eni: &&EniView| eni.id != instance.primary.id && eni.is_made_for(&instance.id);
+        let own = views.iter().find(is_own);
         let subject = own.or(views.iter().find(|eni| eni.id == instance.primary.id));
         if let Some(EniView { id, attachment: Some(attachment), .. }) = subject {
             let change = NetworkInterfaceAttachmentChanges::builder()
@@ -97,8 +121,12 @@ impl Cloud {
             let may_be_scoped = own.is_none() && housekeeping.cluster_name.is_some();
             verdicts.extend(on_eni.map(|(api, verdict)| (api, soften(verdict, may_be_scoped))));
         }
-        verdicts.into_iter().map(|(api, verdict)| Permission { api, verdict }).collect()
+        permissions(verdicts)
     }
+}
+
+fn permissions(verdicts: Vec<(Api, Verdict)>) -> Vec<Permission> {
+    verdicts.into_iter().map(|(api, verdict)| Permission { api, verdict }).collect()
 }
 
 /// A policy that is scoped to the cluster's tag rightly denies these actions on the primary ENI.
@@ -122,5 +150,24 @@ fn sample_eni(instance: &Instance, housekeeping: &Housekeeping, enis: &[EniView]
         amount: Amount::Addresses(1),
         tags: housekeeping.tags_for(&instance.id),
         created_at: 0,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_answer_from_beyond_iam_counts_as_allowed() {
+        let is_allowed = |api, detail: &str| {
+            verdict::<()>(api, Err(Failure::Rejected(detail.into()))) == Verdict::Allowed
+        };
+        assert!(is_allowed(Api::CreateNetworkInterface, "DryRunOperation: it would have worked"));
+        assert!(is_allowed(
+            Api::AssignPrivateIpAddresses,
+            "InvalidParameterValue: not in the subnet"
+        ));
+        assert!(!is_allowed(Api::CreateNetworkInterface, "InvalidParameterValue: bad tag"));
+        assert!(!is_allowed(Api::AssignPrivateIpAddresses, "Blocked: this account is blocked"));
     }
 }

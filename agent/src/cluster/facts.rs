@@ -6,6 +6,7 @@ use k8s_openapi::{
     api::core::v1::{self, Container, ContainerPort, PodSpec},
     apimachinery::pkg::api::resource::Quantity,
 };
+use kubectl_podlane::aws_node_container;
 use podlane_cni::protocol::{HostPort, PodName, Transport};
 use podlane_ipam::{Node, Taint};
 
@@ -16,6 +17,7 @@ pub const ADDRESS_RESOURCE: &str = "podlane.io/address";
 /// running pods.
 const REPLACING_KINDS: [&str; 3] = ["ReplicaSet", "ReplicationController", "StatefulSet"];
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
+pub const ADDRESS_ANNOTATION: &str = "vpc.amazonaws.com/pod-ips";
 const FAST_PATH_ANNOTATION: &str = "podlane.io/fast-path";
 
 type Quantities = BTreeMap<String, Quantity>;
@@ -99,6 +101,8 @@ impl NodeFacts {
 pub struct PodFacts {
     pub uid: String,
     pub address: Option<IpAddr>,
+    /// The value of [`ADDRESS_ANNOTATION`], or nothing.
+    pub annotated_address: String,
     pub host_network: bool,
     /// Its ADD is still to come.
     pub awaits_address: bool,
@@ -130,16 +134,6 @@ pub fn transport(protocol: Option<&str>) -> Option<Transport> {
         Some("UDP") => Some(Transport::Udp),
         Some(_) => None,
     }
-}
-
-/// The container that is aws-node's agent, by what it runs and whatever the pod's labels say.
-pub fn aws_node_container(spec: &PodSpec) -> Option<&Container> {
-    let is_agent = |container: &&Container| {
-        let file = container.image.as_ref().and_then(|image| image.rsplit('/').next());
-        let image = file.and_then(|name| name.split([':', '@']).next());
-        container.name == "aws-node" || image == Some("amazon-k8s-cni")
-    };
-    spec.containers.iter().find(is_agent).filter(|_| spec.host_network == Some(true))
 }
 
 fn requests(spec: &PodSpec, resource: &str) -> u32 {
@@ -201,6 +195,12 @@ impl PodFacts {
             tolerated: tolerations
                 .map(|toleration| toleration.key.clone().unwrap_or_default())
                 .collect(),
+            annotated_address: metadata
+                .annotations
+                .as_ref()
+                .and_then(|all| all.get(ADDRESS_ANNOTATION))
+                .cloned()
+                .unwrap_or_default(),
             uid: metadata.uid?,
             host_network,
             awaits_address: !host_network
@@ -228,20 +228,7 @@ impl PodFacts {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
-
-    #[test]
-    fn aws_node_is_known_by_its_image_and_not_by_its_helpers() {
-        let runs = |image: &str| {
-            let spec =
-                json!({"hostNetwork": true, "containers": [{"name": "cni", "image": image}]});
-            aws_node_container(&serde_json::from_value(spec).unwrap()).is_some()
-        };
-        assert!(runs("mirror.example:5000/eks/amazon-k8s-cni:v1.23.1"));
-        assert!(!runs("mirror.example/amazon-k8s-cni-init:v1.23.1"));
-    }
 
     #[test]
     fn a_round_thousand_is_read_as_the_api_server_writes_it() {

@@ -3,6 +3,7 @@
 //! Nothing here is needed to start or to serve a pod. What the API server says arrives in a
 //! [`View`] when it can, and with no cluster configured the view stays empty.
 
+mod annotator;
 mod connect;
 mod events;
 mod facts;
@@ -16,9 +17,10 @@ pub mod watch;
 
 use std::{collections::BTreeMap, time::Duration};
 
+pub use annotator::PodAddresses;
 use anyhow::Result;
 pub use connect::connect;
-pub use facts::{ADDRESS_RESOURCE, Condition, NodeFacts, PodFacts, aws_node_container, transport};
+pub use facts::{ADDRESS_RESOURCE, Condition, NodeFacts, PodFacts, transport};
 use futures::{StreamExt, stream::BoxStream};
 use ipnet::Ipv4Net;
 use k8s_openapi::api::{
@@ -158,6 +160,15 @@ impl Cluster {
             ));
         }
         capacity
+    }
+
+    /// Starts to keep pods' annotations true to what is sent here.
+    pub fn start_annotator(&self) -> Sender<PodAddresses> {
+        let addresses = Sender::new(None);
+        if let Some(node) = &self.node {
+            tokio::spawn(annotator::run(node.client.clone(), self.view(), addresses.subscribe()));
+        }
+        addresses
     }
 
     /// Most clusters have none, so they are watched only once a profile asks for one.

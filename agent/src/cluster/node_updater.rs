@@ -89,8 +89,12 @@ impl NodeUpdater {
             return Ok(());
         }
         // aws-node can also come to a node that podlane had first, and `migrate` must then move it.
-        let serving =
-            Condition::new(TAKEOVER_READY, true, "Serving", "podlane has the node".into());
+        let serving = Condition::new(
+            TAKEOVER_READY,
+            true,
+            kubectl_podlane::SERVING,
+            "podlane has the node".into(),
+        );
         let present = node.condition(TAKEOVER_READY);
         if present.map_or(pods.iter().any(|pod| pod.is_aws_node), |present| *present != serving) {
             return self.node.set_condition(&serving).await;

@@ -10,12 +10,13 @@ use kube::{
     Api, Client,
     api::{Patch, PatchParams},
 };
+pub use kubectl_podlane::TAKEOVER_READY;
 use serde_json::{Value, json};
 
 use super::{ADDRESS_RESOURCE, Condition, NodeFacts, taints::is_our_taint};
 
 pub const MAX_PODS_MISMATCH: &str = "PodlaneMaxPodsMismatch";
-pub const TAKEOVER_READY: &str = "PodlaneTakeoverReady";
+
 /// The Node that this agent runs on.
 #[derive(Clone)]
 pub struct OwnNode {

@@ -10,6 +10,9 @@ use crate::settings::Capacity;
 /// tells the cluster autoscaler that the node is no template for new ones.
 pub const AGENT_NOT_READY: &str =
     "status-taint.cluster-autoscaler.kubernetes.io/podlane-agent-not-ready";
+/// A start-up taint that is removed whatever the settings name. By its prefix, the cluster autoscaler
+/// takes a node that has it for one that is still starting.
+const AUTOSCALER_STARTUP: &str = "startup-taint.cluster-autoscaler.kubernetes.io/podlane";
 /// Marks podlane's taints, whose keys may change. Every release lifts those that it has no use for.
 const VALUE: &str = "podlane-has-no-address";
 /// For how long there must have been room before the taint is lifted.
@@ -90,7 +93,7 @@ impl Tainter {
 
         let mut taints = node.taints.clone();
         taints.retain(|taint| match taint {
-            _ if taint.key == settings.startup_taint => false,
+            _ if taint.key == settings.startup_taint || taint.key == AUTOSCALER_STARTUP => false,
             _ if taint.key == AGENT_NOT_READY => !capacity.is_ready,
             _ => !is_our_taint(taint) || Some(taint) == wanted.as_ref(),
         });
@@ -153,6 +156,18 @@ pub(super) mod tests {
         assert_eq!(tainter.wanted(&roomy, &node, 1), both);
         assert_eq!(tainter.next_wake(1), Some(1 + HOLD));
         assert_eq!(tainter.wanted(&roomy, &node, 1 + HOLD), [theirs]);
+    }
+
+    #[test]
+    fn the_start_up_taint_may_have_the_autoscalers_prefix() {
+        let startup = Taint {
+            value: None,
+            ..taint("startup-taint.cluster-autoscaler.kubernetes.io/podlane")
+        };
+        assert!(
+            taints(&capacity(1, 8), &NodeFacts { taints: vec![startup], ..NodeFacts::default() })
+                .is_empty()
+        );
     }
 
     #[test]

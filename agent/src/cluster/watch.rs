@@ -22,7 +22,6 @@ use tracing::{debug, warn};
 
 use crate::heap;
 
-const PAGE: u32 = 200;
 /// How long a watch lasts. kube-proxy's last half as long, and it has fewer.
 const WATCH_SECONDS: Range<u32> = 600..1200;
 /// How long the server may take over a request, or overrun the end of a watch.
@@ -53,23 +52,6 @@ pub fn label<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
 /// The API of a kind that k8s-openapi has no type for in the oldest supported Kubernetes.
 pub fn untyped(client: &Client, kind: &GroupVersionKind) -> Api<DynamicObject> {
     Api::all_with(client.clone(), &ApiResource::from_gvk(kind))
-}
-
-/// Reads the objects that a label selector picks, once, a page at a time.
-pub async fn list<K: Watchable, T>(
-    api: Api<K>,
-    labels: &str,
-    digest: impl Fn(K) -> Option<T>,
-) -> kube::Result<Vec<T>> {
-    let (mut all, mut params) = (Vec::new(), ListParams::default().labels(labels).limit(PAGE));
-    loop {
-        let page = api.list(&params).await?;
-        all.extend(page.items.into_iter().filter_map(&digest));
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(all);
-        }
-    }
 }
 
 /// Which objects of a kind are watched.

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, io, os::fd::OwnedFd, time::Duration};
 use podlane_cni::{
     error::{Code, Error},
     link,
-    protocol::{Attachment, Request, Wired},
+    protocol::{Add, Attachment, Request, Wired},
 };
 use podlane_ipam::Key;
 use tokio::task::block_in_place;
@@ -20,7 +20,7 @@ use super::{
 use crate::{
     api::{Call, Reply},
     clock,
-    network::Network,
+    network::{Network, VethOptions},
     notices::Reason,
     pod,
     state::{DelStep, PendingAdd, PodLink, Refusal},
@@ -66,7 +66,7 @@ impl Handler<'_> {
     pub async fn finish_add(&mut self, add: PendingAdd<Caller>, decision: Result<(), Refusal>) {
         let PendingAdd { key, request, caller: Caller { namespace, reply }, .. } = add;
         let outcome = match decision {
-            Ok(()) => self.connect(&key, &namespace, &reply).await,
+            Ok(()) => self.connect(&key, &request, &namespace, &reply).await,
             Err(refusal) => Err(refusal),
         };
         if let Err(refusal) = &outcome {
@@ -78,6 +78,7 @@ impl Handler<'_> {
     async fn connect(
         &mut self,
         key: &Key,
+        request: &Add,
         namespace: &OwnedFd,
         reply: &Reply,
     ) -> Result<Wired, Refusal> {
@@ -88,9 +89,18 @@ impl Handler<'_> {
             // The plugin asks again if it did not hear the answer.
             return self.check(key, namespace).await.map_err(failed);
         }
-        let mtu = self.model.configuration.settings().mtu.pod;
+        let settings = self.model.configuration.settings();
+        let options = VethOptions {
+            mtu: settings.mtu.pod,
+            disables_ipv6: settings.cni.disable_ipv6,
+            bandwidth: (settings.cni.bandwidth && request.shaped).then_some(request.bandwidth),
+        };
         let link = PodLink::new(interface, inventory);
-        match self.network.connect(link, pod.name.clone(), inventory.pods(), mtu, namespace).await {
+        match self
+            .network
+            .connect(link, pod.name.clone(), inventory.pods(), options, namespace)
+            .await
+        {
             Ok(wired) if reply.is_abandoned() => {
                 self.start_del(key.clone(), None, Origin::Del);
                 Ok(wired)

@@ -18,5 +18,6 @@ pub enum Event {
     Firewall(Ruleset),
     HeavyUsers(HeavyUsers),
     Instance(Box<Instance>),
+    EnisChanged,
     VpcRanges(Vec<Ipv4Net>),
 }

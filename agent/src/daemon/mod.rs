@@ -169,6 +169,7 @@ impl Agent {
             Event::Instance(instance) => {
                 self.update_node(|cache| cache.instance = *instance);
             }
+            Event::EnisChanged => return self.model.inventory.pool.doubt(clock::millis()),
             Event::VpcRanges(ranges) => {
                 if ranges == self.model.configuration.cache().instance.vpc_ranges {
                     return;

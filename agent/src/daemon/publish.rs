@@ -4,15 +4,14 @@ use podlane_cni::protocol::PodName;
 use tokio::sync::watch;
 use tracing::info;
 
-use super::model::Model;
+use super::{model::Model, reconcile::write_conflist};
 use crate::{
     api::LocalApi,
     clock,
     cloud::Cloud,
-    cluster::{CapacityReport, View},
-    host::install,
+    cluster::{CapacityReport, PodAddresses, View},
     network::Network,
-    notices::{Notices, Problem, Subject},
+    notices::{Notices, Subject},
     report::{DatapathReport, NodeReport, PodReport, ProfileReport},
     services::PodNetwork,
     settings::LogLevel,
@@ -27,6 +26,7 @@ pub struct Publisher {
     pub api: LocalApi,
     pub notices: Notices,
     pub capacity: watch::Sender<Option<CapacityReport>>,
+    pub pod_addresses: watch::Sender<PodAddresses>,
     pub pod_network: watch::Sender<PodNetwork>,
     pub set_log_level: fn(LogLevel),
 }
@@ -37,8 +37,7 @@ impl Publisher {
         if !model.health.has_served && model.inventory.pool.can_serve(now) {
             info!("pods can start");
             model.health.has_served = true;
-            let written = install::conflist(model.configuration.settings());
-            self.notices.track(Problem::ConflistNotWritten, written);
+            write_conflist(model, &self.notices);
         }
         let situation = Situation {
             configuration: &model.configuration,
@@ -67,6 +66,8 @@ impl Publisher {
                 .collect(),
             veth_prefix: model.configuration.settings().cni.veth_prefix.clone(),
         });
+        let addresses = situation.annotated_addresses();
+        self.pod_addresses.send_if_modified(|old| std::mem::replace(old, addresses) != *old);
         let capacity = situation.capacity(model.health.has_served, is_ready);
         self.capacity.send_if_modified(|old| old.replace(capacity.clone()) != Some(capacity));
     }

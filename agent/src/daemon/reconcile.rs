@@ -26,12 +26,19 @@ const CARRIER_DELAY: Millis = 10;
 pub struct Reconciler {
     pub schedule: Schedule,
     inheritance: Inheritance,
+    /// A pass has given every link its programs.
+    has_attached_all: bool,
     notices: Notices,
 }
 
 impl Reconciler {
     pub fn new(notices: Notices) -> Self {
-        Self { schedule: Schedule::default(), inheritance: Inheritance::default(), notices }
+        Self {
+            schedule: Schedule::default(),
+            inheritance: Inheritance::default(),
+            has_attached_all: false,
+            notices,
+        }
     }
 
     /// `knows_pods` says whether the API server has listed the node's pods.
@@ -41,8 +48,7 @@ impl Reconciler {
                 self.schedule.pass_now();
             }
             if model.health.has_served {
-                let written = install::conflist(model.configuration.settings());
-                self.notices.track(Problem::ConflistNotWritten, written);
+                write_conflist(model, &self.notices);
             }
         }
         if self.schedule.take_pass(clock::millis()) {
@@ -73,7 +79,7 @@ impl Reconciler {
             release(&mut model.inventory, network, &key);
         }
         model.inventory.pool.set_host_addresses(snapshot.addresses().collect());
-        let wanted =
+        let mut wanted =
             Wanted::of(&model.configuration, &model.inventory, &snapshot, &model.firewall)?;
         let has_inheritance = model.configuration.cache().has_inheritance;
         let translates_services = model.configuration.settings().services.mode == ServiceMode::Ebpf;
@@ -84,6 +90,11 @@ impl Reconciler {
         {
             return Ok(());
         }
+        // While only some links have programs, a flow could be fast one way and cross the stack the
+        // other, and would then be taken for two.
+        let is_switching =
+            has_inheritance && !self.has_attached_all && network.maps.config().fast_path == 0;
+        wanted.options.fast_path &= !is_switching;
         network.fill_maps(&wanted, &snapshot)?;
         model.fast_path = FastPathState {
             is_on: wanted.options.fast_path,
@@ -100,6 +111,10 @@ impl Reconciler {
         }
         self.notices.track(Problem::OtherLinkNotServed, links.others_outcome);
         links.outcome?;
+        self.has_attached_all = true;
+        if is_switching {
+            self.schedule.pass_now();
+        }
         network.retire_other_layouts()?;
         if has_inheritance && self.inheritance.is_due() && !model.daemons.aws_node {
             let outcome = self.remove_aws_node_rules(model, network, &snapshot, knows_pods).await;
@@ -118,10 +133,16 @@ impl Reconciler {
         let pods = model.inventory.pods();
         if self.inheritance.remove_rules(&network.host, snapshot, pods, knows_pods).await? {
             model.update_node(|cache| cache.has_inheritance = false)?;
-            Inheritance::check_removed()?;
+            info!("the last of aws-node's rules are gone");
         }
         Ok(())
     }
+}
+
+pub fn write_conflist(model: &mut Model, notices: &Notices) {
+    let written = install::conflist(model.configuration.settings());
+    model.health.conflist_failure = written.err().map(|error| format!("{error:#}"));
+    notices.set(Problem::ConflistNotWritten, model.health.conflist_failure.clone());
 }
 
 /// Frees the address of an interface whose veth has gone.

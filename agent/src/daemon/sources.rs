@@ -69,6 +69,29 @@ pub async fn instance(cloud: Cloud, mac: Mac, mut is_cached: bool, events: Unbou
     }
 }
 
+/// Tells when IMDS shows that somebody else has changed the primary ENI's security groups, or any
+/// ENI of a node on which podlane changes none itself. Asking IMDS costs the account nothing.
+pub async fn eni_changes(
+    cloud: Cloud,
+    primary: Mac,
+    provisions: bool,
+    events: UnboundedSender<Event>,
+) {
+    let look = async || {
+        let enis = if provisions { Vec::new() } else { cloud.enis_in_imds().await.ok()? };
+        Some((cloud.security_groups_in_imds(primary).await.ok()?, enis))
+    };
+    let mut known = None;
+    loop {
+        if let Some(seen) = look().await
+            && known.replace(seen.clone()).is_some_and(|before| before != seen)
+        {
+            let _ = events.send(Event::EnisChanged);
+        }
+        sleep(Duration::from_secs(10)).await;
+    }
+}
+
 pub fn other_daemons() -> watch::Receiver<OtherDaemons> {
     let mut scanner = Scanner::default();
     let (sender, receiver) = watch::channel(scanner.scan());

@@ -131,6 +131,8 @@ impl Startup {
         tokio::spawn(sources::program_log(loaded.object));
         tokio::spawn(sources::settings(launch.files, environment, events.clone()));
         tokio::spawn(sources::instance(cloud.clone(), primary.mac, is_restart, events.clone()));
+        let provisions = settings.addresses.housekeeping.provisions;
+        tokio::spawn(sources::eni_changes(cloud.clone(), primary.mac, provisions, events.clone()));
         let mode = match settings.services.mode {
             // The previous programs may not know when to leave a connection to kube-proxy.
             ServiceMode::Hybrid if model.health.load_failure.is_some() => ServiceMode::KubeProxy,
@@ -151,6 +153,7 @@ impl Startup {
             api,
             notices: notices.clone(),
             capacity: cluster.start_node_updater(),
+            pod_addresses: cluster.start_annotator(),
             pod_network,
             set_log_level: launch.set_log_level,
         };
@@ -220,9 +223,8 @@ impl Startup {
     }
 
     async fn learn_instance(&self, cached: Option<NodeCache>) -> (Cloud, NodeCache) {
-        let endpoint = self.environment.ec2_endpoint.as_deref();
         let region = cached.as_ref().map(|cache| cache.instance.region.as_str());
-        let cloud = self.retry(async || Ok(Cloud::connect(endpoint, region).await?)).await;
+        let cloud = self.retry(async || Ok(Cloud::connect(&self.environment, region).await?)).await;
         let cache = match cached {
             Some(cache) => cache,
             None => NodeCache::new(self.retry(async || Ok(cloud.instance().await?)).await),

@@ -8,7 +8,9 @@ use std::{
 use anyhow::{Context, Result};
 use netlink_packet_netfilter::{
     NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
-    conntrack::{self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple},
+    conntrack::{
+        self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple,
+    },
 };
 use podlane_abi::{Tuple, protocol};
 use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_DUMP, NetlinkMessage, NetlinkPayload};
@@ -21,6 +23,8 @@ pub struct Connection {
     pub original: Tuple,
     pub reply: Tuple,
     pub seconds_left: u32,
+    /// For TCP, conntrack's number for its state.
+    pub tcp_state: u8,
 }
 
 impl Connection {
@@ -33,11 +37,21 @@ impl Connection {
                 }
                 ConntrackAttribute::CtaTupleReply(parts) => connection.reply = tuple(parts).1,
                 ConntrackAttribute::CtaTimeout(seconds) => connection.seconds_left = *seconds,
+                ConntrackAttribute::CtaProtoInfo(info) => {
+                    connection.tcp_state = tcp_state(info).unwrap_or(0);
+                }
                 _ => {}
             }
         }
         connection
     }
+}
+
+fn tcp_state(info: &[ProtoInfo]) -> Option<u8> {
+    let ProtoInfo::TCP(fields) = info.first()? else { return None };
+    fields
+        .iter()
+        .find_map(|field| if let ProtoInfoTCP::State(state) = field { Some(*state) } else { None })
 }
 
 fn tuple(parts: &[conntrack::Tuple]) -> (u8, Tuple) {

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tracing::info;
 
@@ -19,6 +19,8 @@ pub const LOOPBACK: &str = "/opt/cni/bin/loopback";
 pub const CONFLIST: &str = "/etc/cni/net.d/05-podlane.conflist";
 pub const AWS_CONFLIST: &str = "/etc/cni/net.d/10-aws.conflist";
 const OURS: &str = "podlane-cni";
+/// The plugin whose work the agent does itself under `cni.bandwidth`. Both at once would fail.
+const BANDWIDTH: &str = "bandwidth";
 
 /// Copies the plugin from beside the agent. It also becomes `loopback` if there is none, or if that
 /// is an earlier copy.
@@ -71,6 +73,18 @@ pub fn conflist(settings: &Settings) -> Result<()> {
     let present = read(CONFLIST);
     let base = present.clone().or_else(|| read(AWS_CONFLIST).map(without_aws_nodes_entries));
     let wanted = merge(&base.unwrap_or_default(), settings);
+    // With one plugin missing, every ADD would fail.
+    for plugin in &settings.cni.chain {
+        let binary = Path::new(PLUGIN).with_file_name(plugin["type"].as_str().unwrap_or_default());
+        let is_replaced = settings.cni.bandwidth && plugin["type"] == BANDWIDTH;
+        ensure!(
+            is_replaced || binary.exists(),
+            "cni.chain names {}, but the node has no {}; install it, or take it out of the chain. cni.bandwidth and \
+             cni.disableIpv6 need no plugin",
+            plugin["type"],
+            binary.display()
+        );
+    }
     if Some(&wanted) != present.as_ref() {
         files::replace(CONFLIST.as_ref(), format!("{wanted:#}\n").as_bytes(), 0o644)?;
         info!("wrote {CONFLIST}");
@@ -118,7 +132,8 @@ fn merge(present: &Value, settings: &Settings) -> Value {
             && !chained.contains(&kind)
             && !earlier.is_some_and(|earlier| earlier.contains(kind))
     });
-    let plugins: Vec<_> = [&ours].into_iter().chain(chain).chain(foreign).collect();
+    let mut plugins: Vec<_> = [&ours].into_iter().chain(chain).chain(foreign).collect();
+    plugins.retain(|plugin| !settings.cni.bandwidth || plugin["type"] != BANDWIDTH);
     // containerd before 2.0 rejects a result of 1.1.0, and knows nothing of `cniVersions`. A runtime
     // that does would ask every plugin for 1.1.0, which others' may not speak.
     let versions = if plugins.len() == 1 { &["1.0.0", "1.1.0"][..] } else { &["1.0.0"] };

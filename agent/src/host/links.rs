@@ -3,10 +3,11 @@
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
+use futures::TryStreamExt;
 use netlink_packet_route::address::AddressScope;
 use rtnetlink::LinkUnspec;
 
-use super::{Host, Link, Originals, sysctl};
+use super::{Host, Link, Originals, is_errno, sysctl};
 
 impl Host {
     /// `address` is a secondary ENI's own. The primary's is the operating system's business.
@@ -62,6 +63,24 @@ impl Host {
             .execute()
             .await
             .with_context(|| format!("cannot give {} the address {address}", link.name))
+    }
+
+    pub async fn delete_address(&self, link: &Link, address: Ipv4Addr) -> Result<()> {
+        let request = self
+            .0
+            .address()
+            .get()
+            .set_link_index_filter(link.index)
+            .set_address_filter(address.into());
+        for message in request.execute().try_collect::<Vec<_>>().await? {
+            match self.0.address().del(message).execute().await {
+                Err(error) if is_errno(&error, libc::EADDRNOTAVAIL) => {}
+                deleted => {
+                    deleted.with_context(|| format!("cannot take {address} off {}", link.name))?;
+                }
+            }
+        }
+        Ok(())
     }
 
     pub async fn set_alias(&self, link: &Link, alias: &str) -> Result<()> {

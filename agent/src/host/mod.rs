@@ -15,6 +15,7 @@ mod paths;
 pub mod processes;
 mod routes;
 mod rules;
+mod shaping;
 mod snapshot;
 pub mod sysctl;
 mod veth;

@@ -32,14 +32,10 @@ pub struct Rule {
     pub chain: String,
     handle: u64,
     /// Its bytes, in which comments and the names of chains stand as text.
-    content: String,
+    pub text: String,
 }
 
 impl Rule {
-    pub fn mentions(&self, text: &str) -> bool {
-        self.content.contains(text)
-    }
-
     pub fn delete(&self) -> Result<()> {
         let attributes = vec![
             RuleAttribute::Table(self.table.clone()),
@@ -61,7 +57,7 @@ pub fn rules(table: &str) -> Result<Vec<Rule>> {
             table: table.into(),
             chain: attributes.text(CHAIN),
             handle: u64::from_be_bytes(*attributes.bytes(HANDLE).first_chunk()?),
-            content: String::from_utf8_lossy(message).into_owned(),
+            text: String::from_utf8_lossy(message).into_owned(),
         })
     })
 }

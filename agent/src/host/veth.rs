@@ -3,7 +3,7 @@
 use std::{
     io,
     net::Ipv4Addr,
-    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    os::fd::{AsRawFd, BorrowedFd},
     os::unix::net::UnixDatagram,
     thread,
     time::Duration,
@@ -16,6 +16,7 @@ use netlink_packet_route::{
     link::{InfoData, InfoVeth},
     neighbour::NeighbourState,
 };
+use podlane_cni::protocol::Bandwidth;
 use rtnetlink::{LinkUnspec, LinkVeth};
 use rustix::{
     io::Errno,
@@ -74,6 +75,19 @@ pub fn delete_veth(name: &str, report: impl FnOnce(io::Result<()>)) {
     });
 }
 
+/// Does some work on a thread that ends in another network namespace.
+fn within<T: Send>(
+    namespace: BorrowedFd<'_>,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    let enter = || {
+        move_into_link_name_space(namespace, Some(LinkNameSpaceType::Network))
+            .context("CNI_NETNS is not a network namespace")?;
+        work()
+    };
+    thread::scope(|scope| scope.spawn(enter).join()).map_err(|_| anyhow!("a thread panicked"))?
+}
+
 /// A pod's network namespace, and the name of its link there.
 pub struct PodNamespace<'a> {
     descriptor: BorrowedFd<'a>,
@@ -84,16 +98,23 @@ pub struct PodNamespace<'a> {
 impl<'a> PodNamespace<'a> {
     pub fn open(descriptor: BorrowedFd<'a>, ifname: &'a str) -> Result<Self> {
         let runtime = tokio::runtime::Handle::current();
-        // A socket stays in the namespace that it was made in, and this thread ends there.
-        let connect = || {
-            move_into_link_name_space(descriptor.as_fd(), Some(LinkNameSpaceType::Network))
-                .context("CNI_NETNS is not a network namespace")?;
+        // A socket stays in the namespace that it was made in.
+        let inside = within(descriptor, || {
             let _context = runtime.enter();
             Host::connect()
-        };
-        let inside = thread::scope(|scope| scope.spawn(connect).join())
-            .map_err(|_| anyhow!("a thread panicked"))??;
+        })?;
         Ok(Self { descriptor, inside, ifname })
+    }
+
+    pub fn disable_ipv6(&self) -> Result<()> {
+        // A kernel without IPv6 has no such setting.
+        let settings = ["ipv6/conf/all/disable_ipv6", "ipv6/conf/default/disable_ipv6"];
+        within(self.descriptor, || {
+            settings
+                .iter()
+                .filter(|name| sysctl::get(name).is_some())
+                .try_for_each(|name| sysctl::set(name, 1))
+        })
     }
 
     async fn link(&self) -> Result<Link> {
@@ -185,6 +206,17 @@ impl Host {
             created => created.with_context(|| format!("cannot create the veth {name}"))?,
         }
         self.link(name).await?.with_context(|| format!("{name} has gone again, and so has the pod"))
+    }
+
+    /// Each direction is limited at the end that sends it.
+    pub async fn shape_veth(
+        &self,
+        link: &Link,
+        pod: &PodNamespace<'_>,
+        limits: Bandwidth,
+    ) -> Result<()> {
+        self.limit_rate(link, limits.ingress).await?;
+        pod.inside.limit_rate(&pod.link().await?, limits.egress).await
     }
 
     /// Sets up the host's end, as far as `snapshot` shows it to be lacking.

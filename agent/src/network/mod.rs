@@ -13,6 +13,8 @@ use aya::programs::SchedClassifier;
 use podlane_abi::{Address, Backend, FrontendKey, Hook, Local};
 use podlane_ipam::{EniId, Key};
 use tokio::task::block_in_place;
+use tracing::debug;
+pub use veths::VethOptions;
 
 use crate::{
     datapath::{Attacher, FlowSweeper, FlowTable, HeldPins, Mechanism, NodeMaps},
@@ -239,6 +241,10 @@ impl Network {
     ) -> Result<()> {
         let (link, mtu) = (uplink.link, wanted.uplink_mtu.into());
         self.attacher.ensure(&self.host, link, &ENI_HOOKS).await?;
+        for address in wanted.strays(link) {
+            debug!(%address, link = link.name, "taking a pool address off the host");
+            self.host.delete_address(link, address).await?;
+        }
         match uplink.kind {
             UplinkKind::SecondaryEni => {
                 self.host.configure_eni(link, Some(uplink.address), mtu).await

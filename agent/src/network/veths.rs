@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use podlane_abi::{Addr, Holder, Hook};
-use podlane_cni::protocol::{HostPort, PodName, Wired};
+use podlane_cni::protocol::{Bandwidth, HostPort, PodName, Wired};
 use podlane_ipam::Mac;
 
 use super::Network;
@@ -19,6 +19,14 @@ use crate::{
 };
 
 const POD_HOOKS: [Hook; 2] = [Hook::TO_POD, Hook::FROM_POD];
+
+/// What the settings and the runtime ask of a new veth. These are not repaired later.
+#[derive(Clone, Copy)]
+pub struct VethOptions {
+    pub mtu: u16,
+    pub disables_ipv6: bool,
+    pub bandwidth: Option<Bandwidth>,
+}
 
 impl Network {
     /// Whether an earlier ADD of this interface was completed.
@@ -35,13 +43,19 @@ impl Network {
         pod: PodLink<'_>,
         name: Option<PodName>,
         pods: &Pods,
-        mtu: u16,
+        options: VethOptions,
         namespace: &OwnedFd,
     ) -> Result<Wired> {
         let Interface { key, addresses, veth, .. } = pod.interface;
         let address = addresses.ipv4;
         let inside = PodNamespace::open(namespace.as_fd(), &key.interface)?;
-        let link = self.host.create_veth(&veth.link, &inside, address, mtu.into()).await?;
+        let link = self.host.create_veth(&veth.link, &inside, address, options.mtu.into()).await?;
+        if options.disables_ipv6 {
+            inside.disable_ipv6()?;
+        }
+        if let Some(limits) = options.bandwidth {
+            self.host.shape_veth(&link, &inside, limits).await?;
+        }
         self.configure_veth(&Snapshot::default(), &pod, &link).await?;
         self.maps.set_local(address.into(), pod.local(&link))?;
         if !veth.host_ports.is_empty() {

@@ -27,13 +27,14 @@ impl NodeCache {
         Self { version: 1, instance, node: None, eni_configs, policy: None, has_inheritance: false }
     }
 
-    /// Takes in what the cluster has said so far.
+    /// Takes in what the cluster has said so far. A deleted ENIConfig is kept, because removing aws-node
+    /// can delete them all.
     pub fn learn(&mut self, view: &View) {
         if let Some(node) = &view.node {
             self.node = Some(node.role.clone());
         }
         if let Some(configs) = &view.eni_configs {
-            self.eni_configs.clone_from(configs);
+            self.eni_configs.extend(configs.clone());
         }
     }
 
@@ -69,6 +70,13 @@ impl Configuration {
 
     pub fn selection(&self) -> &Selection {
         &self.selection
+    }
+
+    /// The name of the ENIConfig that is in force, if one is.
+    pub fn eni_config_name(&self) -> Option<&str> {
+        let name = self.settings.addresses.eni_config_keys.name(self.cache.node.as_ref()?);
+        (self.selection.uses_eni_config && self.cache.eni_configs.contains_key(name))
+            .then_some(name)
     }
 
     /// Whether the cache has changed since the last call, and so must be saved.

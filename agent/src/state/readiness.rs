@@ -19,6 +19,8 @@ pub struct Health {
     pub load_failure: Option<String>,
     /// What is wrong with the settings that this agent was rolled out with, if it runs on older ones.
     pub settings_failure: Option<String>,
+    /// Why the conflist does not say what the settings do.
+    pub conflist_failure: Option<String>,
     /// How many passes over the kernel's state have failed in a row, and why the last one did.
     failed_repairs: Option<(u32, String)>,
 }
@@ -39,6 +41,7 @@ impl Health {
         self.load_failure
             .as_ref()
             .or(self.settings_failure.as_ref())
+            .or(self.conflist_failure.as_ref())
             .or(lasting.map(|(_, why)| why))
     }
 }

@@ -6,7 +6,7 @@ use podlane_ipam::{EniState, Load, Node, Summary};
 
 use super::{Configuration, Reserve};
 use crate::{
-    cluster::{CapacityReport, View},
+    cluster::{CapacityReport, PodAddresses, View},
     datapath::HeavyUsers,
     notices::Problem,
     pod::{Interface, Pod, Pods},
@@ -95,8 +95,15 @@ impl Situation<'_> {
         }
     }
 
+    pub fn annotated_addresses(&self) -> PodAddresses {
+        let first = self.pods.interfaces().filter_map(|(pod, _)| {
+            Some((pod.name.clone()?, pod.interfaces.first()?.addresses.ipv4))
+        });
+        self.configuration.settings().cni.annotate_pod_ip.then(|| first.collect())
+    }
+
     /// Each problem that follows from the situation alone, with its message if it stands.
-    pub fn problems(&self) -> [(Problem, Option<String>); 7] {
+    pub fn problems(&self) -> [(Problem, Option<String>); 8] {
         let returned = "aws-node is running on this node again. podlane keeps forwarding, but changes \
                         no address and starts no pod until it has gone; run `podlane migrate`";
         let unenforced = "this cluster has NetworkPolicy objects, which podlane does not enforce; \
@@ -114,10 +121,18 @@ impl Situation<'_> {
             (Problem::AwsNodeReturned, self.aws_node_runs.then(|| returned.to_owned())),
             (Problem::NetworkPolicyNotEnforced, skips_policies.then(|| unenforced.to_owned())),
             (Problem::AddressesLost, self.losses()),
+            (Problem::EniConfigDeleted, self.deleted_eni_config()),
             (Problem::FastPathOff, slowed),
             (Problem::FlowTableCrowded, self.crowding()),
             (Problem::ServiceRangeOverlapsVpc, self.service_overlap()),
         ]
+    }
+
+    fn deleted_eni_config(&self) -> Option<String> {
+        let name = self.configuration.eni_config_name()?;
+        (!self.view.eni_configs.as_ref()?.contains_key(name)).then(|| {
+            format!("the ENIConfig {name:?} has been deleted. This node goes on with its last copy until it reboots, but new nodes get no address; create it again")
+        })
     }
 
     fn losses(&self) -> Option<String> {

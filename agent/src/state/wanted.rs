@@ -155,6 +155,15 @@ impl<'a> Wanted<'a> {
             pod_links,
         })
     }
+
+    /// The pool's addresses that a network manager has copied to an uplink. The stack would keep
+    /// their packets for the node.
+    pub fn strays(&self, link: &Link) -> impl Iterator<Item = Ipv4Addr> {
+        let is_pools = |address: &Ipv4Addr| {
+            self.locals.get(&(*address).into()).is_some_and(|local| local.holder != Holder::NODE)
+        };
+        link.addresses.iter().copied().filter(is_pools)
+    }
 }
 
 fn index(eni: &Eni) -> Option<u8> {
@@ -207,7 +216,10 @@ fn locals(
     for link in snapshot.links.values() {
         let uplink = uplinks.iter().find(|uplink| uplink.link.index == link.index);
         let owner = node(uplink.map_or(NO_ENI, |uplink| uplink.index));
-        locals.extend(link.addresses.iter().map(|&address| (address.into(), owner)));
+        for &address in &link.addresses {
+            // A pool address stays the pool's although a network manager has copied it here.
+            locals.entry(address.into()).or_insert(owner);
+        }
     }
     locals.extend(uplinks.iter().map(|uplink| (uplink.address.into(), node(uplink.index))));
     let pods = pod_links.iter();

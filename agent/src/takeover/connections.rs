@@ -26,10 +26,10 @@ pub fn seed(locals: &BTreeMap<Addr, Local>, epoch: u32) -> Result<()> {
     };
     conntrack::for_each(|connection| {
         let (arrives, leaves) = (connection.original, connection.reply.reversed());
-        // Without a record, a pod's next packet to an outside client would be taken for SNAT.
-        let is_visit =
-            (side(arrives.src), side(arrives.dst)) == (Some(Side::WIRE), Some(Side::POD));
-        if arrives == leaves && !is_visit {
+        // Without a record, a pod's next packet to an outside client would be taken for SNAT, and each
+        // direction of a UDP flow for a flow of its own.
+        let is_pods = [arrives.src, arrives.dst].map(side).contains(&Some(Side::POD));
+        if arrives == leaves && !is_pods {
             return;
         }
         let inward = side(arrives.src).map(|from| (arrives, from, Side::STACK));
@@ -48,9 +48,22 @@ pub fn seed(locals: &BTreeMap<Addr, Local>, epoch: u32) -> Result<()> {
     })
 }
 
+/// A closed connection keeps its port, but its client may open another from there.
+fn state(connection: &Connection) -> State {
+    // These are from `enum tcp_conntrack`.
+    const SYN_SENT: u8 = 1;
+    const LAST_ACK: u8 = 6;
+    const CLOSE: u8 = 8;
+    match (connection.protocol, connection.tcp_state) {
+        (protocol::TCP, SYN_SENT) => State::OPENING,
+        (protocol::TCP, LAST_ACK..=CLOSE) => State::CLOSED,
+        (protocol::TCP, _) => State::ESTABLISHED,
+        _ => State::STREAM,
+    }
+}
+
 fn entry(connection: &Connection, tuple: Tuple, exit: Side, flags: u8, epoch: u32) -> Flow {
-    let state =
-        if connection.protocol == protocol::TCP { State::ESTABLISHED } else { State::STREAM };
+    let state = state(connection);
     let route = Route { tuple, exit, eni: NO_ENI, flags, ..Route::default() };
     let expires = clock::second().saturating_add(connection.seconds_left).saturating_add(5);
     Flow { sent: Flow::SENT_ANY, ..Flow::new(&route, state, expires, epoch) }

@@ -1,6 +1,6 @@
 //! What aws-node has left on the node: its pods, their connections, and its rules.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use podlane_abi::Addr;
 use podlane_ipam::{Mac, Millis};
 use tokio::task::block_in_place;
@@ -112,16 +112,5 @@ impl Inheritance {
             }
             rules::delete_chains().map(|()| true)
         })
-    }
-
-    /// Fails if aws-node's rules may be where [`Self::remove_rules`] does not reach.
-    pub fn check_removed() -> Result<()> {
-        ensure!(
-            !rules::has_legacy_table("nat"),
-            "aws-node's rules may be in legacy iptables, which podlane cannot change; they are \
-             harmless, and go with the node's next reboot"
-        );
-        info!("the last of aws-node's rules are gone");
-        Ok(())
     }
 }

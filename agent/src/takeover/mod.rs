@@ -12,4 +12,4 @@ mod signs;
 
 pub use handover::Handover;
 pub use inheritance::{Inheritance, adopt_pods};
-pub use signs::{LABEL, has_traces, is_chosen};
+pub use signs::{has_traces, is_chosen};

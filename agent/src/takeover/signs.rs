@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use kubectl_podlane::LABEL;
+
 use super::pods;
 use crate::{
     cluster::NodeFacts,
@@ -10,9 +12,6 @@ use crate::{
         processes::open_on_node,
     },
 };
-
-/// The label, and its value, by which an operator gives a node to podlane.
-pub const LABEL: (&str, &str) = ("podlane.io/cni", "podlane");
 
 pub fn is_chosen(node: &NodeFacts) -> bool {
     node.role.labels.get(LABEL.0).is_some_and(|value| value == LABEL.1)

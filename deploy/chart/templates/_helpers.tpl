@@ -46,14 +46,16 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- define "podlane.placement" -}}
 nodeSelector:
   {{- merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector | toYaml | nindent 2 }}
+{{- /* `migrate --back` sets the second label while it cleans a node. */}}
+{{- $ours := list
+  (dict "key" "eks.amazonaws.com/compute-type" "operator" "NotIn" "values" (list "fargate" "hybrid" "auto"))
+  (dict "key" "podlane.io/going-back" "operator" "DoesNotExist") }}
+{{- $affinity := deepCopy (.Values.affinity | default dict) }}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+{{- $terms := dig "nodeAffinity" $required "nodeSelectorTerms" list $affinity | default (list dict) }}
+{{- range $terms }}{{ $_ := set . "matchExpressions" (concat (.matchExpressions | default list) $ours) }}{{ end }}
 affinity:
-  nodeAffinity:
-    requiredDuringSchedulingIgnoredDuringExecution:
-      nodeSelectorTerms:
-        - matchExpressions:
-            - key: eks.amazonaws.com/compute-type
-              operator: NotIn
-              values: [fargate, hybrid, auto]
+  {{- mergeOverwrite $affinity (dict "nodeAffinity" (dict $required (dict "nodeSelectorTerms" $terms))) | toYaml | nindent 2 }}
 {{- end }}
 
 {{- define "podlane.taintKey" -}}

@@ -60,3 +60,9 @@ request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
 {{- $setting := dig "returnPods" true (.Values.settings.capacity | default dict) }}
 {{- if and .Values.ownNodePolicy.enabled (ne (toString $setting) "false") }}true{{ end }}
 {{- end }}
+
+{{/* Not empty if agents keep pods' addresses in an annotation. */}}
+{{- define "podlane.annotatesPods" -}}
+{{- $setting := dig "annotatePodIp" (get .Values.env "ANNOTATE_POD_IP") (.Values.settings.cni | default dict) }}
+{{- if has (toString $setting | trim | lower) (list "true" "t" "1") }}true{{ end }}
+{{- end }}

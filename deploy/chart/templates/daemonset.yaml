@@ -32,7 +32,7 @@ spec:
         {{- end }}
     spec:
       serviceAccountName: podlane
-      priorityClassName: system-node-critical
+      priorityClassName: {{ .Values.priorityClassName | default "system-node-critical" | quote }}
       hostNetwork: true
       # To find kubelet's flags and files, and to see whether aws-node or kube-proxy runs.
       hostPID: true
@@ -40,7 +40,7 @@ spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: 10
       tolerations:
-        - operator: Exists
+        {{- .Values.tolerations | default (list (dict "operator" "Exists")) | toYaml | nindent 8 }}
       {{- include "podlane.placement" . | nindent 6 }}
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets:
@@ -77,6 +77,10 @@ spec:
             - name: {{ quote $name }}
               value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
             {{- end }}
+          {{- with .Values.envFrom }}
+          envFrom:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             - name: http
               containerPort: 9712
@@ -115,6 +119,9 @@ spec:
               mountPropagation: Bidirectional
             - name: tmp
               mountPath: /tmp
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         - name: settings
           projected:
@@ -144,3 +151,6 @@ spec:
             type: Directory
         - name: tmp
           emptyDir: {}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

@@ -27,6 +27,7 @@
       reason: Forbidden
     - expression: |-
         variables.oldTaints.all(t, t in variables.newTaints || t.key == {{ quote $startupTaint }} ||
+          t.key == 'startup-taint.cluster-autoscaler.kubernetes.io/podlane' ||
           {{ include "podlane.isOwnTaint" . }})
       message: a podlane agent may remove only podlane's taints
       reason: Forbidden

@@ -40,6 +40,12 @@ rules:
     resources: [pods]
     verbs: [delete]
   {{- end }}
+  {{- if include "podlane.annotatesPods" . }}
+  # For one annotation. The policy podlane-annotate-pods confines this right.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
+  {{- end }}
   # Agents of the previous release, which run beside these during a rollout, use the core group.
   - apiGroups: ["", events.k8s.io]
     resources: [events]

@@ -85,6 +85,8 @@ pub enum Fault {
     AddSubnet(SubnetSpec),
     /// Set a tag on a node, a subnet or an ENI; with no value, remove it
     Tag { resource: String, key: String, value: Option<String> },
+    /// Put an ENI in one security group, in place of those that it is in
+    SetSecurityGroup { eni: String, group: String },
     /// Deliver an address to a node's primary ENI and let the node send from it, as a VPC route would
     Route { address: Ipv4Addr, node: String },
 }

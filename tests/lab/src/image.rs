@@ -14,6 +14,7 @@ use crate::Run;
 /// An image of one layer, from scratch. The same files always give the same bytes.
 pub struct Image {
     name: String,
+    architecture: &'static str,
     config: Value,
     layer: Builder<Vec<u8>>,
     folders: Vec<PathBuf>,
@@ -48,7 +49,13 @@ fn header(kind: EntryType, mode: u32, size: usize) -> Header {
 impl Image {
     /// `config` holds the fields of OCI's container configuration, such as `Entrypoint`.
     pub fn new(name: &str, config: Value) -> Self {
-        Self { name: name.into(), config, layer: Builder::new(Vec::new()), folders: Vec::new() }
+        Self {
+            name: name.into(),
+            architecture: architecture(),
+            config,
+            layer: Builder::new(Vec::new()),
+            folders: Vec::new(),
+        }
     }
 
     /// The product's image, from a folder of static binaries.
@@ -65,6 +72,12 @@ impl Image {
         }
         image.file("etc/ssl/certs/ca-certificates.crt", 0o644, &public_roots()?)?;
         Ok(image)
+    }
+
+    /// Says that its programs are for another machine than this one.
+    #[must_use]
+    pub fn for_architecture(self, architecture: &'static str) -> Self {
+        Self { architecture, ..self }
     }
 
     pub fn folder(&mut self, path: &Path, mode: u32) -> Result<()> {
@@ -104,45 +117,78 @@ impl Image {
 
     /// Writes an OCI layout, with the extra manifest that `docker load` reads.
     pub fn write(self, destination: &Path) -> Result<()> {
-        let mut archive = Builder::new(BufWriter::new(File::create(destination)?));
-        let mut put = |path: &str, content: &[u8]| {
-            archive.append_data(
-                &mut header(EntryType::Regular, 0o644, content.len()),
-                path,
-                content,
-            )
-        };
-        let mut blob = |kind: &str, content: &[u8]| {
-            let digest = sha256(content)?;
-            let path = format!("blobs/sha256/{digest}");
-            put(&path, content)?;
-            let media_type = format!("application/vnd.oci.image.{kind}");
-            anyhow::Ok((
-                json!({"mediaType": media_type, "digest": format!("sha256:{digest}"), "size": content.len()}),
-                path,
-            ))
-        };
-        let (layer, layer_path) = blob("layer.v1.tar", &self.layer.into_inner()?)?;
+        let (mut layout, name) = (Layout::create(destination)?, self.name.clone());
+        let (manifest, [config, layer]) = self.add_to(&mut layout)?;
+        let for_docker = json!([{"Config": config, "RepoTags": [name], "Layers": [layer]}]);
+        layout.put("manifest.json", for_docker.to_string().as_bytes())?;
+        layout.finish(&name, manifest)
+    }
+
+    /// Writes an OCI layout with one index, from which a runtime picks the image for its machine.
+    pub fn write_index(images: Vec<Self>, destination: &Path) -> Result<()> {
+        let name = images.first().context("an index needs an image")?.name.clone();
+        let mut layout = Layout::create(destination)?;
+        let manifests = images
+            .into_iter()
+            .map(|image| Ok(image.add_to(&mut layout)?.0))
+            .collect::<Result<Vec<_>>>()?;
+        let index = json!({"schemaVersion": 2, "mediaType": media_type("index.v1+json"), "manifests": manifests});
+        let (index, _) = layout.blob("index.v1+json", index.to_string().as_bytes())?;
+        layout.finish(&name, index)
+    }
+
+    /// Returns the descriptor of its manifest, and the paths of its configuration and its layer.
+    fn add_to(self, layout: &mut Layout) -> Result<(Value, [String; 2])> {
+        let (layer, layer_path) = layout.blob("layer.v1.tar", &self.layer.into_inner()?)?;
         let rootfs = json!({"type": "layers", "diff_ids": [layer["digest"]]});
-        let config = json!({"architecture": architecture(), "os": "linux", "config": self.config, "rootfs": rootfs});
-        let (config, config_path) = blob("config.v1+json", config.to_string().as_bytes())?;
-        let media_type = "application/vnd.oci.image.manifest.v1+json";
-        let manifest = json!({"schemaVersion": 2, "mediaType": media_type, "config": config, "layers": [layer]});
-        let (mut manifest, _) = blob("manifest.v1+json", manifest.to_string().as_bytes())?;
-        let tag = self.name.rsplit(':').next();
-        manifest["annotations"] = json!({"io.containerd.image.name": self.name, "org.opencontainers.image.ref.name": tag});
-        manifest["platform"] = json!({"architecture": architecture(), "os": "linux"});
-        for (path, content) in [
-            ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
-            ("index.json", json!({"schemaVersion": 2, "manifests": [manifest]})),
-            (
-                "manifest.json",
-                json!([{"Config": config_path, "RepoTags": [self.name], "Layers": [layer_path]}]),
-            ),
-        ] {
-            put(path, content.to_string().as_bytes())?;
-        }
-        archive.into_inner()?.into_inner()?;
+        let config = json!({"architecture": self.architecture, "os": "linux", "config": self.config, "rootfs": rootfs});
+        let (config, config_path) = layout.blob("config.v1+json", config.to_string().as_bytes())?;
+        let manifest = json!({"schemaVersion": 2, "mediaType": media_type("manifest.v1+json"), "config": config, "layers": [layer]});
+        let (mut manifest, _) = layout.blob("manifest.v1+json", manifest.to_string().as_bytes())?;
+        manifest["platform"] = json!({"architecture": self.architecture, "os": "linux"});
+        Ok((manifest, [config_path, layer_path]))
+    }
+}
+
+fn media_type(kind: &str) -> String {
+    format!("application/vnd.oci.image.{kind}")
+}
+
+/// An archive of an OCI layout that is being written.
+struct Layout(Builder<BufWriter<File>>);
+
+impl Layout {
+    fn create(destination: &Path) -> Result<Self> {
+        Ok(Self(Builder::new(BufWriter::new(File::create(destination)?))))
+    }
+
+    fn put(&mut self, path: &str, content: &[u8]) -> Result<()> {
+        Ok(self.0.append_data(
+            &mut header(EntryType::Regular, 0o644, content.len()),
+            path,
+            content,
+        )?)
+    }
+
+    /// Returns the blob's descriptor and its path.
+    fn blob(&mut self, kind: &str, content: &[u8]) -> Result<(Value, String)> {
+        let digest = sha256(content)?;
+        let path = format!("blobs/sha256/{digest}");
+        self.put(&path, content)?;
+        Ok((
+            json!({"mediaType": media_type(kind), "digest": format!("sha256:{digest}"), "size": content.len()}),
+            path,
+        ))
+    }
+
+    fn finish(mut self, name: &str, mut root: Value) -> Result<()> {
+        root["annotations"] = json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name.rsplit(':').next()});
+        self.put("oci-layout", br#"{"imageLayoutVersion":"1.0.0"}"#)?;
+        self.put(
+            "index.json",
+            json!({"schemaVersion": 2, "manifests": [root]}).to_string().as_bytes(),
+        )?;
+        self.0.into_inner()?.into_inner()?;
         Ok(())
     }
 }

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use crate::control::{self, Request};
 use crate::ec2::Effect;
 use crate::world::World;
-use crate::{EC2, IMDS, Spec, cgroup, http};
+use crate::{EC2, IMDS, Spec, cgroup, http, identity};
 
 const TICK: Duration = Duration::from_millis(50);
 
@@ -175,6 +175,9 @@ impl Shared {
 
     fn ec2(&self, stream: &TcpStream) -> Result<()> {
         let request = http::Request::read(stream)?;
+        if let Some(response) = identity::sts(&request) {
+            return Ok(response.send(stream)?);
+        }
         let from = client_address(stream)?;
         let mut world = self.lock_and_synchronise();
         let World { cloud, ec2, .. } = &mut *world;

@@ -73,7 +73,7 @@ impl KubeProxy {
 pub enum Iam {
     #[default]
     Plain,
-    /// Scoped to the cluster `lab`. Primary ENIs get the cluster's tag, as from a launch template.
+    /// Scoped to the cluster `lab`. It allows nothing that aws-node's scoped policy does not.
     Scoped,
 }
 

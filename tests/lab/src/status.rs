@@ -105,6 +105,7 @@ pub struct Call {
     pub action: String,
     /// The node that it came from.
     pub node: Option<String>,
+    pub access_key: String,
     pub parameters: BTreeMap<String, String>,
     /// The error code of the answer, if it has been refused.
     pub error: Option<String>,

@@ -186,3 +186,61 @@ fn a_spare_eni_that_is_removed_from_outside_is_replaced() -> Result<()> {
     lab.add_pod("node1", "after")?;
     all_pods_work(&lab)
 }
+
+#[test]
+fn with_no_prefix_left_for_a_new_eni_pods_get_single_addresses() -> Result<()> {
+    let spec = Spec::workers(1).subnet(SubnetSpec::new("pods", "10.0.32.0/24")).no_agent();
+    let settings = format!("pool: {{prefixDelegation: true, subnets: [{}]}}", subnet_id("pods"));
+    let lab = TestLab::up(spec.settings(&settings))?;
+    lab.fault(Fault::FragmentSubnet { subnet: "pods".into() })?;
+    lab.agent("node1")?.start()?;
+    add_pods(&lab, "node1", "pod", 2)?;
+    let refusals = lab
+        .calls()?
+        .into_iter()
+        .filter(|call| call.error.as_deref() == Some("InvalidParameterValue"));
+    assert!(refusals.count() > 0);
+    all_pods_work(&lab)
+}
+
+#[test]
+fn a_security_group_that_the_node_loses_is_taken_from_its_pods_too() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1).instance_type("t3.small").security_group("strict"))?;
+    lab.pods_on_two_enis("node1")?;
+    lab.fault(Fault::SetSecurityGroup {
+        eni: lab.node("node1")?.enis.remove(0).id,
+        group: "strict".into(),
+    })?;
+    eventually("every ENI to follow", || {
+        let enis = lab.node("node1")?.enis;
+        ensure!(
+            enis.iter().all(|eni| eni.security_groups == [security_group_id("strict")]),
+            "{enis:?}"
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn the_modes_that_change_nothing_use_what_others_attach() -> Result<()> {
+    let modes = ["DISABLE_NETWORK_RESOURCE_PROVISIONING", "ENABLE_IMDS_ONLY_MODE"];
+    let outcomes = in_parallel(modes, |mode| {
+        let spec = Spec::workers(1).env(mode, "true").env("CLUSTER_NAME", CLUSTER_NAME).no_agent();
+        let lab = TestLab::up(spec.settings(&with_short_cooldown(ON_DEMAND)))?;
+        lab.fault(Fault::ImdsLag { millis: 0 })?;
+        lab.fault(Fault::AddAddresses {
+            eni: lab.node("node1")?.enis.remove(0).id,
+            count: 1,
+            prefixes: false,
+        })?;
+        lab.agent("node1")?.start()?;
+        lab.add_pod("node1", "first")?;
+        assert_says(&refusal(&lab, "node1")?, &[mode]);
+        add_eni(&lab, EniSpec::on("node1").addresses(2))?;
+        eventually("the new ENI to be used", || lab.add_pod("node1", "second"))?;
+        all_pods_work(&lab)?;
+        assert_eq!((mutating_calls(&lab)?, lab.calls()?.is_empty()), (0, mode == modes[1]));
+        Ok(())
+    });
+    outcomes.into_iter().collect()
+}

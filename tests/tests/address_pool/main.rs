@@ -2,6 +2,7 @@
 
 mod calculator;
 mod crashes;
+mod credentials;
 mod ec2;
 mod modes;
 mod moto;

@@ -99,6 +99,9 @@ fn an_eni_config_places_the_pods(lab: &TestLab, cluster: &Cluster) -> Result<()>
         ensure!(lab.node("node1")?.enis.iter().any(|eni| eni.subnet_id == subnet), "none");
         Ok(())
     })?;
+    // Removing aws-node can do this.
+    cluster.run("delete customresourcedefinition eniconfigs.crd.k8s.amazonaws.com")?;
+    await_event(cluster, "node1", "EniConfigDeleted")?;
     cluster.apply(&[pod("custom", &json!({}))])?;
     Pods::running(1).reached_in(cluster)?;
     let node = lab.node("node1")?;

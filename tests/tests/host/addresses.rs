@@ -1,7 +1,7 @@
 //! The node's own addresses, and those that nobody holds.
 
 use podlane_tests::{
-    Context, Echo, Fault, Protocol, Result, Spec, TestLab, ensure, eventually, wait_for,
+    Context, Echo, Fault, Pod, Protocol, Result, Spec, TestLab, ensure, eventually, wait_for,
 };
 use serde_json::json;
 
@@ -66,4 +66,60 @@ fn an_address_that_no_pod_holds_is_unreachable_at_once() -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[test]
+fn pods_keep_working_when_a_network_manager_puts_their_addresses_on_the_host() -> Result<()> {
+    let lab = TestLab::up(
+        Spec::workers(1).instance_type("t3.small").settings("datapath: {fastPath: false}"),
+    )?;
+    let pods = <[_; 2]>::from(lab.pods_on_two_enis("node1")?);
+    let serve = |pod: &Pod| Echo::named("pod", &pod.netns, (pod.ip, PORT));
+    let _servers = [serve(&pods[0])?, serve(&pods[1])?];
+    // This is what cloud-init and ec2-net-utils do, and the latter again every minute.
+    for _ in 0..2 {
+        for (table, eni) in (101..).zip(lab.node("node1")?.enis) {
+            let link = eni.link.context("no link")?;
+            for address in eni.addresses {
+                lab.sh(
+                    "node1",
+                    &format!(
+                        "ip address replace {address}/19 dev {link} noprefixroute
+                    ip route replace default via 10.0.0.1 dev {link} onlink table {table}
+                    ip rule add from {address} table {table} priority 10000 || true"
+                    ),
+                )?;
+            }
+        }
+        for (from, to) in
+            [("peer", 0), ("peer", 1), ("node1", 1), (&pods[0].name, 1), (&pods[1].name, 0)]
+        {
+            wait_for(from, NOTICE, || {
+                greeting(&lab.netns(from)?, Protocol::Tcp, (pods[to].ip, PORT).into())
+            })?;
+        }
+    }
+    ensure!(lab.sh("node1", "ip address show ens5")?.contains(&format!("{}/", lab.ip("node1")?)));
+    Ok(())
+}
+
+#[test]
+fn the_node_reaches_its_pods_from_its_new_address() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1))?;
+    let (pod, old) = (lab.add_pod("node1", "pod")?, lab.ip("node1")?);
+    let _server = Echo::named("pod", &pod.netns, (pod.ip, PORT))?;
+    lab.sh(
+        "node1",
+        &format!(
+            "echo 1 >/proc/sys/net/ipv4/conf/ens5/promote_secondaries
+        ip address add 10.0.9.9/19 dev ens5; ip address delete {old}/19 dev ens5"
+        ),
+    )?;
+    wait_for("the new source", NOTICE, || {
+        let routes = lab.sh("node1", &format!("ip route show table all {}", pod.ip))?;
+        ensure!(routes.lines().all(|route| route.contains("src 10.0.9.9")), routes);
+        let (source, _) = greeting(&lab.netns("node1")?, Protocol::Tcp, (pod.ip, PORT).into())?;
+        ensure!(source.to_string() == "10.0.9.9", "the pod saw {source}");
+        Ok(())
+    })
 }

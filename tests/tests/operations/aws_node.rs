@@ -5,18 +5,18 @@ use std::fs;
 use podlane_tests::{BUSYBOX, Context, EniSpec, Fault, Result, TestLab, eventually};
 use serde_json::{Value, json};
 
-/// Gives node1 aws-node's ENI, rules, plugin and conflist. Its pods alternate between a
+/// Gives a node aws-node's ENI, rules, plugin and conflist. Its pods alternate between a
 /// secondary ENI's addresses and a prefix on the primary.
-pub fn install(lab: &TestLab) -> Result<()> {
-    let before = lab.node("node1")?;
+pub fn install(lab: &TestLab, name: &str) -> Result<()> {
+    let before = lab.node(name)?;
     lab.fault(Fault::AddAddresses { eni: before.enis[0].id.clone(), count: 1, prefixes: true })?;
     let eni =
-        EniSpec::on("node1").addresses(3).description(&format!("aws-K8S-{}", before.instance_id));
+        EniSpec::on(name).addresses(3).description(&format!("aws-K8S-{}", before.instance_id));
     lab.fault(Fault::AddEni(eni.tag("node.k8s.amazonaws.com/instance_id", &before.instance_id)))?;
     let (node, link) = eventually("the ENI's link", || {
-        let node = lab.node("node1")?;
+        let node = lab.node(name)?;
         let link = node.enis[1].link.clone().context("it is not there")?;
-        lab.sh("node1", &format!("ip link set {link} mtu 9001 up"))?;
+        lab.sh(name, &format!("ip link set {link} mtu 9001 up"))?;
         Ok((node, link))
     })?;
     let (primary, second) = (&node.enis[0], &node.enis[1]);
@@ -25,7 +25,7 @@ pub fn install(lab: &TestLab) -> Result<()> {
     let subnet = lab.status()?.subnets[0].cidr;
     let (gateway, own, ip) =
         (subnet.hosts().next().context("no router")?, second.primary_ip, node.primary_ip);
-    lab.sh("node1", &format!(
+    lab.sh(name, &format!(
         "mkdir -p /var/run/aws-node /etc/cni/net.d
         printf '{free}' >/var/run/aws-node/free
         echo 1 >/proc/sys/net/ipv4/ip_forward
@@ -53,9 +53,9 @@ pub fn install(lab: &TestLab) -> Result<()> {
         length = subnet.prefix_len(),
     ))?;
     for plugin in ["loopback", "portmap", "tuning"] {
-        lab.install_plugin("node1", plugin)?;
+        lab.install_plugin(name, plugin)?;
     }
-    fs::write(lab.path("node1", "/opt/cni/bin/aws-cni")?, include_str!("aws_cni.sh"))?;
+    fs::write(lab.path(name, "/opt/cni/bin/aws-cni")?, include_str!("aws_cni.sh"))?;
     let plugins = json!([
         {"type": "aws-cni"},
         {"type": "portmap", "capabilities": {"portMappings": true}, "snat": true},
@@ -63,12 +63,26 @@ pub fn install(lab: &TestLab) -> Result<()> {
     ]);
     let conflist = json!({"cniVersion": "0.4.0", "name": "aws-cni", "plugins": plugins});
     lab.sh(
-        "node1",
+        name,
         &format!(
             "chmod +x /opt/cni/bin/aws-cni; echo '{conflist}' >/etc/cni/net.d/10-aws.conflist"
         ),
     )
     .map(drop)
+}
+
+/// Its definition of ENIConfig, which differs from the chart's.
+pub fn eni_config_definition() -> Value {
+    let schema = json!({"openAPIV3Schema": {"type": "object", "description": "aws-node's", "x-kubernetes-preserve-unknown-fields": true}});
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+        "metadata": {"name": "eniconfigs.crd.k8s.amazonaws.com"},
+        "spec": {
+            "group": "crd.k8s.amazonaws.com", "scope": "Cluster",
+            "names": {"kind": "ENIConfig", "plural": "eniconfigs", "singular": "eniconfig"},
+            "versions": [{"name": "v1alpha1", "served": true, "storage": true, "schema": schema}],
+        },
+    })
 }
 
 /// Returns a DaemonSet whose process has the name of aws-node's, but which has none of aws-node's

@@ -1,11 +1,14 @@
 //! What operators use: inspection, doctor, metrics, the takeover from aws-node, and uninstalling.
 
 mod agent;
+mod aws_check;
 mod aws_node;
 mod doctor;
 mod health;
 mod inspect;
 mod metrics;
+mod migration;
+mod open_flows;
 mod services;
 mod takeover;
 mod uninstall;

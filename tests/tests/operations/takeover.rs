@@ -4,7 +4,7 @@
 use std::{
     collections::BTreeSet,
     io::{Read, Write},
-    net::{TcpListener, TcpStream},
+    net::{SocketAddr, TcpListener, TcpStream},
     process::Command,
 };
 
@@ -14,6 +14,7 @@ use podlane_tests::{
     has_condition,
 };
 use serde_json::{Value, json};
+use socket2::{Domain, Socket, Type};
 
 use crate::{aws_node, find, podlane};
 
@@ -57,9 +58,13 @@ fn has_event(cluster: &Cluster, reason: &str) -> Result<()> {
 fn a_node_moves_from_aws_node_under_traffic_and_is_left_clean() -> Result<()> {
     let lab = TestLab::up(Spec::workers(1).no_agent().kubernetes(KubeProxy::Iptables))?;
     let cluster = lab.cluster()?;
-    aws_node::install(&lab)?;
+    aws_node::install(&lab, "node1")?;
     cluster.apply(&[aws_node::daemon_set(&json!({"WARM_IP_TARGET": "2"}), &[])])?;
-    let web = start_pod(&lab, "web", &json!([{"containerPort": 80, "hostPort": 8080}]))?;
+    let web = start_pod(
+        &lab,
+        "web",
+        &json!([{"containerPort": 80, "hostPort": 8080}, {"containerPort": 82, "hostPort": 8082}]),
+    )?;
     let client = start_pod(&lab, "client", &json!([]))?;
     let (node, peer) = (lab.ip("node1")?, lab.netns("peer")?);
     let _servers = [Echo::start(&web.netns, 80)?, Echo::start(&lab.netns("internet")?, 80)?];
@@ -68,21 +73,21 @@ fn a_node_moves_from_aws_node_under_traffic_and_is_left_clean() -> Result<()> {
         Stream::start(&client.netns, Protocol::Tcp, (web.ip, 80))?,
         Stream::start(&peer, Protocol::Tcp, (node, 8080))?,
     ];
+    let listener = web.netns.enter(|| Ok(TcpListener::bind((web.ip, 81))?))?;
+    let mut visitor = peer.enter(|| Ok(TcpStream::connect((web.ip, 81))?))?;
+    let (mut visited, _) = listener.accept()?;
+
+    podlane_waits_and_guards(&lab, &cluster)?;
     let idle = [Protocol::Tcp, Protocol::Udp]
         .map(|protocol| Connection::open(&client.netns, protocol, (INTERNET, 80)));
     let idle = idle
         .into_iter()
         .map(|opened| opened.and_then(|c| Ok((c.round_trip()?.source, c))))
         .collect::<Result<Vec<_>>>()?;
-
-    let listener = web.netns.enter(|| Ok(TcpListener::bind((web.ip, 81))?))?;
-    let mut visitor = peer.enter(|| Ok(TcpStream::connect((web.ip, 81))?))?;
-    let (mut visited, _) = listener.accept()?;
-
-    podlane_waits_and_guards(&lab, &cluster)?;
-    idle[1].1.round_trip()?;
+    let visit_from_one_port = visitor_from_one_port(&lab, &web)?;
+    visit_from_one_port()?;
     lab.fault(Fault::Stall(Calls::to("DescribeNetworkInterfaces")))?;
-    assert!(migrate(&cluster, &["node1"])?.contains("warmIps: 2"));
+    assert!(migrate(&cluster, &["node1", "--no-wait"])?.contains("warmIps: 2"));
     eventually("the adoption", || lab.held_addresses("node1")?.first().copied().context("no pod"))?;
     Connection::once(&peer, Protocol::Udp, (web.ip, 80)).context("while EC2 is silent")?;
     lab.fault(Fault::Clear)?;
@@ -94,7 +99,8 @@ fn a_node_moves_from_aws_node_under_traffic_and_is_left_clean() -> Result<()> {
         );
         Ok(())
     })?;
-    migrate(&cluster, &["--all"])?;
+    visit_from_one_port().context("a host port, from a port that conntrack has in TIME_WAIT")?;
+    migrate(&cluster, &["--all", "--settle=0"])?;
 
     for (source, connection) in idle {
         assert_eq!(connection.round_trip()?.source, source, "an open connection keeps its port");
@@ -120,6 +126,20 @@ fn a_node_moves_from_aws_node_under_traffic_and_is_left_clean() -> Result<()> {
     the_rest_goes_with_the_last_inherited_pod(&lab, &cluster)?;
     a_returning_aws_node_freezes_the_pool(&lab, &cluster, &fresh)?;
     the_chart_cleans_up(&lab, &cluster)
+}
+
+/// Returns a client that always uses the same port, and whose server closes first.
+fn visitor_from_one_port(lab: &TestLab, web: &Pod) -> Result<impl Fn() -> Result<()> + use<>> {
+    let listener = web.netns.enter(|| Ok(TcpListener::bind((web.ip, 82))?))?;
+    let (peer, host_port) = (lab.netns("peer")?, SocketAddr::from((lab.ip("node1")?, 8082)));
+    Ok(move || {
+        let mut client = peer.enter(|| Ok(Socket::new(Domain::IPV4, Type::STREAM, None)?))?;
+        client.bind(&SocketAddr::from((PEER, 4444)).into())?;
+        client.connect_timeout(&host_port.into(), PATIENCE)?;
+        drop(listener.accept()?);
+        client.read_to_end(&mut Vec::new())?;
+        Ok(())
+    })
 }
 
 fn podlane_waits_and_guards(lab: &TestLab, cluster: &Cluster) -> Result<()> {
@@ -214,7 +234,7 @@ fn a_returning_aws_node_freezes_the_pool(
     assert!(!passed && findings.contains("aws-node runs on this node"), "{findings}");
     Connection::once(&pod.netns, Protocol::Tcp, (INTERNET, 80))?;
     assert_eq!(mutating_calls(lab)?, calls);
-    migrate(cluster, &["node1"])?;
+    migrate(cluster, &["node1", "--settle=0"])?;
     eventually("the pool to thaw", || {
         ensure!(!podlane(lab, "status")?.1.contains("AwsNodeReturned"), "the alarm stands");
         ensure!(mutating_calls(lab)? > calls, "no address was given back");

@@ -6,7 +6,9 @@ mod request;
 
 use std::process::Command;
 
-use podlane_tests::{Cluster, KubeProxy, Result, Run, Spec, TestLab, ensure, eventually, tools};
+use podlane_tests::{
+    BUSYBOX, Cluster, KubeProxy, Result, Run, Spec, TestLab, ensure, eventually, tools,
+};
 use serde_json::json;
 
 use crate::request::{Case, Tokens, Verdict};
@@ -16,11 +18,27 @@ const STARTUP_TAINT: &str = "example.com/starting";
 
 /// Waits until the real agent has written through the policy, both to the spec and to the status.
 fn the_agent_does_its_work(cluster: &Cluster) -> Result<()> {
-    cluster.run(&format!("taint node node1 {STARTUP_TAINT}:NoSchedule"))?;
+    let autoscalers = "startup-taint.cluster-autoscaler.kubernetes.io/podlane";
+    cluster
+        .run(&format!("taint node node1 {STARTUP_TAINT}:NoSchedule {autoscalers}:NoSchedule"))?;
     eventually("the agent to update its Node", || {
         let node = cluster.get("node node1")?;
         ensure!(node["status"]["allocatable"]["podlane.io/address"].is_string(), "no resource");
-        ensure!(!node["spec"].to_string().contains(STARTUP_TAINT), "the taint is still there");
+        ensure!(
+            !node["spec"].to_string().contains("/starting")
+                && !node["spec"].to_string().contains(autoscalers),
+            "a taint is still there"
+        );
+        Ok(())
+    })?;
+    cluster.run(&format!("run annotated --image {BUSYBOX} -- sleep 9999"))?;
+    eventually("the agent to annotate a pod", || {
+        let pod = cluster.get("pod annotated")?;
+        let annotation = &pod["metadata"]["annotations"]["vpc.amazonaws.com/pod-ips"];
+        ensure!(
+            annotation.is_string() && *annotation == pod["status"]["podIP"],
+            "it has {annotation}"
+        );
         Ok(())
     })
 }
@@ -63,7 +81,7 @@ fn check(lab: &TestLab, tokens: &Tokens, cases: &[Case]) -> Result<()> {
 
 #[test]
 fn the_policies_confine_each_token_to_podlanes_own_things() -> Result<()> {
-    let settings = json!({"capacity": {"advertise": true, "startupTaint": STARTUP_TAINT}});
+    let settings = json!({"capacity": {"advertise": true, "startupTaint": STARTUP_TAINT}, "cni": {"annotatePodIp": true}});
     let spec = Spec::workers(1).settings(&settings.to_string());
     let lab = TestLab::up(spec.kubernetes(KubeProxy::None))?;
     let cluster = lab.cluster()?;
@@ -112,5 +130,46 @@ fn the_right_to_delete_pods_comes_only_with_its_policy() -> Result<()> {
 fn a_watchdog_that_is_turned_off_has_no_account() -> Result<()> {
     assert!(render("watchdog.enabled=true")?.contains("name: podlane-watchdog"));
     assert!(!render("watchdog.enabled=false")?.contains("name: podlane-watchdog"));
+    Ok(())
+}
+
+#[test]
+fn the_right_to_change_pods_comes_only_with_the_annotation() -> Result<()> {
+    for (values, is_granted) in [
+        ("env.ANNOTATE_POD_IP=True", true),
+        ("env.ANNOTATE_POD_IP=true,settings.cni.annotatePodIp=false", false),
+        ("env.OTHER=true", false),
+    ] {
+        let chart = render(&format!("watchdog.enabled=false,{values}"))?;
+        assert_eq!(chart.contains("resources: [pods]\n    verbs: [patch]"), is_granted, "{values}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_pod_takes_the_operators_volumes_variables_and_placement() -> Result<()> {
+    let term = "affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms[0].matchExpressions[0]";
+    let chart = render(&format!(
+        "extraVolumes[0].name=ca,extraVolumeMounts[0].mountPath=/ca,envFrom[0].secretRef.name=proxy,\
+         tolerations[0].key=gpu,priorityClassName=high,{term}.key=pool"
+    ))?;
+    let document = chart
+        .split("\n---")
+        .find(|document| document.contains("\nkind: DaemonSet"))
+        .unwrap_or_default();
+    let set: serde_json::Value = serde_saphyr::from_str(document)?;
+    let (pod, text) = (&set["spec"]["template"]["spec"], set.to_string());
+    assert_eq!(
+        (&pod["tolerations"], &pod["priorityClassName"]),
+        (&json!([{"key": "gpu"}]), &json!("high"))
+    );
+    assert_eq!(pod["containers"][0]["envFrom"], json!([{"secretRef": {"name": "proxy"}}]));
+    for part in [
+        r#"{"name":"ca"}"#,
+        r#"{"mountPath":"/ca"}"#,
+        r#"[{"key":"pool"},{"key":"eks.amazonaws.com/compute-type""#,
+    ] {
+        assert!(text.contains(part), "{part} is not in {text}");
+    }
     Ok(())
 }

@@ -91,13 +91,33 @@ pub fn cases(cluster: &Cluster) -> Result<Vec<Case>> {
     for (caller, method, path, verdict) in [
         (AgentWithoutNode, "DELETE", new.as_str(), ELSEWHERE),
         (Agent, "DELETE", PODS, NotGranted),
-        (Agent, "PATCH", &new, NotGranted),
         (Watchdog, "DELETE", &new, NotGranted),
         (Watchdog, "GET", "namespaces/kube-system/pods", Allowed),
         (Watchdog, "GET", "nodes", Allowed),
     ] {
         let body = json!({"dryRun": ["All"]});
         cases.push(Case { caller, method, path: path.into(), body, verdict });
+    }
+    let annotation = |key: &str| json!({"metadata": {"annotations": {key: "10.0.0.9"}}});
+    let (address, refused) =
+        ("vpc.amazonaws.com/pod-ips", RefusedBy("only the address annotation"));
+    for (name, body, verdict) in [
+        ("new", annotation(address), Allowed),
+        ("elsewhere", annotation(address), refused),
+        ("new", annotation("other"), refused),
+        (
+            "new",
+            json!([{"op": "replace", "path": "/spec/containers/0/image", "value": "other"}]),
+            refused,
+        ),
+    ] {
+        cases.push(Case {
+            caller: Agent,
+            method: "PATCH",
+            path: format!("{PODS}/{name}"),
+            body,
+            verdict,
+        });
     }
     cases.extend(toleration_cases(cluster)?);
     Ok(cases)

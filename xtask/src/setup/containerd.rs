@@ -31,5 +31,6 @@ fn unpack(version: Containerd) -> Result<()> {
         Containerd::V1 => "bookworm",
         Containerd::V2 => "forky",
     };
-    debian::unpack_from_suite(&version.folder(), suite, "containerd")
+    debian::Suite::open(suite, podlane_lab::image::architecture())?
+        .unpack(&version.folder(), &["containerd"])
 }

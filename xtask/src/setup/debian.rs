@@ -7,6 +7,7 @@ use std::sync::Once;
 
 use anyhow::{Context, Result, ensure};
 use podlane_lab::{Run, tools};
+use tempfile::TempDir;
 
 use crate::process::RunWithOutput;
 
@@ -39,9 +40,12 @@ pub fn unpack(packages: &[&str]) -> Result<()> {
 
 /// The packages that installing this one would add.
 pub fn would_install(package: &str) -> Result<Vec<String>> {
-    let plan = apt_get(&[package])?
-        .args(["install", "--simulate", "--no-install-recommends", package])
-        .run()?;
+    plan(apt_get(&[package])?, &[package])
+}
+
+fn plan(mut apt_get: Command, packages: &[&str]) -> Result<Vec<String>> {
+    let plan =
+        apt_get.args(["install", "--simulate", "--no-install-recommends"]).args(packages).run()?;
     Ok(plan
         .lines()
         .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next())
@@ -62,33 +66,56 @@ pub fn versions(package: &str) -> Result<Vec<String>> {
     Ok(rows.filter_map(|row| Some(row.split('|').nth(1)?.trim().to_owned())).collect())
 }
 
-/// Unpacks a package of another Debian suite, from the mirror that the machine uses. apt keeps that
-/// suite's lists in a temporary folder, so the machine's own sources and lists stay as they are.
-pub fn unpack_from_suite(folder: &Path, suite: &str, package: &str) -> Result<()> {
-    let mirrors = apt_get(&[package])?
-        .args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"])
-        .run()?;
-    let mirror = mirrors.lines().next().context("apt's sources include no mirror of Debian")?;
-    let state = tempfile::tempdir()?;
-    fs::create_dir_all(state.path().join("lists/partial"))?;
-    let source = format!("deb [signed-by={KEYRING}] {mirror} {suite} main\n");
-    fs::write(state.path().join("sources.list"), source)?;
-    let private_apt_get = || -> Result<Command> {
-        let mut command = apt_get(&[package])?;
+/// Another Debian suite or architecture, on the mirror that the machine uses. apt keeps its lists in a
+/// temporary folder, so the machine's own sources and lists stay as they are.
+pub struct Suite {
+    state: TempDir,
+    architecture: &'static str,
+}
+
+impl Suite {
+    pub fn open(name: &str, architecture: &'static str) -> Result<Self> {
+        let mirrors = apt_get(&[name])?
+            .args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"])
+            .run()?;
+        let mirror = mirrors.lines().next().context("apt's sources include no mirror of Debian")?;
+        let suite = Self { state: tempfile::tempdir()?, architecture };
+        let state = suite.state.path();
+        fs::create_dir_all(state.join("lists/partial"))?;
+        fs::create_dir(state.join("sources.list.d"))?;
+        fs::write(
+            state.join("sources.list"),
+            format!("deb [signed-by={KEYRING}] {mirror} {name} main\n"),
+        )?;
+        suite.apt_get()?.arg("update").run_with_output()?;
+        Ok(suite)
+    }
+
+    fn apt_get(&self) -> Result<Command> {
+        let mut command = apt_get(&[])?;
         for (option, name) in [
             ("Dir::Etc::SourceList", "sources.list"),
             ("Dir::Etc::SourceParts", "sources.list.d"),
             ("Dir::State::Lists", "lists"),
             ("Dir::Cache", "cache"),
         ] {
-            command.arg("-o").arg(format!("{option}={}", state.path().join(name).display()));
+            command.arg("-o").arg(format!("{option}={}", self.state.path().join(name).display()));
+        }
+        for option in ["APT::Architecture", "APT::Architectures"] {
+            command.arg("-o").arg(format!("{option}={}", self.architecture));
         }
         command.args(["-o", "Dir::State::Status=/dev/null"]);
         Ok(command)
-    };
-    fs::create_dir(state.path().join("sources.list.d"))?;
-    private_apt_get()?.arg("update").run_with_output()?;
-    download_and_extract(private_apt_get()?, folder, &[package])
+    }
+
+    /// These packages, and all that they depend on.
+    pub fn with_dependencies(&self, packages: &[&str]) -> Result<Vec<String>> {
+        plan(self.apt_get()?, packages)
+    }
+
+    pub fn unpack(&self, folder: &Path, packages: &[&str]) -> Result<()> {
+        download_and_extract(self.apt_get()?, folder, packages)
+    }
 }
 
 fn download_and_extract(mut apt_get: Command, folder: &Path, packages: &[&str]) -> Result<()> {

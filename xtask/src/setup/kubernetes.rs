@@ -79,16 +79,25 @@ pub fn helm() -> Result<()> {
     })
 }
 
+pub fn actionlint() -> Result<()> {
+    provide(&["actionlint"], &["actionlint"], |_| {
+        go_install("github.com/rhysd/actionlint/cmd/actionlint@v1.7.7")
+    })
+}
+
 /// Gets cnitool, of which the CNI project publishes no binary.
 pub fn cnitool() -> Result<()> {
     provide(&["cnitool"], &["cni"], |_| {
-        eprintln!("Building cnitool with Go");
-        let module = "github.com/containernetworking/cni/cnitool@v1.3.0";
-        Command::new("go")
-            .args(["install", module])
-            .env("GOBIN", prefix().join("bin"))
-            .run_with_output()
+        go_install("github.com/containernetworking/cni/cnitool@v1.3.0")
     })
+}
+
+fn go_install(module: &str) -> Result<()> {
+    eprintln!("Building {module} with Go");
+    Command::new("go")
+        .args(["install", module])
+        .env("GOBIN", prefix().join("bin"))
+        .run_with_output()
 }
 
 /// Downloads a file whose SHA-256 is among those at `sums`.

@@ -41,11 +41,18 @@ pub fn linters() -> Result<()> {
             Command::new("rustup").args(["component", "add", component]).run_with_output()?;
         }
     }
-    python().and_then(|()| helm())
+    [python, helm, kubernetes::actionlint].into_iter().try_for_each(|step| step())
 }
 
 pub fn tests() -> Result<()> {
-    debian::install(&[("git", "git"), ("curl", "curl"), ("bpftool", "bpftool")])?;
+    debian::install(&[
+        ("git", "git"),
+        ("curl", "curl"),
+        ("bpftool", "bpftool"),
+        ("openssl", "openssl"),
+        ("socat", "socat"),
+        ("tinyproxy", "tinyproxy-bin"),
+    ])?;
     [lab, kubernetes, cnitool, prometheus, python].into_iter().try_for_each(|step| step())
 }
 

@@ -14,11 +14,11 @@ use podlane_lab::tools;
 use self::stage::Stage;
 use crate::build::Binaries;
 use crate::process::RunWithOutput;
-use crate::{generate, libtest, lint, setup, vm};
+use crate::{generate, libtest, lint, setup};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run one stage: lint, unit, generated, kernel (every suite), a suite under tests/tests, or linux-6.1
+    /// Run one stage: lint, unit, generated, kernel (every suite), a suite under tests/tests, linux-6.1 or linux-6.12
     stage: Option<String>,
     /// Run only the tests whose names contain this; fails if there are none
     filter: Option<String>,
@@ -93,7 +93,7 @@ impl Runner<'_> {
             Stage::Generated => return generate::check(self.bin_dir()?).map(|()| Outcome::Passed),
             Stage::Unit => self.unit()?,
             Stage::Suite(name) => self.suite(name)?,
-            Stage::OldestKernel => vm::run(self.bin_dir()?, self.args.filter.as_deref())?,
+            Stage::Kernel(stage) => stage.run(self.bin_dir()?, self.args.filter.as_deref())?,
         };
         ensure!(tests > 0 || self.args.filter.is_some(), "the stage has no tests");
         Ok(if tests > 0 { Outcome::Passed } else { Outcome::NoMatch })
@@ -111,8 +111,8 @@ impl Runner<'_> {
         // The agent is tested alone and in the profile that it is built in, so that the AWS SDK is
         // compiled only once.
         let selections = [
-            "--workspace --exclude podlane --exclude podlane-ebpf --exclude podlane-tests",
-            "--package podlane --release",
+            "--workspace --exclude podlane --exclude kubectl-podlane --exclude podlane-ebpf --exclude podlane-tests",
+            "--package podlane --package kubectl-podlane --release",
         ];
         selections.map(|selection| self.cargo_test(selection, |_| {})).into_iter().sum()
     }

@@ -18,7 +18,7 @@ pub enum Stage {
     Generated,
     /// A folder under `tests/tests`.
     Suite(String),
-    OldestKernel,
+    Kernel(&'static vm::KernelStage),
 }
 
 impl Stage {
@@ -45,7 +45,7 @@ impl Stage {
         names.sort();
         let mut all = vec![Self::Lint, Self::Unit, Self::Generated];
         all.extend(names.into_iter().map(Self::Suite));
-        all.push(Self::OldestKernel);
+        all.extend(vm::STAGES.iter().map(Self::Kernel));
         Ok(all)
     }
 
@@ -55,12 +55,12 @@ impl Stage {
             Self::Unit => "unit",
             Self::Generated => "generated",
             Self::Suite(name) => name,
-            Self::OldestKernel => vm::STAGE,
+            Self::Kernel(stage) => stage.name,
         }
     }
 
     pub fn needs_root(&self) -> bool {
-        matches!(self, Self::Suite(_) | Self::OldestKernel)
+        matches!(self, Self::Suite(_) | Self::Kernel(_))
     }
 
     pub fn has_tests(&self) -> bool {

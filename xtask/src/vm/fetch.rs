@@ -7,6 +7,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use podlane_lab::tools;
 
+use crate::architecture::Architecture;
 use crate::process::RunWithOutput;
 use crate::setup::debian;
 
@@ -24,55 +25,66 @@ impl Kernel {
         self.root.join(format!("boot/vmlinuz-{}", self.release))
     }
 
-    fn unpacked() -> Option<Self> {
-        let root = tools::folder().join("linux");
-        let modules = fs::read_dir(root.join("lib/modules")).ok()?.next()?.ok()?;
-        Some(Self { root, release: modules.file_name().into_string().ok()? })
+    /// The kernel whose package has been unpacked in `root`.
+    pub fn unpacked_in(root: PathBuf) -> Result<Self> {
+        debian::install(&[("depmod", "kmod")])?;
+        let modules = fs::read_dir(root.join("lib/modules"))?
+            .next()
+            .context("the kernel's package has no modules")??;
+        let release = modules.file_name().to_string_lossy().into_owned();
+        if !modules.path().join("modules.dep.bin").exists() {
+            Command::new(tools::find("depmod")?)
+                .arg("-b")
+                .arg(&root)
+                .arg(&release)
+                .run_with_output()?;
+        }
+        Ok(Self { root, release })
     }
 }
 
-pub fn kernel() -> Result<Kernel> {
+/// Debian's newest kernel of a series such as 6.1.
+pub fn kernel(series: &str) -> Result<Kernel> {
     ensure!(env::consts::ARCH == "x86_64", "this stage runs only on x86-64");
-    debian::install(&[("depmod", "kmod")])?;
-    if Kernel::unpacked().is_none() {
-        let root = tools::folder().join("linux");
-        match env::var_os(KERNEL_PACKAGE) {
+    let root = tools::folder().join(format!("linux-{series}"));
+    if !root.join("lib/modules").exists() {
+        match env::var_os(KERNEL_PACKAGE).filter(|_| series == "6.1") {
             Some(package) => {
-                Command::new("dpkg").arg("--extract").arg(package).arg(root).run_with_output()?;
+                Command::new("dpkg").arg("--extract").arg(package).arg(&root).run_with_output()?;
             }
-            None => debian::unpack_in(&root, &[&newest_kernel()?])?,
+            None => debian::unpack_in(&root, &[&newest_kernel(series)?])?,
         }
     }
-    let kernel = Kernel::unpacked().context("the kernel's package has no modules")?;
-    if !kernel.root.join(format!("lib/modules/{}/modules.dep.bin", kernel.release)).exists() {
-        Command::new(tools::find("depmod")?)
-            .arg("-b")
-            .arg(&kernel.root)
-            .arg(&kernel.release)
-            .run_with_output()?;
-    }
-    Ok(kernel)
+    Kernel::unpacked_in(root)
 }
 
-fn newest_kernel() -> Result<String> {
-    let plan = debian::would_install("linux-image-amd64").unwrap_or_default();
-    plan.into_iter().find(|package| package.starts_with("linux-image-6.1.")).with_context(|| {
-        format!("apt has no 6.1 kernel here; set {KERNEL_PACKAGE} to the file of Debian 12's linux-image-6.1.0-*-amd64")
+fn newest_kernel(series: &str) -> Result<String> {
+    // A release's own series has the first of these, and a later one the second.
+    let plans = ["linux-image-amd64".to_owned(), format!("linux-image-{series}-amd64")]
+        .map(|name| debian::would_install(&name));
+    let prefix = format!("linux-image-{series}.");
+    plans.into_iter().flatten().flatten().find(|package| package.starts_with(&prefix)).with_context(|| {
+        format!("apt has no {series} kernel here; use Debian 12, or for 6.1 set {KERNEL_PACKAGE} to the file of its linux-image-6.1.0-*-amd64")
     })
 }
 
 /// A command that runs QEMU, for a quarter of an hour at most.
-pub fn qemu() -> Result<Command> {
+pub fn qemu(architecture: Architecture) -> Result<Command> {
+    let name = format!("qemu-system-{}", architecture.machine);
     let mut command = Command::new("timeout");
     command.args(["--foreground", "15m"]);
-    if let Ok(installed) = tools::find("qemu-system-x86_64") {
+    if let Ok(installed) = tools::find(&name) {
         command.arg(installed);
         return Ok(command);
     }
     let root = tools::folder().join("qemu");
-    let program = root.join("usr/bin/qemu-system-x86_64");
+    let program = root.join("usr/bin").join(name);
     if !program.exists() {
-        let packages = debian::would_install("qemu-system-x86")?;
+        let packages = debian::would_install(if architecture == Architecture::ARM64 {
+            "qemu-system-arm"
+        } else {
+            "qemu-system-x86"
+        })?;
         debian::unpack_in(&root, &packages.iter().map(String::as_str).collect::<Vec<_>>())?;
     }
     let libraries =

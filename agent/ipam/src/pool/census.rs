@@ -160,6 +160,9 @@ impl<T> Pool<T> {
     /// The addresses that the limits let the pool add, at `slot_size` each, counting the slots
     /// that ENIs and blocks on their way out will leave.
     pub(super) fn growth(&self, census: &Census<'_>, slot_size: u32, now: Millis) -> u32 {
+        if !self.policy.housekeeping.provisions {
+            return 0;
+        }
         let mode = self.policy.mode();
         let leaves =
             |eni: &&EniCount<'_>| !eni.suits && eni.used == 0 && eni.eni.owner == Owner::Podlane;
@@ -204,6 +207,7 @@ impl<T> Pool<T> {
         let (mode, limits) = (self.policy.mode(), &self.instance.limits);
         let enis = mode.eni_limit(limits);
         match mode.max_ips {
+            _ if !self.policy.housekeeping.provisions => Limit::NoProvisioning { addresses },
             Some(most) if addresses + mode.slot_size(limits) > most => {
                 Limit::MaxIps { addresses: most }
             }

@@ -44,6 +44,7 @@ impl<T> Pool<T> {
                 self.absorb_eni(view, asked_at, now);
             }
         }
+        self.seen_tags = views.iter().map(|view| (view.id.clone(), view.tags.clone())).collect();
         self.locate_pods();
         self.update_reserved();
         self.doubts.unconfirmed_until = 0;

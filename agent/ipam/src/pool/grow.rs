@@ -45,9 +45,10 @@ impl<T> Pool<T> {
 
     pub(super) fn grow(&self, census: &Census<'_>, goal: Goal, now: Millis) -> Option<Action> {
         let request = if goal.short > 0 {
-            let prefixes =
-                self.uses_prefixes().then(|| self.request(census, goal.short, true, now));
-            prefixes.flatten().or_else(|| self.request(census, goal.short, false, now))
+            let kinds = self.uses_prefixes().then_some(true).into_iter().chain([false]);
+            let requests =
+                kinds.flat_map(|prefixes| self.requests(census, goal.short, prefixes, now));
+            requests.min_by_key(|request| self.refusals.repeats(request, now))
         } else {
             self.eni_in_advance(census, goal, now)
         };
@@ -60,14 +61,15 @@ impl<T> Pool<T> {
         recount.or_else(|| self.allowed(request, now))
     }
 
-    /// Fills the ENIs that are there before it asks for another.
-    fn request(
+    /// The requests that could bring addresses, the best first: the ENIs that are there are filled
+    /// before another is asked for.
+    fn requests(
         &self,
         census: &Census<'_>,
         short: u32,
         prefixes: bool,
         now: Millis,
-    ) -> Option<Action> {
+    ) -> Vec<Action> {
         let amount = |subnet: &SubnetId, slots: u32, overhead: u32| {
             let size = if prefixes { PREFIX_SIZE } else { 1 };
             let slots = match self.fragmented(subnet).filter(|_| prefixes) {
@@ -87,18 +89,16 @@ impl<T> Pool<T> {
                 && e.used == 0
                 && now < self.ledger.blind_until
         };
-        let mut usable =
+        let usable =
             census.enis.iter().filter(|e| e.suits && e.is_attached() && !may_be_leaving(e));
-        let on_attached = usable.find_map(|e| {
+        let on_attached = usable.filter_map(|e| {
             let amount = amount(&e.eni.subnet_id, e.open_slots, 0)?;
             Some(Action::Assign { eni: e.eni.id.clone(), amount })
         });
-        on_attached.or_else(|| {
-            let slots = self.instance.limits.slots_per_eni();
-            let mut subnets = self.candidate_subnets().into_iter();
-            let (subnet, amount) = subnets.find_map(|id| Some((id, amount(id, slots, 1)?)))?;
-            self.create(subnet, amount, now)
-        })
+        let slots = self.instance.limits.slots_per_eni();
+        let subnets = self.candidate_subnets().into_iter();
+        let on_new = subnets.filter_map(|id| self.create(id, amount(id, slots, 1)?, now));
+        on_attached.chain(on_new).collect()
     }
 
     fn eni_in_advance(&self, census: &Census<'_>, goal: Goal, now: Millis) -> Option<Action> {

@@ -1,5 +1,6 @@
 //! The state machine around the ledger: it hands out addresses and plans EC2 calls.
 
+mod attributes;
 mod backoff;
 mod census;
 mod describe;
@@ -7,6 +8,7 @@ mod goal;
 mod grow;
 mod outcome;
 mod plan;
+mod refusals;
 mod report;
 mod reserved;
 mod shrink;
@@ -22,7 +24,7 @@ use std::{
 use ipnet::Ipv4Net;
 pub use report::{EniState, EniSummary, Room, Summary};
 
-use self::{backoff::Backoffs, census::Census, subnets::Survey, sweep::Chores};
+use self::{backoff::Backoffs, census::Census, refusals::Refusals, subnets::Survey, sweep::Chores};
 use crate::{
     Action, Allocation, Api, Cause, Eni, EniId, Failure, Instance, Key, Lease, Ledger, Millis,
     Owner, Policy, SECOND,
@@ -96,6 +98,9 @@ pub struct Pool<T> {
     /// The call in flight is the first attempt to give something back.
     just_withdrawn: bool,
     backoffs: Backoffs,
+    refusals: Refusals,
+    /// The tags of the attached ENIs, as last described.
+    seen_tags: BTreeMap<EniId, BTreeMap<String, String>>,
     doubts: Doubts,
     survey: Survey,
     chores: Chores,
@@ -147,6 +152,8 @@ impl<T> Pool<T> {
             busy_since: None,
             just_withdrawn: false,
             backoffs: Backoffs::default(),
+            refusals: Refusals::default(),
+            seen_tags: BTreeMap::new(),
             doubts: Doubts {
                 unconfirmed_until: now + CONFIRMATION_WAIT,
                 must_describe: true,
@@ -337,7 +344,9 @@ impl<T> Pool<T> {
     fn manages(&self, eni: &Eni) -> bool {
         match eni.owner {
             Owner::Primary | Owner::Podlane => true,
-            Owner::Untagged => self.policy.housekeeping.use_untagged_enis,
+            Owner::Untagged => {
+                self.policy.housekeeping.use_untagged_enis || !self.policy.housekeeping.provisions
+            }
             Owner::Foreign => false,
         }
     }

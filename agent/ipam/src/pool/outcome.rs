@@ -25,6 +25,7 @@ impl<T> Pool<T> {
         match outcome {
             Ok(reply) => {
                 self.backoffs.succeeded(api);
+                self.refusals.forget(action);
                 self.trouble.take_if(|(failed, _)| *failed == api);
                 self.absorb_reply(action, reply, asked_at, now);
             }
@@ -41,6 +42,9 @@ impl<T> Pool<T> {
         if matches!(failure, Failure::SubnetFull | Failure::NoFreePrefix) {
             self.trouble = None;
             return;
+        }
+        if matches!(failure, Failure::Rejected(_)) {
+            self.refusals.note(action, now);
         }
         self.backoffs.failed(api, now, &mut self.rng);
         let blocks_growth = match action {
@@ -78,6 +82,16 @@ impl<T> Pool<T> {
                     attachment.delete_on_termination = true;
                 }
             }
+            (Action::Tag { eni, tags }, _) => {
+                self.seen_tags.entry(eni.clone()).or_default().extend(tags.clone());
+            }
+            (Action::SetSecurityGroups { eni, groups }, _) => {
+                if let Some(eni) = self.ledger.enis.get_mut(eni) {
+                    eni.security_groups.clone_from(groups);
+                }
+                // The groups may have come from a stale description.
+                self.recheck(now);
+            }
             (Action::Unassign { eni, blocks }, _) => self.unassigned(eni, blocks, now),
             (Action::Detach { eni, .. }, _) => self.set_stage(eni, Stage::Detached { at: now }),
             (Action::Delete { eni }, _) => self.deleted(eni, now),
@@ -87,9 +101,7 @@ impl<T> Pool<T> {
     }
 
     pub(super) fn absorb_failure(&mut self, action: &Action, failure: &Failure, now: Millis) {
-        use Failure::{
-            Denied, LedgerNotSaved, NoFreePrefix, NotFound, SubnetFull, Throttled, Unreachable,
-        };
+        use Failure::{NoFreePrefix, NotFound, SubnetFull, Unreachable};
         match (action, failure) {
             (Action::Assign { eni, amount }, SubnetFull | NoFreePrefix) => {
                 if let Some(subnet) = self.ledger.enis.get(eni).map(|eni| eni.subnet_id.clone()) {
@@ -101,12 +113,13 @@ impl<T> Pool<T> {
             (Action::Detach { eni, .. }, NotFound) => {
                 self.set_stage(eni, Stage::Detached { at: now });
             }
-            (_, Throttled | Denied(_) | LedgerNotSaved(_)) if self.just_withdrawn => {
-                self.restore(action);
+            _ if failure.is_before_ec2() => {
+                if self.just_withdrawn {
+                    self.restore(action);
+                }
             }
             (Action::DescribeEnis | Action::DescribeSubnets | Action::FindStrays { .. }, _)
-            | (Action::Detach { .. } | Action::DeleteOnTermination { .. }, Unreachable(_))
-            | (_, Throttled | Denied(_) | LedgerNotSaved(_)) => {}
+            | (Action::Detach { .. } | Action::DeleteOnTermination { .. }, Unreachable(_)) => {}
             (&Action::Attach { ref eni, device_index }, _) => {
                 self.attach_failed(eni, device_index, failure, now);
             }
@@ -132,8 +145,9 @@ impl<T> Pool<T> {
         }
     }
 
-    /// Describes before the next change, and again once descriptions have caught up.
-    fn doubt(&mut self, now: Millis) {
+    /// Says that the ENIs may differ from the ledger. They are described before the next change, and
+    /// again once descriptions have caught up.
+    pub fn doubt(&mut self, now: Millis) {
         self.doubts.must_describe = true;
         self.recheck(now);
     }
@@ -190,7 +204,7 @@ impl<T> Pool<T> {
         match failure {
             Failure::Unreachable(_) => self.ledger.unanswered_create = Some(new.clone()),
             // These say nothing about an earlier attempt with the same token.
-            Failure::Throttled | Failure::Denied(_) | Failure::LedgerNotSaved(_) => {}
+            _ if failure.is_before_ec2() => {}
             _ => {
                 if self.ledger.unanswered_create.take().is_some() {
                     self.chores.sweep_at = Some(now + LATE_CALL);

@@ -20,7 +20,7 @@ impl<T> Pool<T> {
         self.withdraw(&mut action);
         self.busy_since = Some(now);
         self.chores.keep_quiet(now);
-        if action.api().mutates() {
+        if action.is_recorded() {
             self.ledger.in_flight = Some(action.clone());
             self.changed = true;
         }
@@ -66,19 +66,20 @@ impl<T> Pool<T> {
         if self.doubts.must_describe {
             return self.allowed(Action::DescribeEnis, now);
         }
+        if !self.policy.housekeeping.provisions {
+            return self.due_recheck(now).or_else(|| self.next_round_without_changes(now));
+        }
         if self.survey.tried_at.is_none() {
             return Some(Action::DescribeSubnets);
         }
         let census = self.census(now);
         let goal = self.goal(&census, now);
-        let recheck = || {
-            let due = self.quarantines().chain(self.doubts.recheck_at).any(|at| at <= now);
-            self.allowed(Action::DescribeEnis, now).filter(|_| due)
-        };
         let for_pods = || (goal.needed > 0).then(|| self.grow(&census, goal, now)).flatten();
         let due = (self.finish_new_eni(now))
             .or_else(|| self.tie_to_instance(now))
-            .or_else(recheck)
+            .or_else(|| self.due_recheck(now))
+            .or_else(|| self.add_missing_tags(now))
+            .or_else(|| self.follow_security_groups(now))
             .or_else(for_pods)
             .or_else(|| self.finish_leaving(now))
             .or_else(|| self.shed_misfits(&census, now))
@@ -99,6 +100,11 @@ impl<T> Pool<T> {
         let lingered = self.surplus_since.is_some_and(|since| since + self.linger() <= now);
         due.or_else(|| self.allowed(surplus?, now).filter(|_| lingered))
             .or_else(|| self.next_chore(now))
+    }
+
+    fn due_recheck(&self, now: Millis) -> Option<Action> {
+        let is_due = self.quarantines().chain(self.doubts.recheck_at).any(|at| at <= now);
+        self.allowed(Action::DescribeEnis, now).filter(|_| is_due)
     }
 
     /// Takes out of the pool whatever `action` is about to give back.

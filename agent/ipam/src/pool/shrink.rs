@@ -52,6 +52,7 @@ impl<T> Pool<T> {
             let subnet = &eni.eni.subnet_id;
             let is_fallback = self.uses_prefixes()
                 && (self.fragmented(subnet).is_some()
+                    || self.refusals.concern_prefixes(now)
                     || self.free_in(subnet) <= PREFIX_SIZE
                     || self.policy.max_ips.is_some());
             let may_swap = self.load.pending() == 0 && !is_fallback && self.trouble.is_none();

@@ -70,6 +70,13 @@ impl<T> Pool<T> {
         })
     }
 
+    pub(super) fn next_round_without_changes(&mut self, now: Millis) -> Option<Action> {
+        (self.chores.round_at <= now).then(|| {
+            self.chores.postpone_round(now, &mut self.rng);
+            Action::DescribeEnis
+        })
+    }
+
     fn swept_cluster(&self) -> Option<&String> {
         let housekeeping = &self.policy.housekeeping;
         housekeeping.cluster_name.as_ref().filter(|_| housekeeping.sweep_cluster)

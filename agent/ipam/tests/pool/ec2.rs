@@ -162,6 +162,10 @@ impl Ec2 {
                 let found = self.eni(eni)?.attachment.as_mut().filter(|a| a.id == *attachment);
                 found.ok_or(Failure::NotFound)?.delete_on_termination = true;
             }
+            Action::Tag { eni, tags } => self.eni(eni)?.tags.extend(tags.clone()),
+            Action::SetSecurityGroups { eni, groups } => {
+                self.eni(eni)?.security_groups.clone_from(groups);
+            }
             Action::Detach { eni, attachment } => {
                 self.eni(eni)?
                     .attachment

@@ -14,14 +14,16 @@ fn each_failure_of_ec2_names_itself_and_passes() {
         (Failure::Throttled, "Ec2Throttled"),
         (Failure::Denied("no".into()), "IamDenied"),
         (Failure::Unreachable("timeout".into()), "Ec2Unreachable"),
+        (Failure::Credentials("expired".into()), "CredentialsFailed"),
         (Failure::Rejected("no".into()), "Ec2Rejected"),
         (Failure::SubnetFull, "SubnetFull"),
         (Failure::LedgerNotSaved("no space".into()), "LedgerNotSaved"),
     ] {
         let mut node = SimulatedNode::new("m5.large", warm_ips(0));
+        node.fail(Api::CreateNetworkInterface, failure.clone());
         node.fail(api, failure);
         assert_eq!(node.add(1).unwrap_err().reason().to_string(), reason);
-        assert!(node.calls.len() < 50, "{reason}: {} calls", node.calls.len());
+        assert!(node.calls.len() < 70, "{reason}: {} calls", node.calls.len());
         node.faults.clear();
         node.run(5 * SECOND);
         node.add(1).unwrap();
@@ -217,4 +219,21 @@ fn after_an_upgrade_a_copy_of_the_pool_on_the_host_is_not_taken_for_the_operator
     node.restart_from(serde_json::from_value(stored).unwrap());
     node.pool.set_host_addresses(node.ec2.pool().collect());
     assert_eq!((node.size(), node.pool.ledger().reserved().len()), ((1, 16), 0));
+}
+
+#[test]
+fn an_unknown_refusal_that_repeats_leads_to_the_other_ways_of_getting_an_address() {
+    let unknown = Failure::Rejected("NovelCode: no".into());
+    let mut node = SimulatedNode::new("m5.large", warm_ips(0));
+    node.fail(Api::AssignPrivateIpAddresses, unknown.clone());
+    node.add(1).unwrap();
+    assert_eq!(node.size(), (2, 1), "a new ENI brings the address");
+
+    let mut node =
+        SimulatedNode::new("m5.large", Policy { prefix_delegation: true, ..warm_ips(0) });
+    for api in [Api::AssignPrivateIpAddresses, Api::CreateNetworkInterface] {
+        node.faults.push((api, Fault::Fail(unknown.clone()), 2));
+    }
+    node.add(1).unwrap();
+    assert_eq!(node.size(), (1, 1), "a single address stands in for a prefix");
 }

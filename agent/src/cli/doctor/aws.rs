@@ -21,9 +21,7 @@ pub(super) async fn examine(checks: &mut Checks, report: &Report) -> Option<Clou
     let node = report.node.as_ref();
     let connect = async {
         let region = node.map(|node| node.instance.region.as_str());
-        anyhow::Ok(
-            Cloud::connect(Environment::from_process()?.ec2_endpoint.as_deref(), region).await?,
-        )
+        anyhow::Ok(Cloud::connect(&Environment::from_process()?, region).await?)
     };
     let cloud =
         connect.await.map_err(|error| checks.add("imds", fail(format!("{error:#}")))).ok()?;
@@ -37,6 +35,9 @@ pub(super) async fn examine(checks: &mut Checks, report: &Report) -> Option<Clou
         ),
     );
 
+    if cloud.is_imds_only {
+        return None;
+    }
     let instance = match node {
         Some(node) => node.instance.clone(),
         None => cloud

@@ -17,8 +17,13 @@ use crate::{
 
 pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result<()> {
     let remembered = store::read_node_cache()?;
+    let policy = remembered.as_ref().and_then(|memory| memory.policy.as_ref());
+    if !environment.provisions() || policy.is_some_and(|policy| !policy.housekeeping.provisions) {
+        eprintln!("The ENIs stay, because podlane was told to change nothing in EC2");
+        return Ok(());
+    }
     let region = remembered.as_ref().map(|memory| memory.instance.region.as_str());
-    let cloud = Cloud::connect(environment.ec2_endpoint.as_deref(), region).await?;
+    let cloud = Cloud::connect(environment, region).await?;
     let instance = match remembered {
         Some(memory) => memory.instance,
         None => cloud.instance().await?,

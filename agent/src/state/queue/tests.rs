@@ -35,6 +35,7 @@ impl Node {
             pod: Some(PodName { namespace: "default".into(), name: container.into() }),
             host_ports: host_port.map(port).into_iter().collect(),
             shaped: false,
+            bandwidth: podlane_cni::protocol::Bandwidth::default(),
             patience_ms: 20_000,
         };
         self.queue.push_add(request, container, self.conditions.now, 60_000);

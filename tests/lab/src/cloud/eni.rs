@@ -202,7 +202,15 @@ impl Cloud {
             new.security_groups.push(security_group_id("default"));
         }
         let Some(primary_ip) = free.0.pop_first() else { return subnet_full() };
-        let (addresses, prefixes) = new.wanted.pick(&free)?;
+        let (addresses, prefixes) =
+            new.wanted.pick(&free).or_else(|refusal| match refusal.code.as_str() {
+                // Only an assign call has a code of its own for this.
+                "InsufficientCidrBlocks" => refuse(
+                    "InvalidParameterValue",
+                    "There aren't sufficient free Ipv4 addresses or prefixes",
+                ),
+                _ => Err(refusal),
+            })?;
         let serial = self.next_serial();
         let [.., high, low] = serial.to_be_bytes();
         let id = resource_id("eni", serial);
@@ -355,7 +363,7 @@ impl Cloud {
     pub fn delete(&mut self, id: &str) -> Result<(), Refusal> {
         if self.eni(id)?.attachment.is_some() {
             return refuse(
-                "InvalidNetworkInterface.InUse",
+                "InvalidParameterValue",
                 format!("Network interface '{id}' is currently in use."),
             );
         }

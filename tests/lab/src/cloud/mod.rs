@@ -16,7 +16,7 @@ use ipnet::Ipv4Net;
 pub use self::eni::{AddressRequest, Attachment, Eni, NewEni, Phase};
 pub use self::instance_type::InstanceType;
 pub use self::subnet::Subnet;
-use crate::{CLUSTER_NAME, Iam, NodeSpec, Spec, Tags};
+use crate::{CLUSTER_NAME, NodeSpec, Spec, Tags};
 
 pub const ACCOUNT: &str = "111122223333";
 pub const VPC_ID: &str = "vpc-0a1b2c3d4e5f60718";
@@ -82,7 +82,6 @@ pub struct Cloud {
     pub routes: BTreeMap<Ipv4Addr, String>,
     pub timing: Timing,
     pub now: Instant,
-    iam: Iam,
     /// Earlier states, oldest first, for the readers that lag.
     history: VecDeque<Snapshot>,
     serial: u32,
@@ -112,7 +111,6 @@ impl Cloud {
                 detach: Duration::from_secs(1),
             },
             now,
-            iam: spec.iam,
             history: VecDeque::new(),
             serial: 0,
         };
@@ -133,9 +131,6 @@ impl Cloud {
         let mut primary = NewEni::in_subnet(&subnet_id(&node.subnet));
         primary.security_groups = vec![security_group_id("nodes")];
         primary.tracking_timeouts.insert("TcpEstablishedTimeout".into(), "86400".into());
-        if self.iam == Iam::Scoped {
-            primary.tags.insert("cluster.k8s.amazonaws.com/name".into(), CLUSTER_NAME.into());
-        }
         let eni = self.create(primary)?;
         let mut tags = node.tags.clone();
         tags.insert("Name".into(), node.name.clone());

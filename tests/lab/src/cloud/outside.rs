@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use super::{AddressRequest, Cloud, Instance, NewEni, Phase, Subnet, attached_to, subnet_id};
+use super::{
+    AddressRequest, Cloud, Instance, NewEni, Phase, Subnet, attached_to, security_group_id,
+    subnet_id,
+};
 use crate::{EniSpec, Fault};
 
 impl Cloud {
@@ -67,6 +70,11 @@ impl Cloud {
             }
             Fault::FreeSubnet { subnet } => self.subnet_mut(&subnet)?.taken.clear(),
             Fault::Tag { resource, key, value } => self.tag(&resource, key, value)?,
+            Fault::SetSecurityGroup { eni, group } => {
+                let groups = vec![security_group_id(&group)];
+                self.check_security_groups(&groups)?;
+                self.eni(&eni)?.security_groups = groups;
+            }
             Fault::Route { address, node } => {
                 let primary = attached_to(&self.enis, &self.node(&node)?.id)[0].id.clone();
                 self.routes.insert(address, primary);

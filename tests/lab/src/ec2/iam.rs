@@ -6,18 +6,23 @@ use wildmatch::WildMatch;
 use super::query::Query;
 use crate::cloud::{ACCOUNT, Cloud, Refusal, refuse};
 use crate::http::Request;
+use crate::identity::{IRSA_KEY, POD_IDENTITY_KEY};
 use crate::imds::role_credentials;
 use crate::{ACCESS_KEY, CLUSTER_NAME, Iam, REGION, Tags};
 
-/// Checks the key, its session token and the signature's scope, but not the signature itself.
-pub fn authenticate(cloud: &Cloud, request: &Request) -> Result<(), Refusal> {
+/// The access key that signed a request, followed by the parts of the signature's scope.
+pub fn credential(request: &Request) -> Vec<&str> {
     let credential =
         request.header("authorization").and_then(|header| header.split(['=', ',']).nth(1));
-    let scope: Vec<_> = credential.unwrap_or_default().split('/').collect();
-    if let [key, _, REGION, "ec2", "aws4_request"] = scope[..] {
+    credential.unwrap_or_default().split('/').collect()
+}
+
+/// Checks the key, its session token and the signature's scope, but not the signature itself.
+pub fn authenticate(cloud: &Cloud, request: &Request) -> Result<(), Refusal> {
+    if let [key, _, REGION, "ec2", "aws4_request"] = credential(request)[..] {
         let presented =
             (key.to_owned(), request.header("x-amz-security-token").unwrap_or_default().to_owned());
-        if key == ACCESS_KEY
+        if [ACCESS_KEY, IRSA_KEY, POD_IDENTITY_KEY].contains(&key)
             || cloud.instances.iter().any(|instance| role_credentials(instance) == presented)
         {
             return Ok(());

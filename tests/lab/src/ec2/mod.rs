@@ -105,6 +105,7 @@ impl Ec2 {
         let call = Call {
             action: parameters.remove("Action").unwrap_or_default(),
             node: cloud.sender(from).map(|instance| instance.name.clone()),
+            access_key: iam::credential(request)[0].into(),
             parameters,
             error: None,
         };

@@ -42,8 +42,13 @@ mod tests {
     use super::*;
 
     fn admitted(limits: &mut RateLimits, action: &str, now: Instant) -> usize {
-        let call =
-            Call { action: action.into(), node: None, parameters: BTreeMap::new(), error: None };
+        let call = Call {
+            access_key: String::new(),
+            action: action.into(),
+            node: None,
+            parameters: BTreeMap::new(),
+            error: None,
+        };
         (0..1000).filter(|_| limits.admits(&call, now)).count()
     }
 

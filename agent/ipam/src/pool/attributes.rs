@@ -1,0 +1,49 @@
+//! Keeps the tags and security groups of attached ENIs as they should be.
+
+use std::collections::BTreeSet;
+
+use super::Pool;
+use crate::{Action, Eni, Millis, Owner, Placement, SecurityGroupId, ledger::Stage};
+
+impl<T> Pool<T> {
+    fn own_enis(&self) -> impl Iterator<Item = &Eni> {
+        self.ledger.enis.values().filter(|eni| {
+            matches!(eni.stage, Stage::Attached(_))
+                && !eni.missing
+                && matches!(eni.owner, Owner::Primary | Owner::Podlane)
+        })
+    }
+
+    /// This comes before any growth, because under a policy that is scoped to the cluster, the
+    /// primary ENI takes no address until it has the cluster's tag.
+    pub(super) fn add_missing_tags(&self, now: Millis) -> Option<Action> {
+        let housekeeping = Some(&self.policy.housekeeping).filter(|it| it.tags_existing_enis())?;
+        let tags = housekeeping.tags_for(&self.instance.id);
+        let lacks_some = |eni: &&Eni| {
+            // A new ENI was created with its tags, although descriptions may not show them yet.
+            let seen = self
+                .seen_tags
+                .get(&eni.id)
+                .filter(|_| !self.doubts.fresh_enis.contains_key(&eni.id));
+            seen.is_some_and(|seen| tags.iter().any(|(key, value)| seen.get(key) != Some(value)))
+        };
+        let eni = self.own_enis().filter(lacks_some).min_by_key(|eni| eni.device_index())?;
+        self.allowed(Action::Tag { eni: eni.id.clone(), tags }, now)
+    }
+
+    /// Pods must lose a group when the node does, unless the settings give them groups of their own.
+    pub(super) fn follow_security_groups(&self, now: Millis) -> Option<Action> {
+        match &self.policy.placement {
+            Placement::Node { .. } => {}
+            Placement::Custom { security_groups, .. } if security_groups.is_empty() => {}
+            Placement::Custom { .. } | Placement::AwaitingEniConfig => return None,
+        }
+        let groups = &self.ledger.enis.get(&self.instance.primary.id)?.security_groups;
+        let unordered =
+            |groups: &[SecurityGroupId]| groups.iter().cloned().collect::<BTreeSet<_>>();
+        let eni =
+            self.own_enis().find(|eni| unordered(&eni.security_groups) != unordered(groups))?;
+        let action = Action::SetSecurityGroups { eni: eni.id.clone(), groups: groups.clone() };
+        self.allowed(action, now).filter(|_| !groups.is_empty())
+    }
+}

@@ -1,0 +1,228 @@
+//! aws-node's DaemonSet, however it was installed.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{
+        ConfigMap, Container, NodeSelectorRequirement, NodeSelectorTerm, Pod, PodSpec,
+        ServiceAccount,
+    },
+};
+use kube::{
+    Api,
+    api::{ListParams, Patch, PatchParams},
+};
+use serde_json::json;
+
+use crate::cluster::{Cluster, LABEL};
+
+const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
+const ENFORCING: [&str; 2] = ["--enable-network-policy", "--enable-network-policy=true"];
+
+/// The container that is aws-node's agent, by what it runs and whatever the pod's labels say.
+pub fn aws_node_container(spec: &PodSpec) -> Option<&Container> {
+    let is_agent = |container: &&Container| {
+        let file = container.image.as_ref().and_then(|image| image.rsplit('/').next());
+        let image = file.and_then(|name| name.split([':', '@']).next());
+        container.name == "aws-node" || image == Some("amazon-k8s-cni")
+    };
+    spec.containers.iter().find(is_agent).filter(|_| spec.host_network == Some(true))
+}
+
+#[derive(Default)]
+pub struct AwsNode {
+    namespace: String,
+    name: String,
+    resource_version: String,
+    /// How many nodes it runs on.
+    nodes: i32,
+    pub restarts_on_change: bool,
+    pub pod: PodSpec,
+    pub container: Container,
+    pub variables: BTreeMap<String, String>,
+    /// Its ServiceAccount's.
+    pub annotations: BTreeMap<String, String>,
+    pub has_pod_identity: bool,
+}
+
+impl AwsNode {
+    /// Every such DaemonSet. The one on the most nodes comes first.
+    pub async fn find(cluster: &Cluster) -> Result<Vec<Self>> {
+        let mut found = cluster.list(ListParams::default(), Self::of).await?;
+        found.sort_by_key(|aws_node| Reverse(aws_node.nodes));
+        for aws_node in &mut found {
+            aws_node.read_variables(cluster).await?;
+            aws_node.read_identity(cluster).await?;
+        }
+        Ok(found)
+    }
+
+    pub fn of(DaemonSet { metadata, spec, status }: DaemonSet) -> Option<Self> {
+        let spec = spec?;
+        let pod = spec.template.spec?;
+        Some(Self {
+            container: aws_node_container(&pod)?.clone(),
+            pod,
+            namespace: metadata.namespace?,
+            name: metadata.name?,
+            resource_version: metadata.resource_version?,
+            nodes: status.map_or(0, |status| status.desired_number_scheduled),
+            restarts_on_change: spec.update_strategy.and_then(|strategy| strategy.type_).as_deref()
+                != Some("OnDelete"),
+            ..Self::default()
+        })
+    }
+
+    pub fn title(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+
+    pub fn is_on(&self, variable: &str) -> bool {
+        let value = self.variables.get(variable).map(|value| value.trim().to_lowercase());
+        matches!(value.as_deref(), Some("true" | "t" | "1"))
+    }
+
+    pub fn enforces_policy(&self) -> bool {
+        let mut arguments =
+            self.pod.containers.iter().flat_map(|container| container.args.iter().flatten());
+        arguments.any(|word| ENFORCING.contains(&word.as_str()))
+    }
+
+    /// Gathers the variables that are given in place or in a ConfigMap. Secrets are not read.
+    async fn read_variables(&mut self, cluster: &Cluster) -> Result<()> {
+        let config_maps = Api::<ConfigMap>::namespaced(cluster.client.clone(), &self.namespace);
+        let data = async |name: &str| {
+            let found = config_maps.get_opt(name).await;
+            let found = found.with_context(|| format!("cannot read the ConfigMap {name}"))?;
+            anyhow::Ok(found.and_then(|found| found.data).unwrap_or_default())
+        };
+        for source in self.container.env_from.iter().flatten() {
+            let Some(reference) = &source.config_map_ref else { continue };
+            let prefix = source.prefix.as_deref().unwrap_or_default();
+            let listed = data(&reference.name).await?.into_iter();
+            self.variables.extend(listed.map(|(name, value)| (format!("{prefix}{name}"), value)));
+        }
+        for variable in self.container.env.iter().flatten() {
+            let value = match variable
+                .value_from
+                .as_ref()
+                .and_then(|from| from.config_map_key_ref.as_ref())
+            {
+                Some(reference) => data(&reference.name).await?.remove(&reference.key),
+                None => variable.value.clone(),
+            };
+            self.variables.extend(value.map(|value| (variable.name.clone(), value)));
+        }
+        Ok(())
+    }
+
+    /// Pod Identity shows only in the variables that its webhook gives a pod.
+    async fn read_identity(&mut self, cluster: &Cluster) -> Result<()> {
+        let name = self.pod.service_account_name.as_deref().unwrap_or("default");
+        let accounts = Api::<ServiceAccount>::namespaced(cluster.client.clone(), &self.namespace);
+        let account = accounts
+            .get_opt(name)
+            .await
+            .with_context(|| format!("cannot read the ServiceAccount {name}"))?;
+        self.annotations =
+            account.and_then(|account| account.metadata.annotations).unwrap_or_default();
+        let fields =
+            format!("metadata.namespace={},spec.serviceAccountName={name}", self.namespace);
+        let is_injected = |pod: Pod| {
+            let spec = pod.spec?;
+            let mut variables = aws_node_container(&spec)?.env.iter().flatten();
+            variables
+                .any(|variable| variable.name == "AWS_CONTAINER_CREDENTIALS_FULL_URI")
+                .then_some(())
+        };
+        self.has_pod_identity =
+            !cluster.list(ListParams::default().fields(&fields), is_injected).await?.is_empty();
+        Ok(())
+    }
+
+    /// The terms of its required node affinity.
+    fn terms(&self) -> Vec<NodeSelectorTerm> {
+        let required = self.pod.affinity.clone().and_then(|affinity| {
+            affinity.node_affinity?.required_during_scheduling_ignored_during_execution
+        });
+        required.unwrap_or_default().node_selector_terms
+    }
+
+    fn terms_without_podlanes_nodes(&self) -> Vec<NodeSelectorTerm> {
+        let requirement = NodeSelectorRequirement {
+            key: LABEL.0.into(),
+            operator: "NotIn".into(),
+            values: Some(vec![LABEL.1.into()]),
+        };
+        excluding(self.terms(), &requirement)
+    }
+
+    /// Whether it avoids the nodes that have podlane's label.
+    pub fn stays_off(&self) -> bool {
+        self.terms() == self.terms_without_podlanes_nodes()
+    }
+
+    pub async fn keep_off(&self, cluster: &Cluster) -> Result<()> {
+        let affinity = json!({"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": self.terms_without_podlanes_nodes()}}});
+        let patch = json!({
+            "metadata": {"resourceVersion": self.resource_version},
+            "spec": {"template": {"spec": {"affinity": affinity}}},
+        });
+        let daemon_sets = Api::<DaemonSet>::namespaced(cluster.client.clone(), &self.namespace);
+        let patched =
+            daemon_sets.patch(&self.name, &PatchParams::default(), &Patch::Merge(patch)).await;
+        patched.map(drop).with_context(|| format!("cannot change {}; run this again", self.title()))
+    }
+}
+
+/// A node need match only one term, so each gets the requirement.
+fn excluding(
+    mut terms: Vec<NodeSelectorTerm>,
+    requirement: &NodeSelectorRequirement,
+) -> Vec<NodeSelectorTerm> {
+    if terms.is_empty() {
+        terms.push(NodeSelectorTerm::default());
+    }
+    for term in &mut terms {
+        let present = term.match_expressions.get_or_insert_default();
+        if !present.contains(requirement) {
+            present.push(requirement.clone());
+        }
+    }
+    terms
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::from_value;
+
+    use super::*;
+
+    #[test]
+    fn aws_node_is_known_by_its_image_and_not_by_its_helpers() {
+        let runs = |image: &str| {
+            let spec =
+                json!({"hostNetwork": true, "containers": [{"name": "cni", "image": image}]});
+            aws_node_container(&serde_json::from_value(spec).unwrap()).is_some()
+        };
+        assert!(runs("mirror.example:5000/eks/amazon-k8s-cni:v1.23.1"));
+        assert!(!runs("mirror.example/amazon-k8s-cni-init:v1.23.1"));
+    }
+
+    #[test]
+    fn every_term_gets_the_requirement_once_and_keeps_its_own() {
+        let [os, name, new] =
+            ["os", "name", "new"].map(|key| json!({"key": key, "operator": "Exists"}));
+        let exclude =
+            |terms| json!(excluding(from_value(terms).unwrap(), &from_value(new.clone()).unwrap()));
+        let terms = exclude(json!([{"matchExpressions": [os]}, {"matchFields": [name]}]));
+        let wanted = json!([
+            {"matchExpressions": [os, new]},
+            {"matchFields": [name], "matchExpressions": [new]},
+        ]);
+        assert_eq!((&terms, &exclude(terms.clone())), (&wanted, &wanted));
+        assert_eq!(exclude(json!([])), json!([{"matchExpressions": [new]}]));
+    }
+}

@@ -1,0 +1,103 @@
+//! The requests and the waiting that every step shares, and the names that the agent knows too.
+
+use std::{fmt::Debug, time::Duration};
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod};
+use kube::{
+    Api, Client, Resource,
+    api::{ListParams, Patch, PatchParams},
+};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+/// The label, and its value, by which an operator gives a node to podlane.
+pub const LABEL: (&str, &str) = ("podlane.io/cni", "podlane");
+/// The Node's condition in which a waiting agent says whether it could take over.
+pub const TAKEOVER_READY: &str = "PodlaneTakeoverReady";
+/// That condition's reason once the agent has.
+pub const SERVING: &str = "Serving";
+/// Selects the agents' pods and their DaemonSet.
+pub const AGENTS: &str = "app.kubernetes.io/name=podlane";
+
+const PAGE: u32 = 200;
+
+pub struct Cluster {
+    pub client: Client,
+    pub is_dry_run: bool,
+    /// How long a step may take.
+    pub patience: Duration,
+}
+
+impl Cluster {
+    /// Reads objects of all namespaces a page at a time, and keeps what `digest` makes of each.
+    pub async fn list<K, T>(
+        &self,
+        params: ListParams,
+        digest: impl Fn(K) -> Option<T>,
+    ) -> Result<Vec<T>>
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
+    {
+        let (api, mut params, mut all) =
+            (Api::<K>::all(self.client.clone()), params.limit(PAGE), Vec::new());
+        loop {
+            let page = api
+                .list(&params)
+                .await
+                .with_context(|| format!("cannot list {}", K::plural(&())))?;
+            all.extend(page.items.into_iter().filter_map(&digest));
+            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                return Ok(all);
+            }
+        }
+    }
+
+    /// The pods on a node that have not finished.
+    pub async fn pods_on(&self, node: &str) -> Result<Vec<Pod>> {
+        let fields = format!("spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed");
+        self.list(ListParams::default().fields(&fields), Some).await
+    }
+
+    pub async fn node(&self, name: &str) -> Result<Node> {
+        Api::all(self.client.clone())
+            .get_opt(name)
+            .await?
+            .with_context(|| format!("there is no node {name:?}"))
+    }
+
+    pub async fn patch_node(&self, name: &str, patch: Value) -> Result<()> {
+        let nodes = Api::<Node>::all(self.client.clone());
+        let patched = nodes.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await;
+        patched.map(drop).with_context(|| format!("cannot change the node {name}"))
+    }
+
+    /// With no value, the label is removed.
+    pub async fn label(&self, node: &str, key: &str, value: Option<&str>) -> Result<()> {
+        self.patch_node(node, json!({"metadata": {"labels": {key: value}}})).await
+    }
+
+    /// Repeats `attempt` until it succeeds, and else gives its last error.
+    pub async fn wait<T>(&self, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
+        let deadline = Instant::now() + self.patience;
+        loop {
+            match attempt().await {
+                Err(_) if Instant::now() < deadline => sleep(Duration::from_secs(1)).await,
+                outcome => {
+                    return outcome.with_context(|| format!("after {} s", self.patience.as_secs()));
+                }
+            }
+        }
+    }
+}
+
+pub fn takeover_condition(node: &Node) -> Option<&NodeCondition> {
+    node.status
+        .as_ref()?
+        .conditions
+        .as_ref()?
+        .iter()
+        .find(|condition| condition.type_ == TAKEOVER_READY)
+}

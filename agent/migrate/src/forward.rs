@@ -1,0 +1,157 @@
+//! Moves nodes to podlane, a batch at a time.
+
+use std::{num::NonZeroUsize, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::future::join_all;
+use indicatif::ProgressBar;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::{ResourceExt, api::ListParams};
+use tokio::time::sleep;
+
+use crate::{
+    aws_node::AwsNode,
+    cluster::{AGENTS, Cluster, LABEL, SERVING, takeover_condition},
+    pods::{self, Health},
+};
+
+#[derive(Clone, Copy)]
+pub enum Choice<'a> {
+    Named(&'a [String]),
+    Selector(&'a str),
+    All,
+}
+
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub batch_size: NonZeroUsize,
+    /// How long after a takeover the pods are checked. With none, nothing is waited for.
+    pub settle: Option<Duration>,
+}
+
+pub async fn move_nodes(
+    cluster: &Cluster,
+    aws_nodes: &[AwsNode],
+    choice: Choice<'_>,
+    pace: Pace,
+) -> Result<()> {
+    let (nodes, (key, value)) = (chosen(cluster, choice).await?, LABEL);
+    let batches = nodes.chunks(pace.batch_size.get());
+    if cluster.is_dry_run {
+        for (number, batch) in (1..).zip(batches) {
+            eprintln!("Batch {number} would move {}", batch.join(", "));
+        }
+        return Ok(());
+    }
+    for aws_node in aws_nodes.iter().filter(|aws_node| !aws_node.stays_off()) {
+        aws_node.keep_off(cluster).await?;
+        eprintln!("{} now stays off nodes labelled {key}={value}", aws_node.title());
+    }
+    let progress = ProgressBar::new(nodes.len() as u64);
+    for batch in batches {
+        let mut failures = Vec::new();
+        let moves = batch.iter().map(|node| move_node(cluster, node, pace.settle));
+        for (node, outcome) in batch.iter().zip(join_all(moves).await) {
+            match outcome {
+                Ok(finding) => progress.suspend(|| eprintln!("{node} is podlane's{finding}")),
+                Err(error) => failures.push(format!("{node}: {error:#}\n  `kubectl podlane migrate --back {node}` gives it back to aws-node")),
+            }
+            progress.inc(1);
+        }
+        if !failures.is_empty() {
+            progress.abandon();
+            let untouched = nodes.len() as u64 - progress.position();
+            bail!(
+                "the migration has stopped, with {untouched} of {} nodes untouched\n{}",
+                nodes.len(),
+                failures.join("\n")
+            );
+        }
+    }
+    progress.finish_and_clear();
+    Ok(())
+}
+
+/// Returns what is known of its pods, as the end of a sentence.
+async fn move_node(cluster: &Cluster, node: &str, settle: Option<Duration>) -> Result<String> {
+    let label = cluster.label(node, LABEL.0, Some(LABEL.1));
+    let Some(settle) = settle else { return label.await.map(|()| String::new()) };
+    let before = Health::of_pods_on(cluster, node).await?;
+    label.await?;
+    cluster
+        .wait(async || has_taken_over(cluster, node).await)
+        .await
+        .context("podlane has not taken over")?;
+    sleep(settle).await;
+    let is_well = async || {
+        let now = Health::of_pods_on(cluster, node).await?;
+        let declines: Vec<_> = before.iter().filter_map(|pod| pod.decline(&now)).collect();
+        ensure!(declines.is_empty(), declines.join(", "));
+        Ok(now)
+    };
+    let now = cluster.wait(is_well).await?;
+    Ok(match now.iter().filter(|pod| pod.answers).count() {
+        _ if now.is_empty() => ", and has no pod to check".to_owned(),
+        0 => ". The API server reaches none of its pods, so only their readiness was checked"
+            .to_owned(),
+        answering => format!(", and {answering} of its {} pods answer", now.len()),
+    })
+}
+
+async fn has_taken_over(cluster: &Cluster, node: &str) -> Result<()> {
+    let pods = cluster.pods_on(node).await?;
+    ensure!(!pods.iter().any(pods::is_aws_node), "aws-node's pod is still there");
+    let agent = pods.iter().find(|pod| pods::is_agent(pod)).context("there is no agent")?;
+    ensure!(pods::is_ready(agent), "the agent is not ready; see the log of {}", pods::title(agent));
+    // A node that podlane had from its start has no such condition.
+    let node = cluster.node(node).await?;
+    let waiting =
+        takeover_condition(&node).filter(|condition| condition.reason.as_deref() != Some(SERVING));
+    waiting.map_or(Ok(()), |condition| {
+        bail!(
+            "the agent still waits, and says: {}",
+            condition.message.as_deref().unwrap_or_default()
+        )
+    })
+}
+
+fn is_labelled(node: &Node) -> bool {
+    node.labels().get(LABEL.0).is_some_and(|value| value == LABEL.1)
+}
+
+/// The nodes to move. Either all are fit to move, or none is touched.
+async fn chosen(cluster: &Cluster, choice: Choice<'_>) -> Result<Vec<String>> {
+    let selector = if let Choice::Selector(selector) = choice { selector } else { "" };
+    let mut nodes: Vec<Node> = cluster.list(ListParams::default().labels(selector), Some).await?;
+    match choice {
+        Choice::All => nodes.retain(|node| is_labelled(node) || takeover_condition(node).is_some()),
+        Choice::Named(names) => {
+            let missing =
+                names.iter().find(|name| nodes.iter().all(|node| node.name_any() != **name));
+            missing.map_or(Ok(()), |name| bail!("there is no node {name:?}"))?;
+            nodes.retain(|node| names.contains(&node.name_any()));
+        }
+        Choice::Selector(_) => {}
+    }
+    ensure!(!nodes.is_empty(), "no node matches, or none has a waiting podlane agent");
+    let node_if_ready = |pod: Pod| Some(pod).filter(pods::is_ready)?.spec?.node_name;
+    let agents = cluster.list(ListParams::default().labels(AGENTS), node_if_ready).await?;
+    let unfit = nodes.iter().filter(|node| !is_labelled(node)).filter_map(|node| {
+        let name = node.name_any();
+        // The condition outlives the agent that set it.
+        match takeover_condition(node).filter(|_| agents.contains(&name)) {
+            Some(condition) if condition.status == "True" => None,
+            Some(condition) => {
+                Some(format!("{name}: {}", condition.message.as_deref().unwrap_or_default()))
+            }
+            None => Some(format!("{name}: no podlane agent is waiting there")),
+        }
+    });
+    let unfit: Vec<_> = unfit.collect();
+    ensure!(
+        unfit.is_empty(),
+        "nothing was changed, because some nodes cannot move\n{}",
+        unfit.join("\n")
+    );
+    Ok(nodes.iter().map(Node::name_any).collect())
+}

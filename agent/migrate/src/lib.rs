@@ -1,0 +1,144 @@
+//! `migrate`: moves nodes from aws-node to podlane, and back.
+//!
+//! It speaks only to the API server, and builds wherever kubectl runs. The agent's binary has the
+//! same command.
+
+mod aws_node;
+mod back;
+mod cluster;
+mod forward;
+mod losses;
+mod pods;
+mod values;
+
+use std::{
+    io::{self, Write},
+    num::NonZeroUsize,
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+pub use aws_node::aws_node_container;
+pub use cluster::{LABEL, SERVING, TAKEOVER_READY};
+use kube::{
+    Client, Config,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+
+use self::{aws_node::AwsNode, cluster::Cluster, forward::Choice};
+
+/// Move nodes from aws-node to podlane, or one back; run it where kubectl works
+///
+/// With no node named, it changes nothing and prints the chart values that match aws-node's
+/// settings. Otherwise it keeps aws-node off nodes labelled podlane.io/cni=podlane, and labels nodes
+/// whose waiting agent has passed its checks, a batch at a time. It waits for each takeover, checks
+/// that the node's pods still answer, and stops at the first failure. It can be repeated.
+#[derive(clap::Args)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a flag")]
+pub struct Migrate {
+    /// The nodes to move
+    #[arg(value_name = "NODE", conflicts_with_all = ["selector", "all"])]
+    nodes: Vec<String>,
+    /// Move the nodes that match this label selector
+    #[arg(short = 'l', long, conflicts_with = "all")]
+    selector: Option<String>,
+    /// Move every node that has a podlane agent
+    #[arg(long)]
+    all: bool,
+    /// Drain this node and give it back to aws-node
+    #[arg(long, value_name = "NODE", conflicts_with_all = ["nodes", "selector", "all"])]
+    back: Option<String>,
+    /// With --back, also evict pods that no controller replaces, or that have an emptyDir
+    #[arg(long, requires = "back")]
+    force: bool,
+    /// Make every check and say what would be done, but change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// How many nodes move at a time
+    #[arg(long, value_name = "NODES", default_value = "1")]
+    batch_size: NonZeroUsize,
+    /// How long to wait for each step on a node
+    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
+    timeout: u32,
+    /// How long after a takeover the pods are checked, so that their probes have had a turn
+    #[arg(long, value_name = "SECONDS", default_value_t = 10)]
+    settle: u32,
+    /// Label all the nodes at once, and check nothing afterwards
+    #[arg(long, conflicts_with = "back")]
+    no_wait: bool,
+    /// Go on although NetworkPolicy is in use, which podlane does not enforce
+    #[arg(long)]
+    without_network_policy: bool,
+    /// Go on although pods can have security groups of their own; under podlane they cannot start
+    #[arg(long)]
+    without_pod_security_groups: bool,
+    /// The kubeconfig [default: as for kubectl]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context
+    #[arg(long)]
+    context: Option<String>,
+}
+
+impl Migrate {
+    pub async fn run(&self) -> Result<()> {
+        let cluster = self.connect().await?;
+        let aws_nodes = AwsNode::find(&cluster).await?;
+        ensure!(
+            !aws_nodes.is_empty(),
+            "no DaemonSet runs aws-node, so there is nothing to move from or back to"
+        );
+        if let Some(node) = &self.back {
+            return back::give_back(&cluster, node, self.force).await;
+        }
+        let accepted = losses::Accepted {
+            network_policy: self.without_network_policy,
+            pod_security_groups: self.without_pod_security_groups,
+        };
+        losses::refuse(&cluster, &aws_nodes, accepted).await?;
+        let values::Translation { yaml, notes } = values::translate(&aws_nodes)?;
+        match io::stdout().write_all(yaml.as_bytes()) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+            written => written?,
+        }
+        for note in notes.into_iter().chain(losses::warnings(&cluster, &aws_nodes).await?) {
+            eprintln!("note: {}", note.replace(char::is_control, " "));
+        }
+        let choice = match &self.selector {
+            Some(selector) => Choice::Selector(selector),
+            None if self.all => Choice::All,
+            None if !self.nodes.is_empty() => Choice::Named(&self.nodes),
+            None => {
+                eprintln!(
+                    "Nothing was changed. Install podlane with these values, then name the nodes to move."
+                );
+                return Ok(());
+            }
+        };
+        let pace = forward::Pace {
+            batch_size: self.batch_size,
+            settle: (!self.no_wait).then(|| Duration::from_secs(self.settle.into())),
+        };
+        forward::move_nodes(&cluster, &aws_nodes, choice, pace).await
+    }
+
+    async fn connect(&self) -> Result<Cluster> {
+        let kubeconfig =
+            self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+        let options =
+            KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let mut config = Config::from_custom_kubeconfig(
+            kubeconfig.context("cannot read the kubeconfig")?,
+            &options,
+        )
+        .await?;
+        // A pod's refusal comes back as 503, and a disruption budget's as 429. Both are answers.
+        config.default_retry = false;
+        Ok(Cluster {
+            client: Client::try_from(config)?,
+            is_dry_run: self.dry_run,
+            patience: Duration::from_secs(self.timeout.into()),
+        })
+    }
+}

@@ -1,0 +1,147 @@
+//! The settings and the variables in a values file of the Helm chart.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{
+    Environment, Error, Loaded,
+    document::{self, Document},
+    file::File,
+    outline::Outline,
+    resolve,
+};
+
+/// The chart's top-level keys. A settings file has none of them.
+const KEYS: [&str; 25] = [
+    "addressInjection",
+    "affinity",
+    "cleanup",
+    "clusterEndpoint",
+    "cniBinDir",
+    "cniConfDir",
+    "env",
+    "envFrom",
+    "extraVolumeMounts",
+    "extraVolumes",
+    "image",
+    "imagePullSecrets",
+    "maxUnavailable",
+    "minReadySeconds",
+    "monitoring",
+    "nodeSelector",
+    "ownNodePolicy",
+    "podAnnotations",
+    "podLabels",
+    "priorityClassName",
+    "resources",
+    "serviceAccount",
+    "settings",
+    "tolerations",
+    "watchdog",
+];
+
+/// Helm itself checks the other keys, against the chart's schema.
+#[derive(Default, Deserialize)]
+struct Values {
+    settings: Option<File>,
+    env: Option<BTreeMap<String, Value>>,
+}
+
+/// Like [`super::load`], except that a file may also be the chart's values. Its `env` is then added
+/// to `variables`.
+pub fn load_with_values(
+    files: &[PathBuf],
+    mut variables: BTreeMap<String, String>,
+) -> Result<Loaded, Error> {
+    let mut documents = Vec::new();
+    for path in files {
+        let text = document::read(path)?;
+        let outline = Outline::of(&text);
+        if !KEYS.iter().any(|key| outline.has(key)) {
+            documents.push(Document::parse(path, &text)?);
+            continue;
+        }
+        let Values { settings, env } = document::deserialize(path, &text, &outline)?;
+        if let Some(stray) = outline.top_level().find(|key| !KEYS.contains(key) && *key != "global")
+        {
+            let message =
+                "is no value of the chart's; the agent's settings go under `settings`".to_owned();
+            return Err(Error::File {
+                path: path.clone(),
+                line: outline.line_of(stray),
+                key: stray.to_owned(),
+                message,
+            });
+        }
+        let as_text =
+            |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        variables.extend(env.into_iter().flatten().map(|(name, value)| (name, as_text(value))));
+        documents.push(Document::new(settings.unwrap_or_default(), path, outline, "settings.")?);
+    }
+    resolve(documents, &Environment::from_vars(variables)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, path::Path};
+
+    use super::*;
+
+    fn check(values: &str) -> Result<Loaded, String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, values).unwrap();
+        load_with_values(&[file.path().into()], BTreeMap::new()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn the_keys_are_those_of_the_charts_own_values() {
+        let values = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../deploy/chart/values.yaml");
+        let values = fs::read_to_string(values).unwrap();
+        let outline = Outline::of(&values);
+        let mut keys: Vec<_> = outline.top_level().collect();
+        keys.sort_unstable();
+        assert_eq!(keys, KEYS);
+        check(&values).unwrap();
+    }
+
+    #[test]
+    fn the_charts_values_show_every_setting_in_a_form_that_works() {
+        fn keys(schema: &Value) -> Vec<String> {
+            let own =
+                schema["properties"].as_object().into_iter().flat_map(|all| all.keys().cloned());
+            let parts = schema
+                .as_object()
+                .into_iter()
+                .flat_map(|all| all.values())
+                .chain(schema.as_array().into_iter().flatten());
+            own.chain(parts.flat_map(keys)).collect()
+        }
+        let lines = include_str!("../../../deploy/chart/values.yaml")
+            .lines()
+            .filter_map(|line| line.strip_prefix("  #  "));
+        let shown = lines.collect::<Vec<_>>().join("\n");
+        check(&shown).unwrap();
+        let mut missing = keys(&serde_json::from_str(&crate::schema()).unwrap());
+        missing.retain(|key| !shown.contains(&format!("{key}:")));
+        assert_eq!(missing, [""; 0]);
+    }
+
+    #[test]
+    fn a_mistake_in_values_is_named_by_its_place_in_that_file() {
+        for (values, words) in [
+            (
+                "image: {tag: v1}\nsettings:\n  maxPods: default_enis * ip_per_eni",
+                "line 3: settings.maxPods",
+            ),
+            ("settings:\n  pool: {minimumIps: 9, maxIps: 2}", "line 2: settings.pool.minimumIps"),
+            ("env:\n  WARM_IP_TARGET: two", "WARM_IP_TARGET"),
+            ("image: {tag: v1}\nmaxPods: 9", "line 2: maxPods: is no value of the chart's"),
+        ] {
+            let error = check(values).unwrap_err();
+            assert!(error.contains(words), "{error}");
+        }
+        assert_eq!(check("env: {POD_MTU: 1400}").unwrap().settings.mtu.pod, 1400);
+    }
+}

@@ -1,0 +1,158 @@
+//! A settings file as people write it. The doc comments on its keys are the schema's descriptions.
+
+use std::collections::BTreeMap;
+
+use podlane_ipam::{MaxPods, PoolSettings, Profile};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::values::{
+    ClusterName, Cooldown, FastPath, LogLevel, MaxFlows, Mtu, Namespace, Plugin, PortRange, Range,
+    ServiceMode, Tags, TaintKey, VethPrefix,
+};
+
+/// Settings of the podlane agent. Every key is optional.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(title = "podlane settings")]
+pub(crate) struct File {
+    /// Tags the ENIs, and lets the leak sweep cover the whole cluster.
+    pub cluster_name: Option<ClusterName>,
+    /// Default: info.
+    pub log_level: Option<LogLevel>,
+    /// Further tags for the ENIs that podlane creates.
+    pub eni_tags: Option<Tags>,
+    /// How long an address rests between two pods, up to 3600. Default: 30.
+    pub cooldown_seconds: Option<Cooldown>,
+    /// The pool settings that every profile starts from.
+    pub pool: Option<PoolSettings>,
+    /// The most pods on a node, hostNetwork ones included: a number or a CEL expression.
+    pub max_pods: Option<MaxPods>,
+    /// The first that matches applies. The built-in control-plane and worker come last.
+    pub profiles: Option<Vec<Profile>>,
+    pub snat: Option<SnatSection>,
+    pub mtu: Option<MtuSection>,
+    pub datapath: Option<DatapathSection>,
+    pub services: Option<ServicesSection>,
+    pub cni: Option<CniSection>,
+    pub capacity: Option<CapacitySection>,
+}
+
+/// Source NAT for traffic that leaves the VPC.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct SnatSection {
+    /// Turn it off where a NAT gateway does the job. Default: true.
+    pub enabled: Option<bool>,
+    /// Ranges outside the VPC that see pods' own addresses.
+    pub exclude: Option<Vec<Range>>,
+    /// The source ports to use. Default: 1024-65535.
+    pub port_range: Option<PortRange>,
+    /// False keeps a connection's source port where that is free. Default: true.
+    pub randomize_ports: Option<bool>,
+}
+
+/// Packet sizes. An MTU is from 576 to 9001.
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct MtuSection {
+    /// Default: 9001.
+    pub eni: Option<Mtu>,
+    /// Default: the ENI's, less the overhead.
+    pub pod: Option<Mtu>,
+    /// Bytes to leave for encapsulation. Default: 0.
+    pub overhead: Option<u16>,
+    /// The MTU towards each range. Outside the VPC the default is 1500.
+    pub paths: Option<BTreeMap<Range, Mtu>>,
+}
+
+/// The eBPF programs' options.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct DatapathSection {
+    /// Whether connections may skip the kernel's stack, and so the node's firewall. With auto they
+    /// do unless a rule could apply to them. Default: auto.
+    pub fast_path: Option<FastPath>,
+    /// Connections to or from these ranges always cross the stack.
+    pub stack_ranges: Option<Vec<Range>>,
+    /// Pods that may send from other addresses or MACs, such as VPN gateways and virtual machines.
+    pub routers: Option<Vec<RouterSection>>,
+    /// The connections that a node can track. Default: 250000.
+    pub max_flows: Option<MaxFlows>,
+}
+
+/// Pods that route for others. All their connections cross the stack.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct RouterSection {
+    pub namespace: Namespace,
+    /// Labels that the pods must have. Default: every pod of the namespace.
+    pub labels: Option<BTreeMap<String, String>>,
+    /// The ranges that they may send from, besides their own address.
+    pub sources: Option<Vec<Range>>,
+}
+
+/// Who implements Services.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ServicesSection {
+    /// Default: hybrid.
+    pub mode: Option<ServiceMode>,
+}
+
+/// The conflist and the pods' links.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct CniSection {
+    /// CNI plugins to run after podlane's, as they stand in a conflist.
+    pub chain: Option<Vec<Plugin>>,
+    /// How the names of pods' host-side links start, in up to 4 characters. Default: eni.
+    pub veth_prefix: Option<VethPrefix>,
+    /// Enforce pods' bandwidth annotations, with no further plugin. Default: false.
+    pub bandwidth: Option<bool>,
+    /// Turn IPv6 off inside new pods. Default: false.
+    pub disable_ipv6: Option<bool>,
+    /// Keep each pod's address in its annotation vpc.amazonaws.com/pod-ips, for Calico. Default: false.
+    pub annotate_pod_ip: Option<bool>,
+}
+
+/// How the node tells the scheduler about its room.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct CapacitySection {
+    /// Taint the node while no further pod can get an address. Default: true.
+    pub taint: Option<bool>,
+    /// Default: status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses.
+    pub taint_key: Option<TaintKey>,
+    /// Advertise the extended resource podlane.io/address. Default: false.
+    pub advertise: Option<bool>,
+    /// A taint to remove once pods can start, besides
+    /// startup-taint.cluster-autoscaler.kubernetes.io/podlane. Default: podlane.io/not-ready.
+    pub startup_taint: Option<TaintKey>,
+    /// Delete a pod that cannot get an address and has never started, if its controller can replace
+    /// it on another node. Default: true.
+    pub return_pods: Option<bool>,
+    /// Addresses to keep for DaemonSets and system-critical pods, where kubelet admits more pods than
+    /// the node has addresses. At most a quarter are kept. Default: 1.
+    pub reserve: Option<u16>,
+}
+
+impl File {
+    pub fn over(self, lower: Self) -> Self {
+        Self {
+            cluster_name: self.cluster_name.or(lower.cluster_name),
+            log_level: self.log_level.or(lower.log_level),
+            eni_tags: self.eni_tags.or(lower.eni_tags),
+            cooldown_seconds: self.cooldown_seconds.or(lower.cooldown_seconds),
+            pool: self.pool.or(lower.pool),
+            max_pods: self.max_pods.or(lower.max_pods),
+            profiles: self.profiles.or(lower.profiles),
+            snat: self.snat.or(lower.snat),
+            mtu: self.mtu.or(lower.mtu),
+            datapath: self.datapath.or(lower.datapath),
+            services: self.services.or(lower.services),
+            cni: self.cni.or(lower.cni),
+            capacity: self.capacity.or(lower.capacity),
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! Settings, parsed once into validated types.
+//!
+//! aws-node's environment variables give the defaults, the files override them, and the first
+//! profile that matches overrides those.
+
+mod chart;
+mod document;
+mod environment;
+mod error;
+mod file;
+mod outline;
+#[cfg(test)]
+mod tests;
+mod texts;
+mod values;
+
+use std::{
+    collections::BTreeMap,
+    ops::RangeInclusive,
+    path::{Path, PathBuf},
+};
+
+pub use chart::load_with_values;
+pub use environment::Environment;
+pub use error::Error;
+use ipnet::Ipv4Net;
+use podlane_ipam::{Housekeeping, Profiles};
+pub use texts::Texts;
+pub use values::{FastPath, LogLevel, ServiceMode};
+
+use self::{
+    document::Document,
+    file::{File, RouterSection},
+    values::{Mtu as MtuValue, Range},
+};
+
+/// The largest MTU that a VPC carries.
+const VPC_MTU: u16 = 9001;
+
+pub const DEFAULT_TAINT_KEY: &str =
+    "status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses";
+
+/// Every setting, with defaults filled in.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Settings {
+    pub log_level: LogLevel,
+    /// Profiles, the cluster's name and the rest of address management.
+    pub addresses: Profiles,
+    pub snat: Snat,
+    pub mtu: Mtu,
+    pub datapath: Datapath,
+    pub services: Services,
+    pub cni: Cni,
+    pub capacity: Capacity,
+}
+
+/// Source NAT for traffic that leaves the VPC.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Snat {
+    pub enabled: bool,
+    pub exclude: Vec<Ipv4Net>,
+    pub port_range: RangeInclusive<u16>,
+    pub randomize_ports: bool,
+}
+
+/// Packet sizes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Mtu {
+    pub eni: u16,
+    /// As set, or else the ENI's less the overhead.
+    pub pod: u16,
+    pub overhead: u16,
+    pub paths: BTreeMap<Ipv4Net, u16>,
+}
+
+/// The eBPF programs' options.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Datapath {
+    pub fast_path: FastPath,
+    pub stack_ranges: Vec<Ipv4Net>,
+    pub routers: Vec<Router>,
+    pub max_flows: u32,
+}
+
+/// Pods that may send from other addresses or MACs.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Router {
+    pub namespace: String,
+    pub labels: BTreeMap<String, String>,
+    pub sources: Vec<Ipv4Net>,
+}
+
+/// Who implements Services.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Services {
+    pub mode: ServiceMode,
+}
+
+/// The conflist and the pods' links.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Cni {
+    /// Plugin objects, each with a `type`.
+    pub chain: Vec<serde_json::Value>,
+    pub veth_prefix: String,
+    pub bandwidth: bool,
+    pub disable_ipv6: bool,
+    pub annotate_pod_ip: bool,
+}
+
+/// How the node tells the scheduler about its room.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Capacity {
+    pub taint: bool,
+    pub taint_key: String,
+    pub advertise: bool,
+    pub startup_taint: String,
+    pub return_pods: bool,
+    pub reserve: u32,
+}
+
+/// Valid settings, and what a person should know about them.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Loaded {
+    pub settings: Settings,
+    pub warnings: Vec<String>,
+}
+
+/// Reads `files` in order. A later one replaces an earlier one's top-level keys.
+pub fn load(files: &[PathBuf], environment: &Environment) -> Result<Loaded, Error> {
+    Texts::read(files)?.load(environment)
+}
+
+/// Like [`load`], for the text of one file.
+pub fn parse(name: &Path, text: &str, environment: &Environment) -> Result<Loaded, Error> {
+    resolve(vec![Document::parse(name, text)?], environment)
+}
+
+/// The JSON Schema of a settings file.
+pub fn schema() -> String {
+    format!("{:#}\n", schemars::schema_for!(File).as_value())
+}
+
+impl Settings {
+    pub fn cluster_name(&self) -> Option<&str> {
+        self.addresses.housekeeping.cluster_name.as_deref()
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let mtu = Mtu { eni: VPC_MTU, pod: VPC_MTU, overhead: 0, paths: BTreeMap::new() };
+        fill_in(File::default(), &Environment::default(), mtu)
+    }
+}
+
+fn resolve(documents: Vec<Document>, environment: &Environment) -> Result<Loaded, Error> {
+    let mtu_source = documents.iter().rfind(|document| document.file.mtu.is_some());
+    let mtu = resolve_mtu(mtu_source, environment)?;
+    let mut warnings = environment.warnings.clone();
+    warnings.extend(documents.iter().flat_map(Document::warnings));
+    let file = documents.into_iter().fold(File::default(), |lower, upper| upper.file.over(lower));
+    Ok(Loaded { settings: fill_in(file, environment, mtu), warnings })
+}
+
+fn resolve_mtu(source: Option<&Document>, environment: &Environment) -> Result<Mtu, Error> {
+    let section = source.and_then(|document| document.file.mtu.clone()).unwrap_or_default();
+    let eni = section.eni.or(environment.eni_mtu).map_or(VPC_MTU, MtuValue::get);
+    let overhead = section.overhead.unwrap_or(0);
+    let room = eni.saturating_sub(overhead);
+    let pod = section.pod.or(environment.pod_mtu).map_or(room, MtuValue::get);
+    let blame = |key: &str, message: String| match source {
+        Some(document) => document.error(key, message),
+        None => Error::Variable { name: "POD_MTU".to_owned(), message },
+    };
+    if let Err(message) = MtuValue::try_from(u32::from(room)) {
+        let message = format!("{overhead} leaves pods {room} of the ENI's {eni}, but {message}");
+        return Err(blame("mtu.overhead", message));
+    }
+    if pod > room {
+        let message = format!(
+            "a pod MTU of {pod} is more than the ENI carries: its MTU is {eni}, less an overhead \
+             of {overhead}"
+        );
+        return Err(blame("mtu.pod", message));
+    }
+    let paths = section.paths.into_iter().flatten().map(|(range, mtu)| (range.get(), mtu.get()));
+    Ok(Mtu { eni, pod, overhead, paths: paths.collect() })
+}
+
+fn router(section: RouterSection) -> Router {
+    Router {
+        namespace: section.namespace.get(),
+        labels: section.labels.unwrap_or_default(),
+        sources: section.sources.into_iter().flatten().map(Range::get).collect(),
+    }
+}
+
+fn fill_in(file: File, environment: &Environment, mtu: Mtu) -> Settings {
+    let snat = file.snat.unwrap_or_default();
+    let datapath = file.datapath.unwrap_or_default();
+    let cni = file.cni.unwrap_or_default();
+    let capacity = file.capacity.unwrap_or_default();
+    let defaults = environment.housekeeping.clone();
+    let housekeeping = Housekeeping {
+        cooldown: file.cooldown_seconds.map_or(defaults.cooldown, |s| u64::from(s.get()) * 1000),
+        cluster_name: file
+            .cluster_name
+            .map_or(defaults.cluster_name.clone(), values::ClusterName::get),
+        eni_tags: file.eni_tags.map_or(defaults.eni_tags.clone(), values::Tags::get),
+        ..defaults
+    };
+    let exclude = snat.exclude.unwrap_or_else(|| environment.snat_exclude.clone());
+    let stack_ranges =
+        datapath.stack_ranges.unwrap_or_else(|| environment.external_services.clone());
+    let veth_prefix = cni.veth_prefix.or_else(|| environment.veth_prefix.clone());
+    Settings {
+        log_level: file.log_level.or(environment.log_level).unwrap_or_default(),
+        addresses: Profiles {
+            pool: file.pool.unwrap_or_default().over(&environment.pool),
+            max_pods: file.max_pods,
+            list: file.profiles.unwrap_or_default(),
+            housekeeping,
+            eni_config_keys: environment.eni_config_keys.clone(),
+        },
+        snat: Snat {
+            enabled: snat.enabled.unwrap_or(!environment.external_snat),
+            exclude: exclude.into_iter().map(Range::get).collect(),
+            port_range: snat.port_range.map_or(1024..=65535, values::PortRange::get),
+            randomize_ports: snat.randomize_ports.unwrap_or(!environment.keeps_ports),
+        },
+        mtu,
+        datapath: Datapath {
+            fast_path: datapath.fast_path.unwrap_or_default(),
+            stack_ranges: stack_ranges.into_iter().map(Range::get).collect(),
+            routers: datapath.routers.into_iter().flatten().map(router).collect(),
+            max_flows: datapath.max_flows.map_or(250_000, values::MaxFlows::get),
+        },
+        services: Services { mode: file.services.and_then(|s| s.mode).unwrap_or_default() },
+        cni: Cni {
+            chain: cni.chain.into_iter().flatten().map(values::Plugin::get).collect(),
+            veth_prefix: veth_prefix.map_or("eni".to_owned(), values::VethPrefix::get),
+            bandwidth: cni.bandwidth.unwrap_or(environment.bandwidth),
+            disable_ipv6: cni.disable_ipv6.unwrap_or(environment.disable_ipv6),
+            annotate_pod_ip: cni.annotate_pod_ip.unwrap_or(environment.annotate_pod_ip),
+        },
+        capacity: Capacity {
+            taint: capacity.taint.unwrap_or(true),
+            taint_key: capacity
+                .taint_key
+                .map_or(DEFAULT_TAINT_KEY.to_owned(), values::TaintKey::get),
+            advertise: capacity.advertise.unwrap_or(false),
+            return_pods: capacity.return_pods.unwrap_or(true),
+            reserve: capacity.reserve.map_or(1, u32::from),
+            startup_taint: (capacity.startup_taint)
+                .map_or("podlane.io/not-ready".to_owned(), values::TaintKey::get),
+        },
+    }
+}

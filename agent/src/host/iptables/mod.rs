@@ -1,0 +1,84 @@
+//! Legacy iptables, which has no netlink interface. The layouts are those of
+//! `linux/netfilter_ipv4/ip_tables.h`.
+
+mod deletion;
+mod socket;
+
+use std::{collections::BTreeMap, ffi::CStr};
+
+pub use deletion::delete;
+pub use socket::{read, table_names};
+
+const BUILT_IN: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
+/// The size of an `ipt_entry`, and that of a target's head.
+const ENTRY: usize = 112;
+const TARGET: usize = 32;
+
+/// A table as the kernel stores it.
+pub struct Blob {
+    /// For each hook that the table has: the offsets of its chain's first rule, and of its policy.
+    pub hooks: [Option<(usize, usize)>; 5],
+    pub entries: Vec<u8>,
+}
+
+/// An `ipt_entry`, with its target.
+pub struct Entry<'a> {
+    pub offset: usize,
+    pub bytes: &'a [u8],
+    pub target: &'a str,
+    pub options: &'a [u8],
+}
+
+impl<'a> Entry<'a> {
+    /// The verdict of the standard target. One that is not negative is the offset to jump to.
+    pub fn verdict(&self) -> Option<i32> {
+        self.options
+            .first_chunk()
+            .copied()
+            .map(i32::from_ne_bytes)
+            .filter(|_| self.target.is_empty())
+    }
+
+    /// The name of the chain that begins after this entry, if it is such a heading. The table ends
+    /// with one too.
+    pub fn heading(&self) -> Option<&'a str> {
+        text(self.options).filter(|_| self.target == "ERROR")
+    }
+}
+
+fn text(bytes: &[u8]) -> Option<&str> {
+    CStr::from_bytes_until_nul(bytes).ok()?.to_str().ok()
+}
+
+impl Blob {
+    /// `None` if one is cut short.
+    pub fn parse(&self) -> Option<Vec<Entry<'_>>> {
+        let (blob, mut entries, mut offset) = (&self.entries, Vec::new(), 0);
+        while offset < blob.len() {
+            let field = |at: usize| {
+                Some(usize::from(u16::from_ne_bytes(*blob.get(offset + at..)?.first_chunk()?)))
+            };
+            let bytes =
+                blob.get(offset..offset + field(90)?).filter(|bytes| bytes.len() >= ENTRY)?;
+            let target = bytes.get(field(88)?..)?;
+            entries.push(Entry {
+                offset,
+                bytes,
+                target: text(target.get(2..)?)?,
+                options: target.get(TARGET..)?,
+            });
+            offset += bytes.len();
+        }
+        Some(entries)
+    }
+
+    /// The name of each chain, by the offset of its first rule.
+    pub fn chain_starts<'a>(&self, entries: &[Entry<'a>]) -> BTreeMap<usize, &'a str> {
+        let built_in =
+            self.hooks.iter().zip(BUILT_IN).filter_map(|(hook, name)| Some(((*hook)?.0, name)));
+        let own = entries
+            .iter()
+            .filter_map(|head| Some((head.offset + head.bytes.len(), head.heading()?)));
+        built_in.chain(own).collect()
+    }
+}
