@@ -79,6 +79,8 @@ family_maps! {
     accounts, ACCOUNTS: Table<Account, i32, 32_768>;
     /// The SNAT port of a connection that is being opened again, by its client and its server.
     earlier_ports, EARLIER_PORTS: LruHashMap<Tuple<A>, u16, 2048>;
+    /// The second in which no source port was found for a destination.
+    exhausted, EXHAUSTED: LruHashMap<FlowKey<A>, u32, 2048>;
     held_fragments, HELD_FRAGMENTS: Array<HeldFragment<A>, { HELD_FRAGMENT_SLOTS as usize }>;
     datagrams, DATAGRAMS: LruHashMap<DatagramKey<A>, Datagram<A>, 4096>;
 

@@ -5,7 +5,7 @@
 
 use core::ops::ControlFlow;
 
-use podlane_abi::{Config, Flow, Route, State, Tuple};
+use podlane_abi::{Config, Flow, FlowKey, Route, State, Tuple};
 
 use crate::{
     family::{Family, global},
@@ -18,6 +18,8 @@ use crate::{
 /// Ports are tried at random first, and then in order, which finds the last one of a small range.
 const RANDOM_TRIES: u32 = 32;
 const TRIES: u32 = 96;
+/// For the rest of the second in which a search for the same destination has failed.
+const TRIES_AFTER_FAILURE: u32 = 40;
 
 /// Names a connection by its client and its server, whichever way it takes.
 #[inline(always)]
@@ -72,6 +74,12 @@ fn has_socket<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
     skb.has_socket(&packet.route.tuple.reversed(), packet.key.protocol)
 }
 
+/// What the connections that compete for the same ports have in common.
+#[inline(always)]
+fn destination<A: Family>(packet: &Packet<A>) -> FlowKey<A> {
+    FlowKey { tuple: Tuple { src_port: 0, ..packet.route.tuple }, ..packet.key }
+}
+
 const NOW: u32 = 0;
 const NEVER: u32 = u32::MAX;
 
@@ -98,7 +106,8 @@ global! {
     /// Returns false if it finds neither.
     fn search<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> bool, else false, {
         packet.search.best_from = NEVER;
-        kernel::repeat(TRIES, |round| {
+        let has_failed = A::exhausted().read(destination(packet)).is_some_and(|second| second == packet.now);
+        kernel::repeat(if has_failed { TRIES_AFTER_FAILURE } else { TRIES }, |round| {
             let ports = u32::from(config.last_port.wrapping_sub(config.first_port)) + 1;
             let offset = if round < RANDOM_TRIES { kernel::random() } else { packet.search.offset + 1 };
             packet.search.offset = offset % ports;
@@ -116,6 +125,10 @@ global! {
             }
         });
         packet.route.tuple.src_port = packet.search.best;
+        if packet.search.best_from == NEVER && !has_failed {
+            // Without the note, the next search only takes longer.
+            let _ = A::exhausted().insert(destination(packet), packet.now, 0);
+        }
         packet.search.best_from != NEVER
     }
 }

@@ -162,6 +162,7 @@ impl Node {
         self.clear::<MemberKey, u8>("MEMBERS");
         self.clear::<ClientKey, Affinity>("AFFINITY");
         self.clear::<Tuple, u16>("EARLIER_PORTS");
+        self.clear::<FlowKey, u32>("EXHAUSTED");
         self.clear::<Account, i32>("ACCOUNTS");
         while self.map::<Queue<_, Admission>>("ADMITTED").pop(0).is_ok() {}
         self.store("USAGE", 0, Usage { capacity: (ENTRIES / 2).cast_signed(), ..Usage::default() });
