@@ -19,7 +19,7 @@ use super::{
 use crate::clock;
 
 /// What a frontend leads to. The lists are sorted.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Target {
     pub inside: Vec<Backend>,
     pub outside: Vec<Backend>,

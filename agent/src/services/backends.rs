@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use podlane_abi::{Backend, Frontend};
+use podlane_abi::{Backend, Frontend, FrontendKey, protocol};
 use sha1::{Digest, Sha1};
 
 use super::{
@@ -104,9 +104,13 @@ fn usable(all: &[Candidate<'_>], preferred: &[Candidate<'_>]) -> Vec<Backend> {
 
 /// The part of `target` that podlane serves beside kube-proxy, which keeps all else: affinity, whose
 /// state it shares with the node's own clients, and the refusal when there is no backend.
-pub fn shortcut(target: Target) -> Option<Target> {
+///
+/// It also keeps UDP other than DNS. A UDP flow that passes from podlane to kube-proxy gets a new
+/// backend, which only an exchange as short as a DNS query never notices.
+pub fn shortcut(key: FrontendKey, target: Target) -> Option<Target> {
+    const DNS: u16 = 53;
     let is_plain = target.flags == 0 && target.affinity_seconds == 0 && !target.inside.is_empty();
-    is_plain.then_some(Target { flags: Frontend::SHORTCUT, ..target })
+    (is_plain && (key.protocol == protocol::TCP || key.port == DNS)).then_some(Target { flags: Frontend::SHORTCUT, ..target })
 }
 
 /// Hints count only if every ready endpoint has them, and one names this node or its zone.
@@ -169,6 +173,17 @@ mod tests {
             choose(FrontendKind::ClusterIp, json!({}), &json!([endpoint(1, "n2", false)])).0,
             [1]
         );
+    }
+
+    #[test]
+    fn beside_kube_proxy_the_only_udp_that_is_translated_is_dns() {
+        let backend = Backend::new(std::net::Ipv4Addr::new(10, 0, 0, 1).into(), 8080);
+        let is_translated = |protocol, port| {
+            let target = Target { inside: vec![backend], ..Target::default() };
+            shortcut(FrontendKey::new(backend.address, port, protocol), target).is_some()
+        };
+        assert!(is_translated(protocol::TCP, 80) && is_translated(protocol::UDP, 53));
+        assert!(!is_translated(protocol::UDP, 8125));
     }
 
     #[test]

@@ -224,7 +224,7 @@ impl ServiceSync {
             Role::Replacing(_) => maps.set(key, target.as_ref()),
             // kube-proxy serves what there is no room for.
             Role::Beside(_) => maps
-                .set(key, target.and_then(backends::shortcut).as_ref())
+                .set(key, target.and_then(|target| backends::shortcut(key, target)).as_ref())
                 .or_else(|_| maps.set(key, None)),
         }
     }

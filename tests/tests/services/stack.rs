@@ -11,11 +11,14 @@ use crate::objects::{PORT, Service, both_protocols, pod};
 use crate::table::{self, service_of};
 use crate::testbed::{NODES, Testbed};
 
-/// How many packets node1's stack forwards while `client` uses a target over TCP and UDP.
+/// How many packets node1's stack forwards while `client` uses a target. UDP is left out for a
+/// Service, since kube-proxy keeps that where it runs.
 pub fn forwarded_for(testbed: &Testbed, target: (Ipv4Addr, u16)) -> Result<u64> {
     let before = forwarded(testbed.netns("node1"))?;
     transfer(testbed.netns("client"), target, 100_000)?;
-    Connection::once(testbed.netns("client"), Protocol::Udp, target)?;
+    if ["near", "far"].iter().all(|backend| service_of(backend).cluster_ip() != target) {
+        Connection::once(testbed.netns("client"), Protocol::Udp, target)?;
+    }
     Ok(forwarded(testbed.netns("node1"))? - before)
 }
 
