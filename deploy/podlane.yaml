@@ -33,6 +33,34 @@ data:
   settings.yaml: |
     {}
 ---
+# Source: podlane/templates/policy-rbac.yaml
+# An installation whose ClusterRoleBinding podlane is older than this role began with a release that
+# enforced no policy. Unless policy.mode says otherwise, its agents only audit.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: podlane-policy
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io, networking.k8s.aws]
+    resources: [clusternetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames:
+      - clusternetworkpolicies.policy.networking.k8s.io
+      - clusternetworkpolicies.networking.k8s.aws
+    verbs: [list, watch]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles, clusterrolebindings]
+    resourceNames: [podlane, podlane-policy]
+    verbs: [get]
+---
 # Source: podlane/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -87,6 +115,23 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
+---
+# Source: podlane/templates/policy-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: podlane-policy
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: podlane-policy
+subjects:
+  - kind: ServiceAccount
+    name: podlane
+    namespace: kube-system
 ---
 # Source: podlane/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

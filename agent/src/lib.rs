@@ -19,6 +19,7 @@ mod listener;
 pub mod network;
 pub mod notices;
 pub mod pod;
+pub mod policy;
 mod readable;
 pub mod report;
 pub mod services;

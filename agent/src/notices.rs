@@ -27,6 +27,7 @@ pub enum Problem {
     KubeProxyRunning,
     LedgerNotSaved,
     MaxPodsMismatch,
+    NetworkPolicyNotCurrent,
     NetworkPolicyNotEnforced,
     NodeNotUpdated,
     OtherLinkNotServed,
@@ -64,6 +65,8 @@ pub enum Reason {
     PodEniUnsupported,
     PodLeaving,
     PodReturned,
+    PolicyNotKnown,
+    PolicyRefused,
     UnsupportedProtocol,
     WiringFailed,
 }
@@ -76,6 +79,7 @@ impl Reason {
             Self::HostPortTaken,
             Self::PodEniUnsupported,
             Self::PodLeaving,
+            Self::PolicyNotKnown,
             Self::WiringFailed,
         ];
         Shortage::ALL.into_iter().map(Self::NoAddress).chain(others)
@@ -106,6 +110,7 @@ pub enum Subject {
     Node,
     Pod(PodName),
     Service { namespace: String, name: String, uid: String },
+    Policy(podlane_policy::Identity),
 }
 
 impl fmt::Display for Subject {
@@ -113,6 +118,7 @@ impl fmt::Display for Subject {
         match self {
             Self::Node => write!(formatter, "this node"),
             Self::Pod(name) => write!(formatter, "pod {name}"),
+            Self::Policy(policy) => policy.fmt(formatter),
             Self::Service { namespace, name, .. } => {
                 write!(formatter, "Service {namespace}/{name}")
             }

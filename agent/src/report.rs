@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     cloud::Counts, cluster::MaxPods, datapath::Mechanism, notices::Warning, pod::Pods,
-    services::ServiceName, settings::ServiceMode,
+    policy::Mode, services::ServiceName, settings::ServiceMode,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +37,9 @@ pub struct Report {
     /// Why the agent is not serving.
     pub reason: Option<String>,
     pub warnings: Vec<Warning>,
+    /// Absent while the mode of network policy is not known.
+    #[serde(default)]
+    pub policy: Option<Mode>,
     /// Absent until the agent has taken charge of the node.
     #[serde(flatten)]
     pub node: Option<NodeReport>,

@@ -69,15 +69,20 @@ pub fn attachment() -> Result<Attachment, Error> {
     Ok(Attachment { container_id, ifname })
 }
 
-pub fn pod() -> Result<Option<PodName>, Error> {
+/// The pod's name and its uid.
+pub fn pod() -> Result<(Option<PodName>, Option<String>), Error> {
     let arguments = optional("CNI_ARGS")?.unwrap_or_default();
-    let (mut namespace, mut name) = (None, None);
+    let (mut namespace, mut name, mut uid) = (None, None, None);
     for pair in arguments.split(';').filter(|pair| !pair.is_empty()) {
         let (key, value) =
             pair.split_once('=').ok_or_else(|| invalid("CNI_ARGS", pair, "KEY=VALUE"))?;
         let field = match key {
             "K8S_POD_NAMESPACE" => &mut namespace,
             "K8S_POD_NAME" => &mut name,
+            "K8S_POD_UID" => {
+                uid = Some(value.to_owned()).filter(|value| !value.is_empty());
+                continue;
+            }
             _ => continue,
         };
         if !value.is_empty() && (!is_identifier(value) || value.len() > MAX_POD_NAME) {
@@ -85,7 +90,7 @@ pub fn pod() -> Result<Option<PodName>, Error> {
         }
         *field = Some(value.to_owned()).filter(|value| !value.is_empty());
     }
-    Ok(name.map(|name| PodName { namespace: namespace.unwrap_or_default(), name }))
+    Ok((name.map(|name| PodName { namespace: namespace.unwrap_or_default(), name }), uid))
 }
 
 /// The container's network namespace.

@@ -72,6 +72,9 @@ pub struct Add {
     pub attachment: Attachment,
     /// Absent if the runtime is not Kubernetes.
     pub pod: Option<PodName>,
+    /// It tells the pod from an earlier one of the same name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod_uid: Option<String>,
     pub host_ports: Vec<HostPort>,
     /// Whether the pod has a bandwidth limit.
     pub shaped: bool,

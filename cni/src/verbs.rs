@@ -26,10 +26,11 @@ const SHORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn add(config: &Config) -> Result<Value, Error> {
     let (attachment, namespace) = (environment::attachment()?, Namespace::open()?);
-    let (pod, host_ports) = (environment::pod()?, config.host_ports()?);
+    let ((pod, pod_uid), host_ports) = (environment::pod()?, config.host_ports()?);
     let add = Add {
         attachment: attachment.clone(),
         pod,
+        pod_uid,
         host_ports,
         shaped: config.is_shaped(),
         bandwidth: config.bandwidth(),

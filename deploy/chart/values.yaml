@@ -6,8 +6,8 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The agent's settings file. A change to snat, mtu, datapath, services or cni rolls out node by
-# node. Any other change reaches the running agents, with no restart.
+# The agent's settings file. A change to snat, mtu, datapath, services, policy or cni rolls out
+# node by node. Any other change reaches the running agents, with no restart.
 # Every key is shown below, with its default unless it is marked as an example.
 settings: {}
   #  clusterName: prod              # Example. Tags the ENIs, and widens the search for leaked ones.
@@ -54,6 +54,8 @@ settings: {}
   #    maxFlows: 250000
   #  services:
   #    mode: hybrid                 # Or kube-proxy, or ebpf.
+  #  policy:
+  #    mode: enforce                # Or audit, strict or off. An upgraded installation audits.
   #  cni:
   #    chain: [{type: tuning}]      # Example. Each plugin must be on the node.
   #    vethPrefix: eni

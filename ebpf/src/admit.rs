@@ -7,7 +7,7 @@ use crate::{
     kernel::Skb,
     maps, observe,
     packet::Packet,
-    ports, quota,
+    policy, ports, quota,
     shared::Entry,
     table::{self, Insertion},
     track,
@@ -17,6 +17,9 @@ global! {
     /// Decides whether the connection that `packet.route` describes may start, and records it if
     /// there is room. Returns false if it is refused.
     pub fn admit<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> bool, else false, {
+        if !policy::permits(skb, packet, config) {
+            return false;
+        }
         let outcome = if !packet.is_recorded {
             Ok(())
         } else if let Some(flow) = open(skb, packet, config) {
@@ -60,7 +63,7 @@ fn store_forward<A: Family>(packet: &Packet<A>, config: &Config<A>) -> Option<En
 }
 
 /// Deals with a connection that [`open`] could not store. The stack can carry it if it needs no
-/// rewrite.
+/// rewrite, and no policy has to recognise its replies.
 #[inline(always)]
 fn go_unrecorded<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Result<(), DropReason> {
     if packet.refusal == DropReason::TABLE_FULL {
@@ -71,7 +74,7 @@ fn go_unrecorded<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Resul
     let is_from_outside = packet.key.side == Side::WIRE
         && maps::is_pod(arrived.dst)
         && maps::range(arrived.src).snat != 0;
-    if packet.route.tuple != arrived || is_from_outside {
+    if packet.route.tuple != arrived || is_from_outside || policy::needs_entry(packet) {
         return Err(packet.refusal);
     }
     if !packet.is_from_stack() {

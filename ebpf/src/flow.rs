@@ -7,7 +7,7 @@ use crate::{
     family::{Family, global},
     kernel::Skb,
     packet::{Packet, Role, tcp},
-    ports, route, service,
+    policy, ports, route, service,
     shared::Entry,
     table, track,
 };
@@ -94,6 +94,10 @@ global! {
         }
         let Some(flow) = known else { return Decision::IsNew };
         packet.route = flow.route();
+        // The entry stays. Without it, the server's next packet could pass for a new connection.
+        if !policy::permits(skb, packet, config) {
+            return Decision::IsRefused;
+        }
         if flow.epoch() != packet.epoch {
             route::locate(&mut packet.route);
             flow.set_uplink(&packet.route);

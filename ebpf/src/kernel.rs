@@ -116,6 +116,16 @@ impl Skb {
         self.fields().ingress_ifindex
     }
 
+    /// A number that stays with the packet through the stack, where no rule can see it.
+    pub fn tag(&self) -> u32 {
+        self.fields().tc_index
+    }
+
+    pub fn set_tag(&mut self, tag: u32) {
+        // SAFETY: as in `fields`, and a tc program may write this one.
+        unsafe { ptr::write_volatile(&raw mut (*self.0).tc_index, tag) };
+    }
+
     pub fn has_ether_type(&self, ether_type: u16) -> bool {
         self.fields().protocol == u32::from(ether_type.to_be())
     }

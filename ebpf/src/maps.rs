@@ -11,8 +11,9 @@ use aya_ebpf::{
 };
 use podlane_abi::{
     Account, Addr, Address, Admission, Affinity, Backend, COUNTERS, ClientKey, Config, Datagram,
-    DatagramKey, Eni, Flow, FlowKey, Frontend, FrontendKey, Holder, Hook, Local, MemberKey, NO_ENI,
-    Range, SlotKey, TraceEvent, TraceFilter, Tuple, Usage,
+    DatagramKey, Denial, DenialCause, Eni, Flow, FlowKey, Frontend, FrontendKey, Holder, Hook,
+    Local, MemberKey, NO_ENI, PolicySwitch, Range, RuleKey, Ruling, SlotKey, Subject, SubjectKey,
+    TraceEvent, TraceFilter, Tuple, Usage,
 };
 
 use crate::{
@@ -91,6 +92,13 @@ family_maps! {
     source_ranges, SOURCE_RANGES: LpmTrie<ClientKey<A>, u8, 65_536>;
     affinity, AFFINITY: LruHashMap<ClientKey<A>, Affinity<A>, 1>;
 
+    subjects, SUBJECTS: Table<SubjectKey, Subject<A>, 8192>;
+    /// The class of each address. The group of a key is its generation.
+    peers, PEERS: LpmTrie<ClientKey<A>, u32, 1_048_576>;
+    /// Until when replies are expected, for the protocols that the flow table does not hold.
+    exchanges, EXCHANGES: LruHashMap<FlowKey<A>, u32, 2048>;
+    denials, DENIALS: LruHashMap<FlowKey<A>, Denial<A>, 2048>;
+
     trace_filter, TRACE_FILTER: Array<TraceFilter<A>, 1>;
     trace, TRACE: RingBuf<TraceEvent<A>, 131_072>;
 }
@@ -109,6 +117,13 @@ pub static RAW_LINKS: Table<u32, u8, 4096> = Table::new();
 /// no kube-proxy to fall back on.
 #[btf_map]
 pub static SERVICE_LEASE: Array<u32, 1> = Array::new();
+
+#[btf_map]
+pub static POLICY: Array<PolicySwitch, 1> = Array::new();
+#[btf_map]
+pub static POLICY_RULES: LpmTrie<RuleKey, Ruling, 1_048_576> = LpmTrie::new();
+#[btf_map]
+pub static DENIAL_COUNTS: Table<DenialCause, u64, 4096> = Table::new();
 
 #[btf_map]
 pub static PACKETS: Counters = Counters::new();
@@ -167,4 +182,10 @@ pub fn is_routed_by<A: Maps>(veth: u32, address: A) -> bool {
 #[inline(always)]
 pub fn eni<A: Maps>(index: u8) -> Option<Eni<A>> {
     A::enis().read(index.into()).filter(|eni| eni.ifindex != 0)
+}
+
+/// The generation of the policy maps that is in force, or 0 if no pod has any rule.
+#[inline(always)]
+pub fn policy_generation() -> u32 {
+    POLICY.read(0).map_or(0, |switch| switch.generation)
 }

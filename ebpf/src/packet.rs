@@ -97,6 +97,25 @@ pub struct Packet<A> {
     pub refusal: DropReason,
     pub quote: Quote<A>,
     pub search: PortSearch,
+    pub parties: Parties<A>,
+}
+
+/// The two ends of a connection, as network policy sees them.
+pub struct Parties<A> {
+    /// From the client before SNAT, to the server after DNAT.
+    pub tuple: Tuple<A>,
+    /// The generation of the rules that apply.
+    pub generation: u32,
+    /// The client's rule set for egress, or 0.
+    pub egress: u32,
+    /// The server's rule set for ingress, or 0.
+    pub ingress: u32,
+    /// The client's class plus one, if its address is hidden, and otherwise 0.
+    pub hidden_class: u32,
+    /// The packet goes from the server to the client.
+    pub is_reply: bool,
+    /// One end has rules in some direction, so replies must be known as such.
+    pub is_guarded: bool,
 }
 
 /// How far the search for a source port has come.
@@ -183,11 +202,17 @@ impl<A: Ip> Packet<A> {
     #[inline(always)]
     fn parse_transport(&mut self, skb: &mut Skb) -> Result<u8, DropReason> {
         let ip_protocol = self.key.protocol;
-        if !has_ports::<A>(ip_protocol) {
+        if !has_ports::<A>(ip_protocol) && ip_protocol != protocol::SCTP {
             return Ok(0);
         }
         skb.linearize(self.transport + if ip_protocol == protocol::TCP { 20 } else { 8 });
         let start: TransportStart = skb.header(self.transport)?;
+        if ip_protocol == protocol::SCTP {
+            // Only network policy looks at these.
+            (self.key.tuple.src_port, self.key.tuple.dst_port) =
+                (start.src_port(), start.dst_port());
+            return Ok(8);
+        }
         if let Some(ports) = ports::<A>(start, ip_protocol) {
             (self.key.tuple.src_port, self.key.tuple.dst_port) = ports;
         }

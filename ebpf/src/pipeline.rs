@@ -10,7 +10,7 @@ use crate::{
     kernel::{self, Skb, Verdict},
     maps, mss, observe,
     packet::{ETHERNET, Packet, Role, tcp},
-    rewrite,
+    parties, policy, rewrite,
     shared::Lookup,
 };
 
@@ -77,8 +77,12 @@ fn process<A: Family>(
     packet.network = if is_raw { 0 } else { ETHERNET };
     if let Err(reason) = packet.parse(skb) {
         // The node's own traffic is for its stack to judge.
-        let of_pod =
-            hook == Hook::FROM_POD || (hook == Hook::TO_ENI && maps::is_pod(packet.key.tuple.src));
+        let of_pod = match hook {
+            Hook::FROM_POD => true,
+            Hook::TO_ENI => maps::is_pod(packet.key.tuple.src),
+            Hook::TO_POD => policy::isolates::<A>(skb.ifindex()),
+            _ => false,
+        };
         return if of_pod { Err(reason) } else { Ok(Verdict::CONTINUE) };
     }
     if hook == Hook::FROM_POD {
@@ -87,6 +91,14 @@ fn process<A: Family>(
         skb.accept_any_mac();
     }
     find_route(skb, packet, config)?;
+    if hook == Hook::FROM_POD {
+        parties::tag_from_pod(skb, packet);
+    } else if hook.side() == Side::WIRE
+        && packet.route.exit == Side::STACK
+        && maps::policy_generation() != 0
+    {
+        parties::tag_from_wire(skb, packet);
+    }
     if packet.part != Part::Whole && fragment::is_replayed(skb, packet)? {
         // Its copy is on the way.
         return Ok(Verdict::DROP);

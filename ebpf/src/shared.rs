@@ -10,8 +10,8 @@ use core::{
 
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray};
 use podlane_abi::{
-    Affinity, Backend, BackendSet, DatagramKey, Flow, Frontend, Path, Route, Side, State, Tuple,
-    Usage,
+    Affinity, Backend, BackendSet, DatagramKey, Denial, DenialCause, Flow, Frontend, Path, Route,
+    Side, State, Tuple, Usage,
 };
 
 use crate::{kernel::Skb, packet::HeldFragment};
@@ -59,10 +59,16 @@ impl Shared<Frontend> {
     }
 }
 
-impl Shared<i32> {
+/// A number that the kernel can add to in one step.
+pub trait Count: Copy {}
+
+impl Count for i32 {}
+impl Count for u64 {}
+
+impl<T: Count> Shared<T> {
     /// Adds in one step, so that no other CPU's change is lost.
     #[inline(always)]
-    pub fn add(self, amount: i32) {
+    pub fn add(self, amount: T) {
         // SAFETY: as in `get`.
         unsafe {
             intrinsics::atomic_xadd::<_, _, { AtomicOrdering::Relaxed }>(self.0.as_ptr(), amount)
@@ -138,6 +144,7 @@ fields!([A] Flow<A> {
     ack: u32 => set_ack,
 });
 fields!([A] HeldFragment<A> { key: DatagramKey<A> });
+fields!([A] Denial<A> { cause: DenialCause, at: u32 => set_at });
 fields!([] Frontend {
     inside: BackendSet,
     outside: BackendSet,

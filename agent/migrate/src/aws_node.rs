@@ -14,6 +14,7 @@ use kube::{
     Api,
     api::{ListParams, Patch, PatchParams},
 };
+use podlane_settings::PolicyMode;
 use serde_json::json;
 
 use crate::cluster::{Cluster, LABEL};
@@ -84,10 +85,16 @@ impl AwsNode {
         matches!(value.as_deref(), Some("true" | "t" | "1"))
     }
 
-    pub fn enforces_policy(&self) -> bool {
+    /// podlane's mode that does as this one's policy agent, if that is on.
+    pub fn policy_mode(&self) -> Option<PolicyMode> {
         let mut arguments =
             self.pod.containers.iter().flat_map(|container| container.args.iter().flatten());
-        arguments.any(|word| ENFORCING.contains(&word.as_str()))
+        let is_strict = self
+            .variables
+            .get("NETWORK_POLICY_ENFORCING_MODE")
+            .is_some_and(|mode| mode.trim().eq_ignore_ascii_case("strict"));
+        let mode = if is_strict { PolicyMode::Strict } else { PolicyMode::Enforce };
+        arguments.any(|word| ENFORCING.contains(&word.as_str())).then_some(mode)
     }
 
     /// Gathers the variables that are given in place or in a ConfigMap. Secrets are not read.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod};
 use kube::{
     Api, Client, Resource,
-    api::{ListParams, Patch, PatchParams},
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams},
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -31,6 +31,15 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    /// Whether there is an object of a kind that the cluster may not have at all.
+    pub async fn has_any(&self, kind: &GroupVersionKind) -> Result<bool> {
+        let api = Api::<DynamicObject>::all_with(self.client.clone(), &ApiResource::from_gvk(kind));
+        match api.list(&ListParams::default().limit(1)).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => Ok(false),
+            listed => Ok(!listed?.items.is_empty()),
+        }
+    }
+
     /// Reads objects of all namespaces a page at a time, and keeps what `digest` makes of each.
     pub async fn list<K, T>(
         &self,

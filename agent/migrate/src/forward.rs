@@ -13,6 +13,7 @@ use crate::{
     aws_node::AwsNode,
     cluster::{AGENTS, Cluster, LABEL, SERVING, takeover_condition},
     pods::{self, Health},
+    policy::PolicyUse,
 };
 
 #[derive(Clone, Copy)]
@@ -34,8 +35,9 @@ pub async fn move_nodes(
     aws_nodes: &[AwsNode],
     choice: Choice<'_>,
     pace: Pace,
+    policy: PolicyUse,
 ) -> Result<()> {
-    let (nodes, (key, value)) = (chosen(cluster, choice).await?, LABEL);
+    let (nodes, (key, value)) = (chosen(cluster, choice, policy).await?, LABEL);
     let batches = nodes.chunks(pace.batch_size.get());
     if cluster.is_dry_run {
         for (number, batch) in (1..).zip(batches) {
@@ -120,7 +122,7 @@ fn is_labelled(node: &Node) -> bool {
 }
 
 /// The nodes to move. Either all are fit to move, or none is touched.
-async fn chosen(cluster: &Cluster, choice: Choice<'_>) -> Result<Vec<String>> {
+async fn chosen(cluster: &Cluster, choice: Choice<'_>, policy: PolicyUse) -> Result<Vec<String>> {
     let selector = if let Choice::Selector(selector) = choice { selector } else { "" };
     let mut nodes: Vec<Node> = cluster.list(ListParams::default().labels(selector), Some).await?;
     match choice {
@@ -140,7 +142,10 @@ async fn chosen(cluster: &Cluster, choice: Choice<'_>) -> Result<Vec<String>> {
         let name = node.name_any();
         // The condition outlives the agent that set it.
         match takeover_condition(node).filter(|_| agents.contains(&name)) {
-            Some(condition) if condition.status == "True" => None,
+            Some(condition) if condition.status == "True" => {
+                let objection = policy.objection(condition.message.as_deref().unwrap_or_default());
+                objection.map(|objection| format!("{name}: {objection}"))
+            }
             Some(condition) => {
                 Some(format!("{name}: {}", condition.message.as_deref().unwrap_or_default()))
             }

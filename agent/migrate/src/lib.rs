@@ -9,6 +9,7 @@ mod cluster;
 mod forward;
 mod losses;
 mod pods;
+mod policy;
 mod values;
 
 use std::{
@@ -26,7 +27,8 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 
-use self::{aws_node::AwsNode, cluster::Cluster, forward::Choice};
+pub use self::policy::policy_clause;
+use self::{aws_node::AwsNode, cluster::Cluster, forward::Choice, policy::PolicyUse};
 
 /// Move nodes from aws-node to podlane, or one back; run it where kubectl works
 ///
@@ -67,7 +69,7 @@ pub struct Migrate {
     /// Label all the nodes at once, and check nothing afterwards
     #[arg(long, conflicts_with = "back")]
     no_wait: bool,
-    /// Go on although NetworkPolicy is in use, which podlane does not enforce
+    /// Print values that turn network policy off, and move nodes whatever their policy.mode is
     #[arg(long)]
     without_network_policy: bool,
     /// Go on although pods can have security groups of their own; under podlane they cannot start
@@ -92,12 +94,12 @@ impl Migrate {
         if let Some(node) = &self.back {
             return back::give_back(&cluster, node, self.force).await;
         }
-        let accepted = losses::Accepted {
-            network_policy: self.without_network_policy,
-            pod_security_groups: self.without_pod_security_groups,
-        };
-        losses::refuse(&cluster, &aws_nodes, accepted).await?;
-        let values::Translation { yaml, notes } = values::translate(&aws_nodes)?;
+        losses::refuse(&cluster, &aws_nodes, self.without_pod_security_groups).await?;
+        let (policy, policy_notes) =
+            PolicyUse::survey(&cluster, &aws_nodes, self.without_network_policy).await?;
+        let values::Translation { yaml, mut notes } =
+            values::translate(&aws_nodes, policy.matching_mode())?;
+        notes.extend(policy_notes);
         match io::stdout().write_all(yaml.as_bytes()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
             written => written?,
@@ -120,7 +122,7 @@ impl Migrate {
             batch_size: self.batch_size,
             settle: (!self.no_wait).then(|| Duration::from_secs(self.settle.into())),
         };
-        forward::move_nodes(&cluster, &aws_nodes, choice, pace).await
+        forward::move_nodes(&cluster, &aws_nodes, choice, pace, policy).await
     }
 
     async fn connect(&self) -> Result<Cluster> {

@@ -1,26 +1,19 @@
 //! What a cluster would lose by moving.
 
 use anyhow::{Result, ensure};
-use k8s_openapi::api::{
-    core::v1::{Pod, Service},
-    networking::v1::NetworkPolicy,
-};
+use k8s_openapi::api::core::v1::{Pod, Service};
 use kube::{
     Api,
-    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
-    core::PartialObjectMeta,
+    api::{GroupVersionKind, ListParams},
 };
 
 use crate::{aws_node::AwsNode, cluster::Cluster, pods};
 
-/// The features that the operator has agreed to do without.
-#[derive(Clone, Copy)]
-pub struct Accepted {
-    pub network_policy: bool,
-    pub pod_security_groups: bool,
-}
-
-pub async fn refuse(cluster: &Cluster, aws_nodes: &[AwsNode], accepted: Accepted) -> Result<()> {
+pub async fn refuse(
+    cluster: &Cluster,
+    aws_nodes: &[AwsNode],
+    gives_up_security_groups: bool,
+) -> Result<()> {
     let is_on = |variable| aws_nodes.iter().any(|aws_node| aws_node.is_on(variable));
     let api_service =
         Api::<Service>::namespaced(cluster.client.clone(), "default").get("kubernetes").await?;
@@ -31,18 +24,7 @@ pub async fn refuse(cluster: &Cluster, aws_nodes: &[AwsNode], accepted: Accepted
         "this cluster uses IPv6, which podlane does not support"
     );
 
-    if !accepted.network_policy {
-        let policies = cluster
-            .list(ListParams::default(), |_: PartialObjectMeta<NetworkPolicy>| Some(()))
-            .await?
-            .len();
-        ensure!(
-            policies == 0 && !aws_nodes.iter().any(AwsNode::enforces_policy),
-            "NetworkPolicy is in use ({policies} objects), and podlane does not enforce it; pass \
-             --without-network-policy to give it up, or if another tool enforces it with iptables"
-        );
-    }
-    if !accepted.pod_security_groups {
+    if !gives_up_security_groups {
         let mut users = cluster
             .list(ListParams::default(), |pod| wants_own_eni(&pod).then(|| pods::title(&pod)))
             .await?;
@@ -78,18 +60,8 @@ pub async fn warnings(cluster: &Cluster, aws_nodes: &[AwsNode]) -> Result<Vec<St
             aws_node.title()
         )
     });
-    let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(
-        "crd.k8s.amazonaws.com",
-        "v1alpha1",
-        "ENIConfig",
-    ));
-    let has_eni_configs = match Api::<DynamicObject>::all_with(cluster.client.clone(), &kind)
-        .list(&ListParams::default().limit(1))
-        .await
-    {
-        Err(kube::Error::Api(status)) if status.code == 404 => false,
-        listed => !listed?.items.is_empty(),
-    };
+    let kind = GroupVersionKind::gvk("crd.k8s.amazonaws.com", "v1alpha1", "ENIConfig");
+    let has_eni_configs = cluster.has_any(&kind).await?;
     let eni_configs = "deleting aws-node's manifest, chart or add-on can delete every ENIConfig, and new nodes then get no address. \
                        Delete only its DaemonSet, and keep a copy first: kubectl get eniconfigs -o yaml";
     Ok(restarts.chain(has_eni_configs.then(|| eni_configs.to_owned())).collect())

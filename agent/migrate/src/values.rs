@@ -7,13 +7,13 @@ use std::{
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{Volume, VolumeMount};
-use podlane_settings::{self as settings, Environment, LogLevel, Settings};
+use podlane_settings::{self as settings, Environment, LogLevel, PolicyMode, Settings};
 use serde_json::{Map, Value, json};
 
 use crate::aws_node::AwsNode;
 
 /// These become keys of the settings, or other values of the chart.
-const TRANSLATED: [&str; 24] = [
+const TRANSLATED: [&str; 25] = [
     "ADDITIONAL_ENI_TAGS",
     "ANNOTATE_POD_IP",
     "AWS_EXTERNAL_SERVICE_CIDRS",
@@ -34,6 +34,7 @@ const TRANSLATED: [&str; 24] = [
     "IP_COOLDOWN_PERIOD",
     "MAX_ENI",
     "MINIMUM_IP_TARGET",
+    "NETWORK_POLICY_ENFORCING_MODE",
     "POD_MTU",
     "WARM_ENI_TARGET",
     "WARM_IP_TARGET",
@@ -75,9 +76,9 @@ pub struct Translation {
 }
 
 /// The values are those of the first DaemonSet.
-pub fn translate(aws_nodes: &[AwsNode]) -> Result<Translation> {
+pub fn translate(aws_nodes: &[AwsNode], policy_mode: Option<PolicyMode>) -> Result<Translation> {
     let (first, mut notes) = (&aws_nodes[0], Vec::new());
-    let yaml = serde_saphyr::to_string(&values(first)?)?;
+    let yaml = serde_saphyr::to_string(&values(first, policy_mode)?)?;
     for aws_node in aws_nodes {
         notes.extend(omissions(aws_node));
         let differing = differences(first, aws_node);
@@ -100,7 +101,7 @@ fn is_carried(name: &str) -> bool {
     TRANSLATED.contains(&name) || is_passed_on(name)
 }
 
-fn values(aws_node: &AwsNode) -> Result<Value> {
+fn values(aws_node: &AwsNode, policy_mode: Option<PolicyMode>) -> Result<Value> {
     let variables = &aws_node.variables;
     let translated =
         variables.clone().into_iter().filter(|(name, _)| TRANSLATED.contains(&name.as_str()));
@@ -119,7 +120,7 @@ fn values(aws_node: &AwsNode) -> Result<Value> {
         "extraVolumeMounts": mounts,
         "extraVolumes": volumes,
         "serviceAccount": {"annotations": annotations},
-        "settings": keys(&theirs),
+        "settings": keys(&Settings { policy_mode, ..theirs }),
     });
     let defaults = json!({"extraVolumeMounts": [], "extraVolumes": [], "settings": keys(&Settings::default())});
     Ok(difference(values, &defaults).unwrap_or(json!({})))
@@ -214,6 +215,7 @@ fn keys(settings: &Settings) -> Value {
         "snat": {"enabled": settings.snat.enabled, "exclude": settings.snat.exclude, "randomizePorts": settings.snat.randomize_ports},
         "mtu": {"eni": mtu.eni, "pod": (mtu.pod != mtu.eni).then_some(mtu.pod)},
         "datapath": {"stackRanges": settings.datapath.stack_ranges},
+        "policy": {"mode": settings.policy_mode},
         "cni": {"vethPrefix": cni.veth_prefix, "bandwidth": cni.bandwidth, "disableIpv6": cni.disable_ipv6, "annotatePodIp": cni.annotate_pod_ip},
         // aws-node's own default is debug, which says nothing of what the operator wants.
         "logLevel": match settings.log_level {

@@ -6,7 +6,7 @@ use podlane_ipam::{EniConfigKeys, Housekeeping, PoolSettings};
 
 use crate::{
     Error,
-    values::{ClusterName, Cooldown, LogLevel, Mtu, Range, Tags, VethPrefix},
+    values::{ClusterName, Cooldown, LogLevel, Mtu, PolicyMode, Range, Tags, VethPrefix},
 };
 
 /// Switches for features that podlane lacks. Running without them would lose something silently.
@@ -17,7 +17,7 @@ const UNSUPPORTED: [(&str, &str); 3] = [
 ];
 
 /// aws-node's variables that mean nothing to podlane.
-const WITHOUT_EFFECT: [&str; 18] = [
+const WITHOUT_EFFECT: [&str; 17] = [
     "AWS_MANAGE_ENIS_NON_SCHEDULABLE",
     "AWS_VPC_CNI_NODE_PORT_SUPPORT",
     "AWS_VPC_K8S_CNI_CONFIGURE_RPFILTER",
@@ -32,7 +32,6 @@ const WITHOUT_EFFECT: [&str; 18] = [
     "ENABLE_V4_EGRESS",
     "ENABLE_V6_EGRESS",
     "INTROSPECTION_BIND_ADDRESS",
-    "NETWORK_POLICY_ENFORCING_MODE",
     "POD_SECURITY_GROUP_ENFORCING_MODE",
     "VPC_CNI_VERSION",
     "VPC_ID",
@@ -64,6 +63,7 @@ pub struct Environment {
     pub(crate) pod_mtu: Option<Mtu>,
     pub(crate) veth_prefix: Option<VethPrefix>,
     pub(crate) log_level: Option<LogLevel>,
+    pub(crate) policy_mode: Option<PolicyMode>,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -119,6 +119,7 @@ impl Environment {
             pod_mtu: vars.checked_number("POD_MTU")?,
             veth_prefix: vars.parse("AWS_VPC_K8S_CNI_VETHPREFIX", VethPrefix::try_from)?,
             log_level: vars.parse("AWS_VPC_K8S_CNI_LOGLEVEL", log_level)?,
+            policy_mode: vars.parse("NETWORK_POLICY_ENFORCING_MODE", policy_mode)?.flatten(),
             warnings: if ignored.is_empty() { Vec::new() } else { vec![warning] },
         })
     }
@@ -185,13 +186,7 @@ impl Vars {
         if self.switch("ENABLE_IPv4")? == Some(false) {
             return Err(lacks("ENABLE_IPv4", "nodes without IPv4"));
         }
-        let policy_mode = "NETWORK_POLICY_ENFORCING_MODE";
-        match self.text(policy_mode) {
-            Some(mode) if mode.eq_ignore_ascii_case("strict") => {
-                Err(lacks(policy_mode, "NetworkPolicy"))
-            }
-            _ => Ok(()),
-        }
+        Ok(())
     }
 
     fn pool(&self) -> Result<PoolSettings, Error> {
@@ -239,4 +234,14 @@ fn ranges(text: String) -> Result<Vec<Range>, String> {
 
 fn log_level(text: String) -> Result<LogLevel, String> {
     if text.eq_ignore_ascii_case("fatal") { Ok(LogLevel::Error) } else { text.try_into() }
+}
+
+/// aws-node has `standard` also where it enforces no policy, so that chooses nothing.
+#[expect(clippy::needless_pass_by_value, reason = "it has the signature of a `TryFrom<String>`")]
+fn policy_mode(text: String) -> Result<Option<PolicyMode>, String> {
+    match text.to_lowercase().as_str() {
+        "standard" => Ok(None),
+        "strict" => Ok(Some(PolicyMode::Strict)),
+        _ => Err(format!("{text:?} is neither standard nor strict")),
+    }
 }

@@ -7,8 +7,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::values::{
-    ClusterName, Cooldown, FastPath, LogLevel, MaxFlows, Mtu, Namespace, Plugin, PortRange, Range,
-    ServiceMode, Tags, TaintKey, VethPrefix,
+    ClusterName, Cooldown, FastPath, LogLevel, MaxFlows, Mtu, Namespace, Plugin, PolicyMode,
+    PortRange, Range, ServiceMode, Tags, TaintKey, VethPrefix,
 };
 
 /// Settings of the podlane agent. Every key is optional.
@@ -34,6 +34,7 @@ pub(crate) struct File {
     pub mtu: Option<MtuSection>,
     pub datapath: Option<DatapathSection>,
     pub services: Option<ServicesSection>,
+    pub policy: Option<PolicySection>,
     pub cni: Option<CniSection>,
     pub capacity: Option<CapacitySection>,
 }
@@ -100,6 +101,16 @@ pub(crate) struct ServicesSection {
     pub mode: Option<ServiceMode>,
 }
 
+/// Network policy.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct PolicySection {
+    /// With audit, what would be denied is only counted and logged. With strict, a pod that no policy
+    /// selects is isolated too. Default: enforce, or audit in an installation that began with a release
+    /// which enforced no policy.
+    pub mode: Option<PolicyMode>,
+}
+
 /// The conflist and the pods' links.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -151,6 +162,7 @@ impl File {
             mtu: self.mtu.or(lower.mtu),
             datapath: self.datapath.or(lower.datapath),
             services: self.services.or(lower.services),
+            policy: self.policy.or(lower.policy),
             cni: self.cni.or(lower.cni),
             capacity: self.capacity.or(lower.capacity),
         }

@@ -26,7 +26,7 @@ pub use error::Error;
 use ipnet::Ipv4Net;
 use podlane_ipam::{Housekeeping, Profiles};
 pub use texts::Texts;
-pub use values::{FastPath, LogLevel, ServiceMode};
+pub use values::{FastPath, LogLevel, PolicyMode, ServiceMode};
 
 use self::{
     document::Document,
@@ -50,6 +50,8 @@ pub struct Settings {
     pub mtu: Mtu,
     pub datapath: Datapath,
     pub services: Services,
+    /// Absent if it is left to the age of the installation.
+    pub policy_mode: Option<PolicyMode>,
     pub cni: Cni,
     pub capacity: Capacity,
 }
@@ -236,6 +238,7 @@ fn fill_in(file: File, environment: &Environment, mtu: Mtu) -> Settings {
             max_flows: datapath.max_flows.map_or(250_000, values::MaxFlows::get),
         },
         services: Services { mode: file.services.and_then(|s| s.mode).unwrap_or_default() },
+        policy_mode: file.policy.and_then(|policy| policy.mode).or(environment.policy_mode),
         cni: Cni {
             chain: cni.chain.into_iter().flatten().map(values::Plugin::get).collect(),
             veth_prefix: veth_prefix.map_or("eni".to_owned(), values::VethPrefix::get),

@@ -150,7 +150,7 @@ fn a_bad_variable_or_a_missing_feature_is_refused_by_name() {
         ("ENABLE_IPv6", "true"),
         ("ENABLE_POD_ENI", "1"),
         ("ENABLE_MULTI_NIC", "TRUE"),
-        ("NETWORK_POLICY_ENFORCING_MODE", "strict"),
+        ("NETWORK_POLICY_ENFORCING_MODE", "strcit"),
         ("ENABLE_PREFIX_DELEGATION", "yes please"),
         ("WARM_IP_TARGET", "2.5"),
         ("POD_MTU", "100"),

@@ -219,6 +219,44 @@ impl JsonSchema for FastPath {
     }
 }
 
+/// What becomes of a connection that network policy does not allow.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String", rename_all = "kebab-case")]
+#[schemars(!try_from, inline)]
+pub enum PolicyMode {
+    Enforce,
+    Audit,
+    Strict,
+    Off,
+}
+
+impl PolicyMode {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Enforce => "enforce",
+            Self::Audit => "audit",
+            Self::Strict => "strict",
+            Self::Off => "off",
+        }
+    }
+
+    pub fn denies(self) -> bool {
+        matches!(self, Self::Enforce | Self::Strict)
+    }
+}
+
+impl TryFrom<String> for PolicyMode {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        choice(
+            &text,
+            &[Self::Enforce, Self::Audit, Self::Strict, Self::Off]
+                .map(|mode| (mode.as_str(), mode)),
+        )
+    }
+}
+
 /// Who implements Services.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", rename_all = "kebab-case")]

@@ -22,6 +22,7 @@ use crate::{
     cloud::Counts,
     datapath::Counters,
     notices::Reason,
+    policy::{Causes, DenialCount},
     report::{NodeReport, Report},
 };
 
@@ -159,8 +160,27 @@ pub fn own(report: &Report, adds: &AddMetrics) -> Result<String> {
         );
         page.counters("packets", "Packets that the programs passed", "path", Counters::packets()?);
         page.counters("drops", "Packets that the programs refused", "reason", Counters::drops()?);
+        policy(&mut page)?;
     }
     page.text()
+}
+
+fn policy(page: &mut Page) -> Result<()> {
+    let family = Family::<[(&str, String); 3], Counter>::default();
+    for DenialCount { policy, direction, denied, audited } in Causes::read()?.counts()? {
+        // The encoder escapes nothing, and a rule's name can be any text.
+        let policy = policy.replace(['"', '\\'], "'").replace(char::is_control, " ");
+        for (verdict, count) in [("denied", denied), ("audited", audited)] {
+            let labels = [
+                ("policy", policy.clone()),
+                ("direction", direction.to_string()),
+                ("verdict", verdict.into()),
+            ];
+            family.get_or_create(&labels).inc_by(count);
+        }
+    }
+    page.0.register("policy_denials", "Connections that network policy does not allow", family);
+    Ok(())
 }
 
 fn pool(page: &mut Page, node: &NodeReport) {

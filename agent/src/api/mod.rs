@@ -1,5 +1,6 @@
 //! How the agent is reached: its Unix socket, its probes and its metrics.
 
+mod add;
 mod call;
 mod http;
 mod metrics;
@@ -18,6 +19,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use crate::{
     cluster::Cluster,
     notices::Notices,
+    policy::PolicyGate,
     report::{AgentState, Report},
     services::ServiceNames,
     state::Readiness,
@@ -33,12 +35,14 @@ pub struct LocalApi {
     calls: mpsc::Sender<Call>,
     notices: Notices,
     cluster: Cluster,
+    pub policy: PolicyGate,
 }
 
 impl LocalApi {
     pub async fn open(
         notices: &Notices,
         cluster: &Cluster,
+        policy: PolicyGate,
     ) -> Result<(Self, mpsc::Receiver<Call>)> {
         let (calls, received) = mpsc::channel(1024);
         let api = Self {
@@ -49,6 +53,7 @@ impl LocalApi {
             calls,
             notices: notices.clone(),
             cluster: cluster.clone(),
+            policy,
         };
         http::serve(&api).await?;
         socket::serve(&api)?;
@@ -91,6 +96,7 @@ impl LocalApi {
             ready: state != AgentState::NotReady,
             state,
             reason,
+            policy: self.policy.status().mode,
             warnings: self.notices.list(),
             node,
             services: Vec::new(),

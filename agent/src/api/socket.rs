@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result};
 use podlane_cni::{
     error::{Code, Error},
-    protocol::{Add, Envelope, MAX_REQUEST_BYTES, Request, Response, SOCKET, VERSION},
+    protocol::{Envelope, MAX_REQUEST_BYTES, Request, Response, SOCKET, VERSION},
 };
 use rustix::{
     net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg},
@@ -28,8 +28,7 @@ use tokio::{
 };
 use tracing::{debug, warn};
 
-use super::LocalApi;
-use crate::notices::{Reason, Subject};
+use super::{LocalApi, add};
 
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(10);
 /// More than any instance type has pods. Further callers wait in the kernel's backlog.
@@ -137,28 +136,12 @@ async fn answer(
         }
         Request::Add(add) => {
             let start = Instant::now();
-            let response = match refuse_own_eni(api, add).await {
-                Some(error) => Response::Error(error),
-                None => api.call(request, namespace).await?,
-            };
+            let response = add::answer(api, add.clone(), namespace).await?;
             api.adds.time_add(start.elapsed());
             Some(response)
         }
         _ => api.call(request, namespace).await,
     }
-}
-
-/// A pod that asks for security groups of its own must not run without them.
-async fn refuse_own_eni(api: &LocalApi, add: &Add) -> Option<Error> {
-    const REASON: Reason = Reason::PodEniUnsupported;
-    let pod = add.pod.as_ref()?;
-    api.cluster.wants_own_eni(pod).await.then(|| {
-        let message = "the pod requests vpc.amazonaws.com/pod-eni, and podlane has no security \
-                       groups for pods; run it on a node with aws-node";
-        api.notices.tell(Subject::Pod(pod.clone()), REASON, message.to_owned());
-        api.adds.count_refusal(REASON);
-        Code::UNSUPPORTED_FIELD.because(message)
-    })
 }
 
 #[cfg(test)]

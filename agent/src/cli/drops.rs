@@ -1,13 +1,16 @@
 //! `podlane drops`: what the programs have refused, and what to do about it.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, mem};
 
 use anyhow::Result;
 use podlane_abi::DropReason;
 use serde::Serialize;
 
-use super::output::Output;
-use crate::datapath::Counters;
+use super::output::{Output, table};
+use crate::{
+    datapath::Counters,
+    policy::{Causes, DenialCount},
+};
 
 /// Count dropped and refused packets by reason
 #[derive(clap::Args)]
@@ -24,6 +27,9 @@ struct Row {
     reason: &'static str,
     packets: u64,
     advice: &'static str,
+    /// For `policy-denied`, the connections by policy.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    policies: Vec<DenialCount>,
 }
 
 fn advice(reason: DropReason) -> Option<&'static str> {
@@ -81,23 +87,49 @@ fn advice(reason: DropReason) -> Option<&'static str> {
         DropReason::NO_ROUTE => {
             "The node's routes refuse a translated connection. See `ip route get`."
         }
+        DropReason::POLICY_DENIED => {
+            "Network policy does not allow the connection. See `podlane flows` and `podlane policies`."
+        }
         _ => return None,
     })
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let counts = Counters::drops()?;
+    let mut denials = Causes::read()?.counts()?;
+    denials.retain(|count| count.denied + count.audited > 0);
     let row = |&reason: &DropReason| Row {
         reason: reason.name(),
         packets: counts[reason.name()],
         advice: advice(reason).unwrap_or_default(),
+        policies: if reason == DropReason::POLICY_DENIED {
+            mem::take(&mut denials)
+        } else {
+            Vec::new()
+        },
     };
     let mut rows: Vec<_> = DropReason::ALL.iter().map(row).collect();
-    rows.retain(|row| row.packets > 0 || args.all || args.output.is_json());
+    rows.retain(|row| {
+        row.packets > 0 || !row.policies.is_empty() || args.all || args.output.is_json()
+    });
     rows.sort_by_key(|row| Reverse(row.packets));
-    args.output.list(&rows, ["REASON", "PACKETS", "WHAT TO DO"], |row| {
-        [row.reason.to_owned(), row.packets.to_string(), row.advice.to_owned()]
-    })
+    args.output.print(&rows, |rows| text(rows))
+}
+
+fn text(rows: &[Row]) -> String {
+    let reasons = rows
+        .iter()
+        .map(|row| [row.reason.to_owned(), row.packets.to_string(), row.advice.to_owned()]);
+    let mut text = table(["REASON", "PACKETS", "WHAT TO DO"], reasons);
+    if let Some(row) = rows.iter().find(|row| !row.policies.is_empty()) {
+        let counts =
+            row.policies.iter().map(|DenialCount { policy, direction, denied, audited }| {
+                [policy.clone(), direction.to_string(), denied.to_string(), audited.to_string()]
+            });
+        text += "\n\n";
+        text += &table(["POLICY", "DIRECTION", "CONNECTIONS DENIED", "AUDITED"], counts);
+    }
+    text
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use podlane_abi::{Flow, FlowKey};
+use podlane_abi::{Denial, Flow, FlowKey};
 use serde::Serialize;
 
 use super::{
@@ -11,11 +11,16 @@ use super::{
     output::{Output, duration, joined},
     source,
 };
-use crate::{clock, datapath::FlowTable};
+use crate::{
+    clock,
+    datapath::{Denials, FlowTable},
+    policy::Causes,
+};
 
 /// List connections, with their translation, state and path
 ///
 /// One that crosses the kernel's stack is listed twice: into the stack, and out of it.
+/// Connections that network policy has denied in the last two minutes come first.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -39,6 +44,8 @@ struct Row {
     from: &'static str,
     to: &'static str,
     expires_in_seconds: u32,
+    /// The policy that denies it, or in an audit would.
+    policy: Option<String>,
 }
 
 impl Row {
@@ -56,6 +63,24 @@ impl Row {
             from: key.side.name(),
             to: flow.exit.name(),
             expires_in_seconds: flow.expires - now,
+            policy: None,
+        }
+    }
+
+    fn denied(key: &FlowKey, denial: &Denial, names: &Names, causes: &Causes, now: u32) -> Self {
+        let [source, destination] = names.ends(&denial.connection, key.protocol);
+        Self {
+            protocol: protocol_name(key.protocol),
+            source,
+            destination,
+            translated_source: None,
+            translated_destination: None,
+            state: if denial.cause.is_audit == 0 { "denied" } else { "audited" },
+            path: "none",
+            from: "none",
+            to: "none",
+            expires_in_seconds: (denial.at + Denial::LIFETIME).saturating_sub(now),
+            policy: Some(causes.name(denial.cause.ruling)),
         }
     }
 
@@ -68,7 +93,9 @@ impl Row {
             self.destination.to_string(),
             joined(source.chain(destination)),
             self.state.to_owned(),
-            format!("{} ({} to {})", self.path, self.from, self.to),
+            self.policy
+                .clone()
+                .unwrap_or_else(|| format!("{} ({} to {})", self.path, self.from, self.to)),
             duration(self.expires_in_seconds.into()),
         ]
     }
@@ -85,16 +112,20 @@ pub fn run(args: &Args) -> Result<()> {
             }
         })?;
     }
-    let shown = if args.limit == 0 { flows.len() } else { args.limit };
-    let rows: Vec<_> =
-        flows.iter().take(shown).map(|(key, flow)| Row::new(key, flow, &names, now)).collect();
+    let (mut denials, causes) = (Denials::open()?.recent()?, Causes::read()?);
+    denials.retain(|key, denial| filter.admits([&key.tuple, &denial.connection]));
+    let total = denials.len() + flows.len();
+    let shown = if args.limit == 0 { total } else { args.limit };
+    let denied = denials.iter().map(|(key, denial)| Row::denied(key, denial, &names, &causes, now));
+    let admitted = flows.iter().map(|(key, flow)| Row::new(key, flow, &names, now));
+    let rows: Vec<_> = denied.chain(admitted).take(shown).collect();
     args.output.list(
         &rows,
         ["PROTO", "SOURCE", "DESTINATION", "NAT", "STATE", "PATH", "EXPIRES"],
         Row::cells,
     )?;
-    if flows.len() > shown {
-        eprintln!("{} more are not shown; narrow the list, or pass --limit 0", flows.len() - shown);
+    if total > shown {
+        eprintln!("{} more are not shown; narrow the list, or pass --limit 0", total - shown);
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ mod max_pods;
 mod names;
 mod output;
 mod pods;
+mod policies;
 mod services;
 mod source;
 mod status;
@@ -38,6 +39,7 @@ enum Command {
     Enis(enis::Args),
     Flows(flows::Args),
     Services(services::Args),
+    Policies(policies::Args),
     Drops(drops::Args),
     Trace(trace::Args),
     Doctor(doctor::Args),
@@ -62,6 +64,7 @@ impl Command {
             Self::Enis(args) => enis::run(&args),
             Self::Flows(args) => flows::run(&args),
             Self::Services(args) => services::run(&args),
+            Self::Policies(args) => policies::run(&args),
             Self::Drops(args) => drops::run(&args),
             Self::Trace(args) => trace::run(&args).await,
             Self::Doctor(args) => doctor::run(&args).await,

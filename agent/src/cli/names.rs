@@ -48,6 +48,27 @@ impl Names {
         names
     }
 
+    /// The address of a pod, given as NAME or NAMESPACE/NAME.
+    pub fn address_of(&self, pod: &str) -> Result<Ipv4Addr> {
+        let wanted = pod.trim();
+        let is_meant = |name: &str| {
+            [Some(name), name.rsplit('/').next()]
+                .into_iter()
+                .flatten()
+                .any(|name| name.eq_ignore_ascii_case(wanted))
+        };
+        let found: Vec<_> = self.pods.iter().filter(|(_, name)| is_meant(name)).collect();
+        match found[..] {
+            [(address, _)] => Ok(*address),
+            [] => bail!("no pod {wanted:?} has an address on this node; see `podlane pods`"),
+            _ => bail!("several pods are named {wanted:?}; give the namespace or the address"),
+        }
+    }
+
+    pub fn pods(&self) -> &BTreeMap<Ipv4Addr, String> {
+        &self.pods
+    }
+
     pub fn service(&self, address: Ipv4Addr, port: u16, protocol: u8) -> Option<&String> {
         self.services.get(&(SocketAddrV4::new(address, port), protocol))
     }
@@ -74,6 +95,7 @@ pub fn protocol_name(number: u8) -> String {
         protocol::TCP => "tcp".to_owned(),
         protocol::UDP => "udp".to_owned(),
         protocol::ICMP => "icmp".to_owned(),
+        protocol::SCTP => "sctp".to_owned(),
         other => other.to_string(),
     }
 }
@@ -99,21 +121,7 @@ pub struct Filter {
 
 impl Selection {
     pub fn resolve(&self, names: &Names) -> Result<Filter> {
-        let mut pod = None;
-        if let Some(wanted) = self.pod.as_deref().map(str::trim) {
-            let is_meant = |name: &str| {
-                [Some(name), name.rsplit('/').next()]
-                    .into_iter()
-                    .flatten()
-                    .any(|n| n.eq_ignore_ascii_case(wanted))
-            };
-            let found: Vec<_> = names.pods.iter().filter(|(_, name)| is_meant(name)).collect();
-            pod = match found[..] {
-                [(address, _)] => Some(*address),
-                [] => bail!("no pod {wanted:?} has an address on this node; see `podlane pods`"),
-                _ => bail!("several pods are named {wanted:?}; give the namespace or the address"),
-            };
-        }
+        let pod = self.pod.as_deref().map(|pod| names.address_of(pod)).transpose()?;
         Ok(Filter {
             addresses: pod.into_iter().chain(self.address).map(Addr::from).collect(),
             port: self.port,

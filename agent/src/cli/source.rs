@@ -24,6 +24,7 @@ pub fn report() -> Report {
             ready: false,
             state: AgentState::Down,
             reason: Some(format!("the agent does not answer at {SOCKET}: {error}")),
+            policy: None,
             warnings: Vec::new(),
             node: None,
             services: Vec::new(),

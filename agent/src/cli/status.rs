@@ -35,6 +35,16 @@ fn describe(report: &Report) -> String {
     let reason = report.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
     let mut facts = vec![("Agent", format!("{}, {}{reason}", report.version, report.state))];
     facts.extend(report.node.iter().flat_map(node_facts));
+    facts.extend(report.policy.map(|policy| {
+        (
+            "Policy",
+            format!(
+                "{}{}",
+                policy.mode.as_str(),
+                if policy.is_default { ", by default" } else { "" }
+            ),
+        )
+    }));
     let mut parts =
         vec![table(["", ""], facts.into_iter().map(|(name, fact)| [name.to_owned(), fact]))];
     parts.extend(source::pods_and_pool(report).map(|(_, pool)| picture(&pool)));

@@ -31,7 +31,8 @@ pub struct Args {
     file: PathBuf,
 }
 
-const COMMANDS: [&str; 7] = ["status", "doctor", "pods", "enis", "flows", "services", "drops"];
+const COMMANDS: [&str; 8] =
+    ["status", "doctor", "pods", "enis", "flows", "services", "policies", "drops"];
 const FILES: [&str; 3] = ["/proc/version", "/proc/net/snmp", "/proc/net/dev"];
 /// Where the chart puts them.
 const SETTINGS: [&str; 2] = ["/etc/podlane/settings.yaml", "/etc/podlane/datapath.yaml"];

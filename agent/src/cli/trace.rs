@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use aya::maps::{Array, MapData, RingBuf};
-use podlane_abi::{Addr, DropReason, TraceEvent, TraceFilter};
+use podlane_abi::{Addr, Denial, DropReason, TraceEvent, TraceFilter};
 use serde::Serialize;
 use tokio::{
     signal::ctrl_c,
@@ -20,7 +20,13 @@ use super::{
     output::{self, Output},
     source,
 };
-use crate::{clock, datapath, host::files::STATE, readable};
+use crate::{
+    clock,
+    datapath::{self, Denials},
+    host::files::STATE,
+    policy::Causes,
+    readable,
+};
 
 /// Stream the datapath's decisions for a pod or an address
 ///
@@ -55,10 +61,12 @@ struct Line {
     /// Where it went, or `dropped`.
     verdict: &'static str,
     reason: Option<&'static str>,
+    /// The policy that has denied it, or in an audit would have.
+    policy: Option<String>,
 }
 
 impl Line {
-    fn new(event: &TraceEvent, names: &Names) -> Self {
+    fn new(event: &TraceEvent, names: &Names, policy: Option<String>) -> Self {
         let protocol = event.arrived.protocol;
         let [source, destination] = names.ends(&event.arrived.tuple, protocol);
         let [new_source, new_destination] = names.ends(&event.left, protocol);
@@ -75,6 +83,7 @@ impl Line {
             path: event.path.name(),
             verdict: reason.map_or(event.exit.name(), |_| "dropped"),
             reason,
+            policy,
         }
     }
 
@@ -93,8 +102,11 @@ impl Line {
             .as_ref()
             .map(|end| format!(", now for {end}"))
             .unwrap_or_default();
+        let verb = if self.reason.is_some() { " by" } else { ", would be denied by" };
+        let policy =
+            self.policy.as_ref().map(|policy| format!("{verb} {policy}")).unwrap_or_default();
         output::plain(&format!(
-            "{hook:<8}  {protocol:<4} {source} > {destination}, {length} bytes: {outcome}{from}{to}"
+            "{hook:<8}  {protocol:<4} {source} > {destination}, {length} bytes: {outcome}{from}{to}{policy}"
         ))
     }
 }
@@ -140,6 +152,7 @@ async fn relay(
     names: &Names,
 ) -> Result<()> {
     let (events, mut left) = (readable::watch(&ring)?, args.count);
+    let (denials, mut causes) = (Denials::open()?, Causes::default());
     while left > 0 {
         // Under a flood the ring is never empty, and the timers must still get their turn.
         tokio::task::consume_budget().await;
@@ -152,7 +165,7 @@ async fn relay(
         if filter.admits([&event.arrived.tuple, &event.left])
             && (event.reason != DropReason::NONE || !args.drops)
         {
-            let line = Line::new(&event, names);
+            let line = Line::new(&event, names, blame(&event, &denials, &mut causes)?);
             output::print(&if args.output.is_json() {
                 serde_json::to_string(&line)?
             } else {
@@ -162,4 +175,19 @@ async fn relay(
         }
     }
     Ok(())
+}
+
+/// The policy that has denied a packet just now. `causes` is read again if it lacks that.
+fn blame(event: &TraceEvent, denials: &Denials, causes: &mut Causes) -> Result<Option<String>> {
+    let is_this = |denial: &Denial| {
+        event.reason == DropReason::POLICY_DENIED
+            || (denial.cause.is_audit != 0 && clock::second() <= denial.at + 1)
+    };
+    let Some(Denial { cause, .. }) = denials.of(&event.arrived).filter(is_this) else {
+        return Ok(None);
+    };
+    if !causes.has(cause.ruling) {
+        *causes = Causes::read()?;
+    }
+    Ok(Some(causes.name(cause.ruling)))
 }

@@ -7,6 +7,7 @@ use std::{
 
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
+use podlane_policy::Identity;
 use tokio::sync::{mpsc, watch};
 use tracing::warn;
 
@@ -50,6 +51,7 @@ pub async fn record(
 }
 
 fn reference(subject: &Subject, node: &str, view: &View) -> ObjectReference {
+    let mut api_version = "v1".to_owned();
     let (kind, namespace, name, uid) = match subject {
         Subject::Node => ("Node", None, node, view.node.as_ref().map(|node| &node.uid)),
         Subject::Pod(pod) => {
@@ -59,9 +61,13 @@ fn reference(subject: &Subject, node: &str, view: &View) -> ObjectReference {
         Subject::Service { namespace, name, uid } => {
             ("Service", Some(namespace), name.as_str(), Some(uid))
         }
+        Subject::Policy(Identity { kind, namespace, name, uid }) => {
+            api_version = format!("{}/{}", kind.group(), kind.version());
+            (kind.name(), namespace.as_ref(), name.as_str(), Some(uid))
+        }
     };
     ObjectReference {
-        api_version: Some("v1".into()),
+        api_version: Some(api_version),
         kind: Some(kind.into()),
         namespace: namespace.cloned(),
         name: Some(name.into()),

@@ -9,6 +9,7 @@ use k8s_openapi::{
 use kubectl_podlane::aws_node_container;
 use podlane_cni::protocol::{HostPort, PodName, Transport};
 use podlane_ipam::{Node, Taint};
+use podlane_policy::{NamedPort, protocol_number};
 
 /// The extended resource by which the scheduler counts a node's addresses.
 pub const ADDRESS_RESOURCE: &str = "podlane.io/address";
@@ -18,6 +19,7 @@ pub const ADDRESS_RESOURCE: &str = "podlane.io/address";
 const REPLACING_KINDS: [&str; 3] = ["ReplicaSet", "ReplicationController", "StatefulSet"];
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 pub const ADDRESS_ANNOTATION: &str = "vpc.amazonaws.com/pod-ips";
+const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 const FAST_PATH_ANNOTATION: &str = "podlane.io/fast-path";
 
 type Quantities = BTreeMap<String, Quantity>;
@@ -100,6 +102,8 @@ impl NodeFacts {
 #[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub struct PodFacts {
     pub uid: String,
+    /// If it mirrors a static pod, the uid that kubelet has for that.
+    pub static_uid: Option<String>,
     pub address: Option<IpAddr>,
     /// The value of [`ADDRESS_ANNOTATION`], or nothing.
     pub annotated_address: String,
@@ -125,6 +129,7 @@ pub struct PodFacts {
     pub declines_fast_path: bool,
     pub labels: BTreeMap<String, String>,
     pub host_ports: Vec<HostPort>,
+    pub named_ports: Box<[NamedPort]>,
 }
 
 /// `None` for a protocol that podlane cannot translate.
@@ -153,6 +158,23 @@ fn host_port(port: &ContainerPort) -> Option<HostPort> {
     })
 }
 
+/// The ports that have names. Each container comes with whether it runs for as long as the pod does.
+pub fn named_ports<'a>(
+    containers: impl Iterator<Item = (&'a Option<Vec<ContainerPort>>, bool)>,
+) -> Box<[NamedPort]> {
+    let ports = containers
+        .filter(|(_, is_lasting)| *is_lasting)
+        .flat_map(|(ports, _)| ports.iter().flatten());
+    let named = |port: &ContainerPort| {
+        Some(NamedPort {
+            name: port.name.as_deref()?.into(),
+            protocol: protocol_number(port.protocol.as_deref())?,
+            number: port.container_port.try_into().ok()?,
+        })
+    };
+    ports.filter_map(named).collect()
+}
+
 fn has_started(status: &v1::PodStatus) -> bool {
     let mut containers = [&status.init_container_statuses, &status.container_statuses]
         .into_iter()
@@ -164,6 +186,10 @@ fn has_started(status: &v1::PodStatus) -> bool {
 }
 
 impl PodFacts {
+    pub fn has_uid(&self, uid: &str) -> bool {
+        self.uid == uid || self.static_uid.as_deref() == Some(uid)
+    }
+
     pub fn tolerates(&self, taint_key: &str) -> bool {
         self.tolerated.iter().any(|key| key.is_empty() || key == taint_key)
     }
@@ -183,7 +209,17 @@ impl PodFacts {
             |kinds: &[&str]| controller.is_some_and(|owner| kinds.contains(&owner.kind.as_str()));
         // A static pod's controller is its Node.
         let is_movable = !is_owned_by(&["DaemonSet", "Node"]) && !has_started(&status);
+        let sidecars = spec.init_containers.iter().flatten().map(|container| {
+            (&container.ports, container.restart_policy.as_deref() == Some("Always"))
+        });
+        let containers = spec.containers.iter().map(|container| (&container.ports, true));
         let facts = Self {
+            named_ports: named_ports(containers.chain(sidecars)),
+            static_uid: metadata
+                .annotations
+                .as_ref()
+                .and_then(|all| all.get(MIRROR_ANNOTATION))
+                .cloned(),
             is_movable,
             is_returnable: is_movable
                 && is_owned_by(&REPLACING_KINDS)

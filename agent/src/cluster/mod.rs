@@ -7,6 +7,7 @@ mod annotator;
 mod connect;
 mod events;
 mod facts;
+mod list;
 mod max_pods;
 mod node_updater;
 mod own_node;
@@ -20,17 +21,13 @@ use std::{collections::BTreeMap, time::Duration};
 pub use annotator::PodAddresses;
 use anyhow::Result;
 pub use connect::connect;
-pub use facts::{ADDRESS_RESOURCE, Condition, NodeFacts, PodFacts, transport};
+pub use facts::{ADDRESS_RESOURCE, Condition, NodeFacts, PodFacts, named_ports, transport};
 use futures::{StreamExt, stream::BoxStream};
 use ipnet::Ipv4Net;
-use k8s_openapi::api::{
-    core::v1::{Node, Pod},
-    networking::v1::NetworkPolicy,
-};
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     Api, Client,
     api::{DynamicObject, GroupVersionKind},
-    core::PartialObjectMeta,
 };
 pub use max_pods::MaxPods;
 pub use own_node::{MAX_PODS_MISMATCH, OwnNode, TAKEOVER_READY};
@@ -81,11 +78,6 @@ impl Cluster {
             (Api::<Pod>::all(node.client.clone()), format!("spec.nodeName={}", node.name));
         let pods = follow(pods, Selector::Fields(&bound), PodFacts::of, log_errors("Pod"));
         cluster.mirror(pods, |view, pods| view.pods = Some(pods.values().cloned().collect()));
-        let policies = Api::<PartialObjectMeta<NetworkPolicy>>::all(node.client.clone());
-        let view = cluster.view.clone();
-        tokio::spawn(watch::follow_existence(policies, move |exist| {
-            view.send_modify(|view| view.has_network_policies = exist);
-        }));
         tokio::spawn(events::record(node.clone(), cluster.view(), announcements));
         Ok(cluster)
     }
@@ -215,26 +207,25 @@ impl Cluster {
         self.view.send_modify(|view| view.first_service = address);
     }
 
-    /// Whether a pod requests an ENI of its own. Its ADD may be ahead of the watch. With the API
-    /// server down the answer is no, or static pods could not start.
-    pub async fn wants_own_eni(&self, pod: &PodName) -> bool {
-        let Some(node) = &self.node else { return false };
-        let known =
-            self.view.borrow().pods.as_ref().and_then(|all| Some(all.get(pod)?.wants_own_eni));
-        if let Some(known) = known {
+    /// Looks up the pod of an ADD, which may be ahead of the watch. `uid` tells it from an earlier pod
+    /// of the same name. `None` if there is no such pod, or the API server does not answer.
+    pub async fn describe(&self, pod: &PodName, uid: Option<&str>) -> Option<PodFacts> {
+        let is_meant = |facts: &PodFacts| uid.is_none_or(|uid| facts.has_uid(uid));
+        let known = self.view.borrow().pod(pod).cloned().filter(is_meant);
+        if known.is_some() {
             return known;
         }
-        let pods = Api::<Pod>::namespaced(node.client.clone(), &pod.namespace);
-        let fetched = timeout(Duration::from_secs(2), pods.get(&pod.name)).await;
-        let facts = fetched.ok().and_then(Result::ok).and_then(PodFacts::of);
-        let Some((name, facts)) = facts else { return false };
-        let wants_own_eni = facts.wants_own_eni;
+        let pods = Api::<Pod>::namespaced(self.node.as_ref()?.client.clone(), &pod.namespace);
+        let fetched = timeout(Duration::from_secs(2), pods.get(&pod.name)).await.ok()?.ok()?;
+        let (name, facts) = PodFacts::of(fetched).filter(|(_, facts)| is_meant(facts))?;
         // The ADD goes by the pod's labels and annotations too.
         self.view.send_modify(|view| {
-            if let Some(all) = &mut view.pods {
-                all.entry(name).or_insert(facts);
+            if let Some(all) = &mut view.pods
+                && all.get(&name).is_none_or(|watched| watched.uid != facts.uid)
+            {
+                all.insert(name, facts.clone());
             }
         });
-        wants_own_eni
+        Some(facts)
     }
 }

@@ -17,7 +17,6 @@ pub struct View {
     pub node: Option<NodeFacts>,
     pub pods: Option<BoundPods>,
     pub eni_configs: Option<BTreeMap<String, EniConfig>>,
-    pub has_network_policies: bool,
     pub service_ranges: Vec<Ipv4Net>,
     /// The API server's ClusterIP: all that a cluster before 1.33 tells of its Service range.
     pub first_service: Option<Ipv4Net>,

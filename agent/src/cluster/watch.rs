@@ -9,17 +9,17 @@ use futures::{
 use kube::{
     Api, Client, Error, Resource,
     api::{
-        ApiResource, DynamicObject, GroupVersionKind, ListMeta, ListParams, ObjectMeta,
-        VersionMatch, WatchEvent, WatchParams,
+        ApiResource, DynamicObject, GroupVersionKind, ListParams, ObjectMeta, VersionMatch,
+        WatchEvent, WatchParams,
     },
     core::Request,
     runtime::watcher::DefaultBackoff,
 };
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::value::RawValue;
+use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{debug, warn};
 
+use super::list;
 use crate::heap;
 
 /// How long a watch lasts. kube-proxy's last half as long, and it has fewer.
@@ -33,6 +33,34 @@ const ANY_VERSION: &str = "0";
 pub trait Watchable: Resource + Clone + DeserializeOwned + Debug + Send + 'static {}
 
 impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Watchable for K {}
+
+/// Lets a struct with a field `metadata` be listed and watched in place of a namespaced kind's own type.
+macro_rules! stands_for {
+    ($ours:ty, $theirs:ty) => {
+        impl k8s_openapi::Resource for $ours {
+            type Scope = k8s_openapi::NamespaceResourceScope;
+
+            const API_VERSION: &str = <$theirs>::API_VERSION;
+            const GROUP: &str = <$theirs>::GROUP;
+            const KIND: &str = <$theirs>::KIND;
+            const VERSION: &str = <$theirs>::VERSION;
+            const URL_PATH_SEGMENT: &str = <$theirs>::URL_PATH_SEGMENT;
+        }
+
+        impl k8s_openapi::Metadata for $ours {
+            type Ty = kube::api::ObjectMeta;
+
+            fn metadata(&self) -> &Self::Ty {
+                &self.metadata
+            }
+
+            fn metadata_mut(&mut self) -> &mut Self::Ty {
+                &mut self.metadata
+            }
+        }
+    };
+}
+pub(crate) use stands_for;
 
 /// `namespace/name`, or the name alone for an object of the whole cluster.
 pub type Name = Arc<str>;
@@ -58,6 +86,8 @@ pub fn untyped(client: &Client, kind: &GroupVersionKind) -> Api<DynamicObject> {
 #[derive(Clone, Copy)]
 pub enum Selector<'a> {
     All,
+    /// All, of a kind that is known to exist. A server that denies that has failed.
+    AllOfKnownKind,
     Fields(&'a str),
     Labels(&'a str),
 }
@@ -87,18 +117,19 @@ impl<T> Change<T> {
 pub fn follow<K: Watchable, T: Send + 'static>(
     api: Api<K>,
     selector: Selector<'_>,
-    digest: fn(K) -> Option<T>,
+    digest: impl Fn(K) -> Option<T> + Send + Sync + 'static,
     report: impl FnMut(Option<&Error>) + Send + 'static,
 ) -> BoxStream<'static, Change<T>> {
     let params = match selector {
-        Selector::All => WatchParams::default(),
+        Selector::All | Selector::AllOfKnownKind => WatchParams::default(),
         Selector::Labels(labels) => WatchParams::default().labels(labels),
         Selector::Fields(fields) => WatchParams::default().fields(fields),
     };
     let follower = Follower {
         api,
         params,
-        digest,
+        is_known_kind: matches!(selector, Selector::AllOfKnownKind),
+        digest: Arc::new(digest),
         report: Box::new(report),
         backoff: DefaultBackoff::default(),
         version: ANY_VERSION.to_owned(),
@@ -112,7 +143,8 @@ type Report = Box<dyn FnMut(Option<&Error>) + Send>;
 struct Follower<K, T> {
     api: Api<K>,
     params: WatchParams,
-    digest: fn(K) -> Option<T>,
+    is_known_kind: bool,
+    digest: Arc<dyn Fn(K) -> Option<T> + Send + Sync>,
     report: Report,
     /// Its jitter spreads the nodes' reconnections after an outage.
     backoff: DefaultBackoff,
@@ -136,13 +168,13 @@ fn timed_out(cause: tokio::time::error::Elapsed) -> Error {
     Error::Service(cause.into())
 }
 
-impl<K: Watchable, T> Follower<K, T> {
+impl<K: Watchable, T: Send + 'static> Follower<K, T> {
     async fn next(&mut self) -> Change<T> {
         loop {
             match self.step().await {
                 Ok(Some(change)) => return change,
                 Ok(None) => {}
-                Err(Error::Api(status)) if status.code == 404 => {
+                Err(Error::Api(status)) if status.code == 404 && !self.is_known_kind => {
                     self.stage = Stage::Unserved;
                     return Change::All(BTreeMap::new());
                 }
@@ -176,8 +208,11 @@ impl<K: Watchable, T> Follower<K, T> {
             Stage::Listing => return self.list().await.map(|all| Some(Change::All(all))),
             Stage::Unserved => {
                 // A custom resource's definition may be installed at any moment.
-                let pause =
-                    if self.api.resource_url().contains(".k8s.io/") { 600..1200 } else { 15..30 };
+                let pause = if self.api.resource_url().contains("/networking.k8s.io/") {
+                    600..1200
+                } else {
+                    15..30
+                };
                 sleep(Duration::from_secs(fastrand::u64(pause))).await;
                 self.stage = Stage::Listing;
             }
@@ -205,14 +240,7 @@ impl<K: Watchable, T> Follower<K, T> {
         Ok(None)
     }
 
-    /// The cache serves no pages, so the objects stay text until each is digested.
     async fn list(&mut self) -> kube::Result<BTreeMap<Name, T>> {
-        #[derive(Deserialize)]
-        struct List<'a> {
-            metadata: ListMeta,
-            #[serde(borrow)]
-            items: Option<Vec<&'a RawValue>>,
-        }
         let params = ListParams {
             label_selector: self.params.label_selector.clone(),
             field_selector: self.params.field_selector.clone(),
@@ -221,18 +249,12 @@ impl<K: Watchable, T> Follower<K, T> {
         let request =
             Request::new(self.api.resource_url()).list(&params).map_err(Error::BuildRequest)?;
         let client = self.api.clone().into_client();
-        let text = timeout(PATIENCE, client.request_text(request)).await.map_err(timed_out)??;
-        let List { metadata, items } = serde_json::from_str(&text).map_err(Error::SerdeError)?;
-        let mut all = BTreeMap::new();
-        for item in items.into_iter().flatten() {
-            let object: K = serde_json::from_str(item.get()).map_err(Error::SerdeError)?;
-            let name = name(object.meta());
-            all.extend((self.digest)(object).map(|digest| (name, digest)));
-        }
-        drop(text);
+        let body = timeout(PATIENCE, client.request_stream(request)).await.map_err(timed_out)??;
+        let digest = Arc::clone(&self.digest);
+        let keep = move |object: K| Some((name(object.meta()), digest(object)?));
+        let (version, all) = list::read(body, PATIENCE, keep).await?;
         heap::trim();
-        (self.version, self.stage) =
-            (metadata.resource_version.unwrap_or_default(), Stage::Connecting);
+        (self.version, self.stage) = (version, Stage::Connecting);
         Ok(all)
     }
 
@@ -248,34 +270,7 @@ impl<K: Watchable, T> Follower<K, T> {
         };
         self.version = object.meta().resource_version.clone().unwrap_or_default();
         let name = name(object.meta());
-        Ok(Some(Change::One(name, exists.then_some(object).and_then(self.digest))))
-    }
-}
-
-/// Tells for ever whether there is any object of a kind, without following the objects: the watch
-/// is closed at the first, and opened again an hour later.
-pub async fn follow_existence<K: Watchable>(api: Api<K>, report: impl Fn(bool)) {
-    const RECHECK_SECONDS: Range<u64> = 3000..4200;
-    /// A watch starts with the objects that there are.
-    const FIRST_EVENT: Duration = Duration::from_secs(10);
-    loop {
-        let params =
-            WatchParams::default().timeout(fastrand::u32(WATCH_SECONDS)).disable_bookmarks();
-        let mut pause = 30..60;
-        if let Ok(Ok(events)) = timeout(PATIENCE, api.watch(&params, ANY_VERSION)).await {
-            let mut events = events.boxed();
-            let first = if let Ok(first) = timeout(FIRST_EVENT, events.next()).await {
-                first
-            } else {
-                report(false);
-                events.next().await
-            };
-            if let Some(Ok(WatchEvent::Added(_))) = first {
-                report(true);
-                pause = RECHECK_SECONDS;
-            }
-        }
-        sleep(Duration::from_secs(fastrand::u64(pause))).await;
+        Ok(Some(Change::One(name, exists.then_some(object).and_then(&*self.digest))))
     }
 }
 

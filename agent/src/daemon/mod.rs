@@ -23,8 +23,12 @@ use tokio::{
 use tracing::{debug, info, warn};
 
 use self::{
-    deleter::VethDeleter, event::Event, first_settings::LAST_GOOD_STAY, model::Model,
-    publish::Publisher, reconcile::Reconciler,
+    deleter::VethDeleter,
+    event::Event,
+    first_settings::LAST_GOOD_STAY,
+    model::Model,
+    publish::Publisher,
+    reconcile::{Known, Reconciler},
 };
 use crate::{
     api::Call,
@@ -34,6 +38,7 @@ use crate::{
     host::{Changes, processes::OtherDaemons},
     network::Network,
     notices::{Notices, Problem},
+    policy::PolicyControl,
     settings::{Settings, Texts},
     state::NodeCache,
     store::{self, Saver},
@@ -44,6 +49,7 @@ struct Inputs {
     calls: mpsc::Receiver<Call>,
     events: mpsc::UnboundedReceiver<Event>,
     services_changed: mpsc::Receiver<()>,
+    policy_changed: mpsc::Receiver<()>,
     kernel: Changes,
     cluster: watch::Receiver<View>,
     daemons: watch::Receiver<OtherDaemons>,
@@ -57,6 +63,7 @@ struct Agent {
     reconciler: Reconciler,
     saver: Saver,
     publisher: Publisher,
+    policy: PolicyControl,
     returner: PodReturner,
     deleter: VethDeleter,
     cloud: Cloud,
@@ -74,6 +81,7 @@ impl Agent {
                 Some(call) = inputs.calls.recv() => self.take_call(call, &inputs.cluster).await,
                 Some(event) = inputs.events.recv() => self.take_event(event, &inputs.cluster.borrow()),
                 Some(()) = inputs.services_changed.recv() => self.take_services()?,
+                Some(()) = inputs.policy_changed.recv() => self.network.maps.raise_epoch()?,
                 Ok(()) = inputs.cluster.changed() => self.take_view(&inputs.cluster.borrow()),
                 Ok(()) = inputs.daemons.changed() => self.model.daemons = *inputs.daemons.borrow(),
                 news = inputs.kernel.next(), if !self.reconciler.schedule.is_pass_soon(now) => {
@@ -91,8 +99,8 @@ impl Agent {
 
     /// Does whatever is due. It saves the ledger before acting on it.
     async fn step(&mut self, view: &watch::Receiver<View>) {
-        let knows_pods = view.borrow().pods.is_some();
-        self.reconciler.run_if_due(&mut self.model, &mut self.network, knows_pods).await;
+        let known = Known { pods: view.borrow().pods.is_some(), policy: self.policy.is_in_hand() };
+        self.reconciler.run_if_due(&mut self.model, &mut self.network, known).await;
         let (adds, action) = self.model.decide(&view.borrow(), clock::millis());
         match (action, self.save()) {
             // After a crash, the old file would promise addresses that this call gives away.
@@ -115,6 +123,10 @@ impl Agent {
             self.calls().finish_add(add, decision).await;
         }
         self.save();
+        if !self.reconciler.lacks_inherited_pods {
+            let interfaces = self.network.named_interfaces(self.model.inventory.pods());
+            self.policy.set(self.model.configuration.settings().policy_mode, interfaces);
+        }
         self.publisher.publish(&mut self.model, &view.borrow());
     }
 

@@ -17,14 +17,27 @@ use crate::{
         Inventory, Schedule, Wanted,
         status::{self, FastPathState},
     },
-    takeover::Inheritance,
+    takeover::{self, Inheritance},
 };
 
 const RETRY_AFTER: Millis = 1000;
+const POLICY_DELAY: Millis = 100;
 const CARRIER_DELAY: Millis = 10;
+
+/// What has been learnt from the API server.
+#[derive(Clone, Copy)]
+pub struct Known {
+    /// It has listed the node's pods.
+    pub pods: bool,
+    /// The maps have the pods' network policy, or it denies nothing.
+    pub policy: bool,
+}
 
 pub struct Reconciler {
     pub schedule: Schedule,
+    /// The maps may lack pods that run, because these have just been inherited.
+    pub lacks_inherited_pods: bool,
+    has_removed_filters: bool,
     inheritance: Inheritance,
     /// A pass has given every link its programs.
     has_attached_all: bool,
@@ -32,17 +45,18 @@ pub struct Reconciler {
 }
 
 impl Reconciler {
-    pub fn new(notices: Notices) -> Self {
+    pub fn new(notices: Notices, has_inheritance: bool) -> Self {
         Self {
             schedule: Schedule::default(),
+            lacks_inherited_pods: has_inheritance,
+            has_removed_filters: false,
             inheritance: Inheritance::default(),
             has_attached_all: false,
             notices,
         }
     }
 
-    /// `knows_pods` says whether the API server has listed the node's pods.
-    pub async fn run_if_due(&mut self, model: &mut Model, network: &mut Network, knows_pods: bool) {
+    pub async fn run_if_due(&mut self, model: &mut Model, network: &mut Network, known: Known) {
         if self.schedule.take_check(clock::millis()) {
             if !network.is_intact() {
                 self.schedule.pass_now();
@@ -52,7 +66,7 @@ impl Reconciler {
             }
         }
         if self.schedule.take_pass(clock::millis()) {
-            let outcome = self.reconcile(model, network, knows_pods).await;
+            let outcome = self.reconcile(model, network, known).await;
             model.health.note_repair(&outcome);
             self.notices
                 .set(Problem::ProgramAhead, status::program_ahead(&network.overtaken_links()));
@@ -66,7 +80,7 @@ impl Reconciler {
         &mut self,
         model: &mut Model,
         network: &mut Network,
-        knows_pods: bool,
+        known: Known,
     ) -> Result<()> {
         network.restore_pins()?;
         let snapshot = network.snapshot(model.inventory.pods()).await?;
@@ -96,10 +110,17 @@ impl Reconciler {
             has_inheritance && !self.has_attached_all && network.maps.config().fast_path == 0;
         wanted.options.fast_path &= !is_switching;
         network.fill_maps(&wanted, &snapshot)?;
+        self.lacks_inherited_pods = false;
         model.fast_path = FastPathState {
             is_on: wanted.options.fast_path,
             foreign_rule: wanted.foreign_rule.clone(),
         };
+        // podlane's programs run before those of AWS's policy agent, and must have its job in hand. An
+        // open connection to a Service is judged rightly only once the Services are known.
+        if is_switching && !(known.policy && network.maps.config().services_known != 0) {
+            self.schedule.pass_by(clock::millis() + POLICY_DELAY);
+            return Ok(());
+        }
         if has_inheritance {
             self.inheritance.seed_flows(&mut network.maps)?;
         }
@@ -116,26 +137,41 @@ impl Reconciler {
             self.schedule.pass_now();
         }
         network.retire_other_layouts()?;
-        if has_inheritance && self.inheritance.is_due() && !model.daemons.aws_node {
-            let outcome = self.remove_aws_node_rules(model, network, &snapshot, knows_pods).await;
-            self.notices.track(Problem::TakeoverIncomplete, outcome);
+        if known.policy && !model.daemons.aws_node {
+            self.clear_away_aws_node(model, network, &snapshot, known.pods).await;
         }
         Ok(())
     }
 
-    async fn remove_aws_node_rules(
+    /// A release that enforced no policy may have taken the node over, and left the filters of AWS's
+    /// policy agent. They are therefore looked for once after every start.
+    async fn clear_away_aws_node(
         &mut self,
         model: &mut Model,
         network: &Network,
         snapshot: &Snapshot,
         knows_pods: bool,
-    ) -> Result<()> {
-        let pods = model.inventory.pods();
-        if self.inheritance.remove_rules(&network.host, snapshot, pods, knows_pods).await? {
-            model.update_node(|cache| cache.has_inheritance = false)?;
-            info!("the last of aws-node's rules are gone");
+    ) {
+        let are_rules_due =
+            model.configuration.cache().has_inheritance && self.inheritance.is_due();
+        if self.has_removed_filters && !are_rules_due {
+            return;
         }
-        Ok(())
+        let clear = async {
+            let pods = model.inventory.pods();
+            if !self.has_removed_filters {
+                takeover::policy_agent::remove(&network.host, snapshot, pods).await?;
+                self.has_removed_filters = true;
+            }
+            if are_rules_due
+                && self.inheritance.remove_rules(&network.host, snapshot, pods, knows_pods).await?
+            {
+                model.update_node(|cache| cache.has_inheritance = false)?;
+                info!("the last of aws-node's rules are gone");
+            }
+            Ok(())
+        };
+        self.notices.track(Problem::TakeoverIncomplete, clear.await);
     }
 }
 

@@ -33,6 +33,7 @@ use crate::{
     host::{Changes, install, processes::OtherDaemons},
     network::Network,
     notices::{Notices, Problem},
+    policy::{self, PolicyControl},
     services,
     settings::{Environment, LogLevel, ServiceMode},
     state::{Health, Inventory, NodeCache, Queue, Readiness, Reserve, status::FastPathState},
@@ -71,6 +72,8 @@ struct Startup {
     api: LocalApi,
     cluster: Cluster,
     daemons: watch::Receiver<OtherDaemons>,
+    policy: PolicyControl,
+    policy_changed: mpsc::Receiver<()>,
 }
 
 async fn start(launch: Launch) -> Result<()> {
@@ -82,9 +85,21 @@ async fn start(launch: Launch) -> Result<()> {
     datapath::check_kernel(aya::util::KernelVersion::current()?)?;
     let (notices, announcements) = Notices::new();
     let cluster = Cluster::join(&environment, &notices, announcements)?;
-    let (api, calls) = LocalApi::open(&notices, &cluster).await?;
+    let (gate, policy, policy_changed) =
+        policy::start(&cluster, &notices, first_settings.preferred.policy_mode)?;
+    let (api, calls) = LocalApi::open(&notices, &cluster, gate).await?;
     let daemons = sources::other_daemons();
-    let startup = Startup { launch, environment, first_settings, notices, api, cluster, daemons };
+    let startup = Startup {
+        launch,
+        environment,
+        first_settings,
+        notices,
+        api,
+        cluster,
+        daemons,
+        policy,
+        policy_changed,
+    };
     let (agent, inputs) = Box::pin(startup.take_charge(calls)).await?;
     heap::trim();
     // On a worker, its netlink requests are answered without waking another thread.
@@ -127,7 +142,17 @@ impl Startup {
         let mut saver = Saver::default();
         saver.save(&mut model.inventory, &mut model.configuration)?;
 
-        let Self { launch, environment, notices, api, cluster, daemons, .. } = self;
+        let Self {
+            launch,
+            environment,
+            notices,
+            api,
+            cluster,
+            daemons,
+            policy,
+            policy_changed,
+            ..
+        } = self;
         tokio::spawn(sources::program_log(loaded.object));
         tokio::spawn(sources::settings(launch.files, environment, events.clone()));
         tokio::spawn(sources::instance(cloud.clone(), primary.mac, is_restart, events.clone()));
@@ -157,7 +182,7 @@ impl Startup {
             pod_network,
             set_log_level: launch.set_log_level,
         };
-        let reconciler = Reconciler::new(notices.clone());
+        let reconciler = Reconciler::new(notices.clone(), cache.has_inheritance);
         let mut cluster = cluster.view();
         // The Node may have changed while the programs were loading.
         cluster.mark_changed();
@@ -168,13 +193,22 @@ impl Startup {
                 reconciler,
                 saver,
                 publisher,
+                policy,
                 returner,
                 deleter,
                 cloud,
                 notices,
                 events,
             },
-            Inputs { calls, events: received, services_changed, kernel, cluster, daemons },
+            Inputs {
+                calls,
+                events: received,
+                services_changed,
+                policy_changed,
+                kernel,
+                cluster,
+                daemons,
+            },
         ))
     }
 
@@ -237,6 +271,7 @@ impl Startup {
         let handover = takeover::Handover {
             cluster: &self.cluster,
             daemons: &self.daemons,
+            policy: &self.api.policy,
             cloud,
             instance: &cache.instance,
             housekeeping: &self.first_settings.preferred.addresses.housekeeping,

@@ -72,8 +72,8 @@ impl Attacher {
                 Mechanism::Tcx => (tcx_position(place, *id)?, false),
                 Mechanism::ClassicTc => {
                     let filters = host.filters(link, is_ingress(hook)).await?;
-                    let replaces = filters.iter().any(|&(handle, _)| handle == u32::from(HANDLE));
-                    (filters.iter().position(|&(_, program)| program == Some(*id)), replaces)
+                    let replaces = filters.iter().any(|filter| filter.handle == u32::from(HANDLE));
+                    (filters.iter().position(|filter| filter.program == Some(*id)), replaces)
                 }
             };
             let outcome = match self.mechanism {
@@ -158,14 +158,7 @@ pub async fn detach_all(host: &Host, links: impl Iterator<Item = &Link>) -> Resu
     for link in links {
         for hook in [Hook::FROM_ENI, Hook::TO_ENI] {
             if host.filter_program(link, is_ingress(hook), HANDLE.into()).await?.is_some() {
-                let filter = SchedClassifierLink::attached(
-                    &link.name,
-                    direction(hook),
-                    PRIORITY,
-                    HANDLE,
-                    None,
-                )?;
-                aya::programs::Link::detach(filter)?;
+                detach_filter(link, is_ingress(hook), HANDLE.into())?;
             }
         }
     }
@@ -173,6 +166,14 @@ pub async fn detach_all(host: &Host, links: impl Iterator<Item = &Link>) -> Resu
         fs::remove_dir_all(PINS).with_context(|| format!("cannot remove {PINS}"))?;
     }
     Ok(())
+}
+
+/// Deletes a classic filter of the first priority.
+pub fn detach_filter(link: &Link, is_ingress: bool, handle: u32) -> Result<()> {
+    let direction = if is_ingress { TcAttachType::Ingress } else { TcAttachType::Egress };
+    let filter =
+        SchedClassifierLink::attached(&link.name, direction, PRIORITY, handle.into(), None)?;
+    Ok(aya::programs::Link::detach(filter)?)
 }
 
 /// Links are pinned outside the layout's folder, since one release hands them on to the next.

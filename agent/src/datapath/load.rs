@@ -20,7 +20,7 @@ use crate::{
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("PODLANE_EBPF_OBJECT"));
 
 /// The maps that one release hands on to the next.
-const MAPS: [&str; 24] = [
+const MAPS: [&str; 31] = [
     "CONFIG",
     "LOCALS",
     "ENIS",
@@ -39,6 +39,13 @@ const MAPS: [&str; 24] = [
     "SOURCE_RANGES",
     "AFFINITY",
     "SERVICE_LEASE",
+    "POLICY",
+    "SUBJECTS",
+    "PEERS",
+    "POLICY_RULES",
+    "EXCHANGES",
+    "DENIALS",
+    "DENIAL_COUNTS",
     "PACKETS",
     "DROPS",
     "TABLE_EVENTS",

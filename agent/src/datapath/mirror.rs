@@ -105,6 +105,13 @@ impl<S: Store> Mirror<S> {
         Ok(true)
     }
 
+    pub fn retain(&mut self, is_wanted: impl Fn(&S::Key) -> bool) {
+        for (key, _) in self.entries.extract_if(.., |key, _| !is_wanted(key)) {
+            // As in `set`.
+            let _ = self.store.delete(key);
+        }
+    }
+
     /// Makes the map hold exactly `wanted`, adding before it removes. Says whether that changed it.
     pub fn replace(&mut self, wanted: &BTreeMap<S::Key, S::Value>) -> Result<bool> {
         let mut has_changed = false;

@@ -4,23 +4,27 @@
 
 mod admissions;
 mod attach;
+mod denials;
 mod flows;
 mod load;
 mod maps;
 mod mirror;
 mod node;
 mod pins;
+mod policy;
 mod services;
 mod sweeper;
 mod sys;
 
-pub use attach::{Attacher, Mechanism, detach_all, unattached};
+pub use attach::{Attacher, Mechanism, detach_all, detach_filter, unattached};
+pub use denials::Denials;
 pub use flows::FlowTable;
 pub use load::{Loaded, check_kernel, load, verify};
 pub use maps::{Counters, PINS, open, transport, transport_number};
 pub use mirror::ProxiedRanges;
 pub use node::{NodeMaps, Options, Ranges};
 pub use pins::HeldPins;
+pub use policy::{PolicyMaps, subjects_in_force};
 pub use services::{ServiceMaps, Target};
 pub use sweeper::{FlowSweeper, HeavyUsers};
 pub use sys::record;

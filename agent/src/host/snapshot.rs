@@ -10,7 +10,7 @@ use futures::TryStreamExt;
 use netlink_packet_route::{
     address::{AddressAttribute, AddressMessage},
     link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
-    tc::{TcAttribute, TcFilterBpfOption, TcOption},
+    tc::{TcAttribute, TcFilterBpfOption, TcMessage, TcOption},
 };
 use podlane_ipam::Mac;
 
@@ -103,6 +103,15 @@ impl Snapshot {
     }
 }
 
+/// A classic tc filter.
+pub struct Filter {
+    pub handle: u32,
+    /// The id of its eBPF program, if it has one.
+    pub program: Option<u32>,
+    /// What its owner calls that program.
+    pub name: String,
+}
+
 impl Host {
     pub async fn snapshot(&self) -> Result<Snapshot> {
         self.snapshot_expecting(&[]).await
@@ -149,31 +158,30 @@ impl Host {
         one(request).await.with_context(|| format!("cannot look up the other end of {}", link.name))
     }
 
-    /// The classic tc filters of one direction, in the order in which they run. Each is its handle,
-    /// and the id of its program if it has one.
-    pub async fn filters(&self, link: &Link, is_ingress: bool) -> Result<Vec<(u32, Option<u32>)>> {
+    /// The classic tc filters of one direction, in the order in which they run.
+    pub async fn filters(&self, link: &Link, is_ingress: bool) -> Result<Vec<Filter>> {
         let request = self.0.traffic_filter(link.index.cast_signed()).get();
         let filters: Vec<_> = if is_ingress { request.ingress() } else { request.egress() }
             .execute()
             .try_collect()
             .await?;
-        let program = |attributes: Vec<TcAttribute>| {
-            let mut options = attributes.into_iter().flat_map(|attribute| {
+        let read = |message: TcMessage| {
+            let mut filter =
+                Filter { handle: message.header.handle.into(), program: None, name: String::new() };
+            let options = message.attributes.into_iter().flat_map(|attribute| {
                 if let TcAttribute::Options(options) = attribute { options } else { vec![] }
             });
-            options.find_map(|option| {
-                if let TcOption::Bpf(TcFilterBpfOption::ProgId(id)) = option {
-                    Some(id)
-                } else {
-                    None
+            for option in options {
+                match option {
+                    TcOption::Bpf(TcFilterBpfOption::ProgId(id)) => filter.program = Some(id),
+                    TcOption::Bpf(TcFilterBpfOption::ProgName(name)) => filter.name = name,
+                    _ => {}
                 }
-            })
+            }
+            filter
         };
-        let all = filters
-            .into_iter()
-            .map(|filter| (filter.header.handle.into(), program(filter.attributes)));
         // The kernel heads each priority with an entry that has no handle.
-        Ok(all.filter(|&(handle, _)| handle != 0).collect())
+        Ok(filters.into_iter().map(read).filter(|filter| filter.handle != 0).collect())
     }
 
     /// The id of the program in the classic tc filter with this handle.
@@ -184,7 +192,10 @@ impl Host {
         handle: u32,
     ) -> Result<Option<u32>> {
         let filters = self.filters(link, is_ingress).await?;
-        Ok(filters.into_iter().find(|&(found, _)| found == handle).and_then(|(_, program)| program))
+        Ok(filters
+            .into_iter()
+            .find(|filter| filter.handle == handle)
+            .and_then(|filter| filter.program))
     }
 
     pub async fn qdisc_kinds(&self, link: &Link) -> Result<Vec<String>> {

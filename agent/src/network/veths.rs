@@ -15,6 +15,7 @@ use crate::{
     datapath::transport,
     host::{self, GATEWAY, Link, PodNamespace, Snapshot},
     pod::{Interface, Label, Pods, Veth},
+    policy::Interfaces,
     state::{self, PodLink},
 };
 
@@ -99,6 +100,16 @@ impl Network {
     fn set_host_ports(&mut self, pods: &Pods) -> Result<()> {
         self.maps.set_host_ports(&state::host_ports(pods))?;
         self.sync_loopback_ports()
+    }
+
+    /// The interfaces that are in the maps, and belong to pods of Kubernetes.
+    pub fn named_interfaces(&self, pods: &Pods) -> Interfaces {
+        let named = pods.interfaces().filter_map(|(pod, interface)| {
+            let address = interface.addresses.ipv4;
+            let local = self.maps.locals().get(&address.into()).filter(|local| local.is_pod())?;
+            Some((address, (pod.name.clone()?, local.ifindex)))
+        });
+        named.collect()
     }
 
     /// What the maps know of a running pod's veth, for when the ledger is lost.

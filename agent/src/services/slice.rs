@@ -49,27 +49,7 @@ pub struct EndpointSlice {
     endpoints: Option<Vec<Listed>>,
 }
 
-impl k8s_openapi::Resource for EndpointSlice {
-    type Scope = k8s_openapi::NamespaceResourceScope;
-
-    const API_VERSION: &str = discovery::EndpointSlice::API_VERSION;
-    const GROUP: &str = discovery::EndpointSlice::GROUP;
-    const KIND: &str = discovery::EndpointSlice::KIND;
-    const VERSION: &str = discovery::EndpointSlice::VERSION;
-    const URL_PATH_SEGMENT: &str = discovery::EndpointSlice::URL_PATH_SEGMENT;
-}
-
-impl k8s_openapi::Metadata for EndpointSlice {
-    type Ty = ObjectMeta;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn metadata_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
-    }
-}
+crate::cluster::watch::stands_for!(EndpointSlice, discovery::EndpointSlice);
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -103,12 +103,9 @@ impl Situation<'_> {
     }
 
     /// Each problem that follows from the situation alone, with its message if it stands.
-    pub fn problems(&self) -> [(Problem, Option<String>); 8] {
+    pub fn problems(&self) -> [(Problem, Option<String>); 7] {
         let returned = "aws-node is running on this node again. podlane keeps forwarding, but changes \
                         no address and starts no pod until it has gone; run `podlane migrate`";
-        let unenforced = "this cluster has NetworkPolicy objects, which podlane does not enforce; \
-                          a tool that enforces them with iptables is obeyed unless datapath.fastPath is true";
-        let skips_policies = self.view.has_network_policies && self.fast_path.is_on;
         let foreign_rule = self
             .fast_path
             .foreign_rule
@@ -119,7 +116,6 @@ impl Situation<'_> {
         [
             (Problem::PoolCannotGrow, self.pool.trouble.as_ref().map(ToString::to_string)),
             (Problem::AwsNodeReturned, self.aws_node_runs.then(|| returned.to_owned())),
-            (Problem::NetworkPolicyNotEnforced, skips_policies.then(|| unenforced.to_owned())),
             (Problem::AddressesLost, self.losses()),
             (Problem::EniConfigDeleted, self.deleted_eni_config()),
             (Problem::FastPathOff, slowed),

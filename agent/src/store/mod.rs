@@ -3,6 +3,7 @@
 mod ledger;
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File, Permissions, TryLockError},
     io,
     os::unix::fs::PermissionsExt,
@@ -11,7 +12,8 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use podlane_ipam::Ledger;
-use serde::{Serialize, de::DeserializeOwned};
+use podlane_policy::{Listing, Pod, Reach};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tracing::warn;
 
 use crate::{
@@ -23,6 +25,8 @@ use crate::{
 
 const LEDGER: &str = "ledger.json";
 const NODE_CACHE: &str = "node.json";
+const POLICY: &str = "policy.json";
+const POLICY_RULES: &str = "policy-rules.json";
 const LAST_GOOD_SETTINGS: &str = "settings.json";
 
 fn path(name: &str) -> PathBuf {
@@ -73,6 +77,35 @@ pub fn load_last_good_settings() -> Option<Texts> {
 
 pub fn save_last_good_settings(texts: &Texts) -> Result<()> {
     write(LAST_GOOD_SETTINGS, texts)
+}
+
+/// What an agent needs to know of network policy, and the API server may not be able to tell it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PolicyCache {
+    /// Whether the installation began with a release that enforced no policy.
+    pub is_upgraded: Option<bool>,
+    /// Absent until policy has first been put in force.
+    pub reach: Option<Reach>,
+    /// The uid of the pod behind each veth, and what was last known of it.
+    pub pods: BTreeMap<u32, (String, Pod)>,
+}
+
+pub fn load_policy_cache() -> PolicyCache {
+    read_or_set_aside(POLICY).unwrap_or_default()
+}
+
+pub fn save_policy_cache(cache: &PolicyCache) -> Result<()> {
+    write(POLICY, cache)
+}
+
+/// The words for the rules in the maps.
+pub fn read_policy_rules() -> Result<Listing> {
+    Ok(read(POLICY_RULES)?.unwrap_or_default())
+}
+
+pub fn save_policy_rules(listing: &Listing) -> Result<()> {
+    write(POLICY_RULES, listing)
 }
 
 /// Writes the files whose content has changed, and tries again after a failure.

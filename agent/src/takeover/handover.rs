@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use kubectl_podlane::policy_clause;
 use podlane_ipam::{Housekeeping, Instance};
 use tokio::{
     sync::watch,
@@ -17,6 +18,7 @@ use crate::{
     cluster::{Cluster, Condition, TAKEOVER_READY},
     datapath,
     host::{install, processes::OtherDaemons},
+    policy::PolicyGate,
 };
 
 /// aws-node is absent whenever its pod is replaced, which in a busy cluster can take a while. On a
@@ -27,6 +29,7 @@ const QUIET_IF_CHOSEN: Duration = Duration::from_secs(5);
 pub struct Handover<'a> {
     pub cluster: &'a Cluster,
     pub daemons: &'a watch::Receiver<OtherDaemons>,
+    pub policy: &'a PolicyGate,
     pub cloud: &'a Cloud,
     pub instance: &'a Instance,
     pub housekeeping: &'a Housekeeping,
@@ -108,6 +111,14 @@ impl Handover<'_> {
             let file = file.display();
             return Err(format!("the runtime uses {file}; remove it, or make it call podlane-cni"));
         }
+        let policy = self.policy.status();
+        match (policy.mode, policy.obstacle) {
+            (Some(mode), Some(obstacle)) if mode.mode.denies() => {
+                return Err(format!("network policy is not ready: {obstacle}"));
+            }
+            (None, _) => return Err("the mode of network policy is not known yet".to_owned()),
+            _ => {}
+        }
         let view = self.cluster.view();
         match view.borrow().pods.iter().flatten().find(|(_, pod)| pod.wants_own_eni) {
             Some((name, _)) => Err(format!("{name} has security groups of its own; move it away")),
@@ -119,10 +130,20 @@ impl Handover<'_> {
     async fn publish(&self, verdict: &Result<(), String>) {
         let Some(node) = self.cluster.own_node() else { return };
         let (reason, message) = match verdict {
-            Ok(()) => ("ChecksPassed", "the kernel, the verifier and IAM accept podlane"),
-            Err(failure) => ("ChecksFailed", failure.as_str()),
+            Ok(()) => {
+                let mode =
+                    self.policy.status().mode.map(|mode| policy_clause(mode.mode, mode.is_default));
+                (
+                    "ChecksPassed",
+                    format!(
+                        "the kernel, the verifier and IAM accept podlane; {}",
+                        mode.unwrap_or_default()
+                    ),
+                )
+            }
+            Err(failure) => ("ChecksFailed", failure.clone()),
         };
-        let condition = Condition::new(TAKEOVER_READY, verdict.is_ok(), reason, message.into());
+        let condition = Condition::new(TAKEOVER_READY, verdict.is_ok(), reason, message);
         let view = self.cluster.view();
         let shown = view.borrow().node.as_ref().map(|node| node.condition(TAKEOVER_READY).cloned());
         if shown.is_some_and(|shown| shown.as_ref() != Some(&condition))

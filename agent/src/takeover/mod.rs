@@ -7,6 +7,7 @@ mod connections;
 mod handover;
 mod inheritance;
 mod pods;
+pub mod policy_agent;
 pub mod rules;
 mod signs;
 

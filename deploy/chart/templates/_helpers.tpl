@@ -5,7 +5,7 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 
 {{/* The settings that decide what happens to packets. A mistake in them must not reach every node at once. */}}
 {{- define "podlane.rolledSettings" -}}
-{{ pick .Values.settings "snat" "mtu" "datapath" "services" "cni" | toYaml }}
+{{ pick .Values.settings "snat" "mtu" "datapath" "services" "policy" "cni" | toYaml }}
 {{- end }}
 
 {{/* All the other settings. */}}

@@ -10,6 +10,7 @@ mod address;
 mod flow;
 mod node;
 mod observe;
+mod policy;
 mod quota;
 mod service;
 
@@ -17,6 +18,7 @@ pub use address::*;
 pub use flow::*;
 pub use node::*;
 pub use observe::*;
+pub use policy::*;
 pub use quota::*;
 pub use service::*;
 
@@ -40,6 +42,7 @@ pub mod protocol {
     pub const ICMP: u8 = 1;
     pub const TCP: u8 = 6;
     pub const UDP: u8 = 17;
+    pub const SCTP: u8 = 132;
 }
 
 /// Turns nanoseconds of `CLOCK_MONOTONIC` into the seconds in which the maps keep time.

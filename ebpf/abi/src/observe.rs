@@ -66,6 +66,7 @@ code! {
         NOT_CONFIGURED = 17, "not-configured";
         NO_POD = 18, "no-pod";
         NO_ROUTE = 19, "no-route";
+        POLICY_DENIED = 20, "policy-denied";
     }
 }
 

@@ -13,7 +13,7 @@ fn aws_node(name: &str, variables: &Value, more: &Value) -> AwsNode {
 }
 
 fn printed(aws_nodes: &[AwsNode]) -> (Value, String) {
-    let Translation { yaml, notes } = translate(aws_nodes).unwrap();
+    let Translation { yaml, notes } = translate(aws_nodes, None).unwrap();
     (serde_saphyr::from_str(&yaml).unwrap(), notes.join("\n"))
 }
 

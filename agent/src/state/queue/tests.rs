@@ -31,6 +31,7 @@ impl Node {
             protocol: Transport::Tcp,
         };
         let request = Add {
+            pod_uid: None,
             attachment: Attachment { container_id: container.into(), ifname: "eth0".into() },
             pod: Some(PodName { namespace: "default".into(), name: container.into() }),
             host_ports: host_port.map(port).into_iter().collect(),

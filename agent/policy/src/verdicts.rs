@@ -1,0 +1,108 @@
+//! Flattens ordered rules into one verdict for each protocol and port, and those into prefixes.
+
+use std::{collections::BTreeSet, iter, ops::Range};
+
+use podlane_abi::Ruling;
+
+/// Every [`podlane_abi::service`].
+pub const ALL_SERVICES: Range<u32> = 0..1 << 24;
+
+/// What a rule does with the connections that it matches.
+#[derive(Clone, Copy)]
+pub enum Effect {
+    Decides(Ruling),
+    /// The rules before this place are skipped.
+    SkipsTo(usize),
+}
+
+/// Some services that a rule matches.
+pub struct Span {
+    pub services: Range<u32>,
+    /// The rule's place in the order.
+    pub rule: usize,
+    /// It matches them whoever the peer is.
+    pub is_general: bool,
+}
+
+/// A stretch of services over which the verdicts are the same.
+pub struct Stretch {
+    pub services: Range<u32>,
+    /// By all the spans.
+    pub ruling: Ruling,
+    /// By the general spans alone.
+    pub general: Ruling,
+}
+
+/// Returns stretches that cover all services, in order. `effects` has one for each rule.
+pub fn flatten(spans: &[Span], effects: &[Effect]) -> Vec<Stretch> {
+    let filled = spans.iter().enumerate().filter(|(_, span)| !span.services.is_empty());
+    let mut edges: Vec<_> = filled
+        .flat_map(|(index, span)| [(span.services.start, index), (span.services.end, index)])
+        .collect();
+    edges.sort_unstable();
+    let (mut all, mut general) = (BTreeSet::new(), BTreeSet::new());
+    let (mut edges, mut stretches) = (edges.into_iter().peekable(), Vec::<Stretch>::new());
+    let mut start = ALL_SERVICES.start;
+    while start < ALL_SERVICES.end {
+        while let Some((_, index)) = edges.next_if(|&(at, _)| at == start) {
+            let span = &spans[index];
+            for open in iter::once(&mut all).chain(span.is_general.then_some(&mut general)) {
+                if !open.remove(&(span.rule, index)) {
+                    open.insert((span.rule, index));
+                }
+            }
+        }
+        let end = edges.peek().map_or(ALL_SERVICES.end, |&(at, _)| at);
+        let (ruling, general) = (first_ruling(&all, effects), first_ruling(&general, effects));
+        match stretches.last_mut() {
+            Some(last) if (last.ruling, last.general) == (ruling, general) => {
+                last.services.end = end;
+            }
+            _ => stretches.push(Stretch { services: start..end, ruling, general }),
+        }
+        start = end;
+    }
+    stretches
+}
+
+/// What no rule decides is allowed.
+fn first_ruling(matching: &BTreeSet<(usize, usize)>, effects: &[Effect]) -> Ruling {
+    let mut from = 0;
+    while let Some(&(rule, _)) = matching.range((from, 0)..).next() {
+        match effects[rule] {
+            Effect::Decides(ruling) => return ruling,
+            Effect::SkipsTo(next) => from = next,
+        }
+    }
+    Ruling::ALLOW
+}
+
+/// The fewest prefixes that cover `services`. Each is its first service, and how many of the last
+/// bits it leaves open.
+pub fn prefixes(mut services: Range<u32>) -> impl Iterator<Item = (u32, u32)> {
+    iter::from_fn(move || {
+        let first = services.start;
+        let open_bits =
+            services.end.checked_sub(first)?.checked_ilog2()?.min(first.trailing_zeros());
+        services.start += 1 << open_bits;
+        Some((first, open_bits))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn prefixes_cover_a_range_exactly() {
+        for range in [0..1, 1..65_536, 80..81, 8000..8101, 5..5, ALL_SERVICES] {
+            let mut next = range.start;
+            for (first, open_bits) in prefixes(range.clone()) {
+                assert_eq!((first, first % (1 << open_bits)), (next, 0));
+                next += 1 << open_bits;
+            }
+            assert_eq!(next, range.end);
+        }
+        assert_eq!(prefixes(1..65_536).count(), 16);
+    }
+}

@@ -1,0 +1,50 @@
+//! The parts of an ADD that wait for the API server or for network policy, and so must not hold up the
+//! agent's loop.
+
+use std::{net::IpAddr, os::fd::OwnedFd};
+
+use podlane_cni::{
+    error::Code,
+    protocol::{Add, Request, Response, Wired},
+};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::LocalApi;
+use crate::notices::{Reason, Subject};
+
+/// `None` if the agent does not take calls yet.
+pub async fn answer(
+    api: &LocalApi,
+    add: Add,
+    namespace: Option<OwnedFd>,
+) -> Option<Response<Value>> {
+    if !*api.is_managing.borrow() {
+        return None;
+    }
+    let Some(pod) = add.pod.clone() else { return api.call(Request::Add(add), namespace).await };
+    let refuse = |reason, code: Code, message: String| {
+        api.notices.tell(Subject::Pod(pod.clone()), reason, message.clone());
+        api.adds.count_refusal(reason);
+        Some(Response::Error(code.because(message)))
+    };
+    let facts = api.cluster.describe(&pod, add.pod_uid.as_deref()).await;
+    if facts.as_ref().is_some_and(|facts| facts.wants_own_eni) {
+        let message = "the pod requests vpc.amazonaws.com/pod-eni, and podlane has no security \
+                       groups for pods; run it on a node with aws-node";
+        return refuse(Reason::PodEniUnsupported, Code::UNSUPPORTED_FIELD, message.to_owned());
+    }
+    let ticket = match api.policy.admit(&pod, add.pod_uid.as_deref(), facts).await {
+        Ok(ticket) => ticket,
+        Err(cause) => return refuse(Reason::PolicyNotKnown, Code::TRY_AGAIN_LATER, cause),
+    };
+    let response = api.call(Request::Add(add), namespace).await?;
+    // No container runs before the runtime has this answer, so nothing listens or connects until then.
+    if let (Some(ticket), Response::Ok(wired)) = (ticket, &response)
+        && let IpAddr::V4(address) = Wired::deserialize(wired).ok()?.address.addr()
+        && let Err(cause) = api.policy.protect(ticket, address).await
+    {
+        return refuse(Reason::PolicyNotKnown, Code::TRY_AGAIN_LATER, cause);
+    }
+    Some(response)
+}

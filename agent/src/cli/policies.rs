@@ -1,0 +1,98 @@
+//! `podlane policies`: the rules that the maps have for each pod.
+
+use std::{net::Ipv4Addr, thread::sleep, time::Duration};
+
+use anyhow::{Result, bail};
+use podlane_abi::{PolicySwitch, Subject};
+use podlane_policy::{ListedRule, Listing};
+use serde::Serialize;
+
+use super::{
+    names::Names,
+    output::{self, Output, joined},
+    source,
+};
+use crate::{datapath, settings::PolicyMode, store};
+
+/// Show the network policy rules in force for each pod
+///
+/// In each direction the first rule that matches decides. What no rule matches is allowed.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only this pod, as NAME or NAMESPACE/NAME
+    #[arg(long)]
+    pod: Option<String>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Row<'a> {
+    pod: &'a str,
+    address: Ipv4Addr,
+    /// False if what the rules deny is only recorded.
+    enforced: bool,
+    rules: Vec<&'a ListedRule>,
+}
+
+impl Row<'_> {
+    fn lines(&self) -> Vec<[String; 6]> {
+        let list = |items: &Option<Vec<String>>| items.as_ref().map_or("any".to_owned(), joined);
+        let line = |rule: &&ListedRule| {
+            let (direction, action) =
+                (rule.direction.to_string(), rule.action.to_string().to_lowercase());
+            [
+                self.pod.to_owned(),
+                direction,
+                action,
+                list(&rule.peers),
+                list(&rule.ports),
+                rule.policy.clone(),
+            ]
+        };
+        if self.rules.is_empty() {
+            return vec![[self.pod, "both", "accept", "any", "any", "-"].map(str::to_owned)];
+        }
+        self.rules.iter().map(line).collect()
+    }
+}
+
+/// The agent writes the words for a generation just after it has put that in force.
+fn in_force() -> Result<(PolicySwitch, Vec<Subject>, Listing)> {
+    for _ in 0..20 {
+        let ((switch, subjects), listing) =
+            (datapath::subjects_in_force()?, store::read_policy_rules()?);
+        if listing.generation == switch.generation {
+            return Ok((switch, subjects, listing));
+        }
+        sleep(Duration::from_millis(100));
+    }
+    bail!("the agent has not recorded the rules that are in force; see `podlane status`")
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let report = source::report_or_warn();
+    let (names, (switch, subjects, listing)) = (Names::of(&report), in_force()?);
+    if switch.is_audit != 0 {
+        eprintln!("policy.mode is audit, so what these rules deny is only recorded");
+    } else if report.policy.is_some_and(|policy| policy.mode == PolicyMode::Off) {
+        eprintln!("network policy is off on this node; see the setting policy.mode");
+    }
+    let only = args.pod.as_deref().map(|pod| names.address_of(pod)).transpose()?;
+    let pods = names.pods().iter().filter(|(address, _)| only.is_none_or(|only| only == **address));
+    let mut rows: Vec<_> = pods
+        .map(|(&address, pod)| {
+            let subject = subjects.iter().find(|subject| subject.address == address.into());
+            let sets = subject.into_iter().flat_map(|subject| [subject.ingress, subject.egress]);
+            let rules = sets.flat_map(|set| listing.rules(set)).collect();
+            Row { pod, address, enforced: switch.is_audit == 0, rules }
+        })
+        .collect();
+    rows.sort_by_key(|row| row.pod);
+    args.output.print(&rows, |rows| {
+        output::table(
+            ["POD", "DIRECTION", "ACTION", "PEERS", "PORTS", "POLICY"],
+            rows.iter().flat_map(Row::lines),
+        )
+    })
+}

@@ -1,0 +1,40 @@
+# An installation whose ClusterRoleBinding podlane is older than this role began with a release that
+# enforced no policy. Unless policy.mode says otherwise, its agents only audit.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: podlane-policy
+  labels:
+    {{- include "podlane.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io, networking.k8s.aws]
+    resources: [clusternetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames:
+      - clusternetworkpolicies.policy.networking.k8s.io
+      - clusternetworkpolicies.networking.k8s.aws
+    verbs: [list, watch]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles, clusterrolebindings]
+    resourceNames: [podlane, podlane-policy]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: podlane-policy
+  labels:
+    {{- include "podlane.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: podlane-policy
+subjects:
+  - kind: ServiceAccount
+    name: podlane
+    namespace: {{ .Release.Namespace }}
