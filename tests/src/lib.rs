@@ -1,6 +1,7 @@
 //! What the kernel suites share: a lab for each test, and traffic to send through it.
 
 mod baseline;
+mod checks;
 mod fixture;
 mod object;
 pub mod packet;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 pub use anyhow::{Context, Result, bail, ensure};
 pub use baseline::Baseline;
+pub use checks::{Check, run_checks};
 pub use fixture::{TestLab, bin_dir};
 pub use object::object_offset;
 pub use pins::Pins;

@@ -221,6 +221,9 @@ impl Packet {
                 let kind = Icmpv4Type::Unknown { type_u8, code_u8, bytes5to8: [0, 0, 5, 120] };
                 icmp(kind, &quote[..length.min(quote.len())])
             }
+            Kind::Other(protocol::SCTP) => {
+                [&src.to_be_bytes()[..], &dst.to_be_bytes(), &[0; 8], payload].concat()
+            }
             Kind::Other(_) => payload.into(),
         }
     }

@@ -60,27 +60,15 @@ fn an_agent_starts_from_the_cache_then_asks_nothing_and_reports_an_outage() -> R
     cluster.apply(&[flow_schema("podlane", &account), flow_schema("kube-proxy", &user)])?;
     cluster.run("wait flowschema podlane kube-proxy --for=condition=Dangling=false")?;
 
-    let policy_watches =
-        || total(&cluster, &["apiserver_longrunning_requests", "\"networkpolicies\""]);
-    let with_the_agents = policy_watches()?;
-    let policy = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "any"}, "spec": {"podSelector": {}}});
-    cluster.apply(&[policy])?;
-    await_warning(&lab, "NetworkPolicyNotEnforced", true)?;
-    eventually("the agent to stop watching policies", || {
-        ensure!(policy_watches()? < with_the_agents, "it has not");
-        Ok(())
-    })?;
-
     let before = lists_from_etcd(&cluster)?;
     cluster.signal_agent("node1", "SIGKILL")?;
     lab.service("node1", "kube-proxy")?.kill()?;
     cluster.start_kube_proxy("node1", KubeProxy::Iptables)?;
-    // A list and a watch for each of five kinds, and one watch for the policies.
+    // A list and a watch for each of six kinds, and for two definitions of ClusterNetworkPolicy.
     eventually("both to start", || {
-        ensure!(requests(&cluster, "podlane")? >= 11 && requests(&cluster, "kube-proxy")? >= 8);
+        ensure!(requests(&cluster, "podlane")? >= 16 && requests(&cluster, "kube-proxy")? >= 8);
         Ok(())
     })?;
-    await_warning(&lab, "NetworkPolicyNotEnforced", true)?;
     sleep(Duration::from_secs(10));
     let at_start = requests(&cluster, "podlane")?;
     println!(
@@ -88,7 +76,7 @@ fn an_agent_starts_from_the_cache_then_asks_nothing_and_reports_an_outage() -> R
         requests(&cluster, "kube-proxy")?
     );
     // The others are Events about the node's problems.
-    assert!(at_start <= 16, "{at_start} requests");
+    assert!(at_start <= 20, "{at_start} requests");
     assert_eq!(lists_from_etcd(&cluster)?, before);
     sleep(Duration::from_secs(65));
     assert_eq!(requests(&cluster, "podlane")?, at_start);

@@ -58,7 +58,7 @@ fn observe_services(lab: &TestLab) -> Result<Facts> {
 
 #[test]
 fn a_node_of_a_cluster_keeps_its_service_listing_and_its_metrics() -> Result<()> {
-    let spec = Spec::workers(1).settings("services: {mode: ebpf}");
+    let spec = Spec::workers(1).settings("{services: {mode: ebpf}, policy: {mode: audit}}");
     let lab = TestLab::up(spec.kubernetes(KubeProxy::None))?;
     let mut facts = observe_services(&lab)?;
 

@@ -9,6 +9,7 @@ mod inspect;
 mod metrics;
 mod migration;
 mod open_flows;
+mod policy_agent;
 mod services;
 mod takeover;
 mod uninstall;

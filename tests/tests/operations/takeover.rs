@@ -18,7 +18,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::{aws_node, find, podlane};
 
-fn start_pod(lab: &TestLab, name: &str, ports: &Value) -> Result<Pod> {
+pub fn start_pod(lab: &TestLab, name: &str, ports: &Value) -> Result<Pod> {
     let container =
         json!({"name": "main", "image": BUSYBOX, "command": ["sleep", "9999"], "ports": ports});
     let spec =
@@ -34,12 +34,12 @@ fn start_pod(lab: &TestLab, name: &str, ports: &Value) -> Result<Pod> {
 }
 
 /// Runs `podlane migrate` from the operator's machine.
-fn migrate(cluster: &Cluster, arguments: &[&str]) -> Result<String> {
+pub fn migrate(cluster: &Cluster, arguments: &[&str]) -> Result<String> {
     let mut command: Command = cluster.client("env")?;
     command.arg(bin_dir()?.join("podlane")).arg("migrate").args(arguments).run()
 }
 
-fn refusal(cluster: &Cluster, arguments: &[&str], cause: &str) -> Result<()> {
+pub fn refusal(cluster: &Cluster, arguments: &[&str], cause: &str) -> Result<()> {
     let error = migrate(cluster, arguments).err().context("the command went ahead")?;
     ensure!(error.to_string().contains(cause), "{error}");
     Ok(())
@@ -172,7 +172,6 @@ fn podlane_waits_and_guards(lab: &TestLab, cluster: &Cluster) -> Result<()> {
     let enforcing =
         aws_node::daemon_set(&json!({"ENABLE_POD_ENI": "true"}), &["--enable-network-policy=true"]);
     cluster.apply(&[enforcing])?;
-    refusal(cluster, &["node1"], "--without-network-policy")?;
     refusal(cluster, &["node1", "--without-network-policy"], "--without-pod-security-groups")?;
     cluster.apply(&[aws_node::daemon_set(&json!({"ENABLE_IPv6": "true"}), &[])])?;
     refusal(cluster, &["node1"], "IPv6")?;

@@ -7,7 +7,7 @@ use crate::node::{Fate::*, *};
 use podlane_tests::packet::*;
 
 /// Fills the table up to `room` entries.
-fn fill(node: &mut Node, room: u32) {
+pub fn fill(node: &mut Node, room: u32) {
     for port in (0..).take((ENTRIES - room) as usize - node.flows().len()) {
         let key = FlowKey::new(Tuple { src_port: port, ..Tuple::default() }, 0, Side::POD);
         node.insert("FLOWS", key, Flow { expires: u32::MAX, ..Flow::default() });

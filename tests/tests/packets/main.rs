@@ -14,6 +14,7 @@ mod lifetimes;
 mod mtu;
 mod node;
 mod paths;
+mod policy;
 mod services;
 mod shares;
 mod shortcuts;

@@ -94,7 +94,7 @@ fn a_batch_of_segments_is_judged_by_their_size() {
         [(syn((A, 1), (INTERNET, 443)), 1460), (udp((A, 1), (INTERNET, 443)), 1472)]
     {
         let mut fate = |gso_size| {
-            node.run(FROM_A, &packet.sized(3200).frame(), Skb { mark: 0, gso_size }).fate
+            node.run(FROM_A, &packet.sized(3200).frame(), Skb { gso_size, ..Skb::default() }).fate
         };
         assert_eq!([fate(fits), fate(fits + 1)], [Out, Refused(DropReason::TOO_BIG)]);
     }

@@ -16,7 +16,7 @@ use ipnet::Ipv4Net;
 use podlane_abi::{
     Account, Addr, Admission, Affinity, Backend, CURRENT_TABLE, ClientKey, Config, Datagram,
     DatagramKey, DropReason, Eni, Flow, FlowKey, Frontend, FrontendKey, Holder, Hook, Local,
-    MemberKey, NO_ENI, Range, SlotKey, State, Tuple, Usage, mark,
+    MemberKey, NO_ENI, PolicySwitch, Range, SlotKey, State, Tuple, Usage, mark,
 };
 use podlane_tests::{Run, bin_dir, object_offset, tools};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -79,6 +79,8 @@ pub struct Outcome {
 pub struct Skb {
     pub mark: u32,
     pub gso_size: u32,
+    /// The link by which the stack received it, or 0 if it is the node's own.
+    pub came_by: u32,
 }
 
 struct Loaded {
@@ -166,6 +168,7 @@ impl Node {
         self.clear::<Account, i32>("ACCOUNTS");
         while self.map::<Queue<_, Admission>>("ADMITTED").pop(0).is_ok() {}
         self.store("USAGE", 0, Usage { capacity: (ENTRIES / 2).cast_signed(), ..Usage::default() });
+        self.store("POLICY", 0, PolicySwitch::default());
         self.store("UNRECORDED", 0, 0_u32);
         self.store("SERVICE_LEASE", 0, 0_u32);
         self.configure(|config| {
@@ -286,7 +289,7 @@ impl Node {
     pub fn run(&mut self, At(hook, link): At, frame: &[u8], skb: Skb) -> Outcome {
         // The offsets of these fields in `struct __sk_buff`.
         let (mut context, mut context_out) = ([0; 192], [0; 192]);
-        for (offset, value) in [(8, skb.mark), (40, link), (176, skb.gso_size)] {
+        for (offset, value) in [(8, skb.mark), (36, skb.came_by), (40, link), (176, skb.gso_size)] {
             context[offset..offset + 4].copy_from_slice(&value.to_ne_bytes());
         }
         // A replay leaves the last held fragment in the buffer.
@@ -338,7 +341,7 @@ impl Node {
 
     /// Sends a packet on from the stack, with the mark that it had on its way in.
     pub fn forward(&mut self, at: At, packet: &Packet, arrival: &Outcome) -> Outcome {
-        self.run(at, &packet.frame(), Skb { mark: arrival.mark, gso_size: 0 })
+        self.run(at, &packet.frame(), Skb { mark: arrival.mark, ..Skb::default() })
     }
 
     /// Sends a packet that must meet `fate` unchanged, but for the TTL if it is redirected.

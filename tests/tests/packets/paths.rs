@@ -103,7 +103,7 @@ fn the_stack_sends_by_the_eni_that_owns_the_source() {
 fn a_redirected_packet_passes_the_egress_program_unrecorded_and_keeps_others_marks() {
     let mut node = Node::new();
     let packet = udp((A, 1234), (REMOTE, 53));
-    let redirected = node.run(FROM_A, &packet.frame(), Skb { mark: 0xffff_c080, gso_size: 0 });
+    let redirected = node.run(FROM_A, &packet.frame(), Skb { mark: 0xffff_c080, ..Skb::default() });
     assert_eq!(redirected.mark, 0xffff_c080 | mark::HANDLED);
     let left = node.forward(TO_ENI, &packet.hop(), &redirected);
     left.is(Passed, &packet.hop());

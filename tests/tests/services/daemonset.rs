@@ -115,19 +115,11 @@ pub fn an_agent_may_change_only_its_own_node(testbed: &Testbed) -> Result<()> {
     cluster.run("label node node2 changed=true").map(drop)
 }
 
-pub fn network_policies_and_a_service_range_in_the_vpc_are_reported(
-    testbed: &Testbed,
-) -> Result<()> {
-    let object = |kind: &str, spec: Value| json!({"apiVersion": "networking.k8s.io/v1", "kind": kind, "metadata": {"name": "mistake"}, "spec": spec});
-    testbed.cluster.apply(&[
-        object("NetworkPolicy", json!({"podSelector": {}})),
-        object("ServiceCIDR", json!({"cidrs": ["10.0.200.0/24"]})),
-    ])?;
-    for words in ["NetworkPolicy", "10.0.200.0/24 overlaps"] {
-        testbed.wait_for_warning(words)?;
-        testbed.wait_for_event(words)?;
-    }
-    Ok(())
+pub fn a_service_range_in_the_vpc_is_reported(testbed: &Testbed) -> Result<()> {
+    let spec = json!({"cidrs": ["10.0.200.0/24"]});
+    testbed.cluster.apply(&[json!({"apiVersion": "networking.k8s.io/v1", "kind": "ServiceCIDR", "metadata": {"name": "mistake"}, "spec": spec})])?;
+    testbed.wait_for_warning("10.0.200.0/24 overlaps")?;
+    testbed.wait_for_event("10.0.200.0/24 overlaps")
 }
 
 pub fn inspect_reaches_the_agents_pod(testbed: &Testbed) -> Result<()> {

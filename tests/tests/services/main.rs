@@ -15,17 +15,11 @@ mod stack;
 mod table;
 mod testbed;
 
-use std::time::Instant;
-
-use podlane_tests::{KubeProxy, Result, ensure};
+use podlane_tests::{Context, KubeProxy, Result, checks, ensure, run_checks};
 
 use crate::testbed::Testbed;
 
-type Check = (&'static str, fn(&Testbed) -> Result<()>);
-
-macro_rules! checks {
-    ($($check:path),* $(,)?) => { &[$((stringify!($check), $check as fn(&Testbed) -> Result<()>)),*] };
-}
+type Check = podlane_tests::Check<Testbed>;
 
 const IN_EVERY_MODE: &[Check] = checks![
     stack::pods_snat_and_cluster_ips_skip_netfilter,
@@ -45,26 +39,20 @@ const IN_EVERY_MODE: &[Check] = checks![
 /// Runs the table first, and then every check, even after one has failed.
 fn run(kube_proxy: KubeProxy, first: &[Check], last: &[Check]) -> Result<()> {
     let testbed = Testbed::up(kube_proxy)?;
-    let mut failed = Vec::new();
-    let mut record = |name: &'static str, check: &mut dyn FnMut() -> Result<()>| {
-        let start = Instant::now();
-        let outcome = check().inspect_err(|_| failed.push(name));
-        let outcome = outcome.map_or_else(|error| format!("FAILED: {error:#}"), |()| "ok".into());
-        eprintln!("{kube_proxy:?}: {name}, {:.0?}: {outcome}", start.elapsed());
-    };
-    let mut idle = probe::IdleConnections::default();
-    record("the table", &mut || {
-        table::create_services(&testbed)?;
-        idle.open(&testbed, &table::scenarios(&testbed))
-    });
-    for (name, check) in [first, IN_EVERY_MODE].concat() {
-        record(name, &mut || check(&testbed));
-    }
-    record("the table's connections, after they were idle", &mut || idle.resume(&testbed));
-    for (name, check) in last {
-        record(name, &mut || check(&testbed));
-    }
-    ensure!(failed.is_empty(), "these failed: {failed:#?}");
+    let (title, mut idle) = (format!("{kube_proxy:?}"), probe::IdleConnections::default());
+    let table = table::create_services(&testbed)
+        .and_then(|()| idle.open(&testbed, &table::scenarios(&testbed)));
+    let outcomes = [
+        table.context("the table"),
+        run_checks(&testbed, &title, &[first, IN_EVERY_MODE].concat()),
+        idle.resume(&testbed).context("the table's connections, after they were idle"),
+        run_checks(&testbed, &title, last),
+    ];
+    let failures: Vec<_> = outcomes
+        .iter()
+        .filter_map(|outcome| Some(format!("{:#}", outcome.as_ref().err()?)))
+        .collect();
+    ensure!(failures.is_empty(), failures.join("\n"));
     Ok(())
 }
 
@@ -73,7 +61,7 @@ fn beside_kube_proxy_in_iptables_mode() -> Result<()> {
     let first = checks![
         daemonset::inspect_reaches_the_agents_pod,
         changes::kube_proxy_takes_over_while_the_agent_is_frozen,
-        daemonset::network_policies_and_a_service_range_in_the_vpc_are_reported
+        daemonset::a_service_range_in_the_vpc_is_reported
     ];
     run(
         KubeProxy::Iptables,

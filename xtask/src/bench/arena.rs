@@ -1,13 +1,10 @@
 //! The lab of the benchmark: a node or two for each contender, in one cluster.
 
 use std::fs;
-use std::io::Write;
 use std::net::{Ipv4Addr, TcpStream};
 use std::ops::Range;
 use std::path::Path;
-use std::process::Stdio;
-use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use podlane_lab::{
@@ -17,6 +14,7 @@ use podlane_lab::{
 use podlane_tests::Baseline;
 use serde_json::{Value, json};
 
+use super::api::Api;
 use super::report::{IPTABLES, NFTABLES, ONE_SERVICE, PODLANE, VETH};
 
 pub const PORT: u16 = 7000;
@@ -230,41 +228,25 @@ impl Arena {
         })
     }
 
-    /// Milliseconds from the request that changes an endpoint until new connections reach it. That
-    /// includes the API server's write, which comes before the watch event.
+    /// Milliseconds from the request that changes an endpoint until new connections reach it.
     pub fn endpoint_changes(&self) -> Result<Vec<f64>> {
         let ports = [PORT + 1, PORT];
         let _servers = ports.map(|port| {
             Echo::named(&port.to_string(), &self.ebpf.server.netns, (self.ebpf.server.ip, port))
         });
-        let mut proxy =
-            self.lab.cluster()?.client("kubectl")?.arg("proxy").stdout(Stdio::null()).spawn()?;
-        let aws = self.lab.netns("aws")?;
+        let api = Api::open(&self.lab)?;
         let change = |port: &u16| {
-            let connect = || aws.enter(|| Ok(TcpStream::connect((Ipv4Addr::LOCALHOST, 8001))?));
-            let mut api = wait_for("kubectl's proxy", PATIENCE, connect)?;
-            let body = json!({"ports": [{"name": "", "port": port}]}).to_string();
-            let request = format!(
-                "PATCH /apis/discovery.k8s.io/v1/namespaces/default/endpointslices/s4999-a HTTP/1.0\r\nHost: localhost\r\n\
-                 Content-Type: application/merge-patch+json\r\nContent-Length: {}\r\n\r\n{body}",
-                body.len()
-            );
-            let (start, to) = (Instant::now(), (cluster_ip(4999), PORT));
-            api.write_all(request.as_bytes())?;
-            while Connection::once(&self.ebpf.client.netns, Protocol::Tcp, to)?.server
-                != port.to_string()
-            {
-                ensure!(start.elapsed() < Duration::from_secs(20), "the change never took effect");
-                sleep(Duration::from_millis(1));
-            }
-            let taken = start.elapsed().as_secs_f64() * 1000.0;
-            sleep(Duration::from_millis(200));
-            Ok(taken)
+            let path = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/s4999-a";
+            api.time_patch(path, &json!({"ports": [{"name": "", "port": port}]}), || {
+                let reply = Connection::once(
+                    &self.ebpf.client.netns,
+                    Protocol::Tcp,
+                    (cluster_ip(4999), PORT),
+                )?;
+                Ok(reply.server == port.to_string())
+            })
         };
-        let samples = ports.iter().cycle().take(20).map(change).collect();
-        proxy.kill()?;
-        proxy.wait()?;
-        samples
+        ports.iter().cycle().take(20).map(change).collect()
     }
 }
 
@@ -288,7 +270,7 @@ impl Corner {
 }
 
 /// Ends what has done its job once the nodes are registered, and would only take CPU.
-fn quieten(lab: &Lab) -> Result<()> {
+pub fn quieten(lab: &Lab) -> Result<()> {
     ["kube-scheduler", "kube-controller-manager"]
         .iter()
         .try_for_each(|name| lab.service("aws", name)?.kill())?;
@@ -301,7 +283,7 @@ fn quieten(lab: &Lab) -> Result<()> {
 }
 
 /// As a plain process, with the administrator's token where a pod has its own.
-fn start_agent(lab: &Lab, node: &str, settings: &str) -> Result<()> {
+pub fn start_agent(lab: &Lab, node: &str, settings: &str) -> Result<()> {
     let (agent, cluster) = (lab.agent(node)?, lab.folder().join("cluster"));
     let kubeconfig: Value =
         serde_saphyr::from_str(&fs::read_to_string(cluster.join("admin.conf"))?)?;

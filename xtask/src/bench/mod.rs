@@ -1,9 +1,11 @@
 //! `cargo xtask bench`: podlane beside netfilter and a bare veth pair, in one lab.
 
+mod api;
 mod arena;
 mod chart;
 mod ipam;
 mod lifecycle;
+mod policy;
 mod probe;
 mod programs;
 mod report;
@@ -61,6 +63,8 @@ enum Part {
     Lifecycle,
     /// 5,000 Services
     Services,
+    /// 1,000 network policies and 10,000 pods
+    Policy,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -73,25 +77,12 @@ pub fn run(args: &Args) -> Result<()> {
         setup::debian::unpack(&["iperf3", "libiperf0", "libsctp1", "sockperf"])?;
     }
     let wants = |part| args.only.is_empty() || args.only.contains(&part);
-    let (arena, mut report) = (Arena::up(&args.binaries.folder()?)?, Report::new()?);
-
-    // The agent's idle CPU is taken while other nodes are measured.
-    let lifecycle =
-        wants(Part::Lifecycle).then(|| Lifecycle::begin(&arena, &mut report)).transpose()?;
-    if wants(Part::Traffic) {
-        traffic::cpu(&arena, &mut report)?;
+    let (bin_dir, mut report) = (args.binaries.folder()?, Report::new()?);
+    if args.only != [Part::Policy] {
+        compare(&Arena::up(&bin_dir)?, &mut report, wants)?;
     }
-    if wants(Part::Tools) {
-        traffic::tools(&arena, &mut report)?;
-    }
-    if wants(Part::Programs) {
-        programs::measure(&arena, &mut report)?;
-    }
-    if let Some(lifecycle) = lifecycle {
-        lifecycle.finish(&mut report)?;
-    }
-    if wants(Part::Services) {
-        traffic::many_services(&arena, &mut report)?;
+    if wants(Part::Policy) {
+        policy::measure(&bin_dir, &mut report)?;
     }
 
     if let Some(file) = &args.chart {
@@ -100,6 +91,27 @@ pub fn run(args: &Args) -> Result<()> {
     match args.output {
         Output::Table => print!("{report}"),
         Output::Json => println!("{}", serde_json::to_string_pretty(&report)?),
+    }
+    Ok(())
+}
+
+fn compare(arena: &Arena, report: &mut Report, wants: impl Fn(Part) -> bool) -> Result<()> {
+    // The agent's idle CPU is taken while other nodes are measured.
+    let lifecycle = wants(Part::Lifecycle).then(|| Lifecycle::begin(arena, report)).transpose()?;
+    if wants(Part::Traffic) {
+        traffic::cpu(arena, report)?;
+    }
+    if wants(Part::Tools) {
+        traffic::tools(arena, report)?;
+    }
+    if wants(Part::Programs) {
+        programs::measure(arena, report)?;
+    }
+    if let Some(lifecycle) = lifecycle {
+        lifecycle.finish(report)?;
+    }
+    if wants(Part::Services) {
+        traffic::many_services(arena, report)?;
     }
     Ok(())
 }

@@ -14,6 +14,8 @@ pub const NFTABLES: &str = "nftables";
 pub const PLUGINS: &str = "plugins";
 /// podlane itself, on a node that knows one Service.
 pub const ONE_SERVICE: &str = "one Service";
+/// podlane itself, with `policy.mode: off`.
+pub const NO_POLICY: &str = "no policy";
 pub const VETH: &str = "veth";
 
 /// By contender.
@@ -113,7 +115,7 @@ impl Row {
                 if unit.ends_with("/s") { ours / them.median } else { them.median / ours }
             })
         };
-        let gain = [IPTABLES, NFTABLES, PLUGINS, ONE_SERVICE]
+        let gain = [IPTABLES, NFTABLES, PLUGINS, ONE_SERVICE, NO_POLICY]
             .into_iter()
             .filter_map(gain_on)
             .min_by(f64::total_cmp);
@@ -201,9 +203,10 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{}. Medians, ± half the interquartile range.", self.machine)?;
-        let tables: [&[&str]; 4] = [
+        let tables: [&[&str]; 5] = [
             &[PODLANE, IPTABLES, NFTABLES, VETH],
             &[PODLANE, ONE_SERVICE],
+            &[PODLANE, NO_POLICY],
             &[PODLANE, PLUGINS],
             &[PODLANE],
         ];

@@ -14,12 +14,12 @@ use super::report::Target::{self, AboveBaseline, AboveVeth, Gain};
 use super::report::{Report, Samples};
 
 pub const CPU: &str = "µs of CPU";
-const ROUNDS: usize = 21;
+pub const ROUNDS: usize = 21;
 
-type Contenders = Vec<(&'static str, Path)>;
+pub type Contenders = Vec<(&'static str, Path)>;
 
 /// Gives each contender a turn in every round, so that whatever drifts affects all alike.
-fn interleaved(
+pub fn interleaved(
     rounds: usize,
     contenders: &Contenders,
     measure: impl Fn(&Path) -> Result<f64>,

@@ -119,6 +119,20 @@ impl CheckedCluster {
         Ok((servers, routes.into_iter().map(route).collect::<Result<_>>()?))
     }
 
+    /// Adds a policy that would cut every connection. The release ignores it, and an upgrade must too.
+    pub fn add_dormant_policy(&self) -> Result<()> {
+        let spec = json!({"podSelector": {}, "policyTypes": ["Ingress", "Egress"]});
+        self.cluster.apply(&[json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "dormant"}, "spec": spec})])
+    }
+
+    pub fn wait_for_audit(&self) -> Result<()> {
+        wait_for("the audit to find the dormant policy", TIMEOUT, || {
+            let flows = self.lab.sh(NODES[0], "podlane flows")?;
+            ensure!(flows.contains("audited") && flows.contains("default/dormant"), flows);
+            Ok(())
+        })
+    }
+
     fn wait_for_both_backends(&self, node: &str) -> Result<()> {
         let (netns, mut backends) = (self.lab.netns(node)?, BTreeSet::new());
         wait_for("both backends of the Service", TIMEOUT, || {

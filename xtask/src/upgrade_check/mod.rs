@@ -59,6 +59,7 @@ fn check(
     cluster.roll_out(released)?;
     let (_servers, routes) = cluster.start_workload()?;
     cluster.replace_short_lived_pods(0)?;
+    cluster.add_dormant_policy()?;
     let mut open = Vec::new();
     let steps = [("upgrade", current), ("rollback", released), ("second upgrade", current)];
     for (number, (step, version)) in (1..).zip(steps) {
@@ -76,6 +77,7 @@ fn check(
         println!("{name}: {step} to {}: {count} connections and every pod survived", version.tag);
     }
     open.push(Connections::open(&routes).context("a new connection failed after the last step")?);
+    cluster.wait_for_audit()?;
     let round_trips = open.into_iter().map(Connections::finish).sum::<Result<usize>>()?;
     println!("{name}: {round_trips} round trips on the busy connections, none lost");
     Ok(())

@@ -34,7 +34,8 @@ pub static STAGES: [KernelStage; 2] = [
     },
     KernelStage { name: "linux-6.12", tests: [("packets", &[""]), ("datapath", &["every_path"])] },
 ];
-const HARNESS_FLAGS: &str = "--color=never --nocapture --test-threads=1";
+/// The analyzer is a Python program, which the guests lack. It runs in the stage `packets`.
+const HARNESS_FLAGS: &str = "--color=never --nocapture --test-threads=1 --skip policy::analyzer";
 
 impl KernelStage {
     /// Runs its tests, or those of the same suites that match `filter`. Returns how many matches

@@ -1,0 +1,154 @@
+//! A node moves from aws-node with its network policy agent.
+
+use std::ffi::CString;
+use std::net::Ipv4Addr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
+
+use podlane_tests::{
+    API_SERVER, Connection, Echo, INTERNET, KubeProxy, Pod, Protocol, Result, Spec, Stream,
+    TestLab, ensure, eventually,
+};
+use serde_json::json;
+
+use crate::aws_node;
+use crate::takeover::{migrate, refusal, start_pod};
+
+const PINS: &str = "/sys/fs/bpf/globals/aws";
+const CLUSTER_IP: Ipv4Addr = Ipv4Addr::new(172, 20, 1, 1);
+
+/// Loads and pins a tc program that drops the packets from one address.
+#[allow(unsafe_code)]
+fn pin_filter(pin: &Path, denied: Ipv4Addr) -> Result<()> {
+    const PROG_LOAD: u32 = 5;
+    const OBJ_PIN: u32 = 6;
+    const SCHED_CLS: u64 = 3;
+    let instruction = |code: u64, registers: u64, jump: u64, value: u32| {
+        code | registers << 8 | jump << 16 | u64::from(value) << 32
+    };
+    let program = [
+        instruction(0xbf, 0x16, 0, 0),             // r6 = r1
+        instruction(0x20, 0, 0, 26),               // r0 = the IP source
+        instruction(0x16, 0, 2, denied.to_bits()), // if it is the denied one, skip two
+        instruction(0xb7, 0, 0, 0),                // return TC_ACT_OK
+        instruction(0x95, 0, 0, 0),
+        instruction(0xb7, 0, 0, 2), // return TC_ACT_SHOT
+        instruction(0x95, 0, 0, 0),
+    ];
+    let pin = CString::new(pin.as_os_str().as_bytes())?;
+    let call = |command: u32, attributes: [u64; 3]| {
+        // SAFETY: both commands take these three words, and only read what they point at.
+        let result = unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), 24) };
+        u64::try_from(result).map_err(|_| std::io::Error::last_os_error())
+    };
+    let loaded =
+        call(PROG_LOAD, [SCHED_CLS | 7 << 32, program.as_ptr() as u64, c"MIT".as_ptr() as u64])?;
+    Ok(call(OBJ_PIN, [pin.as_ptr() as u64, loaded, 0]).map(drop)?)
+}
+
+/// Gives a pod the filters that AWS's agent would, with one rule. Returns the pod's link.
+fn guard(lab: &TestLab, pod: &Pod, denied: Ipv4Addr) -> Result<String> {
+    let link = lab
+        .sh("node1", &format!("ip -json route get {} | grep -o 'eni[0-9a-f]*'", pod.ip))?
+        .trim()
+        .to_owned();
+    lab.sh("node1", &format!("mountpoint -q /sys/fs/bpf || mount -t bpf bpf /sys/fs/bpf; mkdir -p {PINS}/programs; tc qdisc add dev {link} clsact"))?;
+    for (hook, name) in [("ingress", "handle_egress"), ("egress", "handle_ingress")] {
+        let pin = format!("{PINS}/programs/web-default_{name}");
+        pin_filter(&lab.path("node1", &pin)?, denied)?;
+        lab.sh("node1", &format!("tc filter add dev {link} {hook} prio 1 handle 1 bpf direct-action object-pinned {pin}"))?;
+    }
+    Ok(link)
+}
+
+fn is_answered(client: &Pod, server: &Pod) -> Result<bool> {
+    let probe = Connection::open(&client.netns, Protocol::Udp, (server.ip, 80))?;
+    probe.socket.set_read_timeout(Some(Duration::from_millis(20)))?;
+    Ok(probe.round_trip().is_ok())
+}
+
+#[test]
+fn no_pod_is_left_unprotected_or_on_frozen_rules() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1).no_agent().kubernetes(KubeProxy::Iptables))?;
+    let cluster = lab.cluster()?;
+    aws_node::install(&lab, "node1")?;
+    cluster.apply(&[aws_node::daemon_set(&json!({}), &["--enable-network-policy=true"])])?;
+    let [web, friend, stranger] =
+        ["web", "friend", "stranger"].map(|name| start_pod(&lab, name, &json!([])));
+    let (web, friend, stranger) = (web?, friend?, stranger?);
+    cluster.run("label pod web role=web")?;
+    cluster.run("label pod friend role=friend")?;
+    let role = |role: &str| json!({"podSelector": {"matchLabels": {"role": role}}});
+    let policy = |name: &str, rules: serde_json::Value| {
+        let mut spec = role(name);
+        podlane_tests::merge(&mut spec, &rules);
+        json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": name}, "spec": spec})
+    };
+    let service =
+        json!({"clusterIP": CLUSTER_IP, "selector": {"role": "web"}, "ports": [{"port": 80}]});
+    // `migrate` checks through the API server that pods still answer, as they do under the stand-in.
+    let api_server = json!({"ipBlock": {"cidr": format!("{API_SERVER}/32")}});
+    let by_cluster_ip = json!({"ipBlock": {"cidr": "172.20.0.1/32"}});
+    cluster.apply(&[
+        policy("web", json!({"ingress": [{"from": [role("friend"), api_server]}]})),
+        policy("friend", json!({"policyTypes": ["Egress"], "egress": [{"to": [role("web"), by_cluster_ip]}]})),
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}, "spec": service}),
+    ])?;
+    let link = guard(&lab, &web, stranger.ip)?;
+    let _servers = [Echo::start(&web.netns, 80)?, Echo::start(&lab.netns("internet")?, 80)?];
+    let streams = [
+        eventually("the Service", || {
+            Stream::start(&friend.netns, Protocol::Tcp, (CLUSTER_IP, 80))
+        })?,
+        Stream::start(&friend.netns, Protocol::Udp, (web.ip, 80))?,
+        Stream::start(&web.netns, Protocol::Tcp, (INTERNET, 80))?,
+        Stream::start(&web.netns, Protocol::Udp, (INTERNET, 80))?,
+    ];
+
+    let plan = cluster
+        .client("env")?
+        .arg(podlane_tests::bin_dir()?.join("podlane"))
+        .arg("migrate")
+        .output()?;
+    assert!(String::from_utf8(plan.stdout)?.contains("mode: enforce"));
+    assert!(
+        String::from_utf8(plan.stderr)?
+            .contains("default/friend allows Services by their ClusterIPs")
+    );
+    cluster.install(&json!({"settings": {"policy": {"mode": "audit"}}}))?;
+    eventually("the refusal", || refusal(&cluster, &["node1"], "set policy.mode to enforce"))?;
+    migrate(&cluster, &["node1", "--dry-run", "--without-network-policy"])?;
+    cluster.install(&json!({"settings": {"datapath": {"fastPath": true}}}))?;
+
+    let is_over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let knocking = scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                ensure!(!is_answered(&stranger, &web)?, "the stranger got in");
+            }
+            Ok(())
+        });
+        let moved = eventually("the move", || migrate(&cluster, &["node1", "--settle=0", "--timeout=60"])).and_then(|_| {
+            eventually("the filters and the pins to go", || {
+                let left = lab.sh("node1", &format!("tc filter show dev {link} ingress; tc filter show dev {link} egress; find /sys/fs/bpf"))?;
+                ensure!(!left.contains("handle_") && !left.contains(PINS), left);
+                Ok(())
+            })
+        });
+        is_over.store(true, Relaxed);
+        knocking.join().expect("it does not panic").and(moved)
+    })?;
+    for stream in streams {
+        assert!(stream.finish()? > 0);
+    }
+    // The old filter would have seen this pod's packets only on the stack.
+    cluster.run("annotate pod stranger podlane.io/fast-path=false")?;
+    cluster.run("label pod stranger role=friend")?;
+    eventually("the new label to count", || {
+        ensure!(is_answered(&stranger, &web)?);
+        Ok(())
+    })
+}

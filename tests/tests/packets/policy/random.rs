@@ -1,0 +1,272 @@
+//! Random clusters that keep changing, judged by the programs and by the specification.
+
+use std::net::Ipv4Addr;
+
+use fastrand::Rng;
+use podlane_abi::protocol;
+use podlane_policy::Kind as PolicyKind;
+use podlane_tests::packet::*;
+use serde_json::{Value, json};
+
+use super::Guarded;
+use super::specification::Connection;
+use super::world::{OTHER_NODE, Pod, World, Written};
+use crate::node::{A, B, INTERNET, REMOTE};
+
+const NAMESPACES: [&str; 2] = ["x", "y"];
+pub const PROTOCOLS: [&str; 3] = ["TCP", "UDP", "SCTP"];
+pub const PORTS: [u16; 6] = [1, 79, 80, 81, 4096, 65_535];
+pub const PODS: [Ipv4Addr; 5] =
+    [A, B, REMOTE, Ipv4Addr::new(10, 0, 9, 10), Ipv4Addr::new(10, 0, 130, 4)];
+/// Each lies in the one before it. The last has host bits.
+const RANGES: [&str; 5] = ["0.0.0.0/0", "10.0.0.0/16", "10.0.0.0/17", "10.0.9.0/24", "10.0.9.9/31"];
+
+pub struct Maker {
+    pub random: Rng,
+    /// It keeps to what network-config-analyzer knows.
+    pub is_for_analyzer: bool,
+}
+
+impl Maker {
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.random.usize(..choices.len())]
+    }
+
+    fn some(
+        &mut self,
+        counts: std::ops::Range<usize>,
+        mut make: impl FnMut(&mut Self) -> Value,
+    ) -> Vec<Value> {
+        (0..self.random.usize(counts)).map(|_| make(self)).collect()
+    }
+
+    fn labels(&mut self) -> Value {
+        let keys: Vec<_> =
+            ["app", "tier"].into_iter().filter(|_| self.random.u8(..4) > 0).collect();
+        keys.into_iter()
+            .map(|key| (key.to_owned(), Value::from(self.pick(&["one", "two"]))))
+            .collect()
+    }
+
+    fn selector(&mut self) -> Value {
+        let (key, value) = (self.pick(&["app", "tier"]), self.pick(&["one", "two"]));
+        let listing = json!({"key": key, "operator": self.pick(&["In", "NotIn"]), "values": [value, "three"]});
+        match self.random.u8(..6) {
+            0 | 1 => json!({}),
+            2 => json!({"matchLabels": {key: value}}),
+            3 => json!({"matchExpressions": [listing]}),
+            4 if !self.is_for_analyzer => {
+                json!({"matchExpressions": [{"key": key, "operator": self.pick(&["Exists", "DoesNotExist"])}]})
+            }
+            _ => {
+                json!({"matchLabels": {"app": self.pick(&["one", "two"])}, "matchExpressions": [listing]})
+            }
+        }
+    }
+
+    fn pod(&mut self, name: String, address: Ipv4Addr) -> Pod {
+        let port = |maker: &mut Self, name| json!({"name": name, "protocol": maker.pick(&PROTOCOLS[..2]), "containerPort": maker.pick(&PORTS)});
+        let ports = ["web", "dns"].map(|name| port(self, name))[self.random.usize(..2)..].to_vec();
+        Pod {
+            name,
+            namespace: self.pick(&NAMESPACES).into(),
+            address,
+            labels: self.labels(),
+            ports,
+        }
+    }
+
+    fn port_range(&mut self) -> (u16, u16) {
+        let (one, other) = (self.pick(&PORTS), self.pick(&PORTS));
+        (one.min(other), one.max(other))
+    }
+
+    fn peer(&mut self) -> Value {
+        match self.random.u8(..if self.is_for_analyzer { 3 } else { 5 }) {
+            0 => json!({"podSelector": self.selector()}),
+            1 => json!({"namespaceSelector": self.selector()}),
+            2 => json!({"namespaceSelector": self.selector(), "podSelector": self.selector()}),
+            3 if self.random.u8(..4) == 0 => {
+                json!({"ipBlock": {"cidr": self.pick(&["::/0", "10.0.0.12/32", "10.0.9.9/32"])}})
+            }
+            _ => {
+                let place = self.random.usize(..RANGES.len());
+                let except: Vec<_> =
+                    RANGES[place + 1..].iter().filter(|_| self.random.u8(..3) == 0).collect();
+                json!({"ipBlock": {"cidr": RANGES[place], "except": except}})
+            }
+        }
+    }
+
+    fn port(&mut self) -> Value {
+        let (protocol, (first, last)) = (self.pick(&PROTOCOLS), self.port_range());
+        match self.random.u8(..5) {
+            0 => json!({"port": first}),
+            1 => json!({"protocol": protocol}),
+            2 => json!({"protocol": protocol, "port": first, "endPort": last}),
+            _ => {
+                json!({"protocol": self.pick(&PROTOCOLS[..2]), "port": self.pick(&["web", "dns"])})
+            }
+        }
+    }
+
+    fn network_policy(&mut self) -> Value {
+        let mut spec = json!({"podSelector": self.selector()});
+        for (rules, peers) in [("ingress", "from"), ("egress", "to")] {
+            let rule = |maker: &mut Self| json!({peers: maker.some(0..3, Self::peer), "ports": maker.some(0..3, Self::port)});
+            spec[rules] = self.some(0..3, rule).into();
+        }
+        let types = self.pick::<&[&str]>(&[&[], &["Ingress"], &["Egress"], &["Ingress", "Egress"]]);
+        spec["policyTypes"] = json!(types);
+        if self.is_for_analyzer {
+            // It refuses a policy that has rules of a type which it does not list.
+            spec["policyTypes"] = json!(if types.is_empty() { &["Ingress"] } else { types });
+            for (field, name) in [("ingress", "Ingress"), ("egress", "Egress")] {
+                if !spec["policyTypes"].to_string().contains(name) {
+                    spec.as_object_mut().unwrap().remove(field);
+                }
+            }
+        }
+        spec
+    }
+
+    fn pods_of_cluster(&mut self) -> Value {
+        if self.random.bool() {
+            json!({"namespaces": self.selector()})
+        } else {
+            json!({"pods": {"namespaceSelector": self.selector(), "podSelector": self.selector()}})
+        }
+    }
+
+    fn cluster_port(&mut self, is_eks: bool) -> Value {
+        let (protocol, (start, end)) = (self.pick(&PROTOCOLS), self.port_range());
+        match (is_eks, self.random.u8(..3)) {
+            (true, 0) => json!({"namedPort": "web"}),
+            (true, 1) => json!({"portNumber": {"protocol": protocol, "port": start}}),
+            (true, _) => json!({"portRange": {"protocol": protocol, "start": start, "end": end}}),
+            (false, 0) => json!({"destinationNamedPort": "web"}),
+            (false, 1) => json!({protocol.to_lowercase(): {"destinationPort": {"number": start}}}),
+            (false, _) => {
+                json!({protocol.to_lowercase(): {"destinationPort": {"range": {"start": start, "end": end}}}})
+            }
+        }
+    }
+
+    fn cluster_policy(&mut self, is_eks: bool, priority: usize) -> Value {
+        let mut spec = json!({"tier": self.pick(&["Admin", "Baseline"]), "priority": priority, "subject": self.pods_of_cluster()});
+        for (rules, peers) in [("ingress", "from"), ("egress", "to")] {
+            let peer = |maker: &mut Self| match maker.random.u8(..4) {
+                0 if peers == "to" => json!({"networks": [maker.pick(&RANGES)]}),
+                1 if peers == "to" && !is_eks => json!({"nodes": maker.selector()}),
+                _ => maker.pods_of_cluster(),
+            };
+            let rule = |maker: &mut Self| {
+                let mut rule = json!({"action": maker.pick(&["Accept", "Deny", "Pass"]), peers: maker.some(1..3, peer)});
+                if maker.random.bool() {
+                    rule[if is_eks { "ports" } else { "protocols" }] =
+                        maker.some(1..3, |maker| maker.cluster_port(is_eks)).into();
+                }
+                rule
+            };
+            spec[rules] = self.some(0..4, rule).into();
+        }
+        spec
+    }
+
+    /// The API leaves ties open, so only EKS's policies share a priority, and only with each other.
+    fn policy(&mut self, place: usize) -> Written {
+        let (kind, spec) = match self.random.u8(..if self.is_for_analyzer { 1 } else { 5 }) {
+            3 => (PolicyKind::ClusterNetworkPolicy, self.cluster_policy(false, 11 - 2 * place)),
+            4 => {
+                (PolicyKind::EksClusterNetworkPolicy, self.cluster_policy(true, 4 + place / 3 * 4))
+            }
+            _ => (PolicyKind::NetworkPolicy, self.network_policy()),
+        };
+        Written { kind, namespace: self.pick(&NAMESPACES).into(), name: format!("p{place}"), spec }
+    }
+
+    pub fn world(&mut self) -> World {
+        World {
+            namespaces: NAMESPACES.map(|name| (name.to_owned(), self.labels())).into(),
+            pods: PODS
+                .iter()
+                .zip(0..)
+                .map(|(&address, number)| self.pod(format!("pod{number}"), address))
+                .collect(),
+            node: self.labels(),
+            policies: (0..self.random.usize(2..6)).map(|place| self.policy(place)).collect(),
+            is_strict: !self.is_for_analyzer && self.random.u8(..8) == 0,
+        }
+    }
+
+    fn change(&mut self, world: &mut World) {
+        let (pod, policy) =
+            (self.random.usize(..world.pods.len()), self.random.usize(..world.policies.len()));
+        match self.random.u8(..7) {
+            0 => world.policies[policy] = self.policy(policy),
+            1 => drop(world.namespaces.insert(self.pick(&NAMESPACES).into(), self.labels())),
+            2 => world.node = self.labels(),
+            // A pod elsewhere may get the address of one that is still listed.
+            3 => {
+                let (name, address) =
+                    (format!("later{}", self.random.u32(..)), self.pick(&PODS[2..]));
+                world.pods.push(self.pod(name, address));
+            }
+            4 if !world.pods[pod].is_local() => drop(world.pods.remove(pod)),
+            _ => world.pods[pod].labels = self.labels(),
+        }
+    }
+
+    /// One of its ends is on the node under test.
+    fn connection(&mut self) -> Connection {
+        let (local, sibling) = self.pick(&[(A, B), (B, A)]);
+        let other = self.pick(&[sibling, PODS[2], PODS[3], PODS[4], OTHER_NODE, INTERNET]);
+        let (client, server) = self.pick(&[(local, other), (other, local)]);
+        // SNAT cannot translate SCTP.
+        let protocol = self.pick(if other == INTERNET {
+            &["TCP", "UDP"]
+        } else {
+            &["TCP", "TCP", "UDP", "SCTP", "ICMP"]
+        });
+        Connection { client, server, protocol, port: self.pick(&PORTS) }
+    }
+}
+
+pub fn first_packet(
+    Connection { client, server, protocol, port }: Connection,
+    source_port: u16,
+) -> Packet {
+    let (from, to) = ((client, source_port), (server, port));
+    match protocol {
+        "TCP" => syn(from, to),
+        "UDP" => udp(from, to),
+        "SCTP" => packet(from, to, Kind::Other(protocol::SCTP)),
+        _ => ping(from, server),
+    }
+}
+
+/// The same connections are tried after every change, so some are new and some are open.
+#[test]
+fn the_programs_agree_with_the_specification_while_the_cluster_changes() {
+    let mut verdicts = [0; 2];
+    for seed in 0..120 {
+        let mut maker = Maker { random: Rng::with_seed(seed), is_for_analyzer: false };
+        let mut world = maker.world();
+        let mut guarded = Guarded::new(&world);
+        let connections: Vec<_> = (20_000..20_024).map(|port| (maker.connection(), port)).collect();
+        for step in 0..6 {
+            for &(connection, port) in &connections {
+                let is_allowed = world.allows(connection);
+                let found = guarded.lets_in(&first_packet(connection, port));
+                assert_eq!(
+                    found, is_allowed,
+                    "seed {seed}, step {step}: {connection:?} in {world:?}"
+                );
+                verdicts[usize::from(is_allowed)] += 1;
+            }
+            maker.change(&mut world);
+            guarded.follow(&world);
+        }
+    }
+    assert!(verdicts.iter().all(|&count| count > 3000), "the verdicts are one-sided: {verdicts:?}");
+}

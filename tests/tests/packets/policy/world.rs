@@ -1,0 +1,133 @@
+//! A cluster, as plain JSON: two pods on the node under test, and others elsewhere.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use podlane_policy::{
+    Facts, Identity, Kind, Labels, LocalPod, NamedPort, Node, Policy, RemotePod, protocol_number,
+};
+use serde_json::{Value, json};
+
+use crate::node::{A, B, REMOTE};
+
+pub const OTHER_NODE: Ipv4Addr = Ipv4Addr::new(10, 0, 9, 1);
+
+#[derive(Clone, Debug)]
+pub struct Pod {
+    pub name: String,
+    pub namespace: String,
+    pub address: Ipv4Addr,
+    pub labels: Value,
+    /// As a container lists them.
+    pub ports: Vec<Value>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Written {
+    pub kind: Kind,
+    /// Only a NetworkPolicy's counts.
+    pub namespace: String,
+    pub name: String,
+    pub spec: Value,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct World {
+    /// Their labels, by their names.
+    pub namespaces: BTreeMap<String, Value>,
+    /// The older come first.
+    pub pods: Vec<Pod>,
+    /// The labels of [`OTHER_NODE`].
+    pub node: Value,
+    pub policies: Vec<Written>,
+    pub is_strict: bool,
+}
+
+fn labels(labels: &Value) -> Labels {
+    serde_json::from_value::<BTreeMap<String, String>>(labels.clone()).unwrap_or_default().into()
+}
+
+impl Pod {
+    /// It has the label `name`, and is in the namespace `x`.
+    pub fn named(name: &str, address: Ipv4Addr) -> Self {
+        Self {
+            name: name.into(),
+            namespace: "x".into(),
+            address,
+            labels: json!({"name": name}),
+            ports: vec![],
+        }
+    }
+
+    pub fn is_local(&self) -> bool {
+        [A, B].contains(&self.address)
+    }
+
+    fn facts(&self) -> podlane_policy::Pod {
+        let port = |port: &Value| NamedPort {
+            name: port["name"].as_str().unwrap().into(),
+            protocol: protocol_number(port["protocol"].as_str()).unwrap(),
+            number: port["containerPort"].as_u64().unwrap().try_into().unwrap(),
+        };
+        let (namespace, ports) =
+            (self.namespace.as_str().into(), self.ports.iter().map(port).collect());
+        podlane_policy::Pod { namespace, labels: labels(&self.labels), ports }
+    }
+}
+
+impl World {
+    /// The pods `a`, `b` and `remote`, with a NetworkPolicy for each of `specs`.
+    pub fn with(specs: &[Value]) -> Self {
+        let policy = |(number, spec): (usize, &Value)| Written {
+            kind: Kind::NetworkPolicy,
+            namespace: "x".into(),
+            name: format!("p{number}"),
+            spec: spec.clone(),
+        };
+        Self {
+            namespaces: [("x".into(), json!({}))].into(),
+            pods: vec![Pod::named("a", A), Pod::named("b", B), Pod::named("remote", REMOTE)],
+            policies: specs.iter().enumerate().map(policy).collect(),
+            ..Self::default()
+        }
+    }
+
+    pub fn tell(&self, facts: &mut Facts) {
+        facts.set_strict(self.is_strict);
+        facts.set_namespaces(
+            self.namespaces.iter().map(|(name, all)| (name.as_str().into(), labels(all))).collect(),
+        );
+        facts.set_node(
+            "other".into(),
+            Some(Node { labels: labels(&self.node), addresses: vec![OTHER_NODE] }),
+        );
+        let local = |pod: &Pod| {
+            (pod.address, LocalPod { pod: pod.facts(), veth: pod.address.octets()[3].into() })
+        };
+        facts.set_local_pods(self.pods.iter().filter(|pod| pod.is_local()).map(local).collect());
+        let remote = |(pod, created): (&Pod, i64)| {
+            let name = format!("{}/{}", pod.namespace, pod.name).into();
+            (name, RemotePod { pod: pod.facts(), address: pod.address, created })
+        };
+        facts.set_remote_pods(
+            self.pods.iter().filter(|pod| !pod.is_local()).zip(0..).map(remote).collect(),
+        );
+        for kind in [Kind::NetworkPolicy, Kind::ClusterNetworkPolicy, Kind::EksClusterNetworkPolicy]
+        {
+            let of_kind = self.policies.iter().filter(|written| written.kind == kind);
+            facts.set_policies(
+                kind,
+                of_kind.map(|written| (written.name.as_str().into(), written.read())).collect(),
+            );
+        }
+    }
+}
+
+impl Written {
+    pub fn read(&self) -> Policy {
+        let namespace = (self.kind == Kind::NetworkPolicy).then(|| self.namespace.clone());
+        let identity =
+            Identity { kind: self.kind, namespace, name: self.name.clone(), uid: String::new() };
+        Policy::read(identity, &self.spec).unwrap()
+    }
+}

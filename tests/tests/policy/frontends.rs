@@ -1,0 +1,84 @@
+//! Host ports, `NodePort`s, SNAT and the nodes themselves.
+
+use podlane_tests::{API_SERVER, Connection, Echo, INTERNET, PEER, Protocol, Result, eventually};
+use serde_json::{Value, json};
+
+use crate::probe::{await_calls, await_cut};
+use crate::site::{Site, for_xa, labelled};
+
+fn block(address: impl std::fmt::Display) -> Value {
+    json!({"ipBlock": {"cidr": format!("{address}/32")}})
+}
+
+/// The server may open no connection, and still answers. kube-proxy gives every client of the
+/// `NodePort` the node's address, also when its connection is judged again.
+pub fn outside_clients_are_judged_by_their_own_address(site: &Site) -> Result<()> {
+    let (xa, node) = (site.get("xa"), site.lab.ip("node1")?);
+    let (peer, stranger) = (site.lab.netns("peer")?, site.lab.netns("node2")?);
+    let (friend, other) = (&site.get("xb").netns, &site.get("ya").netns);
+    let rules = json!([{"from": [block(PEER), {"podSelector": labelled("pod", "b")}]}]);
+    site.set_policies(&[for_xa("Ingress", &rules), for_xa("Egress", &json!([]))])?;
+    let clients = [(&peer, true), (friend, true), (&stranger, false), (other, false)];
+    let targets = [(xa.ip, 80), (node, xa.node_port()), (node, xa.host_port())];
+    await_calls(
+        &targets.map(|to| clients.map(|(client, is_allowed)| (client, to, is_allowed))).concat(),
+    )?;
+
+    let open = |(protocol, to)| Connection::open(&peer, protocol, to);
+    let ways = Protocol::BOTH.map(|protocol| targets.map(|to| (protocol, to))).concat();
+    let connections = ways.into_iter().map(open).collect::<Result<Vec<_>>>()?;
+    for _ in 0..2 {
+        connections.iter().try_for_each(|connection| connection.round_trip().map(drop))?;
+        site.set_policies(&[for_xa("Ingress", &rules)])?;
+    }
+    site.set_policies(&[for_xa("Ingress", &json!([{"from": [block(node)]}]))])?;
+    connections.iter().try_for_each(await_cut)
+}
+
+pub fn a_pod_is_judged_by_the_backend_whatever_frontend_it_calls(site: &Site) -> Result<()> {
+    let node = site.lab.ip("node1")?;
+    let to = json!([{"namespaceSelector": labelled("ns", "y")}]);
+    site.set_policies(&[for_xa("Egress", &json!([{"to": to}]))])?;
+    // Of each two, one is on the client's node.
+    let servers = [("ya", true), ("yb", true), ("za", false), ("zb", false)];
+    await_calls(&servers.map(|(name, is_allowed)| {
+        (&site.get("xa").netns, (node, site.get(name).node_port()), is_allowed)
+    }))
+}
+
+pub fn nodes_and_the_outside_are_allowed_by_address(site: &Site) -> Result<()> {
+    let (xa, nodes) = (site.get("xa"), [site.lab.ip("node1")?, site.lab.ip("node2")?]);
+    let hosts = ["node1", "node2", "internet"]
+        .map(|host| site.lab.netns(host))
+        .into_iter()
+        .collect::<Result<Vec<_>>>()?;
+    let _servers = hosts.iter().map(|host| Echo::start(host, 8080)).collect::<Result<Vec<_>>>()?;
+    let call_api_server = || {
+        xa.netns.enter(|| {
+            let service = (std::net::Ipv4Addr::new(172, 20, 0, 1), 443).into();
+            Ok(std::net::TcpStream::connect_timeout(
+                &service,
+                std::time::Duration::from_millis(500),
+            )
+            .is_ok())
+        })
+    };
+    let named = [block(nodes[1]), block(INTERNET), block(API_SERVER)];
+    for is_named in [false, true] {
+        let rules = |peers: &str| if is_named { json!([{peers: named}]) } else { json!([]) };
+        site.set_policies(&[for_xa("Ingress", &rules("from")), for_xa("Egress", &rules("to"))])?;
+        await_calls(&[
+            (&hosts[0], (xa.ip, 80), true),
+            (&hosts[0], xa.through_service(80), true),
+            (&xa.netns, (nodes[0], 8080), true),
+            (&hosts[1], (xa.ip, 80), is_named),
+            (&xa.netns, (nodes[1], 8080), is_named),
+            (&xa.netns, (INTERNET, 8080), is_named),
+        ])?;
+        eventually("the verdict on the API server", || {
+            anyhow::ensure!(call_api_server()? == is_named);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}

@@ -1,0 +1,55 @@
+//! Network policy on real Kubernetes. A cluster is slow to start, so the checks share two.
+
+mod admission;
+mod changes;
+mod commands;
+mod frontends;
+mod probe;
+mod site;
+mod tables;
+mod tiers;
+
+use podlane_tests::{Result, checks, run_checks};
+use serde_json::json;
+
+use crate::site::{NODES, Site};
+
+#[test]
+fn the_tables_hold_directly_and_through_services_in_every_mode() -> Result<()> {
+    let site = Site::up()?;
+    let in_every_mode = checks![
+        tables::upstreams_cases,
+        tables::changes_of_labels_and_policies,
+        tables::reported_failures,
+        frontends::outside_clients_are_judged_by_their_own_address,
+        frontends::a_pod_is_judged_by_the_backend_whatever_frontend_it_calls,
+        frontends::nodes_and_the_outside_are_allowed_by_address,
+        changes::a_change_cuts_only_the_connections_that_it_forbids,
+    ];
+    run_checks(&site, "hybrid", in_every_mode)?;
+    site.install(&json!({"services": {"mode": "kube-proxy"}, "datapath": {"fastPath": false}}))?;
+    run_checks(&site, "kube-proxy, on the stack", in_every_mode)?;
+    site.install(&json!({"services": {"mode": "ebpf"}}))?;
+    for node in NODES {
+        site.lab.service(node, "kube-proxy")?.stop()?;
+        site.lab.sh(node, "iptables -w -t nat -F; iptables -w -t filter -F")?;
+    }
+    run_checks(&site, "ebpf", in_every_mode)
+}
+
+#[test]
+fn pods_are_guarded_from_their_start_and_through_every_outage() -> Result<()> {
+    let all = checks![
+        commands::the_commands_and_the_metrics_name_the_policy,
+        commands::a_policy_that_is_too_large_gets_an_event,
+        admission::other_nodes_pods_are_watched_only_while_a_rule_needs_them,
+        admission::two_hundred_pods_get_the_final_verdict_at_once,
+        admission::a_pod_does_not_get_the_rules_of_its_namesake,
+        admission::a_terminating_pod_keeps_its_rules_and_stays_a_peer,
+        tiers::both_apis_are_enforced_once_they_are_installed,
+        changes::killing_the_agent_under_churn_opens_nothing,
+        commands::each_mode_does_what_it_says,
+        admission::without_the_api_server_only_pods_that_no_policy_could_select_start,
+    ];
+    run_checks(&Site::up()?, "hybrid", all)
+}

@@ -1,0 +1,156 @@
+//! Tries many connections at once, and compares what gets through with what should.
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use podlane_tests::{Connection, Netns, Protocol, Result, ensure, eventually};
+use socket2::{Domain, Socket, Type};
+
+use crate::site::{PORTS, Site};
+
+/// How long the allowed connections may take before the attempt is repeated.
+const ANSWER_WAIT: Duration = Duration::from_secs(3);
+/// How much longer the denied ones get, once the last allowed one has been answered.
+const SILENCE: Duration = Duration::from_millis(100);
+
+/// One cell of a truth table.
+#[derive(Clone, Copy, Debug)]
+pub struct Cell {
+    pub from: &'static str,
+    pub to: &'static str,
+    pub protocol: Protocol,
+    pub port: u16,
+}
+
+pub struct Attempt {
+    label: String,
+    protocol: Protocol,
+    socket: Socket,
+    is_allowed: bool,
+    is_answered: bool,
+}
+
+impl Attempt {
+    /// Sends the first packet from the calling thread's namespace.
+    fn start(
+        label: String,
+        protocol: Protocol,
+        to: (Ipv4Addr, u16),
+        is_allowed: bool,
+    ) -> Result<Self> {
+        let socket = Socket::new(
+            Domain::IPV4,
+            if protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM },
+            None,
+        )?;
+        socket.set_nonblocking(true)?;
+        socket.set_linger(Some(Duration::ZERO))?;
+        // A failure of either shows as no answer. TCP's handshake is under way in any case.
+        let _ = socket.connect(&SocketAddrV4::new(to.0, to.1).into());
+        if protocol == Protocol::Udp {
+            let _ = (&socket).write(b"hello");
+        }
+        Ok(Self { label, protocol, socket, is_allowed, is_answered: false })
+    }
+
+    fn poll(&mut self) -> bool {
+        self.is_answered |= match self.protocol {
+            Protocol::Tcp => self.socket.peer_addr().is_ok(),
+            Protocol::Udp => (&self.socket).read(&mut [0; 64]).is_ok(),
+        };
+        self.is_answered
+    }
+}
+
+fn judge(mut attempts: Vec<Attempt>) -> Result<()> {
+    let start = Instant::now();
+    while start.elapsed() < ANSWER_WAIT
+        && !attempts.iter_mut().filter(|attempt| attempt.is_allowed).all(Attempt::poll)
+    {
+        sleep(Duration::from_millis(10));
+    }
+    sleep(SILENCE);
+    attempts.retain_mut(|attempt| attempt.poll() != attempt.is_allowed);
+    let describe = |attempt: &Attempt| {
+        format!(
+            "{} {}",
+            attempt.label,
+            if attempt.is_allowed { "got no answer" } else { "got through" }
+        )
+    };
+    ensure!(
+        attempts.is_empty(),
+        "{} are wrong: {:#?}",
+        attempts.len(),
+        attempts.iter().take(8).map(describe).collect::<Vec<_>>()
+    );
+    Ok(())
+}
+
+/// Tries every pair of pods, on both ports and protocols, directly and through a Service. A pod calls
+/// itself only through its Service.
+pub fn check_table(site: &Site, allows: &(dyn Fn(Cell) -> bool + Sync)) -> Result<()> {
+    let (members, mut attempts) = (&site.members, Vec::new());
+    for client in members {
+        client.netns.enter(|| {
+            for (server, protocol) in
+                members.iter().flat_map(|server| Protocol::BOTH.map(|protocol| (server, protocol)))
+            {
+                for port in PORTS {
+                    let cell = Cell { from: client.name, to: server.name, protocol, port };
+                    let direct = (client.name != server.name).then_some((server.ip, port));
+                    for to in direct.into_iter().chain([server.through_service(port)]) {
+                        attempts.push(Attempt::start(
+                            format!("{cell:?} at {to:?}"),
+                            protocol,
+                            to,
+                            allows(cell),
+                        )?);
+                    }
+                }
+            }
+            Ok(())
+        })?;
+    }
+    judge(attempts)
+}
+
+pub fn await_table(site: &Site, allows: &(dyn Fn(Cell) -> bool + Sync)) -> Result<()> {
+    eventually("the table to hold", || check_table(site, allows))
+}
+
+/// A client, where it calls, and whether it should be answered.
+pub type Call<'a> = (&'a Netns, (Ipv4Addr, u16), bool);
+
+/// Tries each call over TCP and over UDP.
+pub fn check_calls(calls: &[Call<'_>]) -> Result<()> {
+    let mut attempts = Vec::new();
+    for (number, &(client, to, is_allowed)) in calls.iter().enumerate() {
+        for protocol in Protocol::BOTH {
+            attempts.push(client.enter(|| {
+                Attempt::start(
+                    format!("call {number}, {protocol:?} to {to:?}"),
+                    protocol,
+                    to,
+                    is_allowed,
+                )
+            })?);
+        }
+    }
+    judge(attempts)
+}
+
+pub fn await_calls(calls: &[Call<'_>]) -> Result<()> {
+    eventually("the calls to end as they should", || check_calls(calls))
+}
+
+/// Waits until an open connection gets no answer.
+pub fn await_cut(connection: &Connection) -> Result<()> {
+    connection.socket.set_read_timeout(Some(Duration::from_millis(200)))?;
+    eventually("the connection to be cut", || {
+        ensure!(connection.round_trip().is_err());
+        Ok(())
+    })
+}
