@@ -39,9 +39,8 @@ pub fn expect(checks: &Value, findings: &[(&str, &str, &str)]) -> Result<()> {
 fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
     let lab = TestLab::up(Spec::workers(1).settings("pool: {minimumIps: 4, warmIps: 0}"))?;
     let (pod, other) = (lab.add_pod("node1", "web")?, lab.add_pod("node1", "other")?);
-    let (node, changes) = (lab.node("node1")?, || {
-        anyhow::Ok(lab.calls()?.iter().filter(|c| c.is_mutating() && c.error.is_none()).count())
-    });
+    let changes =
+        || anyhow::Ok(lab.calls()?.iter().filter(|c| c.is_mutating() && c.error.is_none()).count());
     let (before, healthy) = (changes()?, checks(&lab, "")?);
     assert!(
         healthy.as_array().context("no checks")?.iter().all(|check| check["status"] == "ok"),
@@ -57,20 +56,13 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
     lab.fault(Fault::RemoveAddress { address: other.ip })?;
     lab.fault(Fault::FillSubnet { subnet: lab.status()?.subnets[0].name.clone(), leave: 0 })?;
     lab.sh("web", "ip link set eth0 mtu 9100")?;
-    let spare = node
-        .addresses()
-        .into_iter()
-        .find(|ip| ![pod.ip, other.ip].contains(ip))
-        .context("no spare address")?;
     lab.sh(
         "node1",
-        &format!(
-            "iptables -P FORWARD DROP
-        echo {{}} >/etc/cni/net.d/00-other.conflist
-        ip address add {spare}/32 dev ens5
-        ip rule add priority 30400 from 198.51.100.1 table 30400"
-        ),
+        "iptables -P FORWARD DROP
+        echo {} >/etc/cni/net.d/00-other.conflist
+        ip rule add priority 30400 from 198.51.100.1 table 30400",
     )?;
+    lab.sh("node1", &format!("ip address add {}/32 dev ens5", pod.ip))?;
     lab.agent("node1")?.set_settings("pool: {warmIsp: 1}")?;
     // Under that personality the kernel reports version 2.6, and a private mount hides the pins.
     let hidden = "unshare --mount sh -c 'mount -t tmpfs none /sys/fs/bpf; exec \"$@\"' - setarch --uname-2.6";
@@ -87,7 +79,7 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
         ("other-cni", "fail", "00-other.conflist"),
         ("forward-policy", "fail", "FORWARD"),
         ("network-managers", "fail", "nm-cloud-setup"),
-        ("network-managers", "fail", &spare.to_string()),
+        ("network-managers", "fail", &pod.ip.to_string()),
     ];
     eventually("every finding", || expect(&checks(&lab, "")?, &findings))?;
 
