@@ -1,7 +1,8 @@
-//! Compiles the eBPF programs with the stable toolchain, for the agent to embed.
+//! Compiles the eBPF programs with the stable toolchain, for the agent to embed: once for IPv4 alone,
+//! and once for both families.
 
 use std::{
-    env,
+    env, fs,
     path::{Path, PathBuf},
     process::{Command, ExitCode},
 };
@@ -10,11 +11,13 @@ const TARGET: &str = "bpfel-unknown-none";
 const SET_UP: &str = "Run `cargo xtask setup` in a checkout of podlane, which installs it";
 
 fn main() -> ExitCode {
-    match build() {
-        Ok(object) => println!("cargo::rustc-env=PODLANE_EBPF_OBJECT={}", object.display()),
-        Err(message) => {
-            println!("cargo::error={message}");
-            return ExitCode::FAILURE;
+    for (variable, features) in [("PODLANE_EBPF_IPV4", ""), ("PODLANE_EBPF_DUAL", "ipv6")] {
+        match build(variable, features) {
+            Ok(object) => println!("cargo::rustc-env={variable}={}", object.display()),
+            Err(message) => {
+                println!("cargo::error={message}");
+                return ExitCode::FAILURE;
+            }
         }
     }
     for source in ["../ebpf/src", "../ebpf/abi/src", "../ebpf/Cargo.toml"] {
@@ -23,7 +26,8 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn build() -> Result<PathBuf, String> {
+/// Returns a copy of the object, since the next build overwrites it.
+fn build(name: &str, features: &str) -> Result<PathBuf, String> {
     let tools = tools()?;
     let target_dir = Path::new(&variable("OUT_DIR")?).join("ebpf");
     let flags = [
@@ -36,7 +40,7 @@ fn build() -> Result<PathBuf, String> {
     ];
     let status = Command::new(variable("CARGO")?)
         .args(["build", "--locked", "--package=podlane-ebpf", "--profile=bpf", "-Zbuild-std=core"])
-        .args(["--target", TARGET, "--target-dir"])
+        .args(["--features", features, "--target", TARGET, "--target-dir"])
         .arg(&target_dir)
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         // No toolchain ships `core` for this target, and building it is an unstable feature.
@@ -48,7 +52,10 @@ fn build() -> Result<PathBuf, String> {
     if !status.success() {
         return Err("the eBPF programs did not compile".to_owned());
     }
-    Ok(target_dir.join(TARGET).join("bpf/podlane-ebpf"))
+    let copy = target_dir.join(name);
+    fs::copy(target_dir.join(TARGET).join("bpf/podlane-ebpf"), &copy)
+        .map_err(|error| format!("cannot copy the eBPF object: {error}"))?;
+    Ok(copy)
 }
 
 /// Where `cargo xtask setup` puts what this compiler lacks.

@@ -4,7 +4,7 @@
 use std::{
     collections::BTreeMap,
     io,
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     sync::{Mutex, PoisonError},
     time::Duration,
 };
@@ -16,7 +16,7 @@ use hyper_util::{
     service::TowerToHyperService,
 };
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpSocket, TcpStream},
     task::{AbortHandle, yield_now},
     time::{sleep, timeout},
 };
@@ -30,8 +30,15 @@ const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(15);
 /// The open connections' sources and tasks, oldest first.
 static CLIENTS: Mutex<Vec<(IpAddr, AbortHandle)>> = Mutex::new(Vec::new());
 
+/// Listens in both families, unless the kernel has no IPv6.
 pub async fn bind(port: u16) -> io::Result<TcpListener> {
-    TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await
+    let Ok(socket) = TcpSocket::new_v6() else {
+        return TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await;
+    };
+    rustix::net::sockopt::set_ipv6_v6only(&socket, false)?;
+    socket.set_reuseaddr(true)?;
+    socket.bind((Ipv6Addr::UNSPECIFIED, port).into())?;
+    socket.listen(1024)
 }
 
 /// Waits for a port that another program may still have, and then serves it.

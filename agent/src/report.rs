@@ -1,15 +1,21 @@
 //! The agent's state as the operator's commands get it. Scripts read this: fields are only added.
 
-use std::{collections::BTreeMap, fmt, net::Ipv4Addr};
+use std::{collections::BTreeMap, fmt, net::IpAddr};
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use podlane_cni::protocol::HostPort;
-use podlane_ipam::{Api, EniId, Housekeeping, Instance, Ledger, Millis, Summary};
+use podlane_ipam::{Api, EniId, Housekeeping, Instance, Millis, Summary};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    cloud::Counts, cluster::MaxPods, datapath::Mechanism, notices::Warning, pod::Pods,
-    policy::Mode, services::ServiceName, settings::ServiceMode,
+    cloud::Counts,
+    cluster::MaxPods,
+    datapath::Mechanism,
+    notices::Warning,
+    policy::Mode,
+    services::ServiceName,
+    settings::{IpFamilies, ServiceMode},
+    state::Inventory,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +46,8 @@ pub struct Report {
     /// Absent while the mode of network policy is not known.
     #[serde(default)]
     pub policy: Option<Mode>,
+    #[serde(default)]
+    pub ip_family: IpFamilies,
     /// Absent until the agent has taken charge of the node.
     #[serde(flatten)]
     pub node: Option<NodeReport>,
@@ -56,7 +64,7 @@ pub struct NodeReport {
     pub host_network_pods: u32,
     pub kubelet_max_pods: Option<u32>,
     pub datapath: DatapathReport,
-    pub service_ranges: Vec<Ipv4Net>,
+    pub service_ranges: Vec<IpNet>,
     pub housekeeping: Housekeeping,
     pub ec2_calls: BTreeMap<Api, Counts>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -78,6 +86,9 @@ pub struct DatapathReport {
     pub fast_path: bool,
     /// The firewall's rule that the fast path would skip, if it has one.
     pub foreign_rule: Option<String>,
+    /// Whether pods get an egress address.
+    #[serde(default)]
+    pub other_family_egress: bool,
     pub snat: bool,
     pub eni_mtu: u16,
     pub pod_mtu: u16,
@@ -92,7 +103,12 @@ pub struct DatapathReport {
 pub struct PodReport {
     /// `namespace/name`, or outside Kubernetes the container's id.
     pub pod: String,
-    pub address: Ipv4Addr,
+    /// The first of `addresses`.
+    pub address: IpAddr,
+    #[serde(default)]
+    pub addresses: Vec<IpAddr>,
+    #[serde(default)]
+    pub egress_address: Option<IpAddr>,
     pub eni: Option<EniId>,
     pub link: String,
     pub container_id: String,
@@ -106,23 +122,33 @@ pub struct PodReport {
 
 impl PodReport {
     /// A row for each interface, in the order of their addresses.
-    pub fn list(pods: &Pods, ledger: &Ledger<()>, now: Millis) -> Vec<Self> {
-        let rows = ledger.allocations().filter_map(|(address, held)| {
-            let (pod, interface) = pods.get(&held.key)?;
-            Some(Self {
-                pod: pod.to_string(),
-                address,
-                eni: held.eni.clone(),
-                link: interface.veth.link.clone(),
-                container_id: held.key.container_id.clone(),
-                ifname: held.key.interface.clone(),
-                host_ports: interface.veth.host_ports.clone(),
-                shaped: interface.veth.shaped,
-                inherited: interface.is_inherited(),
-                age_seconds: now.saturating_sub(held.since) / 1000,
-            })
+    pub fn list(inventory: &Inventory, now: Millis) -> Vec<Self> {
+        let (ledger, primary) = (inventory.pool.ledger(), &inventory.pool.instance().primary.id);
+        let rows = inventory.pods().interfaces().map(|(pod, interface)| Self {
+            pod: pod.to_string(),
+            address: interface.addresses.first,
+            addresses: interface.addresses.own().collect(),
+            egress_address: interface.addresses.egress(),
+            eni: match interface.addresses.of_pool() {
+                Some(address) => ledger.allocation(address).and_then(|held| held.eni.clone()),
+                None => Some(primary.clone()),
+            },
+            link: interface.veth.link.clone(),
+            container_id: interface.key.container_id.clone(),
+            ifname: interface.key.interface.clone(),
+            host_ports: interface.veth.host_ports.clone(),
+            shaped: interface.veth.shaped,
+            inherited: interface.is_inherited(),
+            age_seconds: now.saturating_sub(interface.since) / 1000,
         });
-        rows.collect()
+        let mut rows: Vec<_> = rows.collect();
+        rows.sort_by_key(|row| row.address);
+        rows
+    }
+
+    /// Its addresses, the egress one included. An earlier release's agent lists only the first.
+    pub fn all_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        [self.address].into_iter().chain(self.addresses.get(1).copied()).chain(self.egress_address)
     }
 }
 

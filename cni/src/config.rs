@@ -165,13 +165,7 @@ impl PortMapping {
         let host_ip = match (self.host_ip.trim(), self.host_ip.trim().parse::<IpAddr>()) {
             ("", _) => None,
             (_, Ok(address)) if address.is_unspecified() => None,
-            (_, Ok(address)) if address.is_ipv4() => Some(address),
-            (text, Ok(_)) => {
-                return Err(fault(
-                    Code::UNSUPPORTED_FIELD,
-                    format!("hostIP {text}, but IPv6 is not supported"),
-                ));
-            }
+            (_, Ok(address)) => Some(address),
             (text, Err(_)) => {
                 return Err(fault(
                     Code::INVALID_CONFIG,

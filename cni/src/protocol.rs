@@ -129,8 +129,10 @@ impl HostPort {
 
 impl fmt::Display for HostPort {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(address) = self.host_ip {
-            write!(formatter, "{address}:")?;
+        match self.host_ip {
+            Some(IpAddr::V4(address)) => write!(formatter, "{address}:")?,
+            Some(IpAddr::V6(address)) => write!(formatter, "[{address}]:")?,
+            None => {}
         }
         let protocol = if self.protocol == Transport::Tcp { "tcp" } else { "udp" };
         write!(formatter, "{}/{protocol}", self.host_port)
@@ -142,6 +144,9 @@ impl fmt::Display for HostPort {
 pub struct Wired {
     pub address: IpNet,
     pub gateway: IpAddr,
+    /// A dual-stack pod's IPv6 address, and its gateway.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub second: Option<(IpNet, IpAddr)>,
     pub mtu: u32,
     pub mac: String,
     pub host_link: String,
@@ -150,6 +155,13 @@ pub struct Wired {
     /// has none in any table.
     #[serde(default)]
     pub lacks_default_route: bool,
+}
+
+impl Wired {
+    /// Each address, with its gateway.
+    pub fn addresses(&self) -> impl Iterator<Item = (IpNet, IpAddr)> {
+        [(self.address, self.gateway)].into_iter().chain(self.second)
+    }
 }
 
 #[cfg(test)]

@@ -3,7 +3,10 @@
 use podlane_cni::protocol::Wired;
 use serde_json::{Value, json};
 
-use crate::{config::Config, previous::Previous};
+use crate::{
+    config::Config,
+    previous::{Previous, everywhere},
+};
 
 pub fn of_pod(config: &Config, ifname: &str, sandbox: &str, wired: &Wired) -> Value {
     let mut result = config.prev_result.clone().unwrap_or_default();
@@ -12,10 +15,11 @@ pub fn of_pod(config: &Config, ifname: &str, sandbox: &str, wired: &Wired) -> Va
         inside["mtu"] = json!(wired.mtu);
     }
     result.interfaces.extend([json!({"name": wired.host_link, "mac": wired.host_mac}), inside]);
-    result
-        .add_address(json!({"address": wired.address, "gateway": wired.gateway}), &config.version);
-    if !wired.lacks_default_route {
-        result.routes.push(json!({"dst": "0.0.0.0/0", "gw": wired.gateway}));
+    for (address, gateway) in wired.addresses() {
+        result.add_address(json!({"address": address, "gateway": gateway}), &config.version);
+        if !wired.lacks_default_route {
+            result.routes.push(json!({"dst": everywhere(gateway), "gw": gateway}));
+        }
     }
     result.finish(&config.version)
 }

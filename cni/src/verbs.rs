@@ -78,9 +78,11 @@ pub fn check(config: &Config) -> Result<(), Error> {
         config.timeout(),
     )
     .map_err(|error| unanswered(&error))??;
-    let fault = if !previous.lists(wired.address) {
-        format!("the pod has the address {}, which is not in prevResult", wired.address)
-    } else if wired.lacks_default_route && previous.has_default_route_by(wired.gateway) {
+    let unlisted = wired.addresses().find(|&(address, _)| !previous.lists(address));
+    let lists_route = wired.addresses().any(|(_, gateway)| previous.has_default_route_by(gateway));
+    let fault = if let Some((address, _)) = unlisted {
+        format!("the pod has the address {address}, which is not in prevResult")
+    } else if wired.lacks_default_route && lists_route {
         format!("{} lacks the default route that prevResult lists", attachment.ifname)
     } else {
         return Ok(());

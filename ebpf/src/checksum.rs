@@ -13,17 +13,25 @@ impl Checksum {
         self.0 += u32::from(!old) + u32::from(new);
     }
 
+    /// The changes that turn the addresses of one tuple into those of another.
     #[inline(always)]
-    pub fn replace_address<A: Address>(&mut self, old: A, new: A) {
-        for (old, new) in old.words().zip(new.words()) {
-            self.0 += (!old >> 16) + (!old & 0xffff) + (new >> 16) + (new & 0xffff);
-        }
+    pub fn of_addresses<A: Address>(old: &Tuple<A>, new: &Tuple<A>) -> Self {
+        let halves = |word: u32| (word >> 16) + (word & 0xffff);
+        let change = |old: A, new: A| -> u32 {
+            old.words().zip(new.words()).map(|(old, new)| halves(!old) + halves(new)).sum()
+        };
+        Self(change(old.src, new.src) + change(old.dst, new.dst))
     }
 
     #[inline(always)]
-    pub fn replace_addresses<A: Address>(&mut self, old: &Tuple<A>, new: &Tuple<A>) {
-        self.replace_address(old.src, new.src);
-        self.replace_address(old.dst, new.dst);
+    pub fn add(&mut self, other: Self) {
+        self.0 += other.0;
+    }
+
+    /// What the changes add to the sum of the data.
+    #[inline(always)]
+    pub fn difference(self) -> u32 {
+        self.0
     }
 
     /// The checksum after the changes.

@@ -146,14 +146,17 @@ fn forward<A: Family>(
     let is_too_big = packet.size > mtu.into();
     if !is_from_stack && packet.ttl <= 1 {
         packet.refusal = DropReason::TTL_EXPIRED;
-    } else if is_too_big && hook == Hook::LOOPBACK && packet.key.protocol == protocol::UDP {
-        // A socket that is connected to a local address never learns a smaller path MTU.
-        skb.change_header(ETHERNET, A::allow_fragments)?;
+    } else if is_too_big
+        && hook == Hook::LOOPBACK
+        && packet.key.protocol == protocol::UDP
+        && A::allow_fragments(skb)
+    {
+        // An IPv4 socket that is connected to a local address never learns a smaller path MTU.
     } else if is_too_big && packet.dont_fragment {
         packet.refusal = DropReason::TOO_BIG;
     } else if !is_too_big && (packet.part == Part::Whole || is_translated_echo(packet)) {
         if !is_from_stack {
-            skb.change_header(ETHERNET, A::lower_ttl)?;
+            A::lower_ttl(skb)?;
         }
         return Ok(None);
     }
@@ -180,7 +183,7 @@ fn inject(skb: &mut Skb) -> Result<Verdict, DropReason> {
 pub fn handled<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
     if hook == Hook::TO_ENI
         && let Ok(header) = skb.header(ETHERNET)
-        && let Some(owner) = maps::local(A::summarize(&header).src)
+        && let Some(owner) = maps::local(A::addresses(&header)[0])
     {
         return steer::<A>(skb, owner.eni);
     }

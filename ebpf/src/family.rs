@@ -1,17 +1,14 @@
 //! Instantiates the pipeline for each IP family.
 //!
-//! A family has headers ([`Ip`]) and maps of its own ([`Maps`]). To add one, implement both for its
-//! address type, list it in [`global`], and let `pipeline::run` try it.
+//! A family has headers ([`Ip`]) and maps of its own ([`Maps`]). All else is written once.
 #![allow(unsafe_code)]
-
-use podlane_abi::Addr;
 
 use crate::{ip::Ip, maps::Maps};
 
 /// An IP family, named by the type of its addresses.
 pub trait Family: Ip + Maps {}
 
-impl Family for Addr {}
+impl<A: Ip + Maps> Family for A {}
 
 /// Defines a global BPF function for each family.
 ///
@@ -39,6 +36,10 @@ macro_rules! global {
 
             $crate::family::global!(
                 @instance "_v4" podlane_abi::Addr, $name($([$skb],)? $($argument: $type),*) -> $result, $null
+            );
+            #[cfg(feature = "ipv6")]
+            $crate::family::global!(
+                @instance "_v6" podlane_abi::Addr6, $name($([$skb],)? $($argument: $type),*) -> $result, $null
             );
             $null
         }

@@ -1,6 +1,6 @@
 //! ICMP errors, which travel against the connection of the packet that they quote.
 
-use podlane_abi::{Config, DropReason, FlowKey, Route, Side, Tuple, protocol};
+use podlane_abi::{Config, DropReason, Route, Side, Tuple, protocol};
 
 use crate::{
     checksum::Checksum,
@@ -38,17 +38,21 @@ fn quote_start<A>(packet: &Packet<A>) -> usize {
 
 #[inline(always)]
 fn parse_quote<A: Family>(skb: &Skb, packet: &mut Packet<A>) -> Option<()> {
-    let ip = A::summarize(&skb.load(quote_start(packet)).ok()?);
+    let header = skb.load(quote_start(packet)).ok()?;
+    let (quoted, arrived) = (&mut packet.quote.key.tuple, &packet.key.tuple);
+    [quoted.dst, quoted.src] = A::addresses(&header);
     // An error goes to the sender of what it quotes, and a pod reports only on what it received.
-    let is_plausible = ip.src == packet.key.tuple.dst
-        && (ip.dst == packet.key.tuple.src || !maps::is_pod(packet.key.tuple.src));
+    let is_plausible =
+        quoted.dst == arrived.dst && (quoted.src == arrived.src || !maps::is_pod(arrived.src));
+    let ip = A::follow_extensions(skb, quote_start(packet), A::summarize(&header));
     if !is_plausible || ip.part == Part::Later || packet.part != Part::Whole {
         return None;
     }
     let transport = quote_start(packet) + usize::from(ip.header_length.ok()?);
-    let (src_port, dst_port) = packet::ports::<A>(skb.load(transport).ok()?, ip.protocol)?;
-    let quoted = Tuple { src: ip.src, dst: ip.dst, src_port, dst_port };
-    packet.quote.key = FlowKey::new(quoted.reversed(), ip.protocol, packet.key.side);
+    let key = &mut packet.quote.key;
+    (key.tuple.dst_port, key.tuple.src_port) =
+        packet::ports::<A>(skb.load(transport).ok()?, ip.protocol)?;
+    (key.protocol, key.side) = (ip.protocol, packet.key.side);
     packet.quote.transport = transport;
     Some(())
 }
@@ -90,11 +94,12 @@ global! {
     }
 }
 
-/// These changes cancel out in the error's own checksum.
 #[inline(never)]
 fn translate_addresses<A: Family>(skb: &mut Skb, packet: &Packet<A>) -> Result<(), DropReason> {
     let mut header = skb.load(quote_start(packet))?;
-    A::set_addresses(&mut header, &packet.quote.translated.reversed());
+    let Quote { key, translated, .. } = &packet.quote;
+    let change = Checksum::of_addresses(&key.tuple, translated);
+    A::set_quoted_addresses(&mut header, &translated.reversed(), change);
     skb.store(quote_start(packet), &header)
 }
 
@@ -111,8 +116,13 @@ fn translate_ports<A: Family>(skb: &mut Skb, packet: &Packet<A>) -> Result<(), D
             outer.replace(old, new);
         }
     }
+    let addresses = Checksum::of_addresses(&key.tuple, translated);
     if rewrite::covers_addresses::<A>(key.protocol) {
-        inner.replace_addresses(&key.tuple, translated);
+        inner.add(addresses);
+    }
+    // Where the quoted header has a checksum, that has made up for its new addresses.
+    if !A::HAS_CHECKSUM {
+        outer.add(addresses);
     }
     // The quote may end before its checksum, and UDP may have none.
     let offset = transport + rewrite::checksum_offset(key.protocol);

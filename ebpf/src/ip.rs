@@ -2,7 +2,10 @@
 
 use podlane_abi::{Address, DropReason, Tuple};
 
-use crate::kernel::Plain;
+use crate::{
+    checksum::Checksum,
+    kernel::{Plain, Skb},
+};
 
 /// An IP family, named by the type of its addresses.
 pub trait Ip: Address {
@@ -13,28 +16,52 @@ pub trait Ip: Address {
     const HEADER_LENGTH: u8;
     /// The protocol number of the family's ICMP.
     const ICMP: u8;
-    /// Whether ICMP's checksum covers the addresses, as those of TCP and UDP do.
-    const ICMP_COVERS_ADDRESSES: bool;
+    /// Whether the header has a checksum. If it has none, ICMP's covers the addresses, as those of
+    /// TCP and UDP do.
+    const HAS_CHECKSUM: bool;
+    /// Whether neighbours and routers are found by ICMP, and not by ARP.
+    const HAS_DISCOVERY: bool;
 
-    fn summarize(header: &Self::Header) -> Summary<Self>;
+    /// The source and the destination.
+    fn addresses(header: &Self::Header) -> [Self; 2];
+    fn summarize(header: &Self::Header) -> Summary;
     fn icmp_kind(icmp_type: u8) -> Icmp;
 
-    /// These three keep the header's own checksum right, if it has one.
-    fn set_addresses(header: &mut Self::Header, new: &Tuple<Self>);
-    fn lower_ttl(header: &mut Self::Header);
-    fn allow_fragments(header: &mut Self::Header);
+    /// Adds what the extension headers say to the summary of the header at `start`.
+    #[inline(always)]
+    fn follow_extensions(_skb: &Skb, _start: usize, summary: Summary) -> Summary {
+        summary
+    }
+
+    /// Whether only the link's other end can receive a packet for this address.
+    #[inline(always)]
+    fn is_link_scoped(self) -> bool {
+        self.is_link_local()
+    }
+
+    /// These keep the header's own checksum right, if it has one. `change` is what the new addresses
+    /// do to a sum.
+    fn set_addresses(
+        skb: &mut Skb,
+        start: u8,
+        new: &Tuple<Self>,
+        change: Checksum,
+    ) -> Result<(), DropReason>;
+    fn set_quoted_addresses(header: &mut Self::Header, new: &Tuple<Self>, change: Checksum);
+    fn lower_ttl(skb: &mut Skb) -> Result<(), DropReason>;
+    /// Returns false if only a sender may fragment.
+    fn allow_fragments(skb: &mut Skb) -> bool;
 }
 
-/// What an IP header says.
-pub struct Summary<A> {
-    pub src: A,
-    pub dst: A,
+/// What an IP header says, besides its addresses.
+#[derive(Clone, Copy)]
+pub struct Summary {
     pub protocol: u8,
     pub ttl: u8,
     pub id: u16,
     pub part: Part,
     pub dont_fragment: bool,
-    /// The length of the header with its options.
+    /// The length of the header with its options or extensions.
     pub header_length: Result<u8, DropReason>,
     /// The length of the whole packet.
     pub total_length: u32,
@@ -51,11 +78,16 @@ pub enum Part {
 }
 
 /// The kinds of ICMP message that the pipeline tells apart.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
 pub enum Icmp {
+    Other = 0,
     EchoRequest,
     EchoReply,
     /// It quotes the packet that it is about.
     Error,
-    Other,
+    /// Any host sends these, to find its neighbours, its routers and its multicast groups.
+    Discovery,
+    /// Only a router sends these: advertisements and redirects.
+    FromRouter,
 }

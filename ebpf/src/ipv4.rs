@@ -6,6 +6,8 @@ use podlane_abi::{Addr, DropReason, Tuple, protocol};
 use crate::{
     checksum::Checksum,
     ip::{Icmp, Ip, Part, Summary},
+    kernel::Skb,
+    packet::ETHERNET,
 };
 
 const DONT_FRAGMENT: u16 = 0x4000;
@@ -23,15 +25,19 @@ impl Ip for Addr {
     const ETHER_TYPE: u16 = 0x0800;
     const HEADER_LENGTH: u8 = 20;
     const ICMP: u8 = protocol::ICMP;
-    const ICMP_COVERS_ADDRESSES: bool = false;
+    const HAS_CHECKSUM: bool = true;
+    const HAS_DISCOVERY: bool = false;
 
     #[inline(always)]
-    fn summarize(header: &Ipv4Hdr) -> Summary<Self> {
+    fn addresses(header: &Ipv4Hdr) -> [Self; 2] {
+        [Self { octets: header.src_addr }, Self { octets: header.dst_addr }]
+    }
+
+    #[inline(always)]
+    fn summarize(header: &Ipv4Hdr) -> Summary {
         let flags = u16::from_be_bytes(header.frags);
         let is_valid = header.version() == 4 && header.ihl() >= Self::HEADER_LENGTH;
         Summary {
-            src: Self { octets: header.src_addr },
-            dst: Self { octets: header.dst_addr },
             protocol: header.proto,
             ttl: header.ttl,
             id: u16::from_ne_bytes(header.id),
@@ -57,28 +63,40 @@ impl Ip for Addr {
     }
 
     #[inline(always)]
-    fn set_addresses(header: &mut Ipv4Hdr, new: &Tuple) {
-        let mut change = Checksum::default();
-        change.replace_address(Self { octets: header.src_addr }, new.src);
-        change.replace_address(Self { octets: header.dst_addr }, new.dst);
+    fn set_addresses(
+        skb: &mut Skb,
+        start: u8,
+        new: &Tuple,
+        change: Checksum,
+    ) -> Result<(), DropReason> {
+        skb.change_header(start, |header| Self::set_quoted_addresses(header, new, change))
+    }
+
+    #[inline(always)]
+    fn set_quoted_addresses(header: &mut Ipv4Hdr, new: &Tuple, change: Checksum) {
         (header.src_addr, header.dst_addr) = (new.src.octets, new.dst.octets);
         update_checksum(header, change);
     }
 
     #[inline(always)]
-    fn lower_ttl(header: &mut Ipv4Hdr) {
-        let mut change = Checksum::default();
-        change.replace(u16::from_ne_bytes([1, 0]), 0);
-        header.ttl = header.ttl.wrapping_sub(1);
-        update_checksum(header, change);
+    fn lower_ttl(skb: &mut Skb) -> Result<(), DropReason> {
+        skb.change_header(ETHERNET, |header: &mut Ipv4Hdr| {
+            let mut change = Checksum::default();
+            change.replace(u16::from_ne_bytes([1, 0]), 0);
+            header.ttl = header.ttl.wrapping_sub(1);
+            update_checksum(header, change);
+        })
     }
 
     #[inline(always)]
-    fn allow_fragments(header: &mut Ipv4Hdr) {
-        let (flags, mut change) = (u16::from_be_bytes(header.frags), Checksum::default());
-        change.replace((flags & DONT_FRAGMENT).to_be(), 0);
-        header.frags = (flags & !DONT_FRAGMENT).to_be_bytes();
-        update_checksum(header, change);
+    fn allow_fragments(skb: &mut Skb) -> bool {
+        let changed = skb.change_header(ETHERNET, |header: &mut Ipv4Hdr| {
+            let (flags, mut change) = (u16::from_be_bytes(header.frags), Checksum::default());
+            change.replace((flags & DONT_FRAGMENT).to_be(), 0);
+            header.frags = (flags & !DONT_FRAGMENT).to_be_bytes();
+            update_checksum(header, change);
+        });
+        changed.is_ok()
     }
 }
 

@@ -11,8 +11,14 @@ use aya_ebpf::{
     helpers,
     programs::TcContext,
 };
-use network_types::{ip::Ipv4Hdr, tcp::TcpHdr, udp::UdpHdr};
+use network_types::{
+    ip::{Ipv4Hdr, Ipv6Hdr},
+    tcp::TcpHdr,
+    udp::UdpHdr,
+};
 use podlane_abi::{Address, DropReason, Tuple, protocol};
+
+use crate::checksum::Checksum;
 
 /// What a program returns.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,7 +76,7 @@ macro_rules! plain {
         unsafe impl Plain for $type {}
     )+};
 }
-plain!(u8, u16, u32, Ipv4Hdr, TcpHdr, UdpHdr);
+plain!(u8, u16, u32, Ipv4Hdr, Ipv6Hdr, TcpHdr, UdpHdr);
 
 // SAFETY: an array adds no padding to its elements.
 unsafe impl<T: Plain, const LENGTH: usize> Plain for [T; LENGTH] {}
@@ -261,6 +267,14 @@ impl Skb {
         self.context()
             .l4_csum_replace(offset, old.into(), new.into(), flags.into())
             .map_err(|_| DropReason::REWRITE_FAILED)
+    }
+
+    /// Some devices hand the kernel the sum of all a packet's bytes. This keeps that sum right after a
+    /// change which no checksum in the packet makes up for.
+    #[inline(always)]
+    pub fn add_to_sum(&mut self, change: Checksum) {
+        // SAFETY: the context is the running program's. The call fails if there is no such sum.
+        unsafe { helpers::bpf_csum_update(self.0, change.difference()) };
     }
 
     /// Copies the whole packet. Returns its length, or 0 if it does not fit.

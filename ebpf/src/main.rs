@@ -8,6 +8,7 @@
 // Inlining decides what the verifier sees and how much of the 512-byte stack is used.
 #![allow(clippy::inline_always)]
 #![allow(clippy::needless_pass_by_value, reason = "`classifier` dictates the signatures")]
+#![cfg_attr(not(feature = "ipv6"), allow(dead_code, reason = "only IPv6 uses some helpers"))]
 
 mod admit;
 mod checksum;
@@ -18,6 +19,8 @@ mod fragment;
 mod icmp;
 mod ip;
 mod ipv4;
+#[cfg(feature = "ipv6")]
+mod ipv6;
 mod kernel;
 mod maps;
 mod mss;

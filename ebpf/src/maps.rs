@@ -29,28 +29,33 @@ pub type Counters = PerCpuArray<u64, COUNTERS>;
 /// An IP family that has maps of its own.
 pub trait Maps: Address + MapsOf<Self> {}
 
-impl Maps for Addr {}
+impl<A: Address + MapsOf<A>> Maps for A {}
 
-/// Declares the maps that each family has for itself: a function of [`MapsOf`] for each, and
-/// IPv4's instances.
+/// Declares the maps that each family has for itself: a function of [`MapsOf`] for each, and the
+/// names of its two instances.
 macro_rules! family_maps {
-    ($($(#[$doc:meta])* $function:ident, $ipv4:ident: $map:ty;)+) => {
+    ($($(#[$doc:meta])* $function:ident, $ipv4:ident, $ipv6:ident: $map:ty;)+) => {
         pub trait MapsOf<A: 'static> {
             $($(#[$doc])* fn $function() -> &'static $map;)+
         }
 
+        family_maps!(@instances Addr, $($function, $ipv4: $map;)+);
+        #[cfg(feature = "ipv6")]
+        family_maps!(@instances podlane_abi::Addr6, $($function, $ipv6: $map;)+);
+    };
+    (@instances $address:ty, $($function:ident, $name:ident: $map:ty;)+) => {
         const _: () = {
-            type A = Addr;
+            type A = $address;
             $(
                 #[btf_map]
-                static $ipv4: $map = <$map>::new();
+                static $name: $map = <$map>::new();
             )+
 
             impl MapsOf<A> for A {
                 $(
                     #[inline(always)]
                     fn $function() -> &'static $map {
-                        &$ipv4
+                        &$name
                     }
                 )+
             }
@@ -60,52 +65,55 @@ macro_rules! family_maps {
 
 family_maps! {
     /// The working state of the packet that a CPU is handling, by [`Hook`].
-    slots, SLOTS: PerCpuArray<Packet<A>, { Hook::ALL.len() }>;
-    config, CONFIG: Array<Config<A>, 1>;
+    slots, SLOTS, SLOTS6: PerCpuArray<Packet<A>, { Hook::ALL.len() }>;
+    config, CONFIG, CONFIG6: Array<Config<A>, 1>;
     /// The addresses of the node and of its pods.
-    locals, LOCALS: Table<A, Local, 16_384>;
-    enis, ENIS: Array<Eni<A>, 256>;
-    ranges, RANGES: LpmTrie<A, Range, 4096>;
+    locals, LOCALS, LOCALS6: Table<A, Local, 16_384>;
+    enis, ENIS, ENIS6: Array<Eni<A>, 256>;
+    ranges, RANGES, RANGES6: LpmTrie<A, Range, 4096>;
     /// The destinations that kube-proxy may rewrite.
-    proxied, PROXIED: LpmTrie<A, u8, 262_144>;
+    proxied, PROXIED, PROXIED6: LpmTrie<A, u8, 262_144>;
     /// The addresses whose connections always cross the stack.
-    stack_ranges, STACK_RANGES: LpmTrie<A, u8, 16_384>;
+    stack_ranges, STACK_RANGES, STACK_RANGES6: LpmTrie<A, u8, 16_384>;
     /// The sources that pods may use besides their own address.
-    pod_sources, POD_SOURCES: LpmTrie<ClientKey<A>, u8, 16_384>;
+    pod_sources, POD_SOURCES, POD_SOURCES6: LpmTrie<ClientKey<A>, u8, 16_384>;
 
-    flow_tables, FLOW_TABLES: ArrayOfMaps<Table<FlowKey<A>, Flow<A>, 1>, 2>;
-    admitted, ADMITTED: Queue<Admission<A>, 1>;
-    usage, USAGE: Array<Usage, 1>;
+    flow_tables, FLOW_TABLES, FLOW_TABLES6: ArrayOfMaps<Table<FlowKey<A>, Flow<A>, 1>, 2>;
+    admitted, ADMITTED, ADMITTED6: Queue<Admission<A>, 1>;
+    usage, USAGE, USAGE6: Array<Usage, 1>;
     /// How many of the admitted connections each account has.
-    accounts, ACCOUNTS: Table<Account, i32, 32_768>;
+    accounts, ACCOUNTS, ACCOUNTS6: Table<Account, i32, 32_768>;
     /// The SNAT port of a connection that is being opened again, by its client and its server.
-    earlier_ports, EARLIER_PORTS: LruHashMap<Tuple<A>, u16, 2048>;
+    earlier_ports, EARLIER_PORTS, EARLIER_PORTS6: LruHashMap<Tuple<A>, u16, 2048>;
     /// The second in which no source port was found for a destination.
-    exhausted, EXHAUSTED: LruHashMap<FlowKey<A>, u32, 2048>;
-    held_fragments, HELD_FRAGMENTS: Array<HeldFragment<A>, { HELD_FRAGMENT_SLOTS as usize }>;
-    datagrams, DATAGRAMS: LruHashMap<DatagramKey<A>, Datagram<A>, 4096>;
+    exhausted, EXHAUSTED, EXHAUSTED6: LruHashMap<FlowKey<A>, u32, 2048>;
+    held_fragments, HELD_FRAGMENTS, HELD_FRAGMENTS6: Array<HeldFragment<A>, { HELD_FRAGMENT_SLOTS as usize }>;
+    datagrams, DATAGRAMS, DATAGRAMS6: LruHashMap<DatagramKey<A>, Datagram<A>, 4096>;
 
-    host_ports, HOST_PORTS: Table<FrontendKey<A>, Backend<A>, 16_384>;
-    frontends, FRONTENDS: Table<FrontendKey<A>, Frontend, 1>;
-    backends, BACKENDS: Table<SlotKey, Backend<A>, 1>;
-    members, MEMBERS: Table<MemberKey<A>, u8, 1>;
-    source_ranges, SOURCE_RANGES: LpmTrie<ClientKey<A>, u8, 65_536>;
-    affinity, AFFINITY: LruHashMap<ClientKey<A>, Affinity<A>, 1>;
+    host_ports, HOST_PORTS, HOST_PORTS6: Table<FrontendKey<A>, Backend<A>, 16_384>;
+    frontends, FRONTENDS, FRONTENDS6: Table<FrontendKey<A>, Frontend, 1>;
+    backends, BACKENDS, BACKENDS6: Table<SlotKey, Backend<A>, 1>;
+    members, MEMBERS, MEMBERS6: Table<MemberKey<A>, u8, 1>;
+    source_ranges, SOURCE_RANGES, SOURCE_RANGES6: LpmTrie<ClientKey<A>, u8, 65_536>;
+    affinity, AFFINITY, AFFINITY6: LruHashMap<ClientKey<A>, Affinity<A>, 1>;
 
-    subjects, SUBJECTS: Table<SubjectKey, Subject<A>, 8192>;
+    subjects, SUBJECTS, SUBJECTS6: Table<SubjectKey, Subject<A>, 8192>;
     /// The class of each address. The group of a key is its generation.
-    peers, PEERS: LpmTrie<ClientKey<A>, u32, 1_048_576>;
+    peers, PEERS, PEERS6: LpmTrie<ClientKey<A>, u32, 1_048_576>;
     /// Until when replies are expected, for the protocols that the flow table does not hold.
-    exchanges, EXCHANGES: LruHashMap<FlowKey<A>, u32, 2048>;
-    denials, DENIALS: LruHashMap<FlowKey<A>, Denial<A>, 2048>;
+    exchanges, EXCHANGES, EXCHANGES6: LruHashMap<FlowKey<A>, u32, 2048>;
+    denials, DENIALS, DENIALS6: LruHashMap<FlowKey<A>, Denial<A>, 2048>;
 
-    trace_filter, TRACE_FILTER: Array<TraceFilter<A>, 1>;
-    trace, TRACE: RingBuf<TraceEvent<A>, 131_072>;
+    trace_filter, TRACE_FILTER, TRACE_FILTER6: Array<TraceFilter<A>, 1>;
+    trace, TRACE, TRACE6: RingBuf<TraceEvent<A>, 131_072>;
 }
 
 /// No program names this map. The agent puts it, or an earlier one, into `FLOW_TABLES`.
 #[btf_map]
 static FLOWS: Table<FlowKey, Flow, 1> = Table::new();
+#[cfg(feature = "ipv6")]
+#[btf_map]
+static FLOWS6: Table<FlowKey<podlane_abi::Addr6>, Flow<podlane_abi::Addr6>, 1> = Table::new();
 /// Until this second, conntrack may know of a connection that the flow table had no room for.
 #[btf_map]
 pub static UNRECORDED: Array<u32, 1> = Array::new();
@@ -170,7 +178,8 @@ pub fn is_proxied<A: Maps>(destination: A) -> bool {
 
 #[inline(always)]
 pub fn is_stack_range<A: Maps>(address: A) -> bool {
-    address.is_link_local() || A::stack_ranges().get(&Key::new(A::BITS, address)).is_some()
+    (address.is_link_local() && !address.is_egress())
+        || A::stack_ranges().get(&Key::new(A::BITS, address)).is_some()
 }
 
 /// Whether the pod with this veth may stand for `address`, as a router does.

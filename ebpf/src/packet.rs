@@ -81,6 +81,7 @@ pub struct Packet<A> {
     pub hook: Hook,
     pub role: Role,
     pub part: Part,
+    pub icmp: Icmp,
     /// The offset of the IP header.
     pub network: u8,
     /// The offset of the transport header.
@@ -168,9 +169,9 @@ impl<A: Ip> Packet<A> {
     pub fn parse(&mut self, skb: &mut Skb) -> Result<(), DropReason> {
         skb.linearize(self.network + A::HEADER_LENGTH);
         let (frame, segment) = (skb.len().wrapping_sub(self.network.into()), skb.gso_size());
-        let ip = A::summarize(&skb.header(self.network)?);
-        self.key.tuple.src = ip.src;
-        self.key.tuple.dst = ip.dst;
+        let header = skb.header(self.network)?;
+        [self.key.tuple.src, self.key.tuple.dst] = A::addresses(&header);
+        let ip = A::follow_extensions(skb, self.network.into(), A::summarize(&header));
         self.key.protocol = ip.protocol;
         self.id = ip.id;
         self.ttl = ip.ttl;
@@ -216,12 +217,15 @@ impl<A: Ip> Packet<A> {
         if let Some(ports) = ports::<A>(start, ip_protocol) {
             (self.key.tuple.src_port, self.key.tuple.dst_port) = ports;
         }
-        self.role = match (ip_protocol, A::icmp_kind(start.src[0])) {
+        if ip_protocol == A::ICMP {
+            self.icmp = A::icmp_kind(start.src[0]);
+        }
+        self.role = match (ip_protocol, self.icmp) {
             (protocol::TCP, _) => return self.parse_tcp(&skb.header(self.transport)?),
             (protocol::UDP, _) | (_, Icmp::EchoRequest) => Role::Opens,
             (_, Icmp::EchoReply) => Role::Follows,
             (_, Icmp::Error) => Role::Reports,
-            (_, Icmp::Other) => Role::Untracked,
+            (_, Icmp::Other | Icmp::Discovery | Icmp::FromRouter) => Role::Untracked,
         };
         Ok(8)
     }

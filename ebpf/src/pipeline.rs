@@ -6,7 +6,7 @@ use crate::{
     deliver,
     family::Family,
     flow, fragment, icmp,
-    ip::{Ip, Part},
+    ip::{Icmp, Ip, Part},
     kernel::{self, Skb, Verdict},
     maps, mss, observe,
     packet::{ETHERNET, Packet, Role, tcp},
@@ -23,6 +23,14 @@ const ARP: u16 = 0x0806;
 #[allow(unsafe_code)]
 pub unsafe fn run(skb: &mut Skb, hook: Hook) -> Verdict {
     let is_handled = hook.side() == Side::STACK && skb.take_mark(mark::HANDLED);
+    #[cfg(feature = "ipv6")]
+    if skb.has_ether_type(podlane_abi::Addr6::ETHER_TYPE) {
+        if is_handled {
+            return deliver::handled::<podlane_abi::Addr6>(skb, hook);
+        }
+        // SAFETY: the caller's promise.
+        return unsafe { run_family::<podlane_abi::Addr6>(skb, hook) };
+    }
     if skb.has_ether_type(Addr::ETHER_TYPE) {
         if is_handled {
             return deliver::handled::<Addr>(skb, hook);
@@ -85,6 +93,9 @@ fn process<A: Family>(
         };
         return if of_pod { Err(reason) } else { Ok(Verdict::CONTINUE) };
     }
+    if A::HAS_DISCOVERY && is_links_own_business(packet, hook)? {
+        return Ok(Verdict::CONTINUE);
+    }
     if hook == Hook::FROM_POD {
         check_source(skb, packet)?;
         // The pod's neighbour entry is permanent, and udev may have changed the veth's MAC since.
@@ -110,6 +121,17 @@ fn process<A: Family>(
         mss::clamp(skb, packet)?;
     }
     deliver::deliver(skb, packet, hook)
+}
+
+/// Whether the packet stays on its link, as those of neighbour discovery and DHCP do. They have no
+/// source that could be checked, so a pod may send only what it needs to be a host.
+#[inline(always)]
+fn is_links_own_business<A: Family>(packet: &Packet<A>, hook: Hook) -> Result<bool, DropReason> {
+    if hook == Hook::FROM_POD && packet.icmp == Icmp::FromRouter {
+        return Err(DropReason::ROUTER_MESSAGE);
+    }
+    Ok(packet.key.tuple.dst.is_link_scoped()
+        && (hook != Hook::FROM_POD || packet.icmp == Icmp::Discovery))
 }
 
 #[inline(always)]

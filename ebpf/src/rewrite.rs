@@ -3,12 +3,7 @@
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
 use podlane_abi::{DropReason, Tuple, protocol};
 
-use crate::{
-    family::Family,
-    ip::Part,
-    kernel::Skb,
-    packet::{Packet, Role},
-};
+use crate::{checksum::Checksum, family::Family, ip::Part, kernel::Skb, packet::Packet};
 
 /// For each port: its offset in the transport header, and its old and new bytes. Of an echo's two
 /// ports, only the one that stands for the identifier ever changes.
@@ -33,25 +28,22 @@ pub fn checksum_offset(ip_protocol: u8) -> usize {
 /// Whether the protocol's checksum covers the IP addresses.
 #[inline(always)]
 pub fn covers_addresses<A: Family>(ip_protocol: u8) -> bool {
-    ip_protocol != A::ICMP || A::ICMP_COVERS_ADDRESSES
+    ip_protocol != A::ICMP || !A::HAS_CHECKSUM
 }
 
 /// Makes the packet's headers say what its route does.
 #[inline(never)]
 pub fn translate<A: Family>(skb: &mut Skb, packet: &Packet<A>) -> Result<(), DropReason> {
     let (old, new, ip_protocol) = (&packet.key.tuple, &packet.route.tuple, packet.key.protocol);
-    skb.change_header(packet.network, |header| A::set_addresses(header, new))?;
-    if packet.part == Part::Later || packet.role == Role::Reports {
+    let change = Checksum::of_addresses(old, new);
+    A::set_addresses(skb, packet.network, new, change)?;
+    if packet.part == Part::Later {
         return Ok(());
     }
     let checksum = usize::from(packet.transport) + checksum_offset(ip_protocol);
     let optional = if ip_protocol == protocol::UDP { BPF_F_MARK_MANGLED_0 } else { 0 };
-    for (old, new) in [(old.src, new.src), (old.dst, new.dst)] {
-        if old != new && covers_addresses::<A>(ip_protocol) {
-            for (old, new) in old.words().zip(new.words()) {
-                skb.mend_checksum(checksum, old, new, 4 | BPF_F_PSEUDO_HDR | optional)?;
-            }
-        }
+    if covers_addresses::<A>(ip_protocol) {
+        skb.mend_checksum(checksum, 0, change.difference(), 4 | BPF_F_PSEUDO_HDR | optional)?;
     }
     for (offset, old, new) in ports(ip_protocol, old, new) {
         if old != new {

@@ -1,7 +1,8 @@
 //! Chooses the way of a packet that belongs to no known connection.
 
 use podlane_abi::{
-    Backend, Config, DropReason, FlowKey, Holder, Hook, NO_ENI, Path, Route, Side, Tuple, protocol,
+    Backend, Config, DropReason, FlowKey, Holder, Hook, Local, NO_ENI, Path, Route, Side, Tuple,
+    protocol,
 };
 
 use crate::{
@@ -43,7 +44,10 @@ fn choose_route<A: Family>(
         return Err(packet.refusal);
     }
     let target = maps::local(packet.route.tuple.dst);
-    if target.is_some_and(|local| local.is_unused()) && packet.hook != Hook::TO_LINK {
+    // Only the node itself may open a connection to an egress address.
+    if (target.is_some_and(|local| local.is_unused()) && packet.hook != Hook::TO_LINK)
+        || (packet.route.tuple.dst.is_egress() && is_for_pod(target) && !packet.is_from_stack())
+    {
         (packet.is_unreachable, packet.route.flags) = (true, 0);
         return Ok(());
     }
@@ -71,6 +75,11 @@ fn choose_route<A: Family>(
         && matches!(packet.role, Role::Opens | Role::Continues | Role::Follows)
         && !packet.has_flag(tcp::FIN | tcp::RST);
     choose_source(packet, config, is_from_pod)
+}
+
+#[inline(always)]
+fn is_for_pod(target: Option<Local>) -> bool {
+    target.is_some_and(|local| local.is_pod())
 }
 
 #[inline(always)]
@@ -194,7 +203,7 @@ fn choose_source<A: Family>(
     };
     if is_from_pod
         && packet.route.exit == Side::WIRE
-        && maps::range(packet.route.tuple.dst).snat != 0
+        && (packet.route.tuple.src.is_egress() || maps::range(packet.route.tuple.dst).snat != 0)
         && !(packet.is_from_stack() && is_pods_reply(packet))
         && !is_older_than_its_programs(packet)
     {

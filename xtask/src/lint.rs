@@ -57,6 +57,7 @@ fn ebpf() -> Result<()> {
     clippy(&[
         "--package",
         "podlane-ebpf",
+        "--all-features",
         "--profile",
         "bpf",
         "--target",

@@ -133,6 +133,7 @@ impl fmt::Display for Action {
 /// The EC2 actions that podlane calls, named as IAM names them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Api {
+    AssignIpv6Addresses,
     AssignPrivateIpAddresses,
     AttachNetworkInterface,
     CreateNetworkInterface,
@@ -148,7 +149,8 @@ pub enum Api {
 }
 
 impl Api {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
+        Self::AssignIpv6Addresses,
         Self::AssignPrivateIpAddresses,
         Self::AttachNetworkInterface,
         Self::CreateNetworkInterface,

@@ -5,6 +5,10 @@ use crate::Limits;
 /// The addresses in a delegated prefix, a /28.
 pub const PREFIX_SIZE: u32 = 16;
 
+/// The pods that a node without IPv4 addresses for pods takes. A /80 sets no limit, so this is the
+/// number of egress addresses.
+pub const IPV6_PODS: u32 = 1021;
+
 /// The hostNetwork pods that AWS's standard figure assumes: the CNI's own and kube-proxy.
 pub const STANDARD_HOST_NETWORK_PODS: u32 = 2;
 

@@ -54,6 +54,8 @@ pub enum Limit {
          or ENABLE_IMDS_ONLY_MODE forbids asking for more; assign more to its ENIs"
     )]
     NoProvisioning { addresses: u32 },
+    #[error("pod limit: with IPv6, a node takes at most {pods} pods; lower kubelet's max pods")]
+    Ipv6Pods { pods: u32 },
 }
 
 fn list(subnets: &[SubnetId]) -> String {
@@ -174,7 +176,7 @@ impl Limit {
         match self {
             Self::Enis { .. } | Self::MaxEnis { .. } => Shortage::EniLimit,
             Self::MaxIps { .. } | Self::NoProvisioning { .. } => Shortage::AddressLimit,
-            Self::MaxPods { .. } => Shortage::PodLimit,
+            Self::MaxPods { .. } | Self::Ipv6Pods { .. } => Shortage::PodLimit,
             Self::SubnetFull { .. } => Shortage::SubnetFull,
             Self::NoSubnet { .. } => Shortage::NoSubnet,
             Self::NoEniConfig => Shortage::NoEniConfig,

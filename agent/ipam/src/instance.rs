@@ -1,8 +1,11 @@
 //! The facts about an EC2 instance that address management depends on.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
 
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
 use crate::{EniId, Mac, SubnetId};
@@ -19,6 +22,53 @@ pub struct Instance {
     pub primary: PrimaryEni,
     pub tags: BTreeMap<String, String>,
     pub limits: Limits,
+    #[serde(default, skip_serializing_if = "Ipv6Facts::is_empty")]
+    pub ipv6: Ipv6Facts,
+}
+
+/// What the primary ENI, its subnet and the VPC have of IPv6.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ipv6Facts {
+    pub addresses: Vec<Ipv6Addr>,
+    pub subnet_ranges: Vec<Ipv6Net>,
+    pub vpc_ranges: Vec<Ipv6Net>,
+}
+
+impl Ipv6Facts {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl Instance {
+    /// The VPC's ranges of both families.
+    pub fn all_vpc_ranges(&self) -> Vec<IpNet> {
+        let ipv6 = self.ipv6.vpc_ranges.iter().copied().map(IpNet::V6);
+        self.vpc_ranges.iter().copied().map(IpNet::V4).chain(ipv6).collect()
+    }
+
+    /// The primary ENI's own addresses, of both families.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let ipv6 = self.ipv6.addresses.iter().copied().map(IpAddr::V6);
+        [self.primary.address.into()].into_iter().chain(ipv6)
+    }
+
+    /// Why its pods cannot have IPv6 addresses, if they cannot.
+    pub fn obstacle_to_ipv6(&self) -> Option<String> {
+        let Self { instance_type, primary: PrimaryEni { id, subnet_id, .. }, .. } = self;
+        if !self.limits.prefixes {
+            Some(format!(
+                "a {instance_type} takes no prefixes; use a Nitro or bare-metal instance type"
+            ))
+        } else if self.ipv6.subnet_ranges.is_empty() {
+            Some(format!("the subnet {subnet_id} has no IPv6 range; give it one"))
+        } else if self.ipv6.addresses.is_empty() {
+            Some(format!("the primary ENI {id} has no IPv6 address; have the subnet assign one"))
+        } else {
+            None
+        }
+    }
 }
 
 /// The ENI that the instance was launched with.

@@ -16,6 +16,7 @@
 //! 7. Sleep until the next event or [`Pool::next_wake`].
 //!
 //! [`Profiles::select`] chooses the [`Policy`], and [`capacity`] defines how many pods fit.
+//! [`Prefix`] is to IPv6 what the pool is to IPv4.
 
 #![forbid(unsafe_code)]
 
@@ -29,6 +30,7 @@ mod instance;
 mod ledger;
 mod policy;
 mod pool;
+mod prefix;
 mod profile;
 mod selector;
 
@@ -39,10 +41,13 @@ pub use action::{
 pub use cause::{Cause, Limit, Shortage};
 pub use expression::{Expression, ExpressionError, MaxPods, Variables};
 pub use ids::{EniId, IdError, Key, Mac, SecurityGroupId, SubnetId};
-pub use instance::{Instance, Limits, PrimaryEni};
+pub use instance::{Instance, Ipv6Facts, Limits, PrimaryEni};
 pub use ledger::{Allocation, Eni, Lease, Ledger, Owner, router};
 pub use policy::{Housekeeping, Placement, Policy, PoolSettings, Target};
-pub use pool::{AddressTaken, Answer, EniState, EniSummary, Load, Pool, Room, Start, Summary};
+pub use pool::{
+    AddressTaken, Answer, EniState, EniSummary, Ipv6Summary, Load, Pool, Room, Start, Summary,
+};
+pub use prefix::{Claim, Prefix, PrefixCall, PrefixOutcome};
 pub use profile::{EniConfig, EniConfigKeys, Profile, Profiles, Selection};
 pub use selector::{Match, Node, Operator, Requirement, Taint, TaintEffect, TaintMatch};
 

@@ -1,11 +1,8 @@
 //! What a cluster would lose by moving.
 
 use anyhow::{Result, ensure};
-use k8s_openapi::api::core::v1::{Pod, Service};
-use kube::{
-    Api,
-    api::{GroupVersionKind, ListParams},
-};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{GroupVersionKind, ListParams};
 
 use crate::{aws_node::AwsNode, cluster::Cluster, pods};
 
@@ -15,15 +12,6 @@ pub async fn refuse(
     gives_up_security_groups: bool,
 ) -> Result<()> {
     let is_on = |variable| aws_nodes.iter().any(|aws_node| aws_node.is_on(variable));
-    let api_service =
-        Api::<Service>::namespaced(cluster.client.clone(), "default").get("kubernetes").await?;
-    let is_ipv6 =
-        api_service.spec.and_then(|spec| spec.cluster_ip).is_some_and(|ip| ip.contains(':'));
-    ensure!(
-        !is_ipv6 && !is_on("ENABLE_IPv6"),
-        "this cluster uses IPv6, which podlane does not support"
-    );
-
     if !gives_up_security_groups {
         let mut users = cluster
             .list(ListParams::default(), |pod| wants_own_eni(&pod).then(|| pods::title(&pod)))

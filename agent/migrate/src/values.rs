@@ -7,13 +7,13 @@ use std::{
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{Volume, VolumeMount};
-use podlane_settings::{self as settings, Environment, LogLevel, PolicyMode, Settings};
+use podlane_settings::{self as settings, Environment, IpFamilies, LogLevel, PolicyMode, Settings};
 use serde_json::{Map, Value, json};
 
 use crate::aws_node::AwsNode;
 
 /// These become keys of the settings, or other values of the chart.
-const TRANSLATED: [&str; 25] = [
+const TRANSLATED: [&str; 28] = [
     "ADDITIONAL_ENI_TAGS",
     "ANNOTATE_POD_IP",
     "AWS_EXTERNAL_SERVICE_CIDRS",
@@ -29,8 +29,11 @@ const TRANSLATED: [&str; 25] = [
     "DISABLE_POD_V6",
     "ENABLE_BANDWIDTH_PLUGIN",
     "ENABLE_IPv4",
+    "ENABLE_IPv6",
     "ENABLE_PREFIX_DELEGATION",
     "ENABLE_SUBNET_DISCOVERY",
+    "ENABLE_V4_EGRESS",
+    "ENABLE_V6_EGRESS",
     "IP_COOLDOWN_PERIOD",
     "MAX_ENI",
     "MINIMUM_IP_TARGET",
@@ -202,6 +205,10 @@ fn keys(settings: &Settings) -> Value {
         "clusterName": housekeeping.cluster_name,
         "cooldownSeconds": housekeeping.cooldown / 1000,
         "eniTags": housekeeping.eni_tags,
+        "ipFamily": settings.ip_family,
+        // Its default depends on the family, so it is written only where it differs from that.
+        "otherFamilyEgress": (settings.other_family_egress == settings.ip_family.has_ipv4()
+            && settings.ip_family != IpFamilies::Dual).then_some(settings.other_family_egress),
         "pool": {
             "warmIps": pool.warm_ips,
             "warmEnis": pool.warm_enis,

@@ -3,10 +3,10 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     iter,
-    net::Ipv4Addr,
+    net::IpAddr,
 };
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 
 use crate::{
     facts::{Facts, NamedPort, Pod},
@@ -38,7 +38,7 @@ pub struct Classifier {
     by_namespace: HashMap<Box<str>, Vec<PeerId>>,
     node_selectors: Vec<PeerId>,
     /// Every range that a block names, with the blocks that begin at it.
-    ranges: BTreeMap<Ipv4Net, Vec<PeerId>>,
+    ranges: BTreeMap<IpNet, Vec<PeerId>>,
 }
 
 impl Classifier {
@@ -81,20 +81,20 @@ impl Classifier {
         self.by_namespace.clear();
     }
 
-    pub fn ranges(&self) -> Vec<Ipv4Net> {
+    pub fn ranges(&self) -> Vec<IpNet> {
         self.ranges.keys().copied().collect()
     }
 
     /// The signature of the addresses in `range` that lie in no smaller range, and are nobody's.
-    pub fn of_range(&self, range: Ipv4Net) -> Signature {
-        let around = iter::successors(Some(range), Ipv4Net::supernet);
+    pub fn of_range(&self, range: IpNet) -> Signature {
+        let around = iter::successors(Some(range), IpNet::supernet);
         let blocks = around.filter_map(|outer| self.ranges.get(&outer)).flatten().copied();
         let is_excepted = |id: PeerId| matches!(&self.peers[id], Peer::Block { except, .. } if except.iter().any(|hole| hole.contains(&range)));
         Signature { peers: blocks.filter(|&id| !is_excepted(id)).collect(), ports: Vec::new() }
     }
 
     /// The signature of an address, or `None` if that of the range around it will do.
-    pub fn of_address(&mut self, address: Ipv4Addr, facts: &Facts) -> Option<Signature> {
+    pub fn of_address(&mut self, address: IpAddr, facts: &Facts) -> Option<Signature> {
         let mut own = facts.pod_at(address).map(|pod| self.of_pod(pod, facts)).unwrap_or_default();
         if !self.node_selectors.is_empty()
             && let Some(node) = facts.nodes.values().find(|node| node.addresses.contains(&address))

@@ -104,7 +104,7 @@ fn rule(written: &Value, flaws: &mut Vec<String>) -> Result<Rule, String> {
     for peer in &from {
         if let Some(networks) = &peer.networks {
             for text in networks {
-                peers.extend(read::range(text)?.map(|range| Peer::Block { range, except: vec![] }));
+                peers.push(Peer::Block { range: read::range(text)?, except: vec![] });
             }
         } else if let Some(known) =
             peer.pods().map(Peer::Pods).or(peer.nodes.clone().map(Peer::Nodes))

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::Ipv4Addr,
+    net::IpAddr,
     sync::Arc,
 };
 
@@ -43,7 +43,8 @@ pub struct LocalPod {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RemotePod {
     pub pod: Pod,
-    pub address: Ipv4Addr,
+    /// At most one of each family.
+    pub addresses: Box<[IpAddr]>,
     /// Of two pods that list one address, the later has it.
     pub created: i64,
 }
@@ -51,7 +52,7 @@ pub struct RemotePod {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
     pub labels: Labels,
-    pub addresses: Vec<Ipv4Addr>,
+    pub addresses: Vec<IpAddr>,
 }
 
 /// Which pods the policies could select, whatever their labels are.
@@ -83,17 +84,17 @@ pub struct Revision {
 pub struct Facts {
     pub(crate) policies: BTreeMap<(Kind, Name), Revision>,
     pub(crate) namespaces: BTreeMap<Name, Labels>,
-    pub(crate) locals: BTreeMap<Ipv4Addr, LocalPod>,
+    pub(crate) locals: BTreeMap<IpAddr, LocalPod>,
     pub(crate) nodes: BTreeMap<Name, Node>,
     pub(crate) is_strict: bool,
     remotes: BTreeMap<Name, RemotePod>,
     /// The remote pods by their address, the latest last.
-    claims: BTreeSet<(Ipv4Addr, i64, Name)>,
+    claims: BTreeSet<(IpAddr, i64, Name)>,
     revisions: u64,
     /// The local pods may have other rules now.
     pub(crate) is_plan_stale: bool,
     /// These may be in another class now.
-    pub(crate) stale_addresses: BTreeSet<Ipv4Addr>,
+    pub(crate) stale_addresses: BTreeSet<IpAddr>,
     pub(crate) are_namespaces_stale: bool,
 }
 
@@ -140,7 +141,7 @@ impl Facts {
         let first = Name::from(format!("{name}/"));
         let inside =
             self.remotes.range(first..).take_while(|(_, remote)| *remote.pod.namespace == *name);
-        self.stale_addresses.extend(inside.map(|(_, remote)| remote.address));
+        self.stale_addresses.extend(inside.flat_map(|(_, remote)| &remote.addresses));
         for (&address, _) in self.locals.iter().filter(|(_, local)| *local.pod.namespace == *name) {
             self.stale_addresses.insert(address);
             self.is_plan_stale = true;
@@ -163,12 +164,16 @@ impl Facts {
             return;
         }
         if let Some(old) = self.remotes.remove(&name) {
-            self.claims.remove(&(old.address, old.created, name.clone()));
-            self.stale_addresses.insert(old.address);
+            for &address in &old.addresses {
+                self.claims.remove(&(address, old.created, name.clone()));
+                self.stale_addresses.insert(address);
+            }
         }
         if let Some(new) = pod {
-            self.claims.insert((new.address, new.created, name.clone()));
-            self.stale_addresses.insert(new.address);
+            for &address in &new.addresses {
+                self.claims.insert((address, new.created, name.clone()));
+                self.stale_addresses.insert(address);
+            }
             self.remotes.insert(name, new);
         }
     }
@@ -194,7 +199,7 @@ impl Facts {
         }
     }
 
-    pub fn set_local_pods(&mut self, all: BTreeMap<Ipv4Addr, LocalPod>) {
+    pub fn set_local_pods(&mut self, all: BTreeMap<IpAddr, LocalPod>) {
         for address in self.locals.keys().chain(all.keys()) {
             if self.locals.get(address) != all.get(address) {
                 self.stale_addresses.insert(*address);
@@ -217,7 +222,7 @@ impl Facts {
     }
 
     /// The pod that has an address. What this node has given out counts before any other's word.
-    pub(crate) fn pod_at(&self, address: Ipv4Addr) -> Option<&Pod> {
+    pub(crate) fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
         self.locals.get(&address).map(|local| &local.pod).or_else(|| {
             let (claimed, _, name) =
                 self.claims.range(..(address, i64::MAX, Name::default())).next_back()?;
@@ -226,7 +231,7 @@ impl Facts {
     }
 
     /// Every address of a pod or a node. Some may come twice.
-    pub(crate) fn addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         let of_nodes = self.nodes.values().flat_map(|node| &node.addresses);
         self.claims.iter().map(|claim| &claim.0).chain(self.locals.keys()).chain(of_nodes).copied()
     }

@@ -90,9 +90,9 @@ fn rule(namespace: &str, written: &Value) -> Result<Rule, String> {
 /// `None` for a peer that nothing can match.
 fn peer(namespace: &str, written: WrittenPeer) -> Result<Option<Peer>, String> {
     if let Some(IpBlock { cidr, except }) = written.ip_block {
-        let except = except.iter().filter_map(|text| read::range(text).transpose());
+        let except = except.iter().map(|text| read::range(text));
         let except = except.collect::<Result<_, _>>()?;
-        return Ok(read::range(&cidr)?.map(|range| Peer::Block { range, except }));
+        return Ok(Some(Peer::Block { range: read::range(&cidr)?, except }));
     }
     let namespaces = match (written.namespace_selector, &written.pod_selector) {
         (Some(selector), _) => Namespaces::Matching(selector),

@@ -1,6 +1,6 @@
 //! Which policies apply to each pod of the node, and what must be known to enforce them.
 
-use std::{collections::BTreeMap, net::Ipv4Addr, sync::Arc};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use crate::{
     facts::{Facts, NamedPort, Pod, Revision},
@@ -31,7 +31,7 @@ pub struct Plan {
     /// The policies of each rule set.
     pub sets: BTreeMap<SetKey, Vec<Arc<Policy>>>,
     /// The sets of each local pod, for ingress and for egress.
-    pub pods: BTreeMap<Ipv4Addr, [Option<SetKey>; 2]>,
+    pub pods: BTreeMap<IpAddr, [Option<SetKey>; 2]>,
     pub needs: Needs,
 }
 

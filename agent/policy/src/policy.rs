@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::RangeInclusive};
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::labels::{Labels, Selector};
@@ -151,7 +151,7 @@ impl Rule {
 pub enum Peer {
     Pods(PodSelector),
     Nodes(Selector),
-    Block { range: Ipv4Net, except: Vec<Ipv4Net> },
+    Block { range: IpNet, except: Vec<IpNet> },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

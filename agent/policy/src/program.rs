@@ -3,11 +3,14 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
-    net::Ipv4Addr,
+    net::IpAddr,
 };
 
-use ipnet::Ipv4Net;
-use podlane_abi::{ANY_CLASS, ClientKey, RuleKey, Ruling, Subject, SubjectKey};
+use ipnet::IpNet;
+use podlane_abi::{
+    ANY_CLASS, IpFamily, RuleKey, Ruling, SubjectKey,
+    wide::{ClientKey, Subject},
+};
 
 use crate::{
     classes::{Classifier, Signature},
@@ -25,7 +28,7 @@ pub const MAX_ENTRIES: usize = 250_000;
 pub enum Edit {
     Rule((RuleKey, u32), Option<Ruling>),
     Peer((ClientKey, u32), Option<u32>),
-    Subject(SubjectKey, Option<Subject>),
+    Subject((IpFamily, SubjectKey), Option<Subject>),
 }
 
 /// The rules have outgrown [`MAX_ENTRIES`]. This is the set with the most entries.
@@ -43,8 +46,8 @@ pub struct Program {
     numbers: BTreeMap<Signature, u32>,
     classes: BTreeMap<u32, Class>,
     free_numbers: Vec<u32>,
-    peers: BTreeMap<Ipv4Net, u32>,
-    subjects: BTreeMap<u32, Subject>,
+    peers: BTreeMap<IpNet, u32>,
+    subjects: BTreeMap<(IpFamily, u32), Subject>,
     /// How many entries each set has.
     sizes: Vec<usize>,
 }
@@ -107,7 +110,7 @@ impl Program {
         &mut self,
         plan: &Plan,
         facts: &Facts,
-        addresses: impl Iterator<Item = Ipv4Addr>,
+        addresses: impl Iterator<Item = IpAddr>,
     ) -> Result<(), Overflow> {
         for address in addresses {
             let signature = self.classifier.of_address(address, facts);
@@ -122,27 +125,25 @@ impl Program {
             let place = self.sets.binary_search_by(|set| Some(&set.key).cmp(&key.as_ref()));
             place.map_or(0, set_number)
         };
-        let subject = |(&address, [ingress, egress]): (&Ipv4Addr, &[_; 2])| {
-            let subject = Subject {
-                address: address.into(),
-                ingress: number(ingress),
-                egress: number(egress),
-            };
-            (facts.locals[&address].veth, subject)
+        let subject = |(&address, [ingress, egress]): (&IpAddr, &[_; 2])| {
+            let subject = Subject { address, ingress: number(ingress), egress: number(egress) };
+            ((IpFamily::of(address), facts.locals[&address].veth), subject)
         };
         let wanted: BTreeMap<_, _> = plan.pods.iter().map(subject).collect();
         let old = mem::replace(&mut self.subjects, wanted);
-        for &veth in old.keys().chain(self.subjects.keys()).collect::<BTreeSet<_>>() {
+        for place @ &(family, veth) in
+            old.keys().chain(self.subjects.keys()).collect::<BTreeSet<_>>()
+        {
             let (key, new) =
-                (SubjectKey { generation: self.generation, veth }, self.subjects.get(&veth));
-            if old.get(&veth) != new {
-                self.edits.push(Edit::Subject(key, new.copied()));
+                (SubjectKey { generation: self.generation, veth }, self.subjects.get(place));
+            if old.get(place) != new {
+                self.edits.push(Edit::Subject((family, key), new.copied()));
             }
         }
     }
 
     /// Gives a range the class of a signature, or takes it out of the map.
-    fn place(&mut self, range: Ipv4Net, signature: Option<Signature>) -> Result<(), Overflow> {
+    fn place(&mut self, range: IpNet, signature: Option<Signature>) -> Result<(), Overflow> {
         let new = signature.map(|signature| self.class_of(signature)).transpose()?;
         let old = match new {
             Some(class) => self.peers.insert(range, class),
@@ -157,7 +158,7 @@ impl Program {
         if let Some(class) = new.and_then(|number| self.classes.get_mut(&number)) {
             (class.members, class.is_idle) = (class.members + 1, false);
         }
-        let key = ClientKey { group: self.generation, address: range.network().into() };
+        let key = ClientKey { group: self.generation, address: range.network() };
         self.edits.push(Edit::Peer((key, 32 + u32::from(range.prefix_len())), new));
         Ok(())
     }

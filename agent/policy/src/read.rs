@@ -1,6 +1,6 @@
 //! Reads a policy of any kind. What cannot be read, or is too large, fails closed.
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 use podlane_abi::protocol;
 use serde::Deserialize;
 use serde_json::Value;
@@ -23,13 +23,10 @@ pub fn protocol_number(name: Option<&str>) -> Option<u8> {
     }
 }
 
-/// A range without its host bits, or `None` for one of IPv6, which matches no packet here.
-pub fn range(text: &str) -> Result<Option<Ipv4Net>, String> {
-    match text.parse() {
-        Ok(IpNet::V4(range)) => Ok(Some(range.trunc())),
-        Ok(IpNet::V6(_)) => Ok(None),
-        Err(_) => Err(format!("{text:?} is not a range of addresses")),
-    }
+/// A range without its host bits.
+pub fn range(text: &str) -> Result<IpNet, String> {
+    let range = text.parse().as_ref().map(IpNet::trunc).ok();
+    range.ok_or_else(|| format!("{text:?} is not a range of addresses"))
 }
 
 pub fn part<'a, T: Deserialize<'a>>(value: &'a Value) -> Result<T, String> {

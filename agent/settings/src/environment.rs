@@ -6,18 +6,19 @@ use podlane_ipam::{EniConfigKeys, Housekeeping, PoolSettings};
 
 use crate::{
     Error,
-    values::{ClusterName, Cooldown, LogLevel, Mtu, PolicyMode, Range, Tags, VethPrefix},
+    values::{
+        ClusterName, Cooldown, IpFamilies, LogLevel, Mtu, PolicyMode, Range, Tags, VethPrefix,
+    },
 };
 
 /// Switches for features that podlane lacks. Running without them would lose something silently.
-const UNSUPPORTED: [(&str, &str); 3] = [
-    ("ENABLE_IPv6", "IPv6"),
+const UNSUPPORTED: [(&str, &str); 2] = [
     ("ENABLE_POD_ENI", "security groups for pods"),
     ("ENABLE_MULTI_NIC", "pods on several network cards"),
 ];
 
 /// aws-node's variables that mean nothing to podlane.
-const WITHOUT_EFFECT: [&str; 17] = [
+const WITHOUT_EFFECT: [&str; 15] = [
     "AWS_MANAGE_ENIS_NON_SCHEDULABLE",
     "AWS_VPC_CNI_NODE_PORT_SUPPORT",
     "AWS_VPC_K8S_CNI_CONFIGURE_RPFILTER",
@@ -29,8 +30,6 @@ const WITHOUT_EFFECT: [&str; 17] = [
     "DISABLE_METRICS",
     "DISABLE_TCP_EARLY_DEMUX",
     "ENABLE_NFTABLES",
-    "ENABLE_V4_EGRESS",
-    "ENABLE_V6_EGRESS",
     "INTROSPECTION_BIND_ADDRESS",
     "POD_SECURITY_GROUP_ENFORCING_MODE",
     "VPC_CNI_VERSION",
@@ -49,6 +48,9 @@ pub struct Environment {
     pub ec2_endpoint: Option<String>,
     /// `ENABLE_IMDS_ONLY_MODE`.
     pub is_imds_only: bool,
+    pub(crate) ip_family: IpFamilies,
+    pub(crate) ipv4_egress: Option<bool>,
+    pub(crate) ipv6_egress: Option<bool>,
     pub(crate) pool: PoolSettings,
     pub(crate) housekeeping: Housekeeping,
     pub(crate) eni_config_keys: EniConfigKeys,
@@ -96,6 +98,9 @@ impl Environment {
             node_name: vars.text("MY_NODE_NAME"),
             cluster_endpoint: vars.text("CLUSTER_ENDPOINT"),
             ec2_endpoint: vars.text("AWS_EC2_ENDPOINT"),
+            ip_family: vars.ip_family()?,
+            ipv4_egress: vars.switch("ENABLE_V4_EGRESS")?,
+            ipv6_egress: vars.switch("ENABLE_V6_EGRESS")?,
             pool: vars.pool()?,
             housekeeping: vars.housekeeping()?,
             eni_config_keys: EniConfigKeys {
@@ -183,10 +188,20 @@ impl Vars {
                 return Err(lacks(name, feature));
             }
         }
-        if self.switch("ENABLE_IPv4")? == Some(false) {
-            return Err(lacks("ENABLE_IPv4", "nodes without IPv4"));
-        }
         Ok(())
+    }
+
+    /// aws-node refuses both at once, which here means dual-stack pods.
+    fn ip_family(&self) -> Result<IpFamilies, Error> {
+        match (self.switch("ENABLE_IPv4")?, self.is_on("ENABLE_IPv6")?) {
+            (Some(true), true) => Ok(IpFamilies::Dual),
+            (_, true) => Ok(IpFamilies::Ipv6),
+            (Some(false), false) => Err(Error::Variable {
+                name: "ENABLE_IPv4".to_owned(),
+                message: "pods would have no address; unset it, or set ENABLE_IPv6".to_owned(),
+            }),
+            (_, false) => Ok(IpFamilies::Ipv4),
+        }
     }
 
     fn pool(&self) -> Result<PoolSettings, Error> {

@@ -7,8 +7,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::values::{
-    ClusterName, Cooldown, FastPath, LogLevel, MaxFlows, Mtu, Namespace, Plugin, PolicyMode,
-    PortRange, Range, ServiceMode, Tags, TaintKey, VethPrefix,
+    ClusterName, Cooldown, FastPath, IpFamilies, LogLevel, MaxFlows, Mtu, Namespace, Plugin,
+    PolicyMode, PortRange, Range, ServiceMode, Tags, TaintKey, VethPrefix,
 };
 
 /// Settings of the podlane agent. Every key is optional.
@@ -20,6 +20,11 @@ pub(crate) struct File {
     pub cluster_name: Option<ClusterName>,
     /// Default: info.
     pub log_level: Option<LogLevel>,
+    /// The addresses that pods get. It takes effect when the agent restarts. Default: ipv4.
+    pub ip_family: Option<IpFamilies>,
+    /// Let pods open connections in the other family, from the node's address. It takes effect when
+    /// the agent restarts. Default: true with ipv6, and false with ipv4.
+    pub other_family_egress: Option<bool>,
     /// Further tags for the ENIs that podlane creates.
     pub eni_tags: Option<Tags>,
     /// How long an address rests between two pods, up to 3600. Default: 30.
@@ -153,6 +158,8 @@ impl File {
         Self {
             cluster_name: self.cluster_name.or(lower.cluster_name),
             log_level: self.log_level.or(lower.log_level),
+            ip_family: self.ip_family.or(lower.ip_family),
+            other_family_egress: self.other_family_egress.or(lower.other_family_egress),
             eni_tags: self.eni_tags.or(lower.eni_tags),
             cooldown_seconds: self.cooldown_seconds.or(lower.cooldown_seconds),
             pool: self.pool.or(lower.pool),

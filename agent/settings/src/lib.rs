@@ -23,10 +23,10 @@ use std::{
 pub use chart::load_with_values;
 pub use environment::Environment;
 pub use error::Error;
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use podlane_ipam::{Housekeeping, Profiles};
 pub use texts::Texts;
-pub use values::{FastPath, LogLevel, PolicyMode, ServiceMode};
+pub use values::{FastPath, IpFamilies, LogLevel, PolicyMode, ServiceMode};
 
 use self::{
     document::Document,
@@ -36,6 +36,8 @@ use self::{
 
 /// The largest MTU that a VPC carries.
 const VPC_MTU: u16 = 9001;
+/// The smallest MTU that IPv6 allows.
+pub const IPV6_MTU: u16 = 1280;
 
 pub const DEFAULT_TAINT_KEY: &str =
     "status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses";
@@ -44,6 +46,9 @@ pub const DEFAULT_TAINT_KEY: &str =
 #[derive(Debug, Clone, PartialEq)]
 pub struct Settings {
     pub log_level: LogLevel,
+    pub ip_family: IpFamilies,
+    /// Whether pods can open connections in the family that they have no address of.
+    pub other_family_egress: bool,
     /// Profiles, the cluster's name and the rest of address management.
     pub addresses: Profiles,
     pub snat: Snat,
@@ -60,7 +65,7 @@ pub struct Settings {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Snat {
     pub enabled: bool,
-    pub exclude: Vec<Ipv4Net>,
+    pub exclude: Vec<IpNet>,
     pub port_range: RangeInclusive<u16>,
     pub randomize_ports: bool,
 }
@@ -72,14 +77,14 @@ pub struct Mtu {
     /// As set, or else the ENI's less the overhead.
     pub pod: u16,
     pub overhead: u16,
-    pub paths: BTreeMap<Ipv4Net, u16>,
+    pub paths: BTreeMap<IpNet, u16>,
 }
 
 /// The eBPF programs' options.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Datapath {
     pub fast_path: FastPath,
-    pub stack_ranges: Vec<Ipv4Net>,
+    pub stack_ranges: Vec<IpNet>,
     pub routers: Vec<Router>,
     pub max_flows: u32,
 }
@@ -89,7 +94,7 @@ pub struct Datapath {
 pub struct Router {
     pub namespace: String,
     pub labels: BTreeMap<String, String>,
-    pub sources: Vec<Ipv4Net>,
+    pub sources: Vec<IpNet>,
 }
 
 /// Who implements Services.
@@ -160,6 +165,8 @@ fn resolve(documents: Vec<Document>, environment: &Environment) -> Result<Loaded
     let mtu = resolve_mtu(mtu_source, environment)?;
     let mut warnings = environment.warnings.clone();
     warnings.extend(documents.iter().flat_map(Document::warnings));
+    let ip_family = documents.iter().rev().find_map(|document| document.file.ip_family);
+    check_mtus_for_ipv6(&mtu, ip_family.unwrap_or(environment.ip_family), mtu_source)?;
     let file = documents.into_iter().fold(File::default(), |lower, upper| upper.file.over(lower));
     Ok(Loaded { settings: fill_in(file, environment, mtu), warnings })
 }
@@ -170,23 +177,38 @@ fn resolve_mtu(source: Option<&Document>, environment: &Environment) -> Result<M
     let overhead = section.overhead.unwrap_or(0);
     let room = eni.saturating_sub(overhead);
     let pod = section.pod.or(environment.pod_mtu).map_or(room, MtuValue::get);
-    let blame = |key: &str, message: String| match source {
-        Some(document) => document.error(key, message),
-        None => Error::Variable { name: "POD_MTU".to_owned(), message },
-    };
     if let Err(message) = MtuValue::try_from(u32::from(room)) {
         let message = format!("{overhead} leaves pods {room} of the ENI's {eni}, but {message}");
-        return Err(blame("mtu.overhead", message));
+        return Err(blame_mtu(source, "mtu.overhead", message));
     }
     if pod > room {
         let message = format!(
             "a pod MTU of {pod} is more than the ENI carries: its MTU is {eni}, less an overhead \
              of {overhead}"
         );
-        return Err(blame("mtu.pod", message));
+        return Err(blame_mtu(source, "mtu.pod", message));
     }
     let paths = section.paths.into_iter().flatten().map(|(range, mtu)| (range.get(), mtu.get()));
     Ok(Mtu { eni, pod, overhead, paths: paths.collect() })
+}
+
+fn check_mtus_for_ipv6(
+    mtu: &Mtu,
+    family: IpFamilies,
+    source: Option<&Document>,
+) -> Result<(), Error> {
+    let of_pods = family.has_ipv6().then_some(("mtu.pod", mtu.pod));
+    let paths = mtu.paths.iter().filter(|(range, _)| range.addr().is_ipv6());
+    let mut all = of_pods.into_iter().chain(paths.map(|(_, &mtu)| ("mtu.paths", mtu)));
+    let Some((key, small)) = all.find(|&(_, mtu)| mtu < IPV6_MTU) else { return Ok(()) };
+    Err(blame_mtu(source, key, format!("IPv6 needs an MTU of at least {IPV6_MTU}, not {small}")))
+}
+
+fn blame_mtu(source: Option<&Document>, key: &str, message: String) -> Error {
+    match source {
+        Some(document) => document.error(key, message),
+        None => Error::Variable { name: "POD_MTU".to_owned(), message },
+    }
 }
 
 fn router(section: RouterSection) -> Router {
@@ -215,7 +237,15 @@ fn fill_in(file: File, environment: &Environment, mtu: Mtu) -> Settings {
     let stack_ranges =
         datapath.stack_ranges.unwrap_or_else(|| environment.external_services.clone());
     let veth_prefix = cni.veth_prefix.or_else(|| environment.veth_prefix.clone());
+    let ip_family = file.ip_family.unwrap_or(environment.ip_family);
+    let other_family_egress = match ip_family {
+        IpFamilies::Ipv4 => file.other_family_egress.or(environment.ipv6_egress).unwrap_or(false),
+        IpFamilies::Ipv6 => file.other_family_egress.or(environment.ipv4_egress).unwrap_or(true),
+        IpFamilies::Dual => false,
+    };
     Settings {
+        ip_family,
+        other_family_egress,
         log_level: file.log_level.or(environment.log_level).unwrap_or_default(),
         addresses: Profiles {
             pool: file.pool.unwrap_or_default().over(&environment.pool),

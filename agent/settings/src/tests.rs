@@ -147,7 +147,6 @@ fn variables_mean_what_they_mean_to_aws_node() {
 #[test]
 fn a_bad_variable_or_a_missing_feature_is_refused_by_name() {
     for (name, value) in [
-        ("ENABLE_IPv6", "true"),
         ("ENABLE_POD_ENI", "1"),
         ("ENABLE_MULTI_NIC", "TRUE"),
         ("NETWORK_POLICY_ENFORCING_MODE", "strcit"),

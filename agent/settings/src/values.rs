@@ -1,8 +1,8 @@
 //! Single settings that check themselves, whether they come from a file or from a variable.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt, net::Ipv4Addr, ops::RangeInclusive};
+use std::{borrow::Cow, collections::BTreeMap, fmt, net::IpAddr, ops::RangeInclusive};
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use podlane_ipam::tags;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, de};
@@ -41,7 +41,7 @@ type Object = Map<String, Value>;
 checked!(#[derive(Copy)] Mtu(u16) from "u32" u32, |n| within(n, 576..=VPC_MTU, "an MTU"));
 checked!(#[derive(Copy)] Cooldown(u16) from "u32" u32, |n| within(n, 0..=3600, "a cooldown"));
 checked!(MaxFlows(u32) from "u32" u32, |n| within(n, 16..=16_000_000, "a table size"));
-checked!(#[derive(PartialOrd, Ord)] Range(Ipv4Net) from "String" String, |s: String| range(&s));
+checked!(#[derive(PartialOrd, Ord)] Range(IpNet) from "String" String, |s: String| range(&s));
 checked!(PortRange(RangeInclusive<u16>) from "String" String, |s: String| port_range(&s));
 checked!(VethPrefix(String) from "String" String, |s: String| veth_prefix(s.trim()));
 checked!(TaintKey(String) from "String" String, |s: String| taint_key(s.trim()));
@@ -59,12 +59,12 @@ where
     })
 }
 
-fn range(text: &str) -> Result<Ipv4Net, String> {
+fn range(text: &str) -> Result<IpNet, String> {
     let text = text.trim();
-    let range = text.parse::<Ipv4Net>().or_else(|_| text.parse::<Ipv4Addr>().map(Ipv4Net::from));
+    let range = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
     range
         .map(|range| range.trunc())
-        .map_err(|_| format!("{text:?} is not an IPv4 range such as 10.100.0.0/16"))
+        .map_err(|_| format!("{text:?} is not a range such as 10.100.0.0/16 or 2001:db8::/56"))
 }
 
 fn port_range(text: &str) -> Result<RangeInclusive<u16>, String> {
@@ -286,5 +286,34 @@ impl TryFrom<String> for ServiceMode {
             &text,
             &[Self::Hybrid, Self::KubeProxy, Self::Ebpf].map(|mode| (mode.as_str(), mode)),
         )
+    }
+}
+
+/// The addresses that pods get.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String", rename_all = "lowercase")]
+#[schemars(!try_from, inline)]
+pub enum IpFamilies {
+    #[default]
+    Ipv4,
+    Ipv6,
+    Dual,
+}
+
+impl IpFamilies {
+    pub fn has_ipv4(self) -> bool {
+        self != Self::Ipv6
+    }
+
+    pub fn has_ipv6(self) -> bool {
+        self != Self::Ipv4
+    }
+}
+
+impl TryFrom<String> for IpFamilies {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        choice(&text, &[("ipv4", Self::Ipv4), ("ipv6", Self::Ipv6), ("dual", Self::Dual)])
     }
 }

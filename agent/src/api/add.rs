@@ -1,7 +1,7 @@
 //! The parts of an ADD that wait for the API server or for network policy, and so must not hold up the
 //! agent's loop.
 
-use std::{net::IpAddr, os::fd::OwnedFd};
+use std::os::fd::OwnedFd;
 
 use podlane_cni::{
     error::Code,
@@ -41,7 +41,7 @@ pub async fn answer(
     let response = api.call(Request::Add(add), namespace).await?;
     // No container runs before the runtime has this answer, so nothing listens or connects until then.
     if let (Some(ticket), Response::Ok(wired)) = (ticket, &response)
-        && let IpAddr::V4(address) = Wired::deserialize(wired).ok()?.address.addr()
+        && let address = Wired::deserialize(wired).ok()?.address.addr()
         && let Err(cause) = api.policy.protect(ticket, address).await
     {
         return refuse(Reason::PolicyNotKnown, Code::TRY_AGAIN_LATER, cause);

@@ -187,6 +187,10 @@ fn pool(page: &mut Page, node: &NodeReport) {
     let pool = &node.pool;
     let states = [("used", pool.used), ("cooling", pool.cooling), ("free", pool.free)];
     page.gauges("addresses", "Addresses in the pool", "state", states.map(|(s, n)| (s, n.into())));
+    if let Some(ipv6) = &pool.ipv6 {
+        page.gauge("ipv6_addresses", "Pods that have an IPv6 address", ipv6.used);
+        page.gauge("ipv6_prefixes", "IPv6 prefixes on the primary ENI", ipv6.prefixes.len() as u64);
+    }
     page.gauge("enis", "ENIs that are attached, or on their way", pool.enis.len() as u64);
     page.gauge("enis_limit", "ENIs that may be attached", pool.max_enis);
     page.gauge("pod_capacity", "Pods with an address that the node can hold", pool.room.capacity);

@@ -22,6 +22,7 @@ use crate::{
     policy::PolicyGate,
     report::{AgentState, Report},
     services::ServiceNames,
+    settings::IpFamilies,
     state::Readiness,
 };
 
@@ -36,6 +37,7 @@ pub struct LocalApi {
     notices: Notices,
     cluster: Cluster,
     pub policy: PolicyGate,
+    ip_family: IpFamilies,
 }
 
 impl LocalApi {
@@ -43,6 +45,7 @@ impl LocalApi {
         notices: &Notices,
         cluster: &Cluster,
         policy: PolicyGate,
+        ip_family: IpFamilies,
     ) -> Result<(Self, mpsc::Receiver<Call>)> {
         let (calls, received) = mpsc::channel(1024);
         let api = Self {
@@ -54,6 +57,7 @@ impl LocalApi {
             notices: notices.clone(),
             cluster: cluster.clone(),
             policy,
+            ip_family,
         };
         http::serve(&api).await?;
         socket::serve(&api)?;
@@ -97,6 +101,7 @@ impl LocalApi {
             state,
             reason,
             policy: self.policy.status().mode,
+            ip_family: self.ip_family,
             warnings: self.notices.list(),
             node,
             services: Vec::new(),

@@ -1,6 +1,7 @@
 //! `podlane enis`.
 
 use anyhow::Result;
+use podlane_ipam::{EniSummary, Ipv6Summary, Owner};
 
 use super::{
     output::{Output, joined},
@@ -30,7 +31,14 @@ pub fn run(args: &Args) -> Result<()> {
             eni.used.to_string(),
             eni.cooling.to_string(),
             eni.free.to_string(),
-            format!("{} of {}", eni.addresses.len() + eni.prefixes.len(), eni.slots),
+            slots(eni, pool.ipv6.as_ref().filter(|_| eni.owner == Owner::Primary)),
         ]
     })
+}
+
+fn slots(eni: &EniSummary, ipv6: Option<&Ipv6Summary>) -> String {
+    let taken = eni.addresses.len() + eni.prefixes.len();
+    let ipv4 = (eni.slots > 0 || ipv6.is_none()).then(|| format!("{taken} of {}", eni.slots));
+    let prefixes = ipv6.iter().flat_map(|ipv6| &ipv6.prefixes).map(ToString::to_string);
+    joined(ipv4.into_iter().chain(prefixes))
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use podlane_abi::{Denial, Flow, FlowKey};
+use podlane_abi::wide::{Denial, Flow, FlowKey};
 use serde::Serialize;
 
 use super::{
@@ -79,7 +79,7 @@ impl Row {
             path: "none",
             from: "none",
             to: "none",
-            expires_in_seconds: (denial.at + Denial::LIFETIME).saturating_sub(now),
+            expires_in_seconds: (denial.at + podlane_abi::Denial::LIFETIME).saturating_sub(now),
             policy: Some(causes.name(denial.cause.ruling)),
         }
     }
@@ -105,7 +105,7 @@ pub fn run(args: &Args) -> Result<()> {
     let names = Names::of(&source::report_or_warn());
     let (filter, now) = (args.selection.resolve(&names)?, clock::second());
     let mut flows = BTreeMap::new();
-    for table in FlowTable::previous()?.into_iter().chain([FlowTable::current()?]) {
+    for table in [FlowTable::previous()?, FlowTable::current()?] {
         table.for_each(|key, flow| {
             if !flow.is_reply() && flow.expires >= now && filter.admits([&key.tuple, &flow.tuple]) {
                 flows.insert(key, flow);

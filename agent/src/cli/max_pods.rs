@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use podlane_ipam::{
     Expression, Limits, MaxPods, PoolSettings, Variables,
-    capacity::{Mode, PREFIX_SIZE, STANDARD_HOST_NETWORK_PODS, recommended_cap},
+    capacity::{IPV6_PODS, Mode, PREFIX_SIZE, STANDARD_HOST_NETWORK_PODS, recommended_cap},
 };
 use serde::Serialize;
 
@@ -56,6 +56,9 @@ pub struct Args {
     /// ENI slots that something else takes
     #[arg(long, value_name = "N", default_value_t = 0)]
     reserved_enis: u32,
+    /// Pods have only IPv6 addresses, which are no limit
+    #[arg(long)]
+    ipv6: bool,
     /// Do not apply AWS's caps under prefix delegation
     #[arg(long)]
     uncapped: bool,
@@ -154,12 +157,12 @@ async fn machine(args: &Args) -> anyhow::Result<Machine> {
 /// The name, pool settings and pod limit of the profile that `--config` selects.
 fn profile(
     args: &Args,
+    settings: Option<&settings::Settings>,
     machine: &Machine,
 ) -> anyhow::Result<(Option<String>, PoolSettings, Option<MaxPods>)> {
-    if args.config.is_empty() {
+    let Some(profiles) = settings.map(|settings| &settings.addresses) else {
         return Ok((None, PoolSettings::default(), None));
-    }
-    let profiles = settings::load(&args.config, &Environment::from_process()?)?.settings.addresses;
+    };
     let profile = if let Some(name) = &args.profile {
         profiles.named(name).with_context(|| format!("the settings have no profile {name:?}"))?
     } else {
@@ -175,7 +178,10 @@ fn calculate(
     expression: Option<Expression>,
 ) -> anyhow::Result<Figure> {
     let limits = &machine.limits;
-    let (profile, pool, max_pods) = profile(args, machine)?;
+    let load = || settings::load(&args.config, &Environment::from_process()?);
+    let settings = (!args.config.is_empty()).then(load).transpose()?.map(|loaded| loaded.settings);
+    let is_ipv6 = args.ipv6 || settings.as_ref().is_some_and(|it| !it.ip_family.has_ipv4());
+    let (profile, pool, max_pods) = profile(args, settings.as_ref(), machine)?;
     let mode = Mode {
         prefix_delegation: args.prefix_delegation || pool.mode().prefix_delegation,
         custom_networking: args.custom_networking || pool.mode().custom_networking,
@@ -183,10 +189,14 @@ fn calculate(
         reserved_enis: args.reserved_enis,
         max_ips: pool.max_ips,
     };
-    let addresses = mode.addresses(limits);
+    let addresses = if is_ipv6 { IPV6_PODS } else { mode.addresses(limits) };
     ensure!(addresses > 0, "these limits and options leave no address for pods");
     let fit = addresses.saturating_add(args.host_network_pods);
-    let mut steps = arithmetic(&mode, limits);
+    let mut steps = if is_ipv6 {
+        vec![format!("with IPv6, pods on one node: {IPV6_PODS}")]
+    } else {
+        arithmetic(&mode, limits)
+    };
     steps.splice(..0, profile.iter().map(|name| format!("profile: {name}")));
     steps.push(format!("pods: {addresses} + {} hostNetwork = {fit}", args.host_network_pods));
     let mut warnings = Vec::new();
@@ -201,7 +211,7 @@ fn calculate(
         pods
     } else if let Some(limit) = max_pods {
         evaluate(&limit, machine, &mut steps)?.min(fit)
-    } else if mode.uses_prefixes(limits) && !args.uncapped {
+    } else if (is_ipv6 || mode.uses_prefixes(limits)) && !args.uncapped {
         let cap = recommended_cap(limits.vcpus);
         if limits.vcpus == 0 && fit > cap {
             warnings.push("assuming 30 vCPUs or fewer; pass --vcpus".to_owned());

@@ -2,34 +2,36 @@
 
 use std::{
     collections::BTreeMap,
-    net::{Ipv4Addr, SocketAddrV4},
+    net::{IpAddr, SocketAddr},
 };
 
 use anyhow::{Result, bail};
-use podlane_abi::{Addr, Tuple, protocol};
+use podlane_abi::{IpFamily, protocol, wide::Tuple};
 use serde::Serialize;
 
 use super::source;
-use crate::report::Report;
+use crate::report::{PodReport, Report};
 
 #[derive(Default)]
 pub struct Names {
-    pods: BTreeMap<Ipv4Addr, String>,
-    node: Vec<Ipv4Addr>,
-    services: BTreeMap<(SocketAddrV4, u8), String>,
+    pods: BTreeMap<IpAddr, String>,
+    /// The same, by interface.
+    interfaces: Vec<PodReport>,
+    node: Vec<IpAddr>,
+    services: BTreeMap<(SocketAddr, u8), String>,
 }
 
 /// One end of a connection.
 #[derive(Clone, PartialEq, Eq, Serialize)]
 pub struct End {
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
     pub port: u16,
     pub name: Option<String>,
 }
 
 impl std::fmt::Display for End {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "{}:{}", self.address, self.port)?;
+        write!(formatter, "{}", SocketAddr::new(self.address, self.port))?;
         self.name.as_ref().map_or(Ok(()), |name| write!(formatter, " ({name})"))
     }
 }
@@ -38,18 +40,23 @@ impl Names {
     pub fn of(report: &Report) -> Self {
         let mut names = Self::default();
         if let Ok((pods, pool)) = source::pods_and_pool(report) {
-            names.pods = pods.into_iter().map(|pod| (pod.address, pod.pod)).collect();
-            names.node = pool.enis.iter().map(|eni| eni.address).collect();
+            let entries = |pod: &PodReport| {
+                pod.all_addresses().map(|it| (it, pod.pod.clone())).collect::<Vec<_>>()
+            };
+            names.pods = pods.iter().flat_map(entries).collect();
+            names.interfaces = pods;
+            names.node = pool.enis.iter().map(|eni| eni.address.into()).collect();
         }
+        names.node.extend(report.node.iter().flat_map(|node| node.instance.addresses()));
         for service in &report.services {
-            let frontend = SocketAddrV4::new(service.address, service.port);
+            let frontend = SocketAddr::new(service.address, service.port);
             names.services.insert((frontend, service.protocol), service.name.clone());
         }
         names
     }
 
-    /// The address of a pod, given as NAME or NAMESPACE/NAME.
-    pub fn address_of(&self, pod: &str) -> Result<Ipv4Addr> {
+    /// The interface of a pod, given as NAME or NAMESPACE/NAME.
+    pub fn interface_of(&self, pod: &str) -> Result<&PodReport> {
         let wanted = pod.trim();
         let is_meant = |name: &str| {
             [Some(name), name.rsplit('/').next()]
@@ -57,26 +64,26 @@ impl Names {
                 .flatten()
                 .any(|name| name.eq_ignore_ascii_case(wanted))
         };
-        let found: Vec<_> = self.pods.iter().filter(|(_, name)| is_meant(name)).collect();
+        let found: Vec<_> =
+            self.interfaces.iter().filter(|interface| is_meant(&interface.pod)).collect();
         match found[..] {
-            [(address, _)] => Ok(*address),
+            [interface] => Ok(interface),
             [] => bail!("no pod {wanted:?} has an address on this node; see `podlane pods`"),
             _ => bail!("several pods are named {wanted:?}; give the namespace or the address"),
         }
     }
 
-    pub fn pods(&self) -> &BTreeMap<Ipv4Addr, String> {
-        &self.pods
+    pub fn interfaces(&self) -> &[PodReport] {
+        &self.interfaces
     }
 
-    pub fn service(&self, address: Ipv4Addr, port: u16, protocol: u8) -> Option<&String> {
-        self.services.get(&(SocketAddrV4::new(address, port), protocol))
+    pub fn service(&self, address: IpAddr, port: u16, protocol: u8) -> Option<&String> {
+        self.services.get(&(SocketAddr::new(address, port), protocol))
     }
 
-    pub fn end(&self, address: Addr, port: u16, protocol: u8) -> End {
-        let address = Ipv4Addr::from(address);
+    pub fn end(&self, address: IpAddr, port: u16, protocol: u8) -> End {
         let on_node = self.node.contains(&address).then(|| {
-            self.service(Ipv4Addr::UNSPECIFIED, port, protocol).map_or("node", String::as_str)
+            self.service(IpFamily::of(address).any(), port, protocol).map_or("node", String::as_str)
         });
         let name = self.pods.get(&address).or_else(|| self.service(address, port, protocol));
         End { address, port, name: name.map(String::as_str).or(on_node).map(str::to_owned) }
@@ -95,6 +102,7 @@ pub fn protocol_name(number: u8) -> String {
         protocol::TCP => "tcp".to_owned(),
         protocol::UDP => "udp".to_owned(),
         protocol::ICMP => "icmp".to_owned(),
+        protocol::ICMPV6 => "icmpv6".to_owned(),
         protocol::SCTP => "sctp".to_owned(),
         other => other.to_string(),
     }
@@ -107,23 +115,25 @@ pub struct Selection {
     pod: Option<String>,
     /// Only this address, at either end, before or after translation
     #[arg(long)]
-    address: Option<Ipv4Addr>,
+    address: Option<IpAddr>,
     /// Only this port, likewise
     #[arg(long)]
     port: Option<u16>,
 }
 
 pub struct Filter {
-    /// The pod's and the given one. A packet must have them all.
-    pub addresses: Vec<Addr>,
+    /// The given address, and those of the pod. A packet must have one from each list.
+    pub addresses: Vec<Vec<IpAddr>>,
     port: Option<u16>,
 }
 
 impl Selection {
     pub fn resolve(&self, names: &Names) -> Result<Filter> {
-        let pod = self.pod.as_deref().map(|pod| names.address_of(pod)).transpose()?;
+        let pod = self.pod.as_deref().map(|pod| names.interface_of(pod)).transpose()?;
         Ok(Filter {
-            addresses: pod.into_iter().chain(self.address).map(Addr::from).collect(),
+            addresses: (self.address.map(|address| vec![address]).into_iter())
+                .chain(pod.map(|pod| pod.all_addresses().collect()))
+                .collect(),
             port: self.port,
         })
     }
@@ -131,7 +141,8 @@ impl Selection {
 
 impl Filter {
     pub fn admits(&self, tuples: [&Tuple; 2]) -> bool {
-        self.addresses.iter().all(|address| tuples.iter().any(|t| [t.src, t.dst].contains(address)))
+        let has = |address| tuples.iter().any(|t| [t.src, t.dst].contains(address));
+        self.addresses.iter().all(|list| list.iter().any(has))
             && self
                 .port
                 .is_none_or(|port| tuples.iter().any(|t| [t.src_port, t.dst_port].contains(&port)))

@@ -21,7 +21,7 @@ pub fn run(args: &Args) -> Result<()> {
         let ports = pod.host_ports.iter().map(|port| format!("{port} to {}", port.pod_port));
         [
             pod.pod.clone(),
-            pod.address.to_string(),
+            joined(pod.all_addresses().filter(|&address| Some(address) != pod.egress_address)),
             joined(&pod.eni),
             pod.link.clone(),
             joined(ports),

@@ -1,9 +1,9 @@
 //! `podlane policies`: the rules that the maps have for each pod.
 
-use std::{net::Ipv4Addr, thread::sleep, time::Duration};
+use std::{net::IpAddr, thread::sleep, time::Duration};
 
 use anyhow::{Result, bail};
-use podlane_abi::{PolicySwitch, Subject};
+use podlane_abi::{PolicySwitch, wide::Subject};
 use podlane_policy::{ListedRule, Listing};
 use serde::Serialize;
 
@@ -12,7 +12,7 @@ use super::{
     output::{self, Output, joined},
     source,
 };
-use crate::{datapath, settings::PolicyMode, store};
+use crate::{datapath, report::PodReport, settings::PolicyMode, store};
 
 /// Show the network policy rules in force for each pod
 ///
@@ -29,7 +29,7 @@ pub struct Args {
 #[derive(Serialize)]
 struct Row<'a> {
     pod: &'a str,
-    address: Ipv4Addr,
+    address: IpAddr,
     /// False if what the rules deny is only recorded.
     enforced: bool,
     rules: Vec<&'a ListedRule>,
@@ -78,11 +78,12 @@ pub fn run(args: &Args) -> Result<()> {
     } else if report.policy.is_some_and(|policy| policy.mode == PolicyMode::Off) {
         eprintln!("network policy is off on this node; see the setting policy.mode");
     }
-    let only = args.pod.as_deref().map(|pod| names.address_of(pod)).transpose()?;
-    let pods = names.pods().iter().filter(|(address, _)| only.is_none_or(|only| only == **address));
+    let only = args.pod.as_deref().map(|pod| names.interface_of(pod)).transpose()?;
+    let pods =
+        names.interfaces().iter().filter(|pod| only.is_none_or(|only| only.address == pod.address));
     let mut rows: Vec<_> = pods
-        .map(|(&address, pod)| {
-            let subject = subjects.iter().find(|subject| subject.address == address.into());
+        .map(|&PodReport { ref pod, address, .. }| {
+            let subject = subjects.iter().find(|subject| subject.address == address);
             let sets = subject.into_iter().flat_map(|subject| [subject.ingress, subject.egress]);
             let rules = sets.flat_map(|set| listing.rules(set)).collect();
             Row { pod, address, enforced: switch.is_audit == 0, rules }

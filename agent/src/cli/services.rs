@@ -1,10 +1,10 @@
 //! `podlane services`: frontends and backends, from the maps.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use anyhow::Result;
-use ipnet::Ipv4Net;
-use podlane_abi::{Backend, Frontend};
+use ipnet::IpNet;
+use podlane_abi::{Frontend, wide::Backend};
 use serde::Serialize;
 
 use super::{
@@ -24,8 +24,8 @@ pub struct Args {
 #[derive(Serialize)]
 struct Row {
     service: Option<String>,
-    /// 0.0.0.0 for a NodePort.
-    address: Ipv4Addr,
+    /// 0.0.0.0 or :: for a NodePort.
+    address: IpAddr,
     port: u16,
     protocol: String,
     /// For this node and its pods.
@@ -33,7 +33,7 @@ struct Row {
     /// For clients on other machines.
     outside_backends: Vec<End>,
     keeps_client_address: bool,
-    source_ranges: Vec<Ipv4Net>,
+    source_ranges: Vec<IpNet>,
     affinity_seconds: u32,
 }
 
@@ -45,8 +45,11 @@ impl Row {
             .then(|| format!("only from {}", joined(&self.source_ranges)));
         let affinity =
             (self.affinity_seconds > 0).then(|| format!("affinity {}s", self.affinity_seconds));
-        let address =
-            if self.address.is_unspecified() { "*".to_owned() } else { self.address.to_string() };
+        let address = match self.address {
+            IpAddr::V4(address) if address.is_unspecified() => "*".to_owned(),
+            IpAddr::V4(address) => address.to_string(),
+            IpAddr::V6(address) => format!("[{address}]"),
+        };
         [
             joined(&self.service),
             format!("{address}:{}/{}", self.port, self.protocol),
@@ -68,8 +71,8 @@ pub fn run(args: &Args) -> Result<()> {
             list.iter().map(|to| names.end(to.address, to.port, key.protocol)).collect()
         };
         Some(Row {
-            service: names.service(key.address.into(), key.port, key.protocol).cloned(),
-            address: key.address.into(),
+            service: names.service(key.address, key.port, key.protocol).cloned(),
+            address: key.address,
             port: key.port,
             protocol: protocol_name(key.protocol),
             backends: ends(&target.inside),

@@ -7,11 +7,12 @@ use podlane_cni::{
     client,
     protocol::{Request, SOCKET},
 };
-use podlane_ipam::{Pool, Start, Summary};
+use podlane_ipam::{Start, Summary};
 
 use crate::{
     clock,
     report::{AgentState, PodReport, Report},
+    state::Inventory,
     store,
 };
 
@@ -25,6 +26,11 @@ pub fn report() -> Report {
             state: AgentState::Down,
             reason: Some(format!("the agent does not answer at {SOCKET}: {error}")),
             policy: None,
+            ip_family: store::read_node_cache()
+                .ok()
+                .flatten()
+                .map(|cache| cache.addressing.ip_family)
+                .unwrap_or_default(),
             warnings: Vec::new(),
             node: None,
             services: Vec::new(),
@@ -37,15 +43,17 @@ pub fn pods_and_pool(report: &Report) -> Result<(Vec<PodReport>, Summary)> {
     if let Some(node) = &report.node {
         return Ok((node.pods.clone(), node.pool.clone()));
     }
-    let stored = store::read_ledger()?.zip(store::read_node_cache()?);
-    let ((ledger, pods), cache) =
-        stored.with_context(|| report.reason.clone().unwrap_or_default())?;
+    let saved = store::read_ledgers()?;
+    let cache = store::read_node_cache()?.filter(|_| saved.ledger.is_some());
+    let cache = cache.with_context(|| report.reason.clone().unwrap_or_default())?;
     let now = clock::millis();
-    let pods = PodReport::list(&pods, &ledger, now);
     let start = Start { now, unix_seconds: clock::unix_seconds(), seed: 0 };
-    let mut pool = Pool::new(Some(ledger), cache.instance, cache.policy.unwrap_or_default(), start);
-    pool.set_ready(pool.links().map(|eni| eni.id.clone()).collect::<Vec<_>>());
-    Ok((pods, pool.summary(now)))
+    let primary = cache.instance.primary.id.clone();
+    let node = (cache.instance, cache.policy.unwrap_or_default());
+    let mut inventory = Inventory::new(saved, cache.addressing, node, start);
+    let links = inventory.pool.links().map(|eni| eni.id.clone()).chain([primary]);
+    inventory.pool.set_ready(links.collect::<Vec<_>>());
+    Ok((PodReport::list(&inventory, now), inventory.summary(now)))
 }
 
 /// Like [`report`], and tells a person if the agent is missing.

@@ -1,10 +1,10 @@
 //! `podlane status`: the node at a glance.
 
 use anyhow::{Result, bail};
-use podlane_ipam::{EniSummary, Summary, capacity::PREFIX_SIZE};
+use podlane_ipam::{EniSummary, Ipv6Summary, Summary, capacity::PREFIX_SIZE};
 
 use super::{
-    output::{Output, duration, plain, table},
+    output::{Output, duration, joined, plain, table},
     source,
 };
 use crate::{
@@ -35,6 +35,8 @@ fn describe(report: &Report) -> String {
     let reason = report.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
     let mut facts = vec![("Agent", format!("{}, {}{reason}", report.version, report.state))];
     facts.extend(report.node.iter().flat_map(node_facts));
+    facts.retain(|(name, _)| *name != "Pool" || report.ip_family.has_ipv4());
+    facts.extend(report.node.iter().filter_map(ipv6_fact));
     facts.extend(report.policy.map(|policy| {
         (
             "Policy",
@@ -47,7 +49,9 @@ fn describe(report: &Report) -> String {
     }));
     let mut parts =
         vec![table(["", ""], facts.into_iter().map(|(name, fact)| [name.to_owned(), fact]))];
-    parts.extend(source::pods_and_pool(report).map(|(_, pool)| picture(&pool)));
+    if report.ip_family.has_ipv4() {
+        parts.extend(source::pods_and_pool(report).map(|(_, pool)| picture(&pool)));
+    }
     parts.extend(
         report.warnings.iter().map(|w| plain(&format!("Warning ({}): {}", w.reason, w.message))),
     );
@@ -100,6 +104,18 @@ fn node_facts(node: &NodeReport) -> [(&'static str, String); 6] {
         ),
         ("Flows", format!("{} of {}", datapath.flows, datapath.max_flows)),
     ]
+}
+
+fn ipv6_fact(node: &NodeReport) -> Option<(&'static str, String)> {
+    let egress = node.datapath.other_family_egress;
+    let Some(Ipv6Summary { prefixes, used }) = &node.pool.ipv6 else {
+        return egress.then(|| ("IPv6", "egress only".to_owned()));
+    };
+    let prefixes = if prefixes.is_empty() { "no prefix yet".to_owned() } else { joined(prefixes) };
+    Some((
+        "IPv6",
+        format!("{used} used, {prefixes}{}", if egress { ", with IPv4 egress" } else { "" }),
+    ))
 }
 
 /// Says why the room is less than the instance allows, or else how old the count behind it is.

@@ -2,15 +2,22 @@
 
 use std::{
     fs::{File, TryLockError},
+    io,
+    net::IpAddr,
+    os::fd::OwnedFd,
     path::Path,
     time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
-use aya::maps::{Array, MapData, RingBuf};
-use podlane_abi::{Addr, Denial, DropReason, TraceEvent, TraceFilter};
+use futures::{StreamExt, stream};
+use podlane_abi::{
+    DropReason,
+    wide::{Denial, TraceEvent},
+};
 use serde::Serialize;
 use tokio::{
+    io::unix::AsyncFd,
     signal::ctrl_c,
     time::{interval, sleep},
 };
@@ -22,7 +29,7 @@ use super::{
 };
 use crate::{
     clock,
-    datapath::{self, Denials},
+    datapath::{Denials, TraceRing, TraceSwitch},
     host::files::STATE,
     policy::Causes,
     readable,
@@ -114,28 +121,27 @@ impl Line {
 pub async fn run(args: &Args) -> Result<()> {
     let names = Names::of(&source::report_or_warn());
     let filter = args.selection.resolve(&names)?;
-    let mut switch: Array<MapData, TraceFilter> = datapath::open("trace_filter")?;
+    let mut switch = TraceSwitch::open()?;
     let lock = File::create(Path::new(STATE).join("trace.lock"))
         .context("cannot take the trace's lock")?;
     if let Err(TryLockError::WouldBlock) = lock.try_lock() {
         bail!("another trace is running on this node");
     }
-    let mut ring: RingBuf<MapData> = datapath::open("trace")?;
-    while ring.next().is_some() {}
+    let rings = TraceRing::open_all()?;
 
     let outcome = tokio::select! {
-        outcome = keep_on(&mut switch, filter.addresses.first().copied().unwrap_or(Addr::ANY)) => outcome,
-        outcome = relay(ring, args, &filter, &names) => outcome,
+        outcome = keep_on(&mut switch, filter.addresses.first().map_or(&[], Vec::as_slice)) => outcome,
+        outcome = relay(rings, args, &filter, &names) => outcome,
         () = sleep(Duration::from_secs(args.seconds)) => Ok(()),
         _ = ctrl_c() => Ok(()),
     };
-    switch.set(0, TraceFilter::default(), 0)?;
+    switch.set(&[], 0)?;
     outcome
 }
 
 /// The programs stop by themselves within seconds if this process is killed.
-async fn keep_on(switch: &mut Array<MapData, TraceFilter>, address: Addr) -> Result<()> {
-    let mut renew = || switch.set(0, TraceFilter { address, until: clock::second() + 5 }, 0);
+async fn keep_on(switch: &mut TraceSwitch, addresses: &[IpAddr]) -> Result<()> {
+    let mut renew = || switch.set(addresses, clock::second() + 5);
     renew()?;
     eprintln!("tracing");
     let mut ticks = interval(Duration::from_secs(1));
@@ -145,23 +151,31 @@ async fn keep_on(switch: &mut Array<MapData, TraceFilter>, address: Addr) -> Res
     }
 }
 
-async fn relay(
-    mut ring: RingBuf<MapData>,
-    args: &Args,
-    filter: &Filter,
-    names: &Names,
-) -> Result<()> {
-    let (events, mut left) = (readable::watch(&ring)?, args.count);
-    let (denials, mut causes) = (Denials::open()?, Causes::default());
-    while left > 0 {
+async fn next_event(ring: &mut TraceRing, news: &AsyncFd<OwnedFd>) -> io::Result<TraceEvent> {
+    loop {
         // Under a flood the ring is never empty, and the timers must still get their turn.
         tokio::task::consume_budget().await;
-        let mut ready = events.readable().await?;
-        let Some(event) = ring.next().and_then(|bytes| datapath::record::<TraceEvent>(&bytes))
-        else {
-            ready.clear_ready();
-            continue;
-        };
+        let mut ready = news.readable().await?;
+        match ring.take() {
+            Some(event) => return Ok(event),
+            None => ready.clear_ready(),
+        }
+    }
+}
+
+async fn relay(rings: Vec<TraceRing>, args: &Args, filter: &Filter, names: &Names) -> Result<()> {
+    let follow = |ring| {
+        let news = readable::watch(&ring)?;
+        let step =
+            async |(mut ring, news)| Some((next_event(&mut ring, &news).await, (ring, news)));
+        io::Result::Ok(stream::unfold((ring, news), step).boxed_local())
+    };
+    let mut events =
+        stream::select_all(rings.into_iter().map(follow).collect::<Result<Vec<_>, _>>()?);
+    let (denials, mut causes, mut left) = (Denials::open()?, Causes::default(), args.count);
+    while left > 0
+        && let Some(event) = events.next().await.transpose()?
+    {
         if filter.admits([&event.arrived.tuple, &event.left])
             && (event.reason != DropReason::NONE || !args.drops)
         {

@@ -36,6 +36,7 @@ impl Cloud {
             zone: self.metadata("placement/availability-zone").await?,
             vpc_id: self.metadata(&of_eni(mac, "vpc-id")).await?,
             vpc_ranges: self.vpc_ranges(mac).await?,
+            ipv6: self.ipv6_facts(mac).await?,
             limits,
             tags,
             id,

@@ -76,7 +76,7 @@ impl Cloud {
     }
 
     /// IMDS has no file where a list would be empty.
-    async fn optional_list<T: FromStr>(&self, path: &str) -> Result<Vec<T>, Error> {
+    pub(super) async fn optional_list<T: FromStr>(&self, path: &str) -> Result<Vec<T>, Error> {
         match self.text(path).await {
             Err(ImdsError::ErrorResponse(reply)) if reply.response().status().as_u16() == 404 => {
                 Ok(Vec::new())

@@ -8,6 +8,7 @@ mod failure;
 mod http;
 mod instance;
 mod metadata;
+mod prefix;
 mod probe;
 
 use std::{

@@ -2,14 +2,17 @@
 
 use aws_sdk_ec2::types::NetworkInterfaceAttachmentChanges;
 use podlane_ipam::{
-    Amount, Api, EniView, Failure, Housekeeping, Instance, NewEni, TrackingTimeouts,
+    Amount, Api, EniView, Failure, Housekeeping, Instance, NewEni, PrefixCall, TrackingTimeouts,
 };
 
 use super::{Cloud, convert::filter};
+use crate::settings::IpFamilies;
 
 /// Assign and unassign have no dry run. They are probed with this address, which is reserved for
 /// documentation and so is in no subnet: a caller who is allowed gets a parameter error.
 const NOBODYS_ADDRESS: &str = "198.51.100.1";
+/// The same for IPv6, from the range for packets that are to be discarded.
+const NOBODYS_IPV6_ADDRESS: &str = "100::1";
 
 /// What IAM says to one action.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -32,8 +35,10 @@ pub enum Verdict {
 /// A call is known to have passed IAM only if it worked, if it was a dry run that would have, or if
 /// EC2 objected to [`NOBODYS_ADDRESS`].
 fn verdict<T>(api: Api, result: Result<T, Failure>) -> Verdict {
-    let names_an_address =
-        matches!(api, Api::AssignPrivateIpAddresses | Api::UnassignPrivateIpAddresses);
+    let names_an_address = matches!(
+        api,
+        Api::AssignIpv6Addresses | Api::AssignPrivateIpAddresses | Api::UnassignPrivateIpAddresses
+    );
     match result {
         Ok(_) => Verdict::Allowed,
         Err(Failure::Rejected(detail)) if detail.starts_with("DryRunOperation") => Verdict::Allowed,
@@ -49,51 +54,85 @@ fn verdict<T>(api: Api, result: Result<T, Failure>) -> Verdict {
     }
 }
 
+macro_rules! probe {
+    ($cloud:ident, $api:ident, $request:expr) => {
+        (Api::$api, verdict(Api::$api, $cloud.call(Api::$api, $request.send()).await))
+    };
+}
+
 impl Cloud {
     /// Probes every action that the agent needs. These calls count in [`Cloud::counts`].
     pub async fn probe_permissions(
         &self,
         instance: &Instance,
         housekeeping: &Housekeeping,
+        families: IpFamilies,
     ) -> Vec<Permission> {
-        macro_rules! probe {
-            ($api:ident, $request:expr) => {
-                (Api::$api, verdict(Api::$api, self.call(Api::$api, $request.send()).await))
-            };
-        }
         if self.is_imds_only {
             return Vec::new();
         }
-        let (ec2, primary) = (&self.ec2, instance.primary.id.as_str());
-        let enis = self.enis(instance).await;
+        let enis = if families.has_ipv4() {
+            self.enis(instance).await
+        } else {
+            self.execute_for_prefix(instance, PrefixCall::Describe).await.map(|_| Vec::new())
+        };
         if let Err(failure @ (Failure::Unreachable(_) | Failure::Credentials(_))) = &enis {
             let verdict = Verdict::Unknown(failure.to_string());
             return vec![Permission { api: Api::DescribeNetworkInterfaces, verdict }];
         }
-        let views = enis.clone().unwrap_or_default();
+        let (ec2, views) = (&self.ec2, enis.clone().unwrap_or_default());
         let types =
             ec2.describe_instance_types().instance_types(instance.instance_type.as_str().into());
         let mut verdicts = vec![
             (Api::DescribeNetworkInterfaces, verdict(Api::DescribeNetworkInterfaces, enis)),
-            (Api::DescribeSubnets, verdict(Api::DescribeSubnets, self.subnets(instance).await)),
-            probe!(DescribeInstanceTypes, types),
-            probe!(DescribeTags, ec2.describe_tags().filters(filter("resource-id", &instance.id))),
+            probe!(self, DescribeInstanceTypes, types),
+            probe!(
+                self,
+                DescribeTags,
+                ec2.describe_tags().filters(filter("resource-id", &instance.id))
+            ),
         ];
-        if !housekeeping.provisions {
-            return permissions(verdicts);
+        if families.has_ipv6() && housekeeping.provisions {
+            let assign =
+                ec2.assign_ipv6_addresses().network_interface_id(instance.primary.id.as_str());
+            verdicts.push(probe!(
+                self,
+                AssignIpv6Addresses,
+                assign.ipv6_addresses(NOBODYS_IPV6_ADDRESS)
+            ));
         }
+        if families.has_ipv4() {
+            let subnets = verdict(Api::DescribeSubnets, self.subnets(instance).await);
+            verdicts.insert(1, (Api::DescribeSubnets, subnets));
+        }
+        if families.has_ipv4() && housekeeping.provisions {
+            verdicts.extend(self.probe_pools_changes(instance, housekeeping, &views).await);
+        }
+        verdicts.into_iter().map(|(api, verdict)| Permission { api, verdict }).collect()
+    }
 
+    async fn probe_pools_changes(
+        &self,
+        instance: &Instance,
+        housekeeping: &Housekeeping,
+        views: &[EniView],
+    ) -> Vec<(Api, Verdict)> {
+        let (ec2, primary) = (&self.ec2, instance.primary.id.as_str());
         let assign = ec2.assign_private_ip_addresses().network_interface_id(primary);
         let unassign = ec2.unassign_private_ip_addresses().network_interface_id(primary);
-        let create = self.create_request(instance, &sample_eni(instance, housekeeping, &views));
+        let create = self.create_request(instance, &sample_eni(instance, housekeeping, views));
         let tag = self.tag_request(&instance.primary.id, &housekeeping.tags_for(&instance.id));
-        verdicts.extend([
-            probe!(AssignPrivateIpAddresses, assign.private_ip_addresses(NOBODYS_ADDRESS)),
-            probe!(UnassignPrivateIpAddresses, unassign.private_ip_addresses(NOBODYS_ADDRESS)),
-            probe!(CreateNetworkInterface, create.dry_run(true)),
+        let mut verdicts = Vec::from([
+            probe!(self, AssignPrivateIpAddresses, assign.private_ip_addresses(NOBODYS_ADDRESS)),
+            probe!(
+                self,
+                UnassignPrivateIpAddresses,
+                unassign.private_ip_addresses(NOBODYS_ADDRESS)
+            ),
+            probe!(self, CreateNetworkInterface, create.dry_run(true)),
         ]);
         if housekeeping.tags_existing_enis() {
-            verdicts.push(probe!(CreateTags, tag.dry_run(true)));
+            verdicts.push(probe!(self, CreateTags, tag.dry_run(true)));
         }
 
         // The primary cannot be detached, which EC2 may say before it asks IAM.
@@ -110,23 +149,24 @@ impl Cloud {
             let (detach, delete) = (ec2.detach_network_interface(), ec2.delete_network_interface());
             let id = id.as_str();
             let on_eni = [
-                probe!(AttachNetworkInterface, attach.network_interface_id(id).dry_run(true)),
+                probe!(self, AttachNetworkInterface, attach.network_interface_id(id).dry_run(true)),
                 probe!(
+                    self,
                     ModifyNetworkInterfaceAttribute,
                     modify.network_interface_id(id).dry_run(true)
                 ),
-                probe!(DetachNetworkInterface, detach.attachment_id(&attachment.id).dry_run(true)),
-                probe!(DeleteNetworkInterface, delete.network_interface_id(id).dry_run(true)),
+                probe!(
+                    self,
+                    DetachNetworkInterface,
+                    detach.attachment_id(&attachment.id).dry_run(true)
+                ),
+                probe!(self, DeleteNetworkInterface, delete.network_interface_id(id).dry_run(true)),
             ];
             let may_be_scoped = own.is_none() && housekeeping.cluster_name.is_some();
             verdicts.extend(on_eni.map(|(api, verdict)| (api, soften(verdict, may_be_scoped))));
         }
-        permissions(verdicts)
+        verdicts
     }
-}
-
-fn permissions(verdicts: Vec<(Api, Verdict)>) -> Vec<Permission> {
-    verdicts.into_iter().map(|(api, verdict)| Permission { api, verdict }).collect()
 }
 
 /// A policy that is scoped to the cluster's tag rightly denies these actions on the primary ENI.

@@ -1,6 +1,6 @@
 //! Keeps pods' addresses in an annotation, from which Calico learns them sooner than from the status.
 
-use std::{collections::BTreeMap, net::Ipv4Addr, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
@@ -14,8 +14,8 @@ use tracing::warn;
 
 use super::{View, facts::ADDRESS_ANNOTATION};
 
-/// The address of each pod that has one. `None` while the setting is off.
-pub type PodAddresses = Option<BTreeMap<PodName, Ipv4Addr>>;
+/// The addresses of each pod that has any. `None` while the setting is off.
+pub type PodAddresses = Option<BTreeMap<PodName, Vec<IpAddr>>>;
 
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -51,11 +51,12 @@ pub async fn run(client: Client, mut view: Receiver<View>, mut addresses: Receiv
 /// has lost its address.
 fn outdated(
     view: &View,
-    addresses: Option<&BTreeMap<PodName, Ipv4Addr>>,
+    addresses: Option<&BTreeMap<PodName, Vec<IpAddr>>>,
 ) -> Vec<(PodName, String, String)> {
     let Some(addresses) = addresses else { return Vec::new() };
     let changes = view.pods.iter().flatten().filter_map(|(name, pod)| {
-        let value = addresses.get(name).map(ToString::to_string).unwrap_or_default();
+        let value = addresses.get(name).into_iter().flatten().map(ToString::to_string);
+        let value = value.collect::<Vec<_>>().join(",");
         (pod.annotated_address != value).then(|| (name.clone(), pod.uid.clone(), value))
     });
     changes.collect()

@@ -23,7 +23,7 @@ use anyhow::Result;
 pub use connect::connect;
 pub use facts::{ADDRESS_RESOURCE, Condition, NodeFacts, PodFacts, named_ports, transport};
 use futures::{StreamExt, stream::BoxStream};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     Api, Client,
@@ -193,17 +193,22 @@ impl Cluster {
     pub fn follow_service_ranges(&self, client: &Client) {
         let digest = |object: DynamicObject| {
             let listed = object.data["spec"]["cidrs"].as_array()?;
-            listed.iter().find_map(|range| range.as_str()?.parse::<Ipv4Net>().ok())
+            Some(
+                listed
+                    .iter()
+                    .filter_map(|range| range.as_str()?.parse().ok())
+                    .collect::<Vec<IpNet>>(),
+            )
         };
         let kind = GroupVersionKind::gvk("networking.k8s.io", "v1", "ServiceCIDR");
         let changes =
             follow(watch::untyped(client, &kind), Selector::All, digest, log_errors("ServiceCIDR"));
         self.mirror(changes, |view, ranges| {
-            view.service_ranges = ranges.values().map(Ipv4Net::trunc).collect();
+            view.service_ranges = ranges.values().flatten().map(IpNet::trunc).collect();
         });
     }
 
-    pub fn set_first_service(&self, address: Option<Ipv4Net>) {
+    pub fn set_first_service(&self, address: Option<IpNet>) {
         self.view.send_modify(|view| view.first_service = address);
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use podlane_cni::protocol::PodName;
 use podlane_ipam::EniConfig;
 
@@ -17,9 +17,9 @@ pub struct View {
     pub node: Option<NodeFacts>,
     pub pods: Option<BoundPods>,
     pub eni_configs: Option<BTreeMap<String, EniConfig>>,
-    pub service_ranges: Vec<Ipv4Net>,
+    pub service_ranges: Vec<IpNet>,
     /// The API server's ClusterIP: all that a cluster before 1.33 tells of its Service range.
-    pub first_service: Option<Ipv4Net>,
+    pub first_service: Option<IpNet>,
 }
 
 impl View {

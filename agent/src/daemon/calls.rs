@@ -23,7 +23,7 @@ use crate::{
     network::{Network, VethOptions},
     notices::Reason,
     pod,
-    state::{DelStep, PendingAdd, PodLink, Refusal},
+    state::{DelStep, PendingAdd, Refusal},
 };
 
 /// A GC is answered after this long, well within the runtime's deadline, and its deletions go on.
@@ -95,19 +95,15 @@ impl Handler<'_> {
             disables_ipv6: settings.cni.disable_ipv6,
             bandwidth: (settings.cni.bandwidth && request.shaped).then_some(request.bandwidth),
         };
-        let link = PodLink::new(interface, inventory);
-        match self
-            .network
-            .connect(link, pod.name.clone(), inventory.pods(), options, namespace)
-            .await
+        match self.network.connect(interface, pod.name.clone(), inventory, options, namespace).await
         {
             Ok(wired) if reply.is_abandoned() => {
                 self.start_del(key.clone(), None, Origin::Del);
                 Ok(wired)
             }
             Ok(wired) => {
-                let (address, eni) = (interface.addresses.ipv4, inventory.eni_of(interface));
-                info!(pod = pod.to_string(), %address, eni = eni.map(|eni| display(&eni.id)), "added a pod");
+                let (address, eni) = (interface.addresses.first, inventory.eni_of(interface));
+                info!(pod = pod.to_string(), %address, second = interface.addresses.second.map(display), eni = eni.map(|eni| display(&eni.id)), "added a pod");
                 Ok(wired)
             }
             Err(error) => {

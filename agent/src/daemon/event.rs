@@ -3,7 +3,7 @@
 use std::io;
 
 use ipnet::Ipv4Net;
-use podlane_ipam::{Action, Instance, Key, Outcome};
+use podlane_ipam::{Action, Instance, Ipv6Facts, Key, Outcome, PrefixCall, PrefixOutcome};
 
 use crate::{
     datapath::HeavyUsers,
@@ -13,6 +13,7 @@ use crate::{
 
 pub enum Event {
     Ec2Answered(Action, Outcome),
+    PrefixAnswered(PrefixCall, PrefixOutcome),
     VethDeleted(Key, io::Result<()>),
     Settings(anyhow::Result<(Box<Settings>, Texts)>),
     Firewall(Ruleset),
@@ -20,4 +21,5 @@ pub enum Event {
     Instance(Box<Instance>),
     EnisChanged,
     VpcRanges(Vec<Ipv4Net>),
+    Ipv6Facts(Ipv6Facts),
 }

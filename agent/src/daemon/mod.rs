@@ -3,6 +3,7 @@
 
 mod calls;
 mod deleter;
+mod ec2;
 mod event;
 mod first_settings;
 mod model;
@@ -14,13 +15,13 @@ mod start;
 use std::time::Duration;
 
 use anyhow::Result;
-use podlane_ipam::{Action, Failure, Instance};
+use podlane_ipam::{PrefixCall, PrefixOutcome};
 pub use start::{Launch, run};
 use tokio::{
     sync::{mpsc, watch},
     time::sleep,
 };
-use tracing::{debug, info, warn};
+use tracing::{info, warn};
 
 use self::{
     deleter::VethDeleter,
@@ -101,17 +102,16 @@ impl Agent {
     async fn step(&mut self, view: &watch::Receiver<View>) {
         let known = Known { pods: view.borrow().pods.is_some(), policy: self.policy.is_in_hand() };
         self.reconciler.run_if_due(&mut self.model, &mut self.network, known).await;
-        let (adds, action) = self.model.decide(&view.borrow(), clock::millis());
-        match (action, self.save()) {
-            // After a crash, the old file would promise addresses that this call gives away.
-            (Some(action), Some(error)) if action.api().mutates() => {
-                let failure = Failure::LedgerNotSaved(error);
-                self.model.inventory.pool.complete(&action, Err(failure), clock::millis());
-            }
-            (Some(action), _) => {
-                self.call_ec2(self.model.inventory.pool.instance().clone(), action);
-            }
-            (None, _) => {}
+        let (adds, calls) = self.model.decide(&view.borrow(), clock::millis());
+        let unsaved = self.save();
+        for call in calls {
+            ec2::start(
+                &self.cloud,
+                self.model.inventory.pool.instance(),
+                call,
+                unsaved.clone(),
+                &self.events,
+            );
         }
         for (add, decision) in adds {
             let now = clock::millis();
@@ -138,19 +138,6 @@ impl Agent {
         error
     }
 
-    fn call_ec2(&self, instance: Instance, action: Action) {
-        let (cloud, events) = (self.cloud.clone(), self.events.clone());
-        tokio::spawn(async move {
-            let outcome = cloud.execute(&instance, &action).await;
-            match &outcome {
-                Err(failure) => warn!(%action, failure = failure.to_string(), "an EC2 call failed"),
-                Ok(_) if action.api().mutates() => info!(%action, "called EC2"),
-                Ok(_) => debug!(%action, "called EC2"),
-            }
-            let _ = events.send(Event::Ec2Answered(action, outcome));
-        });
-    }
-
     fn calls(&mut self) -> calls::Handler<'_> {
         let Self { model, network, publisher, deleter, .. } = self;
         calls::Handler { model, network, publisher, deleter }
@@ -167,6 +154,8 @@ impl Agent {
             Event::Ec2Answered(action, outcome) => {
                 self.model.inventory.pool.complete(&action, outcome, clock::millis());
             }
+            Event::PrefixAnswered(call, outcome) => self.take_prefix(call, outcome),
+            Event::Ipv6Facts(facts) => self.update_node(|cache| cache.instance.ipv6 = facts),
             Event::VethDeleted(key, outcome) => {
                 let replies = self.calls().finish_del(&key, outcome.is_ok());
                 self.save();
@@ -181,7 +170,7 @@ impl Agent {
             Event::Instance(instance) => {
                 self.update_node(|cache| cache.instance = *instance);
             }
-            Event::EnisChanged => return self.model.inventory.pool.doubt(clock::millis()),
+            Event::EnisChanged => return self.model.inventory.doubt(clock::millis()),
             Event::VpcRanges(ranges) => {
                 if ranges == self.model.configuration.cache().instance.vpc_ranges {
                     return;
@@ -194,6 +183,12 @@ impl Agent {
         self.reconciler.schedule.pass_now();
     }
 
+    fn take_prefix(&mut self, call: PrefixCall, outcome: PrefixOutcome) {
+        if let Some(prefix) = &mut self.model.inventory.prefix {
+            prefix.complete(call, outcome, clock::millis());
+        }
+    }
+
     fn take_settings(&mut self, loaded: Result<(Box<Settings>, Texts)>) {
         let outcome = loaded.and_then(|(new, texts)| Ok((self.model.reload(*new)?, texts)));
         let outcome = outcome.map_err(|error| error.context(LAST_GOOD_STAY));
@@ -203,7 +198,7 @@ impl Agent {
             if let Err(error) = store::save_last_good_settings(&texts) {
                 warn!(error = format!("{error:#}"), "cannot keep the settings for the next start");
             }
-            let message = "services.mode and datapath.maxFlows take effect when the agent restarts";
+            let message = "services.mode, datapath.maxFlows, ipFamily and otherFamilyEgress take effect when the agent restarts";
             self.notices.set(Problem::RestartNeeded, needs_restart.then(|| message.to_owned()));
             (self.publisher.set_log_level)(self.model.configuration.settings().log_level);
         }

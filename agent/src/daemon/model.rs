@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use anyhow::Result;
-use podlane_ipam::{Action, Load, Millis, Selection};
+use podlane_ipam::{Load, Millis, Selection};
 use tracing::info;
 
 use crate::{
@@ -15,8 +15,8 @@ use crate::{
     notices::Reason,
     settings::Settings,
     state::{
-        Conditions, Configuration, Health, Inventory, NodeCache, PendingAdd, Queue, Refusal,
-        Reserve, exceptions,
+        Conditions, Configuration, Ec2Call, Health, Inventory, NodeCache, PendingAdd, Queue,
+        Refusal, Reserve, exceptions,
         status::{self, FastPathState},
     },
 };
@@ -46,8 +46,8 @@ pub struct Model {
 }
 
 impl Model {
-    /// Gives the waiting ADDs what addresses there are, and plans the next call to EC2.
-    pub fn decide(&mut self, view: &View, now: Millis) -> (Vec<DecidedAdd>, Option<Action>) {
+    /// Gives the waiting ADDs what addresses there are, and plans the next calls to EC2.
+    pub fn decide(&mut self, view: &View, now: Millis) -> (Vec<DecidedAdd>, Vec<Ec2Call>) {
         self.queue.drop_adds(|caller| caller.reply.is_abandoned());
         self.update_demand(view, now);
         let (aws_node_runs, settings) = (self.daemons.aws_node, self.configuration.settings());
@@ -65,18 +65,18 @@ impl Model {
             self.update_exceptions(view);
             self.update_demand(view, now);
         }
-        (adds, if aws_node_runs { None } else { self.inventory.pool.plan(now) })
+        (adds, if aws_node_runs { Vec::new() } else { self.inventory.plan(now) })
     }
 
     fn reserved(&self, now: Millis) -> u32 {
-        self.reserve.size(&self.configuration, &self.inventory.pool.room(now), self.load)
+        self.reserve.size(&self.configuration, &self.inventory.room(now), self.load)
     }
 
     /// Whether a pod that has just been refused is better off on another node.
     pub fn should_return(&self, refusal: &Refusal, now: Millis) -> bool {
         self.configuration.settings().capacity.return_pods
             && matches!(refusal.reason, Reason::NoAddress(_))
-            && self.inventory.pool.room(now).pods <= self.reserved(now)
+            && self.inventory.room(now).pods <= self.reserved(now)
     }
 
     /// Returns whether some pod's exceptions have changed.
@@ -96,7 +96,7 @@ impl Model {
 
     pub fn next_wake(&self, now: Millis) -> Millis {
         let deadlines = [self.queue.next_deadline(), self.reserve.next_deadline()];
-        deadlines.into_iter().flatten().fold(self.inventory.pool.next_wake(now), Millis::min)
+        deadlines.into_iter().flatten().fold(self.inventory.next_wake(now), Millis::min)
     }
 
     /// See [`Configuration::reload`].

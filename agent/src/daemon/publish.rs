@@ -34,7 +34,7 @@ pub struct Publisher {
 impl Publisher {
     pub fn publish(&self, model: &mut Model, view: &View) {
         let now = clock::millis();
-        if !model.health.has_served && model.inventory.pool.can_serve(now) {
+        if !model.health.has_served && model.inventory.can_serve(now) {
             info!("pods can start");
             model.health.has_served = true;
             write_conflist(model, &self.notices);
@@ -42,7 +42,7 @@ impl Publisher {
         let situation = Situation {
             configuration: &model.configuration,
             pods: model.inventory.pods(),
-            pool: &model.inventory.pool.summary(now),
+            pool: &model.inventory.summary(now),
             load: model.load,
             reserve: &model.reserve,
             view,
@@ -61,8 +61,9 @@ impl Publisher {
                 .pool
                 .enis
                 .iter()
-                .filter(|eni| eni.used + eni.free > 0)
-                .map(|eni| eni.subnet)
+                .filter(|eni| eni.used + eni.free > 0 && model.inventory.uses_pool())
+                .map(|eni| eni.subnet.into())
+                .chain(model.inventory.ipv6_prefixes())
                 .collect(),
             veth_prefix: model.configuration.settings().cni.veth_prefix.clone(),
         });
@@ -89,7 +90,7 @@ pub fn report(model: &Model, network: &Network, cloud: &Cloud, view: &View) -> N
             reason: selection.reason.clone(),
             max_pods: selection.policy.max_pods,
         },
-        pool: inventory.pool.summary(now),
+        pool: inventory.summary(now),
         waiting_pods: load.waiting,
         host_network_pods: load.host_network,
         kubelet_max_pods: load.kubelet_max_pods,
@@ -98,6 +99,7 @@ pub fn report(model: &Model, network: &Network, cloud: &Cloud, view: &View) -> N
             services: settings.services.mode,
             fast_path: model.fast_path.is_on,
             foreign_rule: model.fast_path.foreign_rule.clone(),
+            other_family_egress: configuration.cache().addressing.other_family_egress,
             snat: settings.snat.enabled,
             eni_mtu: settings.mtu.eni,
             pod_mtu: settings.mtu.pod,
@@ -110,6 +112,6 @@ pub fn report(model: &Model, network: &Network, cloud: &Cloud, view: &View) -> N
         service_ranges: view.service_ranges.clone(),
         housekeeping: selection.policy.housekeeping.clone(),
         ec2_calls: cloud.counts(),
-        pods: PodReport::list(inventory.pods(), inventory.pool.ledger(), now),
+        pods: PodReport::list(inventory, now),
     }
 }

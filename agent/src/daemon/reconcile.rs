@@ -1,5 +1,7 @@
 //! Brings the kernel into the wanted state, and the ledger into line with the pods that run.
 
+use std::net::IpAddr;
+
 use anyhow::{Context, Result};
 use podlane_cni::link;
 use podlane_ipam::{Key, Millis};
@@ -92,9 +94,15 @@ impl Reconciler {
         for key in model.inventory.keys_where(has_gone) {
             release(&mut model.inventory, network, &key);
         }
-        model.inventory.pool.set_host_addresses(snapshot.addresses().collect());
-        let mut wanted =
-            Wanted::of(&model.configuration, &model.inventory, &snapshot, &model.firewall)?;
+        let ipv4 = |address| if let IpAddr::V4(address) = address { Some(address) } else { None };
+        model.inventory.pool.set_host_addresses(snapshot.addresses().filter_map(ipv4).collect());
+        let mut wanted = Wanted::of(
+            &model.configuration,
+            &model.inventory,
+            &snapshot,
+            &model.firewall,
+            network.families,
+        )?;
         let has_inheritance = model.configuration.cache().has_inheritance;
         let translates_services = model.configuration.settings().services.mode == ServiceMode::Ebpf;
         // Whatever carries the packets now stays until these programs know as much: aws-node's rules
@@ -108,11 +116,11 @@ impl Reconciler {
         // other, and would then be taken for two.
         let is_switching =
             has_inheritance && !self.has_attached_all && network.maps.config().fast_path == 0;
-        wanted.options.fast_path &= !is_switching;
+        wanted.options.ways_out.iter_mut().for_each(|way| way.fast_path &= !is_switching);
         network.fill_maps(&wanted, &snapshot)?;
         self.lacks_inherited_pods = false;
         model.fast_path = FastPathState {
-            is_on: wanted.options.fast_path,
+            is_on: wanted.options.ways_out.iter().all(|way| way.fast_path),
             foreign_rule: wanted.foreign_rule.clone(),
         };
         // podlane's programs run before those of AWS's policy agent, and must have its job in hand. An
@@ -164,7 +172,10 @@ impl Reconciler {
                 self.has_removed_filters = true;
             }
             if are_rules_due
-                && self.inheritance.remove_rules(&network.host, snapshot, pods, knows_pods).await?
+                && self
+                    .inheritance
+                    .remove_rules(&network.host, network.families, snapshot, pods, knows_pods)
+                    .await?
             {
                 model.update_node(|cache| cache.has_inheritance = false)?;
                 info!("the last of aws-node's rules are gone");
@@ -184,9 +195,9 @@ pub fn write_conflist(model: &mut Model, notices: &Notices) {
 /// Frees the address of an interface whose veth has gone.
 pub fn release(inventory: &mut Inventory, network: &mut Network, key: &Key) {
     let pod = inventory.pods().get(key).map(|(pod, _)| pod.to_string());
-    let Some(address) = inventory.release(key, clock::millis()) else { return };
-    info!(pod, %address, "released an address");
-    if let Err(error) = network.forget(address, inventory.pods()) {
+    let Some(addresses) = inventory.release(key, clock::millis()) else { return };
+    info!(pod, address = %addresses.first, "released an address");
+    if let Err(error) = network.forget(addresses, inventory.pods()) {
         warn!(error = format!("{error:#}"), "cannot take a pod out of the maps");
     }
 }
@@ -202,13 +213,14 @@ pub async fn recover_pods(
         let label =
             snapshot.links.get(&interface.veth.link).and_then(|link| Label::parse(&link.alias));
         label.is_none_or(|label| {
-            (label.address, &label.key) != (interface.addresses.ipv4, &interface.key)
+            (label.addresses, &label.key) != (interface.addresses, &interface.key)
         })
     };
     // Releasing rewrites the maps from the ledger, so they are read first.
     let labelled = snapshot.links.values().filter_map(|link| {
-        let Label { key, address, name } = Label::parse(&link.alias)?;
-        Some((name, Interface::from_pool(key, address, network.recall_veth(address, link))))
+        let Label { key, addresses, name } = Label::parse(&link.alias)?;
+        let veth = network.recall_veth(&snapshot, addresses, link);
+        Some((name, Interface { key, addresses, since: clock::millis(), veth }))
     });
     let running: Vec<_> = labelled.collect();
     for key in inventory.keys_where(is_unfinished) {

@@ -9,7 +9,8 @@ use std::{
 
 use aya::Ebpf;
 use aya_log::EbpfLogger;
-use podlane_ipam::Mac;
+use podlane_abi::IpFamily;
+use podlane_ipam::{Ipv6Facts, Mac};
 use tokio::{
     sync::{mpsc::UnboundedSender, watch},
     task::block_in_place,
@@ -17,7 +18,7 @@ use tokio::{
 };
 use tracing::{debug, warn};
 
-use super::event::Event;
+use super::{event::Event, model::Model};
 use crate::{
     cloud::Cloud,
     firewall::{self, Ruleset},
@@ -49,8 +50,25 @@ pub async fn settings(
     }
 }
 
+/// Starts the tasks that follow what IMDS says. `is_cached` says that the instance is known only from
+/// an earlier agent.
+pub fn follow_instance(
+    cloud: &Cloud,
+    model: &Model,
+    is_cached: bool,
+    events: &UnboundedSender<Event>,
+) {
+    let (known, settings) = (&model.configuration.cache().instance, model.configuration.settings());
+    let (mac, provisions) = (known.primary.mac, settings.addresses.housekeeping.provisions);
+    tokio::spawn(instance(cloud.clone(), mac, is_cached, events.clone()));
+    tokio::spawn(eni_changes(cloud.clone(), mac, provisions, events.clone()));
+    if model.inventory.families().contains(&IpFamily::V6) {
+        tokio::spawn(ipv6_facts(cloud.clone(), mac, known.ipv6.clone(), events.clone()));
+    }
+}
+
 /// Follows the VPC's ranges. A cached instance is first learnt anew, as its tags may be old.
-pub async fn instance(cloud: Cloud, mac: Mac, mut is_cached: bool, events: UnboundedSender<Event>) {
+async fn instance(cloud: Cloud, mac: Mac, mut is_cached: bool, events: UnboundedSender<Event>) {
     loop {
         let news = if is_cached {
             cloud.instance().await.map(|instance| Event::Instance(instance.into()))
@@ -69,14 +87,21 @@ pub async fn instance(cloud: Cloud, mac: Mac, mut is_cached: bool, events: Unbou
     }
 }
 
+/// Follows the VPC's IPv6 ranges, and the primary ENI's IPv6 addresses.
+async fn ipv6_facts(cloud: Cloud, mac: Mac, mut known: Ipv6Facts, events: UnboundedSender<Event>) {
+    loop {
+        sleep(Duration::from_secs(30)).await;
+        if let Ok(facts) = cloud.ipv6_facts(mac).await
+            && std::mem::replace(&mut known, facts) != known
+        {
+            let _ = events.send(Event::Ipv6Facts(known.clone()));
+        }
+    }
+}
+
 /// Tells when IMDS shows that somebody else has changed the primary ENI's security groups, or any
 /// ENI of a node on which podlane changes none itself. Asking IMDS costs the account nothing.
-pub async fn eni_changes(
-    cloud: Cloud,
-    primary: Mac,
-    provisions: bool,
-    events: UnboundedSender<Event>,
-) {
+async fn eni_changes(cloud: Cloud, primary: Mac, provisions: bool, events: UnboundedSender<Event>) {
     let look = async || {
         let enis = if provisions { Vec::new() } else { cloud.enis_in_imds().await.ok()? };
         Some((cloud.security_groups_in_imds(primary).await.ok()?, enis))
@@ -108,8 +133,8 @@ pub fn other_daemons() -> watch::Receiver<OtherDaemons> {
 
 /// Returns the firewall's rules, and from then on reports each change. Legacy iptables announces
 /// none, so they are read every two seconds, or a little less often if that takes long.
-pub fn firewall(events: UnboundedSender<Event>) -> Ruleset {
-    let mut reader = firewall::Reader::default();
+pub fn firewall(families: &'static [IpFamily], events: UnboundedSender<Event>) -> Ruleset {
+    let mut reader = firewall::Reader::new(families);
     let first = block_in_place(|| reader.read());
     let (mut known, mut took) = (first.clone(), Duration::ZERO);
     thread::spawn(move || {

@@ -2,8 +2,8 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result};
-use podlane_ipam::{Load, Start};
+use anyhow::{Context, Result, bail};
+use podlane_ipam::{Instance, Load, Start};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
@@ -28,7 +28,6 @@ use crate::{
     cloud::Cloud,
     cluster::{Cluster, PodReturner},
     datapath::{self, FlowSweeper, HeavyUsers},
-    firewall::Ruleset,
     heap,
     host::{Changes, install, processes::OtherDaemons},
     network::Network,
@@ -87,7 +86,8 @@ async fn start(launch: Launch) -> Result<()> {
     let cluster = Cluster::join(&environment, &notices, announcements)?;
     let (gate, policy, policy_changed) =
         policy::start(&cluster, &notices, first_settings.preferred.policy_mode)?;
-    let (api, calls) = LocalApi::open(&notices, &cluster, gate).await?;
+    let (api, calls) =
+        LocalApi::open(&notices, &cluster, gate, first_settings.preferred.ip_family).await?;
     let daemons = sources::other_daemons();
     let startup = Startup {
         launch,
@@ -111,6 +111,7 @@ impl Startup {
         let cached = store::load_node_cache();
         let is_restart = cached.is_some();
         let (cloud, mut cache) = self.learn_instance(cached).await;
+        self.await_ipv6(&cloud, &mut cache.instance).await;
         if !is_restart && !store::has_ledger() {
             let _ = timeout(NODE_WAIT, self.cluster.described_or_unreachable()).await;
             self.await_handover(&cloud, &cache).await;
@@ -118,13 +119,14 @@ impl Startup {
         cache.learn(&self.cluster.view().borrow());
         let inherits = !is_restart && takeover::has_traces();
         cache.has_inheritance |= inherits;
-        let primary = cache.instance.primary.clone();
         let (events, received) = mpsc::unbounded_channel();
-        let mut model = self.model(&cache, sources::firewall(events.clone()))?;
+        let mut model = self.model(&cache, &events)?;
+        let families = model.inventory.families();
         let settings = model.configuration.settings().clone();
         model.health.settings_failure.clone_from(&self.first_settings.rollout_failure);
 
-        let loaded = self.retry(async || block_in_place(|| datapath::load(&settings))).await;
+        let loaded =
+            self.retry(async || block_in_place(|| datapath::load(&settings, families))).await;
         model.health.load_failure = loaded.failure.map(|error| {
             format!(
                 "the previous programs keep running, because the new ones did not load: {error:#}"
@@ -135,8 +137,9 @@ impl Startup {
         let to_loop = events.clone();
         let sweeper =
             FlowSweeper::start(move |users| drop(to_loop.send(Event::HeavyUsers(users))))?;
-        let mut network = Network::open(loaded.programs, primary.address, sweeper)?;
-        let kernel = Changes::subscribe()?;
+        let mut network =
+            Network::open(loaded.programs, cache.instance.addresses().collect(), sweeper)?;
+        let kernel = Changes::subscribe(families)?;
         let found = self.find_pods(&mut model.inventory, &mut network, inherits).await;
         found.context("cannot take stock of the node's pods")?;
         let mut saver = Saver::default();
@@ -155,9 +158,7 @@ impl Startup {
         } = self;
         tokio::spawn(sources::program_log(loaded.object));
         tokio::spawn(sources::settings(launch.files, environment, events.clone()));
-        tokio::spawn(sources::instance(cloud.clone(), primary.mac, is_restart, events.clone()));
-        let provisions = settings.addresses.housekeeping.provisions;
-        tokio::spawn(sources::eni_changes(cloud.clone(), primary.mac, provisions, events.clone()));
+        sources::follow_instance(&cloud, &model, is_restart, &events);
         let mode = match settings.services.mode {
             // The previous programs may not know when to leave a connection to kube-proxy.
             ServiceMode::Hybrid if model.health.load_failure.is_some() => ServiceMode::KubeProxy,
@@ -212,7 +213,7 @@ impl Startup {
         ))
     }
 
-    fn model(&self, cache: &NodeCache, firewall: Ruleset) -> Result<Model> {
+    fn model(&self, cache: &NodeCache, events: &mpsc::UnboundedSender<Event>) -> Result<Model> {
         let configuration = self.first_settings.configure(cache)?;
         let (instance, selection) =
             (configuration.cache().instance.clone(), configuration.selection());
@@ -222,20 +223,18 @@ impl Startup {
             unix_seconds: clock::unix_seconds(),
             seed: fastrand::u64(..),
         };
+        let (addressing, policy) = (configuration.cache().addressing, selection.policy.clone());
+        let inventory =
+            Inventory::new(store::load_ledgers(), addressing, (instance, policy), start);
         Ok(Model {
-            inventory: Inventory::new(
-                store::load_ledger(),
-                instance,
-                selection.policy.clone(),
-                start,
-            ),
+            firewall: sources::firewall(inventory.families(), events.clone()),
+            inventory,
             configuration,
             queue: Queue::default(),
             reserve: Reserve::default(),
             health: Health::default(),
             daemons: *self.daemons.borrow(),
             has_cluster: self.cluster.own_node().is_some(),
-            firewall,
             fast_path: FastPathState::default(),
             heavy_users: HeavyUsers::default(),
             load: Load::default(),
@@ -251,7 +250,8 @@ impl Startup {
         if inherits {
             let bound = self.cluster.view().borrow().pods.clone().unwrap_or_default();
             let prefix = &self.first_settings.preferred.cni.veth_prefix;
-            takeover::adopt_pods(&network.host, inventory, &bound, prefix).await?;
+            takeover::adopt_pods(&network.host, network.families, inventory, &bound, prefix)
+                .await?;
         }
         reconcile::recover_pods(inventory, network, &self.notices).await
     }
@@ -266,6 +266,33 @@ impl Startup {
         (cloud, cache)
     }
 
+    /// Waits until the instance can give pods the IPv6 addresses that the settings ask for. What is
+    /// known of it may be from before it had any.
+    async fn await_ipv6(&self, cloud: &Cloud, instance: &mut Instance) {
+        let settings = &self.first_settings.preferred;
+        let look_again = async || {
+            anyhow::Ok(Instance {
+                ipv6: cloud.ipv6_facts(instance.primary.mac).await?,
+                ..instance.clone()
+            })
+        };
+        let capable = async || {
+            let fresh = look_again().await?;
+            match fresh.obstacle_to_ipv6() {
+                Some(obstacle) => bail!("ipFamily asks for IPv6, but {obstacle}"),
+                None => Ok(fresh),
+            }
+        };
+        if settings.ip_family.has_ipv6() && instance.obstacle_to_ipv6().is_some() {
+            *instance = self.retry(capable).await;
+        } else if settings.other_family_egress
+            && instance.ipv6.addresses.is_empty()
+            && let Ok(fresh) = look_again().await
+        {
+            *instance = fresh;
+        }
+    }
+
     /// Changes nothing for as long as aws-node has the node.
     async fn await_handover(&self, cloud: &Cloud, cache: &NodeCache) {
         let handover = takeover::Handover {
@@ -274,7 +301,7 @@ impl Startup {
             policy: &self.api.policy,
             cloud,
             instance: &cache.instance,
-            housekeeping: &self.first_settings.preferred.addresses.housekeeping,
+            settings: &self.first_settings.preferred,
         };
         handover
             .wait(|reason| {

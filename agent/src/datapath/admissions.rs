@@ -1,32 +1,47 @@
-//! The programs' queue of connections, and the accounts that they are charged to.
+//! The programs' queues of connections, and the accounts that they are charged to.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::Result;
-use aya::maps::{Array, MapData, Queue};
-use podlane_abi::{Account, Addr, Admission, Local, Usage};
-
-use super::{
-    FlowTable, maps,
-    mirror::{Hash, Store},
+use aya::{
+    Pod,
+    maps::{Array, MapData, Queue},
+};
+use podlane_abi::{
+    Account, Addr, Addr6, Address, Admission, IpFamily, Local, Usage, wide::StoredAs,
 };
 
-/// Enters the connections that are in the flow table already, unless that has been done. It comes
+use super::{FlowTable, maps, table::Table};
+
+type Accounts = Table<(IpFamily, Account), i32>;
+
+/// Enters the connections that are in the flow tables already, unless that has been done. It comes
 /// before the programs are attached.
 pub fn index_once(max_flows: u32) -> Result<()> {
-    let mut usage_map: Array<MapData, Usage> = maps::open("usage")?;
+    maps::families().iter().try_for_each(|&family| match family {
+        IpFamily::V4 => index::<Addr>(family, max_flows),
+        IpFamily::V6 => index::<Addr6>(family, max_flows),
+    })
+}
+
+fn index<A: Address>(family: IpFamily, max_flows: u32) -> Result<()>
+where
+    Admission<A>: Pod,
+{
+    let mut usage_map: Array<MapData, Usage> = maps::open_of("usage", family)?;
     if usage_map.get(&0, 0)?.capacity != 0 {
         return Ok(());
     }
-    let mut queue: Queue<MapData, Admission> = maps::open("admitted")?;
+    let mut queue: Queue<MapData, Admission<A>> = maps::open_of("admitted", family)?;
     // An earlier attempt may have been cut short.
     while queue.pop(0).is_ok() {}
-    let locals = maps::open::<Hash<Addr, Local>>("locals")?.entries()?;
+    let locals = Table::<IpAddr, Local>::hash("locals")?.entries()?;
     let mut usage = Usage { capacity: max_flows.try_into()?, ..Usage::default() };
     let mut counts = BTreeMap::<Account, i32>::new();
-    for table in [Some(FlowTable::current()?), FlowTable::previous()?].into_iter().flatten() {
-        table.for_each(|key, flow| {
-            let account = Account::of(key.tuple.src, locals.get(&key.tuple.src).copied());
+    for table in [FlowTable::current()?, FlowTable::previous()?] {
+        table.for_each(|wide, flow| {
+            let Some(key) = StoredAs::<A>::narrow(wide) else { return };
+            let account = Account::of(key.tuple.src, locals.get(&wide.tuple.src).copied());
             if !flow.is_reply() && queue.push(Admission { key, account }, 0).is_ok() {
                 usage.total += 1;
                 usage.outside += i32::from(account.is_outside());
@@ -34,18 +49,18 @@ pub fn index_once(max_flows: u32) -> Result<()> {
             }
         })?;
     }
-    let mut accounts: Hash<Account, i32> = maps::open("accounts")?;
-    counts.into_iter().try_for_each(|(account, count)| accounts.put(account, count))?;
+    let mut accounts = Accounts::hash("accounts")?;
+    counts.into_iter().try_for_each(|(account, count)| accounts.put((family, account), count))?;
     Ok(usage_map.set(0, usage, 0)?)
 }
 
 /// How many connections each account has. Those that have none are closed.
-pub fn accounts() -> Result<BTreeMap<Account, u32>> {
-    let (mut map, mut counts) = (maps::open::<Hash<Account, i32>>("accounts")?, BTreeMap::new());
+pub fn accounts() -> Result<BTreeMap<(IpFamily, Account), u32>> {
+    let (mut map, mut counts) = (Accounts::hash("accounts")?, BTreeMap::new());
     for (account, count) in map.entries()? {
         match count.try_into() {
             Ok(count @ 1..) => drop(counts.insert(account, count)),
-            _ => drop(map.delete(account)),
+            _ => map.delete(account),
         }
     }
     Ok(counts)

@@ -3,93 +3,118 @@
 use std::{
     collections::BTreeMap,
     fs,
+    net::IpAddr,
     os::fd::AsFd,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
-use aya::maps::{ArrayOfMaps, HashMap, IterableMap, Map, MapData, MapError};
-use podlane_abi::{Addr, CURRENT_TABLE, Flow, FlowKey, PREVIOUS_TABLE, Side};
+use aya::maps::{ArrayOfMaps, Map, MapData, MapError};
+use podlane_abi::{
+    Addr, Addr6, Address, CURRENT_TABLE, IpFamily, PREVIOUS_TABLE, Side,
+    wide::{Flow, FlowKey, StoredAs},
+};
 
-use super::{PINS, maps, sys};
+use super::{
+    PINS, maps, sys,
+    table::{Narrows, Table},
+};
 use crate::clock;
 
 /// `BPF_NOEXIST`.
 const ONLY_IF_NEW: u64 = 1;
 
-pub struct FlowTable(HashMap<MapData, FlowKey, Flow>);
+/// The flows of every family, each of which has a table of its own.
+pub struct FlowTable(Table<FlowKey, Flow>);
 
 type Slots = ArrayOfMaps<MapData, MapData>;
 
+fn in_slot(family: IpFamily, slot: u32) -> Result<Option<MapData>> {
+    match maps::open_of::<Slots>("flow_tables", family)?.get(&slot, 0) {
+        Err(MapError::KeyNotFound) => Ok(None),
+        found => Ok(Some(found?)),
+    }
+}
+
 impl FlowTable {
     pub fn current() -> Result<Self> {
-        Self::in_slot(CURRENT_TABLE)?.context("the agent has not set up the flow table")
+        Self::in_slot(CURRENT_TABLE)
     }
 
-    /// The table that is being emptied into the current one.
-    pub fn previous() -> Result<Option<Self>> {
+    /// The flows that are still to be moved into the current table. Usually there are none.
+    pub fn previous() -> Result<Self> {
         Self::in_slot(PREVIOUS_TABLE)
     }
 
-    fn in_slot(slot: u32) -> Result<Option<Self>> {
-        match maps::open::<Slots>("flow_tables")?.get(&slot, 0) {
-            Ok(map) => Ok(Some(Self(Map::HashMap(map).try_into()?))),
-            Err(MapError::KeyNotFound) => Ok(None),
-            Err(error) => Err(error.into()),
+    fn in_slot(slot: u32) -> Result<Self> {
+        let mut tables = Vec::new();
+        for &family in maps::families() {
+            tables.extend(in_slot(family, slot)?.map(|table| (family, table)));
         }
+        Self::of(tables)
     }
 
-    /// How many entries fit.
-    pub fn capacity(&self) -> Result<u32> {
-        Ok(self.0.map().info()?.max_entries())
+    fn of(tables: impl IntoIterator<Item = (IpFamily, MapData)>) -> Result<Self> {
+        let maps = tables.into_iter().map(|(family, table)| (family, Map::HashMap(table)));
+        Table::of_hashes(maps.collect()).map(Self)
+    }
+
+    /// How many entries fit into one family's table.
+    pub fn capacity() -> Result<u32> {
+        let table = in_slot(IpFamily::V4, CURRENT_TABLE)?;
+        Ok(table.context("the agent has not set up the flow table")?.info()?.max_entries())
     }
 
     pub fn for_each(&self, visit: impl FnMut(FlowKey, Flow)) -> Result<()> {
-        sys::for_each_entry(self.0.map(), visit)
+        self.0.for_each(visit)
     }
 
-    /// Makes `fresh` the current table, unless that has its size already. The programs go on
+    /// Makes `fresh` a family's current table, unless that has its size already. The programs go on
     /// finding the old one's entries, until [`Self::finish_move`] has copied them.
-    pub(super) fn resize(fresh: MapData) -> Result<()> {
-        let mut fresh = Self(Map::HashMap(fresh).try_into()?);
-        let mut slots: Slots = maps::open("flow_tables")?;
-        if let Some(current) = Self::in_slot(CURRENT_TABLE)? {
-            if current.capacity()? == fresh.capacity()? {
+    pub(super) fn resize(family: IpFamily, fresh: &MapData) -> Result<()> {
+        let open = |table: &MapData| Self::of([(family, MapData::from_id(table.info()?.id())?)]);
+        let mut slots: Slots = maps::open_of("flow_tables", family)?;
+        if let Some(current) = in_slot(family, CURRENT_TABLE)? {
+            if current.info()?.max_entries() == fresh.info()?.max_entries() {
                 return Ok(());
             }
-            if let Some(previous) = Self::previous()? {
+            if let Some(previous) = in_slot(family, PREVIOUS_TABLE)? {
                 // There are only two slots, and the last move has not finished.
-                let has_moved_on = |key: &FlowKey| current.0.get(key, 0).is_ok();
-                previous.copy_into(&mut fresh, has_moved_on)?;
+                let newer = open(&current)?;
+                open(&previous)?.copy_into(&mut open(fresh)?, |key| newer.0.get(*key).is_some())?;
             }
-            slots.set(PREVIOUS_TABLE, current.0.map(), 0)?;
+            slots.set(PREVIOUS_TABLE, &current, 0)?;
         }
         // This pin is for bpftool. The slot keeps the table alive.
-        let pin = maps::folder().join("flows");
+        let pin = maps::pin_of("flows", family);
         if pin.exists() {
             fs::remove_file(&pin)?;
         }
-        fresh.0.map().pin(pin)?;
-        Ok(slots.set(CURRENT_TABLE, fresh.0.map(), 0)?)
+        fresh.pin(pin)?;
+        Ok(slots.set(CURRENT_TABLE, fresh, 0)?)
     }
 
-    /// Copies the previous table's live entries, and lets go of it once they have all fitted.
+    /// Copies the previous tables' live entries, and lets go of them once they have all fitted.
     /// Returns how many have not.
     pub(super) fn finish_move(&mut self) -> Result<u64> {
-        let Some(previous) = Self::previous()? else { return Ok(0) };
-        let left = previous.copy_into(self, |_| false)?;
-        if left == 0 {
-            let slots = MapData::from_pin(maps::folder().join("flow_tables"))?;
-            sys::clear_slot(slots.fd().as_fd(), PREVIOUS_TABLE)?;
+        let mut all_left = 0;
+        for &family in maps::families() {
+            let Some(previous) = in_slot(family, PREVIOUS_TABLE)? else { continue };
+            let left = Self::of([(family, previous)])?.copy_into(self, |_| false)?;
+            if left == 0 {
+                let slots = MapData::from_pin(maps::pin_of("flow_tables", family))?;
+                sys::clear_slot(slots.fd().as_fd(), PREVIOUS_TABLE)?;
+            }
+            all_left += left;
         }
-        Ok(left)
+        Ok(all_left)
     }
 
     fn copy_into(&self, other: &mut Self, skip: impl Fn(&FlowKey) -> bool) -> Result<u64> {
         let (now, mut left) = (clock::second(), 0);
         self.for_each(|key, _| {
             // The programs still write to the entry, so it is read again at the last moment.
-            if let Ok(flow) = self.0.get(&key, 0)
+            if let Some(flow) = self.0.get(key)
                 && flow.expires >= now
                 && !skip(&key)
             {
@@ -101,12 +126,12 @@ impl FlowTable {
 
     /// Stores an entry unless its key has one. Returns false if there is no room.
     pub fn add(&mut self, key: &FlowKey, flow: &Flow) -> bool {
-        self.0.insert(key, flow, ONLY_IF_NEW).is_ok() || self.0.get(key, 0).is_ok()
+        self.0.put_with_flags(*key, *flow, ONLY_IF_NEW).is_ok() || self.0.get(*key).is_some()
     }
 
     /// Removes the entries that have expired, or are from before an address of theirs came to its
     /// holder, in the epoch that `since` gives. Returns how many remain.
-    pub(super) fn sweep(&mut self, since: &BTreeMap<Addr, u32>) -> Result<u64> {
+    pub(super) fn sweep(&mut self, since: &BTreeMap<IpAddr, u32>) -> Result<u64> {
         let now = clock::second();
         let is_over = |key: &FlowKey, flow: &Flow| {
             flow.expires < now
@@ -115,11 +140,10 @@ impl FlowTable {
                     .any(|address| since.get(address) > Some(&flow.epoch))
         };
         let mut live = 0;
-        let reader = MapData::from_id(self.0.map().info()?.id())?;
-        sys::for_each_entry(&reader, |key, flow| {
+        Self::current()?.for_each(|key, flow| {
             // A new connection may have taken the key since the batch was read.
-            if is_over(&key, &flow) && self.0.get(&key, 0).is_ok_and(|flow| is_over(&key, &flow)) {
-                let _ = self.0.remove(&key);
+            if is_over(&key, &flow) && self.0.get(key).is_some_and(|flow| is_over(&key, &flow)) {
+                self.0.delete(key);
             } else {
                 live += 1;
             }
@@ -145,18 +169,28 @@ impl FlowTable {
         &mut self,
         layout: &Path,
         epoch: u32,
-        is_pod: impl Fn(Addr) -> bool,
+        is_pod: impl Fn(IpAddr) -> bool,
     ) -> Result<()> {
         let now = clock::second();
-        sys::for_each_entry(
-            &MapData::from_pin(layout.join("flows"))?,
-            |key: FlowKey, flow: Flow| {
-                let is_orphan = (key.side == Side::POD && !is_pod(key.tuple.src))
-                    || (flow.exit == Side::POD && !is_pod(flow.tuple.dst));
-                if flow.expires >= now && !is_orphan {
-                    self.add(&key, &Flow { epoch, ..flow });
-                }
-            },
-        )
+        let mut take_over = |key: FlowKey, flow: Flow| {
+            let is_orphan = (key.side == Side::POD && !is_pod(key.tuple.src))
+                || (flow.exit == Side::POD && !is_pod(flow.tuple.dst));
+            if flow.expires >= now && !is_orphan {
+                self.add(&key, &Flow { epoch, ..flow });
+            }
+        };
+        read_layout::<Addr>(&layout.join("flows"), &mut take_over)?;
+        let ipv6 = layout.join("flows6");
+        if ipv6.exists() { read_layout::<Addr6>(&ipv6, take_over) } else { Ok(()) }
     }
+}
+
+/// Reads a table whose keys and values may have other sizes than this layout's.
+fn read_layout<A: Address>(pin: &Path, mut visit: impl FnMut(FlowKey, Flow)) -> Result<()>
+where
+    FlowKey: Narrows<A>,
+    Flow: Narrows<A>,
+{
+    let table = MapData::from_pin(pin)?;
+    sys::for_each_entry(&table, |key, flow| visit(FlowKey::widen(key), Flow::widen(flow)))
 }

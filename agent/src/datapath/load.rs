@@ -1,6 +1,6 @@
 //! Loads the embedded programs, and pins them with their maps.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{collections::BTreeMap, fs, io, path::Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
@@ -9,7 +9,7 @@ use aya::{
     programs::SchedClassifier,
     util::KernelVersion,
 };
-use podlane_abi::Hook;
+use podlane_abi::{Hook, IpFamily};
 
 use super::{FlowTable, admissions, maps, pins::mount_bpffs};
 use crate::{
@@ -17,10 +17,29 @@ use crate::{
     settings::{ServiceMode, Settings},
 };
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("PODLANE_EBPF_OBJECT"));
+/// The object for the families that a node carries. One without IPv6 pays nothing for it.
+fn object_for(families: &[IpFamily]) -> &'static [u8] {
+    static IPV4: &[u8] = aya::include_bytes_aligned!(env!("PODLANE_EBPF_IPV4"));
+    static DUAL: &[u8] = aya::include_bytes_aligned!(env!("PODLANE_EBPF_DUAL"));
+    if families.contains(&IpFamily::V6) { DUAL } else { IPV4 }
+}
 
-/// The maps that one release hands on to the next.
-const MAPS: [&str; 31] = [
+/// The maps that one release hands on to the next, and that the families share.
+const SHARED_MAPS: [&str; 10] = [
+    "RAW_LINKS",
+    "UNRECORDED",
+    "SERVICE_LEASE",
+    "POLICY",
+    "POLICY_RULES",
+    "DENIAL_COUNTS",
+    "PACKETS",
+    "DROPS",
+    "TABLE_EVENTS",
+    "AYA_LOGS",
+];
+
+/// The same, for those that each family has for itself.
+const FAMILY_MAPS: [&str; 21] = [
     "CONFIG",
     "LOCALS",
     "ENIS",
@@ -28,9 +47,7 @@ const MAPS: [&str; 31] = [
     "PROXIED",
     "STACK_RANGES",
     "POD_SOURCES",
-    "RAW_LINKS",
     "FLOW_TABLES",
-    "UNRECORDED",
     "DATAGRAMS",
     "HOST_PORTS",
     "FRONTENDS",
@@ -38,25 +55,25 @@ const MAPS: [&str; 31] = [
     "MEMBERS",
     "SOURCE_RANGES",
     "AFFINITY",
-    "SERVICE_LEASE",
-    "POLICY",
     "SUBJECTS",
     "PEERS",
-    "POLICY_RULES",
     "EXCHANGES",
     "DENIALS",
-    "DENIAL_COUNTS",
-    "PACKETS",
-    "DROPS",
-    "TABLE_EVENTS",
     "TRACE_FILTER",
     "TRACE",
-    "AYA_LOGS",
 ];
 
 /// The maps that index the flow table. Other programs may not have kept them up, so they are made
 /// anew whenever the programs are.
 const INDEX: [&str; 3] = ["ADMITTED", "USAGE", "ACCOUNTS"];
+
+/// The names of the instances that some maps have.
+fn instances(maps: &[&str], families: &[IpFamily]) -> Vec<String> {
+    let of = |family: &IpFamily| {
+        maps.iter().map(|name| format!("{name}{}", family.map_suffix())).collect::<Vec<_>>()
+    };
+    families.iter().flat_map(of).collect()
+}
 
 /// The size of a map, if it depends on the settings.
 fn size(name: &str, settings: &Settings) -> Option<u32> {
@@ -65,10 +82,12 @@ fn size(name: &str, settings: &Settings) -> Option<u32> {
         ServiceMode::Hybrid => hybrid,
         ServiceMode::Ebpf => ebpf,
     };
-    match name {
+    match name.trim_end_matches(IpFamily::V6.map_suffix()) {
         "FRONTENDS" => Some(by_mode(32_768, 65_536)),
         "BACKENDS" | "MEMBERS" => Some(by_mode(65_536, 262_144)),
         "AFFINITY" => Some(by_mode(1, 32_768)),
+        // A connection has an entry for each direction.
+        "FLOWS" => Some(settings.datapath.max_flows.saturating_mul(2)),
         // Each CPU may have taken one connection out, to look at it, or be about to put one in.
         "ADMITTED" => Some(settings.datapath.max_flows + 1024),
         _ => None,
@@ -92,16 +111,18 @@ pub fn check_kernel(running: KernelVersion) -> Result<()> {
 }
 
 /// Has the verifier judge the programs unless it has already, and leaves nothing behind.
-pub fn verify() -> Result<()> {
+pub fn verify(families: &[IpFamily]) -> Result<()> {
+    let bytes = object_for(families);
     check_kernel(KernelVersion::current()?)?;
-    if maps::folder().join("programs").join(sha1_hex(OBJECT)).is_dir() {
+    if maps::folder().join("programs").join(sha1_hex(bytes)).is_dir() {
         return Ok(());
     }
-    pass_verifier(&mut loader().load(OBJECT)?)
+    pass_verifier(&mut loader().load(bytes)?)
 }
 
 /// Makes the pinned maps and programs be this release's. The links are not touched.
-pub fn load(settings: &Settings) -> Result<Loaded> {
+pub fn load(settings: &Settings, families: &[IpFamily]) -> Result<Loaded> {
+    let bytes = object_for(families);
     check_kernel(KernelVersion::current()?)?;
     mount_bpffs().context("cannot mount bpffs on /sys/fs/bpf")?;
     let folder = maps::folder();
@@ -109,29 +130,30 @@ pub fn load(settings: &Settings) -> Result<Loaded> {
     fs::create_dir_all(&all_programs)?;
 
     // A restart finds its own programs pinned, and is spared the verifier.
-    let ours = all_programs.join(sha1_hex(OBJECT));
+    let ours = all_programs.join(sha1_hex(bytes));
     let pin_of = |name: &str| folder.join(name.to_lowercase());
     // aya would reuse a pinned map of another size.
     let fits = |name: &&str| {
         let pinned = MapInfo::from_pin(pin_of(name));
         pinned.is_ok_and(|map| size(name, settings).is_none_or(|size| size == map.max_entries()))
     };
-    let is_current = ours.is_dir() && MAPS.iter().chain(&INDEX).all(fits);
-    let (kept, new): (Vec<_>, Vec<_>) = MAPS
-        .into_iter()
-        .chain(INDEX)
-        .partition(|name| is_current || (MAPS.contains(name) && fits(name)));
+    let handed_on =
+        [instances(&SHARED_MAPS, &[IpFamily::V4]), instances(&FAMILY_MAPS, families)].concat();
+    let (index, tables) = (instances(&INDEX, families), instances(&["FLOWS"], families));
+    let all = || handed_on.iter().chain(&index).map(String::as_str);
+    let is_current = ours.is_dir() && all().all(|name| fits(&name));
+    let is_handed_on = |name: &str| handed_on.iter().any(|other| other == name);
+    let (kept, new): (Vec<_>, Vec<_>) =
+        all().partition(|name| is_current || (is_handed_on(name) && fits(name)));
 
     let mut loader = loader();
-    // A connection has an entry for each direction.
-    loader.map_max_entries("FLOWS", settings.datapath.max_flows.saturating_mul(2));
-    for &name in kept.iter().chain(&new) {
+    for name in all().chain(tables.iter().map(String::as_str)) {
         size(name, settings).map(|size| loader.map_max_entries(name, size));
     }
     for name in kept {
         loader.map_pin_path(name, pin_of(name));
     }
-    let mut object = loader.load(OBJECT).context("cannot create the eBPF maps")?;
+    let mut object = loader.load(bytes).context("cannot create the eBPF maps")?;
     let outcome = if is_current {
         Ok(())
     } else {
@@ -151,10 +173,15 @@ pub fn load(settings: &Settings) -> Result<Loaded> {
             (programs, Some(error))
         }
     };
-    let Some(Map::HashMap(fresh)) = object.take_map("FLOWS") else {
-        return Err(anyhow!("the object has no flow table"));
-    };
-    FlowTable::resize(fresh).context("cannot set up the flow table")?;
+    if !families.contains(&IpFamily::V6) {
+        unpin_ipv6().context("cannot remove IPv6's maps")?;
+    }
+    for (&family, name) in families.iter().zip(&tables) {
+        let Some(Map::HashMap(fresh)) = object.take_map(name) else {
+            return Err(anyhow!("the object has no flow table"));
+        };
+        FlowTable::resize(family, &fresh).context("cannot set up the flow table")?;
+    }
     if failure.is_none() {
         admissions::index_once(settings.datapath.max_flows)
             .context("cannot index the flow table")?;
@@ -162,7 +189,14 @@ pub fn load(settings: &Settings) -> Result<Loaded> {
     Ok(Loaded { programs, object, failure })
 }
 
-fn loader() -> EbpfLoader<'static> {
+/// Removes what a node has pinned while it still had IPv6.
+fn unpin_ipv6() -> io::Result<()> {
+    let names = FAMILY_MAPS.iter().chain(&INDEX).chain(&["FLOWS"]);
+    let pins = names.map(|name| maps::pin_of(&name.to_lowercase(), IpFamily::V6));
+    pins.filter(|pin| pin.exists()).try_for_each(fs::remove_file)
+}
+
+fn loader<'a>() -> EbpfLoader<'a> {
     let mut loader = EbpfLoader::new();
     // The programs read no kernel type, and the kernel's BTF takes tens of megabytes.
     loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG);

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, MapError, PerCpuArray};
-use podlane_abi::{DropReason, LAYOUT_VERSION, TableEvent, protocol};
+use podlane_abi::{DropReason, IpFamily, LAYOUT_VERSION, TableEvent, protocol};
 use podlane_cni::protocol::Transport;
 
 pub const PINS: &str = "/sys/fs/bpf/podlane";
@@ -17,10 +17,34 @@ pub fn folder() -> PathBuf {
     Path::new(PINS).join(format!("v{LAYOUT_VERSION}"))
 }
 
-/// Opens a pinned map as the given type, whose key and value sizes aya checks.
+/// The families that the pinned programs carry.
+pub fn families() -> &'static [IpFamily] {
+    if pin_of("config", IpFamily::V6).exists() { &IpFamily::BOTH } else { &[IpFamily::V4] }
+}
+
+pub fn pin_of(name: &str, family: IpFamily) -> PathBuf {
+    folder().join(name.to_owned() + family.map_suffix())
+}
+
+/// Opens a pinned map that the families share. aya checks the sizes of its key and its value.
 pub fn open<T: TryFrom<Map, Error = MapError>>(name: &str) -> Result<T> {
-    let path = folder().join(name);
-    MapData::from_pin(&path).and_then(Map::from_map_data).and_then(T::try_from).with_context(|| {
+    open_of(name, IpFamily::V4)
+}
+
+/// Opens one family's instance of a map.
+pub fn open_of<T: TryFrom<Map, Error = MapError>>(name: &str, family: IpFamily) -> Result<T> {
+    Ok(open_pin(&pin_of(name, family))?.try_into()?)
+}
+
+/// Opens every instance that a map has. The only instance of a shared map counts as IPv4's.
+pub fn instances(name: &str) -> Result<Vec<(IpFamily, Map)>> {
+    let pins = IpFamily::BOTH.map(|family| (family, pin_of(name, family))).into_iter();
+    let pins = pins.filter(|(family, pin)| *family == IpFamily::V4 || pin.exists());
+    pins.map(|(family, pin)| Ok((family, open_pin(&pin)?))).collect()
+}
+
+fn open_pin(path: &Path) -> Result<Map> {
+    MapData::from_pin(path).and_then(Map::from_map_data).with_context(|| {
         format!(
             "cannot open the map {} (it takes root, and an agent that has run on this node)",
             path.display()

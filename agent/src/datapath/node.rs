@@ -1,63 +1,80 @@
 //! The maps that describe the node: its addresses, ENIs, ranges, host ports and options.
 
-use std::{collections::BTreeMap, net::Ipv4Addr, ops::RangeInclusive};
+use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive};
 
-use anyhow::Result;
-use aya::maps::{Array, MapData};
-use ipnet::Ipv4Net;
+use anyhow::{Context, Result};
+use ipnet::IpNet;
 use podlane_abi::{
-    Addr, Backend, ClientKey, Config, Eni, FrontendKey, Holder, Local, NO_ENI, Range, State,
+    Holder, IpFamily, Local, NO_ENI, Range, State,
+    wide::{Backend, ClientKey, Config, Eni, FrontendKey},
 };
 
 use super::{
     maps,
-    mirror::{Hash, Mirror, Trie, group_key, trie_key},
+    mirror::{Mirror, group_key, trie_key},
+    table::Table,
 };
 
 /// How pods reach each range of destinations. The longest match applies.
-pub type Ranges = BTreeMap<Ipv4Net, Range>;
+pub type Ranges = BTreeMap<IpNet, Range>;
 
-/// What goes into the `CONFIG` map.
+/// What goes into the `CONFIG` maps.
 pub struct Options {
-    pub node: Ipv4Addr,
+    /// One for each family that the programs carry, and IPv4's first.
+    pub ways_out: Vec<WayOut>,
     pub ports: RangeInclusive<u16>,
     pub keeps_ports: bool,
+}
+
+/// How one family's packets leave the node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WayOut {
+    /// The address that translated connections take.
+    pub node: IpAddr,
+    /// The router at the primary ENI.
+    pub gateway: IpAddr,
     pub fast_path: bool,
+    /// Whether forwarded packets take podlane's routes in place of the node's default route.
+    pub routes_forwarded: bool,
 }
 
 pub struct NodeMaps {
-    config: Config,
-    config_map: Array<MapData, Config>,
-    locals: Mirror<Hash<Addr, Local>>,
-    enis: Array<MapData, Eni>,
-    ranges: Mirror<Trie<Addr, Range>>,
-    host_ports: Mirror<Hash<FrontendKey, Backend>>,
-    stack_ranges: Mirror<Trie<Addr, u8>>,
-    pod_sources: Mirror<Trie<ClientKey, u8>>,
-    raw_links: Mirror<Hash<u32, u8>>,
+    /// The families have the same epoch.
+    configs: BTreeMap<IpFamily, Config>,
+    config_map: Table<(IpFamily, u32), Config>,
+    locals: Mirror<IpAddr, Local>,
+    enis: Mirror<(IpFamily, u32), Eni>,
+    ranges: Mirror<(IpAddr, u32), Range>,
+    host_ports: Mirror<FrontendKey, Backend>,
+    stack_ranges: Mirror<(IpAddr, u32), u8>,
+    pod_sources: Mirror<(ClientKey, u32), u8>,
+    raw_links: Mirror<u32, u8>,
 }
 
 impl NodeMaps {
     pub fn open() -> Result<Self> {
-        let config_map: Array<_, Config> = maps::open("config")?;
+        let config_map = Table::array("config")?;
+        let read = |&family| Some((family, config_map.get((family, 0))?));
+        let configs = maps::families().iter().map(read).collect::<Option<_>>();
         Ok(Self {
-            config: config_map.get(&0, 0)?,
+            configs: configs.context("cannot read the map config")?,
             config_map,
-            locals: Mirror::open("locals")?,
-            enis: maps::open("enis")?,
-            ranges: Mirror::open("ranges")?,
-            host_ports: Mirror::open("host_ports")?,
-            stack_ranges: Mirror::open("stack_ranges")?,
-            pod_sources: Mirror::open("pod_sources")?,
-            raw_links: Mirror::open("raw_links")?,
+            locals: Mirror::open("locals", Table::hash)?,
+            enis: Mirror::open("enis", Table::array)?,
+            ranges: Mirror::open("ranges", Table::trie)?,
+            host_ports: Mirror::open("host_ports", Table::hash)?,
+            stack_ranges: Mirror::open("stack_ranges", Table::trie)?,
+            pod_sources: Mirror::open("pod_sources", Table::trie)?,
+            raw_links: Mirror::open("raw_links", Table::hash)?,
         })
     }
 
+    /// IPv4's, which every node has.
     pub fn config(&self) -> &Config {
-        &self.config
+        &self.configs[&IpFamily::V4]
     }
 
-    pub fn locals(&self) -> &BTreeMap<Addr, Local> {
+    pub fn locals(&self) -> &BTreeMap<IpAddr, Local> {
         self.locals.entries()
     }
 
@@ -67,8 +84,12 @@ impl NodeMaps {
 
     /// Starts a new epoch, so that every flow is checked against the maps as they are now.
     pub fn raise_epoch(&mut self) -> Result<()> {
-        self.config.epoch += 1;
-        Ok(self.config_map.set(0, self.config, 0)?)
+        let epoch = self.config().epoch + 1;
+        for (&family, config) in &mut self.configs {
+            config.epoch = epoch;
+            self.config_map.put((family, 0), *config)?;
+        }
+        Ok(())
     }
 
     fn raise_epoch_if(&mut self, has_changed: bool) -> Result<()> {
@@ -91,24 +112,30 @@ impl NodeMaps {
             timeouts[usize::from(state.0)] = seconds;
         }
         // Linux holds a closed connection for a minute. Conntrack gives unacknowledged data five.
-        (timeouts[Config::TIME_WAIT], timeouts[Config::UNACKNOWLEDGED]) = (65, 305);
-        self.set_config(Config {
-            node: options.node.into(),
-            timeouts,
-            first_port: *options.ports.start(),
-            last_port: *options.ports.end(),
-            keeps_ports: options.keeps_ports.into(),
-            fast_path: options.fast_path.into(),
-            ..self.config
+        timeouts[podlane_abi::Config::TIME_WAIT] = 65;
+        timeouts[podlane_abi::Config::UNACKNOWLEDGED] = 305;
+        self.change_configs(|family, config| {
+            let way = options.ways_out.iter().find(|way| family.has(way.node));
+            way.map_or(config, |way| Config {
+                node: way.node,
+                timeouts,
+                first_port: *options.ports.start(),
+                last_port: *options.ports.end(),
+                keeps_ports: options.keeps_ports.into(),
+                fast_path: way.fast_path.into(),
+                ..config
+            })
         })
     }
 
     pub fn set_services_known(&mut self) -> Result<()> {
-        self.set_config(Config { services_known: 1, ..self.config })
+        self.change_configs(|_, config| Config { services_known: 1, ..config })
     }
 
-    fn set_config(&mut self, config: Config) -> Result<()> {
-        let has_changed = std::mem::replace(&mut self.config, config) != config;
+    fn change_configs(&mut self, change: impl Fn(IpFamily, Config) -> Config) -> Result<()> {
+        let new =
+            self.configs.iter().map(|(&family, &old)| (family, change(family, old))).collect();
+        let has_changed = std::mem::replace(&mut self.configs, new) != self.configs;
         self.raise_epoch_if(has_changed)
     }
 
@@ -118,7 +145,7 @@ impl NodeMaps {
         self.raise_epoch_if(has_changed)
     }
 
-    pub fn set_stack_ranges(&mut self, ranges: &[Ipv4Net]) -> Result<()> {
+    pub fn set_stack_ranges(&mut self, ranges: &[IpNet]) -> Result<()> {
         let has_changed = self
             .stack_ranges
             .replace(&ranges.iter().map(|&range| (trie_key(range), 1)).collect())?;
@@ -126,13 +153,13 @@ impl NodeMaps {
     }
 
     /// Each item is a pod's veth, and a range that the pod may send from.
-    pub fn set_pod_sources(&mut self, sources: impl Iterator<Item = (u32, Ipv4Net)>) -> Result<()> {
+    pub fn set_pod_sources(&mut self, sources: impl Iterator<Item = (u32, IpNet)>) -> Result<()> {
         self.pod_sources
             .replace(&sources.map(|(veth, range)| (group_key(veth, range), 1)).collect())
             .map(drop)
     }
 
-    pub fn allow_source(&mut self, veth: u32, range: Ipv4Net) -> Result<()> {
+    pub fn allow_source(&mut self, veth: u32, range: IpNet) -> Result<()> {
         self.pod_sources.set(group_key(veth, range), Some(1)).map(drop)
     }
 
@@ -146,11 +173,17 @@ impl NodeMaps {
     }
 
     /// If `wanted` is complete, the other device indexes are emptied.
-    pub fn set_enis(&mut self, wanted: &BTreeMap<u8, Eni>, is_complete: bool) -> Result<()> {
-        for index in (0..NO_ENI).filter(|index| is_complete || wanted.contains_key(index)) {
-            let eni = wanted.get(&index).copied().unwrap_or_default();
-            if self.enis.get(&index.into(), 0)? != eni {
-                self.enis.set(index.into(), eni, 0)?;
+    pub fn set_enis(
+        &mut self,
+        wanted: &BTreeMap<(IpFamily, u8), Eni>,
+        is_complete: bool,
+    ) -> Result<()> {
+        for &family in self.configs.keys() {
+            let none = is_complete.then(|| Eni { ifindex: 0, gateway: family.any() });
+            for index in 0..NO_ENI {
+                if let Some(eni) = wanted.get(&(family, index)).copied().or(none) {
+                    self.enis.set((family, index.into()), Some(eni))?;
+                }
             }
         }
         Ok(())
@@ -158,7 +191,7 @@ impl NodeMaps {
 
     /// Records who has `address`, whatever `local.since` says. If that is somebody new, the flows
     /// of the last holder end.
-    pub fn set_local(&mut self, address: Addr, local: Local) -> Result<()> {
+    pub fn set_local(&mut self, address: IpAddr, local: Local) -> Result<()> {
         let is_same = |old: &&Local| {
             old.ifindex == local.ifindex && (old.holder == local.holder || old.is_pod())
         };
@@ -170,17 +203,17 @@ impl NodeMaps {
             return self.raise_epoch_if(has_changed);
         }
         // A flow that is made before the entry is written belongs to the epoch before the next.
-        self.locals.set(address, Some(Local { since: self.config.epoch + 1, ..local }))?;
+        self.locals.set(address, Some(Local { since: self.config().epoch + 1, ..local }))?;
         self.raise_epoch()
     }
 
     /// Records that a pod has left `address`.
-    pub fn vacate(&mut self, address: Addr) -> Result<()> {
+    pub fn vacate(&mut self, address: IpAddr) -> Result<()> {
         self.set_local(address, Local { holder: Holder::VACANT, eni: NO_ENI, ..Local::default() })
     }
 
     /// Makes `wanted` the only holders. A pod's entry stays as a vacancy up to `swept_epoch`.
-    pub fn set_locals(&mut self, wanted: &BTreeMap<Addr, Local>, swept_epoch: u32) -> Result<()> {
+    pub fn set_locals(&mut self, wanted: &BTreeMap<IpAddr, Local>, swept_epoch: u32) -> Result<()> {
         for (&address, &local) in wanted {
             self.set_local(address, local)?;
         }

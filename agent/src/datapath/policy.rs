@@ -1,23 +1,27 @@
 //! The maps of network policy.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use anyhow::Result;
 use aya::maps::{Array, MapData};
-use podlane_abi::{ClientKey, PolicySwitch, RuleKey, Ruling, Subject, SubjectKey};
+use podlane_abi::{
+    IpFamily, PolicySwitch, RuleKey, Ruling, SubjectKey,
+    wide::{ClientKey, Subject},
+};
 use podlane_policy::{Edit, Update};
 
 use super::{
     maps,
-    mirror::{Hash, Mirror, Store, Trie, group_key},
+    mirror::{Mirror, group_key},
+    table::Table,
 };
 
 pub struct PolicyMaps {
     switch: PolicySwitch,
     switch_map: Array<MapData, PolicySwitch>,
-    subjects: Mirror<Hash<SubjectKey, Subject>>,
-    peers: Mirror<Trie<ClientKey, u32>>,
-    rules: Mirror<Trie<RuleKey, Ruling>>,
+    subjects: Mirror<(IpFamily, SubjectKey), Subject>,
+    peers: Mirror<(ClientKey, u32), u32>,
+    rules: Mirror<(RuleKey, u32), Ruling>,
 }
 
 impl PolicyMaps {
@@ -26,9 +30,9 @@ impl PolicyMaps {
         Ok(Self {
             switch: switch_map.get(&0, 0)?,
             switch_map,
-            subjects: Mirror::open("subjects")?,
-            peers: Mirror::open("peers")?,
-            rules: Mirror::open("policy_rules")?,
+            subjects: Mirror::open("subjects", Table::hash)?,
+            peers: Mirror::open("peers", Table::trie)?,
+            rules: Mirror::open("policy_rules", Table::trie)?,
         })
     }
 
@@ -62,13 +66,13 @@ impl PolicyMaps {
 
     pub fn delete_other_generations(&mut self) {
         let generation = self.switch.generation;
-        self.subjects.retain(|key| key.generation == generation);
+        self.subjects.retain(|(_, key)| key.generation == generation);
         self.peers.retain(|(key, _)| key.group == generation);
         self.rules.retain(|(key, _)| key.generation == generation);
     }
 
     /// Keeps a new pod from being taken for the last one that had its address. Says whether there was one.
-    pub fn forget_peer(&mut self, address: Ipv4Addr) -> Result<bool> {
+    pub fn forget_peer(&mut self, address: IpAddr) -> Result<bool> {
         self.peers.set(group_key(self.switch.generation, address.into()), None)
     }
 }
@@ -76,7 +80,7 @@ impl PolicyMaps {
 /// The switch, and the pods of the generation that it names.
 pub fn subjects_in_force() -> Result<(PolicySwitch, Vec<Subject>)> {
     let switch = maps::open::<Array<MapData, PolicySwitch>>("policy")?.get(&0, 0)?;
-    let all = maps::open::<Hash<SubjectKey, Subject>>("subjects")?.entries()?.into_iter();
-    let in_force = all.filter(|(key, _)| key.generation == switch.generation);
+    let all = Table::<(IpFamily, SubjectKey), Subject>::hash("subjects")?.entries()?.into_iter();
+    let in_force = all.filter(|((_, key), _)| key.generation == switch.generation);
     Ok((switch, in_force.map(|(_, subject)| subject).collect()))
 }

@@ -3,18 +3,20 @@
 //! Lists of backends and of source ranges never change once written. A frontend moves from one
 //! list to another in a single write, and frontends with equal lists share them.
 
-use std::{collections::BTreeMap, net::Ipv4Addr, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result};
 use aya::maps::{Array, MapData};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use podlane_abi::{
-    Backend, BackendSet, ClientKey, Frontend, FrontendKey, MemberKey, SlotKey, member,
+    BackendSet, Frontend, SlotKey, member,
+    wide::{Backend, ClientKey, FrontendKey, MemberKey},
 };
 
 use super::{
     maps,
-    mirror::{Hash, Mirror, Store, Trie, group_key},
+    mirror::{Mirror, group_key},
+    table::{Table, Trie},
 };
 use crate::clock;
 
@@ -26,14 +28,14 @@ pub struct Target {
     /// These keep the connections that they have, even if they get no new ones.
     pub serving: Vec<Backend>,
     /// Empty if every client may connect.
-    pub sources: Arc<[Ipv4Net]>,
+    pub sources: Arc<[IpNet]>,
     pub affinity_seconds: u32,
     pub affinity_group: u32,
     pub flags: u32,
 }
 
 pub struct ServiceMaps {
-    frontends: Mirror<Hash<FrontendKey, Frontend>>,
+    frontends: Mirror<FrontendKey, Frontend>,
     backends: Lists<BackendMaps>,
     sources: Lists<SourceMap>,
     lease: Array<MapData, u32>,
@@ -42,12 +44,12 @@ pub struct ServiceMaps {
 impl ServiceMaps {
     /// Picks up what an earlier agent has left.
     pub fn open() -> Result<Self> {
-        let frontends: Mirror<Hash<FrontendKey, Frontend>> = Mirror::open("frontends")?;
+        let frontends: Mirror<FrontendKey, Frontend> = Mirror::open("frontends", Table::hash)?;
         let mut backends = Lists::open(BackendMaps {
-            slots: maps::open("backends")?,
-            members: maps::open("members")?,
+            slots: Table::hash("backends")?,
+            members: Table::hash("members")?,
         })?;
-        let mut sources = Lists::open(SourceMap(maps::open("source_ranges")?))?;
+        let mut sources = Lists::open(SourceMap(Table::trie("source_ranges")?))?;
         for frontend in frontends.entries().values() {
             backends.retain(frontend.inside.id);
             backends.retain(frontend.outside.id);
@@ -151,8 +153,8 @@ trait ListStore {
 }
 
 struct BackendMaps {
-    slots: Hash<SlotKey, Backend>,
-    members: Hash<MemberKey, u8>,
+    slots: Table<SlotKey, Backend>,
+    members: Table<MemberKey, u8>,
 }
 
 impl ListStore for BackendMaps {
@@ -161,13 +163,7 @@ impl ListStore for BackendMaps {
 
     fn read(&self) -> Result<Vec<(u32, Self::Item)>> {
         let item = |(SlotKey { set, .. }, backend)| {
-            (
-                set,
-                (
-                    self.members.get(&MemberKey { set, backend }, 0).unwrap_or(member::ACTIVE),
-                    backend,
-                ),
-            )
+            (set, (self.members.get(MemberKey { set, backend }).unwrap_or(member::ACTIVE), backend))
         };
         Ok(self.slots.entries()?.into_iter().map(item).collect())
     }
@@ -181,34 +177,29 @@ impl ListStore for BackendMaps {
     }
 
     fn erase(&mut self, set: u32, index: u32, (_, backend): Self::Item) {
-        let _ = (
-            self.slots.delete(SlotKey { set, index }),
-            self.members.delete(MemberKey { set, backend }),
-        );
+        self.slots.delete(SlotKey { set, index });
+        self.members.delete(MemberKey { set, backend });
     }
 }
 
 struct SourceMap(Trie<ClientKey, u8>);
 
 impl ListStore for SourceMap {
-    type Item = Ipv4Net;
+    type Item = IpNet;
 
-    fn read(&self) -> Result<Vec<(u32, Ipv4Net)>> {
+    fn read(&self) -> Result<Vec<(u32, IpNet)>> {
         let item = |(client, bits): (ClientKey, u32)| {
-            Ok((
-                client.group,
-                Ipv4Net::new(Ipv4Addr::from(client.address), bits.saturating_sub(32).try_into()?)?,
-            ))
+            Ok((client.group, IpNet::new(client.address, bits.saturating_sub(32).try_into()?)?))
         };
         self.0.entries()?.into_keys().map(item).collect()
     }
 
-    fn write(&mut self, id: u32, _: u32, range: Ipv4Net) -> Result<()> {
+    fn write(&mut self, id: u32, _: u32, range: IpNet) -> Result<()> {
         self.0.put(group_key(id, range), 1).context("the map of source ranges is full")
     }
 
-    fn erase(&mut self, id: u32, _: u32, range: Ipv4Net) {
-        let _ = self.0.delete(group_key(id, range));
+    fn erase(&mut self, id: u32, _: u32, range: IpNet) {
+        self.0.delete(group_key(id, range));
     }
 }
 

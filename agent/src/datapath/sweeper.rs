@@ -3,7 +3,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::Ipv4Addr,
+    net::IpAddr,
     sync::{
         Arc,
         atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
@@ -14,11 +14,10 @@ use std::{
 };
 
 use anyhow::Result;
-use aya::maps::{HashMap, MapData};
-use podlane_abi::{Account, Addr, Holder, Local, TableEvent};
+use podlane_abi::{Account, Holder, IpFamily, Local, TableEvent};
 use tracing::warn;
 
-use super::{Counters, FlowTable, admissions, maps};
+use super::{Counters, FlowTable, admissions, table::Table};
 use crate::host::conntrack;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -28,7 +27,7 @@ const SWEEP_EVERY: Duration = Duration::from_secs(30);
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct HeavyUsers {
     /// Their connections, by their address.
-    pub pods: BTreeMap<Ipv4Addr, u32>,
+    pub pods: BTreeMap<IpAddr, u32>,
     /// More than half of the table is in use.
     pub is_crowded: bool,
 }
@@ -89,7 +88,7 @@ impl FlowSweeper {
 struct Worker {
     table: FlowTable,
     capacity: u64,
-    locals: HashMap<MapData, Addr, Local>,
+    locals: Table<IpAddr, Local>,
     events: Counters,
     progress: Arc<Progress>,
     heavy_users: HeavyUsers,
@@ -109,11 +108,10 @@ struct Sweep {
 
 impl Worker {
     fn new(progress: Arc<Progress>) -> Result<Self> {
-        let table = FlowTable::current()?;
         Ok(Self {
-            capacity: table.capacity()?.into(),
-            table,
-            locals: maps::open("locals")?,
+            capacity: FlowTable::capacity()?.into(),
+            table: FlowTable::current()?,
+            locals: Table::hash("locals")?,
             events: Counters::open("table_events")?,
             progress,
             heavy_users: HeavyUsers::default(),
@@ -144,8 +142,12 @@ impl Worker {
             }
         }
         self.purge_conntrack()?;
-        let since: BTreeMap<_, _> =
-            self.locals()?.into_iter().map(|(address, local)| (address, local.since)).collect();
+        let since: BTreeMap<_, _> = self
+            .locals
+            .entries()?
+            .into_iter()
+            .map(|(address, local)| (address, local.since))
+            .collect();
         let left = self.table.finish_move()?;
         if left > 0 {
             warn!(
@@ -164,9 +166,12 @@ impl Worker {
         // An account still counts what was swept, until new connections make the programs notice.
         let (accounts, most) =
             (admissions::accounts()?, u32::try_from(entries / 2).unwrap_or(u32::MAX));
-        let pods = self.locals()?.into_iter().filter(|(_, local)| local.is_pod());
+        let pods = self.locals.entries()?.into_iter().filter(|(_, local)| local.is_pod());
         let counts = pods.filter_map(|(address, local)| {
-            Some((address.into(), most.min(*accounts.get(&Account::of(address, Some(local)))?)))
+            Some((
+                address,
+                most.min(*accounts.get(&(IpFamily::of(address), Account::of_local(local)))?),
+            ))
         });
         let pods: BTreeMap<_, _> =
             counts.filter(|&(_, count)| u64::from(count) > self.capacity / 8).collect();
@@ -176,22 +181,13 @@ impl Worker {
     }
 
     fn purge_conntrack(&mut self) -> Result<()> {
-        let mut vacant = self.locals()?;
-        vacant
-            .retain(|(_, local)| local.holder == Holder::VACANT && local.since > self.purged_epoch);
-        let addresses: BTreeSet<_> = vacant.iter().map(|&(address, _)| address.into()).collect();
-        if let Some(epoch) = vacant.iter().map(|(_, local)| local.since).max() {
+        let mut vacant = self.locals.entries()?;
+        vacant.retain(|_, local| local.holder == Holder::VACANT && local.since > self.purged_epoch);
+        let addresses: BTreeSet<_> = vacant.keys().copied().collect();
+        if let Some(epoch) = vacant.values().map(|local| local.since).max() {
             self.purged_epoch = epoch;
             conntrack::forget(&addresses)?;
         }
         Ok(())
-    }
-
-    fn locals(&self) -> Result<Vec<(Addr, Local)>> {
-        let mut locals = Vec::new();
-        super::sys::for_each_entry(aya::maps::IterableMap::map(&self.locals), |address, local| {
-            locals.push((address, local));
-        })?;
-        Ok(locals)
     }
 }

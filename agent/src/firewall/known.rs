@@ -16,7 +16,8 @@ const KUBERNETES: [&str; 7] = [
 ];
 
 /// aws-node's and portmap's.
-const CNI_PREFIXES: [&str; 3] = ["AWS-SNAT-CHAIN", "AWS-CONNMARK-CHAIN", "CNI-HOSTPORT-"];
+const CNI_PREFIXES: [&str; 5] =
+    ["AWS-SNAT-CHAIN", "AWS-CONNMARK-CHAIN", "CNI-E4-", "CNI-E6-", "CNI-HOSTPORT-"];
 
 /// The bit of a connection's mark that aws-node routes by.
 const AWS_NODE_MARK: u32 = 0x80;

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, convert::Infallible};
 
 use anyhow::{Context, Result};
+use podlane_abi::IpFamily;
 
 use super::{
     known,
@@ -17,14 +18,15 @@ const HOOKED: [(usize, &str); 3] = [(0, "PREROUTING"), (2, "FORWARD"), (4, "POST
 const ACCEPT: i32 = -2;
 const RETURN: i32 = -5;
 
-pub fn read() -> Result<Vec<Chain>> {
+pub fn read(families: &[IpFamily]) -> Result<Vec<Chain>> {
     let mut chains = Vec::new();
-    for name in iptables::table_names() {
-        let blob =
-            iptables::read(&name).with_context(|| format!("cannot read the table {name}"))?;
-        chains.extend(
-            parse(&Table { family: "legacy iptables", name }, &blob).context("a short rule")?,
-        );
+    for &family in families {
+        for name in iptables::table_names(family) {
+            let blob = iptables::read(family, &name)
+                .with_context(|| format!("cannot read the table {name}"))?;
+            let table = Table { family: Table::legacy(family), name };
+            chains.extend(parse(&table, &blob).context("a short rule")?);
+        }
     }
     Ok(chains)
 }
@@ -48,12 +50,12 @@ fn parse(table: &Table, blob: &Blob) -> Option<Vec<Chain>> {
         let start = starts.iter().find(|&(_, &name)| name == chain.name).map(|(&start, _)| start);
         let from = entries.partition_point(|entry| Some(entry.offset) < start);
         let own = entries[from..].iter().take_while(|entry| !is_end(entry));
-        Ok::<_, Infallible>(own.map(|entry| rule(entry, &starts)).collect())
+        Ok::<_, Infallible>(own.map(|entry| rule(blob.family, entry, &starts)).collect())
     });
     Some(chains)
 }
 
-fn rule(entry: &Entry<'_>, starts: &BTreeMap<usize, &str>) -> Rule {
+fn rule(family: IpFamily, entry: &Entry<'_>, starts: &BTreeMap<usize, &str>) -> Rule {
     let effect = match entry.verdict() {
         Some(ACCEPT) => Effect::Accept,
         Some(RETURN) => Effect::Return,
@@ -68,17 +70,18 @@ fn rule(entry: &Entry<'_>, starts: &BTreeMap<usize, &str>) -> Rule {
         None if known::is_target(entry.target, entry.options) => Effect::None,
         None => Effect::Other,
     };
-    Rule { conditions: conditions(entry), effect }
+    Rule { conditions: conditions(family, entry), effect }
 }
 
 /// The entry begins with two addresses and their masks, and two links' names and their masks.
-fn conditions(entry: &Entry<'_>) -> Vec<Condition> {
-    let is_plain = |inversion: u8| entry.bytes[83] & inversion == 0;
-    let word = |at: usize| std::array::from_fn(|index| entry.bytes[at + index]);
-    let addresses =
-        [(0, 0x08), (4, 0x10)].into_iter().filter(|&(_, inversion)| is_plain(inversion));
-    let addresses = addresses.filter_map(|(at, _)| Condition::address(word(at), word(at + 8)));
-    let links = [(16, 0x01), (32, 0x02)].into_iter().filter(|&(_, inversion)| is_plain(inversion));
+fn conditions(family: IpFamily, entry: &Entry<'_>) -> Vec<Condition> {
+    let (size, inversions_at) = family.pick((4, 83), (16, 132));
+    let is_plain = |&(_, inversion): &(usize, u8)| entry.bytes[inversions_at] & inversion == 0;
+    let address = |at: usize| &entry.bytes[at..at + size];
+    let addresses = [(0, 0x08), (size, 0x10)].into_iter().filter(is_plain);
+    let addresses = addresses
+        .filter_map(|(at, _)| Condition::address(family, address(at), address(at + 2 * size)));
+    let links = [(4 * size, 0x01), (4 * size + 16, 0x02)].into_iter().filter(is_plain);
     let links = links.map(|(at, _)| {
         let compared = entry.bytes[at + 32..at + 48].iter().take_while(|&&mask| mask != 0).count();
         Condition::link(&entry.bytes[at..at + compared])

@@ -11,16 +11,22 @@ mod nftables;
 mod ruleset;
 
 use anyhow::Result;
+use podlane_abi::IpFamily;
 pub use ruleset::{Chain, FastTraffic, Ruleset};
 
 /// Reads the node's rules again and again, at little cost while they do not change.
-#[derive(Default)]
 pub struct Reader {
+    families: &'static [IpFamily],
     /// nftables' chains, and the generation of its ruleset that they are from.
     nftables: Option<(u32, Vec<Chain>)>,
 }
 
 impl Reader {
+    /// Rules that cannot see packets of these families are left out.
+    pub fn new(families: &'static [IpFamily]) -> Self {
+        Self { families, nftables: None }
+    }
+
     /// This blocks.
     pub fn read(&mut self) -> Ruleset {
         match (self.chains(), ipsec::has_policies()) {
@@ -31,10 +37,10 @@ impl Reader {
     }
 
     fn chains(&mut self) -> Result<Vec<Chain>> {
-        let mut chains = legacy::read()?;
+        let mut chains = legacy::read(self.families)?;
         if let Some(generation) = crate::host::nftables::generation()? {
             if self.nftables.as_ref().is_none_or(|(known, _)| *known != generation) {
-                self.nftables = Some((generation, nftables::read()?));
+                self.nftables = Some((generation, nftables::read(self.families)?));
             }
             chains.extend(self.nftables.iter().flat_map(|(_, chains)| chains.clone()));
         }

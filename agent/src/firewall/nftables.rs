@@ -1,6 +1,7 @@
 //! Reads nftables, where `nft` and today's `iptables` keep their rules.
 
 use anyhow::Result;
+use podlane_abi::IpFamily;
 
 use super::{
     known,
@@ -11,12 +12,14 @@ use crate::host::{
     nftables::{self, Expression},
 };
 
-pub fn read() -> Result<Vec<Chain>> {
+pub fn read(families: &[IpFamily]) -> Result<Vec<Chain>> {
     let mut hooked = Vec::new();
     for chain in nftables::chains()? {
-        if chain.sees_forwarded && !known::is_table(&chain.table) {
+        let table = Table { family: chain.family, name: chain.table };
+        let is_relevant = families.iter().any(|&family| table.sees(family));
+        if chain.sees_forwarded && is_relevant && !known::is_table(&table.name) {
             hooked.push(Chain {
-                table: Table { family: chain.family, name: chain.table },
+                table,
                 name: chain.name,
                 is_hooked: true,
                 drops_by_default: chain.drops_by_default,
@@ -33,7 +36,7 @@ pub fn read() -> Result<Vec<Chain>> {
 #[derive(Clone, Copy)]
 enum Loaded {
     /// The start of the source or destination address, under this mask.
-    Address([u8; 4]),
+    Address(IpFamily, [u8; 16]),
     LinkName,
     Family,
     Other,
@@ -61,18 +64,24 @@ fn load(name: &str, attributes: &Attributes<'_>, earlier: Loaded) -> Loaded {
     const META_OIFNAME: u32 = 7;
     const META_NFPROTO: u32 = 15;
     let number = |kind| attributes.number(kind);
+    let start_of = |family, length: u32| {
+        Loaded::Address(family, (u128::MAX << (128 - 8 * length)).to_be_bytes())
+    };
     match (name, earlier) {
         ("payload", _) => match (number(2), number(3), number(4)) {
             (Some(NETWORK_HEADER), Some(12 | 16), Some(length @ 1..=4)) => {
-                Loaded::Address((u32::MAX << (32 - 8 * length)).to_be_bytes())
+                start_of(IpFamily::V4, length)
+            }
+            (Some(NETWORK_HEADER), Some(8 | 24), Some(length @ 1..=16)) => {
+                start_of(IpFamily::V6, length)
             }
             _ => Loaded::Other,
         },
         // Only a plain mask counts: no shift, and nothing to XOR with.
-        ("bitwise", Loaded::Address(_))
+        ("bitwise", Loaded::Address(family, _))
             if number(6).unwrap_or(0) == 0 && attributes.data(5).iter().all(|&byte| byte == 0) =>
         {
-            Loaded::Address(padded(attributes.data(4)))
+            Loaded::Address(family, padded(attributes.data(4)))
         }
         ("meta", _) => match number(2) {
             Some(META_IIFNAME | META_OIFNAME) => Loaded::LinkName,
@@ -83,19 +92,24 @@ fn load(name: &str, attributes: &Attributes<'_>, earlier: Loaded) -> Loaded {
     }
 }
 
-fn padded(bytes: &[u8]) -> [u8; 4] {
+fn padded(bytes: &[u8]) -> [u8; 16] {
     std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))
 }
 
 fn condition(loaded: Loaded, comparison: &Attributes<'_>) -> Option<Condition> {
     const EQUAL: u32 = 0;
+    const IPV4: u8 = 2;
     const IPV6: u8 = 10;
     let value = comparison.data(3);
     match loaded {
         _ if comparison.number(2) != Some(EQUAL) => None,
-        Loaded::Address(mask) => Condition::address(padded(value), mask),
+        Loaded::Address(family, mask) => Condition::address(family, &padded(value), &mask),
         Loaded::LinkName => Some(Condition::link(value)),
-        Loaded::Family => (value == [IPV6]).then_some(Condition::NotIpv4),
+        Loaded::Family => match value {
+            [IPV4] => Some(Condition::Family(IpFamily::V4)),
+            [IPV6] => Some(Condition::Family(IpFamily::V6)),
+            _ => None,
+        },
         Loaded::Other => None,
     }
 }

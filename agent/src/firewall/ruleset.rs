@@ -1,8 +1,9 @@
 //! The little that podlane reads of a rule, and the judgement of it.
 
-use std::{collections::BTreeSet, fmt, net::Ipv4Addr};
+use std::{collections::BTreeSet, fmt, net::IpAddr};
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
+use podlane_abi::IpFamily;
 
 use super::known;
 
@@ -23,9 +24,21 @@ impl Default for Ruleset {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Table {
-    /// `legacy iptables`, or an nftables family.
+    /// `legacy iptables`, `legacy ip6tables`, or an nftables family.
     pub family: &'static str,
     pub name: String,
+}
+
+impl Table {
+    pub fn legacy(family: IpFamily) -> &'static str {
+        family.pick("legacy iptables", "legacy ip6tables")
+    }
+
+    /// Whether its chains may see packets of this family.
+    pub fn sees(&self, family: IpFamily) -> bool {
+        let other = family.pick(IpFamily::V6, IpFamily::V4);
+        ![Self::legacy(other), other.pick("ip", "ip6")].contains(&self.family)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,18 +68,22 @@ pub struct Rule {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Condition {
     /// Its source, or its destination, is in this range.
-    Address(Ipv4Net),
+    Address(IpNet),
     /// It comes from, or goes to, the link with this name.
     Link(String),
     /// The same for any link whose name begins so.
     LinkPrefix(String),
-    NotIpv4,
+    Family(IpFamily),
 }
 
 impl Condition {
-    pub fn address(address: [u8; 4], mask: [u8; 4]) -> Option<Self> {
-        let range = Ipv4Net::with_netmask(Ipv4Addr::from(address), mask.into()).ok()?;
-        Some(Self::Address(range.trunc()))
+    /// The address and its mask stand at the start of these bytes.
+    pub fn address(family: IpFamily, address: &[u8], mask: &[u8]) -> Option<Self> {
+        let read = |bytes: &[u8]| match family {
+            IpFamily::V4 => bytes.first_chunk::<4>().map(|&octets| IpAddr::from(octets)),
+            IpFamily::V6 => bytes.first_chunk::<16>().map(|&octets| IpAddr::from(octets)),
+        };
+        Some(Self::Address(IpNet::with_netmask(read(address)?, read(mask)?).ok()?.trunc()))
     }
 
     /// `pattern` holds the bytes that are compared. A whole name ends in a zero.
@@ -90,16 +107,19 @@ pub enum Effect {
 
 /// What is known about every packet that takes the fast path.
 pub struct FastTraffic<'a> {
+    pub family: IpFamily,
     /// It passes only these links, and those whose names begin with `veth_prefix`.
     pub links: Vec<&'a str>,
     pub veth_prefix: &'a str,
     /// None of its addresses is in one of these.
-    pub stack_ranges: &'a [Ipv4Net],
+    pub stack_ranges: &'a [IpNet],
 }
 
 impl FastTraffic<'_> {
     fn may_meet(&self, condition: &Condition) -> bool {
         match condition {
+            // In this family's header, those bytes are not an address.
+            Condition::Address(range) if !self.family.has(range.addr()) => true,
             Condition::Address(range) => {
                 !self.stack_ranges.iter().any(|outer| outer.contains(range))
             }
@@ -114,7 +134,7 @@ impl FastTraffic<'_> {
                         .chain([&self.veth_prefix])
                         .any(|name| name.starts_with(prefix))
             }
-            Condition::NotIpv4 => false,
+            Condition::Family(family) => *family == self.family,
         }
     }
 }
@@ -129,8 +149,10 @@ impl Ruleset {
                 return Some(format!("the firewall cannot be read: {error}"));
             }
         };
-        let mut pending: Vec<_> =
-            (0..chains.len()).rev().filter(|&at| chains[at].is_hooked).collect();
+        let mut pending: Vec<_> = (0..chains.len())
+            .rev()
+            .filter(|&at| chains[at].is_hooked && chains[at].table.sees(traffic.family))
+            .collect();
         let mut seen = BTreeSet::new();
         while let Some(chain) = pending.pop().map(|at| &chains[at]) {
             if chain.drops_by_default {

@@ -2,6 +2,7 @@
 
 use std::{io, os::fd::OwnedFd};
 
+use podlane_abi::IpFamily;
 use rustix::net::{
     self, AddressFamily, RecvFlags, SocketFlags, SocketType, netlink::SocketAddrNetlink,
 };
@@ -10,8 +11,8 @@ use tokio::io::unix::AsyncFd;
 pub struct Changes(AsyncFd<OwnedFd>);
 
 impl Changes {
-    pub fn subscribe() -> io::Result<Self> {
-        let groups = [
+    pub fn subscribe(families: &[IpFamily]) -> io::Result<Self> {
+        let mut groups = vec![
             libc::RTNLGRP_LINK,
             libc::RTNLGRP_TC,
             libc::RTNLGRP_IPV4_IFADDR,
@@ -19,6 +20,14 @@ impl Changes {
             libc::RTNLGRP_IPV4_RULE,
             libc::RTNLGRP_IPV4_NETCONF,
         ];
+        if families.contains(&IpFamily::V6) {
+            groups.extend([
+                libc::RTNLGRP_IPV6_IFADDR,
+                libc::RTNLGRP_IPV6_ROUTE,
+                libc::RTNLGRP_IPV6_RULE,
+                libc::RTNLGRP_IPV6_NETCONF,
+            ]);
+        }
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
         net::bind(

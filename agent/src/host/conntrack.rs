@@ -1,9 +1,6 @@
 //! The kernel's connection tracking, which holds kube-proxy's translations.
 
-use std::{
-    collections::BTreeSet,
-    net::{IpAddr, Ipv4Addr},
-};
+use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::{Context, Result};
 use netlink_packet_netfilter::{
@@ -12,12 +9,12 @@ use netlink_packet_netfilter::{
         self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple,
     },
 };
-use podlane_abi::{Tuple, protocol};
+use podlane_abi::{IpFamily, protocol, wide::Tuple};
 use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_DUMP, NetlinkMessage, NetlinkPayload};
 
 use super::{netfilter, sysctl};
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Connection {
     pub protocol: u8,
     pub original: Tuple,
@@ -29,7 +26,9 @@ pub struct Connection {
 
 impl Connection {
     fn parse(attributes: &[ConntrackAttribute]) -> Self {
-        let mut connection = Self::default();
+        let (_, none) = tuple(&[]);
+        let mut connection =
+            Self { protocol: 0, original: none, reply: none, seconds_left: 0, tcp_state: 0 };
         for attribute in attributes {
             match attribute {
                 ConntrackAttribute::CtaTupleOrig(parts) => {
@@ -55,12 +54,13 @@ fn tcp_state(info: &[ProtoInfo]) -> Option<u8> {
 }
 
 fn tuple(parts: &[conntrack::Tuple]) -> (u8, Tuple) {
-    let (mut protocol, mut tuple) = (0, Tuple::default());
+    let any = IpFamily::V4.any();
+    let (mut protocol, mut tuple) = (0, Tuple { src: any, dst: any, src_port: 0, dst_port: 0 });
     for part in parts {
         match part {
             conntrack::Tuple::Ip(fields) => fields.iter().for_each(|field| match *field {
-                IPTuple::SourceAddress(IpAddr::V4(address)) => tuple.src = address.into(),
-                IPTuple::DestinationAddress(IpAddr::V4(address)) => tuple.dst = address.into(),
+                IPTuple::SourceAddress(address) => tuple.src = address,
+                IPTuple::DestinationAddress(address) => tuple.dst = address,
                 _ => {}
             }),
             conntrack::Tuple::Proto(fields) => fields.iter().for_each(|field| match *field {
@@ -86,9 +86,9 @@ pub fn for_each(mut visit: impl FnMut(Connection)) -> Result<()> {
 }
 
 /// Deletes every connection from or to one of `addresses`.
-pub fn forget(addresses: &BTreeSet<Ipv4Addr>) -> Result<()> {
+pub fn forget(addresses: &BTreeSet<IpAddr>) -> Result<()> {
     delete(|Connection { original, reply, .. }| {
-        [original.src, reply.src].iter().any(|&end| addresses.contains(&end.into()))
+        [original.src, reply.src].iter().any(|end| addresses.contains(end))
     })
 }
 
@@ -99,12 +99,12 @@ pub fn delete(is_unwanted: impl Fn(Connection) -> bool) -> Result<()> {
         attributes.retain(|attribute| matches!(attribute, ConntrackAttribute::CtaTupleOrig(_)));
         // A request without a tuple would delete every connection.
         if !attributes.is_empty() && is_unwanted(connection) {
-            doomed.push(attributes);
+            doomed.push((IpFamily::of(connection.original.src), attributes));
         }
     })?;
-    doomed.into_iter().try_for_each(|tuple| {
+    doomed.into_iter().try_for_each(|(family, tuple)| {
         let request = netfilter::request(
-            NetfilterProtoFamily::IPv4,
+            netfilter::family(family),
             0,
             ConntrackMessage::Delete(tuple),
             NLM_F_ACK,
@@ -119,7 +119,7 @@ fn dump(mut visit: impl FnMut(Vec<ConntrackAttribute>)) -> Result<()> {
         return Ok(());
     }
     let request = netfilter::request(
-        NetfilterProtoFamily::IPv4,
+        NetfilterProtoFamily::Unspec,
         0,
         ConntrackMessage::Get(vec![]),
         NLM_F_DUMP,

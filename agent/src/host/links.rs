@@ -1,10 +1,14 @@
 //! Brings the links that podlane works on into the state it needs.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
-use netlink_packet_route::address::AddressScope;
+use ipnet::IpNet;
+use netlink_packet_route::{
+    address::{AddressHeaderFlags, AddressScope},
+    neighbour::NeighbourState,
+};
 use rtnetlink::LinkUnspec;
 
 use super::{Host, Link, Originals, is_errno, sysctl};
@@ -14,7 +18,7 @@ impl Host {
     pub async fn configure_eni(
         &self,
         link: &Link,
-        address: Option<Ipv4Addr>,
+        address: Option<IpAddr>,
         mtu: u32,
     ) -> Result<()> {
         sysctl::prepare_link(&link.name)?;
@@ -47,15 +51,18 @@ impl Host {
     pub(super) async fn ensure_address(
         &self,
         link: &Link,
-        address: Ipv4Addr,
+        address: IpAddr,
         scope: AddressScope,
     ) -> Result<()> {
         if link.addresses.contains(&address) {
             return Ok(());
         }
-        let mut request = self.0.address().add(link.index, address.into(), 32).replace();
+        let length = IpNet::from(address).prefix_len();
+        let mut request = self.0.address().add(link.index, address, length).replace();
         let message = request.message_mut();
         message.header.scope = scope;
+        // Nobody else on the link can have it, and looking for a duplicate takes over a second.
+        message.header.flags.set(AddressHeaderFlags::Nodad, address.is_ipv6());
         message.attributes.retain(|attribute| {
             !matches!(attribute, netlink_packet_route::address::AddressAttribute::Broadcast(_))
         });
@@ -65,13 +72,21 @@ impl Host {
             .with_context(|| format!("cannot give {} the address {address}", link.name))
     }
 
-    pub async fn delete_address(&self, link: &Link, address: Ipv4Addr) -> Result<()> {
-        let request = self
-            .0
-            .address()
-            .get()
-            .set_link_index_filter(link.index)
-            .set_address_filter(address.into());
+    /// Spares a link the search for a neighbour.
+    pub(super) async fn add_neighbour(
+        &self,
+        link: &Link,
+        address: IpAddr,
+        mac: [u8; 6],
+    ) -> Result<()> {
+        let request = self.0.neighbours().add(link.index, address).link_layer_address(&mac);
+        let outcome = request.state(NeighbourState::Permanent).replace().execute().await;
+        outcome.with_context(|| format!("cannot give {} the neighbour {address}", link.name))
+    }
+
+    pub async fn delete_address(&self, link: &Link, address: IpAddr) -> Result<()> {
+        let request =
+            self.0.address().get().set_link_index_filter(link.index).set_address_filter(address);
         for message in request.execute().try_collect::<Vec<_>>().await? {
             match self.0.address().del(message).execute().await {
                 Err(error) if is_errno(&error, libc::EADDRNOTAVAIL) => {}

@@ -7,7 +7,7 @@
 use std::net::Ipv4Addr;
 
 use anyhow::Result;
-use podlane_abi::{Backend, FrontendKey};
+use podlane_abi::{Backend, FrontendKey, IpFamily};
 
 use super::{
     attributes::{data, nested, number, text},
@@ -17,7 +17,7 @@ use super::{
 const TABLE: &str = "podlane";
 
 pub fn count() -> Result<usize> {
-    Ok(nftables::rules(TABLE)?.len())
+    Ok(nftables::rules(IpFamily::V4, TABLE)?.len())
 }
 
 /// With no ports, there is no table.

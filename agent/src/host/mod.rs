@@ -22,11 +22,13 @@ mod veth;
 
 use anyhow::Result;
 pub use changes::Changes;
+use netlink_packet_route::AddressFamily;
 pub use originals::Originals;
-pub use routes::{MAIN, Route};
+use podlane_abi::IpFamily;
+pub use routes::{MAIN, Route, everywhere};
 pub use rules::{OWN_PRIORITIES, Rule};
 pub use snapshot::{Framing, Link, Snapshot};
-pub use veth::{GATEWAY, PodNamespace, delete_veth, is_our_veth, pod_mac};
+pub use veth::{PodNamespace, delete_veth, gateway, is_our_veth, pod_mac};
 
 /// A netlink connection to one network namespace.
 pub struct Host(rtnetlink::Handle);
@@ -43,4 +45,13 @@ impl Host {
 /// Whether the kernel answered a request with this error number.
 fn is_errno(error: &rtnetlink::Error, errno: i32) -> bool {
     matches!(error, rtnetlink::Error::NetlinkError(message) if message.raw_code() == -errno)
+}
+
+/// The families that the kernel has. It may have been booted without IPv6.
+pub fn kernels_families() -> &'static [IpFamily] {
+    if sysctl::get(sysctl::IPV6_FORWARDING).is_some() { &IpFamily::BOTH } else { &[IpFamily::V4] }
+}
+
+fn address_family(family: IpFamily) -> AddressFamily {
+    family.pick(AddressFamily::Inet, AddressFamily::Inet6)
 }

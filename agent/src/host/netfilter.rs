@@ -4,6 +4,7 @@ use anyhow::Result;
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
+use podlane_abi::IpFamily;
 use rtnetlink::{
     packet_core::{NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage},
     sys::{Socket, protocols::NETLINK_NETFILTER},
@@ -25,6 +26,10 @@ pub fn request(
     let mut bytes = vec![0; message.buffer_len()];
     message.serialize(&mut bytes);
     bytes
+}
+
+pub fn family(family: IpFamily) -> NetfilterProtoFamily {
+    family.pick(NetfilterProtoFamily::IPv4, NetfilterProtoFamily::IPv6)
 }
 
 /// Sends requests that end in a dump or one acknowledgement, and calls `visit` with each message of

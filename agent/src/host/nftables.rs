@@ -11,6 +11,7 @@ use netlink_packet_netfilter::{
     },
     none::ControlMessage,
 };
+use podlane_abi::IpFamily;
 use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NetlinkBuffer};
 
 use super::{
@@ -23,11 +24,20 @@ const NFTABLES_SUBSYSTEM: u16 = 10;
 const FAMILY_AT: usize = 16;
 const ATTRIBUTES_AT: usize = 20;
 
-/// The families whose chains can see IPv4 packets that are routed.
-const FAMILIES: [(Family, &str); 3] =
-    [(Family::IPv4, "ip"), (Family::Inet, "inet"), (Family::NetDev, "netdev")];
+/// The families whose chains can see packets that are routed.
+const FAMILIES: [(Family, &str); 4] = [
+    (Family::IPv4, "ip"),
+    (Family::IPv6, "ip6"),
+    (Family::Inet, "inet"),
+    (Family::NetDev, "netdev"),
+];
+
+fn family_named(name: &str) -> Result<Family> {
+    Ok(FAMILIES.iter().find(|(_, known)| *known == name).context("no such family")?.0)
+}
 
 pub struct Rule {
+    family: Family,
     table: String,
     pub chain: String,
     handle: u64,
@@ -42,18 +52,20 @@ impl Rule {
             RuleAttribute::Chain(self.chain.clone()),
             RuleAttribute::Handle(self.handle),
         ];
-        commit(NfTablesMessage::DeleteRule(RuleMessage { attributes }))
+        commit(self.family, NfTablesMessage::DeleteRule(RuleMessage { attributes }))
             .with_context(|| format!("cannot delete a rule of {}", self.chain))
     }
 }
 
-/// The rules of an IPv4 table.
-pub fn rules(table: &str) -> Result<Vec<Rule>> {
+/// The rules of a table that is for one IP family.
+pub fn rules(family: IpFamily, table: &str) -> Result<Vec<Rule>> {
     const CHAIN: u16 = 2;
     const HANDLE: u16 = 3;
     let request = RuleMessage { attributes: vec![RuleAttribute::Table(table.into())] };
-    list(Family::IPv4, NfTablesMessage::GetRule(request), |message, attributes| {
+    let family = netfilter::family(family);
+    list(family, NfTablesMessage::GetRule(request), |message, attributes| {
         Some(Rule {
+            family,
             table: table.into(),
             chain: attributes.text(CHAIN),
             handle: u64::from_be_bytes(*attributes.bytes(HANDLE).first_chunk()?),
@@ -76,8 +88,7 @@ pub fn read_chain<T>(
     digest: fn(&[Expression<'_>]) -> T,
 ) -> Result<Vec<T>> {
     const EXPRESSIONS: u16 = 4;
-    let &(family, _) =
-        FAMILIES.iter().find(|(_, name)| *name == family).context("no such family")?;
+    let family = family_named(family)?;
     let attributes = vec![RuleAttribute::Table(table.into()), RuleAttribute::Chain(chain.into())];
     list(family, NfTablesMessage::GetRule(RuleMessage { attributes }), |_, rule| {
         let listed = rule.nested(EXPRESSIONS);
@@ -159,12 +170,15 @@ impl Chain {
             ChainAttribute::Table(self.table.clone()),
             ChainAttribute::Name(self.name.clone()),
         ];
-        commit(NfTablesMessage::DeleteChain(ChainMessage { attributes }))
-            .with_context(|| format!("cannot delete the chain {}", self.name))
+        commit(
+            family_named(self.family)?,
+            NfTablesMessage::DeleteChain(ChainMessage { attributes }),
+        )
+        .with_context(|| format!("cannot delete the chain {}", self.name))
     }
 }
 
-/// The chains that may see IPv4 packets.
+/// The chains that may see IP packets.
 pub fn chains() -> Result<Vec<Chain>> {
     const TABLE: u16 = 1;
     const NAME: u16 = 3;
@@ -192,9 +206,10 @@ pub fn chains() -> Result<Vec<Chain>> {
     )
 }
 
+/// Deletes an IPv4 table.
 pub fn delete_table(name: &str) -> Result<()> {
     let attributes = vec![TableAttribute::Name(name.into())];
-    commit(NfTablesMessage::DeleteTable(TableMessage { attributes }))
+    commit(Family::IPv4, NfTablesMessage::DeleteTable(TableMessage { attributes }))
         .with_context(|| format!("cannot delete the table {name}"))
 }
 
@@ -216,8 +231,8 @@ fn list<T>(
     Ok(items)
 }
 
-fn commit(change: NfTablesMessage) -> Result<()> {
-    commit_all(&netfilter::request(Family::IPv4, 0, change, NLM_F_ACK))
+fn commit(family: Family, change: NfTablesMessage) -> Result<()> {
+    commit_all(&netfilter::request(family, 0, change, NLM_F_ACK))
 }
 
 /// The last of the changes must ask for an acknowledgement.

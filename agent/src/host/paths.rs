@@ -6,16 +6,17 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::Ipv4Addr,
+    net::IpAddr,
 };
 
 use anyhow::Result;
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use netlink_packet_route::rule::RuleAttribute;
+use podlane_abi::IpFamily;
 
 use super::{
-    Host, Link, MAIN, Route, Rule, Snapshot,
-    routes::{OWN_TABLES, PATHS, SUBNETS},
+    Host, Link, MAIN, Route, Rule, Snapshot, kernels_families,
+    routes::{OWN_TABLES, PATHS, PODS, SUBNETS, everywhere},
     rules::OwnRule,
 };
 
@@ -23,69 +24,99 @@ use super::{
 const ENI_TABLES: std::ops::Range<u32> = 2..253;
 
 impl Host {
-    /// Makes podlane's tables lead through the primary ENI to some ranges, each with its MTU. `paths`
-    /// yield to the main table's routes, and `subnets` do not. Forwarded packets are led to these
-    /// tables only if `routes_forwarded`.
+    /// Makes podlane's tables lead through the primary ENI to the ranges of the gateway's family, each
+    /// with its MTU. `paths` yield to the main table's routes, and `subnets` do not. Forwarded packets
+    /// are led to these tables only if `routes_forwarded`.
     pub async fn ensure_paths(
         &self,
         snapshot: &Snapshot,
-        (primary, gateway): (&Link, Ipv4Addr),
-        [paths, subnets]: [&BTreeMap<Ipv4Net, u16>; 2],
+        (primary, gateway): (&Link, IpAddr),
+        [paths, subnets]: [&BTreeMap<IpNet, u16>; 2],
         routes_forwarded: bool,
     ) -> Result<()> {
+        let family = IpFamily::of(gateway);
         for (table, mtus) in [(PATHS, paths), (SUBNETS, subnets)] {
             let via_vpc =
                 Route { table, gateway: Some(gateway), ..Route::direct(gateway, primary.index) };
-            for (&destination, &mtu) in mtus {
+            for (&destination, &mtu) in mtus.iter().filter(|(range, _)| family.has(range.addr())) {
                 let route = Route { destination, mtu: Some(mtu.into()), ..via_vpc };
                 if !snapshot.routes.contains(&route) {
                     self.add_route(&route).await?;
                 }
             }
-            let is_outdated =
-                |route: &Route| route.table == table && !mtus.contains_key(&route.destination);
+            let is_outdated = |route: &Route| {
+                (route.family(), route.table) == (family, table)
+                    && !mtus.contains_key(&route.destination)
+            };
             self.delete_routes(&snapshot.routes, is_outdated).await?;
         }
+        let has_subnets = subnets.keys().any(|subnet| family.has(subnet.addr()));
         for own in OwnRule::ALL {
-            let is_needless = own == OwnRule::Subnets && subnets.is_empty();
+            let is_it = |rule: &Rule| rule.family() == family && own.is(rule);
+            let is_needless = own == OwnRule::Subnets && !has_subnets;
             if is_needless || (own.is_for_forwarding() && !routes_forwarded) {
-                self.delete_rules(&snapshot.rules, |rule| own.is(rule)).await?;
-            } else if !snapshot.rules.iter().any(|rule| own.is(rule)) {
-                self.add_rule(own).await?;
+                self.delete_rules(&snapshot.rules, is_it).await?;
+            } else if !snapshot.rules.iter().any(is_it) {
+                self.add_rule(family, own).await?;
             }
         }
         Ok(())
     }
 
-    /// Undoes [`Self::ensure_paths`].
+    /// Has the stack refuse packets for those addresses of the IPv6 prefixes that no pod has. It
+    /// would otherwise send them back to the VPC.
+    pub async fn ensure_prefixes(&self, snapshot: &Snapshot, prefixes: &[IpNet]) -> Result<()> {
+        let refusal = |&destination: &IpNet| Route {
+            table: PODS,
+            destination,
+            ..Route::direct(destination.addr(), 0)
+        };
+        let wanted: Vec<_> = prefixes.iter().map(refusal).collect();
+        for route in wanted.iter().filter(|route| !snapshot.routes.contains(route)) {
+            self.add_route(route).await?;
+        }
+        let is_outdated =
+            |route: &Route| (route.table, route.link) == (PODS, 0) && !wanted.contains(route);
+        self.delete_routes(&snapshot.routes, is_outdated).await
+    }
+
+    /// Undoes [`Self::ensure_prefixes`] and [`Self::ensure_paths`].
     pub async fn delete_paths(&self, snapshot: &Snapshot) -> Result<()> {
         self.delete_rules(&snapshot.rules, Rule::is_podlanes).await?;
-        self.delete_routes(&self.routes().await?, |route| OWN_TABLES.contains(&route.table)).await
+        let routes = self.routes(kernels_families()).await?;
+        self.delete_routes(&routes, |route| OWN_TABLES.contains(&route.table)).await
     }
 
     /// Deletes aws-node's rules for each pod and each ENI, and the tables that they lead to.
     pub async fn delete_aws_node_routing(&self, snapshot: &Snapshot) -> Result<()> {
+        let is_one_address = |rule: &Rule, length| length == rule.family().pick(32, 128);
         let is_theirs = |rule: &Rule| match (rule.priority(), rule.table()) {
-            (512, MAIN) => rule.0.header.dst_len == 32,
+            (512, MAIN) => is_one_address(rule, rule.0.header.dst_len),
             (1024, MAIN) => rule.0.attributes.contains(&RuleAttribute::FwMark(0x80)),
-            (1536 | 32_765, table) => rule.0.header.src_len == 32 && ENI_TABLES.contains(&table),
+            (1536 | 32_765, table) => {
+                is_one_address(rule, rule.0.header.src_len) && ENI_TABLES.contains(&table)
+            }
             _ => false,
         };
         let theirs = snapshot.rules.iter().filter(|rule| is_theirs(rule));
-        let tables: BTreeSet<_> = theirs.map(Rule::table).filter(|&table| table != MAIN).collect();
+        let tables: BTreeSet<_> =
+            theirs.map(|rule| (rule.family(), rule.table())).filter(|it| it.1 != MAIN).collect();
         self.delete_rules(&snapshot.rules, is_theirs).await?;
-        self.delete_routes(&snapshot.routes, |route| tables.contains(&route.table)).await
+        self.delete_routes(&snapshot.routes, |route| {
+            tables.contains(&(route.family(), route.table))
+        })
+        .await
     }
 }
 
 impl Snapshot {
     /// Whether podlane's default route is in place, and the rules that every node has.
-    pub fn has_paths(&self) -> bool {
+    pub fn has_paths(&self, family: IpFamily) -> bool {
         let mut needed = OwnRule::ALL.into_iter().filter(|own| !own.is_for_forwarding());
-        needed.all(|own| self.rules.iter().any(|rule| own.is(rule)))
+        needed.all(|own| self.rules.iter().any(|rule| rule.family() == family && own.is(rule)))
             && self
                 .routes
                 .iter()
-                .any(|route| (route.table, route.destination) == (PATHS, Ipv4Net::default()))
+                .any(|route| (route.table, route.destination) == (PATHS, everywhere(family)))
     }
 }

@@ -1,16 +1,17 @@
 //! Routes, as podlane reads and writes them.
 
-use std::{collections::BTreeSet, net::Ipv4Addr};
+use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteProtocol, RouteScope,
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteProtocol, RouteScope,
+    RouteType,
 };
-use rtnetlink::RouteMessageBuilder;
+use podlane_abi::IpFamily;
 
-use super::Host;
+use super::{Host, address_family};
 
 pub const MAIN: u32 = 254;
 /// podlane's table of the path MTUs.
@@ -21,28 +22,37 @@ pub(super) const PODS: u32 = 7061;
 pub(super) const SUBNETS: u32 = 7062;
 pub(super) const OWN_TABLES: [u32; 3] = [PATHS, PODS, SUBNETS];
 const LOCAL: u32 = 255;
+/// What the kernel makes of an IPv6 route's metric 0.
+const IPV6_METRIC: u32 = 1024;
+/// The bit of `RTAX_MTU`.
+const MTU_LOCK: u32 = 1 << 2;
+
+/// The destination of a default route.
+pub fn everywhere(family: IpFamily) -> IpNet {
+    IpNet::new_assert(family.any(), 0)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Route {
     pub table: u32,
-    pub destination: Ipv4Net,
+    pub destination: IpNet,
     /// The lowest wins.
     pub metric: u32,
     /// 0 for a route that refuses packets, or has several next hops.
     pub link: u32,
-    pub gateway: Option<Ipv4Addr>,
+    pub gateway: Option<IpAddr>,
     pub mtu: Option<u32>,
     /// The address that the node's own connections come from.
-    pub source: Option<Ipv4Addr>,
+    pub source: Option<IpAddr>,
 }
 
 impl Route {
     /// To one address at the other end of a link.
-    pub fn direct(address: Ipv4Addr, link: u32) -> Self {
+    pub fn direct(address: IpAddr, link: u32) -> Self {
         Self {
             table: MAIN,
             destination: address.into(),
-            metric: 0,
+            metric: IpFamily::of(address).pick(0, IPV6_METRIC),
             link,
             gateway: None,
             mtu: None,
@@ -56,7 +66,11 @@ impl Route {
     }
 
     pub fn is_default(&self) -> bool {
-        self.table == MAIN && self.destination == Ipv4Net::default()
+        self.table == MAIN && self.destination.prefix_len() == 0
+    }
+
+    pub fn family(&self) -> IpFamily {
+        IpFamily::of(self.destination.addr())
     }
 
     /// Whether it is in a table that the node's owner fills.
@@ -64,21 +78,22 @@ impl Route {
         self.table != LOCAL && !OWN_TABLES.contains(&self.table)
     }
 
-    fn parse(message: &RouteMessage) -> Option<Self> {
-        let mut route = Self::direct(Ipv4Addr::UNSPECIFIED, 0);
-        let mut network = Ipv4Addr::UNSPECIFIED;
+    /// `None` for what the kernel has cached, and for the IPv6 routes that it gives every link.
+    fn parse(family: IpFamily, message: &RouteMessage) -> Option<Self> {
+        let (mut route, mut network) = (Self::direct(family.any(), 0), family.any());
+        let address = |address: &RouteAddress| match *address {
+            RouteAddress::Inet(address) => Some(IpAddr::from(address)),
+            RouteAddress::Inet6(address) => Some(address.into()),
+            _ => None,
+        };
         for attribute in &message.attributes {
             match attribute {
                 RouteAttribute::Table(table) => route.table = *table,
                 RouteAttribute::Priority(metric) => route.metric = *metric,
                 RouteAttribute::Oif(link) => route.link = *link,
-                RouteAttribute::Destination(RouteAddress::Inet(address)) => network = *address,
-                RouteAttribute::Gateway(RouteAddress::Inet(address)) => {
-                    route.gateway = Some(*address);
-                }
-                RouteAttribute::PrefSource(RouteAddress::Inet(address)) => {
-                    route.source = Some(*address);
-                }
+                RouteAttribute::Destination(destination) => network = address(destination)?,
+                RouteAttribute::Gateway(gateway) => route.gateway = address(gateway),
+                RouteAttribute::PrefSource(source) => route.source = address(source),
                 RouteAttribute::Metrics(metrics) => {
                     route.mtu = metrics.iter().find_map(|metric| {
                         if let RouteMetric::Mtu(mtu) = metric { Some(*mtu) } else { None }
@@ -87,39 +102,58 @@ impl Route {
                 _ => {}
             }
         }
-        route.destination = Ipv4Net::new(network, message.header.destination_prefix_length).ok()?;
-        Some(route)
+        // IPv6 names `lo` as the link of a route that refuses packets.
+        let refusing = [RouteType::Unreachable, RouteType::BlackHole, RouteType::Prohibit];
+        if refusing.contains(&message.header.kind) {
+            route.link = 0;
+        }
+        route.destination = IpNet::new(network, message.header.destination_prefix_length).ok()?;
+        let is_every_links =
+            matches!(network, IpAddr::V6(it) if it.is_unicast_link_local() || route.table == LOCAL);
+        (!is_every_links && !message.header.flags.contains(RouteFlags::Cloned)).then_some(route)
     }
 
     /// The protocol is `kernel`, which systemd-networkd leaves alone.
     fn message(&self) -> RouteMessage {
-        let builder = RouteMessageBuilder::<Ipv4Addr>::new()
-            .table_id(self.table)
-            .protocol(RouteProtocol::Kernel)
-            .destination_prefix(self.destination.network(), self.destination.prefix_len())
-            .priority(self.metric)
-            .output_interface(self.link);
-        let mut message = match self.gateway {
-            Some(gateway) if OWN_TABLES.contains(&self.table) => builder.gateway(gateway).onlink(),
-            Some(gateway) => builder.gateway(gateway),
-            None => builder.scope(RouteScope::Link),
+        let (mut message, family) = (RouteMessage::default(), self.family());
+        let header = &mut message.header;
+        (header.address_family, header.protocol) = (address_family(family), RouteProtocol::Kernel);
+        header.destination_prefix_length = self.destination.prefix_len();
+        header.kind = if self.link == 0 { RouteType::Unreachable } else { RouteType::Unicast };
+        if self.gateway.is_none() {
+            header.scope = RouteScope::Link;
+        } else if family == IpFamily::V4 && OWN_TABLES.contains(&self.table) {
+            header.flags = RouteFlags::Onlink;
         }
-        .build();
-        message
-            .attributes
-            .extend(self.mtu.map(|mtu| RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)])));
-        let source = self.source.map(RouteAddress::Inet);
-        message.attributes.extend(source.map(RouteAttribute::PrefSource));
+        // IPv6 holds forwarded packets to a route's MTU only if that is locked.
+        let lock = (family == IpFamily::V6).then_some(RouteMetric::Lock(MTU_LOCK));
+        let metrics = |mtu| lock.into_iter().chain([RouteMetric::Mtu(mtu)]).collect();
+        let attributes = [
+            Some(RouteAttribute::Table(self.table)),
+            Some(RouteAttribute::Destination(self.destination.network().into())),
+            Some(RouteAttribute::Priority(self.metric)),
+            (self.link != 0).then_some(RouteAttribute::Oif(self.link)),
+            self.gateway.map(|gateway| RouteAttribute::Gateway(gateway.into())),
+            self.mtu.map(metrics).map(RouteAttribute::Metrics),
+            self.source.map(|source| RouteAttribute::PrefSource(source.into())),
+        ];
+        message.attributes.extend(attributes.into_iter().flatten());
         message
     }
 }
 
 impl Host {
-    pub(super) async fn routes(&self) -> Result<BTreeSet<Route>> {
-        let messages = self.0.route().get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute();
-        let routes =
-            messages.try_filter_map(|message| std::future::ready(Ok(Route::parse(&message))));
-        routes.try_collect().await.context("cannot list routes")
+    pub(super) async fn routes(&self, families: &[IpFamily]) -> Result<BTreeSet<Route>> {
+        let mut routes = BTreeSet::new();
+        for &family in families {
+            let mut request = RouteMessage::default();
+            request.header.address_family = address_family(family);
+            let mut messages = self.0.route().get(request).execute();
+            while let Some(message) = messages.try_next().await.context("cannot list routes")? {
+                routes.extend(Route::parse(family, &message));
+            }
+        }
+        Ok(routes)
     }
 
     pub(super) async fn add_route(&self, route: &Route) -> Result<()> {

@@ -1,22 +1,19 @@
 //! Routing rules, as podlane reads and writes them.
 
-use std::{
-    net::{IpAddr, Ipv4Addr},
-    ops::Range,
-};
+use std::{net::IpAddr, ops::Range};
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use netlink_packet_route::{
     route::RouteProtocol,
     rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage},
 };
-use podlane_abi::mark;
+use podlane_abi::{IpFamily, mark};
 use rtnetlink::IpVersion;
 
 use super::{
-    Host,
+    Host, address_family,
     routes::{MAIN, PATHS, PODS, SUBNETS},
 };
 
@@ -33,6 +30,11 @@ impl Rule {
         self.0.attributes.iter().find_map(pick)
     }
 
+    pub fn family(&self) -> IpFamily {
+        let is_ipv6 = self.0.header.family == address_family(IpFamily::V6);
+        if is_ipv6 { IpFamily::V6 } else { IpFamily::V4 }
+    }
+
     pub fn priority(&self) -> u32 {
         self.attribute(|it| {
             if let RuleAttribute::Priority(priority) = it { Some(*priority) } else { None }
@@ -46,12 +48,12 @@ impl Rule {
     }
 
     /// The sources that it is limited to, if it is.
-    pub fn source(&self) -> Option<Ipv4Net> {
+    pub fn source(&self) -> Option<IpNet> {
         let address = self.attribute(|it| {
-            if let RuleAttribute::Source(IpAddr::V4(address)) = it { Some(*address) } else { None }
+            if let RuleAttribute::Source(address) = it { Some(*address) } else { None }
         });
         let is_inverted = self.0.header.flags.contains(RuleFlags::Invert);
-        Ipv4Net::new(address.filter(|_| !is_inverted)?, self.0.header.src_len).ok()
+        IpNet::new(address.filter(|_| !is_inverted)?, self.0.header.src_len).ok()
     }
 
     pub fn is_podlanes(&self) -> bool {
@@ -108,9 +110,15 @@ impl OwnRule {
 }
 
 impl Host {
-    pub(super) async fn rules(&self) -> Result<Vec<Rule>> {
-        let messages = self.0.rule().get(IpVersion::V4).execute();
-        messages.map_ok(Rule).try_collect().await.context("cannot list rules")
+    pub(super) async fn rules(&self, families: &[IpFamily]) -> Result<Vec<Rule>> {
+        let mut rules = Vec::new();
+        for family in families {
+            let messages = self.0.rule().get(family.pick(IpVersion::V4, IpVersion::V6)).execute();
+            let listed: Vec<_> =
+                messages.map_ok(Rule).try_collect().await.context("cannot list rules")?;
+            rules.extend(listed);
+        }
+        Ok(rules)
     }
 
     pub(super) async fn delete_rules(
@@ -125,21 +133,26 @@ impl Host {
     }
 
     /// Has the packets from `address` routed by `table`.
-    pub(super) async fn add_source_rule(&self, address: Ipv4Addr, table: u32) -> Result<()> {
-        let rule = self.0.rule().add().v4().priority(table).table_id(table);
-        match rule.action(RuleAction::ToTable).source_prefix(address, 32).execute().await {
+    pub(super) async fn add_source_rule(&self, address: IpAddr, table: u32) -> Result<()> {
+        let mut rule = self.0.rule().add().priority(table).table_id(table);
+        let message = rule.message_mut();
+        message.header.family = address_family(IpFamily::of(address));
+        message.header.src_len = IpNet::from(address).prefix_len();
+        message.attributes.push(RuleAttribute::Source(address));
+        match rule.action(RuleAction::ToTable).execute().await {
             Err(error) if super::is_errno(&error, libc::EEXIST) => Ok(()),
             added => added.with_context(|| format!("cannot add a rule for {address}")),
         }
     }
 
     /// The protocol is `kernel`, which systemd-networkd leaves alone.
-    pub(super) async fn add_rule(&self, rule: OwnRule) -> Result<()> {
+    pub(super) async fn add_rule(&self, family: IpFamily, rule: OwnRule) -> Result<()> {
         let (priority, table) = rule.priority_and_table();
-        let request = self.0.rule().add().v4().priority(priority).table_id(table);
+        let request = self.0.rule().add().priority(priority).table_id(table);
         let mut request =
             request.action(if table == 0 { RuleAction::Unreachable } else { RuleAction::ToTable });
         let message = request.message_mut();
+        message.header.family = address_family(family);
         message.attributes.push(RuleAttribute::Protocol(RouteProtocol::Kernel));
         if rule.is_for_forwarding() {
             message.header.flags |= RuleFlags::Invert;

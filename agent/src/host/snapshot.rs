@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::{IpAddr, Ipv4Addr},
+    net::IpAddr,
 };
 
 use anyhow::{Context, Result};
@@ -12,9 +12,10 @@ use netlink_packet_route::{
     link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
     tc::{TcAttribute, TcFilterBpfOption, TcMessage, TcOption},
 };
+use podlane_abi::IpFamily;
 use podlane_ipam::Mac;
 
-use super::{Host, Route, Rule, is_errno};
+use super::{Host, Route, Rule, is_errno, kernels_families};
 
 #[derive(Clone, Debug, Default)]
 pub struct Link {
@@ -31,8 +32,8 @@ pub struct Link {
     pub framing: Framing,
     /// For a veth whose other end is in another namespace: that namespace's id, and the index there.
     pub peer: Option<(i32, u32)>,
-    /// Empty for a link that was looked up alone.
-    pub addresses: Vec<Ipv4Addr>,
+    /// Empty for a link that was looked up alone. IPv6's link-local ones are left out.
+    pub addresses: Vec<IpAddr>,
 }
 
 /// What comes before the IP header on a link.
@@ -93,7 +94,7 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// The addresses of all links.
-    pub fn addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.links.values().flat_map(|link| link.addresses.iter().copied())
     }
 
@@ -114,16 +115,22 @@ pub struct Filter {
 
 impl Host {
     pub async fn snapshot(&self) -> Result<Snapshot> {
-        self.snapshot_expecting(&[]).await
+        self.snapshot_expecting(kernels_families(), &[]).await
     }
 
     /// The kernel's list can skip a link while another is being deleted, so each that is expected
     /// and not listed is asked for by name.
-    pub async fn snapshot_expecting(&self, names: &[&str]) -> Result<Snapshot> {
-        let mut addresses = BTreeMap::<u32, Vec<Ipv4Addr>>::new();
+    pub async fn snapshot_expecting(
+        &self,
+        families: &[IpFamily],
+        names: &[&str],
+    ) -> Result<Snapshot> {
+        let mut addresses = BTreeMap::<u32, Vec<IpAddr>>::new();
         let mut messages = self.0.address().get().execute();
         while let Some(message) = messages.try_next().await.context("cannot list addresses")? {
-            addresses.entry(message.header.index).or_default().extend(local_address(&message));
+            let address =
+                local_address(&message).filter(|&it| families.contains(&IpFamily::of(it)));
+            addresses.entry(message.header.index).or_default().extend(address);
         }
         let listed = self
             .0
@@ -141,7 +148,11 @@ impl Host {
         for link in links.values_mut() {
             link.addresses = addresses.remove(&link.index).unwrap_or_default();
         }
-        Ok(Snapshot { links, routes: self.routes().await?, rules: self.rules().await? })
+        Ok(Snapshot {
+            links,
+            routes: self.routes(families).await?,
+            rules: self.rules(families).await?,
+        })
     }
 
     pub async fn link(&self, name: &str) -> Result<Option<Link>> {
@@ -214,9 +225,14 @@ async fn one(request: rtnetlink::LinkGetRequest) -> Result<Option<Link>> {
     }
 }
 
-fn local_address(message: &AddressMessage) -> Option<Ipv4Addr> {
-    message.attributes.iter().find_map(|attribute| match attribute {
-        AddressAttribute::Local(IpAddr::V4(address)) => Some(*address),
+/// IPv6 gives a `Local` only if the address has a peer, and then gives it first.
+fn local_address(message: &AddressMessage) -> Option<IpAddr> {
+    message.attributes.iter().find_map(|attribute| match *attribute {
+        AddressAttribute::Local(IpAddr::V6(address))
+        | AddressAttribute::Address(IpAddr::V6(address)) => {
+            (!address.is_unicast_link_local()).then_some(address.into())
+        }
+        AddressAttribute::Local(address) => Some(address),
         _ => None,
     })
 }

@@ -8,6 +8,7 @@ use super::Originals;
 
 const ROOT: &str = "/proc/sys/net";
 pub const FORWARDING: &str = "ipv4/ip_forward";
+pub const IPV6_FORWARDING: &str = "ipv6/conf/all/forwarding";
 
 /// Lets the stack take packets from a link whatever a program has made of their source: an address
 /// that it routes another way, or one of the node's own.
@@ -41,6 +42,23 @@ pub fn prepare_node() -> Result<()> {
     overwrite(FORWARDING, 1)?;
     overwrite("ipv4/conf/lo/route_localnet", 1)?;
     prepare_link("lo")
+}
+
+/// Turns IPv6 forwarding on. That deletes the routes that `links` have learnt from advertisements,
+/// unless they are first told to go on accepting those. Where a network manager listens for them in
+/// the kernel's place, the setting is 0, and stays so.
+pub fn forward_ipv6<'a>(links: impl Iterator<Item = &'a str>) -> Result<()> {
+    let settings = links.map(|link| format!("ipv6/conf/{link}/accept_ra"));
+    settings.filter(|name| get(name) == Some(1)).try_for_each(|name| overwrite(&name, 2))?;
+    overwrite(IPV6_FORWARDING, 1)
+}
+
+/// Gives the host's end of a veth IPv6, whatever the node's default is, and keeps it from taking the
+/// pod for a router.
+pub fn prepare_veth_for_ipv6(link: &str) -> Result<()> {
+    ["accept_ra", "disable_ipv6"]
+        .iter()
+        .try_for_each(|name| set(&format!("ipv6/conf/{link}/{name}"), 0))
 }
 
 pub fn prepare_link(link: &str) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::Ipv4Addr,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     os::fd::{AsRawFd, BorrowedFd},
     os::unix::net::UnixDatagram,
     thread,
@@ -10,12 +10,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use ipnet::Ipv4Net;
+use futures::future::try_join_all;
 use netlink_packet_route::{
     address::AddressScope,
     link::{InfoData, InfoVeth},
-    neighbour::NeighbourState,
 };
+use podlane_abi::IpFamily;
 use podlane_cni::protocol::Bandwidth;
 use rtnetlink::{LinkUnspec, LinkVeth};
 use rustix::{
@@ -26,24 +26,34 @@ use rustix::{
 
 use super::{
     Host, Link, Snapshot, is_errno,
-    routes::{MAIN, PODS, Route},
+    routes::{MAIN, PODS, Route, everywhere},
     sysctl,
 };
 
-/// Every pod's next hop. The host's end of each veth has it, so the pod's ARP is answered, and so
-/// that loose `rp_filter` applies: on a link without an address, the kernel is strict.
-pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(169, 254, 1, 1);
+/// Every pod's next hop.
+///
+/// The host's end of each veth has IPv4's, so the pod's ARP is answered, and so that loose `rp_filter`
+/// applies: on a link without an address, the kernel is strict. No link has IPv6's.
+pub fn gateway(family: IpFamily) -> IpAddr {
+    family.pick(
+        Ipv4Addr::new(169, 254, 1, 1).into(),
+        Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1).into(),
+    )
+}
 
 /// Inside a pod, the metric and the table of a further interface are this plus its index.
 const ADDITIONAL_LINKS: u32 = 7100;
 
 /// MACs are set when the pair is made, because udev replaces those that the kernel chose.
-pub fn pod_mac(address: Ipv4Addr) -> [u8; 6] {
-    let [a, b, c, d] = address.octets();
+pub fn pod_mac(address: IpAddr) -> [u8; 6] {
+    let [.., a, b, c, d] = match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+        IpAddr::V6(address) => address.octets(),
+    };
     [0xf6, 0x70, a, b, c, d]
 }
 
-fn host_mac(address: Ipv4Addr) -> [u8; 6] {
+fn host_mac(address: IpAddr) -> [u8; 6] {
     let mut mac = pod_mac(address);
     mac[0] = 0xf2;
     mac
@@ -51,7 +61,7 @@ fn host_mac(address: Ipv4Addr) -> [u8; 6] {
 
 /// Whether podlane made this link, as the host's end of a pod's veth.
 pub fn is_our_veth(link: &Link) -> bool {
-    link.peer.is_some() && link.mac[..2] == host_mac(Ipv4Addr::UNSPECIFIED)[..2]
+    link.peer.is_some() && link.mac[..2] == host_mac(IpFamily::V4.any())[..2]
 }
 
 /// Deletes a veth pair, and calls `report` as soon as it is down and its name is free. It returns
@@ -126,12 +136,18 @@ impl<'a> PodNamespace<'a> {
 
     /// Sets up the pod's end. `host_mac` is that of the other. Returns whether it has become the pod's
     /// default route, which it does unless the pod has one.
-    pub async fn configure(&self, address: Ipv4Addr, host_mac: [u8; 6]) -> Result<bool> {
-        let (inside, link) = (&self.inside, self.link().await?);
-        inside.ensure_up(&link).await?;
-        inside.ensure_address(&link, address, AddressScope::Universe).await?;
-        let is_first = !inside.routes().await?.iter().any(Route::is_default);
-        let direct = Route::direct(GATEWAY, link.index);
+    pub async fn configure(&self, addresses: &[IpAddr], host_mac: [u8; 6]) -> Result<bool> {
+        let link = self.link().await?;
+        self.inside.ensure_up(&link).await?;
+        let each = addresses.iter().map(|&address| self.add_address(&link, address, host_mac));
+        Ok(try_join_all(each).await?.first() == Some(&true))
+    }
+
+    async fn add_address(&self, link: &Link, address: IpAddr, host_mac: [u8; 6]) -> Result<bool> {
+        let (inside, family) = (&self.inside, IpFamily::of(address));
+        inside.ensure_address(link, address, AddressScope::Universe).await?;
+        let is_first = !inside.routes(&[family]).await?.iter().any(Route::is_default);
+        let direct = Route::direct(gateway(family), link.index);
         if is_first {
             self.add_routes(direct).await?;
         } else {
@@ -141,42 +157,39 @@ impl<'a> PodNamespace<'a> {
             self.add_routes(Route { table: own, ..direct }).await?;
             inside.add_source_rule(address, own).await?;
         }
-        let neighbour =
-            inside.0.neighbours().add(link.index, GATEWAY.into()).link_layer_address(&host_mac);
-        neighbour
-            .state(NeighbourState::Permanent)
-            .replace()
-            .execute()
-            .await
-            .context("cannot add the pod's neighbour entry")?;
+        inside.add_neighbour(link, gateway(family), host_mac).await?;
         Ok(is_first)
     }
 
-    /// Adds the route to the gateway, and a default route like it.
+    /// Adds the route to the gateway, and a default route like it. IPv6's gateway is link-local, and
+    /// so needs none.
     async fn add_routes(&self, direct: Route) -> Result<()> {
-        self.inside.add_route(&direct).await?;
-        let default = Route { destination: Ipv4Net::default(), gateway: Some(GATEWAY), ..direct };
-        self.inside.add_route(&default).await
+        let family = direct.family();
+        if family == IpFamily::V4 {
+            self.inside.add_route(&direct).await?;
+        }
+        let (destination, gateway) = (everywhere(family), Some(gateway(family)));
+        self.inside.add_route(&Route { destination, gateway, ..direct }).await
     }
 
-    /// Checks that the pod's end is up and has its address. Returns it, and whether it has a default
-    /// route in any table, since a chained plugin may move or replace routes.
-    pub async fn check(&self, address: Ipv4Addr) -> Result<(Link, bool)> {
+    /// Checks that the pod's end is up and has its addresses. Returns it, and whether it has a default
+    /// route for each in any table, since a chained plugin may move or replace routes.
+    pub async fn check(&self, addresses: &[IpAddr]) -> Result<(Link, bool)> {
         let mut snapshot = self.inside.snapshot().await?;
         let link = snapshot
             .links
             .remove(self.ifname)
             .with_context(|| format!("the pod has no link {}", self.ifname))?;
         ensure!(link.is_up, "the pod's link {} is down", link.name);
-        ensure!(
-            link.addresses.contains(&address),
-            "the pod's link {} lacks its address {address}",
-            link.name
-        );
-        let is_way_out =
-            |route: &Route| route.destination == Ipv4Net::default() && route.link == link.index;
-        let has_default_route = snapshot.routes.iter().any(is_way_out);
-        Ok((link, has_default_route))
+        if let Some(address) = addresses.iter().find(|address| !link.addresses.contains(address)) {
+            bail!("the pod's link {} lacks its address {address}", link.name);
+        }
+        let has_way_out = |&address: &IpAddr| {
+            let wanted = (everywhere(IpFamily::of(address)), link.index);
+            snapshot.routes.iter().any(|route| (route.destination, route.link) == wanted)
+        };
+        let has_default_routes = addresses.iter().all(has_way_out);
+        Ok((link, has_default_routes))
     }
 }
 
@@ -186,7 +199,7 @@ impl Host {
         &self,
         name: &str,
         pod: &PodNamespace<'_>,
-        address: Ipv4Addr,
+        address: IpAddr,
         mtu: u32,
     ) -> Result<Link> {
         let peer = LinkUnspec::new_with_name(pod.ifname).address(pod_mac(address).into()).mtu(mtu);
@@ -219,19 +232,28 @@ impl Host {
         pod.inside.limit_rate(&pod.link().await?, limits.egress).await
     }
 
-    /// Sets up the host's end, as far as `snapshot` shows it to be lacking.
+    /// Sets up the host's end for one of the pod's addresses, as far as `snapshot` shows it to be lacking.
     pub async fn configure_veth(
         &self,
         snapshot: &Snapshot,
         link: &Link,
-        pod: Ipv4Addr,
-        node: Ipv4Addr,
+        (pod, pods_mac): (IpAddr, [u8; 6]),
+        node: IpAddr,
     ) -> Result<()> {
-        sysctl::prepare_veth(&link.name)?;
-        self.ensure_address(link, GATEWAY, AddressScope::Host).await?;
-        self.ensure_up(link).await?;
+        if pod.is_ipv4() {
+            sysctl::prepare_veth(&link.name)?;
+            self.ensure_address(link, gateway(IpFamily::V4), AddressScope::Host).await?;
+            self.ensure_up(link).await?;
+        } else if !snapshot.routes.iter().any(|route| {
+            (route.table, route.destination, route.link) == (PODS, pod.into(), link.index)
+        }) {
+            sysctl::prepare_veth_for_ipv6(&link.name)?;
+            self.ensure_up(link).await?;
+            // The link cannot ask for the pod until its own link-local address has been checked.
+            self.add_neighbour(link, pod, pods_mac).await?;
+        }
         for table in [MAIN, PODS] {
-            // Under `route_localnet`, which kube-proxy sets, the node would otherwise send from `GATEWAY`.
+            // Under `route_localnet`, which kube-proxy sets, the node would otherwise send from the gateway's address.
             let plain = Route { table, ..Route::direct(pod, link.index) };
             let route = Route { source: Some(node), ..plain };
             // The kernel refuses a source while no link has it.
@@ -248,7 +270,7 @@ impl Host {
 
 impl Snapshot {
     /// Each address that is routed into another namespace, and the link that leads there.
-    pub fn veth_routes(&self) -> impl Iterator<Item = (Ipv4Addr, &Link)> {
+    pub fn veth_routes(&self) -> impl Iterator<Item = (IpAddr, &Link)> {
         let veths = self.links.values().filter(|link| link.peer.is_some());
         veths.flat_map(|link| {
             let direct = self.routes.iter().filter(|route| route.is_direct(link.index));
@@ -256,7 +278,7 @@ impl Snapshot {
         })
     }
 
-    pub fn routes_to_pod(&self, pod: Ipv4Addr, link: &Link) -> bool {
+    pub fn routes_to_pod(&self, pod: IpAddr, link: &Link) -> bool {
         self.routes
             .iter()
             .any(|route| route.destination.addr() == pod && route.is_direct(link.index))

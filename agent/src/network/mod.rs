@@ -5,19 +5,19 @@ mod veths;
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
-    net::Ipv4Addr,
+    net::IpAddr,
 };
 
 use anyhow::{Context, Result};
 use aya::programs::SchedClassifier;
-use podlane_abi::{Address, Backend, FrontendKey, Hook, Local};
+use podlane_abi::{Addr, Backend, FrontendKey, Hook, IpFamily, Local, wide::StoredAs};
 use podlane_ipam::{EniId, Key};
 use tokio::task::block_in_place;
 use tracing::debug;
 pub use veths::VethOptions;
 
 use crate::{
-    datapath::{Attacher, FlowSweeper, FlowTable, HeldPins, Mechanism, NodeMaps},
+    datapath::{self, Attacher, FlowSweeper, FlowTable, HeldPins, Mechanism, NodeMaps},
     host::{Framing, Host, Link, Route, Rule, Snapshot, loopback_ports, sysctl},
     pod::Pods,
     state::{Uplink, UplinkKind, Wanted},
@@ -33,8 +33,10 @@ pub struct Network {
     sweeper: FlowSweeper,
     /// The uplinks' names, as of the last pass.
     uplink_names: Vec<String>,
-    /// The address that the node's own connections to pods come from, likewise.
-    node_address: Ipv4Addr,
+    /// The families that the programs carry.
+    pub families: &'static [IpFamily],
+    /// The addresses that the node's own connections to pods come from, likewise.
+    node_addresses: Vec<IpAddr>,
     /// The routes and rules that are not podlane's, likewise.
     owners_routing: (Vec<Route>, Vec<Rule>),
     /// The host ports that have a netfilter rule, once this agent has written them.
@@ -55,7 +57,7 @@ pub struct Configured {
 impl Network {
     pub fn open(
         programs: BTreeMap<Hook, SchedClassifier>,
-        node_address: Ipv4Addr,
+        node_addresses: Vec<IpAddr>,
         sweeper: FlowSweeper,
     ) -> Result<Self> {
         Ok(Self {
@@ -65,7 +67,8 @@ impl Network {
             attacher: Attacher::new(programs)?,
             sweeper,
             uplink_names: Vec::new(),
-            node_address,
+            families: datapath::families(),
+            node_addresses,
             owners_routing: Default::default(),
             loopback_ports: None,
         })
@@ -97,7 +100,7 @@ impl Network {
     pub async fn snapshot(&self, pods: &Pods) -> Result<Snapshot> {
         let veths = pods.interfaces().map(|(_, interface)| &interface.veth.link);
         let expected: Vec<_> = veths.chain(&self.uplink_names).map(String::as_str).collect();
-        self.host.snapshot_expecting(&expected).await
+        self.host.snapshot_expecting(self.families, &expected).await
     }
 
     /// Whether the programs of another layout know the Services, while these do not yet.
@@ -108,13 +111,8 @@ impl Network {
     /// Comes before [`Self::configure_links`], so that no program is attached with empty maps.
     pub fn fill_maps(&mut self, wanted: &Wanted<'_>, snapshot: &Snapshot) -> Result<()> {
         self.uplink_names = wanted.uplinks.iter().map(|uplink| uplink.link.name.clone()).collect();
-        self.node_address = wanted.options.node;
-        let entry = |uplink: &Uplink<'_>| {
-            let (ifindex, gateway) = (uplink.link.index, uplink.gateway.into());
-            (uplink.index, podlane_abi::Eni { ifindex, gateway })
-        };
-        self.maps
-            .set_enis(&wanted.uplinks.iter().map(entry).collect(), wanted.knows_every_uplink)?;
+        self.node_addresses = wanted.options.ways_out.iter().map(|way| way.node).collect();
+        self.maps.set_enis(&wanted.enis(), wanted.knows_every_uplink)?;
         self.maps.set_ranges(&wanted.ranges)?;
         self.maps.set_locals(&wanted.locals, self.sweeper.swept_epoch())?;
         self.maps.set_stack_ranges(&wanted.stack_ranges)?;
@@ -146,11 +144,14 @@ impl Network {
         Ok(())
     }
 
-    /// Gives the host ports that are in the maps on a loopback address their netfilter rules.
+    /// Gives the host ports that are in the maps on an IPv4 loopback address their netfilter rules.
     fn sync_loopback_ports(&mut self) -> Result<()> {
         let ports =
             self.maps.host_ports().iter().filter(|(frontend, _)| frontend.address.is_loopback());
-        let wanted: Vec<_> = ports.map(|(&frontend, &pod)| (frontend, pod)).collect();
+        let wanted = ports.filter_map(|(&frontend, &pod)| {
+            StoredAs::<Addr>::narrow(frontend).zip(StoredAs::<Addr>::narrow(pod))
+        });
+        let wanted: Vec<_> = wanted.collect();
         let is_known = self.loopback_ports.as_ref() == Some(&wanted);
         if wanted.is_empty() {
             // A kernel without nftables has no rule to remove.
@@ -189,7 +190,8 @@ impl Network {
         snapshot: &Snapshot,
         is_deleting: impl Fn(&Key) -> bool,
     ) -> Configured {
-        let mut outcomes = vec![self.configure_node(snapshot).await, self.sync_loopback_ports()];
+        let mut outcomes =
+            vec![self.configure_node(wanted, snapshot).await, self.sync_loopback_ports()];
         let (mut ready, mut awaits_carrier) = (Vec::new(), false);
         for uplink in &wanted.uplinks {
             let outcome = self.configure_uplink(uplink, wanted, snapshot).await;
@@ -227,8 +229,12 @@ impl Network {
         }
     }
 
-    async fn configure_node(&mut self, snapshot: &Snapshot) -> Result<()> {
+    async fn configure_node(&mut self, wanted: &Wanted<'_>, snapshot: &Snapshot) -> Result<()> {
         sysctl::prepare_node()?;
+        if let Some(links) = &wanted.advertised_links {
+            sysctl::forward_ipv6(links.iter().copied())?;
+        }
+        self.host.ensure_prefixes(snapshot, &wanted.prefixes).await?;
         let loopback = snapshot.links.get("lo").context("the node has no loopback link")?;
         self.attacher.ensure(&self.host, loopback, &[Hook::LOOPBACK]).await
     }
@@ -252,15 +258,16 @@ impl Network {
             UplinkKind::PrimaryEni => {
                 self.host.configure_eni(link, None, mtu).await?;
                 let mtus = wanted.ranges.iter().map(|(&range, way)| (range, way.mtu)).collect();
-                let way_out = (link, uplink.gateway);
                 let subnets = wanted
                     .shadowed_subnets
                     .iter()
                     .map(|&subnet| (subnet, wanted.uplink_mtu))
                     .collect();
-                self.host
-                    .ensure_paths(snapshot, way_out, [&mtus, &subnets], wanted.routes_forwarded)
-                    .await
+                for way in &wanted.options.ways_out {
+                    let (by, tables) = ((link, way.gateway), [&mtus, &subnets]);
+                    self.host.ensure_paths(snapshot, by, tables, way.routes_forwarded).await?;
+                }
+                Ok(())
             }
         }
     }

@@ -1,22 +1,22 @@
 //! Connects a pod that has an address: its veth, its programs and its entries in the maps.
 
 use std::{
-    net::{IpAddr, Ipv4Addr},
+    net::IpAddr,
     os::fd::{AsFd, OwnedFd},
 };
 
 use anyhow::{Context, Result, ensure};
-use podlane_abi::{Addr, Holder, Hook};
+use podlane_abi::{Holder, Hook, IpFamily};
 use podlane_cni::protocol::{Bandwidth, HostPort, PodName, Wired};
 use podlane_ipam::Mac;
 
 use super::Network;
 use crate::{
     datapath::transport,
-    host::{self, GATEWAY, Link, PodNamespace, Snapshot},
-    pod::{Interface, Label, Pods, Veth},
+    host::{self, Link, PodNamespace, Snapshot},
+    pod::{Addresses, EgressLink, Interface, Label, Pods, Veth},
     policy::Interfaces,
-    state::{self, PodLink},
+    state::{self, Inventory, PodLink},
 };
 
 const POD_HOOKS: [Hook; 2] = [Hook::TO_POD, Hook::FROM_POD];
@@ -38,36 +38,40 @@ impl Network {
     }
 
     /// The pod's end comes up last, so that none of its packets passes without the programs.
-    /// `pods` are all that the node has, this one included.
     pub async fn connect(
         &mut self,
-        pod: PodLink<'_>,
+        interface: &Interface,
         name: Option<PodName>,
-        pods: &Pods,
+        inventory: &Inventory,
         options: VethOptions,
         namespace: &OwnedFd,
     ) -> Result<Wired> {
-        let Interface { key, addresses, veth, .. } = pod.interface;
-        let address = addresses.ipv4;
+        let Interface { key, addresses, veth, .. } = interface;
         let inside = PodNamespace::open(namespace.as_fd(), &key.interface)?;
-        let link = self.host.create_veth(&veth.link, &inside, address, options.mtu.into()).await?;
-        if options.disables_ipv6 {
+        let mtu = options.mtu.into();
+        let mut link = self.host.create_veth(&veth.link, &inside, addresses.first, mtu).await?;
+        if options.disables_ipv6 && addresses.all().all(|address| address.is_ipv4()) {
             inside.disable_ipv6()?;
         }
         if let Some(limits) = options.bandwidth {
             self.host.shape_veth(&link, &inside, limits).await?;
         }
-        self.configure_veth(&Snapshot::default(), &pod, &link).await?;
-        self.maps.set_local(address.into(), pod.local(&link))?;
+        for pod in PodLink::all_of(interface, inventory) {
+            self.configure_veth(&Snapshot::default(), &pod, &link).await?;
+            self.maps.set_local(pod.address, pod.local(&link))?;
+            link.is_up = true;
+        }
         if !veth.host_ports.is_empty() {
-            self.set_host_ports(pods)?;
+            self.set_host_ports(inventory.pods())?;
         }
         for &range in &veth.exceptions.sources {
             self.maps.allow_source(link.index, range)?;
         }
-        let has_default_route = inside.configure(address, link.mac).await?;
-        self.host.set_alias(&link, &Label { key: key.clone(), address, name }.alias()).await?;
-        Ok(wired(address, &link, host::pod_mac(address), has_default_route))
+        let all: Vec<_> = addresses.all().collect();
+        let has_default_route = inside.configure(&all, link.mac).await?;
+        let label = Label { key: key.clone(), addresses: *addresses, name };
+        self.host.set_alias(&link, &label.alias()).await?;
+        Ok(wired(*addresses, &link, host::pod_mac(addresses.first), has_default_route))
     }
 
     pub(super) async fn configure_veth(
@@ -76,23 +80,28 @@ impl Network {
         pod: &PodLink<'_>,
         link: &Link,
     ) -> Result<()> {
-        self.attacher.ensure(&self.host, link, &POD_HOOKS).await?;
-        let address = pod.interface.addresses.ipv4;
-        self.host.configure_veth(snapshot, link, address, self.node_address).await
+        if pod.address == pod.interface.addresses.first || link.name != pod.interface.veth.link {
+            self.attacher.ensure(&self.host, link, &POD_HOOKS).await?;
+        }
+        let family = IpFamily::of(pod.address);
+        let node = self.node_addresses.iter().copied().find(|&address| family.has(address));
+        let node = node.with_context(|| format!("the node has no {family} address"))?;
+        self.host.configure_veth(snapshot, link, (pod.address, pod.mac()), node).await
     }
 
     pub async fn check(&self, interface: &Interface, namespace: &OwnedFd) -> Result<Wired> {
-        let (name, address) = (&interface.veth.link, interface.addresses.ipv4);
+        let (name, addresses) = (&interface.veth.link, interface.addresses);
         let link = self.host.link(name).await?.with_context(|| format!("{name} has gone"))?;
         ensure!(link.is_up, "the host's end {name} is down");
         let inside = PodNamespace::open(namespace.as_fd(), &interface.key.interface)?;
-        let (pods_end, has_default_route) = inside.check(address).await?;
-        Ok(wired(address, &link, pods_end.mac, has_default_route))
+        let (pods_end, has_default_route) =
+            inside.check(&addresses.own().collect::<Vec<_>>()).await?;
+        Ok(wired(addresses, &link, pods_end.mac, has_default_route))
     }
 
     /// Takes a pod whose veth has gone out of the maps. `pods` are those that remain.
-    pub fn forget(&mut self, address: Ipv4Addr, pods: &Pods) -> Result<()> {
-        let outcome = self.maps.vacate(address.into());
+    pub fn forget(&mut self, addresses: Addresses, pods: &Pods) -> Result<()> {
+        let outcome = addresses.all().try_for_each(|address| self.maps.vacate(address));
         self.sweeper.wake();
         outcome.and_then(|()| self.set_host_ports(pods))
     }
@@ -104,40 +113,55 @@ impl Network {
 
     /// The interfaces that are in the maps, and belong to pods of Kubernetes.
     pub fn named_interfaces(&self, pods: &Pods) -> Interfaces {
-        let named = pods.interfaces().filter_map(|(pod, interface)| {
-            let address = interface.addresses.ipv4;
-            let local = self.maps.locals().get(&address.into()).filter(|local| local.is_pod())?;
+        let addresses = pods.interfaces().flat_map(|(pod, interface)| {
+            interface.addresses.all().map(move |address| (pod, address))
+        });
+        let named = addresses.filter_map(|(pod, address)| {
+            let local = self.maps.locals().get(&address).filter(|local| local.is_pod())?;
             Some((address, (pod.name.clone()?, local.ifindex)))
         });
         named.collect()
     }
 
     /// What the maps know of a running pod's veth, for when the ledger is lost.
-    pub fn recall_veth(&self, address: Ipv4Addr, link: &Link) -> Veth {
-        let local = self.maps.locals().get(&address.into());
-        let theirs = self.maps.host_ports().iter().filter(|(_, to)| to.address == address.into());
-        let host_ports = theirs.filter_map(|(from, to)| {
-            Some(HostPort {
-                host_ip: (from.address != Addr::ANY).then(|| Ipv4Addr::from(from.address).into()),
+    pub fn recall_veth(&self, snapshot: &Snapshot, addresses: Addresses, link: &Link) -> Veth {
+        let local = self.maps.locals().get(&addresses.first);
+        let theirs = self.maps.host_ports().iter().filter(|(_, to)| addresses.contains(to.address));
+        let mut host_ports = Vec::new();
+        for (from, to) in theirs {
+            let host_ip = (!from.address.is_unspecified()).then_some(from.address);
+            let port = transport(from.protocol).map(|protocol| HostPort {
+                host_ip,
                 host_port: from.port,
                 pod_port: to.port,
-                protocol: transport(from.protocol)?,
-            })
+                protocol,
+            });
+            host_ports.extend(port.filter(|port| !host_ports.contains(port)));
+        }
+        let egress_link = addresses.egress().and_then(|address| {
+            let other = self.maps.locals().get(&address).filter(|it| it.ifindex != link.index)?;
+            let link = snapshot.links.values().find(|link| link.index == other.ifindex)?;
+            Some(EgressLink { link: link.name.clone(), mac: Mac(other.macs[0]) })
         });
         Veth {
             link: link.name.clone(),
-            host_ports: host_ports.collect(),
+            host_ports,
             shaped: local.is_some_and(|local| local.holder == Holder::STACK_POD),
             inherited_mac: local.filter(|_| !host::is_our_veth(link)).map(|l| Mac(l.macs[0])),
+            egress_link,
             ..Veth::default()
         }
     }
 }
 
-fn wired(address: Ipv4Addr, link: &Link, pod_mac: [u8; 6], has_default_route: bool) -> Wired {
+/// An egress address is left out, so that nobody takes it for the pod's.
+fn wired(addresses: Addresses, link: &Link, pod_mac: [u8; 6], has_default_route: bool) -> Wired {
+    let with_gateway = |address: IpAddr| (address.into(), host::gateway(IpFamily::of(address)));
+    let (address, gateway) = with_gateway(addresses.first);
     Wired {
-        address: IpAddr::from(address).into(),
-        gateway: GATEWAY.into(),
+        address,
+        gateway,
+        second: addresses.own().nth(1).map(with_gateway),
         mtu: link.mtu,
         mac: Mac(pod_mac).to_string(),
         host_link: link.name.clone(),

@@ -1,10 +1,11 @@
 //! The name and the alias of a pod's veth.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use podlane_cni::protocol::PodName;
 use podlane_ipam::Key;
 
+use super::Addresses;
 use crate::digest::sha1_hex;
 
 /// aws-node's name for the pod's veth, which other tools derive too. While the pod's previous
@@ -25,29 +26,41 @@ pub fn link_name(
 #[derive(Debug, PartialEq, Eq)]
 pub struct Label {
     pub key: Key,
-    pub address: Ipv4Addr,
+    pub addresses: Addresses,
     pub name: Option<PodName>,
 }
 
 impl Label {
     const MAX_BYTES: usize = 255;
 
+    /// A second address comes last, where a release that knows of none does not stumble over it.
     pub fn alias(&self) -> String {
-        let Key { container_id, interface } = &self.key;
-        let short = format!("podlane {container_id} {interface} {}", self.address);
-        let long = self.name.as_ref().map(|name| format!("{short} {name}"));
-        long.filter(|long| long.len() <= Self::MAX_BYTES).unwrap_or(short)
+        let (Key { container_id, interface }, Addresses { first, second }) =
+            (&self.key, self.addresses);
+        let start = format!("podlane {container_id} {interface} {first}");
+        let end = second.map(|address| format!(" {address}")).unwrap_or_default();
+        let name = self.name.as_ref().map(ToString::to_string);
+        let name = name.filter(|name| split_address(name).1.is_none());
+        let long = name.map(|name| format!("{start} {name}{end}"));
+        long.filter(|long| long.len() <= Self::MAX_BYTES).unwrap_or(start + &end)
     }
 
     pub fn parse(alias: &str) -> Option<Self> {
         let mut words = alias.strip_prefix("podlane ")?.splitn(4, ' ');
         let key = Key::new(words.next()?, words.next()?);
-        let address = words.next()?.parse().ok()?;
-        let name = words.next().and_then(|name| name.split_once('/'));
+        let first = words.next()?.parse().ok()?;
+        let (name, second) = split_address(words.next().unwrap_or_default());
         let name = name
+            .split_once('/')
             .map(|(namespace, name)| PodName { namespace: namespace.into(), name: name.into() });
-        Some(Self { key, address, name })
+        Some(Self { key, addresses: Addresses { first, second }, name })
     }
+}
+
+/// Takes the last word off a text, if that is an address.
+fn split_address(text: &str) -> (&str, Option<IpAddr>) {
+    let (rest, last) = text.rsplit_once(' ').unwrap_or(("", text));
+    last.parse().map_or((text, None), |address| (rest, Some(address)))
 }
 
 #[cfg(test)]
@@ -69,12 +82,30 @@ mod tests {
     #[test]
     fn a_label_keeps_its_stored_form_and_drops_a_name_that_does_not_fit() {
         let label =
-            |name| Label { key: Key::new("c1", "eth0"), address: [10, 0, 0, 7].into(), name };
+            |name| Label { key: Key::new("c1", "eth0"), addresses: [10, 0, 0, 7].into(), name };
         assert_eq!(label(Some(named("web"))).alias(), "podlane c1 eth0 10.0.0.7 default/web");
         assert_eq!(
             Label::parse("podlane c1 eth0 10.0.0.7 default/web"),
             Some(label(Some(named("web"))))
         );
         assert_eq!(Label::parse(&label(Some(named(&"x".repeat(253)))).alias()), Some(label(None)));
+    }
+
+    #[test]
+    fn a_second_address_is_kept_with_or_without_a_name_and_no_name_passes_for_one() {
+        let first = [10, 0, 0, 7].into();
+        let label = |name, second| Label {
+            key: Key::new("c1", "eth0"),
+            addresses: Addresses { first, second },
+            name,
+        };
+        for name in [Some(named("web")), None] {
+            let both = label(name, "2001:db8::7".parse().ok());
+            assert_eq!(Label::parse(&both.alias()), Some(both));
+        }
+        assert_eq!(
+            Label::parse(&label(Some(named("web ::1")), None).alias()),
+            Some(label(None, None))
+        );
     }
 }

@@ -1,17 +1,19 @@
 //! The pods on this node and their network interfaces, wherever their addresses come from.
 
+mod addresses;
 mod label;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
-    net::Ipv4Addr,
+    net::IpAddr,
 };
 
-use ipnet::Ipv4Net;
+pub use addresses::{Addresses, Source, egress_range};
+use ipnet::IpNet;
 pub use label::{Label, link_name};
 use podlane_cni::protocol::{Attachment, HostPort, PodName};
-use podlane_ipam::{Key, Mac};
+use podlane_ipam::{Key, Mac, Millis};
 use serde::{Deserialize, Serialize};
 
 /// One sandbox of a pod, or a container outside Kubernetes.
@@ -37,21 +39,9 @@ impl fmt::Display for Pod {
 pub struct Interface {
     pub key: Key,
     pub addresses: Addresses,
-    pub source: Source,
+    /// When it got its addresses.
+    pub since: Millis,
     pub veth: Veth,
-}
-
-/// An interface has at most one address of each family.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Addresses {
-    pub ipv4: Ipv4Addr,
-}
-
-/// Where an interface's addresses come from, and so where they go back to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    /// The secondary addresses and prefixes of the node's ENIs.
-    Ipv4Pool,
 }
 
 /// How an interface is connected to the node.
@@ -65,6 +55,16 @@ pub struct Veth {
     /// The MAC of a pod that aws-node set up. podlane derives the others' from their address.
     pub inherited_mac: Option<Mac>,
     pub exceptions: Exceptions,
+    pub egress_link: Option<EgressLink>,
+}
+
+/// The second veth on which aws-node has put a pod's egress address. podlane needs none.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EgressLink {
+    /// The name of the host's end.
+    pub link: String,
+    /// The MAC of the pod's.
+    pub mac: Mac,
 }
 
 /// What the settings and the pod's annotation say about its packets.
@@ -74,12 +74,17 @@ pub struct Exceptions {
     /// They all cross the stack.
     pub takes_stack: bool,
     /// The ranges that it may send from, besides its own address.
-    pub sources: Vec<Ipv4Net>,
+    pub sources: Vec<IpNet>,
 }
 
 impl Interface {
-    pub fn from_pool(key: Key, ipv4: Ipv4Addr, veth: Veth) -> Self {
-        Self { key, addresses: Addresses { ipv4 }, source: Source::Ipv4Pool, veth }
+    /// The host's end of the veth that carries one of its addresses, and the MAC of the pod's end if
+    /// aws-node has made it.
+    pub fn link_of(&self, address: IpAddr) -> (&str, Option<Mac>) {
+        match &self.veth.egress_link {
+            Some(EgressLink { link, mac }) if address != self.addresses.first => (link, Some(*mac)),
+            _ => (&self.veth.link, self.veth.inherited_mac),
+        }
     }
 
     pub fn is_inherited(&self) -> bool {
@@ -98,6 +103,19 @@ pub struct Pods(BTreeMap<String, Pod>);
 impl Pods {
     pub fn interfaces(&self) -> impl Iterator<Item = (&Pod, &Interface)> + Clone {
         self.0.values().flat_map(|pod| pod.interfaces.iter().map(move |interface| (pod, interface)))
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.interfaces().flat_map(|(_, interface)| interface.addresses.all())
+    }
+
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.addresses().any(|taken| taken == address)
+    }
+
+    pub fn retain(&mut self, is_wanted: impl Fn(&Interface) -> bool) {
+        self.0.values_mut().for_each(|pod| pod.interfaces.retain(&is_wanted));
+        self.0.retain(|_, pod| !pod.interfaces.is_empty());
     }
 
     pub fn names(&self) -> BTreeSet<&PodName> {

@@ -1,12 +1,9 @@
 //! Logs the connections that an audit has let through.
 
-use std::{
-    collections::BTreeSet,
-    net::{Ipv4Addr, SocketAddrV4},
-};
+use std::{collections::BTreeSet, net::SocketAddr};
 
 use anyhow::Result;
-use podlane_abi::FlowKey;
+use podlane_abi::wide::FlowKey;
 use tracing::info;
 
 use super::Causes;
@@ -34,8 +31,8 @@ impl AuditLog {
         for (key, denial) in news.by_ref().take(MOST_LINES) {
             let ends = denial.connection;
             info!(
-                client = %Ipv4Addr::from(ends.src),
-                server = %SocketAddrV4::new(ends.dst.into(), ends.dst_port),
+                client = %ends.src,
+                server = %SocketAddr::new(ends.dst, ends.dst_port),
                 protocol = key.protocol,
                 policy = causes.name(denial.cause.ruling),
                 "network policy would deny a connection"

@@ -1,6 +1,6 @@
 //! Keeps an ADD from returning before its pod's rules are in force.
 
-use std::{net::Ipv4Addr, time::Duration};
+use std::{net::IpAddr, time::Duration};
 
 use podlane_cni::protocol::PodName;
 use tokio::{
@@ -36,7 +36,7 @@ pub struct Ticket {
 /// A pod that has been connected, and whose ADD waits.
 pub struct Arrival {
     pub ticket: Ticket,
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
     pub done: oneshot::Sender<()>,
 }
 
@@ -75,7 +75,7 @@ impl PolicyGate {
     }
 
     /// Returns once the maps know the pod, both as a subject of rules and as a peer.
-    pub async fn protect(&self, ticket: Ticket, address: Ipv4Addr) -> Result<(), String> {
+    pub async fn protect(&self, ticket: Ticket, address: IpAddr) -> Result<(), String> {
         let (is_required, (done, answer)) = (ticket.is_required, oneshot::channel());
         let _ = self.arrivals.send(Arrival { ticket, address, done });
         match timeout(PATIENCE, answer).await {

@@ -1,6 +1,6 @@
 //! Matches the node's interfaces with the pods that the API server describes.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use podlane_cni::protocol::PodName;
 use podlane_policy::{LocalPod, Pod};
@@ -8,7 +8,7 @@ use podlane_policy::{LocalPod, Pod};
 use crate::cluster::{BoundPods, PodFacts};
 
 /// The pod that has each address, and the index of its veth.
-pub type Interfaces = BTreeMap<Ipv4Addr, (PodName, u32)>;
+pub type Interfaces = BTreeMap<IpAddr, (PodName, u32)>;
 
 /// An interface stays with the pod that it was first matched with. That pod may leave the API, and
 /// another take its name, while its containers are still stopping.
@@ -31,7 +31,7 @@ impl LocalPods {
         &mut self,
         interfaces: &Interfaces,
         bound: &BoundPods,
-    ) -> BTreeMap<Ipv4Addr, LocalPod> {
+    ) -> BTreeMap<IpAddr, LocalPod> {
         self.0.retain(|veth, _| interfaces.values().any(|(_, other)| other == veth));
         let pods = interfaces.iter().map(|(&address, (name, veth))| {
             let known = self.0.get(veth);
@@ -54,10 +54,7 @@ impl LocalPods {
 pub fn expected_interfaces(bound: &BoundPods) -> Interfaces {
     let addressed = bound.iter().filter(|(_, facts)| !facts.host_network).zip(1..);
     addressed
-        .filter_map(|((name, facts), veth)| match facts.address? {
-            std::net::IpAddr::V4(address) => Some((address, (name.clone(), veth))),
-            std::net::IpAddr::V6(_) => None,
-        })
+        .filter_map(|((name, facts), veth)| Some((facts.address?, (name.clone(), veth))))
         .collect()
 }
 
@@ -68,7 +65,7 @@ mod tests {
     #[test]
     fn an_interface_follows_its_own_pods_labels_and_not_a_namesakes() {
         let name = PodName { namespace: "a".into(), name: "job".into() };
-        let (address, mut pods) = (Ipv4Addr::new(10, 0, 0, 9), LocalPods::default());
+        let (address, mut pods) = (IpAddr::from([10, 0, 0, 9]), LocalPods::default());
         let labels = |role: &str| BTreeMap::from([("role".to_owned(), role.to_owned())]);
         let mut labels_after = |veth, uid: &str, role| {
             let facts = PodFacts { uid: uid.into(), labels: labels(role), ..PodFacts::default() };

@@ -1,6 +1,6 @@
 //! What network policy reads of the API's objects.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::{self, ContainerPort};
 use kube::api::{DynamicObject, ObjectMeta};
@@ -92,8 +92,10 @@ pub fn remote_pod(PeerPod { mut metadata, spec, status }: PeerPod) -> Option<Rem
         .init_containers
         .iter()
         .map(|container| (&container.ports, container.restart_policy == "Always"));
+    let addresses: Box<[IpAddr]> =
+        status.addresses.iter().filter_map(|listed| listed.ip.parse().ok()).collect();
     Some(RemotePod {
-        address: status.addresses.iter().find_map(|listed| listed.ip.parse::<Ipv4Addr>().ok())?,
+        addresses: Some(addresses).filter(|addresses| !addresses.is_empty())?,
         created: metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
         pod: Pod {
             namespace: metadata.namespace.take()?.into(),
@@ -119,7 +121,10 @@ mod tests {
 
     #[test]
     fn a_pod_is_a_peer_only_while_it_has_an_address_of_its_own() {
-        assert_eq!(peer(&json!({}), "Pending").unwrap().address, Ipv4Addr::new(10, 0, 0, 9));
+        assert_eq!(
+            format!("{:?}", peer(&json!({}), "Pending").unwrap().addresses),
+            "[fd00::1, 10.0.0.9]"
+        );
         assert_eq!(peer(&json!({}), "Succeeded"), None);
         assert_eq!(peer(&json!({"hostNetwork": true}), "Running"), None);
     }

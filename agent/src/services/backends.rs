@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use podlane_abi::{Backend, Frontend, FrontendKey, protocol};
+use podlane_abi::{
+    Frontend, IpFamily, protocol,
+    wide::{Backend, FrontendKey},
+};
 use sha1::{Digest, Sha1};
 
 use super::{
@@ -23,14 +26,13 @@ impl Locality {
         endpoint.node.as_deref() == Some(&self.node)
     }
 
-    /// What a load balancer's health check is told.
+    /// What a load balancer's health check is told. A dual-stack pod counts once.
     pub fn ready_endpoints(&self, slices: &[&Slice]) -> usize {
         let endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
-        endpoints
-            .filter(|e| e.is_ready && self.has(e))
-            .map(|e| e.address)
-            .collect::<BTreeSet<_>>()
-            .len()
+        let ready: BTreeSet<_> =
+            endpoints.filter(|e| e.is_ready && self.has(e)).map(|e| e.address).collect();
+        let ipv4 = ready.iter().filter(|address| address.is_ipv4()).count();
+        ipv4.max(ready.len() - ipv4)
     }
 }
 
@@ -39,7 +41,7 @@ type Candidate<'a> = (&'a Endpoint, u16);
 pub fn target(
     name: &str,
     service: &Service,
-    kind: FrontendKind,
+    (kind, family): (FrontendKind, IpFamily),
     port: &Port,
     slices: &[&Slice],
     here: &Locality,
@@ -48,7 +50,8 @@ pub fn target(
         let &(_, number) = slice.ports.iter().find(|(name, _)| *name == port.name)?;
         Some(slice.endpoints.iter().map(move |endpoint| (endpoint, number)))
     });
-    let all: Vec<Candidate<'_>> = numbered.flatten().collect();
+    let all: Vec<Candidate<'_>> =
+        numbered.flatten().filter(|(endpoint, _)| family.has(endpoint.address)).collect();
     let anywhere = usable(&all, &nearby(&all, here));
     let on_node: Vec<_> = all.iter().copied().filter(|(endpoint, _)| here.has(endpoint)).collect();
     let local = usable(&on_node, &on_node);
@@ -79,7 +82,7 @@ pub fn target(
         outside,
         serving: backends(allowed, |endpoint| endpoint.is_ready || endpoint.is_draining),
         sources: if kind == FrontendKind::LoadBalancer {
-            Arc::clone(&service.source_ranges)
+            service.source_ranges.iter().copied().filter(|range| family.has(range.addr())).collect()
         } else {
             Arc::default()
         },
@@ -92,7 +95,7 @@ pub fn target(
 fn backends(from: &[Candidate<'_>], is_wanted: fn(&Endpoint) -> bool) -> Vec<Backend> {
     let chosen = from.iter().filter(|(endpoint, _)| is_wanted(endpoint));
     let sorted: BTreeSet<_> =
-        chosen.map(|&(endpoint, port)| Backend::new(endpoint.address.into(), port)).collect();
+        chosen.map(|&(endpoint, port)| Backend::new(endpoint.address, port)).collect();
     sorted.into_iter().collect()
 }
 
@@ -152,10 +155,17 @@ mod tests {
             Slice::of(from_value(object(json!({"ports": ports, "endpoints": endpoints}))).unwrap())
                 .unwrap();
         let here = Locality { node: "n1".into(), zone: Some("z1".into()) };
-        let target = target("a/web", &service, kind, &service.ports[0], &[&slice], &here);
+        let target =
+            target("a/web", &service, (kind, IpFamily::V4), &service.ports[0], &[&slice], &here);
         assert!(target.inside.iter().all(|backend| backend.port == 8080));
-        let octets =
-            |list: &[Backend]| list.iter().map(|backend| backend.address.octets[3]).collect();
+        let octets = |list: &[Backend]| {
+            list.iter()
+                .map(|backend| {
+                    podlane_abi::Address::of(backend.address)
+                        .map_or(0, |it: podlane_abi::Addr| it.octets[3])
+                })
+                .collect()
+        };
         (octets(&target.inside), octets(&target.outside), target.flags)
     }
 

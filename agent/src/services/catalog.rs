@@ -2,10 +2,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::Ipv4Addr,
+    net::IpAddr,
 };
 
-use podlane_abi::FrontendKey;
+use podlane_abi::{IpFamily, wide::FrontendKey};
 
 use super::{
     backends::{self, Locality},
@@ -25,7 +25,7 @@ pub struct Catalog {
     members: BTreeSet<(Name, Name)>,
     claims: BTreeSet<(FrontendKey, FrontendKind, Name)>,
     /// How many Services have each address.
-    addresses: BTreeMap<Ipv4Addr, u32>,
+    addresses: BTreeMap<IpAddr, u32>,
     pub stale: Stale,
 }
 
@@ -34,7 +34,7 @@ pub struct Catalog {
 pub struct Stale {
     pub services: BTreeSet<Name>,
     pub frontends: BTreeSet<FrontendKey>,
-    pub addresses: BTreeSet<Ipv4Addr>,
+    pub addresses: BTreeSet<IpAddr>,
 }
 
 /// A change as single objects, without those that are as they were.
@@ -111,7 +111,7 @@ impl Catalog {
         self.stale.addresses.extend(self.addresses.keys());
     }
 
-    pub fn has_address(&self, address: Ipv4Addr) -> bool {
+    pub fn has_address(&self, address: IpAddr) -> bool {
         self.addresses.contains_key(&address)
     }
 
@@ -140,7 +140,7 @@ impl Catalog {
         Some(backends::target(
             name,
             service,
-            kind,
+            (kind, IpFamily::of(key.address)),
             service.port_at(key)?,
             &self.slices_of(name),
             here,

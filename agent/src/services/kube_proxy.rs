@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde::Deserialize;
 
 use crate::host::processes::Process;
@@ -11,7 +11,7 @@ use crate::host::processes::Process;
 /// Where the node's pods have their addresses, and how their links are named.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PodNetwork {
-    pub subnets: Vec<Ipv4Net>,
+    pub subnets: Vec<IpNet>,
     pub veth_prefix: String,
 }
 
@@ -69,16 +69,14 @@ impl Config {
             "nftables" => &self.nftables,
             other => return Some(format!("kube-proxy runs in {other:?} mode")),
         };
-        let ranges: Vec<Ipv4Net> =
+        let ranges: Vec<IpNet> =
             self.cluster_cidr.split(',').filter_map(|range| range.trim().parse().ok()).collect();
         let knows_pods = match self.detect_local_mode.as_str() {
-            "" | "ClusterCIDR" => {
-                ranges.is_empty()
-                    || pods
-                        .subnets
-                        .iter()
-                        .all(|subnet| ranges.iter().any(|range| range.contains(subnet)))
-            }
+            "" | "ClusterCIDR" => pods.subnets.iter().all(|subnet| {
+                let mut of_family =
+                    ranges.iter().filter(|range| range.addr().is_ipv4() == subnet.addr().is_ipv4());
+                of_family.clone().next().is_none() || of_family.any(|range| range.contains(subnet))
+            }),
             "InterfaceNamePrefix" => {
                 pods.veth_prefix.starts_with(&self.detect_local.interface_name_prefix)
             }

@@ -5,7 +5,7 @@
 //! replies, which clash with the old entry, and each new datagram keeps that entry alive.
 
 use anyhow::Result;
-use podlane_abi::{Addr, FrontendKey, protocol};
+use podlane_abi::{IpFamily, protocol, wide::FrontendKey};
 
 use crate::host::{
     conntrack::{self, Connection},
@@ -29,7 +29,7 @@ impl Leftovers {
             return Ok(());
         }
         conntrack::delete(|Connection { protocol, original, reply, .. }| {
-            let frontends = [original.dst, Addr::ANY]
+            let frontends = [original.dst, IpFamily::of(original.dst).any()]
                 .map(|at| FrontendKey::new(at, original.dst_port, protocol));
             let is_translated = (original.dst, original.dst_port) != (reply.src, reply.src_port);
             protocol == protocol::UDP && is_translated && frontends.iter().any(&is_frontend)

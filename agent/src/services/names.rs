@@ -1,7 +1,7 @@
 //! The Services' names, for the operator's commands.
 
 use std::{
-    net::Ipv4Addr,
+    net::IpAddr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
@@ -13,7 +13,7 @@ use super::catalog::Catalog;
 /// The Service that a frontend belongs to. A NodePort has the unspecified address.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ServiceName {
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
     pub port: u16,
     pub protocol: u8,
     pub name: String,
@@ -38,7 +38,7 @@ impl ServiceNames {
         let catalog = self.lock();
         let frontends = catalog.services.iter().flat_map(|(name, service)| {
             service.frontends().map(move |(key, _, port)| ServiceName {
-                address: key.address.into(),
+                address: key.address,
                 port: key.port,
                 protocol: key.protocol,
                 name: if port.name.is_empty() {

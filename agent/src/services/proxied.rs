@@ -1,9 +1,9 @@
 //! The destinations that a proxy may rewrite: the Service ranges, and each address outside them.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use anyhow::Result;
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 
 use super::catalog::Catalog;
 use crate::datapath::ProxiedRanges;
@@ -11,7 +11,7 @@ use crate::datapath::ProxiedRanges;
 pub struct Proxied {
     map: ProxiedRanges,
     /// `None` while the map holds what the last agent left.
-    ranges: Option<Vec<Ipv4Net>>,
+    ranges: Option<Vec<IpNet>>,
 }
 
 impl Proxied {
@@ -20,7 +20,7 @@ impl Proxied {
     }
 
     /// Says whether the ranges are new. If so, every address has become stale.
-    pub fn set_ranges(&mut self, ranges: &[Ipv4Net], catalog: &mut Catalog) -> Result<bool> {
+    pub fn set_ranges(&mut self, ranges: &[IpNet], catalog: &mut Catalog) -> Result<bool> {
         if self.ranges.as_deref() == Some(ranges) {
             return Ok(false);
         }
@@ -30,7 +30,7 @@ impl Proxied {
             self.map.set(range, true)?;
         }
         for old in self.map.ranges().into_iter().filter(|old| !ranges.contains(old)) {
-            if old.prefix_len() == 32 {
+            if old.prefix_len() == old.max_prefix_len() {
                 stale.insert(old.addr());
                 continue;
             }
@@ -45,7 +45,7 @@ impl Proxied {
     }
 
     /// Says whether that changed the map.
-    pub fn set_address(&mut self, address: Ipv4Addr, is_in_use: bool) -> Result<bool> {
+    pub fn set_address(&mut self, address: IpAddr, is_in_use: bool) -> Result<bool> {
         let is_covered = self.ranges.iter().flatten().any(|range| range.contains(&address));
         self.map.set(address.into(), is_in_use && !is_covered)
     }

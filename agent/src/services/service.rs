@@ -1,10 +1,10 @@
-//! What podlane reads of a Service. IPv6 addresses are left out.
+//! What podlane reads of a Service.
 
-use std::{net::Ipv4Addr, sync::Arc};
+use std::{net::IpAddr, sync::Arc};
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as core;
-use podlane_abi::{Addr, FrontendKey};
+use podlane_abi::{IpFamily, wide::FrontendKey};
 
 use crate::{
     cluster::{transport, watch::label},
@@ -29,9 +29,9 @@ pub enum FrontendKind {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Service {
-    pub addresses: Vec<(FrontendKind, Ipv4Addr)>,
+    pub addresses: Vec<(FrontendKind, IpAddr)>,
     pub ports: Vec<Port>,
-    pub source_ranges: Arc<[Ipv4Net]>,
+    pub source_ranges: Arc<[IpNet]>,
     pub is_internally_local: bool,
     pub is_externally_local: bool,
     pub affinity_seconds: u32,
@@ -55,7 +55,7 @@ pub fn port_number(number: Option<i32>) -> Option<u16> {
     number?.try_into().ok().filter(|&number| number != 0)
 }
 
-fn ipv4(addresses: Option<Vec<String>>) -> impl Iterator<Item = Ipv4Addr> {
+fn parse_all(addresses: Option<Vec<String>>) -> impl Iterator<Item = IpAddr> {
     addresses.into_iter().flatten().filter_map(|address| address.parse().ok())
 }
 
@@ -74,9 +74,15 @@ impl Service {
     /// `None` without a ClusterIP: no proxy has anything to do for such a Service.
     pub fn of(core::Service { metadata, spec, status }: core::Service) -> Option<Self> {
         let spec = spec?;
-        let mut addresses = vec![(FrontendKind::ClusterIp, ipv4(spec.cluster_ips).next()?)];
-        addresses
-            .extend(ipv4(spec.external_ips).map(|address| (FrontendKind::ExternalIp, address)));
+        let cluster_ips: Vec<_> = parse_all(spec.cluster_ips).collect();
+        if cluster_ips.is_empty() {
+            return None;
+        }
+        let mut addresses: Vec<_> =
+            cluster_ips.iter().map(|&own| (FrontendKind::ClusterIp, own)).collect();
+        addresses.extend(
+            parse_all(spec.external_ips).map(|address| (FrontendKind::ExternalIp, address)),
+        );
         // A balancer in Proxy mode must see its traffic itself.
         let balancers =
             status.and_then(|status| status.load_balancer?.ingress).into_iter().flatten();
@@ -86,11 +92,14 @@ impl Service {
                 Some((FrontendKind::LoadBalancer, ingress.ip?.parse().ok()?))
             }),
         );
+        // A Service exists only in the families of its ClusterIPs.
+        addresses.retain(|(_, address)| {
+            cluster_ips.iter().any(|own| own.is_ipv4() == address.is_ipv4())
+        });
 
         let ranges = spec.load_balancer_source_ranges.iter().flatten();
-        let mut ranges: Vec<_> = ranges
-            .filter_map(|range| Some(range.trim().parse::<Ipv4Net>().ok()?.trunc()))
-            .collect();
+        let mut ranges: Vec<_> =
+            ranges.filter_map(|range| Some(range.trim().parse::<IpNet>().ok()?.trunc())).collect();
         ranges.sort_unstable();
         ranges.dedup();
         let timeout = (spec.session_affinity_config)
@@ -113,8 +122,9 @@ impl Service {
 
     /// The port behind one of its frontends.
     pub fn port_at(&self, key: FrontendKey) -> Option<&Port> {
-        let number =
-            |port: &Port| if key.address == Addr::ANY { port.on_node } else { Some(port.number) };
+        let number = |port: &Port| {
+            if key.address.is_unspecified() { port.on_node } else { Some(port.number) }
+        };
         self.ports
             .iter()
             .find(|port| port.protocol == Some(key.protocol) && number(port) == Some(key.port))
@@ -124,9 +134,12 @@ impl Service {
     pub fn frontends(&self) -> impl Iterator<Item = (FrontendKey, FrontendKind, &Port)> {
         let supported = self.ports.iter().filter_map(|port| Some((port, port.protocol?)));
         supported.flat_map(|(port, protocol)| {
-            let on_node = port.on_node.map(|number| (FrontendKind::NodePort, Addr::ANY, number));
-            let listed =
-                self.addresses.iter().map(|&(kind, address)| (kind, address.into(), port.number));
+            let cluster_ips =
+                self.addresses.iter().filter(|(kind, _)| *kind == FrontendKind::ClusterIp);
+            let on_node = cluster_ips.filter_map(|&(_, address)| {
+                Some((FrontendKind::NodePort, IpFamily::of(address).any(), port.on_node?))
+            });
+            let listed = self.addresses.iter().map(|&(kind, address)| (kind, address, port.number));
             listed.chain(on_node).map(move |(kind, address, number)| {
                 (FrontendKey::new(address, number, protocol), kind, port)
             })

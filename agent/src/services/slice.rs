@@ -1,6 +1,6 @@
-//! What podlane reads of an EndpointSlice. IPv6 addresses are left out.
+//! What podlane reads of an EndpointSlice.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use k8s_openapi::api::discovery::v1 as discovery;
 use kube::api::ObjectMeta;
@@ -19,7 +19,7 @@ pub struct Slice {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
     pub is_ready: bool,
     /// It is terminating, and still serves.
     pub is_draining: bool,

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, mem, thread, time::Duration};
 
 use anyhow::Result;
 use futures::StreamExt;
-use podlane_abi::FrontendKey;
+use podlane_abi::{IpFamily, wide::FrontendKey};
 use tokio::{
     runtime::Handle,
     sync::{mpsc, watch},
@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     cluster::{Cluster, View},
-    datapath::ServiceMaps,
+    datapath::{self, ServiceMaps},
     host::processes::OtherDaemons,
     notices::{Notices, Problem},
     settings::ServiceMode,
@@ -51,6 +51,8 @@ struct ServiceSync {
     view: watch::Receiver<View>,
     notices: Notices,
     here: Locality,
+    /// The families that the programs carry.
+    families: &'static [IpFamily],
     proxied: Proxied,
     /// Absent if all is left to kube-proxy.
     proxy: Option<(ServiceMaps, Role)>,
@@ -89,6 +91,7 @@ pub fn start(
         view: cluster.view(),
         notices: notices.clone(),
         here: Locality { node: node.name.clone(), zone: None },
+        families: datapath::families(),
         proxied: Proxied::open()?,
         has_services: false,
         has_slices: role.is_none(),
@@ -215,6 +218,9 @@ impl ServiceSync {
         is_tick: bool,
     ) -> Result<bool> {
         let Some((maps, role)) = &mut self.proxy else { return Ok(false) };
+        if !self.families.contains(&IpFamily::of(key.address)) {
+            return Ok(false);
+        }
         if !is_tick && catalog.count_endpoints(key) > LARGE {
             self.deferred.insert(key);
             return Ok(false);

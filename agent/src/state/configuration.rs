@@ -2,11 +2,15 @@
 
 use std::{collections::BTreeMap, mem};
 
-use anyhow::Result;
-use podlane_ipam::{EniConfig, Instance, Node, Policy, Selection};
+use anyhow::{Result, ensure};
+use podlane_ipam::{EniConfig, Instance, Node, Placement, Policy, Selection};
 use serde::{Deserialize, Serialize};
 
-use crate::{cluster::View, settings::Settings};
+use super::Addressing;
+use crate::{
+    cluster::View,
+    settings::{IPV6_MTU, Settings},
+};
 
 /// What was last read from IMDS, EC2 and the API server, kept for restarts while they are down.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,12 +23,23 @@ pub struct NodeCache {
     pub policy: Option<Policy>,
     /// Some of aws-node's rules may still be there.
     pub has_inheritance: bool,
+    /// For the commands, likewise.
+    #[serde(default, skip_serializing_if = "Addressing::is_ipv4_alone")]
+    pub addressing: Addressing,
 }
 
 impl NodeCache {
     pub fn new(instance: Instance) -> Self {
         let eni_configs = BTreeMap::new();
-        Self { version: 1, instance, node: None, eni_configs, policy: None, has_inheritance: false }
+        Self {
+            version: 1,
+            instance,
+            node: None,
+            eni_configs,
+            policy: None,
+            has_inheritance: false,
+            addressing: Addressing::default(),
+        }
     }
 
     /// Takes in what the cluster has said so far. A deleted ENIConfig is kept, because removing aws-node
@@ -42,7 +57,26 @@ impl NodeCache {
         let (profiles, node) = (&settings.addresses, self.node.as_ref());
         let config =
             node.and_then(|node| self.eni_configs.get(profiles.eni_config_keys.name(node)));
-        Ok(profiles.select(&self.instance, node, config)?)
+        let selection = profiles.select(&self.instance, node, config)?;
+        ensure!(
+            settings.ip_family.has_ipv4()
+                || matches!(selection.policy.placement, Placement::Node { .. }),
+            "the profile {} has custom networking, and with ipFamily ipv6 all pods are on the primary ENI",
+            selection.profile
+        );
+        Ok(selection)
+    }
+
+    /// IPv4 pods get no IPv6 egress where it could not work.
+    fn addressing(&self, settings: &Settings) -> Addressing {
+        let can_have_ipv6 = !self.instance.ipv6.addresses.is_empty()
+            && settings.mtu.pod >= IPV6_MTU
+            && !settings.cni.disable_ipv6;
+        Addressing {
+            ip_family: settings.ip_family,
+            other_family_egress: settings.other_family_egress
+                && (settings.ip_family.has_ipv6() || can_have_ipv6),
+        }
     }
 }
 
@@ -57,6 +91,7 @@ impl Configuration {
     pub fn new(settings: Settings, mut cache: NodeCache) -> Result<Self> {
         let selection = cache.select(&settings)?;
         cache.policy = Some(selection.policy.clone());
+        cache.addressing = cache.addressing(&settings);
         Ok(Self { settings, cache, selection, is_cache_changed: true })
     }
 
@@ -97,13 +132,21 @@ impl Configuration {
         outcome
     }
 
-    /// Applies new settings, apart from those that decide the size of maps. Returns whether any of
-    /// those differ. After an error nothing has changed.
+    /// Applies new settings, apart from those that decide which programs and maps there are. Returns
+    /// whether any of those differ. After an error nothing has changed.
     pub fn reload(&mut self, mut new: Settings) -> Result<bool> {
         self.cache.select(&new)?;
-        let fixed = (self.settings.services, self.settings.datapath.max_flows);
-        let needs_restart = (new.services, new.datapath.max_flows) != fixed;
-        (new.services, new.datapath.max_flows) = fixed;
+        let fixed = |it: &Settings| {
+            (it.services, it.datapath.max_flows, it.ip_family, it.other_family_egress)
+        };
+        let needs_restart = fixed(&new) != fixed(&self.settings);
+        (new.services, new.datapath.max_flows, new.ip_family, new.other_family_egress) =
+            fixed(&self.settings);
+        ensure!(
+            new.mtu.pod >= IPV6_MTU || !self.cache.addressing.needs_ipv6(),
+            "mtu.pod is {}, and the pods have IPv6, which needs {IPV6_MTU}",
+            new.mtu.pod
+        );
         self.settings = new;
         self.update(|_| ()).map(|()| needs_restart)
     }

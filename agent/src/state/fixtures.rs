@@ -3,11 +3,11 @@
 use std::net::Ipv4Addr;
 
 use podlane_ipam::{
-    Action, Attachment, EniView, Instance, Limits, Mac, Millis, PrimaryEni, Reply, Start,
-    TrackingTimeouts, tags,
+    Action, Attachment, EniView, Instance, Ipv6Facts, Limits, Mac, Millis, PrimaryEni, Reply,
+    Start, TrackingTimeouts, tags,
 };
 
-use super::{Configuration, Inventory, NodeCache};
+use super::{Configuration, Inventory, NodeCache, Saved};
 use crate::settings::{self, Environment, Settings};
 
 /// Long after the start, when no address is cooling.
@@ -48,6 +48,11 @@ pub fn configuration(yaml: &str) -> Configuration {
         vpc_ranges: vec!["10.0.0.0/16".parse().unwrap()],
         primary: PrimaryEni { id, mac, address, subnet_id, subnet },
         tags: [].into(),
+        ipv6: Ipv6Facts {
+            addresses: vec!["2001:db8::10".parse().unwrap()],
+            subnet_ranges: vec!["2001:db8::/64".parse().unwrap()],
+            vpc_ranges: vec!["2001:db8::/56".parse().unwrap()],
+        },
         limits: Limits {
             enis: 3,
             ips_per_eni: 10,
@@ -64,9 +69,9 @@ pub fn configuration(yaml: &str) -> Configuration {
 pub fn unconfirmed_inventory(configuration: &Configuration) -> Inventory {
     let (instance, policy) = (&configuration.cache().instance, &configuration.selection().policy);
     Inventory::new(
-        None,
-        instance.clone(),
-        policy.clone(),
+        Saved::default(),
+        configuration.cache().addressing,
+        (instance.clone(), policy.clone()),
         Start { now: 0, unix_seconds: 0, seed: 0 },
     )
 }

@@ -1,72 +1,203 @@
-//! The node's pods, kept in step with the pool that their addresses come from.
+//! The node's pods, kept in step with the sources that their addresses come from.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
+use ipnet::IpNet;
+use podlane_abi::IpFamily;
 use podlane_cni::protocol::PodName;
-use podlane_ipam::{AddressTaken, Answer, Eni, Instance, Key, Ledger, Millis, Policy, Pool, Start};
+use podlane_ipam::{
+    Action, AddressTaken, Answer, Api, Cause, Claim, Eni, Instance, Ipv6Summary, Key, Ledger,
+    Limit, Millis, Policy, Pool, Prefix, PrefixCall, Room, Start, Summary, capacity::IPV6_PODS,
+};
+use serde::{Deserialize, Serialize};
 
-use crate::pod::{Exceptions, Interface, Pods, Source, Veth};
+use crate::{
+    pod::{Addresses, Exceptions, Interface, Pods, Source, Veth, egress_range},
+    settings::IpFamilies,
+};
+
+/// Which addresses a new pod gets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Addressing {
+    pub ip_family: IpFamilies,
+    /// It also gets an egress address, in the family that it lacks.
+    pub other_family_egress: bool,
+}
+
+impl Addressing {
+    fn egress_family(self) -> Option<IpFamily> {
+        let lacking = if self.ip_family.has_ipv4() { IpFamily::V6 } else { IpFamily::V4 };
+        self.other_family_egress.then_some(lacking)
+    }
+
+    #[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
+    pub(super) fn is_ipv4_alone(&self) -> bool {
+        !self.needs_ipv6()
+    }
+
+    pub fn needs_ipv6(self) -> bool {
+        self.ip_family.has_ipv6() || self.other_family_egress
+    }
+}
+
+/// What an earlier agent has saved.
+#[derive(Default)]
+pub struct Saved {
+    pub ledger: Option<Ledger<()>>,
+    pub claim: Claim,
+    pub pods: Pods,
+}
+
+/// Why an interface gets no addresses now.
+#[derive(Debug)]
+pub enum Shortfall {
+    /// Ask again after the next event.
+    Wait(Cause),
+    Refuse(Cause),
+}
+
+/// A call to EC2, on behalf of one source of addresses.
+pub enum Ec2Call {
+    Pool(Action),
+    Prefix(PrefixCall),
+}
+
+/// Which of the stored files are out of date.
+#[derive(Clone, Copy, Default)]
+pub struct Changes {
+    pub ledger: bool,
+    pub ipv6: bool,
+}
 
 pub struct Inventory {
-    /// Addresses are taken from it and given back only through the methods below.
+    /// Addresses are taken from these two and given back only through the methods below. The pool
+    /// stays idle on a node whose pods get no IPv4 address.
     pub pool: Pool<()>,
+    pub prefix: Option<Prefix>,
+    addressing: Addressing,
     pods: Pods,
-    are_pods_changed: bool,
+    changes: Changes,
+    /// Egress addresses are given out in turn, so that each rests for as long as it can.
+    last_egress: Option<IpAddr>,
 }
 
 impl Inventory {
     pub fn new(
-        saved: Option<(Ledger<()>, Pods)>,
-        instance: Instance,
-        policy: Policy,
+        Saved { ledger, claim, mut pods }: Saved,
+        addressing: Addressing,
+        (instance, policy): (Instance, Policy),
         start: Start,
     ) -> Self {
-        let (ledger, pods) = saved.unzip();
+        let provisions = policy.housekeeping.provisions;
+        let prefix =
+            addressing.ip_family.has_ipv6().then(|| Prefix::new(claim, provisions, start.seed));
         let pool = Pool::new(ledger, instance, policy, start);
         // The pool starts afresh if the ledger is another instance's.
-        let pods = pods.filter(|_| pool.ledger().allocations().next().is_some());
-        Self { pool, pods: pods.unwrap_or_default(), are_pods_changed: false }
+        pods.retain(|interface| {
+            interface.addresses.of_pool().is_none_or(|own| pool.ledger().allocation(own).is_some())
+        });
+        Self { pool, prefix, addressing, pods, changes: Changes::default(), last_egress: None }
     }
 
     pub fn pods(&self) -> &Pods {
         &self.pods
     }
 
-    /// Whether anything has changed since the last call, and so must be saved.
-    pub fn take_changed(&mut self) -> bool {
-        self.pool.take_changed() | std::mem::take(&mut self.are_pods_changed)
+    pub fn ip_family(&self) -> IpFamilies {
+        self.addressing.ip_family
+    }
+
+    pub fn uses_pool(&self) -> bool {
+        self.addressing.ip_family.has_ipv4()
+    }
+
+    /// The families that the datapath must carry. Pods may be left from other settings.
+    pub fn families(&self) -> &'static [IpFamily] {
+        let has_ipv6 = self.addressing.needs_ipv6() || self.pods.addresses().any(|it| it.is_ipv6());
+        if has_ipv6 { &IpFamily::BOTH } else { &[IpFamily::V4] }
+    }
+
+    pub fn ipv6_prefixes(&self) -> impl Iterator<Item = IpNet> {
+        self.prefix.iter().flat_map(Prefix::prefixes).map(|&prefix| prefix.into())
+    }
+
+    /// What has changed since the last call, and so must be saved.
+    pub fn take_changes(&mut self) -> Changes {
+        self.changes.ledger |= self.pool.take_changed();
+        self.changes.ipv6 |= self.prefix.as_mut().is_some_and(Prefix::take_changed);
+        std::mem::take(&mut self.changes)
     }
 
     /// See [`Pods::update_exceptions`].
     pub fn update_exceptions(&mut self, decide: impl Fn(&PodName) -> Option<Exceptions>) -> bool {
         let has_changed = self.pods.update_exceptions(decide);
-        self.are_pods_changed |= has_changed;
+        self.changes.ledger |= has_changed;
+        self.changes.ipv6 |= has_changed && !self.uses_pool();
         has_changed
     }
 
-    /// The ENI that carries an interface's packets, once EC2 has said which that is.
+    /// The ENI that has an interface's address of the pool, once EC2 has said which that is.
     pub fn eni_of(&self, interface: &Interface) -> Option<&Eni> {
         let ledger = self.pool.ledger();
-        match interface.source {
-            Source::Ipv4Pool => {
-                ledger.eni(ledger.allocation(interface.addresses.ipv4)?.eni.as_ref()?)
-            }
-        }
+        ledger.eni(ledger.allocation(interface.addresses.of_pool()?)?.eni.as_ref()?)
     }
 
-    /// Gives `key` an interface with an address from the pool. Asking again changes nothing.
+    /// Gives `key` an interface with all its addresses, or with none. Asking again changes nothing.
     pub fn allocate(
         &mut self,
         key: &Key,
         name: Option<PodName>,
         veth: Veth,
         now: Millis,
-    ) -> Answer {
-        let answer = self.pool.allocate(key, (), now);
-        if let Answer::Lease(lease) = &answer {
-            self.pods.insert(name, Interface::from_pool(key.clone(), lease.address, veth));
+    ) -> Result<(), Shortfall> {
+        if let Some((_, known)) = self.pods.get(key) {
+            let waits_for_its_eni = known.addresses.of_pool().is_some();
+            return if waits_for_its_eni { self.lease(key, now).map(drop) } else { Ok(()) };
         }
-        answer
+        // These two take nothing until the interface is recorded, so the pool is asked last.
+        let is_taken = |address: std::net::Ipv6Addr| self.pods.has_address(address.into());
+        let ipv6 = self.prefix.as_mut().map(|prefix| prefix.pick(is_taken)).transpose();
+        let ipv6 = ipv6.map_err(Shortfall::Wait)?.map(IpAddr::from);
+        let egress = self.addressing.egress_family().map(|it| self.pick_egress(it)).transpose()?;
+        let addresses = match ipv6 {
+            Some(first) if !self.uses_pool() => match self.room(now) {
+                Room { pods: 0, limit, .. } => return Err(Shortfall::Refuse(Cause::Limit(limit))),
+                _ => Addresses { first, second: egress },
+            },
+            _ => Addresses { first: self.lease(key, now)?, second: ipv6.or(egress) },
+        };
+        self.last_egress = egress;
+        self.insert(name, Interface { key: key.clone(), addresses, since: now, veth });
+        Ok(())
+    }
+
+    fn lease(&mut self, key: &Key, now: Millis) -> Result<IpAddr, Shortfall> {
+        match self.pool.allocate(key, (), now) {
+            Answer::Lease(lease) => Ok(lease.address.into()),
+            Answer::Wait(cause) => Err(Shortfall::Wait(cause)),
+            Answer::Refuse(cause) => Err(Shortfall::Refuse(cause)),
+        }
+    }
+
+    /// The first two addresses of the range are its own and, under aws-node, the pods' gateway's.
+    fn pick_egress(&self, family: IpFamily) -> Result<IpAddr, Shortfall> {
+        let range = egress_range(family);
+        let usable = range.hosts().filter(|&address| address != range.network()).skip(1);
+        let usable = usable.take(IPV6_PODS as usize);
+        let later = usable.clone().filter(|&address| Some(address) > self.last_egress);
+        let free = later.chain(usable).find(|&address| !self.pods.has_address(address));
+        free.ok_or(Shortfall::Refuse(Cause::Limit(Limit::Ipv6Pods { pods: IPV6_PODS })))
+    }
+
+    fn insert(&mut self, name: Option<PodName>, interface: Interface) {
+        self.note_change(interface.addresses);
+        self.pods.insert(name, interface);
+    }
+
+    fn note_change(&mut self, addresses: Addresses) {
+        let is_in_ledger = addresses.of_pool().is_some();
+        self.changes.ledger |= is_in_ledger;
+        self.changes.ipv6 |= !is_in_ledger;
     }
 
     /// Records an interface that a running pod already has.
@@ -76,25 +207,92 @@ impl Inventory {
         interface: Interface,
         now: Millis,
     ) -> Result<(), AddressTaken> {
-        match interface.source {
-            Source::Ipv4Pool => {
-                self.pool.adopt(&interface.key, interface.addresses.ipv4, (), now)?;
-            }
+        if let Some(address) = interface.addresses.of_pool() {
+            self.pool.adopt(&interface.key, address, (), now)?;
         }
-        self.pods.insert(name, interface);
+        self.insert(name, interface);
         Ok(())
     }
 
-    /// Forgets an interface, and gives its address back. Returns that address.
-    pub fn release(&mut self, key: &Key, now: Millis) -> Option<Ipv4Addr> {
-        match self.pods.remove(key)?.source {
-            Source::Ipv4Pool => self.pool.release(key, now).map(|(address, _)| address),
-        }
+    /// Forgets an interface, and gives its addresses back. Returns them.
+    pub fn release(&mut self, key: &Key, now: Millis) -> Option<Addresses> {
+        let Interface { addresses, .. } = self.pods.remove(key)?;
+        self.pool.release(key, now);
+        self.note_change(addresses);
+        Some(addresses)
     }
 
     /// The keys of the interfaces for which `is_wanted` holds.
     pub fn keys_where(&self, is_wanted: impl Fn(&Interface) -> bool) -> Vec<Key> {
         let interfaces = self.pods.interfaces().filter(|(_, interface)| is_wanted(interface));
         interfaces.map(|(_, interface)| interface.key.clone()).collect()
+    }
+
+    /// The calls to start now, once what has changed is saved.
+    pub fn plan(&mut self, now: Millis) -> Vec<Ec2Call> {
+        let of_pool = self.uses_pool().then(|| self.pool.plan(now)).flatten().map(Ec2Call::Pool);
+        let of_prefix = self.prefix.as_mut().and_then(|prefix| prefix.plan(now));
+        of_pool.into_iter().chain(of_prefix.map(Ec2Call::Prefix)).collect()
+    }
+
+    pub fn next_wake(&self, now: Millis) -> Millis {
+        let of_pool = if self.uses_pool() { self.pool.next_wake(now) } else { Millis::MAX };
+        let of_prefix = self.prefix.as_ref().and_then(Prefix::next_wake);
+        // A call that is overdue is being held back, and is not worth waking for.
+        of_pool.min(of_prefix.filter(|&at| at > now).unwrap_or(Millis::MAX))
+    }
+
+    /// Has EC2 asked again, because somebody else has changed the instance's ENIs.
+    pub fn doubt(&mut self, now: Millis) {
+        self.pool.doubt(now);
+        self.prefix.iter_mut().for_each(|prefix| prefix.doubt(now));
+    }
+
+    /// Whether an ADD can succeed, as far as addresses go.
+    pub fn can_serve(&self, now: Millis) -> bool {
+        let has_ipv4 =
+            if self.uses_pool() { self.pool.can_serve(now) } else { self.pool.is_primary_ready() };
+        has_ipv4 && self.prefix.as_ref().is_none_or(|prefix| !prefix.prefixes().is_empty())
+    }
+
+    fn count_ipv6(&self) -> u32 {
+        let own = self.pods.addresses().filter(|&it| Source::of(it) == Source::Ipv6Prefix);
+        own.count().try_into().unwrap_or(u32::MAX)
+    }
+
+    pub fn room(&self, now: Millis) -> Room {
+        let room = if self.uses_pool() {
+            self.pool.room(now)
+        } else {
+            self.pool.ipv6_room(self.count_ipv6())
+        };
+        match self.prefix.as_ref().and_then(Prefix::trouble) {
+            Some(Cause::Denied { api: api @ Api::AssignIpv6Addresses, .. }) => {
+                Room { pods: 0, limit: Limit::Denied { api: *api }, ..room }
+            }
+            _ => room,
+        }
+    }
+
+    pub fn summary(&self, now: Millis) -> Summary {
+        let Some(prefix) = &self.prefix else { return self.pool.summary(now) };
+        let used = self.count_ipv6();
+        let mut summary = if self.uses_pool() {
+            self.pool.summary(now)
+        } else {
+            self.pool.ipv6_summary(used, now)
+        };
+        let is_lost = |address: &IpAddr| {
+            Source::of(*address) == Source::Ipv6Prefix
+                && !prefix.prefixes().is_empty()
+                && !self.ipv6_prefixes().any(|prefix| prefix.contains(address))
+        };
+        summary.lost.extend(self.pods.addresses().filter(is_lost));
+        Summary {
+            room: self.room(now),
+            trouble: prefix.trouble().cloned().or(summary.trouble),
+            ipv6: Some(Ipv6Summary { prefixes: prefix.prefixes().to_vec(), used }),
+            ..summary
+        }
     }
 }

@@ -7,6 +7,7 @@ mod exceptions;
 #[cfg(test)]
 mod fixtures;
 mod inventory;
+mod ipv6;
 mod owners_routing;
 mod queue;
 mod ranges;
@@ -18,7 +19,7 @@ mod wanted;
 
 pub use configuration::{Configuration, NodeCache};
 pub use exceptions::exceptions;
-pub use inventory::Inventory;
+pub use inventory::{Addressing, Ec2Call, Inventory, Saved, Shortfall};
 pub use queue::{Conditions, DelStep, PendingAdd, Queue, Refusal};
 pub use readiness::{Health, Readiness};
 pub use reserve::Reserve;

@@ -3,10 +3,10 @@
 //! The programs ask the kernel where a new connection would go. This works out what that question
 //! does not tell: routes' MTUs, and whether podlane's own rules would hide the owner's.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{collections::BTreeMap, net::IpAddr};
 
-use ipnet::Ipv4Net;
-use podlane_abi::Hook;
+use ipnet::IpNet;
+use podlane_abi::{Hook, IpFamily};
 use podlane_ipam::Eni;
 
 use crate::host::{self, Framing, Link, MAIN, OWN_PRIORITIES, Route, Snapshot};
@@ -50,7 +50,7 @@ pub fn other_links<'a>(
 
 /// The ranges that always take the stack because of the owner's routing: those on other links, and
 /// those to which a policy route gives an MTU.
-pub fn stack_ranges(snapshot: &Snapshot, managed: &[&Link], vpc: &[Ipv4Net]) -> Vec<Ipv4Net> {
+pub fn stack_ranges(snapshot: &Snapshot, managed: &[&Link], vpc: &[IpNet]) -> Vec<IpNet> {
     // A link that is down counts too: node-local DNS keeps its addresses on one.
     let other_links: Vec<_> = unmanaged(snapshot, managed).collect();
     let is_on_other_link = |route: &Route| {
@@ -67,22 +67,18 @@ pub fn stack_ranges(snapshot: &Snapshot, managed: &[&Link], vpc: &[Ipv4Net]) -> 
     let routes = snapshot.routes.iter().filter(|route| route.is_owners());
     let diverting = routes.filter(|route| is_on_other_link(route) || has_policy_mtu(route));
     let own = other_links.iter().flat_map(|link| link.addresses.iter().take(MOST_ADDRESSES));
-    let own = own.map(|&address| Ipv4Net::from(address));
+    let own = own.map(|&address| IpNet::from(address));
     diverting.map(|route| route.destination).chain(own).collect()
 }
 
 /// The VPC's subnets that the main table reaches only by the user's own ENIs. The VPC would drop
 /// a pod's packet that left by one of those. A subnet with further routes inside it is left alone.
-pub fn subnets_of_other_enis(
-    snapshot: &Snapshot,
-    managed: &[&Link],
-    enis: &[&Eni],
-) -> Vec<Ipv4Net> {
+pub fn subnets_of_other_enis(snapshot: &Snapshot, managed: &[&Link], enis: &[&Eni]) -> Vec<IpNet> {
     let main = || snapshot.routes.iter().filter(|route| route.table == MAIN);
     let is_managed = |route: &Route| managed.iter().any(|link| link.index == route.link);
     let is_by_other_eni = |route: &&Route| {
         let leads_there = |eni: &&Eni| {
-            eni.subnet == route.destination
+            IpNet::from(eni.subnet) == route.destination
                 && snapshot.link_with(eni.mac).is_some_and(|link| link.index == route.link)
         };
         !is_managed(route) && enis.iter().any(leads_there)
@@ -97,7 +93,7 @@ pub fn subnets_of_other_enis(
 }
 
 /// The main table's routes by the primary ENI, each with its MTU. Empty if none has one.
-pub fn route_mtus(snapshot: &Snapshot, primary: &Link) -> BTreeMap<Ipv4Net, Option<u16>> {
+pub fn route_mtus(snapshot: &Snapshot, primary: &Link) -> BTreeMap<IpNet, Option<u16>> {
     let routes =
         snapshot.routes.iter().filter(|route| route.table == MAIN && route.link == primary.index);
     // Routes are sorted by their metric, and here the last one stays.
@@ -110,16 +106,15 @@ pub fn route_mtus(snapshot: &Snapshot, primary: &Link) -> BTreeMap<Ipv4Net, Opti
 
 /// Whether podlane's table may stand in for the default route of forwarded packets. It may not if
 /// that leads anywhere but to the VPC's router, or if the owner has a rule that podlane's would hide.
-pub fn allows_own_paths(snapshot: &Snapshot, primary: &Link, router: Ipv4Addr) -> bool {
-    let default = snapshot
-        .routes
-        .iter()
-        .find(|route| (route.table, route.destination) == (MAIN, Ipv4Net::default()));
-    let is_nodes_own =
-        |source: Ipv4Net| snapshot.addresses().any(|address| source == address.into());
+pub fn allows_own_paths(snapshot: &Snapshot, primary: &Link, router: IpAddr) -> bool {
+    let family = IpFamily::of(router);
+    let default =
+        snapshot.routes.iter().find(|route| route.is_default() && route.family() == family);
+    let is_nodes_own = |source: IpNet| snapshot.addresses().any(|address| source == address.into());
     let mut hidden = snapshot
         .rules
         .iter()
+        .filter(|rule| rule.family() == family)
         .filter(|rule| OWN_PRIORITIES.contains(&rule.priority()) && !rule.is_podlanes());
     default.is_none_or(|route| (route.link, route.gateway) == (primary.index, Some(router)))
         && hidden.all(|rule| rule.source().is_some_and(is_nodes_own))

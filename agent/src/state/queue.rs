@@ -7,14 +7,15 @@ use std::{
 
 use podlane_cni::{
     error::{Code, Error},
-    protocol::{Add, PodName},
+    protocol::{Add, HostPort, PodName},
 };
-use podlane_ipam::{Answer, Cause, Key, Millis};
+use podlane_ipam::{Cause, Key, Millis};
 
-use super::Inventory;
+use super::{Inventory, Shortfall};
 use crate::{
     notices::{Problem, Reason},
     pod::{self, Pods, Veth},
+    settings::IpFamilies,
 };
 
 /// The agent gives up this long before the plugin, so that the runtime hears the cause.
@@ -148,12 +149,13 @@ impl<A, D> Queue<A, D> {
         if self.is_deleting(key) {
             return Err(later(Reason::PodLeaving, "its DEL is still under way"));
         }
+        check_host_ips(request, inventory.ip_family())?;
         self.check_host_ports(key, request, inventory.pods())?;
         if conditions.reserve > 0
             && inventory.pods().get(key).is_none()
             && request.pod.as_ref().is_some_and(conditions.is_ordinary)
         {
-            let room = inventory.pool.room(conditions.now);
+            let room = inventory.room(conditions.now);
             if (1..=conditions.reserve).contains(&room.pods) {
                 let message = format!(
                     "the last addresses are kept for DaemonSets and critical pods (capacity.reserve); {}",
@@ -174,11 +176,12 @@ impl<A, D> Queue<A, D> {
             shaped: request.shaped,
             ..Veth::default()
         };
-        match inventory.allocate(key, request.pod.clone(), veth, conditions.now) {
-            Answer::Lease(_) => Ok(()),
-            Answer::Wait(cause) => Err(Obstacle::Passing(Refusal::no_address(&cause))),
-            Answer::Refuse(cause) => Err(Obstacle::Lasting(Refusal::no_address(&cause))),
-        }
+        inventory.allocate(key, request.pod.clone(), veth, conditions.now).map_err(|shortfall| {
+            match shortfall {
+                Shortfall::Wait(cause) => Obstacle::Passing(Refusal::no_address(&cause)),
+                Shortfall::Refuse(cause) => Obstacle::Lasting(Refusal::no_address(&cause)),
+            }
+        })
     }
 
     /// A host port that another pod has is worth waiting for only if that pod is being deleted.
@@ -228,6 +231,18 @@ impl<A, D> Queue<A, D> {
     pub fn is_deleting(&self, key: &Key) -> bool {
         self.dels.contains_key(key)
     }
+}
+
+/// A host port leads to the pod's address of the same family, which the pod must have.
+fn check_host_ips(request: &Add, families: IpFamilies) -> Result<(), Obstacle> {
+    let is_lacking = |port: &&HostPort| {
+        port.host_ip
+            .is_some_and(|ip| !if ip.is_ipv4() { families.has_ipv4() } else { families.has_ipv6() })
+    };
+    let Some(port) = request.host_ports.iter().find(is_lacking) else { return Ok(()) };
+    let message =
+        format!("hostPort {port} is in a family that pods have no address of; see ipFamily");
+    Err(Obstacle::Lasting(Refusal::new(Reason::WiringFailed, Code::UNSUPPORTED_FIELD, message)))
 }
 
 #[cfg(test)]

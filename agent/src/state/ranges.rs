@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use ipnet::Ipv4Net;
-use podlane_abi::Range;
+use ipnet::IpNet;
+use podlane_abi::{IpFamily, Range};
 
 use crate::{
     datapath::Ranges,
+    host::everywhere,
     settings::{Mtu, Snat},
 };
 
@@ -16,15 +17,18 @@ const OUTSIDE_MTU: u16 = 1500;
 /// Folds the lists of ranges into one, in which the longest match alone gives the whole answer.
 /// `routes` are the node's own, which can only lower an MTU.
 pub fn ranges(
-    vpc: &[Ipv4Net],
+    vpc: &[IpNet],
     snat: &Snat,
     mtu: &Mtu,
-    routes: &BTreeMap<Ipv4Net, Option<u16>>,
+    routes: &BTreeMap<IpNet, Option<u16>>,
 ) -> Ranges {
-    let describe = |range: Ipv4Net| {
-        let within = |list: &[Ipv4Net]| list.iter().any(|outer| outer.contains(&range));
-        let by_default =
-            vpc.iter().map(|&outer| (outer, mtu.eni)).chain([(Ipv4Net::default(), OUTSIDE_MTU)]);
+    let everything = IpFamily::BOTH.map(everywhere);
+    let describe = |range: IpNet| {
+        let within = |list: &[IpNet]| list.iter().any(|outer| outer.contains(&range));
+        let by_default = vpc
+            .iter()
+            .map(|&outer| (outer, mtu.eni))
+            .chain(everything.map(|all| (all, OUTSIDE_MTU)));
         let (_, path_mtu) = by_default
             .chain(mtu.paths.iter().map(|(&outer, &mtu)| (outer, mtu)))
             .filter(|(outer, _)| outer.contains(&range))
@@ -36,12 +40,14 @@ pub fn ranges(
             .filter(|(outer, _)| outer.contains(&range))
             .max_by_key(|(outer, _)| outer.prefix_len());
         let path_mtu = route.and_then(|(_, &mtu)| mtu).map_or(path_mtu, |mtu| mtu.min(path_mtu));
-        let is_translated = snat.enabled && !within(vpc) && !within(&snat.exclude);
+        // A pod's IPv6 address is good everywhere.
+        let is_translated =
+            snat.enabled && range.addr().is_ipv4() && !within(vpc) && !within(&snat.exclude);
         (range.trunc(), Range { mtu: path_mtu.min(mtu.eni), snat: is_translated.into() })
     };
     let listed =
         vpc.iter().chain(&snat.exclude).chain(mtu.paths.keys()).chain(routes.keys()).copied();
-    listed.chain([Ipv4Net::default()]).map(describe).collect()
+    listed.chain(everything).map(describe).collect()
 }
 
 #[cfg(test)]
@@ -55,7 +61,7 @@ mod tests {
         let routes = routes.map(|(range, mtu)| (range.parse().unwrap(), mtu)).into();
         let ranges =
             ranges(&["10.0.0.0/16".parse().unwrap()], &settings.snat, &settings.mtu, &routes);
-        let destination: std::net::Ipv4Addr = destination.parse().unwrap();
+        let destination: std::net::IpAddr = destination.parse().unwrap();
         let matches = ranges.iter().filter(|(range, _)| range.contains(&destination));
         let (_, range) = matches.max_by_key(|(range, _)| range.prefix_len()).unwrap();
         (range.mtu, range.snat != 0)

@@ -57,8 +57,10 @@ pub fn heavy_pods<'a>(
     pods: &'a Pods,
     users: &'a HeavyUsers,
 ) -> impl Iterator<Item = (&'a Pod, u32)> {
-    pods.interfaces()
-        .filter_map(|(pod, interface)| Some((pod, *users.pods.get(&interface.addresses.ipv4)?)))
+    pods.interfaces().filter_map(|(pod, interface)| {
+        let counts = interface.addresses.all().filter_map(|address| users.pods.get(&address));
+        Some((pod, *counts.max()?))
+    })
 }
 
 /// What the statuses below are made from.
@@ -97,7 +99,7 @@ impl Situation<'_> {
 
     pub fn annotated_addresses(&self) -> PodAddresses {
         let first = self.pods.interfaces().filter_map(|(pod, _)| {
-            Some((pod.name.clone()?, pod.interfaces.first()?.addresses.ipv4))
+            Some((pod.name.clone()?, pod.interfaces.first()?.addresses.own().collect()))
         });
         self.configuration.settings().cni.annotate_pod_ip.then(|| first.collect())
     }
@@ -133,7 +135,7 @@ impl Situation<'_> {
 
     fn losses(&self) -> Option<String> {
         let is_lost = |(_, interface): &(&Pod, &Interface)| {
-            self.pool.lost.contains(&interface.addresses.ipv4)
+            interface.addresses.own().any(|address| self.pool.lost.contains(&address))
         };
         let pods: Vec<_> =
             self.pods.interfaces().filter(is_lost).map(|(pod, _)| pod.to_string()).collect();
@@ -166,7 +168,7 @@ impl Situation<'_> {
     }
 
     fn service_overlap(&self) -> Option<String> {
-        let vpc = &self.configuration.cache().instance.vpc_ranges;
+        let vpc = self.configuration.cache().instance.all_vpc_ranges();
         self.view.service_ranges.iter().chain(&self.view.first_service).find_map(|services| {
             let vpc = vpc.iter().find(|vpc| vpc.contains(services) || services.contains(*vpc))?;
             Some(format!(

@@ -3,30 +3,28 @@
 //! It follows from the ledger, the settings and the instance, and from which links exist. The
 //! adapters compare it with the kernel, so start-up, normal work and repair are the same code.
 
-use std::{
-    collections::BTreeMap,
-    net::{IpAddr, Ipv4Addr},
-};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::{Context, Result};
-use ipnet::Ipv4Net;
-use podlane_abi::{Addr, Backend, FrontendKey, Holder, Hook, Local, NO_ENI, PRIMARY_ENI};
+use ipnet::IpNet;
+use podlane_abi::{
+    Holder, Hook, IpFamily, Local, NO_ENI, PRIMARY_ENI,
+    wide::{self, Backend, FrontendKey},
+};
 use podlane_ipam::{Eni, EniId, PrimaryEni, router};
 
-use super::{Configuration, Inventory, owners_routing, ranges::ranges};
+use super::{Configuration, Inventory, ipv6, owners_routing, ranges::ranges};
 use crate::{
-    datapath::{Options, Ranges, transport_number},
+    datapath::{Options, Ranges, WayOut, transport_number},
     firewall::{FastTraffic, Ruleset},
-    host::{self, GATEWAY, Link, Snapshot},
-    pod::{Interface, Pods},
+    host::{self, Link, Snapshot},
+    pod::{Interface, Pods, Source, egress_range},
     settings::FastPath,
 };
 
-/// Loopback and link-local addresses, among them the metadata service's.
-const ALWAYS_ON_STACK: [Ipv4Net; 2] = [
-    Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8),
-    Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16),
-];
+/// Loopback and link-local addresses, and those of the metadata service and its like.
+const ALWAYS_ON_STACK: [&str; 5] =
+    ["127.0.0.0/8", "169.254.0.0/16", "::1/128", "fe80::/10", "fd00:ec2::/32"];
 
 pub struct Wanted<'a> {
     /// The primary comes first.
@@ -35,19 +33,21 @@ pub struct Wanted<'a> {
     pub knows_every_uplink: bool,
     pub uplink_mtu: u16,
     pub pod_links: Vec<(PodLink<'a>, &'a Link)>,
+    /// The IPv6 prefixes that pods' addresses come from.
+    pub prefixes: Vec<IpNet>,
+    /// The links that must go on accepting router advertisements. `None` on a node without IPv6.
+    pub advertised_links: Option<Vec<&'a str>>,
     /// The links that are not podlane's. They get programs for SNAT and host ports, and nothing else.
     pub other_links: Vec<(&'a Link, &'static [Hook])>,
     /// The subnets that pods reach by their own ENIs, although the node has a route by another.
-    pub shadowed_subnets: Vec<Ipv4Net>,
-    /// Whether forwarded packets take podlane's routes in place of the node's default route.
-    pub routes_forwarded: bool,
+    pub shadowed_subnets: Vec<IpNet>,
     pub ranges: Ranges,
-    pub stack_ranges: Vec<Ipv4Net>,
+    pub stack_ranges: Vec<IpNet>,
     /// The firewall's rule that the fast path would skip, if it has one.
     pub foreign_rule: Option<String>,
     pub host_ports: BTreeMap<FrontendKey, Backend>,
     /// Who has each address on the node.
-    pub locals: BTreeMap<Addr, Local>,
+    pub locals: BTreeMap<IpAddr, Local>,
     pub options: Options,
 }
 
@@ -57,8 +57,8 @@ pub struct Uplink<'a> {
     pub kind: UplinkKind,
     /// Its place in the map of uplinks, which for an ENI is its device index.
     pub index: u8,
-    pub address: Ipv4Addr,
-    pub gateway: Ipv4Addr,
+    pub address: IpAddr,
+    pub gateway: IpAddr,
     pub link: &'a Link,
 }
 
@@ -70,23 +70,38 @@ pub enum UplinkKind {
     SecondaryEni,
 }
 
-/// A pod's interface, with the uplink that its packets take.
+/// One address of a pod's interface, with the uplink that its packets take.
 #[derive(Clone, Copy)]
 pub struct PodLink<'a> {
     pub interface: &'a Interface,
+    pub address: IpAddr,
     uplink: u8,
 }
 
 impl<'a> PodLink<'a> {
-    pub fn new(interface: &'a Interface, inventory: &Inventory) -> Self {
-        Self { interface, uplink: inventory.eni_of(interface).and_then(index).unwrap_or(NO_ENI) }
+    pub fn all_of(
+        interface: &'a Interface,
+        inventory: &Inventory,
+    ) -> impl Iterator<Item = Self> + use<'a> {
+        let of_pool = inventory.eni_of(interface).and_then(index).unwrap_or(NO_ENI);
+        interface.addresses.all().map(move |address| {
+            let uplink =
+                if Source::of(address) == Source::Ipv4Pool { of_pool } else { PRIMARY_ENI };
+            Self { interface, address, uplink }
+        })
+    }
+
+    /// The MAC of the pod's end of its veth.
+    pub fn mac(&self) -> [u8; 6] {
+        let (_, inherited) = self.interface.link_of(self.address);
+        inherited.map_or(host::pod_mac(self.interface.addresses.first), |mac| mac.0)
     }
 
     /// Its entry in the map of the node's addresses. `link` is the host's end of its veth.
     pub fn local(&self, link: &Link) -> Local {
-        let Interface { addresses, veth, .. } = self.interface;
+        let veth = &self.interface.veth;
         Local {
-            macs: [veth.inherited_mac.map_or(host::pod_mac(addresses.ipv4), |mac| mac.0), link.mac],
+            macs: [self.mac(), link.mac],
             ifindex: link.index,
             since: 0,
             mtu: link.mtu.try_into().unwrap_or(u16::MAX),
@@ -106,49 +121,63 @@ impl<'a> Wanted<'a> {
         inventory: &'a Inventory,
         snapshot: &'a Snapshot,
         firewall: &Ruleset,
+        families: &[IpFamily],
     ) -> Result<Self> {
         let (settings, instance) = (configuration.settings(), &configuration.cache().instance);
         let mut uplinks = vec![primary_uplink(&instance.primary, snapshot)?];
         let secondary = inventory.pool.links().filter(|eni| eni.id != instance.primary.id);
         uplinks.extend(secondary.filter_map(|eni| secondary_uplink(eni, snapshot)));
-        let pod_links = inventory.pods().interfaces().filter_map(|(_, interface)| {
-            Some((PodLink::new(interface, inventory), snapshot.links.get(&interface.veth.link)?))
+        let interfaces = inventory.pods().interfaces();
+        let pod_links = interfaces.flat_map(|(_, interface)| PodLink::all_of(interface, inventory));
+        let pod_links = pod_links.filter_map(|pod| {
+            Some((pod, snapshot.links.get(pod.interface.link_of(pod.address).0)?))
         });
         let pod_links: Vec<_> = pod_links.collect();
         let (primary, veth_prefix) = (&uplinks[0], &settings.cni.veth_prefix);
         let veths = pod_links.iter().map(|&(_, link)| link);
         let managed: Vec<_> = uplinks.iter().map(|uplink| uplink.link).chain(veths).collect();
         let other_links = owners_routing::other_links(snapshot, &managed, veth_prefix);
-        let mut stack_ranges =
-            owners_routing::stack_ranges(snapshot, &managed, &instance.vpc_ranges);
-        stack_ranges.extend(settings.datapath.stack_ranges.iter().chain(&ALWAYS_ON_STACK));
-        let links = managed.iter().map(|link| link.name.as_str()).collect();
-        let traffic = FastTraffic { links, veth_prefix, stack_ranges: &stack_ranges };
-        let foreign_rule = firewall.objection(&traffic);
+        let (vpc, has_ipv6) = (instance.all_vpc_ranges(), families.contains(&IpFamily::V6));
+        let mut stack_ranges = owners_routing::stack_ranges(snapshot, &managed, &vpc);
+        stack_ranges.extend(&settings.datapath.stack_ranges);
+        stack_ranges.extend(always_on_stack(has_ipv6));
+        let of_family = |&family: &IpFamily| {
+            let links = managed.iter().map(|link| link.name.as_str()).collect();
+            let traffic = FastTraffic { family, links, veth_prefix, stack_ranges: &stack_ranges };
+            let foreign_rule = firewall.objection(&traffic);
+            let (node, gateway) = match family {
+                IpFamily::V4 => (primary.address, primary.gateway),
+                IpFamily::V6 => (
+                    ipv6::node_address(&instance.ipv6, primary.link),
+                    ipv6::gateway(snapshot, primary.link),
+                ),
+            };
+            let fast_path = match settings.datapath.fast_path {
+                FastPath::Auto => foreign_rule.is_none(),
+                setting => setting == FastPath::Always,
+            };
+            let routes_forwarded =
+                owners_routing::allows_own_paths(snapshot, primary.link, gateway);
+            (WayOut { node, gateway, fast_path, routes_forwarded }, foreign_rule)
+        };
+        let (ways_out, foreign_rules): (Vec<_>, Vec<_>) = families.iter().map(of_family).unzip();
         let enis: Vec<_> = inventory.pool.ledger().enis().collect();
         let route_mtus = owners_routing::route_mtus(snapshot, primary.link);
         Ok(Self {
-            knows_every_uplink: inventory.pool.links().next().is_some(),
+            knows_every_uplink: !inventory.uses_pool() || inventory.pool.links().next().is_some(),
             uplink_mtu: settings.mtu.eni,
-            routes_forwarded: owners_routing::allows_own_paths(
-                snapshot,
-                primary.link,
-                primary.gateway,
-            ),
-            ranges: ranges(&instance.vpc_ranges, &settings.snat, &settings.mtu, &route_mtus),
+            prefixes: inventory.ipv6_prefixes().collect(),
+            advertised_links: has_ipv6.then(|| ipv6::advertised_links(snapshot, primary.link)),
+            ranges: ranges(&vpc, &settings.snat, &settings.mtu, &route_mtus),
             host_ports: host_ports(inventory.pods()),
             locals: locals(snapshot, inventory, &uplinks, &pod_links),
             options: Options {
-                node: primary.address,
+                ways_out,
                 ports: settings.snat.port_range.clone(),
                 keeps_ports: !settings.snat.randomize_ports,
-                fast_path: match settings.datapath.fast_path {
-                    FastPath::Auto => foreign_rule.is_none(),
-                    setting => setting == FastPath::Always,
-                },
             },
             shadowed_subnets: owners_routing::subnets_of_other_enis(snapshot, &managed, &enis),
-            foreign_rule,
+            foreign_rule: foreign_rules.into_iter().flatten().next(),
             stack_ranges,
             other_links,
             uplinks,
@@ -156,14 +185,42 @@ impl<'a> Wanted<'a> {
         })
     }
 
+    /// The entries of the map of uplinks.
+    pub fn enis(&self) -> BTreeMap<(IpFamily, u8), wide::Eni> {
+        let mut enis = BTreeMap::new();
+        for way in &self.options.ways_out {
+            let family = IpFamily::of(way.node);
+            for Uplink { kind, index, gateway, link, .. } in &self.uplinks {
+                let gateway = match kind {
+                    UplinkKind::PrimaryEni => way.gateway,
+                    UplinkKind::SecondaryEni => family.pick(*gateway, ipv6::VPC_ROUTER),
+                };
+                enis.insert((family, *index), wide::Eni { ifindex: link.index, gateway });
+            }
+        }
+        enis
+    }
+
     /// The pool's addresses that a network manager has copied to an uplink. The stack would keep
     /// their packets for the node.
-    pub fn strays(&self, link: &Link) -> impl Iterator<Item = Ipv4Addr> {
-        let is_pools = |address: &Ipv4Addr| {
-            self.locals.get(&(*address).into()).is_some_and(|local| local.holder != Holder::NODE)
+    pub fn strays(&self, link: &Link) -> impl Iterator<Item = IpAddr> {
+        let is_pools = |address: &IpAddr| {
+            self.locals.get(address).is_some_and(|local| local.holder != Holder::NODE)
         };
         link.addresses.iter().copied().filter(is_pools)
     }
+}
+
+/// IPv4's egress addresses are link-local, and yet are pods'.
+fn always_on_stack(may_have_egress: bool) -> Vec<IpNet> {
+    let egress = egress_range(IpFamily::V4);
+    let without_egress = |range: IpNet| match range.subnets(egress.prefix_len()) {
+        Ok(parts) if may_have_egress && range.contains(&egress) => {
+            IpNet::aggregate(&parts.filter(|&part| part != egress).collect())
+        }
+        _ => vec![range],
+    };
+    ALWAYS_ON_STACK.iter().filter_map(|range| range.parse().ok()).flat_map(without_egress).collect()
 }
 
 fn index(eni: &Eni) -> Option<u8> {
@@ -175,14 +232,15 @@ fn index(eni: &Eni) -> Option<u8> {
 fn primary_uplink<'a>(primary: &PrimaryEni, snapshot: &'a Snapshot) -> Result<Uplink<'a>> {
     let link = (snapshot.link_with(primary.mac))
         .with_context(|| format!("no link has the primary ENI's MAC {}", primary.mac))?;
-    let within = |range: Ipv4Net| link.addresses.iter().copied().find(|a| range.contains(a));
-    let address = within(primary.address.into()).or_else(|| within(primary.subnet));
+    let own = IpAddr::from(primary.address);
+    let within = |range: IpNet| link.addresses.iter().copied().find(|a| range.contains(a));
+    let address = within(own.into()).or_else(|| within(primary.subnet.into()));
     Ok(Uplink {
         id: primary.id.clone(),
         kind: UplinkKind::PrimaryEni,
         index: PRIMARY_ENI,
-        address: address.unwrap_or(primary.address),
-        gateway: router(primary.subnet),
+        address: address.unwrap_or(own),
+        gateway: router(primary.subnet).into(),
         link,
     })
 }
@@ -193,8 +251,8 @@ fn secondary_uplink<'a>(eni: &Eni, snapshot: &'a Snapshot) -> Option<Uplink<'a>>
         id: eni.id.clone(),
         kind: UplinkKind::SecondaryEni,
         index: index(eni)?,
-        address: eni.address,
-        gateway: eni.gateway(),
+        address: eni.address.into(),
+        gateway: eni.gateway().into(),
         link: snapshot.link_with(eni.mac)?,
     })
 }
@@ -204,7 +262,7 @@ fn locals(
     inventory: &Inventory,
     uplinks: &[Uplink<'_>],
     pod_links: &[(PodLink<'_>, &Link)],
-) -> BTreeMap<Addr, Local> {
+) -> BTreeMap<IpAddr, Local> {
     let node = |eni| Local { holder: Holder::NODE, eni, ..Local::default() };
     let unused = inventory.pool.unused_addresses().filter_map(|(address, eni)| {
         Some((
@@ -212,34 +270,36 @@ fn locals(
             Local { holder: Holder::VACANT, eni: index(eni)?, ..Local::default() },
         ))
     });
-    let mut locals: BTreeMap<_, _> = unused.chain([(GATEWAY.into(), node(NO_ENI))]).collect();
+    let mut locals: BTreeMap<_, _> =
+        unused.chain([(host::gateway(IpFamily::V4), node(NO_ENI))]).collect();
     for link in snapshot.links.values() {
         let uplink = uplinks.iter().find(|uplink| uplink.link.index == link.index);
         let owner = node(uplink.map_or(NO_ENI, |uplink| uplink.index));
         for &address in &link.addresses {
             // A pool address stays the pool's although a network manager has copied it here.
-            locals.entry(address.into()).or_insert(owner);
+            locals.entry(address).or_insert(owner);
         }
     }
-    locals.extend(uplinks.iter().map(|uplink| (uplink.address.into(), node(uplink.index))));
+    locals.extend(uplinks.iter().map(|uplink| (uplink.address, node(uplink.index))));
     let pods = pod_links.iter();
-    locals.extend(pods.map(|(pod, link)| (pod.interface.addresses.ipv4.into(), pod.local(link))));
+    locals.extend(pods.map(|(pod, link)| (pod.address, pod.local(link))));
     locals
 }
 
+/// A port without an address is open in each family that its pod has an address of.
 pub fn host_ports(pods: &Pods) -> BTreeMap<FrontendKey, Backend> {
-    let entries = pods.interfaces().flat_map(|(_, interface)| {
-        interface.veth.host_ports.iter().filter_map(|port| {
-            let host = match port.host_ip {
-                None => Addr::ANY,
-                Some(IpAddr::V4(host)) => host.into(),
-                Some(IpAddr::V6(_)) => return None,
-            };
-            let key = FrontendKey::new(host, port.host_port, transport_number(port.protocol));
-            Some((key, Backend::new(interface.addresses.ipv4.into(), port.pod_port)))
-        })
-    });
-    entries.collect()
+    let mut entries = BTreeMap::new();
+    for (_, interface) in pods.interfaces() {
+        for port in &interface.veth.host_ports {
+            for pod in interface.addresses.own() {
+                let family = IpFamily::of(pod);
+                let host = port.host_ip.unwrap_or(family.any());
+                let key = FrontendKey::new(host, port.host_port, transport_number(port.protocol));
+                entries.extend(family.has(host).then_some((key, Backend::new(pod, port.pod_port))));
+            }
+        }
+    }
+    entries
 }
 
 #[cfg(test)]

@@ -11,19 +11,21 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use podlane_ipam::Ledger;
+use podlane_ipam::{Ledger, Prefix};
 use podlane_policy::{Listing, Pod, Reach};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tracing::warn;
 
+use self::ledger::{Ipv6Ledger, Record};
 use crate::{
     host::files::{self, STATE},
     pod::Pods,
     settings::Texts,
-    state::{Configuration, Inventory, NodeCache},
+    state::{Configuration, Inventory, NodeCache, Saved},
 };
 
 const LEDGER: &str = "ledger.json";
+const IPV6: &str = "ipv6.json";
 const NODE_CACHE: &str = "node.json";
 const POLICY: &str = "policy.json";
 const POLICY_RULES: &str = "policy-rules.json";
@@ -45,22 +47,40 @@ pub fn lock() -> Result<File> {
     }
 }
 
-/// Reads the ledger and changes nothing.
-pub fn read_ledger() -> Result<Option<(Ledger<()>, Pods)>> {
-    Ok(read(LEDGER)?.as_ref().map(ledger::split))
+fn assemble(ledger: Option<&Ledger<Record>>, ipv6: Option<Ipv6Ledger>) -> Saved {
+    let mut pods = Pods::default();
+    let claim = ipv6.unwrap_or_default().split(&mut pods);
+    Saved { ledger: ledger.map(|stored| ledger::split(stored, &mut pods)), claim, pods }
+}
+
+/// Reads the ledgers and changes nothing.
+pub fn read_ledgers() -> Result<Saved> {
+    Ok(assemble(read(LEDGER)?.as_ref(), read(IPV6)?))
 }
 
 pub fn has_ledger() -> bool {
     path(LEDGER).exists()
 }
 
-/// Reads the ledger for the agent, which can do without it.
-pub fn load_ledger() -> Option<(Ledger<()>, Pods)> {
-    read_or_set_aside(LEDGER).as_ref().map(ledger::split)
+/// Reads the ledgers for the agent, which can do without them.
+pub fn load_ledgers() -> Saved {
+    assemble(read_or_set_aside(LEDGER).as_ref(), read_or_set_aside(IPV6))
 }
 
-pub fn save_ledger(inventory: &Inventory) -> Result<()> {
+pub fn save_ledgers(inventory: &Inventory) -> Result<()> {
+    if inventory.prefix.is_some() {
+        save_ipv6_ledger(inventory)?;
+    }
+    save_ledger(inventory)
+}
+
+fn save_ledger(inventory: &Inventory) -> Result<()> {
     write(LEDGER, &ledger::join(inventory.pool.ledger(), inventory.pods()))
+}
+
+fn save_ipv6_ledger(inventory: &Inventory) -> Result<()> {
+    let claim = inventory.prefix.as_ref().map(Prefix::claim).cloned().unwrap_or_default();
+    write(IPV6, &Ipv6Ledger::of(claim, inventory.pods()))
 }
 
 pub fn read_node_cache() -> Result<Option<NodeCache>> {
@@ -112,6 +132,7 @@ pub fn save_policy_rules(listing: &Listing) -> Result<()> {
 #[derive(Default)]
 pub struct Saver {
     is_ledger_stale: bool,
+    is_ipv6_ledger_stale: bool,
     is_cache_stale: bool,
 }
 
@@ -121,11 +142,17 @@ impl Saver {
         inventory: &mut Inventory,
         configuration: &mut Configuration,
     ) -> Result<()> {
-        self.is_ledger_stale |= inventory.take_changed();
+        let changes = inventory.take_changes();
+        self.is_ledger_stale |= changes.ledger;
+        self.is_ipv6_ledger_stale |= changes.ipv6;
         self.is_cache_stale |= configuration.take_cache_changed();
         if self.is_ledger_stale {
             save_ledger(inventory)?;
             self.is_ledger_stale = false;
+        }
+        if self.is_ipv6_ledger_stale {
+            save_ipv6_ledger(inventory)?;
+            self.is_ipv6_ledger_stale = false;
         }
         if self.is_cache_stale {
             write(NODE_CACHE, configuration.cache())?;
@@ -181,7 +208,8 @@ mod tests {
     #[test]
     fn what_a_release_has_stored_opens_whole() {
         opens_whole(include_str!("released/ledger-1.json"), |stored| {
-            let (addresses, pods) = ledger::split(&stored);
+            let mut pods = Pods::default();
+            let addresses = ledger::split(&stored, &mut pods);
             ledger::join(&addresses, &pods)
         });
         opens_whole::<NodeCache>(include_str!("released/node-1.json"), |cache| cache);

@@ -3,11 +3,12 @@
 //! They stay with conntrack to their end. Recording them as the stack's is right at every moment
 //! of the switch, whichever links have their programs yet, and it reserves their ports.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::Result;
 use podlane_abi::{
-    Addr, Address, Flow, FlowKey, Holder, Local, NO_ENI, Route, Side, State, Tuple, protocol,
+    Holder, Local, NO_ENI, Path, Route, Side, State, protocol,
+    wide::{Flow, FlowKey, Tuple},
 };
 
 use crate::{
@@ -17,9 +18,9 @@ use crate::{
 };
 
 /// Records each leg of each such connection. They take effect in the epoch after `epoch`.
-pub fn seed(locals: &BTreeMap<Addr, Local>, epoch: u32) -> Result<()> {
+pub fn seed(locals: &BTreeMap<IpAddr, Local>, epoch: u32) -> Result<()> {
     let mut table = FlowTable::current()?;
-    let side = |address: Addr| match locals.get(&address) {
+    let side = |address: IpAddr| match locals.get(&address) {
         Some(local) if local.is_pod() => Some(Side::POD),
         Some(local) if local.holder == Holder::NODE => None,
         _ => (!address.is_loopback()).then_some(Side::WIRE),
@@ -64,16 +65,16 @@ fn state(connection: &Connection) -> State {
 
 fn entry(connection: &Connection, tuple: Tuple, exit: Side, flags: u8, epoch: u32) -> Flow {
     let state = state(connection);
-    let route = Route { tuple, exit, eni: NO_ENI, flags, ..Route::default() };
+    let route = Route { tuple, exit, eni: NO_ENI, flags, mtu: 0, path: Path::STACK };
     let expires = clock::second().saturating_add(connection.seconds_left).saturating_add(5);
-    Flow { sent: Flow::SENT_ANY, ..Flow::new(&route, state, expires, epoch) }
+    Flow { sent: podlane_abi::Flow::SENT_ANY, ..Flow::new(&route, state, expires, epoch) }
 }
 
 /// Whether a connection that aws-node's SNAT or portmap translated may still be open. Deleting the
 /// last rule that translates would turn conntrack off under it.
 pub fn any_left(
-    is_inherited: impl Fn(Addr) -> bool,
-    is_host_port: impl Fn(Addr, u16) -> bool,
+    is_inherited: impl Fn(IpAddr) -> bool,
+    is_host_port: impl Fn(IpAddr, u16) -> bool,
 ) -> Result<bool> {
     let mut is_any = false;
     conntrack::for_each(|Connection { original, reply, .. }| {

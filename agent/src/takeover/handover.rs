@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use kubectl_podlane::policy_clause;
-use podlane_ipam::{Housekeeping, Instance};
+use podlane_abi::IpFamily;
+use podlane_ipam::Instance;
 use tokio::{
     sync::watch,
     task::spawn_blocking,
@@ -12,13 +13,14 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::{has_traces, is_chosen};
+use super::{has_traces, is_chosen, pods};
 use crate::{
     cloud::{Cloud, Verdict},
     cluster::{Cluster, Condition, TAKEOVER_READY},
     datapath,
     host::{install, processes::OtherDaemons},
     policy::PolicyGate,
+    settings::Settings,
 };
 
 /// aws-node is absent whenever its pod is replaced, which in a busy cluster can take a while. On a
@@ -32,7 +34,7 @@ pub struct Handover<'a> {
     pub policy: &'a PolicyGate,
     pub cloud: &'a Cloud,
     pub instance: &'a Instance,
-    pub housekeeping: &'a Housekeeping,
+    pub settings: &'a Settings,
 }
 
 impl Handover<'_> {
@@ -92,8 +94,16 @@ impl Handover<'_> {
 
     /// Whether the kernel, the verifier and IAM accept podlane. This changes nothing.
     async fn probe(&self) -> Result<()> {
-        spawn_blocking(datapath::verify).await??;
-        for permission in self.cloud.probe_permissions(self.instance, self.housekeeping).await {
+        let Settings { ip_family, other_family_egress, addresses, .. } = self.settings;
+        let families: &[_] = if ip_family.has_ipv6() || *other_family_egress {
+            &IpFamily::BOTH
+        } else {
+            &[IpFamily::V4]
+        };
+        spawn_blocking(|| datapath::verify(families)).await??;
+        let permissions =
+            self.cloud.probe_permissions(self.instance, &addresses.housekeeping, *ip_family);
+        for permission in permissions.await {
             match permission.verdict {
                 Verdict::Denied(detail) => bail!("IAM denies ec2:{}: {detail}", permission.api),
                 Verdict::Unknown(detail) if !permission.api.mutates() => {
@@ -110,6 +120,11 @@ impl Handover<'_> {
         if let Some(file) = install::preferred_conflists().first() {
             let file = file.display();
             return Err(format!("the runtime uses {file}; remove it, or make it call podlane-cni"));
+        }
+        let ours = self.settings.ip_family;
+        if let Some(family) = pods::family().filter(|it| !it.pick(ours.has_ipv4(), ours.has_ipv6()))
+        {
+            return Err(format!("aws-node's pods have {family} addresses; set ipFamily to match"));
         }
         let policy = self.policy.status();
         match (policy.mode, policy.obstacle) {

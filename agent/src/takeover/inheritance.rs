@@ -1,7 +1,9 @@
 //! What aws-node has left on the node: its pods, their connections, and its rules.
 
+use std::net::IpAddr;
+
 use anyhow::Result;
-use podlane_abi::Addr;
+use podlane_abi::IpFamily;
 use podlane_ipam::{Mac, Millis};
 use tokio::task::block_in_place;
 use tracing::info;
@@ -16,7 +18,7 @@ use crate::{
     cluster::{BoundPods, PodFacts},
     datapath::NodeMaps,
     host::{Host, Snapshot},
-    pod::{Interface, Label, Pods, Veth},
+    pod::{Addresses, EgressLink, Interface, Label, Pods, Veth},
     state::Inventory,
     store,
 };
@@ -26,22 +28,30 @@ const LOOK_EVERY: Millis = 5000;
 /// Enters aws-node's pods in the ledger, and then labels their veths as any other pod's.
 pub async fn adopt_pods(
     host: &Host,
+    families: &[IpFamily],
     inventory: &mut Inventory,
     bound: &BoundPods,
     veth_prefix: &str,
 ) -> Result<()> {
-    let snapshot = host.snapshot().await?;
+    let snapshot = host.snapshot_expecting(families, &[]).await?;
     let mut found = pods::find(&snapshot, veth_prefix);
     found.retain(|pod| Label::parse(&pod.link.alias).is_none());
     let mut labels = Vec::new();
-    for Found { key, name, address, link } in found {
+    for Found { key, name, address, link, egress } in found {
         let Some(peer) = host.peer(link).await? else { continue };
-        let (name, facts) = match bound.iter().find(|(_, pod)| pod.address == Some(address.into()))
-        {
+        let (name, facts) = match bound.iter().find(|(_, pod)| pod.address == Some(address)) {
             Some((name, facts)) => (Some(name.clone()), facts.clone()),
             None => (name, PodFacts::default()),
         };
+        let (mut addresses, mut egress_link) = (Addresses::from(address), None);
+        if let Some((address, link)) = egress
+            && let Some(peer) = host.peer(link).await?
+        {
+            addresses.second = Some(address);
+            egress_link = Some(EgressLink { link: link.name.clone(), mac: Mac(peer.mac) });
+        }
         let veth = Veth {
+            egress_link,
             link: link.name.clone(),
             host_ports: facts.host_ports,
             shaped: facts.shaped,
@@ -50,11 +60,11 @@ pub async fn adopt_pods(
         };
         let pod = name.as_ref().map_or_else(|| key.container_id.clone(), ToString::to_string);
         info!(pod, %address, "inherited a pod from aws-node");
-        let interface = Interface::from_pool(key.clone(), address, veth);
+        let interface = Interface { key: key.clone(), addresses, since: clock::millis(), veth };
         inventory.adopt(name.clone(), interface, clock::millis())?;
-        labels.push((link, Label { key, address, name }));
+        labels.push((link, Label { key, addresses, name }));
     }
-    store::save_ledger(inventory)?;
+    store::save_ledgers(inventory)?;
     for (link, label) in labels {
         host.set_alias(link, &label.alias()).await?;
     }
@@ -89,28 +99,27 @@ impl Inheritance {
     pub async fn remove_rules(
         &mut self,
         host: &Host,
+        families: &[IpFamily],
         snapshot: &Snapshot,
         pods: &Pods,
         knows_host_ports: bool,
     ) -> Result<bool> {
         self.look_at = clock::millis() + LOOK_EVERY;
         host.delete_aws_node_routing(snapshot).await?;
-        let inherited = |address: Addr| {
+        let inherited = |address: IpAddr| {
             let mut all = pods.interfaces().map(|(_, interface)| interface);
-            all.find(|interface| {
-                interface.is_inherited() && address == interface.addresses.ipv4.into()
-            })
+            all.find(|interface| interface.is_inherited() && interface.addresses.contains(address))
         };
         let has_port = |address, port| {
             inherited(address)
                 .is_some_and(|at| at.veth.host_ports.iter().any(|p| p.host_port == port))
         };
         block_in_place(|| {
-            rules::unhook(knows_host_ports)?;
+            families.iter().try_for_each(|&family| rules::unhook(family, knows_host_ports))?;
             if connections::any_left(|address| inherited(address).is_some(), has_port)? {
                 return Ok(false);
             }
-            rules::delete_chains().map(|()| true)
+            families.iter().copied().try_for_each(rules::delete_chains).map(|()| true)
         })
     }
 }

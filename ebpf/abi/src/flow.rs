@@ -4,7 +4,7 @@
 //! rewritten, and has one entry for each direction. Either entry tells all about its *twin*. A
 //! connection that crosses the kernel's stack is two such connections, one into it and one out.
 
-use crate::{Addr, Path, code, layout};
+use crate::{Addr, Addr6, Path, code, layout};
 
 /// The slot of `FLOW_TABLES` that holds the table in use.
 pub const CURRENT_TABLE: u32 = 0;
@@ -182,3 +182,4 @@ pub struct Datagram<A = Addr> {
 }
 
 layout!(Tuple = 12, FlowKey = 16, Flow = 32, DatagramKey = 12, Datagram = 12);
+layout!(Tuple<Addr6> = 36, FlowKey<Addr6> = 40, Flow<Addr6> = 56, DatagramKey<Addr6> = 36, Datagram<Addr6> = 24);

@@ -4,6 +4,7 @@
 //! `bpftool map dump` reads naturally. No type has padding: it would make equal keys differ.
 //!
 //! A type that holds an address is generic over the [`Address`] family, and IPv4 is the default.
+//! [`wide`] has the same types for an address of either family.
 #![no_std]
 
 mod address;
@@ -13,6 +14,7 @@ mod observe;
 mod policy;
 mod quota;
 mod service;
+pub mod wide;
 
 pub use address::*;
 pub use flow::*;
@@ -42,6 +44,7 @@ pub mod protocol {
     pub const ICMP: u8 = 1;
     pub const TCP: u8 = 6;
     pub const UDP: u8 = 17;
+    pub const ICMPV6: u8 = 58;
     pub const SCTP: u8 = 132;
 }
 

@@ -1,6 +1,6 @@
 //! What the agent tells the programs about the node.
 
-use crate::{Addr, code, layout};
+use crate::{Addr, Addr6, code, layout};
 
 /// The device index of the primary ENI.
 pub const PRIMARY_ENI: u8 = 0;
@@ -102,3 +102,4 @@ pub struct Range {
 }
 
 layout!(Config = 48, Local = 24, Eni = 8, Range = 4);
+layout!(Config<Addr6> = 60, Eni<Addr6> = 20);

@@ -1,6 +1,6 @@
 //! What the programs report: counters and trace events.
 
-use crate::{Addr, FlowKey, Side, Tuple, code, layout};
+use crate::{Addr, Addr6, FlowKey, Side, Tuple, code, layout};
 
 code! {
     /// Where a program is attached.
@@ -67,6 +67,7 @@ code! {
         NO_POD = 18, "no-pod";
         NO_ROUTE = 19, "no-route";
         POLICY_DENIED = 20, "policy-denied";
+        ROUTER_MESSAGE = 21, "router-message";
     }
 }
 
@@ -114,3 +115,4 @@ pub struct TraceEvent<A = Addr> {
 }
 
 layout!(TraceFilter = 8, TraceEvent = 36);
+layout!(TraceFilter<Addr6> = 20, TraceEvent<Addr6> = 84);

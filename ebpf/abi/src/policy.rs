@@ -7,7 +7,7 @@
 //! Every key begins with a *generation*. The agent writes a whole new generation beside the one in
 //! force, and then changes [`PolicySwitch`], so that a packet never meets a mixture of two.
 
-use crate::{Addr, Tuple, layout};
+use crate::{Addr, Addr6, Tuple, layout};
 
 /// The one value of the `POLICY` map.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -105,3 +105,4 @@ layout!(
     Denial = 24,
     DenialCause = 8
 );
+layout!(Subject<Addr6> = 24, Denial<Addr6> = 48);

@@ -4,7 +4,7 @@
 //! An account may hold a multiple of the room that is still free. One client alone can therefore use
 //! most of the table, and yet some room is always left for those that hold little.
 
-use crate::{Addr, Address, FlowKey, Holder, Local, layout};
+use crate::{Addr, Addr6, Address, FlowKey, Holder, Local, layout};
 
 /// From this multiple of the free room on, an account's unanswered connections give way.
 pub const CROWDING: i32 = 8;
@@ -24,7 +24,7 @@ impl Account {
     #[inline]
     pub fn of<A: Address>(client: A, local: Option<Local>) -> Self {
         match local {
-            Some(local) if local.holder != Holder::VACANT => Self(local.ifindex),
+            Some(local) if local.holder != Holder::VACANT => Self::of_local(local),
             _ => {
                 let hash = client
                     .words()
@@ -32,6 +32,11 @@ impl Account {
                 Self(Self::OUTSIDE | hash >> 22)
             }
         }
+    }
+
+    /// That of a pod, or of the node.
+    pub const fn of_local(local: Local) -> Self {
+        Self(local.ifindex)
     }
 
     pub const fn is_outside(self) -> bool {
@@ -59,3 +64,4 @@ pub struct Usage {
 }
 
 layout!(Account = 4, Admission = 20, Usage = 12);
+layout!(Admission<Addr6> = 44);

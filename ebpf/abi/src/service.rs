@@ -3,7 +3,7 @@
 //! A Service's backends form a numbered *set* that never changes. An update writes a new set and
 //! then points the frontend at it, so a packet sees the old backends or the new, never a mixture.
 
-use crate::{Addr, layout};
+use crate::{Addr, Addr6, layout};
 
 /// What a client connects to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -127,3 +127,4 @@ layout!(
     ClientKey = 8,
     Affinity = 12
 );
+layout!(FrontendKey<Addr6> = 20, Backend<Addr6> = 20, MemberKey<Addr6> = 24, ClientKey<Addr6> = 20, Affinity<Addr6> = 24);

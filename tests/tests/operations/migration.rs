@@ -59,7 +59,7 @@ fn a_migration_stops_at_the_node_with_a_fault_and_that_node_goes_back() -> Resul
     NODES.iter().try_for_each(|node| aws_node::install(&lab, node))?;
     cluster.apply(&[
         aws_node::eni_config_definition(),
-        aws_node::daemon_set(&json!({"ENABLE_V6_EGRESS": "true"}), &[]),
+        aws_node::daemon_set(&json!({"AWS_MANAGE_ENIS_NON_SCHEDULABLE": "true"}), &[]),
     ])?;
     cluster.apply(&NODES.map(workload))?;
     let pods = NODES.iter().map(|node| pod_on(&lab, node)).collect::<Result<Vec<_>>>()?;
@@ -124,7 +124,7 @@ fn a_dry_run_changes_nothing(lab: &TestLab, cluster: &Cluster) -> Result<()> {
         &outcome,
         true,
         &[
-            "ENABLE_V6_EGRESS",
+            "AWS_MANAGE_ENIS_NON_SCHEDULABLE",
             "restarts aws-node on every other node",
             "can delete every ENIConfig",
         ],

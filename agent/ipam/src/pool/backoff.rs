@@ -23,7 +23,7 @@ struct Backoff {
 }
 
 /// A pause between half of and the whole of `first` doubled `doublings` times, up to `most`.
-pub(super) fn pause(
+pub(crate) fn pause(
     first: Millis,
     doublings: u32,
     most: Millis,

@@ -16,9 +16,9 @@ use crate::{
 };
 
 /// How long descriptions are expected to lag behind a change.
-pub(super) const LAG: Millis = 15 * SECOND;
+pub(crate) const LAG: Millis = 15 * SECOND;
 /// How long after its time-out a call might still take effect.
-pub(super) const LATE_CALL: Millis = MINUTE;
+pub(crate) const LATE_CALL: Millis = MINUTE;
 /// How long what was given back is remembered.
 const MEMORY: Millis = 15 * MINUTE;
 

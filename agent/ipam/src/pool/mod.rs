@@ -6,6 +6,7 @@ mod census;
 mod describe;
 mod goal;
 mod grow;
+mod ipv6;
 mod outcome;
 mod plan;
 mod refusals;
@@ -22,9 +23,13 @@ use std::{
 };
 
 use ipnet::Ipv4Net;
-pub use report::{EniState, EniSummary, Room, Summary};
+pub use report::{EniState, EniSummary, Ipv6Summary, Room, Summary};
 
 use self::{backoff::Backoffs, census::Census, refusals::Refusals, subnets::Survey, sweep::Chores};
+pub(crate) use self::{
+    backoff::pause,
+    describe::{LAG, LATE_CALL},
+};
 use crate::{
     Action, Allocation, Api, Cause, Eni, EniId, Failure, Instance, Key, Lease, Ledger, Millis,
     Owner, Policy, SECOND,
@@ -284,10 +289,13 @@ impl<T> Pool<T> {
     pub fn can_serve(&self, now: Millis) -> bool {
         let census = self.census(now);
         let has_address = census.enis.iter().any(|eni| eni.ready && eni.free > 0);
-        let can_get_one = self.ready.contains(&self.instance.primary.id)
-            && self.trouble.is_none()
-            && self.room(now).pods > 0;
+        let can_get_one =
+            self.is_primary_ready() && self.trouble.is_none() && self.room(now).pods > 0;
         now >= self.doubts.unconfirmed_until && (has_address || can_get_one || census.used > 0)
+    }
+
+    pub fn is_primary_ready(&self) -> bool {
+        self.ready.contains(&self.instance.primary.id)
     }
 
     fn hold(&mut self, address: Ipv4Addr, allocation: Allocation<T>) {

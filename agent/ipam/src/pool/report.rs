@@ -1,8 +1,12 @@
 //! What the pool tells operators and the scheduler.
 
-use std::{collections::BTreeMap, fmt, net::Ipv4Addr};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    net::{IpAddr, Ipv4Addr},
+};
 
-use ipnet::Ipv4Net;
+use ipnet::{Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -47,7 +51,7 @@ pub struct Summary {
     /// The last failure that keeps the pool from growing.
     pub trouble: Option<Cause>,
     /// Addresses that pods hold, although EC2 does not list them on this instance.
-    pub lost: Vec<Ipv4Addr>,
+    pub lost: Vec<IpAddr>,
     /// Secondary addresses that the node's operator uses, and podlane leaves alone.
     #[serde(default)]
     pub reserved: Vec<Ipv4Addr>,
@@ -58,6 +62,16 @@ pub struct Summary {
     #[serde(default)]
     pub subnets_age_seconds: Option<u64>,
     pub enis: Vec<EniSummary>,
+    /// Absent if pods get no IPv6 address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ipv6: Option<Ipv6Summary>,
+}
+
+/// The primary ENI's IPv6 prefixes, and how many pods have an IPv6 address.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ipv6Summary {
+    pub prefixes: Vec<Ipv6Net>,
+    pub used: u32,
 }
 
 /// Whether an ENI can carry new pods.
@@ -111,14 +125,18 @@ impl<T> Pool<T> {
         let slot_size = self.policy.mode().slot_size(&self.instance.limits);
         let by_size = census.used + unused + self.growth(&census, slot_size, now);
         let by_pods = self.policy.max_pods.map(|pods| pods.saturating_sub(self.load.host_network));
-        let on_node = census.used + self.load.pending() + self.load.host_network;
         Room {
             pods,
             limit,
             used: census.used,
             capacity: by_pods.into_iter().chain(self.policy.max_ips).fold(by_size, u32::min),
-            kubelet_full: self.load.kubelet_max_pods.is_some_and(|most| on_node >= most),
+            kubelet_full: self.is_kubelet_full(census.used),
         }
+    }
+
+    pub(super) fn is_kubelet_full(&self, used: u32) -> bool {
+        let on_node = used + self.load.pending() + self.load.host_network;
+        self.load.kubelet_max_pods.is_some_and(|most| on_node >= most)
     }
 
     /// The unused addresses and those that the pool could still get, and what stops it there.
@@ -164,7 +182,14 @@ impl<T> Pool<T> {
             max_enis: self.policy.mode().eni_limit(&self.instance.limits),
             room: self.room(now),
             trouble: self.trouble(),
-            lost: self.ledger.allocations.keys().copied().filter(is_lost).collect(),
+            lost: self
+                .ledger
+                .allocations
+                .keys()
+                .copied()
+                .filter(is_lost)
+                .map(IpAddr::from)
+                .collect(),
             reserved: self.ledger.reserved.iter().copied().collect(),
             subnets: self.free_by_subnet(&census),
             subnets_age_seconds: self
@@ -172,6 +197,7 @@ impl<T> Pool<T> {
                 .tried_at
                 .map(|at| now.saturating_sub(at) / crate::SECOND),
             enis,
+            ipv6: None,
         }
     }
 

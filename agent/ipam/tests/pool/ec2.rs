@@ -65,6 +65,7 @@ impl Ec2 {
             subnet,
         };
         let instance = Instance {
+            ipv6: podlane_ipam::Ipv6Facts::default(),
             id: "i-1".to_owned(),
             instance_type: instance_type.to_owned(),
             region: "us-west-2".to_owned(),

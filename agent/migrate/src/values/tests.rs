@@ -59,7 +59,7 @@ fn the_printed_values_mean_what_the_variables_did() {
 
 #[test]
 fn the_role_the_proxy_and_the_certificates_come_along_and_the_rest_is_named() {
-    let variables = json!({"https_proxy": "http://proxy:3128", "AWS_CA_BUNDLE": "/company/ca.pem", "ENABLE_V6_EGRESS": "true", "DISABLE_METRICS": "false"});
+    let variables = json!({"https_proxy": "http://proxy:3128", "AWS_CA_BUNDLE": "/company/ca.pem", "AWS_MANAGE_ENIS_NON_SCHEDULABLE": "true", "DISABLE_METRICS": "false"});
     let (mount, volume) = (
         json!({"name": "ca", "mountPath": "/company"}),
         json!({"name": "ca", "configMap": {"name": "ca"}}),
@@ -82,7 +82,7 @@ fn the_role_the_proxy_and_the_certificates_come_along_and_the_rest_is_named() {
     });
     assert_eq!(values, expected);
     for words in [
-        "kube-system/vpc: ENABLE_V6_EGRESS\n",
+        "kube-system/vpc: AWS_MANAGE_ENIS_NON_SCHEDULABLE\n",
         "not read: NO_PROXY",
         "trust policy of arn:role/cni",
     ] {

@@ -47,11 +47,30 @@ pub(super) async fn examine(checks: &mut Checks, report: &Report) -> Option<Clou
             .ok()?,
     };
     let housekeeping = node.map_or_else(Housekeeping::default, |node| node.housekeeping.clone());
-    checks.add("iam", iam(cloud.probe_permissions(&instance, &housekeeping).await));
+    checks
+        .add("iam", iam(cloud.probe_permissions(&instance, &housekeeping, report.ip_family).await));
+    if report.ip_family.has_ipv6() {
+        checks.add("ipv6", ipv6(&instance, node));
+    }
+    if !report.ip_family.has_ipv4() {
+        return Some(cloud);
+    }
     let room = subnet(&cloud, &instance, node).await;
     let answers = room.is_ok();
     checks.attempt("subnet", room);
     answers.then_some(cloud)
+}
+
+fn ipv6(instance: &Instance, node: Option<&NodeReport>) -> Finding {
+    let prefixes = node.and_then(|node| Some(&node.pool.ipv6.as_ref()?.prefixes));
+    match (instance.obstacle_to_ipv6(), prefixes) {
+        (Some(obstacle), _) => fail(obstacle),
+        (None, None) => ok("the instance and its subnet can give pods IPv6 addresses"),
+        (None, Some(prefixes)) if prefixes.is_empty() => {
+            fail("the primary ENI has no IPv6 prefix yet; see `podlane status`")
+        }
+        (None, Some(prefixes)) => ok(format!("{} has an address for every pod", joined(prefixes))),
+    }
 }
 
 fn iam(permissions: Vec<Permission>) -> Finding {

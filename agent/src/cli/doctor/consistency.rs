@@ -1,9 +1,14 @@
 //! The ledger, the kernel, the maps and EC2 against each other.
 
-use std::{collections::BTreeSet, net::Ipv4Addr, time::Duration};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
-use podlane_ipam::{EniState, EniView, Failure};
+use ipnet::IpNet;
+use podlane_ipam::{EniState, EniView, Failure, PrefixCall};
 use tokio::time::sleep;
 
 use super::{Finding, fail, together};
@@ -12,8 +17,8 @@ use crate::{
     cloud::Cloud,
     datapath::{self, NodeMaps},
     host::{Host, Snapshot},
-    pod::Label,
-    report::NodeReport,
+    pod::{Label, Source},
+    report::{NodeReport, PodReport},
 };
 
 /// Pods come and go while this looks, and EC2's descriptions lag, so only what it sees three times
@@ -36,11 +41,12 @@ pub(super) async fn examine(host: &Host, cloud: Option<&Cloud>) -> Result<Findin
 
 /// Returns the faults, and whether EC2 was among those compared.
 async fn look(host: &Host, cloud: Option<&Cloud>) -> Result<(BTreeSet<String>, bool)> {
-    let node = source::report().node.context("the agent has stopped")?;
+    let report = source::report();
+    let node = report.node.context("the agent has stopped")?;
     let snapshot = host.snapshot().await?;
     let mut faults = BTreeSet::new();
     let mut stray = on_node(host, &snapshot, &node).await?;
-    if !snapshot.has_paths() {
+    if !datapath::families().iter().all(|&family| snapshot.has_paths(family)) {
         stray.push("podlane's routing rules or routes are missing".to_owned());
     }
     faults.extend(
@@ -49,9 +55,20 @@ async fn look(host: &Host, cloud: Option<&Cloud>) -> Result<(BTreeSet<String>, b
         }),
     );
     let Some(cloud) = cloud else { return Ok((faults, false)) };
-    match cloud.enis(&node.instance).await {
+    let compare = async {
+        if report.ip_family.has_ipv4() {
+            faults.extend(in_pool(&node, &cloud.enis(&node.instance).await?));
+        }
+        if report.ip_family.has_ipv6() {
+            let prefixes = cloud.execute_for_prefix(&node.instance, PrefixCall::Describe).await?;
+            let prefixes: Vec<_> = prefixes.into_iter().map(IpNet::V6).collect();
+            faults.extend(lost(&node, Source::Ipv6Prefix, &prefixes));
+        }
+        Ok(())
+    };
+    match compare.await {
         Err(Failure::Throttled) => return Ok((faults, false)),
-        described => faults.extend(in_ec2(&node, &described?)),
+        compared => compared?,
     }
     Ok((faults, true))
 }
@@ -60,33 +77,29 @@ async fn on_node(host: &Host, snapshot: &Snapshot, node: &NodeReport) -> Result<
     let (maps, mut faults) = (NodeMaps::open()?, Vec::new());
     let mut links = Vec::new();
     for pod in &node.pods {
-        let (name, address) = (&pod.pod, pod.address);
+        let name = &pod.pod;
         let Some(link) = snapshot.links.get(&pod.link) else {
             faults.push(format!("{name} is in the ledger, but its link {} has gone", pod.link));
             continue;
         };
         links.push(link);
-        if !snapshot.routes_to_pod(address, link) {
-            faults.push(format!("there is no route to {name} at {address}"));
-        }
-        if !maps
-            .locals()
-            .get(&address.into())
-            .is_some_and(|local| local.is_pod() && local.ifindex == link.index)
-        {
-            faults.push(format!("the map locals does not lead to {name} at {address}"));
+        // An inherited pod's egress address is on another link.
+        for address in pod.all_addresses().filter(|&it| !pod.inherited || it == pod.address) {
+            if !snapshot.routes_to_pod(address, link) {
+                faults.push(format!("there is no route to {name} at {address}"));
+            }
+            let local = maps.locals().get(&address);
+            if !local.is_some_and(|local| local.is_pod() && local.ifindex == link.index) {
+                faults.push(format!("the map locals does not lead to {name} at {address}"));
+            }
         }
     }
-    let mapped = maps
-        .locals()
-        .iter()
-        .filter(|(_, local)| local.is_pod())
-        .map(|(&address, _)| Ipv4Addr::from(address));
-    let labelled =
-        snapshot.links.values().filter_map(|link| Some(Label::parse(&link.alias)?.address));
-    for address in
-        mapped.chain(labelled).filter(|&address| node.pods.iter().all(|pod| pod.address != address))
-    {
+    let mapped =
+        maps.locals().iter().filter(|(_, local)| local.is_pod()).map(|(&address, _)| address);
+    let labels = snapshot.links.values().filter_map(|link| Label::parse(&link.alias));
+    let labelled = labels.flat_map(|label| label.addresses.all());
+    let known: BTreeSet<_> = node.pods.iter().flat_map(PodReport::all_addresses).collect();
+    for address in mapped.chain(labelled).filter(|address| !known.contains(address)) {
         faults.push(format!("the kernel has a pod at {address}, and the ledger has none"));
     }
     for eni in node.pool.enis.iter().filter(|eni| eni.used > 0 || eni.state == EniState::Ready) {
@@ -100,17 +113,24 @@ async fn on_node(host: &Host, snapshot: &Snapshot, node: &NodeReport) -> Result<
     Ok(faults)
 }
 
-fn in_ec2(node: &NodeReport, described: &[EniView]) -> Vec<String> {
-    let has = |address: &Ipv4Addr| {
-        described.iter().flat_map(|eni| &eni.blocks).any(|block| block.contains(address))
+/// The pods with an address from `source` that lies in none of the ranges that EC2 lists.
+fn lost(node: &NodeReport, source: Source, listed: &[IpNet]) -> Vec<String> {
+    let is_lost = |address: &IpAddr| {
+        Source::of(*address) == source && !listed.iter().any(|range| range.contains(address))
     };
-    let lost = node.pods.iter().filter(|pod| !has(&pod.address));
-    let lost = lost.map(|pod| {
-        format!(
-            "{} holds {}, which EC2 does not list on this instance; delete the pod",
-            pod.pod, pod.address
-        )
-    });
+    let describe = |pod: &PodReport| {
+        let (name, address) = (&pod.pod, pod.all_addresses().find(is_lost)?);
+        Some(format!(
+            "{name} holds {address}, which EC2 does not list on this instance; delete the pod"
+        ))
+    };
+    node.pods.iter().filter_map(describe).collect()
+}
+
+fn in_pool(node: &NodeReport, described: &[EniView]) -> Vec<String> {
+    let blocks: Vec<_> =
+        described.iter().flat_map(|eni| &eni.blocks).copied().map(IpNet::V4).collect();
+    let has = |&address: &Ipv4Addr| blocks.iter().any(|block| block.contains(&IpAddr::V4(address)));
     let pooled = node.pool.enis.iter().filter(|eni| eni.state == EniState::Ready);
     let pooled = pooled.flat_map(|eni| {
         eni.addresses.iter().copied().chain(eni.prefixes.iter().map(ipnet::Ipv4Net::addr))
@@ -123,5 +143,5 @@ fn in_ec2(node: &NodeReport, described: &[EniView]) -> Vec<String> {
              unassigns addresses"
         )
     });
-    lost.chain(gone).collect()
+    lost(node, Source::Ipv4Pool, &blocks).into_iter().chain(gone).collect()
 }

@@ -100,7 +100,7 @@ pub async fn run(args: &Args) -> Result<()> {
 async fn examine() -> Result<Checks> {
     let (mut checks, report, host) = (Checks::default(), source::report(), Host::connect()?);
     let snapshot = host.snapshot().await?;
-    checks.attempt("kernel", node::kernel());
+    checks.attempt("kernel", node::kernel(&report));
     checks.attempt("bpffs", node::bpffs(&report));
     checks.add("agent", agent(&report));
     // This reads the links by name, so it comes before other links can have taken those names.

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, path::Path};
 
 use anyhow::Result;
 use aya::util::KernelVersion;
+use podlane_abi::IpFamily;
 use podlane_ipam::EniState;
 
 use super::{Finding, fail, ok, together, warn};
@@ -20,8 +21,12 @@ use crate::{
     report::{AgentState, NodeReport, Report},
 };
 
-pub(super) fn kernel() -> Result<Finding> {
-    datapath::verify()?;
+pub(super) fn kernel(report: &Report) -> Result<Finding> {
+    datapath::verify(if report.ip_family.has_ipv6() {
+        &IpFamily::BOTH
+    } else {
+        datapath::families()
+    })?;
     Ok(ok(format!("Linux {} accepts the programs", KernelVersion::current()?)))
 }
 
@@ -104,7 +109,7 @@ pub(super) fn other_cni(report: &Report) -> Finding {
 }
 
 pub(super) fn forward_policy() -> Finding {
-    let chains = match firewall::Reader::default().read() {
+    let chains = match firewall::Reader::new(datapath::families()).read() {
         Ruleset::Chains(chains) | Ruleset::WithIpsec(chains) => chains,
         Ruleset::Unreadable(error) => return fail(error),
     };
@@ -150,9 +155,11 @@ pub(super) fn network_managers(snapshot: &Snapshot, report: &Report) -> Finding 
         .iter()
         .flat_map(|node| &node.pool.enis)
         .filter(|eni| eni.state == EniState::Ready);
-    let is_reserved = |address| report.node.iter().any(|node| node.pool.reserved.contains(address));
-    let on_host =
-        |&address: &_| snapshot.addresses().any(|own| &own == address) && !is_reserved(address);
+    let is_reserved =
+        |address: &_| report.node.iter().any(|node| node.pool.reserved.contains(address));
+    let on_host = |&address: &&std::net::Ipv4Addr| {
+        snapshot.addresses().any(|own| own == *address) && !is_reserved(address)
+    };
     let taken: Vec<_> = pooled.flat_map(|eni| &eni.addresses).filter(on_host).collect();
     if !taken.is_empty() {
         findings.push(fail(format!(

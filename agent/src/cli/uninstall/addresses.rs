@@ -1,9 +1,9 @@
 //! Gives the node's ENIs and addresses back to EC2.
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Result, ensure};
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net};
 use podlane_ipam::{Action, Api, EniView, Failure, Instance, Reply, tags};
 use tokio::time::sleep;
 
@@ -22,6 +22,14 @@ pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result
         eprintln!("The ENIs stay, because podlane was told to change nothing in EC2");
         return Ok(());
     }
+    let families =
+        remembered.as_ref().map(|memory| memory.addressing.ip_family).unwrap_or_default();
+    if families.has_ipv6() {
+        eprintln!("The IPv6 prefix stays on the primary ENI, where aws-node would use it too");
+    }
+    if !families.has_ipv4() {
+        return Ok(());
+    }
     let region = remembered.as_ref().map(|memory| memory.instance.region.as_str());
     let cloud = Cloud::connect(environment, region).await?;
     let instance = match remembered {
@@ -30,19 +38,20 @@ pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result
     };
 
     let mut enis = cloud.enis(&instance).await?;
+    let holds = |block: &Ipv4Net, address: &IpAddr| IpNet::V4(*block).contains(address);
     let is_pooled =
-        |address| enis.iter().flat_map(|eni| &eni.blocks).any(|block| block.contains(&address));
+        |address| enis.iter().flat_map(|eni| &eni.blocks).any(|block| holds(block, &address));
     let mut others = snapshot.veth_routes().filter(|(_, link)| Label::parse(&link.alias).is_none());
     if Scanner::default().scan().aws_node || others.any(|(address, _)| is_pooled(address)) {
         eprintln!("The ENIs stay, because aws-node or its pods use them");
         return Ok(());
     }
     // The operator's addresses stay. Without a ledger, any that is on the host may be one.
-    let reserved = match store::read_ledger()? {
-        Some((ledger, _)) => ledger.reserved().clone(),
+    let reserved: Vec<_> = match store::read_ledgers()?.ledger {
+        Some(ledger) => ledger.reserved().iter().copied().map(IpAddr::V4).collect(),
         None => snapshot.addresses().collect(),
     };
-    let is_reserved = |block: &Ipv4Net| reserved.iter().any(|address| block.contains(address));
+    let is_reserved = |block: &Ipv4Net| reserved.iter().any(|address| holds(block, address));
     enis.retain(|eni| eni.id == instance.primary.id || !eni.blocks.iter().any(is_reserved));
     for eni in &mut enis {
         eni.blocks.retain(|block| !is_reserved(block));

@@ -117,9 +117,10 @@ async fn uninstall(args: &Args) -> Result<()> {
 
 async fn restore(host: &Host, snapshot: &Snapshot) -> Result<()> {
     let mut originals = Originals::read();
-    // Writing this one overwrites each link's own.
-    let forwarding = originals.sysctls.remove_entry(sysctl::FORWARDING);
-    for (name, value) in forwarding.into_iter().chain(originals.sysctls) {
+    // Writing these overwrites each link's own. IPv6's must also be off before `accept_ra` goes back.
+    let forwarding = [sysctl::FORWARDING, sysctl::IPV6_FORWARDING]
+        .map(|name| originals.sysctls.remove_entry(name));
+    for (name, value) in forwarding.into_iter().flatten().chain(originals.sysctls) {
         if sysctl::get(&name).is_some() {
             sysctl::set(&name, value)?;
         }

@@ -3,8 +3,9 @@
 use std::{collections::BTreeSet, fs::File};
 
 use anyhow::{Context, Result};
+use podlane_abi::IpFamily;
 
-use super::{Blob, Entry, socket};
+use super::{Blob, COUNTERS, Entry, socket};
 
 /// Every iptables command on the node takes this lock.
 const LOCK: &str = "/proc/1/root/run/xtables.lock";
@@ -13,16 +14,17 @@ const LOCK: &str = "/proc/1/root/run/xtables.lock";
 /// and the chain that they jump to stand. It also deletes those of the chains that `is_unwanted_chain`
 /// picks that no other chain leads to.
 pub fn delete(
+    family: IpFamily,
     table: &str,
     is_unwanted_rule: impl Fn(&str, &str) -> bool,
     is_unwanted_chain: impl Fn(&str) -> bool,
 ) -> Result<()> {
-    if !socket::table_names().iter().any(|name| name == table) {
+    if !socket::table_names(family).iter().any(|name| name == table) {
         return Ok(());
     }
     let lock = File::options().create(true).append(true).open(LOCK)?;
     lock.try_lock().context("another program is changing the rules")?;
-    let blob = socket::read(table)?;
+    let blob = socket::read(family, table)?;
     let entries = blob.parse().context("a short rule")?;
     let starts = blob.chain_starts(&entries);
     let chain_of = |entry: &Entry<'_>| {
@@ -46,8 +48,9 @@ pub fn delete(
     if kept.len() == entries.len() {
         return Ok(());
     }
+    let at = blob.sizes().1 - COUNTERS;
     let counters: Vec<_> =
-        kept.iter().map(|entry| std::array::from_fn(|index| entry.bytes[96 + index])).collect();
+        kept.iter().map(|entry| std::array::from_fn(|index| entry.bytes[at + index])).collect();
     Ok(socket::replace(table, &compact(&blob, &kept)?, entries.len(), &counters)?)
 }
 
@@ -67,6 +70,7 @@ fn compact(old: &Blob, kept: &[&Entry<'_>]) -> Result<Blob> {
         }
     }
     Ok(Blob {
+        family: old.family,
         hooks: old.hooks.map(|hook| hook.map(|(start, policy)| (moved(start), moved(policy)))),
         entries,
     })

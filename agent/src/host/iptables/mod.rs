@@ -1,5 +1,5 @@
 //! Legacy iptables, which has no netlink interface. The layouts are those of
-//! `linux/netfilter_ipv4/ip_tables.h`.
+//! `linux/netfilter_ipv4/ip_tables.h` and `linux/netfilter_ipv6/ip6_tables.h`.
 
 mod deletion;
 mod socket;
@@ -7,15 +7,21 @@ mod socket;
 use std::{collections::BTreeMap, ffi::CStr};
 
 pub use deletion::delete;
+use podlane_abi::IpFamily;
 pub use socket::{read, table_names};
 
 const BUILT_IN: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
-/// The size of an `ipt_entry`, and that of a target's head.
-const ENTRY: usize = 112;
+/// An entry begins with its conditions. These fields follow, at these distances.
+const TARGET_OFFSET: usize = 4;
+const NEXT_OFFSET: usize = 6;
+/// An entry ends with its counters, before its matches and its target.
+const COUNTERS: usize = 16;
+/// The size of a target's head.
 const TARGET: usize = 32;
 
 /// A table as the kernel stores it.
 pub struct Blob {
+    pub family: IpFamily,
     /// For each hook that the table has: the offsets of its chain's first rule, and of its policy.
     pub hooks: [Option<(usize, usize)>; 5],
     pub entries: Vec<u8>,
@@ -51,16 +57,23 @@ fn text(bytes: &[u8]) -> Option<&str> {
 }
 
 impl Blob {
+    /// The size of an entry's conditions, and that of the entry without its matches and its target.
+    fn sizes(&self) -> (usize, usize) {
+        self.family.pick((84, 112), (136, 168))
+    }
+
     /// `None` if one is cut short.
     pub fn parse(&self) -> Option<Vec<Entry<'_>>> {
         let (blob, mut entries, mut offset) = (&self.entries, Vec::new(), 0);
+        let (conditions, least) = self.sizes();
         while offset < blob.len() {
             let field = |at: usize| {
                 Some(usize::from(u16::from_ne_bytes(*blob.get(offset + at..)?.first_chunk()?)))
             };
-            let bytes =
-                blob.get(offset..offset + field(90)?).filter(|bytes| bytes.len() >= ENTRY)?;
-            let target = bytes.get(field(88)?..)?;
+            let bytes = blob
+                .get(offset..offset + field(conditions + NEXT_OFFSET)?)
+                .filter(|bytes| bytes.len() >= least)?;
+            let target = bytes.get(field(conditions + TARGET_OFFSET)?..)?;
             entries.push(Entry {
                 offset,
                 bytes,

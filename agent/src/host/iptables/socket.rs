@@ -6,6 +6,7 @@ use std::{
     os::fd::{AsRawFd, OwnedFd},
 };
 
+use podlane_abi::IpFamily;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, ipproto, socket_with};
 
 use super::Blob;
@@ -20,13 +21,22 @@ const HEAD: usize = 40;
 const NAME: usize = 32;
 
 /// The tables that something has made use of.
-pub fn table_names() -> Vec<String> {
-    let names = fs::read_to_string("/proc/net/ip_tables_names").unwrap_or_default();
+pub fn table_names(family: IpFamily) -> Vec<String> {
+    let list = family.pick("/proc/net/ip_tables_names", "/proc/net/ip6_tables_names");
+    let names = fs::read_to_string(list).unwrap_or_default();
     names.lines().map(str::to_owned).collect()
 }
 
-fn socket() -> io::Result<OwnedFd> {
-    Ok(socket_with(AddressFamily::INET, SocketType::RAW, SocketFlags::CLOEXEC, Some(ipproto::RAW))?)
+/// A socket, and the level at which its options are those of its family's tables.
+struct Socket(OwnedFd, i32);
+
+fn socket(family: IpFamily) -> io::Result<Socket> {
+    let (domain, level) =
+        family.pick((AddressFamily::INET, libc::SOL_IP), (AddressFamily::INET6, libc::SOL_IPV6));
+    Ok(Socket(
+        socket_with(domain, SocketType::RAW, SocketFlags::CLOEXEC, Some(ipproto::RAW))?,
+        level,
+    ))
 }
 
 /// A request of `length` bytes that begins with a table's name.
@@ -36,8 +46,8 @@ fn named(table: &str, length: usize) -> Vec<u8> {
     bytes
 }
 
-pub fn read(table: &str) -> io::Result<Blob> {
-    let (socket, request) = (socket()?, |length| named(table, length));
+pub fn read(family: IpFamily, table: &str) -> io::Result<Blob> {
+    let (socket, request) = (socket(family)?, |length| named(table, length));
     loop {
         let mut info = request(INFO);
         get_option(&socket, GET_INFO, &mut info)?;
@@ -55,7 +65,7 @@ pub fn read(table: &str) -> io::Result<Blob> {
         let hook = |hook: usize| {
             (valid & (1 << hook) != 0).then(|| (words[1 + hook] as usize, words[6 + hook] as usize))
         };
-        return Ok(Blob { hooks: std::array::from_fn(hook), entries });
+        return Ok(Blob { family, hooks: std::array::from_fn(hook), entries });
     }
 }
 
@@ -83,7 +93,7 @@ pub(super) fn replace(
     request.extend(word(old_count));
     request.extend(old_counters.as_mut_ptr().expose_provenance().to_ne_bytes());
     request.extend(&blob.entries);
-    let socket = socket()?;
+    let socket = socket(blob.family)?;
     // SAFETY: the kernel writes `old_count` counters where the request points.
     unsafe { set_option(&socket, SET_REPLACE, &request) }?;
 
@@ -97,21 +107,24 @@ pub(super) fn replace(
 /// # Safety
 ///
 /// The kernel may use each pointer that `request` holds.
-unsafe fn set_option(socket: &OwnedFd, option: i32, request: &[u8]) -> io::Result<()> {
+unsafe fn set_option(
+    Socket(socket, level): &Socket,
+    option: i32,
+    request: &[u8],
+) -> io::Result<()> {
     let length = request.len().try_into().map_err(io::Error::other)?;
     // SAFETY: the kernel reads `length` bytes, which the request has.
     let result = unsafe {
-        libc::setsockopt(socket.as_raw_fd(), libc::SOL_IP, option, request.as_ptr().cast(), length)
+        libc::setsockopt(socket.as_raw_fd(), *level, option, request.as_ptr().cast(), length)
     };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-fn get_option(socket: &OwnedFd, option: i32, buffer: &mut [u8]) -> io::Result<()> {
+fn get_option(Socket(socket, level): &Socket, option: i32, buffer: &mut [u8]) -> io::Result<()> {
     let mut length = buffer.len().try_into().map_err(io::Error::other)?;
     let bytes = buffer.as_mut_ptr().cast();
     // SAFETY: the kernel writes at most `length` bytes, which the buffer has.
-    let result = unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_IP, option, bytes, &raw mut length)
-    };
+    let result =
+        unsafe { libc::getsockopt(socket.as_raw_fd(), *level, option, bytes, &raw mut length) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -8,7 +8,7 @@ use crate::{
     state::fixtures::{NOW, configuration, eni, inventory, unconfirmed_inventory},
 };
 
-fn address(text: &str) -> Ipv4Addr {
+fn address(text: &str) -> IpAddr {
     text.parse().unwrap()
 }
 
@@ -30,12 +30,13 @@ fn snapshot(links: &[(&str, &[&str])]) -> Snapshot {
 }
 
 fn adopt(inventory: &mut Inventory, at: &str, veth: Veth) {
-    let interface = Interface::from_pool(Key::new(at, "eth0"), address(at), veth);
+    let interface =
+        Interface { key: Key::new(at, "eth0"), addresses: address(at).into(), since: NOW, veth };
     inventory.adopt(None, interface, NOW).unwrap();
 }
 
 fn owner(wanted: &Wanted<'_>, of: &str) -> Option<(Holder, u8)> {
-    wanted.locals.get(&address(of).into()).map(|local| (local.holder, local.eni))
+    wanted.locals.get(&address(of)).map(|local| (local.holder, local.eni))
 }
 
 #[test]
@@ -49,12 +50,19 @@ fn each_address_leads_to_its_holder_and_leaves_by_its_own_eni() {
         ("pod", &[]),
         ("vpn", &["172.31.0.1"]),
     ]);
-    let wanted = Wanted::of(&configuration, &inventory, &snapshot, &Ruleset::default()).unwrap();
+    let wanted = Wanted::of(
+        &configuration,
+        &inventory,
+        &snapshot,
+        &Ruleset::default(),
+        inventory.families(),
+    )
+    .unwrap();
     assert_eq!(owner(&wanted, "10.0.0.10"), Some((Holder::NODE, 0)));
     assert_eq!(owner(&wanted, "10.0.1.10"), Some((Holder::NODE, 1)));
     assert_eq!(owner(&wanted, "172.31.0.1"), Some((Holder::NODE, NO_ENI)));
     assert_eq!(owner(&wanted, "10.0.1.11"), Some((Holder::POD, 1)));
-    assert_eq!(wanted.locals[&address("10.0.1.11").into()].ifindex, 3);
+    assert_eq!(wanted.locals[&address("10.0.1.11")].ifindex, 3);
     assert_eq!(owner(&wanted, "10.0.0.11"), Some((Holder::VACANT, 0)));
     let uplinks: Vec<_> = wanted.uplinks.iter().map(|up| (up.kind, up.link.index)).collect();
     assert_eq!(uplinks, [(UplinkKind::PrimaryEni, 1), (UplinkKind::SecondaryEni, 2)]);
@@ -65,9 +73,16 @@ fn the_primary_is_wanted_before_ec2_answers_and_snat_follows_its_address() {
     let configuration = configuration("{}");
     let inventory = unconfirmed_inventory(&configuration);
     let snapshot = snapshot(&[("eth0", &["192.168.0.1", "10.0.0.99"]), ("eth1", &[])]);
-    let wanted = Wanted::of(&configuration, &inventory, &snapshot, &Ruleset::default()).unwrap();
+    let wanted = Wanted::of(
+        &configuration,
+        &inventory,
+        &snapshot,
+        &Ruleset::default(),
+        inventory.families(),
+    )
+    .unwrap();
     assert_eq!((wanted.uplinks.len(), wanted.knows_every_uplink), (1, false));
-    assert_eq!(wanted.options.node, address("10.0.0.99"));
+    assert_eq!(wanted.options.ways_out[0].node, address("10.0.0.99"));
 }
 
 #[test]
@@ -76,10 +91,16 @@ fn an_eni_whose_link_has_not_appeared_is_left_out_but_the_primary_must_be_there(
     let (inventory, one, none) =
         (inventory(&configuration), snapshot(&[("eth0", &[])]), snapshot(&[]));
     assert_eq!(
-        Wanted::of(&configuration, &inventory, &one, &Ruleset::default()).unwrap().uplinks.len(),
+        Wanted::of(&configuration, &inventory, &one, &Ruleset::default(), inventory.families())
+            .unwrap()
+            .uplinks
+            .len(),
         1
     );
-    let error = Wanted::of(&configuration, &inventory, &none, &Ruleset::default()).err().unwrap();
+    let error =
+        Wanted::of(&configuration, &inventory, &none, &Ruleset::default(), inventory.families())
+            .err()
+            .unwrap();
     assert_eq!(error.to_string(), "no link has the primary ENI's MAC 02:00:00:00:00:00");
 }
 

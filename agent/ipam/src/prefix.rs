@@ -1,0 +1,253 @@
+//! The /80 on the primary ENI, from which all pods have their IPv6 addresses.
+//!
+//! The call that assigns one takes no client token, and the usual IAM policy cannot give a second one
+//! back. So the ENI is described before every attempt, and an attempt that may have worked is waited
+//! for. Like [`Pool`](crate::Pool), this is a state machine without I/O.
+
+use std::net::Ipv6Addr;
+
+use ipnet::Ipv6Net;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Api, Cause, Failure, Limit, MINUTE, Millis, SECOND,
+    pool::{LAG, LATE_CALL, pause},
+};
+
+const FIRST_PAUSE: Millis = 400;
+/// The longest pause between two calls while there is no prefix.
+const LONGEST_PAUSE: Millis = 15 * SECOND;
+/// About how often EC2 is asked whether the prefix is still there.
+const CHECK_EVERY: Millis = 30 * MINUTE;
+
+/// What must be remembered across a crash.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Claim {
+    /// New pods get addresses of the first.
+    prefixes: Vec<Ipv6Net>,
+    /// Until then, a description that lacks the prefixes is stale.
+    fresh_until: Millis,
+    /// Until then, an assign call that got no answer may still take effect.
+    unanswered_until: Millis,
+}
+
+/// A call to EC2 about the primary ENI. Either is answered with prefixes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PrefixCall {
+    Describe,
+    Assign,
+}
+
+impl PrefixCall {
+    pub fn api(self) -> Api {
+        match self {
+            Self::Describe => Api::DescribeNetworkInterfaces,
+            Self::Assign => Api::AssignIpv6Addresses,
+        }
+    }
+}
+
+pub type PrefixOutcome = Result<Vec<Ipv6Net>, Failure>;
+
+#[derive(Debug)]
+pub struct Prefix {
+    claim: Claim,
+    is_changed: bool,
+    /// The next call and its time. `None` while one is in flight.
+    next: Option<(PrefixCall, Millis)>,
+    /// The calls in a row that have brought no prefix.
+    setbacks: u32,
+    trouble: Option<Cause>,
+    may_assign: bool,
+    rng: fastrand::Rng,
+}
+
+impl Prefix {
+    /// `seed` must differ between starts, since it decides the pods' addresses.
+    pub fn new(claim: Claim, may_assign: bool, seed: u64) -> Self {
+        Self {
+            claim,
+            is_changed: false,
+            next: Some((PrefixCall::Describe, 0)),
+            setbacks: 0,
+            trouble: None,
+            may_assign,
+            rng: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    pub fn claim(&self) -> &Claim {
+        &self.claim
+    }
+
+    /// Whether the claim has changed since the last call, and so must be saved.
+    pub fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.is_changed)
+    }
+
+    pub fn prefixes(&self) -> &[Ipv6Net] {
+        &self.claim.prefixes
+    }
+
+    /// The last failure, while there is no prefix.
+    pub fn trouble(&self) -> Option<&Cause> {
+        self.trouble.as_ref().filter(|_| self.claim.prefixes.is_empty())
+    }
+
+    /// An address for a new pod. It is one of 2^48, chosen at random, so that no pod gets the address
+    /// of an earlier one, and nothing has to cool down or be remembered.
+    pub fn pick(&mut self, is_taken: impl Fn(Ipv6Addr) -> bool) -> Result<Ipv6Addr, Cause> {
+        let Some(prefix) = self.claim.prefixes.first() else {
+            return Err(self.trouble.clone().unwrap_or(Cause::AwaitingEc2));
+        };
+        loop {
+            let address = Ipv6Addr::from(self.rng.u128(..)) & prefix.hostmask() | prefix.network();
+            if !is_taken(address) {
+                return Ok(address);
+            }
+        }
+    }
+
+    /// The call to start now, if any. Save the claim before starting it.
+    pub fn plan(&mut self, now: Millis) -> Option<PrefixCall> {
+        let (call, _) = self.next.take_if(|(_, at)| *at <= now)?;
+        if call == PrefixCall::Assign {
+            self.claim.unanswered_until = now + LATE_CALL;
+            self.is_changed = true;
+        }
+        Some(call)
+    }
+
+    pub fn next_wake(&self) -> Option<Millis> {
+        self.next.map(|(_, at)| at)
+    }
+
+    /// Has the ENI described soon, because somebody else may have changed it.
+    pub fn doubt(&mut self, now: Millis) {
+        self.next = self.next.map(|(call, at)| (call, at.min(now)));
+    }
+
+    pub fn complete(&mut self, call: PrefixCall, outcome: PrefixOutcome, now: Millis) {
+        let before = self.claim.clone();
+        self.next = Some(match outcome {
+            Ok(prefixes) if prefixes.is_empty() => self.find_none(now),
+            Ok(prefixes) => self.find(call, prefixes, now),
+            Err(failure) => {
+                if call == PrefixCall::Assign && !matches!(failure, Failure::Unreachable(_)) {
+                    self.claim.unanswered_until = 0;
+                }
+                self.trouble = Some(Cause::of(call.api(), &failure));
+                self.describe_later(now)
+            }
+        });
+        self.is_changed |= self.claim != before;
+    }
+
+    fn find(
+        &mut self,
+        call: PrefixCall,
+        mut found: Vec<Ipv6Net>,
+        now: Millis,
+    ) -> (PrefixCall, Millis) {
+        found.sort_by_key(|prefix| self.claim.prefixes.first() != Some(prefix));
+        if call == PrefixCall::Assign || self.claim.prefixes.is_empty() {
+            self.claim.fresh_until = now + LAG;
+        }
+        (self.claim.prefixes, self.claim.unanswered_until) = (found, 0);
+        (self.setbacks, self.trouble) = (0, None);
+        (PrefixCall::Describe, now + self.rng.u64(CHECK_EVERY / 2..CHECK_EVERY * 3 / 2))
+    }
+
+    fn find_none(&mut self, now: Millis) -> (PrefixCall, Millis) {
+        if now < self.claim.fresh_until {
+            return (PrefixCall::Describe, self.claim.fresh_until);
+        }
+        self.claim.prefixes.clear();
+        if !self.may_assign {
+            self.trouble = Some(Cause::Limit(Limit::NoProvisioning { addresses: 0 }));
+        } else if now >= self.claim.unanswered_until {
+            return (PrefixCall::Assign, now);
+        }
+        self.describe_later(now)
+    }
+
+    fn describe_later(&mut self, now: Millis) -> (PrefixCall, Millis) {
+        let longest = if self.claim.prefixes.is_empty() { LONGEST_PAUSE } else { CHECK_EVERY };
+        let pause = pause(FIRST_PAUSE, self.setbacks, longest, &mut self.rng);
+        self.setbacks = self.setbacks.saturating_add(1);
+        (PrefixCall::Describe, now + pause)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An ENI whose descriptions lag, and whose assign calls take effect late or never.
+    #[derive(Default)]
+    struct Eni {
+        /// When each prefix becomes visible.
+        prefixes: Vec<(Ipv6Net, Millis)>,
+    }
+
+    impl Eni {
+        fn answer(
+            &mut self,
+            call: PrefixCall,
+            now: Millis,
+            rng: &mut fastrand::Rng,
+        ) -> PrefixOutcome {
+            let prefix =
+                format!("2001:db8::{:x}:0:0:0/80", self.prefixes.len() + 1).parse().unwrap();
+            match (call, rng.u8(..5)) {
+                (_, 0) => Err(Failure::Throttled),
+                (_, 1) => Err(Failure::Unreachable("the request was lost".into())),
+                (PrefixCall::Describe, _) => {
+                    let visible = self.prefixes.iter().filter(|(_, from)| *from <= now);
+                    Ok(visible.map(|&(prefix, _)| prefix).collect())
+                }
+                (PrefixCall::Assign, 2) => {
+                    self.prefixes.push((prefix, now + rng.u64(..LATE_CALL)));
+                    Err(Failure::Unreachable("the reply was lost".into()))
+                }
+                (PrefixCall::Assign, _) => {
+                    self.prefixes.push((prefix, now + rng.u64(..LAG)));
+                    Ok(vec![prefix])
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn exactly_one_prefix_is_claimed_despite_crashes_lost_replies_and_stale_descriptions() {
+        for seed in 0..500 {
+            let (rng, mut eni) = (&mut fastrand::Rng::with_seed(seed), Eni::default());
+            let mut prefix = Prefix::new(Claim::default(), true, seed);
+            for now in (0..20 * MINUTE).step_by(500) {
+                let Some(call) = prefix.plan(now) else { continue };
+                let saved = prefix.claim().clone();
+                let outcome = eni.answer(call, now, rng);
+                prefix.complete(call, outcome, now);
+                match rng.u8(..6) {
+                    0 => prefix = Prefix::new(saved, true, seed),
+                    1 => prefix = Prefix::new(prefix.claim().clone(), true, seed),
+                    _ => {}
+                }
+            }
+            let assigned: Vec<_> = eni.prefixes.iter().map(|&(prefix, _)| prefix).collect();
+            assert_eq!((prefix.prefixes(), assigned.len()), (&assigned[..], 1), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_prefix_that_was_taken_away_is_replaced() {
+        let mut prefix = Prefix::new(Claim::default(), true, 1);
+        let first: Ipv6Net = "2001:db8::1:0:0:0/80".parse().unwrap();
+        prefix.complete(PrefixCall::Describe, Ok(vec![first]), 0);
+        assert!(first.contains(&prefix.pick(|_| false).unwrap()));
+        prefix.complete(PrefixCall::Describe, Ok(vec![]), MINUTE);
+        assert_eq!(prefix.pick(|_| false), Err(Cause::AwaitingEc2));
+        assert_eq!(prefix.plan(MINUTE), Some(PrefixCall::Assign));
+    }
+}
