@@ -1,13 +1,16 @@
 //! A bare node set up as aws-node would: the kernel's routing, conntrack and SNAT.
 
+use std::net::IpAddr;
+
 use anyhow::{Context, Result};
-use podlane_lab::{Fault, Lab, Pod, PodSpec, tools};
+use podlane_lab::{Family, Fault, Lab, Pod, PodSpec, tools};
 use serde_json::json;
 
 /// The node's pods all have addresses of its primary ENI, which is aws-node's cheapest case.
 pub struct Baseline<'a> {
     lab: &'a Lab,
     node: &'a str,
+    family: Family,
 }
 
 impl<'a> Baseline<'a> {
@@ -33,28 +36,54 @@ impl<'a> Baseline<'a> {
             mangle -A PREROUTING -i eni+ -j CONNMARK --restore-mark --mask 0x80"
         );
         lab.sh(node, &script)?;
-        Ok(Self { lab, node })
+        Ok(Self { lab, node, family: Family::V4 })
+    }
+
+    /// In IPv6, aws-node only routes. The one rule stands for kube-proxy's, which turn conntrack on.
+    pub fn install_in(family: Family, lab: &'a Lab, node: &'a str) -> Result<Self> {
+        if family == Family::V4 {
+            return Self::install(lab, node);
+        }
+        let eni = lab.status()?.node(node).enis[0].clone();
+        let link = eni.link.context("no link")?;
+        lab.fault(Fault::AddIpv6Prefix { eni: eni.id })?;
+        lab.netns(node)?.set_sysctl(&format!("ipv6/conf/{link}/accept_ra"), "2")?;
+        lab.netns(node)?.set_sysctl("ipv6/conf/all/forwarding", "1")?;
+        lab.sh(node, "ip6tables -w -A FORWARD -m conntrack --ctstate INVALID -j DROP")?;
+        Ok(Self { lab, node, family })
+    }
+
+    fn new_address(&self) -> Result<IpAddr> {
+        let eni = || anyhow::Ok(self.lab.status()?.node(self.node).enis[0].clone());
+        let before = eni()?;
+        if self.family == Family::V6 {
+            let routes = self.lab.sh(self.node, "ip -6 rule show priority 512")?;
+            let mut addresses = before.ipv6_prefixes[0].hosts();
+            return addresses.nth(routes.lines().count()).context("the prefix is full");
+        }
+        self.lab.fault(Fault::AddAddresses { eni: before.id, count: 1, prefixes: false })?;
+        let mut addresses = eni()?.addresses.into_iter();
+        addresses.find(|ip| !before.addresses.contains(ip)).context("no new address")
     }
 
     /// Host ports are left to the real portmap plugin.
     pub fn add_pod(&self, spec: impl Into<PodSpec>) -> Result<Pod> {
-        let eni = || anyhow::Ok(self.lab.status()?.node(self.node).enis[0].clone());
-        let before = eni()?;
-        self.lab.fault(Fault::AddAddresses { eni: before.id, count: 1, prefixes: false })?;
-        let mut addresses = eni()?.addresses.into_iter();
-        let ip = addresses.find(|ip| !before.addresses.contains(ip)).context("no new address")?;
-        let pod = Pod { ip, ..self.lab.add_sandbox(self.node, spec)? };
+        let ip = self.new_address()?;
+        let pod = Pod { ip, ips: vec![ip], ..self.lab.add_sandbox(self.node, spec)? };
         let name = &pod.name;
-        let (link, mac) = (format!("eni{:x}", ip.to_bits()), "02:00:00:00:00:01");
+        let (link, mac) = (format!("eni{}", &pod.container_id[21..32]), "02:00:00:00:00:01");
+        let (version, gateway) = self.family.pick(("-4", "169.254.1.1"), ("-6", "fe80::1"));
         let script = format!(
             "ip link add {link} address {mac} mtu 9001 up type veth peer eth0 mtu 9001 netns {name}
-            ip route add {ip} dev {link}
-            ip rule add priority 512 to {ip} table main
             ip -n {name} link set eth0 up
-            ip -n {name} address add {ip}/32 dev eth0
-            ip -n {name} route add 169.254.1.1 dev eth0
-            ip -n {name} route add default via 169.254.1.1
-            ip -n {name} neighbour add 169.254.1.1 lladdr {mac} dev eth0"
+            ip route add {ip} dev {link}
+            ip {version} rule add priority 512 to {ip} table main
+            ip -n {name} address add {ip} dev eth0
+            ip -n {name} route add {gateway} dev eth0
+            ip -n {name} route add default via {gateway} dev eth0
+            ip -n {name} neighbour add {gateway} lladdr {mac} dev eth0
+            while ip -n {name} address show tentative | grep -q .; do sleep 0.1; done
+            while ip address show dev {link} tentative | grep -q .; do sleep 0.1; done"
         );
         self.lab.sh(self.node, &script)?;
         if pod.runtime_config["portMappings"] != json!([]) {
@@ -71,7 +100,7 @@ impl<'a> Baseline<'a> {
             "name": "aws-cni",
             "type": "portmap",
             "runtimeConfig": pod.runtime_config,
-            "prevResult": {"cniVersion": "1.0.0", "ips": [{"address": format!("{}/32", pod.ip)}]},
+            "prevResult": {"cniVersion": "1.0.0", "ips": [{"address": format!("{}/{}", pod.ip, self.family.pick(32, 128))}]},
         });
         let (env, input) = (pod.cni_env("ADD"), config.to_string());
         self.lab.plugin(self.node, "portmap", &env, input.as_bytes()).map(drop)

@@ -1,6 +1,6 @@
 //! A lab that belongs to one test.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{env, fs, process, thread};
 
 use anyhow::{Context, Result, ensure};
-use podlane_lab::{Lab, NodeStatus, Pod, Run, Server, Spec, tools};
+use podlane_lab::{Family, Lab, NodeStatus, Pod, Run, Server, Spec, tools};
 use serde_json::Value;
 
 /// The folder of the binaries under test.
@@ -44,13 +44,26 @@ impl TestLab {
     }
 
     /// The address of a pod or a host, or the primary address of a node.
-    pub fn ip(&self, target: &str) -> Result<Ipv4Addr> {
+    pub fn ip(&self, target: &str) -> Result<IpAddr> {
         let status = self.status()?;
         let nodes = status.nodes.iter().map(|node| (&node.name, node.primary_ip));
         let mut known = nodes.chain(status.hosts.iter().map(|host| (&host.name, host.ip)));
         known
             .find(|(name, _)| *name == target)
             .map_or_else(|| Ok(self.pod(target)?.ip), |(_, ip)| Ok(ip))
+    }
+
+    /// The same, in one family.
+    pub fn ip_in(&self, family: Family, target: &str) -> Result<IpAddr> {
+        let status = self.status()?;
+        let nodes = status.nodes.iter().map(|node| (&node.name, node.ips().collect()));
+        let hosts = status
+            .hosts
+            .iter()
+            .map(|host| (&host.name, [host.ip].into_iter().chain(host.ipv6).collect()));
+        let found = nodes.chain(hosts).find(|(name, _)| *name == target);
+        let all = found.map_or_else(|| self.pod(target).map(|pod| pod.ips), |(_, all)| Ok(all))?;
+        family.find(all).with_context(|| format!("{target} has no {} address", family.name()))
     }
 
     /// Runs `podlane ARGS --output json` on a node.
@@ -61,7 +74,7 @@ impl TestLab {
     }
 
     /// The addresses that a node's agent says its pods hold, in order.
-    pub fn held_addresses(&self, node: &str) -> Result<Vec<Ipv4Addr>> {
+    pub fn held_addresses(&self, node: &str) -> Result<Vec<IpAddr>> {
         let pods: Vec<Value> = serde_json::from_value(self.podlane(node, &["pods"])?)?;
         let addresses =
             pods.into_iter().map(|mut pod| serde_json::from_value(pod["address"].take()));

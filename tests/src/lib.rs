@@ -14,7 +14,7 @@ pub use anyhow::{Context, Result, bail, ensure};
 pub use baseline::Baseline;
 pub use checks::{Check, run_checks};
 pub use fixture::{TestLab, bin_dir};
-pub use object::object_offset;
+pub use object::{object_offset, object_offset_for};
 pub use pins::Pins;
 pub use podlane_lab::*;
 

@@ -1,6 +1,6 @@
 //! `cargo xtask demo`: podlane at work, in a lab that goes away afterwards.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -104,7 +104,7 @@ fn show_traffic(lab: &Lab, client: &Pod, server: &Pod) -> Result<()> {
         [("the server", server.ip), ("the internet, behind a 1500-byte hop,", INTERNET)]
     {
         let before = forwarded(&node)?;
-        let source = *transfer(&client.netns, (address, PORT), 10_000_000)?.source.ip();
+        let source = transfer(&client.netns, (address, PORT), 10_000_000)?.source.ip();
         let whose =
             if source == client.ip { "the pod's own address" } else { "the node's address" };
         let by_stack = forwarded(&node)? - before;
@@ -127,7 +127,7 @@ fn show_service(lab: &Lab, client: &Pod) -> Result<()> {
     heading("Connecting through a Service, which kube-proxy translates");
     let cluster = lab.cluster()?;
     cluster.run(&format!("expose pod server --port=80 --target-port={PORT}"))?;
-    let address: Ipv4Addr =
+    let address: IpAddr =
         serde_json::from_value(cluster.get("service server")?["spec"]["clusterIP"].take())?;
     let reply = wait_for("the Service", PATIENCE, || {
         Connection::once(&client.netns, Protocol::Tcp, (address, 80))

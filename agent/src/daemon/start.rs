@@ -27,7 +27,7 @@ use crate::{
     clock,
     cloud::Cloud,
     cluster::{Cluster, PodReturner},
-    datapath::{self, FlowSweeper, HeavyUsers},
+    datapath::{self, FlowSweeper, HeavyUsers, Loaded},
     heap,
     host::{Changes, install, processes::OtherDaemons},
     network::Network,
@@ -121,25 +121,16 @@ impl Startup {
         cache.has_inheritance |= inherits;
         let (events, received) = mpsc::unbounded_channel();
         let mut model = self.model(&cache, &events)?;
-        let families = model.inventory.families();
-        let settings = model.configuration.settings().clone();
         model.health.settings_failure.clone_from(&self.first_settings.rollout_failure);
 
-        let loaded =
-            self.retry(async || block_in_place(|| datapath::load(&settings, families))).await;
-        model.health.load_failure = loaded.failure.map(|error| {
-            format!(
-                "the previous programs keep running, because the new ones did not load: {error:#}"
-            )
-        });
-        self.notices.set(Problem::ProgramsNotLoaded, model.health.load_failure.clone());
+        let loaded = self.load_programs(&mut model).await;
         install::plugin()?;
         let to_loop = events.clone();
         let sweeper =
             FlowSweeper::start(move |users| drop(to_loop.send(Event::HeavyUsers(users))))?;
         let mut network =
             Network::open(loaded.programs, cache.instance.addresses().collect(), sweeper)?;
-        let kernel = Changes::subscribe(families)?;
+        let kernel = Changes::subscribe(network.families)?;
         let found = self.find_pods(&mut model.inventory, &mut network, inherits).await;
         found.context("cannot take stock of the node's pods")?;
         let mut saver = Saver::default();
@@ -159,7 +150,7 @@ impl Startup {
         tokio::spawn(sources::program_log(loaded.object));
         tokio::spawn(sources::settings(launch.files, environment, events.clone()));
         sources::follow_instance(&cloud, &model, is_restart, &events);
-        let mode = match settings.services.mode {
+        let mode = match model.configuration.settings().services.mode {
             // The previous programs may not know when to leave a connection to kube-proxy.
             ServiceMode::Hybrid if model.health.load_failure.is_some() => ServiceMode::KubeProxy,
             mode => mode,
@@ -211,6 +202,19 @@ impl Startup {
                 daemons,
             },
         ))
+    }
+
+    async fn load_programs(&self, model: &mut Model) -> Loaded {
+        let (settings, families) = (model.configuration.settings(), model.inventory.families());
+        let loaded =
+            self.retry(async || block_in_place(|| datapath::load(settings, families))).await;
+        model.health.load_failure = loaded.failure.as_ref().map(|error| {
+            format!(
+                "the previous programs keep running, because the new ones did not load: {error:#}"
+            )
+        });
+        self.notices.set(Problem::ProgramsNotLoaded, model.health.load_failure.clone());
+        loaded
     }
 
     fn model(&self, cache: &NodeCache, events: &mpsc::UnboundedSender<Event>) -> Result<Model> {

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::net::Ipv4Addr;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Run, Service, http_get, wait_for};
+use crate::{Family, Run, Service, http_get, wait_for};
 
 /// A node's agent. As a [`Service`], it can be stopped, killed and asked for its log.
 pub struct Agent(pub(crate) Service);
@@ -84,6 +83,6 @@ impl Agent {
 
     /// The status and the body of an HTTP GET to a port on the node's loopback address.
     pub fn get(&self, port: u16, path: &str) -> Result<(u16, String)> {
-        http_get(&self.machine.netns(), (Ipv4Addr::LOCALHOST, port), path)
+        http_get(&self.machine.netns(), (Family::V4.loopback(), port), path)
     }
 }

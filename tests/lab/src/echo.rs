@@ -3,17 +3,16 @@
 //! A server begins each TCP connection, and each UDP reply, with the line `<source> <its name>`.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use socket2::{Domain, Socket, Type};
 
-use crate::Netns;
+use crate::{Family, Netns};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-const ANYWHERE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -25,9 +24,12 @@ impl Protocol {
     pub const BOTH: [Self; 2] = [Self::Tcp, Self::Udp];
 
     /// Binds a socket. One with a fixed port may share it with other sockets.
-    fn bind(self, netns: &Netns, address: SocketAddrV4) -> Result<Socket> {
+    fn bind(self, netns: &Netns, address: SocketAddr) -> Result<Socket> {
         let kind = if self == Self::Tcp { Type::STREAM } else { Type::DGRAM };
-        let socket = netns.enter(|| Ok(Socket::new(Domain::IPV4, kind, None)?))?;
+        let socket = netns.enter(|| Ok(Socket::new(Domain::for_address(address), kind, None)?))?;
+        if address.is_ipv6() {
+            socket.set_only_v6(true)?;
+        }
         // With `SO_REUSEADDR`, the kernel could give one ephemeral UDP port to two sockets.
         socket.set_reuse_address(address.port() != 0)?;
         socket.bind(&address.into()).with_context(|| format!("cannot bind {address}"))?;
@@ -36,17 +38,20 @@ impl Protocol {
 }
 
 /// A TCP and a UDP server on one port. They stop accepting when this is dropped.
-pub struct Echo([Socket; 2]);
+pub struct Echo(Vec<Socket>);
 
 impl Echo {
-    /// Listens on every address.
+    /// Listens on every address, of both families.
     pub fn start(netns: &Netns, port: u16) -> Result<Self> {
-        Self::named("echo", netns, (Ipv4Addr::UNSPECIFIED, port))
+        let listen = |family: Family| Self::named("echo", netns, (family.any(), port));
+        let (mut both, mut ipv6) = (listen(Family::V4)?, listen(Family::V6)?);
+        both.0.append(&mut ipv6.0);
+        Ok(both)
     }
 
     /// Listens on one address. A host with several needs this, so that UDP replies come from it.
-    pub fn named(name: &str, netns: &Netns, (ip, port): (Ipv4Addr, u16)) -> Result<Self> {
-        let address = SocketAddrV4::new(ip, port);
+    pub fn named(name: &str, netns: &Netns, (ip, port): (IpAddr, u16)) -> Result<Self> {
+        let address = SocketAddr::new(ip, port);
         let (tcp, udp) = (Protocol::Tcp.bind(netns, address)?, Protocol::Udp.bind(netns, address)?);
         tcp.listen(4096)?;
         let (listener, datagrams) =
@@ -59,7 +64,7 @@ impl Echo {
             }
         });
         thread::spawn(move || echo_datagrams(&datagrams, &udp_name));
-        Ok(Self([tcp, udp]))
+        Ok(Self(vec![tcp, udp]))
     }
 }
 
@@ -95,7 +100,7 @@ fn echo_datagrams(socket: &UdpSocket, name: &str) {
 /// The name of the server that answered, and the source address that it saw.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reply {
-    pub source: SocketAddrV4,
+    pub source: SocketAddr,
     pub server: String,
 }
 
@@ -117,15 +122,15 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn open(from: &Netns, protocol: Protocol, to: (Ipv4Addr, u16)) -> Result<Self> {
-        Self::open_from(from, ANYWHERE, protocol, to)
+    pub fn open(from: &Netns, protocol: Protocol, to: (IpAddr, u16)) -> Result<Self> {
+        Self::open_from(from, (Family::of(to.0).any(), 0).into(), protocol, to)
     }
 
     pub fn open_from(
         from: &Netns,
-        source: SocketAddrV4,
+        source: SocketAddr,
         protocol: Protocol,
-        to: (Ipv4Addr, u16),
+        to: (IpAddr, u16),
     ) -> Result<Self> {
         let socket = protocol.bind(from, source)?;
         let to = SocketAddr::from(to);
@@ -141,7 +146,7 @@ impl Connection {
     }
 
     /// Opens a connection, makes one round trip and closes it.
-    pub fn once(from: &Netns, protocol: Protocol, to: (Ipv4Addr, u16)) -> Result<Reply> {
+    pub fn once(from: &Netns, protocol: Protocol, to: (IpAddr, u16)) -> Result<Reply> {
         Self::open(from, protocol, to)?
             .round_trip()
             .with_context(|| format!("{protocol:?} to {to:?}"))

@@ -2,18 +2,20 @@
 //!
 //! Each ENI is a veth pair whose other end is a port in the fabric's namespace. nftables moves
 //! frames from port to port at ingress, without routing them, so that the fabric costs little and,
-//! like a VPC, never changes a TTL. The fabric's own stack only answers ARP.
+//! like a VPC, never changes a TTL. The fabric's own stack only answers ARP and neighbour
+//! solicitations, and advertises itself as a router.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::Result;
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net};
 
+use crate::advertiser::Advertiser;
 use crate::cloud::{Cloud, Eni, Subnet};
 use crate::machine::Machine;
-use crate::{API_SERVER, EC2, IMDS, INTERNET, PEER, Run};
+use crate::{API_SERVER, EC2, Family, IMDS, INTERNET, INTERNET_WITH_ERRORS, PEER, Run};
 
 const HOST_MAC: &str = "02:c0:00:00:00:01";
 const HOST_ROUTER_MAC: &str = "02:c0:00:00:00:02";
@@ -24,8 +26,10 @@ pub struct Fabric {
     offloads: bool,
     /// The serial numbers of the attachments that have links.
     ports: BTreeSet<u32>,
-    /// The port that each address is delivered to.
-    owners: BTreeMap<Ipv4Addr, u32>,
+    /// Absent in a lab without IPv6.
+    advertiser: Option<Advertiser>,
+    /// The port that each address, or IPv6 prefix, is delivered to.
+    owners: BTreeMap<IpNet, u32>,
     routers: BTreeSet<Ipv4Addr>,
 }
 
@@ -42,11 +46,18 @@ pub fn offloads_off(link: &str) -> Vec<&str> {
 }
 
 impl Fabric {
-    pub fn new(machines: &BTreeMap<String, Machine>, offloads: bool) -> Result<Self> {
+    pub fn new(
+        machines: &BTreeMap<String, Machine>,
+        offloads: bool,
+        has_ipv6: bool,
+    ) -> Result<Self> {
         let fabric = Self {
             switch: machines["fabric"],
             aws: machines["aws"],
             offloads,
+            advertiser: has_ipv6
+                .then(|| Advertiser::start(&machines["fabric"].netns()))
+                .transpose()?,
             ports: BTreeSet::new(),
             owners: BTreeMap::new(),
             routers: BTreeSet::new(),
@@ -62,14 +73,27 @@ impl Fabric {
                    route add default dev hop_in\n";
         ip(fabric.switch, hop)?;
         let mut rules = include_str!("fabric.nft").to_owned();
+        if has_ipv6 {
+            rules += include_str!("fabric6.nft");
+            for (name, value) in [("all/forwarding", "1"), ("default/accept_dad", "0")] {
+                fabric.switch.netns().set_sysctl(&format!("ipv6/conf/{name}"), value)?;
+            }
+        }
         for (name, addresses, onward) in [
-            ("aws", &[EC2, IMDS, API_SERVER][..], "goto deliver"),
-            ("peer", &[PEER], "goto deliver"),
-            ("internet", &[INTERNET], "fwd to \"hop_out\""),
+            ("aws", &[EC2, IMDS, API_SERVER][..], ["goto deliver", "goto deliver6"]),
+            ("peer", &[PEER], ["goto deliver", "goto deliver6"]),
+            ("internet", &[INTERNET], ["fwd to \"hop_out\""; 2]),
         ] {
             fabric.plug_host(name, machines[name], addresses)?;
-            rules +=
-                &port_rules(name, HOST_MAC, HOST_ROUTER_MAC, &format!("ether type ip {onward}"));
+            let mut ingress = format!("ether type ip {}", onward[0]);
+            if has_ipv6 {
+                add_twins(machines[name], addresses)?;
+                write!(ingress, "; ether type ip6 {}", onward[1])?;
+            }
+            rules += &port_rules(name, HOST_MAC, HOST_ROUTER_MAC, &ingress);
+        }
+        if has_ipv6 {
+            add_reporting_hop(fabric.aws, machines["internet"])?;
         }
         fabric.nft(&rules)?;
         Ok(fabric)
@@ -102,7 +126,7 @@ impl Fabric {
         Ok(())
     }
 
-    fn plug_host(&self, name: &str, host: Machine, addresses: &[Ipv4Addr]) -> Result<()> {
+    fn plug_host(&self, name: &str, host: Machine, addresses: &[IpAddr]) -> Result<()> {
         self.wire(name, HOST_ROUTER_MAC, host, "eth0", HOST_MAC)?;
         let mut batch = "link set eth0 mtu 9001 up\n".to_owned();
         for address in addresses {
@@ -132,22 +156,29 @@ impl Fabric {
             ports.insert(attachment.serial);
             let routed =
                 cloud.routes.iter().filter(|(_, id)| **id == eni.id).map(|(&address, _)| address);
-            owners.extend(
-                eni.all_addresses().chain(routed).map(|address| (address, attachment.serial)),
-            );
+            let ipv4 = eni.all_addresses().map(IpAddr::V4);
+            let singles = ipv4.chain(eni.ipv6.map(IpAddr::V6)).chain(routed).map(IpNet::from);
+            let ranges = singles.chain(eni.ipv6_prefixes.iter().copied().map(IpNet::V6));
+            owners.extend(ranges.map(|range| (range, attachment.serial)));
         }
         // Only what changed is touched, in one transaction, so other traffic never notices.
-        for (address, port) in
-            self.owners.iter().filter(|(address, port)| owners.get(address) != Some(port))
+        let element = |range: &IpNet| match range {
+            IpNet::V4(range) => ("", range.addr().to_string()),
+            IpNet::V6(range) => ("6", range.to_string()),
+        };
+        for (range, port) in
+            self.owners.iter().filter(|(range, port)| owners.get(range) != Some(port))
         {
-            writeln!(script, "delete element netdev vpc owners {{ {address} }}")?;
-            writeln!(script, "delete element netdev vpc own_p{port} {{ {address} }}")?;
+            let (six, key) = element(range);
+            writeln!(script, "delete element netdev vpc owners{six} {{ {key} }}")?;
+            writeln!(script, "delete element netdev vpc own{six}_p{port} {{ {key} }}")?;
         }
-        for (address, port) in
-            owners.iter().filter(|(address, port)| self.owners.get(address) != Some(port))
+        for (range, port) in
+            owners.iter().filter(|(range, port)| self.owners.get(range) != Some(port))
         {
-            writeln!(script, "add element netdev vpc owners {{ {address} : goto to_p{port} }}")?;
-            writeln!(script, "add element netdev vpc own_p{port} {{ {address} }}")?;
+            let (six, key) = element(range);
+            writeln!(script, "add element netdev vpc owners{six} {{ {key} : goto to_p{port} }}")?;
+            writeln!(script, "add element netdev vpc own{six}_p{port} {{ {key} }}")?;
         }
         if !script.is_empty() {
             self.nft(&script)?;
@@ -167,10 +198,20 @@ impl Fabric {
         let router_mac = format!("02:a0:{a:02x}:{b:02x}:{c:02x}:{d:02x}");
         self.wire(&port, &router_mac, node, link, &eni.mac)?;
         let mut rules = format!("add set netdev vpc own_{port} {{ type ipv4_addr; }}\n");
-        let ingress = format!(
+        let mut ingress = format!(
             "ether saddr != {} drop; arp daddr ip {} accept; ether daddr {router_mac} ip saddr @own_{port} goto route",
             eni.mac, subnet.cidr,
         );
+        if self.advertiser.is_some() {
+            writeln!(
+                rules,
+                "add set netdev vpc own6_{port} {{ type ipv6_addr; flags interval; }}"
+            )?;
+            write!(ingress, "; icmpv6 type {{ nd-neighbor-solicit, nd-neighbor-advert }} accept")?;
+            write!(ingress, "; ether daddr {router_mac} ip6 saddr @own6_{port} goto route6")?;
+            // The router answers at this address, and advertises itself under the one from its MAC.
+            ip(self.switch, &format!("address add fe80:ec2::1/64 dev {port} preferred_lft 0\n"))?;
+        }
         rules += &port_rules(&port, &eni.mac, &router_mac, &ingress);
         if attachment.is_primary() {
             // This sets the address and routes that DHCP would set on a real instance.
@@ -178,9 +219,33 @@ impl Fabric {
             let up = format!("link set {link} mtu 9001 up\naddress add {address} dev {link}\n");
             ip(node, &format!("{up}route add default via {} dev {link}\n", subnet.router()))?;
             writeln!(rules, "add element netdev vpc primaries {{ {} }}", eni.primary_ip)?;
+            if let Some((advertiser, address)) = self.advertiser.as_ref().zip(eni.ipv6) {
+                ip(node, &format!("address add {address}/128 dev {link} nodad\n"))?;
+                advertiser.add(&port);
+            }
         }
         Ok(rules)
     }
+}
+
+/// Gives a host the IPv6 twins of its addresses.
+fn add_twins(host: Machine, addresses: &[IpAddr]) -> Result<()> {
+    let mut batch = format!("neighbour add fe80::1 lladdr {HOST_ROUTER_MAC} dev eth0\n");
+    for &address in addresses {
+        writeln!(batch, "address add {}/128 dev eth0 nodad", Family::V6.twin(address))?;
+    }
+    ip(host, &(batch + "route add ::/0 via fe80::1 dev eth0\n"))
+}
+
+/// Has a real kernel say "packet too big" of what does not fit the hop to [`INTERNET_WITH_ERRORS`].
+fn add_reporting_hop(router: Machine, internet: Machine) -> Result<()> {
+    router.netns().set_sysctl("ipv6/conf/all/forwarding", "1")?;
+    ip(router, &format!("route add {INTERNET_WITH_ERRORS} via fe80::1 dev eth0 mtu lock 1500\n"))?;
+    // Being deprecated, it is used only by a socket that asks for it.
+    ip(
+        internet,
+        &format!("address add {INTERNET_WITH_ERRORS}/128 dev eth0 nodad preferred_lft 0\n"),
+    )
 }
 
 fn port_rules(port: &str, mac: &str, router_mac: &str, ingress: &str) -> String {

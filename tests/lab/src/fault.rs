@@ -1,6 +1,6 @@
 //! The faults that the lab can inject, and the changes that others can make to the account.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
@@ -54,7 +54,7 @@ pub enum Fault {
     /// Put at most this many items on a page, whatever size was asked for
     ShortPages { items: usize },
     /// Take a secondary address, or the prefix that holds it, from its ENI
-    RemoveAddress { address: Ipv4Addr },
+    RemoveAddress { address: IpAddr },
     /// Assign secondary addresses, or prefixes, to an ENI
     AddAddresses {
         eni: String,
@@ -62,6 +62,8 @@ pub enum Fault {
         #[arg(long)]
         prefixes: bool,
     },
+    /// Assign an IPv6 prefix to an ENI, and print it
+    AddIpv6Prefix { eni: String },
     /// Detach an ENI at once
     DetachEni { eni: String },
     /// Detach an ENI at once, and delete it
@@ -88,7 +90,7 @@ pub enum Fault {
     /// Put an ENI in one security group, in place of those that it is in
     SetSecurityGroup { eni: String, group: String },
     /// Deliver an address to a node's primary ENI and let the node send from it, as a VPC route would
-    Route { address: Ipv4Addr, node: String },
+    Route { address: IpAddr, node: String },
 }
 
 /// The EC2 calls that a fault applies to.

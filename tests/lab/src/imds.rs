@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
-use crate::REGION;
 use crate::cloud::{ACCOUNT, Cloud, Instance, VPC_ID, attached_to};
 use crate::http::{Request, Response};
+use crate::{REGION, VPC_IPV6};
 
 const TTL_HEADER: &str = "x-aws-ec2-metadata-token-ttl-seconds";
 
@@ -93,6 +93,7 @@ fn tree(cloud: &Cloud, instance: &Instance) -> BTreeMap<String, String> {
     put("instance-id", instance.id.clone());
     put("instance-type", instance.limits.name.into());
     put("local-ipv4", instance.primary_ip.to_string());
+    put("ipv6", lines(enis[0].ipv6));
     put("local-hostname", instance.name.clone());
     put("mac", enis[0].mac.clone());
     put("placement/availability-zone", instance.zone.clone());
@@ -100,6 +101,7 @@ fn tree(cloud: &Cloud, instance: &Instance) -> BTreeMap<String, String> {
     put("iam/security-credentials/node", credentials(instance));
     for eni in enis {
         let Some(attachment) = &eni.attachment else { continue };
+        let own_ipv4 = (!eni.is_ipv6_only).then_some(&eni.primary_ip);
         for (name, value) in [
             ("interface-id", eni.id.clone()),
             ("mac", eni.mac.clone()),
@@ -109,7 +111,11 @@ fn tree(cloud: &Cloud, instance: &Instance) -> BTreeMap<String, String> {
             ("subnet-id", eni.subnet.clone()),
             ("vpc-id", VPC_ID.into()),
             ("security-group-ids", lines(&eni.security_groups)),
-            ("local-ipv4s", lines([&eni.primary_ip].into_iter().chain(&eni.addresses))),
+            ("local-ipv4s", lines(own_ipv4.into_iter().chain(&eni.addresses))),
+            ("ipv6s", lines(eni.ipv6)),
+            ("ipv6-prefix", lines(&eni.ipv6_prefixes)),
+            ("subnet-ipv6-cidr-blocks", lines(cloud.subnets[&eni.subnet].ipv6)),
+            ("vpc-ipv6-cidr-blocks", lines(cloud.has_ipv6.then_some(VPC_IPV6))),
             ("ipv4-prefix", lines(&eni.prefixes)),
             ("subnet-ipv4-cidr-block", cloud.subnets[&eni.subnet].cidr.to_string()),
             ("vpc-ipv4-cidr-block", seen.ranges[0].to_string()),

@@ -47,11 +47,22 @@ impl Lab {
     /// Starts what the spec asks for on the bare nodes, and waits until they are ready for pods.
     pub fn provision(&self) -> Result<()> {
         let spec = self.spec()?;
+        self.await_ipv6_routes()?;
         if spec.kubernetes.is_some() {
             self.cluster()?.start(&spec)
         } else {
             self.provision_nodes(&spec, &spec.nodes)
         }
+    }
+
+    /// Waits until each node with an IPv6 address has heard its router.
+    fn await_ipv6_routes(&self) -> Result<()> {
+        for node in self.status()?.nodes.iter().filter(|node| node.ipv6.is_some()) {
+            crate::wait_for("a router advertisement", std::time::Duration::from_mins(1), || {
+                self.sh(&node.name, "ip -6 route show default proto ra | grep via")
+            })?;
+        }
+        Ok(())
     }
 
     fn provision_nodes(&self, spec: &Spec, nodes: &[NodeSpec]) -> Result<()> {
@@ -70,6 +81,7 @@ impl Lab {
     /// Launches one more node, set up like the others.
     pub fn add_node(&self, node: NodeSpec) -> Result<()> {
         self.ask::<()>(&Request::Launch(node.clone()))?;
+        self.await_ipv6_routes()?;
         let spec = self.spec()?;
         if spec.kubernetes.is_some() {
             self.cluster()?.add(&spec, &node)

@@ -5,6 +5,7 @@
 //! handle on a running server, in this process or another, and does what a user or a container
 //! runtime would.
 
+mod advertiser;
 mod agent;
 mod cgroup;
 mod cloud;
@@ -14,6 +15,7 @@ mod control;
 mod ec2;
 mod echo;
 mod fabric;
+mod family;
 mod fault;
 mod http;
 pub mod identity;
@@ -33,13 +35,15 @@ mod traffic;
 mod wait;
 mod world;
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
+pub use advertiser::ROUTER_LIFETIME;
 pub use agent::Agent;
 pub use cloud::{InstanceType, security_group_id, subnet_id};
 pub use cluster::{Cluster, Containerd, has_condition, merge};
 pub use command::Run;
 pub use echo::{Connection, Echo, Protocol, Reply};
+pub use family::{Families, Family, VPC_IPV6, ipv4};
 pub use fault::{Calls, Fault};
 pub use lab::Lab;
 pub use netns::Netns;
@@ -52,15 +56,17 @@ pub use traffic::{Stream, forwarded, http_get, ping, snmp, transfer};
 pub use wait::{in_parallel, wait_for};
 
 /// The host `internet`, behind a hop that silently drops packets of more than 1500 bytes.
-pub const INTERNET: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 10);
+pub const INTERNET: IpAddr = ipv4(203, 0, 113, 10);
+/// Another address of that host, for IPv6 alone, to which the hop answers "packet too big".
+pub const INTERNET_WITH_ERRORS: IpAddr = Family::V6.twin(ipv4(203, 0, 113, 11));
 /// The host `peer`, which is outside the VPC's ranges and reaches every address in it.
-pub const PEER: Ipv4Addr = Ipv4Addr::new(10, 100, 0, 10);
+pub const PEER: IpAddr = ipv4(10, 100, 0, 10);
 /// Where EC2 listens, on port 80.
-pub const EC2: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+pub const EC2: IpAddr = ipv4(192, 0, 2, 1);
 /// Where IMDS listens, on port 80.
-pub const IMDS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 254);
+pub const IMDS: IpAddr = ipv4(192, 0, 2, 254);
 /// Where the API server listens, on port 443.
-pub const API_SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+pub const API_SERVER: IpAddr = ipv4(192, 0, 2, 2);
 /// An image that every node of a cluster has.
 pub const BUSYBOX: &str = "localhost/busybox:lab";
 pub const REGION: &str = "us-west-2";

@@ -1,20 +1,20 @@
 //! Pods without Kubernetes: the lab does what a container runtime would.
 
 use std::fs::{self, File};
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::cluster::cri_pods;
 use crate::control::check_name;
 use crate::fabric::offloads_off;
-use crate::{Lab, Netns, Run};
+use crate::{Family, Lab, Netns, Run};
 
 /// A plugin's error. Find it in an error with `downcast_ref`.
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
@@ -74,7 +74,9 @@ impl PodSpec {
 pub struct Pod {
     pub name: String,
     pub node: String,
-    pub ip: Ipv4Addr,
+    /// The first of `ips`.
+    pub ip: IpAddr,
+    pub ips: Vec<IpAddr>,
     pub netns: Netns,
     pub namespace: String,
     pub container_id: String,
@@ -82,7 +84,19 @@ pub struct Pod {
     pub result: Value,
 }
 
+/// The addresses in a CNI result.
+pub fn addresses_in(result: &Value) -> Vec<IpAddr> {
+    let listed = result["ips"].as_array().into_iter().flatten();
+    listed.filter_map(|ip| Some(ip["address"].as_str()?.parse::<IpNet>().ok()?.addr())).collect()
+}
+
 impl Pod {
+    /// Panics if it has no address of that family.
+    pub fn ip_in(&self, family: Family) -> IpAddr {
+        let found = family.find(self.ips.iter().copied());
+        found.unwrap_or_else(|| panic!("{} has no {} address", self.name, family.name()))
+    }
+
     /// The variables that a runtime gives a plugin.
     pub fn cni_env(&self, verb: &str) -> Vec<(&'static str, String)> {
         let Self { name, namespace, container_id, .. } = self;
@@ -160,7 +174,8 @@ impl Lab {
             netns: Netns(machine.path(&format!("/run/netns/{name}"))),
             container_id: format!("{nanos:032x}{:032x}", rustix::thread::gettid().as_raw_nonzero()),
             node: node.into(),
-            ip: Ipv4Addr::UNSPECIFIED,
+            ip: Family::V4.any(),
+            ips: Vec::new(),
             result: Value::Null,
             name,
             namespace,
@@ -191,9 +206,8 @@ impl Lab {
                 return Err(error);
             }
         }
-        let address =
-            pod.result["ips"][0]["address"].as_str().context("the result has no address")?;
-        pod.ip = address.parse::<Ipv4Net>()?.addr();
+        pod.ips = addresses_in(&pod.result);
+        pod.ip = *pod.ips.first().context("the result has no address")?;
         fs::write(self.pod_file(&pod.name)?, serde_json::to_vec(&pod)?)?;
         if !self.spec()?.offloads {
             self.command(&pod.name, "ethtool")?.args(offloads_off("eth0")).run()?;

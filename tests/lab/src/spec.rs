@@ -7,7 +7,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Containerd, ZONE};
+use crate::{Containerd, Families, ZONE};
 
 pub type Tags = BTreeMap<String, String>;
 
@@ -15,6 +15,7 @@ pub type Tags = BTreeMap<String, String>;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
     pub nodes: Vec<NodeSpec>,
+    pub ip_family: Families,
     /// The subnets. One that lies outside the VPC's ranges adds a range to the VPC.
     pub subnets: Vec<SubnetSpec>,
     /// The names of security groups, besides `nodes`, which every primary ENI is in.
@@ -37,6 +38,7 @@ pub struct Spec {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClusterSpec {
     pub kube_proxy: KubeProxy,
+    /// An IPv6 cluster has its twin.
     pub service_range: Ipv4Net,
     /// Values for the chart.
     pub values: Value,
@@ -68,7 +70,8 @@ impl KubeProxy {
     }
 }
 
-/// Which of the policies under `deploy/iam` the instances' role has.
+/// Which of the policies under `deploy/iam` the instances' role has for IPv4. With IPv6 it has
+/// `policy-ipv6.json` too, or that alone.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 pub enum Iam {
     #[default]
@@ -86,6 +89,7 @@ impl Spec {
     pub fn of(nodes: impl IntoIterator<Item = NodeSpec>) -> Self {
         Self {
             nodes: nodes.into_iter().collect(),
+            ip_family: Families::Ipv4,
             subnets: vec![SubnetSpec::new("main", "10.0.0.0/19")],
             security_groups: Vec::new(),
             bin_dir: None,
@@ -102,6 +106,16 @@ impl Spec {
     pub fn node(mut self, node: NodeSpec) -> Self {
         self.nodes.push(node);
         self
+    }
+
+    /// Gives the VPC these families, and tells the agents so by aws-node's variables.
+    #[must_use]
+    pub fn ip_family(mut self, ip_family: Families) -> Self {
+        if ip_family.has_ipv6() {
+            let has_ipv4 = (ip_family == Families::Dual).to_string();
+            self = self.env("ENABLE_IPv6", "true").env("ENABLE_IPv4", &has_ipv4);
+        }
+        Self { ip_family, ..self }
     }
 
     /// Sets the type of every node so far.
@@ -253,6 +267,9 @@ pub struct SubnetSpec {
     pub cidr: Ipv4Net,
     #[arg(long, default_value = ZONE)]
     pub zone: String,
+    /// Give it no IPv6 range, although the VPC has one
+    #[arg(long)]
+    pub ipv4_only: bool,
     #[arg(skip)]
     pub tags: Tags,
 }
@@ -260,7 +277,7 @@ pub struct SubnetSpec {
 impl SubnetSpec {
     pub fn new(name: &str, cidr: &str) -> Self {
         let cidr = cidr.parse().expect("a subnet's range is written like 10.0.32.0/24");
-        Self { name: name.into(), cidr, zone: ZONE.into(), tags: Tags::new() }
+        Self { name: name.into(), cidr, zone: ZONE.into(), ipv4_only: false, tags: Tags::new() }
     }
 
     #[must_use]
@@ -293,6 +310,9 @@ pub struct EniSpec {
     /// How many secondary addresses it has
     #[arg(long, default_value_t = 0)]
     pub addresses: usize,
+    /// Give it an IPv6 address, and no IPv4 address
+    #[arg(long)]
+    pub ipv6_only: bool,
     #[arg(skip)]
     pub tags: Tags,
 }
@@ -306,6 +326,7 @@ impl EniSpec {
             interface_type: "interface".into(),
             description: String::new(),
             addresses: 0,
+            ipv6_only: false,
             tags: Tags::new(),
         }
     }

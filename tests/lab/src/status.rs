@@ -1,9 +1,9 @@
 //! What the simulated cloud holds, whatever the agents believe.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::{Netns, Pod, Tags};
@@ -38,27 +38,38 @@ pub struct NodeStatus {
     pub instance_type: String,
     pub zone: String,
     pub netns: Netns,
-    pub primary_ip: Ipv4Addr,
+    /// Its IPv4 address.
+    pub primary_ip: IpAddr,
+    pub ipv6: Option<IpAddr>,
     /// Its ENIs, ordered by network card and then by device index.
     pub enis: Vec<EniStatus>,
 }
 
 impl NodeStatus {
+    /// Its own addresses.
+    pub fn ips(&self) -> impl Iterator<Item = IpAddr> + use<> {
+        [self.primary_ip].into_iter().chain(self.ipv6)
+    }
+
     /// The secondary addresses of all its ENIs.
-    pub fn addresses(&self) -> Vec<Ipv4Addr> {
+    pub fn addresses(&self) -> Vec<IpAddr> {
         self.enis.iter().flat_map(|eni| eni.addresses.iter().copied()).collect()
     }
 
-    pub fn prefixes(&self) -> Vec<Ipv4Net> {
+    pub fn prefixes(&self) -> Vec<IpNet> {
         self.enis.iter().flat_map(|eni| eni.prefixes.iter().copied()).collect()
     }
 
     /// The ENI that has `address`, by itself or in a prefix.
-    pub fn eni_of(&self, address: Ipv4Addr) -> Option<&EniStatus> {
+    pub fn eni_of(&self, address: IpAddr) -> Option<&EniStatus> {
         self.enis.iter().find(|eni| {
             eni.primary_ip == address
                 || eni.addresses.contains(&address)
-                || eni.prefixes.iter().any(|prefix| prefix.contains(&address))
+                || eni
+                    .prefixes
+                    .iter()
+                    .chain(&eni.ipv6_prefixes)
+                    .any(|prefix| prefix.contains(&address))
         })
     }
 }
@@ -72,10 +83,12 @@ pub struct EniStatus {
     /// The name that its link got in the node, once it is plugged in.
     pub link: Option<String>,
     pub mac: String,
-    pub primary_ip: Ipv4Addr,
+    pub primary_ip: IpAddr,
     /// The secondary addresses.
-    pub addresses: Vec<Ipv4Addr>,
-    pub prefixes: Vec<Ipv4Net>,
+    pub addresses: Vec<IpAddr>,
+    pub prefixes: Vec<IpNet>,
+    pub ipv6: Option<IpAddr>,
+    pub ipv6_prefixes: Vec<IpNet>,
     pub subnet_id: String,
     pub security_groups: Vec<String>,
     pub interface_type: String,
@@ -87,7 +100,9 @@ pub struct EniStatus {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HostStatus {
     pub name: String,
-    pub ip: Ipv4Addr,
+    /// Its IPv4 address.
+    pub ip: IpAddr,
+    pub ipv6: Option<IpAddr>,
     pub netns: Netns,
 }
 
@@ -95,7 +110,8 @@ pub struct HostStatus {
 pub struct SubnetStatus {
     pub name: String,
     pub id: String,
-    pub cidr: Ipv4Net,
+    pub cidr: IpNet,
+    pub ipv6: Option<IpNet>,
     pub free: usize,
 }
 

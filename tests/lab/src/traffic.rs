@@ -1,7 +1,7 @@
 //! Bulk transfers, steady streams, pings, and the kernel's counters.
 
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, TcpStream};
+use std::net::{IpAddr, TcpStream};
 use std::process::Command;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use crate::{Connection, Netns, Protocol, Reply, Run};
 
 /// Sends `bytes` of random data to an [`Echo`](crate::Echo) over TCP, and checks what comes back.
-pub fn transfer(from: &Netns, to: (Ipv4Addr, u16), bytes: usize) -> Result<Reply> {
+pub fn transfer(from: &Netns, to: (IpAddr, u16), bytes: usize) -> Result<Reply> {
     let connection = Connection::open(from, Protocol::Tcp, to)?;
     let (mut sent, mut received) = (vec![0; bytes], vec![0; bytes]);
     fastrand::Rng::with_seed(bytes as u64).fill(&mut sent);
@@ -33,7 +33,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn start(from: &Netns, protocol: Protocol, to: (Ipv4Addr, u16)) -> Result<Self> {
+    pub fn start(from: &Netns, protocol: Protocol, to: (IpAddr, u16)) -> Result<Self> {
         Self::with_pause(from, protocol, to, Duration::from_millis(5))
     }
 
@@ -41,7 +41,7 @@ impl Stream {
     pub fn with_pause(
         from: &Netns,
         protocol: Protocol,
-        to: (Ipv4Addr, u16),
+        to: (IpAddr, u16),
         pause: Duration,
     ) -> Result<Self> {
         let connection = Connection::open(from, protocol, to)?;
@@ -83,7 +83,7 @@ impl Stream {
 }
 
 /// The status and the body of an HTTP GET.
-pub fn http_get(from: &Netns, to: (Ipv4Addr, u16), path: &str) -> Result<(u16, String)> {
+pub fn http_get(from: &Netns, to: (IpAddr, u16), path: &str) -> Result<(u16, String)> {
     let timeout = Duration::from_secs(20);
     let mut stream = from.enter(|| Ok(TcpStream::connect_timeout(&to.into(), timeout)?))?;
     stream.set_read_timeout(Some(timeout))?;
@@ -95,7 +95,7 @@ pub fn http_get(from: &Netns, to: (Ipv4Addr, u16), path: &str) -> Result<(u16, S
 }
 
 /// Sends one echo request, and returns the TTL of the reply.
-pub fn ping(from: &Netns, to: Ipv4Addr) -> Result<u8> {
+pub fn ping(from: &Netns, to: IpAddr) -> Result<u8> {
     let output =
         from.enter(|| Command::new("ping").args(["-n", "-c1", "-W5", &to.to_string()]).run())?;
     let ttl = output.split_whitespace().find_map(|word| word.strip_prefix("ttl="));
@@ -118,5 +118,8 @@ pub fn snmp(netns: &Netns, group: &str, counter: &str) -> Result<u64> {
 
 /// How many packets a namespace's own stack has forwarded.
 pub fn forwarded(netns: &Netns) -> Result<u64> {
-    snmp(netns, "Ip", "ForwDatagrams")
+    let table = netns.enter(|| Ok(std::fs::read_to_string("/proc/thread-self/net/snmp6")?))?;
+    let ipv6 = table.lines().find_map(|line| line.strip_prefix("Ip6OutForwDatagrams"));
+    Ok(snmp(netns, "Ip", "ForwDatagrams")?
+        + ipv6.context("no such counter")?.trim().parse::<u64>()?)
 }

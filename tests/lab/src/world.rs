@@ -1,10 +1,12 @@
 //! Everything that a lab's server holds, behind one lock.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use ipnet::IpNet;
 
 use crate::cgroup;
 use crate::cloud::{Cloud, Eni, attached_to};
@@ -14,7 +16,7 @@ use crate::fabric::Fabric;
 use crate::imds::Imds;
 use crate::machine::{InitProcess, Machine};
 use crate::{
-    EniStatus, HostStatus, INTERNET, NodeSpec, NodeStatus, PEER, Spec, Status, SubnetStatus,
+    EniStatus, Family, HostStatus, INTERNET, NodeSpec, NodeStatus, PEER, Spec, Status, SubnetStatus,
 };
 
 pub struct World {
@@ -43,9 +45,9 @@ impl World {
         let nodes = std::mem::take(&mut spec.nodes);
         let mut world = Self {
             cloud,
-            ec2: Ec2::new(spec.iam),
+            ec2: Ec2::new(spec.iam, spec.ip_family),
             imds: Imds::default(),
-            fabric: Fabric::new(&machines, spec.offloads)?,
+            fabric: Fabric::new(&machines, spec.offloads, spec.ip_family.has_ipv6())?,
             spec,
             machines,
             stalled_calls: 0,
@@ -115,18 +117,21 @@ impl World {
             instance_type: instance.limits.name.into(),
             zone: instance.zone.clone(),
             netns: self.machines[&instance.name].netns(),
-            primary_ip: instance.primary_ip,
+            primary_ip: instance.primary_ip.into(),
+            ipv6: attached_to(&cloud.enis, &instance.id)[0].ipv6.map(IpAddr::V6),
             enis: attached_to(&cloud.enis, &instance.id).into_iter().map(eni_status).collect(),
         });
         let subnets = cloud.subnets.values().map(|subnet| SubnetStatus {
             name: subnet.name.clone(),
             id: subnet.id.clone(),
-            cidr: subnet.cidr,
+            cidr: subnet.cidr.into(),
+            ipv6: subnet.ipv6.map(IpNet::V6),
             free: cloud.free(subnet).0.len(),
         });
         let host = |(name, ip): (&str, _)| HostStatus {
             name: name.into(),
             ip,
+            ipv6: cloud.has_ipv6.then(|| Family::V6.twin(ip)),
             netns: self.machines[name].netns(),
         };
         Status {
@@ -154,9 +159,11 @@ fn eni_status(eni: &Eni) -> EniStatus {
         network_card: attachment.map(|attachment| attachment.card),
         link: attachment.and_then(crate::cloud::Attachment::link),
         mac: eni.mac.clone(),
-        primary_ip: eni.primary_ip,
-        addresses: eni.addresses.iter().copied().collect(),
-        prefixes: eni.prefixes.iter().copied().collect(),
+        primary_ip: eni.primary_ip.into(),
+        addresses: eni.addresses.iter().copied().map(IpAddr::V4).collect(),
+        prefixes: eni.prefixes.iter().copied().map(IpNet::V4).collect(),
+        ipv6: eni.ipv6.map(IpAddr::V6),
+        ipv6_prefixes: eni.ipv6_prefixes.iter().copied().map(IpNet::V6).collect(),
         subnet_id: eni.subnet.clone(),
         security_groups: eni.security_groups.clone(),
         interface_type: eni.interface_type.clone(),

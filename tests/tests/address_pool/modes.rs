@@ -77,7 +77,7 @@ fn a_profile_puts_pods_in_a_subnet_that_was_added_after_the_node_started() -> Re
     let eni = eni_of(&lab, &pod)?;
     assert_eq!((eni.subnet_id, eni.security_groups), (near, vec![group]));
     let _echo = Echo::start(&plain.netns, 80)?;
-    assert_eq!(Connection::once(&pod.netns, Protocol::Tcp, (plain.ip, 80))?.source.ip(), &pod.ip);
+    assert_eq!(Connection::once(&pod.netns, Protocol::Tcp, (plain.ip, 80))?.source.ip(), pod.ip);
     ping(&pod.netns, INTERNET)?;
     all_pods_work(&lab)
 }

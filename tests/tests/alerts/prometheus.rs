@@ -1,12 +1,11 @@
 //! The chart's rules in a real Prometheus, which scrapes a real agent as the PodMonitor says.
 
 use std::fs;
-use std::net::Ipv4Addr;
 use std::process::Command;
 
 use podlane_tests::{
-    Cluster, Context, KubeProxy, Result, Run, Spec, TestLab, bail, ensure, eventually, http_get,
-    tools,
+    Cluster, Context, Family, KubeProxy, Result, Run, Spec, TestLab, bail, ensure, eventually,
+    http_get, tools,
 };
 use serde_json::{Value, json};
 
@@ -79,7 +78,7 @@ fn start_prometheus(lab: &TestLab) -> Result<()> {
 /// The list at `pointer` in an answer of Prometheus's API.
 fn ask(lab: &TestLab, path: &str, pointer: &str) -> Result<Vec<Value>> {
     let (_, body) =
-        http_get(&lab.netns("node1")?, (Ipv4Addr::LOCALHOST, 9090), &format!("/api/v1/{path}"))?;
+        http_get(&lab.netns("node1")?, (Family::V4.loopback(), 9090), &format!("/api/v1/{path}"))?;
     let answer: Value = serde_json::from_str(&body)?;
     Ok(answer.pointer(pointer).and_then(Value::as_array).context(body)?.clone())
 }

@@ -2,11 +2,12 @@
 //!
 //! The maps are read and written as raw bytes, at the offsets in `tests/released/maps.txt`.
 
-use std::net::{Ipv4Addr, Shutdown};
+use std::net::{IpAddr, Shutdown};
 
 use aya::maps::{Array, HashMap, MapData, PerCpuArray, PerCpuValues, RingBuf};
+use podlane_tests::packet::octets;
 use podlane_tests::{
-    Connection, Context, Echo, INTERNET, Pins, Pod, PodSpec, Protocol, Result, Spec, TestLab,
+    Connection, Context, Echo, INTERNET, Pins, Pod, PodSpec, Protocol, Result, Spec, TestLab, ipv4,
 };
 use serde_json::json;
 
@@ -90,14 +91,14 @@ fn add_holders(facts: &mut Facts, lab: &TestLab, pins: &Pins, pod: &Pod) -> Resu
     let shaped = lab.held_addresses("node1")?.into_iter().find(|&address| address != pod.ip);
 
     let locals: HashMap<MapData, [u8; 4], [u8; 24]> = pins.map("locals")?;
-    let mut add = |holder: &str, address: Ipv4Addr| {
-        let local = locals.get(&address.octets(), 0)?;
+    let mut add = |holder: &str, address: IpAddr| {
+        let local = locals.get(&octets(address)[..].try_into()?, 0)?;
         facts.add(&format!("locals value of {holder}"), format!("holder {}", local[23]));
         facts.add(&format!("locals value of {holder}"), format!("eni {}", local[22]));
         anyhow::Ok(())
     };
     add("the node", lab.ip("node1")?)?;
-    add("the pods' gateway", Ipv4Addr::new(169, 254, 1, 1))?;
+    add("the pods' gateway", ipv4(169, 254, 1, 1))?;
     add("a pod", pod.ip)?;
     add("a shaped pod", shaped.context("the shaped pod has no address")?)
 }
@@ -128,10 +129,10 @@ fn add_counter_indexes(facts: &mut Facts, lab: &TestLab, pins: &Pins) -> Result<
 /// Stores a flow with each code in all its one-byte fields, and sees what `podlane flows` calls it.
 fn add_flow_codes(facts: &mut Facts, lab: &TestLab, pins: &Pins) -> Result<()> {
     let mut flows: FlowTable = pins.map("flows")?;
-    let marker = Ipv4Addr::new(198, 51, 100, 1);
+    let marker = ipv4(198, 51, 100, 1);
     for code in 0..32 {
         let (mut key, mut value) = ([0; 16], [0; 32]);
-        key[..4].copy_from_slice(&marker.octets());
+        key[..4].copy_from_slice(&octets(marker));
         key[8..10].copy_from_slice(&u16::from(code).to_ne_bytes());
         (key[12], key[13]) = (17, code);
         (value[14], value[16], value[18]) = (code, code, code);

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::io::Write;
+use std::net::IpAddr;
 use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use podlane_abi::DropReason;
 use podlane_tests::packet::{ACK, FIN, syn};
 use podlane_tests::{
-    Connection, Echo, INTERNET, Pins, Protocol, Result, Spec, Stream, TestLab, ensure, eventually,
+    Connection, Echo, Family, INTERNET, Pins, Protocol, Result, Spec, Stream, TestLab, ensure,
+    eventually,
 };
 use rustix::net::sockopt::set_socket_linger;
 
@@ -66,7 +68,8 @@ fn a_pod_at_its_share_keeps_its_connections_and_lets_nothing_out_untranslated() 
         })?;
         assert!((200..256).contains(&held.len()), "{} connections", held.len());
         assert!(pins.drops(DropReason::TABLE_FULL)? > 0);
-        Raw::open(&late.netns)?.send(&syn((late.ip, 1234), (INTERNET, PORT)).flags(FIN | ACK))?;
+        Raw::open(&late.netns, Family::V4)?
+            .send(&syn((late.ip, 1234), (INTERNET, PORT)).flags(FIN | ACK))?;
         eventually("the FIN to be dropped", || {
             ensure!(pins.drops(DropReason::NO_FLOW)? > 0);
             Ok(())
@@ -78,10 +81,10 @@ fn a_pod_at_its_share_keeps_its_connections_and_lets_nothing_out_untranslated() 
 
         streams.into_iter().try_for_each(|stream| stream?.finish().map(drop))?;
         let outbound =
-            capture.headers().into_iter().filter(|ip| ip.destination == INTERNET.octets());
+            capture.headers().into_iter().filter(|ip| INTERNET == IpAddr::from(ip.destination));
         assert_eq!(
-            outbound.map(|ip| ip.source).collect::<BTreeSet<_>>(),
-            [lab.ip("node1")?.octets()].into()
+            outbound.map(|ip| IpAddr::from(ip.source)).collect::<BTreeSet<_>>(),
+            [lab.ip("node1")?].into()
         );
         assert!(
             lab.agent("node1")?.log().contains("datapath.maxFlows"),

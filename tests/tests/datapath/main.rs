@@ -9,7 +9,7 @@ mod reach;
 mod repair;
 mod upgrades;
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use podlane_tests::{Connection, Netns, Protocol, Result, Spec, TestLab, ensure, wait_for};
@@ -37,10 +37,10 @@ fn patient_lab(spec: Spec) -> Result<TestLab> {
 }
 
 /// Checks that an echo server answers by TCP and UDP, and sees `source` as its client.
-fn is_seen_as(from: &Netns, to: (Ipv4Addr, u16), source: Ipv4Addr) -> Result<()> {
+fn is_seen_as(from: &Netns, to: (IpAddr, u16), source: IpAddr) -> Result<()> {
     for protocol in Protocol::BOTH {
         let seen = Connection::once(from, protocol, to)?.source;
-        ensure!(*seen.ip() == source, "{to:?} saw {seen} by {protocol:?}, and not {source}");
+        ensure!(seen.ip() == source, "{to:?} saw {seen} by {protocol:?}, and not {source}");
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use crate::{PORT, with_and_without_offloads};
 /// What the option for timestamps takes from each segment.
 const TIMESTAMPS: u32 = 12;
 
-fn segment_size(lab: &TestLab, pod: &str, to: std::net::Ipv4Addr) -> Result<u32> {
+fn segment_size(lab: &TestLab, pod: &str, to: std::net::IpAddr) -> Result<u32> {
     let connection = Connection::open(&lab.netns(pod)?, Protocol::Tcp, (to, PORT))?;
     Ok(connection.socket.tcp_mss()? + TIMESTAMPS)
 }

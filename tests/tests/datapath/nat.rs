@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::io::{ErrorKind, Read};
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 
 use etherparse::{SlicedPacket, TransportSlice};
 use podlane_abi::DropReason;
 use podlane_tests::packet::{ACK, Kind, Packet, syn, udp};
 use podlane_tests::{
-    Connection, Context, Echo, INTERNET, Netns, PATIENCE, PEER, Pins, Pod, Protocol, Result, Spec,
-    TestLab, bail, ensure, eventually, in_parallel,
+    Connection, Context, Echo, Family, INTERNET, Netns, PATIENCE, PEER, Pins, Pod, Protocol,
+    Result, Spec, TestLab, bail, ensure, eventually, in_parallel,
 };
 use socket2::{Domain, Socket, Type};
 
@@ -17,7 +17,7 @@ use crate::raw::Raw;
 use crate::{PORT, with_and_without_offloads};
 
 pub fn udp_socket(netns: &Netns, port: u16) -> Result<UdpSocket> {
-    let socket = netns.enter(|| Ok(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port))?))?;
+    let socket = netns.enter(|| Ok(UdpSocket::bind((Family::V4.any(), port))?))?;
     socket.set_read_timeout(Some(PATIENCE))?;
     Ok(socket)
 }
@@ -33,7 +33,7 @@ fn pods_and_the_node_share_one_source_port_and_stay_in_the_range() -> Result<()>
     with_and_without_offloads(&Spec::workers(1).settings("snat: {portRange: 40000-40007}"), |lab| {
         let pods = (0..7).map(|n| Ok(lab.add_pod("node1", &format!("pod{n}"))?.netns));
         let clients = pods.chain([lab.netns("node1")]).collect::<Result<Vec<_>>>()?;
-        let source = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 40_000);
+        let source = SocketAddr::new(Family::V4.any(), 40_000);
         for (port, protocol) in (PORT..).zip([Protocol::BOTH; 3].concat()) {
             let _server = Echo::start(&lab.netns("internet")?, port)?;
             let open = |client| {
@@ -58,12 +58,12 @@ fn twenty_five_thousand_connections_to_one_server_are_open_at_once() -> Result<(
     let internet = lab.netns("internet")?;
     internet.set_sysctl("core/somaxconn", "30000")?;
     let server = internet.enter(|| Ok(Socket::new(Domain::IPV4, Type::STREAM, None)?))?;
-    server.bind(&SocketAddrV4::new(INTERNET, PORT).into())?;
+    server.bind(&SocketAddr::new(INTERNET, PORT).into())?;
     server.listen(30_000)?;
     server.set_read_timeout(Some(PATIENCE))?;
     let connect = |name| {
         let pod = lab.add_pod("node1", name)?;
-        let raw = Raw::open(&pod.netns)?;
+        let raw = Raw::open(&pod.netns, Family::V4)?;
         let handshake = |port| {
             let first = Packet { payload: vec![], ..syn((pod.ip, port), (INTERNET, PORT)) };
             raw.send(&first)?;
@@ -128,13 +128,15 @@ fn the_fragments_of_a_reply_arrive_in_any_order() -> Result<()> {
 pub fn fragments_arrive_in_any_order(lab: &TestLab) -> Result<()> {
     let client = udp_socket(&lab.add_pod("node1", "reassembler")?.netns, 0)?;
     let peer = lab.netns("peer")?;
-    let (server, raw) = (udp_socket(&peer, PORT)?, Raw::open(&peer)?);
+    let (server, raw) = (udp_socket(&peer, PORT)?, Raw::open(&peer, Family::V4)?);
     client.send_to(b"a long answer, please", (PEER, PORT))?;
     let SocketAddr::V4(borrowed) = receive(&server)?.1 else { bail!("it is not IPv4") };
     let orders = [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
     for (id, order) in (1..).zip(orders) {
-        let reply =
-            Packet { id, ..udp((PEER, PORT), (*borrowed.ip(), borrowed.port())).sized(2500) };
+        let reply = Packet {
+            id,
+            ..udp((PEER, PORT), ((*borrowed.ip()).into(), borrowed.port())).sized(2500)
+        };
         for start in order.map(|index| index * 1000) {
             raw.send(&reply.fragment(start, start + 1000))?;
         }
@@ -154,7 +156,7 @@ fn aws_nodes_variable_keeps_a_source_port_where_it_is_free() -> Result<()> {
         let open = |pod: &Pod| {
             Connection::open_from(
                 &pod.netns,
-                SocketAddrV4::new(pod.ip, 5060),
+                SocketAddr::new(pod.ip, 5060),
                 protocol,
                 (INTERNET, PORT),
             )

@@ -1,11 +1,9 @@
 //! Who reaches whom, and as whom.
 
-use std::net::Ipv4Addr;
-
 use podlane_abi::Path;
 use podlane_tests::{
-    Connection, Echo, Fault, INTERNET, NodeSpec, PEER, Pins, PodSpec, Protocol, Result, Spec,
-    SubnetSpec, eventually, forwarded, ping, transfer,
+    Connection, Echo, Family, Fault, INTERNET, NodeSpec, PEER, Pins, PodSpec, Protocol, Result,
+    Spec, SubnetSpec, eventually, forwarded, ipv4, ping, transfer,
 };
 
 use crate::{PORT, is_seen_as, patient_lab, small_node, with_and_without_offloads};
@@ -62,7 +60,7 @@ fn outside_clients_get_their_replies_from_a_pod_on_a_secondary_eni() -> Result<(
             is_seen_as(&second.netns, (node, port), second.ip)?;
             transfer(&lab.netns("internet")?, (node, port), 1 << 20)?;
         }
-        for address in [node, Ipv4Addr::LOCALHOST] {
+        for address in [node, Family::V4.loopback()] {
             is_seen_as(&lab.netns("node1")?, (address, 8080), node)?;
             transfer(&lab.netns("node1")?, (address, 8080), 1 << 20)?;
         }
@@ -102,7 +100,7 @@ fn a_new_vpc_range_an_exclusion_and_external_snat_apply_while_running() -> Resul
 #[test]
 fn a_pod_reaches_an_address_that_the_node_gained_after_the_start() -> Result<()> {
     with_and_without_offloads(&Spec::workers(1), |lab| {
-        let (pod, dns) = (lab.add_pod("node1", "client")?, (Ipv4Addr::new(169, 254, 20, 10), 53));
+        let (pod, dns) = (lab.add_pod("node1", "client")?, (ipv4(169, 254, 20, 10), 53));
         let early = Connection::open(&pod.netns, Protocol::Udp, dns)?;
         early.socket.send(b"too early")?;
         lab.sh("node1", "ip link add name dns up type veth peer name dns-peer; ip address add 169.254.20.10 dev dns")?;

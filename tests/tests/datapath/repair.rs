@@ -1,13 +1,13 @@
 //! What others do to the node, and how it heals.
 
 use std::io::{BufRead, BufReader};
-use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use aya::util::KernelVersion;
 use podlane_tests::{
     Connection, Context, Echo, Fault, INTERNET, Netns, PEER, Protocol, Result, Spec, TestLab,
-    ensure, eventually, wait_for,
+    ensure, eventually, ipv4, wait_for,
 };
 use serde_json::Value;
 
@@ -18,7 +18,7 @@ use crate::{PORT, await_agent, is_seen_as, small_node, with_and_without_offloads
 const HEALING: Duration = Duration::from_secs(20);
 
 /// Whom a server sees, asked with little patience.
-fn seen(from: &Netns, to: Ipv4Addr) -> Result<String> {
+fn seen(from: &Netns, to: IpAddr) -> Result<String> {
     let limit = Duration::from_millis(300);
     let stream =
         from.enter(|| Ok(TcpStream::connect_timeout(&SocketAddr::from((to, PORT)), limit)?))?;
@@ -79,7 +79,7 @@ fn snat_follows_the_node_to_another_address() -> Result<()> {
     let (pod, status) = (lab.add_pod("node1", "client")?, lab.node("node1")?);
     let _server = Echo::start(&lab.netns("peer")?, PORT)?;
     is_seen_as(&pod.netns, (PEER, PORT), status.primary_ip)?;
-    let (new, link) = (Ipv4Addr::new(10, 0, 31, 200), status.enis[0].link.as_ref().unwrap());
+    let (new, link) = (ipv4(10, 0, 31, 200), status.enis[0].link.as_ref().unwrap());
     lab.fault(Fault::Route { address: new, node: "node1".into() })?;
     lab.sh("node1", &format!("ip address flush dev {link}; ip address add {new}/19 dev {link}"))?;
     wait_for("the new address to be used", HEALING, || {

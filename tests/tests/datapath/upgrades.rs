@@ -125,8 +125,10 @@ fn live_flows_move_to_a_table_of_another_size() -> Result<()> {
             agent.start()?;
             assert_eq!(pins.capacity()?, 2 * size);
             eventually("the flows to be moved", || {
-                let of_client =
-                    pins.flows()?.into_iter().filter(|(key, _)| key.tuple.src == client.ip.into());
+                let of_client = pins
+                    .flows()?
+                    .into_iter()
+                    .filter(|(key, _)| client.ip == std::net::IpAddr::from(key.tuple.src));
                 ensure!(of_client.count() == 6);
                 Ok(())
             })?;

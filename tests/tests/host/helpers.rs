@@ -1,10 +1,11 @@
 //! Protocols whose second connection a conntrack helper lets through.
 
 use std::io::{BufRead, BufReader, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
-use podlane_tests::{Context, Result, ensure};
+use podlane_tests::packet::octets;
+use podlane_tests::{Context, Family, Result, ensure};
 
 use crate::pair::Pair;
 use crate::site::Site;
@@ -38,7 +39,7 @@ fn ftp(site: &Site, server: &str, is_passive: bool) -> Result<()> {
     say(&client, "USER anonymous", &accepted)?;
     let (waiting, opening) = if is_passive { (server, "client") } else { ("client", server) };
     let data = listen(waiting, 0)?;
-    let bytes = [&site.ip(waiting).octets()[..], &data.local_addr()?.port().to_be_bytes()].concat();
+    let bytes = [&octets(site.ip(waiting))[..], &data.local_addr()?.port().to_be_bytes()].concat();
     let place = bytes.iter().map(u8::to_string).collect::<Vec<_>>().join(",");
     let heard = if is_passive {
         say(&accepted, &format!("227 Entering Passive Mode ({place})"), &client)?
@@ -57,8 +58,7 @@ fn ftp(site: &Site, server: &str, is_passive: bool) -> Result<()> {
 /// A TFTP server answers from a new port.
 fn tftp(site: &Site, server: &str) -> Result<()> {
     let bind = |host, port| {
-        let socket =
-            site.netns(host).enter(|| Ok(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port))?))?;
+        let socket = site.netns(host).enter(|| Ok(UdpSocket::bind((Family::V4.any(), port))?))?;
         socket.set_read_timeout(Some(LIMIT))?;
         anyhow::Ok(socket)
     };

@@ -1,16 +1,16 @@
 //! Pods that send from other addresses or MACs.
 
-use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 use podlane_abi::DropReason;
 use podlane_tests::{
     Connection, Context, Echo, INTERNET, Pins, Pod, PodSpec, Protocol, Result, Spec, TestLab,
-    ensure, eventually,
+    ensure, eventually, ipv4,
 };
 
 use crate::site::PORT;
 
-const BEHIND: Ipv4Addr = Ipv4Addr::new(192, 168, 7, 5);
+const BEHIND: IpAddr = ipv4(192, 168, 7, 5);
 
 fn lab_with_gateway() -> Result<(TestLab, Pod)> {
     let settings =
@@ -34,14 +34,11 @@ fn a_chosen_pod_routes_for_its_ranges_and_no_other_pod_does() -> Result<()> {
     ];
     for protocol in Protocol::BOTH {
         for (to, seen) in [(other.ip, BEHIND), (INTERNET, node)] {
-            let source = SocketAddrV4::new(BEHIND, 0);
+            let source = SocketAddr::new(BEHIND, 0);
             let connection = Connection::open_from(&gateway.netns, source, protocol, (to, PORT))?;
-            assert_eq!(*connection.round_trip()?.source.ip(), seen);
+            assert_eq!(connection.round_trip()?.source.ip(), seen);
         }
-        assert_eq!(
-            *Connection::once(&other.netns, protocol, (BEHIND, PORT))?.source.ip(),
-            other.ip
-        );
+        assert_eq!(Connection::once(&other.netns, protocol, (BEHIND, PORT))?.source.ip(), other.ip);
     }
 
     // Even inside its ranges, a router may not speak for the node or for another pod.

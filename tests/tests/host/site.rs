@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpStream, UdpSocket};
+use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 use std::time::Duration;
 
-use podlane_tests::{Context, Echo, Netns, Pod, PodSpec, Protocol, Result, TestLab};
+use podlane_tests::{Context, Echo, Family, Netns, Pod, PodSpec, Protocol, Result, TestLab, ipv4};
 
 pub const PORT: u16 = 7;
 /// It leads to the pod `server`.
@@ -17,7 +17,7 @@ const LIMIT: Duration = Duration::from_millis(700);
 /// with no link yet, and those that every site shares: `neighbour`, `peer` and `internet`.
 pub struct Site {
     pub node: &'static str,
-    hosts: BTreeMap<&'static str, (Ipv4Addr, Netns)>,
+    hosts: BTreeMap<&'static str, (IpAddr, Netns)>,
     /// Defines the shell variables that a set-up may use.
     variables: String,
     _echoes: Vec<Echo>,
@@ -38,7 +38,7 @@ impl Site {
         let mut hosts = BTreeMap::from([
             ("client", (client.ip, client.netns)),
             ("server", (server.ip, server.netns)),
-            ("guest", (Ipv4Addr::new(172, 31, 0, 2), guest.netns)),
+            ("guest", (ipv4(172, 31, 0, 2), guest.netns)),
         ]);
         for (name, target) in
             [("node", node), ("neighbour", "node3"), ("peer", "peer"), ("internet", "internet")]
@@ -49,7 +49,7 @@ impl Site {
             .extend(hosts.iter().map(|(name, (ip, _))| format!("{}={ip}", name.to_uppercase())));
         let echoes = ["client", "server", "guest", "node"].map(|name| {
             let (ip, netns) = &hosts[name];
-            let address = if name == "node" { *ip } else { Ipv4Addr::UNSPECIFIED };
+            let address = if name == "node" { *ip } else { Family::V4.any() };
             Echo::named(name, netns, (address, PORT))
         });
         // Without this, the kernel's limit on ICMP errors would make a refusal look like a drop.
@@ -63,7 +63,7 @@ impl Site {
     }
 
     /// `host` is a name or an address.
-    pub fn ip(&self, host: &str) -> Ipv4Addr {
+    pub fn ip(&self, host: &str) -> IpAddr {
         host.parse().unwrap_or_else(|_| self.hosts[host].0)
     }
 
@@ -97,14 +97,14 @@ pub fn failure(error: &anyhow::Error) -> String {
 }
 
 /// The source address that an echo server sees, and that server's name.
-pub fn greeting(from: &Netns, protocol: Protocol, to: SocketAddr) -> Result<(Ipv4Addr, String)> {
+pub fn greeting(from: &Netns, protocol: Protocol, to: SocketAddr) -> Result<(IpAddr, String)> {
     let mut line = String::new();
     if protocol == Protocol::Tcp {
         let stream = from.enter(|| Ok(TcpStream::connect_timeout(&to, LIMIT)?))?;
         stream.set_read_timeout(Some(LIMIT))?;
         BufReader::new(stream).read_line(&mut line)?;
     } else {
-        let socket = from.enter(|| Ok(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?))?;
+        let socket = from.enter(|| Ok(UdpSocket::bind((Family::V4.any(), 0))?))?;
         let socket = socket2::Socket::from(socket);
         report_all_errors(&socket)?;
         socket.set_read_timeout(Some(LIMIT))?;
@@ -115,7 +115,7 @@ pub fn greeting(from: &Netns, protocol: Protocol, to: SocketAddr) -> Result<(Ipv
         line = String::from_utf8_lossy(&datagram[..length]).into();
     }
     let (source, server) = line.trim_end().split_once(' ').context("there was no greeting")?;
-    Ok((*source.parse::<SocketAddrV4>()?.ip(), server.into()))
+    Ok((source.parse::<SocketAddr>()?.ip(), server.into()))
 }
 
 /// Without `IP_RECVERR`, a UDP socket is not told that a host or a network is unreachable.

@@ -1,17 +1,17 @@
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use podlane_tests::{
-    Connection, Echo, EniSpec, Fault, INTERNET, PEER, Protocol, Result, Spec, TestLab, ping,
-    transfer,
+    Connection, Echo, EniSpec, Family, Fault, INTERNET, PEER, Protocol, Result, Spec, TestLab,
+    ipv4, ping, transfer,
 };
 
 /// Returns whether a UDP datagram of this size makes the round trip. Only a lost one waits for the
 /// timeout.
-fn passes(lab: &TestLab, from: &str, source: Ipv4Addr, to: Ipv4Addr, size: usize) -> Result<bool> {
+fn passes(lab: &TestLab, from: &str, source: IpAddr, to: IpAddr, size: usize) -> Result<bool> {
     let connection = Connection::open_from(
         &lab.netns(from)?,
-        SocketAddrV4::new(source, 0),
+        SocketAddr::new(source, 0),
         Protocol::Udp,
         (to, 7),
     )?;
@@ -26,11 +26,11 @@ fn nodes_start_bare_and_reach_each_other_with_their_ttl_unchanged() -> Result<()
         let state = "cat /proc/sys/net/ipv4/ip_forward /proc/sys/net/ipv4/conf/ens5/rp_filter; ls -A /opt/cni/bin /sys/fs/bpf";
         assert_eq!(lab.sh("node1", state)?, "0\n1\n/opt/cni/bin:\n\n/sys/fs/bpf:\n");
         let (node1, node2) = (lab.netns("node1")?, lab.ip("node2")?);
-        for target in [node2, PEER, INTERNET, Ipv4Addr::new(10, 0, 0, 1)] {
+        for target in [node2, PEER, INTERNET, ipv4(10, 0, 0, 1)] {
             assert_eq!(ping(&node1, target)?, 64, "{target}");
         }
         let _echo = Echo::start(&lab.netns("node2")?, 7)?;
-        assert_eq!(*transfer(&node1, (node2, 7), 1 << 20)?.source.ip(), lab.ip("node1")?);
+        assert_eq!(transfer(&node1, (node2, 7), 1 << 20)?.source.ip(), lab.ip("node1")?);
     }
     Ok(())
 }
@@ -98,7 +98,7 @@ fn a_sandbox_is_a_namespace_of_its_own_that_goes_with_the_lab() -> Result<()> {
     let lab = TestLab::up(Spec::workers(1).no_agent())?;
     let pod = lab.add_sandbox("node1", "web")?;
     assert_eq!(lab.sh("web", "ls /sys/class/net | grep -c ens || true")?, "0\n");
-    assert_eq!(ping(&pod.netns, Ipv4Addr::LOCALHOST)?, 64);
+    assert_eq!(ping(&pod.netns, Family::V4.loopback())?, 64);
     assert!(lab.add_sandbox("node1", "web").is_err());
     let folder = lab.folder().to_owned();
     drop(lab);

@@ -43,7 +43,7 @@ pub fn cause_is_named(
     Ok(line)
 }
 
-fn send(pod: &Pod, from: &str, to: (std::net::Ipv4Addr, u16), bytes: usize) -> Result<()> {
+fn send(pod: &Pod, from: &str, to: (std::net::IpAddr, u16), bytes: usize) -> Result<()> {
     pod.netns.enter(|| Ok(UdpSocket::bind((from, 0))?.send_to(&vec![0; bytes], to).map(drop)?))
 }
 

@@ -1,16 +1,17 @@
 //! A node moves from aws-node with its network policy agent.
 
 use std::ffi::CString;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
+use podlane_tests::packet::octets;
 use podlane_tests::{
     API_SERVER, Connection, Echo, INTERNET, KubeProxy, Pod, Protocol, Result, Spec, Stream,
-    TestLab, ensure, eventually,
+    TestLab, ensure, eventually, ipv4,
 };
 use serde_json::json;
 
@@ -18,11 +19,12 @@ use crate::aws_node;
 use crate::takeover::{migrate, refusal, start_pod};
 
 const PINS: &str = "/sys/fs/bpf/globals/aws";
-const CLUSTER_IP: Ipv4Addr = Ipv4Addr::new(172, 20, 1, 1);
+const CLUSTER_IP: IpAddr = ipv4(172, 20, 1, 1);
 
 /// Loads and pins a tc program that drops the packets from one address.
 #[allow(unsafe_code)]
-fn pin_filter(pin: &Path, denied: Ipv4Addr) -> Result<()> {
+fn pin_filter(pin: &Path, denied: IpAddr) -> Result<()> {
+    let denied = u32::from_be_bytes(octets(denied)[..].try_into().expect("it is IPv4"));
     const PROG_LOAD: u32 = 5;
     const OBJ_PIN: u32 = 6;
     const SCHED_CLS: u64 = 3;
@@ -30,10 +32,10 @@ fn pin_filter(pin: &Path, denied: Ipv4Addr) -> Result<()> {
         code | registers << 8 | jump << 16 | u64::from(value) << 32
     };
     let program = [
-        instruction(0xbf, 0x16, 0, 0),             // r6 = r1
-        instruction(0x20, 0, 0, 26),               // r0 = the IP source
-        instruction(0x16, 0, 2, denied.to_bits()), // if it is the denied one, skip two
-        instruction(0xb7, 0, 0, 0),                // return TC_ACT_OK
+        instruction(0xbf, 0x16, 0, 0),   // r6 = r1
+        instruction(0x20, 0, 0, 26),     // r0 = the IP source
+        instruction(0x16, 0, 2, denied), // if it is the denied one, skip two
+        instruction(0xb7, 0, 0, 0),      // return TC_ACT_OK
         instruction(0x95, 0, 0, 0),
         instruction(0xb7, 0, 0, 2), // return TC_ACT_SHOT
         instruction(0x95, 0, 0, 0),
@@ -50,7 +52,7 @@ fn pin_filter(pin: &Path, denied: Ipv4Addr) -> Result<()> {
 }
 
 /// Gives a pod the filters that AWS's agent would, with one rule. Returns the pod's link.
-fn guard(lab: &TestLab, pod: &Pod, denied: Ipv4Addr) -> Result<String> {
+fn guard(lab: &TestLab, pod: &Pod, denied: IpAddr) -> Result<String> {
     let link = lab
         .sh("node1", &format!("ip -json route get {} | grep -o 'eni[0-9a-f]*'", pod.ip))?
         .trim()

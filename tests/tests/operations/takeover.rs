@@ -112,8 +112,8 @@ fn a_node_moves_from_aws_node_under_traffic_and_is_left_clean() -> Result<()> {
         assert!(stream.finish()? > 0);
     }
     let before = forwarded(&lab.netns("node1")?)?;
-    assert_eq!(*Connection::once(&peer, Protocol::Tcp, (node, 8080))?.source.ip(), PEER);
-    assert_eq!(*Connection::once(&web.netns, Protocol::Tcp, (INTERNET, 80))?.source.ip(), node);
+    assert_eq!(Connection::once(&peer, Protocol::Tcp, (node, 8080))?.source.ip(), PEER);
+    assert_eq!(Connection::once(&web.netns, Protocol::Tcp, (INTERNET, 80))?.source.ip(), node);
     assert!(forwarded(&lab.netns("node1")?)? - before < 8, "new connections skip the stack");
 
     let fresh = start_pod(&lab, "fresh", &json!([]))?;
@@ -173,8 +173,6 @@ fn podlane_waits_and_guards(lab: &TestLab, cluster: &Cluster) -> Result<()> {
         aws_node::daemon_set(&json!({"ENABLE_POD_ENI": "true"}), &["--enable-network-policy=true"]);
     cluster.apply(&[enforcing])?;
     refusal(cluster, &["node1", "--without-network-policy"], "--without-pod-security-groups")?;
-    cluster.apply(&[aws_node::daemon_set(&json!({"ENABLE_IPv6": "true"}), &[])])?;
-    refusal(cluster, &["node1"], "IPv6")?;
     cluster.apply(&[aws_node::daemon_set(&json!({"WARM_IP_TARGET": "2"}), &[])])?;
     cluster.run("rollout status --namespace kube-system --timeout 120s daemonset/vpc")?;
     assert_eq!(

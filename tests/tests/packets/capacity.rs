@@ -1,6 +1,7 @@
 //! A full flow table.
 
-use podlane_abi::{DropReason, Flow, FlowKey, Side, TableEvent, Tuple};
+use podlane_abi::wide::{Flow, FlowKey, Tuple};
+use podlane_abi::{DropReason, Path, Route, Side, State, TableEvent};
 
 use crate::lifetimes::establish;
 use crate::node::{Fate::*, *};
@@ -9,8 +10,10 @@ use podlane_tests::packet::*;
 /// Fills the table up to `room` entries.
 pub fn fill(node: &mut Node, room: u32) {
     for port in (0..).take((ENTRIES - room) as usize - node.flows().len()) {
-        let key = FlowKey::new(Tuple { src_port: port, ..Tuple::default() }, 0, Side::POD);
-        node.insert("FLOWS", key, Flow { expires: u32::MAX, ..Flow::default() });
+        let tuple = Tuple { src: ANY, dst: ANY, src_port: port, dst_port: 0 };
+        let route = Route { tuple, mtu: 0, exit: Side::POD, eni: 0, path: Path::STACK, flags: 0 };
+        let flow = Flow::new(&route, State::OPENING, u32::MAX, 0);
+        node.insert("FLOWS", FlowKey::new(tuple, 0, Side::POD), flow);
     }
 }
 
@@ -60,7 +63,7 @@ fn a_reply_that_only_conntrack_expects_still_reaches_it_when_there_is_room_again
     fill(&mut node, 0);
     let rewritten = udp((A, 1), (REMOTE, 53));
     node.carries(TO_ENI, &rewritten, Passed);
-    node.clear::<FlowKey, Flow>("FLOWS");
+    node.clear("FLOWS");
     node.carries(FROM_ENI, &rewritten.reply(), Passed);
 }
 

@@ -1,6 +1,6 @@
 //! ICMP errors, with the packets that they quote.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use podlane_abi::DropReason;
 
@@ -8,7 +8,7 @@ use crate::lifetimes::establish;
 use crate::node::{Fate::*, *};
 use podlane_tests::packet::*;
 
-const ROUTER: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);
+const ROUTER: IpAddr = ip(198, 51, 100, 1);
 pub const PORT_UNREACHABLE: (u8, u8) = (3, 3);
 const FRAGMENTATION_NEEDED: (u8, u8) = (3, 4);
 const TIME_EXCEEDED: (u8, u8) = (11, 0);

@@ -1,7 +1,7 @@
 //! Seeded streams of damaged and nonsensical packets.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use fastrand::Rng;
 use podlane_abi::{DropReason, Frontend, Hook};
@@ -9,11 +9,14 @@ use podlane_abi::{DropReason, Frontend, Hook};
 use crate::mtu::mss;
 use crate::node::{Fate::*, *};
 use crate::services::flagged;
+use crate::{Addr, FAMILY};
 use podlane_tests::packet::*;
 
+/// The bytes of a frame that say how the rest is to be read.
+const FIELDS: [usize; 6] = FAMILY.pick([14, 16, 17, 20, 21, 23], [14, 18, 19, 20, 21, 14]);
+
 fn end(rng: &mut Rng) -> End {
-    let addresses =
-        [A, B, NODE, REMOTE, INTERNET, INTERNET, SERVICE, Ipv4Addr::LOCALHOST, Ipv4Addr::BROADCAST];
+    let addresses = [A, B, NODE, REMOTE, INTERNET, INTERNET, SERVICE, LOCALHOST, GROUP];
     (rng.choice(addresses).unwrap(), rng.choice([0, 80, 8080, 40_000]).unwrap())
 }
 
@@ -42,16 +45,17 @@ fn damage(rng: &mut Rng, frame: &mut Vec<u8>) {
         let at = rng.usize(14..frame.len());
         match rng.u8(..4) {
             // Test-run accepts nothing shorter than an IP header.
-            0 => frame.truncate(at.max(34)),
+            0 => frame.truncate(at.max(14 + HEADER)),
             1 => frame[at] ^= 1 << rng.u8(..8),
-            2 => frame[rng.choice([14, 16, 17, 20, 21, 23]).unwrap()] = rng.u8(..),
+            2 => frame[rng.choice(FIELDS).unwrap()] = rng.u8(..),
             _ => frame[at] = rng.u8(..),
         }
     }
 }
 
-fn addresses(frame: &[u8]) -> [Ipv4Addr; 2] {
-    [26, 30].map(|at| <[u8; 4]>::try_from(&frame[at..at + 4]).unwrap().into())
+fn addresses(frame: &[u8]) -> [IpAddr; 2] {
+    let places = FAMILY.pick([26, 30], [22, 38]);
+    places.map(|at| Addr { octets: *frame[at..].first_chunk().unwrap() }.into())
 }
 
 /// Follows a frame as far as it gets. The stack is taken to forward whatever it is given, by the
@@ -76,7 +80,7 @@ fn nothing_leaves_with_a_forged_or_untranslated_source() {
     for seed in 0..20 {
         let rng = &mut Rng::with_seed(seed);
         node.reset();
-        node.host_port((Ipv4Addr::UNSPECIFIED, 8080), (B, 80));
+        node.host_port((ANY, 8080), (B, 80));
         node.serve((SERVICE, 80), &[(REMOTE, 80)], flagged(Frontend::EXTERNAL));
         // Only these may be answered with a pod's address outside the VPC.
         let mut clients = vec![];
@@ -97,7 +101,8 @@ fn nothing_leaves_with_a_forged_or_untranslated_source() {
             if let Some([src, dst]) =
                 leaves_by_eni(&mut node, &outcome).map(|frame| addresses(&frame))
             {
-                let may_keep = dst.octets()[..2] == [10, 0] || clients.contains(&[src, dst]);
+                let may_keep = FAMILY.twin_range("10.0.0.0/16").contains(&dst)
+                    || clients.contains(&[src, dst]);
                 assert!(
                     [NODE, SERVICE].contains(&src) || (src == own && may_keep),
                     "left from {src}; {context}"
@@ -116,7 +121,7 @@ fn a_pods_packet_that_is_cut_short_anywhere_is_malformed() {
     let mut node = Node::new();
     for packet in openers((A, 1), (INTERNET, 80)) {
         let frame = Packet { ip_options: vec![1; 8], ..packet }.frame();
-        for length in 34..frame.len() {
+        for length in 14 + HEADER..frame.len() {
             assert_eq!(
                 node.run(FROM_A, &frame[..length], Skb::default()).fate,
                 Dropped(DropReason::MALFORMED)

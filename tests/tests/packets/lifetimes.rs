@@ -157,7 +157,9 @@ fn an_entry_that_was_swept_from_under_a_live_connection_comes_back() {
     let mut node = Node::new();
     let (pod, server) = establish(&mut node);
     let (key, _) = node.flows().into_iter().find(|(_, flow)| flow.is_reply()).unwrap();
-    node.map::<aya::maps::HashMap<_, _, podlane_abi::Flow>>("FLOWS").remove(&key).unwrap();
+    node.map::<aya::maps::HashMap<_, _, Stored<podlane_abi::wide::Flow>>>("FLOWS")
+        .remove(&narrow(key))
+        .unwrap();
     node.idle(2);
     node.masquerades(FROM_A, &pod);
     assert_eq!(node.send(FROM_ENI, &server).fate, Into(A));

@@ -2,11 +2,15 @@
 //!
 //! A test fills the maps, sends a packet and says what must come out. Both packets are built by
 //! etherparse and compared byte for byte, so every checksum is recomputed independently.
+//!
+//! The suite `packets_ipv6` runs the same files in the other family.
 
 #![allow(clippy::wildcard_imports, clippy::enum_glob_use, reason = "the tests share a vocabulary")]
 
+mod analyzer;
 mod budget;
 mod capacity;
+mod egress;
 mod errors;
 mod fragments;
 mod hostile;
@@ -19,3 +23,7 @@ mod services;
 mod shares;
 mod shortcuts;
 mod snat;
+mod sums;
+
+const FAMILY: podlane_tests::Family = podlane_tests::Family::V4;
+type Addr = podlane_abi::Addr;

@@ -1,7 +1,7 @@
 //! A node that is nothing but the programs and their maps.
 
 use std::fs::{self, File};
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::AsFd;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
@@ -12,27 +12,69 @@ use aya::maps::{
 };
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
 use aya::{Ebpf, EbpfLoader, Pod};
-use ipnet::Ipv4Net;
+use podlane_abi::wide::{Config, Eni, Flow, FlowKey, StoredAs};
 use podlane_abi::{
-    Account, Addr, Admission, Affinity, Backend, CURRENT_TABLE, ClientKey, Config, Datagram,
-    DatagramKey, DropReason, Eni, Flow, FlowKey, Frontend, FrontendKey, Holder, Hook, Local,
-    MemberKey, NO_ENI, PolicySwitch, Range, SlotKey, State, Tuple, Usage, mark,
+    CURRENT_TABLE, DropReason, Holder, Hook, Local, NO_ENI, PolicySwitch, Range, State, Usage, mark,
 };
-use podlane_tests::{Run, bin_dir, object_offset, tools};
+use podlane_tests::{Run, bin_dir, ipv4, object_offset_for, tools};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use podlane_tests::packet::{End, MACS, Packet, ends};
 
-pub const NODE: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 10);
+use crate::{Addr, FAMILY};
+
+/// The tests give every address as in IPv4, and in IPv6 take its twin.
+pub const fn ip(a: u8, b: u8, c: u8, d: u8) -> IpAddr {
+    FAMILY.twin(ipv4(a, b, c, d))
+}
+
+/// The same for a range.
+pub fn range(range: &str) -> String {
+    FAMILY.twin_range(range).to_string()
+}
+
+/// The address so many places after another.
+pub fn after(first: IpAddr, places: u32) -> IpAddr {
+    match first {
+        IpAddr::V4(first) => (first.to_bits() + places).to_be_bytes().into(),
+        IpAddr::V6(first) => (first.to_bits() + u128::from(places)).to_be_bytes().into(),
+    }
+}
+
+pub fn last_byte(address: IpAddr) -> u8 {
+    let [.., last] = narrow(address).octets;
+    last
+}
+
+/// A key or a value that this family's maps can hold.
+pub trait Wide: StoredAs<Addr, Stored: Pod> {}
+
+impl<T: StoredAs<Addr, Stored: Pod>> Wide for T {}
+
+pub type Stored<T> = <T as StoredAs<Addr>>::Stored;
+
+pub fn narrow<T: Wide>(wide: T) -> Stored<T> {
+    wide.narrow().expect("it is of this family")
+}
+
+/// The length of an IP header without options.
+pub const HEADER: usize = FAMILY.pick(20, 40);
+pub const ANY: IpAddr = FAMILY.any();
+pub const LOCALHOST: IpAddr = FAMILY.loopback();
+/// A broadcast or multicast address that may be routed.
+pub const GROUP: IpAddr =
+    FAMILY.pick(ipv4(255, 255, 255, 255), IpAddr::V6(Ipv6Addr::new(0xff0e, 0, 0, 0, 0, 0, 0, 1)));
+const ROUTER: IpAddr = ip(10, 0, 0, 1);
+pub const NODE: IpAddr = ip(10, 0, 0, 10);
 /// A pod on the primary ENI.
-pub const A: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 11);
+pub const A: IpAddr = ip(10, 0, 0, 11);
 /// A pod on a secondary ENI.
-pub const B: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 12);
+pub const B: IpAddr = ip(10, 0, 0, 12);
 /// Another node's pod.
-pub const REMOTE: Ipv4Addr = Ipv4Addr::new(10, 0, 9, 9);
-pub const INTERNET: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 10);
+pub const REMOTE: IpAddr = ip(10, 0, 9, 9);
+pub const INTERNET: IpAddr = ip(203, 0, 113, 10);
 /// A ClusterIP, in the range that kube-proxy serves.
-pub const SERVICE: Ipv4Addr = Ipv4Addr::new(172, 20, 0, 10);
+pub const SERVICE: IpAddr = ip(172, 20, 0, 10);
 pub const PORTS: std::ops::RangeInclusive<u16> = 40_000..=49_999;
 pub const ENTRIES: u32 = 512;
 /// Seconds by [`State`], all different. A test that wants the last two timeouts sets them.
@@ -54,7 +96,7 @@ pub const LOOPBACK: At = At(Hook::LOOPBACK, 1);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fate {
     /// Redirected straight into a pod.
-    Into(Ipv4Addr),
+    Into(IpAddr),
     /// Redirected out of a link. Test-run does not tell which; the `datapath` suite does.
     Out,
     /// It goes on its way: to the stack at an ingress hook, and out at an egress hook.
@@ -99,12 +141,18 @@ pub fn program_name(hook: Hook) -> String {
 /// The agent's binary, from its eBPF object on.
 pub fn object_bytes() -> anyhow::Result<Vec<u8>> {
     let binary = fs::read(bin_dir()?.join("podlane"))?;
-    Ok(binary[object_offset(&binary)?..].to_vec())
+    Ok(binary[object_offset_for(FAMILY, &binary)?..].to_vec())
+}
+
+/// The name of this family's instance of a map.
+fn own(map: &str) -> String {
+    format!("{map}{}", FAMILY.pick("", "6"))
 }
 
 fn load() -> anyhow::Result<Loaded> {
     let mut loader = EbpfLoader::new();
-    for name in ["FLOWS", "FRONTENDS", "BACKENDS", "MEMBERS", "AFFINITY", "ADMITTED"] {
+    let sized = ["FLOWS", "FRONTENDS", "BACKENDS", "MEMBERS", "AFFINITY", "ADMITTED"].map(own);
+    for name in &sized {
         loader.map_max_entries(name, ENTRIES);
     }
     let mut object = loader.btf(None).load(&object_bytes()?)?;
@@ -113,8 +161,10 @@ fn load() -> anyhow::Result<Loaded> {
             object.program_mut(&program_name(hook)).unwrap().try_into()?;
         program.load()?;
     }
-    let mut slots: ArrayOfMaps<_, MapData> = object.take_map("FLOW_TABLES").unwrap().try_into()?;
-    let flows: HashMap<_, FlowKey, Flow> = object.map("FLOWS").unwrap().try_into()?;
+    let mut slots: ArrayOfMaps<_, MapData> =
+        object.take_map(&own("FLOW_TABLES")).unwrap().try_into()?;
+    let flows: HashMap<_, Stored<FlowKey>, Stored<Flow>> =
+        object.map(&own("FLOWS")).unwrap().try_into()?;
     slots.set(CURRENT_TABLE, flows.map(), 0)?;
     // The kernel empties an array of maps only when the array itself goes, and the programs hold it.
     drop(slots);
@@ -133,9 +183,12 @@ fn load() -> anyhow::Result<Loaded> {
          address add {NODE} dev lo\n\
          route add {A} dev pod-a\n\
          route add {B} dev pod-b\n\
-         route add default via 10.0.0.1 dev eni0 onlink\n"
+         route add default via {ROUTER} dev eni0 onlink\n"
     ))?;
-    fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
+    fs::write(
+        FAMILY.pick("/proc/sys/net/ipv4/ip_forward", "/proc/sys/net/ipv6/conf/all/forwarding"),
+        "1",
+    )?;
     Ok(Loaded {
         object,
         netns: File::open("/proc/thread-self/ns/net")?,
@@ -155,25 +208,17 @@ impl Node {
     }
 
     pub fn reset(&mut self) {
-        self.clear::<FlowKey, Flow>("FLOWS");
-        self.clear::<Addr, Local>("LOCALS");
-        self.clear::<DatagramKey, Datagram>("DATAGRAMS");
-        self.clear::<FrontendKey, Backend>("HOST_PORTS");
-        self.clear::<FrontendKey, Frontend>("FRONTENDS");
-        self.clear::<SlotKey, Backend>("BACKENDS");
-        self.clear::<MemberKey, u8>("MEMBERS");
-        self.clear::<ClientKey, Affinity>("AFFINITY");
-        self.clear::<Tuple, u16>("EARLIER_PORTS");
-        self.clear::<FlowKey, u32>("EXHAUSTED");
-        self.clear::<Account, i32>("ACCOUNTS");
-        while self.map::<Queue<_, Admission>>("ADMITTED").pop(0).is_ok() {}
+        let of_flows = ["FLOWS", "DATAGRAMS", "EARLIER_PORTS", "EXHAUSTED", "ACCOUNTS", "LOCALS"];
+        let of_services = ["HOST_PORTS", "FRONTENDS", "BACKENDS", "MEMBERS", "AFFINITY"];
+        of_flows.into_iter().chain(of_services).for_each(|name| self.clear(name));
+        while self.map::<Queue<_, podlane_abi::Admission<Addr>>>("ADMITTED").pop(0).is_ok() {}
         self.store("USAGE", 0, Usage { capacity: (ENTRIES / 2).cast_signed(), ..Usage::default() });
         self.store("POLICY", 0, PolicySwitch::default());
         self.store("UNRECORDED", 0, 0_u32);
         self.store("SERVICE_LEASE", 0, 0_u32);
         self.configure(|config| {
             let (first_port, last_port) = PORTS.into_inner();
-            let (node, timeouts) = (NODE.into(), TIMEOUTS);
+            let (node, timeouts) = (NODE, TIMEOUTS);
             *config = Config {
                 node,
                 timeouts,
@@ -186,42 +231,86 @@ impl Node {
             };
         });
         for (index, ifindex) in [(0, 20), (1, 21)] {
-            self.store("ENIS", index, Eni { ifindex, gateway: Ipv4Addr::new(10, 0, 0, 1).into() });
+            self.store("ENIS", index, Eni { ifindex, gateway: ROUTER });
         }
         self.give(NODE, Holder::NODE, 0);
         self.give(A, Holder::POD, 0);
         self.give(B, Holder::POD, 1);
         self.range("10.0.0.0/16", 9001, false);
         self.range("203.0.113.0/24", 1500, true);
-        self.trie("PROXIED", 16, Addr::from(SERVICE), 1_u8);
+        self.trie("PROXIED", 16, SERVICE, 1_u8);
     }
 
     pub fn map<'a, T: TryFrom<&'a mut Map, Error = MapError>>(&'a mut self, name: &str) -> T {
+        let own = own(name);
+        let name = if self.0.object.map(&own).is_some() { &own } else { name };
         self.0.object.map_mut(name).unwrap().try_into().unwrap()
     }
 
-    pub fn clear<K: Pod, V: Pod>(&mut self, name: &str) {
-        let mut map: HashMap<_, K, V> = self.map(name);
-        for key in map.keys().map(Result::unwrap).collect::<Vec<_>>() {
-            map.remove(&key).unwrap();
+    /// Empties a hash table.
+    pub fn clear(&mut self, name: &str) {
+        type Clear = fn(&mut Node, &str);
+        fn clear<K: Pod, V: Pod>(node: &mut Node, name: &str) {
+            let mut map: HashMap<_, K, V> = node.map(name);
+            for key in map.keys().map(Result::unwrap).collect::<Vec<_>>() {
+                map.remove(&key).unwrap();
+            }
         }
+        use podlane_abi as abi;
+        let typed: Clear = match name {
+            "FLOWS" => clear::<abi::FlowKey<Addr>, abi::Flow<Addr>>,
+            "DATAGRAMS" => clear::<abi::DatagramKey<Addr>, abi::Datagram<Addr>>,
+            "EARLIER_PORTS" => clear::<abi::Tuple<Addr>, u16>,
+            "EXHAUSTED" | "EXCHANGES" => clear::<abi::FlowKey<Addr>, u32>,
+            "ACCOUNTS" => clear::<abi::Account, i32>,
+            "LOCALS" => clear::<Addr, Local>,
+            "HOST_PORTS" => clear::<abi::FrontendKey<Addr>, abi::Backend<Addr>>,
+            "FRONTENDS" => clear::<abi::FrontendKey<Addr>, abi::Frontend>,
+            "BACKENDS" => clear::<abi::SlotKey, abi::Backend<Addr>>,
+            "MEMBERS" => clear::<abi::MemberKey<Addr>, u8>,
+            "AFFINITY" => clear::<abi::ClientKey<Addr>, abi::Affinity<Addr>>,
+            "SUBJECTS" => clear::<abi::SubjectKey, abi::Subject<Addr>>,
+            "DENIALS" => clear::<abi::FlowKey<Addr>, abi::Denial<Addr>>,
+            "DENIAL_COUNTS" => clear::<abi::DenialCause, u64>,
+            other => panic!("the types of {other} are not listed"),
+        };
+        typed(self, name);
     }
 
-    pub fn store<V: Pod>(&mut self, array: &str, index: u32, value: V) {
-        self.map::<Array<_, V>>(array).set(index, value, 0).unwrap();
+    pub fn store<V: Wide>(&mut self, array: &str, index: u32, value: V) {
+        self.map::<Array<_, Stored<V>>>(array).set(index, narrow(value), 0).unwrap();
     }
 
-    pub fn insert<K: Pod, V: Pod>(&mut self, hash: &str, key: K, value: V) {
-        self.map::<HashMap<_, K, V>>(hash).insert(key, value, 0).unwrap();
+    pub fn insert<K: Wide, V: Wide>(&mut self, hash: &str, key: K, value: V) {
+        self.map::<HashMap<_, Stored<K>, Stored<V>>>(hash)
+            .insert(narrow(key), narrow(value), 0)
+            .unwrap();
     }
 
-    pub fn trie<K: Pod, V: Pod>(&mut self, name: &str, bits: u32, key: K, value: V) {
-        self.map::<LpmTrie<_, K, V>>(name).insert(&Key::new(bits, key), value, 0).unwrap();
+    /// `bits` is the length that the prefix would have with an IPv4 address at its end.
+    pub fn trie<K: Wide, V: Wide>(&mut self, name: &str, bits: u32, key: K, value: V) {
+        self.edit_trie(name, (key, bits + FAMILY.pick(0, 96)), Some(value));
+    }
+
+    /// A key of the other family is left out.
+    pub fn edit_trie<K: Wide, V: Wide>(
+        &mut self,
+        name: &str,
+        (key, bits): (K, u32),
+        value: Option<V>,
+    ) {
+        let Some(key) = key.narrow().map(|key| Key::new(bits, key)) else { return };
+        let mut trie: LpmTrie<_, Stored<K>, Stored<V>> = self.map(name);
+        match value {
+            Some(value) => trie.insert(&key, narrow(value), 0).unwrap(),
+            None => trie.remove(&key).unwrap(),
+        }
     }
 
     /// Changes the options, and starts a new epoch, which it returns.
     pub fn configure(&mut self, change: impl FnOnce(&mut Config)) -> u32 {
-        let mut config = self.map::<Array<_, Config>>("CONFIG").get(&0, 0).unwrap();
+        let stored = self.map::<Array<_, Stored<Config>>>("CONFIG").get(&0, 0).unwrap();
+        let mut config = <Config as StoredAs<Addr>>::widen(stored);
         change(&mut config);
         config.epoch += 1;
         self.store("CONFIG", 0, config);
@@ -229,19 +318,15 @@ impl Node {
     }
 
     pub fn range(&mut self, range: &str, mtu: u16, snat: bool) {
-        let range: Ipv4Net = range.parse().unwrap();
-        self.trie(
-            "RANGES",
-            range.prefix_len().into(),
-            Addr::from(range.addr()),
-            Range { mtu, snat: snat.into() },
-        );
+        let range = FAMILY.twin_range(range);
+        let key = (range.addr(), range.prefix_len().into());
+        self.edit_trie("RANGES", key, Some(Range { mtu, snat: snat.into() }));
         self.configure(|_| ());
     }
 
     /// Gives an address to a new holder.
-    pub fn give(&mut self, address: Ipv4Addr, holder: Holder, eni: u8) {
-        let (since, last) = (self.configure(|_| ()), address.octets()[3]);
+    pub fn give(&mut self, address: IpAddr, holder: Holder, eni: u8) {
+        let (since, last) = (self.configure(|_| ()), last_byte(address));
         let pod = Local {
             macs: [[2, 0, 0, 0, 0, last], [2; 6]],
             ifindex: last.into(),
@@ -252,15 +337,17 @@ impl Node {
         };
         let local =
             if pod.is_pod() { pod } else { Local { since, eni, holder, ..Local::default() } };
-        self.insert("LOCALS", Addr::from(address), local);
+        self.insert("LOCALS", address, local);
     }
 
-    pub fn vacate(&mut self, address: Ipv4Addr) {
+    pub fn vacate(&mut self, address: IpAddr) {
         self.give(address, Holder::VACANT, NO_ENI);
     }
 
     pub fn flows(&mut self) -> Vec<(FlowKey, Flow)> {
-        self.map::<HashMap<_, FlowKey, Flow>>("FLOWS").iter().map(Result::unwrap).collect()
+        let table: HashMap<_, Stored<FlowKey>, Stored<Flow>> = self.map("FLOWS");
+        let widen = |(key, flow)| (StoredAs::<Addr>::widen(key), StoredAs::<Addr>::widen(flow));
+        table.iter().map(Result::unwrap).map(widen).collect()
     }
 
     /// The state of the only connection, on which its two entries agree.
@@ -286,6 +373,10 @@ impl Node {
         self.map::<PerCpuArray<_, u64>>(map).get(&index.into(), 0).unwrap().iter().sum()
     }
 
+    pub fn program(&self, hook: Hook) -> &SchedClassifier {
+        self.0.object.program(&program_name(hook)).unwrap().try_into().unwrap()
+    }
+
     pub fn run(&mut self, At(hook, link): At, frame: &[u8], skb: Skb) -> Outcome {
         // The offsets of these fields in `struct __sk_buff`.
         let (mut context, mut context_out) = ([0; 192], [0; 192]);
@@ -301,9 +392,7 @@ impl Node {
             ctx_out: Some(&mut context_out),
             ..TestRunOptions::new()
         };
-        let program: &SchedClassifier =
-            self.0.object.program(&program_name(hook)).unwrap().try_into().unwrap();
-        let result = program.test_run(options).unwrap();
+        let result = self.program(hook).test_run(options).unwrap();
         let action = result.return_value.cast_signed();
         out.truncate(result.data_size_out as usize);
         let mark = u32::from_ne_bytes(context_out[8..12].try_into().unwrap());
@@ -314,7 +403,7 @@ impl Node {
             (-1, None) => Fate::Passed,
             (7, None) if out[..6] == [0; 6] => Fate::Injected,
             (7, None) if mark & mark::HANDLED != 0 => Fate::Out,
-            (7, None) if out[6..12] == [2; 6] => Fate::Into(Ipv4Addr::new(10, 0, 0, out[5])),
+            (7, None) if out[6..12] == [2; 6] => Fate::Into(ip(10, 0, 0, out[5])),
             other => panic!("the action and the reason are {other:?} for {frame:02x?}"),
         };
         Outcome { fate, frame: out, mark }

@@ -1,8 +1,6 @@
 //! Which way a connection takes, and that its replies take the same.
 
-use std::net::Ipv4Addr;
-
-use podlane_abi::{DropReason, Eni, Holder, NO_ENI, Path, mark};
+use podlane_abi::{DropReason, Holder, NO_ENI, Path, mark, wide::Eni};
 
 use crate::node::{Fate::*, *};
 use podlane_tests::packet::*;
@@ -39,7 +37,7 @@ fn replies_to_a_client_outside_the_vpc_keep_the_pods_address() {
 #[test]
 fn every_address_of_the_node_is_reached_through_the_stack() {
     let mut node = Node::new();
-    let dns = Ipv4Addr::new(169, 254, 20, 10);
+    let dns = ip(169, 254, 20, 10);
     node.give(dns, Holder::NODE, NO_ENI);
     for first in [NODE, dns].into_iter().flat_map(|address| openers((A, 1234), (address, 53))) {
         node.carries(FROM_A, &first, Passed);
@@ -114,22 +112,21 @@ fn a_redirected_packet_passes_the_egress_program_unrecorded_and_keeps_others_mar
 fn a_pod_sends_only_from_its_own_address() {
     let mut node = Node::new();
     node.carries(FROM_B, &udp((B, 1234), (REMOTE, 53)), Out);
-    for source in [B, NODE, REMOTE, Ipv4Addr::UNSPECIFIED, Ipv4Addr::LOCALHOST] {
+    for source in [B, NODE, REMOTE, ANY, LOCALHOST] {
         node.drops(FROM_A, &udp((source, 1234), (REMOTE, 53)), DropReason::SPOOFED_SOURCE);
     }
 }
 
 #[test]
-fn a_pod_may_send_arp_and_ipv4_and_the_node_anything() {
-    let mut node = Node::new();
+fn a_pod_may_send_only_arp_and_the_nodes_families_and_the_node_anything() {
+    const IPV6: u16 = 0x86dd;
+    const LLDP: u16 = 0x88cc;
+    let (mut node, other) = (Node::new(), crate::FAMILY.pick(IPV6, LLDP));
     let frame = |ether_type: u16| [&MACS[..], &ether_type.to_be_bytes(), &[0; 60]].concat();
     assert_eq!(node.run(FROM_A, &frame(0x0806), Skb::default()).fate, Passed);
-    assert_eq!(
-        node.run(FROM_A, &frame(0x86dd), Skb::default()).fate,
-        Dropped(DropReason::NOT_IPV4)
-    );
+    assert_eq!(node.run(FROM_A, &frame(other), Skb::default()).fate, Dropped(DropReason::NOT_IPV4));
     for at in [FROM_ENI, TO_ENI, TO_A, LOOPBACK] {
-        assert_eq!(node.run(at, &frame(0x86dd), Skb::default()).fate, Passed);
+        assert_eq!(node.run(at, &frame(other), Skb::default()).fate, Passed);
     }
 }
 
@@ -183,7 +180,7 @@ fn an_addresss_next_pod_inherits_no_flow() {
 #[test]
 fn a_pod_whose_eni_has_gone_is_told_apart() {
     let mut node = Node::new();
-    node.store("ENIS", 1, Eni::default());
+    node.store("ENIS", 1, Eni { ifindex: 0, gateway: ANY });
     node.drops(FROM_B, &syn((B, 1), (REMOTE, 80)), DropReason::ENI_GONE);
     node.masquerades(FROM_B, &syn((B, 1), (INTERNET, 80)));
 }

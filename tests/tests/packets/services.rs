@@ -1,19 +1,15 @@
 //! Host ports, and Services under `services.mode: ebpf`.
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
 
-use podlane_abi::{
-    Addr, Backend, BackendSet, ClientKey, DropReason, Frontend, FrontendKey, Holder, MemberKey,
-    NO_ENI, SlotKey, protocol,
-};
+use podlane_abi::wide::{Backend, ClientKey, FrontendKey, MemberKey};
+use podlane_abi::{BackendSet, DropReason, Frontend, Holder, NO_ENI, SlotKey, protocol};
 
 use crate::errors::PORT_UNREACHABLE;
-use crate::mtu::mss;
+use crate::mtu::{mss, segment};
 use crate::node::{Fate::*, *};
 use podlane_tests::packet::*;
 
-const ANY: Ipv4Addr = Ipv4Addr::UNSPECIFIED;
 const WEB: End = (SERVICE, 80);
 
 impl Node {
@@ -21,8 +17,8 @@ impl Node {
         for number in [protocol::TCP, protocol::UDP] {
             self.insert(
                 "HOST_PORTS",
-                FrontendKey::new(address.into(), port, number),
-                Backend::new(pod.0.into(), pod.1),
+                FrontendKey::new(address, port, number),
+                Backend::new(pod.0, pod.1),
             );
         }
     }
@@ -32,7 +28,7 @@ impl Node {
     pub fn serve(&mut self, (address, port): End, backends: &[End], frontend: Frontend) {
         let id = self.configure(|_| ());
         for (index, &(address, port)) in (0..).zip(backends) {
-            let backend = Backend::new(address.into(), port);
+            let backend = Backend::new(address, port);
             self.insert("BACKENDS", SlotKey { set: id, index }, backend);
             self.insert("MEMBERS", MemberKey { set: id, backend }, 1_u8);
         }
@@ -43,7 +39,7 @@ impl Node {
         for number in [protocol::TCP, protocol::UDP] {
             self.insert(
                 "FRONTENDS",
-                FrontendKey::new(address.into(), port, number),
+                FrontendKey::new(address, port, number),
                 Frontend { inside, outside, ..frontend },
             );
         }
@@ -63,8 +59,9 @@ fn a_host_port_shows_the_pod_its_client_and_clamps_the_segment_size() {
     let mut node = Node::new();
     node.host_port((ANY, 8080), (B, 80));
     let offer = |size| syn((INTERNET, 1), (NODE, 8080)).tcp_options(&mss(size));
-    node.send(FROM_ENI, &offer(8961)).is(Into(B), &offer(1460).to((B, 80)).hop());
-    node.send(FROM_B, &offer(8961).to((B, 80)).reply()).is(Out, &offer(1460).reply().hop());
+    node.send(FROM_ENI, &offer(8961)).is(Into(B), &offer(segment(1500)).to((B, 80)).hop());
+    node.send(FROM_B, &offer(8961).to((B, 80)).reply())
+        .is(Out, &offer(segment(1500)).reply().hop());
     let (_, replies) = node.flows().into_iter().find(|(_, flow)| flow.is_reply()).unwrap();
     assert_eq!(replies.eni, 0, "replies leave by the ENI of the node's address, not of the pod's");
 }
@@ -72,14 +69,14 @@ fn a_host_port_shows_the_pod_its_client_and_clamps_the_segment_size() {
 #[test]
 fn a_host_port_answers_only_on_its_address_and_only_on_the_node() {
     let mut node = Node::new();
-    let second = Ipv4Addr::new(10, 0, 0, 99);
+    let second = ip(10, 0, 0, 99);
     node.give(second, Holder::NODE, 1);
     node.host_port((second, 8080), (B, 80));
     node.host_port((ANY, 9090), (B, 90));
     assert_eq!(node.send(FROM_ENI, &syn((REMOTE, 1), (second, 8080))).fate, Into(B));
     node.carries(FROM_ENI, &syn((REMOTE, 1), (NODE, 8080)), Passed);
     node.carries(FROM_ENI, &syn((REMOTE, 1), (A, 9090)), Into(A));
-    node.carries(FROM_ENI, &syn((REMOTE, 1), (Ipv4Addr::LOCALHOST, 9090)), Passed);
+    node.carries(FROM_ENI, &syn((REMOTE, 1), (LOCALHOST, 9090)), Passed);
 }
 
 #[test]
@@ -101,7 +98,7 @@ fn the_node_reaches_a_host_port_on_its_own_address_and_on_loopback() {
     node.send(LOOPBACK, &first).is(Out, &first.to((A, 80)));
     node.send(FROM_A, &first.to((A, 80)).reply()).is(Passed, &first.reply());
 
-    let first = syn((Ipv4Addr::LOCALHOST, 1), (Ipv4Addr::LOCALHOST, 8080));
+    let first = syn((LOCALHOST, 1), (LOCALHOST, 8080));
     let outcome = node.send(LOOPBACK, &first);
     let arrived = first.from(outcome.borrowed()).to((A, 80));
     outcome.is(Out, &arrived);
@@ -190,12 +187,7 @@ fn a_node_port_hides_the_client_unless_the_policy_is_local() {
 #[test]
 fn a_load_balancer_admits_only_its_source_ranges() {
     let mut node = Node::new();
-    node.trie(
-        "SOURCE_RANGES",
-        32 + 24,
-        ClientKey { group: 7, address: Addr::from(INTERNET) },
-        1_u8,
-    );
+    node.trie("SOURCE_RANGES", 32 + 24, ClientKey { group: 7, address: INTERNET }, 1_u8);
     node.serve(WEB, &[(B, 80)], Frontend { sources: 7, ..flagged(Frontend::EXTERNAL) });
     assert_eq!(node.send(FROM_ENI, &syn((INTERNET, 1), WEB)).fate, Into(B));
     node.drops(FROM_ENI, &syn((REMOTE, 1), WEB), DropReason::SOURCE_NOT_ALLOWED);

@@ -1,7 +1,5 @@
 //! Each client's share of the flow table. No agent runs here, so the programs alone free entries.
 
-use std::net::Ipv4Addr;
-
 use podlane_abi::{DropReason, TableEvent};
 
 use crate::lifetimes::establish;
@@ -58,7 +56,7 @@ fn a_pod_alone_gets_most_of_the_table_but_never_all() {
 #[test]
 fn outside_senders_leave_room_for_pods_however_many_addresses_they_use() {
     let mut node = Node::new();
-    let sender = |number: u32| (Ipv4Addr::from_bits(0xc612_0000 + number), 1);
+    let sender = |number: u32| (after(ip(198, 18, 0, 0), number), 1);
     for is_completed in [false, true] {
         node.reset();
         for number in 0..600 {

@@ -1,7 +1,7 @@
 //! Connections that take the node's address.
 
 use std::collections::BTreeSet;
-use std::net::{Ipv4Addr, UdpSocket};
+use std::net::UdpSocket;
 
 use podlane_abi::{DropReason, Holder};
 
@@ -38,9 +38,9 @@ fn udp_without_a_checksum_gets_none_and_udp_with_one_never_loses_it() {
 
     // A payload that equals the checksum without it makes the sum zero, which is sent as 0xffff.
     let blank = Packet { payload: vec![0, 0], ..udp((A, 1), SERVER) };
-    let payload = node.masquerades(FROM_A, &blank).ip()[26..28].to_vec();
+    let payload = node.masquerades(FROM_A, &blank).ip()[HEADER + 6..HEADER + 8].to_vec();
     let left = node.masquerades(FROM_A, &Packet { payload, ..blank });
-    assert_eq!(left.ip()[26..28], [0xff, 0xff]);
+    assert_eq!(left.ip()[HEADER + 6..HEADER + 8], [0xff, 0xff]);
 }
 
 #[test]
@@ -186,10 +186,10 @@ fn an_exclusion_applies_at_once_but_spares_established_tcp() {
 #[test]
 fn connections_move_to_the_nodes_new_address() {
     let mut node = Node::new();
-    let (first, new) = (udp((A, 1), SERVER), Ipv4Addr::new(10, 0, 0, 99));
+    let (first, new) = (udp((A, 1), SERVER), ip(10, 0, 0, 99));
     node.masquerades(FROM_A, &first);
     node.give(new, Holder::NODE, 0);
-    node.configure(|config| config.node = new.into());
+    node.configure(|config| config.node = new);
     assert_eq!(ends(&node.send(FROM_A, &first).frame)[0].0, new);
     assert_eq!(node.flows().len(), 2);
 }

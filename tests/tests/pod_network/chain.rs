@@ -81,6 +81,6 @@ fn each_direction_is_shaped(lab: &TestLab, plain: &Pod) -> Result<()> {
 
 fn echo_time(client: &Pod, server: &Pod) -> Result<Duration> {
     let start = Instant::now();
-    assert_eq!(*transfer(&client.netns, (server.ip, PORT), BYTES)?.source.ip(), client.ip);
+    assert_eq!(transfer(&client.netns, (server.ip, PORT), BYTES)?.source.ip(), client.ip);
     Ok(start.elapsed())
 }

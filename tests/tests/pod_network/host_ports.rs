@@ -1,9 +1,9 @@
 //! hostPort, from the `portMappings` capability.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use podlane_tests::{
-    CniError, Connection, Echo, PEER, PodSpec, Protocol, Result, TestLab, transfer,
+    CniError, Connection, Echo, Family, PEER, PodSpec, Protocol, Result, TestLab, transfer,
 };
 use serde_json::json;
 
@@ -31,15 +31,15 @@ fn serves_every_client(offloads: bool) -> Result<()> {
         (&neighbour.name, node, neighbour.ip),
         ("server", node, node),
         ("node1", node, node),
-        ("node1", Ipv4Addr::LOCALHOST, node),
+        ("node1", Family::V4.loopback(), node),
     ] {
         eprintln!("{client} connects to {address}");
         let (client, target) = (lab.netns(client)?, (address, HOST_PORT));
-        assert_eq!(*transfer(&client, target, 1_000_000)?.source.ip(), seen_as);
+        assert_eq!(transfer(&client, target, 1_000_000)?.source.ip(), seen_as);
         let datagrams = Connection::open(&client, Protocol::Udp, target)?;
         // The second is more than the pod's link takes in one packet.
         for size in [100, 20_000] {
-            assert_eq!(*datagrams.exchange(&vec![7; size])?.source.ip(), seen_as);
+            assert_eq!(datagrams.exchange(&vec![7; size])?.source.ip(), seen_as);
         }
     }
     assert_eq!(lab.sh("node1", "nft list ruleset; iptables-legacy-save")?, "");
@@ -69,7 +69,7 @@ fn a_host_port_has_one_holder_at_a_time_on_each_address() -> Result<()> {
         let pod = lab.add_pod("node1", spec)?;
         Echo::named(&pod.name, &pod.netns, (pod.ip, PORT))
     };
-    let only_on = |name: &str, address: Ipv4Addr| {
+    let only_on = |name: &str, address: IpAddr| {
         let mapping = json!({"hostPort": HOST_PORT, "containerPort": PORT, "hostIP": address});
         PodSpec::from(name).capability("portMappings", json!([mapping]))
     };
@@ -88,8 +88,8 @@ fn a_host_port_has_one_holder_at_a_time_on_each_address() -> Result<()> {
 
     lab.del_pod("first")?;
     let _public = serve(only_on("public", node))?;
-    assert!(answerer(Ipv4Addr::LOCALHOST).is_err());
-    let _private = serve(only_on("private", Ipv4Addr::LOCALHOST))?;
-    assert_eq!([answerer(node)?, answerer(Ipv4Addr::LOCALHOST)?], ["public", "private"]);
+    assert!(answerer(Family::V4.loopback()).is_err());
+    let _private = serve(only_on("private", Family::V4.loopback()))?;
+    assert_eq!([answerer(node)?, answerer(Family::V4.loopback())?], ["public", "private"]);
     Ok(())
 }

@@ -15,7 +15,7 @@ fn check_pod_networking(bin_dir: &Path) -> Result<()> {
     let (client, server) = (lab.add_pod("node1", "client")?, lab.add_pod("node2", "server")?);
     let _echoes = [Echo::start(&server.netns, PORT)?, Echo::start(&lab.netns("internet")?, PORT)?];
     for (target, seen_as) in [(server.ip, client.ip), (INTERNET, lab.ip("node1")?)] {
-        assert_eq!(*transfer(&client.netns, (target, PORT), 100_000)?.source.ip(), seen_as);
+        assert_eq!(transfer(&client.netns, (target, PORT), 100_000)?.source.ip(), seen_as);
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Pods' traffic: to each other, out of the VPC, and while the agent is away.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use podlane_tests::{
     Connection, Echo, INTERNET, PEER, Pod, Protocol, Result, Stream, TestLab, forwarded, ping,
@@ -31,7 +31,7 @@ fn pods_on_any_eni_see_each_others_addresses_and_skip_the_stack() -> Result<()> 
         for server in pods.iter().filter(|server| server.ip != client.ip) {
             for protocol in Protocol::BOTH {
                 let reply = Connection::once(&client.netns, protocol, (server.ip, PORT))?;
-                assert_eq!(*reply.source.ip(), client.ip);
+                assert_eq!(reply.source.ip(), client.ip);
             }
             let nodes_crossed = if client.node == server.node { 1 } else { 2 };
             assert_eq!(ping(&client.netns, server.ip)?, 64 - nodes_crossed);
@@ -57,16 +57,16 @@ fn crosses_the_edge_of_the_vpc(offloads: bool) -> Result<()> {
     let (node, peer) = (lab.ip("node1")?, lab.netns("peer")?);
     let _internet = Echo::start(&lab.netns("internet")?, PORT)?;
     for pod in <[Pod; 2]>::from(lab.pods_on_two_enis("node1")?) {
-        assert_eq!(*transfer(&pod.netns, (INTERNET, PORT), TEN_MEGABYTES)?.source.ip(), node);
+        assert_eq!(transfer(&pod.netns, (INTERNET, PORT), TEN_MEGABYTES)?.source.ip(), node);
         assert_eq!(
-            *Connection::once(&pod.netns, Protocol::Udp, (INTERNET, PORT))?.source.ip(),
+            Connection::once(&pod.netns, Protocol::Udp, (INTERNET, PORT))?.source.ip(),
             node
         );
         assert_eq!(ping(&pod.netns, INTERNET)?, 63);
 
         let _echo = Echo::start(&pod.netns, PORT)?;
-        assert_eq!(*transfer(&peer, (pod.ip, PORT), TEN_MEGABYTES)?.source.ip(), PEER);
-        assert_eq!(*Connection::once(&peer, Protocol::Udp, (pod.ip, PORT))?.source.ip(), PEER);
+        assert_eq!(transfer(&peer, (pod.ip, PORT), TEN_MEGABYTES)?.source.ip(), PEER);
+        assert_eq!(Connection::once(&peer, Protocol::Udp, (pod.ip, PORT))?.source.ip(), PEER);
         assert_eq!(ping(&peer, pod.ip)?, 63);
         assert_eq!(snmp(&pod.netns, "Tcp", "InCsumErrors")?, 0);
     }
@@ -108,7 +108,7 @@ fn ending_the_agent_loses_no_packet_and_no_allocation() -> Result<()> {
         }
         agent.start()?;
         assert_eq!(lab.held_addresses("node1")?, held);
-        let newcomer: Ipv4Addr = lab.add_pod("node1", &signal.to_lowercase())?.ip;
+        let newcomer: IpAddr = lab.add_pod("node1", &signal.to_lowercase())?.ip;
         assert!(!held.contains(&newcomer), "{newcomer} was handed out twice");
     }
     // A UDP stream fails at the first packet that is lost.

@@ -20,7 +20,7 @@ fn from_namespaces(names: &[&str]) -> Value {
 fn ways(
     site: &Site,
     clients: [&'static str; 2],
-) -> Vec<(&'static str, Protocol, (std::net::Ipv4Addr, u16))> {
+) -> Vec<(&'static str, Protocol, (std::net::IpAddr, u16))> {
     let xa = site.get("xa");
     let targets = Protocol::BOTH
         .map(|protocol| [(protocol, (xa.ip, 80)), (protocol, xa.through_service(80))])

@@ -1,22 +1,27 @@
 //! Host ports, `NodePort`s, SNAT and the nodes themselves.
 
-use podlane_tests::{API_SERVER, Connection, Echo, INTERNET, PEER, Protocol, Result, eventually};
+use std::net::IpAddr;
+
+use podlane_tests::{
+    API_SERVER, Connection, Echo, INTERNET, PEER, Protocol, Result, eventually, ipv4,
+};
 use serde_json::{Value, json};
 
 use crate::probe::{await_calls, await_cut};
-use crate::site::{Site, for_xa, labelled};
+use crate::site::{Site, for_xa, labelled, only};
 
-fn block(address: impl std::fmt::Display) -> Value {
-    json!({"ipBlock": {"cidr": format!("{address}/32")}})
+fn block(address: IpAddr) -> Value {
+    json!({"ipBlock": {"cidr": only(address)}})
 }
 
 /// The server may open no connection, and still answers. kube-proxy gives every client of the
 /// `NodePort` the node's address, also when its connection is judged again.
 pub fn outside_clients_are_judged_by_their_own_address(site: &Site) -> Result<()> {
-    let (xa, node) = (site.get("xa"), site.lab.ip("node1")?);
+    let (xa, node) = (site.get("xa"), site.ip("node1")?);
     let (peer, stranger) = (site.lab.netns("peer")?, site.lab.netns("node2")?);
     let (friend, other) = (&site.get("xb").netns, &site.get("ya").netns);
-    let rules = json!([{"from": [block(PEER), {"podSelector": labelled("pod", "b")}]}]);
+    let rules =
+        json!([{"from": [block(site.family.twin(PEER)), {"podSelector": labelled("pod", "b")}]}]);
     site.set_policies(&[for_xa("Ingress", &rules), for_xa("Egress", &json!([]))])?;
     let clients = [(&peer, true), (friend, true), (&stranger, false), (other, false)];
     let targets = [(xa.ip, 80), (node, xa.node_port()), (node, xa.host_port())];
@@ -36,7 +41,7 @@ pub fn outside_clients_are_judged_by_their_own_address(site: &Site) -> Result<()
 }
 
 pub fn a_pod_is_judged_by_the_backend_whatever_frontend_it_calls(site: &Site) -> Result<()> {
-    let node = site.lab.ip("node1")?;
+    let node = site.ip("node1")?;
     let to = json!([{"namespaceSelector": labelled("ns", "y")}]);
     site.set_policies(&[for_xa("Egress", &json!([{"to": to}]))])?;
     // Of each two, one is on the client's node.
@@ -47,15 +52,15 @@ pub fn a_pod_is_judged_by_the_backend_whatever_frontend_it_calls(site: &Site) ->
 }
 
 pub fn nodes_and_the_outside_are_allowed_by_address(site: &Site) -> Result<()> {
-    let (xa, nodes) = (site.get("xa"), [site.lab.ip("node1")?, site.lab.ip("node2")?]);
+    let (xa, nodes) = (site.get("xa"), [site.ip("node1")?, site.ip("node2")?]);
     let hosts = ["node1", "node2", "internet"]
         .map(|host| site.lab.netns(host))
         .into_iter()
         .collect::<Result<Vec<_>>>()?;
     let _servers = hosts.iter().map(|host| Echo::start(host, 8080)).collect::<Result<Vec<_>>>()?;
+    let service = (site.family.twin(ipv4(172, 20, 0, 1)), 443).into();
     let call_api_server = || {
         xa.netns.enter(|| {
-            let service = (std::net::Ipv4Addr::new(172, 20, 0, 1), 443).into();
             Ok(std::net::TcpStream::connect_timeout(
                 &service,
                 std::time::Duration::from_millis(500),
@@ -63,7 +68,8 @@ pub fn nodes_and_the_outside_are_allowed_by_address(site: &Site) -> Result<()> {
             .is_ok())
         })
     };
-    let named = [block(nodes[1]), block(INTERNET), block(API_SERVER)];
+    let internet = site.family.twin(INTERNET);
+    let named = [nodes[1], internet, site.family.twin(API_SERVER)].map(block);
     for is_named in [false, true] {
         let rules = |peers: &str| if is_named { json!([{peers: named}]) } else { json!([]) };
         site.set_policies(&[for_xa("Ingress", &rules("from")), for_xa("Egress", &rules("to"))])?;
@@ -73,7 +79,7 @@ pub fn nodes_and_the_outside_are_allowed_by_address(site: &Site) -> Result<()> {
             (&xa.netns, (nodes[0], 8080), true),
             (&hosts[1], (xa.ip, 80), is_named),
             (&xa.netns, (nodes[1], 8080), is_named),
-            (&xa.netns, (INTERNET, 8080), is_named),
+            (&xa.netns, (internet, 8080), is_named),
         ])?;
         eventually("the verdict on the API server", || {
             anyhow::ensure!(call_api_server()? == is_named);
@@ -81,4 +87,25 @@ pub fn nodes_and_the_outside_are_allowed_by_address(site: &Site) -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+pub fn ipv4_egress_is_judged_by_ipv4_blocks(site: &Site) -> Result<()> {
+    let (xa, node) = (site.get("xa"), site.lab.ip("node2")?);
+    let hosts = [site.lab.netns("internet")?, site.lab.netns("node2")?];
+    let _servers = [Echo::start(&hosts[0], 8080)?, Echo::start(&hosts[1], 8080)?];
+    let every_ipv6_address = json!([{"to": [{"ipBlock": {"cidr": "::/0"}}]}]);
+    for (rules, is_allowed) in [
+        (json!([{}]), [true, true]),
+        (every_ipv6_address, [false, false]),
+        (json!([{"to": [block(INTERNET)]}]), [true, false]),
+        (json!([]), [false, false]),
+    ] {
+        site.set_policies(&[for_xa("Egress", &rules)])?;
+        await_calls(&[
+            (&xa.netns, (INTERNET, 8080), is_allowed[0]),
+            (&xa.netns, (node, 8080), is_allowed[1]),
+        ])?;
+    }
+    site.set_policies(&[for_xa("Ingress", &json!([]))])?;
+    await_calls(&[(&xa.netns, (INTERNET, 8080), true)])
 }

@@ -1,4 +1,4 @@
-//! Network policy on real Kubernetes. A cluster is slow to start, so the checks share two.
+//! Network policy on real Kubernetes. A cluster is slow to start, so the checks share a few.
 
 mod admission;
 mod changes;
@@ -9,14 +9,25 @@ mod site;
 mod tables;
 mod tiers;
 
-use podlane_tests::{Result, checks, run_checks};
+use podlane_tests::{Family, Result, checks, run_checks};
 use serde_json::json;
 
 use crate::site::{NODES, Site};
 
 #[test]
 fn the_tables_hold_directly_and_through_services_in_every_mode() -> Result<()> {
-    let site = Site::up()?;
+    tables_in_every_mode(&Site::up(Family::V4)?)
+}
+
+#[test]
+fn the_tables_hold_in_ipv6() -> Result<()> {
+    let site = Site::up(Family::V6)?;
+    run_checks(&site, "hybrid", checks![frontends::ipv4_egress_is_judged_by_ipv4_blocks])?;
+    tables_in_every_mode(&site)
+}
+
+fn tables_in_every_mode(site: &Site) -> Result<()> {
+    let title = |mode| format!("{}, {mode}", site.family.name());
     let in_every_mode = checks![
         tables::upstreams_cases,
         tables::changes_of_labels_and_policies,
@@ -26,15 +37,16 @@ fn the_tables_hold_directly_and_through_services_in_every_mode() -> Result<()> {
         frontends::nodes_and_the_outside_are_allowed_by_address,
         changes::a_change_cuts_only_the_connections_that_it_forbids,
     ];
-    run_checks(&site, "hybrid", in_every_mode)?;
+    run_checks(site, &title("hybrid"), in_every_mode)?;
     site.install(&json!({"services": {"mode": "kube-proxy"}, "datapath": {"fastPath": false}}))?;
-    run_checks(&site, "kube-proxy, on the stack", in_every_mode)?;
+    run_checks(site, &title("kube-proxy, on the stack"), in_every_mode)?;
     site.install(&json!({"services": {"mode": "ebpf"}}))?;
     for node in NODES {
         site.lab.service(node, "kube-proxy")?.stop()?;
-        site.lab.sh(node, "iptables -w -t nat -F; iptables -w -t filter -F")?;
+        let iptables = site.family.pick("iptables", "ip6tables");
+        site.lab.sh(node, &format!("{iptables} -w -t nat -F; {iptables} -w -t filter -F"))?;
     }
-    run_checks(&site, "ebpf", in_every_mode)
+    run_checks(site, &title("ebpf"), in_every_mode)
 }
 
 #[test]
@@ -51,5 +63,5 @@ fn pods_are_guarded_from_their_start_and_through_every_outage() -> Result<()> {
         commands::each_mode_does_what_it_says,
         admission::without_the_api_server_only_pods_that_no_policy_could_select_start,
     ];
-    run_checks(&Site::up()?, "hybrid", all)
+    run_checks(&Site::up(Family::V4)?, "hybrid", all)
 }

@@ -1,7 +1,7 @@
 //! Tries many connections at once, and compares what gets through with what should.
 
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -37,18 +37,18 @@ impl Attempt {
     fn start(
         label: String,
         protocol: Protocol,
-        to: (Ipv4Addr, u16),
+        to: (IpAddr, u16),
         is_allowed: bool,
     ) -> Result<Self> {
         let socket = Socket::new(
-            Domain::IPV4,
+            Domain::for_address(to.into()),
             if protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM },
             None,
         )?;
         socket.set_nonblocking(true)?;
         socket.set_linger(Some(Duration::ZERO))?;
         // A failure of either shows as no answer. TCP's handshake is under way in any case.
-        let _ = socket.connect(&SocketAddrV4::new(to.0, to.1).into());
+        let _ = socket.connect(&SocketAddr::new(to.0, to.1).into());
         if protocol == Protocol::Udp {
             let _ = (&socket).write(b"hello");
         }
@@ -122,7 +122,7 @@ pub fn await_table(site: &Site, allows: &(dyn Fn(Cell) -> bool + Sync)) -> Resul
 }
 
 /// A client, where it calls, and whether it should be answered.
-pub type Call<'a> = (&'a Netns, (Ipv4Addr, u16), bool);
+pub type Call<'a> = (&'a Netns, (IpAddr, u16), bool);
 
 /// Tries each call over TCP and over UDP.
 pub fn check_calls(calls: &[Call<'_>]) -> Result<()> {

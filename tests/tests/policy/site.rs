@@ -1,10 +1,11 @@
 //! Two nodes with three pods in each of three namespaces, and a Service for each pod.
 
 use std::cell::Cell;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use podlane_tests::{
-    BUSYBOX, Cluster, Echo, KubeProxy, Netns, Result, Spec, TestLab, ensure, eventually, merge,
+    BUSYBOX, Cluster, Echo, Families, Family, KubeProxy, Netns, Result, Spec, TestLab, ensure,
+    eventually, ipv4, merge,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
@@ -19,15 +20,15 @@ pub const PORTS: [u16; 2] = [80, 81];
 
 pub struct Member {
     pub name: &'static str,
-    pub ip: Ipv4Addr,
+    pub ip: IpAddr,
     pub netns: Netns,
     number: u8,
 }
 
 impl Member {
     /// The Service's ports are not the pod's.
-    pub fn through_service(&self, port: u16) -> (Ipv4Addr, u16) {
-        (cluster_ip(self.number), port + 7000)
+    pub fn through_service(&self, port: u16) -> (IpAddr, u16) {
+        (Family::of(self.ip).twin(cluster_ip(self.number)), port + 7000)
     }
 
     /// Leads to the port 80, as the host port does.
@@ -41,6 +42,7 @@ impl Member {
 }
 
 pub struct Site {
+    pub family: Family,
     pub members: Vec<Member>,
     pub cluster: Cluster,
     round: Cell<u32>,
@@ -48,8 +50,8 @@ pub struct Site {
     pub lab: TestLab,
 }
 
-fn cluster_ip(number: u8) -> Ipv4Addr {
-    Ipv4Addr::new(172, 20, 1, number + 1)
+fn cluster_ip(number: u8) -> IpAddr {
+    ipv4(172, 20, 1, number + 1)
 }
 
 pub fn with(mut object: Value, more: &Value) -> Value {
@@ -69,7 +71,7 @@ pub fn pod(name: &str, node: &str, script: &str) -> Value {
 }
 
 /// Each pod has `web` on the port 80, except `xb`. In `xc`, it is a sidecar's.
-fn member(name: &str, number: u8) -> [Value; 2] {
+fn member(family: Family, name: &str, number: u8) -> [Value; 2] {
     let (namespace, letter) = name.split_at(1);
     let metadata =
         json!({"name": name, "namespace": namespace, "labels": {"pod": letter, "id": name}});
@@ -95,13 +97,18 @@ fn member(name: &str, number: u8) -> [Value; 2] {
         json!({"name": format!("{}{port}", protocol.to_lowercase()), "protocol": protocol, "port": port + 7000, "targetPort": port, "nodePort": node_port})
     };
     let ports = PORTS.map(|number| [port("TCP", number), port("UDP", number)]).concat();
-    let spec = json!({"type": "NodePort", "clusterIP": cluster_ip(number), "selector": {"id": name}, "ports": ports});
+    let spec = json!({"type": "NodePort", "clusterIP": family.twin(cluster_ip(number)), "selector": {"id": name}, "ports": ports});
     [pod, json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec})]
 }
 
 /// A NetworkPolicy in the namespace `x`.
 pub fn policy(name: &str, spec: &Value) -> Value {
     json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": name, "namespace": "x"}, "spec": spec})
+}
+
+/// The range that holds only this address.
+pub fn only(address: IpAddr) -> String {
+    format!("{address}/{}", Family::of(address).pick(32, 128))
 }
 
 pub fn labelled(key: &str, value: &str) -> Value {
@@ -114,22 +121,34 @@ pub fn for_xa(direction: &str, rules: &Value) -> Value {
 }
 
 impl Site {
-    pub fn up() -> Result<Self> {
+    pub fn up(family: Family) -> Result<Self> {
         let limit = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
         let settings = "{cooldownSeconds: 1, pool: {prefixDelegation: true, minimumIps: 80}}";
         let cluster =
             KubeProxy::Iptables.with_values(json!({"minReadySeconds": 0, "maxUnavailable": 2}));
-        let lab = TestLab::up(Spec::workers(2).settings(settings).kubernetes(cluster))?;
+        let families = family.pick(Families::Ipv4, Families::Ipv6);
+        let lab = TestLab::up(
+            Spec::workers(2).ip_family(families).settings(settings).kubernetes(cluster),
+        )?;
         let cluster = lab.cluster()?;
         cluster.apply(&["x", "y", "z"].map(|name| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": {"ns": name}}})))?;
-        let objects: Vec<_> =
-            PODS.into_iter().zip(0..).flat_map(|(name, number)| member(name, number)).collect();
+        let objects: Vec<_> = PODS
+            .into_iter()
+            .zip(0..)
+            .flat_map(|(name, number)| member(family, name, number))
+            .collect();
         eventually("the pods to be accepted", || cluster.apply(&objects))?;
         cluster
             .run("wait pods --all-namespaces --selector id --for=condition=Ready --timeout=240s")?;
-        let mut site =
-            Self { members: Vec::new(), cluster, round: Cell::new(0), echoes: Vec::new(), lab };
+        let mut site = Self {
+            family,
+            members: Vec::new(),
+            cluster,
+            round: Cell::new(0),
+            echoes: Vec::new(),
+            lab,
+        };
         for (name, number) in PODS.into_iter().zip(0..) {
             let pod = site.lab.pod(name)?;
             for port in PORTS {
@@ -143,6 +162,11 @@ impl Site {
 
     pub fn get(&self, name: &str) -> &Member {
         self.members.iter().find(|member| member.name == name).expect("the name is one of PODS")
+    }
+
+    /// The address of a node or a host.
+    pub fn ip(&self, name: &str) -> Result<IpAddr> {
+        self.lab.ip_in(self.family, name)
     }
 
     pub fn install(&self, settings: &Value) -> Result<()> {

@@ -8,7 +8,7 @@ use podlane_tests::{
 use serde_json::{Value, json};
 
 use crate::probe::{Cell, await_table};
-use crate::site::{Site, for_xa, labelled, policy, with};
+use crate::site::{Site, for_xa, labelled, only, policy, with};
 
 /// Says which cells are allowed.
 type Table = fn(Cell) -> bool;
@@ -55,7 +55,7 @@ fn the_pod(name: &str) -> Value {
 
 pub fn upstreams_cases(site: &Site) -> Result<()> {
     run(site, [isolation(), peers(), ports(), directions()].concat())?;
-    let (yb, all) = (format!("{}/32", site.get("yb").ip), "0.0.0.0/0");
+    let (yb, all) = (only(site.get("yb").ip), site.family.twin_range("0.0.0.0/0"));
     let block = |block: Value| egress(&json!({"to": [{"ipBlock": block}]}));
     let (only_yb, all_but_yb) =
         (block(json!({"cidr": yb})), block(json!({"cidr": all, "except": [yb]})));
@@ -201,10 +201,12 @@ fn is_web(c: Cell) -> bool {
 /// The Services have other ports than their pods, and select them by another label than any policy.
 pub fn reported_failures(site: &Site) -> Result<()> {
     let web = json!([{"port": "web"}]);
-    let (yb, zc) = (format!("{}/32", site.get("yb").ip), format!("{}/32", site.get("zc").ip));
+    let (yb, zc) = (only(site.get("yb").ip), only(site.get("zc").ip));
+    let [vpc, wider] =
+        site.family.pick(["10.0.0.0/16", "10.0.0.0/8"], ["2001:db8::/56", "2001:db8::/40"]);
     let overlapping = json!([
-        {"to": [{"ipBlock": {"cidr": "10.0.0.0/16", "except": [yb]}}], "ports": [{"port": 80}]},
-        {"to": [{"ipBlock": {"cidr": "10.0.0.0/8", "except": [zc]}}], "ports": [{"port": 81}]},
+        {"to": [{"ipBlock": {"cidr": vpc, "except": [yb]}}], "ports": [{"port": 80}]},
+        {"to": [{"ipBlock": {"cidr": wider, "except": [zc]}}], "ports": [{"port": 81}]},
         {"to": [{"ipBlock": {"cidr": yb}}], "ports": [{"protocol": "UDP"}]},
     ]);
     run(

@@ -1,6 +1,6 @@
 //! Agents that have a bad image or bad settings, or hang and are killed.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
@@ -37,7 +37,7 @@ pub fn each_is_harmless_and_heals(lab: &TestLab, cluster: &Cluster) -> Result<()
 }
 
 /// A client, the ClusterIP of a server on the other node, and that server.
-struct Path(Netns, Ipv4Addr, #[expect(dead_code, reason = "it serves until it is dropped")] Echo);
+struct Path(Netns, IpAddr, #[expect(dead_code, reason = "it serves until it is dropped")] Echo);
 
 fn paths(lab: &TestLab, cluster: &Cluster) -> Result<[Path; 2]> {
     let path = |client: &str, server: &str| {

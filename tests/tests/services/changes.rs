@@ -1,7 +1,7 @@
 //! Services while their endpoints, or whoever implements them, change.
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::table::{self, service_of};
 use crate::testbed::{NODES, Testbed};
 
 /// Returns the backends that answer 32 new connections from the pod `client`.
-fn servers(testbed: &Testbed, protocol: Protocol, target: (Ipv4Addr, u16)) -> Result<Vec<String>> {
+fn servers(testbed: &Testbed, protocol: Protocol, target: (IpAddr, u16)) -> Result<Vec<String>> {
     let replies =
         (0..32).map(|_| Ok(Connection::once(testbed.netns("client"), protocol, target)?.server));
     Ok(Vec::from_iter(replies.collect::<Result<BTreeSet<_>>>()?))
@@ -105,8 +105,8 @@ pub fn kube_proxy_takes_over_while_the_agent_is_frozen(testbed: &Testbed) -> Res
 pub fn a_huge_service_that_keeps_changing_does_not_fill_the_maps(testbed: &Testbed) -> Result<()> {
     let huge = Service::new("huge", 77, &[]);
     let slice = |number: u32, first: u32| {
-        let addresses =
-            (first..1000).map(|index| Ipv4Addr::from_bits(0x0a01_0001 + number * 1000 + index));
+        let addresses = (first..1000)
+            .map(|index| std::net::Ipv4Addr::from_bits(0x0a01_0001 + number * 1000 + index));
         json!({
             "apiVersion": "discovery.k8s.io/v1",
             "kind": "EndpointSlice",

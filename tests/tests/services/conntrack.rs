@@ -1,9 +1,10 @@
 //! The conntrack entries that kube-proxy leaves behind when it is removed.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::SocketAddr;
 
 use podlane_tests::{
-    Connection, Context, Echo, KubeProxy, Protocol, Result, Spec, TestLab, ensure, eventually,
+    Connection, Context, Echo, Family, KubeProxy, Protocol, Result, Spec, TestLab, ensure,
+    eventually,
 };
 use serde_json::json;
 
@@ -51,7 +52,7 @@ fn the_node_can_reuse_a_udp_port_whose_last_flow_kube_proxy_translated() -> Resu
     })?;
 
     let from_port = |port| {
-        let source = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port);
+        let source = SocketAddr::new(Family::V4.any(), port);
         Connection::open_from(&node, source, Protocol::Udp, service.cluster_ip())?.round_trip()
     };
     from_port(20_000).context("beside kube-proxy")?;

@@ -1,8 +1,8 @@
 //! Services and the chart's DaemonSet on real Kubernetes: beside kube-proxy in both its modes, and
 //! without it.
 //!
-//! All three clusters get the same table and the same checks of Services, which makes kube-proxy
-//! the reference for podlane's own translation: it still serves the node and outside clients.
+//! Every cluster gets the same table, in each family that it has, which makes kube-proxy the
+//! reference for podlane's own translation: it still serves the node and outside clients.
 //! A cluster is slow to start, so its checks share it.
 
 mod changes;
@@ -15,7 +15,7 @@ mod stack;
 mod table;
 mod testbed;
 
-use podlane_tests::{Context, KubeProxy, Result, checks, ensure, run_checks};
+use podlane_tests::{Context, Families, KubeProxy, Result, checks, ensure, run_checks};
 
 use crate::testbed::Testbed;
 
@@ -36,15 +36,25 @@ const IN_EVERY_MODE: &[Check] = checks![
     daemonset::a_rolling_update_breaks_no_connection_and_holds_up_no_pod,
 ];
 
-/// Runs the table first, and then every check, even after one has failed.
 fn run(kube_proxy: KubeProxy, first: &[Check], last: &[Check]) -> Result<()> {
-    let testbed = Testbed::up(kube_proxy)?;
-    let (title, mut idle) = (format!("{kube_proxy:?}"), probe::IdleConnections::default());
+    run_in(Families::Ipv4, kube_proxy, &[first, IN_EVERY_MODE].concat(), last)
+}
+
+/// Runs the table first, and then every check, even after one has failed.
+fn run_in(
+    families: Families,
+    kube_proxy: KubeProxy,
+    first: &[Check],
+    last: &[Check],
+) -> Result<()> {
+    let testbed = Testbed::up(kube_proxy, families)?;
+    let (title, mut idle) =
+        (format!("{families:?}, {kube_proxy:?}"), probe::IdleConnections::default());
     let table = table::create_services(&testbed)
         .and_then(|()| idle.open(&testbed, &table::scenarios(&testbed)));
     let outcomes = [
         table.context("the table"),
-        run_checks(&testbed, &title, &[first, IN_EVERY_MODE].concat()),
+        run_checks(&testbed, &title, first),
         idle.resume(&testbed).context("the table's connections, after they were idle"),
         run_checks(&testbed, &title, last),
     ];
@@ -84,4 +94,26 @@ fn without_kube_proxy() -> Result<()> {
         changes::a_huge_service_that_keeps_changing_does_not_fill_the_maps,
     ];
     run(KubeProxy::None, first, checks![changes::services_move_to_kube_proxy_and_back])
+}
+
+#[test]
+fn in_ipv6_beside_kube_proxy() -> Result<()> {
+    let last = checks![stack::without_the_fast_path_the_table_still_holds];
+    run_in(Families::Ipv6, KubeProxy::Iptables, &[], last)
+}
+
+#[test]
+fn in_ipv6_without_kube_proxy() -> Result<()> {
+    let first = checks![changes::load_balancers_health_checks_follow_the_local_endpoints];
+    run_in(Families::Ipv6, KubeProxy::None, first, &[])
+}
+
+#[test]
+fn in_both_families_beside_kube_proxy() -> Result<()> {
+    run_in(Families::Dual, KubeProxy::Nftables, &[], &[])
+}
+
+#[test]
+fn in_both_families_without_kube_proxy() -> Result<()> {
+    run_in(Families::Dual, KubeProxy::None, &[], &[])
 }

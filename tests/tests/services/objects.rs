@@ -1,19 +1,35 @@
 //! The Kubernetes objects that the checks apply.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
-use podlane_tests::{BUSYBOX, merge};
+use podlane_tests::{BUSYBOX, Family, VPC_IPV6, ipv4, merge};
 use serde_json::{Value, json};
 
 /// Where the echo servers listen.
 pub const PORT: u16 = 8080;
 /// The VPC routes these two to node1. Services share them, each with a port of its own.
-pub const EXTERNAL_IP: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);
-pub const BALANCER_IP: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 2);
+pub const EXTERNAL_IP: IpAddr = ipv4(198, 51, 100, 1);
+pub const BALANCER_IP: IpAddr = ipv4(198, 51, 100, 2);
 
 pub fn with(mut object: Value, more: &Value) -> Value {
     merge(&mut object, more);
     object
+}
+
+pub fn twins(families: &[Family], address: IpAddr) -> impl Iterator<Item = IpAddr> {
+    families.iter().map(move |family| family.twin(address))
+}
+
+/// Replaces each entry of a list by what it is in each family.
+fn translate(list: Option<&mut Value>, families: &[Family], entry: fn(Family, &Value) -> Value) {
+    if let Some(Value::Array(entries)) = list {
+        let each = |old| families.iter().map(move |&family| entry(family, old));
+        *entries = entries.iter().flat_map(each).collect();
+    }
+}
+
+fn twin(family: Family, address: &Value) -> Value {
+    json!(family.twin(serde_json::from_value(address.clone()).expect("this is an address")))
 }
 
 /// `fields` for TCP and for UDP, each named after its protocol.
@@ -103,7 +119,7 @@ impl Service {
             "metadata": {"name": name},
             "spec": {
                 "type": "LoadBalancer",
-                "clusterIP": this.cluster_ip().0,
+                "clusterIPs": [this.cluster_ip().0],
                 "externalIPs": [EXTERNAL_IP],
             },
             "status": {"loadBalancer": {"ingress": [{"ip": BALANCER_IP, "ipMode": "VIP"}]}},
@@ -111,6 +127,28 @@ impl Service {
         this.object["spec"]["ports"] =
             both_protocols(&json!({"port": this.port(), "nodePort": this.node_port()}));
         this
+    }
+
+    /// Its object for a cluster of these families. It is written in IPv4.
+    pub fn object_in(&self, families: &[Family]) -> Value {
+        let mut object = self.object.clone();
+        for list in ["/spec/clusterIPs", "/spec/externalIPs"] {
+            translate(object.pointer_mut(list), families, twin);
+        }
+        translate(object.pointer_mut("/status/loadBalancer/ingress"), families, |family, entry| {
+            with(entry.clone(), &json!({"ip": twin(family, &entry["ip"])}))
+        });
+        translate(
+            object.pointer_mut("/spec/loadBalancerSourceRanges"),
+            families,
+            |family, range| match (family, range.as_str().unwrap_or_default().trim()) {
+                (Family::V4, _) => range.clone(),
+                (Family::V6, "10.0.0.0/16") => json!(VPC_IPV6),
+                (Family::V6, range) => json!(family.twin_range(range)),
+            },
+        );
+        let first = object["spec"]["clusterIPs"][0].clone();
+        with(object, &json!({"spec": {"clusterIP": first, "ipFamilyPolicy": "PreferDualStack"}}))
     }
 
     pub fn port(&self) -> u16 {
@@ -125,8 +163,8 @@ impl Service {
         31000 + u16::from(self.number)
     }
 
-    pub fn cluster_ip(&self) -> (Ipv4Addr, u16) {
-        (Ipv4Addr::new(172, 20, 1, self.number), self.port())
+    pub fn cluster_ip(&self) -> (IpAddr, u16) {
+        (ipv4(172, 20, 1, self.number), self.port())
     }
 
     pub fn with(mut self, more: &Value) -> Self {

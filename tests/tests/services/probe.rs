@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::io::ErrorKind::{ConnectionRefused, PermissionDenied, TimedOut, WouldBlock};
 use std::io::{self, Read};
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use podlane_tests::{Connection, Context, Protocol, Reply, Result, ensure, in_parallel};
+use podlane_tests::{Connection, Context, Family, Protocol, Reply, Result, ensure, in_parallel};
 
 use crate::testbed::Testbed;
 
@@ -19,7 +19,7 @@ pub struct Scenario {
     /// What the target is, for a person to read.
     pub label: String,
     pub client: &'static str,
-    pub target: (Ipv4Addr, u16),
+    pub target: (IpAddr, u16),
     /// How many connections it takes to meet every backend.
     pub samples: usize,
     /// `refused`, `dropped`, or a sorted list such as `far saw client, near saw client`.
@@ -29,7 +29,7 @@ pub struct Scenario {
 fn describe(testbed: &Testbed, outcome: Result<Reply>) -> String {
     match outcome {
         Ok(Reply { source, server }) => {
-            let host = testbed.hosts.iter().find(|(_, host)| host.ip == *source.ip());
+            let host = testbed.hosts.iter().find(|(_, host)| host.ips.contains(&source.ip()));
             format!(
                 "{server} saw {}",
                 host.map_or_else(|| source.to_string(), |(name, _)| (*name).into())
@@ -72,8 +72,11 @@ impl Scenario {
     }
 
     fn mismatch(&self, protocol: Protocol, found: &str) -> String {
-        let Self { client, label, expected, .. } = self;
-        format!("{protocol:?} from {client} to {label}: expected \"{expected}\", found \"{found}\"")
+        let Self { client, label, expected, target, .. } = self;
+        let family = Family::of(target.0);
+        format!(
+            "{protocol:?} in {family:?} from {client} to {label}: expected \"{expected}\", found \"{found}\""
+        )
     }
 }
 

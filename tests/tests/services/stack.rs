@@ -1,9 +1,10 @@
 //! Which connections cross the kernel's network stack, and which skip it.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 
 use podlane_tests::{
-    Connection, Context, Echo, PEER, Protocol, Result, ensure, eventually, forwarded, transfer,
+    Connection, Context, Echo, Family, PEER, Protocol, Result, ensure, eventually, forwarded, ipv4,
+    transfer,
 };
 use serde_json::json;
 
@@ -13,7 +14,7 @@ use crate::testbed::{NODES, Testbed};
 
 /// How many packets node1's stack forwards while `client` uses a target. UDP is left out for a
 /// Service, since kube-proxy keeps that where it runs.
-pub fn forwarded_for(testbed: &Testbed, target: (Ipv4Addr, u16)) -> Result<u64> {
+pub fn forwarded_for(testbed: &Testbed, target: (IpAddr, u16)) -> Result<u64> {
     let before = forwarded(testbed.netns("node1"))?;
     transfer(testbed.netns("client"), target, 100_000)?;
     if ["near", "far"].iter().all(|backend| service_of(backend).cluster_ip() != target) {
@@ -55,11 +56,11 @@ pub fn the_node_reaches_a_loopback_host_port_from_its_own_address(testbed: &Test
     testbed.cluster.apply(&[pod("on-loopback", "node1", &both_protocols(&port))])?;
     testbed.wait_for_pods(&["on-loopback"])?;
     let _echo = Echo::start(&testbed.lab.netns("on-loopback")?, PORT)?;
-    for source in [testbed.ip("node1"), Ipv4Addr::LOCALHOST] {
+    for source in [testbed.ip("node1"), Family::V4.loopback()] {
         for protocol in Protocol::BOTH {
-            let (from, to) = (SocketAddrV4::new(source, 0), (Ipv4Addr::LOCALHOST, 9100));
+            let (from, to) = (SocketAddr::new(source, 0), (Family::V4.loopback(), 9100));
             let connection = Connection::open_from(testbed.netns("node1"), from, protocol, to)?;
-            ensure!(*connection.round_trip()?.source.ip() == testbed.ip("node1"));
+            ensure!(connection.round_trip()?.source.ip() == testbed.ip("node1"));
         }
     }
     testbed.cluster.run("delete pod on-loopback")?;
@@ -79,7 +80,7 @@ pub fn one_source_port_reaches_a_backend_directly_and_through_a_service(
             .into_iter()
             .flat_map(|order| Protocol::BOTH.map(|protocol| (order, protocol)))
         {
-            let source = SocketAddrV4::new(testbed.ip("client"), ports.next().unwrap_or_default());
+            let source = SocketAddr::new(testbed.ip("client"), ports.next().unwrap_or_default());
             let open = |target| {
                 let connection =
                     Connection::open_from(testbed.netns("client"), source, protocol, target)?;
@@ -104,7 +105,7 @@ pub fn one_source_port_reaches_a_backend_directly_and_through_a_service(
 
 /// A service mesh gives kubelet's probes such a source address.
 pub fn a_probe_from_an_address_that_is_not_local_is_answered(testbed: &Testbed) -> Result<()> {
-    let (target, source) = ((testbed.ip("near"), PORT + 2), Ipv4Addr::new(169, 254, 7, 127));
+    let (target, source) = ((testbed.ip("near"), PORT + 2), ipv4(169, 254, 7, 127));
     let _echo = Echo::named("near", testbed.netns("near"), target)?;
     let rule = format!(
         "--destination {} --protocol tcp --dport {} --jump SNAT --to-source {source}",
@@ -114,7 +115,7 @@ pub fn a_probe_from_an_address_that_is_not_local_is_answered(testbed: &Testbed) 
     let reply = Connection::once(testbed.netns("node1"), Protocol::Tcp, target);
     testbed.lab.sh("node1", &format!("iptables --table nat --delete POSTROUTING {rule}"))?;
     let reply = reply?;
-    ensure!(*reply.source.ip() == source, "{reply:?}");
+    ensure!(reply.source.ip() == source, "{reply:?}");
     Ok(())
 }
 
@@ -166,7 +167,7 @@ pub fn services_need_no_rule_and_no_conntrack_entry(testbed: &Testbed) -> Result
         ("node1", 21_004, true),
     ] {
         for protocol in Protocol::BOTH {
-            let source = SocketAddrV4::new(testbed.ip("client"), port);
+            let source = SocketAddr::new(testbed.ip("client"), port);
             let connection = Connection::open_from(
                 testbed.netns("client"),
                 source,

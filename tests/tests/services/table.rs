@@ -1,7 +1,7 @@
 //! The table of scenarios: for each client and target, the backends that answer and the source
 //! address that they see.
 
-use podlane_tests::{INTERNET, KubeProxy, Result};
+use podlane_tests::{Family, INTERNET, KubeProxy, Result};
 use serde_json::json;
 
 use crate::objects::Via::{Balancer, ClusterIp, ExternalIp, NodePort};
@@ -29,10 +29,14 @@ pub fn create_services(testbed: &Testbed) -> Result<()> {
 }
 
 pub fn scenarios(testbed: &Testbed) -> Vec<Scenario> {
-    let mut scenarios = without_services(testbed);
+    testbed.families.iter().flat_map(|&family| scenarios_in(testbed, family)).collect()
+}
+
+fn scenarios_in(testbed: &Testbed, family: Family) -> Vec<Scenario> {
+    let mut scenarios = without_services(testbed, family);
     let mut add = |service: &Service, client, via, samples, expected| {
         let (label, target) =
-            (format!("{} by {via:?}", service.name), testbed.address(service, via));
+            (format!("{} by {via:?}", service.name), testbed.address(family, service, via));
         scenarios.push(Scenario { label, client, target, samples, expected });
     };
     for (service, backend, is_local) in matrix() {
@@ -40,7 +44,13 @@ pub fn scenarios(testbed: &Testbed) -> Vec<Scenario> {
             CLIENTS.into_iter().flat_map(|client| FRONTENDS.map(|via| (client, via)))
         {
             if (client, via) != ("peer", ClusterIp) {
-                add(&service, client, via, 1, outcome(testbed, client, via, is_local, backend));
+                add(
+                    &service,
+                    client,
+                    via,
+                    1,
+                    outcome(testbed, family, (client, via), is_local, backend),
+                );
             }
         }
     }
@@ -65,7 +75,13 @@ fn matrix() -> impl Iterator<Item = (Service, &'static str, bool)> {
 }
 
 /// kube-proxy's rules for a Service with one backend.
-fn outcome(testbed: &Testbed, client: &str, via: Via, is_local: bool, backend: &str) -> String {
+fn outcome(
+    testbed: &Testbed,
+    family: Family,
+    (client, via): (&str, Via),
+    is_local: bool,
+    backend: &str,
+) -> String {
     let entry = if let NodePort(node) = via { node } else { "node1" };
     let is_on_entry = |host| testbed.hosts[host].node == Some(entry);
     // The lab tells kube-proxy how to recognise pods in nftables mode only. podlane always knows.
@@ -74,14 +90,15 @@ fn outcome(testbed: &Testbed, client: &str, via: Via, is_local: bool, backend: &
     if is_local && !is_internal && !is_on_entry(backend) {
         return "dropped".into();
     }
-    let is_masqueraded =
-        (via != ClusterIp && !is_local) || backend == client || backend == "internet";
+    let has_snat = family == Family::V4 && backend == "internet";
+    let is_masqueraded = (via != ClusterIp && !is_local) || backend == client || has_snat;
     // A connection to the node's own address is never masqueraded.
     format!("{backend} saw {}", if is_masqueraded && backend != entry { entry } else { client })
 }
 
 /// Plain addresses, host ports, and addresses that a Service names but does not take over.
-fn without_services(testbed: &Testbed) -> Vec<Scenario> {
+fn without_services(testbed: &Testbed, family: Family) -> Vec<Scenario> {
+    let ip = |host| testbed.ip_in(host, family);
     let mut scenarios = Vec::new();
     for client in CLIENTS {
         let mut add = |label: &str, target, server: &str, seen: &str| {
@@ -89,19 +106,20 @@ fn without_services(testbed: &Testbed) -> Vec<Scenario> {
             scenarios.push(Scenario { label, client, target, samples: 1, expected });
         };
         for server in ["first", "near", "far", "node1", "node2"] {
-            add("address", (testbed.ip(server), PORT), server, client);
+            add("address", (ip(server), PORT), server, client);
         }
         for (server, node, host_port, _) in PODS {
             add(
                 "host port",
-                (testbed.ip(node), host_port),
+                (ip(node), host_port),
                 server,
                 if server == client { node } else { client },
             );
         }
         if client != "peer" {
-            add("address", (testbed.ip("peer"), PORT), "peer", "node1");
-            add("address, which ignored Services name", (INTERNET, PORT), "internet", "node1");
+            let seen = family.pick("node1", client);
+            add("address", (ip("peer"), PORT), "peer", seen);
+            add("address, which ignored Services name", (ip("internet"), PORT), "internet", seen);
         }
     }
     scenarios

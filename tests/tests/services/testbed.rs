@@ -1,19 +1,20 @@
 //! A cluster of two nodes in two zones, with the clients and backends that the checks use.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::iter::repeat;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use podlane_tests::{
-    Cluster, Connection, Context, Echo, Fault, KubeProxy, Netns, NodeSpec, Protocol, Result, Run,
-    Spec, SubnetSpec, TestLab, ensure, eventually,
+    Cluster, Connection, Context, Echo, Families, Family, Fault, KubeProxy, Netns, NodeSpec,
+    Protocol, Result, Run, Spec, SubnetSpec, TestLab, ensure, eventually,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 
 use crate::objects::{
-    BALANCER_IP, EXTERNAL_IP, PORT, Service, Via, both_protocols, deployment, pod, with,
+    BALANCER_IP, EXTERNAL_IP, PORT, Service, Via, both_protocols, deployment, pod, twins, with,
 };
 
 pub const NODES: [&str; 2] = ["node1", "node2"];
@@ -26,7 +27,8 @@ pub const PODS: [(&str, &str, u16, u16); 3] = [
 
 /// A pod, a node or a host outside the VPC. It serves echoes under its name.
 pub struct Host {
-    pub ip: Ipv4Addr,
+    /// One for each of the cluster's families, in their order.
+    pub ips: Vec<IpAddr>,
     pub netns: Netns,
     /// The node that it is, or runs on.
     pub node: Option<&'static str>,
@@ -36,6 +38,7 @@ pub struct Host {
 /// `peer` and `internet`.
 pub struct Testbed {
     pub kube_proxy: KubeProxy,
+    pub families: &'static [Family],
     pub cluster: Cluster,
     pub hosts: BTreeMap<&'static str, Host>,
     echoes: Vec<Echo>,
@@ -44,24 +47,28 @@ pub struct Testbed {
 
 impl Testbed {
     /// Starts the cluster and its pods. It has no DNS, and its nodes have no role.
-    pub fn up(kube_proxy: KubeProxy) -> Result<Self> {
+    pub fn up(kube_proxy: KubeProxy, families: Families) -> Result<Self> {
         let limit = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
         let mode = if kube_proxy == KubeProxy::None { ", services: {mode: ebpf}" } else { "" };
         let spec = Spec::of([NodeSpec::new("node1"), NodeSpec::new("node2").subnet("b")])
             .subnet(SubnetSpec::new("b", "10.0.32.0/19").zone("us-west-2b"))
             .instance_type("t3.small")
+            .ip_family(families)
             .settings(&format!("{{cooldownSeconds: 1{mode}}}"))
             .kubernetes(kube_proxy.with_values(json!({"minReadySeconds": 0})));
         let lab = TestLab::up(spec)?;
         let mut testbed = Self {
             kube_proxy,
+            families: families.list(),
             cluster: lab.cluster()?,
             hosts: BTreeMap::new(),
             echoes: Vec::new(),
             lab,
         };
-        for address in [EXTERNAL_IP, BALANCER_IP] {
+        for address in
+            [EXTERNAL_IP, BALANCER_IP].into_iter().flat_map(|ip| twins(families.list(), ip))
+        {
             testbed.lab.fault(Fault::Route { address, node: "node1".into() })?;
         }
         for node in NODES {
@@ -69,6 +76,7 @@ impl Testbed {
             // Without this, the kernel's rate limit on ICMP errors would make a refusal look like a
             // drop.
             testbed.netns(node).set_sysctl("ipv4/icmp_ratemask", "0")?;
+            testbed.netns(node).set_sysctl("ipv6/icmp/ratemask", "\n")?;
         }
         for host in ["peer", "internet"] {
             testbed.add_host(host, host, None)?;
@@ -85,13 +93,25 @@ impl Testbed {
         target: &str,
         node: Option<&'static str>,
     ) -> Result<()> {
-        let host = Host { ip: self.lab.ip(target)?, netns: self.lab.netns(target)?, node };
-        self.echoes.push(Echo::named(name, &host.netns, (host.ip, PORT))?);
+        let ips = self.families.iter().map(|&family| self.lab.ip_in(family, target));
+        let host = Host { ips: ips.collect::<Result<_>>()?, netns: self.lab.netns(target)?, node };
         self.hosts.insert(name, host);
+        self.serve(name, PORT)
+    }
+
+    fn serve(&mut self, name: &str, port: u16) -> Result<()> {
+        for &ip in &self.hosts[name].ips {
+            self.echoes.push(Echo::named(name, self.netns(name), (ip, port))?);
+        }
         Ok(())
     }
 
-    fn is_on_primary_eni(&self, node: &str, ip: Ipv4Addr) -> Result<bool> {
+    /// IPv6 addresses all come from the primary ENI.
+    fn has_secondary_enis(&self) -> bool {
+        self.families.contains(&Family::V4)
+    }
+
+    fn is_on_primary_eni(&self, node: &str, ip: IpAddr) -> Result<bool> {
         let node = self.lab.node(node)?;
         Ok(node.eni_of(ip).context("EC2 has not assigned a pod's address")?.device_index == Some(0))
     }
@@ -106,7 +126,7 @@ impl Testbed {
             if self.is_on_primary_eni(&pod.node, pod.ip)? { &mut primary } else { &mut secondary }
                 .push(pod);
         }
-        ensure!(!secondary.is_empty(), "no pod is on a secondary ENI");
+        ensure!(secondary.is_empty() != self.has_secondary_enis(), "no pod is on a secondary ENI");
         let first = primary
             .iter()
             .find(|pod| pod.node == "node1")
@@ -125,9 +145,10 @@ impl Testbed {
         self.wait_for_pods(&PODS.map(|(name, ..)| name))?;
         for (name, node, _, port) in PODS {
             self.add_host(name, name, Some(node))?;
-            ensure!(!self.is_on_primary_eni(node, self.ip(name))?, "{name} is on a primary ENI");
+            let is_on_primary = self.is_on_primary_eni(node, self.ip(name))?;
+            ensure!(is_on_primary != self.has_secondary_enis(), "{name} is on a primary ENI");
             if port != PORT {
-                self.echoes.push(Echo::named(name, self.netns(name), (self.ip(name), port))?);
+                self.serve(name, port)?;
             }
         }
         Ok(())
@@ -168,20 +189,25 @@ impl Testbed {
         })
     }
 
-    pub fn ip(&self, host: &str) -> Ipv4Addr {
-        self.hosts[host].ip
+    /// Its address in the cluster's primary family.
+    pub fn ip(&self, host: &str) -> IpAddr {
+        self.hosts[host].ips[0]
+    }
+
+    pub fn ip_in(&self, host: &str, family: Family) -> IpAddr {
+        family.find(self.hosts[host].ips.iter().copied()).expect("the cluster has this family")
     }
 
     pub fn netns(&self, host: &str) -> &Netns {
         &self.hosts[host].netns
     }
 
-    pub fn address(&self, service: &Service, via: Via) -> (Ipv4Addr, u16) {
+    pub fn address(&self, family: Family, service: &Service, via: Via) -> (IpAddr, u16) {
         match via {
-            Via::ClusterIp => service.cluster_ip(),
-            Via::NodePort(node) => (self.ip(node), service.node_port()),
-            Via::ExternalIp => (EXTERNAL_IP, service.port()),
-            Via::Balancer => (BALANCER_IP, service.port()),
+            Via::ClusterIp => (family.twin(service.cluster_ip().0), service.port()),
+            Via::NodePort(node) => (self.ip_in(node, family), service.node_port()),
+            Via::ExternalIp => (family.twin(EXTERNAL_IP), service.port()),
+            Via::Balancer => (family.twin(BALANCER_IP), service.port()),
         }
     }
 
@@ -189,8 +215,9 @@ impl Testbed {
     pub fn apply(&self, services: &[Service]) -> Result<()> {
         let (selecting, manual): (Vec<_>, Vec<_>) =
             services.iter().partition(|service| service.object["spec"]["selector"].is_object());
-        let objects: Vec<_> = services.iter().map(|service| service.object.clone()).collect();
-        let slices = manual.into_iter().map(|service| self.slice(service));
+        let objects: Vec<_> =
+            services.iter().map(|service| service.object_in(self.families)).collect();
+        let slices = manual.into_iter().flat_map(|service| self.slices(service));
         self.cluster.apply(&objects.iter().cloned().chain(slices).collect::<Vec<_>>())?;
         let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
         (self.cluster.client("kubectl")?)
@@ -208,7 +235,10 @@ impl Testbed {
                     "endpointslices --selector kubernetes.io/service-name={name}"
                 ))?;
                 let endpoints = slices.iter().filter_map(|slice| slice["endpoints"].as_array());
-                ensure!(endpoints.flatten().count() == 2, "{name} has {slices:?}");
+                ensure!(
+                    endpoints.flatten().count() == 2 * self.families.len(),
+                    "{name} has {slices:?}"
+                );
                 Ok(())
             })?;
         }
@@ -221,11 +251,13 @@ impl Testbed {
         static COUNT: AtomicU8 = AtomicU8::new(150);
         let number = COUNT.fetch_add(1, Ordering::Relaxed);
         let marker = Service::new(&format!("marker{number}"), number, &["far"]);
-        self.cluster.apply(&[marker.object.clone(), self.slice(&marker)])?;
-        for node in NODES {
+        self.cluster
+            .apply(&[vec![marker.object_in(self.families)], self.slices(&marker)].concat())?;
+        for (node, &family) in NODES.into_iter().flat_map(|node| repeat(node).zip(self.families)) {
+            let target = self.address(family, &marker, Via::ClusterIp);
             eventually("a new Service to work", || {
                 // Over TCP, each attempt that came too early would take seconds to fail.
-                let probe = Connection::open(self.netns(node), Protocol::Udp, marker.cluster_ip())?;
+                let probe = Connection::open(self.netns(node), Protocol::Udp, target)?;
                 probe.socket.set_read_timeout(Some(Duration::from_millis(200)))?;
                 probe.round_trip()
             })?;
@@ -233,9 +265,13 @@ impl Testbed {
         Ok(())
     }
 
-    fn slice(&self, service: &Service) -> Value {
+    fn slices(&self, service: &Service) -> Vec<Value> {
+        self.families.iter().map(|&family| self.slice(service, family)).collect()
+    }
+
+    fn slice(&self, service: &Service, family: Family) -> Value {
         let endpoints = service.endpoints.iter().map(|(name, fields)| {
-            let Host { ip, node, .. } = &self.hosts[name];
+            let (ip, node) = (self.ip_in(name, family), self.hosts[name].node);
             with(json!({"addresses": [ip], "nodeName": node}), fields)
         });
         let mut labels = json!({"kubernetes.io/service-name": service.name});
@@ -245,8 +281,8 @@ impl Testbed {
         json!({
             "apiVersion": "discovery.k8s.io/v1",
             "kind": "EndpointSlice",
-            "metadata": {"name": service.name, "labels": labels},
-            "addressType": "IPv4",
+            "metadata": {"name": format!("{}{}", service.name, family.pick("", "-ipv6")), "labels": labels},
+            "addressType": family.name(),
             "ports": both_protocols(&json!({"port": service.target_port})),
             "endpoints": endpoints.collect::<Vec<_>>(),
         })

@@ -1,13 +1,13 @@
 //! Requests to the API server, without the cost of starting kubectl for each.
 
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, TcpStream};
+use std::net::TcpStream;
 use std::process::{Child, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use podlane_lab::{Lab, Netns, wait_for};
+use podlane_lab::{Family, Lab, Netns, wait_for};
 use serde_json::Value;
 
 pub struct Api {
@@ -24,7 +24,7 @@ impl Api {
     }
 
     fn connect(&self) -> Result<TcpStream> {
-        self.netns.enter(|| Ok(TcpStream::connect((Ipv4Addr::LOCALHOST, 8001))?))
+        self.netns.enter(|| Ok(TcpStream::connect((Family::V4.loopback(), 8001))?))
     }
 
     /// `method` is POST or PATCH.

@@ -1,7 +1,7 @@
 //! The lab of the benchmark: a node or two for each contender, in one cluster.
 
 use std::fs;
-use std::net::{Ipv4Addr, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, TcpStream};
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use podlane_lab::{
     Cluster, Connection, Echo, KubeProxy, Lab, NodeSpec, Pod, Protocol, Run, Server, Spec,
-    in_parallel, wait_for,
+    in_parallel, ipv4, wait_for,
 };
 use podlane_tests::Baseline;
 use serde_json::{Value, json};
@@ -36,7 +36,7 @@ pub struct Corner {
     /// A server on a second node.
     pub far: Option<Pod>,
     /// The `ClusterIP`s that lead to `server`.
-    pub services: Vec<Ipv4Addr>,
+    pub services: Vec<IpAddr>,
 }
 
 pub struct Arena {
@@ -255,7 +255,7 @@ impl Corner {
         Self { name, client, server, far, services: vec![] }
     }
 
-    fn await_services(&self, addresses: &[Ipv4Addr]) -> Result<()> {
+    fn await_services(&self, addresses: &[IpAddr]) -> Result<()> {
         let _server = Echo::start(&self.server.netns, PORT)?;
         let reach = |&address| {
             let connect =
@@ -302,10 +302,7 @@ pub fn start_agent(lab: &Lab, node: &str, settings: &str) -> Result<()> {
 
 fn bare_veth(lab: &Lab) -> Result<Corner> {
     let end = |name, last| {
-        anyhow::Ok(Pod {
-            ip: Ipv4Addr::new(192, 168, 0, last),
-            ..lab.add_sandbox("iptables2", name)?
-        })
+        anyhow::Ok(Pod { ip: ipv4(192, 168, 0, last), ..lab.add_sandbox("iptables2", name)? })
     };
     let (client, server) = (end("veth-client", 1)?, end("veth-server", 2)?);
     lab.sh(
@@ -318,15 +315,15 @@ fn bare_veth(lab: &Lab) -> Result<Corner> {
     Ok(Corner::new(VETH, client, server, None))
 }
 
-fn cluster_ip(number: u32) -> Ipv4Addr {
-    Ipv4Addr::from_bits(Ipv4Addr::new(172, 20, 1, 0).to_bits() + number)
+fn cluster_ip(number: u32) -> IpAddr {
+    Ipv4Addr::from_bits(Ipv4Addr::new(172, 20, 1, 0).to_bits() + number).into()
 }
 
 /// Addresses for a Service's endpoints, to which nothing is sent.
-fn elsewhere(number: u32) -> Vec<Ipv4Addr> {
+fn elsewhere(number: u32) -> Vec<IpAddr> {
     (0..11)
         .map(|index| {
-            Ipv4Addr::from_bits(Ipv4Addr::new(10, 1, 0, 1).to_bits() + number * 11 + index)
+            Ipv4Addr::from_bits(Ipv4Addr::new(10, 1, 0, 1).to_bits() + number * 11 + index).into()
         })
         .collect()
 }
@@ -338,7 +335,7 @@ fn service(number: u32) -> Value {
     })
 }
 
-fn slice(number: u32, suffix: &str, addresses: &[Ipv4Addr]) -> Value {
+fn slice(number: u32, suffix: &str, addresses: &[IpAddr]) -> Value {
     json!({
         "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
         "metadata": {"name": format!("s{number}-{suffix}"), "labels": {"kubernetes.io/service-name": format!("s{number}")}},

@@ -5,11 +5,11 @@
 //! scheduler has no part in it.
 
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
 use anyhow::Result;
-use podlane_lab::Netns;
+use podlane_lab::{Family, Netns};
 use rustix::net::sockopt::set_socket_linger;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
@@ -22,7 +22,7 @@ const TIMEOUT: Option<Duration> = Some(Duration::from_secs(10));
 pub struct Path {
     pub client: Netns,
     pub server: Netns,
-    pub addresses: Vec<Ipv4Addr>,
+    pub addresses: Vec<IpAddr>,
 }
 
 /// The CPU on which everything is measured.
@@ -55,15 +55,19 @@ fn exchange((client, server): &mut (TcpStream, TcpStream)) -> Result<()> {
 }
 
 /// The client resets the connection when it is dropped, which leaves no socket in `TIME_WAIT`.
-fn connect(listener: &TcpListener, address: Ipv4Addr) -> Result<(TcpStream, TcpStream)> {
+fn connect(listener: &TcpListener, address: IpAddr) -> Result<(TcpStream, TcpStream)> {
     let client = TcpStream::connect((address, PORT))?;
     set_socket_linger(&client, Some(Duration::ZERO))?;
     Ok((client, listener.accept()?.0))
 }
 
 impl Path {
+    fn any(&self) -> IpAddr {
+        Family::of(self.addresses[0]).any()
+    }
+
     fn listen(&self) -> Result<TcpListener> {
-        self.server.enter(|| Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT))?))
+        self.server.enter(|| Ok(TcpListener::bind((self.any(), PORT))?))
     }
 
     /// One byte each way.
@@ -87,10 +91,10 @@ impl Path {
 
     /// Thousands of 64-byte datagrams that a second of CPU sends and receives.
     pub fn datagrams(&self) -> Result<f64> {
-        let server = self.server.enter(|| Ok(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, PORT))?))?;
+        let server = self.server.enter(|| Ok(UdpSocket::bind((self.any(), PORT))?))?;
         server.set_read_timeout(TIMEOUT)?;
         self.client.enter(|| {
-            let client = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+            let client = UdpSocket::bind((self.any(), 0))?;
             client.connect((self.addresses[0], PORT))?;
             let each = time(5000, || {
                 Ok(client.send(&[0; 64]).and_then(|_| server.recv(&mut [0; 64])).map(drop)?)

@@ -1,7 +1,7 @@
 //! Time in the programs, by the kernel's test-run, and the memory of their maps.
 
 use std::fs;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::{Context, Result, ensure};
@@ -27,7 +27,7 @@ struct Sender {
 }
 
 impl Sender {
-    fn new(lab: &Lab, from: &Pod, to: Ipv4Addr) -> Result<Self> {
+    fn new(lab: &Lab, from: &Pod, to: IpAddr) -> Result<Self> {
         let programs = Pins::of(lab, &from.node)?.0.join("programs");
         let release = fs::read_dir(programs)?.next().context("no program is pinned")??;
         let veth = from.host_link().context("no veth")?;

@@ -38,7 +38,7 @@ pub fn interleaved(
 
 fn paths(
     corners: &[&Corner],
-    to: impl Fn(&Corner) -> Option<(Netns, Vec<std::net::Ipv4Addr>)>,
+    to: impl Fn(&Corner) -> Option<(Netns, Vec<std::net::IpAddr>)>,
 ) -> Contenders {
     let path = |corner: &&Corner| {
         let (server, addresses) = to(corner)?;

@@ -1,13 +1,15 @@
 //! Prints the simulated cloud's state as text.
 
+use std::net::IpAddr;
+
 use podlane_lab::{EniStatus, Status};
 
 pub fn print(status: &Status) {
     for node in &status.nodes {
-        println!("{} ({}, {})", node.name, node.instance_type, node.primary_ip);
+        println!("{} ({}, {})", node.name, node.instance_type, joined(node.ips()));
         node.enis.iter().for_each(print_eni);
         for pod in status.pods.iter().filter(|pod| pod.node == node.name) {
-            println!("  pod {} {}", pod.name, pod.ip);
+            println!("  pod {} {}", pod.name, joined(pod.ips.iter().copied()));
         }
     }
     if !status.detached_enis.is_empty() {
@@ -15,7 +17,7 @@ pub fn print(status: &Status) {
         status.detached_enis.iter().for_each(print_eni);
     }
     for host in &status.hosts {
-        println!("{} ({})", host.name, host.ip);
+        println!("{} ({})", host.name, joined([host.ip].into_iter().chain(host.ipv6)));
     }
     for subnet in &status.subnets {
         println!("subnet {} ({}): {} addresses free", subnet.name, subnet.cidr, subnet.free);
@@ -31,6 +33,10 @@ fn print_eni(eni: &EniStatus) {
         "  {}{index}: {} secondary addresses, {} prefixes",
         eni.id,
         eni.addresses.len(),
-        eni.prefixes.len()
+        eni.prefixes.len() + eni.ipv6_prefixes.len()
     );
+}
+
+fn joined(addresses: impl Iterator<Item = IpAddr>) -> String {
+    addresses.map(|address| address.to_string()).collect::<Vec<_>>().join(", ")
 }

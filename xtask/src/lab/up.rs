@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 use podlane_lab::{
-    Containerd, Iam, InstanceType, KubeProxy, Lab, NodeSpec, Server, Spec, SubnetSpec,
+    Containerd, Families, Iam, InstanceType, KubeProxy, Lab, NodeSpec, Server, Spec, SubnetSpec,
 };
 
 use crate::build::Binaries;
@@ -32,6 +32,9 @@ pub struct Args {
     /// Leave the nodes bare
     #[arg(long)]
     no_agent: bool,
+    /// The addresses that pods and Services get
+    #[arg(long, value_name = "FAMILY", default_value = "ipv4")]
+    ip_family: Families,
     /// The range of the nodes' subnet, `main`
     #[arg(long, value_name = "CIDR", default_value = "10.0.0.0/19")]
     subnet: ipnet::Ipv4Net,
@@ -79,11 +82,12 @@ impl Args {
             !self.no_agent && self.config.is_none() && self.env.is_empty() && self.values.is_none();
         let limits =
             InstanceType::ALL.into_iter().find(|limits| limits.name == self.instance_type)?;
-        is_plain.then(|| limits.enis_per_card * (limits.ips_per_eni - 1) + 1)
+        (is_plain && self.ip_family != Families::Ipv6)
+            .then(|| limits.enis_per_card * (limits.ips_per_eni - 1) + 1)
     }
 
     fn spec(&self) -> Result<Spec> {
-        let mut spec = Spec::workers(self.nodes.into());
+        let mut spec = Spec::workers(self.nodes.into()).ip_family(self.ip_family);
         spec.nodes.extend(
             (1..=self.control_planes).map(|number| NodeSpec::control_plane(&format!("cp{number}"))),
         );

@@ -3,14 +3,15 @@
 mod pressure;
 
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{IpAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use podlane_lab::{
-    Connection, Echo, INTERNET, Lab, Netns, Protocol, Server, Spec, Stream, in_parallel, wait_for,
+    Connection, Echo, Family, INTERNET, Lab, Netns, Protocol, Server, Spec, Stream, in_parallel,
+    wait_for,
 };
 use podlane_tests::Pins;
 use rustix::net::sockopt::set_socket_linger;
@@ -43,7 +44,7 @@ struct Route {
     name: &'static str,
     client: Netns,
     server: Netns,
-    address: Ipv4Addr,
+    address: IpAddr,
 }
 
 struct Soak<'a> {
@@ -208,8 +209,7 @@ impl Soak<'_> {
     /// Makes short connections. They end in three ways in turn: the client closes first, the server
     /// closes first, or the client resets.
     fn connect(&self, route: &Route) -> Result<String> {
-        let listener =
-            route.server.enter(|| Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, SHORT))?))?;
+        let listener = route.server.enter(|| Ok(TcpListener::bind((Family::V4.any(), SHORT))?))?;
         route.client.enter(|| {
             let mut made = 0;
             while self.is_running() {

@@ -1,12 +1,12 @@
 //! What presses on the flow table during the soak: a greedy pod, and a long absence of the agent.
 
-use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use podlane_abi::{DropReason, TableEvent};
-use podlane_lab::{INTERNET, Lab, Pod};
+use podlane_lab::{Family, INTERNET, Lab, Pod};
 use podlane_tests::Pins;
 use rustix::net::sockopt::set_socket_linger;
 
@@ -23,7 +23,7 @@ fn keep_pace(start: Instant, number: u32, each_second: u32) {
 
 /// Runs `work` while a pod opens a new UDP flow with every datagram.
 pub fn beside_a_flood(pod: &Pod, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
-    let bind = |_| pod.netns.enter(|| Ok(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?));
+    let bind = |_| pod.netns.enter(|| Ok(UdpSocket::bind((Family::V4.any(), 0))?));
     let sockets = (0..10).map(bind).collect::<Result<Vec<_>>>()?;
     let flows = sockets.iter().flat_map(|socket| (1024..=u16::MAX).map(move |port| (socket, port)));
     thread::scope(|scope| {

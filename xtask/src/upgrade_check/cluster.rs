@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use podlane_lab::{
-    BUSYBOX, Cluster, Connection, Echo, INTERNET, KubeProxy, Lab, Protocol, Server, Spec, wait_for,
+    BUSYBOX, Cluster, Connection, Echo, Family, INTERNET, KubeProxy, Lab, Protocol, Server, Spec,
+    ipv4, wait_for,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -20,7 +21,7 @@ const NODES: [&str; 2] = ["node1", "node2"];
 const PORT: u16 = 8080;
 const HOST_PORT: u16 = 9000;
 const NODE_PORT: u16 = 30080;
-const CLUSTER_IP: Ipv4Addr = Ipv4Addr::new(172, 20, 1, 1);
+const CLUSTER_IP: IpAddr = ipv4(172, 20, 1, 1);
 
 pub struct CheckedCluster {
     lab: Lab,
@@ -32,7 +33,7 @@ pub struct CheckedCluster {
 #[derive(Debug, PartialEq, Deserialize)]
 pub struct LedgerEntry {
     pod: String,
-    address: Ipv4Addr,
+    address: IpAddr,
     eni: Option<String>,
     link: String,
     container_id: String,
@@ -99,7 +100,7 @@ impl CheckedCluster {
             "spec": {"type": "NodePort", "clusterIP": CLUSTER_IP, "ports": ports, "selector": {"app": "backend"}},
         })])?;
         let servers = ["near", "far", "internet"]
-            .map(|name| Echo::named(name, &self.lab.netns(name)?, (Ipv4Addr::UNSPECIFIED, PORT)));
+            .map(|name| Echo::named(name, &self.lab.netns(name)?, (Family::V4.any(), PORT)));
         let servers = servers.into_iter().collect::<Result<_>>()?;
         NODES.into_iter().try_for_each(|node| self.wait_for_both_backends(node))?;
 

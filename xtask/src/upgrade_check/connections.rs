@@ -1,6 +1,6 @@
 //! Busy and idle connections, over TCP and UDP, that have to survive each rollout.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -13,7 +13,7 @@ const PAUSE: Duration = Duration::from_millis(20);
 pub struct Route {
     pub name: &'static str,
     pub client: Netns,
-    pub target: (Ipv4Addr, u16),
+    pub target: (IpAddr, u16),
 }
 
 struct Idle {

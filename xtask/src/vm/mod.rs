@@ -20,22 +20,28 @@ pub struct KernelStage {
     /// `linux-` and the kernel's series.
     pub name: &'static str,
     /// The suites that run, each with the filters that select its tests. The empty filter selects all.
-    tests: [(&'static str, &'static [&'static str]); 2],
+    tests: &'static [(&'static str, &'static [&'static str])],
 }
 
 /// The oldest supported kernel, which has no TCX, and the next that EKS offers.
 pub static STAGES: [KernelStage; 2] = [
     KernelStage {
         name: "linux-6.1",
-        tests: [
+        tests: &[
             ("packets", &[""]),
+            ("packets_ipv6", &[""]),
             ("datapath", &["every_path", "an_upgrade", "an_ingress_qdisc", "others_filters"]),
         ],
     },
-    KernelStage { name: "linux-6.12", tests: [("packets", &[""]), ("datapath", &["every_path"])] },
+    KernelStage {
+        name: "linux-6.12",
+        tests: &[("packets", &[""]), ("packets_ipv6", &["budget"]), ("datapath", &["every_path"])],
+    },
 ];
-/// The analyzer is a Python program, which the guests lack. It runs in the stage `packets`.
-const HARNESS_FLAGS: &str = "--color=never --nocapture --test-threads=1 --skip policy::analyzer";
+/// The analyzer is a Python program, which the guests lack. It runs in the stage `packets`, as do the
+/// tests of sums, which need a test-run flag from Linux 6.11.
+const HARNESS_FLAGS: &str =
+    "--color=never --nocapture --test-threads=1 --skip analyzer:: --skip sums::";
 
 impl KernelStage {
     /// Runs its tests, or those of the same suites that match `filter`. Returns how many matches
@@ -51,7 +57,7 @@ impl KernelStage {
             format!("export PODLANE_BIN_DIR={} TMPDIR=/run", quoted(bin_dir)),
         ];
         let mut total = 0;
-        for (suite, filters) in self.tests {
+        for &(suite, filters) in self.tests {
             let binary = test_binary(tools::cargo(), suite)?;
             total += match filter {
                 Some(_) => libtest::count(|| Command::new(&binary), filter)?,

@@ -116,8 +116,8 @@ fn ipv4_host_ports_lead_to_their_pod() {
     let ports = vec![port(None, 1), port(Some("127.0.0.1"), 2), port(Some("::1"), 3)];
     adopt(&mut inventory, "10.0.0.11", Veth { host_ports: ports, ..Veth::default() });
     let entry = |host: &str, port| {
-        let key = FrontendKey::new(address(host).into(), port, protocol::UDP);
-        (key, Backend::new(address("10.0.0.11").into(), 53))
+        let key = FrontendKey::new(address(host), port, protocol::UDP);
+        (key, Backend::new(address("10.0.0.11"), 53))
     };
     assert_eq!(host_ports(inventory.pods()), [entry("0.0.0.0", 1), entry("127.0.0.1", 2)].into());
 }

@@ -1,10 +1,10 @@
 //! Creating, attaching, detaching and deleting ENIs, and assigning addresses to them.
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Instant;
 
-use ipnet::Ipv4Net;
+use ipnet::{Ipv4Net, Ipv6Net};
 
 use super::subnet::{Free, span};
 use super::{Cloud, Refusal, attached_to, refuse, resource_id, security_group_id};
@@ -18,6 +18,10 @@ pub struct Eni {
     pub primary_ip: Ipv4Addr,
     pub addresses: BTreeSet<Ipv4Addr>,
     pub prefixes: BTreeSet<Ipv4Net>,
+    pub ipv6: Option<Ipv6Addr>,
+    pub ipv6_prefixes: BTreeSet<Ipv6Net>,
+    /// EC2 and IMDS then show no IPv4 address. The lab still sets one aside for it.
+    pub is_ipv6_only: bool,
     pub interface_type: String,
     pub description: String,
     pub security_groups: Vec<String>,
@@ -78,6 +82,8 @@ pub struct NewEni {
     pub tracking_timeouts: Tags,
     pub tags: Tags,
     pub wanted: AddressRequest,
+    /// It gets an IPv6 address if its subnet has a range.
+    pub wants_ipv6: bool,
 }
 
 impl NewEni {
@@ -90,6 +96,7 @@ impl NewEni {
             tracking_timeouts: Tags::new(),
             tags: Tags::new(),
             wanted: AddressRequest::AddressCount(0),
+            wants_ipv6: false,
         }
     }
 }
@@ -214,7 +221,12 @@ impl Cloud {
         let serial = self.next_serial();
         let [.., high, low] = serial.to_be_bytes();
         let id = resource_id("eni", serial);
+        let range = self.subnet(&new.subnet)?.ipv6.filter(|_| new.wants_ipv6);
+        let own = |range: Ipv6Net| range.network().to_bits() | u128::from(primary_ip.to_bits());
         let eni = Eni {
+            ipv6: range.map(own).map(Ipv6Addr::from_bits),
+            ipv6_prefixes: BTreeSet::new(),
+            is_ipv6_only: false,
             id: id.clone(),
             mac: format!("02:e1:00:00:{high:02x}:{low:02x}"),
             subnet: new.subnet,

@@ -2,12 +2,13 @@
 
 mod eni;
 mod instance_type;
+mod ipv6;
 mod outside;
 mod subnet;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -73,18 +74,20 @@ pub struct Timing {
 
 pub struct Cloud {
     pub ranges: Vec<Ipv4Net>,
+    pub has_ipv6: bool,
     pub subnets: BTreeMap<String, Subnet>,
     /// The security groups' names, by their ids.
     pub security_groups: BTreeMap<String, String>,
     pub instances: Vec<Instance>,
     pub enis: Enis,
     /// Addresses that a VPC route sends to an ENI.
-    pub routes: BTreeMap<Ipv4Addr, String>,
+    pub routes: BTreeMap<IpAddr, String>,
     pub timing: Timing,
     pub now: Instant,
     /// Earlier states, oldest first, for the readers that lag.
     history: VecDeque<Snapshot>,
     serial: u32,
+    ipv6_prefixes_assigned: usize,
 }
 
 pub struct Snapshot {
@@ -99,6 +102,7 @@ impl Cloud {
         let groups = spec.security_groups.iter().map(String::as_str).chain(["default", "nodes"]);
         let mut cloud = Self {
             ranges: vec!["10.0.0.0/16".parse()?],
+            has_ipv6: spec.ip_family.has_ipv6(),
             subnets: BTreeMap::new(),
             security_groups: groups.map(|name| (security_group_id(name), name.into())).collect(),
             instances: Vec::new(),
@@ -113,6 +117,7 @@ impl Cloud {
             now,
             history: VecDeque::new(),
             serial: 0,
+            ipv6_prefixes_assigned: 0,
         };
         for subnet in &spec.subnets {
             cloud.add_subnet(subnet)?;
@@ -131,6 +136,7 @@ impl Cloud {
         let mut primary = NewEni::in_subnet(&subnet_id(&node.subnet));
         primary.security_groups = vec![security_group_id("nodes")];
         primary.tracking_timeouts.insert("TcpEstablishedTimeout".into(), "86400".into());
+        primary.wants_ipv6 = true;
         let eni = self.create(primary)?;
         let mut tags = node.tags.clone();
         tags.insert("Name".into(), node.name.clone());

@@ -1,5 +1,6 @@
 //! Changes that others make to the account.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -32,7 +33,18 @@ impl Cloud {
             }
             Fault::AttachTime { millis } => self.timing.attach = Duration::from_millis(millis),
             Fault::DetachTime { millis } => self.timing.detach = Duration::from_millis(millis),
-            Fault::RemoveAddress { address } => {
+            Fault::AddIpv6Prefix { eni } => {
+                return Ok(self.assign_ipv6_prefixes(&eni, 1)?.first().map(ToString::to_string));
+            }
+            Fault::RemoveAddress { address: IpAddr::V6(address) } => {
+                let mut all = self.enis.values_mut().map(|eni| &mut eni.ipv6_prefixes);
+                let holder =
+                    all.find(|prefixes| prefixes.iter().any(|prefix| prefix.contains(&address)));
+                let prefixes =
+                    holder.with_context(|| format!("no ENI has {address} in a prefix"))?;
+                prefixes.retain(|prefix| !prefix.contains(&address));
+            }
+            Fault::RemoveAddress { address: IpAddr::V4(address) } => {
                 let holder = self
                     .enis
                     .values_mut()
@@ -128,8 +140,10 @@ impl Cloud {
             description: spec.description,
             tags: spec.tags,
             wanted: AddressRequest::AddressCount(spec.addresses),
+            wants_ipv6: spec.ipv6_only,
             ..NewEni::in_subnet(&subnet_id(&spec.subnet))
         })?;
+        self.enis.get_mut(&id).expect("it was just made").is_ipv6_only = spec.ipv6_only;
         let Some(instance) = instance else { return Ok(id) };
         let used: Vec<_> = (attached_to(&self.enis, &instance).into_iter())
             .filter_map(|eni| eni.attachment.as_ref().map(|at| (at.card, at.device_index)))

@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use anyhow::{Result, ensure};
-use ipnet::{Ipv4AddrRange, Ipv4Net};
+use ipnet::{Ipv4AddrRange, Ipv4Net, Ipv6Net};
 
 use super::{Cloud, Eni, Refusal, refuse, subnet_id};
-use crate::{SubnetSpec, Tags};
+use crate::{SubnetSpec, Tags, VPC_IPV6};
 
 pub struct Subnet {
     pub id: String,
     pub name: String,
     pub cidr: Ipv4Net,
+    pub ipv6: Option<Ipv6Net>,
     pub zone: String,
     pub tags: Tags,
     /// Addresses that others in the account hold.
@@ -63,10 +64,12 @@ impl Cloud {
         if !self.ranges.iter().any(|range| range.contains(&cidr)) {
             self.ranges.push(cidr);
         }
+        let ipv6 = VPC_IPV6.subnets(64)?.nth(1 + self.subnets.len());
+        let ipv6 = ipv6.filter(|_| self.has_ipv6 && !spec.ipv4_only);
         let SubnetSpec { name, zone, tags, .. } = spec.clone();
         self.subnets.insert(
             id.clone(),
-            Subnet { id: id.clone(), name, cidr, zone, tags, taken: BTreeSet::new() },
+            Subnet { id: id.clone(), name, cidr, ipv6, zone, tags, taken: BTreeSet::new() },
         );
         Ok(id)
     }

@@ -39,14 +39,18 @@ impl Cluster {
     /// Starts the API server, and waits until it is ready. It makes its own certificate at its
     /// first start.
     pub fn start_api_server(&self) -> Result<()> {
+        let (address, range) = (self.api_server(), self.spec.service_range.to_string());
+        let ranges =
+            self.families.list().iter().map(|family| family.twin_range(&range).to_string());
+        let ranges: Vec<_> = ranges.collect();
         let flags = format!(
             "--etcd-servers=http://127.0.0.1:2379 --cert-dir=@ --secure-port=443
-             --bind-address={API_SERVER} --advertise-address={API_SERVER} --service-cluster-ip-range={}
+             --bind-address={address} --advertise-address={address} --service-cluster-ip-range={}
              --token-auth-file=@tokens.csv --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction
              --allow-privileged --kubelet-preferred-address-types=InternalIP --service-account-issuer=https://{API_SERVER}
              --service-account-key-file=@accounts.key --service-account-signing-key-file=@accounts.key
              --feature-gates=MutatingAdmissionPolicy=true --runtime-config=admissionregistration.k8s.io/v1beta1=true",
-            self.spec.service_range,
+            ranges.join(","),
         );
         self.start_component("kube-apiserver", &flags)?;
         let server = self.lab.service("aws", "kube-apiserver")?;

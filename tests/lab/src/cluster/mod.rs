@@ -10,6 +10,7 @@ mod release;
 
 use std::ffi::OsStr;
 use std::fs;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -19,7 +20,9 @@ use serde_json::{Value, json};
 
 pub use self::containerd::Containerd;
 pub use self::node::cri_pods;
-use crate::{API_SERVER, ClusterSpec, Lab, NodeSpec, Run, Spec, in_parallel, tools, wait_for};
+use crate::{
+    API_SERVER, ClusterSpec, Families, Lab, NodeSpec, Run, Spec, in_parallel, tools, wait_for,
+};
 
 /// How long any step of a cluster's start may take on a busy machine.
 const PATIENCE: Duration = Duration::from_mins(4);
@@ -30,15 +33,15 @@ const TOKEN: &str = "lab-admin";
 pub struct Cluster {
     lab: Lab,
     spec: ClusterSpec,
+    families: Families,
 }
 
 impl Lab {
     pub fn cluster(&self) -> Result<Cluster> {
-        let spec = self
-            .spec()?
-            .kubernetes
-            .context("this lab has no cluster; `lab up --kubernetes` starts one")?;
-        Ok(Cluster { lab: self.clone(), spec })
+        let Spec { kubernetes, ip_family: families, .. } = self.spec()?;
+        let spec =
+            kubernetes.context("this lab has no cluster; `lab up --kubernetes` starts one")?;
+        Ok(Cluster { lab: self.clone(), spec, families })
     }
 }
 
@@ -62,6 +65,11 @@ impl Cluster {
         if spec.agents { self.wait_until_ready() } else { Ok(()) }
     }
 
+    /// The API server has an address of the cluster's primary family.
+    fn api_server(&self) -> IpAddr {
+        self.families.list()[0].twin(API_SERVER)
+    }
+
     fn file(&self, name: &str) -> PathBuf {
         self.lab.folder().join("cluster").join(name)
     }
@@ -73,7 +81,7 @@ impl Cluster {
             user =
                 json!({"token": TOKEN, "as": name, "as-groups": [group, "system:authenticated"]});
         }
-        let cluster = json!({"server": format!("https://{API_SERVER}"), "certificate-authority": self.file("apiserver.crt")});
+        let cluster = json!({"server": format!("https://{}", SocketAddr::new(self.api_server(), 443)), "certificate-authority": self.file("apiserver.crt")});
         let config = json!({
             "apiVersion": "v1",
             "kind": "Config",

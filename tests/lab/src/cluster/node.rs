@@ -4,11 +4,11 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 
 use super::{Cluster, PATIENCE, merge};
 use crate::machine::Machine;
+use crate::pod::addresses_in;
 use crate::{KubeProxy, Netns, NodeSpec, Pod, Run, tools, wait_for};
 
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
@@ -65,6 +65,8 @@ impl Cluster {
         let kubeconfig = self.kubeconfig(Some((&format!("system:node:{name}"), "system:nodes")));
         self.write(name, "/etc/kubernetes/kubelet.conf", &kubeconfig)?;
         fs::create_dir_all(self.lab.path(name, "/etc/kubernetes/manifests")?)?;
+        let addresses = self.families.list().iter().filter_map(|family| family.find(status.ips()));
+        let addresses: Vec<_> = addresses.map(|address| address.to_string()).collect();
         let labels = format!(
             "topology.kubernetes.io/zone={},node.kubernetes.io/instance-type={}",
             status.zone, status.instance_type
@@ -74,7 +76,7 @@ impl Cluster {
                 "--config=/var/lib/kubelet/config.yaml",
                 "--kubeconfig=/etc/kubernetes/kubelet.conf",
             ])
-            .args([format!("--node-ip={}", status.primary_ip), format!("--node-labels={labels}")])
+            .args([format!("--node-ip={}", addresses.join(",")), format!("--node-labels={labels}")])
             .args(&node.kubelet_flags)
             .run()
             .map(drop)
@@ -144,7 +146,8 @@ pub fn cri_pods(node: &str, machine: Machine) -> Vec<Pod> {
         Some(Pod {
             name: argument("K8S_POD_NAME")?.into(),
             node: node.into(),
-            ip: result["ips"][0]["address"].as_str()?.parse::<Ipv4Net>().ok()?.addr(),
+            ip: *addresses_in(result).first()?,
+            ips: addresses_in(result),
             netns: Netns(machine.path(sandbox)),
             namespace: argument("K8S_POD_NAMESPACE")?.into(),
             container_id: record["containerId"].as_str()?.into(),

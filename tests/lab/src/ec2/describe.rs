@@ -221,6 +221,7 @@ pub fn interface(cloud: &Cloud, eni: &Eni) -> Value {
     let address =
         |address| json!({"privateIpAddress": address, "primary": address == &eni.primary_ip});
     let group = |id: &String| json!({"groupId": id, "groupName": cloud.security_groups[id]});
+    let own_ipv4 = (!eni.is_ipv6_only).then_some(&eni.primary_ip);
     let timeouts = &eni.tracking_timeouts;
     json!({
         "networkInterfaceId": eni.id,
@@ -235,8 +236,10 @@ pub fn interface(cloud: &Cloud, eni: &Eni) -> Value {
         "macAddress": eni.mac,
         "requesterManaged": false,
         "sourceDestCheck": true,
-        "privateIpAddress": eni.primary_ip,
-        "privateIpAddressesSet": std::iter::once(&eni.primary_ip).chain(&eni.addresses).map(address).collect::<Value>(),
+        "privateIpAddress": own_ipv4,
+        "ipv6AddressesSet": eni.ipv6.iter().map(|address| json!({"ipv6Address": address})).collect::<Value>(),
+        "ipv6PrefixSet": eni.ipv6_prefixes.iter().map(|prefix| json!({"ipv6Prefix": prefix})).collect::<Value>(),
+        "privateIpAddressesSet": own_ipv4.into_iter().chain(&eni.addresses).map(address).collect::<Value>(),
         "ipv4PrefixSet": eni.prefixes.iter().map(|prefix| json!({"ipv4Prefix": prefix})).collect::<Value>(),
         "groupSet": eni.security_groups.iter().map(group).collect::<Value>(),
         "tagSet": tag_set(&eni.tags),

@@ -8,7 +8,7 @@ use crate::cloud::{ACCOUNT, Cloud, Refusal, refuse};
 use crate::http::Request;
 use crate::identity::{IRSA_KEY, POD_IDENTITY_KEY};
 use crate::imds::role_credentials;
-use crate::{ACCESS_KEY, CLUSTER_NAME, Iam, REGION, Tags};
+use crate::{ACCESS_KEY, CLUSTER_NAME, Families, Family, Iam, REGION, Tags};
 
 /// The access key that signed a request, followed by the parts of the signature's scope.
 pub fn credential(request: &Request) -> Vec<&str> {
@@ -42,14 +42,18 @@ pub fn denied<T>(action: &str, resource: &str) -> Result<T, Refusal> {
 pub struct Policy(Vec<Value>);
 
 impl Policy {
-    pub fn new(iam: Iam) -> Self {
-        let text = match iam {
-            Iam::Plain => include_str!("../../../../deploy/iam/policy.json"),
-            Iam::Scoped => include_str!("../../../../deploy/iam/policy-scoped.json"),
+    pub fn new(iam: Iam, families: Families) -> Self {
+        let statements = |family: &Family| {
+            let text = match (family, iam) {
+                (Family::V6, _) => include_str!("../../../../deploy/iam/policy-ipv6.json"),
+                (_, Iam::Plain) => include_str!("../../../../deploy/iam/policy.json"),
+                (_, Iam::Scoped) => include_str!("../../../../deploy/iam/policy-scoped.json"),
+            };
+            let policy: Value = serde_json::from_str(&text.replace("CLUSTER_NAME", CLUSTER_NAME))
+                .expect("a policy is JSON");
+            policy["Statement"].as_array().expect("a policy has statements").clone()
         };
-        let policy: Value = serde_json::from_str(&text.replace("CLUSTER_NAME", CLUSTER_NAME))
-            .expect("a policy is JSON");
-        Self(policy["Statement"].as_array().expect("a policy has statements").clone())
+        Self(families.list().iter().flat_map(statements).collect())
     }
 
     /// Checks that the policy allows the call on every resource that it touches.

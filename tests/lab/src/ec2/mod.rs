@@ -18,7 +18,7 @@ use self::mutate::{MUTATIONS, Mutation};
 use self::query::Query;
 use crate::cloud::{Cloud, Refusal, refuse};
 use crate::http::{Request, Response};
-use crate::{Call, Calls, Fault, Iam};
+use crate::{Call, Calls, Families, Fault, Iam};
 
 /// What a fault does to a call.
 #[derive(Clone, PartialEq)]
@@ -44,13 +44,13 @@ pub struct Ec2 {
 }
 
 impl Ec2 {
-    pub fn new(iam: Iam) -> Self {
+    pub fn new(iam: Iam, families: Families) -> Self {
         Self {
             calls: Vec::new(),
             faults: Vec::new(),
             clearings: 0,
             longest_page: usize::MAX,
-            policy: iam::Policy::new(iam),
+            policy: iam::Policy::new(iam, families),
             rate_limits: rate::RateLimits::default(),
             client_tokens: HashMap::new(),
         }

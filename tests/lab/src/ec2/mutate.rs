@@ -16,7 +16,7 @@ pub struct Mutation {
     pub apply: fn(&mut Cloud, Query) -> Outcome,
 }
 
-pub const MUTATIONS: [Mutation; 8] = [
+pub const MUTATIONS: [Mutation; 9] = [
     Mutation {
         action: "CreateNetworkInterface",
         parameters: "DryRun ClientToken SubnetId Description InterfaceType SecurityGroupId TagSpecification \
@@ -42,6 +42,11 @@ pub const MUTATIONS: [Mutation; 8] = [
         action: "AssignPrivateIpAddresses",
         parameters: "NetworkInterfaceId SecondaryPrivateIpAddressCount Ipv4PrefixCount PrivateIpAddress Ipv4Prefix",
         apply: assign,
+    },
+    Mutation {
+        action: "AssignIpv6Addresses",
+        parameters: "NetworkInterfaceId Ipv6PrefixCount Ipv6Addresses",
+        apply: assign_ipv6,
     },
     Mutation {
         action: "UnassignPrivateIpAddresses",
@@ -107,6 +112,7 @@ fn create(cloud: &mut Cloud, query: Query) -> Outcome {
         subnet: query.required("SubnetId")?,
         interface_type: query.optional("InterfaceType")?.unwrap_or_else(|| "interface".into()),
         description,
+        wants_ipv6: false,
         security_groups: query.list("SecurityGroupId")?,
         tracking_timeouts: query.fields("ConnectionTrackingSpecification"),
         tags: query.tags("TagSpecification.1.Tag")?,
@@ -134,6 +140,16 @@ fn detach(cloud: &mut Cloud, query: Query) -> Outcome {
 fn delete(cloud: &mut Cloud, query: Query) -> Outcome {
     cloud.delete(&eni_id(query)?)?;
     Ok(done())
+}
+
+/// The lab assigns only prefixes. A single address is refused as one outside the subnet would be.
+fn assign_ipv6(cloud: &mut Cloud, query: Query) -> Outcome {
+    let id = eni_id(query)?;
+    if let Some(address) = query.list::<String>("Ipv6Addresses")?.first() {
+        return refuse("InvalidParameterValue", format!("Address {address} is not in the subnet"));
+    }
+    let prefixes = cloud.assign_ipv6_prefixes(&id, query.required("Ipv6PrefixCount")?)?;
+    Ok(json!({"networkInterfaceId": id, "assignedIpv6PrefixSet": prefixes}))
 }
 
 fn assign(cloud: &mut Cloud, query: Query) -> Outcome {

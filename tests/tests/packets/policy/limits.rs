@@ -1,6 +1,6 @@
 //! What is too large, what cannot be enforced, and what churn costs.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use podlane_policy::{Compiler, Edit, Kind, MAX_ENTRIES, MAX_ITEMS};
 use podlane_tests::packet::{syn, udp};
@@ -9,14 +9,14 @@ use serde_json::{Value, json};
 use super::Guarded;
 use super::paths::isolating_a;
 use super::world::{Pod, World, Written};
-use crate::node::{A, B, INTERNET, REMOTE};
+use crate::node::{A, B, INTERNET, REMOTE, after, ip, range};
 
 fn ports(count: usize) -> Vec<Value> {
     (0..count).map(|number| json!({"port": 2 * number + 1})).collect()
 }
 
-fn elsewhere(number: u32) -> Ipv4Addr {
-    Ipv4Addr::from_bits(Ipv4Addr::new(10, 0, 64, 0).to_bits() + number)
+fn elsewhere(number: u32) -> IpAddr {
+    after(ip(10, 0, 64, 0), number)
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn a_rule_with_domain_names_fails_closed() {
     for (action, reaches_remote) in [("Accept", true), ("Deny", false), ("Pass", false)] {
         let egress = json!([
             {"name": "by-name", "action": action, "to": [{"domainNames": ["example.org"]}]},
-            {"action": "Deny", "to": [{"networks": ["203.0.113.0/24"]}]},
+            {"action": "Deny", "to": [{"networks": [range("203.0.113.0/24")]}]},
         ]);
         let spec = json!({"tier": "Admin", "priority": 1, "subject": {"namespaces": {}}, "egress": egress});
         let policy = Written {

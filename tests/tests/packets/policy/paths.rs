@@ -1,6 +1,9 @@
 //! A policy holds for every kind of packet, on every way through the node.
 
-use podlane_abi::{Denial, DenialCause, DropReason, FlowKey, Frontend, protocol};
+use podlane_abi::{
+    DenialCause, DropReason, Frontend, protocol,
+    wide::{Denial, FlowKey},
+};
 use podlane_tests::packet::*;
 use serde_json::{Value, json};
 
@@ -129,14 +132,15 @@ fn what_kube_proxy_translates_is_judged_on_its_way_out_of_the_stack() {
 #[test]
 fn a_pod_and_its_own_node_always_reach_each_other() {
     let mut guarded = Guarded::new(&closed());
-    let by_mesh = std::net::Ipv4Addr::new(169, 254, 7, 127);
+    // A service mesh has probes come from a link-local address.
+    let by_mesh = crate::FAMILY.pick(ip(169, 254, 7, 127), NODE);
     for probe in [NODE, by_mesh].map(|source| udp((source, 1), (A, 80))) {
         assert!(guarded.lets_out(TO_A, &probe, 0));
         guarded.follow(&closed());
         assert!(guarded.lets_in(&probe.reply()));
     }
     assert!(guarded.lets_in(&syn((A, 1), (NODE, 10_250))));
-    assert!(!guarded.lets_in(&syn((A, 1), (std::net::Ipv4Addr::new(169, 254, 169, 254), 80))));
+    assert!(!guarded.lets_in(&syn((A, 1), (ip(169, 254, 169, 254), 80))));
     assert!(!guarded.lets_in(&syn((NODE, 2), (A, 80))), "the node's address, forged from outside");
 }
 
@@ -161,7 +165,7 @@ fn fragments_follow_their_first() {
 fn an_isolated_pod_learns_of_a_smaller_path_only_for_its_own_connection() {
     const FRAGMENTATION_NEEDED: (u8, u8) = (3, 4);
     let mut guarded = Guarded::new(&only_outwards());
-    let (sent, router) = (syn((A, 1), (REMOTE, 80)), std::net::Ipv4Addr::new(10, 0, 0, 1));
+    let (sent, router) = (syn((A, 1), (REMOTE, 80)), ip(10, 0, 0, 1));
     assert!(guarded.lets_in(&sent));
     assert!(guarded.lets_in(&sent.error(router, FRAGMENTATION_NEEDED, 28)));
     assert!(!guarded.lets_in(&sent.from((A, 2)).error(router, FRAGMENTATION_NEEDED, 28)));
@@ -194,7 +198,11 @@ fn a_denial_is_counted_once_for_each_connection_and_an_audit_lets_it_pass() {
         assert_eq!(causes[&cause.ruling].to_string(), "NetworkPolicy x/p0 (ingress)");
         assert_eq!(cause.is_audit != 0, is_audit);
         assert_eq!(
-            guarded.node.map::<aya::maps::HashMap<_, FlowKey, Denial>>("DENIALS").keys().count(),
+            guarded
+                .node
+                .map::<aya::maps::HashMap<_, Stored<FlowKey>, Stored<Denial>>>("DENIALS")
+                .keys()
+                .count(),
             2
         );
     }

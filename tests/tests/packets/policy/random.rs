@@ -1,6 +1,6 @@
 //! Random clusters that keep changing, judged by the programs and by the specification.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use fastrand::Rng;
 use podlane_abi::protocol;
@@ -11,13 +11,12 @@ use serde_json::{Value, json};
 use super::Guarded;
 use super::specification::Connection;
 use super::world::{OTHER_NODE, Pod, World, Written};
-use crate::node::{A, B, INTERNET, REMOTE};
+use crate::node::{A, B, INTERNET, REMOTE, ip, range};
 
 const NAMESPACES: [&str; 2] = ["x", "y"];
 pub const PROTOCOLS: [&str; 3] = ["TCP", "UDP", "SCTP"];
 pub const PORTS: [u16; 6] = [1, 79, 80, 81, 4096, 65_535];
-pub const PODS: [Ipv4Addr; 5] =
-    [A, B, REMOTE, Ipv4Addr::new(10, 0, 9, 10), Ipv4Addr::new(10, 0, 130, 4)];
+pub const PODS: [IpAddr; 5] = [A, B, REMOTE, ip(10, 0, 9, 10), ip(10, 0, 130, 4)];
 /// Each lies in the one before it. The last has host bits.
 const RANGES: [&str; 5] = ["0.0.0.0/0", "10.0.0.0/16", "10.0.0.0/17", "10.0.9.0/24", "10.0.9.9/31"];
 
@@ -64,7 +63,7 @@ impl Maker {
         }
     }
 
-    fn pod(&mut self, name: String, address: Ipv4Addr) -> Pod {
+    fn pod(&mut self, name: String, address: IpAddr) -> Pod {
         let port = |maker: &mut Self, name| json!({"name": name, "protocol": maker.pick(&PROTOCOLS[..2]), "containerPort": maker.pick(&PORTS)});
         let ports = ["web", "dns"].map(|name| port(self, name))[self.random.usize(..2)..].to_vec();
         Pod {
@@ -87,13 +86,18 @@ impl Maker {
             1 => json!({"namespaceSelector": self.selector()}),
             2 => json!({"namespaceSelector": self.selector(), "podSelector": self.selector()}),
             3 if self.random.u8(..4) == 0 => {
-                json!({"ipBlock": {"cidr": self.pick(&["::/0", "10.0.0.12/32", "10.0.9.9/32"])}})
+                let other_family = crate::FAMILY.pick("::/0", "0.0.0.0/0").to_owned();
+                let ranges = [other_family, range("10.0.0.12/32"), range("10.0.9.9/32")];
+                json!({"ipBlock": {"cidr": self.random.choice(ranges)}})
             }
             _ => {
                 let place = self.random.usize(..RANGES.len());
-                let except: Vec<_> =
-                    RANGES[place + 1..].iter().filter(|_| self.random.u8(..3) == 0).collect();
-                json!({"ipBlock": {"cidr": RANGES[place], "except": except}})
+                let except: Vec<_> = RANGES[place + 1..]
+                    .iter()
+                    .filter(|_| self.random.u8(..3) == 0)
+                    .map(|hole| range(hole))
+                    .collect();
+                json!({"ipBlock": {"cidr": range(RANGES[place]), "except": except}})
             }
         }
     }
@@ -156,7 +160,7 @@ impl Maker {
         let mut spec = json!({"tier": self.pick(&["Admin", "Baseline"]), "priority": priority, "subject": self.pods_of_cluster()});
         for (rules, peers) in [("ingress", "from"), ("egress", "to")] {
             let peer = |maker: &mut Self| match maker.random.u8(..4) {
-                0 if peers == "to" => json!({"networks": [maker.pick(&RANGES)]}),
+                0 if peers == "to" => json!({"networks": [range(maker.pick(&RANGES))]}),
                 1 if peers == "to" && !is_eks => json!({"nodes": maker.selector()}),
                 _ => maker.pods_of_cluster(),
             };

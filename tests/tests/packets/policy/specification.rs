@@ -1,7 +1,7 @@
 //! A naive reading of the APIs' specifications. It works on the JSON, one connection at a time, and
 //! shares no code with the product.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use podlane_policy::Kind;
@@ -11,8 +11,8 @@ use super::world::{OTHER_NODE, Pod, World, Written};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Connection {
-    pub client: Ipv4Addr,
-    pub server: Ipv4Addr,
+    pub client: IpAddr,
+    pub server: IpAddr,
     /// As the API writes it.
     pub protocol: &'static str,
     pub port: u16,
@@ -36,8 +36,8 @@ fn selects(selector: &Value, labels: &Value) -> bool {
         })
 }
 
-fn contains(range: &Value, address: Ipv4Addr) -> bool {
-    range.as_str().unwrap().parse::<IpNet>().unwrap().contains(&std::net::IpAddr::from(address))
+fn contains(range: &Value, address: IpAddr) -> bool {
+    range.as_str().unwrap().parse::<IpNet>().unwrap().contains(&address)
 }
 
 /// One end's view of a connection.
@@ -45,13 +45,13 @@ struct Question<'a> {
     world: &'a World,
     connection: Connection,
     subject: &'a Pod,
-    peer: Ipv4Addr,
+    peer: IpAddr,
     /// The names of the list of rules, of a rule's peers, and of the policy type.
     fields: [&'static str; 3],
 }
 
 impl World {
-    fn pod_at(&self, address: Ipv4Addr) -> Option<&Pod> {
+    fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
         self.pods.iter().rfind(|pod| pod.address == address)
     }
 

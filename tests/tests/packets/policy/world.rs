@@ -1,22 +1,22 @@
 //! A cluster, as plain JSON: two pods on the node under test, and others elsewhere.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use podlane_policy::{
     Facts, Identity, Kind, Labels, LocalPod, NamedPort, Node, Policy, RemotePod, protocol_number,
 };
 use serde_json::{Value, json};
 
-use crate::node::{A, B, REMOTE};
+use crate::node::{A, B, REMOTE, ip, last_byte};
 
-pub const OTHER_NODE: Ipv4Addr = Ipv4Addr::new(10, 0, 9, 1);
+pub const OTHER_NODE: IpAddr = ip(10, 0, 9, 1);
 
 #[derive(Clone, Debug)]
 pub struct Pod {
     pub name: String,
     pub namespace: String,
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
     pub labels: Value,
     /// As a container lists them.
     pub ports: Vec<Value>,
@@ -49,7 +49,7 @@ fn labels(labels: &Value) -> Labels {
 
 impl Pod {
     /// It has the label `name`, and is in the namespace `x`.
-    pub fn named(name: &str, address: Ipv4Addr) -> Self {
+    pub fn named(name: &str, address: IpAddr) -> Self {
         Self {
             name: name.into(),
             namespace: "x".into(),
@@ -102,12 +102,12 @@ impl World {
             Some(Node { labels: labels(&self.node), addresses: vec![OTHER_NODE] }),
         );
         let local = |pod: &Pod| {
-            (pod.address, LocalPod { pod: pod.facts(), veth: pod.address.octets()[3].into() })
+            (pod.address, LocalPod { pod: pod.facts(), veth: last_byte(pod.address).into() })
         };
         facts.set_local_pods(self.pods.iter().filter(|pod| pod.is_local()).map(local).collect());
         let remote = |(pod, created): (&Pod, i64)| {
             let name = format!("{}/{}", pod.namespace, pod.name).into();
-            (name, RemotePod { pod: pod.facts(), address: pod.address, created })
+            (name, RemotePod { pod: pod.facts(), addresses: [pod.address].into(), created })
         };
         facts.set_remote_pods(
             self.pods.iter().filter(|pod| !pod.is_local()).zip(0..).map(remote).collect(),

@@ -1,6 +1,6 @@
 //! network-config-analyzer as the judge. It never matches a pod by `ipBlock`, applies `Exists` and
 //! `DoesNotExist` only within the policy's own namespace, and knows no ClusterNetworkPolicy. Its
-//! clusters therefore have none of these.
+//! clusters therefore have none of these. It knows only IPv4.
 
 use std::process::Command;
 
@@ -8,10 +8,10 @@ use fastrand::Rng;
 use podlane_tests::{Run, tools};
 use serde_json::{Value, json};
 
-use super::Guarded;
-use super::random::{Maker, PORTS, PROTOCOLS, first_packet};
-use super::specification::Connection;
-use super::world::{Pod, World};
+use crate::policy::Guarded;
+use crate::policy::random::{Maker, PORTS, PROTOCOLS, first_packet};
+use crate::policy::specification::Connection;
+use crate::policy::world::{Pod, World};
 
 /// What the analyzer says of a cluster: a line for each pair of pods and set of connections.
 fn analyze(world: &World) -> String {
