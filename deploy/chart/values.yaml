@@ -11,6 +11,8 @@ imagePullSecrets: []
 # Every key is shown below, with its default unless it is marked as an example.
 settings: {}
   #  clusterName: prod              # Example. Tags the ENIs, and widens the search for leaked ones.
+  #  ipFamily: ipv4                 # Or ipv6, or dual.
+  #  otherFamilyEgress: false       # True by default with ipv6.
   #  logLevel: info
   #  eniTags: {team: platform}      # Example.
   #  cooldownSeconds: 30            # How long an address rests between two pods.

@@ -23,7 +23,7 @@ global! {
         let outcome = if !packet.is_recorded {
             Ok(())
         } else if let Some(flow) = open(skb, packet, config) {
-            packet.route = flow.route();
+            flow.copy_route(&mut packet.route);
             track::note(flow, packet, config);
             Ok(())
         } else {
@@ -53,11 +53,11 @@ fn open<A: Family>(skb: &mut Skb, packet: &mut Packet<A>, config: &Config<A>) ->
 
 #[inline(never)]
 fn store_forward<A: Family>(packet: &Packet<A>, config: &Config<A>) -> Option<Entry<A>> {
-    table::insert(packet.key, &table::fresh(&packet.route, packet, config));
+    table::insert(&{ packet.key }, &table::fresh(&packet.route, packet, config));
     // After a race this is the winner's entry, and the claim is given up unless it is the same.
-    let flow = table::get(packet.key);
+    let flow = table::get(&packet.key);
     if flow.is_none_or(|flow| flow.tuple() != packet.route.tuple) {
-        table::remove(packet.key.twin(&packet.route));
+        table::remove(&packet.key.twin(&packet.route));
     }
     flow
 }
@@ -70,11 +70,11 @@ fn go_unrecorded<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Resul
         observe::table_overflowed(packet, config);
     }
     // Without an entry, a pod's replies to a client outside the VPC would be taken for SNAT.
-    let arrived = packet.key.tuple;
+    let arrived = &packet.key.tuple;
     let is_from_outside = packet.key.side == Side::WIRE
         && maps::is_pod(arrived.dst)
         && maps::range(arrived.src).snat != 0;
-    if packet.route.tuple != arrived || is_from_outside || policy::needs_entry(packet) {
+    if packet.route.tuple != *arrived || is_from_outside || policy::needs_entry(packet) {
         return Err(packet.refusal);
     }
     if !packet.is_from_stack() {

@@ -13,7 +13,8 @@ use crate::{
     routing::{self, Detour},
 };
 
-#[inline(always)]
+#[cfg_attr(feature = "ipv6", inline(never))]
+#[cfg_attr(not(feature = "ipv6"), inline(always))]
 pub fn deliver<A: Family>(
     skb: &mut Skb,
     packet: &mut Packet<A>,
@@ -179,7 +180,8 @@ fn inject(skb: &mut Skb) -> Result<Verdict, DropReason> {
 }
 
 /// Lets a packet that has been through the pipeline leave.
-#[inline(always)]
+#[cfg_attr(feature = "ipv6", inline(never))]
+#[cfg_attr(not(feature = "ipv6"), inline(always))]
 pub fn handled<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
     if hook == Hook::TO_ENI
         && let Ok(header) = skb.header(ETHERNET)

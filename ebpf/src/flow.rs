@@ -28,7 +28,7 @@ pub fn follow<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> bool {
     {
         return false;
     }
-    packet.route = flow.route();
+    flow.copy_route(&mut packet.route);
     track::note(flow, packet, config);
     true
 }
@@ -76,7 +76,7 @@ global! {
     fn reconsider<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> Decision, else Decision::IsRefused, {
         let mut known = match packet.role {
             Role::Untracked | Role::Reports => None,
-            _ => table::get(packet.key),
+            _ => table::get(&packet.key),
         };
         if let Some(flow) = known
             .take_if(|flow| has_ended(*flow, packet) || table::is_stale(&packet.key, *flow, config))
@@ -84,8 +84,10 @@ global! {
             retire(packet, flow);
         }
         if !known.is_some_and(|flow| is_settled(flow, packet)) {
-            let backend = known.map(|flow| Backend::new(flow.tuple().dst, flow.tuple().dst_port));
-            if !route::choose(skb, packet, config, &backend.unwrap_or_default()) {
+            if let Some(flow) = known {
+                packet.current = Backend::new(flow.tuple().dst, flow.tuple().dst_port);
+            }
+            if !route::choose(skb, packet, config) {
                 return Decision::IsRefused;
             }
             if let Some(flow) = known.take_if(|flow| !agrees(*flow, &packet.route)) {
@@ -93,7 +95,7 @@ global! {
             }
         }
         let Some(flow) = known else { return Decision::IsNew };
-        packet.route = flow.route();
+        flow.copy_route(&mut packet.route);
         // The entry stays. Without it, the server's next packet could pass for a new connection.
         if !policy::permits(skb, packet, config) {
             return Decision::IsRefused;
@@ -130,7 +132,7 @@ fn is_settled<A: Family>(flow: Entry<A>, packet: &Packet<A>) -> bool {
 
 /// Whether a connection can stay as it is although it would now get `route`. One on the stack
 /// stays there, because conntrack knows it.
-#[inline(always)]
+#[inline(never)]
 fn agrees<A: Family>(flow: Entry<A>, route: &Route<A>) -> bool {
     flow.tuple().dst == route.tuple.dst
         && flow.tuple().dst_port == route.tuple.dst_port

@@ -64,7 +64,7 @@ global! {
         let (tuple, arrived) = (flow.tuple(), packet.key.tuple);
         let reporter = if tuple.src == packet.quote.key.tuple.src { arrived.src } else { tuple.src };
         packet.quote.translated = tuple;
-        packet.route = flow.route();
+        flow.copy_route(&mut packet.route);
         packet.route.tuple = Tuple { src: reporter, dst: tuple.dst, ..arrived };
         packet.route.flags &= Route::REPLY;
         route::locate(&mut packet.route);

@@ -1,6 +1,9 @@
 //! podlane's tc programs.
 //!
 //! All hooks run the same [`pipeline`]. They differ in the side that their packets come from.
+//!
+//! The feature `ipv6` builds a second object, which has both families. IPv6's keys are three times as
+//! long, so that object calls some functions that the first one inlines, to keep its frames small.
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch, core_intrinsics)]

@@ -1,7 +1,7 @@
 //! The summary of a packet that the rest of the pipeline works on.
 
 use network_types::{tcp::TcpHdr, udp::UdpHdr};
-use podlane_abi::{DatagramKey, DropReason, FlowKey, Hook, Route, Side, Tuple, protocol};
+use podlane_abi::{Backend, DatagramKey, DropReason, FlowKey, Hook, Route, Side, Tuple, protocol};
 
 use crate::{
     ip::{Icmp, Ip, Part},
@@ -96,6 +96,8 @@ pub struct Packet<A> {
     pub wants_masquerade: bool,
     /// Why it is dropped, or why the stack, to which it is handed, will answer with an error.
     pub refusal: DropReason,
+    /// The backend of a connection that is being checked against new rules. It is kept if it can be.
+    pub current: Backend<A>,
     pub quote: Quote<A>,
     pub search: PortSearch,
     pub parties: Parties<A>,
@@ -165,7 +167,8 @@ impl<A: Ip> Packet<A> {
     }
 
     /// Reads the IP header, and the transport header if there is one.
-    #[inline(always)]
+    #[cfg_attr(feature = "ipv6", inline(never))]
+    #[cfg_attr(not(feature = "ipv6"), inline(always))]
     pub fn parse(&mut self, skb: &mut Skb) -> Result<(), DropReason> {
         skb.linearize(self.network + A::HEADER_LENGTH);
         let (frame, segment) = (skb.len().wrapping_sub(self.network.into()), skb.gso_size());

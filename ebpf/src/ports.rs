@@ -69,7 +69,7 @@ global! {
 }
 
 /// The node's idle sockets have no entry, and still must get their replies.
-#[inline(always)]
+#[inline(never)]
 fn has_socket<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
     skb.has_socket(&packet.route.tuple.reversed(), packet.key.protocol)
 }
@@ -78,6 +78,17 @@ fn has_socket<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
 #[inline(always)]
 fn destination<A: Family>(packet: &Packet<A>) -> FlowKey<A> {
     FlowKey { tuple: Tuple { src_port: 0, ..packet.route.tuple }, ..packet.key }
+}
+
+#[inline(never)]
+fn has_just_failed<A: Family>(packet: &Packet<A>) -> bool {
+    A::exhausted().read(destination(packet)) == Some(packet.now)
+}
+
+#[inline(never)]
+fn note_failure<A: Family>(packet: &Packet<A>) {
+    // Without the note, the next search only takes longer.
+    let _ = A::exhausted().insert(destination(packet), packet.now, 0);
 }
 
 const NOW: u32 = 0;
@@ -106,7 +117,7 @@ global! {
     /// Returns false if it finds neither.
     fn search<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> bool, else false, {
         packet.search.best_from = NEVER;
-        let has_failed = A::exhausted().read(destination(packet)).is_some_and(|second| second == packet.now);
+        let has_failed = has_just_failed(packet);
         kernel::repeat(if has_failed { TRIES_AFTER_FAILURE } else { TRIES }, |round| {
             let ports = u32::from(config.last_port.wrapping_sub(config.first_port)) + 1;
             let offset = if round < RANDOM_TRIES { kernel::random() } else { packet.search.offset + 1 };
@@ -126,27 +137,44 @@ global! {
         });
         packet.route.tuple.src_port = packet.search.best;
         if packet.search.best_from == NEVER && !has_failed {
-            // Without the note, the next search only takes longer.
-            let _ = A::exhausted().insert(destination(packet), packet.now, 0);
+            note_failure(packet);
         }
         packet.search.best_from != NEVER
     }
 }
 
+#[inline(always)]
+fn claim_replies<A: Family>(packet: &Packet<A>, config: &Config<A>) -> Insertion {
+    match vacate(packet, config) {
+        Occupant::None => table::store_twin(packet, config),
+        Occupant::SameConnection => Insertion::Done,
+        Occupant::Another => Insertion::Taken,
+    }
+}
+
+/// Who has the key of a connection's replies.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+enum Occupant {
+    None,
+    /// Another CPU is opening the same connection.
+    SameConnection,
+    Another,
+}
+
 global! {
-    fn claim_replies<A>(packet: &Packet<A>, config: &Config<A>) -> Insertion, else Insertion::Full, {
+    /// Removes the connection that has the key of the packet's replies, if that is over.
+    fn vacate<A>(packet: &Packet<A>, config: &Config<A>) -> Occupant, else Occupant::Another, {
         let key = packet.key.twin(&packet.route);
-        if let Some(holder) = table::get(key) {
-            let has_ended = holder.expires() < packet.now || table::is_stale(&key, holder, config);
-            if !has_ended && table::answers(holder, &packet.key) {
-                // Another CPU is opening the same connection.
-                return Insertion::Done;
-            }
-            if !has_ended && holder.state() != State::CLOSED {
-                return Insertion::Taken;
-            }
-            table::forget(&key, holder);
+        let Some(holder) = table::search(&key) else { return Occupant::None };
+        let has_ended = holder.expires() < packet.now || table::is_stale(&key, holder, config);
+        if !has_ended && table::answers(holder, &packet.key) {
+            return Occupant::SameConnection;
         }
-        table::store_twin(packet, config)
+        if !has_ended && holder.state() != State::CLOSED {
+            return Occupant::Another;
+        }
+        table::forget(&key, holder);
+        Occupant::None
     }
 }

@@ -1,8 +1,7 @@
 //! Chooses the way of a packet that belongs to no known connection.
 
 use podlane_abi::{
-    Backend, Config, DropReason, FlowKey, Holder, Hook, Local, NO_ENI, Path, Route, Side, Tuple,
-    protocol,
+    Config, DropReason, FlowKey, Holder, Hook, Local, NO_ENI, Path, Route, Side, Tuple, protocol,
 };
 
 use crate::{
@@ -18,10 +17,8 @@ use crate::{
 
 global! {
     /// Sets `packet.route`, apart from a new source port. Returns false if the packet is refused.
-    ///
-    /// A connection that is being checked against new rules keeps its `current` backend if it can.
-    pub fn choose<A>([skb], packet: &mut Packet<A>, config: &Config<A>, current: &Backend<A>) -> bool, else false, {
-        let outcome = choose_route(skb, packet, config, current);
+    pub fn choose<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> bool, else false, {
+        let outcome = choose_route(skb, packet, config);
         packet.passes(outcome)
     }
 }
@@ -31,7 +28,6 @@ fn choose_route<A: Family>(
     skb: &Skb,
     packet: &mut Packet<A>,
     config: &Config<A>,
-    current: &Backend<A>,
 ) -> Result<(), DropReason> {
     packet.route =
         Route { tuple: packet.key.tuple, exit: Side::STACK, eni: NO_ENI, ..Route::default() };
@@ -39,7 +35,7 @@ fn choose_route<A: Family>(
         packet.route.flags = Route::MASQUERADED;
     } else if packet.role == Role::Opens
         && packet.hook != Hook::TO_LINK
-        && !service::pick_backend(packet, config, current)
+        && !service::pick_backend(packet, config)
     {
         return Err(packet.refusal);
     }
@@ -57,7 +53,7 @@ fn choose_route<A: Family>(
     if !packet.is_from_stack()
         && packet.route.exit != Side::STACK
         && (is_barred_from_fast_path(packet, config, [source, target])
-            || may_be_known_to_stack(packet, config, current.address != A::ANY)
+            || may_be_known_to_stack(packet, config)
             || !routing::is_plain(skb, packet))
     {
         // As in netfilter, the destination is rewritten before the stack and the source after it.
@@ -108,11 +104,11 @@ fn choose_exit<A: Family>(
     is_from_pod: bool,
     config: &Config<A>,
 ) -> bool {
-    let Tuple { src, dst, .. } = packet.route.tuple;
+    let Tuple { src, dst, .. } = &packet.route.tuple;
     let (exit, is_of_interest) = match packet.hook {
         // Other people's traffic on their own links is not recorded. Only the node's can clash with SNAT.
         Hook::TO_LINK => {
-            let may_clash = is_from_pod || packet.wants_masquerade || src == config.node;
+            let may_clash = is_from_pod || packet.wants_masquerade || *src == config.node;
             (Side::WIRE, may_clash && !dst.is_group())
         }
         _ if matches!(target, Holder::POD | Holder::STACK_POD) => (Side::POD, true),
@@ -122,7 +118,7 @@ fn choose_exit<A: Family>(
         Hook::FROM_POD if !dst.is_group() => (Side::WIRE, true),
         Hook::TO_ENI => (Side::WIRE, !dst.is_group()),
         _ if is_translated(packet) => (Side::WIRE, true),
-        Hook::TO_POD if maps::is_routed_by(skb.ifindex(), dst) => (Side::POD, true),
+        Hook::TO_POD if maps::is_routed_by(skb.ifindex(), *dst) => (Side::POD, true),
         _ => (Side::STACK, false),
     };
     packet.route.exit = exit;
@@ -151,14 +147,11 @@ fn is_barred_from_fast_path<A: Family>(
 
 /// Whether netfilter may have rewritten the connection, or be about to.
 #[inline(always)]
-fn may_be_known_to_stack<A: Family>(
-    packet: &Packet<A>,
-    config: &Config<A>,
-    has_entry: bool,
-) -> bool {
+fn may_be_known_to_stack<A: Family>(packet: &Packet<A>, config: &Config<A>) -> bool {
     if is_translated(packet) {
         return false;
     }
+    let has_entry = packet.current.address != A::ANY;
     // Conntrack may have rewritten a connection that is under way, or one there was no room for.
     // An early fragment is routed as if it opened one, since its first will be.
     let may_be_tracked = match packet.role {
@@ -177,7 +170,7 @@ fn may_be_known_to_stack<A: Family>(
 /// only the entry that was made on its way into the pod shows that.
 #[inline(never)]
 fn is_pods_reply<A: Family>(packet: &Packet<A>) -> bool {
-    let flow = table::get(FlowKey { side: Side::POD, ..packet.key });
+    let flow = table::search(&FlowKey { side: Side::POD, ..packet.key });
     flow.is_some_and(|flow| flow.has(Route::REPLY) && flow.expires() >= packet.now)
 }
 

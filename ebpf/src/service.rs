@@ -22,65 +22,67 @@ const TFTP_PORT: u16 = 69;
 global! {
     /// If the packet is for a frontend, points `packet.route` at a backend, and says in its flags
     /// whether the client is to be hidden behind the node. Returns false if the packet is refused.
-    pub fn pick_backend<A>(packet: &mut Packet<A>, config: &Config<A>, current: &Backend<A>) -> bool, else false, {
-        let outcome = translate(packet, config, *current);
+    pub fn pick_backend<A>(packet: &mut Packet<A>, config: &Config<A>) -> bool, else false, {
+        let outcome = translate(packet, config);
         packet.passes(outcome)
     }
 }
 
 #[inline(always)]
-fn translate<A: Family>(
-    packet: &mut Packet<A>,
-    config: &Config<A>,
-    current: Backend<A>,
-) -> Result<(), DropReason> {
-    let (client, address) = (packet.key.tuple.src, packet.key.tuple.dst);
-    if address.is_loopback() && !packet.is_from_stack() {
+fn translate<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Result<(), DropReason> {
+    if packet.key.tuple.dst.is_loopback() && !packet.is_from_stack() {
         return Ok(());
     }
-    let is_local = maps::holder(address) == Holder::NODE;
-    let exact = FrontendKey::new(address, packet.key.tuple.dst_port, packet.key.protocol);
-    let any = FrontendKey { address: A::ANY, ..exact };
-
-    if is_local && let Some(pod) = A::host_ports().read(exact).or_else(|| A::host_ports().read(any))
-    {
-        aim(packet, pod, Path::HOST_PORT);
-    } else {
-        // A ClusterIP that is also on the node is there to be served by it, as node-local DNS is.
-        let frontend = A::frontends()
-            .lookup(exact)
-            .filter(|frontend| !is_local || frontend.has(Frontend::EXTERNAL));
-        let Some(frontend) = frontend.or_else(|| is_local.then(|| A::frontends().lookup(any))?)
-        else {
-            if address == config.node {
+    let is_local = maps::holder(packet.key.tuple.dst) == Holder::NODE;
+    if !(is_local && aim_at_host_port(packet)) {
+        let Some(frontend) = find_frontend(packet, is_local) else {
+            if packet.key.tuple.dst == config.node {
                 relate_tftp(packet);
             }
             return Ok(());
         };
-        if frontend.has(Frontend::SHORTCUT) && !may_take_shortcut(packet, config, current) {
+        if frontend.has(Frontend::SHORTCUT) && !may_take_shortcut(packet, config) {
             return Ok(());
         }
         packet.is_shortcut = frontend.has(Frontend::SHORTCUT);
-        serve(packet, frontend, current)?;
+        serve(packet, frontend)?;
         if packet.route.tuple.dst_port == 0 {
             packet.route.tuple.dst = config.node;
         }
     }
     // A pod would not answer these sources through the node.
-    if client == packet.route.tuple.dst || client.is_loopback() {
+    let client = &packet.key.tuple.src;
+    if *client == packet.route.tuple.dst || client.is_loopback() {
         packet.route.flags = Route::MASQUERADED;
     }
     Ok(())
 }
 
-/// Whether a connection that kube-proxy would translate can be translated here.
 #[inline(always)]
-fn may_take_shortcut<A: Family>(
-    packet: &Packet<A>,
-    config: &Config<A>,
-    current: Backend<A>,
-) -> bool {
+fn frontend_key<A: Family>(packet: &Packet<A>, address: A) -> FrontendKey<A> {
+    FrontendKey::new(address, packet.key.tuple.dst_port, packet.key.protocol)
+}
+
+#[inline(never)]
+fn aim_at_host_port<A: Family>(packet: &mut Packet<A>) -> bool {
+    let find = |address| A::host_ports().lookup(frontend_key(packet, address));
+    let pod = find(packet.key.tuple.dst).or_else(|| find(A::ANY));
+    pod.map(|pod| aim(packet, pod.get(), Path::HOST_PORT)).is_some()
+}
+
+/// A `ClusterIP` that is also on the node is there to be served by it, as node-local DNS is.
+#[inline(never)]
+fn find_frontend<A: Family>(packet: &Packet<A>, is_local: bool) -> Option<Shared<Frontend>> {
+    let find = |address| A::frontends().lookup(frontend_key(packet, address));
+    let exact = find(packet.key.tuple.dst).filter(|it| !is_local || it.has(Frontend::EXTERNAL));
+    exact.or_else(|| is_local.then(|| find(A::ANY))?)
+}
+
+/// Whether a connection that kube-proxy would translate can be translated here.
+#[inline(never)]
+fn may_take_shortcut<A: Family>(packet: &Packet<A>, config: &Config<A>) -> bool {
     let Tuple { src, dst, dst_port, .. } = packet.key.tuple;
+    let current = &packet.current;
     let is_with_kube_proxy = current.address == dst && current.port == dst_port;
     packet.hook == Hook::FROM_POD
         && config.fast_path != 0
@@ -100,13 +102,13 @@ pub fn is_lease_valid(now: u32, is_under_way: bool) -> bool {
 
 /// A TFTP server answers from a new port. If the request crossed the stack before SNAT, the answer
 /// is handed to the stack with the pod's address, where conntrack's helper expects it.
-#[inline(always)]
+#[inline(never)]
 fn relate_tftp<A: Family>(packet: &mut Packet<A>) {
     if packet.key.protocol != protocol::UDP || packet.key.side != Side::WIRE {
         return;
     }
     let tuple = Tuple { src_port: TFTP_PORT, ..packet.key.tuple };
-    if let Some(request) = table::get(FlowKey { tuple, ..packet.key })
+    if let Some(request) = table::find(&FlowKey { tuple, ..packet.key })
         && request.has(Route::MASQUERADED)
         && request.exit() == Side::STACK
         && request.expires() >= packet.now
@@ -124,16 +126,14 @@ fn aim<A: Family>(packet: &mut Packet<A>, backend: Backend<A>, path: Path) {
 /// Follows kube-proxy's rules. A Service with no endpoints gets port 0 as its backend, for which
 /// the node's stack sends the refusal: a reset, or "port unreachable".
 #[inline(always)]
-fn serve<A: Family>(
-    packet: &mut Packet<A>,
-    frontend: Shared<Frontend>,
-    current: Backend<A>,
-) -> Result<(), DropReason> {
-    let client = packet.key.tuple.src;
+fn serve<A: Family>(packet: &mut Packet<A>, frontend: Shared<Frontend>) -> Result<(), DropReason> {
     packet.route.path = Path::SERVICE;
     if frontend.sources() != 0
         && A::source_ranges()
-            .get(&Key::new(32 + A::BITS, ClientKey { group: frontend.sources(), address: client }))
+            .get(&Key::new(
+                32 + A::BITS,
+                ClientKey { group: frontend.sources(), address: packet.key.tuple.src },
+            ))
             .is_none()
     {
         return Err(DropReason::SOURCE_NOT_ALLOWED);
@@ -142,19 +142,19 @@ fn serve<A: Family>(
         packet.route.tuple.dst_port = 0;
         return Ok(());
     }
-    let is_from_node = packet.is_from_stack() && !maps::is_pod(client);
+    let is_from_node = packet.is_from_stack() && !maps::is_pod(packet.key.tuple.src);
     if frontend.has(Frontend::EXTERNAL) && (is_from_node || !frontend.has(Frontend::KEEP_CLIENT)) {
         packet.route.flags = Route::MASQUERADED;
     }
     let set = if packet.key.side == Side::WIRE { frontend.outside() } else { frontend.inside() };
-    if current.port != 0 && membership(set, current).is_some() {
-        aim(packet, current, Path::SERVICE);
+    if packet.current.port != 0 && membership(set, packet.current).is_some() {
+        aim(packet, packet.current, Path::SERVICE);
         return Ok(());
     }
     pick(packet, frontend, set)
 }
 
-#[inline(always)]
+#[inline(never)]
 fn pick<A: Family>(
     packet: &mut Packet<A>,
     frontend: Shared<Frontend>,

@@ -134,6 +134,8 @@ macro_rules! fields {
 
 fields!([A] Flow<A> {
     tuple: Tuple<A>,
+    mtu: u16,
+    eni: u8,
     exit: Side,
     path: Path,
     flags: u8,
@@ -157,8 +159,10 @@ fields!([A] Affinity<A> { backend: Backend<A>, expires: u32 => set_expires });
 
 impl<A: Copy> Entry<A> {
     #[inline(always)]
-    pub fn route(self) -> Route<A> {
-        self.get().route()
+    pub fn copy_route(self, to: &mut Route<A>) {
+        to.tuple = self.tuple();
+        (to.mtu, to.exit, to.eni) = (self.mtu(), self.exit(), self.eni());
+        (to.path, to.flags) = (self.path(), self.flags());
     }
 
     /// Whether its route has one of [`Route`]'s flags.

@@ -13,16 +13,29 @@ use crate::{
     shared::{Entry, Lookup},
 };
 
+/// The key is on the stack or in the packet's slot.
 #[inline(always)]
-pub fn get<A: Family>(key: FlowKey<A>) -> Option<Entry<A>> {
-    search(&{ key })
-}
-
-/// As [`get`], without the copy, for a key that is on the stack or in the packet's slot.
-#[inline(never)]
-pub fn search<A: Family>(key: &FlowKey<A>) -> Option<Entry<A>> {
+pub fn find<A: Family>(key: &FlowKey<A>) -> Option<Entry<A>> {
     let find = |slot| A::flow_tables().lookup((slot, key));
     find(CURRENT_TABLE).or_else(|| find(PREVIOUS_TABLE))
+}
+
+/// Each function that builds a key is a leaf, so that no two keys are on the stack at once.
+#[inline(never)]
+pub fn get<A: Family>(key: &FlowKey<A>) -> Option<Entry<A>> {
+    find(&{ *key })
+}
+
+/// The entry at the key that the replies to `packet` have.
+#[inline(never)]
+pub fn get_twin<A: Family>(packet: &Packet<A>) -> Option<Entry<A>> {
+    find(&packet.key.twin(&packet.route))
+}
+
+/// As [`find`], but not inlined.
+#[inline(never)]
+pub fn search<A: Family>(key: &FlowKey<A>) -> Option<Entry<A>> {
+    find(key)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,7 +49,7 @@ pub enum Insertion {
 
 /// Adds an entry for a key that [`get`] did not find.
 #[inline(always)]
-pub fn insert<A: Family>(key: FlowKey<A>, flow: &Flow<A>) -> Insertion {
+pub fn insert<A: Family>(key: &FlowKey<A>, flow: &Flow<A>) -> Insertion {
     const EEXIST: i32 = 17;
     match A::flow_tables()
         .get(CURRENT_TABLE)
@@ -51,8 +64,9 @@ pub fn insert<A: Family>(key: FlowKey<A>, flow: &Flow<A>) -> Insertion {
     }
 }
 
+/// The key is on the stack.
 #[inline(always)]
-pub fn remove<A: Family>(key: FlowKey<A>) -> bool {
+pub fn remove<A: Family>(key: &FlowKey<A>) -> bool {
     let remove = |slot| A::flow_tables().get(slot).is_some_and(|table| table.remove(key).is_ok());
     let (was_previous, was_current) = (remove(PREVIOUS_TABLE), remove(CURRENT_TABLE));
     if was_current {
@@ -77,17 +91,18 @@ pub fn forget<A: Family>(key: &FlowKey<A>, flow: Entry<A>) {
 global! {
     /// Returns whether the twin was there.
     fn remove_pair<A>(key: &FlowKey<A>, twin: &FlowKey<A>) -> bool, else false, {
-        remove(*key);
-        get(*twin).is_some_and(|flow| answers(flow, key)) && remove(*twin)
+        remove(&{ *key });
+        let twin = *twin;
+        find(&twin).is_some_and(|flow| answers(flow, key)) && remove(&twin)
     }
 }
 
 /// Whether an address of the connection has changed hands.
-#[inline(always)]
+#[inline(never)]
 pub fn is_stale<A: Family>(key: &FlowKey<A>, flow: Entry<A>, config: &Config<A>) -> bool {
     let has_moved = |address| maps::local(address).is_some_and(|local| local.since > flow.epoch());
-    let borrowed = if flow.has(Route::REPLY) { key.tuple.dst } else { flow.tuple().src };
-    (flow.has(Route::MASQUERADED) && borrowed != config.node)
+    let borrowed = || if flow.has(Route::REPLY) { key.tuple.dst } else { flow.tuple().src };
+    (flow.has(Route::MASQUERADED) && borrowed() != config.node)
         || has_moved(key.tuple.src)
         || has_moved(flow.tuple().dst)
 }
@@ -95,11 +110,11 @@ pub fn is_stale<A: Family>(key: &FlowKey<A>, flow: Entry<A>, config: &Config<A>)
 global! {
     /// Stores the entry for the replies to `packet`.
     pub fn store_twin<A>(packet: &Packet<A>, config: &Config<A>) -> Insertion, else Insertion::Full, {
-        let mut flow = fresh(&packet.route, packet, config);
-        (flow.tuple, flow.exit) = (packet.key.tuple.reversed(), packet.key.side);
+        let route = Route { tuple: packet.key.tuple.reversed(), exit: packet.key.side, ..packet.route };
+        let mut flow = fresh(&route, packet, config);
         flow.flags = (flow.flags ^ Route::REPLY) & !Route::MASQUERADE_LATER;
         locate(&mut flow);
-        insert(packet.key.twin(&packet.route), &flow)
+        insert(&packet.key.twin(&packet.route), &flow)
     }
 }
 

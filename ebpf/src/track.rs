@@ -82,9 +82,8 @@ fn timeout<A: Family>(
 /// The other direction's entry. It is stored again if the agent swept it just as it was renewed.
 #[inline(always)]
 fn twin<A: Family>(packet: &Packet<A>, config: &Config<A>) -> Option<Entry<A>> {
-    let key = packet.key.twin(&packet.route);
-    let twin = table::get(key).or_else(|| {
-        (table::store_twin(packet, config) == Insertion::Done).then(|| table::get(key))?
+    let twin = table::get_twin(packet).or_else(|| {
+        (table::store_twin(packet, config) == Insertion::Done).then(|| table::get_twin(packet))?
     });
     twin.filter(|twin| table::answers(*twin, &packet.key))
 }

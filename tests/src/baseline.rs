@@ -39,7 +39,7 @@ impl<'a> Baseline<'a> {
         Ok(Self { lab, node, family: Family::V4 })
     }
 
-    /// In IPv6, aws-node only routes. The one rule stands for kube-proxy's, which turn conntrack on.
+    /// In IPv6, aws-node only routes.
     pub fn install_in(family: Family, lab: &'a Lab, node: &'a str) -> Result<Self> {
         if family == Family::V4 {
             return Self::install(lab, node);
@@ -49,7 +49,6 @@ impl<'a> Baseline<'a> {
         lab.fault(Fault::AddIpv6Prefix { eni: eni.id })?;
         lab.netns(node)?.set_sysctl(&format!("ipv6/conf/{link}/accept_ra"), "2")?;
         lab.netns(node)?.set_sysctl("ipv6/conf/all/forwarding", "1")?;
-        lab.sh(node, "ip6tables -w -A FORWARD -m conntrack --ctstate INVALID -j DROP")?;
         Ok(Self { lab, node, family })
     }
 

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use etherparse::{
     IcmpEchoHeader, Icmpv4Header, Icmpv4Type, Icmpv6Header, Icmpv6Type, IpNumber, IpSlice,
-    Ipv4Header, Ipv6FragmentHeader, Ipv6Header, TcpHeader, UdpHeader,
+    Ipv4Header, Ipv6Header, TcpHeader, UdpHeader,
 };
 use podlane_abi::protocol;
 use podlane_lab::Family;
@@ -216,11 +216,10 @@ impl Packet {
         const EXPERIMENT: u8 = 0x1e;
         let (mut next_header, mut extensions) = (IpNumber(self.protocol()), Vec::new());
         if self.part.is_some() {
-            let offset = piece.offset.try_into().unwrap();
-            let fragment =
-                Ipv6FragmentHeader::new(next_header, offset, !piece.is_last, self.id.into());
-            (next_header, extensions) =
-                (IpNumber::IPV6_FRAGMENTATION_HEADER, fragment.to_bytes().to_vec());
+            // etherparse 0.19 puts the offset and the flag into the wrong bits.
+            let place = (piece.offset << 3 | u16::from(!piece.is_last)).to_be_bytes();
+            extensions = [[next_header.0, 0], place, [0, 0], self.id.to_be_bytes()].concat();
+            next_header = IpNumber::IPV6_FRAGMENTATION_HEADER;
         }
         if !self.ip_options.is_empty() {
             let length = u8::try_from(self.ip_options.len().next_multiple_of(8)).unwrap();

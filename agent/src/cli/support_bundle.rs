@@ -33,7 +33,7 @@ pub struct Args {
 
 const COMMANDS: [&str; 8] =
     ["status", "doctor", "pods", "enis", "flows", "services", "policies", "drops"];
-const FILES: [&str; 3] = ["/proc/version", "/proc/net/snmp", "/proc/net/dev"];
+const FILES: [&str; 4] = ["/proc/version", "/proc/net/snmp", "/proc/net/snmp6", "/proc/net/dev"];
 /// Where the chart puts them.
 const SETTINGS: [&str; 2] = ["/etc/podlane/settings.yaml", "/etc/podlane/datapath.yaml"];
 
@@ -69,7 +69,11 @@ async fn contents() -> Result<Vec<(String, Vec<u8>)>> {
             (format!("{command}.stderr"), ran.stderr),
         ]);
     }
-    for file in FILES.map(PathBuf::from).into_iter().chain([Path::new(STATE).join("ledger.json")]) {
+    for file in FILES
+        .map(PathBuf::from)
+        .into_iter()
+        .chain(["ledger.json", "ipv6.json"].map(|name| Path::new(STATE).join(name)))
+    {
         let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
         contents.extend(fs::read(&file).map(|content| (name, content)));
     }

@@ -139,14 +139,25 @@ impl<'a> PodNamespace<'a> {
     pub async fn configure(&self, addresses: &[IpAddr], host_mac: [u8; 6]) -> Result<bool> {
         let link = self.link().await?;
         self.inside.ensure_up(&link).await?;
-        let each = addresses.iter().map(|&address| self.add_address(&link, address, host_mac));
-        Ok(try_join_all(each).await?.first() == Some(&true))
+        let families: Vec<_> = addresses.iter().map(|&address| IpFamily::of(address)).collect();
+        let routes = self.inside.routes(&families).await?;
+        let is_first = |address: IpAddr| {
+            !routes.iter().any(|route| route.is_default() && route.family().has(address))
+        };
+        let add = |&address| self.add_address(&link, address, host_mac, is_first(address));
+        try_join_all(addresses.iter().map(add)).await?;
+        Ok(addresses.first().copied().is_some_and(is_first))
     }
 
-    async fn add_address(&self, link: &Link, address: IpAddr, host_mac: [u8; 6]) -> Result<bool> {
+    async fn add_address(
+        &self,
+        link: &Link,
+        address: IpAddr,
+        host_mac: [u8; 6],
+        is_first: bool,
+    ) -> Result<()> {
         let (inside, family) = (&self.inside, IpFamily::of(address));
         inside.ensure_address(link, address, AddressScope::Universe).await?;
-        let is_first = !inside.routes(&[family]).await?.iter().any(Route::is_default);
         let direct = Route::direct(gateway(family), link.index);
         if is_first {
             self.add_routes(direct).await?;
@@ -157,8 +168,7 @@ impl<'a> PodNamespace<'a> {
             self.add_routes(Route { table: own, ..direct }).await?;
             inside.add_source_rule(address, own).await?;
         }
-        inside.add_neighbour(link, gateway(family), host_mac).await?;
-        Ok(is_first)
+        inside.add_neighbour(link, gateway(family), host_mac).await
     }
 
     /// Adds the route to the gateway, and a default route like it. IPv6's gateway is link-local, and

@@ -51,7 +51,8 @@ impl Handover<'_> {
                 let pause = if probed.is_ok() { 1800 } else { 30 };
                 probe_at = Instant::now() + Duration::from_secs(fastrand::u64(pause..2 * pause));
             }
-            let verdict = probed.clone().and_then(|()| self.inspect_node());
+            let verdict =
+                self.check_family().and(probed.clone()).and_then(|()| self.inspect_node());
             self.publish(&verdict).await;
 
             let obstacle = self.obstacle();
@@ -115,16 +116,22 @@ impl Handover<'_> {
         Ok(())
     }
 
+    /// A wrong family is named first, since it makes the check of IAM fail too.
+    fn check_family(&self) -> Result<(), String> {
+        let ours = self.settings.ip_family;
+        match pods::family().filter(|it| !it.pick(ours.has_ipv4(), ours.has_ipv6())) {
+            Some(family) => {
+                Err(format!("aws-node's pods have {family} addresses; set ipFamily to match"))
+            }
+            None => Ok(()),
+        }
+    }
+
     /// Whether the pods that are there, and those to come, would work.
     fn inspect_node(&self) -> Result<(), String> {
         if let Some(file) = install::preferred_conflists().first() {
             let file = file.display();
             return Err(format!("the runtime uses {file}; remove it, or make it call podlane-cni"));
-        }
-        let ours = self.settings.ip_family;
-        if let Some(family) = pods::family().filter(|it| !it.pick(ours.has_ipv4(), ours.has_ipv6()))
-        {
-            return Err(format!("aws-node's pods have {family} addresses; set ipFamily to match"));
         }
         let policy = self.policy.status();
         match (policy.mode, policy.obstacle) {

@@ -109,13 +109,11 @@ fn bare_metal_works_and_what_cannot_have_ipv6_is_refused_by_name() -> Result<()>
 /// V2386.
 #[test]
 fn an_eni_that_has_only_the_other_family_is_left_alone() -> Result<()> {
-    let lab = TestLab::up(
-        nodes(2)
-            .no_agent()
-            .subnet(SubnetSpec { ipv4_only: true, ..SubnetSpec::new("old", "10.0.32.0/19") }),
-    )?;
+    let old = SubnetSpec { ipv4_only: true, ..SubnetSpec::new("old", "10.0.32.0/19") };
+    let lab = TestLab::up(Spec::workers(2).ip_family(Families::Dual).subnet(old).no_agent())?;
     lab.fault(Fault::AddEni(EniSpec { subnet: "old".into(), ..EniSpec::on("node1") }))?;
     lab.fault(Fault::AddEni(EniSpec { ipv6_only: true, ..EniSpec::on("node2") }))?;
+    lab.agent("node1")?.set_settings("ipFamily: ipv6")?;
     lab.agent("node2")?.set_settings("ipFamily: ipv4")?;
     for node in ["node1", "node2"] {
         lab.agent(node)?.start()?;

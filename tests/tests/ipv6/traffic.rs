@@ -79,6 +79,11 @@ fn packet_too_big_reaches_the_pod_behind_a_host_port() -> Result<()> {
     let web = lab.add_pod("node1", published("web"))?;
     let _server = Echo::start(&web.netns, PORT)?;
     let to = (lab.ip_in(Family::V6, "node1")?, HOST_PORT);
+    // The client's own packets fit, and it lets the pod believe that larger ones do.
+    lab.sh(
+        "internet",
+        &format!("ip route add {} via fe80::1 dev eth0 mtu 1500 advmss 8941", to.0),
+    )?;
     let client = Connection::open_from(
         &lab.netns("internet")?,
         (INTERNET_WITH_ERRORS, 0).into(),

@@ -21,8 +21,13 @@ pub fn twins(families: &[Family], address: IpAddr) -> impl Iterator<Item = IpAdd
 }
 
 /// Replaces each entry of a list by what it is in each family.
-fn translate(list: Option<&mut Value>, families: &[Family], entry: fn(Family, &Value) -> Value) {
-    if let Some(Value::Array(entries)) = list {
+fn translate(
+    object: &mut Value,
+    list: &str,
+    families: &[Family],
+    entry: fn(Family, &Value) -> Value,
+) {
+    if let Some(Value::Array(entries)) = object.pointer_mut(list) {
         let each = |old| families.iter().map(move |&family| entry(family, old));
         *entries = entries.iter().flat_map(each).collect();
     }
@@ -133,20 +138,19 @@ impl Service {
     pub fn object_in(&self, families: &[Family]) -> Value {
         let mut object = self.object.clone();
         for list in ["/spec/clusterIPs", "/spec/externalIPs"] {
-            translate(object.pointer_mut(list), families, twin);
+            translate(&mut object, list, families, twin);
         }
-        translate(object.pointer_mut("/status/loadBalancer/ingress"), families, |family, entry| {
+        translate(&mut object, "/status/loadBalancer/ingress", families, |family, entry| {
             with(entry.clone(), &json!({"ip": twin(family, &entry["ip"])}))
         });
-        translate(
-            object.pointer_mut("/spec/loadBalancerSourceRanges"),
-            families,
-            |family, range| match (family, range.as_str().unwrap_or_default().trim()) {
-                (Family::V4, _) => range.clone(),
-                (Family::V6, "10.0.0.0/16") => json!(VPC_IPV6),
-                (Family::V6, range) => json!(family.twin_range(range)),
-            },
-        );
+        translate(&mut object, "/spec/loadBalancerSourceRanges", families, |family, range| match (
+            family,
+            range.as_str().unwrap_or_default().trim(),
+        ) {
+            (Family::V4, _) => range.clone(),
+            (Family::V6, "10.0.0.0/16") => json!(VPC_IPV6),
+            (Family::V6, range) => json!(family.twin_range(range)),
+        });
         let first = object["spec"]["clusterIPs"][0].clone();
         with(object, &json!({"spec": {"clusterIP": first, "ipFamilyPolicy": "PreferDualStack"}}))
     }

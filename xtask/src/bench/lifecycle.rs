@@ -90,17 +90,18 @@ impl<'a> Lifecycle<'a> {
 
         let mut bursts = Samples::new();
         for contender in CONTENDERS.repeat(3) {
-            bursts.entry(contender.0).or_default().extend(this.call(
+            bursts.entry(contender.0).or_default().extend(call_plugin(
+                this.lab,
                 contender,
                 "together",
                 "ADD",
                 70..170,
             )?);
-            this.call(contender, "together", "DEL", 70..170)?;
+            call_plugin(this.lab, contender, "together", "DEL", 70..170)?;
         }
         report.add("100 ADDs at once", "ms", bursts, &[Gain(3.0)]);
 
-        this.call(CONTENDERS[0], "apart", "ADD", 70..110)?;
+        call_plugin(this.lab, CONTENDERS[0], "apart", "ADD", 70..110)?;
         report.add_own("Agent's resident memory, 110 pods", "MiB", this.memory()?, Some(25.0));
         let own = Process::agent(this.lab, LARGE_NODE)?.mib("RssAnon")?;
         report.add_own("The part of it that is not the binary's own pages", "MiB", vec![own], None);
@@ -124,27 +125,11 @@ impl<'a> Lifecycle<'a> {
         report.add_own("Agent's idle CPU, 110 pods", "% of a core", vec![100.0 * share], Some(0.2));
 
         let [add, restart, memory] = self.small.map(|figure| Some(10.0 * figure));
-        let adds = self.call(CONTENDERS[0], "apart", "ADD", 110..700)?;
+        let adds = call_plugin(self.lab, CONTENDERS[0], "apart", "ADD", 110..700)?;
         report.add_own("ADD, 630 to 700 pods", "ms", adds[adds.len() - 70..].into(), add);
         report.add_own("Agent's resident memory, 700 pods", "MiB", self.memory()?, memory);
         report.add_own("Restart until an ADD is served, 700 pods", "ms", self.restarts()?, restart);
         Ok(())
-    }
-
-    /// In milliseconds.
-    fn call(
-        &self,
-        (name, node): (&str, &str),
-        manner: &str,
-        verb: &str,
-        sandboxes: Range<u32>,
-    ) -> Result<Vec<f64>> {
-        let mut script = self.lab.command(node, "bash")?;
-        script.args(["-c", include_str!("cni.sh"), "cni", name, manner, verb]);
-        script
-            .args([sandboxes.start, sandboxes.end - 1].map(|number| number.to_string()))
-            .arg(tools::cni_plugin(""));
-        script.run()?.lines().map(|line| Ok(line.parse::<f64>()? / 1000.0)).collect()
     }
 
     fn compare(
@@ -156,7 +141,8 @@ impl<'a> Lifecycle<'a> {
         let mut samples = Samples::new();
         for batch in batches {
             for contender in CONTENDERS {
-                samples.entry(contender.0).or_default().extend(self.call(
+                samples.entry(contender.0).or_default().extend(call_plugin(
+                    self.lab,
                     contender,
                     manner,
                     verb,
@@ -177,10 +163,26 @@ impl<'a> Lifecycle<'a> {
             agent.stop()?;
             let start = Instant::now();
             agent.spawn()?;
-            self.call(CONTENDERS[0], "apart", "ADD", 700..701)?;
+            call_plugin(self.lab, CONTENDERS[0], "apart", "ADD", 700..701)?;
             let taken = start.elapsed().as_secs_f64() * 1000.0;
-            self.call(CONTENDERS[0], "apart", "DEL", 700..701).map(|_| taken)
+            call_plugin(self.lab, CONTENDERS[0], "apart", "DEL", 700..701).map(|_| taken)
         };
         (0..3).map(restart).collect()
     }
+}
+
+/// In milliseconds.
+pub fn call_plugin(
+    lab: &Lab,
+    (name, node): (&str, &str),
+    manner: &str,
+    verb: &str,
+    sandboxes: Range<u32>,
+) -> Result<Vec<f64>> {
+    let mut script = lab.command(node, "bash")?;
+    script.args(["-c", include_str!("cni.sh"), "cni", name, manner, verb]);
+    script
+        .args([sandboxes.start, sandboxes.end - 1].map(|number| number.to_string()))
+        .arg(tools::cni_plugin(""));
+    script.run()?.lines().map(|line| Ok(line.parse::<f64>()? / 1000.0)).collect()
 }

@@ -3,6 +3,7 @@
 mod api;
 mod arena;
 mod chart;
+mod families;
 mod ipam;
 mod lifecycle;
 mod policy;
@@ -65,6 +66,8 @@ enum Part {
     Services,
     /// 1,000 network policies and 10,000 pods
     Policy,
+    /// IPv6 beside IPv4
+    Ipv6,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -78,11 +81,16 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let wants = |part| args.only.is_empty() || args.only.contains(&part);
     let (bin_dir, mut report) = (args.binaries.folder()?, Report::new()?);
-    if args.only != [Part::Policy] {
+    if args.only.is_empty()
+        || args.only.iter().any(|part| ![Part::Policy, Part::Ipv6].contains(part))
+    {
         compare(&Arena::up(&bin_dir)?, &mut report, wants)?;
     }
     if wants(Part::Policy) {
         policy::measure(&bin_dir, &mut report)?;
+    }
+    if wants(Part::Ipv6) {
+        families::measure(&bin_dir, &mut report)?;
     }
 
     if let Some(file) = &args.chart {
