@@ -46,6 +46,8 @@ fn build(name: &str, features: &str) -> Result<PathBuf, String> {
         // No toolchain ships `core` for this target, and building it is an unstable feature.
         .env("RUSTC_BOOTSTRAP", "1")
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", core_source(&tools)?)
+        // An incremental build inlines less, and the verifier refuses the result.
+        .env("CARGO_INCREMENTAL", "0")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()
         .map_err(|error| format!("cannot run cargo: {error}"))?;

@@ -30,6 +30,7 @@ pub enum Problem {
     NetworkPolicyNotCurrent,
     NetworkPolicyNotEnforced,
     NodeNotUpdated,
+    NoTrunk,
     OtherLinkNotServed,
     PoolCannotGrow,
     ProgramAhead,
@@ -60,6 +61,7 @@ pub struct Warning {
 pub enum Reason {
     Problem(Problem),
     NoAddress(Shortage),
+    BranchNotReady,
     HostPortTaken,
     NodeOutOfAddresses,
     PodEniUnsupported,
@@ -76,6 +78,7 @@ impl Reason {
     pub fn of_refusals() -> impl Iterator<Item = Self> {
         let others = [
             Self::Problem(Problem::AwsNodeReturned),
+            Self::BranchNotReady,
             Self::HostPortTaken,
             Self::PodEniUnsupported,
             Self::PodLeaving,

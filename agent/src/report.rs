@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use ipnet::IpNet;
 use podlane_cni::protocol::HostPort;
-use podlane_ipam::{Api, EniId, Housekeeping, Instance, Millis, Summary};
+use podlane_ipam::{Api, EniId, Housekeeping, Instance, Mac, Millis, SecurityGroupId, Summary};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -12,10 +12,11 @@ use crate::{
     cluster::MaxPods,
     datapath::Mechanism,
     notices::Warning,
+    pod::Branch,
     policy::Mode,
     services::ServiceName,
-    settings::{IpFamilies, ServiceMode},
-    state::Inventory,
+    settings::{EnforcingMode, IpFamilies, ServiceMode},
+    state::{Inventory, Trunk},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,6 +61,14 @@ pub struct NodeReport {
     pub instance: Instance,
     pub profile: ProfileReport,
     pub pool: Summary,
+    /// The pools of the further network cards.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cards: Vec<CardReport>,
+    /// The mode of new pods' security groups. Absent if pods can have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod_security_groups: Option<EnforcingMode>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trunk: Option<Trunk>,
     pub waiting_pods: u32,
     pub host_network_pods: u32,
     pub kubelet_max_pods: Option<u32>,
@@ -69,6 +78,21 @@ pub struct NodeReport {
     pub ec2_calls: BTreeMap<Api, Counts>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<PodReport>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CardReport {
+    pub card: u32,
+    pub pool: Summary,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BranchReport {
+    pub vlan: u8,
+    pub mac: Mac,
+    pub mode: EnforcingMode,
+    /// Empty until EC2 has described the branch.
+    pub security_groups: Vec<SecurityGroupId>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -110,6 +134,11 @@ pub struct PodReport {
     #[serde(default)]
     pub egress_address: Option<IpAddr>,
     pub eni: Option<EniId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub branch: Option<BranchReport>,
+    /// Absent on the default one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network_card: Option<u32>,
     pub link: String,
     pub container_id: String,
     pub ifname: String,
@@ -120,19 +149,35 @@ pub struct PodReport {
     pub age_seconds: u64,
 }
 
+impl fmt::Display for BranchReport {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "VLAN {}, {}", self.vlan, self.mode.as_str())?;
+        self.security_groups.iter().try_for_each(|group| write!(formatter, ", {group}"))
+    }
+}
+
 impl PodReport {
     /// A row for each interface, in the order of their addresses.
     pub fn list(inventory: &Inventory, now: Millis) -> Vec<Self> {
-        let (ledger, primary) = (inventory.pool.ledger(), &inventory.pool.instance().primary.id);
+        let branch = |branch: &Branch| BranchReport {
+            vlan: branch.vlan,
+            mac: branch.mac,
+            mode: if branch.is_strict { EnforcingMode::Strict } else { EnforcingMode::Standard },
+            security_groups: branch
+                .eni
+                .as_ref()
+                .and_then(|eni| inventory.trunking.groups.get(eni))
+                .cloned()
+                .unwrap_or_default(),
+        };
         let rows = inventory.pods().interfaces().map(|(pod, interface)| Self {
             pod: pod.to_string(),
             address: interface.addresses.first,
             addresses: interface.addresses.own().collect(),
             egress_address: interface.addresses.egress(),
-            eni: match interface.addresses.of_pool() {
-                Some(address) => ledger.allocation(address).and_then(|held| held.eni.clone()),
-                None => Some(primary.clone()),
-            },
+            eni: inventory.eni_id(interface).cloned(),
+            branch: interface.carrier.branch().map(branch),
+            network_card: interface.carrier.card(),
             link: interface.veth.link.clone(),
             container_id: interface.key.container_id.clone(),
             ifname: interface.key.interface.clone(),

@@ -155,6 +155,9 @@ pub struct Wired {
     /// has none in any table.
     #[serde(default)]
     pub lacks_default_route: bool,
+    /// The pod's interfaces on further network cards, each with its name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub further: Vec<(String, Self)>,
 }
 
 impl Wired {

@@ -10,6 +10,19 @@ use crate::{
 
 pub fn of_pod(config: &Config, ifname: &str, sandbox: &str, wired: &Wired) -> Value {
     let mut result = config.prev_result.clone().unwrap_or_default();
+    add_interface(&mut result, config, (ifname, sandbox), wired);
+    for (ifname, wired) in &wired.further {
+        add_interface(&mut result, config, (ifname, sandbox), wired);
+    }
+    result.finish(&config.version)
+}
+
+fn add_interface(
+    result: &mut Previous,
+    config: &Config,
+    (ifname, sandbox): (&str, &str),
+    wired: &Wired,
+) {
     let mut inside = json!({"name": ifname, "mac": wired.mac, "sandbox": sandbox});
     if config.version.as_str() >= "1.1.0" {
         inside["mtu"] = json!(wired.mtu);
@@ -21,7 +34,6 @@ pub fn of_pod(config: &Config, ifname: &str, sandbox: &str, wired: &Wired) -> Va
             result.routes.push(json!({"dst": everywhere(gateway), "gw": gateway}));
         }
     }
-    result.finish(&config.version)
 }
 
 /// In a chain, `lo` is left out, so that nobody takes its address for the pod's.

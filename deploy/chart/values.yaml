@@ -58,6 +58,10 @@ settings: {}
   #    mode: hybrid                 # Or kube-proxy, or ebpf.
   #  policy:
   #    mode: enforce                # Or audit, strict or off. An upgraded installation audits.
+  #  podSecurityGroups:
+  #    enabled: false               # It needs EKS's VPC resource controller.
+  #    mode: strict                 # Or standard.
+  #  multiNic: false
   #  cni:
   #    chain: [{type: tuning}]      # Example. Each plugin must be on the node.
   #    vethPrefix: eni

@@ -5,6 +5,7 @@ use podlane_abi::{
 };
 
 use crate::{
+    branch,
     family::Family,
     ip::Part,
     kernel::{Skb, Verdict},
@@ -189,6 +190,9 @@ pub fn handled<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
     {
         return steer::<A>(skb, owner.eni);
     }
+    if hook == Hook::TO_POD && branch::trunk() != 0 {
+        return branch::detour::<A>(skb, hook);
+    }
     Verdict::CONTINUE
 }
 
@@ -201,6 +205,6 @@ fn steer<A: Family>(skb: &mut Skb, owner: u8) -> Verdict {
             skb.add_mark(mark::HANDLED);
             Verdict::out_of(eni.ifindex, eni.gateway)
         }
-        _ => Verdict::CONTINUE,
+        _ => branch::vlan_of(owner).map_or(Verdict::CONTINUE, |vlan| branch::tag(skb, vlan)),
     }
 }

@@ -146,6 +146,24 @@ impl Skb {
         }
     }
 
+    /// The id in the frame's VLAN tag, or 0. The kernel keeps the tag beside the frame's bytes.
+    pub fn vlan(&self) -> u32 {
+        if self.fields().vlan_present == 0 { 0 } else { self.fields().vlan_tci & 0xfff }
+    }
+
+    /// Returns false on failure.
+    pub fn push_vlan(&mut self, id: u8) -> bool {
+        const IEEE_802_1Q: u16 = 0x8100;
+        // SAFETY: the context is the running program's.
+        unsafe { helpers::bpf_skb_vlan_push(self.0, IEEE_802_1Q.to_be(), id.into()) == 0 }
+    }
+
+    /// Returns false on failure.
+    pub fn pop_vlan(&mut self) -> bool {
+        // SAFETY: the context is the running program's.
+        unsafe { helpers::bpf_skb_vlan_pop(self.0) == 0 }
+    }
+
     /// The payload of each segment, or 0 if the packet is not to be segmented.
     pub fn gso_size(&self) -> u32 {
         self.fields().gso_size

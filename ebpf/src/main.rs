@@ -14,6 +14,7 @@
 #![cfg_attr(not(feature = "ipv6"), allow(dead_code, reason = "only IPv6 uses some helpers"))]
 
 mod admit;
+mod branch;
 mod checksum;
 mod deliver;
 mod family;

@@ -126,6 +126,16 @@ pub static RAW_LINKS: Table<u32, u8, 4096> = Table::new();
 #[btf_map]
 pub static SERVICE_LEASE: Array<u32, 1> = Array::new();
 
+/// The index of the trunk's link, or [`podlane_abi::NO_TRUNK`].
+#[btf_map]
+pub static TRUNK: Array<u32, 1> = Array::new();
+/// Each branch's MAC by its VLAN id, and two bytes of padding.
+#[btf_map]
+pub static BRANCH_MACS: Array<[u8; 8], 128> = Array::new();
+/// The veths, by index, of the pods whose security groups are strict.
+#[btf_map]
+pub static STRICT_LINKS: Table<u32, u8, 256> = Table::new();
+
 #[btf_map]
 pub static POLICY: Array<PolicySwitch, 1> = Array::new();
 #[btf_map]

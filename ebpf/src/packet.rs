@@ -4,6 +4,7 @@ use network_types::{tcp::TcpHdr, udp::UdpHdr};
 use podlane_abi::{Backend, DatagramKey, DropReason, FlowKey, Hook, Route, Side, Tuple, protocol};
 
 use crate::{
+    branch::Confinement,
     ip::{Icmp, Ip, Part},
     kernel::Skb,
 };
@@ -98,6 +99,7 @@ pub struct Packet<A> {
     pub refusal: DropReason,
     /// The backend of a connection that is being checked against new rules. It is kept if it can be.
     pub current: Backend<A>,
+    pub confinement: Confinement,
     pub quote: Quote<A>,
     pub search: PortSearch,
     pub parties: Parties<A>,

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// The tag of a pod's reply. The stack may give it addresses that no entry of the flow table has.
-const REPLY: u32 = 0xffff;
+pub const REPLY: u32 = 0xffff;
 /// Any other tag holds a class plus one in these bits, and above them its generation's last bit.
 const CLASS_BITS: u32 = 15;
 const CLASS_MASK: u32 = (1 << CLASS_BITS) - 1;
@@ -44,6 +44,12 @@ fn veth_of<A: Family>(address: A) -> u32 {
 pub fn tag_from_pod<A: Family>(skb: &mut Skb, packet: &Packet<A>) {
     let is_reply = packet.route.has(Route::REPLY) || packet.parties.is_reply;
     skb.set_tag(if is_reply { REPLY } else { 0 });
+}
+
+/// Whether [`tag_from_pod`] has taken the packet for a reply, before it crossed the stack.
+#[inline(always)]
+pub fn is_pods_reply<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
+    packet.is_from_stack() && skb.tag() == REPLY
 }
 
 global! {

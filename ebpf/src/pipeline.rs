@@ -3,7 +3,7 @@
 use podlane_abi::{Addr, Config, DropReason, Holder, Hook, Side, mark};
 
 use crate::{
-    deliver,
+    branch, deliver,
     family::Family,
     flow, fragment, icmp,
     ip::{Icmp, Ip, Part},
@@ -101,6 +101,12 @@ fn process<A: Family>(
         // The pod's neighbour entry is permanent, and udev may have changed the veth's MAC since.
         skb.accept_any_mac();
     }
+    if hook == Hook::FROM_ENI
+        && branch::trunk() != 0
+        && let Some(verdict) = branch::receive(skb, packet)?
+    {
+        return Ok(verdict);
+    }
     find_route(skb, packet, config)?;
     if hook == Hook::FROM_POD {
         parties::tag_from_pod(skb, packet);
@@ -120,7 +126,12 @@ fn process<A: Family>(
     if packet.has_flag(tcp::SYN) && !is_other_link {
         mss::clamp(skb, packet)?;
     }
-    deliver::deliver(skb, packet, hook)
+    let verdict = deliver::deliver(skb, packet, hook)?;
+    let may_take_detour = matches!(hook, Hook::FROM_POD | Hook::TO_POD)
+        && verdict == Verdict::CONTINUE
+        && branch::trunk() != 0
+        && branch::can_take_detour(skb, packet);
+    Ok(if may_take_detour { branch::detour::<A>(skb, hook) } else { verdict })
 }
 
 /// Whether the packet stays on its link, as those of neighbour discovery and DHCP do. They have no

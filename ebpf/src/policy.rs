@@ -114,7 +114,7 @@ fn key<A: Family>(packet: &Packet<A>, is_reversed: bool) -> FlowKey<A> {
 
 #[inline(never)]
 fn answers_exchange<A: Family>(packet: &Packet<A>) -> bool {
-    A::exchanges().read(key(packet, true)).is_some_and(|until| packet.now <= until)
+    A::exchanges().lookup(key(packet, true)).is_some_and(|until| packet.now <= until.get())
 }
 
 #[inline(never)]

@@ -5,6 +5,7 @@ use podlane_abi::{
 };
 
 use crate::{
+    branch,
     family::{Family, global},
     ip::Part,
     kernel::Skb,
@@ -25,7 +26,7 @@ global! {
 
 #[inline(always)]
 fn choose_route<A: Family>(
-    skb: &Skb,
+    skb: &mut Skb,
     packet: &mut Packet<A>,
     config: &Config<A>,
 ) -> Result<(), DropReason> {
@@ -50,6 +51,9 @@ fn choose_route<A: Family>(
     let (source, target) = (holder(packet.key.tuple.src), holder(packet.route.tuple.dst));
     let is_from_pod = is_from_pod(skb, packet, source);
     let is_of_interest = choose_exit(skb, packet, target, is_from_pod, config);
+    if branch::trunk() != 0 && !branch::confine(skb, packet) {
+        return Err(DropReason::OUTSIDE_BRANCH);
+    }
     if !packet.is_from_stack()
         && packet.route.exit != Side::STACK
         && (is_barred_from_fast_path(packet, config, [source, target])
@@ -136,6 +140,7 @@ fn is_barred_from_fast_path<A: Family>(
     [source, target]: [Holder; 2],
 ) -> bool {
     config.fast_path == 0
+        || packet.confinement.has_detour
         || packet.hook == Hook::FROM_LINK
         || packet.route.path == Path::SNAT
         || (packet.key.side == Side::POD && source != Holder::POD)
@@ -195,6 +200,7 @@ fn choose_source<A: Family>(
         _ => Path::DIRECT,
     };
     if is_from_pod
+        && !packet.confinement.keeps_source
         && packet.route.exit == Side::WIRE
         && (packet.route.tuple.src.is_egress() || maps::range(packet.route.tuple.dst).snat != 0)
         && !(packet.is_from_stack() && is_pods_reply(packet))
@@ -202,6 +208,9 @@ fn choose_source<A: Family>(
     {
         packet.route.flags = Route::MASQUERADED;
         path = Path::SNAT;
+    }
+    if packet.confinement.needs_masquerade && packet.route.exit == Side::POD {
+        packet.route.flags = Route::MASQUERADED;
     }
     if !is_translated(packet) {
         packet.route.path = path;

@@ -258,6 +258,7 @@ pub struct EniView {
     pub created_at: Option<u64>,
     /// False for trunk, EFA and other special interfaces.
     pub plain: bool,
+    pub is_trunk: bool,
 }
 
 impl EniView {

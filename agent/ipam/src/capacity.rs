@@ -61,6 +61,12 @@ impl Mode {
     }
 }
 
+/// Whether EKS's controller attaches a trunk ENI to this instance type.
+pub fn takes_trunk(instance_type: &str, limits: &Limits) -> bool {
+    let is_burstable = matches!(instance_type.as_bytes(), [b't', b'0'..=b'9', ..]);
+    limits.prefixes && !is_burstable
+}
+
 /// The figure that AWS publishes for an instance type.
 pub fn standard_max_pods(limits: &Limits) -> u32 {
     Mode::default().addresses(limits).saturating_add(STANDARD_HOST_NETWORK_PODS)

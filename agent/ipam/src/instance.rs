@@ -8,7 +8,7 @@ use std::{
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
-use crate::{EniId, Mac, SubnetId};
+use crate::{EniId, Mac, SubnetId, capacity::takes_trunk};
 
 /// This node's instance. The agent keeps a copy, so that it can restart without EC2.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +24,9 @@ pub struct Instance {
     pub limits: Limits,
     #[serde(default, skip_serializing_if = "Ipv6Facts::is_empty")]
     pub ipv6: Ipv6Facts,
+    /// How many ENIs each network card takes, apart from the default one.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub other_cards: BTreeMap<u32, u32>,
 }
 
 /// What the primary ENI, its subnet and the VPC have of IPv6.
@@ -52,6 +55,19 @@ impl Instance {
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         let ipv6 = self.ipv6.addresses.iter().copied().map(IpAddr::V6);
         [self.primary.address.into()].into_iter().chain(ipv6)
+    }
+
+    /// The instance as the pool of another network card sees it. That pool is shown the primary ENI
+    /// too, to copy its security groups, and so gets a slot for it.
+    pub fn on_card(&self, card: u32) -> Option<Self> {
+        let limits =
+            Limits { enis: self.other_cards.get(&card)? + 1, network_card: card, ..self.limits };
+        Some(Self { limits, ..self.clone() })
+    }
+
+    /// EKS attaches no trunk to a burstable instance, nor to one on Xen.
+    pub fn can_have_trunk(&self) -> bool {
+        takes_trunk(&self.instance_type, &self.limits)
     }
 
     /// Why its pods cannot have IPv6 addresses, if they cannot.

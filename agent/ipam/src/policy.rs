@@ -210,6 +210,25 @@ impl Policy {
         }
     }
 
+    /// The policy for a further network card, which holds only what pods ask for, and no pod on the
+    /// primary ENI.
+    #[must_use]
+    pub fn for_other_card(&self) -> Self {
+        let placement = match &self.placement {
+            Placement::Node { .. } => {
+                Placement::Custom { subnets: vec![], security_groups: vec![] }
+            }
+            other => other.clone(),
+        };
+        Self {
+            target: Target::WarmIps(0),
+            prefix_delegation: self.prefix_delegation,
+            placement,
+            housekeeping: self.housekeeping.clone(),
+            ..Self::default()
+        }
+    }
+
     /// How long an ADD may wait for an address.
     pub fn add_deadline(&self) -> Millis {
         self.housekeeping.cooldown + 15 * SECOND

@@ -80,11 +80,6 @@ impl AwsNode {
         format!("{}/{}", self.namespace, self.name)
     }
 
-    pub fn is_on(&self, variable: &str) -> bool {
-        let value = self.variables.get(variable).map(|value| value.trim().to_lowercase());
-        matches!(value.as_deref(), Some("true" | "t" | "1"))
-    }
-
     /// podlane's mode that does as this one's policy agent, if that is on.
     pub fn policy_mode(&self) -> Option<PolicyMode> {
         let mut arguments =

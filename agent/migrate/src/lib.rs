@@ -72,7 +72,7 @@ pub struct Migrate {
     /// Print values that turn network policy off, and move nodes whatever their policy.mode is
     #[arg(long)]
     without_network_policy: bool,
-    /// Go on although pods can have security groups of their own; under podlane they cannot start
+    /// Print values that leave security groups for pods off; pods that have some then cannot start
     #[arg(long)]
     without_pod_security_groups: bool,
     /// The kubeconfig [default: as for kubectl]
@@ -86,7 +86,7 @@ pub struct Migrate {
 impl Migrate {
     pub async fn run(&self) -> Result<()> {
         let cluster = self.connect().await?;
-        let aws_nodes = AwsNode::find(&cluster).await?;
+        let mut aws_nodes = AwsNode::find(&cluster).await?;
         ensure!(
             !aws_nodes.is_empty(),
             "no DaemonSet runs aws-node, so there is nothing to move from or back to"
@@ -94,7 +94,9 @@ impl Migrate {
         if let Some(node) = &self.back {
             return back::give_back(&cluster, node, self.force).await;
         }
-        losses::refuse(&cluster, &aws_nodes, self.without_pod_security_groups).await?;
+        for aws_node in aws_nodes.iter_mut().filter(|_| self.without_pod_security_groups) {
+            aws_node.variables.remove("ENABLE_POD_ENI");
+        }
         let (policy, policy_notes) =
             PolicyUse::survey(&cluster, &aws_nodes, self.without_network_policy).await?;
         let values::Translation { yaml, mut notes } =

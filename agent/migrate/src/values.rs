@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use crate::aws_node::AwsNode;
 
 /// These become keys of the settings, or other values of the chart.
-const TRANSLATED: [&str; 28] = [
+const TRANSLATED: [&str; 31] = [
     "ADDITIONAL_ENI_TAGS",
     "ANNOTATE_POD_IP",
     "AWS_EXTERNAL_SERVICE_CIDRS",
@@ -30,6 +30,8 @@ const TRANSLATED: [&str; 28] = [
     "ENABLE_BANDWIDTH_PLUGIN",
     "ENABLE_IPv4",
     "ENABLE_IPv6",
+    "ENABLE_MULTI_NIC",
+    "ENABLE_POD_ENI",
     "ENABLE_PREFIX_DELEGATION",
     "ENABLE_SUBNET_DISCOVERY",
     "ENABLE_V4_EGRESS",
@@ -39,6 +41,7 @@ const TRANSLATED: [&str; 28] = [
     "MINIMUM_IP_TARGET",
     "NETWORK_POLICY_ENFORCING_MODE",
     "POD_MTU",
+    "POD_SECURITY_GROUP_ENFORCING_MODE",
     "WARM_ENI_TARGET",
     "WARM_IP_TARGET",
     "WARM_PREFIX_TARGET",
@@ -222,6 +225,8 @@ fn keys(settings: &Settings) -> Value {
         "snat": {"enabled": settings.snat.enabled, "exclude": settings.snat.exclude, "randomizePorts": settings.snat.randomize_ports},
         "mtu": {"eni": mtu.eni, "pod": (mtu.pod != mtu.eni).then_some(mtu.pod)},
         "datapath": {"stackRanges": settings.datapath.stack_ranges},
+        "multiNic": settings.multi_nic,
+        "podSecurityGroups": {"enabled": settings.pod_security_groups.enabled, "mode": settings.pod_security_groups.mode},
         "policy": {"mode": settings.policy_mode},
         "cni": {"vethPrefix": cni.veth_prefix, "bandwidth": cni.bandwidth, "disableIpv6": cni.disable_ipv6, "annotatePodIp": cni.annotate_pod_ip},
         // aws-node's own default is debug, which says nothing of what the operator wants.

@@ -7,18 +7,13 @@ use podlane_ipam::{EniConfigKeys, Housekeeping, PoolSettings};
 use crate::{
     Error,
     values::{
-        ClusterName, Cooldown, IpFamilies, LogLevel, Mtu, PolicyMode, Range, Tags, VethPrefix,
+        ClusterName, Cooldown, EnforcingMode, IpFamilies, LogLevel, Mtu, PolicyMode, Range, Tags,
+        VethPrefix,
     },
 };
 
-/// Switches for features that podlane lacks. Running without them would lose something silently.
-const UNSUPPORTED: [(&str, &str); 2] = [
-    ("ENABLE_POD_ENI", "security groups for pods"),
-    ("ENABLE_MULTI_NIC", "pods on several network cards"),
-];
-
 /// aws-node's variables that mean nothing to podlane.
-const WITHOUT_EFFECT: [&str; 15] = [
+const WITHOUT_EFFECT: [&str; 14] = [
     "AWS_MANAGE_ENIS_NON_SCHEDULABLE",
     "AWS_VPC_CNI_NODE_PORT_SUPPORT",
     "AWS_VPC_K8S_CNI_CONFIGURE_RPFILTER",
@@ -31,7 +26,6 @@ const WITHOUT_EFFECT: [&str; 15] = [
     "DISABLE_TCP_EARLY_DEMUX",
     "ENABLE_NFTABLES",
     "INTROSPECTION_BIND_ADDRESS",
-    "POD_SECURITY_GROUP_ENFORCING_MODE",
     "VPC_CNI_VERSION",
     "VPC_ID",
 ];
@@ -66,6 +60,9 @@ pub struct Environment {
     pub(crate) veth_prefix: Option<VethPrefix>,
     pub(crate) log_level: Option<LogLevel>,
     pub(crate) policy_mode: Option<PolicyMode>,
+    pub(crate) pod_security_groups: bool,
+    pub(crate) enforcing_mode: Option<EnforcingMode>,
+    pub(crate) multi_nic: bool,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -88,7 +85,6 @@ impl Environment {
 
     pub fn from_vars(vars: impl IntoIterator<Item = (String, String)>) -> Result<Self, Error> {
         let vars = Vars(vars.into_iter().collect());
-        vars.refuse_unsupported()?;
         let keys = EniConfigKeys::default();
         let ignored: Vec<_> =
             WITHOUT_EFFECT.into_iter().filter(|n| vars.text(n).is_some()).collect();
@@ -125,6 +121,10 @@ impl Environment {
             veth_prefix: vars.parse("AWS_VPC_K8S_CNI_VETHPREFIX", VethPrefix::try_from)?,
             log_level: vars.parse("AWS_VPC_K8S_CNI_LOGLEVEL", log_level)?,
             policy_mode: vars.parse("NETWORK_POLICY_ENFORCING_MODE", policy_mode)?.flatten(),
+            pod_security_groups: vars.is_on("ENABLE_POD_ENI")?,
+            enforcing_mode: vars
+                .parse("POD_SECURITY_GROUP_ENFORCING_MODE", EnforcingMode::try_from)?,
+            multi_nic: vars.is_on("ENABLE_MULTI_NIC")?,
             warnings: if ignored.is_empty() { Vec::new() } else { vec![warning] },
         })
     }
@@ -174,21 +174,6 @@ impl Vars {
         self.parse(name, |text| {
             text.parse::<u32>().map_err(|_| format!("{text:?} is not a whole number"))?.try_into()
         })
-    }
-
-    fn refuse_unsupported(&self) -> Result<(), Error> {
-        let lacks = |name: &str, feature: &str| Error::Variable {
-            name: name.to_owned(),
-            message: format!(
-                "podlane does not support {feature}; unset it, or keep aws-node on these nodes"
-            ),
-        };
-        for (name, feature) in UNSUPPORTED {
-            if self.is_on(name)? {
-                return Err(lacks(name, feature));
-            }
-        }
-        Ok(())
     }
 
     /// aws-node refuses both at once, which here means dual-stack pods.

@@ -7,8 +7,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::values::{
-    ClusterName, Cooldown, FastPath, IpFamilies, LogLevel, MaxFlows, Mtu, Namespace, Plugin,
-    PolicyMode, PortRange, Range, ServiceMode, Tags, TaintKey, VethPrefix,
+    ClusterName, Cooldown, EnforcingMode, FastPath, IpFamilies, LogLevel, MaxFlows, Mtu, Namespace,
+    Plugin, PolicyMode, PortRange, Range, ServiceMode, Tags, TaintKey, VethPrefix,
 };
 
 /// Settings of the podlane agent. Every key is optional.
@@ -40,6 +40,10 @@ pub(crate) struct File {
     pub datapath: Option<DatapathSection>,
     pub services: Option<ServicesSection>,
     pub policy: Option<PolicySection>,
+    pub pod_security_groups: Option<PodSecurityGroupsSection>,
+    /// Give pods that ask an interface on each network card. It takes effect when the agent restarts.
+    /// Default: false.
+    pub multi_nic: Option<bool>,
     pub cni: Option<CniSection>,
     pub capacity: Option<CapacitySection>,
 }
@@ -96,6 +100,17 @@ pub(crate) struct RouterSection {
     pub labels: Option<BTreeMap<String, String>>,
     /// The ranges that they may send from, besides their own address.
     pub sources: Option<Vec<Range>>,
+}
+
+/// Security groups for pods, with EKS's VPC resource controller.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct PodSecurityGroupsSection {
+    /// Ask for a trunk ENI. It takes effect when the agent restarts. Default: false.
+    pub enabled: Option<bool>,
+    /// With strict, the groups also apply within the node and outside the VPC. It holds for new
+    /// pods. Default: strict.
+    pub mode: Option<EnforcingMode>,
 }
 
 /// Who implements Services.
@@ -170,6 +185,8 @@ impl File {
             datapath: self.datapath.or(lower.datapath),
             services: self.services.or(lower.services),
             policy: self.policy.or(lower.policy),
+            pod_security_groups: self.pod_security_groups.or(lower.pod_security_groups),
+            multi_nic: self.multi_nic.or(lower.multi_nic),
             cni: self.cni.or(lower.cni),
             capacity: self.capacity.or(lower.capacity),
         }

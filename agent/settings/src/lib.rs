@@ -26,7 +26,7 @@ pub use error::Error;
 use ipnet::IpNet;
 use podlane_ipam::{Housekeeping, Profiles};
 pub use texts::Texts;
-pub use values::{FastPath, IpFamilies, LogLevel, PolicyMode, ServiceMode};
+pub use values::{EnforcingMode, FastPath, IpFamilies, LogLevel, PolicyMode, ServiceMode};
 
 use self::{
     document::Document,
@@ -57,6 +57,8 @@ pub struct Settings {
     pub services: Services,
     /// Absent if it is left to the age of the installation.
     pub policy_mode: Option<PolicyMode>,
+    pub pod_security_groups: PodSecurityGroups,
+    pub multi_nic: bool,
     pub cni: Cni,
     pub capacity: Capacity,
 }
@@ -68,6 +70,12 @@ pub struct Snat {
     pub exclude: Vec<IpNet>,
     pub port_range: RangeInclusive<u16>,
     pub randomize_ports: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct PodSecurityGroups {
+    pub enabled: bool,
+    pub mode: EnforcingMode,
 }
 
 /// Packet sizes.
@@ -223,6 +231,7 @@ fn fill_in(file: File, environment: &Environment, mtu: Mtu) -> Settings {
     let snat = file.snat.unwrap_or_default();
     let datapath = file.datapath.unwrap_or_default();
     let cni = file.cni.unwrap_or_default();
+    let groups = file.pod_security_groups.unwrap_or_default();
     let capacity = file.capacity.unwrap_or_default();
     let defaults = environment.housekeeping.clone();
     let housekeeping = Housekeeping {
@@ -246,6 +255,11 @@ fn fill_in(file: File, environment: &Environment, mtu: Mtu) -> Settings {
     Settings {
         ip_family,
         other_family_egress,
+        pod_security_groups: PodSecurityGroups {
+            enabled: groups.enabled.unwrap_or(environment.pod_security_groups),
+            mode: groups.mode.or(environment.enforcing_mode).unwrap_or_default(),
+        },
+        multi_nic: file.multi_nic.unwrap_or(environment.multi_nic),
         log_level: file.log_level.or(environment.log_level).unwrap_or_default(),
         addresses: Profiles {
             pool: file.pool.unwrap_or_default().over(&environment.pool),

@@ -147,8 +147,8 @@ fn variables_mean_what_they_mean_to_aws_node() {
 #[test]
 fn a_bad_variable_or_a_missing_feature_is_refused_by_name() {
     for (name, value) in [
-        ("ENABLE_POD_ENI", "1"),
-        ("ENABLE_MULTI_NIC", "TRUE"),
+        ("POD_SECURITY_GROUP_ENFORCING_MODE", "lax"),
+        ("ENABLE_MULTI_NIC", "maybe"),
         ("NETWORK_POLICY_ENFORCING_MODE", "strcit"),
         ("ENABLE_PREFIX_DELEGATION", "yes please"),
         ("WARM_IP_TARGET", "2.5"),

@@ -317,3 +317,27 @@ impl TryFrom<String> for IpFamilies {
         choice(&text, &[("ipv4", Self::Ipv4), ("ipv6", Self::Ipv6), ("dual", Self::Dual)])
     }
 }
+
+/// Which of a pod's connections its security groups apply to.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String", rename_all = "lowercase")]
+#[schemars(!try_from, inline)]
+pub enum EnforcingMode {
+    #[default]
+    Strict,
+    Standard,
+}
+
+impl EnforcingMode {
+    pub fn as_str(self) -> &'static str {
+        if self == Self::Strict { "strict" } else { "standard" }
+    }
+}
+
+impl TryFrom<String> for EnforcingMode {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        choice(&text, &[("strict", Self::Strict), ("standard", Self::Standard)])
+    }
+}

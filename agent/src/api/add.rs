@@ -11,7 +11,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::LocalApi;
-use crate::notices::{Reason, Subject};
+use crate::{
+    notices::{Reason, Subject},
+    state::WITHOUT_GROUPS,
+};
 
 /// `None` if the agent does not take calls yet.
 pub async fn answer(
@@ -29,10 +32,13 @@ pub async fn answer(
         Some(Response::Error(code.because(message)))
     };
     let facts = api.cluster.describe(&pod, add.pod_uid.as_deref()).await;
-    if facts.as_ref().is_some_and(|facts| facts.wants_own_eni) {
-        let message = "the pod requests vpc.amazonaws.com/pod-eni, and podlane has no security \
-                       groups for pods; run it on a node with aws-node";
-        return refuse(Reason::PodEniUnsupported, Code::UNSUPPORTED_FIELD, message.to_owned());
+    // The loop would see this too, unless its view of the pods is behind.
+    if !api.takes_branches && facts.as_ref().is_some_and(|facts| facts.wants_own_eni) {
+        return refuse(
+            Reason::PodEniUnsupported,
+            Code::UNSUPPORTED_FIELD,
+            WITHOUT_GROUPS.to_owned(),
+        );
     }
     let ticket = match api.policy.admit(&pod, add.pod_uid.as_deref(), facts).await {
         Ok(ticket) => ticket,

@@ -22,7 +22,7 @@ use crate::{
     policy::PolicyGate,
     report::{AgentState, Report},
     services::ServiceNames,
-    settings::IpFamilies,
+    settings::{IpFamilies, Settings},
     state::Readiness,
 };
 
@@ -38,6 +38,7 @@ pub struct LocalApi {
     cluster: Cluster,
     pub policy: PolicyGate,
     ip_family: IpFamilies,
+    takes_branches: bool,
 }
 
 impl LocalApi {
@@ -45,7 +46,7 @@ impl LocalApi {
         notices: &Notices,
         cluster: &Cluster,
         policy: PolicyGate,
-        ip_family: IpFamilies,
+        settings: &Settings,
     ) -> Result<(Self, mpsc::Receiver<Call>)> {
         let (calls, received) = mpsc::channel(1024);
         let api = Self {
@@ -57,7 +58,8 @@ impl LocalApi {
             notices: notices.clone(),
             cluster: cluster.clone(),
             policy,
-            ip_family,
+            ip_family: settings.ip_family,
+            takes_branches: settings.pod_security_groups.enabled,
         };
         http::serve(&api).await?;
         socket::serve(&api)?;

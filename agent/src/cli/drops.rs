@@ -90,6 +90,12 @@ fn advice(reason: DropReason) -> Option<&'static str> {
         DropReason::POLICY_DENIED => {
             "Network policy does not allow the connection. See `podlane flows` and `podlane policies`."
         }
+        DropReason::UNKNOWN_BRANCH => {
+            "A frame on the trunk ENI was for no pod that has its VLAN id. A few follow each deleted pod."
+        }
+        DropReason::OUTSIDE_BRANCH => {
+            "A pod with strict security groups called what the VPC cannot reach, such as node-local DNS. Set podSecurityGroups.mode to standard."
+        }
         DropReason::ROUTER_MESSAGE => {
             "A pod sent a router advertisement or a redirect. Find it with `podlane trace --drops`."
         }

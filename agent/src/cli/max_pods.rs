@@ -10,7 +10,9 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use podlane_ipam::{
     Expression, Limits, MaxPods, PoolSettings, Variables,
-    capacity::{IPV6_PODS, Mode, PREFIX_SIZE, STANDARD_HOST_NETWORK_PODS, recommended_cap},
+    capacity::{
+        IPV6_PODS, Mode, PREFIX_SIZE, STANDARD_HOST_NETWORK_PODS, recommended_cap, takes_trunk,
+    },
 };
 use serde::Serialize;
 
@@ -143,7 +145,7 @@ async fn machine(args: &Args) -> anyhow::Result<Machine> {
         let endpoint = Environment::variables().filter(|(name, _)| name == "AWS_EC2_ENDPOINT");
         let cloud = Cloud::connect(&Environment::from_vars(endpoint)?, None).await?;
         let (name, limits, tags) = if let Some(name) = instance_type {
-            let limits = cloud.limits(&name).await?;
+            let (limits, _) = cloud.limits(&name).await?;
             (name, limits, BTreeMap::new())
         } else {
             let instance = cloud.instance().await?;
@@ -182,11 +184,13 @@ fn calculate(
     let settings = (!args.config.is_empty()).then(load).transpose()?.map(|loaded| loaded.settings);
     let is_ipv6 = args.ipv6 || settings.as_ref().is_some_and(|it| !it.ip_family.has_ipv4());
     let (profile, pool, max_pods) = profile(args, settings.as_ref(), machine)?;
+    let has_trunk = settings.as_ref().is_some_and(|it| it.pod_security_groups.enabled)
+        && takes_trunk(machine.instance_type.as_deref().unwrap_or_default(), limits);
     let mode = Mode {
         prefix_delegation: args.prefix_delegation || pool.mode().prefix_delegation,
         custom_networking: args.custom_networking || pool.mode().custom_networking,
         max_enis: args.max_enis.or(pool.max_enis).map(u32::from),
-        reserved_enis: args.reserved_enis,
+        reserved_enis: args.reserved_enis + u32::from(has_trunk),
         max_ips: pool.max_ips,
     };
     let addresses = if is_ipv6 { IPV6_PODS } else { mode.addresses(limits) };
@@ -231,7 +235,7 @@ fn calculate(
         prefix_delegation: mode.uses_prefixes(limits),
         addresses,
         host_network_pods: args.host_network_pods,
-        reserved_enis: args.reserved_enis + u32::from(mode.custom_networking),
+        reserved_enis: mode.reserved_enis + u32::from(mode.custom_networking),
         steps,
         warnings,
     })

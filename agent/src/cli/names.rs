@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use podlane_abi::{IpFamily, protocol, wide::Tuple};
+use podlane_ipam::SecurityGroupId;
 use serde::Serialize;
 
 use super::source;
@@ -17,6 +18,7 @@ pub struct Names {
     pods: BTreeMap<IpAddr, String>,
     /// The same, by interface.
     interfaces: Vec<PodReport>,
+    groups: BTreeMap<IpAddr, Vec<SecurityGroupId>>,
     node: Vec<IpAddr>,
     services: BTreeMap<(SocketAddr, u8), String>,
 }
@@ -27,12 +29,18 @@ pub struct End {
     pub address: IpAddr,
     pub port: u16,
     pub name: Option<String>,
+    /// Those of its branch ENI, if it is a pod of this node that has one.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub security_groups: Vec<SecurityGroupId>,
 }
 
 impl std::fmt::Display for End {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(formatter, "{}", SocketAddr::new(self.address, self.port))?;
-        self.name.as_ref().map_or(Ok(()), |name| write!(formatter, " ({name})"))
+        let Some(name) = &self.name else { return Ok(()) };
+        write!(formatter, " ({name}")?;
+        self.security_groups.iter().try_for_each(|group| write!(formatter, ", {group}"))?;
+        write!(formatter, ")")
     }
 }
 
@@ -44,6 +52,11 @@ impl Names {
                 pod.all_addresses().map(|it| (it, pod.pod.clone())).collect::<Vec<_>>()
             };
             names.pods = pods.iter().flat_map(entries).collect();
+            for (pod, branch) in pods.iter().filter_map(|pod| Some((pod, pod.branch.as_ref()?))) {
+                names
+                    .groups
+                    .extend(pod.addresses.iter().map(|&it| (it, branch.security_groups.clone())));
+            }
             names.interfaces = pods;
             names.node = pool.enis.iter().map(|eni| eni.address.into()).collect();
         }
@@ -64,8 +77,11 @@ impl Names {
                 .flatten()
                 .any(|name| name.eq_ignore_ascii_case(wanted))
         };
-        let found: Vec<_> =
-            self.interfaces.iter().filter(|interface| is_meant(&interface.pod)).collect();
+        let found: Vec<_> = self
+            .interfaces
+            .iter()
+            .filter(|it| it.network_card.is_none() && is_meant(&it.pod))
+            .collect();
         match found[..] {
             [interface] => Ok(interface),
             [] => bail!("no pod {wanted:?} has an address on this node; see `podlane pods`"),
@@ -86,7 +102,9 @@ impl Names {
             self.service(IpFamily::of(address).any(), port, protocol).map_or("node", String::as_str)
         });
         let name = self.pods.get(&address).or_else(|| self.service(address, port, protocol));
-        End { address, port, name: name.map(String::as_str).or(on_node).map(str::to_owned) }
+        let name = name.map(String::as_str).or(on_node).map(str::to_owned);
+        let security_groups = self.groups.get(&address).cloned().unwrap_or_default();
+        End { address, port, name, security_groups }
     }
 
     pub fn ends(&self, tuple: &Tuple, protocol: u8) -> [End; 2] {
@@ -132,7 +150,11 @@ impl Selection {
         let pod = self.pod.as_deref().map(|pod| names.interface_of(pod)).transpose()?;
         Ok(Filter {
             addresses: (self.address.map(|address| vec![address]).into_iter())
-                .chain(pod.map(|pod| pod.all_addresses().collect()))
+                .chain(pod.map(|pod| {
+                    let interfaces =
+                        names.interfaces.iter().filter(|it| it.container_id == pod.container_id);
+                    interfaces.flat_map(PodReport::all_addresses).collect()
+                }))
                 .collect(),
             port: self.port,
         })

@@ -6,6 +6,7 @@ use super::{
     output::{Output, duration, joined},
     source,
 };
+use crate::report::PodReport;
 
 /// List the pods that hold an address
 #[derive(clap::Args)]
@@ -22,10 +23,19 @@ pub fn run(args: &Args) -> Result<()> {
         [
             pod.pod.clone(),
             joined(pod.all_addresses().filter(|&address| Some(address) != pod.egress_address)),
-            joined(&pod.eni),
+            eni(pod),
             pod.link.clone(),
             joined(ports),
             duration(pod.age_seconds),
         ]
     })
+}
+
+fn eni(pod: &PodReport) -> String {
+    let note = match (&pod.branch, pod.network_card) {
+        (Some(branch), _) => format!(" ({branch})"),
+        (None, Some(card)) => format!(" (card {card})"),
+        (None, None) => String::new(),
+    };
+    joined(&pod.eni) + &note
 }

@@ -52,7 +52,7 @@ pub fn pods_and_pool(report: &Report) -> Result<(Vec<PodReport>, Summary)> {
     let node = (cache.instance, cache.policy.unwrap_or_default());
     let mut inventory = Inventory::new(saved, cache.addressing, node, start);
     let links = inventory.pool.links().map(|eni| eni.id.clone()).chain([primary]);
-    inventory.pool.set_ready(links.collect::<Vec<_>>());
+    inventory.set_ready(&links.collect::<Vec<_>>());
     Ok((PodReport::list(&inventory, now), inventory.summary(now)))
 }
 

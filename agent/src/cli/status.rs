@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     datapath::Mechanism,
-    report::{AgentState, NodeReport, Report},
+    report::{AgentState, CardReport, NodeReport, Report},
     settings::ServiceMode,
 };
 
@@ -37,6 +37,7 @@ fn describe(report: &Report) -> String {
     facts.extend(report.node.iter().flat_map(node_facts));
     facts.retain(|(name, _)| *name != "Pool" || report.ip_family.has_ipv4());
     facts.extend(report.node.iter().filter_map(ipv6_fact));
+    facts.extend(report.node.iter().flat_map(carrier_facts));
     facts.extend(report.policy.map(|policy| {
         (
             "Policy",
@@ -104,6 +105,20 @@ fn node_facts(node: &NodeReport) -> [(&'static str, String); 6] {
         ),
         ("Flows", format!("{} of {}", datapath.flows, datapath.max_flows)),
     ]
+}
+
+fn carrier_facts(node: &NodeReport) -> Vec<(&'static str, String)> {
+    let trunk = node.pod_security_groups.map(|mode| match &node.trunk {
+        Some(trunk) => format!("{}; new pods' security groups are {}", trunk.id, mode.as_str()),
+        None if node.instance.can_have_trunk() => "none yet".to_owned(),
+        None => format!("a {} takes none", node.instance.instance_type),
+    });
+    let cards = node.cards.iter().map(|CardReport { card, pool }| {
+        let Summary { used, cooling, free, room, .. } = pool;
+        let counts = format!("{used} used, {cooling} cooling, {free} free");
+        ("Card", format!("{card}: {counts}, room for {} more{}", room.pods, room_note(pool)))
+    });
+    trunk.map(|fact| ("Trunk", fact)).into_iter().chain(cards).collect()
 }
 
 fn ipv6_fact(node: &NodeReport) -> Option<(&'static str, String)> {

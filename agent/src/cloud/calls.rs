@@ -1,6 +1,6 @@
 //! The planner's actions, as EC2 requests.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use aws_sdk_ec2::{
     operation::{
@@ -14,8 +14,8 @@ use aws_sdk_ec2::{
 };
 use ipnet::Ipv4Net;
 use podlane_ipam::{
-    Action, Amount, Api, EniId, EniView, Failure, Instance, NewEni, Outcome, Reply, SubnetId,
-    SubnetView, TrackingTimeouts,
+    Action, Amount, Api, EniId, EniView, Failure, Instance, NewEni, Outcome, Reply,
+    SecurityGroupId, SubnetId, SubnetView, TrackingTimeouts,
 };
 
 use super::{
@@ -80,7 +80,7 @@ impl Cloud {
         }
     }
 
-    /// The ENIs on the instance's default network card.
+    /// The primary ENI, and those on the network card that the instance's limits are about.
     pub async fn enis(&self, instance: &Instance) -> Result<Vec<EniView>, Failure> {
         if self.is_imds_only {
             return self
@@ -93,13 +93,26 @@ impl Cloud {
         for eni in self.describe(vec![filter("attachment.instance-id", &instance.id)]).await? {
             let on_card =
                 eni.attachment().is_some_and(|a| a.network_card_index().unwrap_or(0) == card);
-            if on_card {
+            if on_card || eni.network_interface_id() == Some(instance.primary.id.as_str()) {
                 let subnet = convert::parse(eni.subnet_id(), "subnet id")?;
                 views.push(convert::eni(&eni, self.range_of(instance, &subnet).await?)?);
             }
         }
         views.retain(|view| view.attachment.is_some());
         Ok(views)
+    }
+
+    /// The security groups of those of these ENIs that exist.
+    pub async fn groups_of(
+        &self,
+        enis: &BTreeSet<EniId>,
+    ) -> Result<BTreeMap<EniId, Vec<SecurityGroupId>>, Failure> {
+        let ids = Filter::builder()
+            .name("network-interface-id")
+            .set_values(Some(enis.iter().map(ToString::to_string).collect()));
+        let described = self.describe(vec![ids.build()]).await?;
+        let views = described.iter().map(|eni| convert::eni(eni, Ipv4Net::default()));
+        views.map(|view| view.map(|view| (view.id, view.security_groups))).collect()
     }
 
     /// The subnets in the instance's VPC and zone, with their free counts.

@@ -6,8 +6,8 @@ use aws_sdk_ec2::{
     primitives::{DateTime, DateTimeFormat},
     types::{
         AttachmentStatus, Filter, InstanceTypeHypervisor, InstanceTypeInfo,
-        Ipv4PrefixSpecification, NetworkInterface, NetworkInterfaceType, ResourceType, Subnet, Tag,
-        TagSpecification,
+        Ipv4PrefixSpecification, NetworkInfo, NetworkInterface, NetworkInterfaceType, ResourceType,
+        Subnet, Tag, TagSpecification,
     },
 };
 use ipnet::Ipv4Net;
@@ -89,6 +89,7 @@ pub(super) fn eni(eni: &NetworkInterface, subnet: Ipv4Net) -> Result<EniView, Fa
         tags,
         created_at,
         plain: eni.interface_type().is_none_or(|kind| *kind == NetworkInterfaceType::Interface),
+        is_trunk: eni.interface_type() == Some(&NetworkInterfaceType::Trunk),
     })
 }
 
@@ -131,4 +132,16 @@ pub(super) fn limits(info: &InstanceTypeInfo) -> Result<Limits, Failure> {
             "memory size",
         )?,
     })
+}
+
+/// How many ENIs each network card takes, apart from the default one.
+pub(super) fn other_cards(info: &InstanceTypeInfo, default: u32) -> BTreeMap<u32, u32> {
+    let cards = info.network_info().into_iter().flat_map(NetworkInfo::network_cards);
+    let limits = cards.filter_map(|card| {
+        Some((
+            card.network_card_index?.try_into().ok()?,
+            card.maximum_network_interfaces?.try_into().ok()?,
+        ))
+    });
+    limits.filter(|&(card, _)| card != default).collect()
 }

@@ -26,8 +26,8 @@ impl Cloud {
             subnet_id: self.metadata(&of_eni(mac, "subnet-id")).await?,
             subnet: self.metadata(&of_eni(mac, "subnet-ipv4-cidr-block")).await?,
         };
-        let (limits, tags) = if self.is_imds_only {
-            (self.limits_in_imds().await?, BTreeMap::new())
+        let ((limits, other_cards), tags) = if self.is_imds_only {
+            ((self.limits_in_imds().await?, BTreeMap::new()), BTreeMap::new())
         } else {
             (self.limits(&instance_type).await?, self.tags(&id).await?)
         };
@@ -38,6 +38,7 @@ impl Cloud {
             vpc_ranges: self.vpc_ranges(mac).await?,
             ipv6: self.ipv6_facts(mac).await?,
             limits,
+            other_cards,
             tags,
             id,
             instance_type,
@@ -55,14 +56,17 @@ impl Cloud {
         self.metadata_list(&of_eni(mac, "vpc-ipv4-cidr-blocks")).await
     }
 
-    pub async fn limits(&self, instance_type: &str) -> Result<Limits, Error> {
+    /// Those of the default network card, and how many ENIs each other card takes.
+    pub async fn limits(&self, instance_type: &str) -> Result<(Limits, BTreeMap<u32, u32>), Error> {
         let api = Api::DescribeInstanceTypes;
         let request =
             self.ec2.describe_instance_types().instance_types(InstanceType::from(instance_type));
         let limits = self.call(api, request.send()).await.and_then(|reply| {
             let unknown =
                 || Failure::Rejected(format!("there is no instance type {instance_type:?}"));
-            convert::limits(reply.instance_types().first().ok_or_else(unknown)?)
+            let info = reply.instance_types().first().ok_or_else(unknown)?;
+            let limits = convert::limits(info)?;
+            Ok((limits, convert::other_cards(info, limits.network_card)))
         });
         Ok(limits.map_err(|failure| Cause::of(api, &failure))?)
     }

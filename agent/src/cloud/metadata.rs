@@ -46,6 +46,7 @@ impl Cloud {
                 tags: BTreeMap::new(),
                 created_at: None,
                 plain: true,
+                is_trunk: false,
             });
         }
         Ok(views)

@@ -11,6 +11,8 @@ use podlane_cni::protocol::{HostPort, PodName, Transport};
 use podlane_ipam::{Node, Taint};
 use podlane_policy::{NamedPort, protocol_number};
 
+use super::{Grant, POD_ENI};
+
 /// The extended resource by which the scheduler counts a node's addresses.
 pub const ADDRESS_RESOURCE: &str = "podlane.io/address";
 
@@ -20,6 +22,7 @@ const REPLACING_KINDS: [&str; 3] = ["ReplicaSet", "ReplicationController", "Stat
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 pub const ADDRESS_ANNOTATION: &str = "vpc.amazonaws.com/pod-ips";
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+const CARDS_ANNOTATION: &str = "k8s.amazonaws.com/nicConfig";
 const FAST_PATH_ANNOTATION: &str = "podlane.io/fast-path";
 
 type Quantities = BTreeMap<String, Quantity>;
@@ -36,6 +39,8 @@ pub struct NodeFacts {
     pub max_pods: Option<u32>,
     /// The capacity and the allocatable amount of the address resource.
     pub advertised: [Option<u32>; 2],
+    /// Pods with security groups of their own can be scheduled to it.
+    pub offers_branches: bool,
 }
 
 /// A Node's condition, without its times.
@@ -87,6 +92,7 @@ impl NodeFacts {
             },
             taints,
             max_pods: amount(status.capacity.as_ref(), "pods"),
+            offers_branches: amount(status.capacity.as_ref(), POD_ENI) > Some(0),
             advertised: [&status.capacity, &status.allocatable]
                 .map(|list| amount(list.as_ref(), ADDRESS_RESOURCE)),
             conditions: status.conditions.into_iter().flatten().map(condition).collect(),
@@ -113,6 +119,9 @@ pub struct PodFacts {
     /// How much of the address resource it requests.
     pub requests: u32,
     pub wants_own_eni: bool,
+    /// What its annotation says of that ENI, or why it cannot be read.
+    pub branch: Option<Box<Result<Grant, String>>>,
+    pub wants_every_card: bool,
     pub is_aws_node: bool,
     /// It has never started, and could run on another node.
     pub is_movable: bool,
@@ -213,13 +222,10 @@ impl PodFacts {
             (&container.ports, container.restart_policy.as_deref() == Some("Always"))
         });
         let containers = spec.containers.iter().map(|container| (&container.ports, true));
+        let annotation = |key: &str| metadata.annotations.as_ref()?.get(key);
         let facts = Self {
             named_ports: named_ports(containers.chain(sidecars)),
-            static_uid: metadata
-                .annotations
-                .as_ref()
-                .and_then(|all| all.get(MIRROR_ANNOTATION))
-                .cloned(),
+            static_uid: annotation(MIRROR_ANNOTATION).cloned(),
             is_movable,
             is_returnable: is_movable
                 && is_owned_by(&REPLACING_KINDS)
@@ -231,27 +237,24 @@ impl PodFacts {
             tolerated: tolerations
                 .map(|toleration| toleration.key.clone().unwrap_or_default())
                 .collect(),
-            annotated_address: metadata
-                .annotations
-                .as_ref()
-                .and_then(|all| all.get(ADDRESS_ANNOTATION))
-                .cloned()
-                .unwrap_or_default(),
+            annotated_address: annotation(ADDRESS_ANNOTATION).cloned().unwrap_or_default(),
             uid: metadata.uid?,
             host_network,
             awaits_address: !host_network
                 && status.pod_ip.is_none()
                 && metadata.deletion_timestamp.is_none(),
             requests: requests(&spec, ADDRESS_RESOURCE),
-            wants_own_eni: requests(&spec, "vpc.amazonaws.com/pod-eni") > 0,
+            wants_own_eni: requests(&spec, POD_ENI) > 0,
+            branch: annotation(POD_ENI).map(|text| Grant::parse(text).into()),
+            wants_every_card: annotation(CARDS_ANNOTATION)
+                .is_some_and(|value| value.trim().eq_ignore_ascii_case("multi-nic-attachment")),
             is_aws_node: aws_node_container(&spec).is_some(),
             shaped: metadata
                 .annotations
                 .iter()
                 .flatten()
                 .any(|(key, _)| limits.contains(&key.as_str())),
-            declines_fast_path: (metadata.annotations.as_ref())
-                .and_then(|all| all.get(FAST_PATH_ANNOTATION))
+            declines_fast_path: annotation(FAST_PATH_ANNOTATION)
                 .is_some_and(|value| value.trim().eq_ignore_ascii_case("false")),
             labels: metadata.labels.unwrap_or_default(),
             host_ports: ports.filter_map(host_port).collect(),

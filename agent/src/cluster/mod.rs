@@ -4,6 +4,7 @@
 //! [`View`] when it can, and with no cluster configured the view stays empty.
 
 mod annotator;
+mod branches;
 mod connect;
 mod events;
 mod facts;
@@ -20,6 +21,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 pub use annotator::PodAddresses;
 use anyhow::Result;
+pub use branches::{Grant, POD_ENI};
 pub use connect::connect;
 pub use facts::{ADDRESS_RESOURCE, Condition, NodeFacts, PodFacts, named_ports, transport};
 use futures::{StreamExt, stream::BoxStream};

@@ -53,7 +53,13 @@ impl Handler<'_> {
                 reply.refuse(Code::INVALID_ENVIRONMENT.because("no network namespace came along"));
             }
             (Request::Del { attachment }, _) => {
-                self.start_del(pod::key(&attachment), Some(reply), Origin::Del);
+                let key = pod::key(&attachment);
+                let companions = self.model.inventory.pods().companions(&key);
+                if companions.is_empty() {
+                    self.start_del(key, Some(reply), Origin::Del);
+                } else {
+                    self.start_dels([vec![key], companions].concat(), reply, Origin::Del);
+                }
             }
             (Request::Gc { keep }, _) => self.collect_garbage(&keep, reply),
             // The liveness probe asks this, and so does the previous release's plugin.
@@ -66,13 +72,41 @@ impl Handler<'_> {
     pub async fn finish_add(&mut self, add: PendingAdd<Caller>, decision: Result<(), Refusal>) {
         let PendingAdd { key, request, caller: Caller { namespace, reply }, .. } = add;
         let outcome = match decision {
-            Ok(()) => self.connect(&key, &request, &namespace, &reply).await,
+            Ok(()) => self.connect_all(&key, &request, &namespace, &reply).await,
             Err(refusal) => Err(refusal),
         };
         if let Err(refusal) = &outcome {
             self.publisher.announce_refusal(request.pod, refusal);
         }
         reply.send(outcome.map_err(|refusal| refusal.error));
+    }
+
+    /// A failure takes down the interfaces that were connected before it.
+    async fn connect_all(
+        &mut self,
+        key: &Key,
+        request: &Add,
+        namespace: &OwnedFd,
+        reply: &Reply,
+    ) -> Result<Wired, Refusal> {
+        let companions = self.model.inventory.pods().companions(key);
+        let outcome = async {
+            let mut wired = self.connect(key, request, namespace, reply).await?;
+            for key in &companions {
+                wired.further.push((
+                    key.interface.clone(),
+                    self.connect(key, request, namespace, reply).await?,
+                ));
+            }
+            Ok(wired)
+        }
+        .await;
+        if outcome.is_err() && !companions.is_empty() {
+            for key in companions.into_iter().chain([key.clone()]) {
+                self.start_del(key, None, Origin::Del);
+            }
+        }
+        outcome
     }
 
     async fn connect(
@@ -93,7 +127,8 @@ impl Handler<'_> {
         let options = VethOptions {
             mtu: settings.mtu.pod,
             disables_ipv6: settings.cni.disable_ipv6,
-            bandwidth: (settings.cni.bandwidth && request.shaped).then_some(request.bandwidth),
+            bandwidth: (settings.cni.bandwidth && interface.veth.shaped)
+                .then_some(request.bandwidth),
         };
         match self.network.connect(interface, pod.name.clone(), inventory, options, namespace).await
         {
@@ -102,8 +137,8 @@ impl Handler<'_> {
                 Ok(wired)
             }
             Ok(wired) => {
-                let (address, eni) = (interface.addresses.first, inventory.eni_of(interface));
-                info!(pod = pod.to_string(), %address, second = interface.addresses.second.map(display), eni = eni.map(|eni| display(&eni.id)), "added a pod");
+                let (address, eni) = (interface.addresses.first, inventory.eni_id(interface));
+                info!(pod = pod.to_string(), %address, second = interface.addresses.second.map(display), eni = eni.map(display), "added a pod");
                 Ok(wired)
             }
             Err(error) => {
@@ -119,6 +154,19 @@ impl Handler<'_> {
         let (_, interface) = self.model.inventory.pods().get(key).ok_or_else(|| unknown(key))?;
         let checked = self.network.check(interface, namespace).await;
         checked.map_err(|error| Code::WIRING.because(format!("{error:#}")))
+    }
+
+    pub fn displace(&mut self, key: Key) {
+        if !self.model.queue.is_deleting(&key) {
+            info!(%key, "cutting off a sandbox whose branch ENI is now another's");
+            self.start_del(key, None, Origin::Del);
+        }
+    }
+
+    fn start_dels(&mut self, keys: Vec<Key>, reply: Reply, origin: Origin) {
+        for (part, key) in reply.split(keys.len(), GC_PATIENCE).into_iter().zip(keys) {
+            self.start_del(key, Some(part), origin);
+        }
     }
 
     /// The address is released only once the veth has gone, and no packet can come from it.
@@ -144,12 +192,12 @@ impl Handler<'_> {
 
     /// An inherited pod belongs to another network in the runtime's eyes, and so is never listed.
     fn collect_garbage(&mut self, keep: &[Attachment], reply: Reply) {
-        let keep: BTreeSet<_> = keep.iter().map(pod::key).collect();
+        let with_companions =
+            |key: Key| self.model.inventory.pods().companions(&key).into_iter().chain([key]);
+        let keep: BTreeSet<_> = keep.iter().map(pod::key).flat_map(with_companions).collect();
         let stale = (self.model.inventory)
             .keys_where(|interface| !interface.is_inherited() && !keep.contains(&interface.key));
-        for (part, key) in reply.split(stale.len(), GC_PATIENCE).into_iter().zip(stale) {
-            self.start_del(key, Some(part), Origin::Gc);
-        }
+        self.start_dels(stale, reply, Origin::Gc);
     }
 }
 

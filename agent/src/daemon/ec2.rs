@@ -20,10 +20,11 @@ pub fn start(
     let (cloud, instance, events) = (cloud.clone(), instance.clone(), events.clone());
     tokio::spawn(async move {
         let event = match call {
-            Ec2Call::Pool(action) => {
+            Ec2Call::Pool(card, action) => {
+                let instance = card.and_then(|card| instance.on_card(card)).unwrap_or(instance);
                 let outcome =
                     make(action.api(), &action, unsaved, cloud.execute(&instance, &action)).await;
-                Event::Ec2Answered(action, outcome)
+                Event::Ec2Answered(card, action, outcome)
             }
             Ec2Call::Prefix(call) => {
                 let action = match call {

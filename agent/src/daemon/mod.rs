@@ -11,6 +11,7 @@ mod publish;
 mod reconcile;
 mod sources;
 mod start;
+mod trunk;
 
 use std::time::Duration;
 
@@ -107,11 +108,14 @@ impl Agent {
         for call in calls {
             ec2::start(
                 &self.cloud,
-                self.model.inventory.pool.instance(),
+                &self.model.configuration.cache().instance,
                 call,
                 unsaved.clone(),
                 &self.events,
             );
+        }
+        for key in self.model.queue.take_displaced() {
+            self.calls().displace(key);
         }
         for (add, decision) in adds {
             let now = clock::millis();
@@ -151,8 +155,8 @@ impl Agent {
 
     fn take_event(&mut self, event: Event, view: &View) {
         match event {
-            Event::Ec2Answered(action, outcome) => {
-                self.model.inventory.pool.complete(&action, outcome, clock::millis());
+            Event::Ec2Answered(card, action, outcome) => {
+                self.model.inventory.complete(card, &action, outcome, clock::millis());
             }
             Event::PrefixAnswered(call, outcome) => self.take_prefix(call, outcome),
             Event::Ipv6Facts(facts) => self.update_node(|cache| cache.instance.ipv6 = facts),
@@ -165,6 +169,8 @@ impl Agent {
                 self.take_settings(loaded);
                 self.model.update_exceptions(view);
             }
+            Event::Trunk(trunk) => self.model.inventory.set_trunk(trunk, clock::millis()),
+            Event::BranchGroups(groups) => return self.model.inventory.trunking.groups = groups,
             Event::Firewall(ruleset) => self.model.firewall = ruleset,
             Event::HeavyUsers(users) => return self.model.heavy_users = users,
             Event::Instance(instance) => {
@@ -198,7 +204,7 @@ impl Agent {
             if let Err(error) = store::save_last_good_settings(&texts) {
                 warn!(error = format!("{error:#}"), "cannot keep the settings for the next start");
             }
-            let message = "services.mode, datapath.maxFlows, ipFamily and otherFamilyEgress take effect when the agent restarts";
+            let message = "services.mode, datapath.maxFlows, ipFamily, otherFamilyEgress, multiNic and podSecurityGroups.enabled take effect when the agent restarts";
             self.notices.set(Problem::RestartNeeded, needs_restart.then(|| message.to_owned()));
             (self.publisher.set_log_level)(self.model.configuration.settings().log_level);
         }

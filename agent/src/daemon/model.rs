@@ -13,9 +13,9 @@ use crate::{
     firewall::Ruleset,
     host::processes::OtherDaemons,
     notices::Reason,
-    settings::Settings,
+    settings::{EnforcingMode, Settings},
     state::{
-        Conditions, Configuration, Ec2Call, Health, Inventory, NodeCache, PendingAdd, Queue,
+        Conditions, Configuration, Ec2Call, Health, Inventory, Needs, NodeCache, PendingAdd, Queue,
         Refusal, Reserve, exceptions,
         status::{self, FastPathState},
     },
@@ -56,6 +56,8 @@ impl Model {
             aws_node_runs,
             veth_prefix: &settings.cni.veth_prefix,
             reserve: if self.queue.waiting_adds() > 0 { self.reserved(now) } else { 0 },
+            needs: &|add| Needs::of(add, &self.configuration, view, self.has_cluster),
+            is_strict: settings.pod_security_groups.mode == EnforcingMode::Strict,
             is_ordinary: &|name| {
                 view.pod(name).is_some_and(|pod| pod.is_movable && !pod.is_critical)
             },
@@ -89,9 +91,15 @@ impl Model {
         let served = self.inventory.pods().names();
         let pods = view.pods.iter().flatten().map(|(name, pod)| (pod, served.contains(name)));
         self.reserve.observe(pods, &self.configuration.settings().capacity.taint_key, now);
-        let waiting = self.queue.waiting_adds();
+        let needs = |add: &_| Needs::of(add, &self.configuration, view, self.has_cluster);
+        let on_cards = self.queue.count_adds(|add| needs(add) == Needs::EveryCard);
+        let waiting = on_cards + self.queue.count_adds(|add| needs(add) == Needs::Nothing);
         self.load = status::demand(&self.configuration, self.inventory.pods(), view, waiting);
+        self.load.awaits_trunk =
+            self.configuration.wants_trunk() && !self.inventory.has_counted_trunk();
         self.inventory.pool.set_load(self.load);
+        let expected = status::expected_on_cards(self.inventory.pods(), view);
+        self.inventory.cards.set_load(on_cards, expected);
     }
 
     pub fn next_wake(&self, now: Millis) -> Millis {
@@ -118,7 +126,15 @@ impl Model {
         Ok(self.apply_profile(&before))
     }
 
+    pub fn configure_cards(&mut self) {
+        let is_on = self.configuration.settings().multi_nic && self.inventory.uses_pool();
+        let (instance, policy) =
+            (&self.configuration.cache().instance, &self.configuration.selection().policy);
+        self.inventory.cards.configure(instance, policy, is_on);
+    }
+
     fn apply_profile(&mut self, before: &Selection) -> bool {
+        self.configure_cards();
         let selection = self.configuration.selection();
         if selection != before {
             info!(profile = selection.profile, reason = selection.reason, "chose a profile");

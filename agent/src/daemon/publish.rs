@@ -4,7 +4,7 @@ use podlane_cni::protocol::PodName;
 use tokio::sync::watch;
 use tracing::info;
 
-use super::{model::Model, reconcile::write_conflist};
+use super::{model::Model, reconcile::write_conflist, trunk::Circumstances};
 use crate::{
     api::LocalApi,
     clock,
@@ -12,7 +12,7 @@ use crate::{
     cluster::{CapacityReport, PodAddresses, View},
     network::Network,
     notices::{Notices, Subject},
-    report::{DatapathReport, NodeReport, PodReport, ProfileReport},
+    report::{CardReport, DatapathReport, NodeReport, PodReport, ProfileReport},
     services::PodNetwork,
     settings::LogLevel,
     state::{
@@ -28,6 +28,7 @@ pub struct Publisher {
     pub capacity: watch::Sender<Option<CapacityReport>>,
     pub pod_addresses: watch::Sender<PodAddresses>,
     pub pod_network: watch::Sender<PodNetwork>,
+    pub trunk: watch::Sender<Circumstances>,
     pub set_log_level: fn(LogLevel),
 }
 
@@ -63,10 +64,13 @@ impl Publisher {
                 .iter()
                 .filter(|eni| eni.used + eni.free > 0 && model.inventory.uses_pool())
                 .map(|eni| eni.subnet.into())
+                .chain(model.inventory.trunking.trunk.iter().map(|trunk| trunk.subnet.into()))
                 .chain(model.inventory.ipv6_prefixes())
                 .collect(),
             veth_prefix: model.configuration.settings().cni.veth_prefix.clone(),
         });
+        let circumstances = trunk_circumstances(model);
+        self.trunk.send_if_modified(|old| std::mem::replace(old, circumstances) != *old);
         let addresses = situation.annotated_addresses();
         self.pod_addresses.send_if_modified(|old| std::mem::replace(old, addresses) != *old);
         let capacity = situation.capacity(model.health.has_served, is_ready);
@@ -76,6 +80,22 @@ impl Publisher {
     pub fn announce_refusal(&self, pod: Option<PodName>, Refusal { reason, error }: &Refusal) {
         self.notices.tell(pod.map_or(Subject::Node, Subject::Pod), *reason, error.to_string());
         self.api.adds.count_refusal(*reason);
+    }
+}
+
+fn trunk_circumstances(Model { configuration, inventory, .. }: &Model) -> Circumstances {
+    let eni_config = configuration.eni_config_name().map(str::to_owned);
+    Circumstances {
+        is_known: true,
+        awaits_eni_config: configuration.selection().uses_eni_config && eni_config.is_none(),
+        eni_config,
+        offers_branches: configuration.cache().offers_branches,
+        eni_count: inventory.pool.ledger().enis().count(),
+        branches: inventory
+            .pods()
+            .branches()
+            .filter_map(|(_, branch)| branch.eni.clone())
+            .collect(),
     }
 }
 
@@ -91,6 +111,17 @@ pub fn report(model: &Model, network: &Network, cloud: &Cloud, view: &View) -> N
             max_pods: selection.policy.max_pods,
         },
         pool: inventory.summary(now),
+        cards: inventory
+            .cards
+            .summaries(now)
+            .into_iter()
+            .map(|(card, pool)| CardReport { card, pool })
+            .collect(),
+        trunk: inventory.trunking.trunk.clone(),
+        pod_security_groups: settings
+            .pod_security_groups
+            .enabled
+            .then_some(settings.pod_security_groups.mode),
         waiting_pods: load.waiting,
         host_network_pods: load.host_network,
         kubelet_max_pods: load.kubelet_max_pods,

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use podlane_cni::link;
 use podlane_ipam::{Key, Millis};
+use tokio::task::block_in_place;
 use tracing::{info, warn};
 
 use super::model::Model;
@@ -134,7 +135,7 @@ impl Reconciler {
         }
         let links =
             network.configure_links(&wanted, &snapshot, |key| model.queue.is_deleting(key)).await;
-        model.inventory.pool.set_ready(links.ready);
+        model.inventory.set_ready(&links.ready);
         if links.awaits_carrier {
             self.schedule.pass_by(clock::millis() + CARRIER_DELAY);
         }
@@ -195,6 +196,11 @@ pub fn write_conflist(model: &mut Model, notices: &Notices) {
 /// Frees the address of an interface whose veth has gone.
 pub fn release(inventory: &mut Inventory, network: &mut Network, key: &Key) {
     let pod = inventory.pods().get(key).map(|(pod, _)| pod.to_string());
+    let known = inventory.pods().get(key);
+    if let Some(egress) = known.and_then(|(_, interface)| interface.veth.egress_link.as_ref()) {
+        // At worst, it stays until the pod's namespace goes.
+        let _ = block_in_place(|| link::delete(&egress.link));
+    }
     let Some(addresses) = inventory.release(key, clock::millis()) else { return };
     info!(pod, address = %addresses.first, "released an address");
     if let Err(error) = network.forget(addresses, inventory.pods()) {
@@ -218,9 +224,9 @@ pub async fn recover_pods(
     };
     // Releasing rewrites the maps from the ledger, so they are read first.
     let labelled = snapshot.links.values().filter_map(|link| {
-        let Label { key, addresses, name } = Label::parse(&link.alias)?;
+        let Label { key, addresses, name, carrier } = Label::parse(&link.alias)?;
         let veth = network.recall_veth(&snapshot, addresses, link);
-        Some((name, Interface { key, addresses, since: clock::millis(), veth }))
+        Some((name, Interface { key, addresses, since: clock::millis(), veth, carrier }))
     });
     let running: Vec<_> = labelled.collect();
     for key in inventory.keys_where(is_unfinished) {

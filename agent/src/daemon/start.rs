@@ -21,6 +21,7 @@ use super::{
     publish::Publisher,
     reconcile::{self, Reconciler},
     sources,
+    trunk::{Circumstances, TrunkKeeper},
 };
 use crate::{
     api::{Call, LocalApi},
@@ -86,8 +87,7 @@ async fn start(launch: Launch) -> Result<()> {
     let cluster = Cluster::join(&environment, &notices, announcements)?;
     let (gate, policy, policy_changed) =
         policy::start(&cluster, &notices, first_settings.preferred.policy_mode)?;
-    let (api, calls) =
-        LocalApi::open(&notices, &cluster, gate, first_settings.preferred.ip_family).await?;
+    let (api, calls) = LocalApi::open(&notices, &cluster, gate, &first_settings.preferred).await?;
     let daemons = sources::other_daemons();
     let startup = Startup {
         launch,
@@ -136,6 +136,7 @@ impl Startup {
         let mut saver = Saver::default();
         saver.save(&mut model.inventory, &mut model.configuration)?;
 
+        let trunk = self.keep_trunk(&cloud, &model, &events);
         let Self {
             launch,
             environment,
@@ -172,6 +173,7 @@ impl Startup {
             capacity: cluster.start_node_updater(),
             pod_addresses: cluster.start_annotator(),
             pod_network,
+            trunk,
             set_log_level: launch.set_log_level,
         };
         let reconciler = Reconciler::new(notices.clone(), cache.has_inheritance);
@@ -204,6 +206,28 @@ impl Startup {
         ))
     }
 
+    fn keep_trunk(
+        &self,
+        cloud: &Cloud,
+        model: &Model,
+        events: &mpsc::UnboundedSender<Event>,
+    ) -> watch::Sender<Circumstances> {
+        let (circumstances, may_ask) =
+            (watch::Sender::default(), model.configuration.wants_trunk());
+        if may_ask || model.inventory.pods().branches().next().is_some() {
+            let keeper = TrunkKeeper {
+                cloud: cloud.clone(),
+                cluster: self.cluster.clone(),
+                instance: model.configuration.cache().instance.clone(),
+                notices: self.notices.clone(),
+                events: events.clone(),
+                may_ask,
+            };
+            tokio::spawn(keeper.run(circumstances.subscribe()));
+        }
+        circumstances
+    }
+
     async fn load_programs(&self, model: &mut Model) -> Loaded {
         let (settings, families) = (model.configuration.settings(), model.inventory.families());
         let loaded =
@@ -230,7 +254,7 @@ impl Startup {
         let (addressing, policy) = (configuration.cache().addressing, selection.policy.clone());
         let inventory =
             Inventory::new(store::load_ledgers(), addressing, (instance, policy), start);
-        Ok(Model {
+        let mut model = Model {
             firewall: sources::firewall(inventory.families(), events.clone()),
             inventory,
             configuration,
@@ -242,7 +266,9 @@ impl Startup {
             fast_path: FastPathState::default(),
             heavy_users: HeavyUsers::default(),
             load: Load::default(),
-        })
+        };
+        model.configure_cards();
+        Ok(model)
     }
 
     async fn find_pods(

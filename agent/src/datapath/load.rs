@@ -25,7 +25,10 @@ fn object_for(families: &[IpFamily]) -> &'static [u8] {
 }
 
 /// The maps that one release hands on to the next, and that the families share.
-const SHARED_MAPS: [&str; 10] = [
+const SHARED_MAPS: [&str; 13] = [
+    "TRUNK",
+    "BRANCH_MACS",
+    "STRICT_LINKS",
     "RAW_LINKS",
     "UNRECORDED",
     "SERVICE_LEASE",

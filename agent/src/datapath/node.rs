@@ -14,6 +14,7 @@ use super::{
     mirror::{Mirror, group_key, trie_key},
     table::Table,
 };
+use crate::pod::Branch;
 
 /// How pods reach each range of destinations. The longest match applies.
 pub type Ranges = BTreeMap<IpNet, Range>;
@@ -49,6 +50,9 @@ pub struct NodeMaps {
     stack_ranges: Mirror<(IpAddr, u32), u8>,
     pod_sources: Mirror<(ClientKey, u32), u8>,
     raw_links: Mirror<u32, u8>,
+    trunk: Mirror<(IpFamily, u32), u32>,
+    branch_macs: Mirror<(IpFamily, u32), u64>,
+    strict_links: Mirror<u32, u8>,
 }
 
 impl NodeMaps {
@@ -66,6 +70,9 @@ impl NodeMaps {
             stack_ranges: Mirror::open("stack_ranges", Table::trie)?,
             pod_sources: Mirror::open("pod_sources", Table::trie)?,
             raw_links: Mirror::open("raw_links", Table::hash)?,
+            trunk: Mirror::open("trunk", Table::array)?,
+            branch_macs: Mirror::open("branch_macs", Table::array)?,
+            strict_links: Mirror::open("strict_links", Table::hash)?,
         })
     }
 
@@ -165,6 +172,24 @@ impl NodeMaps {
 
     pub fn set_raw_links(&mut self, links: impl Iterator<Item = u32>) -> Result<()> {
         self.raw_links.replace(&links.map(|index| (index, 1)).collect()).map(drop)
+    }
+
+    pub fn set_trunk(&mut self, link: u32) -> Result<()> {
+        let has_changed = self.trunk.set((IpFamily::V4, 0), Some(link))?;
+        self.raise_epoch_if(has_changed)
+    }
+
+    /// A MAC stays until its VLAN id has another.
+    pub fn add_branch(&mut self, branch: &Branch, veth: u32) -> Result<()> {
+        let mut padded = [0; 8];
+        padded[..6].copy_from_slice(&branch.mac.0);
+        self.branch_macs
+            .set((IpFamily::V4, branch.vlan.into()), Some(u64::from_ne_bytes(padded)))?;
+        self.strict_links.set(veth, branch.is_strict.then_some(1)).map(drop)
+    }
+
+    pub fn retain_branches(&mut self, has_veth: impl Fn(u32) -> bool) {
+        self.strict_links.retain(|&veth| has_veth(veth));
     }
 
     pub fn set_host_ports(&mut self, wanted: &BTreeMap<FrontendKey, Backend>) -> Result<()> {

@@ -24,6 +24,7 @@ use anyhow::Result;
 pub use changes::Changes;
 use netlink_packet_route::AddressFamily;
 pub use originals::Originals;
+pub use paths::VLAN_TABLES;
 use podlane_abi::IpFamily;
 pub use routes::{MAIN, Route, everywhere};
 pub use rules::{OWN_PRIORITIES, Rule};

@@ -22,6 +22,8 @@ use super::{
 
 /// aws-node numbers an ENI's table one above its device index.
 const ENI_TABLES: std::ops::Range<u32> = 2..253;
+/// Those of its branch ENIs, which are 100 plus the VLAN id.
+pub const VLAN_TABLES: std::ops::Range<u32> = 101..221;
 
 impl Host {
     /// Makes podlane's tables lead through the primary ENI to the ranges of the gateway's family, each
@@ -90,14 +92,19 @@ impl Host {
     /// Deletes aws-node's rules for each pod and each ENI, and the tables that they lead to.
     pub async fn delete_aws_node_routing(&self, snapshot: &Snapshot) -> Result<()> {
         let is_one_address = |rule: &Rule, length| length == rule.family().pick(32, 128);
-        let is_theirs = |rule: &Rule| match (rule.priority(), rule.table()) {
-            (512, MAIN) => is_one_address(rule, rule.0.header.dst_len),
-            (1024, MAIN) => rule.0.attributes.contains(&RuleAttribute::FwMark(0x80)),
-            (1536 | 32_765, table) => {
-                is_one_address(rule, rule.0.header.src_len) && ENI_TABLES.contains(&table)
-            }
-            _ => false,
-        };
+        let is_theirs =
+            |rule: &Rule| match (rule.priority(), rule.table()) {
+                (10, table) => VLAN_TABLES.contains(&table)
+                    && rule.0.attributes.iter().any(
+                        |it| matches!(it, RuleAttribute::Iifname(name) if name.starts_with("vlan")),
+                    ),
+                (512, MAIN) => is_one_address(rule, rule.0.header.dst_len),
+                (1024, MAIN) => rule.0.attributes.contains(&RuleAttribute::FwMark(0x80)),
+                (1536 | 32_765, table) => {
+                    is_one_address(rule, rule.0.header.src_len) && ENI_TABLES.contains(&table)
+                }
+                _ => false,
+            };
         let theirs = snapshot.rules.iter().filter(|rule| is_theirs(rule));
         let tables: BTreeSet<_> =
             theirs.map(|rule| (rule.family(), rule.table())).filter(|it| it.1 != MAIN).collect();

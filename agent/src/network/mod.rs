@@ -113,6 +113,16 @@ impl Network {
         self.uplink_names = wanted.uplinks.iter().map(|uplink| uplink.link.name.clone()).collect();
         self.node_addresses = wanted.options.ways_out.iter().map(|way| way.node).collect();
         self.maps.set_enis(&wanted.enis(), wanted.knows_every_uplink)?;
+        for (pod, link) in &wanted.pod_links {
+            if let Some(branch) =
+                pod.interface.carrier.branch().filter(|_| link.name == pod.interface.veth.link)
+            {
+                self.maps.add_branch(branch, link.index)?;
+            }
+        }
+        self.maps
+            .retain_branches(|veth| wanted.pod_links.iter().any(|(_, link)| link.index == veth));
+        wanted.trunk().map_or(Ok(()), |link| self.maps.set_trunk(link))?;
         self.maps.set_ranges(&wanted.ranges)?;
         self.maps.set_locals(&wanted.locals, self.sweeper.swept_epoch())?;
         self.maps.set_stack_ranges(&wanted.stack_ranges)?;

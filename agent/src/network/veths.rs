@@ -56,6 +56,9 @@ impl Network {
         if let Some(limits) = options.bandwidth {
             self.host.shape_veth(&link, &inside, limits).await?;
         }
+        if let Some(branch) = interface.carrier.branch() {
+            self.maps.add_branch(branch, link.index)?;
+        }
         for pod in PodLink::all_of(interface, inventory) {
             self.configure_veth(&Snapshot::default(), &pod, &link).await?;
             self.maps.set_local(pod.address, pod.local(&link))?;
@@ -69,8 +72,7 @@ impl Network {
         }
         let all: Vec<_> = addresses.all().collect();
         let has_default_route = inside.configure(&all, link.mac).await?;
-        let label = Label { key: key.clone(), addresses: *addresses, name };
-        self.host.set_alias(&link, &label.alias()).await?;
+        self.host.set_alias(&link, &Label::of(name, interface).alias()).await?;
         Ok(wired(*addresses, &link, host::pod_mac(addresses.first), has_default_route))
     }
 
@@ -101,7 +103,8 @@ impl Network {
 
     /// Takes a pod whose veth has gone out of the maps. `pods` are those that remain.
     pub fn forget(&mut self, addresses: Addresses, pods: &Pods) -> Result<()> {
-        let outcome = addresses.all().try_for_each(|address| self.maps.vacate(address));
+        let mut left = addresses.all().filter(|&address| !pods.has_address(address));
+        let outcome = left.try_for_each(|address| self.maps.vacate(address));
         self.sweeper.wake();
         outcome.and_then(|()| self.set_host_ports(pods))
     }
@@ -167,5 +170,6 @@ fn wired(addresses: Addresses, link: &Link, pod_mac: [u8; 6], has_default_route:
         host_link: link.name.clone(),
         host_mac: Mac(link.mac).to_string(),
         lacks_default_route: !has_default_route,
+        further: Vec::new(),
     }
 }

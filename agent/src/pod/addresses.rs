@@ -55,7 +55,7 @@ impl Addresses {
         self.second.filter(|&address| Source::of(address) == Source::EgressRange)
     }
 
-    pub fn of_pool(self) -> Option<Ipv4Addr> {
+    pub fn ipv4(self) -> Option<Ipv4Addr> {
         if let IpAddr::V4(address) = self.first { Some(address) } else { None }
     }
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use podlane_cni::protocol::PodName;
 use podlane_ipam::Key;
 
-use super::Addresses;
+use super::{Addresses, Carrier, Interface};
 use crate::digest::sha1_hex;
 
 /// aws-node's name for the pod's veth, which other tools derive too. While the pod's previous
@@ -28,16 +28,22 @@ pub struct Label {
     pub key: Key,
     pub addresses: Addresses,
     pub name: Option<PodName>,
+    pub carrier: Carrier,
 }
 
 impl Label {
     const MAX_BYTES: usize = 255;
 
+    pub fn of(name: Option<PodName>, interface: &Interface) -> Self {
+        let Interface { key, addresses, carrier, .. } = interface.clone();
+        Self { key, addresses, name, carrier }
+    }
+
     /// A second address comes last, where a release that knows of none does not stumble over it.
     pub fn alias(&self) -> String {
         let (Key { container_id, interface }, Addresses { first, second }) =
             (&self.key, self.addresses);
-        let start = format!("podlane {container_id} {interface} {first}");
+        let start = format!("{} {container_id} {interface} {first}", self.carrier);
         let end = second.map(|address| format!(" {address}")).unwrap_or_default();
         let name = self.name.as_ref().map(ToString::to_string);
         let name = name.filter(|name| split_address(name).1.is_none());
@@ -46,14 +52,15 @@ impl Label {
     }
 
     pub fn parse(alias: &str) -> Option<Self> {
-        let mut words = alias.strip_prefix("podlane ")?.splitn(4, ' ');
+        let mut words = alias.splitn(5, ' ');
+        let carrier = Carrier::parse(words.next()?)?;
         let key = Key::new(words.next()?, words.next()?);
         let first = words.next()?.parse().ok()?;
         let (name, second) = split_address(words.next().unwrap_or_default());
         let name = name
             .split_once('/')
             .map(|(namespace, name)| PodName { namespace: namespace.into(), name: name.into() });
-        Some(Self { key, addresses: Addresses { first, second }, name })
+        Some(Self { key, addresses: Addresses { first, second }, name, carrier })
     }
 }
 
@@ -81,8 +88,12 @@ mod tests {
 
     #[test]
     fn a_label_keeps_its_stored_form_and_drops_a_name_that_does_not_fit() {
-        let label =
-            |name| Label { key: Key::new("c1", "eth0"), addresses: [10, 0, 0, 7].into(), name };
+        let label = |name| Label {
+            key: Key::new("c1", "eth0"),
+            addresses: [10, 0, 0, 7].into(),
+            name,
+            carrier: Carrier::Shared,
+        };
         assert_eq!(label(Some(named("web"))).alias(), "podlane c1 eth0 10.0.0.7 default/web");
         assert_eq!(
             Label::parse("podlane c1 eth0 10.0.0.7 default/web"),
@@ -98,6 +109,7 @@ mod tests {
             key: Key::new("c1", "eth0"),
             addresses: Addresses { first, second },
             name,
+            carrier: Carrier::Shared,
         };
         for name in [Some(named("web")), None] {
             let both = label(name, "2001:db8::7".parse().ok());
@@ -107,5 +119,16 @@ mod tests {
             Label::parse(&label(Some(named("web ::1")), None).alias()),
             Some(label(None, None))
         );
+    }
+
+    #[test]
+    fn a_branch_or_a_card_is_kept_in_a_form_that_an_earlier_release_does_not_take_for_a_pod() {
+        for alias in [
+            "podlane,strict,eni-0a1b,02:00:00:00:00:09,7 c1 eth0 10.0.0.7 default/db",
+            "podlane,card,2 c1 mNicIf2 10.0.0.7",
+        ] {
+            assert_eq!(Label::parse(alias).unwrap().alias(), alias);
+            assert!(!alias.starts_with("podlane "));
+        }
     }
 }

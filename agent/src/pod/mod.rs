@@ -1,15 +1,17 @@
 //! The pods on this node and their network interfaces, wherever their addresses come from.
 
 mod addresses;
+mod carrier;
 mod label;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr},
 };
 
 pub use addresses::{Addresses, Source, egress_range};
+pub use carrier::{Branch, CARD_INTERFACE, Carrier};
 use ipnet::IpNet;
 pub use label::{Label, link_name};
 use podlane_cni::protocol::{Attachment, HostPort, PodName};
@@ -42,6 +44,7 @@ pub struct Interface {
     /// When it got its addresses.
     pub since: Millis,
     pub veth: Veth,
+    pub carrier: Carrier,
 }
 
 /// How an interface is connected to the node.
@@ -87,6 +90,11 @@ impl Interface {
         }
     }
 
+    /// Its address, if that is from the pool of the default network card.
+    pub fn of_pool(&self) -> Option<Ipv4Addr> {
+        self.addresses.ipv4().filter(|_| self.carrier.is_shared())
+    }
+
     pub fn is_inherited(&self) -> bool {
         self.veth.inherited_mac.is_some()
     }
@@ -107,6 +115,25 @@ impl Pods {
 
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.interfaces().flat_map(|(_, interface)| interface.addresses.all())
+    }
+
+    pub fn branches(&self) -> impl Iterator<Item = (&Interface, &Branch)> {
+        self.interfaces()
+            .filter_map(|(_, interface)| Some((interface, interface.carrier.branch()?)))
+    }
+
+    /// The other interfaces of `key`'s container.
+    pub fn beside<'a>(&'a self, key: &'a Key) -> impl Iterator<Item = &'a Interface> + Clone {
+        let all = self.0.get(&key.container_id).into_iter().flat_map(|pod| &pod.interfaces);
+        all.filter(move |interface| interface.key != *key)
+    }
+
+    /// The interfaces on further network cards that came with `key`'s ADD, and go with its DEL.
+    pub fn companions(&self, key: &Key) -> Vec<Key> {
+        let others = self.beside(key);
+        let is_last = others.clone().all(|other| other.carrier.card().is_some())
+            && !key.interface.starts_with(CARD_INTERFACE);
+        others.filter(|_| is_last).map(|other| other.key.clone()).collect()
     }
 
     pub fn has_address(&self, address: IpAddr) -> bool {

@@ -26,6 +26,9 @@ pub struct NodeCache {
     /// For the commands, likewise.
     #[serde(default, skip_serializing_if = "Addressing::is_ipv4_alone")]
     pub addressing: Addressing,
+    /// Pods with security groups of their own can be scheduled to the node.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub offers_branches: bool,
 }
 
 impl NodeCache {
@@ -39,6 +42,7 @@ impl NodeCache {
             policy: None,
             has_inheritance: false,
             addressing: Addressing::default(),
+            offers_branches: false,
         }
     }
 
@@ -47,6 +51,7 @@ impl NodeCache {
     pub fn learn(&mut self, view: &View) {
         if let Some(node) = &view.node {
             self.node = Some(node.role.clone());
+            self.offers_branches = node.offers_branches;
         }
         if let Some(configs) = &view.eni_configs {
             self.eni_configs.extend(configs.clone());
@@ -114,6 +119,10 @@ impl Configuration {
             .then_some(name)
     }
 
+    pub fn wants_trunk(&self) -> bool {
+        self.settings.pod_security_groups.enabled && self.cache.instance.can_have_trunk()
+    }
+
     /// Whether the cache has changed since the last call, and so must be saved.
     pub fn take_cache_changed(&mut self) -> bool {
         mem::take(&mut self.is_cache_changed)
@@ -137,11 +146,17 @@ impl Configuration {
     pub fn reload(&mut self, mut new: Settings) -> Result<bool> {
         self.cache.select(&new)?;
         let fixed = |it: &Settings| {
-            (it.services, it.datapath.max_flows, it.ip_family, it.other_family_egress)
+            let carriers = (it.pod_security_groups.enabled, it.multi_nic);
+            (it.services, it.datapath.max_flows, it.ip_family, it.other_family_egress, carriers)
         };
         let needs_restart = fixed(&new) != fixed(&self.settings);
-        (new.services, new.datapath.max_flows, new.ip_family, new.other_family_egress) =
-            fixed(&self.settings);
+        (
+            new.services,
+            new.datapath.max_flows,
+            new.ip_family,
+            new.other_family_egress,
+            (new.pod_security_groups.enabled, new.multi_nic),
+        ) = fixed(&self.settings);
         ensure!(
             new.mtu.pod >= IPV6_MTU || !self.cache.addressing.needs_ipv6(),
             "mtu.pod is {}, and the pods have IPv6, which needs {IPV6_MTU}",

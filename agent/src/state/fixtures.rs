@@ -34,12 +34,14 @@ pub fn eni(index: u8) -> EniView {
         tags: [(tags::INSTANCE.to_owned(), "i-1".to_owned())].into(),
         created_at: None,
         plain: true,
+        is_trunk: false,
     }
 }
 
 pub fn configuration(yaml: &str) -> Configuration {
     let EniView { id, mac, address, subnet_id, subnet, .. } = eni(0);
     let instance = Instance {
+        other_cards: std::collections::BTreeMap::new(),
         id: "i-1".into(),
         instance_type: "m5.large".into(),
         region: "r".into(),

@@ -2,12 +2,14 @@
 //!
 //! Nothing here does I/O or reads a clock, so all of it is tested without root.
 
+mod cards;
 mod configuration;
 mod exceptions;
 #[cfg(test)]
 mod fixtures;
 mod inventory;
 mod ipv6;
+mod needs;
 mod owners_routing;
 mod queue;
 mod ranges;
@@ -15,13 +17,16 @@ mod readiness;
 mod reserve;
 mod schedule;
 pub mod status;
+mod trunk;
 mod wanted;
 
 pub use configuration::{Configuration, NodeCache};
 pub use exceptions::exceptions;
-pub use inventory::{Addressing, Ec2Call, Inventory, Saved, Shortfall};
+pub use inventory::{Addressing, Changes, Ec2Call, Inventory, Saved, Shortfall};
+pub use needs::{Needs, WITHOUT_GROUPS};
 pub use queue::{Conditions, DelStep, PendingAdd, Queue, Refusal};
 pub use readiness::{Health, Readiness};
 pub use reserve::Reserve;
 pub use schedule::Schedule;
+pub use trunk::{Trunk, Trunking};
 pub use wanted::{PodLink, Uplink, UplinkKind, Wanted, host_ports};

@@ -11,10 +11,11 @@ use podlane_cni::{
 };
 use podlane_ipam::{Cause, Key, Millis};
 
-use super::{Inventory, Shortfall};
+use super::{Inventory, Needs, Shortfall};
 use crate::{
+    cluster::Grant,
     notices::{Problem, Reason},
-    pod::{self, Pods, Veth},
+    pod::{self, Branch, Pods, Veth},
     settings::IpFamilies,
 };
 
@@ -27,6 +28,8 @@ pub struct Queue<A, D> {
     adds: VecDeque<PendingAdd<A>>,
     /// Interfaces whose veth is being deleted, and the DELs that wait for that.
     dels: BTreeMap<Key, Vec<D>>,
+    /// Interfaces that are in the way of an ADD, because EC2 has given their branch to another pod.
+    displaced: Vec<Key>,
 }
 
 pub struct PendingAdd<A> {
@@ -48,10 +51,6 @@ impl Refusal {
     pub fn new(reason: Reason, code: Code, message: impl std::fmt::Display) -> Self {
         Self { reason, error: code.because(message) }
     }
-
-    fn no_address(cause: &Cause) -> Self {
-        Self::new(Reason::NoAddress(cause.reason()), Code::NO_ADDRESS, cause)
-    }
 }
 
 /// What stands in the way of an ADD.
@@ -59,6 +58,31 @@ enum Obstacle {
     /// It may go away before the deadline.
     Passing(Refusal),
     Lasting(Refusal),
+}
+
+impl Obstacle {
+    /// `place` says where the address is lacking, if that is not the usual pool.
+    fn no_address(shortfall: Shortfall, place: &str) -> Self {
+        let refusal = |cause: Cause| {
+            Refusal::new(
+                Reason::NoAddress(cause.reason()),
+                Code::NO_ADDRESS,
+                format!("{place}{cause}"),
+            )
+        };
+        match shortfall {
+            Shortfall::Wait(cause) => Self::Passing(refusal(cause)),
+            Shortfall::Refuse(cause) => Self::Lasting(refusal(cause)),
+        }
+    }
+
+    fn no_branch_yet(message: impl std::fmt::Display) -> Self {
+        Self::Passing(Refusal::new(Reason::BranchNotReady, Code::TRY_AGAIN_LATER, message))
+    }
+
+    fn unmet(message: impl std::fmt::Display) -> Self {
+        Self::Lasting(Refusal::new(Reason::PodEniUnsupported, Code::UNSUPPORTED_FIELD, message))
+    }
 }
 
 /// What bears on every ADD, besides the pool.
@@ -70,6 +94,9 @@ pub struct Conditions<'a> {
     /// How many of the last addresses are kept from the pods for which `is_ordinary` holds.
     pub reserve: u32,
     pub is_ordinary: &'a dyn Fn(&PodName) -> bool,
+    pub needs: &'a dyn Fn(&Add) -> Needs,
+    /// Whether a new pod's security groups are strict.
+    pub is_strict: bool,
 }
 
 /// What the caller must do about a DEL.
@@ -85,7 +112,7 @@ pub enum DelStep<D> {
 
 impl<A, D> Default for Queue<A, D> {
     fn default() -> Self {
-        Self { adds: VecDeque::new(), dels: BTreeMap::new() }
+        Self { adds: VecDeque::new(), dels: BTreeMap::new(), displaced: Vec::new() }
     }
 }
 
@@ -103,7 +130,16 @@ impl<A, D> Queue<A, D> {
     }
 
     pub fn waiting_adds(&self) -> u32 {
-        self.adds.len().try_into().unwrap_or(u32::MAX)
+        self.count_adds(|_| true)
+    }
+
+    pub fn count_adds(&self, is_meant: impl Fn(&Add) -> bool) -> u32 {
+        self.adds.iter().filter(|add| is_meant(&add.request)).count().try_into().unwrap_or(u32::MAX)
+    }
+
+    /// The interfaces that must be deleted before a waiting ADD can go on.
+    pub fn take_displaced(&mut self) -> Vec<Key> {
+        mem::take(&mut self.displaced)
     }
 
     pub fn next_deadline(&self) -> Option<Millis> {
@@ -133,7 +169,7 @@ impl<A, D> Queue<A, D> {
     }
 
     fn allocate(
-        &self,
+        &mut self,
         PendingAdd { key, request, .. }: &PendingAdd<A>,
         inventory: &mut Inventory,
         conditions: Conditions<'_>,
@@ -151,6 +187,34 @@ impl<A, D> Queue<A, D> {
         }
         check_host_ips(request, inventory.ip_family())?;
         self.check_host_ports(key, request, inventory.pods())?;
+        let veth = Veth {
+            host_ports: request.host_ports.clone(),
+            shaped: request.shaped,
+            ..new_veth(key, request.pod.as_ref(), inventory, conditions)
+        };
+        let is_first = inventory.pods().beside(key).all(|other| other.carrier.card().is_some());
+        let wants_cards = match (conditions.needs)(request) {
+            Needs::Unknown(_) if inventory.pods().get(key).is_some() => false,
+            Needs::Unknown(cause) => return Err(Obstacle::no_branch_yet(cause)),
+            Needs::Unmet(cause) => return Err(Obstacle::unmet(cause)),
+            Needs::Branch(_) if !is_first => {
+                return Err(Obstacle::unmet(
+                    "a pod with security groups of its own has one interface",
+                ));
+            }
+            Needs::Branch(grant) => {
+                return self.allocate_branch(
+                    (key, request.pod.clone(), veth),
+                    grant,
+                    inventory,
+                    conditions,
+                );
+            }
+            needs => needs == Needs::EveryCard && is_first,
+        };
+        if wants_cards && let Err((card, shortfall)) = inventory.check_cards(key, conditions.now) {
+            return Err(Obstacle::no_address(shortfall, &format!("on network card {card}, ")));
+        }
         if conditions.reserve > 0
             && inventory.pods().get(key).is_none()
             && request.pod.as_ref().is_some_and(conditions.is_ordinary)
@@ -168,20 +232,47 @@ impl<A, D> Queue<A, D> {
                 )));
             }
         }
-        let is_taken =
-            |name: &str| inventory.pods().interfaces().any(|(_, other)| other.veth.link == name);
-        let veth = Veth {
-            link: pod::link_name(conditions.veth_prefix, key, request.pod.as_ref(), is_taken),
-            host_ports: request.host_ports.clone(),
-            shaped: request.shaped,
-            ..Veth::default()
-        };
-        inventory.allocate(key, request.pod.clone(), veth, conditions.now).map_err(|shortfall| {
-            match shortfall {
-                Shortfall::Wait(cause) => Obstacle::Passing(Refusal::no_address(&cause)),
-                Shortfall::Refuse(cause) => Obstacle::Lasting(Refusal::no_address(&cause)),
-            }
-        })
+        let allocated = inventory.allocate(key, request.pod.clone(), veth, conditions.now);
+        allocated.map_err(|shortfall| Obstacle::no_address(shortfall, ""))?;
+        if wants_cards {
+            allocate_on_cards(key, request, inventory, conditions);
+        }
+        Ok(())
+    }
+
+    /// Nothing waits for a node's DEL before a branch's VLAN id or address is given to the next pod.
+    fn allocate_branch(
+        &mut self,
+        new: (&Key, Option<PodName>, Veth),
+        grant: Grant,
+        inventory: &mut Inventory,
+        conditions: Conditions<'_>,
+    ) -> Result<(), Obstacle> {
+        if inventory.pods().get(new.0).is_some() {
+            return Ok(());
+        }
+        if !inventory.trunking.is_ready {
+            return Err(Obstacle::no_branch_yet(
+                "the node's trunk ENI is not ready; see `podlane status`",
+            ));
+        }
+        let lacking =
+            |family| Obstacle::unmet(format!("its branch {} has no {family} address", grant.eni));
+        let addresses = inventory.addresses_of(&grant).map_err(lacking)?;
+        let in_the_way = inventory.pods().interfaces().filter(|(_, other)| {
+            other.carrier.branch().is_some_and(|branch| branch.vlan == grant.vlan)
+                || addresses.all().any(|address| other.addresses.contains(address))
+        });
+        if let Some((pod, other)) = in_the_way.into_iter().next() {
+            self.displaced.extend(other.carrier.branch().map(|_| other.key.clone()));
+            return Err(Obstacle::no_branch_yet(format!(
+                "{pod} still has its branch's VLAN id or address"
+            )));
+        }
+        let Grant { eni, mac, vlan, .. } = grant;
+        let branch = Branch { eni: Some(eni), mac, vlan, is_strict: conditions.is_strict };
+        let allocated = inventory.allocate_branch(new, branch, addresses, conditions.now);
+        allocated.map_err(|shortfall| Obstacle::no_address(shortfall, ""))
     }
 
     /// A host port that another pod has is worth waiting for only if that pod is being deleted.
@@ -230,6 +321,34 @@ impl<A, D> Queue<A, D> {
 
     pub fn is_deleting(&self, key: &Key) -> bool {
         self.dels.contains_key(key)
+    }
+}
+
+fn new_veth(
+    key: &Key,
+    pod: Option<&PodName>,
+    inventory: &Inventory,
+    conditions: Conditions<'_>,
+) -> Veth {
+    let is_taken =
+        |name: &str| inventory.pods().interfaces().any(|(_, other)| other.veth.link == name);
+    Veth { link: pod::link_name(conditions.veth_prefix, key, pod, is_taken), ..Veth::default() }
+}
+
+fn allocate_on_cards(
+    key: &Key,
+    request: &Add,
+    inventory: &mut Inventory,
+    conditions: Conditions<'_>,
+) {
+    for ((card, key), number) in inventory.card_keys(key).into_iter().zip(1..) {
+        // aws-node derives the link's name from the pod's, with this number after it.
+        let numbered = request
+            .pod
+            .clone()
+            .map(|pod| PodName { name: format!("{}.{number}", pod.name), ..pod });
+        let veth = new_veth(&key, numbered.as_ref(), inventory, conditions);
+        inventory.allocate_on_card(card, (&key, request.pod.clone(), veth), conditions.now);
     }
 }
 

@@ -21,14 +21,25 @@ fn count<T>(items: impl Iterator<Item = T>) -> u32 {
 pub fn demand(configuration: &Configuration, pods: &Pods, view: &View, waiting: u32) -> Load {
     let served = pods.names();
     let bound = view.pods.iter().flatten();
-    let expected = bound.clone().filter(|(name, pod)| pod.awaits_address && !served.contains(name));
+    let expected = bound
+        .clone()
+        .filter(|(name, pod)| pod.awaits_address && !pod.wants_own_eni && !served.contains(name));
     Load {
         waiting,
         expected: count(expected),
+        branches: count(bound.clone().filter(|(_, pod)| pod.wants_own_eni && !pod.host_network)),
+        awaits_trunk: false,
         host_network: count(bound.filter(|(_, pod)| pod.host_network)),
         kubelet_max_pods: view.node.as_ref().and_then(|node| node.max_pods),
         draining: configuration.cache().node.as_ref().is_some_and(Node::is_draining),
     }
+}
+
+/// How many pods that ask for every network card are bound to the node, and have no interface yet.
+pub fn expected_on_cards(pods: &Pods, view: &View) -> u32 {
+    let (served, bound) = (pods.names(), view.pods.iter().flatten());
+    let asking = bound.filter(|(_, pod)| pod.wants_every_card && !pod.wants_own_eni);
+    count(asking.filter(|(name, pod)| pod.awaits_address && !served.contains(name)))
 }
 
 /// The message about the links on which somebody else's program runs first, if there are any.

@@ -8,17 +8,17 @@ use std::{collections::BTreeMap, net::IpAddr};
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use podlane_abi::{
-    Holder, Hook, IpFamily, Local, NO_ENI, PRIMARY_ENI,
+    Holder, Hook, IpFamily, LAST_VLAN, Local, NO_ENI, NO_TRUNK, PRIMARY_ENI, TRUNK_ENI,
     wide::{self, Backend, FrontendKey},
 };
 use podlane_ipam::{Eni, EniId, PrimaryEni, router};
 
-use super::{Configuration, Inventory, ipv6, owners_routing, ranges::ranges};
+use super::{Configuration, Inventory, Trunk, ipv6, owners_routing, ranges::ranges};
 use crate::{
     datapath::{Options, Ranges, WayOut, transport_number},
     firewall::{FastTraffic, Ruleset},
     host::{self, Link, Snapshot},
-    pod::{Interface, Pods, Source, egress_range},
+    pod::{Interface, Pods, egress_range},
     settings::FastPath,
 };
 
@@ -83,12 +83,9 @@ impl<'a> PodLink<'a> {
         interface: &'a Interface,
         inventory: &Inventory,
     ) -> impl Iterator<Item = Self> + use<'a> {
-        let of_pool = inventory.eni_of(interface).and_then(index).unwrap_or(NO_ENI);
-        interface.addresses.all().map(move |address| {
-            let uplink =
-                if Source::of(address) == Source::Ipv4Pool { of_pool } else { PRIMARY_ENI };
-            Self { interface, address, uplink }
-        })
+        let link =
+            |address| Self { interface, address, uplink: inventory.uplink_of(interface, address) };
+        interface.addresses.all().map(link).collect::<Vec<_>>().into_iter()
     }
 
     /// The MAC of the pod's end of its veth.
@@ -126,7 +123,10 @@ impl<'a> Wanted<'a> {
         let (settings, instance) = (configuration.settings(), &configuration.cache().instance);
         let mut uplinks = vec![primary_uplink(&instance.primary, snapshot)?];
         let secondary = inventory.pool.links().filter(|eni| eni.id != instance.primary.id);
-        uplinks.extend(secondary.filter_map(|eni| secondary_uplink(eni, snapshot)));
+        let secondary =
+            secondary.filter_map(|eni| Some((eni, index(eni)?))).chain(inventory.cards.links());
+        uplinks.extend(secondary.filter_map(|(eni, index)| secondary_uplink(eni, index, snapshot)));
+        uplinks.extend(inventory.trunking.trunk.iter().filter_map(|it| trunk_uplink(it, snapshot)));
         let interfaces = inventory.pods().interfaces();
         let pod_links = interfaces.flat_map(|(_, interface)| PodLink::all_of(interface, inventory));
         let pod_links = pod_links.filter_map(|pod| {
@@ -164,7 +164,7 @@ impl<'a> Wanted<'a> {
         let enis: Vec<_> = inventory.pool.ledger().enis().collect();
         let route_mtus = owners_routing::route_mtus(snapshot, primary.link);
         Ok(Self {
-            knows_every_uplink: !inventory.uses_pool() || inventory.pool.links().next().is_some(),
+            knows_every_uplink: inventory.knows_every_uplink(),
             uplink_mtu: settings.mtu.eni,
             prefixes: inventory.ipv6_prefixes().collect(),
             advertised_links: has_ipv6.then(|| ipv6::advertised_links(snapshot, primary.link)),
@@ -195,10 +195,23 @@ impl<'a> Wanted<'a> {
                     UplinkKind::PrimaryEni => way.gateway,
                     UplinkKind::SecondaryEni => family.pick(*gateway, ipv6::VPC_ROUTER),
                 };
-                enis.insert((family, *index), wide::Eni { ifindex: link.index, gateway });
+                // Every branch leaves by the trunk's link.
+                let last = if *index == TRUNK_ENI { TRUNK_ENI + LAST_VLAN } else { *index };
+                let eni = wide::Eni { ifindex: link.index, gateway };
+                enis.extend((*index..=last).map(|index| ((family, index), eni)));
             }
         }
         enis
+    }
+
+    /// The trunk's link, as the programs are told it. `None` if that is not known yet.
+    pub fn trunk(&self) -> Option<u32> {
+        let has_branches =
+            self.pod_links.iter().any(|(pod, _)| pod.interface.carrier.branch().is_some());
+        match self.uplinks.iter().find(|uplink| uplink.index == TRUNK_ENI) {
+            Some(trunk) => Some(trunk.link.index),
+            None => self.knows_every_uplink.then_some(if has_branches { NO_TRUNK } else { 0 }),
+        }
     }
 
     /// The pool's addresses that a network manager has copied to an uplink. The stack would keep
@@ -246,14 +259,25 @@ fn primary_uplink<'a>(primary: &PrimaryEni, snapshot: &'a Snapshot) -> Result<Up
 }
 
 /// `None` until its link has appeared.
-fn secondary_uplink<'a>(eni: &Eni, snapshot: &'a Snapshot) -> Option<Uplink<'a>> {
+fn secondary_uplink<'a>(eni: &Eni, index: u8, snapshot: &'a Snapshot) -> Option<Uplink<'a>> {
     Some(Uplink {
         id: eni.id.clone(),
         kind: UplinkKind::SecondaryEni,
-        index: index(eni)?,
+        index,
         address: eni.address.into(),
         gateway: eni.gateway().into(),
         link: snapshot.link_with(eni.mac)?,
+    })
+}
+
+fn trunk_uplink<'a>(trunk: &Trunk, snapshot: &'a Snapshot) -> Option<Uplink<'a>> {
+    Some(Uplink {
+        id: trunk.id.clone(),
+        kind: UplinkKind::SecondaryEni,
+        index: TRUNK_ENI,
+        address: trunk.address.into(),
+        gateway: router(trunk.subnet).into(),
+        link: snapshot.link_with(trunk.mac)?,
     })
 }
 
@@ -264,11 +288,10 @@ fn locals(
     pod_links: &[(PodLink<'_>, &Link)],
 ) -> BTreeMap<IpAddr, Local> {
     let node = |eni| Local { holder: Holder::NODE, eni, ..Local::default() };
-    let unused = inventory.pool.unused_addresses().filter_map(|(address, eni)| {
-        Some((
-            address.into(),
-            Local { holder: Holder::VACANT, eni: index(eni)?, ..Local::default() },
-        ))
+    let unused =
+        inventory.pool.unused_addresses().filter_map(|(address, eni)| Some((address, index(eni)?)));
+    let unused = unused.chain(inventory.cards.unused_addresses()).map(|(address, eni)| {
+        (address.into(), Local { holder: Holder::VACANT, eni, ..Local::default() })
     });
     let mut locals: BTreeMap<_, _> =
         unused.chain([(host::gateway(IpFamily::V4), node(NO_ENI))]).collect();

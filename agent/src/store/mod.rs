@@ -16,16 +16,16 @@ use podlane_policy::{Listing, Pod, Reach};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tracing::warn;
 
-use self::ledger::{Ipv6Ledger, Record};
+use self::ledger::{CarrierLedger, Ipv6Ledger, Record};
 use crate::{
     host::files::{self, STATE},
-    pod::Pods,
     settings::Texts,
-    state::{Configuration, Inventory, NodeCache, Saved},
+    state::{Changes, Configuration, Inventory, NodeCache, Saved},
 };
 
 const LEDGER: &str = "ledger.json";
 const IPV6: &str = "ipv6.json";
+const CARRIERS: &str = "carriers.json";
 const NODE_CACHE: &str = "node.json";
 const POLICY: &str = "policy.json";
 const POLICY_RULES: &str = "policy-rules.json";
@@ -47,15 +47,21 @@ pub fn lock() -> Result<File> {
     }
 }
 
-fn assemble(ledger: Option<&Ledger<Record>>, ipv6: Option<Ipv6Ledger>) -> Saved {
-    let mut pods = Pods::default();
-    let claim = ipv6.unwrap_or_default().split(&mut pods);
-    Saved { ledger: ledger.map(|stored| ledger::split(stored, &mut pods)), claim, pods }
+fn assemble(
+    ledger: Option<&Ledger<Record>>,
+    ipv6: Option<Ipv6Ledger>,
+    carriers: Option<CarrierLedger>,
+) -> Saved {
+    let mut saved = Saved::default();
+    ipv6.unwrap_or_default().add_to(&mut saved);
+    saved.ledger = ledger.map(|stored| ledger::split(stored, &mut saved.pods));
+    carriers.unwrap_or_default().add_to(&mut saved);
+    saved
 }
 
 /// Reads the ledgers and changes nothing.
 pub fn read_ledgers() -> Result<Saved> {
-    Ok(assemble(read(LEDGER)?.as_ref(), read(IPV6)?))
+    Ok(assemble(read(LEDGER)?.as_ref(), read(IPV6)?, read(CARRIERS)?))
 }
 
 pub fn has_ledger() -> bool {
@@ -64,12 +70,19 @@ pub fn has_ledger() -> bool {
 
 /// Reads the ledgers for the agent, which can do without them.
 pub fn load_ledgers() -> Saved {
-    assemble(read_or_set_aside(LEDGER).as_ref(), read_or_set_aside(IPV6))
+    assemble(
+        read_or_set_aside(LEDGER).as_ref(),
+        read_or_set_aside(IPV6),
+        read_or_set_aside(CARRIERS),
+    )
 }
 
 pub fn save_ledgers(inventory: &Inventory) -> Result<()> {
     if inventory.prefix.is_some() {
         save_ipv6_ledger(inventory)?;
+    }
+    if inventory.pods().interfaces().any(|(_, it)| !it.carrier.is_shared()) {
+        write(CARRIERS, &CarrierLedger::of(inventory))?;
     }
     save_ledger(inventory)
 }
@@ -131,8 +144,7 @@ pub fn save_policy_rules(listing: &Listing) -> Result<()> {
 /// Writes the files whose content has changed, and tries again after a failure.
 #[derive(Default)]
 pub struct Saver {
-    is_ledger_stale: bool,
-    is_ipv6_ledger_stale: bool,
+    stale: Changes,
     is_cache_stale: bool,
 }
 
@@ -143,16 +155,21 @@ impl Saver {
         configuration: &mut Configuration,
     ) -> Result<()> {
         let changes = inventory.take_changes();
-        self.is_ledger_stale |= changes.ledger;
-        self.is_ipv6_ledger_stale |= changes.ipv6;
+        self.stale.ledger |= changes.ledger;
+        self.stale.ipv6 |= changes.ipv6;
+        self.stale.carriers |= changes.carriers;
         self.is_cache_stale |= configuration.take_cache_changed();
-        if self.is_ledger_stale {
+        if self.stale.ledger {
             save_ledger(inventory)?;
-            self.is_ledger_stale = false;
+            self.stale.ledger = false;
         }
-        if self.is_ipv6_ledger_stale {
+        if self.stale.ipv6 {
             save_ipv6_ledger(inventory)?;
-            self.is_ipv6_ledger_stale = false;
+            self.stale.ipv6 = false;
+        }
+        if self.stale.carriers {
+            write(CARRIERS, &CarrierLedger::of(inventory))?;
+            self.stale.carriers = false;
         }
         if self.is_cache_stale {
             write(NODE_CACHE, configuration.cache())?;
@@ -208,7 +225,7 @@ mod tests {
     #[test]
     fn what_a_release_has_stored_opens_whole() {
         opens_whole(include_str!("released/ledger-1.json"), |stored| {
-            let mut pods = Pods::default();
+            let mut pods = crate::pod::Pods::default();
             let addresses = ledger::split(&stored, &mut pods);
             ledger::join(&addresses, &pods)
         });

@@ -142,10 +142,20 @@ impl Handover<'_> {
             _ => {}
         }
         let view = self.cluster.view();
-        match view.borrow().pods.iter().flatten().find(|(_, pod)| pod.wants_own_eni) {
-            Some((name, _)) => Err(format!("{name} has security groups of its own; move it away")),
-            None => Ok(()),
+        let Settings { pod_security_groups: groups, multi_nic, .. } = self.settings;
+        for (name, pod) in view.borrow().pods.iter().flatten() {
+            if pod.wants_own_eni && !groups.enabled {
+                return Err(format!(
+                    "{name} has security groups of its own; set podSecurityGroups.enabled, or move it away"
+                ));
+            }
+            if pod.wants_every_card && !multi_nic && !self.instance.other_cards.is_empty() {
+                return Err(format!(
+                    "{name} uses every network card; set multiNic, or move it away"
+                ));
+            }
         }
+        Ok(())
     }
 
     /// `podlane migrate` moves only nodes that have this condition.

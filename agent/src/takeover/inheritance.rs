@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use podlane_abi::IpFamily;
-use podlane_ipam::{Mac, Millis};
+use podlane_ipam::{Key, Mac, Millis};
 use tokio::task::block_in_place;
 use tracing::info;
 
@@ -17,8 +17,8 @@ use crate::{
     clock,
     cluster::{BoundPods, PodFacts},
     datapath::NodeMaps,
-    host::{Host, Snapshot},
-    pod::{Addresses, EgressLink, Interface, Label, Pods, Veth},
+    host::{Host, Link, Snapshot},
+    pod::{Addresses, Branch, CARD_INTERFACE, Carrier, EgressLink, Interface, Label, Pods, Veth},
     state::Inventory,
     store,
 };
@@ -37,11 +37,31 @@ pub async fn adopt_pods(
     let mut found = pods::find(&snapshot, veth_prefix);
     found.retain(|pod| Label::parse(&pod.link.alias).is_none());
     let mut labels = Vec::new();
-    for Found { key, name, address, link, egress } in found {
+    let bound_at = |address| bound.iter().find(|(_, pod)| pod.address == Some(address));
+    for Found { key, name, address, link, egress } in found.iter().cloned() {
         let Some(peer) = host.peer(link).await? else { continue };
-        let (name, facts) = match bound.iter().find(|(_, pod)| pod.address == Some(address)) {
+        // An interface on a further card is known by the pod's first one.
+        let card = card_of(&peer, inventory);
+        let first = found.iter().find(|other| {
+            card.is_some()
+                && pods::is_same_pod(other.link, link)
+                && bound_at(other.address).is_some()
+        });
+        let key = first.map_or(key, |first| Key::new(&first.key.container_id, &peer.name));
+        let (name, mut facts) = match bound_at(first.map_or(address, |first| first.address)) {
             Some((name, facts)) => (Some(name.clone()), facts.clone()),
             None => (name, PodFacts::default()),
+        };
+        let carrier = match (card, pods::branch(&snapshot, address, link)) {
+            (Some(card), _) => {
+                facts.host_ports.clear();
+                Carrier::Card(card)
+            }
+            (None, Some(branch)) => {
+                let eni = facts.branch.and_then(|grant| grant.ok()).map(|grant| grant.eni);
+                Carrier::Branch(Branch { eni, ..branch })
+            }
+            (None, None) => Carrier::Shared,
         };
         let (mut addresses, mut egress_link) = (Addresses::from(address), None);
         if let Some((address, link)) = egress
@@ -60,15 +80,21 @@ pub async fn adopt_pods(
         };
         let pod = name.as_ref().map_or_else(|| key.container_id.clone(), ToString::to_string);
         info!(pod, %address, "inherited a pod from aws-node");
-        let interface = Interface { key: key.clone(), addresses, since: clock::millis(), veth };
-        inventory.adopt(name.clone(), interface, clock::millis())?;
-        labels.push((link, Label { key, addresses, name }));
+        let interface = Interface { key, addresses, since: clock::millis(), veth, carrier };
+        labels.push((link, Label::of(name.clone(), &interface)));
+        inventory.adopt(name, interface, clock::millis())?;
     }
     store::save_ledgers(inventory)?;
     for (link, label) in labels {
         host.set_alias(link, &label.alias()).await?;
     }
     Ok(())
+}
+
+/// The network card that a pod's link is on, if its name says that this is a further one.
+fn card_of(inside: &Link, inventory: &Inventory) -> Option<u32> {
+    let number: usize = inside.name.strip_prefix(CARD_INTERFACE)?.parse().ok()?;
+    inventory.cards.pools().map(|(card, _)| card).nth(number.checked_sub(1)?)
 }
 
 /// How far the removal of aws-node's connections and rules has come.
@@ -106,6 +132,9 @@ impl Inheritance {
     ) -> Result<bool> {
         self.look_at = clock::millis() + LOOK_EVERY;
         host.delete_aws_node_routing(snapshot).await?;
+        for name in snapshot.links.keys().filter(|name| name.starts_with(pods::VLAN_LINK)) {
+            block_in_place(|| podlane_cni::link::delete(name))?;
+        }
         let inherited = |address: IpAddr| {
             let mut all = pods.interfaces().map(|(_, interface)| interface);
             all.find(|interface| interface.is_inherited() && interface.addresses.contains(address))

@@ -1,6 +1,7 @@
 {{/*
 A ValidatingAdmissionPolicy's binding, and the start of the policy itself. It takes `root`, the
-policy's `name`, the service `account` that it confines, an `operation` and its `resources`.
+policy's `name`, the service `account` that it confines, an `operation` and its `resources`,
+with their `group` and `version` unless they are core ones.
 The caller adds the variables and validations to the spec.
 */}}
 {{- define "podlane.policyHead" -}}
@@ -24,8 +25,8 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - apiGroups: [""]
-        apiVersions: [v1]
+      - apiGroups: [{{ .group | default "" | quote }}]
+        apiVersions: [{{ .version | default "v1" }}]
         operations: [{{ .operation }}]
         resources: [{{ .resources }}]
   matchConditions:
@@ -64,5 +65,11 @@ request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
 {{/* Not empty if agents keep pods' addresses in an annotation. */}}
 {{- define "podlane.annotatesPods" -}}
 {{- $setting := dig "annotatePodIp" (get .Values.env "ANNOTATE_POD_IP") (.Values.settings.cni | default dict) }}
+{{- if has (toString $setting | trim | lower) (list "true" "t" "1") }}true{{ end }}
+{{- end }}
+
+{{/* Not empty if agents ask for trunk ENIs. */}}
+{{- define "podlane.asksForTrunks" -}}
+{{- $setting := dig "enabled" (get .Values.env "ENABLE_POD_ENI") (.Values.settings.podSecurityGroups | default dict) }}
 {{- if has (toString $setting | trim | lower) (list "true" "t" "1") }}true{{ end }}
 {{- end }}

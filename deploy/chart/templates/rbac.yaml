@@ -46,6 +46,12 @@ rules:
     resources: [pods]
     verbs: [patch]
   {{- end }}
+  {{- if include "podlane.asksForTrunks" . }}
+  # To ask for a trunk ENI. The policy podlane-own-cninode confines this right.
+  - apiGroups: [vpcresources.k8s.aws]
+    resources: [cninodes]
+    verbs: [get, patch]
+  {{- end }}
   # Agents of the previous release, which run beside these during a rollout, use the core group.
   - apiGroups: ["", events.k8s.io]
     resources: [events]

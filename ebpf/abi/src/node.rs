@@ -6,6 +6,14 @@ use crate::{Addr, Addr6, code, layout};
 pub const PRIMARY_ENI: u8 = 0;
 /// Stands for the device index where no ENI that podlane manages owns an address.
 pub const NO_ENI: u8 = u8::MAX;
+/// The ENIs of further network cards have the places from here on.
+pub const FIRST_CARD_ENI: u8 = 32;
+/// The place of the trunk. Each branch has this plus its VLAN id.
+pub const TRUNK_ENI: u8 = 128;
+/// VLAN ids run from 1 to this.
+pub const LAST_VLAN: u8 = 120;
+/// Stands for the trunk's link on a node that has lost it, and still has branches.
+pub const NO_TRUNK: u32 = u32::MAX;
 
 /// The one value of the `CONFIG` map.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

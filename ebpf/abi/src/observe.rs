@@ -68,6 +68,8 @@ code! {
         NO_ROUTE = 19, "no-route";
         POLICY_DENIED = 20, "policy-denied";
         ROUTER_MESSAGE = 21, "router-message";
+        UNKNOWN_BRANCH = 22, "unknown-branch";
+        OUTSIDE_BRANCH = 23, "outside-branch";
     }
 }
 

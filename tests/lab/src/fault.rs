@@ -6,7 +6,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-use crate::{Call, EniSpec, SubnetSpec};
+use crate::{Allow, Call, EniSpec, SubnetSpec};
 
 /// A fault, or a change from outside. Of the faults on calls, the oldest that matches applies.
 #[derive(Clone, Debug, Serialize, Deserialize, clap::Subcommand)]
@@ -41,6 +41,8 @@ pub enum Fault {
     FreezeImds { node: String },
     /// Make a node's IMDS answer 503, until `clear`
     BreakImds { node: String },
+    /// Keep the VPC resource controller from making trunks and branches, until `clear`
+    StallController,
     /// End all the faults above, and let held calls go
     Clear,
     /// Set how far IMDS lags behind EC2 (500 ms at first)
@@ -51,6 +53,8 @@ pub enum Fault {
     AttachTime { millis: u64 },
     /// Set how long a detach takes (1000 ms at first)
     DetachTime { millis: u64 },
+    /// Set how long a deleted pod's branch ENI keeps its VLAN id (60000 ms at first)
+    BranchCooldown { millis: u64 },
     /// Put at most this many items on a page, whatever size was asked for
     ShortPages { items: usize },
     /// Take a secondary address, or the prefix that holds it, from its ENI
@@ -87,6 +91,13 @@ pub enum Fault {
     AddSubnet(SubnetSpec),
     /// Set a tag on a node, a subnet or an ENI; with no value, remove it
     Tag { resource: String, key: String, value: Option<String> },
+    /// The same as `lab group add`
+    #[command(skip)]
+    AddGroup { name: String, allow: Vec<Allow> },
+    /// Attach a trunk ENI to a node, and print its id
+    AddTrunk { node: String },
+    /// Make a branch ENI on a node's trunk, and print its id
+    AddBranch { node: String, groups: Vec<String> },
     /// Put an ENI in one security group, in place of those that it is in
     SetSecurityGroup { eni: String, group: String },
     /// Deliver an address to a node's primary ENI and let the node send from it, as a VPC route would

@@ -5,8 +5,8 @@
 //! handle on a running server, in this process or another, and does what a user or a container
 //! runtime would.
 
-mod advertiser;
 mod agent;
+pub mod bpf;
 mod cgroup;
 mod cloud;
 mod cluster;
@@ -37,17 +37,17 @@ mod world;
 
 use std::net::IpAddr;
 
-pub use advertiser::ROUTER_LIFETIME;
 pub use agent::Agent;
-pub use cloud::{InstanceType, security_group_id, subnet_id};
-pub use cluster::{Cluster, Containerd, has_condition, merge};
+pub use cloud::{Allow, InstanceType, security_group_id, subnet_id};
+pub use cluster::{Api, Cluster, Containerd, has_condition, merge};
 pub use command::Run;
 pub use echo::{Connection, Echo, Protocol, Reply};
+pub use fabric::ROUTER_LIFETIME;
 pub use family::{Families, Family, VPC_IPV6, ipv4};
 pub use fault::{Calls, Fault};
 pub use lab::Lab;
 pub use netns::Netns;
-pub use pod::{CniError, Pod, PodSpec};
+pub use pod::{CniError, Pod, PodSpec, addresses_in};
 pub use server::Server;
 pub use service::Service;
 pub use spec::{ClusterSpec, EniSpec, Iam, KubeProxy, NodeSpec, Spec, SubnetSpec, Tags};

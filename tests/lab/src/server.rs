@@ -14,10 +14,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
+use crate::cloud::Cloud;
+use crate::cluster::resource_controller::{self, Controller, WEBHOOK};
 use crate::control::{self, Request};
 use crate::ec2::Effect;
 use crate::world::World;
-use crate::{EC2, IMDS, Spec, cgroup, http, identity};
+use crate::{Api, EC2, IMDS, Netns, Spec, cgroup, http, identity};
 
 const TICK: Duration = Duration::from_millis(50);
 
@@ -45,6 +47,7 @@ impl Server {
         remove_leftovers(&folder)?;
         DirBuilder::new().recursive(true).mode(0o700).create(folder.join("pods"))?;
         let control = UnixListener::bind(control::socket(&folder))?;
+        let has_controller = spec.resource_controller;
         let world = World::new(&folder, spec).inspect_err(|_| drop(remove_leftovers(&folder)))?;
         let aws = world.machines["aws"].netns();
         let shared = Arc::new(Shared { folder, world: Mutex::new(world), changed: Condvar::new() });
@@ -55,6 +58,9 @@ impl Server {
             server.listeners.push(listener.try_clone()?.into());
             server.accept(move || Ok(listener.accept()?.0), handler);
         }
+        if has_controller {
+            server.run_resource_controller(aws)?;
+        }
         let shared = Arc::clone(&server.shared);
         thread::spawn(move || {
             while shared.lock_and_synchronise().is_up() {
@@ -62,6 +68,27 @@ impl Server {
             }
         });
         Ok(server)
+    }
+
+    fn run_resource_controller(&mut self, aws: Netns) -> Result<()> {
+        let listener = aws.enter(|| Ok(TcpListener::bind(WEBHOOK)?))?;
+        self.listeners.push(listener.try_clone()?.into());
+        self.accept(move || Ok(listener.accept()?.0), Shared::webhook);
+        let (shared, api, mut controller) =
+            (Arc::clone(&self.shared), Api(aws), Controller::default());
+        thread::spawn(move || {
+            while shared.lock().is_up() {
+                let in_cloud = |work: &mut dyn FnMut(&mut Cloud) -> Result<()>| {
+                    let mut world = shared.lock();
+                    ensure!(!world.cloud.is_controller_stalled, "the controller is stalled");
+                    work(&mut world.cloud).map(|()| world.synchronise())
+                };
+                // It fails while the API server is not up, and then tries again.
+                controller.round(&api, &in_cloud).ok();
+                thread::sleep(10 * TICK);
+            }
+        });
+        Ok(())
     }
 
     /// Gives each connection a thread, until the listener is shut down.
@@ -156,6 +183,13 @@ impl Shared {
             Some(cause) => bail!("the lab's fabric has broken down: {cause}"),
             None => Ok(reply),
         }
+    }
+
+    fn webhook(&self, stream: &TcpStream) -> Result<()> {
+        let api = Api(self.lock().machines["aws"].netns());
+        let review = serde_json::from_slice(&http::Request::read(stream)?.body)?;
+        let answer = resource_controller::review(&api, review)?.to_string();
+        Ok(http::Response::new(200, "application/json", answer).send(stream)?)
     }
 
     fn imds(&self, stream: &TcpStream) -> Result<()> {

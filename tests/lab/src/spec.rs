@@ -31,6 +31,8 @@ pub struct Spec {
     /// Without offloads, every link computes real checksums and sends real segments.
     pub offloads: bool,
     pub iam: Iam,
+    /// The cluster has a stand-in for EKS's VPC resource controller.
+    pub resource_controller: bool,
     /// With a cluster, the agents, their settings and their environment come from the chart.
     pub kubernetes: Option<ClusterSpec>,
 }
@@ -98,6 +100,7 @@ impl Spec {
             env: BTreeMap::new(),
             offloads: true,
             iam: Iam::Plain,
+            resource_controller: false,
             kubernetes: None,
         }
     }
@@ -150,6 +153,12 @@ impl Spec {
     pub fn env(mut self, key: &str, value: &str) -> Self {
         self.env.insert(key.into(), value.into());
         self
+    }
+
+    /// Turns security groups for pods on, in the cluster and in the agents.
+    #[must_use]
+    pub fn pod_security_groups(self) -> Self {
+        Self { resource_controller: true, ..self.env("ENABLE_POD_ENI", "true") }
     }
 
     #[must_use]

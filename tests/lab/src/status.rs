@@ -15,6 +15,7 @@ pub struct Status {
     pub hosts: Vec<HostStatus>,
     pub subnets: Vec<SubnetStatus>,
     pub detached_enis: Vec<EniStatus>,
+    pub branches: Vec<EniStatus>,
     /// Calls by action, the refused ones included.
     pub ec2_calls: BTreeMap<String, usize>,
     /// How many calls a fault is holding now.
@@ -82,6 +83,8 @@ pub struct EniStatus {
     pub network_card: Option<usize>,
     /// The name that its link got in the node, once it is plugged in.
     pub link: Option<String>,
+    /// Only a branch has one.
+    pub vlan: Option<u8>,
     pub mac: String,
     pub primary_ip: IpAddr,
     /// The secondary addresses.

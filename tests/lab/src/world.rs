@@ -142,7 +142,13 @@ impl World {
             detached_enis: cloud
                 .enis
                 .values()
-                .filter(|eni| eni.attachment.is_none())
+                .filter(|eni| eni.attachment.is_none() && eni.branch.is_none())
+                .map(eni_status)
+                .collect(),
+            branches: cloud
+                .enis
+                .values()
+                .filter(|eni| eni.branch.is_some())
                 .map(eni_status)
                 .collect(),
             ec2_calls,
@@ -158,6 +164,7 @@ fn eni_status(eni: &Eni) -> EniStatus {
         device_index: attachment.map(|attachment| attachment.device_index),
         network_card: attachment.map(|attachment| attachment.card),
         link: attachment.and_then(crate::cloud::Attachment::link),
+        vlan: eni.branch.as_ref().map(|branch| branch.vlan),
         mac: eni.mac.clone(),
         primary_ip: eni.primary_ip.into(),
         addresses: eni.addresses.iter().copied().map(IpAddr::V4).collect(),

@@ -83,7 +83,7 @@ fn bad_settings_stop_only_an_agent_that_has_never_had_good_ones() -> Result<()> 
     lab.sh("node1", "rm /var/run/podlane/settings.json")?;
     for (settings, variable, words) in [
         (MISSPELT, ("", ""), ["line 3", "did you mean \"warmIps\""]),
-        ("", ("ENABLE_POD_ENI", "true"), ["ENABLE_POD_ENI", "security groups for pods"]),
+        ("", ("POD_SECURITY_GROUP_ENFORCING_MODE", "lax"), ["ENFORCING_MODE", "strict"]),
         ("", ("WARM_IP_TARGET", "two"), ["WARM_IP_TARGET", "not a whole number"]),
     ] {
         agent.set_settings(settings)?;

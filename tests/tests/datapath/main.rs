@@ -1,5 +1,6 @@
 //! Real traffic through nodes that the real agent has set up.
 
+mod branches;
 mod crowding;
 mod differential;
 mod mtu;

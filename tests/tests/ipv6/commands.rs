@@ -43,7 +43,7 @@ fn the_commands_and_the_metrics_know_both_families() -> Result<()> {
 fn uninstall_leaves_the_node_as_it_was() -> Result<()> {
     let lab = TestLab::up(nodes(1).no_agent())?;
     let script = "ip -6 rule; ip -6 route show table all | grep -v '^local fe80' | sed 's/expires [0-9]*sec//'; ip -4 route
-        ip -oneline link; grep -rs . /proc/sys/net/ipv6/conf || true; ls /sys/fs/bpf";
+        ip -oneline link; grep -rs . /proc/sys/net/ipv6/conf || true; find /sys/fs/bpf -name podlane";
     let (before, agent) = (lab.sh("node1", script)?, lab.agent("node1")?);
     agent.start()?;
     lab.add_pod("node1", "web")?;

@@ -1,13 +1,12 @@
 //! A node moves from aws-node with its network policy agent.
 
-use std::ffi::CString;
 use std::net::IpAddr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
+use podlane_tests::bpf::{self, instruction};
 use podlane_tests::packet::octets;
 use podlane_tests::{
     API_SERVER, Connection, Echo, INTERNET, KubeProxy, Pod, Protocol, Result, Spec, Stream,
@@ -22,15 +21,8 @@ const PINS: &str = "/sys/fs/bpf/globals/aws";
 const CLUSTER_IP: IpAddr = ipv4(172, 20, 1, 1);
 
 /// Loads and pins a tc program that drops the packets from one address.
-#[allow(unsafe_code)]
 fn pin_filter(pin: &Path, denied: IpAddr) -> Result<()> {
     let denied = u32::from_be_bytes(octets(denied)[..].try_into().expect("it is IPv4"));
-    const PROG_LOAD: u32 = 5;
-    const OBJ_PIN: u32 = 6;
-    const SCHED_CLS: u64 = 3;
-    let instruction = |code: u64, registers: u64, jump: u64, value: u32| {
-        code | registers << 8 | jump << 16 | u64::from(value) << 32
-    };
     let program = [
         instruction(0xbf, 0x16, 0, 0),   // r6 = r1
         instruction(0x20, 0, 0, 26),     // r0 = the IP source
@@ -40,15 +32,7 @@ fn pin_filter(pin: &Path, denied: IpAddr) -> Result<()> {
         instruction(0xb7, 0, 0, 2), // return TC_ACT_SHOT
         instruction(0x95, 0, 0, 0),
     ];
-    let pin = CString::new(pin.as_os_str().as_bytes())?;
-    let call = |command: u32, attributes: [u64; 3]| {
-        // SAFETY: both commands take these three words, and only read what they point at.
-        let result = unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), 24) };
-        u64::try_from(result).map_err(|_| std::io::Error::last_os_error())
-    };
-    let loaded =
-        call(PROG_LOAD, [SCHED_CLS | 7 << 32, program.as_ptr() as u64, c"MIT".as_ptr() as u64])?;
-    Ok(call(OBJ_PIN, [pin.as_ptr() as u64, loaded, 0]).map(drop)?)
+    bpf::pin(&program, pin)
 }
 
 /// Gives a pod the filters that AWS's agent would, with one rule. Returns the pod's link.

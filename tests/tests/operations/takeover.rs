@@ -172,7 +172,10 @@ fn podlane_waits_and_guards(lab: &TestLab, cluster: &Cluster) -> Result<()> {
     let enforcing =
         aws_node::daemon_set(&json!({"ENABLE_POD_ENI": "true"}), &["--enable-network-policy=true"]);
     cluster.apply(&[enforcing])?;
-    refusal(cluster, &["node1", "--without-network-policy"], "--without-pod-security-groups")?;
+    let values =
+        |flags: &[&str]| migrate(cluster, &[&["--without-network-policy"], flags].concat());
+    assert!(values(&[])?.contains("podSecurityGroups"));
+    assert!(!values(&["--without-pod-security-groups"])?.contains("podSecurityGroups"));
     cluster.apply(&[aws_node::daemon_set(&json!({"WARM_IP_TARGET": "2"}), &[])])?;
     cluster.run("rollout status --namespace kube-system --timeout 120s daemonset/vpc")?;
     assert_eq!(

@@ -121,9 +121,18 @@ impl IdleConnections {
         sleep(IDLE.saturating_sub(self.since.context("the table did not run")?.elapsed()));
         let mismatch = |(scenario, protocol, connection): &(Scenario, Protocol, Connection)| {
             // The narrow hop would drop the fragments of that host's reply.
-            let is_narrow = *protocol == Protocol::Udp && scenario.expected.starts_with("internet");
+            let is_narrow = scenario.expected.starts_with("internet");
+            // In IPv6, the first datagram that is too big is lost, and only a client sends again.
+            let is_ipv6 = scenario.target.0.is_ipv6();
+            let is_narrow =
+                *protocol == Protocol::Udp && (is_narrow || (is_ipv6 && scenario.client == "peer"));
             let payload = vec![7; if is_narrow { 1000 } else { 12_000 }];
-            let found = describe(testbed, connection.exchange(&payload));
+            let found = describe(
+                testbed,
+                connection.exchange(&payload).or_else(|error| {
+                    if is_ipv6 { connection.exchange(&payload) } else { Err(error) }
+                }),
+            );
             let is_expected = scenario.expected.split(", ").any(|expected| expected == found);
             (!is_expected).then(|| scenario.mismatch(*protocol, &found))
         };

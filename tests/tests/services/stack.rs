@@ -193,7 +193,7 @@ pub fn services_need_no_rule_and_no_conntrack_entry(testbed: &Testbed) -> Result
 pub fn without_the_fast_path_the_table_still_holds(testbed: &Testbed) -> Result<()> {
     testbed.cluster.install(&json!({"settings": {"datapath": {"fastPath": false}}}))?;
     testbed.cluster.wait_until_ready()?;
-    for address in [testbed.ip("near"), testbed.ip("far"), PEER] {
+    for address in [testbed.ip("near"), testbed.ip("far"), testbed.ip("peer")] {
         ensure!(
             forwarded_for(testbed, (address, PORT))? > 0,
             "traffic to {address} skipped the stack"

@@ -1,12 +1,11 @@
 //! The lab of the benchmark: a node or two for each contender, in one cluster.
 
-use std::fs;
 use std::net::{IpAddr, Ipv4Addr, TcpStream};
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use podlane_lab::{
     Cluster, Connection, Echo, KubeProxy, Lab, NodeSpec, Pod, Protocol, Run, Server, Spec,
     in_parallel, ipv4, wait_for,
@@ -14,7 +13,7 @@ use podlane_lab::{
 use podlane_tests::Baseline;
 use serde_json::{Value, json};
 
-use super::api::Api;
+use super::api::time_patch;
 use super::report::{IPTABLES, NFTABLES, ONE_SERVICE, PODLANE, VETH};
 
 pub const PORT: u16 = 7000;
@@ -78,7 +77,7 @@ impl Arena {
         let lab = Lab::open(&name)?;
         lab.provision()?;
         let cluster = lab.cluster()?;
-        quieten(&lab)?;
+        lab.cluster()?.quieten()?;
         proxied.iter().try_for_each(|(node, mode)| cluster.start_kube_proxy(node, *mode))?;
         let large = "{pool: {minimumIps: 730}, cooldownSeconds: 1, maxPods: 737}";
         for (node, settings) in [
@@ -89,7 +88,7 @@ impl Arena {
             (SINGLE_NODE, "services: {mode: ebpf}"),
             (LARGE_NODE, large),
         ] {
-            start_agent(&lab, node, settings)?;
+            lab.cluster()?.start_plain_agent(node, settings)?;
         }
 
         let ours = |node: &str, pod: &str| lab.add_pod(node, &format!("{node}-{pod}"));
@@ -234,10 +233,10 @@ impl Arena {
         let _servers = ports.map(|port| {
             Echo::named(&port.to_string(), &self.ebpf.server.netns, (self.ebpf.server.ip, port))
         });
-        let api = Api::open(&self.lab)?;
+        let api = self.lab.cluster()?.api()?;
         let change = |port: &u16| {
             let path = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/s4999-a";
-            api.time_patch(path, &json!({"ports": [{"name": "", "port": port}]}), || {
+            time_patch(&api, path, &json!({"ports": [{"name": "", "port": port}]}), || {
                 let reply = Connection::once(
                     &self.ebpf.client.netns,
                     Protocol::Tcp,
@@ -267,37 +266,6 @@ impl Corner {
             addresses.iter().try_for_each(reach)
         })
     }
-}
-
-/// Ends what has done its job once the nodes are registered, and would only take CPU.
-pub fn quieten(lab: &Lab) -> Result<()> {
-    ["kube-scheduler", "kube-controller-manager"]
-        .iter()
-        .try_for_each(|name| lab.service("aws", name)?.kill())?;
-    for node in lab.spec()?.nodes {
-        ["kubelet", "containerd"]
-            .iter()
-            .try_for_each(|name| lab.service(&node.name, name)?.kill())?;
-    }
-    Ok(())
-}
-
-/// As a plain process, with the administrator's token where a pod has its own.
-pub fn start_agent(lab: &Lab, node: &str, settings: &str) -> Result<()> {
-    let (agent, cluster) = (lab.agent(node)?, lab.folder().join("cluster"));
-    let kubeconfig: Value =
-        serde_saphyr::from_str(&fs::read_to_string(cluster.join("admin.conf"))?)?;
-    let account = lab.path(node, "/var/run/secrets/kubernetes.io/serviceaccount")?;
-    fs::create_dir_all(&account)?;
-    fs::write(
-        account.join("token"),
-        kubeconfig["users"][0]["user"]["token"].as_str().context("no token")?,
-    )?;
-    fs::write(account.join("namespace"), "kube-system")?;
-    fs::copy(cluster.join("apiserver.crt"), account.join("ca.crt"))?;
-    agent.set_settings(settings)?;
-    agent.set_env([("CLUSTER_ENDPOINT", &*podlane_lab::API_SERVER.to_string())])?;
-    agent.start()
 }
 
 fn bare_veth(lab: &Lab) -> Result<Corner> {

@@ -6,7 +6,6 @@ use anyhow::{Context, Result};
 use podlane_lab::{Families, Family, KubeProxy, Lab, NodeSpec, Pod, Server, Spec};
 use podlane_tests::Baseline;
 
-use super::arena::{quieten, start_agent};
 use super::lifecycle::call_plugin;
 use super::probe::Path;
 use super::report::Target::{self, Gain};
@@ -31,7 +30,7 @@ pub fn measure(bin_dir: &FilePath, report: &mut Report) -> Result<()> {
     let _server = Server::start(&name, spec.kubernetes(KubeProxy::None))?;
     let lab = Lab::open(&name)?;
     lab.provision()?;
-    quieten(&lab)?;
+    lab.cluster()?.quieten()?;
     let cluster = lab.cluster()?;
     names.iter().try_for_each(|node| cluster.start_kube_proxy(node, KubeProxy::Iptables))?;
 
@@ -59,7 +58,7 @@ fn ways(lab: &Lab, family: Family) -> Result<[Contenders; 2]> {
         "{ipFamily: ipv6, otherFamilyEgress: true}",
     );
     let (ours, theirs) = (nodes(PODLANE, family), nodes(IPTABLES, family));
-    ours.iter().try_for_each(|node| start_agent(lab, node, settings))?;
+    ours.iter().try_for_each(|node| lab.cluster()?.start_plain_agent(node, settings))?;
     let baselines = [
         Baseline::install_in(family, lab, &theirs[0])?,
         Baseline::install_in(family, lab, &theirs[1])?,

@@ -2,6 +2,7 @@
 
 mod api;
 mod arena;
+mod branches;
 mod chart;
 mod families;
 mod ipam;
@@ -68,6 +69,8 @@ enum Part {
     Policy,
     /// IPv6 beside IPv4
     Ipv6,
+    /// A pod with security groups of its own
+    Branches,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -82,7 +85,7 @@ pub fn run(args: &Args) -> Result<()> {
     let wants = |part| args.only.is_empty() || args.only.contains(&part);
     let (bin_dir, mut report) = (args.binaries.folder()?, Report::new()?);
     if args.only.is_empty()
-        || args.only.iter().any(|part| ![Part::Policy, Part::Ipv6].contains(part))
+        || args.only.iter().any(|part| ![Part::Policy, Part::Ipv6, Part::Branches].contains(part))
     {
         compare(&Arena::up(&bin_dir)?, &mut report, wants)?;
     }
@@ -91,6 +94,9 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if wants(Part::Ipv6) {
         families::measure(&bin_dir, &mut report)?;
+    }
+    if wants(Part::Branches) {
+        branches::measure(&bin_dir, &mut report)?;
     }
 
     if let Some(file) = &args.chart {

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use podlane_lab::{
-    Connection, Echo, KubeProxy, Lab, NodeSpec, Pod, PodSpec, Protocol, Server, Spec, in_parallel,
-    wait_for,
+    Api, Connection, Echo, KubeProxy, Lab, NodeSpec, Pod, PodSpec, Protocol, Server, Spec,
+    in_parallel, wait_for,
 };
 use serde_json::{Value, json};
 
-use super::api::Api;
-use super::arena::{PORT, quieten, start_agent};
+use super::api::time_patch;
+use super::arena::PORT;
 use super::lifecycle::Process;
 use super::probe::Path;
 use super::report::{NO_POLICY, PODLANE, Report, Target::AboveBaseline};
@@ -37,8 +37,8 @@ pub fn measure(bin_dir: &FilePath, report: &mut Report) -> Result<()> {
     let _server = Server::start(&name, spec.kubernetes(KubeProxy::None))?;
     let lab = Lab::open(&name)?;
     lab.provision()?;
-    quieten(&lab)?;
-    let api = Api::open(&lab)?;
+    lab.cluster()?.quieten()?;
+    let api = lab.cluster()?.api()?;
     let [off, one, many] = NODES.map(|node| Pair::start(&lab, &api, node));
     let (off, one, many) = (off?, one?, many?);
     for (pair, namespace) in [(&one, "one"), (&many, "many")] {
@@ -98,7 +98,7 @@ fn selector(key: &str, value: &str) -> Value {
 
 fn add_policy(api: &Api, namespace: &str, name: &str, spec: &Value) -> Result<()> {
     let path = format!("/apis/networking.k8s.io/v1/namespaces/{namespace}/networkpolicies");
-    api.call("POST", &path, &json!({"metadata": {"name": name}, "spec": spec}))
+    api.call("POST", &path, &json!({"metadata": {"name": name}, "spec": spec})).map(drop)
 }
 
 /// About four kilobytes, once the API server has filled it in.
@@ -108,7 +108,7 @@ fn add_pod(api: &Api, namespace: &str, name: &str, node: &str, labels: &Value) -
         .collect();
     let container = json!({"name": "main", "image": "none", "env": env, "ports": [{"name": "http", "containerPort": 80}]});
     let pod = json!({"metadata": {"name": name, "labels": labels}, "spec": {"nodeName": node, "containers": [container]}});
-    api.call("POST", &format!("/api/v1/namespaces/{namespace}/pods"), &pod)
+    api.call("POST", &format!("/api/v1/namespaces/{namespace}/pods"), &pod).map(drop)
 }
 
 /// Each has ten pods on a node that does not exist, and a policy that lets the pair talk to them.
@@ -141,7 +141,7 @@ fn add_applications(api: &Api, numbers: Range<u32>) -> Result<()> {
 impl Pair {
     fn start(lab: &Lab, api: &Api, node: &str) -> Result<Self> {
         let mode = if node == "off" { "off" } else { "enforce" };
-        start_agent(lab, node, &format!("policy: {{mode: '{mode}'}}"))?;
+        lab.cluster()?.start_plain_agent(node, &format!("policy: {{mode: '{mode}'}}"))?;
         api.call("POST", "/api/v1/namespaces", &json!({"metadata": {"name": node}}))?;
         api.call(
             "POST",
@@ -209,7 +209,7 @@ impl Pair {
             let path = format!("/api/v1/namespaces/many/pods/{}", pod.name);
             let set = |is_open: bool| {
                 let body = json!({"metadata": {"labels": {label: is_open.to_string()}}});
-                api.time_patch(&path, &body, || Ok(is_answered()? == is_open))
+                time_patch(api, &path, &body, || Ok(is_answered()? == is_open))
             };
             // A late answer looks like a denial, so only the changes that open the port are timed.
             let sample = |_| {

@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 
 use anyhow::{Context, Result};
 use clap::{Subcommand, ValueEnum};
-use podlane_lab::{CniError, Fault, Lab, PodSpec};
+use podlane_lab::{Allow, CniError, Fault, Lab, PodSpec};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,6 +25,9 @@ enum Action {
     /// Add or delete a pod, as a container runtime would
     #[command(subcommand)]
     Pod(PodAction),
+    /// Make a security group that the lab enforces
+    #[command(subcommand)]
+    Group(GroupAction),
     /// Run a command in a node, a pod, `internet` or `peer`
     Exec {
         target: String,
@@ -74,6 +77,18 @@ enum PodAction {
     Del { pod: String },
 }
 
+#[derive(Subcommand)]
+enum GroupAction {
+    /// Make a group that admits all egress, and print its id
+    Add {
+        #[arg(value_name = "NAME")]
+        group: String,
+        /// A range or a group, and the TCP port that it may connect to
+        #[arg(long, value_name = "CIDR:PORT")]
+        allow: Vec<Allow>,
+    },
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum AgentAction {
     /// Start it, and wait until it is ready
@@ -120,6 +135,12 @@ pub fn run(Args { name, action }: Args) -> Result<()> {
             add_pod(&lab()?, &node, &pod, &host_port)?;
         }
         Action::Pod(PodAction::Del { pod }) => lab()?.del_pod(&pod)?,
+        Action::Group(GroupAction::Add { group, allow }) => {
+            println!(
+                "{}",
+                lab()?.fault(Fault::AddGroup { name: group, allow })?.unwrap_or_default()
+            );
+        }
         Action::Exec { target, command } => {
             return Err(lab()?.command(&target, &command[0])?.args(&command[1..]).exec().into());
         }

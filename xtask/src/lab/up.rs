@@ -14,6 +14,7 @@ use crate::build::Binaries;
 use crate::setup;
 
 #[derive(clap::Args)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a flag")]
 pub struct Args {
     /// How many workers: node1, node2 and so on
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(..=64))]
@@ -49,6 +50,9 @@ pub struct Args {
     kubernetes: bool,
     #[arg(long, value_name = "MODE", default_value = "iptables", requires = "kubernetes")]
     kube_proxy: KubeProxy,
+    /// Run a stand-in for EKS's VPC resource controller, and have the agents ask it for trunks
+    #[arg(long, requires = "kubernetes")]
+    pod_security_groups: bool,
     /// The major version of containerd on every node
     #[arg(long, value_name = "VERSION", default_value = "2", requires = "kubernetes")]
     containerd: Containerd,
@@ -78,8 +82,11 @@ impl Args {
     /// Returns kubelet's `maxPods`: the node's addresses, plus one for podlane's own pod. Returns
     /// nothing if the agents have settings, which can change the number of addresses.
     fn max_pods(&self) -> Option<usize> {
-        let is_plain =
-            !self.no_agent && self.config.is_none() && self.env.is_empty() && self.values.is_none();
+        let is_plain = !self.no_agent
+            && !self.pod_security_groups
+            && self.config.is_none()
+            && self.env.is_empty()
+            && self.values.is_none();
         let limits =
             InstanceType::ALL.into_iter().find(|limits| limits.name == self.instance_type)?;
         (is_plain && self.ip_family != Families::Ipv6)
@@ -93,6 +100,9 @@ impl Args {
         );
         if let Some(file) = &self.config {
             spec.settings = read(file)?;
+        }
+        if self.pod_security_groups {
+            spec = spec.pod_security_groups();
         }
         spec.env.extend(self.env.iter().cloned());
         spec.agents = !self.no_agent;

@@ -30,7 +30,16 @@ pub static STAGES: [KernelStage; 2] = [
         tests: &[
             ("packets", &[""]),
             ("packets_ipv6", &[""]),
-            ("datapath", &["every_path", "an_upgrade", "an_ingress_qdisc", "others_filters"]),
+            (
+                "datapath",
+                &[
+                    "every_path",
+                    "an_upgrade",
+                    "an_ingress_qdisc",
+                    "others_filters",
+                    "inherited_branch",
+                ],
+            ),
         ],
     },
     KernelStage {
@@ -41,7 +50,7 @@ pub static STAGES: [KernelStage; 2] = [
 /// The analyzer is a Python program, which the guests lack. It runs in the stage `packets`, as do the
 /// tests of sums, which need a test-run flag from Linux 6.11.
 const HARNESS_FLAGS: &str =
-    "--color=never --nocapture --test-threads=1 --skip analyzer:: --skip sums::";
+    "--color=never --nocapture --test-threads=1 --include-ignored --skip analyzer:: --skip sums::";
 
 impl KernelStage {
     /// Runs its tests, or those of the same suites that match `filter`. Returns how many matches

@@ -154,7 +154,7 @@ impl<T> Pool<T> {
             return 0;
         }
         let limit = self.policy.mode().eni_limit(&self.instance.limits);
-        limit.saturating_sub(count(&self.ledger.enis))
+        limit.saturating_sub(count(&self.ledger.enis) + u32::from(self.load.awaits_trunk))
     }
 
     /// The addresses that the limits let the pool add, at `slot_size` each, counting the slots
@@ -195,7 +195,10 @@ impl<T> Pool<T> {
     pub(super) fn pod_allowance(&self, census: &Census<'_>) -> Option<(u32, Limit)> {
         let host_network = self.load.host_network;
         let by_pods = self.policy.max_pods.map(|pods| {
-            (pods.saturating_sub(host_network + census.used), Limit::MaxPods { pods, host_network })
+            (
+                pods.saturating_sub(self.load.others() + census.used),
+                Limit::MaxPods { pods, host_network },
+            )
         });
         let by_addresses = (self.policy.max_ips)
             .map(|addresses| (addresses.saturating_sub(census.used), Limit::MaxIps { addresses }));

@@ -54,7 +54,7 @@ impl<T> Pool<T> {
         let pending = self.load.pending().min(allowance);
         // No more pods can come than kubelet admits, but one that is here is always served.
         let admitted = (self.load.kubelet_max_pods)
-            .map_or(u32::MAX, |most| most.saturating_sub(self.load.host_network + census.used));
+            .map_or(u32::MAX, |most| most.saturating_sub(self.load.others() + census.used));
         let ceiling = admitted.min(allowance).max(pending);
         let minimum = if self.load.draining { 0 } else { self.policy.minimum_ips };
         let floor = minimum.saturating_sub(census.used + census.cooling);

@@ -57,6 +57,10 @@ pub struct Load {
     /// Pods that are bound to the node and have no address yet, whether or not their ADD waits.
     pub expected: u32,
     pub host_network: u32,
+    /// Pods that have, or wait for, a branch ENI.
+    pub branches: u32,
+    /// A slot is to stay free for a trunk ENI.
+    pub awaits_trunk: bool,
     pub kubelet_max_pods: Option<u32>,
     /// See [`Node::is_draining`](crate::Node::is_draining).
     pub draining: bool,
@@ -65,6 +69,11 @@ pub struct Load {
 impl Load {
     fn pending(&self) -> u32 {
         self.waiting.max(self.expected)
+    }
+
+    /// The pods that count towards a limit on pods, and take no address of the pool.
+    fn others(&self) -> u32 {
+        self.host_network + self.branches
     }
 }
 
@@ -225,6 +234,19 @@ impl<T> Pool<T> {
 
     /// Gives `key` an address. Asking again gives the same one, and keeps the first record.
     pub fn allocate(&mut self, key: &Key, record: T, now: Millis) -> Answer {
+        let answer = self.offer(key, now);
+        if let Answer::Lease(lease) = &answer
+            && self.ledger.get(key).is_none()
+        {
+            let eni = Some(lease.eni.clone());
+            self.hold(lease.address, Allocation { key: key.clone(), eni, since: now, record });
+            self.ledger.history.note_arrival(now);
+        }
+        answer
+    }
+
+    /// What [`Pool::allocate`] would answer.
+    pub fn offer(&self, key: &Key, now: Millis) -> Answer {
         if let Some((address, allocation)) = self.ledger.get(key) {
             return match allocation.eni.clone() {
                 Some(eni) => Answer::Lease(Lease { address, eni }),
@@ -239,10 +261,21 @@ impl<T> Pool<T> {
         let Some(lease) = confirmed.then(|| self.choose(&census, now)).flatten() else {
             return self.explain_shortage(&census, now);
         };
-        let eni = Some(lease.eni.clone());
-        self.hold(lease.address, Allocation { key: key.clone(), eni, since: now, record });
-        self.ledger.history.note_arrival(now);
         Answer::Lease(lease)
+    }
+
+    /// Whether it may own an ENI whose id it does not know yet.
+    pub fn is_creating(&self) -> bool {
+        self.ledger.unanswered_create.is_some()
+            || matches!(self.ledger.in_flight, Some(Action::Create(_)))
+    }
+
+    /// Whether it is sure to have no ENI of its own, and no pod wants one.
+    pub fn is_dormant(&self) -> bool {
+        !self.doubts.must_describe
+            && !self.is_creating()
+            && self.load.pending() == 0
+            && self.ledger.enis().all(|eni| eni.owner != Owner::Podlane)
     }
 
     /// Records that a running pod holds `address`. Do this for every such pod before the first

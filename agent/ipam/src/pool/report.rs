@@ -135,7 +135,7 @@ impl<T> Pool<T> {
     }
 
     pub(super) fn is_kubelet_full(&self, used: u32) -> bool {
-        let on_node = used + self.load.pending() + self.load.host_network;
+        let on_node = used + self.load.pending() + self.load.others();
         self.load.kubelet_max_pods.is_some_and(|most| on_node >= most)
     }
 

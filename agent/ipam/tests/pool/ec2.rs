@@ -65,6 +65,7 @@ impl Ec2 {
             subnet,
         };
         let instance = Instance {
+            other_cards: std::collections::BTreeMap::new(),
             ipv6: podlane_ipam::Ipv6Facts::default(),
             id: "i-1".to_owned(),
             instance_type: instance_type.to_owned(),
@@ -247,6 +248,7 @@ impl Ec2 {
             tags: new.tags.clone(),
             created_at: Some(new.created_at),
             plain: true,
+            is_trunk: false,
         };
         self.enis.insert(id.clone(), eni);
         self.assign(&id, new.amount).inspect_err(|_| drop(self.enis.remove(&id)))?;

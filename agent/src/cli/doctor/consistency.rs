@@ -57,7 +57,12 @@ async fn look(host: &Host, cloud: Option<&Cloud>) -> Result<(BTreeSet<String>, b
     let Some(cloud) = cloud else { return Ok((faults, false)) };
     let compare = async {
         if report.ip_family.has_ipv4() {
-            faults.extend(in_pool(&node, &cloud.enis(&node.instance).await?));
+            let mut enis = cloud.enis(&node.instance).await?;
+            let used = node.cards.iter().filter(|card| card.pool.used > 0);
+            for instance in used.filter_map(|card| node.instance.on_card(card.card)) {
+                enis.extend(cloud.enis(&instance).await?);
+            }
+            faults.extend(in_pool(&node, &enis));
         }
         if report.ip_family.has_ipv6() {
             let prefixes = cloud.execute_for_prefix(&node.instance, PrefixCall::Describe).await?;
@@ -124,7 +129,7 @@ fn lost(node: &NodeReport, source: Source, listed: &[IpNet]) -> Vec<String> {
             "{name} holds {address}, which EC2 does not list on this instance; delete the pod"
         ))
     };
-    node.pods.iter().filter_map(describe).collect()
+    node.pods.iter().filter(|pod| pod.branch.is_none()).filter_map(describe).collect()
 }
 
 fn in_pool(node: &NodeReport, described: &[EniView]) -> Vec<String> {

@@ -1,6 +1,7 @@
 //! `podlane doctor`: looks for what is wrong, and says how to mend it. It changes nothing.
 
 mod aws;
+mod branches;
 mod consistency;
 mod kubelet;
 mod node;
@@ -114,6 +115,12 @@ async fn examine() -> Result<Checks> {
         checks.add("max-pods", kubelet::examine(node));
         checks.add("fast-path", node::fast_path(node));
         checks.add("rp-filter", rp_filter);
+        if node.pod_security_groups.is_some() || node.pods.iter().any(|pod| pod.branch.is_some()) {
+            checks.add(
+                "pod-security-groups",
+                branches::examine(&snapshot, node, cloud.as_ref()).await,
+            );
+        }
     }
     checks.add("other-cni", node::other_cni(&report));
     checks.add("forward-policy", node::forward_policy());

@@ -38,6 +38,11 @@ pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result
     };
 
     let mut enis = cloud.enis(&instance).await?;
+    for on_card in instance.other_cards.keys().filter_map(|&card| instance.on_card(card)) {
+        enis.extend(
+            cloud.enis(&on_card).await?.into_iter().filter(|eni| eni.id != instance.primary.id),
+        );
+    }
     let holds = |block: &Ipv4Net, address: &IpAddr| IpNet::V4(*block).contains(address);
     let is_pooled =
         |address| enis.iter().flat_map(|eni| &eni.blocks).any(|block| holds(block, &address));

@@ -18,6 +18,8 @@ impl Node {
             aws_node_runs: false,
             veth_prefix: "eni",
             reserve: 0,
+            needs: &|_| Needs::Nothing,
+            is_strict: true,
             is_ordinary: &|pod| pod.name != "critical",
         };
         Self { queue: Queue::default(), inventory: inventory(&configuration("{}")), conditions }

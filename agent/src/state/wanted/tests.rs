@@ -30,8 +30,13 @@ fn snapshot(links: &[(&str, &[&str])]) -> Snapshot {
 }
 
 fn adopt(inventory: &mut Inventory, at: &str, veth: Veth) {
-    let interface =
-        Interface { key: Key::new(at, "eth0"), addresses: address(at).into(), since: NOW, veth };
+    let interface = Interface {
+        key: Key::new(at, "eth0"),
+        addresses: address(at).into(),
+        since: NOW,
+        veth,
+        carrier: crate::pod::Carrier::Shared,
+    };
     inventory.adopt(None, interface, NOW).unwrap();
 }
 

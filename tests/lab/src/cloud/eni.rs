@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use ipnet::{Ipv4Net, Ipv6Net};
 
+use super::groups::Branch;
 use super::subnet::{Free, span};
 use super::{Cloud, Refusal, attached_to, refuse, resource_id, security_group_id};
 use crate::Tags;
@@ -28,6 +29,7 @@ pub struct Eni {
     pub tracking_timeouts: Tags,
     pub tags: Tags,
     pub attachment: Option<Attachment>,
+    pub branch: Option<Branch>,
     created: Instant,
 }
 
@@ -239,6 +241,7 @@ impl Cloud {
             tracking_timeouts: new.tracking_timeouts,
             tags: new.tags,
             attachment: None,
+            branch: None,
             created: self.now,
         };
         self.enis.insert(id.clone(), eni);

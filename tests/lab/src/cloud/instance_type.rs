@@ -54,6 +54,17 @@ impl InstanceType {
         Self::ALL.into_iter().find(|known| known.name == name)
     }
 
+    pub fn branches(self) -> u8 {
+        match self.vcpus {
+            _ if self.name.starts_with('t') || !self.takes_prefixes() => 0,
+            ..=2 => 9,
+            3..=4 => 18,
+            5..=8 => 38,
+            9..=16 => 54,
+            _ => 107,
+        }
+    }
+
     pub fn takes_prefixes(&self) -> bool {
         self.hypervisor != Some("xen")
     }

@@ -1,6 +1,7 @@
 //! The state of the simulated account, and the rules that EC2 enforces on it. No I/O.
 
 mod eni;
+mod groups;
 mod instance_type;
 mod ipv6;
 mod outside;
@@ -15,6 +16,7 @@ use anyhow::{Context, Result, ensure};
 use ipnet::Ipv4Net;
 
 pub use self::eni::{AddressRequest, Attachment, Eni, NewEni, Phase};
+pub use self::groups::Allow;
 pub use self::instance_type::InstanceType;
 pub use self::subnet::Subnet;
 use crate::{CLUSTER_NAME, NodeSpec, Spec, Tags};
@@ -70,6 +72,7 @@ pub struct Timing {
     pub describe_lag: Duration,
     pub attach: Duration,
     pub detach: Duration,
+    pub branch_cooldown: Duration,
 }
 
 pub struct Cloud {
@@ -78,6 +81,10 @@ pub struct Cloud {
     pub subnets: BTreeMap<String, Subnet>,
     /// The security groups' names, by their ids.
     pub security_groups: BTreeMap<String, String>,
+    /// By their ids, for the groups that admit less than everything.
+    group_rules: BTreeMap<String, Vec<Allow>>,
+    /// The VPC resource controller does nothing.
+    pub is_controller_stalled: bool,
     pub instances: Vec<Instance>,
     pub enis: Enis,
     /// Addresses that a VPC route sends to an ENI.
@@ -105,6 +112,8 @@ impl Cloud {
             has_ipv6: spec.ip_family.has_ipv6(),
             subnets: BTreeMap::new(),
             security_groups: groups.map(|name| (security_group_id(name), name.into())).collect(),
+            group_rules: BTreeMap::new(),
+            is_controller_stalled: false,
             instances: Vec::new(),
             enis: Enis::new(),
             routes: BTreeMap::new(),
@@ -113,6 +122,7 @@ impl Cloud {
                 describe_lag: Duration::ZERO,
                 attach: Duration::from_millis(300),
                 detach: Duration::from_secs(1),
+                branch_cooldown: Duration::from_mins(1),
             },
             now,
             history: VecDeque::new(),

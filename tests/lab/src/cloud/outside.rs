@@ -22,7 +22,15 @@ impl Cloud {
                 self.node_mut(&node)?.imds_frozen = Some(self.ago(self.timing.imds_lag));
             }
             Fault::BreakImds { node } => self.node_mut(&node)?.imds_broken = true,
+            Fault::AddGroup { name, allow } => return self.add_group(&name, allow).map(Some),
+            Fault::AddTrunk { node } => return self.add_trunk(&node, None).map(Some),
+            Fault::AddBranch { node, groups } => return self.add_branch(&node, &groups).map(Some),
+            Fault::StallController => self.is_controller_stalled = true,
+            Fault::BranchCooldown { millis } => {
+                self.timing.branch_cooldown = Duration::from_millis(millis);
+            }
             Fault::Clear => {
+                self.is_controller_stalled = false;
                 for instance in &mut self.instances {
                     (instance.imds_frozen, instance.imds_broken) = (None, false);
                 }
@@ -83,7 +91,8 @@ impl Cloud {
             Fault::FreeSubnet { subnet } => self.subnet_mut(&subnet)?.taken.clear(),
             Fault::Tag { resource, key, value } => self.tag(&resource, key, value)?,
             Fault::SetSecurityGroup { eni, group } => {
-                let groups = vec![security_group_id(&group)];
+                let groups =
+                    vec![self.group(&group).cloned().unwrap_or_else(|| security_group_id(&group))];
                 self.check_security_groups(&groups)?;
                 self.eni(&eni)?.security_groups = groups;
             }

@@ -10,7 +10,7 @@ use crate::{API_SERVER, Run, tools, wait_for};
 
 impl Cluster {
     /// In `flags`, `@` stands for the cluster's folder.
-    fn start_component(&self, program: &str, flags: &str) -> Result<()> {
+    pub(super) fn start_component(&self, program: &str, flags: &str) -> Result<()> {
         let flags = flags.replace('@', &self.file("").to_string_lossy());
         self.lab
             .service("aws", program)?

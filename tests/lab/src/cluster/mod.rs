@@ -3,10 +3,13 @@
 //! As on EKS, the control plane runs outside the VPC, on the host that serves EC2. Each node runs
 //! containerd, kubelet and kube-proxy, and podlane is installed from its chart and image.
 
+mod api;
 mod containerd;
 mod control_plane;
 mod node;
+mod plain;
 mod release;
+pub mod resource_controller;
 
 use std::ffi::OsStr;
 use std::fs;
@@ -18,6 +21,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+pub use self::api::Api;
 pub use self::containerd::Containerd;
 pub use self::node::cri_pods;
 use crate::{
@@ -53,6 +57,9 @@ impl Cluster {
         in_parallel(steps, |step| step()).into_iter().collect::<Result<()>>()?;
         in_parallel(&spec.nodes, |node| self.join(node)).into_iter().collect::<Result<()>>()?;
         wait_for("the default service account", PATIENCE, || self.get("serviceaccount default"))?;
+        if spec.resource_controller {
+            self.install_resource_controller()?;
+        }
         if spec.agents {
             self.install(&json!({}))?;
             self.wait_until_ready()?;

@@ -231,7 +231,7 @@ pub fn interface(cloud: &Cloud, eni: &Eni) -> Value {
         "availabilityZone": cloud.subnets[&eni.subnet].zone,
         "description": eni.description,
         "interfaceType": eni.interface_type,
-        "status": if attachment.is_some() { "in-use" } else { "available" },
+        "status": if attachment.is_some() || eni.branch.is_some() { "in-use" } else { "available" },
         "attachment": attachment,
         "macAddress": eni.mac,
         "requesterManaged": false,

@@ -1,18 +1,21 @@
 //! The node's pods, kept in step with the sources that their addresses come from.
 
-use std::net::IpAddr;
+mod carriers;
+
+use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 use podlane_abi::IpFamily;
 use podlane_cni::protocol::PodName;
 use podlane_ipam::{
-    Action, AddressTaken, Answer, Api, Cause, Claim, Eni, Instance, Ipv6Summary, Key, Ledger,
-    Limit, Millis, Policy, Pool, Prefix, PrefixCall, Room, Start, Summary, capacity::IPV6_PODS,
+    Action, AddressTaken, Answer, Api, Cause, Claim, Instance, Ipv6Summary, Key, Ledger, Limit,
+    Millis, Policy, Pool, Prefix, PrefixCall, Room, Start, Summary, capacity::IPV6_PODS,
 };
 use serde::{Deserialize, Serialize};
 
+use super::{Trunk, Trunking, cards::Cards};
 use crate::{
-    pod::{Addresses, Exceptions, Interface, Pods, Source, Veth, egress_range},
+    pod::{Addresses, Carrier, Exceptions, Interface, Pods, Source, Veth, egress_range},
     settings::IpFamilies,
 };
 
@@ -45,6 +48,8 @@ impl Addressing {
 pub struct Saved {
     pub ledger: Option<Ledger<()>>,
     pub claim: Claim,
+    pub cards: BTreeMap<u32, Ledger<()>>,
+    pub trunk: Option<Trunk>,
     pub pods: Pods,
 }
 
@@ -56,9 +61,20 @@ pub enum Shortfall {
     Refuse(Cause),
 }
 
+impl Shortfall {
+    fn unless_leased(answer: Answer) -> Result<IpAddr, Self> {
+        match answer {
+            Answer::Lease(lease) => Ok(lease.address.into()),
+            Answer::Wait(cause) => Err(Self::Wait(cause)),
+            Answer::Refuse(cause) => Err(Self::Refuse(cause)),
+        }
+    }
+}
+
 /// A call to EC2, on behalf of one source of addresses.
 pub enum Ec2Call {
-    Pool(Action),
+    /// For the default network card, or for the one that is given.
+    Pool(Option<u32>, Action),
     Prefix(PrefixCall),
 }
 
@@ -67,13 +83,16 @@ pub enum Ec2Call {
 pub struct Changes {
     pub ledger: bool,
     pub ipv6: bool,
+    pub carriers: bool,
 }
 
 pub struct Inventory {
-    /// Addresses are taken from these two and given back only through the methods below. The pool
+    /// Addresses are taken from these three and given back only through the methods below. The pool
     /// stays idle on a node whose pods get no IPv4 address.
     pub pool: Pool<()>,
     pub prefix: Option<Prefix>,
+    pub cards: Cards,
+    pub trunking: Trunking,
     addressing: Addressing,
     pods: Pods,
     changes: Changes,
@@ -83,7 +102,7 @@ pub struct Inventory {
 
 impl Inventory {
     pub fn new(
-        Saved { ledger, claim, mut pods }: Saved,
+        Saved { ledger, claim, cards, trunk, mut pods }: Saved,
         addressing: Addressing,
         (instance, policy): (Instance, Policy),
         start: Start,
@@ -91,12 +110,24 @@ impl Inventory {
         let provisions = policy.housekeeping.provisions;
         let prefix =
             addressing.ip_family.has_ipv6().then(|| Prefix::new(claim, provisions, start.seed));
+        let mut cards = Cards::new(cards, start);
+        cards.configure(&instance, &policy, false);
+        let trunking = Trunking { trunk, ..Trunking::default() };
         let pool = Pool::new(ledger, instance, policy, start);
         // The pool starts afresh if the ledger is another instance's.
         pods.retain(|interface| {
-            interface.addresses.of_pool().is_none_or(|own| pool.ledger().allocation(own).is_some())
+            interface.of_pool().is_none_or(|own| pool.ledger().allocation(own).is_some())
         });
-        Self { pool, prefix, addressing, pods, changes: Changes::default(), last_egress: None }
+        Self {
+            pool,
+            prefix,
+            cards,
+            trunking,
+            addressing,
+            pods,
+            changes: Changes::default(),
+            last_egress: None,
+        }
     }
 
     pub fn pods(&self) -> &Pods {
@@ -125,6 +156,9 @@ impl Inventory {
     pub fn take_changes(&mut self) -> Changes {
         self.changes.ledger |= self.pool.take_changed();
         self.changes.ipv6 |= self.prefix.as_mut().is_some_and(Prefix::take_changed);
+        for pool in self.cards.pools_mut() {
+            self.changes.carriers |= pool.take_changed();
+        }
         std::mem::take(&mut self.changes)
     }
 
@@ -133,13 +167,13 @@ impl Inventory {
         let has_changed = self.pods.update_exceptions(decide);
         self.changes.ledger |= has_changed;
         self.changes.ipv6 |= has_changed && !self.uses_pool();
+        self.changes.carriers |=
+            has_changed && self.pods.interfaces().any(|(_, it)| !it.carrier.is_shared());
         has_changed
     }
 
-    /// The ENI that has an interface's address of the pool, once EC2 has said which that is.
-    pub fn eni_of(&self, interface: &Interface) -> Option<&Eni> {
-        let ledger = self.pool.ledger();
-        ledger.eni(ledger.allocation(interface.addresses.of_pool()?)?.eni.as_ref()?)
+    fn pool_of(&self, interface: &Interface) -> Option<&Pool<()>> {
+        interface.carrier.card().map_or(Some(&self.pool), |card| self.cards.get(card))
     }
 
     /// Gives `key` an interface with all its addresses, or with none. Asking again changes nothing.
@@ -151,7 +185,7 @@ impl Inventory {
         now: Millis,
     ) -> Result<(), Shortfall> {
         if let Some((_, known)) = self.pods.get(key) {
-            let waits_for_its_eni = known.addresses.of_pool().is_some();
+            let waits_for_its_eni = known.of_pool().is_some();
             return if waits_for_its_eni { self.lease(key, now).map(drop) } else { Ok(()) };
         }
         // These two take nothing until the interface is recorded, so the pool is asked last.
@@ -167,16 +201,15 @@ impl Inventory {
             _ => Addresses { first: self.lease(key, now)?, second: ipv6.or(egress) },
         };
         self.last_egress = egress;
-        self.insert(name, Interface { key: key.clone(), addresses, since: now, veth });
+        self.insert(
+            name,
+            Interface { key: key.clone(), addresses, since: now, veth, carrier: Carrier::Shared },
+        );
         Ok(())
     }
 
     fn lease(&mut self, key: &Key, now: Millis) -> Result<IpAddr, Shortfall> {
-        match self.pool.allocate(key, (), now) {
-            Answer::Lease(lease) => Ok(lease.address.into()),
-            Answer::Wait(cause) => Err(Shortfall::Wait(cause)),
-            Answer::Refuse(cause) => Err(Shortfall::Refuse(cause)),
-        }
+        Shortfall::unless_leased(self.pool.allocate(key, (), now))
     }
 
     /// The first two addresses of the range are its own and, under aws-node, the pods' gateway's.
@@ -190,14 +223,16 @@ impl Inventory {
     }
 
     fn insert(&mut self, name: Option<PodName>, interface: Interface) {
-        self.note_change(interface.addresses);
+        self.note_change(&interface);
         self.pods.insert(name, interface);
     }
 
-    fn note_change(&mut self, addresses: Addresses) {
-        let is_in_ledger = addresses.of_pool().is_some();
-        self.changes.ledger |= is_in_ledger;
-        self.changes.ipv6 |= !is_in_ledger;
+    fn note_change(&mut self, interface: &Interface) {
+        *match interface.of_pool() {
+            Some(_) => &mut self.changes.ledger,
+            None if interface.carrier.is_shared() => &mut self.changes.ipv6,
+            None => &mut self.changes.carriers,
+        } = true;
     }
 
     /// Records an interface that a running pod already has.
@@ -207,8 +242,13 @@ impl Inventory {
         interface: Interface,
         now: Millis,
     ) -> Result<(), AddressTaken> {
-        if let Some(address) = interface.addresses.of_pool() {
-            self.pool.adopt(&interface.key, address, (), now)?;
+        let pool = match interface.carrier {
+            Carrier::Shared => Some(&mut self.pool),
+            Carrier::Card(card) => self.cards.get_mut(card),
+            Carrier::Branch(_) => None,
+        };
+        if let Some((pool, address)) = pool.zip(interface.addresses.ipv4()) {
+            pool.adopt(&interface.key, address, (), now)?;
         }
         self.insert(name, interface);
         Ok(())
@@ -216,10 +256,12 @@ impl Inventory {
 
     /// Forgets an interface, and gives its addresses back. Returns them.
     pub fn release(&mut self, key: &Key, now: Millis) -> Option<Addresses> {
-        let Interface { addresses, .. } = self.pods.remove(key)?;
-        self.pool.release(key, now);
-        self.note_change(addresses);
-        Some(addresses)
+        let interface = self.pods.remove(key)?;
+        for pool in self.cards.pools_mut().chain([&mut self.pool]) {
+            pool.release(key, now);
+        }
+        self.note_change(&interface);
+        Some(interface.addresses)
     }
 
     /// The keys of the interfaces for which `is_wanted` holds.
@@ -230,21 +272,32 @@ impl Inventory {
 
     /// The calls to start now, once what has changed is saved.
     pub fn plan(&mut self, now: Millis) -> Vec<Ec2Call> {
-        let of_pool = self.uses_pool().then(|| self.pool.plan(now)).flatten().map(Ec2Call::Pool);
+        let of_pool = self
+            .uses_pool()
+            .then(|| self.pool.plan(now))
+            .flatten()
+            .map(|action| Ec2Call::Pool(None, action));
+        let of_cards = self
+            .cards
+            .plan(now)
+            .into_iter()
+            .map(|(card, action)| Ec2Call::Pool(Some(card), action));
         let of_prefix = self.prefix.as_mut().and_then(|prefix| prefix.plan(now));
-        of_pool.into_iter().chain(of_prefix.map(Ec2Call::Prefix)).collect()
+        of_pool.into_iter().chain(of_cards).chain(of_prefix.map(Ec2Call::Prefix)).collect()
     }
 
     pub fn next_wake(&self, now: Millis) -> Millis {
         let of_pool = if self.uses_pool() { self.pool.next_wake(now) } else { Millis::MAX };
         let of_prefix = self.prefix.as_ref().and_then(Prefix::next_wake);
         // A call that is overdue is being held back, and is not worth waking for.
-        of_pool.min(of_prefix.filter(|&at| at > now).unwrap_or(Millis::MAX))
+        of_pool
+            .min(self.cards.next_wake(now))
+            .min(of_prefix.filter(|&at| at > now).unwrap_or(Millis::MAX))
     }
 
     /// Has EC2 asked again, because somebody else has changed the instance's ENIs.
     pub fn doubt(&mut self, now: Millis) {
-        self.pool.doubt(now);
+        self.cards.pools_mut().chain([&mut self.pool]).for_each(|pool| pool.doubt(now));
         self.prefix.iter_mut().for_each(|prefix| prefix.doubt(now));
     }
 
@@ -255,9 +308,14 @@ impl Inventory {
         has_ipv4 && self.prefix.as_ref().is_none_or(|prefix| !prefix.prefixes().is_empty())
     }
 
+    fn addresses_of_prefix(&self) -> impl Iterator<Item = IpAddr> {
+        let shared = self.pods.interfaces().filter(|(_, interface)| interface.carrier.is_shared());
+        let addresses = shared.flat_map(|(_, interface)| interface.addresses.all());
+        addresses.filter(|&address| Source::of(address) == Source::Ipv6Prefix)
+    }
+
     fn count_ipv6(&self) -> u32 {
-        let own = self.pods.addresses().filter(|&it| Source::of(it) == Source::Ipv6Prefix);
-        own.count().try_into().unwrap_or(u32::MAX)
+        self.addresses_of_prefix().count().try_into().unwrap_or(u32::MAX)
     }
 
     pub fn room(&self, now: Millis) -> Room {
@@ -283,11 +341,10 @@ impl Inventory {
             self.pool.ipv6_summary(used, now)
         };
         let is_lost = |address: &IpAddr| {
-            Source::of(*address) == Source::Ipv6Prefix
-                && !prefix.prefixes().is_empty()
+            !prefix.prefixes().is_empty()
                 && !self.ipv6_prefixes().any(|prefix| prefix.contains(address))
         };
-        summary.lost.extend(self.pods.addresses().filter(is_lost));
+        summary.lost.extend(self.addresses_of_prefix().filter(is_lost));
         Summary {
             room: self.room(now),
             trouble: prefix.trouble().cloned().or(summary.trouble),

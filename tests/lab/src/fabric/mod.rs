@@ -5,6 +5,10 @@
 //! like a VPC, never changes a TTL. The fabric's own stack only answers ARP and neighbour
 //! solicitations, and advertises itself as a router.
 
+mod advertiser;
+mod ports;
+mod trunk;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::net::{IpAddr, Ipv4Addr};
@@ -12,7 +16,9 @@ use std::net::{IpAddr, Ipv4Addr};
 use anyhow::Result;
 use ipnet::{IpNet, Ipv4Net};
 
-use crate::advertiser::Advertiser;
+use self::advertiser::Advertiser;
+pub use self::advertiser::ROUTER_LIFETIME;
+use self::ports::Chains;
 use crate::cloud::{Cloud, Eni, Subnet};
 use crate::machine::Machine;
 use crate::{API_SERVER, EC2, Family, IMDS, INTERNET, INTERNET_WITH_ERRORS, PEER, Run};
@@ -26,6 +32,9 @@ pub struct Fabric {
     offloads: bool,
     /// The serial numbers of the attachments that have links.
     ports: BTreeSet<u32>,
+    /// Those of them that have had a branch.
+    trunks: BTreeSet<u32>,
+    chains: Chains,
     /// Absent in a lab without IPv6.
     advertiser: Option<Advertiser>,
     /// The port that each address, or IPv6 prefix, is delivered to.
@@ -59,6 +68,8 @@ impl Fabric {
                 .then(|| Advertiser::start(&machines["fabric"].netns()))
                 .transpose()?,
             ports: BTreeSet::new(),
+            trunks: BTreeSet::new(),
+            chains: Chains::new(),
             owners: BTreeMap::new(),
             routers: BTreeSet::new(),
         };
@@ -72,9 +83,9 @@ impl Fabric {
                    link set hop_out up\n\
                    route add default dev hop_in\n";
         ip(fabric.switch, hop)?;
-        let mut rules = include_str!("fabric.nft").to_owned();
+        let mut rules = include_str!("vpc.nft").to_owned();
         if has_ipv6 {
-            rules += include_str!("fabric6.nft");
+            rules += include_str!("vpc6.nft");
             for (name, value) in [("all/forwarding", "1"), ("default/accept_dad", "0")] {
                 fabric.switch.netns().set_sysctl(&format!("ipv6/conf/{name}"), value)?;
             }
@@ -90,7 +101,7 @@ impl Fabric {
                 add_twins(machines[name], addresses)?;
                 write!(ingress, "; ether type ip6 {}", onward[1])?;
             }
-            rules += &port_rules(name, HOST_MAC, HOST_ROUTER_MAC, &ingress);
+            rules += &host_rules(name, &ingress);
         }
         if has_ipv6 {
             add_reporting_hop(fabric.aws, machines["internet"])?;
@@ -145,21 +156,35 @@ impl Fabric {
                 writeln!(script, "add element netdev vpc routers {{ {router} }}")?;
             }
         }
-        let (mut ports, mut owners) = (BTreeSet::new(), BTreeMap::new());
+        let (mut ports, mut owners, mut chains) = (BTreeSet::new(), BTreeMap::new(), Chains::new());
         for eni in cloud.enis.values() {
-            let Some(attachment) = &eni.attachment else { continue };
+            let carrier = eni.branch.as_ref().map_or(Some(eni), |it| cloud.enis.get(&it.trunk));
+            let Some(attachment) = carrier.and_then(|eni| eni.attachment.as_ref()) else {
+                continue;
+            };
             let Some(link) = attachment.link() else { continue };
-            if !self.ports.contains(&attachment.serial) {
+            let port = eni.branch.as_ref().map_or(attachment.serial, |branch| branch.serial);
+            if !self.chains.contains_key(&format!("to_p{port}")) {
+                script += &ports::declare(port, eni.branch.is_none());
+            }
+            if eni.branch.is_none() && ports.insert(port) && !self.ports.contains(&port) {
                 let node = machines[&cloud.instance(&attachment.instance)?.name];
                 script += &self.plug_eni(eni, &cloud.subnets[&eni.subnet], node, &link)?;
             }
-            ports.insert(attachment.serial);
-            let routed =
-                cloud.routes.iter().filter(|(_, id)| **id == eni.id).map(|(&address, _)| address);
-            let ipv4 = eni.all_addresses().map(IpAddr::V4);
-            let singles = ipv4.chain(eni.ipv6.map(IpAddr::V6)).chain(routed).map(IpNet::from);
-            let ranges = singles.chain(eni.ipv6_prefixes.iter().copied().map(IpNet::V6));
-            owners.extend(ranges.map(|range| (range, attachment.serial)));
+            if cloud.branches_on(&eni.id).next().is_some() && self.trunks.insert(port) {
+                trunk::attach(self.switch, &format!("p{port}"))?;
+            }
+            chains.extend(ports::chains(cloud, eni, port, attachment.serial));
+            let routed = cloud.routes.iter().filter(|(_, id)| **id == eni.id);
+            let ranges = eni.ranges().chain(routed.map(|(&address, _)| address.into()));
+            owners.extend(ranges.map(|range| (range, port)));
+        }
+        for (name, rules) in chains.iter().filter(|(name, new)| self.chains.get(*name) != Some(new))
+        {
+            writeln!(script, "flush chain netdev vpc {name}")?;
+            rules
+                .iter()
+                .try_for_each(|rule| writeln!(script, "add rule netdev vpc {name} {rule}"))?;
         }
         // Only what changed is touched, in one transaction, so other traffic never notices.
         let element = |range: &IpNet| match range {
@@ -186,33 +211,20 @@ impl Fabric {
         for port in self.ports.difference(&ports) {
             ip(self.switch, &format!("link delete p{port}\n"))?;
         }
-        (self.ports, self.owners) = (ports, owners);
+        (self.ports, self.owners, self.chains) = (ports, owners, chains);
         Ok(())
     }
 
-    /// Returns the rules of the new port.
+    /// Returns what the fabric's sets gain by it.
     fn plug_eni(&self, eni: &Eni, subnet: &Subnet, node: Machine, link: &str) -> Result<String> {
         let attachment = eni.attachment.as_ref().expect("only attached ENIs are plugged in");
         let port = format!("p{}", attachment.serial);
-        let [a, b, c, d] = subnet.router().octets();
-        let router_mac = format!("02:a0:{a:02x}:{b:02x}:{c:02x}:{d:02x}");
-        self.wire(&port, &router_mac, node, link, &eni.mac)?;
-        let mut rules = format!("add set netdev vpc own_{port} {{ type ipv4_addr; }}\n");
-        let mut ingress = format!(
-            "ether saddr != {} drop; arp daddr ip {} accept; ether daddr {router_mac} ip saddr @own_{port} goto route",
-            eni.mac, subnet.cidr,
-        );
+        self.wire(&port, &ports::router_mac(subnet), node, link, &eni.mac)?;
+        let mut rules = String::new();
         if self.advertiser.is_some() {
-            writeln!(
-                rules,
-                "add set netdev vpc own6_{port} {{ type ipv6_addr; flags interval; }}"
-            )?;
-            write!(ingress, "; icmpv6 type {{ nd-neighbor-solicit, nd-neighbor-advert }} accept")?;
-            write!(ingress, "; ether daddr {router_mac} ip6 saddr @own6_{port} goto route6")?;
             // The router answers at this address, and advertises itself under the one from its MAC.
             ip(self.switch, &format!("address add fe80:ec2::1/64 dev {port} preferred_lft 0\n"))?;
         }
-        rules += &port_rules(&port, &eni.mac, &router_mac, &ingress);
         if attachment.is_primary() {
             // This sets the address and routes that DHCP would set on a real instance.
             let address = Ipv4Net::new(eni.primary_ip, subnet.cidr.prefix_len())?;
@@ -248,10 +260,10 @@ fn add_reporting_hop(router: Machine, internet: Machine) -> Result<()> {
     )
 }
 
-fn port_rules(port: &str, mac: &str, router_mac: &str, ingress: &str) -> String {
+fn host_rules(port: &str, ingress: &str) -> String {
     format!(
         "table netdev vpc {{
-            chain to_{port} {{ ether saddr set {router_mac} ether daddr set {mac} fwd to \"{port}\"; }}
+            chain to_{port} {{ ether saddr set {HOST_ROUTER_MAC} ether daddr set {HOST_MAC} fwd to \"{port}\"; }}
             chain from_{port} {{ type filter hook ingress device \"{port}\" priority 0; policy drop; {ingress}; }}
         }}\n"
     )

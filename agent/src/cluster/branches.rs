@@ -1,0 +1,97 @@
+//! The contract with EKS's VPC resource controller, which makes trunk and branch ENIs.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use anyhow::{Context, Result};
+use kube::api::{GroupVersionKind, Patch, PatchParams};
+use podlane_abi::LAST_VLAN;
+use podlane_ipam::{EniId, Mac};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{OwnNode, watch};
+
+/// The resource that a pod requests, and the annotation that then names its branch.
+pub const POD_ENI: &str = "vpc.amazonaws.com/pod-eni";
+
+/// The branch ENI that the controller has made for a pod.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Grant {
+    pub eni: EniId,
+    pub mac: Mac,
+    pub vlan: u8,
+    pub ipv4: Option<Ipv4Addr>,
+    pub ipv6: Option<Ipv6Addr>,
+}
+
+impl Grant {
+    /// Reads the annotation [`POD_ENI`].
+    pub fn parse(annotation: &str) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Entry {
+            eni_id: EniId,
+            if_address: Mac,
+            vlan_id: u8,
+            #[serde(default)]
+            private_ip: String,
+            #[serde(default)]
+            ipv6_addr: String,
+        }
+        let entries: Vec<Entry> =
+            serde_json::from_str(annotation).map_err(|error| error.to_string())?;
+        let entry = entries.into_iter().next().ok_or("it lists no ENI")?;
+        if !(1..=LAST_VLAN).contains(&entry.vlan_id) {
+            return Err(format!("the VLAN id {} is not from 1 to {LAST_VLAN}", entry.vlan_id));
+        }
+        Ok(Self {
+            eni: entry.eni_id,
+            mac: entry.if_address,
+            vlan: entry.vlan_id,
+            ipv4: entry.private_ip.parse().ok(),
+            ipv6: entry.ipv6_addr.parse().ok(),
+        })
+    }
+}
+
+impl OwnNode {
+    /// Asks for a trunk, in the subnet of `eni_config` if one is given. Asking again changes nothing.
+    pub async fn ask_for_trunk(&self, eni_config: Option<&str>) -> Result<()> {
+        let kind = GroupVersionKind::gvk("vpcresources.k8s.aws", "v1alpha1", "CNINode");
+        let api = watch::untyped(&self.client, &kind);
+        let object = api.get_opt(&self.name).await.context("cannot read its CNINode")?;
+        let object = object.context("it has no CNINode, which only EKS's control plane makes")?;
+        let mut features = object.data["spec"]["features"].as_array().cloned().unwrap_or_default();
+        let subnet = eni_config.map(|name| json!({"name": "CustomNetworking", "value": name}));
+        let wanted = subnet.into_iter().chain([json!({"name": "SecurityGroupsForPods"})]);
+        let is_lacking = |new: &Value| features.iter().all(|old| old["name"] != new["name"]);
+        let lacking: Vec<_> = wanted.filter(is_lacking).collect();
+        if lacking.is_empty() {
+            return Ok(());
+        }
+        features.extend(lacking);
+        let metadata = json!({"resourceVersion": object.metadata.resource_version});
+        let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"features": features}}));
+        let patched = api.patch(&self.name, &PatchParams::default(), &patch).await;
+        patched.map(drop).context("cannot change its CNINode")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_annotation_is_read_with_or_without_the_newer_keys_and_a_bad_one_is_named() {
+        let old = r#"[{"eniId":"eni-0a1b","ifAddress":"02:00:00:00:00:09","privateIp":"10.0.1.57","vlanId":1}]"#;
+        let new = old.replace('}', r#","ipv6Addr":"","associationID":"trunk-assoc-0c2d"}"#);
+        let grant = Grant::parse(old).unwrap();
+        assert_eq!((grant.vlan, grant.ipv4, grant.ipv6), (1, Some([10, 0, 1, 57].into()), None));
+        assert_eq!(Grant::parse(&new), Ok(grant));
+        for (text, cause) in
+            [("[]", "no ENI"), (&old.replace(":1}", ":121}"), "121"), ("{", "line 1")]
+        {
+            assert!(Grant::parse(text).unwrap_err().contains(cause), "{text}");
+        }
+    }
+}

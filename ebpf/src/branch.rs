@@ -1,0 +1,166 @@
+//! Pods that have a branch ENI, which is a VLAN on the node's trunk ENI.
+//!
+//! Only the VPC knows their security groups. In strict mode, it must therefore also see what such a
+//! pod exchanges with its own node. Those connections cross the stack and are routed, translated and
+//! judged like any other local one. Then [`detour`] sends each packet's last hop through the VPC, and
+//! [`take_back`] delivers what comes back.
+
+use podlane_abi::{DropReason, Holder, Hook, Local, NO_ENI, Path, Route, Side, TRUNK_ENI, mark};
+
+use crate::{
+    family::{Family, global},
+    kernel::{Skb, Verdict},
+    maps::{self, BRANCH_MACS, STRICT_LINKS, TRUNK},
+    packet::{ETHERNET, Packet, Role},
+    parties,
+    shared::Lookup,
+};
+
+/// The index of the trunk's link. It is 0 on a node that has neither a trunk nor a branch.
+#[inline(always)]
+pub fn trunk() -> u32 {
+    TRUNK.read(0).unwrap_or(0)
+}
+
+#[inline(always)]
+fn is_strict(veth: u32) -> bool {
+    STRICT_LINKS.lookup(veth).is_some()
+}
+
+/// The VLAN id of an ENI that is a branch.
+#[inline(always)]
+pub fn vlan_of(eni: u8) -> Option<u8> {
+    (eni > TRUNK_ENI && eni != NO_ENI).then(|| eni - TRUNK_ENI)
+}
+
+/// Makes a frame that is about to leave by the trunk the branch's. One that has a tag has come
+/// through a VLAN link of aws-node's.
+#[inline(never)]
+pub fn tag(skb: &mut Skb, vlan: u8) -> Verdict {
+    let Some([mac @ .., _, _]) = BRANCH_MACS.read(vlan.into()) else { return Verdict::DROP };
+    let is_tagged = skb.vlan() != 0
+        || (skb.change_header(0, |macs: &mut [[u8; 6]; 2]| macs[1] = mac).is_ok()
+            && skb.push_vlan(vlan));
+    if is_tagged { Verdict::CONTINUE } else { Verdict::DROP }
+}
+
+/// Takes a packet from an ENI of a node that has branches. Returns a verdict if that settles it.
+#[inline(always)]
+pub fn receive<A: Family>(
+    skb: &mut Skb,
+    packet: &mut Packet<A>,
+) -> Result<Option<Verdict>, DropReason> {
+    if skb.ifindex() == trunk() && !untag(skb, packet) {
+        return Err(DropReason::UNKNOWN_BRANCH);
+    }
+    Ok(has_returned(packet).then(|| take_back(skb, packet)))
+}
+
+global! {
+    /// Returns false unless the frame is for the pod that has its tag. The trunk's own address serves
+    /// nothing. A fragment that is received again has lost its tag.
+    fn untag<A>([skb], packet: &Packet<A>) -> bool, else false, {
+        let pod = maps::local(packet.key.tuple.dst).filter(Local::is_pod);
+        let Some(vlan) = pod.and_then(|pod| vlan_of(pod.eni)) else { return false };
+        skb.accept_any_mac();
+        skb.vlan() == 0 || (skb.vlan() == vlan.into() && skb.pop_vlan())
+    }
+}
+
+global! {
+    /// Whether [`detour`] has sent the packet. The VPC lets nobody else use its source.
+    fn has_returned<A>(packet: &Packet<A>) -> bool, else false, {
+        let held = |address| maps::local(address).filter(|local| local.holder != Holder::VACANT);
+        let Some(from) = held(packet.key.tuple.src) else { return false };
+        held(packet.key.tuple.dst).is_some_and(|to| is_strict(from.ifindex) || is_strict(to.ifindex))
+    }
+}
+
+#[inline(never)]
+fn take_back<A: Family>(skb: &mut Skb, packet: &mut Packet<A>) -> Verdict {
+    (packet.route.tuple, packet.route.path) = (packet.key.tuple, Path::DIRECT);
+    let Some(pod) = maps::local(packet.key.tuple.dst).filter(Local::is_pod) else {
+        return Verdict::CONTINUE;
+    };
+    packet.route.exit = Side::POD;
+    skb.add_mark(mark::HANDLED);
+    Verdict::out_of(pod.ifindex, packet.key.tuple.dst)
+}
+
+/// What strict mode means for a new connection.
+#[derive(Clone, Copy)]
+pub struct Confinement {
+    /// The client is a strict pod, and keeps its address wherever it connects to.
+    pub keeps_source: bool,
+    /// The last hop leads through the VPC.
+    pub has_detour: bool,
+    /// The client's address is not the node's to send from, so the detour needs another.
+    pub needs_masquerade: bool,
+}
+
+global! {
+    /// Fills in `packet.confinement` for the exit in `packet.route`. Returns false if a strict pod's
+    /// connection would get past its groups.
+    pub fn confine<A>([skb], packet: &mut Packet<A>) -> bool, else false, {
+        let arrival = if packet.is_from_stack() { skb.ingress_ifindex() } else { skb.ifindex() };
+        if packet.key.tuple.src.is_egress() || packet.route.tuple.dst.is_egress() {
+            return true;
+        }
+        let (source, target) = (maps::local(packet.key.tuple.src), maps::local(packet.route.tuple.dst));
+        let (from, to) = (source.map_or(0, |it| it.ifindex), target.map_or(0, |it| it.ifindex));
+        let is_from_strict = is_strict(arrival);
+        let enters_strict = packet.route.exit == Side::POD && is_strict(to) && arrival != trunk();
+        packet.confinement = Confinement {
+            keeps_source: is_from_strict,
+            has_detour: enters_strict || (is_from_strict && packet.route.exit == Side::POD),
+            needs_masquerade: enters_strict && !source.is_some_and(can_send),
+        };
+        if !is_from_strict || to == arrival || parties::is_pods_reply(skb, packet) {
+            return true;
+        }
+        packet.route.flags &= !Route::MASQUERADED;
+        let is_for_other_link = packet.hook == Hook::TO_LINK
+            || packet.route.tuple.dst.is_group()
+            || target.is_some_and(|it| it.holder == Holder::NODE && it.eni == NO_ENI);
+        from == arrival && !is_for_other_link
+    }
+}
+
+/// Whether an address is a pod's, or the node's own in the VPC.
+#[inline(always)]
+fn can_send(local: Local) -> bool {
+    local.is_pod() || (local.holder == Holder::NODE && local.eni != NO_ENI)
+}
+
+/// Whether the VPC could tell which connection a packet belongs to. It has not seen the addresses
+/// that a reply is translated to, nor the packet that the node itself refuses.
+#[inline(always)]
+pub fn can_take_detour<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
+    let is_nodes_error = packet.role == Role::Reports && skb.ingress_ifindex() == 0;
+    let is_translated_reply =
+        packet.route.has(Route::REPLY) && packet.route.tuple != packet.key.tuple;
+    packet.refusal == DropReason::NONE && !is_nodes_error && !is_translated_reply
+}
+
+/// Sends a packet that is about to enter a pod, or the node, out to the VPC if either end is strict.
+#[inline(never)]
+pub fn detour<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
+    let arrival = if hook == Hook::FROM_POD { skb.ifindex() } else { skb.ingress_ifindex() };
+    if !is_strict(arrival) && (!is_strict(skb.ifindex()) || arrival == trunk()) {
+        return Verdict::CONTINUE;
+    }
+    let end = |index: usize| {
+        let address = A::addresses(&skb.header(ETHERNET).ok()?)[index];
+        maps::local(address).filter(|&local| can_send(local) && !address.is_egress())
+    };
+    let Some(to) = end(1).map(|to| to.holder) else { return Verdict::CONTINUE };
+    let Some(from) = end(0) else { return Verdict::CONTINUE };
+    // A pod's reply has the node's address if the stack has translated it.
+    let is_disguised = from.holder == Holder::NODE && skb.tag() == parties::REPLY;
+    if is_disguised || (hook == Hook::FROM_POD && to != Holder::NODE) {
+        return Verdict::CONTINUE;
+    }
+    let Some(eni) = maps::eni::<A>(from.eni) else { return Verdict::DROP };
+    skb.add_mark(mark::HANDLED);
+    Verdict::out_of(eni.ifindex, eni.gateway)
+}

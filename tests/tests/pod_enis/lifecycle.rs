@@ -1,0 +1,114 @@
+//! A branch pod's ADD and DEL, early, late and interrupted.
+
+use std::thread::{self, sleep};
+use std::time::Duration;
+
+use podlane_tests::{Context, Echo, Fault, Pins, Protocol, Result, Stream, ensure, eventually};
+use serde_json::json;
+
+use crate::site::{FOR_PEER, FOR_VPC, Site, connects, in_group};
+
+fn vlan_of(site: &Site, address: std::net::IpAddr) -> Result<u8> {
+    let branches = site.lab.status()?.branches;
+    branches
+        .iter()
+        .find(|eni| eni.primary_ip == address)
+        .and_then(|eni| eni.vlan)
+        .context("it is no branch's")
+}
+
+/// 3018.
+pub fn an_add_waits_for_its_annotation_and_then_names_the_cause(site: &Site) -> Result<()> {
+    site.await_output("status", &["Trunk", "security groups are strict"])?;
+    site.lab.fault(Fault::StallController)?;
+    site.create("late", "node1", &in_group("db"))?;
+    let sandbox = site.lab.add_sandbox("node1", "late")?;
+    let refusal = site.lab.cni("ADD", &sandbox).err().context("it started without its groups")?;
+    ensure!(refusal.to_string().contains("has not given the pod a branch ENI"), "{refusal}");
+    let result = thread::scope(|scope| {
+        let add = scope.spawn(|| site.lab.cni("ADD", &sandbox));
+        sleep(Duration::from_secs(1));
+        site.lab.fault(Fault::Clear)?;
+        add.join().expect("it does not panic")
+    })?;
+    vlan_of(site, podlane_tests::addresses_in(&result)[0])?;
+    site.delete(&["late"])
+}
+
+/// 1374, 1375 and 1644.
+pub fn a_late_del_does_not_harm_the_next_holder_of_its_vlan(site: &Site) -> Result<()> {
+    let (lab, peer) = (&site.lab, site.lab.netns("peer")?);
+    let first = site.start("node1", "again", &in_group("db"))?;
+    let first_vlan = vlan_of(site, first.ip)?;
+    site.delete(&["again"])?;
+    let old = site.start("node1", "again", &in_group("db"))?;
+    let (vlan, _server) = (vlan_of(site, old.ip)?, Echo::start(&old.netns, FOR_PEER)?);
+    ensure!(vlan != first_vlan && connects(&peer, (old.ip, FOR_PEER))?);
+
+    site.cluster.run("delete pod --force again")?;
+    lab.fault(Fault::BranchCooldown { millis: 0 })?;
+    eventually("the branches to go", || {
+        lab.status()?.branches.is_empty().then_some(()).context("not yet")
+    })?;
+    let names: Vec<_> = (1..=vlan).map(|number| format!("new{number}")).collect();
+    let started = names.iter().map(|name| site.start("node1", name.as_str(), &in_group("db")));
+    let new = started.collect::<Result<Vec<_>>>()?.pop().context("none has started")?;
+    ensure!(vlan_of(site, new.ip)? == vlan);
+    ensure!(
+        lab.sh("again", "ip link show eth0").is_err(),
+        "the old sandbox can send as the new pod"
+    );
+
+    let _server = Echo::start(&new.netns, FOR_PEER)?;
+    let stream = Stream::start(&peer, Protocol::Tcp, (new.ip, FOR_PEER))?;
+    lab.del_pod("again")?;
+    ensure!(stream.finish()? > 0 && connects(&peer, (new.ip, FOR_PEER))?);
+    site.delete(&names.iter().map(String::as_str).collect::<Vec<_>>())
+}
+
+pub fn killing_the_agent_leaks_nothing_and_opens_nothing(site: &Site) -> Result<()> {
+    let (lab, agent, node) = (&site.lab, site.lab.agent("node1")?, site.lab.netns("node1")?);
+    site.create("victim", "node1", &in_group("db"))?;
+    let sandbox = lab.add_sandbox("node1", "victim")?;
+    let _servers = [Echo::start(&sandbox.netns, FOR_PEER)?, Echo::start(&sandbox.netns, FOR_VPC)?];
+    let address = podlane_tests::addresses_in(&lab.cni("ADD", &sandbox)?)[0];
+    let is_closed = || {
+        ensure!(!connects(&node, (address, FOR_PEER))?, "the node got past the pod's groups");
+        Ok(())
+    };
+    let mut rng = fastrand::Rng::with_seed(18);
+    for (round, verb) in ["DEL", "ADD"].repeat(4).into_iter().enumerate() {
+        thread::scope(|scope| {
+            let call = scope.spawn(|| eventually(verb, || lab.cni(verb, &sandbox)));
+            sleep(Duration::from_millis(rng.u64(10..60)));
+            agent.kill()?;
+            is_closed()?;
+            if round == 5 {
+                lab.sh("node1", "rm /run/podlane/carriers.json")?;
+            }
+            agent.start()?;
+            call.join().expect("it does not panic")
+        })?;
+        is_closed()?;
+        ensure!(connects(&node, (address, FOR_VPC))? == (verb == "ADD"), "after the {verb}");
+    }
+    site.delete(&["victim"])?;
+    eventually("nothing to be left", || {
+        let strict: aya::maps::HashMap<_, u32, u8> = Pins::of(lab, "node1")?.map("strict_links")?;
+        ensure!(strict.keys().count() == 0 && lab.held_addresses("node1")?.is_empty());
+        ensure!(!lab.sh("node1", "ip link")?.contains("alias podlane"));
+        Ok(())
+    })
+}
+
+pub fn without_the_api_server_no_unknown_pod_starts(site: &Site) -> Result<()> {
+    let running = site.start("node1", "running", &in_group("db"))?;
+    let _server = Echo::start(&running.netns, FOR_PEER)?;
+    site.lab.service("aws", "kube-apiserver")?.kill()?;
+    site.restart_with(&json!({"policy": {"mode": "off"}}))?;
+    let refusal = site.lab.add_pod("node1", "unknown").err().context("it has started")?;
+    ensure!(refusal.to_string().contains("the API server has not said"), "{refusal}");
+    let to = (running.ip, FOR_PEER);
+    ensure!(connects(&site.lab.netns("peer")?, to)? && !connects(&site.lab.netns("node1")?, to)?);
+    Ok(())
+}
