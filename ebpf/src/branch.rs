@@ -102,7 +102,7 @@ global! {
     /// Fills in `packet.confinement` for the exit in `packet.route`. Returns false if a strict pod's
     /// connection would get past its groups.
     pub fn confine<A>([skb], packet: &mut Packet<A>) -> bool, else false, {
-        let arrival = if packet.is_from_stack() { skb.ingress_ifindex() } else { skb.ifindex() };
+        let arrival = skb.arrival(packet.is_from_stack());
         if packet.key.tuple.src.is_egress() || packet.route.tuple.dst.is_egress() {
             return true;
         }
@@ -145,7 +145,7 @@ pub fn can_take_detour<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
 /// Sends a packet that is about to enter a pod, or the node, out to the VPC if either end is strict.
 #[inline(never)]
 pub fn detour<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
-    let arrival = if hook == Hook::FROM_POD { skb.ifindex() } else { skb.ingress_ifindex() };
+    let arrival = skb.arrival(hook != Hook::FROM_POD);
     if !is_strict(arrival) && (!is_strict(skb.ifindex()) || arrival == trunk()) {
         return Verdict::CONTINUE;
     }

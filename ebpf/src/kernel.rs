@@ -122,6 +122,20 @@ impl Skb {
         self.fields().ingress_ifindex
     }
 
+    /// The link on which the packet reached the node, before or after the stack has forwarded it.
+    pub fn arrival(&self, is_forwarded: bool) -> u32 {
+        // SAFETY: as in `fields`. The verifier only allows fixed offsets into the context, and
+        // volatile reads keep the compiler from choosing between the two offsets.
+        let (current, first) = unsafe {
+            let fields = self.0;
+            (
+                ptr::read_volatile(&raw const (*fields).ifindex),
+                ptr::read_volatile(&raw const (*fields).ingress_ifindex),
+            )
+        };
+        if is_forwarded { first } else { current }
+    }
+
     /// A number that stays with the packet through the stack, where no rule can see it.
     pub fn tag(&self) -> u32 {
         self.fields().tc_index
