@@ -24,9 +24,16 @@ pub struct Instance {
     pub limits: Limits,
     #[serde(default, skip_serializing_if = "Ipv6Facts::is_empty")]
     pub ipv6: Ipv6Facts,
-    /// How many ENIs each network card takes, apart from the default one.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub other_cards: BTreeMap<u32, u32>,
+    /// The network cards apart from the default one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_cards: Vec<NetworkCard>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NetworkCard {
+    pub index: u32,
+    /// How many ENIs it takes.
+    pub enis: u32,
 }
 
 /// What the primary ENI, its subnet and the VPC have of IPv6.
@@ -60,8 +67,8 @@ impl Instance {
     /// The instance as the pool of another network card sees it. That pool is shown the primary ENI
     /// too, to copy its security groups, and so gets a slot for it.
     pub fn on_card(&self, card: u32) -> Option<Self> {
-        let limits =
-            Limits { enis: self.other_cards.get(&card)? + 1, network_card: card, ..self.limits };
+        let enis = self.other_cards.iter().find(|other| other.index == card)?.enis;
+        let limits = Limits { enis: enis + 1, network_card: card, ..self.limits };
         Some(Self { limits, ..self.clone() })
     }
 

@@ -41,7 +41,7 @@ pub use action::{
 pub use cause::{Cause, Limit, Shortage};
 pub use expression::{Expression, ExpressionError, MaxPods, Variables};
 pub use ids::{EniId, IdError, Key, Mac, SecurityGroupId, SubnetId};
-pub use instance::{Instance, Ipv6Facts, Limits, PrimaryEni};
+pub use instance::{Instance, Ipv6Facts, Limits, NetworkCard, PrimaryEni};
 pub use ledger::{Allocation, Eni, Lease, Ledger, Owner, router};
 pub use policy::{Housekeeping, Placement, Policy, PoolSettings, Target};
 pub use pool::{

@@ -11,7 +11,9 @@ use aws_sdk_ec2::{
     },
 };
 use ipnet::Ipv4Net;
-use podlane_ipam::{Attachment, EniView, Failure, Limits, SubnetView, TrackingTimeouts, tags};
+use podlane_ipam::{
+    Attachment, EniView, Failure, Limits, NetworkCard, SubnetView, TrackingTimeouts, tags,
+};
 
 /// A reply that cannot be read says nothing about what the call did.
 fn lacks(what: &str) -> Failure {
@@ -134,14 +136,14 @@ pub(super) fn limits(info: &InstanceTypeInfo) -> Result<Limits, Failure> {
     })
 }
 
-/// How many ENIs each network card takes, apart from the default one.
-pub(super) fn other_cards(info: &InstanceTypeInfo, default: u32) -> BTreeMap<u32, u32> {
+/// The network cards apart from the default one.
+pub(super) fn other_cards(info: &InstanceTypeInfo, default: u32) -> Vec<NetworkCard> {
     let cards = info.network_info().into_iter().flat_map(NetworkInfo::network_cards);
     let limits = cards.filter_map(|card| {
-        Some((
-            card.network_card_index?.try_into().ok()?,
-            card.maximum_network_interfaces?.try_into().ok()?,
-        ))
+        Some(NetworkCard {
+            index: card.network_card_index?.try_into().ok()?,
+            enis: card.maximum_network_interfaces?.try_into().ok()?,
+        })
     });
-    limits.filter(|&(card, _)| card != default).collect()
+    limits.filter(|card| card.index != default).collect()
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use aws_sdk_ec2::types::InstanceType;
 use ipnet::Ipv4Net;
-use podlane_ipam::{Api, Cause, Failure, Instance, Limits, Mac, PrimaryEni};
+use podlane_ipam::{Api, Cause, Failure, Instance, Limits, Mac, NetworkCard, PrimaryEni};
 
 use super::{
     Cloud, Error,
@@ -27,7 +27,7 @@ impl Cloud {
             subnet: self.metadata(&of_eni(mac, "subnet-ipv4-cidr-block")).await?,
         };
         let ((limits, other_cards), tags) = if self.is_imds_only {
-            ((self.limits_in_imds().await?, BTreeMap::new()), BTreeMap::new())
+            ((self.limits_in_imds().await?, Vec::new()), BTreeMap::new())
         } else {
             (self.limits(&instance_type).await?, self.tags(&id).await?)
         };
@@ -57,7 +57,7 @@ impl Cloud {
     }
 
     /// Those of the default network card, and how many ENIs each other card takes.
-    pub async fn limits(&self, instance_type: &str) -> Result<(Limits, BTreeMap<u32, u32>), Error> {
+    pub async fn limits(&self, instance_type: &str) -> Result<(Limits, Vec<NetworkCard>), Error> {
         let api = Api::DescribeInstanceTypes;
         let request =
             self.ec2.describe_instance_types().instance_types(InstanceType::from(instance_type));

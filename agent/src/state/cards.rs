@@ -23,7 +23,7 @@ impl Cards {
     /// A card keeps the pool that it has had, so that its ENIs are given back.
     pub fn configure(&mut self, instance: &Instance, policy: &Policy, is_on: bool) {
         let policy = policy.for_other_card();
-        for &card in instance.other_cards.keys() {
+        for card in instance.other_cards.iter().map(|card| card.index) {
             if let Some(pool) = self.pools.get_mut(&card) {
                 pool.set_policy(policy.clone());
             } else if let Some(instance) =

@@ -41,7 +41,7 @@ pub fn eni(index: u8) -> EniView {
 pub fn configuration(yaml: &str) -> Configuration {
     let EniView { id, mac, address, subnet_id, subnet, .. } = eni(0);
     let instance = Instance {
-        other_cards: std::collections::BTreeMap::new(),
+        other_cards: Vec::new(),
         id: "i-1".into(),
         instance_type: "m5.large".into(),
         region: "r".into(),

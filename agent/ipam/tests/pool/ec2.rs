@@ -65,7 +65,7 @@ impl Ec2 {
             subnet,
         };
         let instance = Instance {
-            other_cards: std::collections::BTreeMap::new(),
+            other_cards: Vec::new(),
             ipv6: podlane_ipam::Ipv6Facts::default(),
             id: "i-1".to_owned(),
             instance_type: instance_type.to_owned(),

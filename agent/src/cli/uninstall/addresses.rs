@@ -38,7 +38,7 @@ pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result
     };
 
     let mut enis = cloud.enis(&instance).await?;
-    for on_card in instance.other_cards.keys().filter_map(|&card| instance.on_card(card)) {
+    for on_card in instance.other_cards.iter().filter_map(|card| instance.on_card(card.index)) {
         enis.extend(
             cloud.enis(&on_card).await?.into_iter().filter(|eni| eni.id != instance.primary.id),
         );
