@@ -32,6 +32,8 @@ pub struct CniError {
 pub struct PodSpec {
     pub name: String,
     pub namespace: String,
+    /// That of the pod's object, if it has one. Otherwise the lab makes one up.
+    pub uid: Option<String>,
     /// The runtime's arguments, by capability. Each plugin gets those whose capability it declares.
     pub runtime_config: Value,
 }
@@ -41,6 +43,7 @@ impl From<&str> for PodSpec {
         Self {
             name: name.into(),
             namespace: "default".into(),
+            uid: None,
             runtime_config: json!({"portMappings": []}),
         }
     }
@@ -79,6 +82,8 @@ pub struct Pod {
     pub ips: Vec<IpAddr>,
     pub netns: Netns,
     pub namespace: String,
+    #[serde(default)]
+    pub uid: Option<String>,
     pub container_id: String,
     pub runtime_config: Value,
     pub result: Value,
@@ -100,9 +105,10 @@ impl Pod {
     /// The variables that a runtime gives a plugin.
     pub fn cni_env(&self, verb: &str) -> Vec<(&'static str, String)> {
         let Self { name, namespace, container_id, .. } = self;
+        let uid = self.uid.clone().unwrap_or_else(|| format!("uid-{name}"));
         let args = format!(
             "IgnoreUnknown=1;K8S_POD_NAMESPACE={namespace};K8S_POD_NAME={name};\
-             K8S_POD_INFRA_CONTAINER_ID={container_id};K8S_POD_UID=uid-{name}"
+             K8S_POD_INFRA_CONTAINER_ID={container_id};K8S_POD_UID={uid}"
         );
         vec![
             ("CNI_COMMAND", verb.into()),
@@ -159,7 +165,7 @@ impl Lab {
 
     /// Makes a pod's network namespace, and calls no plugin.
     pub fn add_sandbox(&self, node: &str, spec: impl Into<PodSpec>) -> Result<Pod> {
-        let PodSpec { name, namespace, runtime_config } = spec.into();
+        let PodSpec { name, namespace, uid, runtime_config } = spec.into();
         ensure!(
             self.spec()?.nodes.iter().any(|known| known.name == node),
             "no node is named {node}"
@@ -179,6 +185,7 @@ impl Lab {
             result: Value::Null,
             name,
             namespace,
+            uid,
             runtime_config,
         };
         fs::write(file, serde_json::to_vec(&pod)?)?;

@@ -21,8 +21,8 @@ fn vlan_of(site: &Site, address: std::net::IpAddr) -> Result<u8> {
 pub fn an_add_waits_for_its_annotation_and_then_names_the_cause(site: &Site) -> Result<()> {
     site.await_output("status", &["Trunk", "security groups are strict"])?;
     site.lab.fault(Fault::StallController)?;
-    site.create("late", "node1", &in_group("db"))?;
-    let sandbox = site.lab.add_sandbox("node1", "late")?;
+    let spec = site.create("late", "node1", &in_group("db"))?;
+    let sandbox = site.lab.add_sandbox("node1", spec)?;
     let refusal = site.lab.cni("ADD", &sandbox).err().context("it started without its groups")?;
     ensure!(refusal.to_string().contains("has not given the pod a branch ENI"), "{refusal}");
     let result = thread::scope(|scope| {
@@ -68,8 +68,8 @@ pub fn a_late_del_does_not_harm_the_next_holder_of_its_vlan(site: &Site) -> Resu
 
 pub fn killing_the_agent_leaks_nothing_and_opens_nothing(site: &Site) -> Result<()> {
     let (lab, agent, node) = (&site.lab, site.lab.agent("node1")?, site.lab.netns("node1")?);
-    site.create("victim", "node1", &in_group("db"))?;
-    let sandbox = lab.add_sandbox("node1", "victim")?;
+    let spec = site.create("victim", "node1", &in_group("db"))?;
+    let sandbox = lab.add_sandbox("node1", spec)?;
     let _servers = [Echo::start(&sandbox.netns, FOR_PEER)?, Echo::start(&sandbox.netns, FOR_VPC)?];
     let address = podlane_tests::addresses_in(&lab.cni("ADD", &sandbox)?)[0];
     let is_closed = || {

@@ -84,14 +84,14 @@ impl Site {
         agent.start()
     }
 
-    pub fn create(&self, name: &str, node: &str, metadata: &Value) -> Result<()> {
-        self.cluster.apply(&[pod_object(name, node, metadata)])
+    pub fn create(&self, name: &str, node: &str, metadata: &Value) -> Result<PodSpec> {
+        self.cluster.api()?.create_pod("default", &pod_object(name, node, metadata))
     }
 
     pub fn start(&self, node: &str, spec: impl Into<PodSpec>, metadata: &Value) -> Result<Pod> {
         let spec: PodSpec = spec.into();
-        self.create(&spec.name, node, metadata)?;
-        let pod = self.lab.add_pod(node, spec)?;
+        let uid = self.create(&spec.name, node, metadata)?.uid;
+        let pod = self.lab.add_pod(node, PodSpec { uid, ..spec })?;
         let ips: Vec<_> = pod.ips.iter().take(2).map(|ip| json!({"ip": ip})).collect();
         let status = json!({"status": {"phase": "Running", "podIP": pod.ip, "podIPs": ips}});
         let path = format!("/api/v1/namespaces/default/pods/{}/status", pod.name);

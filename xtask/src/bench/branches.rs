@@ -32,10 +32,8 @@ pub fn measure(bin_dir: &FilePath, report: &mut Report) -> Result<()> {
     for (contender, name) in [(PODLANE, "branch"), (ORDINARY, "ordinary")] {
         let spec = json!({"nodeName": "node1", "containers": [{"name": "main", "image": "none"}]});
         let metadata = json!({"name": name, "labels": {"name": name}});
-        cluster.apply(&[
-            json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}),
-        ])?;
-        let client = lab.add_pod("node1", name)?.netns;
+        let pod = json!({"metadata": metadata, "spec": spec});
+        let client = lab.add_pod("node1", cluster.api()?.create_pod("default", &pod)?)?.netns;
         contenders.push((
             contender,
             Path { client, server: server.netns.clone(), addresses: vec![server.ip] },

@@ -102,13 +102,13 @@ fn add_policy(api: &Api, namespace: &str, name: &str, spec: &Value) -> Result<()
 }
 
 /// About four kilobytes, once the API server has filled it in.
-fn add_pod(api: &Api, namespace: &str, name: &str, node: &str, labels: &Value) -> Result<()> {
+fn add_pod(api: &Api, namespace: &str, name: &str, node: &str, labels: &Value) -> Result<PodSpec> {
     let env: Vec<_> = (0..12)
         .map(|number| json!({"name": format!("SETTING_{number}"), "value": "x".repeat(40)}))
         .collect();
     let container = json!({"name": "main", "image": "none", "env": env, "ports": [{"name": "http", "containerPort": 80}]});
     let pod = json!({"metadata": {"name": name, "labels": labels}, "spec": {"nodeName": node, "containers": [container]}});
-    api.call("POST", &format!("/api/v1/namespaces/{namespace}/pods"), &pod).map(drop)
+    api.create_pod(namespace, &pod)
 }
 
 /// Each has ten pods on a node that does not exist, and a policy that lets the pair talk to them.
@@ -150,8 +150,7 @@ impl Pair {
         )?;
         let [client, server] = ["client", "server"].map(|role| {
             let name = format!("{node}-{role}");
-            add_pod(api, node, &name, node, &json!({"role": role}))?;
-            lab.add_pod(node, PodSpec { namespace: node.into(), ..PodSpec::from(&name) })
+            lab.add_pod(node, add_pod(api, node, &name, node, &json!({"role": role}))?)
         });
         Ok(Self { client: client?, server: server? })
     }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::{Cluster, PATIENCE};
-use crate::{Family, Netns, wait_for};
+use crate::{Family, Netns, PodSpec, wait_for};
 
 pub struct Api(pub(crate) Netns);
 
@@ -45,6 +45,14 @@ impl Api {
         self.send(method, path, body)?.read_to_string(&mut response)?;
         ensure!(response.starts_with("HTTP/1.0 20"), "{method} {path}: {response}");
         Ok(serde_json::from_str(response.split_once("\r\n\r\n").context("it has no body")?.1)?)
+    }
+
+    /// Creates a pod's object, and returns what kubelet would tell the runtime about it.
+    pub fn create_pod(&self, namespace: &str, pod: &Value) -> Result<PodSpec> {
+        let created = self.call("POST", &format!("/api/v1/namespaces/{namespace}/pods"), pod)?;
+        let [name, uid] = ["name", "uid"].map(|key| created["metadata"][key].as_str());
+        let spec = PodSpec::from(name.unwrap_or_default());
+        Ok(PodSpec { namespace: namespace.into(), uid: uid.map(Into::into), ..spec })
     }
 
     pub fn list(&self, path: &str) -> Result<Vec<Value>> {

@@ -150,6 +150,7 @@ pub fn cri_pods(node: &str, machine: Machine) -> Vec<Pod> {
             ips: addresses_in(result),
             netns: Netns(machine.path(sandbox)),
             namespace: argument("K8S_POD_NAMESPACE")?.into(),
+            uid: argument("K8S_POD_UID").map(Into::into),
             container_id: record["containerId"].as_str()?.into(),
             runtime_config: record["capabilityArgs"].clone(),
             result: result.clone(),

@@ -30,9 +30,10 @@ const TAG: [u64; 6] = [
 ];
 
 pub fn attach(switch: Machine, port: &str) -> Result<()> {
-    let folder = format!("/run/bpf-{port}");
+    // The switch has a sysfs of its own, and shares every other folder with the machine.
+    let folder = "/sys/fs/bpf";
     let sh = |script: String| switch.command("sh").args(["-ec", &script]).run().map(drop);
-    sh(format!("mkdir {folder}; mount -t bpf bpf {folder}; tc qdisc add dev {port} clsact"))?;
+    sh(format!("mount -t bpf bpf {folder}; tc qdisc add dev {port} clsact"))?;
     for (direction, program) in [("ingress", UNTAG), ("egress", TAG)] {
         let pin = format!("{folder}/{direction}");
         bpf::pin(&program, &switch.path(&pin))?;
