@@ -83,7 +83,7 @@ fn a_mistake_names_its_line_its_key_and_the_cause() {
         ("profiles:\n- name: a\n  maxPods: enis * 2", "line 3: profiles[0].maxPods", "variable"),
         ("profiles:\n- name: a\n  maxPods: 1.5", "line 3: profiles[0].maxPods", "positive"),
         ("maxPods: vcpus > 2", "line 1: maxPods", "not an integer"),
-        ("snat:\n  exclude:\n  - 10.0.0.0/33", "line 3: snat.exclude[0]", "not an IPv4 range"),
+        ("snat:\n  exclude:\n  - 10.0.0.0/33", "line 3: snat.exclude[0]", "not a range"),
         ("snat:\n  portRange: 9-1", "line 2: snat.portRange", "rising range"),
         ("mtu:\n  eni: 1500\n  pod: 1501", "line 3: mtu.pod", "more than the ENI carries"),
         ("mtu:\n  overhead: 9000", "line 2: mtu.overhead", "from 576"),
