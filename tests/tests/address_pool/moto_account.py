@@ -51,8 +51,10 @@ class Metadata(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         if self.path == "/enis":
             self.reply(json.dumps(ec2.describe_network_interfaces()["NetworkInterfaces"], default=str))
+        elif value := METADATA.get(self.path.rsplit("/", 1)[1]):
+            self.reply(value)
         else:
-            self.reply(METADATA[self.path.rsplit("/", 1)[1]])
+            self.send_error(404)
 
     def reply(self, text: str) -> None:
         self.send_response(200)
