@@ -4,6 +4,7 @@
 //! it and carries its decisions out through the adapters: [`network`], [`cloud`], [`cluster`] and
 //! [`store`]. docs/architecture.md says what each module may touch.
 
+mod allowances;
 pub mod api;
 pub mod cli;
 mod clock;

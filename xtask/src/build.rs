@@ -13,6 +13,7 @@ use crate::setup;
 
 /// What a node needs.
 pub const PROGRAMS: [&str; 2] = ["podlane", "podlane-cni"];
+const KUBECTL_PLUGIN: &str = "kubectl-podlane";
 
 #[derive(clap::Args)]
 pub struct Binaries {
@@ -45,6 +46,10 @@ pub fn run() -> Result<PathBuf> {
         );
     }
     compile(tools::cargo, &release, &folder)?;
+    // With the agent's package named too, the plugin shares its build of every dependency.
+    let build = "build --locked --release --package podlane --package kubectl-podlane --bin";
+    tools::cargo().args(build.split(' ')).arg(KUBECTL_PLUGIN).run_with_output()?;
+    copy(KUBECTL_PLUGIN, &release, &folder)?;
     Ok(folder)
 }
 
@@ -63,10 +68,14 @@ pub fn compile(cargo: impl Fn() -> Command, release: &Path, folder: &Path) -> Re
         // `cargo rustc` gives the flag to the last crate alone, so the SDK is not built again.
         let build = ["rustc", "--locked", "--release", "--package", program, "--bin", program];
         cargo().args(build).args(["--", "-C", "target-feature=+crt-static"]).run_with_output()?;
-        // A lab may be running the old binary, which cannot be written to but can be replaced.
-        let copy = folder.join(format!(".{program}.{}", std::process::id()));
-        fs::copy(release.join(program), &copy)?;
-        fs::rename(copy, folder.join(program))?;
+        copy(program, release, folder)?;
     }
     Ok(())
+}
+
+/// A lab may be running the old binary, which cannot be written to but can be replaced.
+fn copy(program: &str, release: &Path, folder: &Path) -> Result<()> {
+    let copy = folder.join(format!(".{program}.{}", std::process::id()));
+    fs::copy(release.join(program), &copy)?;
+    Ok(fs::rename(copy, folder.join(program))?)
 }

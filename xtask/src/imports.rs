@@ -12,7 +12,7 @@ use syn::{ItemMod, ItemUse, UseTree, Visibility};
 const CRATES: [&str; 7] = [
     "agent/src",
     "agent/ipam/src",
-    "agent/migrate/src",
+    "agent/kubectl/src",
     "agent/settings/src",
     "cni/src",
     "ebpf/src",

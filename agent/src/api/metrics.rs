@@ -19,6 +19,7 @@ use prometheus_client::{
 };
 
 use crate::{
+    allowances::EniCounters,
     cloud::Counts,
     datapath::Counters,
     notices::Reason,
@@ -161,6 +162,7 @@ pub fn own(report: &Report, adds: &AddMetrics) -> Result<String> {
         page.counters("packets", "Packets that the programs passed", "path", Counters::packets()?);
         page.counters("drops", "Packets that the programs refused", "reason", Counters::drops()?);
         policy(&mut page)?;
+        allowances(&mut page, &EniCounters::read(node));
     }
     page.text()
 }
@@ -181,6 +183,22 @@ fn policy(page: &mut Page) -> Result<()> {
     }
     page.0.register("policy_denials", "Connections that network policy does not allow", family);
     Ok(())
+}
+
+fn allowances(page: &mut Page, counters: &EniCounters) {
+    let family = Family::<[(&str, String); 2], Counter>::default();
+    for (link, allowance, packets) in counters.exceeded() {
+        let labels =
+            [("link", link.escape_default().to_string()), ("allowance", allowance.name.into())];
+        family.get_or_create(&labels).inc_by(packets);
+    }
+    page.0.register("ena_allowance_exceeded", "Packets that EC2 has queued or dropped", family);
+    page.gauges(
+        "ena_conntrack_allowance_available",
+        "Further connections that the security groups can track",
+        "link",
+        counters.connections_available().map(|(link, count)| (link.escape_default(), count)),
+    );
 }
 
 fn pool(page: &mut Page, node: &NodeReport) {
@@ -239,4 +257,23 @@ pub fn aws_nodes(report: &Report, adds: &AddMetrics) -> Result<String> {
         );
     }
     page.text()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_enas_counters_become_the_series_that_the_alert_uses() {
+        let counters = [("pps_allowance_exceeded", 7), ("conntrack_allowance_available", 9)];
+        let mut page = Page(Registry::with_prefix("podlane"));
+        allowances(&mut page, &EniCounters::of_one_link(&counters));
+        let text = page.text().unwrap();
+        let series: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
+        let expected = [
+            r#"podlane_ena_allowance_exceeded_total{link="ens5",allowance="pps"} 7"#,
+            r#"podlane_ena_conntrack_allowance_available{link="ens5"} 9"#,
+        ];
+        assert_eq!(series, expected);
+    }
 }

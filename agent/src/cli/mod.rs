@@ -9,13 +9,13 @@ mod flows;
 mod log;
 mod max_pods;
 mod names;
-mod output;
 mod pods;
 mod policies;
 mod services;
 mod source;
 mod status;
 mod support_bundle;
+mod top;
 mod trace;
 mod uninstall;
 mod watchdog;
@@ -24,6 +24,7 @@ use std::{io, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
+use kubectl_podlane::output;
 
 /// Kubernetes pod networking for AWS
 ///
@@ -41,6 +42,7 @@ enum Command {
     Services(services::Args),
     Policies(policies::Args),
     Drops(drops::Args),
+    Top(top::Args),
     Trace(trace::Args),
     Doctor(doctor::Args),
     SupportBundle(support_bundle::Args),
@@ -66,6 +68,7 @@ impl Command {
             Self::Services(args) => services::run(&args),
             Self::Policies(args) => policies::run(&args),
             Self::Drops(args) => drops::run(&args),
+            Self::Top(args) => top::run(&args),
             Self::Trace(args) => trace::run(&args).await,
             Self::Doctor(args) => doctor::run(&args).await,
             Self::SupportBundle(args) => support_bundle::run(&args).await,

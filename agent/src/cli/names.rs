@@ -89,6 +89,10 @@ impl Names {
         }
     }
 
+    pub fn pod(&self, address: IpAddr) -> Option<&str> {
+        self.pods.get(&address).map(String::as_str)
+    }
+
     pub fn interfaces(&self) -> &[PodReport] {
         &self.interfaces
     }

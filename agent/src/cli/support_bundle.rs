@@ -9,13 +9,13 @@ use std::{
 };
 
 use anyhow::Result;
-use flate2::{Compression, write::GzEncoder};
+use kubectl_podlane::survey::Archive;
 use serde_json::Value;
 use tokio::process::Command;
 
-use super::output;
+use super::{output, source};
 use crate::{
-    clock,
+    allowances::EniCounters,
     host::{
         Host,
         files::{self, STATE},
@@ -38,19 +38,11 @@ const FILES: [&str; 4] = ["/proc/version", "/proc/net/snmp", "/proc/net/snmp6", 
 const SETTINGS: [&str; 2] = ["/etc/podlane/settings.yaml", "/etc/podlane/datapath.yaml"];
 
 pub async fn run(args: &Args) -> Result<()> {
-    let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
+    let mut archive = Archive::new(Vec::new());
     for (name, content) in contents().await? {
-        let mut header = tar::Header::new_gnu();
-        header.set_size(content.len() as u64);
-        header.set_mode(0o644);
-        header.set_mtime(clock::unix_seconds());
-        archive.append_data(
-            &mut header,
-            Path::new("podlane-support").join(name),
-            content.as_slice(),
-        )?;
+        archive.add(&name, &content)?;
     }
-    let archive = archive.into_inner()?.finish()?;
+    let archive = archive.finish()?;
     if args.file == Path::new("-") {
         return Ok(io::stdout().write_all(&archive)?);
     }
@@ -83,6 +75,10 @@ async fn contents() -> Result<Vec<(String, Vec<u8>)>> {
     }
     let network = async { Host::connect()?.snapshot().await }.await;
     contents.push(("network.txt".to_owned(), format!("{network:#?}\n").into()));
+    if let Some(node) = source::report().node {
+        let counters = serde_json::to_vec_pretty(&EniCounters::read(&node).0)?;
+        contents.push(("ethtool.json".to_owned(), counters));
+    }
     contents.retain(|(_, content)| !content.is_empty());
     Ok(contents)
 }

@@ -3,6 +3,7 @@
 pub mod attributes;
 mod changes;
 pub mod conntrack;
+pub mod ethtool;
 pub mod files;
 pub mod install;
 pub mod iptables;

@@ -93,6 +93,13 @@ groups:
         annotations:
           summary: "{{ $labels.node }} refuses new connections: {{ $labels.reason }}. Run `podlane drops` there."
           runbook_url: docs/alerts.md#podlaneconnectionsrefused
+      - alert: PodlaneAllowanceExceeded
+        expr: rate(podlane_ena_allowance_exceeded_total{allowance=~"conntrack|linklocal|pps"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: EC2 keeps dropping packets of {{ $labels.node }} over its {{ $labels.allowance }} allowance.
+          runbook_url: docs/alerts.md#podlaneallowanceexceeded
       - alert: PodlaneMaxPodsMismatch
         expr: podlane_max_pods_mismatch == 1
         for: 1h

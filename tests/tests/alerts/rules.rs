@@ -25,6 +25,7 @@ const FREE: &str = r#"podlane_subnet_free_addresses{subnet="subnet-1"}"#;
 const THROTTLED: &str = "podlane_ec2_throttled_total";
 const EVICTED: &str = r#"podlane_flow_table_events_total{event="evicted"}"#;
 const NO_PORT: &str = r#"podlane_drops_total{reason="no-free-port"}"#;
+const OVER_PPS: &str = r#"podlane_ena_allowance_exceeded_total{allowance="pps"}"#;
 const CALLS: (&str, &str) = ("podlane_ec2_calls_total", "0+10x120");
 const LIMIT: (&str, &str) = ("podlane_flows_limit", "100x120");
 const RISING: &str = "0+1x120";
@@ -46,6 +47,7 @@ const FIRING: &[(&str, u32, Input)] = &[
     ("FlowsEvicted", 11, &[(EVICTED, RISING)]),
     ("ConnectionsRefused", 6, &[(NO_PORT, RISING)]),
     ("ConnectionsRefused", 6, &[(r#"podlane_drops_total{reason="flow-table-full"}"#, RISING)]),
+    ("AllowanceExceeded", 11, &[(OVER_PPS, RISING)]),
     (
         "MaxPodsMismatch",
         60,
@@ -77,6 +79,11 @@ const SILENT: &[(&str, Input)] = &[
     ("FlowsEvicted", &[(r#"podlane_flow_table_events_total{event="removed"}"#, RISING)]),
     ("ConnectionsRefused", &[(NO_PORT, "0 7x120")]),
     ("ConnectionsRefused", &[(r#"podlane_drops_total{reason="other"}"#, RISING)]),
+    ("AllowanceExceeded", &[(OVER_PPS, "0 900x120")]),
+    (
+        "AllowanceExceeded",
+        &[(r#"podlane_ena_allowance_exceeded_total{allowance="bw_in"}"#, RISING)],
+    ),
     ("MaxPodsMismatch", &[("podlane_max_pods_mismatch", "1x50 0x120")]),
 ];
 

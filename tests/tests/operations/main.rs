@@ -13,6 +13,7 @@ mod policy_agent;
 mod services;
 mod takeover;
 mod uninstall;
+mod whole_cluster;
 
 use podlane_tests::{Context, Result, Run, TestLab};
 use serde_json::Value;

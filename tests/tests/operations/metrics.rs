@@ -53,8 +53,10 @@ fn every_series_of_the_chart_and_of_aws_nodes_dashboards_is_served() -> Result<(
         ])
         .run()?;
     let samples: Vec<_> = page.lines().filter(|line| !line.starts_with('#')).collect();
-    let (used, served) =
+    let (mut used, served) =
         (series_in(&chart, "podlane_"), series_in(&samples.join("\n"), "podlane_"));
+    // Only an ENA has this one. The agent's unit tests check its name.
+    assert!(used.remove("podlane_ena_allowance_exceeded_total"));
     assert!(used.len() > 10 && used.is_subset(&served), "not served: {:?}", &used - &served);
 
     let manual = fs::read_to_string(tools::repository().join("docs/metrics.md"))?;

@@ -1,5 +1,6 @@
 //! `podlane doctor`: looks for what is wrong, and says how to mend it. It changes nothing.
 
+mod allowances;
 mod aws;
 mod branches;
 mod consistency;
@@ -15,6 +16,7 @@ use super::{
     source,
 };
 use crate::{
+    allowances::EniCounters,
     host::Host,
     notices::Problem,
     report::{AgentState, Report},
@@ -115,6 +117,7 @@ async fn examine() -> Result<Checks> {
         checks.add("max-pods", kubelet::examine(node));
         checks.add("fast-path", node::fast_path(node));
         checks.add("rp-filter", rp_filter);
+        checks.add("allowances", allowances::examine(&EniCounters::read(node)));
         if node.pod_security_groups.is_some() || node.pods.iter().any(|pod| pod.branch.is_some()) {
             checks.add(
                 "pod-security-groups",

@@ -12,11 +12,11 @@ mod release;
 pub mod resource_controller;
 
 use std::ffi::OsStr;
-use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -102,8 +102,13 @@ impl Cluster {
 
     /// `kubectl` or `helm`, aimed at this cluster. It sees the caller's files.
     pub fn client(&self, program: &str) -> Result<Command> {
+        // kubectl looks for `kubectl-podlane` on the PATH, and the plugin looks for kubectl there.
+        let beside_kubectl = tools::find("kubectl")?.parent().map(PathBuf::from);
+        let inherited = env::var_os("PATH").unwrap_or_default();
+        let folders = self.lab.spec()?.bin_dir.into_iter().chain(beside_kubectl);
         let mut command = Command::new("nsenter");
         command
+            .env("PATH", env::join_paths(folders.chain(env::split_paths(&inherited)))?)
             .arg(format!("--net={}", self.lab.netns("aws")?.path().display()))
             .arg(tools::find(program)?)
             .env("KUBECONFIG", self.file("admin.conf"))

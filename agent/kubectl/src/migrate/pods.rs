@@ -8,10 +8,8 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{Resource, ResourceExt, core::Request};
 use tokio::time::timeout;
 
-use crate::{
-    aws_node::aws_node_container,
-    cluster::{AGENTS, Cluster},
-};
+use super::aws_node::aws_node_container;
+use crate::cluster::{AGENTS, Cluster};
 
 /// Hardly any pod listens here, so its kernel refuses the connection and no program sees it.
 const CLOSED_PORT: u16 = 65535;

@@ -1,12 +1,13 @@
 //! The requests and the waiting that every step shares, and the names that the agent knows too.
 
-use std::{fmt::Debug, time::Duration};
+use std::{ffi::OsString, fmt::Debug, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod};
 use kube::{
-    Api, Client, Resource,
+    Api, Client, Config, Resource,
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams},
+    config::{KubeConfigOptions, Kubeconfig},
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -22,6 +23,41 @@ pub const SERVING: &str = "Serving";
 pub const AGENTS: &str = "app.kubernetes.io/name=podlane";
 
 const PAGE: u32 = 200;
+
+/// Which cluster, and as whom.
+#[derive(clap::Args)]
+pub struct Access {
+    /// The kubeconfig [default: as for kubectl]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context
+    #[arg(long)]
+    context: Option<String>,
+}
+
+impl Access {
+    pub async fn connect(&self) -> Result<Client> {
+        let kubeconfig =
+            self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+        let options =
+            KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let mut config = Config::from_custom_kubeconfig(
+            kubeconfig.context("cannot read the kubeconfig")?,
+            &options,
+        )
+        .await?;
+        // A pod's refusal comes back as 503, and a disruption budget's as 429. Both are answers.
+        config.default_retry = false;
+        Ok(Client::try_from(config)?)
+    }
+
+    /// The flags that give kubectl the same access.
+    pub fn kubectl_flags(&self) -> impl Iterator<Item = OsString> {
+        let kubeconfig =
+            self.kubeconfig.iter().flat_map(|file| ["--kubeconfig".into(), file.into()]);
+        kubeconfig.chain(self.context.iter().flat_map(|name| ["--context".into(), name.into()]))
+    }
+}
 
 pub struct Cluster {
     pub client: Client,
@@ -40,7 +76,7 @@ impl Cluster {
         }
     }
 
-    /// Reads objects of all namespaces a page at a time, and keeps what `digest` makes of each.
+    /// Does [`list_pages`] in all namespaces.
     pub async fn list<K, T>(
         &self,
         params: ListParams,
@@ -49,19 +85,7 @@ impl Cluster {
     where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
     {
-        let (api, mut params, mut all) =
-            (Api::<K>::all(self.client.clone()), params.limit(PAGE), Vec::new());
-        loop {
-            let page = api
-                .list(&params)
-                .await
-                .with_context(|| format!("cannot list {}", K::plural(&())))?;
-            all.extend(page.items.into_iter().filter_map(&digest));
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok(all);
-            }
-        }
+        list_pages(&Api::all(self.client.clone()), params, digest).await
     }
 
     /// The pods on a node that have not finished.
@@ -98,6 +122,27 @@ impl Cluster {
                     return outcome.with_context(|| format!("after {} s", self.patience.as_secs()));
                 }
             }
+        }
+    }
+}
+
+/// Reads objects a page at a time, and keeps what `digest` makes of each.
+pub async fn list_pages<K, T>(
+    api: &Api<K>,
+    params: ListParams,
+    digest: impl Fn(K) -> Option<T>,
+) -> Result<Vec<T>>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
+{
+    let (mut params, mut all) = (params.limit(PAGE), Vec::new());
+    loop {
+        let page =
+            api.list(&params).await.with_context(|| format!("cannot list {}", K::plural(&())))?;
+        all.extend(page.items.into_iter().filter_map(&digest));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(all);
         }
     }
 }

@@ -13,7 +13,8 @@ use kube::{
 use podlane_policy::Kind;
 use podlane_settings::PolicyMode;
 
-use crate::{aws_node::AwsNode, cluster::Cluster};
+use super::aws_node::AwsNode;
+use crate::cluster::Cluster;
 
 /// How a waiting agent says, at the end of its Node's condition, what it would do about policy.
 pub fn policy_clause(mode: PolicyMode, is_default: bool) -> String {

@@ -9,12 +9,12 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{ResourceExt, api::ListParams};
 use tokio::time::sleep;
 
-use crate::{
+use super::{
     aws_node::AwsNode,
-    cluster::{AGENTS, Cluster, LABEL, SERVING, takeover_condition},
     pods::{self, Health},
     policy::PolicyUse,
 };
+use crate::cluster::{AGENTS, Cluster, LABEL, SERVING, takeover_condition};
 
 #[derive(Clone, Copy)]
 pub enum Choice<'a> {

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{Volume, VolumeMount};
 use podlane_settings::{self as settings, Environment, IpFamilies, LogLevel, PolicyMode, Settings};
 use serde_json::{Map, Value, json};
 
-use crate::aws_node::AwsNode;
+use super::aws_node::AwsNode;
 
 /// These become keys of the settings, or other values of the chart.
 const TRANSLATED: [&str; 31] = [

@@ -11,10 +11,8 @@ use kube::{
 };
 use serde_json::json;
 
-use crate::{
-    cluster::{AGENTS, Cluster, LABEL},
-    pods,
-};
+use super::pods;
+use crate::cluster::{AGENTS, Cluster, LABEL};
 
 /// The chart keeps the agent off a node with this label. Its value says whether the node was
 /// cordoned before, for a run that goes on where another stopped.

@@ -1,11 +1,7 @@
 //! `migrate`: moves nodes from aws-node to podlane, and back.
-//!
-//! It speaks only to the API server, and builds wherever kubectl runs. The agent's binary has the
-//! same command.
 
 mod aws_node;
 mod back;
-mod cluster;
 mod forward;
 mod losses;
 mod pods;
@@ -15,20 +11,15 @@ mod values;
 use std::{
     io::{self, Write},
     num::NonZeroUsize,
-    path::PathBuf,
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 pub use aws_node::aws_node_container;
-pub use cluster::{LABEL, SERVING, TAKEOVER_READY};
-use kube::{
-    Client, Config,
-    config::{KubeConfigOptions, Kubeconfig},
-};
 
 pub use self::policy::policy_clause;
-use self::{aws_node::AwsNode, cluster::Cluster, forward::Choice, policy::PolicyUse};
+use self::{aws_node::AwsNode, forward::Choice, policy::PolicyUse};
+use crate::cluster::{Access, Cluster};
 
 /// Move nodes from aws-node to podlane, or one back; run it where kubectl works
 ///
@@ -75,12 +66,8 @@ pub struct Migrate {
     /// Print values that leave security groups for pods off; pods that have some then cannot start
     #[arg(long)]
     without_pod_security_groups: bool,
-    /// The kubeconfig [default: as for kubectl]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's context
-    #[arg(long)]
-    context: Option<String>,
+    #[command(flatten)]
+    access: Access,
 }
 
 impl Migrate {
@@ -128,19 +115,8 @@ impl Migrate {
     }
 
     async fn connect(&self) -> Result<Cluster> {
-        let kubeconfig =
-            self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
-        let options =
-            KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        let mut config = Config::from_custom_kubeconfig(
-            kubeconfig.context("cannot read the kubeconfig")?,
-            &options,
-        )
-        .await?;
-        // A pod's refusal comes back as 503, and a disruption budget's as 429. Both are answers.
-        config.default_retry = false;
         Ok(Cluster {
-            client: Client::try_from(config)?,
+            client: self.access.connect().await?,
             is_dry_run: self.dry_run,
             patience: Duration::from_secs(self.timeout.into()),
         })

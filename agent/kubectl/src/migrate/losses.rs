@@ -3,7 +3,8 @@
 use anyhow::Result;
 use kube::api::GroupVersionKind;
 
-use crate::{aws_node::AwsNode, cluster::Cluster};
+use super::aws_node::AwsNode;
+use crate::cluster::Cluster;
 
 /// What the operator should know before anything is changed.
 pub async fn warnings(cluster: &Cluster, aws_nodes: &[AwsNode]) -> Result<Vec<String>> {

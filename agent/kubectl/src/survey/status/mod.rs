@@ -1,0 +1,155 @@
+//! `kubectl podlane status`: the nodes, the subnets and the zones at a glance.
+
+mod answer;
+mod room;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use self::{
+    answer::{Answer, Warning},
+    room::Subnet,
+};
+use super::agents::{Agents, Answers, Missing, paragraphs, some_of};
+use crate::output::{Output, duration, joined, plain, table};
+
+/// Show each node's pool and problems, each subnet's use, and each zone's room for pods
+///
+/// It fails if an agent is down or does not answer.
+#[derive(clap::Args)]
+pub struct Status {
+    #[command(flatten)]
+    agents: Agents,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Overview {
+    nodes: BTreeMap<String, Node>,
+    subnets: BTreeMap<String, Subnet>,
+    /// How many more pods fit in each zone.
+    zones: BTreeMap<String, u32>,
+    #[serde(flatten)]
+    missing: Missing,
+}
+
+#[derive(Serialize)]
+struct Node {
+    version: String,
+    state: String,
+    /// Why the agent is not serving.
+    reason: Option<String>,
+    problems: Vec<Warning>,
+    zone: Option<String>,
+    profile: Option<String>,
+    pods: Option<u32>,
+    used: Option<u32>,
+    free: Option<u32>,
+    room: Option<u32>,
+    /// What bounds that room.
+    limit: Option<String>,
+}
+
+impl Status {
+    pub async fn run(&self) -> Result<()> {
+        let overview = Overview::of(self.agents.ask_for(&["status"]).await?);
+        self.output.print(&overview, Overview::describe)?;
+        let down = overview.nodes.iter().filter(|(_, node)| node.state == "down");
+        let down: Vec<_> = down.map(|(name, _)| name.clone()).collect();
+        ensure!(down.is_empty(), "the agent is down on {}", some_of(&down));
+        overview.missing.ensure_all_answered()
+    }
+}
+
+impl Overview {
+    fn of(Answers { by_node, missing }: Answers<Answer>) -> Self {
+        let pools: Vec<_> = by_node
+            .values()
+            .filter_map(|node| Some((node.instance.as_ref()?.zone.as_str(), node.pool.as_ref()?)))
+            .collect();
+        let subnets = room::subnets(&pools);
+        let zones = room::zones(&pools, &subnets);
+        let nodes = by_node.into_iter().map(|(name, answer)| (name, Node::of(answer))).collect();
+        Self { nodes, subnets, zones, missing }
+    }
+
+    fn describe(&self) -> String {
+        let nodes = table(
+            ["NODE", "VERSION", "STATE", "PROFILE", "PODS", "FREE", "ROOM", "LIMIT", "PROBLEMS"],
+            self.nodes.iter().map(|(name, node)| node.cells(name)),
+        );
+        let subnets = (!self.subnets.is_empty()).then(|| {
+            let header = ["SUBNET", "ZONE", "RANGE", "USED", "FREE", "COUNTED"];
+            table(header, self.subnets.iter().map(|(id, subnet)| subnet_cells(id, subnet)))
+        });
+        let zones = (!self.zones.is_empty()).then(|| {
+            let rows = self.zones.iter().map(|(zone, room)| [zone.clone(), room.to_string()]);
+            table(["ZONE", "MORE PODS THAT FIT"], rows)
+        });
+        let ending = [self.explanations(), self.missing.describe()];
+        paragraphs([nodes].into_iter().chain(subnets).chain(zones).chain(ending))
+    }
+
+    /// What the agents say of their states and problems, each message once.
+    fn explanations(&self) -> String {
+        let mut by_message = BTreeMap::<_, Vec<_>>::new();
+        for (name, node) in &self.nodes {
+            for message in node.reason.iter().chain(node.problems.iter().map(|it| &it.message)) {
+                by_message.entry(message).or_default().push(name.clone());
+            }
+        }
+        let lines = by_message.iter().map(|(text, nodes)| format!("On {}: {text}", some_of(nodes)));
+        lines.map(|line| plain(&line)).collect::<Vec<_>>().join("\n")
+    }
+}
+
+impl Node {
+    fn of(Answer { version, state, reason, warnings, instance, profile, pool }: Answer) -> Self {
+        let pool = pool.as_ref();
+        Self {
+            version,
+            state,
+            reason,
+            problems: warnings,
+            zone: instance.map(|instance| instance.zone),
+            profile: profile.map(|profile| profile.name),
+            pods: pool.map(|pool| pool.room.used),
+            used: pool.map(|pool| pool.used),
+            free: pool.map(|pool| pool.free),
+            room: pool.map(|pool| pool.room.pods),
+            limit: pool.map(|pool| pool.room.limit.limit.replace('_', "-")),
+        }
+    }
+
+    fn cells(&self, name: &str) -> [String; 9] {
+        [
+            name.to_owned(),
+            self.version.clone(),
+            self.state.clone(),
+            joined(&self.profile),
+            joined(self.pods),
+            joined(self.free),
+            joined(self.room),
+            joined(&self.limit),
+            joined(self.problems.iter().map(|problem| &problem.reason)),
+        ]
+    }
+}
+
+fn subnet_cells(id: &str, subnet: &Subnet) -> [String; 6] {
+    let bar = subnet.used_percent().map(|percent| {
+        let filled = "#".repeat(percent as usize / 5);
+        format!("{filled:.<20} {percent:>3}%")
+    });
+    [
+        id.to_owned(),
+        subnet.zone.clone(),
+        joined(subnet.range),
+        joined(bar),
+        subnet.free.to_string(),
+        format!("{} ago", duration(subnet.age_seconds)),
+    ]
+}

@@ -1,0 +1,161 @@
+//! `kubectl podlane`, as kubectl starts it: each fault of a cluster is named by one command.
+
+use std::{fs, process::Command};
+
+use podlane_tests::*;
+use serde_json::{Value, json};
+
+use crate::find;
+
+struct Site {
+    lab: TestLab,
+    cluster: Cluster,
+}
+
+impl Site {
+    /// Returns whether the command succeeded, and all that it printed.
+    fn run(&self, line: &str) -> Result<(bool, String)> {
+        let mut command = self.cluster.client("kubectl")?;
+        let output = command.arg("podlane").args(line.split(' ')).output_for(b"")?;
+        Ok((output.status.success(), String::from_utf8([output.stdout, output.stderr].concat())?))
+    }
+
+    fn json(&self, line: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.cluster.run(&format!("podlane {line} --output json"))?)?)
+    }
+
+    fn await_outcome(&self, line: &str, succeeds: bool, words: &[&str]) -> Result<()> {
+        eventually(line, || {
+            let (has_succeeded, said) = self.run(line)?;
+            let says_all = words.iter().all(|word| said.contains(word));
+            ensure!(has_succeeded == succeeds && says_all, "wanted {words:?} in\n{said}");
+            Ok(())
+        })
+    }
+
+    /// Waits until a command prints what the manual shows, apart from figures and ids.
+    fn await_documented_output(&self, line: &str) -> Result<()> {
+        let shape = |text: &str| {
+            let varies = |word: &&str| word.contains(|c: char| c.is_ascii_digit() || c == '#');
+            text.split_whitespace().filter(|word| !varies(word)).collect::<Vec<_>>().join(" ")
+        };
+        let manual = fs::read_to_string(tools::repository().join("docs/cluster.md"))?;
+        let shown = manual.split(&format!("$ kubectl podlane {line}\n")).nth(1);
+        let shown = shown.and_then(|rest| rest.split("```").next()).context("it is not shown")?;
+        eventually(line, || {
+            let (_, said) = self.run(line)?;
+            println!("@@@ {line}\n{said}@@@ end");
+            if shown.trim() == "X" {
+                return Ok(());
+            }
+            ensure!(shape(&said) == shape(shown), "the manual has drifted from\n{said}");
+            Ok(())
+        })
+    }
+}
+
+#[test]
+fn one_command_names_each_fault_of_a_cluster() -> Result<()> {
+    let nodes = [NodeSpec::new("node1"), NodeSpec::new("node2").subnet("small")];
+    let spec = Spec::of(nodes).subnet(SubnetSpec::new("small", "10.0.32.0/26"));
+    let lab = TestLab::up(spec.kubernetes(KubeProxy::Iptables))?;
+    let all = checks![
+        a_pod_that_floods_the_flow_table_is_at_the_top,
+        a_firewall_rule_is_found_on_every_node_that_has_it,
+        a_full_subnet_shows_and_leaves_its_nodes_no_room,
+        the_bundle_has_each_nodes_state_and_log_and_replaces_no_file,
+        a_wrong_choice_of_nodes_or_lacking_rights_are_named,
+        a_node_that_hangs_is_named_and_the_others_still_answer,
+    ];
+    run_checks(&Site { cluster: lab.cluster()?, lab }, "whole cluster", all)
+}
+
+fn a_pod_that_floods_the_flow_table_is_at_the_top(site: &Site) -> Result<()> {
+    let _server = Echo::start(&site.lab.netns("internet")?, 80)?;
+    let mut open = Vec::new();
+    for (name, node, connections) in [("web", "node1", 2), ("crawler", "node2", 40)] {
+        let container = json!({"name": "main", "image": BUSYBOX, "command": ["sleep", "9999"]});
+        let spec = json!({"nodeName": node, "containers": [container]});
+        site.cluster
+            .api()?
+            .create_pod("default", &json!({"metadata": {"name": name}, "spec": spec}))?;
+        let pod = eventually("the pod to start", || site.lab.pod(name))?;
+        for _ in 0..connections {
+            open.push(Connection::open(&pod.netns, Protocol::Tcp, (INTERNET, 80))?);
+        }
+    }
+    let first = json!({"node": "node2", "pod": "default/crawler", "flows": 40, "snat_ports": 40, "denied": 0});
+    let top = site.json("top --limit 1")?;
+    ensure!(top["pods"] == json!([first]), "{top}");
+    site.await_documented_output("top")
+}
+
+fn a_firewall_rule_is_found_on_every_node_that_has_it(site: &Site) -> Result<()> {
+    let on_both = |verb: &str| {
+        let script = format!("iptables {verb} FORWARD -d 192.0.2.1 -j DROP");
+        ["node1", "node2"].iter().try_for_each(|node| site.lab.sh(node, &script).map(drop))
+    };
+    on_both("-I")?;
+    eventually("both nodes to report it", || {
+        let findings = site.json("doctor")?["findings"].take();
+        let finding = find(&findings, "name", "fast-path")?;
+        ensure!(finding["nodes"] == json!(["node1", "node2"]), "{finding}");
+        Ok(())
+    })?;
+    site.await_documented_output("doctor")?;
+    on_both("-D")
+}
+
+fn a_full_subnet_shows_and_leaves_its_nodes_no_room(site: &Site) -> Result<()> {
+    site.lab.fault(Fault::FillSubnet { subnet: "small".into(), leave: 0 })?;
+    // An idle agent counts its subnet's addresses only now and then, and always when it starts.
+    site.cluster.signal_agent("node2", "TERM")?;
+    site.await_outcome("status", true, &["#################### 100%", "subnet-full"])?;
+    let status = site.json("status --selector kubernetes.io/hostname=node2")?;
+    let node = &status["nodes"]["node2"];
+    let zone = node["zone"].as_str().context("it has no zone")?;
+    ensure!(status["zones"] == json!({zone: node["free"]}), "{status}");
+    site.await_documented_output("status")
+}
+
+fn the_bundle_has_each_nodes_state_and_log_and_replaces_no_file(site: &Site) -> Result<()> {
+    let folder = site.lab.folder();
+    let line = format!("support-bundle {}/bundle.tar.gz", folder.display());
+    site.await_outcome(&line, true, &["Wrote"])?;
+    site.await_outcome(&line, false, &["File exists"])?;
+    let sh = |script: &str| Command::new("sh").current_dir(folder).args(["-ec", script]).run();
+    sh(
+        "tar -xzf bundle.tar.gz; cd podlane-support; test -s node1/agent.log -a -s node2/previous-agent.log",
+    )?;
+    let counters = sh("tar -xzOf podlane-support/node1/node.tar.gz podlane-support/ethtool.json")?;
+    let counters = serde_json::from_str::<Value>(&counters)?["ens5"].take();
+
+    // The lab's ENI is a veth, whose counters stand still without XDP.
+    let listed = site.lab.sh("node1", "ethtool -S ens5")?;
+    let listed = listed.lines().filter_map(|line| line.trim().split_once(": "));
+    let listed: Result<Value> =
+        listed.map(|(name, count)| Ok((name, count.parse::<u64>()?))).collect();
+    ensure!(counters == listed? && counters["peer_ifindex"].as_u64() > Some(0), "{counters}");
+    Ok(())
+}
+
+fn a_wrong_choice_of_nodes_or_lacking_rights_are_named(site: &Site) -> Result<()> {
+    site.await_outcome("status --selector no=such", false, &["no node matches"])?;
+    site.await_outcome("status --namespace default", false, &["pass --namespace"])?;
+    site.cluster.run("create clusterrole look --verb list,get --resource nodes,pods")?;
+    site.cluster.run("create clusterrolebinding look --clusterrole look --user viewer")?;
+    let mut kubeconfig: Value =
+        serde_json::from_str(&site.cluster.run("config view --raw -o json")?)?;
+    kubeconfig["users"][0]["user"]["as"] = json!("viewer");
+    let file = site.lab.folder().join("viewer.conf");
+    fs::write(&file, kubeconfig.to_string())?;
+    let line = format!("doctor --kubeconfig {}", file.display());
+    site.await_outcome(&line, false, &["No answer from node1, node2", "pods/exec"])
+}
+
+fn a_node_that_hangs_is_named_and_the_others_still_answer(site: &Site) -> Result<()> {
+    site.cluster.signal_agent("node2", "STOP")?;
+    let words = ["No answer from node2: it took more than 5 s", "serving"];
+    site.await_outcome("status --timeout 5", false, &words)?;
+    site.await_outcome("status", false, &["the agent is down on node2"])
+}
