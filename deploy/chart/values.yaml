@@ -14,6 +14,9 @@ settings: {}
   #  ipFamily: ipv4                 # Or ipv6, or dual.
   #  otherFamilyEgress: false       # True by default with ipv6.
   #  logLevel: info
+  #  connectionLog:
+  #    records: none
+  #    perSecond: 100
   #  eniTags: {team: platform}      # Example.
   #  cooldownSeconds: 30            # How long an address rests between two pods.
   #  maxPods: default_enis * (ips_per_eni - 1) + 2    # Example. A number, or a CEL expression.

@@ -2,6 +2,7 @@
 
 mod baseline;
 mod checks;
+mod explain;
 mod fixture;
 mod object;
 pub mod packet;
@@ -13,6 +14,7 @@ use std::time::Duration;
 pub use anyhow::{Context, Result, bail, ensure};
 pub use baseline::Baseline;
 pub use checks::{Check, run_checks};
+pub use explain::{Explained, explain};
 pub use fixture::{TestLab, bin_dir};
 pub use object::{object_offset, object_offset_for};
 pub use pins::Pins;

@@ -17,12 +17,23 @@ pub struct Args {
     /// The node [default: the first]
     #[arg(long)]
     node: Option<String>,
+    /// Run the command of `kubectl podlane`, which looks at every node
+    #[arg(long, conflicts_with = "node")]
+    cluster: bool,
     /// What to pass to podlane, such as `status --output json`
     #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
     command: Vec<String>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    if args.cluster {
+        let mut kubectl = match &args.context {
+            Some(_) => Command::new(tools::find("kubectl")?),
+            None => Lab::open(&args.name)?.cluster()?.client("kubectl")?,
+        };
+        let context = args.context.iter().map(|context| format!("--context={context}"));
+        return Err(kubectl.arg("podlane").args(&args.command).args(context).exec().into());
+    }
     let mut podlane = if let Some(context) = &args.context {
         let kubectl = || {
             let mut kubectl = Command::new(tools::find("kubectl")?);

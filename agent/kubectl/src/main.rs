@@ -11,6 +11,9 @@ use kubectl_podlane::{Migrate, output::Closed, survey};
 enum Command {
     Status(survey::Status),
     Doctor(survey::Doctor),
+    Explain(survey::Explain),
+    Connectivity(survey::Connectivity),
+    Observe(survey::Observe),
     Top(survey::Top),
     SupportBundle(survey::SupportBundle),
     Migrate(Migrate),
@@ -21,6 +24,9 @@ async fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Status(command) => command.run().await,
         Command::Doctor(command) => command.run().await,
+        Command::Explain(command) => command.run().await,
+        Command::Connectivity(command) => command.run().await,
+        Command::Observe(command) => command.run().await,
         Command::Top(command) => command.run().await,
         Command::SupportBundle(command) => command.run().await,
         Command::Migrate(command) => command.run().await,

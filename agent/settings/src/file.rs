@@ -7,8 +7,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::values::{
-    ClusterName, Cooldown, EnforcingMode, FastPath, IpFamilies, LogLevel, MaxFlows, Mtu, Namespace,
-    Plugin, PolicyMode, PortRange, Range, ServiceMode, Tags, TaintKey, VethPrefix,
+    ClusterName, Cooldown, EnforcingMode, FastPath, IpFamilies, LogLevel, LoggedConnections,
+    MaxFlows, Mtu, Namespace, Plugin, PolicyMode, PortRange, Range, ServiceMode, Tags, TaintKey,
+    VethPrefix,
 };
 
 /// Settings of the podlane agent. Every key is optional.
@@ -20,6 +21,7 @@ pub(crate) struct File {
     pub cluster_name: Option<ClusterName>,
     /// Default: info.
     pub log_level: Option<LogLevel>,
+    pub connection_log: Option<ConnectionLogSection>,
     /// The addresses that pods get. It takes effect when the agent restarts. Default: ipv4.
     pub ip_family: Option<IpFamilies>,
     /// Let pods open connections in the other family, from the node's address. It takes effect when
@@ -46,6 +48,16 @@ pub(crate) struct File {
     pub multi_nic: Option<bool>,
     pub cni: Option<CniSection>,
     pub capacity: Option<CapacitySection>,
+}
+
+/// Records of connections, as JSON lines on the agent's standard output.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct ConnectionLogSection {
+    /// Default: none.
+    pub records: Option<LoggedConnections>,
+    /// Further records are only counted. Default: 100.
+    pub per_second: Option<u32>,
 }
 
 /// Source NAT for traffic that leaves the VPC.
@@ -172,6 +184,7 @@ impl File {
     pub fn over(self, lower: Self) -> Self {
         Self {
             cluster_name: self.cluster_name.or(lower.cluster_name),
+            connection_log: self.connection_log.or(lower.connection_log),
             log_level: self.log_level.or(lower.log_level),
             ip_family: self.ip_family.or(lower.ip_family),
             other_family_egress: self.other_family_egress.or(lower.other_family_egress),

@@ -26,11 +26,13 @@ pub use error::Error;
 use ipnet::IpNet;
 use podlane_ipam::{Housekeeping, Profiles};
 pub use texts::Texts;
-pub use values::{EnforcingMode, FastPath, IpFamilies, LogLevel, PolicyMode, ServiceMode};
+pub use values::{
+    EnforcingMode, FastPath, IpFamilies, LogLevel, LoggedConnections, PolicyMode, ServiceMode,
+};
 
 use self::{
     document::Document,
-    file::{File, RouterSection},
+    file::{ConnectionLogSection, File, RouterSection},
     values::{Mtu as MtuValue, Range},
 };
 
@@ -46,6 +48,7 @@ pub const DEFAULT_TAINT_KEY: &str =
 #[derive(Debug, Clone, PartialEq)]
 pub struct Settings {
     pub log_level: LogLevel,
+    pub connection_log: ConnectionLog,
     pub ip_family: IpFamilies,
     /// Whether pods can open connections in the family that they have no address of.
     pub other_family_egress: bool,
@@ -61,6 +64,22 @@ pub struct Settings {
     pub multi_nic: bool,
     pub cni: Cni,
     pub capacity: Capacity,
+}
+
+/// Records of connections, for a log shipper.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct ConnectionLog {
+    pub records: LoggedConnections,
+    pub per_second: u32,
+}
+
+impl ConnectionLog {
+    fn of(section: Option<&ConnectionLogSection>) -> Self {
+        Self {
+            records: section.and_then(|it| it.records).unwrap_or_default(),
+            per_second: section.and_then(|it| it.per_second).unwrap_or(100),
+        }
+    }
 }
 
 /// Source NAT for traffic that leaves the VPC.
@@ -260,6 +279,7 @@ fn fill_in(file: File, environment: &Environment, mtu: Mtu) -> Settings {
             mode: groups.mode.or(environment.enforcing_mode).unwrap_or_default(),
         },
         multi_nic: file.multi_nic.unwrap_or(environment.multi_nic),
+        connection_log: ConnectionLog::of(file.connection_log.as_ref()),
         log_level: file.log_level.or(environment.log_level).unwrap_or_default(),
         addresses: Profiles {
             pool: file.pool.unwrap_or_default().over(&environment.pool),

@@ -184,6 +184,25 @@ impl TryFrom<String> for LogLevel {
     }
 }
 
+/// The connections that the agent writes a record of.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(!try_from, inline, rename_all = "lowercase")]
+pub enum LoggedConnections {
+    #[default]
+    None,
+    Denied,
+    All,
+}
+
+impl TryFrom<String> for LoggedConnections {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        choice(&text, &[("none", Self::None), ("denied", Self::Denied), ("all", Self::All)])
+    }
+}
+
 /// Whether connections may skip the kernel's stack.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum FastPath {

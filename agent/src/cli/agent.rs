@@ -4,8 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::log::{Log, set_log_level};
-use crate::daemon::{self, Launch};
+use super::{
+    log::{Log, set_log_level},
+    observe::connection_log,
+};
+use crate::{
+    daemon::{self, Launch},
+    settings::Settings,
+};
 
 /// Run the node agent
 #[derive(clap::Args)]
@@ -19,5 +25,10 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     args.log.start()?;
-    daemon::run(Launch { files: args.config, set_log_level }).await
+    daemon::run(Launch { files: args.config, set_log_level, set_logs }).await
+}
+
+fn set_logs(settings: &Settings) {
+    set_log_level(settings.log_level);
+    connection_log::configure(settings.connection_log);
 }

@@ -9,8 +9,11 @@ mod flows;
 mod log;
 mod max_pods;
 mod names;
+mod observe;
 mod pods;
 mod policies;
+mod predict;
+mod probe;
 mod services;
 mod source;
 mod status;
@@ -43,6 +46,7 @@ enum Command {
     Policies(policies::Args),
     Drops(drops::Args),
     Top(top::Args),
+    Observe(observe::Args),
     Trace(trace::Args),
     Doctor(doctor::Args),
     SupportBundle(support_bundle::Args),
@@ -50,6 +54,15 @@ enum Command {
     Config(config::Args),
     Migrate(kubectl_podlane::Migrate),
     Uninstall(uninstall::Args),
+    /// Answer `kubectl podlane explain`, from JSON on standard input
+    #[command(hide = true)]
+    Predict,
+    /// Say where `kubectl podlane connectivity` can send probes from
+    #[command(hide = true)]
+    ProbeSources,
+    /// Send the probes of `kubectl podlane connectivity`, from JSON on standard input
+    #[command(hide = true)]
+    Probe,
     /// Print a shell's completions
     Completions {
         shell: clap_complete::Shell,
@@ -69,6 +82,10 @@ impl Command {
             Self::Policies(args) => policies::run(&args),
             Self::Drops(args) => drops::run(&args),
             Self::Top(args) => top::run(&args),
+            Self::Observe(args) => observe::run(&args),
+            Self::Predict => predict::run().await,
+            Self::ProbeSources => probe::list_sources(),
+            Self::Probe => probe::run(),
             Self::Trace(args) => trace::run(&args).await,
             Self::Doctor(args) => doctor::run(&args).await,
             Self::SupportBundle(args) => support_bundle::run(&args).await,

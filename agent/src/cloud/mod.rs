@@ -5,6 +5,7 @@
 mod calls;
 mod convert;
 mod failure;
+mod groups;
 mod http;
 mod instance;
 mod metadata;

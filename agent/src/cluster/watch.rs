@@ -65,7 +65,7 @@ pub(crate) use stands_for;
 /// `namespace/name`, or the name alone for an object of the whole cluster.
 pub type Name = Arc<str>;
 
-fn name(metadata: &ObjectMeta) -> Name {
+pub fn name(metadata: &ObjectMeta) -> Name {
     let name = metadata.name.as_deref().unwrap_or_default();
     match &metadata.namespace {
         Some(namespace) => format!("{namespace}/{name}").into(),

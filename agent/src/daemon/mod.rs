@@ -206,7 +206,7 @@ impl Agent {
             }
             let message = "services.mode, datapath.maxFlows, ipFamily, otherFamilyEgress, multiNic and podSecurityGroups.enabled take effect when the agent restarts";
             self.notices.set(Problem::RestartNeeded, needs_restart.then(|| message.to_owned()));
-            (self.publisher.set_log_level)(self.model.configuration.settings().log_level);
+            (self.publisher.set_logs)(self.model.configuration.settings());
         }
     }
 

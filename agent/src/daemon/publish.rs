@@ -14,7 +14,7 @@ use crate::{
     notices::{Notices, Subject},
     report::{CardReport, DatapathReport, NodeReport, PodReport, ProfileReport},
     services::PodNetwork,
-    settings::LogLevel,
+    settings::Settings,
     state::{
         Readiness, Refusal,
         status::{self, Situation},
@@ -29,7 +29,7 @@ pub struct Publisher {
     pub pod_addresses: watch::Sender<PodAddresses>,
     pub pod_network: watch::Sender<PodNetwork>,
     pub trunk: watch::Sender<Circumstances>,
-    pub set_log_level: fn(LogLevel),
+    pub set_logs: fn(&Settings),
 }
 
 impl Publisher {

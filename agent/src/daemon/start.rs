@@ -35,7 +35,7 @@ use crate::{
     notices::{Notices, Problem},
     policy::{self, PolicyControl},
     services,
-    settings::{Environment, LogLevel, ServiceMode},
+    settings::{Environment, LogLevel, ServiceMode, Settings},
     state::{Health, Inventory, NodeCache, Queue, Readiness, Reserve, status::FastPathState},
     store::{self, Saver},
     takeover,
@@ -48,6 +48,8 @@ const NODE_WAIT: Duration = Duration::from_mins(1);
 pub struct Launch {
     pub files: Vec<PathBuf>,
     pub set_log_level: fn(LogLevel),
+    /// Applies every setting about logs. It needs the maps, which the log level does not.
+    pub set_logs: fn(&Settings),
 }
 
 /// Runs until a signal comes. Nothing is undone then: the pinned programs carry on.
@@ -174,8 +176,9 @@ impl Startup {
             pod_addresses: cluster.start_annotator(),
             pod_network,
             trunk,
-            set_log_level: launch.set_log_level,
+            set_logs: launch.set_logs,
         };
+        (launch.set_logs)(model.configuration.settings());
         let reconciler = Reconciler::new(notices.clone(), cache.has_inheritance);
         let mut cluster = cluster.view();
         // The Node may have changed while the programs were loading.

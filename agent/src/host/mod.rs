@@ -30,7 +30,7 @@ use podlane_abi::IpFamily;
 pub use routes::{MAIN, Route, everywhere};
 pub use rules::{OWN_PRIORITIES, Rule};
 pub use snapshot::{Framing, Link, Snapshot};
-pub use veth::{PodNamespace, delete_veth, gateway, is_our_veth, pod_mac};
+pub use veth::{PodNamespace, delete_veth, gateway, is_our_veth, pod_mac, within};
 
 /// A netlink connection to one network namespace.
 pub struct Host(rtnetlink::Handle);

@@ -86,7 +86,7 @@ pub fn delete_veth(name: &str, report: impl FnOnce(io::Result<()>)) {
 }
 
 /// Does some work on a thread that ends in another network namespace.
-fn within<T: Send>(
+pub fn within<T: Send>(
     namespace: BorrowedFd<'_>,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {

@@ -124,7 +124,7 @@ impl Catalog {
     }
 
     /// The Service that has the best claim to a frontend.
-    fn claim(&self, key: FrontendKey) -> Option<(FrontendKind, &Name)> {
+    pub fn claim(&self, key: FrontendKey) -> Option<(FrontendKind, &Name)> {
         let first = self.claims.range((key, FrontendKind::ClusterIp, Name::default())..).next();
         first.filter(|claim| claim.0 == key).map(|(_, kind, name)| (*kind, name))
     }

@@ -1,6 +1,6 @@
 //! Whether kube-proxy keeps a pod's address when the pod connects to a ClusterIP, as podlane does.
 
-use std::path::Path;
+use std::{net::IpAddr, path::Path};
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
@@ -62,6 +62,23 @@ impl Config {
         })
     }
 
+    fn cluster_ranges(&self) -> Vec<IpNet> {
+        self.cluster_cidr.split(',').filter_map(|range| range.trim().parse().ok()).collect()
+    }
+
+    pub fn masquerades_all(&self) -> bool {
+        if self.mode == "nftables" { &self.nftables } else { &self.iptables }.masquerade_all
+    }
+
+    /// Whether kube-proxy takes a client for a pod. `None` if it has no way to tell.
+    pub fn takes_for_pod(&self, client: IpAddr, is_pod_of_node: bool) -> Option<bool> {
+        if self.detect_local_mode == "InterfaceNamePrefix" {
+            return Some(is_pod_of_node);
+        }
+        let mut ranges = self.cluster_ranges().into_iter();
+        Some(ranges.find(|range| range.addr().is_ipv4() == client.is_ipv4())?.contains(&client))
+    }
+
     /// How kube-proxy would treat a pod's connection otherwise than podlane, if it would.
     pub fn difference(&self, pods: &PodNetwork) -> Option<String> {
         let backend = match self.mode.as_str() {
@@ -69,8 +86,7 @@ impl Config {
             "nftables" => &self.nftables,
             other => return Some(format!("kube-proxy runs in {other:?} mode")),
         };
-        let ranges: Vec<IpNet> =
-            self.cluster_cidr.split(',').filter_map(|range| range.trim().parse().ok()).collect();
+        let ranges = self.cluster_ranges();
         let knows_pods = match self.detect_local_mode.as_str() {
             "" | "ClusterCIDR" => pods.subnets.iter().all(|subnet| {
                 let mut of_family =

@@ -11,9 +11,12 @@ mod proxied;
 mod role;
 mod service;
 mod slice;
+mod snapshot;
 mod sync;
 mod watches;
 
-pub use kube_proxy::PodNetwork;
+pub use backends::shortcut;
+pub use kube_proxy::{Config as KubeProxyConfig, PodNetwork};
 pub use names::{ServiceName, ServiceNames};
+pub use snapshot::Snapshot;
 pub use sync::{Inputs, start};

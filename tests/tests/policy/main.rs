@@ -37,7 +37,10 @@ fn tables_in_every_mode(site: &Site) -> Result<()> {
         frontends::nodes_and_the_outside_are_allowed_by_address,
         changes::a_change_cuts_only_the_connections_that_it_forbids,
     ];
+    // Its verdicts come from the policy maps, which are the same in every mode.
+    site.asks_explain.set(site.family == Family::V4);
     run_checks(site, &title("hybrid"), in_every_mode)?;
+    site.asks_explain.set(false);
     site.install(&json!({"services": {"mode": "kube-proxy"}, "datapath": {"fastPath": false}}))?;
     run_checks(site, &title("kube-proxy, on the stack"), in_every_mode)?;
     site.install(&json!({"services": {"mode": "ebpf"}}))?;

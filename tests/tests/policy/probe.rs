@@ -5,10 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use podlane_tests::{Connection, Netns, Protocol, Result, ensure, eventually};
+use podlane_tests::{Connection, Netns, Protocol, Result, ensure, eventually, explain};
 use socket2::{Domain, Socket, Type};
 
-use crate::site::{PORTS, Site};
+use crate::site::{Member, PORTS, Site};
 
 /// How long the allowed connections may take before the attempt is repeated.
 const ANSWER_WAIT: Duration = Duration::from_secs(3);
@@ -89,27 +89,32 @@ fn judge(mut attempts: Vec<Attempt>) -> Result<()> {
     Ok(())
 }
 
-/// Tries every pair of pods, on both ports and protocols, directly and through a Service. A pod calls
-/// itself only through its Service.
+/// A client's connections: to every pod, on both ports and protocols, directly and through a Service.
+/// A pod calls itself only through its Service.
+fn calls_of(site: &Site, client: &Member) -> Vec<(Cell, (IpAddr, u16))> {
+    let mut calls = Vec::new();
+    for server in &site.members {
+        for (protocol, port) in Protocol::BOTH.map(|it| PORTS.map(|port| (it, port))).concat() {
+            let cell = Cell { from: client.name, to: server.name, protocol, port };
+            calls.extend((client.name != server.name).then_some((cell, (server.ip, port))));
+            calls.push((cell, server.through_service(port)));
+        }
+    }
+    calls
+}
+
 pub fn check_table(site: &Site, allows: &(dyn Fn(Cell) -> bool + Sync)) -> Result<()> {
-    let (members, mut attempts) = (&site.members, Vec::new());
-    for client in members {
+    let mut attempts = Vec::new();
+    for client in &site.members {
+        let calls = calls_of(site, client);
         client.netns.enter(|| {
-            for (server, protocol) in
-                members.iter().flat_map(|server| Protocol::BOTH.map(|protocol| (server, protocol)))
-            {
-                for port in PORTS {
-                    let cell = Cell { from: client.name, to: server.name, protocol, port };
-                    let direct = (client.name != server.name).then_some((server.ip, port));
-                    for to in direct.into_iter().chain([server.through_service(port)]) {
-                        attempts.push(Attempt::start(
-                            format!("{cell:?} at {to:?}"),
-                            protocol,
-                            to,
-                            allows(cell),
-                        )?);
-                    }
-                }
+            for &(cell, to) in &calls {
+                attempts.push(Attempt::start(
+                    format!("{cell:?} at {to:?}"),
+                    cell.protocol,
+                    to,
+                    allows(cell),
+                )?);
             }
             Ok(())
         })?;
@@ -117,8 +122,26 @@ pub fn check_table(site: &Site, allows: &(dyn Fn(Cell) -> bool + Sync)) -> Resul
     judge(attempts)
 }
 
+fn check_explanations(site: &Site, allows: &dyn Fn(Cell) -> bool) -> Result<()> {
+    let calls = site
+        .members
+        .iter()
+        .flat_map(|client| calls_of(site, client).into_iter().map(|it| (client.ip, it)));
+    let (table, connections): (Vec<_>, Vec<_>) =
+        calls.map(|(from, (cell, to))| (cell, (from, to.into(), cell.protocol))).unzip();
+    for (cell, outcomes) in table.into_iter().zip(explain(&site.cluster, &connections)?) {
+        let expected = if allows(cell) { "arrives" } else { "dropped" };
+        ensure!(
+            matches!(&outcomes[..], [it] if it.verdict == expected),
+            "explain says of {cell:?}: {outcomes:?}"
+        );
+    }
+    Ok(())
+}
+
 pub fn await_table(site: &Site, allows: &(dyn Fn(Cell) -> bool + Sync)) -> Result<()> {
-    eventually("the table to hold", || check_table(site, allows))
+    eventually("the table to hold", || check_table(site, allows))?;
+    if site.asks_explain.get() { check_explanations(site, allows) } else { Ok(()) }
 }
 
 /// A client, where it calls, and whether it should be answered.

@@ -45,6 +45,8 @@ pub struct Site {
     pub family: Family,
     pub members: Vec<Member>,
     pub cluster: Cluster,
+    /// Whether each table that holds is also compared with `kubectl podlane explain`.
+    pub asks_explain: Cell<bool>,
     round: Cell<u32>,
     echoes: Vec<Echo>,
     pub lab: TestLab,
@@ -145,6 +147,7 @@ impl Site {
             family,
             members: Vec::new(),
             cluster,
+            asks_explain: Cell::new(false),
             round: Cell::new(0),
             echoes: Vec::new(),
             lab,

@@ -8,6 +8,7 @@
 mod changes;
 mod conntrack;
 mod daemonset;
+mod explain;
 mod install;
 mod objects;
 mod probe;
@@ -54,6 +55,7 @@ fn run_in(
         .and_then(|()| idle.open(&testbed, &table::scenarios(&testbed)));
     let outcomes = [
         table.context("the table"),
+        explain::it_agrees_with_the_table(&testbed).context("explain"),
         run_checks(&testbed, &title, first),
         idle.resume(&testbed).context("the table's connections, after they were idle"),
         run_checks(&testbed, &title, last),

@@ -71,7 +71,7 @@ impl Scenario {
         (Vec::from_iter(outcomes).join(", "), last)
     }
 
-    fn mismatch(&self, protocol: Protocol, found: &str) -> String {
+    pub fn mismatch(&self, protocol: Protocol, found: &str) -> String {
         let Self { client, label, expected, target, .. } = self;
         let family = Family::of(target.0);
         format!(

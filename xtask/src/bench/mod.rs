@@ -7,6 +7,7 @@ mod chart;
 mod families;
 mod ipam;
 mod lifecycle;
+mod observe;
 mod policy;
 mod probe;
 mod programs;
@@ -65,7 +66,7 @@ enum Part {
     Lifecycle,
     /// 5,000 Services
     Services,
-    /// 1,000 network policies and 10,000 pods
+    /// Observing, and 1,000 network policies with 10,000 pods
     Policy,
     /// IPv6 beside IPv4
     Ipv6,

@@ -41,6 +41,7 @@ pub fn measure(bin_dir: &FilePath, report: &mut Report) -> Result<()> {
     let api = lab.cluster()?.api()?;
     let [off, one, many] = NODES.map(|node| Pair::start(&lab, &api, node));
     let (off, one, many) = (off?, one?, many?);
+    super::observe::measure(&lab, ("one", one.path()), off.path(), report)?;
     for (pair, namespace) in [(&one, "one"), (&many, "many")] {
         let (from, to) = (
             json!([{"podSelector": selector("role", "client")}]),

@@ -16,6 +16,8 @@ pub const PLUGINS: &str = "plugins";
 pub const ONE_SERVICE: &str = "one Service";
 /// podlane itself, with `policy.mode: off`.
 pub const NO_POLICY: &str = "no policy";
+/// podlane itself, on a node where nobody runs `podlane observe`.
+pub const UNOBSERVED: &str = "unobserved";
 /// podlane itself, for a pod without a branch ENI.
 pub const ORDINARY: &str = "ordinary pod";
 pub const VETH: &str = "veth";
@@ -117,7 +119,7 @@ impl Row {
                 if unit.ends_with("/s") { ours / them.median } else { them.median / ours }
             })
         };
-        let gain = [IPTABLES, NFTABLES, PLUGINS, ONE_SERVICE, NO_POLICY, ORDINARY]
+        let gain = [IPTABLES, NFTABLES, PLUGINS, ONE_SERVICE, NO_POLICY, UNOBSERVED, ORDINARY]
             .into_iter()
             .filter_map(gain_on)
             .min_by(f64::total_cmp);
@@ -205,10 +207,11 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{}. Medians, ± half the interquartile range.", self.machine)?;
-        let tables: [&[&str]; 6] = [
+        let tables: [&[&str]; 7] = [
             &[PODLANE, IPTABLES, NFTABLES, VETH],
             &[PODLANE, ONE_SERVICE],
             &[PODLANE, NO_POLICY],
+            &[PODLANE, UNOBSERVED],
             &[PODLANE, ORDINARY],
             &[PODLANE, PLUGINS],
             &[PODLANE],

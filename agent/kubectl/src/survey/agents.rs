@@ -1,15 +1,20 @@
-//! Running a command in every node's agent, through `kubectl exec` and so with the caller's rights.
+//! Running a command in the nodes' agents, through `kubectl exec` and so with the caller's rights.
 
-use std::{collections::BTreeMap, process::Stdio, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    process::Stdio,
+    time::Duration,
+};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use futures::{StreamExt, stream};
 use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Api, ResourceExt, api::ListParams};
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::{process::Command, time::timeout};
+use tokio::{io::AsyncWriteExt, process::Command, time::timeout};
 
+use super::directory::{Directory, RUNNING};
 use crate::{
     cluster::{AGENTS, Access, list_pages},
     output::plain,
@@ -24,15 +29,36 @@ pub struct Agents {
     /// Ask only the nodes that match this label selector
     #[arg(short = 'l', long)]
     selector: Option<String>,
-    /// The namespace in which the agents run
-    #[arg(short, long, default_value = "kube-system")]
-    namespace: String,
+    /// Look only at the pods of this namespace, and at the nodes that run them
+    #[arg(short, long)]
+    pub namespace: Option<String>,
+    /// The namespace in which podlane runs
+    #[arg(long, value_name = "NAMESPACE", default_value = "kube-system")]
+    agent_namespace: String,
     /// How long a node may take to answer
     #[arg(long, value_name = "SECONDS", default_value_t = 20)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,
     #[command(flatten)]
     access: Access,
+}
+
+#[derive(Clone)]
+pub struct Agent {
+    pub node: String,
+    pub pod: String,
+}
+
+#[derive(Default)]
+pub struct Nodes {
+    pub agents: Vec<Agent>,
+    pub without_agent: Vec<String>,
+}
+
+impl From<Vec<Agent>> for Nodes {
+    fn from(agents: Vec<Agent>) -> Self {
+        Self { agents, without_agent: Vec::new() }
+    }
 }
 
 /// The nodes that gave no answer.
@@ -44,29 +70,63 @@ pub struct Missing {
     pub without_agent: Vec<String>,
 }
 
-pub struct Agent {
-    pub node: String,
-    pub pod: String,
-}
-
-#[derive(Default)]
-pub struct Nodes {
-    agents: Vec<Agent>,
-    without_agent: Vec<String>,
-}
-
 pub struct Answers<T> {
     pub by_node: BTreeMap<String, T>,
     pub missing: Missing,
 }
 
 impl Agents {
-    pub async fn find(&self) -> Result<Nodes> {
-        timeout(self.patience(), self.list()).await.context("the API server does not answer")?
+    pub fn patience(&self) -> Duration {
+        Duration::from_secs(self.timeout.into())
     }
 
-    fn patience(&self) -> Duration {
-        Duration::from_secs(self.timeout.into())
+    async fn in_time<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
+        let late = || format!("the API server took more than {} s; raise --timeout", self.timeout);
+        timeout(self.patience(), Box::pin(request)).await.ok().with_context(late)?
+    }
+
+    pub async fn directory(&self) -> Result<Directory> {
+        self.in_time(async { Directory::read(self.access.connect().await?).await }).await
+    }
+
+    /// The nodes that the options choose.
+    pub async fn find(&self) -> Result<Nodes> {
+        self.in_time(self.list(self.namespace.as_deref())).await
+    }
+
+    /// The agents of the nodes that match the selector, whatever pods they run.
+    pub async fn find_all(&self) -> Result<Vec<Agent>> {
+        Ok(self.in_time(self.list(None)).await?.agents)
+    }
+
+    async fn list(&self, running_pods_of: Option<&str>) -> Result<Nodes> {
+        let (client, all) = (self.access.connect().await?, ListParams::default);
+        let selected = ListParams { label_selector: self.selector.clone(), ..all() };
+        let mut nodes =
+            list_pages(&Api::all(client.clone()), selected, |node: Node| node.metadata.name)
+                .await?;
+        ensure!(!nodes.is_empty(), "no node matches the selector");
+        let pods_in = async |namespace: &str, params| {
+            let digest = |pod: Pod| Some((pod.spec.as_ref()?.node_name.clone()?, pod.name_any()));
+            list_pages(&Api::namespaced(client.clone(), namespace), params, digest).await
+        };
+        if let Some(namespace) = running_pods_of {
+            let pods = pods_in(namespace, all().fields(RUNNING)).await?;
+            let used: BTreeSet<_> = pods.into_iter().map(|(node, _)| node).collect();
+            nodes.retain(|node| used.contains(node));
+            ensure!(!nodes.is_empty(), "no chosen node runs a pod of the namespace {namespace:?}");
+        }
+        let namespace = &self.agent_namespace;
+        let mut pods = BTreeMap::from_iter(pods_in(namespace, all().labels(AGENTS)).await?);
+        ensure!(!pods.is_empty(), "no agent runs in {namespace:?}; pass --agent-namespace");
+        let mut found = Nodes::default();
+        for node in nodes {
+            match pods.remove(&node) {
+                Some(pod) => found.agents.push(Agent { node, pod }),
+                None => found.without_agent.push(node),
+            }
+        }
+        Ok(found)
     }
 
     pub async fn ask<T>(
@@ -103,56 +163,64 @@ impl Agents {
         Ok(self.ask(self.find().await?, question).await)
     }
 
+    /// Runs one of the agent's commands that read JSON and print JSON.
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        agent: &Agent,
+        command: &str,
+        request: &impl Serialize,
+    ) -> Result<T> {
+        let printed = run(self.podlane(agent, &[command]), &serde_json::to_vec(request)?).await?;
+        serde_json::from_slice(&printed).context("cannot read its answer")
+    }
+
     pub async fn exec(&self, agent: &Agent, arguments: &[&str]) -> Result<Vec<u8>> {
-        let exec = ["exec", &agent.pod, "--container=agent", "--", "podlane"];
-        self.kubectl(&[&exec, arguments].concat()).await
+        run(self.podlane(agent, arguments), &[]).await
     }
 
-    /// Returns what kubectl printed. `status` and `doctor` print their findings and then fail, so
-    /// only a failure that printed nothing is an error.
-    pub async fn kubectl(&self, arguments: &[&str]) -> Result<Vec<u8>> {
-        let ran = Command::new("kubectl")
+    pub async fn logs(&self, agent: &Agent, flags: &[&str]) -> Result<Vec<u8>> {
+        run(self.kubectl("logs", agent, flags), &[]).await
+    }
+
+    pub fn podlane(&self, agent: &Agent, arguments: &[&str]) -> Command {
+        self.kubectl("exec", agent, &[&["--stdin", "--", "podlane"], arguments].concat())
+    }
+
+    fn kubectl(&self, verb: &str, agent: &Agent, arguments: &[&str]) -> Command {
+        let mut command = Command::new("kubectl");
+        command
             .args(self.access.kubectl_flags())
-            .arg(format!("--namespace={}", self.namespace))
+            .args([verb, &agent.pod, "--container=agent", "--namespace", &self.agent_namespace])
             .args(arguments)
-            .stdin(Stdio::null())
-            .kill_on_drop(true)
-            .output()
-            .await
-            .context("cannot run kubectl")?;
-        if ran.status.success() || !ran.stdout.is_empty() {
-            return Ok(ran.stdout);
-        }
-        let said = String::from_utf8_lossy(&ran.stderr);
-        ensure!(!said.contains("unrecognized subcommand"), "its agent is too old for this command");
-        bail!("{}", said.lines().next().unwrap_or("kubectl failed").trim_start_matches("error: "))
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true);
+        command
     }
+}
 
-    async fn list(&self) -> Result<Nodes> {
-        let client = self.access.connect().await?;
-        let selected =
-            ListParams { label_selector: self.selector.clone(), ..ListParams::default() };
-        let nodes =
-            list_pages(&Api::all(client.clone()), selected, |node: Node| node.metadata.name)
-                .await?;
-        ensure!(!nodes.is_empty(), "no node matches the selector");
-        let digest = |pod: Pod| {
-            let name = pod.name_any();
-            Some((pod.spec?.node_name?, name))
-        };
-        let in_namespace = Api::namespaced(client, &self.namespace);
-        let pods = list_pages(&in_namespace, ListParams::default().labels(AGENTS), digest).await?;
-        ensure!(!pods.is_empty(), "no agent runs in {:?}; pass --namespace", self.namespace);
-        let mut pods = BTreeMap::from_iter(pods);
-        let mut found = Nodes::default();
-        for node in nodes {
-            match pods.remove(&node) {
-                Some(pod) => found.agents.push(Agent { node, pod }),
-                None => found.without_agent.push(node),
-            }
-        }
-        Ok(found)
+/// Returns what kubectl printed. `status` and `doctor` print their findings and then fail, so only a
+/// failure that printed nothing is an error.
+async fn run(mut kubectl: Command, input: &[u8]) -> Result<Vec<u8>> {
+    let mut child = kubectl.stdin(Stdio::piped()).spawn().context("cannot run kubectl")?;
+    if let Some(mut stdin) = child.stdin.take() {
+        // This fails only if kubectl has ended, and then what it has said is the better error.
+        let _ = stdin.write_all(input).await;
     }
+    let ran = child.wait_with_output().await?;
+    if ran.status.success() || !ran.stdout.is_empty() {
+        Ok(ran.stdout)
+    } else {
+        Err(failure(&ran.stderr))
+    }
+}
+
+pub fn failure(stderr: &[u8]) -> Error {
+    let said = String::from_utf8_lossy(stderr);
+    if said.contains("unrecognized subcommand") {
+        return anyhow!("its agent is too old for this command");
+    }
+    anyhow!("{}", said.lines().next().unwrap_or("kubectl failed").trim_start_matches("error: "))
 }
 
 impl Missing {

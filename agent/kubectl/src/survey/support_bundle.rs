@@ -63,10 +63,9 @@ impl SupportBundle {
             let add = |file: &str, content: Vec<u8>| {
                 archive.borrow_mut().add(&format!("{}/{file}", agent.node), &content)
             };
-            let logs = ["logs", &agent.pod, "--container=agent", LOG_LINES];
-            add("agent.log", self.agents.kubectl(&logs).await?)?;
+            add("agent.log", self.agents.logs(agent, &[LOG_LINES]).await?)?;
             // This fails unless the agent has been restarted.
-            if let Ok(log) = self.agents.kubectl(&[&logs[..], &["--previous"]].concat()).await {
+            if let Ok(log) = self.agents.logs(agent, &[LOG_LINES, "--previous"]).await {
                 add("previous-agent.log", log)?;
             }
             add("node.tar.gz", self.agents.exec(agent, &["support-bundle", "-"]).await?)

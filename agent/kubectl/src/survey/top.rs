@@ -91,7 +91,10 @@ impl Top {
         let on_node = |(node, pods): (String, Vec<Usage>)| {
             pods.into_iter().map(move |usage| Row { node: node.clone(), usage })
         };
-        let mut pods = by_node.into_iter().flat_map(on_node).collect();
+        let mut pods: Vec<_> = by_node.into_iter().flat_map(on_node).collect();
+        if let Some(namespace) = &self.agents.namespace {
+            pods.retain(|row| row.usage.pod.split('/').next() == Some(namespace));
+        }
         self.ranking.apply(&mut pods, |row: &Row| &row.usage);
         let ranked = Ranked { pods, missing };
         self.output.print(&ranked, Ranked::describe)?;

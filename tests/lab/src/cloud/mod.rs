@@ -82,7 +82,7 @@ pub struct Cloud {
     /// The security groups' names, by their ids.
     pub security_groups: BTreeMap<String, String>,
     /// By their ids, for the groups that admit less than everything.
-    group_rules: BTreeMap<String, Vec<Allow>>,
+    pub group_rules: BTreeMap<String, Vec<Allow>>,
     /// The VPC resource controller does nothing.
     pub is_controller_stalled: bool,
     pub instances: Vec<Instance>,

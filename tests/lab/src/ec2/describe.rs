@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use wildmatch::WildMatch;
 
 use super::query::Query;
-use crate::cloud::{ACCOUNT, Cloud, Eni, Phase, Refusal, VPC_ID, attached_to, refuse};
+use crate::cloud::{ACCOUNT, Allow, Cloud, Eni, Phase, Refusal, VPC_ID, attached_to, refuse};
 use crate::{InstanceType, Tags};
 
 pub struct Listing {
@@ -85,10 +85,7 @@ pub const LISTINGS: [Listing; 6] = [
             ("tag-key", "tagSet/key"),
             ("vpc-id", "vpcId"),
         ],
-        items: |cloud| {
-            let group = |(id, name)| json!({"groupId": id, "groupName": name, "vpcId": VPC_ID, "ownerId": ACCOUNT});
-            cloud.security_groups.iter().map(group).collect()
-        },
+        items: |cloud| cloud.security_groups.iter().map(|it| security_group(cloud, it)).collect(),
     },
     Listing {
         action: "DescribeTags",
@@ -103,6 +100,24 @@ pub const LISTINGS: [Listing; 6] = [
         items: all_tags,
     },
 ];
+
+/// A group that was made without rules admits everything, and every group lets everything out.
+fn security_group(cloud: &Cloud, (id, name): (&String, &String)) -> Value {
+    let everything = json!([{"ipProtocol": "-1", "ipRanges": [{"cidrIp": "0.0.0.0/0"}], "ipv6Ranges": [{"cidrIpv6": "::/0"}]}]);
+    let permission = |Allow { source, port }: &Allow| {
+        let (set, item) = match cloud.group(source) {
+            Some(group) => ("groups", json!({"groupId": group})),
+            None if source.contains(':') => ("ipv6Ranges", json!({"cidrIpv6": source})),
+            None => ("ipRanges", json!({"cidrIp": source})),
+        };
+        json!({"ipProtocol": "tcp", "fromPort": port, "toPort": port, set: [item]})
+    };
+    let ingress = cloud.group_rules.get(id).map(|rules| rules.iter().map(permission).collect());
+    json!({
+        "groupId": id, "groupName": name, "vpcId": VPC_ID, "ownerId": ACCOUNT,
+        "ipPermissions": ingress.unwrap_or(everything.clone()), "ipPermissionsEgress": everything,
+    })
+}
 
 impl Listing {
     pub fn answer(

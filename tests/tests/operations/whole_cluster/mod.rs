@@ -1,5 +1,7 @@
 //! `kubectl podlane`, as kubectl starts it: each fault of a cluster is named by one command.
 
+mod connections;
+
 use std::{fs, process::Command};
 
 use podlane_tests::*;
@@ -7,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::find;
 
-struct Site {
+pub struct Site {
     lab: TestLab,
     cluster: Cluster,
 }
@@ -33,11 +35,16 @@ impl Site {
         })
     }
 
-    /// Waits until a command prints what the manual shows, apart from figures and ids.
+    /// Waits until a command prints what the manual shows, apart from figures, ids and repetitions.
     fn await_documented_output(&self, line: &str) -> Result<()> {
         let shape = |text: &str| {
             let varies = |word: &&str| word.contains(|c: char| c.is_ascii_digit() || c == '#');
-            text.split_whitespace().filter(|word| !varies(word)).collect::<Vec<_>>().join(" ")
+            let line = |line: &str| {
+                line.split_whitespace().filter(|word| !varies(word)).collect::<Vec<_>>().join(" ")
+            };
+            let mut lines: Vec<_> = text.lines().map(line).collect();
+            lines.dedup();
+            lines
         };
         let manual = fs::read_to_string(tools::repository().join("docs/cluster.md"))?;
         let shown = manual.split(&format!("$ kubectl podlane {line}\n")).nth(1);
@@ -45,7 +52,7 @@ impl Site {
         eventually(line, || {
             let (_, said) = self.run(line)?;
             println!("@@@ {line}\n{said}@@@ end");
-            if shown.trim() == "X" {
+            if shown.trim() == "X" && !said.is_empty() {
                 return Ok(());
             }
             ensure!(shape(&said) == shape(shown), "the manual has drifted from\n{said}");
@@ -61,6 +68,10 @@ fn one_command_names_each_fault_of_a_cluster() -> Result<()> {
     let lab = TestLab::up(spec.kubernetes(KubeProxy::Iptables))?;
     let all = checks![
         a_pod_that_floods_the_flow_table_is_at_the_top,
+        connections::explain_names_a_policy_an_empty_service_and_a_security_group,
+        connections::observe_shows_both_names_and_leaves_nothing_running,
+        connections::connectivity_finds_a_silent_hop_and_its_setting_cures_it,
+        connections::the_connection_log_keeps_to_its_rate_and_counts_the_rest,
         a_firewall_rule_is_found_on_every_node_that_has_it,
         a_full_subnet_shows_and_leaves_its_nodes_no_room,
         the_bundle_has_each_nodes_state_and_log_and_replaces_no_file,
@@ -76,9 +87,10 @@ fn a_pod_that_floods_the_flow_table_is_at_the_top(site: &Site) -> Result<()> {
     for (name, node, connections) in [("web", "node1", 2), ("crawler", "node2", 40)] {
         let container = json!({"name": "main", "image": BUSYBOX, "command": ["sleep", "9999"]});
         let spec = json!({"nodeName": node, "containers": [container]});
-        site.cluster
-            .api()?
-            .create_pod("default", &json!({"metadata": {"name": name}, "spec": spec}))?;
+        site.cluster.api()?.create_pod(
+            "default",
+            &json!({"metadata": {"name": name, "labels": {"name": name}}, "spec": spec}),
+        )?;
         let pod = eventually("the pod to start", || site.lab.pod(name))?;
         for _ in 0..connections {
             open.push(Connection::open(&pod.netns, Protocol::Tcp, (INTERNET, 80))?);
@@ -87,6 +99,8 @@ fn a_pod_that_floods_the_flow_table_is_at_the_top(site: &Site) -> Result<()> {
     let first = json!({"node": "node2", "pod": "default/crawler", "flows": 40, "snat_ports": 40, "denied": 0});
     let top = site.json("top --limit 1")?;
     ensure!(top["pods"] == json!([first]), "{top}");
+    let inspect = ["inspect", "--name", site.lab.name(), "--cluster", "top"];
+    ensure!(xtask()?.args(inspect).run()?.contains("default/crawler"));
     site.await_documented_output("top")
 }
 
@@ -141,7 +155,8 @@ fn the_bundle_has_each_nodes_state_and_log_and_replaces_no_file(site: &Site) -> 
 
 fn a_wrong_choice_of_nodes_or_lacking_rights_are_named(site: &Site) -> Result<()> {
     site.await_outcome("status --selector no=such", false, &["no node matches"])?;
-    site.await_outcome("status --namespace default", false, &["pass --namespace"])?;
+    site.await_outcome("status --agent-namespace default", false, &["pass --agent-namespace"])?;
+    site.await_outcome("top --namespace none", false, &["no chosen node runs a pod"])?;
     site.cluster.run("create clusterrole look --verb list,get --resource nodes,pods")?;
     site.cluster.run("create clusterrolebinding look --clusterrole look --user viewer")?;
     let mut kubeconfig: Value =
@@ -150,7 +165,7 @@ fn a_wrong_choice_of_nodes_or_lacking_rights_are_named(site: &Site) -> Result<()
     let file = site.lab.folder().join("viewer.conf");
     fs::write(&file, kubeconfig.to_string())?;
     let line = format!("doctor --kubeconfig {}", file.display());
-    site.await_outcome(&line, false, &["No answer from node1, node2", "pods/exec"])
+    site.await_outcome(&line, false, &["node1, node2 did not answer", "pods/exec"])
 }
 
 fn a_node_that_hangs_is_named_and_the_others_still_answer(site: &Site) -> Result<()> {

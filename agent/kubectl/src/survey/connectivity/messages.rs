@@ -1,0 +1,59 @@
+//! What `kubectl podlane connectivity` asks an agent, and what the agent answers.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+/// Where a node can send probes from, and receive them.
+#[derive(Serialize, Deserialize)]
+pub struct Sources {
+    pub sources: Vec<Source>,
+    /// A rule of the node's firewall that could apply to pods.
+    pub firewall_rule: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Source {
+    pub address: IpAddr,
+    pub eni: String,
+    /// Absent for the node itself.
+    pub pod: Option<String>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Probe {
+    pub from: IpAddr,
+    pub target: Target,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Target {
+    /// Echo requests, small ones and the largest that podlane lets a pod send there.
+    Ping(IpAddr),
+    Tcp(SocketAddr),
+    Dns(SocketAddr),
+}
+
+impl Target {
+    pub fn address(self) -> IpAddr {
+        match self {
+            Self::Ping(address) => address,
+            Self::Tcp(address) | Self::Dns(address) => address.ip(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reply {
+    Answered,
+    Refused,
+    Silent,
+    /// Packets larger than `largest` vanish, although podlane sends up to `assumed` bytes.
+    BlackHole {
+        largest: u16,
+        assumed: u16,
+    },
+    NotSent(String),
+}

@@ -1,0 +1,176 @@
+//! Following a packet from node to node, on what each node has said of it.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use serde::Serialize;
+
+use super::{
+    groups::{self, Admission, Peer},
+    messages::{End, GroupRule, Packet, Passage, SecurityGroup, Step},
+};
+use crate::survey::directory::Directory;
+
+/// A Service's backend can be another node's port, but a longer chain than this is a loop.
+const MAX_NODES: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Refused,
+    Dropped,
+    /// A node on the way gave no answer.
+    Unknown,
+    /// It is sent to a host outside the cluster.
+    Leaves,
+    Arrives,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Outcome {
+    pub verdict: Verdict,
+    /// As it is at the end of its way, which is how its server sees it.
+    pub packet: Packet,
+    pub steps: Vec<Place>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Place {
+    pub on: String,
+    #[serde(flatten)]
+    pub step: Step,
+}
+
+/// What the nodes have said so far.
+#[derive(Default)]
+pub struct Knowledge {
+    pub passages: BTreeMap<(String, Packet), Vec<Passage>>,
+    pub groups: BTreeMap<String, Vec<SecurityGroup>>,
+    pub groups_error: Option<String>,
+    /// Why a node has not answered.
+    pub silent: BTreeMap<String, String>,
+}
+
+pub struct Walk<'a> {
+    pub knowledge: &'a Knowledge,
+    pub directory: &'a Directory,
+    /// What the nodes have yet to be asked. The outcomes are complete only if this stays empty.
+    pub wanted: Vec<(String, Packet)>,
+}
+
+impl Outcome {
+    pub fn start(packet: Packet) -> Self {
+        Self { verdict: Verdict::Unknown, packet, steps: Vec::new() }
+    }
+
+    pub fn works(&self) -> bool {
+        self.verdict >= Verdict::Leaves
+    }
+
+    fn note(&mut self, on: &str, step: Step) {
+        self.steps.push(Place { on: on.to_owned(), step });
+    }
+
+    fn ending(self, verdict: Verdict) -> Vec<Self> {
+        vec![Self { verdict, ..self }]
+    }
+}
+
+impl Walk<'_> {
+    /// `sender` is the ENI that the packet has left another node by, and `hops` counts those nodes.
+    pub fn visit(
+        &mut self,
+        node: &str,
+        mut so_far: Outcome,
+        sender: Option<&str>,
+        hops: usize,
+    ) -> Vec<Outcome> {
+        let (knowledge, key) = (self.knowledge, (node.to_owned(), so_far.packet));
+        if let Some(cause) = knowledge.silent.get(node) {
+            so_far.note(node, Step::new("Agent", format!("It gave no answer: {cause}")));
+            return so_far.ending(Verdict::Unknown);
+        }
+        if hops == MAX_NODES {
+            so_far.note(node, Step::new("Path", "The packet goes round in a loop"));
+            return so_far.ending(Verdict::Dropped);
+        }
+        let Some(passages) = knowledge.passages.get(&key) else {
+            self.wanted.push(key);
+            return Vec::new();
+        };
+        let receiver = passages.first().and_then(|passage| passage.entered_by.as_deref());
+        if !self.cross_vpc(&mut so_far, sender, receiver) {
+            return so_far.ending(Verdict::Dropped);
+        }
+        passages.iter().flat_map(|it| self.pass(node, it, so_far.clone(), hops)).collect()
+    }
+
+    fn pass(
+        &mut self,
+        node: &str,
+        passage: &Passage,
+        mut so_far: Outcome,
+        hops: usize,
+    ) -> Vec<Outcome> {
+        passage.steps.iter().for_each(|step| so_far.note(node, step.clone()));
+        let (packet, enis, verdict) = match &passage.end {
+            End::Refused => return so_far.ending(Verdict::Refused),
+            End::Dropped => return so_far.ending(Verdict::Dropped),
+            End::Delivered { packet, detour } => {
+                let enis = detour.as_ref().map_or([None; 2], |it| it.each_ref().map(Some));
+                (packet, enis, Verdict::Arrives)
+            }
+            End::Leaves { packet, eni } => (packet, [Some(eni), None], Verdict::Leaves),
+        };
+        so_far.packet = *packet;
+        let [sender, receiver] = enis.map(|eni| eni.map(String::as_str));
+        match self.directory.node_of(packet.destination.ip()) {
+            Some(next) if verdict == Verdict::Leaves => self.visit(next, so_far, sender, hops + 1),
+            _ if self.cross_vpc(&mut so_far, sender, receiver) => so_far.ending(verdict),
+            _ => so_far.ending(Verdict::Dropped),
+        }
+    }
+
+    /// Notes what the security groups of the two ENIs say. Returns false if they stop the packet.
+    fn cross_vpc(
+        &self,
+        so_far: &mut Outcome,
+        sender: Option<&str>,
+        receiver: Option<&str>,
+    ) -> bool {
+        let packet = so_far.packet;
+        let groups_of = |eni: Option<&str>| self.knowledge.groups.get(eni?).map(Vec::as_slice);
+        let mut check =
+            |eni, way, rules: fn(&SecurityGroup) -> &[GroupRule], (address, other): (IpAddr, _)| {
+                let Some(name) = eni else { return true };
+                let peer = Peer { address, groups: groups_of(other) };
+                let (text, passes) = match groups_of(eni) {
+                    None => {
+                        let cause =
+                            self.knowledge.groups_error.as_deref().unwrap_or("EC2 omits it");
+                        (format!("Those of {name} were not checked: {cause}"), true)
+                    }
+                    Some(own) => describe(&groups::judge(own, rules, packet, peer), own, name, way),
+                };
+                so_far.note("VPC", Step::new("Security groups", text));
+                passes
+            };
+        check(sender, "out of", |it| &it.egress, (packet.destination.ip(), receiver))
+            && check(receiver, "into", |it| &it.ingress, (packet.source, sender))
+    }
+}
+
+fn describe(
+    admission: &Admission<'_>,
+    groups: &[SecurityGroup],
+    eni: &str,
+    way: &str,
+) -> (String, bool) {
+    let all = groups.iter().map(|group| group.id.as_str()).collect::<Vec<_>>().join(", ");
+    match admission {
+        Admission::By(group) => (format!("{group} lets it {way} {eni}"), true),
+        Admission::Perhaps => {
+            (format!("{all} may let it {way} {eni}, by a prefix list or another group"), true)
+        }
+        Admission::No => (format!("No rule of {all} lets it {way} {eni}"), false),
+    }
+}

@@ -1,0 +1,172 @@
+//! `kubectl podlane explain`: what would happen to a connection. Nothing is sent.
+
+mod groups;
+mod journey;
+pub mod messages;
+mod question;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+use self::{
+    journey::{Knowledge, Outcome, Verdict, Walk},
+    messages::{Packet, Prediction},
+    question::Question,
+};
+use super::{
+    agents::{Agent, Agents, paragraphs},
+    directory::Directory,
+};
+use crate::output::{Output, plain, table};
+
+/// How many of a Service's backends the text describes.
+const SHOWN: usize = 3;
+
+/// Say what would happen to a connection, without sending anything; fails if it would fail
+///
+/// An end is a pod as [NAMESPACE/]NAME, a Service as service/[NAMESPACE/]NAME, a node as node/NAME,
+/// or an address. It is not checked whether a program listens at the port.
+#[derive(clap::Args)]
+pub struct Explain {
+    #[arg(required_unless_present = "file", requires = "to")]
+    from: Option<String>,
+    /// With /udp after the port for UDP
+    #[arg(value_name = "TO:PORT")]
+    to: Option<String>,
+    /// Explain each line `FROM TO:PORT` of this file; - is standard input
+    #[arg(short, long, conflicts_with = "from")]
+    file: Option<PathBuf>,
+    /// The node by which an outside client reaches a Service's external address [default: the first]
+    #[arg(long, value_name = "NODE")]
+    via: Option<String>,
+    #[command(flatten)]
+    agents: Agents,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Explanation {
+    #[serde(flatten)]
+    packet: Packet,
+    works: bool,
+    /// One for each backend that it could be given, the failures first.
+    outcomes: Vec<Outcome>,
+}
+
+impl Explain {
+    pub async fn run(&self) -> Result<()> {
+        let questions = match (&self.file, &self.from, &self.to) {
+            (Some(file), ..) => Question::read_all(file)?,
+            (_, from, to) => {
+                let [from, to] = [from, to].map(|end| end.as_deref().unwrap_or_default());
+                vec![Question::parse(from, to)?]
+            }
+        };
+        let (directory, agents) = (self.agents.directory().await?, self.agents.find_all().await?);
+        let first = agents.first().map(|agent| agent.node.as_str());
+        let via = self.via.as_deref().or(first).context("no chosen node has an agent")?;
+        let namespace = self.agents.namespace.as_deref().unwrap_or("default");
+        let packets = questions.iter().map(|question| question.packet(&directory, namespace));
+        let packets = packets.collect::<Result<Vec<_>>>()?;
+
+        let mut knowledge = Knowledge::default();
+        let explanations = loop {
+            let mut walk =
+                Walk { knowledge: &knowledge, directory: &directory, wanted: Vec::new() };
+            let all: Vec<_> =
+                packets.iter().map(|&it| Explanation::of(it, via, &mut walk)).collect();
+            if walk.wanted.is_empty() {
+                break all;
+            }
+            let wanted = walk.wanted;
+            self.ask(&agents, wanted, &mut knowledge).await;
+        };
+        self.output
+            .print(&explanations, |all| paragraphs(all.iter().map(|it| it.describe(&directory))))?;
+        let failing = explanations.iter().filter(|explanation| !explanation.works).count();
+        ensure!(failing == 0, "{failing} of {} would fail, or cannot be followed", packets.len());
+        Ok(())
+    }
+
+    /// Afterwards, each of the nodes has either answered for its packets, or is known to be silent.
+    async fn ask(
+        &self,
+        agents: &[Agent],
+        wanted: Vec<(String, Packet)>,
+        knowledge: &mut Knowledge,
+    ) {
+        let mut by_node = BTreeMap::<_, BTreeSet<_>>::new();
+        for (node, packet) in wanted {
+            by_node.entry(node).or_default().insert(packet);
+        }
+        let asked = agents.iter().filter(|agent| by_node.contains_key(&agent.node)).cloned();
+        let question = async |agent: &Agent| {
+            let packets = &by_node[&agent.node];
+            let prediction: Prediction = self.agents.call(agent, "predict", packets).await?;
+            ensure!(prediction.passages.len() == packets.len(), "its answer is incomplete");
+            Ok(prediction)
+        };
+        let mut answers = self.agents.ask(asked.collect::<Vec<_>>().into(), question).await;
+        for (node, packets) in by_node {
+            let Some(prediction) = answers.by_node.remove(&node) else {
+                let cause = answers.missing.unanswered.remove(&node);
+                let cause = cause.unwrap_or("it is no chosen node that has an agent".to_owned());
+                knowledge.silent.insert(node, cause);
+                continue;
+            };
+            let keys = packets.into_iter().map(|packet| (node.clone(), packet));
+            knowledge.passages.extend(keys.zip(prediction.passages));
+            knowledge.groups.extend(prediction.groups);
+            knowledge.groups_error = prediction.groups_error.or(knowledge.groups_error.take());
+        }
+    }
+}
+
+impl Explanation {
+    fn of(packet: Packet, via: &str, walk: &mut Walk<'_>) -> Self {
+        let ends = [packet.source, packet.destination.ip()];
+        let node = ends.into_iter().find_map(|end| walk.directory.node_of(end)).unwrap_or(via);
+        let mut outcomes = walk.visit(node, Outcome::start(packet), None, 0);
+        outcomes.sort_by_key(|outcome| outcome.verdict);
+        Self { packet, works: outcomes.iter().all(Outcome::works), outcomes }
+    }
+
+    fn describe(&self, directory: &Directory) -> String {
+        let ends = |Packet { source, destination, .. }: Packet| {
+            let port = destination.port();
+            (
+                directory.describe(source),
+                format!("{} port {port}", directory.describe(destination.ip())),
+            )
+        };
+        let describe = |outcome: &Outcome| {
+            let (client, server) = ends(outcome.packet);
+            let verdict = match outcome.verdict {
+                Verdict::Arrives => format!("It arrives at {server}, which sees {client}."),
+                Verdict::Leaves => format!("It leaves the cluster for {server}, from {client}."),
+                Verdict::Refused => "It is refused.".to_owned(),
+                Verdict::Dropped => "It is dropped.".to_owned(),
+                Verdict::Unknown => "It cannot be followed to its end.".to_owned(),
+            };
+            let rows = outcome
+                .steps
+                .iter()
+                .map(|place| [place.on.clone(), place.step.topic.clone(), place.step.text.clone()]);
+            format!("{}\n{}", table(["", "", ""], rows), plain(&verdict))
+        };
+        let (client, server) = ends(self.packet);
+        let protocol = format!("{:?}", self.packet.protocol).to_uppercase();
+        let title = plain(&format!("{protocol} from {client} to {server}:"));
+        let hidden = self.outcomes.len().saturating_sub(SHOWN);
+        let rest = (hidden > 0).then(|| format!("The JSON has {hidden} further backends."));
+        paragraphs(
+            [title].into_iter().chain(self.outcomes.iter().take(SHOWN).map(describe)).chain(rest),
+        )
+    }
+}

@@ -1,0 +1,155 @@
+//! What has happened to a connection. `observe` and the connection log write the same records.
+
+use std::{fmt, net::IpAddr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::output::plain;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Opened,
+    Closed,
+    Denied,
+    /// Network policy would deny it, and only records that
+    Audited,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    /// When it was noticed, as in RFC 3339.
+    pub time: String,
+    /// Only `kubectl podlane observe` fills this in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    pub verdict: Verdict,
+    pub protocol: String,
+    pub source: Party,
+    pub destination: Party,
+    /// Where a Service or a host port has led it.
+    pub backend: Option<Party>,
+    pub policy: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Party {
+    pub address: IpAddr,
+    pub port: u16,
+    pub name: Option<String>,
+}
+
+/// Which records to show. The options narrow each other.
+#[derive(Default, clap::Args)]
+pub struct Filter {
+    /// Only the connections of this pod, as NAME or NAMESPACE/NAME
+    #[arg(long)]
+    pub pod: Option<String>,
+    /// Only the connections from or to this port
+    #[arg(long)]
+    pub port: Option<u16>,
+    /// Only these verdicts
+    #[arg(long, value_enum, value_delimiter = ',', ignore_case = true)]
+    pub verdict: Vec<Verdict>,
+}
+
+impl Record {
+    pub fn parties(&self) -> impl Iterator<Item = &Party> {
+        [&self.source, &self.destination].into_iter().chain(&self.backend)
+    }
+}
+
+impl Filter {
+    pub fn admits(&self, record: &Record, namespace: Option<&str>) -> bool {
+        let is = |wanted: &str, name: &str| wanted.trim().eq_ignore_ascii_case(name);
+        let is_meant = |party: &Party| {
+            let full = party.name.as_deref().unwrap_or_default();
+            let (its_namespace, name) = full.split_once('/').unwrap_or_default();
+            namespace.is_none_or(|wanted| is(wanted, its_namespace))
+                && self.pod.as_deref().is_none_or(|wanted| is(wanted, full) || is(wanted, name))
+        };
+        (self.verdict.is_empty() || self.verdict.contains(&record.verdict))
+            && self.port.is_none_or(|port| record.parties().any(|party| party.port == port))
+            && record.parties().any(is_meant)
+    }
+
+    /// The flags that give an agent's command the same filter.
+    pub fn flags(&self) -> Vec<String> {
+        let verdicts = self.verdict.iter().map(|verdict| format!("--verdict={verdict}"));
+        let pod = self.pod.iter().map(|pod| format!("--pod={pod}"));
+        verdicts.chain(pod).chain(self.port.map(|port| format!("--port={port}"))).collect()
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+impl fmt::Display for Party {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}", std::net::SocketAddr::new(self.address, self.port))?;
+        self.name.iter().try_for_each(|name| write!(formatter, " ({})", plain(name)))
+    }
+}
+
+impl fmt::Display for Record {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { time, node, verdict, protocol, source, destination, backend, policy } = self;
+        write!(formatter, "{time}  ")?;
+        node.iter().try_for_each(|node| write!(formatter, "{node}  "))?;
+        write!(formatter, "{verdict}  {protocol}  {source} -> {destination}")?;
+        backend.iter().try_for_each(|backend| write!(formatter, " -> {backend}"))?;
+        policy.iter().try_for_each(|policy| write!(formatter, "  by {}", plain(policy)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(name: &str) -> Record {
+        let party = |port, name: &str| Party {
+            address: [10, 0, 0, 1].into(),
+            port,
+            name: Some(name.into()),
+        };
+        Record {
+            time: "now".into(),
+            node: None,
+            verdict: Verdict::Denied,
+            protocol: "tcp".into(),
+            source: party(4000, name),
+            destination: party(80, "data/db"),
+            backend: None,
+            policy: None,
+        }
+    }
+
+    #[test]
+    fn filters_narrow_each_other() {
+        for (pod, namespace, port, verdict, is_shown) in [
+            (None, None, None, None, true),
+            (Some("WEB"), Some("shop"), Some(80), Some(Verdict::Denied), true),
+            (Some("data/db"), None, None, None, true),
+            (Some("web"), Some("data"), None, None, false),
+            (None, Some("other"), None, None, false),
+            (None, None, Some(81), None, false),
+            (None, None, None, Some(Verdict::Opened), false),
+        ] {
+            let filter =
+                Filter { pod: pod.map(Into::into), port, verdict: Vec::from_iter(verdict) };
+            assert_eq!(
+                filter.admits(&record("shop/web"), namespace),
+                is_shown,
+                "{pod:?}, {namespace:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_name_stays_text() {
+        assert!(!record("a\n\u{1b}[2J").to_string().contains(char::is_control));
+    }
+}

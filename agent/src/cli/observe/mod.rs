@@ -1,0 +1,66 @@
+//! `podlane observe`: connections as they open, close or are denied.
+
+pub mod connection_log;
+mod watcher;
+
+use std::{
+    io, process,
+    thread::{self, sleep},
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use kubectl_podlane::survey::record::Filter;
+
+use self::watcher::{INTERVAL, Watcher};
+use super::output::{self, Output};
+
+/// Show connections as they open, close or are denied
+///
+/// The JSON has one record on each line.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    filter: Filter,
+    /// Only the connections of this namespace's pods
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// End after this long [default: at Ctrl-C]
+    #[arg(long)]
+    seconds: Option<u32>,
+    /// End when standard input does, and write an empty line in each second that has no record
+    #[arg(long, hide = true)]
+    for_kubectl: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    // A container runtime does not end a command whose caller has gone, but closes its input.
+    if args.for_kubectl {
+        thread::spawn(|| {
+            let _ = io::copy(&mut io::stdin(), &mut io::sink());
+            process::exit(0)
+        });
+    }
+    let (mut watcher, start) = (Watcher::start(false)?, Instant::now());
+    while args.seconds.is_none_or(|limit| start.elapsed() < Duration::from_secs(limit.into())) {
+        sleep(INTERVAL);
+        let mut lines = Vec::new();
+        watcher.poll(|record| {
+            if args.filter.admits(&record, args.namespace.as_deref()) {
+                let is_json = args.output.is_json();
+                lines.push(if is_json {
+                    serde_json::to_string(&record)?
+                } else {
+                    record.to_string()
+                });
+            }
+            Ok(())
+        })?;
+        if args.for_kubectl || !lines.is_empty() {
+            output::print(&lines.join("\n"))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,192 @@
+//! Noticing what has changed in the tables of flows and denials.
+//!
+//! The programs do no work for an observer. They keep a closed connection for ten seconds and a denial
+//! for two minutes, so reading their tables every second finds even the shortest one.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
+use kubectl_podlane::survey::record::{Party, Record, Verdict};
+use podlane_abi::{
+    Side, State,
+    wide::{Denial, FlowKey, Tuple},
+};
+
+use super::super::{
+    names::{End, Names, protocol_name},
+    source,
+};
+use crate::{
+    clock,
+    datapath::{Denials, FlowTable},
+    policy::Causes,
+};
+
+pub const INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+struct Connection {
+    translated: Tuple,
+    is_closed: bool,
+    /// It has come out of the node's stack, where it may have gone in as a pod's.
+    is_from_stack: bool,
+}
+
+#[derive(Default)]
+struct Tables {
+    /// Sorted by key.
+    connections: Vec<(FlowKey, Connection)>,
+    denials: BTreeMap<FlowKey, Denial>,
+}
+
+pub struct Watcher {
+    only_denials: bool,
+    last: Tables,
+    /// As they were at the last change, when a pod that has gone since still had its name.
+    names: Names,
+}
+
+impl Tables {
+    fn read(only_denials: bool) -> Result<Self> {
+        let (now, mut connections) = (clock::second(), Vec::new());
+        let tables = if only_denials {
+            Vec::new()
+        } else {
+            vec![FlowTable::current()?, FlowTable::previous()?]
+        };
+        for table in tables {
+            table.for_each(|key, flow| {
+                if !flow.is_reply()
+                    && flow.expires >= now
+                    && [key.side, flow.exit].contains(&Side::POD)
+                {
+                    let (is_closed, is_from_stack) =
+                        (flow.state == State::CLOSED, key.side == Side::STACK);
+                    connections.push((
+                        key,
+                        Connection { translated: flow.tuple, is_closed, is_from_stack },
+                    ));
+                }
+            })?;
+        }
+        connections.sort_by_key(|&(key, _)| key);
+        connections.dedup_by_key(|&mut (key, _)| key);
+        Ok(Self { connections, denials: Denials::open()?.recent()? })
+    }
+
+    /// What has happened to connections since `earlier`.
+    fn changes_since(&self, earlier: &Self) -> Vec<(Verdict, FlowKey, Connection)> {
+        let (mut changes, mut old) = (Vec::new(), earlier.connections.iter().peekable());
+        let ended = |&(key, it): &(FlowKey, Connection)| {
+            (!it.is_closed).then_some((Verdict::Closed, key, it))
+        };
+        for &(key, new) in &self.connections {
+            while let Some(gone) = old.next_if(|(other, _)| *other < key) {
+                changes.extend(ended(gone));
+            }
+            let was_closed = old.next_if(|(other, _)| *other == key).map(|(_, it)| it.is_closed);
+            if was_closed.is_none_or(|was_closed| was_closed && !new.is_closed) {
+                changes.push((Verdict::Opened, key, new));
+            }
+            if new.is_closed && was_closed != Some(true) {
+                changes.push((Verdict::Closed, key, new));
+            }
+        }
+        changes.extend(old.filter_map(ended));
+        changes
+    }
+}
+
+impl Watcher {
+    pub fn start(only_denials: bool) -> Result<Self> {
+        Ok(Self { only_denials, last: Tables::read(only_denials)?, names: Names::default() })
+    }
+
+    /// What has happened since the last call, denials first.
+    pub fn poll(&mut self, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
+        let earlier = std::mem::replace(&mut self.last, Tables::read(self.only_denials)?);
+        let is_new = |(key, new): &(&FlowKey, &Denial)| {
+            earlier.denials.get(key).is_none_or(|old| old.cause != new.cause)
+        };
+        let denials: Vec<_> = self.last.denials.iter().filter(is_new).collect();
+        let changes = self.last.changes_since(&earlier);
+        if denials.is_empty() && changes.is_empty() {
+            return Ok(());
+        }
+        let old_names = std::mem::replace(&mut self.names, Names::of(&source::report()));
+        let (names, causes) =
+            (&self.names, if denials.is_empty() { Causes::default() } else { Causes::read()? });
+        let time = Timestamp::from_second(clock::unix_seconds().cast_signed())?.to_string();
+        let record = |verdict, key: &FlowKey, translated: &Tuple, policy| {
+            let party = |address, port| {
+                let End { name, .. } = names.end(address, port, key.protocol);
+                Party {
+                    address,
+                    port,
+                    name: name.or_else(|| old_names.pod(address).map(Into::into)),
+                }
+            };
+            let (Tuple { src, src_port, dst, dst_port, .. }, server) =
+                (key.tuple, (translated.dst, translated.dst_port));
+            Record {
+                time: time.clone(),
+                node: None,
+                verdict,
+                protocol: protocol_name(key.protocol),
+                source: party(src, src_port),
+                destination: party(dst, dst_port),
+                backend: (server != (dst, dst_port)).then(|| party(server.0, server.1)),
+                policy,
+            }
+        };
+        for (key, Denial { connection, cause, .. }) in denials {
+            let verdict = if cause.is_audit == 0 { Verdict::Denied } else { Verdict::Audited };
+            visit(record(verdict, key, connection, Some(causes.name(cause.ruling))))?;
+        }
+        for (verdict, key, connection) in changes {
+            if !connection.is_from_stack || names.pod(key.tuple.src).is_none() {
+                visit(record(verdict, &key, &connection.translated, None))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each connection is a source port, and whether it is closed.
+    fn tables(connections: &[(u16, bool)]) -> Tables {
+        let connection = |&(src_port, is_closed): &(u16, bool)| {
+            let address = [10, 0, 0, 1].into();
+            let translated = Tuple { src: address, dst: address, src_port, dst_port: 80 };
+            let connection = Connection { translated, is_closed, is_from_stack: false };
+            (FlowKey::new(translated, 6, Side::POD), connection)
+        };
+        Tables { connections: connections.iter().map(connection).collect(), ..Tables::default() }
+    }
+
+    #[test]
+    fn each_connection_opens_once_and_closes_once() {
+        let before = tables(&[
+            (1, false),
+            (2, false),
+            (3, false),
+            (4, true),
+            (5, true),
+            (6, true),
+            (9, false),
+        ]);
+        let after = tables(&[(2, false), (3, true), (5, true), (6, false), (7, false), (8, true)]);
+        let changes = after.changes_since(&before);
+        let said: Vec<_> = changes
+            .iter()
+            .map(|(verdict, key, _)| format!("{} {verdict}", key.tuple.src_port))
+            .collect();
+        let expected =
+            ["1 closed", "3 closed", "6 opened", "7 opened", "8 opened", "8 closed", "9 closed"];
+        assert_eq!(said, expected);
+    }
+}

@@ -1,0 +1,125 @@
+//! `podlane probe` and `podlane probe-sources`: this node's part of `kubectl podlane connectivity`.
+//!
+//! A probe is sent from inside the network namespace of a pod that already runs, so it takes the way
+//! that the pod's own packets do, and leaves nothing behind.
+
+mod ping;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, File},
+    io::{self, ErrorKind},
+    net::{IpAddr, SocketAddr, TcpStream, UdpSocket},
+    os::{fd::AsFd, unix::fs::MetadataExt},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use kubectl_podlane::survey::probes::{Probe, Reply, Source, Sources, Target};
+use podlane_abi::IpFamily;
+
+use super::{output, source};
+use crate::{datapath::Lookups, host::within, report::NodeReport};
+
+const PATIENCE: Duration = Duration::from_secs(3);
+const OWN_NAMESPACE: &str = "/proc/self/ns/net";
+
+fn node_report() -> Result<NodeReport> {
+    let report = source::report();
+    report.node.with_context(|| report.reason.unwrap_or_default())
+}
+
+/// Lists one pod for each ENI and family. A node that has no such pod stands in itself.
+pub fn list_sources() -> Result<()> {
+    let (node, maps) = (node_report()?, Lookups::open()?);
+    // Network policy and a pod's own security groups stop probes on purpose.
+    let pods =
+        node.pods.iter().filter(|pod| pod.branch.is_none() && maps.subject(pod.address).is_none());
+    let candidates: Vec<_> =
+        pods.flat_map(|pod| pod.addresses.iter().map(move |&it| (pod, it))).collect();
+    let namespaces = namespaces_of(&candidates.iter().map(|it| it.1).collect())?;
+    let (primary, mut by_eni) = (&node.instance.primary.id, BTreeMap::new());
+    for (pod, address) in candidates.into_iter().filter(|it| namespaces.contains_key(&it.1)) {
+        let eni = pod.eni.as_ref().filter(|_| address.is_ipv4()).unwrap_or(primary).to_string();
+        let source = Source { address, eni: eni.clone(), pod: Some(pod.pod.clone()) };
+        by_eni.entry((eni, address.is_ipv6())).or_insert(source);
+    }
+    let mut sources: Vec<_> = by_eni.into_values().collect();
+    if sources.is_empty() {
+        let own = |address| Source { address, eni: primary.to_string(), pod: None };
+        sources.extend(node.instance.addresses().take(2).map(own));
+    }
+    let firewall_rule = node.datapath.foreign_rule;
+    output::print(&serde_json::to_string(&Sources { sources, firewall_rule })?)
+}
+
+pub fn run() -> Result<()> {
+    let probes: Vec<Probe> = serde_json::from_reader(io::stdin().lock())?;
+    let (node, maps) = (node_report()?, Lookups::open()?);
+    let namespaces = namespaces_of(&probes.iter().map(|probe| probe.from).collect())?;
+    let send = |probe: &Probe| {
+        let mtu = maps.range(probe.target.address()).mtu.min(node.datapath.pod_mtu);
+        let namespace = namespaces.get(&probe.from).context("the pod has gone")?;
+        within(namespace.as_fd(), || Ok(send(probe.target, mtu)))
+    };
+    let replies: Vec<_> = thread::scope(|scope| {
+        let running: Vec<_> = probes.iter().map(|probe| scope.spawn(|| send(probe))).collect();
+        let outcomes =
+            running.into_iter().map(|probe| probe.join().expect("a probe does not panic"));
+        outcomes
+            .map(|reply| reply.unwrap_or_else(|error| Reply::NotSent(format!("{error:#}"))))
+            .collect()
+    });
+    output::print(&serde_json::to_string(&replies)?)
+}
+
+/// The network namespaces that have these addresses, among those of the node's processes.
+fn namespaces_of(addresses: &BTreeSet<IpAddr>) -> Result<BTreeMap<IpAddr, File>> {
+    let others = fs::read_dir("/proc")?.flatten().map(|process| process.path().join("ns/net"));
+    let (mut seen, mut found) = (BTreeSet::new(), BTreeMap::new());
+    for namespace in others.chain([OWN_NAMESPACE.into()]).filter_map(|path| File::open(path).ok()) {
+        if seen.insert(namespace.metadata()?.ino()) {
+            let own = || Ok(addresses.iter().copied().filter(|&it| is_own(it)).collect::<Vec<_>>());
+            for address in within(namespace.as_fd(), own)? {
+                found.insert(address, namespace.try_clone()?);
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// The kernel answers an address of its own from that same address. Asking sends nothing.
+fn is_own(address: IpAddr) -> bool {
+    udp_to((address, 9).into()).and_then(|it| it.local_addr()).is_ok_and(|it| it.ip() == address)
+}
+
+fn udp_to(address: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = UdpSocket::bind((IpFamily::of(address.ip()).any(), 0))?;
+    socket.connect(address).map(|()| socket)
+}
+
+fn send(target: Target, mtu: u16) -> Reply {
+    let outcome = match target {
+        Target::Ping(address) => ping::measure(address, mtu),
+        Target::Tcp(address) => {
+            TcpStream::connect_timeout(&address, PATIENCE).map(|_| Reply::Answered)
+        }
+        Target::Dns(address) => ask_dns(address).or_else(|_| ask_dns(address)),
+    };
+    outcome.unwrap_or_else(|error| match error.kind() {
+        ErrorKind::ConnectionRefused => Reply::Refused,
+        ErrorKind::TimedOut | ErrorKind::WouldBlock | ErrorKind::HostUnreachable => Reply::Silent,
+        _ => Reply::NotSent(error.to_string()),
+    })
+}
+
+/// Any answer will do, since it is the way to the server that is tried.
+fn ask_dns(server: SocketAddr) -> io::Result<Reply> {
+    const HEADER: &[u8] = b"PL\x01\0\0\x01\0\0\0\0\0\0";
+    const QUESTION: &[u8] = b"\x0akubernetes\x07default\x03svc\x07cluster\x05local\0\0\x01\0\x01";
+    let socket = udp_to(server)?;
+    socket.set_read_timeout(Some(PATIENCE / 2))?;
+    socket.send(&[HEADER, QUESTION].concat())?;
+    socket.recv(&mut [0; 512]).map(|_| Reply::Answered)
+}
