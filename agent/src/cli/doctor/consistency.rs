@@ -22,13 +22,15 @@ use crate::{
 };
 
 /// Pods come and go while this looks, and EC2's descriptions lag, so only what it sees three times
-/// in a row counts.
+/// in a row counts. A pod can be replaced under its name, so only those count that were there at first.
 pub(super) async fn examine(host: &Host, cloud: Option<&Cloud>) -> Result<Finding> {
-    let (mut faults, has_asked_ec2) = look(host, cloud).await?;
+    let pods = source::report().node.into_iter().flat_map(|node| node.pods);
+    let sandboxes = pods.map(|pod| pod.container_id).collect();
+    let (mut faults, has_asked_ec2) = look(host, cloud, &sandboxes).await?;
     for _ in 0..2 {
         if !faults.is_empty() {
             sleep(Duration::from_secs(2)).await;
-            faults = &faults & &look(host, cloud).await?.0;
+            faults = &faults & &look(host, cloud, &sandboxes).await?.0;
         }
     }
     let healthy = if has_asked_ec2 {
@@ -40,12 +42,16 @@ pub(super) async fn examine(host: &Host, cloud: Option<&Cloud>) -> Result<Findin
 }
 
 /// Returns the faults, and whether EC2 was among those compared.
-async fn look(host: &Host, cloud: Option<&Cloud>) -> Result<(BTreeSet<String>, bool)> {
+async fn look(
+    host: &Host,
+    cloud: Option<&Cloud>,
+    sandboxes: &BTreeSet<String>,
+) -> Result<(BTreeSet<String>, bool)> {
     let report = source::report();
     let node = report.node.context("the agent has stopped")?;
     let snapshot = host.snapshot().await?;
     let mut faults = BTreeSet::new();
-    let mut stray = on_node(host, &snapshot, &node).await?;
+    let mut stray = on_node(host, &snapshot, &node, sandboxes).await?;
     if !datapath::families().iter().all(|&family| snapshot.has_paths(family)) {
         stray.push("podlane's routing rules or routes are missing".to_owned());
     }
@@ -78,10 +84,15 @@ async fn look(host: &Host, cloud: Option<&Cloud>) -> Result<(BTreeSet<String>, b
     Ok((faults, true))
 }
 
-async fn on_node(host: &Host, snapshot: &Snapshot, node: &NodeReport) -> Result<Vec<String>> {
+async fn on_node(
+    host: &Host,
+    snapshot: &Snapshot,
+    node: &NodeReport,
+    sandboxes: &BTreeSet<String>,
+) -> Result<Vec<String>> {
     let (maps, mut faults) = (NodeMaps::open()?, Vec::new());
     let mut links = Vec::new();
-    for pod in &node.pods {
+    for pod in node.pods.iter().filter(|pod| sandboxes.contains(&pod.container_id)) {
         let name = &pod.pod;
         let Some(link) = snapshot.links.get(&pod.link) else {
             faults.push(format!("{name} is in the ledger, but its link {} has gone", pod.link));
