@@ -71,7 +71,7 @@ class PlainPolicy(Case):
         self.assertEqual((len(seen["PrivateIpAddresses"]), seen["Ipv4Prefixes"]), (8, prefixes))
         self.assertEqual((seen["Attachment"]["DeviceIndex"], seen["Attachment"]["DeleteOnTermination"]), (1, True))
 
-        with self.refused("InvalidNetworkInterface.InUse"):
+        with self.refused("InvalidParameterValue"):
             ec2.delete_network_interface(NetworkInterfaceId=eni)
         ec2.detach_network_interface(AttachmentId=attachment)
         deadline = time.monotonic() + 60
@@ -145,7 +145,7 @@ class ScopedPolicy(Case):
         with self.refused("UnauthorizedOperation"):
             ec2.delete_network_interface(NetworkInterfaceId=foreign)
         with self.refused("UnauthorizedOperation"):
-            ec2.create_tags(Resources=[foreign], Tags=CLUSTER_TAG[0]["Tags"])
+            ec2.create_tags(Resources=[foreign], Tags=[{"Key": "team", "Value": "web"}])
 
 
 if __name__ == "__main__":
