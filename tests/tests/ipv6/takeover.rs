@@ -75,10 +75,10 @@ fn its_pods_keep_their_connections_in_both_families() -> Result<()> {
     for stream in streams {
         assert!(stream.finish()? > 0);
     }
-    let before = forwarded(&lab.netns("node1")?)?;
     is_seen_as(&client.netns, by_ipv4, node)?;
+    let before = forwarded(&lab.netns("node1")?)?;
     is_seen_as(&lab.netns("peer")?, (web.ip, PORT), PEER)?;
-    assert!(forwarded(&lab.netns("node1")?)? - before < 8, "new connections skip the stack");
+    assert!(forwarded(&lab.netns("node1")?)? - before < 6, "new IPv6 connections skip the stack");
 
     let fresh = lab.add_pod("node1", "fresh")?;
     is_seen_as(&fresh.netns, (web.ip, PORT), fresh.ip)?;
@@ -92,5 +92,7 @@ fn its_pods_keep_their_connections_in_both_families() -> Result<()> {
         let signs = ["CNI-E4", "Block Node", "512:\tfrom all to", "veth2", "veth3"];
         ensure!(!signs.iter().any(|sign| left.contains(sign)), "{left}");
         Ok(())
-    })
+    })?;
+    // Until now, aws-node's rule in FORWARD has kept IPv4 on the stack.
+    await_status(&lab, "node1", "fast path on")
 }
