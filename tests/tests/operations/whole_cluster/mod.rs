@@ -99,7 +99,9 @@ fn a_pod_that_floods_the_flow_table_is_at_the_top(site: &Site) -> Result<()> {
     let first = json!({"node": "node2", "pod": "default/crawler", "flows": 40, "snat_ports": 40, "denied": 0});
     let top = site.json("top --limit 1")?;
     ensure!(top["pods"] == json!([first]), "{top}");
-    let inspect = ["inspect", "--name", site.lab.name(), "--cluster", "top"];
+    let name =
+        site.lab.folder().file_name().and_then(|it| it.to_str()).context("it has no name")?;
+    let inspect = ["inspect", "--name", name, "--cluster", "top"];
     ensure!(xtask()?.args(inspect).run()?.contains("default/crawler"));
     site.await_documented_output("top")
 }
