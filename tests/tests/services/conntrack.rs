@@ -40,7 +40,7 @@ fn the_node_can_reuse_a_udp_port_whose_last_flow_kube_proxy_translated() -> Resu
     node.set_sysctl("netfilter/nf_conntrack_udp_timeout_stream", "3600")?;
     let service = Service::new("echo", 1, &[]).selecting(json!({"role": "backend"}));
     let ports = both_protocols(&json!({"containerPort": PORT}));
-    cluster.apply(&[pod("backend", "node1", &ports), service.object.clone()])?;
+    cluster.apply(&[pod("backend", "node1", &ports), service.object_in(&[Family::V4])])?;
     let backend = eventually("the backend", || lab.pod("backend"))?;
     let _server = Echo::start(&backend.netns, PORT)?;
     eventually("both proxies to have the backend", || {

@@ -63,7 +63,6 @@ impl Observe {
     async fn follow(&self, agent: &Agent, directory: &Directory) -> Result<()> {
         let mut flags = self.filter.flags();
         flags.extend(self.seconds.map(|seconds| format!("--seconds={seconds}")));
-        flags.extend(self.agents.namespace.iter().map(|name| format!("--namespace={name}")));
         let mut command =
             self.agents.podlane(agent, &["observe", "--output=json", "--for-kubectl"]);
         let mut child =
@@ -83,7 +82,7 @@ impl Observe {
         if ran.status.success() { Ok(()) } else { Err(failure(&ran.stderr)) }
     }
 
-    /// An agent knows the names of its own node's pods only.
+    /// An agent knows the names of its own node's pods only, so it cannot filter by name.
     fn show(&self, mut record: Record, agent: &Agent, directory: &Directory) -> Result<()> {
         record.node = Some(agent.node.clone());
         for party in
@@ -91,6 +90,9 @@ impl Observe {
         {
             party.name =
                 party.name.take().or_else(|| directory.name_of(party.address).map(Into::into));
+        }
+        if !self.filter.admits(&record, self.agents.namespace.as_deref()) {
+            return Ok(());
         }
         let is_json = self.output.is_json();
         output::print(&if is_json { serde_json::to_string(&record)? } else { record.to_string() })

@@ -73,11 +73,10 @@ impl Filter {
             && record.parties().any(is_meant)
     }
 
-    /// The flags that give an agent's command the same filter.
+    /// The flags for the part of the filter that needs no names.
     pub fn flags(&self) -> Vec<String> {
         let verdicts = self.verdict.iter().map(|verdict| format!("--verdict={verdict}"));
-        let pod = self.pod.iter().map(|pod| format!("--pod={pod}"));
-        verdicts.chain(pod).chain(self.port.map(|port| format!("--port={port}"))).collect()
+        verdicts.chain(self.port.map(|port| format!("--port={port}"))).collect()
     }
 }
 
