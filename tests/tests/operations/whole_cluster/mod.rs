@@ -51,10 +51,6 @@ impl Site {
         let shown = shown.and_then(|rest| rest.split("```").next()).context("it is not shown")?;
         eventually(line, || {
             let (_, said) = self.run(line)?;
-            println!("@@@ {line}\n{said}@@@ end");
-            if shown.trim() == "X" && !said.is_empty() {
-                return Ok(());
-            }
             ensure!(shape(&said) == shape(shown), "the manual has drifted from\n{said}");
             Ok(())
         })
