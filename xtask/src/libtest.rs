@@ -9,14 +9,20 @@ use podlane_lab::Run;
 ///
 /// `harness` makes a command whose further arguments go to the test harness.
 pub fn count(harness: impl Fn() -> Command, filter: Option<&str>) -> Result<usize> {
-    let listed = |flags: &[&str]| {
-        let listing = harness().args(flags).args(filter).run()?;
-        anyhow::Ok(listing.lines().filter(|line| line.ends_with(": test")).count())
-    };
-    match listed(&["--list"])? {
+    match count_with_ignored(&harness, filter)? {
         0 => Ok(0),
-        all => Ok(all - listed(&["--list", "--ignored"])?),
+        all => Ok(all - listed(harness().arg("--ignored"), filter)?),
     }
+}
+
+/// The same for a run with `--include-ignored`.
+pub fn count_with_ignored(harness: impl Fn() -> Command, filter: Option<&str>) -> Result<usize> {
+    listed(&mut harness(), filter)
+}
+
+fn listed(harness: &mut Command, filter: Option<&str>) -> Result<usize> {
+    let listing = harness.arg("--list").args(filter).run()?;
+    Ok(listing.lines().filter(|line| line.ends_with(": test")).count())
 }
 
 #[cfg(test)]

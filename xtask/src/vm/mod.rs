@@ -69,7 +69,7 @@ impl KernelStage {
         for &(suite, filters) in self.tests {
             let binary = test_binary(tools::cargo(), suite)?;
             total += match filter {
-                Some(_) => libtest::count(|| Command::new(&binary), filter)?,
+                Some(_) => libtest::count_with_ignored(|| Command::new(&binary), filter)?,
                 None => count_requiring_each(&binary, filters).context(suite)?,
             };
             let filters = filter.as_ref().map_or(filters, std::slice::from_ref);
@@ -99,7 +99,7 @@ impl KernelStage {
 /// Fails if any one filter matches no test, as happens when a test is renamed.
 fn count_requiring_each(binary: &Path, filters: &[&str]) -> Result<usize> {
     let count = |filter: &&str| {
-        let count = libtest::count(|| Command::new(binary), Some(filter))?;
+        let count = libtest::count_with_ignored(|| Command::new(binary), Some(filter))?;
         ensure!(count > 0, "no test's name contains {filter:?}; update STAGES in {}", file!());
         Ok(count)
     };
