@@ -9,13 +9,16 @@ mod flows;
 mod log;
 mod max_pods;
 mod names;
-mod output;
+mod observe;
 mod pods;
 mod policies;
+mod predict;
+mod probe;
 mod services;
 mod source;
 mod status;
 mod support_bundle;
+mod top;
 mod trace;
 mod uninstall;
 mod watchdog;
@@ -24,6 +27,7 @@ use std::{io, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
+use kubectl_podlane::output;
 
 /// Kubernetes pod networking for AWS
 ///
@@ -41,6 +45,8 @@ enum Command {
     Services(services::Args),
     Policies(policies::Args),
     Drops(drops::Args),
+    Top(top::Args),
+    Observe(observe::Args),
     Trace(trace::Args),
     Doctor(doctor::Args),
     SupportBundle(support_bundle::Args),
@@ -48,6 +54,15 @@ enum Command {
     Config(config::Args),
     Migrate(kubectl_podlane::Migrate),
     Uninstall(uninstall::Args),
+    /// Answer `kubectl podlane explain`, from JSON on standard input
+    #[command(hide = true)]
+    Predict,
+    /// Say where `kubectl podlane connectivity` can send probes from
+    #[command(hide = true)]
+    ProbeSources,
+    /// Send the probes of `kubectl podlane connectivity`, from JSON on standard input
+    #[command(hide = true)]
+    Probe,
     /// Print a shell's completions
     Completions {
         shell: clap_complete::Shell,
@@ -66,6 +81,11 @@ impl Command {
             Self::Services(args) => services::run(&args),
             Self::Policies(args) => policies::run(&args),
             Self::Drops(args) => drops::run(&args),
+            Self::Top(args) => top::run(&args),
+            Self::Observe(args) => observe::run(&args),
+            Self::Predict => predict::run().await,
+            Self::ProbeSources => probe::list_sources(),
+            Self::Probe => probe::run(),
             Self::Trace(args) => trace::run(&args).await,
             Self::Doctor(args) => doctor::run(&args).await,
             Self::SupportBundle(args) => support_bundle::run(&args).await,

@@ -1,0 +1,276 @@
+//! Running a command in the nodes' agents, through `kubectl exec` and so with the caller's rights.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use futures::{StreamExt, stream};
+use indicatif::ProgressBar;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::{Api, ResourceExt, api::ListParams};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::{io::AsyncWriteExt, process::Command, time::timeout};
+
+use super::directory::{Directory, RUNNING};
+use crate::{
+    cluster::{AGENTS, Access, list_pages},
+    output::plain,
+};
+
+/// How many nodes are asked at once. Each takes one kubectl process.
+const AT_ONCE: usize = 32;
+
+/// The nodes to ask, and how.
+#[derive(clap::Args)]
+pub struct Agents {
+    /// Ask only the nodes that match this label selector
+    #[arg(short = 'l', long)]
+    selector: Option<String>,
+    /// Look only at the pods of this namespace, and at the nodes that run them
+    #[arg(short, long)]
+    pub namespace: Option<String>,
+    /// The namespace in which podlane runs
+    #[arg(long, value_name = "NAMESPACE", default_value = "kube-system")]
+    agent_namespace: String,
+    /// How long a node may take to answer
+    #[arg(long, value_name = "SECONDS", default_value_t = 20)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: u32,
+    #[command(flatten)]
+    access: Access,
+}
+
+#[derive(Clone)]
+pub struct Agent {
+    pub node: String,
+    pub pod: String,
+}
+
+#[derive(Default)]
+pub struct Nodes {
+    pub agents: Vec<Agent>,
+    pub without_agent: Vec<String>,
+}
+
+impl From<Vec<Agent>> for Nodes {
+    fn from(agents: Vec<Agent>) -> Self {
+        Self { agents, without_agent: Vec::new() }
+    }
+}
+
+/// The nodes that gave no answer.
+#[derive(Default, Serialize)]
+pub struct Missing {
+    /// The cause, by node.
+    pub unanswered: BTreeMap<String, String>,
+    /// Having no agent is no fault: Fargate and Windows nodes never do.
+    pub without_agent: Vec<String>,
+}
+
+pub struct Answers<T> {
+    pub by_node: BTreeMap<String, T>,
+    pub missing: Missing,
+}
+
+impl Agents {
+    pub fn patience(&self) -> Duration {
+        Duration::from_secs(self.timeout.into())
+    }
+
+    async fn in_time<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
+        let late = || format!("the API server took more than {} s; raise --timeout", self.timeout);
+        timeout(self.patience(), Box::pin(request)).await.ok().with_context(late)?
+    }
+
+    pub async fn directory(&self) -> Result<Directory> {
+        self.in_time(async { Directory::read(self.access.connect().await?).await }).await
+    }
+
+    /// The nodes that the options choose.
+    pub async fn find(&self) -> Result<Nodes> {
+        self.in_time(self.list(self.namespace.as_deref())).await
+    }
+
+    /// The agents of the nodes that match the selector, whatever pods they run.
+    pub async fn find_all(&self) -> Result<Vec<Agent>> {
+        Ok(self.in_time(self.list(None)).await?.agents)
+    }
+
+    async fn list(&self, running_pods_of: Option<&str>) -> Result<Nodes> {
+        let (client, all) = (self.access.connect().await?, ListParams::default);
+        let selected = ListParams { label_selector: self.selector.clone(), ..all() };
+        let mut nodes =
+            list_pages(&Api::all(client.clone()), selected, |node: Node| node.metadata.name)
+                .await?;
+        ensure!(!nodes.is_empty(), "no node matches the selector");
+        let pods_in = async |namespace: &str, params| {
+            let digest = |pod: Pod| Some((pod.spec.as_ref()?.node_name.clone()?, pod.name_any()));
+            list_pages(&Api::namespaced(client.clone(), namespace), params, digest).await
+        };
+        if let Some(namespace) = running_pods_of {
+            let pods = pods_in(namespace, all().fields(RUNNING)).await?;
+            let used: BTreeSet<_> = pods.into_iter().map(|(node, _)| node).collect();
+            nodes.retain(|node| used.contains(node));
+            ensure!(!nodes.is_empty(), "no chosen node runs a pod of the namespace {namespace:?}");
+        }
+        let namespace = &self.agent_namespace;
+        let mut pods = BTreeMap::from_iter(pods_in(namespace, all().labels(AGENTS)).await?);
+        ensure!(!pods.is_empty(), "no agent runs in {namespace:?}; pass --agent-namespace");
+        let mut found = Nodes::default();
+        for node in nodes {
+            match pods.remove(&node) {
+                Some(pod) => found.agents.push(Agent { node, pod }),
+                None => found.without_agent.push(node),
+            }
+        }
+        Ok(found)
+    }
+
+    pub async fn ask<T>(
+        &self,
+        nodes: Nodes,
+        question: impl AsyncFn(&Agent) -> Result<T>,
+    ) -> Answers<T> {
+        let Nodes { agents, without_agent } = nodes;
+        let progress = ProgressBar::new(agents.len() as u64);
+        let ask = async |agent: Agent| {
+            let too_late = |_| Err(anyhow!("it took more than {} s", self.timeout));
+            let reply = timeout(self.patience(), question(&agent)).await.unwrap_or_else(too_late);
+            (agent.node, reply)
+        };
+        let mut replies = stream::iter(agents).map(ask).buffer_unordered(AT_ONCE);
+        let (mut by_node, mut unanswered) = (BTreeMap::new(), BTreeMap::new());
+        while let Some((node, reply)) = replies.next().await {
+            progress.inc(1);
+            match reply {
+                Ok(answer) => drop(by_node.insert(node, answer)),
+                Err(error) => drop(unanswered.insert(node, format!("{error:#}"))),
+            }
+        }
+        progress.finish_and_clear();
+        Answers { by_node, missing: Missing { unanswered, without_agent } }
+    }
+
+    /// Runs a podlane command in each agent, and reads its JSON.
+    pub async fn ask_for<T: DeserializeOwned>(&self, command: &[&str]) -> Result<Answers<T>> {
+        let question = async |agent: &Agent| {
+            let printed = self.exec(agent, &[command, &["--output=json"]].concat()).await?;
+            serde_json::from_slice(&printed).context("cannot read its answer")
+        };
+        Ok(self.ask(self.find().await?, question).await)
+    }
+
+    /// Runs one of the agent's commands that read JSON and print JSON.
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        agent: &Agent,
+        command: &str,
+        request: &impl Serialize,
+    ) -> Result<T> {
+        let printed = run(self.podlane(agent, &[command]), &serde_json::to_vec(request)?).await?;
+        serde_json::from_slice(&printed).context("cannot read its answer")
+    }
+
+    pub async fn exec(&self, agent: &Agent, arguments: &[&str]) -> Result<Vec<u8>> {
+        run(self.podlane(agent, arguments), &[]).await
+    }
+
+    pub async fn logs(&self, agent: &Agent, flags: &[&str]) -> Result<Vec<u8>> {
+        run(self.kubectl("logs", agent, flags), &[]).await
+    }
+
+    pub fn podlane(&self, agent: &Agent, arguments: &[&str]) -> Command {
+        self.kubectl("exec", agent, &[&["--stdin", "--", "podlane"], arguments].concat())
+    }
+
+    fn kubectl(&self, verb: &str, agent: &Agent, arguments: &[&str]) -> Command {
+        let mut command = Command::new("kubectl");
+        command
+            .args(self.access.kubectl_flags())
+            .args([verb, &agent.pod, "--container=agent", "--namespace", &self.agent_namespace])
+            .args(arguments)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true);
+        command
+    }
+}
+
+/// Returns what kubectl printed. `status` and `doctor` print their findings and then fail, so only a
+/// failure that printed nothing is an error.
+async fn run(mut kubectl: Command, input: &[u8]) -> Result<Vec<u8>> {
+    let mut child = kubectl.stdin(Stdio::piped()).spawn().context("cannot run kubectl")?;
+    if let Some(mut stdin) = child.stdin.take() {
+        // This fails only if kubectl has ended, and then what it has said is the better error.
+        let _ = stdin.write_all(input).await;
+    }
+    let ran = child.wait_with_output().await?;
+    if ran.status.success() || !ran.stdout.is_empty() {
+        Ok(ran.stdout)
+    } else {
+        Err(failure(&ran.stderr))
+    }
+}
+
+pub fn failure(stderr: &[u8]) -> Error {
+    let said = String::from_utf8_lossy(stderr);
+    if said.contains("unrecognized subcommand") {
+        return anyhow!("its agent is too old for this command");
+    }
+    anyhow!("{}", said.lines().next().unwrap_or("kubectl failed").trim_start_matches("error: "))
+}
+
+impl Missing {
+    /// The lines that end a command's text.
+    pub fn describe(&self) -> String {
+        let mut by_cause = BTreeMap::<_, Vec<_>>::new();
+        for (node, cause) in &self.unanswered {
+            by_cause.entry(cause).or_default().push(node.clone());
+        }
+        let unanswered = by_cause
+            .iter()
+            .map(|(cause, nodes)| plain(&format!("No answer from {}: {cause}", some_of(nodes))));
+        let without_agent = (!self.without_agent.is_empty())
+            .then(|| format!("No agent runs on {}.", some_of(&self.without_agent)));
+        unanswered.chain(without_agent).collect::<Vec<_>>().join("\n")
+    }
+
+    pub fn ensure_all_answered(&self) -> Result<()> {
+        let nodes: Vec<_> = self.unanswered.keys().cloned().collect();
+        ensure!(nodes.is_empty(), "{} did not answer", some_of(&nodes));
+        Ok(())
+    }
+}
+
+/// Names the first few nodes, and counts the rest. The JSON always has all of them.
+pub fn some_of(nodes: &[String]) -> String {
+    match nodes.split_at_checked(3) {
+        Some((named, rest @ [_, ..])) => format!("{} and {} more", named.join(", "), rest.len()),
+        _ => nodes.join(", "),
+    }
+}
+
+/// Joins the parts that are not empty, with a blank line between them.
+pub fn paragraphs(parts: impl IntoIterator<Item = String>) -> String {
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nodes_with_one_cause_share_a_line_and_the_cause_stays_text() {
+        let slow = (1..=5).map(|number| (format!("node{number}"), "slow".to_owned()));
+        let unanswered = slow.chain([("node6".into(), "a\u{1b}[2J\nb".into())]).collect();
+        assert_eq!(
+            Missing { unanswered, without_agent: vec!["fargate".into()] }.describe(),
+            "No answer from node6: a [2J b\n\
+             No answer from node1, node2, node3 and 2 more: slow\n\
+             No agent runs on fargate."
+        );
+    }
+}
