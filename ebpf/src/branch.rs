@@ -10,7 +10,7 @@ use podlane_abi::{DropReason, Holder, Hook, Local, NO_ENI, Path, Route, Side, TR
 use crate::{
     family::{Family, global},
     kernel::{Skb, Verdict},
-    maps::{self, BRANCH_MACS, STRICT_LINKS, TRUNK},
+    maps::{self, BRANCH_MACS, STRICT_LINKS},
     packet::{ETHERNET, Packet, Role},
     parties,
     shared::Lookup,
@@ -19,7 +19,7 @@ use crate::{
 /// The index of the trunk's link. It is 0 on a node that has neither a trunk nor a branch.
 #[inline(always)]
 pub fn trunk() -> u32 {
-    TRUNK.read(0).unwrap_or(0)
+    BRANCH_MACS.read(0).map_or(0, |[a, b, c, d, ..]| u32::from_ne_bytes([a, b, c, d]))
 }
 
 #[inline(always)]

@@ -1,4 +1,7 @@
 //! The maps. The agent pins each under its name in lower case, and sizes those of size 1.
+//!
+//! Linux 6.1 lets a program use 64 maps, and with IPv6 these are that many. The families therefore
+//! share every map that they can.
 #![allow(unsafe_code, reason = "`btf_map` exports each map from a link section")]
 
 use aya_ebpf::{
@@ -64,8 +67,6 @@ macro_rules! family_maps {
 }
 
 family_maps! {
-    /// The working state of the packet that a CPU is handling, by [`Hook`].
-    slots, SLOTS, SLOTS6: PerCpuArray<Packet<A>, { Hook::ALL.len() }>;
     config, CONFIG, CONFIG6: Array<Config<A>, 1>;
     /// The addresses of the node and of its pods.
     locals, LOCALS, LOCALS6: Table<A, Local, 16_384>;
@@ -83,10 +84,6 @@ family_maps! {
     usage, USAGE, USAGE6: Array<Usage, 1>;
     /// How many of the admitted connections each account has.
     accounts, ACCOUNTS, ACCOUNTS6: Table<Account, i32, 32_768>;
-    /// The SNAT port of a connection that is being opened again, by its client and its server.
-    earlier_ports, EARLIER_PORTS, EARLIER_PORTS6: LruHashMap<Tuple<A>, u16, 2048>;
-    /// The second in which no source port was found for a destination.
-    exhausted, EXHAUSTED, EXHAUSTED6: LruHashMap<FlowKey<A>, u32, 2048>;
     held_fragments, HELD_FRAGMENTS, HELD_FRAGMENTS6: Array<HeldFragment<A>, { HELD_FRAGMENT_SLOTS as usize }>;
     datagrams, DATAGRAMS, DATAGRAMS6: LruHashMap<DatagramKey<A>, Datagram<A>, 4096>;
 
@@ -108,6 +105,22 @@ family_maps! {
     trace, TRACE, TRACE6: RingBuf<TraceEvent<A>, 131_072>;
 }
 
+/// The larger of the addresses that the programs carry.
+#[cfg(feature = "ipv6")]
+type Widest = podlane_abi::Addr6;
+#[cfg(not(feature = "ipv6"))]
+type Widest = Addr;
+
+/// The working state of the packet that a CPU is handling, by [`Hook`]. It has room for either family's.
+#[btf_map]
+pub static SLOTS: PerCpuArray<Packet<Widest>, { Hook::ALL.len() }> = PerCpuArray::new();
+/// The SNAT port of a connection that is being opened again, by a digest of its client and its server.
+#[btf_map]
+pub static EARLIER_PORTS: LruHashMap<u64, u16, 2048> = LruHashMap::new();
+/// The second in which no source port was found, by a digest of the destination.
+#[btf_map]
+pub static EXHAUSTED: LruHashMap<u64, u32, 2048> = LruHashMap::new();
+
 /// No program names this map. The agent puts it, or an earlier one, into `FLOW_TABLES`.
 #[btf_map]
 static FLOWS: Table<FlowKey, Flow, 1> = Table::new();
@@ -126,10 +139,8 @@ pub static RAW_LINKS: Table<u32, u8, 4096> = Table::new();
 #[btf_map]
 pub static SERVICE_LEASE: Array<u32, 1> = Array::new();
 
-/// The index of the trunk's link, or [`podlane_abi::NO_TRUNK`].
-#[btf_map]
-pub static TRUNK: Array<u32, 1> = Array::new();
-/// Each branch's MAC by its VLAN id, and two bytes of padding.
+/// Each branch's MAC by its VLAN id, and two bytes of padding. No VLAN has the id 0, so that place
+/// has the index of the trunk's link, or [`podlane_abi::NO_TRUNK`].
 #[btf_map]
 pub static BRANCH_MACS: Array<[u8; 8], 128> = Array::new();
 /// The veths, by index, of the pods whose security groups are strict.

@@ -1,5 +1,8 @@
 //! Counters, trace events and log lines.
 
+#[cfg(feature = "ipv6")]
+use aya_log_ebpf as _;
+#[cfg(not(feature = "ipv6"))]
 use aya_log_ebpf::warn;
 use podlane_abi::{Config, DropReason, Hook, Path, Side, State, TableEvent, TraceEvent};
 
@@ -67,6 +70,8 @@ global! {
         let until = packet.now + config.timeout(State::STREAM);
         let is_news = last.get() != until;
         last.set(until);
+        // The log takes two maps, for which the programs with IPv6 have no room.
+        #[cfg(not(feature = "ipv6"))]
         if is_news {
             warn!(&(), "the flow table is full, so new NAT connections are refused: raise datapath.maxFlows");
         }

@@ -48,7 +48,8 @@ pub unsafe fn run(skb: &mut Skb, hook: Hook) -> Verdict {
 #[inline(always)]
 #[allow(unsafe_code)]
 unsafe fn run_family<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
-    let Some(slot) = A::slots().get_ptr_mut(hook.0.into()) else { return Verdict::DROP };
+    let Some(slot) = maps::SLOTS.get_ptr_mut(hook.0.into()) else { return Verdict::DROP };
+    let slot = slot.cast::<Packet<A>>();
     // SAFETY: tc programs run with soft interrupts off, so nothing else runs on this CPU until this
     // one returns. A redirect leads into the next program only after that, and each hook has a slot
     // of its own in any case. Zeros make a valid `Packet`.

@@ -25,8 +25,7 @@ fn object_for(families: &[IpFamily]) -> &'static [u8] {
 }
 
 /// The maps that one release hands on to the next, and that the families share.
-const SHARED_MAPS: [&str; 13] = [
-    "TRUNK",
+const SHARED_MAPS: [&str; 12] = [
     "BRANCH_MACS",
     "STRICT_LINKS",
     "RAW_LINKS",

@@ -50,7 +50,6 @@ pub struct NodeMaps {
     stack_ranges: Mirror<(IpAddr, u32), u8>,
     pod_sources: Mirror<(ClientKey, u32), u8>,
     raw_links: Mirror<u32, u8>,
-    trunk: Mirror<(IpFamily, u32), u32>,
     branch_macs: Mirror<(IpFamily, u32), u64>,
     strict_links: Mirror<u32, u8>,
 }
@@ -70,7 +69,6 @@ impl NodeMaps {
             stack_ranges: Mirror::open("stack_ranges", Table::trie)?,
             pod_sources: Mirror::open("pod_sources", Table::trie)?,
             raw_links: Mirror::open("raw_links", Table::hash)?,
-            trunk: Mirror::open("trunk", Table::array)?,
             branch_macs: Mirror::open("branch_macs", Table::array)?,
             strict_links: Mirror::open("strict_links", Table::hash)?,
         })
@@ -174,8 +172,9 @@ impl NodeMaps {
         self.raw_links.replace(&links.map(|index| (index, 1)).collect()).map(drop)
     }
 
+    /// It has the place of the VLAN id 0, which no branch has.
     pub fn set_trunk(&mut self, link: u32) -> Result<()> {
-        let has_changed = self.trunk.set((IpFamily::V4, 0), Some(link))?;
+        let has_changed = self.branch_macs.set((IpFamily::V4, 0), Some(link.into()))?;
         self.raise_epoch_if(has_changed)
     }
 

@@ -83,6 +83,8 @@ fn every_program_leaves_room_on_the_stack_and_in_the_verifier() {
         let program: &mut SchedClassifier = object.program_mut(&name).unwrap().try_into().unwrap();
         program.load().unwrap();
         let verified = program.info().unwrap().verified_instruction_count().unwrap();
+        let maps = program.info().unwrap().map_ids().unwrap().unwrap().len();
+        assert!(maps <= 64, "{name} uses {maps} maps, and Linux 6.1 allows 64");
         let stack: u32 = frames.iter().sum();
         println!("{name}: {stack} bytes of stack {frames:?}, {verified} instructions verified");
         (stack, verified)

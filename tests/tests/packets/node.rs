@@ -146,7 +146,8 @@ pub fn object_bytes() -> anyhow::Result<Vec<u8>> {
 
 /// The name of this family's instance of a map.
 fn own(map: &str) -> String {
-    format!("{map}{}", FAMILY.pick("", "6"))
+    let is_shared = ["EARLIER_PORTS", "EXHAUSTED"].contains(&map);
+    format!("{map}{}", if is_shared { "" } else { FAMILY.pick("", "6") })
 }
 
 fn load() -> anyhow::Result<Loaded> {
@@ -260,8 +261,9 @@ impl Node {
         let typed: Clear = match name {
             "FLOWS" => clear::<abi::FlowKey<Addr>, abi::Flow<Addr>>,
             "DATAGRAMS" => clear::<abi::DatagramKey<Addr>, abi::Datagram<Addr>>,
-            "EARLIER_PORTS" => clear::<abi::Tuple<Addr>, u16>,
-            "EXHAUSTED" | "EXCHANGES" => clear::<abi::FlowKey<Addr>, u32>,
+            "EARLIER_PORTS" => clear::<u64, u16>,
+            "EXHAUSTED" => clear::<u64, u32>,
+            "EXCHANGES" => clear::<abi::FlowKey<Addr>, u32>,
             "ACCOUNTS" => clear::<abi::Account, i32>,
             "LOCALS" => clear::<Addr, Local>,
             "HOST_PORTS" => clear::<abi::FrontendKey<Addr>, abi::Backend<Addr>>,

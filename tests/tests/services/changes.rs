@@ -234,7 +234,7 @@ pub fn services_move_to_kube_proxy_and_back(testbed: &Testbed) -> Result<()> {
     switch_to("ebpf")?;
     for node in NODES {
         testbed.lab.service(node, "kube-proxy")?.stop()?;
-        testbed.lab.sh(node, "nft delete table ip kube-proxy")?;
+        testbed.lab.sh(node, "nft delete table ip kube-proxy; nft delete table ip6 kube-proxy")?;
     }
     NODES.into_iter().try_for_each(|node| conntrack::wait_for_removal(&testbed.lab, node))?;
     table::check_again(testbed).context("after the switch back")?;

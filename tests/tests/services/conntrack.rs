@@ -57,7 +57,7 @@ fn the_node_can_reuse_a_udp_port_whose_last_flow_kube_proxy_translated() -> Resu
     };
     from_port(20_000).context("beside kube-proxy")?;
     lab.service("node1", "kube-proxy")?.stop()?;
-    lab.sh("node1", "nft delete table ip kube-proxy")?;
+    lab.sh("node1", "nft delete table ip kube-proxy; nft delete table ip6 kube-proxy")?;
     from_port(20_001).context("from an unused port")?;
     let removal = wait_for_removal(&lab, "node1");
     from_port(20_000).context("from the port that was used before")?;
