@@ -62,7 +62,6 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
         echo {} >/etc/cni/net.d/00-other.conflist
         ip rule add priority 30400 from 198.51.100.1 table 30400",
     )?;
-    lab.sh("node1", &format!("ip address add {}/32 dev ens5", pod.ip))?;
     lab.agent("node1")?.set_settings("pool: {warmIsp: 1}")?;
     // Under that personality the kernel reports version 2.6, and a private mount hides the pins.
     let hidden = "unshare --mount sh -c 'mount -t tmpfs none /sys/fs/bpf; exec \"$@\"' - setarch --uname-2.6";
@@ -78,15 +77,14 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
         ("mtu", "fail", "default/web has an MTU of 9100"),
         ("other-cni", "fail", "00-other.conflist"),
         ("forward-policy", "fail", "FORWARD"),
-        ("network-managers", "fail", "nm-cloud-setup"),
-        ("network-managers", "fail", &pod.ip.to_string()),
+        ("network-managers", "warn", "nm-cloud-setup"),
     ];
     eventually("every finding", || expect(&checks(&lab, "")?, &findings))?;
 
     // The agent repairs these within moments, so a loop has to keep breaking them.
     let saboteur = lab.service("node1", "saboteur")?;
     let script = format!(
-        "while :; do ip link set ens5 mtu 9000; echo 1 >/proc/sys/net/ipv4/conf/ens5/rp_filter; ip route del {} 2>/dev/null; sleep 0.01; done",
+        "while :; do ip link set ens5 mtu 9000; echo 1 >/proc/sys/net/ipv4/conf/ens5/rp_filter; ip route del {0} 2>/dev/null; ip address replace {0}/32 dev ens5; sleep 0.01; done",
         pod.ip
     );
     saboteur.launcher("sh")?.args(["-c", &script]).run()?;
@@ -94,6 +92,7 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
         ("mtu", "fail", "ens5 has an MTU of 9000"),
         ("rp-filter", "fail", "ens5/rp_filter must be 2"),
         ("consistency", "fail", "no route to default/web"),
+        ("network-managers", "fail", &pod.ip.to_string()),
     ];
     eventually("the lasting faults", || expect(&checks(&lab, "")?, &findings))?;
     saboteur.kill()?;
