@@ -11,7 +11,7 @@ use crate::{
     family::{Family, global},
     kernel::{Skb, Verdict},
     maps::{self, BRANCH_MACS, STRICT_LINKS},
-    packet::{ETHERNET, Packet, Role},
+    packet::{Confinement, ETHERNET, Packet, Role},
     parties,
     shared::Lookup,
 };
@@ -85,17 +85,6 @@ fn take_back<A: Family>(skb: &mut Skb, packet: &mut Packet<A>) -> Verdict {
     packet.route.exit = Side::POD;
     skb.add_mark(mark::HANDLED);
     Verdict::out_of(pod.ifindex, packet.key.tuple.dst)
-}
-
-/// What strict mode means for a new connection.
-#[derive(Clone, Copy)]
-pub struct Confinement {
-    /// The client is a strict pod, and keeps its address wherever it connects to.
-    pub keeps_source: bool,
-    /// The last hop leads through the VPC.
-    pub has_detour: bool,
-    /// The client's address is not the node's to send from, so the detour needs another.
-    pub needs_masquerade: bool,
 }
 
 global! {

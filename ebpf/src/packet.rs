@@ -4,7 +4,6 @@ use network_types::{tcp::TcpHdr, udp::UdpHdr};
 use podlane_abi::{Backend, DatagramKey, DropReason, FlowKey, Hook, Route, Side, Tuple, protocol};
 
 use crate::{
-    branch::Confinement,
     ip::{Icmp, Ip, Part},
     kernel::Skb,
 };
@@ -130,6 +129,17 @@ pub struct PortSearch {
     /// The second from which the best port so far is free.
     pub best_from: u32,
     pub best: u16,
+}
+
+/// What the strict mode of security groups for pods means for a new connection.
+#[derive(Clone, Copy)]
+pub struct Confinement {
+    /// The client is a strict pod, and keeps its address wherever it connects to.
+    pub keeps_source: bool,
+    /// The last hop leads through the VPC.
+    pub has_detour: bool,
+    /// The client's address is not the node's to send from, so the detour needs another.
+    pub needs_masquerade: bool,
 }
 
 /// A fragment that came before the first of its datagram.
