@@ -1,6 +1,7 @@
 //! The one definition of how many pods fit, shared by the calculator and the allocator.
 
 use crate::Limits;
+pub use crate::instance::takes_trunk;
 
 /// The addresses in a delegated prefix, a /28.
 pub const PREFIX_SIZE: u32 = 16;
@@ -59,12 +60,6 @@ impl Mode {
         let slots = self.pod_enis(limits).saturating_mul(limits.slots_per_eni());
         self.growth(0, slots, self.slot_size(limits))
     }
-}
-
-/// Whether EKS's controller attaches a trunk ENI to this instance type.
-pub fn takes_trunk(instance_type: &str, limits: &Limits) -> bool {
-    let is_burstable = matches!(instance_type.as_bytes(), [b't', b'0'..=b'9', ..]);
-    limits.prefixes && !is_burstable
 }
 
 /// The figure that AWS publishes for an instance type.

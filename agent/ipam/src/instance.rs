@@ -8,7 +8,7 @@ use std::{
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
-use crate::{EniId, Mac, SubnetId, capacity::takes_trunk};
+use crate::{EniId, Mac, SubnetId};
 
 /// This node's instance. The agent keeps a copy, so that it can restart without EC2.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,6 +49,12 @@ impl Ipv6Facts {
     fn is_empty(&self) -> bool {
         *self == Self::default()
     }
+}
+
+/// Whether EKS's controller attaches a trunk ENI to this instance type.
+pub fn takes_trunk(instance_type: &str, limits: &Limits) -> bool {
+    let is_burstable = matches!(instance_type.as_bytes(), [b't', b'0'..=b'9', ..]);
+    limits.prefixes && !is_burstable
 }
 
 impl Instance {

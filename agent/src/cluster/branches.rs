@@ -1,15 +1,10 @@
-//! The contract with EKS's VPC resource controller, which makes trunk and branch ENIs.
+//! The branch ENIs that EKS's VPC resource controller gives to pods.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use anyhow::{Context, Result};
-use kube::api::{GroupVersionKind, Patch, PatchParams};
 use podlane_abi::LAST_VLAN;
 use podlane_ipam::{EniId, Mac};
 use serde::Deserialize;
-use serde_json::{Value, json};
-
-use super::{OwnNode, watch};
 
 /// The resource that a pod requests, and the annotation that then names its branch.
 pub const POD_ENI: &str = "vpc.amazonaws.com/pod-eni";
@@ -51,29 +46,6 @@ impl Grant {
             ipv4: entry.private_ip.parse().ok(),
             ipv6: entry.ipv6_addr.parse().ok(),
         })
-    }
-}
-
-impl OwnNode {
-    /// Asks for a trunk, in the subnet of `eni_config` if one is given. Asking again changes nothing.
-    pub async fn ask_for_trunk(&self, eni_config: Option<&str>) -> Result<()> {
-        let kind = GroupVersionKind::gvk("vpcresources.k8s.aws", "v1alpha1", "CNINode");
-        let api = watch::untyped(&self.client, &kind);
-        let object = api.get_opt(&self.name).await.context("cannot read its CNINode")?;
-        let object = object.context("it has no CNINode, which only EKS's control plane makes")?;
-        let mut features = object.data["spec"]["features"].as_array().cloned().unwrap_or_default();
-        let subnet = eni_config.map(|name| json!({"name": "CustomNetworking", "value": name}));
-        let wanted = subnet.into_iter().chain([json!({"name": "SecurityGroupsForPods"})]);
-        let is_lacking = |new: &Value| features.iter().all(|old| old["name"] != new["name"]);
-        let lacking: Vec<_> = wanted.filter(is_lacking).collect();
-        if lacking.is_empty() {
-            return Ok(());
-        }
-        features.extend(lacking);
-        let metadata = json!({"resourceVersion": object.metadata.resource_version});
-        let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"features": features}}));
-        let patched = api.patch(&self.name, &PatchParams::default(), &patch).await;
-        patched.map(drop).context("cannot change its CNINode")
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod annotator;
 mod branches;
+mod cni_node;
 mod connect;
 mod events;
 mod facts;
