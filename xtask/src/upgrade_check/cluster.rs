@@ -128,7 +128,9 @@ impl CheckedCluster {
 
     pub fn wait_for_audit(&self) -> Result<()> {
         wait_for("the audit to find the dormant policy", TIMEOUT, || {
-            let flows = self.lab.sh(NODES[0], "podlane flows")?;
+            let agent = self.cluster.agent_pod(NODES[0])?;
+            let flows =
+                self.cluster.run(&format!("exec -n kube-system {agent} -- podlane flows"))?;
             ensure!(flows.contains("audited") && flows.contains("default/dormant"), flows);
             Ok(())
         })
