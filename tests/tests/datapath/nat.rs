@@ -28,12 +28,13 @@ fn receive(socket: &UdpSocket) -> Result<(String, SocketAddr)> {
     Ok((String::from_utf8_lossy(&buffer[..length]).into(), source))
 }
 
+/// The range is above the ephemeral ports, one of which the agent's own connections could hold.
 #[test]
 fn pods_and_the_node_share_one_source_port_and_stay_in_the_range() -> Result<()> {
-    with_and_without_offloads(&Spec::workers(1).settings("snat: {portRange: 40000-40007}"), |lab| {
+    with_and_without_offloads(&Spec::workers(1).settings("snat: {portRange: 62000-62007}"), |lab| {
         let pods = (0..7).map(|n| Ok(lab.add_pod("node1", &format!("pod{n}"))?.netns));
         let clients = pods.chain([lab.netns("node1")]).collect::<Result<Vec<_>>>()?;
-        let source = SocketAddr::new(Family::V4.any(), 40_000);
+        let source = SocketAddr::new(Family::V4.any(), 62_000);
         for (port, protocol) in (PORT..).zip([Protocol::BOTH; 3].concat()) {
             let _server = Echo::start(&lab.netns("internet")?, port)?;
             let open = |client| {
@@ -44,7 +45,7 @@ fn pods_and_the_node_share_one_source_port_and_stay_in_the_range() -> Result<()>
                 in_parallel(&clients, open).into_iter().collect::<Result<Vec<_>>>()?;
             let ports =
                 connections.iter().map(|connection| Ok(connection.round_trip()?.source.port()));
-            assert_eq!(ports.collect::<Result<BTreeSet<_>>>()?, (40_000..=40_007).collect());
+            assert_eq!(ports.collect::<Result<BTreeSet<_>>>()?, (62_000..=62_007).collect());
         }
         Ok(())
     })
