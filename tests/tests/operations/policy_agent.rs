@@ -9,8 +9,8 @@ use std::time::Duration;
 use podlane_tests::bpf::{self, instruction};
 use podlane_tests::packet::octets;
 use podlane_tests::{
-    API_SERVER, Connection, Echo, INTERNET, KubeProxy, Pod, Protocol, Result, Spec, Stream,
-    TestLab, ensure, eventually, ipv4,
+    Connection, EC2, Echo, INTERNET, KubeProxy, Pod, Protocol, Result, Spec, Stream, TestLab,
+    ensure, eventually, ipv4,
 };
 use serde_json::json;
 
@@ -76,7 +76,8 @@ fn no_pod_is_left_unprotected_or_on_frozen_rules() -> Result<()> {
     let service =
         json!({"clusterIP": CLUSTER_IP, "selector": {"role": "web"}, "ports": [{"port": 80}]});
     // `migrate` checks through the API server that pods still answer, as they do under the stand-in.
-    let api_server = json!({"ipBlock": {"cidr": format!("{API_SERVER}/32")}});
+    // Its host has several addresses, and sends from the first.
+    let api_server = json!({"ipBlock": {"cidr": format!("{EC2}/32")}});
     let by_cluster_ip = json!({"ipBlock": {"cidr": "172.20.0.1/32"}});
     cluster.apply(&[
         policy("web", json!({"ingress": [{"from": [role("friend"), api_server]}]})),
@@ -109,6 +110,10 @@ fn no_pod_is_left_unprotected_or_on_frozen_rules() -> Result<()> {
     migrate(&cluster, &["node1", "--dry-run", "--without-network-policy"])?;
     cluster.install(&json!({"settings": {"datapath": {"fastPath": true}}}))?;
 
+    eventually("the agent to be ready for the move", || {
+        migrate(&cluster, &["node1", "--dry-run"])
+    })?;
+
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         let knocking = scope.spawn(|| {
@@ -117,7 +122,7 @@ fn no_pod_is_left_unprotected_or_on_frozen_rules() -> Result<()> {
             }
             Ok(())
         });
-        let moved = eventually("the move", || migrate(&cluster, &["node1", "--settle=0", "--timeout=60"])).and_then(|_| {
+        let moved = migrate(&cluster, &["node1", "--settle=0", "--timeout=120"]).and_then(|_| {
             eventually("the filters and the pins to go", || {
                 let left = lab.sh("node1", &format!("tc filter show dev {link} ingress; tc filter show dev {link} egress; find /sys/fs/bpf"))?;
                 ensure!(!left.contains("handle_") && !left.contains(PINS), left);
