@@ -27,6 +27,9 @@ pub struct Instance {
     /// The network cards apart from the default one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub other_cards: Vec<NetworkCard>,
+    /// When it was last started, in seconds since 1970.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub launched_at: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

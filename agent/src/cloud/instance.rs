@@ -37,6 +37,7 @@ impl Cloud {
             vpc_id: self.metadata(&of_eni(mac, "vpc-id")).await?,
             vpc_ranges: self.vpc_ranges(mac).await?,
             ipv6: self.ipv6_facts(mac).await?,
+            launched_at: self.launch_time().await,
             limits,
             other_cards,
             tags,

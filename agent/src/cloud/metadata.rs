@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, net::Ipv4Addr, str::FromStr};
 
 use aws_config::imds::client::error::ImdsError;
+use aws_sdk_ec2::primitives::{DateTime, DateTimeFormat};
 use ipnet::Ipv4Net;
 use podlane_ipam::{Attachment, EniView, Limits, Mac, SecurityGroupId, TrackingTimeouts};
 
@@ -65,6 +66,15 @@ impl Cloud {
             vcpus: rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count()),
             memory_mib: (system.totalram * u64::from(system.mem_unit)) >> 20,
         })
+    }
+
+    /// In seconds since 1970. It only sizes a new node's pool, so the agent can do without it.
+    pub(super) async fn launch_time(&self) -> Option<u64> {
+        let text =
+            Box::pin(self.imds.get("/latest/dynamic/instance-identity/document")).await.ok()?;
+        let document: serde_json::Value = serde_json::from_str(text.as_ref()).ok()?;
+        let time = DateTime::from_str(document["pendingTime"].as_str()?, DateTimeFormat::DateTime);
+        time.ok()?.secs().try_into().ok()
     }
 
     pub(super) async fn metadata<T: FromStr>(&self, path: &str) -> Result<T, Error> {

@@ -41,6 +41,7 @@ pub fn eni(index: u8) -> EniView {
 pub fn configuration(yaml: &str) -> Configuration {
     let EniView { id, mac, address, subnet_id, subnet, .. } = eni(0);
     let instance = Instance {
+        launched_at: None,
         other_cards: Vec::new(),
         id: "i-1".into(),
         instance_type: "m5.large".into(),

@@ -133,6 +133,7 @@ fn identity(instance: &Instance) -> String {
         "availabilityZone": instance.zone,
         "instanceId": instance.id,
         "instanceType": instance.limits.name,
+        "pendingTime": format!("{:.0}", instance.launched_at),
         "privateIp": instance.primary_ip,
         "region": REGION,
         "version": "2017-09-30",

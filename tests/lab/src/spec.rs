@@ -197,6 +197,8 @@ pub struct NodeSpec {
     pub control_plane: bool,
     pub labels: Tags,
     pub cordoned: bool,
+    /// IMDS says that the instance was launched with the lab, and not a day before.
+    pub is_new: bool,
     pub containerd: Containerd,
     pub kubelet_flags: Vec<String>,
     /// Fields that override those of the lab's `KubeletConfiguration`.
@@ -213,6 +215,7 @@ impl NodeSpec {
             control_plane: false,
             labels: Tags::new(),
             cordoned: false,
+            is_new: false,
             containerd: Containerd::default(),
             kubelet_flags: Vec::new(),
             kubelet_config: json!({}),

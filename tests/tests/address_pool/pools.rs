@@ -34,6 +34,17 @@ fn an_m5_large_runs_exactly_27_pods_and_then_gives_its_enis_back() -> Result<()>
 }
 
 #[test]
+fn a_node_that_has_just_been_launched_fills_two_enis_unless_it_is_a_control_plane() -> Result<()> {
+    let nodes = [NodeSpec::new("node1"), NodeSpec::control_plane("cp1")];
+    let lab = TestLab::up(Spec::of(nodes.map(|node| NodeSpec { is_new: true, ..node })))?;
+    eventually("the head start", || {
+        let held = |node| anyhow::Ok(lab.node(node)?.addresses().len());
+        ensure!((held("node1")?, held("cp1")?) == (18, 0));
+        Ok(())
+    })
+}
+
+#[test]
 fn each_role_holds_its_own_pool_and_a_control_plane_none() -> Result<()> {
     let profiles = "profiles:
       - {name: gpu, match: {instanceTypes: ['p3*']}, pool: {warmIps: 5}}

@@ -148,7 +148,14 @@ fn compare(args: &Args, workload: Workload) -> Report {
         (format!("p99 wait is {wait} ms (no more than {best} ms)"), wait <= best),
         (format!("{failed} ADDs failed on a node that EC2 was not throttling (none)"), failed == 0),
     ];
-    let targets = targets.into_iter().map(|(target, met)| Verdict { target, met }).collect();
+    let (timed_out, median) = (ours.failed_adds, ours.wait_p50_ms);
+    let of_cold_start = [
+        (format!("{timed_out} ADDs timed out (under 5 for each node)"), timed_out < 5 * args.nodes),
+        (format!("the median wait is {median} ms (none)"), median == 0),
+    ];
+    let targets =
+        targets.into_iter().chain(of_cold_start.into_iter().filter(|_| workload == Workload::Cold));
+    let targets = targets.map(|(target, met)| Verdict { target, met }).collect();
     Report { workload: workload.name(), pools, targets }
 }
 
@@ -212,5 +219,5 @@ fn a_fleet_that_starts_at_once_converges_under_the_shared_rate_limits() {
         |&&(at, event): &&(Millis, Event)| at < 3 * MINUTE && matches!(event, Event::Add(_));
     assert!(row.pods >= nodes.iter().flat_map(|node| &node.events).filter(early).count());
     assert!(row.throttled_calls > 0, "the fleet is too small to meet the limits");
-    assert_eq!(row.failed_adds_unthrottled, 0);
+    assert_eq!((row.failed_adds_unthrottled, row.wait_p50_ms), (0, 0));
 }

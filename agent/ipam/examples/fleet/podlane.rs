@@ -35,8 +35,10 @@ fn key(pod: usize) -> Key {
 
 impl Podlane {
     pub fn new(instance_type: &str, boot: Millis, seed: u64) -> Self {
-        let ec2 = Ec2::launch(instance_type, "10.0.0.0/18");
-        let start = Start { now: boot, unix_seconds: 0, seed };
+        let mut ec2 = Ec2::launch(instance_type, "10.0.0.0/18");
+        // The agent starts a minute after its instance.
+        ec2.instance.launched_at = Some(0);
+        let start = Start { now: boot, unix_seconds: 60, seed };
         let pool = Pool::new(None, ec2.instance.clone(), Policy::default(), start);
         Self {
             ec2,

@@ -14,6 +14,13 @@ const SUBNET_SHARE: u32 = 32;
 /// An ENI takes longer to attach than a pod to start, so the adaptive pool attaches the next one
 /// when fewer pods than this fit on those it has.
 const ENI_LEAD: u32 = 4;
+/// A node is usually launched because pods are waiting, and often with many others that share its
+/// account's rate limits. For this many seconds, the adaptive pool therefore has a *head start*:
+const HEAD_START_SECONDS: u64 = 300;
+/// it holds this many ENIs' worth of addresses, used or not,
+const HEAD_START_ENIS: u32 = 2;
+/// of which at most this fraction of what is left in the subnets may be spare.
+const HEAD_START_SHARE: u32 = 128;
 
 /// The distance between the pool and its target, in addresses.
 #[derive(Debug, Clone, Copy, Default)]
@@ -95,9 +102,27 @@ impl<T> Pool<T> {
                 let below_peak = history.peak().saturating_sub(census.used + census.cooling);
                 let slack = if history.is_empty() { 0 } else { QUIET_SPARE };
                 let high = (below_peak + QUIET_SPARE + slack).clamp(refill, most);
-                Band { low: LOW_WATER, refill, high }
+                let (wanted, kept) = self.head_start(census, now);
+                Band {
+                    low: LOW_WATER.max(wanted),
+                    refill: refill.max(wanted),
+                    high: high.max(kept),
+                }
             }
         }
+    }
+
+    /// How many spare addresses a node that has just been launched asks for, and how many it keeps.
+    fn head_start(&self, census: &Census<'_>, now: Millis) -> (u32, u32) {
+        let ends_at = self.instance.launched_at.map_or(0, |at| at + HEAD_START_SECONDS);
+        if self.unix_seconds(now) >= ends_at {
+            return (0, 0);
+        }
+        let whole = HEAD_START_ENIS * self.instance.limits.slots_per_eni();
+        let share = self.free_in_subnets() / HEAD_START_SHARE;
+        let taken = census.used + census.cooling + self.load.pending();
+        // What it takes lowers its share, which must not make it give that back at once.
+        (whole.saturating_sub(taken).min(share), whole.min(2 * share))
     }
 
     /// This node's fair share of what is left in its subnets.

@@ -65,6 +65,7 @@ impl Ec2 {
             subnet,
         };
         let instance = Instance {
+            launched_at: None,
             other_cards: Vec::new(),
             ipv6: podlane_ipam::Ipv6Facts::default(),
             id: "i-1".to_owned(),

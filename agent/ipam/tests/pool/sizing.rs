@@ -7,7 +7,7 @@ use podlane_ipam::{
 
 use crate::{
     ec2::{Ec2, limits, rows},
-    simulated_node::{Fault, MINUTE, SECOND, SimulatedNode, key, warm_ips},
+    simulated_node::{Fault, MINUTE, SECOND, SimulatedNode, key, start, warm_ips},
 };
 
 #[test]
@@ -112,6 +112,31 @@ fn a_throttled_pool_makes_the_most_of_the_call_that_gets_through() {
     node.faults.push((Api::AssignPrivateIpAddresses, Fault::Fail(Failure::Throttled), 1));
     node.add(3).unwrap();
     assert_eq!(node.size(), (1, 9));
+}
+
+fn just_launched(subnet: &str, policy: Policy) -> SimulatedNode {
+    let mut ec2 = Ec2::launch("m5.large", subnet);
+    ec2.instance.launched_at = Some(start(0, 0).unix_seconds);
+    SimulatedNode::on(ec2, policy)
+}
+
+#[test]
+fn a_new_node_has_addresses_ready_for_its_first_pods_and_then_gives_the_rest_back() {
+    let mut node = just_launched("10.0.0.0/18", Policy::default());
+    assert_eq!(node.size(), (2, 18));
+    let (calls, before) = (node.mutating_calls(), node.now);
+    node.restart();
+    node.run(SECOND);
+    node.add(3).unwrap();
+    assert_eq!((node.mutating_calls(), node.now), (calls, before + SECOND));
+    node.run(30 * MINUTE);
+    assert_eq!(node.size(), (1, 5));
+}
+
+#[test]
+fn a_new_node_takes_no_more_than_usual_from_a_small_subnet_or_under_a_fixed_target() {
+    assert_eq!(just_launched("10.0.0.0/24", Policy::default()).size(), (1, 2));
+    assert_eq!(just_launched("10.0.0.0/18", warm_ips(0)).size(), (1, 0));
 }
 
 #[test]

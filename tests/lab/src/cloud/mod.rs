@@ -60,6 +60,7 @@ pub struct Instance {
     pub zone: String,
     pub primary_ip: Ipv4Addr,
     pub tags: Tags,
+    pub launched_at: jiff::Timestamp,
     /// The time whose state its IMDS keeps serving, while that is frozen.
     pub imds_frozen: Option<Instant>,
     pub imds_broken: bool,
@@ -159,6 +160,8 @@ impl Cloud {
             zone: self.subnets[&self.enis[&eni].subnet].zone.clone(),
             primary_ip: self.enis[&eni].primary_ip,
             tags,
+            launched_at: jiff::Timestamp::now()
+                - jiff::SignedDuration::from_hours(if node.is_new { 0 } else { 24 }),
             imds_frozen: None,
             imds_broken: false,
         });
