@@ -5,12 +5,14 @@
 //! judged like any other local one. Then [`detour`] sends each packet's last hop through the VPC, and
 //! [`take_back`] delivers what comes back.
 
-use podlane_abi::{DropReason, Holder, Hook, Local, NO_ENI, Path, Route, Side, TRUNK_ENI, mark};
+use podlane_abi::{
+    DropReason, Holder, Hook, Local, NO_ENI, Path, Route, Side, TRUNK_ENI, link_kind, mark,
+};
 
 use crate::{
     family::{Family, global},
     kernel::{Skb, Verdict},
-    maps::{self, BRANCH_MACS, STRICT_LINKS},
+    maps::{self, BRANCH_MACS, LINK_KINDS},
     packet::{Confinement, ETHERNET, Packet, Role},
     parties,
     shared::Lookup,
@@ -24,7 +26,7 @@ pub fn trunk() -> u32 {
 
 #[inline(always)]
 fn is_strict(veth: u32) -> bool {
-    STRICT_LINKS.lookup(veth).is_some()
+    LINK_KINDS.read(veth) == Some(link_kind::STRICT)
 }
 
 /// The VLAN id of an ENI that is a branch.

@@ -114,7 +114,9 @@ impl Skb {
     }
 
     pub fn ifindex(&self) -> u32 {
-        self.fields().ifindex
+        // The compiler would otherwise merge this load with one from a map, which the verifier refuses.
+        // SAFETY: the pointer is made from a reference.
+        unsafe { ptr::read_volatile(&raw const self.fields().ifindex) }
     }
 
     /// The link on which a forwarded packet arrived.

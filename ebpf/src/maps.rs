@@ -131,9 +131,9 @@ static FLOWS6: Table<FlowKey<podlane_abi::Addr6>, Flow<podlane_abi::Addr6>, 1> =
 #[btf_map]
 pub static UNRECORDED: Array<u32, 1> = Array::new();
 
-/// The links, by index, whose packets have no Ethernet header.
+/// The links, by index, that are of one of the kinds in [`podlane_abi::link_kind`].
 #[btf_map]
-pub static RAW_LINKS: Table<u32, u8, 4096> = Table::new();
+pub static LINK_KINDS: Table<u32, u8, 4096> = Table::new();
 /// The second until which the agent vouches for its copy of kube-proxy's Services, or 0 if there is
 /// no kube-proxy to fall back on.
 #[btf_map]
@@ -143,9 +143,6 @@ pub static SERVICE_LEASE: Array<u32, 1> = Array::new();
 /// has the index of the trunk's link, or [`podlane_abi::NO_TRUNK`].
 #[btf_map]
 pub static BRANCH_MACS: Array<[u8; 8], 128> = Array::new();
-/// The veths, by index, of the pods whose security groups are strict.
-#[btf_map]
-pub static STRICT_LINKS: Table<u32, u8, 256> = Table::new();
 
 #[btf_map]
 pub static POLICY: Array<PolicySwitch, 1> = Array::new();
@@ -158,6 +155,9 @@ pub static DENIAL_COUNTS: Table<DenialCause, u64, 4096> = Table::new();
 pub static PACKETS: Counters = Counters::new();
 #[btf_map]
 pub static DROPS: Counters = Counters::new();
+/// How many packets have been dropped on their way from or to a pod, by the index of its veth.
+#[btf_map]
+pub static POD_DROPS: LruHashMap<u32, u64, 2048> = LruHashMap::new();
 #[btf_map]
 pub static TABLE_EVENTS: Counters = Counters::new();
 

@@ -1,14 +1,16 @@
 //! Counters, trace events and log lines.
 
+use aya_ebpf::bindings::BPF_NOEXIST;
 #[cfg(feature = "ipv6")]
 use aya_log_ebpf as _;
 #[cfg(not(feature = "ipv6"))]
 use aya_log_ebpf::warn;
-use podlane_abi::{Config, DropReason, Hook, Path, Side, State, TableEvent, TraceEvent};
+use podlane_abi::{Config, DropReason, Hook, Local, Path, Side, State, TableEvent, TraceEvent};
 
 use crate::{
     family::{Family, global},
-    maps::{Counters, DROPS, PACKETS, TABLE_EVENTS, UNRECORDED},
+    kernel::Skb,
+    maps::{self, Counters, DROPS, PACKETS, POD_DROPS, TABLE_EVENTS, UNRECORDED},
     packet::Packet,
     shared::Lookup,
 };
@@ -22,9 +24,10 @@ pub fn count(counters: &Counters, index: u8) {
 
 /// Accounts for a packet that has been through the pipeline.
 #[inline(always)]
-pub fn record<A: Family>(packet: &Packet<A>) {
+pub fn record<A: Family>(skb: &mut Skb, packet: &Packet<A>) {
     if packet.refusal != DropReason::NONE {
         count(&DROPS, packet.refusal.0);
+        count_pods_drop(skb, packet);
     } else if packet.route.path == Path::STACK
         && matches!(
             (packet.hook, packet.route.exit),
@@ -40,6 +43,26 @@ pub fn record<A: Family>(packet: &Packet<A>) {
         && packet.now < filter.until
     {
         trace(packet, filter.address);
+    }
+}
+
+global! {
+    /// Counts a drop for the pod whose veth the packet is on, or else for the pod at either of its
+    /// ends. Returns whether there is such a pod.
+    fn count_pods_drop<A>([skb], packet: &Packet<A>) -> bool, else false, {
+        let veth_of = |address| maps::local(address).filter(Local::is_pod).map(|pod| pod.ifindex);
+        let veth = match packet.hook {
+            Hook::FROM_POD | Hook::TO_POD => Some(skb.ifindex()),
+            _ => veth_of(packet.route.tuple.dst)
+                .or_else(|| veth_of(packet.key.tuple.dst))
+                .or_else(|| veth_of(packet.key.tuple.src)),
+        };
+        let Some(veth) = veth else { return false };
+        match POD_DROPS.lookup(veth) {
+            Some(count) => count.add(1),
+            None => drop(POD_DROPS.insert(veth, 1, BPF_NOEXIST.into())),
+        }
+        true
     }
 }
 

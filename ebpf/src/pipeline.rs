@@ -1,6 +1,6 @@
 //! The steps that every packet takes, in order.
 
-use podlane_abi::{Addr, Config, DropReason, Holder, Hook, Side, mark};
+use podlane_abi::{Addr, Config, DropReason, Holder, Hook, Side, link_kind, mark};
 
 use crate::{
     branch, deliver,
@@ -68,7 +68,7 @@ unsafe fn run_family<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
         packet.refusal = reason;
         Verdict::DROP
     });
-    observe::record(packet);
+    observe::record(skb, packet);
     verdict
 }
 
@@ -82,7 +82,7 @@ fn process<A: Family>(
     packet.epoch = config.epoch;
     packet.wants_masquerade = hook.side() == Side::STACK && skb.take_mark(mark::MASQUERADE);
     let is_other_link = hook == Hook::FROM_LINK || hook == Hook::TO_LINK;
-    let is_raw = is_other_link && maps::RAW_LINKS.lookup(skb.ifindex()).is_some();
+    let is_raw = is_other_link && maps::LINK_KINDS.read(skb.ifindex()) == Some(link_kind::RAW);
     packet.network = if is_raw { 0 } else { ETHERNET };
     if let Err(reason) = packet.parse(skb) {
         // The node's own traffic is for its stack to judge.

@@ -1,7 +1,5 @@
 //! `podlane flows`: the connections in the flow table.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 use podlane_abi::wide::{Denial, Flow, FlowKey};
 use serde::Serialize;
@@ -104,14 +102,7 @@ impl Row {
 pub fn run(args: &Args) -> Result<()> {
     let names = Names::of(&source::report_or_warn());
     let (filter, now) = (args.selection.resolve(&names)?, clock::second());
-    let mut flows = BTreeMap::new();
-    for table in [FlowTable::previous()?, FlowTable::current()?] {
-        table.for_each(|key, flow| {
-            if !flow.is_reply() && flow.expires >= now && filter.admits([&key.tuple, &flow.tuple]) {
-                flows.insert(key, flow);
-            }
-        })?;
-    }
+    let flows = FlowTable::connections(|key, flow| filter.admits([&key.tuple, &flow.tuple]))?;
     let (mut denials, causes) = (Denials::open()?.recent()?, Causes::read()?);
     denials.retain(|key, denial| filter.admits([&key.tuple, &denial.connection]));
     let total = denials.len() + flows.len();

@@ -1,21 +1,15 @@
 //! `podlane top`: what each pod has in the node's tables.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::Result;
 use kubectl_podlane::survey::{Ranking, Usage};
 use podlane_abi::{Route, Side};
 
 use super::{names::Names, output::Output, source};
-use crate::{
-    clock,
-    datapath::{Denials, FlowTable},
-};
+use crate::datapath::{Denials, FlowTable, pod_drops};
 
-/// Rank the node's pods by connections, SNAT ports or denied connections
+/// Rank the node's pods by connections, SNAT ports, denied connections or dropped packets
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -30,39 +24,35 @@ struct Tally<'a> {
 }
 
 impl Tally<'_> {
-    fn count(&mut self, address: IpAddr, column: fn(&mut Usage) -> &mut u32) {
+    fn add(&mut self, address: IpAddr, change: impl FnOnce(&mut Usage)) {
         if let Some(pod) = self.names.pod(address) {
             let unused = || Usage { pod: pod.to_owned(), ..Usage::default() };
-            *column(self.by_pod.entry(pod).or_insert_with(unused)) += 1;
+            change(self.by_pod.entry(pod).or_insert_with(unused));
         }
     }
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (names, now) = (Names::of(&source::report_or_warn()), clock::second());
+    let names = Names::of(&source::report_or_warn());
     let mut tally = Tally { names: &names, by_pod: BTreeMap::new() };
-    // While the table is being resized, a connection can be in both.
-    let mut seen = BTreeSet::new();
-    for table in [FlowTable::current()?, FlowTable::previous()?] {
-        table.for_each(|key, flow| {
-            if flow.is_reply() || flow.expires < now || !seen.insert(key) {
-                return;
-            }
-            if key.side == Side::POD {
-                tally.count(key.tuple.src, |usage| &mut usage.flows);
-            }
-            if flow.exit == Side::POD {
-                tally.count(flow.tuple.dst, |usage| &mut usage.flows);
-            }
-            if flow.route().has(Route::MASQUERADED) {
-                tally.count(key.tuple.src, |usage| &mut usage.snat_ports);
-            }
-        })?;
+    for (key, flow) in FlowTable::connections(|_, _| true)? {
+        if key.side == Side::POD {
+            tally.add(key.tuple.src, |usage| usage.flows += 1);
+        }
+        if flow.exit == Side::POD {
+            tally.add(flow.tuple.dst, |usage| usage.flows += 1);
+        }
+        if flow.route().has(Route::MASQUERADED) {
+            tally.add(key.tuple.src, |usage| usage.snat_ports += 1);
+        }
     }
     for denial in Denials::open()?.recent()?.values().filter(|it| it.cause.is_audit == 0) {
         for end in [denial.connection.src, denial.connection.dst] {
-            tally.count(end, |usage| &mut usage.denied);
+            tally.add(end, |usage| usage.denied += 1);
         }
+    }
+    for (address, drops) in pod_drops()? {
+        tally.add(address, |usage| usage.drops += drops);
     }
     let mut rows = tally.by_pod.into_values().collect();
     args.ranking.apply(&mut rows, |usage| usage);

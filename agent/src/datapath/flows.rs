@@ -69,6 +69,22 @@ impl FlowTable {
         self.0.for_each(visit)
     }
 
+    /// Returns each live connection by the key of its first packet. While the table is being resized,
+    /// a connection can be in both tables, and then the current one counts.
+    pub fn connections(
+        is_wanted: impl Fn(&FlowKey, &Flow) -> bool,
+    ) -> Result<BTreeMap<FlowKey, Flow>> {
+        let (now, mut connections) = (clock::second(), BTreeMap::new());
+        for table in [Self::previous()?, Self::current()?] {
+            table.for_each(|key, flow| {
+                if !flow.is_reply() && flow.expires >= now && is_wanted(&key, &flow) {
+                    connections.insert(key, flow);
+                }
+            })?;
+        }
+        Ok(connections)
+    }
+
     /// Makes `fresh` a family's current table, unless that has its size already. The programs go on
     /// finding the old one's entries, until [`Self::finish_move`] has copied them.
     pub(super) fn resize(family: IpFamily, fresh: &MapData) -> Result<()> {

@@ -27,8 +27,7 @@ fn object_for(families: &[IpFamily]) -> &'static [u8] {
 /// The maps that one release hands on to the next, and that the families share.
 const SHARED_MAPS: [&str; 12] = [
     "BRANCH_MACS",
-    "STRICT_LINKS",
-    "RAW_LINKS",
+    "LINK_KINDS",
     "UNRECORDED",
     "SERVICE_LEASE",
     "POLICY",
@@ -36,6 +35,7 @@ const SHARED_MAPS: [&str; 12] = [
     "DENIAL_COUNTS",
     "PACKETS",
     "DROPS",
+    "POD_DROPS",
     "TABLE_EVENTS",
     "AYA_LOGS",
 ];

@@ -54,8 +54,8 @@ impl<K: Copy + Ord, V: Copy + PartialEq> Mirror<K, V> {
         Ok(true)
     }
 
-    pub fn retain(&mut self, is_wanted: impl Fn(&K) -> bool) {
-        for (key, _) in self.entries.extract_if(.., |key, _| !is_wanted(key)) {
+    pub fn retain(&mut self, is_wanted: impl Fn(&K, &V) -> bool) {
+        for (key, _) in self.entries.extract_if(.., |key, value| !is_wanted(key, value)) {
             self.store.delete(key);
         }
     }

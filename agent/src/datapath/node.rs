@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive};
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use podlane_abi::{
-    Holder, IpFamily, Local, NO_ENI, Range, State,
+    Holder, IpFamily, Local, NO_ENI, Range, State, link_kind,
     wide::{Backend, ClientKey, Config, Eni, FrontendKey},
 };
 
@@ -49,9 +49,8 @@ pub struct NodeMaps {
     host_ports: Mirror<FrontendKey, Backend>,
     stack_ranges: Mirror<(IpAddr, u32), u8>,
     pod_sources: Mirror<(ClientKey, u32), u8>,
-    raw_links: Mirror<u32, u8>,
+    link_kinds: Mirror<u32, u8>,
     branch_macs: Mirror<(IpFamily, u32), u64>,
-    strict_links: Mirror<u32, u8>,
 }
 
 impl NodeMaps {
@@ -68,9 +67,8 @@ impl NodeMaps {
             host_ports: Mirror::open("host_ports", Table::hash)?,
             stack_ranges: Mirror::open("stack_ranges", Table::trie)?,
             pod_sources: Mirror::open("pod_sources", Table::trie)?,
-            raw_links: Mirror::open("raw_links", Table::hash)?,
+            link_kinds: Mirror::open("link_kinds", Table::hash)?,
             branch_macs: Mirror::open("branch_macs", Table::array)?,
-            strict_links: Mirror::open("strict_links", Table::hash)?,
         })
     }
 
@@ -169,7 +167,10 @@ impl NodeMaps {
     }
 
     pub fn set_raw_links(&mut self, links: impl Iterator<Item = u32>) -> Result<()> {
-        self.raw_links.replace(&links.map(|index| (index, 1)).collect()).map(drop)
+        let mut kinds = self.link_kinds.entries().clone();
+        kinds.retain(|_, kind| *kind != link_kind::RAW);
+        kinds.extend(links.map(|index| (index, link_kind::RAW)));
+        self.link_kinds.replace(&kinds).map(drop)
     }
 
     /// It has the place of the VLAN id 0, which no branch has.
@@ -184,11 +185,11 @@ impl NodeMaps {
         padded[..6].copy_from_slice(&branch.mac.0);
         self.branch_macs
             .set((IpFamily::V4, branch.vlan.into()), Some(u64::from_ne_bytes(padded)))?;
-        self.strict_links.set(veth, branch.is_strict.then_some(1)).map(drop)
+        self.link_kinds.set(veth, branch.is_strict.then_some(link_kind::STRICT)).map(drop)
     }
 
     pub fn retain_branches(&mut self, has_veth: impl Fn(u32) -> bool) {
-        self.strict_links.retain(|&veth| has_veth(veth));
+        self.link_kinds.retain(|&link, &kind| kind != link_kind::STRICT || has_veth(link));
     }
 
     pub fn set_host_ports(&mut self, wanted: &BTreeMap<FrontendKey, Backend>) -> Result<()> {

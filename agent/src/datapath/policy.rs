@@ -66,9 +66,9 @@ impl PolicyMaps {
 
     pub fn delete_other_generations(&mut self) {
         let generation = self.switch.generation;
-        self.subjects.retain(|(_, key)| key.generation == generation);
-        self.peers.retain(|(key, _)| key.group == generation);
-        self.rules.retain(|(key, _)| key.generation == generation);
+        self.subjects.retain(|(_, key), _| key.generation == generation);
+        self.peers.retain(|(key, _), _| key.group == generation);
+        self.rules.retain(|(key, _), _| key.generation == generation);
     }
 
     /// Keeps a new pod from being taken for the last one that had its address. Says whether there was one.

@@ -111,3 +111,11 @@ pub struct Range {
 
 layout!(Config = 48, Local = 24, Eni = 8, Range = 4);
 layout!(Config<Addr6> = 60, Eni<Addr6> = 20);
+
+/// The values of the map `LINK_KINDS`. No link is of both kinds.
+pub mod link_kind {
+    /// Its packets have no Ethernet header.
+    pub const RAW: u8 = 1;
+    /// It is the veth of a pod whose security groups are strict.
+    pub const STRICT: u8 = 2;
+}

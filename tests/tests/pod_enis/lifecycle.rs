@@ -94,7 +94,7 @@ pub fn killing_the_agent_leaks_nothing_and_opens_nothing(site: &Site) -> Result<
     }
     site.delete(&["victim"])?;
     eventually("nothing to be left", || {
-        let strict: aya::maps::HashMap<_, u32, u8> = Pins::of(lab, "node1")?.map("strict_links")?;
+        let strict: aya::maps::HashMap<_, u32, u8> = Pins::of(lab, "node1")?.map("link_kinds")?;
         ensure!(strict.keys().count() == 0 && lab.held_addresses("node1")?.is_empty());
         ensure!(!lab.sh("node1", "ip link")?.contains("alias podlane"));
         Ok(())

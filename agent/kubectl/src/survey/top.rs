@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::agents::{Agents, Answers, Missing, paragraphs};
 use crate::output::{Output, table};
 
-/// Rank the cluster's pods by connections, SNAT ports or denied connections
+/// Rank the cluster's pods by connections, SNAT ports, denied connections or dropped packets
 #[derive(clap::Args)]
 pub struct Top {
     #[command(flatten)]
@@ -26,6 +26,8 @@ pub struct Usage {
     pub snat_ports: u32,
     /// Connections from it or to it that network policy has denied in the last two minutes.
     pub denied: u32,
+    /// Packets from it or to it that the programs have dropped since it started, for any reason.
+    pub drops: u64,
 }
 
 #[derive(clap::Args)]
@@ -44,6 +46,7 @@ enum Measure {
     Flows,
     SnatPorts,
     Denied,
+    Drops,
 }
 
 #[derive(Serialize)]
@@ -63,9 +66,10 @@ struct Ranked {
 impl Ranking {
     pub fn apply<T>(&self, rows: &mut Vec<T>, usage: impl Fn(&T) -> &Usage) {
         let measure = |usage: &Usage| match self.sort_by {
-            Measure::Flows => usage.flows,
-            Measure::SnatPorts => usage.snat_ports,
-            Measure::Denied => usage.denied,
+            Measure::Flows => usage.flows.into(),
+            Measure::SnatPorts => usage.snat_ports.into(),
+            Measure::Denied => usage.denied.into(),
+            Measure::Drops => usage.drops,
         };
         rows.sort_by_key(|row| std::cmp::Reverse(measure(usage(row))));
         if self.limit > 0 {
@@ -75,12 +79,12 @@ impl Ranking {
 }
 
 impl Usage {
-    pub const HEADER: [&str; 4] = ["POD", "FLOWS", "SNAT PORTS", "DENIED"];
+    pub const HEADER: [&str; 5] = ["POD", "FLOWS", "SNAT PORTS", "DENIED", "DROPS"];
 
-    pub fn cells(&self) -> [String; 4] {
+    pub fn cells(&self) -> [String; 5] {
         let [flows, ports, denied] =
             [self.flows, self.snat_ports, self.denied].map(|n| n.to_string());
-        [self.pod.clone(), flows, ports, denied]
+        [self.pod.clone(), flows, ports, denied, self.drops.to_string()]
     }
 }
 
@@ -104,8 +108,8 @@ impl Top {
 
 impl Ranked {
     fn describe(&self) -> String {
-        let with_node = |[pod, flows, ports, denied]: [String; 4], node: &str| {
-            [pod, node.to_owned(), flows, ports, denied]
+        let with_node = |[pod, flows, ports, denied, drops]: [String; 5], node: &str| {
+            [pod, node.to_owned(), flows, ports, denied, drops]
         };
         let header = with_node(Usage::HEADER.map(Into::into), "NODE");
         let rows = self.pods.iter().map(|row| with_node(row.usage.cells(), &row.node));

@@ -156,10 +156,7 @@ pub(super) fn network_managers(snapshot: &Snapshot, report: &Report) -> Finding 
         .flat_map(|node| &node.pool.enis)
         .filter(|eni| eni.state == EniState::Ready);
     let is_reserved = |address: &std::net::Ipv4Addr| {
-        report.node.iter().any(|node| {
-            node.pool.reserved.contains(address)
-                && node.pods.iter().all(|pod| pod.address != *address)
-        })
+        report.node.iter().any(|node| node.pool.reserved.contains(address))
     };
     let on_host = |&address: &&std::net::Ipv4Addr| {
         snapshot.addresses().any(|own| own == *address) && !is_reserved(address)
