@@ -68,6 +68,9 @@ pub struct Ledger<T> {
     pub(crate) reserved: BTreeSet<Ipv4Addr>,
 }
 
+/// EC2 delegates no prefix of another length.
+const PREFIX_LENGTH: u8 = 28;
+
 /// One pod's hold on an address.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Allocation<T> {
@@ -202,7 +205,8 @@ impl Eni {
     }
 
     pub(crate) fn covers(&self, address: Ipv4Addr) -> bool {
-        self.blocks.keys().any(|block| block.contains(&address))
+        let prefix = Ipv4Net::new_assert(address, PREFIX_LENGTH).trunc();
+        self.blocks.contains_key(&address.into()) || self.blocks.contains_key(&prefix)
     }
 }
 

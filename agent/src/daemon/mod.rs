@@ -20,6 +20,7 @@ use podlane_ipam::{PrefixCall, PrefixOutcome};
 pub use start::{Launch, run};
 use tokio::{
     sync::{mpsc, watch},
+    task::yield_now,
     time::sleep,
 };
 use tracing::{info, warn};
@@ -125,6 +126,8 @@ impl Agent {
                 self.returner.hand_back(pod, &view.borrow(), now);
             }
             self.calls().finish_add(add, decision).await;
+            // The answer goes out now, and does not wait for the rest of a burst.
+            yield_now().await;
         }
         self.save();
         if !self.reconciler.lacks_inherited_pods {

@@ -10,7 +10,7 @@ use tracing::{info, warn};
 
 use super::model::Model;
 use crate::{
-    clock,
+    clock, heap,
     host::{self, Snapshot, install},
     network::Network,
     notices::{Notices, Problem, Reason, Subject},
@@ -70,6 +70,7 @@ impl Reconciler {
         }
         if self.schedule.take_pass(clock::millis()) {
             let outcome = self.reconcile(model, network, known).await;
+            heap::trim();
             model.health.note_repair(&outcome);
             self.notices
                 .set(Problem::ProgramAhead, status::program_ahead(&network.overtaken_links()));

@@ -22,6 +22,10 @@ use crate::host::conntrack;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const SWEEP_EVERY: Duration = Duration::from_secs(30);
+/// A sweep visits every bucket, however few flows there are. A table with fewer entries than this is
+/// swept less often, unless a pod has gone.
+const FEW_ENTRIES: u64 = 200;
+const SWEEP_FEW_EVERY: Duration = Duration::from_mins(5);
 
 /// The pods that each hold more than a quarter of the flow table.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -137,7 +141,10 @@ impl Worker {
             // Half of the room that the last sweep left has been used up.
             let is_tight =
                 entries > u64::midpoint(last.live, self.capacity) || overflows != last.overflows;
-            if !is_tight && last.at.elapsed() < SWEEP_EVERY {
+            let is_quiet = entries < FEW_ENTRIES
+                && self.progress.swept_epoch.load(Relaxed) == self.purged_epoch;
+            let pause = if is_quiet { SWEEP_FEW_EVERY } else { SWEEP_EVERY };
+            if !is_tight && last.at.elapsed() < pause {
                 return Ok(());
             }
         }

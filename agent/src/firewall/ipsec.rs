@@ -13,13 +13,15 @@ use crate::host::attributes::Attributes;
 const GET_POLICY_COUNTS: u16 = 0x25;
 const COUNTS: u16 = 1;
 
-pub fn has_policies() -> Result<bool> {
-    // Asking would load the module on a node that does without it.
+/// Whether the kernel takes IPsec policies at all. Asking for them would load the module on a node
+/// that does without it.
+pub fn is_loaded() -> Result<bool> {
     let sockets = fs::read_to_string("/proc/net/netlink")?;
     let protocol = NETLINK_XFRM.to_string();
-    if !sockets.lines().any(|line| line.split_whitespace().nth(1) == Some(&protocol)) {
-        return Ok(false);
-    }
+    Ok(sockets.lines().any(|line| line.split_whitespace().nth(1) == Some(&protocol)))
+}
+
+pub fn has_policies() -> Result<bool> {
     // The header is followed by four bytes of flags, in the request and in the reply.
     let request = [
         &20_u32.to_ne_bytes()[..],

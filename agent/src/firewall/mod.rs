@@ -19,21 +19,28 @@ pub struct Reader {
     families: &'static [IpFamily],
     /// nftables' chains, and the generation of its ruleset that they are from.
     nftables: Option<(u32, Vec<Chain>)>,
+    is_ipsec_loaded: bool,
 }
 
 impl Reader {
     /// Rules that cannot see packets of these families are left out.
     pub fn new(families: &'static [IpFamily]) -> Self {
-        Self { families, nftables: None }
+        Self { families, nftables: None, is_ipsec_loaded: false }
     }
 
     /// This blocks.
     pub fn read(&mut self) -> Ruleset {
-        match (self.chains(), ipsec::has_policies()) {
+        match (self.chains(), self.has_ipsec_policies()) {
             (Ok(chains), Ok(false)) => Ruleset::Chains(chains),
             (Ok(chains), Ok(true)) => Ruleset::WithIpsec(chains),
             (Err(error), _) | (_, Err(error)) => Ruleset::Unreadable(format!("{error:#}")),
         }
+    }
+
+    fn has_ipsec_policies(&mut self) -> Result<bool> {
+        // The look at the module takes far longer than the one at the policies.
+        self.is_ipsec_loaded = self.is_ipsec_loaded || ipsec::is_loaded()?;
+        Ok(self.is_ipsec_loaded && ipsec::has_policies()?)
     }
 
     fn chains(&mut self) -> Result<Vec<Chain>> {

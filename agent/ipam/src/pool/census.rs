@@ -1,12 +1,12 @@
 //! A count of the pool at one moment, from which every decision is made.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use ipnet::Ipv4Net;
 
 use super::Pool;
 use crate::{
-    Eni, Limit, Millis, Owner, Placement,
+    Eni, EniId, Ledger, Limit, Millis, Owner, Placement,
     capacity::PREFIX_SIZE,
     count,
     ledger::{Block, Stage, SubnetRole, size},
@@ -65,9 +65,53 @@ impl EniCount<'_> {
     }
 }
 
+/// The addresses that are not free, as sorted numbers. A census asks about hundreds of blocks for
+/// each ADD, and these are much quicker to search than the ledger.
+struct Taken<'a> {
+    used: Vec<u32>,
+    reserved: Vec<u32>,
+    resting: Vec<u32>,
+    pods_by_eni: BTreeMap<&'a EniId, u32>,
+}
+
+impl<'a> Taken<'a> {
+    fn of<T>(ledger: &'a Ledger<T>, now: Millis) -> Self {
+        let mut pods_by_eni = BTreeMap::new();
+        for eni in ledger.allocations.values().filter_map(|held| held.eni.as_ref()) {
+            *pods_by_eni.entry(eni).or_default() += 1;
+        }
+        let resting = ledger.rested_at.iter().filter(|&(_, &at)| at > now);
+        Self {
+            used: ledger.allocations.keys().map(|address| address.to_bits()).collect(),
+            reserved: ledger.reserved.iter().map(|address| address.to_bits()).collect(),
+            resting: resting.map(|(address, _)| address.to_bits()).collect(),
+            pods_by_eni,
+        }
+    }
+
+    fn count_block(&self, range: Ipv4Net, state: Block) -> BlockCount {
+        let (first, size) = (range.network().to_bits(), size(range));
+        let within = |sorted: &[u32]| {
+            let rest = &sorted[sorted.partition_point(|&address| address < first)..];
+            count(rest.iter().take_while(|&&address| address - first < size))
+        };
+        let (used, reserved, resting) =
+            (within(&self.used), within(&self.reserved), within(&self.resting));
+        let unused = size - used - reserved;
+        let (cooling, free) = match state {
+            Block::Held => (resting, unused - resting),
+            Block::Quarantined { .. } => (unused, 0),
+            Block::Releasing => (0, 0),
+        };
+        BlockCount { range, used, cooling, free, reserved }
+    }
+}
+
 impl<T> Pool<T> {
     pub(super) fn census(&self, now: Millis) -> Census<'_> {
-        let mut enis: Vec<_> = self.ledger.enis.values().map(|e| self.count_eni(e, now)).collect();
+        let taken = Taken::of(&self.ledger, now);
+        let mut enis: Vec<_> =
+            self.ledger.enis.values().map(|e| self.count_eni(e, &taken)).collect();
         enis.sort_by_key(|count| {
             let eni = count.eni;
             (
@@ -89,35 +133,20 @@ impl<T> Pool<T> {
         }
     }
 
-    fn count_eni<'a>(&self, eni: &'a Eni, now: Millis) -> EniCount<'a> {
+    fn count_eni<'a>(&self, eni: &'a Eni, taken: &Taken<'_>) -> EniCount<'a> {
         let blocks: Vec<_> =
-            eni.blocks.iter().map(|(&range, &state)| self.count_block(range, state, now)).collect();
+            eni.blocks.iter().map(|(&range, &state)| taken.count_block(range, state)).collect();
         let suits = self.suits(eni);
-        let on_it = self.ledger.allocations.values().filter(|a| a.eni.as_ref() == Some(&eni.id));
         EniCount {
             eni,
             suits,
             ready: matches!(eni.stage, Stage::Attached(_)) && self.ready.contains(&eni.id),
-            used: count(on_it),
+            used: taken.pods_by_eni.get(&eni.id).copied().unwrap_or(0),
             cooling: blocks.iter().map(|block| block.cooling).sum(),
             free: if suits { blocks.iter().map(|block| block.free).sum() } else { 0 },
             open_slots: self.instance.limits.slots_per_eni().saturating_sub(count(&blocks)),
             blocks,
         }
-    }
-
-    fn count_block(&self, range: Ipv4Net, state: Block, now: Millis) -> BlockCount {
-        let span = range.network()..=range.broadcast();
-        let used = count(self.ledger.allocations.range(span.clone()));
-        let reserved = count(self.ledger.reserved.range(span.clone()));
-        let resting = count(self.ledger.rested_at.range(span).filter(|&(_, &at)| at > now));
-        let unused = size(range) - used - reserved;
-        let (cooling, free) = match state {
-            Block::Held => (resting, unused - resting),
-            Block::Quarantined { .. } => (unused, 0),
-            Block::Releasing => (0, 0),
-        };
-        BlockCount { range, used, cooling, free, reserved }
     }
 
     /// Whether the policy lets new pods go on this ENI.

@@ -14,7 +14,7 @@ use super::{
     census::{Census, EniCount},
 };
 use crate::{
-    Api, Cause, EniId, Limit, Mac, Millis, Owner, SubnetId, Target,
+    Allocation, Api, Cause, EniId, Limit, Mac, Millis, Owner, SubnetId, Target,
     ledger::{Stage, size},
 };
 
@@ -115,15 +115,18 @@ pub struct EniSummary {
 
 impl<T> Pool<T> {
     pub fn room(&self, now: Millis) -> Room {
-        let census = self.census(now);
+        self.room_of(&self.census(now), now)
+    }
+
+    fn room_of(&self, census: &Census<'_>, now: Millis) -> Room {
         let unused = census.free + census.cooling;
-        let (obtainable, limit) = self.obtainable(&census, now);
-        let allowance = self.pod_allowance(&census);
+        let (obtainable, limit) = self.obtainable(census, now);
+        let allowance = self.pod_allowance(census);
         let allowed = allowance.as_ref().map_or(u32::MAX, |(pods, _)| *pods);
         let (pods, limit) =
             allowance.filter(|_| allowed <= obtainable).unwrap_or((obtainable, limit));
         let slot_size = self.policy.mode().slot_size(&self.instance.limits);
-        let by_size = census.used + unused + self.growth(&census, slot_size, now);
+        let by_size = census.used + unused + self.growth(census, slot_size, now);
         let by_pods = self.policy.max_pods.map(|pods| pods.saturating_sub(self.load.host_network));
         Room {
             pods,
@@ -168,8 +171,11 @@ impl<T> Pool<T> {
         let mut enis: Vec<_> = census.enis.iter().map(|eni| self.summarise(eni)).collect();
         enis.sort_by_key(|eni| eni.device_index.unwrap_or(u32::MAX));
         let known = &self.ledger.enis;
-        let is_lost = |&address: &Ipv4Addr| {
-            !known.is_empty() && known.values().all(|eni| !eni.covers(address))
+        let is_lost = |&(address, held): &(Ipv4Addr, &Allocation<T>)| {
+            // Its own ENI nearly always has it, so that is asked first.
+            let own = held.eni.as_ref().and_then(|id| known.get(id));
+            !known.is_empty()
+                && !own.into_iter().chain(known.values()).any(|eni| eni.covers(address))
         };
         Summary {
             target: self.policy.target,
@@ -180,15 +186,13 @@ impl<T> Pool<T> {
             cooling: census.cooling,
             free: census.free,
             max_enis: self.policy.mode().eni_limit(&self.instance.limits),
-            room: self.room(now),
+            room: self.room_of(&census, now),
             trouble: self.trouble(),
             lost: self
                 .ledger
-                .allocations
-                .keys()
-                .copied()
+                .allocations()
                 .filter(is_lost)
-                .map(IpAddr::from)
+                .map(|(address, _)| address.into())
                 .collect(),
             reserved: self.ledger.reserved.iter().copied().collect(),
             subnets: self.free_by_subnet(&census),
