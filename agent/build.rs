@@ -2,7 +2,8 @@
 //! and once for both families.
 
 use std::{
-    env, fs,
+    env,
+    fs::{self, File},
     path::{Path, PathBuf},
     process::{Command, ExitCode},
 };
@@ -26,10 +27,12 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-/// Returns a copy of the object, since the next build overwrites it.
+/// Returns a copy of the object, since the next build overwrites it. The copy has the BTF, and lacks
+/// the DWARF that the BTF was made from, which is three quarters of the file.
 fn build(name: &str, features: &str) -> Result<PathBuf, String> {
     let tools = tools()?;
-    let target_dir = Path::new(&variable("OUT_DIR")?).join("ebpf");
+    let out_dir = PathBuf::from(variable("OUT_DIR")?);
+    let (target_dir, _lock) = shared_target_dir(&out_dir)?;
     let flags = [
         format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH")?),
         format!("-Clinker={}", linker(&tools)?.display()),
@@ -54,10 +57,26 @@ fn build(name: &str, features: &str) -> Result<PathBuf, String> {
     if !status.success() {
         return Err("the eBPF programs did not compile".to_owned());
     }
-    let copy = target_dir.join(name);
-    fs::copy(target_dir.join(TARGET).join("bpf/podlane-ebpf"), &copy)
-        .map_err(|error| format!("cannot copy the eBPF object: {error}"))?;
-    Ok(copy)
+    let copy = out_dir.join(name);
+    let status =
+        Command::new(Path::new(&rustc("--print=target-libdir")?).join("../bin/rust-objcopy"))
+            .arg("--strip-debug")
+            .args([&target_dir.join(TARGET).join("bpf/podlane-ebpf"), &copy])
+            .status()
+            .map_err(|error| format!("cannot run the toolchain's rust-objcopy: {error}"))?;
+    if status.success() { Ok(copy) } else { Err("cannot copy the eBPF object".to_owned()) }
+}
+
+/// Every profile and every run of clippy would otherwise compile `core` again. The folder is this
+/// script's for as long as the returned file is open.
+fn shared_target_dir(out_dir: &Path) -> Result<(PathBuf, File), String> {
+    // Cargo makes it `TARGET/PROFILE/build/PACKAGE/out`, but does not promise to.
+    let builds = out_dir.ancestors().nth(2).filter(|folder| folder.ends_with("build"));
+    let target = builds.and_then(|builds| builds.ancestors().nth(2));
+    let folder = target.unwrap_or(out_dir).join("ebpf-objects");
+    let lock = fs::create_dir_all(&folder).and_then(|()| File::create(folder.join("lock")));
+    let lock = lock.and_then(|file| file.lock().map(|()| file));
+    Ok((folder, lock.map_err(|error| format!("cannot lock the eBPF build's folder: {error}"))?))
 }
 
 /// Where `cargo xtask setup` puts what this compiler lacks.

@@ -52,7 +52,7 @@ impl Architecture {
             cargo.args(["--config", &format!("target.{target}.linker='{compiler}'")]);
             if !has_library {
                 cargo
-                    .arg("-Zbuild-std")
+                    .arg("-Zbuild-std=std,panic_abort")
                     .env("RUSTC_BOOTSTRAP", "1")
                     .env("__CARGO_TESTS_ONLY_SRC_ROOT", &source);
             }

@@ -48,7 +48,10 @@ pub fn run() -> Result<PathBuf> {
     compile(tools::cargo, &release, &folder)?;
     // With the agent's package named too, the plugin shares its build of every dependency.
     let build = "build --locked --release --package podlane --package kubectl-podlane --bin";
-    tools::cargo().args(build.split(' ')).arg(KUBECTL_PLUGIN).run_with_output()?;
+    tools::for_release(tools::cargo())
+        .args(build.split(' '))
+        .arg(KUBECTL_PLUGIN)
+        .run_with_output()?;
     copy(KUBECTL_PLUGIN, &release, &folder)?;
     Ok(folder)
 }
@@ -67,7 +70,10 @@ pub fn compile(cargo: impl Fn() -> Command, release: &Path, folder: &Path) -> Re
     for program in PROGRAMS {
         // `cargo rustc` gives the flag to the last crate alone, so the SDK is not built again.
         let build = ["rustc", "--locked", "--release", "--package", program, "--bin", program];
-        cargo().args(build).args(["--", "-C", "target-feature=+crt-static"]).run_with_output()?;
+        tools::for_release(cargo())
+            .args(build)
+            .args(["--", "-C", "target-feature=+crt-static"])
+            .run_with_output()?;
         copy(program, release, folder)?;
     }
     Ok(())

@@ -48,7 +48,8 @@ fn clippy(selection: &[&str]) -> Command {
 fn rust() -> Result<()> {
     let outcomes = [
         tools::cargo().args(["fmt", "--all", "--check"]).run_with_output(),
-        clippy(&["--all-targets", "--workspace", "--exclude", "podlane-ebpf"]).run_with_output(),
+        clippy(&["--profile=lint", "--all-targets", "--workspace", "--exclude", "podlane-ebpf"])
+            .run_with_output(),
     ];
     outcomes.into_iter().collect()
 }

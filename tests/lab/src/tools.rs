@@ -63,3 +63,17 @@ pub fn cargo() -> Command {
     command.current_dir(repository());
     command
 }
+
+/// Adds the options with which every release build runs, so that all share their dependencies.
+/// They are unstable, and a plain `cargo build` works without them.
+pub fn for_release(mut cargo: Command) -> Command {
+    cargo.env("RUSTC_BOOTSTRAP", "1");
+    // aws-sdk-ec2 declares that most of it goes unused, and then only podlane's calls are compiled.
+    cargo.arg("-Zprofile-hint-mostly-unused");
+    // Tests keep the profile's `panic = "abort"`, and so need no other build of the dependencies.
+    cargo.arg("-Zpanic-abort-tests");
+    // The agent would otherwise call the SDK's unoptimised instances of generic functions.
+    let own_generics = "--config=profile.release.package.podlane.rustflags=['-Zshare-generics=n']";
+    cargo.args(["-Zprofile-rustflags", own_generics]);
+    cargo
+}

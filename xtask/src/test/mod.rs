@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use podlane_lab::tools;
 
 use self::stage::Stage;
@@ -50,13 +50,12 @@ pub fn run(args: &Args) -> Result<()> {
     );
     let runner = Runner { args, bin_dir: OnceLock::new() };
     setup::ebpf()?;
-    let (outcomes, seconds): (Vec<_>, Vec<_>) = thread::scope(|scope| {
-        if args.stage.is_none() {
-            // The AWS SDK keeps one core busy for many minutes, and the lints use the others.
-            scope.spawn(|| drop(runner.bin_dir()));
-        }
-        stages.iter().map(|stage| runner.timed(stage)).unzip()
-    });
+    let results = if args.stage.is_none() {
+        runner.all(&stages)?
+    } else {
+        stages.iter().map(|stage| runner.timed(stage)).collect()
+    };
+    let (outcomes, seconds): (Vec<_>, Vec<_>) = results.into_iter().unzip();
     eprintln!();
     for ((stage, outcome), seconds) in stages.iter().zip(&outcomes).zip(seconds) {
         let verdict = match outcome {
@@ -81,6 +80,25 @@ struct Runner<'a> {
 }
 
 impl Runner<'_> {
+    /// Runs every stage. The first, the lints, runs beside the others at the lowest priority, since
+    /// the build often uses only one core, and the suites mostly wait.
+    fn all(&self, stages: &[Stage]) -> Result<Vec<(Result<Outcome>, u64)>> {
+        let [lint @ Stage::Lint, others @ ..] = stages else { bail!("the lints must come first") };
+        // Two installations at once would fight over the package manager's lock.
+        setup::linters()?;
+        Ok(thread::scope(|scope| {
+            scope.spawn(|| drop(self.bin_dir()));
+            let linting = scope.spawn(|| {
+                // On Linux, this concerns only the calling thread and what it starts.
+                let _ = rustix::process::nice(19);
+                self.timed(lint)
+            });
+            let mut results: Vec<_> = others.iter().map(|stage| self.timed(stage)).collect();
+            results.insert(0, linting.join().expect("the lints do not panic"));
+            results
+        }))
+    }
+
     fn timed(&self, stage: &Stage) -> (Result<Outcome>, u64) {
         eprintln!("\n== {}", stage.name());
         let start = Instant::now();
@@ -109,10 +127,10 @@ impl Runner<'_> {
 
     fn unit(&self) -> Result<usize> {
         // The agent is tested alone and in the profile that it is built in, so that the AWS SDK is
-        // compiled only once.
+        // compiled only once. Optimising its own code would take minutes, and save seconds.
         let selections = [
             "--workspace --exclude podlane --exclude kubectl-podlane --exclude podlane-ebpf --exclude podlane-tests",
-            "--package podlane --package kubectl-podlane --release",
+            "--package podlane --package kubectl-podlane --release --config profile.release.package.podlane.opt-level=0",
         ];
         selections.map(|selection| self.cargo_test(selection, |_| {})).into_iter().sum()
     }
@@ -129,7 +147,9 @@ impl Runner<'_> {
     /// Runs the tests of cargo's `selection` that match the filter, and returns how many there were.
     fn cargo_test(&self, selection: &str, configure: impl Fn(&mut Command)) -> Result<usize> {
         let cargo = || {
-            let mut cargo = tools::cargo();
+            let is_release = selection.contains("--release");
+            let mut cargo =
+                if is_release { tools::for_release(tools::cargo()) } else { tools::cargo() };
             cargo.args(["test", "--locked", "--no-fail-fast"]).args(selection.split(' ')).arg("--");
             cargo
         };

@@ -1,7 +1,6 @@
 //! The two versions that the check moves between, and building the released one from git history.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -57,24 +56,13 @@ fn extract(folder: &Path) -> Result<PathBuf> {
     Ok(source)
 }
 
-/// Builds `source` with the dependencies that the working tree's build has already compiled.
-///
-/// Cargo gives the workspace crates of two checkouts the same hashes, and compares only mtimes, so
-/// in one build folder it could take one checkout's crates for the other's. It does hash the path
-/// of a workspace wrapper into those crates, and into no others. A wrapper that does nothing thus
-/// keeps them apart. The finished binaries, whose names have no hash, go to another target folder.
+/// The release has a profile of its own, so it shares no compiled dependency with the working tree.
 fn compile(folder: &Path, source: &Path) -> Result<PathBuf> {
     eprintln!("Building the released commit {COMMIT} in {}", folder.display());
-    let wrapper = folder.join("rustc-wrapper");
-    fs::write(&wrapper, "#!/bin/sh\nexec \"$@\"\n")?;
-    fs::set_permissions(&wrapper, Permissions::from_mode(0o755))?;
-    // It is not set through the environment, which the nested eBPF build would inherit.
-    let shared = format!("--config=build.build-dir={}", serde_json::json!(tools::target_dir()));
     let (target, bin_dir) = (folder.join("target"), folder.join("bin"));
     let cargo = || {
         let mut cargo = tools::cargo();
-        cargo.current_dir(source).arg(&shared);
-        cargo.env("RUSTC_WORKSPACE_WRAPPER", &wrapper).env("CARGO_TARGET_DIR", &target);
+        cargo.current_dir(source).env("CARGO_TARGET_DIR", &target);
         cargo
     };
     build::compile(cargo, &target.join("release"), &bin_dir)?;
