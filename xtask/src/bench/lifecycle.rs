@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use podlane_lab::{Lab, Run, tools, wait_for};
+use podlane_lab::{BUSYBOX, Lab, Run, tools, wait_for};
+use serde_json::json;
 
 use super::arena::{Arena, LARGE_NODE};
 use super::report::Target::Gain;
@@ -33,6 +34,10 @@ impl Process {
             line.strip_prefix(name)?.trim_start_matches([':', '\t', ' ']).strip_suffix(" kB")
         });
         Ok(kib.with_context(|| format!("no {name}"))?.parse::<f64>()? / 1024.0)
+    }
+
+    fn binary_megabytes(&self) -> Result<f64> {
+        Ok(f64::from(u32::try_from(fs::metadata(self.0.join("exe"))?.len())?) / 1e6)
     }
 
     /// From the scheduler's count of nanoseconds, for each thread that is alive.
@@ -73,6 +78,7 @@ impl<'a> Lifecycle<'a> {
             );
             Ok(())
         })?;
+        this.bind_pods(0..70)?;
         let tens = |numbers: Range<u32>| numbers.step_by(10).map(|first| first..first + 10);
         let add = report.add(
             "ADD, up to 70 pods",
@@ -88,6 +94,7 @@ impl<'a> Lifecycle<'a> {
             report.add_own("Restart until an ADD is served, 70 pods", "ms", this.restarts()?, None);
         this.small = [add, restart, memory];
 
+        this.bind_pods(70..170)?;
         let mut bursts = Samples::new();
         for contender in CONTENDERS.repeat(3) {
             bursts.entry(contender.0).or_default().extend(call_plugin(
@@ -99,12 +106,15 @@ impl<'a> Lifecycle<'a> {
             )?);
             call_plugin(this.lab, contender, "together", "DEL", 70..170)?;
         }
-        report.add("100 ADDs at once", "ms", bursts, &[Gain(3.0)]);
+        report.add("100 ADDs at once", "ms", bursts, &[Gain(5.0)]);
+        this.delete_pods(110..170)?;
 
         call_plugin(this.lab, CONTENDERS[0], "apart", "ADD", 70..110)?;
         report.add_own("Agent's resident memory, 110 pods", "MiB", this.memory()?, Some(25.0));
         let own = Process::agent(this.lab, LARGE_NODE)?.mib("RssAnon")?;
         report.add_own("The part of it that is not the binary's own pages", "MiB", vec![own], None);
+        let size = Process::agent(this.lab, LARGE_NODE)?.binary_megabytes()?;
+        report.add_own("Agent's binary", "MB", vec![size], Some(30.0));
         report.add_own(
             "Restart until an ADD is served, 110 pods",
             "ms",
@@ -122,13 +132,43 @@ impl<'a> Lifecycle<'a> {
         std::thread::sleep(IDLE.saturating_sub(since.elapsed()));
         let share = (Process::agent(self.lab, LARGE_NODE)?.cpu_seconds()? - before)
             / since.elapsed().as_secs_f64();
-        report.add_own("Agent's idle CPU, 110 pods", "% of a core", vec![100.0 * share], Some(0.2));
+        report.add_own(
+            "Agent's idle CPU, 110 pods",
+            "% of a core",
+            vec![100.0 * share],
+            Some(0.05),
+        );
 
         let [add, restart, memory] = self.small.map(|figure| Some(10.0 * figure));
+        self.bind_pods(110..700)?;
         let adds = call_plugin(self.lab, CONTENDERS[0], "apart", "ADD", 110..700)?;
         report.add_own("ADD, 630 to 700 pods", "ms", adds[adds.len() - 70..].into(), add);
         report.add_own("Agent's resident memory, 700 pods", "MiB", self.memory()?, memory);
         report.add_own("Restart until an ADD is served, 700 pods", "ms", self.restarts()?, restart);
+        Ok(())
+    }
+
+    /// Puts the sandboxes' pods in the API, as the scheduler would. No kubelet runs, so only the
+    /// benchmark starts them.
+    fn bind_pods(&self, numbers: Range<u32>) -> Result<()> {
+        let api = self.lab.cluster()?.api()?;
+        let spec =
+            json!({"nodeName": LARGE_NODE, "containers": [{"name": "main", "image": BUSYBOX}]});
+        for number in numbers {
+            api.create_pod(
+                "default",
+                &json!({"metadata": {"name": format!("pod{number}")}, "spec": spec}),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn delete_pods(&self, numbers: Range<u32>) -> Result<()> {
+        let api = self.lab.cluster()?.api()?;
+        for number in numbers {
+            let path = format!("/api/v1/namespaces/default/pods/pod{number}");
+            api.call("DELETE", &path, &json!({"gracePeriodSeconds": 0}))?;
+        }
         Ok(())
     }
 
@@ -153,7 +193,9 @@ impl<'a> Lifecycle<'a> {
         Ok(samples)
     }
 
+    /// Once the agent has done what follows the last ADD.
     fn memory(&self) -> Result<Vec<f64>> {
+        std::thread::sleep(Duration::from_secs(1));
         Ok(vec![Process::agent(self.lab, LARGE_NODE)?.mib("VmRSS")?])
     }
 

@@ -7,6 +7,7 @@ mod chart;
 mod families;
 mod ipam;
 mod lifecycle;
+mod load;
 mod observe;
 mod policy;
 mod probe;

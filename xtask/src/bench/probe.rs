@@ -25,21 +25,30 @@ pub struct Path {
     pub addresses: Vec<IpAddr>,
 }
 
-/// The CPU on which everything is measured.
-pub fn cpu() -> Result<usize> {
-    let allowed = sched_getaffinity(None)?;
-    Ok((0..CpuSet::MAX_CPU).rfind(|&cpu| allowed.is_set(cpu)).unwrap_or(0))
+/// The CPUs that this process may use.
+pub fn cpus() -> Result<Vec<usize>> {
+    let allowed = sched_getaffinity(Some(rustix::process::getpid()))?;
+    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect())
 }
 
-pub fn pin() -> Result<()> {
+/// The CPU on which a single thread is measured.
+pub fn cpu() -> Result<usize> {
+    Ok(cpus()?.pop().unwrap_or(0))
+}
+
+pub fn pin(cpu: usize) -> Result<()> {
     let mut only = CpuSet::new();
-    only.set(cpu()?);
+    only.set(cpu);
     Ok(sched_setaffinity(None, &only)?)
 }
 
 /// Microseconds for each call, after a tenth as many to warm up.
-fn time(calls: u32, mut operation: impl FnMut() -> Result<()>) -> Result<f64> {
-    pin()?;
+fn time(calls: u32, operation: impl FnMut() -> Result<()>) -> Result<f64> {
+    time_on(cpu()?, calls, operation)
+}
+
+pub fn time_on(cpu: usize, calls: u32, mut operation: impl FnMut() -> Result<()>) -> Result<f64> {
+    pin(cpu)?;
     let spent = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime));
     (0..calls / 10).try_for_each(|_| operation())?;
     let start = spent()?;
@@ -47,7 +56,7 @@ fn time(calls: u32, mut operation: impl FnMut() -> Result<()>) -> Result<f64> {
     Ok(spent()?.saturating_sub(start).as_secs_f64() * 1e6 / f64::from(calls))
 }
 
-fn exchange((client, server): &mut (TcpStream, TcpStream)) -> Result<()> {
+pub fn exchange((client, server): &mut (TcpStream, TcpStream)) -> Result<()> {
     client.write_all(b"?")?;
     server.read_exact(&mut [0])?;
     server.write_all(b"!")?;
@@ -55,8 +64,8 @@ fn exchange((client, server): &mut (TcpStream, TcpStream)) -> Result<()> {
 }
 
 /// The client resets the connection when it is dropped, which leaves no socket in `TIME_WAIT`.
-fn connect(listener: &TcpListener, address: IpAddr) -> Result<(TcpStream, TcpStream)> {
-    let client = TcpStream::connect((address, PORT))?;
+pub fn connect(listener: &TcpListener, address: IpAddr) -> Result<(TcpStream, TcpStream)> {
+    let client = TcpStream::connect((address, listener.local_addr()?.port()))?;
     set_socket_linger(&client, Some(Duration::ZERO))?;
     Ok((client, listener.accept()?.0))
 }
@@ -66,13 +75,13 @@ impl Path {
         Family::of(self.addresses[0]).any()
     }
 
-    fn listen(&self) -> Result<TcpListener> {
-        self.server.enter(|| Ok(TcpListener::bind((self.any(), PORT))?))
+    pub fn listen(&self, port: u16) -> Result<TcpListener> {
+        self.server.enter(|| Ok(TcpListener::bind((self.any(), port))?))
     }
 
     /// One byte each way.
     pub fn round_trip(&self) -> Result<f64> {
-        let listener = self.listen()?;
+        let listener = self.listen(PORT)?;
         self.client.enter(|| {
             let mut ends = connect(&listener, self.addresses[0])?;
             time(2000, || exchange(&mut ends))
@@ -81,7 +90,7 @@ impl Path {
 
     /// Connecting, a round trip and a reset.
     pub fn connection(&self) -> Result<f64> {
-        let (listener, mut addresses) = (self.listen()?, self.addresses.iter().cycle());
+        let (listener, mut addresses) = (self.listen(PORT)?, self.addresses.iter().cycle());
         self.client.enter(|| {
             time(480, || {
                 exchange(&mut connect(&listener, *addresses.next().expect("a cycle is endless"))?)

@@ -76,7 +76,7 @@ pub fn measure(arena: &Arena, report: &mut Report) -> Result<()> {
     let idle = memory(&Pins::of(lab, super::arena::LARGE_NODE)?)?;
     let scattered = || (0..).map(|step| step * 7919 % FLOWS);
     let (few, many, cold, full) = lab.netns(node)?.enter(|| {
-        probe::pin()?;
+        probe::pin(probe::cpu()?)?;
         let few = sender.sample((0..10).cycle(), 250)?;
         let before = pins.counter("table_events", TableEvent::OVERFLOWED.0)?;
         let room = FLOWS - u32::try_from(pins.flows()?.len() / 2)?;
@@ -113,7 +113,7 @@ pub fn measure(arena: &Arena, report: &mut Report) -> Result<()> {
 fn refusals(lab: &Lab, client: &Pod) -> Result<Vec<f64>> {
     let mut sender = Sender::new(lab, client, PEER)?;
     lab.netns(&client.node)?.enter(|| {
-        probe::pin()?;
+        probe::pin(probe::cpu()?)?;
         let outcomes = (0..1 << 16).map(|port| sender.run(port << 16 | 9, 1));
         let refused =
             outcomes.collect::<Result<Vec<_>>>()?.into_iter().filter(|outcome| !outcome.0);

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::arena::{Arena, Corner, EBPF_NODE, PORT};
 use super::lifecycle::Process;
+use super::load;
 use super::probe::{self, Path};
 use super::report::Target::{self, AboveBaseline, AboveVeth, Gain};
 use super::report::{Report, Samples};
@@ -67,10 +68,10 @@ pub fn cpu(arena: &Arena, report: &mut Report) -> Result<()> {
     let hybrid = through_services(&corners);
     let proxied = through_services(&[&arena.proxied, &arena.iptables, &arena.nftables]);
     let ways: [(_, _, &[Target], &[Target]); 6] = [
-        ("same node", &near, &[Gain(1.45), AboveVeth(15.0)], &[Gain(1.4)]),
-        ("across nodes", &far, &[Gain(1.45)], &[Gain(1.4)]),
-        ("SNAT", &snat, &[Gain(1.3)], &[Gain(1.4)]),
-        ("ClusterIP", &hybrid, &[Gain(1.4)], &[Gain(1.3)]),
+        ("same node", &near, &[AboveVeth(5.0)], &[AboveVeth(10.0)]),
+        ("across nodes", &far, &[Gain(1.6)], &[Gain(1.4)]),
+        ("SNAT", &snat, &[Gain(1.4)], &[Gain(1.4)]),
+        ("ClusterIP", &hybrid, &[Gain(1.5)], &[Gain(1.45)]),
         ("ClusterIP in eBPF", &ebpf, &[Gain(1.4)], &[Gain(1.4)]),
         ("ClusterIP left to kube-proxy", &proxied, &[AboveBaseline(10.0)], &[AboveBaseline(10.0)]),
     ];
@@ -96,6 +97,7 @@ pub fn cpu(arena: &Arena, report: &mut Report) -> Result<()> {
         interleaved(ROUNDS, &near, Path::datagrams)?,
         &[Gain(1.4)],
     );
+    load::measure(&near, report)?;
     with_a_foreign_rule(arena, report)
 }
 
@@ -204,7 +206,7 @@ pub fn tools(arena: &Arena, report: &mut Report) -> Result<()> {
 /// Runs a server and its client on one CPU, and returns what the client printed.
 fn session(path: &Path, server: &str, client: &str) -> Result<String> {
     let command = |line: &str| {
-        probe::pin()?;
+        probe::pin(probe::cpu()?)?;
         let mut words = line.split(' ');
         let mut command = Command::new(tools::find(words.next().unwrap_or_default())?);
         let libraries =
