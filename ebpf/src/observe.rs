@@ -27,7 +27,10 @@ pub fn count(counters: &Counters, index: u8) {
 pub fn record<A: Family>(skb: &mut Skb, packet: &Packet<A>) {
     if packet.refusal != DropReason::NONE {
         count(&DROPS, packet.refusal.0);
-        count_pods_drop(skb, packet);
+        // Every pod's kernel tries IPv6 when its link comes up, which says nothing about the pod.
+        if packet.refusal != DropReason::NOT_IPV4 {
+            count_pods_drop(skb, packet);
+        }
     } else if packet.route.path == Path::STACK
         && matches!(
             (packet.hook, packet.route.exit),

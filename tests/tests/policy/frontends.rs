@@ -7,7 +7,7 @@ use podlane_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::probe::{await_calls, await_cut};
+use crate::probe::{await_calls, await_cut, await_explained_calls};
 use crate::site::{Site, for_xa, labelled, only};
 
 fn block(address: IpAddr) -> Value {
@@ -25,7 +25,8 @@ pub fn outside_clients_are_judged_by_their_own_address(site: &Site) -> Result<()
     site.set_policies(&[for_xa("Ingress", &rules), for_xa("Egress", &json!([]))])?;
     let clients = [(&peer, true), (friend, true), (&stranger, false), (other, false)];
     let targets = [(xa.ip, 80), (node, xa.node_port()), (node, xa.host_port())];
-    await_calls(
+    await_explained_calls(
+        site,
         &targets.map(|to| clients.map(|(client, is_allowed)| (client, to, is_allowed))).concat(),
     )?;
 
@@ -46,9 +47,12 @@ pub fn a_pod_is_judged_by_the_backend_whatever_frontend_it_calls(site: &Site) ->
     site.set_policies(&[for_xa("Egress", &json!([{"to": to}]))])?;
     // Of each two, one is on the client's node.
     let servers = [("ya", true), ("yb", true), ("za", false), ("zb", false)];
-    await_calls(&servers.map(|(name, is_allowed)| {
-        (&site.get("xa").netns, (node, site.get(name).node_port()), is_allowed)
-    }))
+    await_explained_calls(
+        site,
+        &servers.map(|(name, is_allowed)| {
+            (&site.get("xa").netns, (node, site.get(name).node_port()), is_allowed)
+        }),
+    )
 }
 
 pub fn nodes_and_the_outside_are_allowed_by_address(site: &Site) -> Result<()> {
@@ -73,14 +77,17 @@ pub fn nodes_and_the_outside_are_allowed_by_address(site: &Site) -> Result<()> {
     for is_named in [false, true] {
         let rules = |peers: &str| if is_named { json!([{peers: named}]) } else { json!([]) };
         site.set_policies(&[for_xa("Ingress", &rules("from")), for_xa("Egress", &rules("to"))])?;
-        await_calls(&[
-            (&hosts[0], (xa.ip, 80), true),
-            (&hosts[0], xa.through_service(80), true),
-            (&xa.netns, (nodes[0], 8080), true),
-            (&hosts[1], (xa.ip, 80), is_named),
-            (&xa.netns, (nodes[1], 8080), is_named),
-            (&xa.netns, (internet, 8080), is_named),
-        ])?;
+        await_explained_calls(
+            site,
+            &[
+                (&hosts[0], (xa.ip, 80), true),
+                (&hosts[0], xa.through_service(80), true),
+                (&xa.netns, (nodes[0], 8080), true),
+                (&hosts[1], (xa.ip, 80), is_named),
+                (&xa.netns, (nodes[1], 8080), is_named),
+                (&xa.netns, (internet, 8080), is_named),
+            ],
+        )?;
         eventually("the verdict on the API server", || {
             anyhow::ensure!(call_api_server()? == is_named);
             Ok(())

@@ -38,7 +38,7 @@ fn tables_in_every_mode(site: &Site) -> Result<()> {
         changes::a_change_cuts_only_the_connections_that_it_forbids,
     ];
     // Its verdicts come from the policy maps, which are the same in every mode.
-    site.asks_explain.set(site.family == Family::V4);
+    site.asks_explain.set(true);
     run_checks(site, &title("hybrid"), in_every_mode)?;
     site.asks_explain.set(false);
     site.install(&json!({"services": {"mode": "kube-proxy"}, "datapath": {"fastPath": false}}))?;

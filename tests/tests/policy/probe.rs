@@ -1,11 +1,11 @@
 //! Tries many connections at once, and compares what gets through with what should.
 
 use std::io::{Read, Write};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use podlane_tests::{Connection, Netns, Protocol, Result, ensure, eventually, explain};
+use podlane_tests::{Connection, Family, Netns, Protocol, Result, ensure, eventually, explain};
 use socket2::{Domain, Socket, Type};
 
 use crate::site::{Member, PORTS, Site};
@@ -122,18 +122,18 @@ pub fn check_table(site: &Site, allows: &(dyn Fn(Cell) -> bool + Sync)) -> Resul
     judge(attempts)
 }
 
-fn check_explanations(site: &Site, allows: &dyn Fn(Cell) -> bool) -> Result<()> {
-    let calls = site
-        .members
-        .iter()
-        .flat_map(|client| calls_of(site, client).into_iter().map(|it| (client.ip, it)));
-    let (table, connections): (Vec<_>, Vec<_>) =
-        calls.map(|(from, (cell, to))| (cell, (from, to.into(), cell.protocol))).unzip();
-    for (cell, outcomes) in table.into_iter().zip(explain(&site.cluster, &connections)?) {
-        let expected = if allows(cell) { "arrives" } else { "dropped" };
+/// Compares what `kubectl podlane explain` says of each connection with whether it is allowed.
+fn check_explanations(
+    site: &Site,
+    cases: impl Iterator<Item = ((IpAddr, SocketAddr, Protocol), bool)>,
+) -> Result<()> {
+    let (connections, table): (Vec<_>, Vec<_>) = cases.unzip();
+    let said = explain(&site.cluster, &connections)?;
+    for ((connection, is_allowed), outcomes) in connections.iter().zip(table).zip(said) {
+        let expected: &[_] = if is_allowed { &["arrives", "leaves"] } else { &["dropped"] };
         ensure!(
-            matches!(&outcomes[..], [it] if it.verdict == expected),
-            "explain says of {cell:?}: {outcomes:?}"
+            matches!(&outcomes[..], [it] if expected.contains(&it.verdict.as_str())),
+            "explain says of {connection:?}: {outcomes:?}"
         );
     }
     Ok(())
@@ -141,7 +141,12 @@ fn check_explanations(site: &Site, allows: &dyn Fn(Cell) -> bool) -> Result<()> 
 
 pub fn await_table(site: &Site, allows: &(dyn Fn(Cell) -> bool + Sync)) -> Result<()> {
     eventually("the table to hold", || check_table(site, allows))?;
-    if site.asks_explain.get() { check_explanations(site, allows) } else { Ok(()) }
+    let cases = site.members.iter().flat_map(|client| {
+        let case =
+            |(cell, to): (Cell, (_, _))| ((client.ip, to.into(), cell.protocol), allows(cell));
+        calls_of(site, client).into_iter().map(case)
+    });
+    if site.asks_explain.get() { check_explanations(site, cases) } else { Ok(()) }
 }
 
 /// A client, where it calls, and whether it should be answered.
@@ -167,6 +172,19 @@ pub fn check_calls(calls: &[Call<'_>]) -> Result<()> {
 
 pub fn await_calls(calls: &[Call<'_>]) -> Result<()> {
     eventually("the calls to end as they should", || check_calls(calls))
+}
+
+/// Does the same as [`await_calls`], and then asks `kubectl podlane explain` about each.
+pub fn await_explained_calls(site: &Site, calls: &[Call<'_>]) -> Result<()> {
+    await_calls(calls)?;
+    let mut cases = Vec::new();
+    for &(client, to, is_allowed) in calls {
+        let socket = client.enter(|| Ok(UdpSocket::bind((Family::of(to.0).any(), 0))?))?;
+        socket.connect(to)?;
+        let from = socket.local_addr()?.ip();
+        cases.extend(Protocol::BOTH.map(|protocol| ((from, to.into(), protocol), is_allowed)));
+    }
+    check_explanations(site, cases.into_iter())
 }
 
 /// Waits until an open connection gets no answer.

@@ -1,4 +1,5 @@
-//! `kubectl podlane explain` says of each case of the table what real traffic does.
+//! `kubectl podlane explain` says of each case of the table what real traffic does, and
+//! `kubectl podlane connectivity` finds the cluster sound.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -44,5 +45,11 @@ pub fn it_agrees_with_the_table(testbed: &Testbed) -> Result<()> {
             .extend((found != scenario.expected).then(|| scenario.mismatch(*protocol, &found)));
     }
     ensure!(mismatches.is_empty(), "{} cases:\n{}", mismatches.len(), mismatches.join("\n"));
+    Ok(())
+}
+
+pub fn the_probes_are_answered(testbed: &Testbed) -> Result<()> {
+    let said = testbed.cluster.run("podlane connectivity")?;
+    ensure!(said.contains("Between nodes") && said.contains("To a Service"), "{said}");
     Ok(())
 }

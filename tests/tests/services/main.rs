@@ -56,6 +56,7 @@ fn run_in(
     let outcomes = [
         table.context("the table"),
         explain::it_agrees_with_the_table(&testbed).context("explain"),
+        explain::the_probes_are_answered(&testbed).context("connectivity"),
         run_checks(&testbed, &title, first),
         idle.resume(&testbed).context("the table's connections, after they were idle"),
         run_checks(&testbed, &title, last),

@@ -136,6 +136,25 @@ impl CheckedCluster {
         })
     }
 
+    /// Tries today's `kubectl podlane` on agents of the release.
+    pub fn ask_older_agents(&self) -> Result<()> {
+        let bundle = format!("support-bundle {}/older.tar.gz", self.lab.folder().display());
+        let too_old = "No answer from node1, node2: its agent is too old for this command";
+        for (line, expected) in
+            [("status", "serving"), ("doctor", "node1"), (&bundle, "Wrote"), ("top", too_old)]
+        {
+            let output =
+                self.cluster.client("kubectl")?.arg("podlane").args(line.split(' ')).output()?;
+            let said = String::from_utf8([output.stdout, output.stderr].concat())?;
+            let is_answered = !said.contains("No answer");
+            ensure!(
+                said.contains(expected) && is_answered == (expected != too_old),
+                "{line}: {said}"
+            );
+        }
+        Ok(())
+    }
+
     fn wait_for_both_backends(&self, node: &str) -> Result<()> {
         let (netns, mut backends) = (self.lab.netns(node)?, BTreeSet::new());
         wait_for("both backends of the Service", TIMEOUT, || {

@@ -59,6 +59,7 @@ fn check(
     cluster.roll_out(released)?;
     let (_servers, routes) = cluster.start_workload()?;
     cluster.replace_short_lived_pods(0)?;
+    cluster.ask_older_agents()?;
     cluster.add_dormant_policy()?;
     let mut open = Vec::new();
     let steps = [("upgrade", current), ("rollback", released), ("second upgrade", current)];

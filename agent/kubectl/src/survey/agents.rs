@@ -260,7 +260,27 @@ pub fn paragraphs(parts: impl IntoIterator<Item = String>) -> String {
 
 #[cfg(test)]
 mod tests {
+    use clap::{Args, FromArgMatches};
+    use tokio::sync::Barrier;
+
     use super::*;
+
+    /// No node answers until all have been asked, and one never does.
+    #[tokio::test]
+    async fn nodes_are_asked_at_once_and_one_that_hangs_is_given_up() {
+        let line = Agents::augment_args(clap::Command::new("ask"))
+            .get_matches_from(["ask", "--timeout=1"]);
+        let agents = (0..AT_ONCE).map(|n| Agent { node: format!("node{n}"), pod: String::new() });
+        let everybody = Barrier::new(AT_ONCE);
+        let question = async |agent: &Agent| {
+            everybody.wait().await;
+            if agent.node == "node0" { std::future::pending().await } else { Ok(()) }
+        };
+        let asker = Agents::from_arg_matches(&line).unwrap();
+        let answers = asker.ask(agents.collect::<Vec<_>>().into(), question).await;
+        assert_eq!(answers.by_node.len(), AT_ONCE - 1);
+        assert_eq!(answers.missing.describe(), "No answer from node0: it took more than 1 s");
+    }
 
     #[test]
     fn nodes_with_one_cause_share_a_line_and_the_cause_stays_text() {

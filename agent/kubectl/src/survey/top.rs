@@ -26,7 +26,7 @@ pub struct Usage {
     pub snat_ports: u32,
     /// Connections from it or to it that network policy has denied in the last two minutes.
     pub denied: u32,
-    /// Packets from it or to it that the programs have dropped since it started, for any reason.
+    /// Packets from it or to it that the programs have dropped since it started.
     pub drops: u64,
 }
 

@@ -54,7 +54,14 @@ pub fn explain_names_a_policy_an_empty_service_and_a_security_group(site: &Site)
     add_service(site, "empty", "nobody")?;
     site.await_outcome("explain web service/empty:80", false, &["has no ready endpoint"])?;
     while_web_is_closed(site, || {
+        let drops = || {
+            anyhow::Ok(
+                site.json("top -l kubernetes.io/hostname=node1")?["pods"][0]["drops"].as_u64(),
+            )
+        };
+        let before = drops()?;
         ensure!(!connects(site, "crawler", web.ip)?);
+        ensure!(drops()? > before, "the drops are not counted for the pod that was called");
         Ok(())
     })?;
 

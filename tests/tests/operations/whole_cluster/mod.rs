@@ -18,6 +18,7 @@ impl Site {
     /// Returns whether the command succeeded, and all that it printed.
     fn run(&self, line: &str) -> Result<(bool, String)> {
         let mut command = self.cluster.client("kubectl")?;
+        command.current_dir(self.lab.folder());
         let output = command.arg("podlane").args(line.split(' ')).output_for(b"")?;
         Ok((output.status.success(), String::from_utf8([output.stdout, output.stderr].concat())?))
     }
@@ -92,9 +93,15 @@ fn a_pod_that_floods_the_flow_table_is_at_the_top(site: &Site) -> Result<()> {
             open.push(Connection::open(&pod.netns, Protocol::Tcp, (INTERNET, 80))?);
         }
     }
-    let first = json!({"node": "node2", "pod": "default/crawler", "flows": 40, "snat_ports": 40, "denied": 0});
+    let first = json!({"node": "node2", "pod": "default/crawler", "flows": 40, "snat_ports": 40, "denied": 0, "drops": 0});
     let top = site.json("top --limit 1")?;
     ensure!(top["pods"] == json!([first]), "{top}");
+
+    let stranger = "ip address add 10.9.9.9/32 dev lo; ping -c 3 -i 0.1 -W 0.1 -I 10.9.9.9 10.0.0.1 || true; \
+                    ip address delete 10.9.9.9/32 dev lo";
+    site.lab.sh("web", stranger)?;
+    let worst = site.json("top --sort-by drops")?["pods"][0].take();
+    ensure!(worst["pod"] == "default/web" && worst["drops"] == 3, "{worst}");
     let name =
         site.lab.folder().file_name().and_then(|it| it.to_str()).context("it has no name")?;
     let inspect = ["inspect", "--name", name, "--cluster", "top"];
@@ -132,12 +139,11 @@ fn a_full_subnet_shows_and_leaves_its_nodes_no_room(site: &Site) -> Result<()> {
 
 fn the_bundle_has_each_nodes_state_and_log_and_replaces_no_file(site: &Site) -> Result<()> {
     let folder = site.lab.folder();
-    let line = format!("support-bundle {}/bundle.tar.gz", folder.display());
-    site.await_outcome(&line, true, &["Wrote"])?;
-    site.await_outcome(&line, false, &["File exists"])?;
+    site.await_documented_output("support-bundle")?;
+    site.await_outcome("support-bundle", false, &["File exists"])?;
     let sh = |script: &str| Command::new("sh").current_dir(folder).args(["-ec", script]).run();
     sh(
-        "tar -xzf bundle.tar.gz; cd podlane-support; test -s node1/agent.log -a -s node2/previous-agent.log",
+        "tar -xzf podlane-support.tar.gz; cd podlane-support; test -s node1/agent.log -a -s node2/previous-agent.log",
     )?;
     let counters = sh("tar -xzOf podlane-support/node1/node.tar.gz podlane-support/ethtool.json")?;
     let counters = serde_json::from_str::<Value>(&counters)?["ens5"].take();
@@ -163,7 +169,18 @@ fn a_wrong_choice_of_nodes_or_lacking_rights_are_named(site: &Site) -> Result<()
     let file = site.lab.folder().join("viewer.conf");
     fs::write(&file, kubeconfig.to_string())?;
     let line = format!("doctor --kubeconfig {}", file.display());
-    site.await_outcome(&line, false, &["node1, node2 did not answer", "pods/exec"])
+    site.await_outcome(&line, false, &["node1, node2 did not answer", "pods/exec"])?;
+
+    // The context must reach kubectl too, or `exec` would run as the viewer.
+    let mut admin = kubeconfig["users"][0].clone();
+    (admin["name"], admin["user"]["as"]) = (json!("other"), Value::Null);
+    let mut context = kubeconfig["contexts"][0].clone();
+    (context["name"], context["context"]["user"]) = (json!("other"), json!("other"));
+    kubeconfig["users"] = json!([kubeconfig["users"][0], admin]);
+    kubeconfig["contexts"] = json!([kubeconfig["contexts"][0], context]);
+    fs::write(&file, kubeconfig.to_string())?;
+    let line = format!("top --kubeconfig {} --context other", file.display());
+    site.await_outcome(&line, true, &["FLOWS"])
 }
 
 fn a_node_that_hangs_is_named_and_the_others_still_answer(site: &Site) -> Result<()> {
