@@ -110,15 +110,20 @@ pub struct Row {
 
 impl Row {
     fn new(measure: &str, unit: &'static str, samples: Samples, targets: &[Target]) -> Self {
+        // The machine's speed drifts, so each sample is compared with the one from the same round.
+        // Of a rate, more is better.
+        let ratio = |(ours, theirs): (&f64, &f64)| {
+            if unit.ends_with("/s") { ours / theirs } else { theirs / ours }
+        };
+        let median_ratio = |theirs: &[f64]| {
+            Figure::of(samples[PODLANE].iter().zip(theirs).map(ratio).collect()).median
+        };
+        let gains: BTreeMap<_, _> =
+            samples.iter().map(|(&name, it)| (name, median_ratio(it))).collect();
+        let gain_on = |name| gains.get(name).copied();
         let figures: BTreeMap<_, _> =
             samples.into_iter().map(|(name, samples)| (name, Figure::of(samples))).collect();
         let ours = figures[PODLANE].median;
-        // Of a rate, more is better.
-        let gain_on = |name| {
-            figures.get(name).map(|them| {
-                if unit.ends_with("/s") { ours / them.median } else { them.median / ours }
-            })
-        };
         let gain = [IPTABLES, NFTABLES, PLUGINS, ONE_SERVICE, NO_POLICY, UNOBSERVED, ORDINARY]
             .into_iter()
             .filter_map(gain_on)
@@ -258,9 +263,9 @@ mod tests {
     fn verdicts(unit: &'static str, targets: &[Target]) -> Vec<bool> {
         let samples = [
             (PODLANE, vec![900.0, 10.0, 9.0]),
-            (IPTABLES, vec![20.0]),
-            (NFTABLES, vec![15.0]),
-            (VETH, vec![8.0]),
+            (IPTABLES, vec![20.0, 20.0, 18.0]),
+            (NFTABLES, vec![15.0, 15.0, 13.5]),
+            (VETH, vec![8.0, 8.0, 7.2]),
         ];
         Row::new("a measure", unit, samples.into(), targets)
             .targets
@@ -270,8 +275,8 @@ mod tests {
     }
 
     #[test]
-    fn a_median_is_judged_against_the_better_baseline() {
-        assert_eq!(verdicts("µs", &[Target::Gain(1.5), Target::Gain(1.6)]), [true, false]);
+    fn each_round_is_judged_against_the_better_baseline_and_an_outlier_changes_nothing() {
+        assert_eq!(verdicts("µs", &[Target::Gain(1.49), Target::Gain(1.51)]), [true, false]);
         assert_eq!(verdicts("Gbit/s", &[Target::Gain(0.5), Target::Gain(0.6)]), [true, false]);
         assert_eq!(
             verdicts("µs", &[Target::AboveVeth(26.0), Target::AboveVeth(24.0)]),

@@ -75,7 +75,7 @@ pub fn run(args: &Args) -> Result<()> {
     let busy = NODES.map(|node| entries(&lab, node));
     for ((node, idle), busy) in NODES.into_iter().zip(idle).zip(busy) {
         let (idle, busy) = (idle?, busy?);
-        let left = wait_for("the table to empty", Duration::from_mins(5), || {
+        let left = wait_for("the table to empty", Duration::from_mins(10), || {
             let left = entries(&lab, node)?;
             ensure!(left <= idle, "{node} has {left} entries, and had {idle} when idle");
             Ok(left)

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::net::IpAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -137,14 +138,13 @@ impl CheckedCluster {
     }
 
     /// Tries today's `kubectl podlane` on agents of the release.
-    pub fn ask_older_agents(&self) -> Result<()> {
+    pub fn ask_older_agents(&self, plugin: &Path) -> Result<()> {
         let bundle = format!("support-bundle {}/older.tar.gz", self.lab.folder().display());
         let too_old = "No answer from node1, node2: its agent is too old for this command";
         for (line, expected) in
             [("status", "serving"), ("doctor", "node1"), (&bundle, "Wrote"), ("top", too_old)]
         {
-            let output =
-                self.cluster.client("kubectl")?.arg("podlane").args(line.split(' ')).output()?;
+            let output = self.cluster.client("env")?.arg(plugin).args(line.split(' ')).output()?;
             let said = String::from_utf8([output.stdout, output.stderr].concat())?;
             let is_answered = !said.contains("No answer");
             ensure!(

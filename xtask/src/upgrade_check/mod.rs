@@ -59,7 +59,12 @@ fn check(
     cluster.roll_out(released)?;
     let (_servers, routes) = cluster.start_workload()?;
     cluster.replace_short_lived_pods(0)?;
-    cluster.ask_older_agents()?;
+    let plugin = current.bin_dir.join("kubectl-podlane");
+    if plugin.exists() {
+        cluster.ask_older_agents(&plugin)?;
+    } else {
+        println!("{name}: kubectl podlane is not tried, because --bin-dir does not have it");
+    }
     cluster.add_dormant_policy()?;
     let mut open = Vec::new();
     let steps = [("upgrade", current), ("rollback", released), ("second upgrade", current)];
