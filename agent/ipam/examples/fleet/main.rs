@@ -212,7 +212,7 @@ fn main() {
 
 #[test]
 fn a_fleet_that_starts_at_once_converges_under_the_shared_rate_limits() {
-    let args = Args::parse_from(["fleet", "--nodes=300", "--minutes=6"]);
+    let args = Args::parse_from(["fleet", "--nodes=600", "--minutes=6"]);
     let row = simulate(&args, Workload::Cold, "podlane", None);
     let nodes = Workload::Cold.nodes(args.nodes, args.seed);
     let early =
