@@ -35,6 +35,8 @@ use crate::settings::Environment;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Short enough for an ADD to outlast one call that hangs.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// The SDK's own limit of one second is too short for a busy node, and it does not retry after it.
+const METADATA_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why the instance could not be learnt.
 #[derive(Debug, thiserror::Error)]
@@ -87,10 +89,13 @@ impl Cloud {
         let providers = ProviderConfig::without_region()
             .with_behavior_version(Some(BehaviorVersion::latest()))
             .with_http_client(http.clone());
+        let imds = imds::Client::builder().configure(&providers).connect_timeout(CONNECT_TIMEOUT);
+        let imds = imds.read_timeout(METADATA_TIMEOUT).build();
+        let region_in_imds = imds::region::ImdsRegionProvider::builder().configure(&providers);
         let region = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new())
             .or_else(ProfileFileRegionProvider::builder().configure(&providers).build())
             .or_else(known_region.map(|name| Region::new(name.to_owned())))
-            .or_else(imds::region::ImdsRegionProvider::builder().configure(&providers).build())
+            .or_else(region_in_imds.imds_client(imds.clone()).build())
             .region()
             .await
             .ok_or(Error::NoRegion)?;
@@ -111,7 +116,7 @@ impl Cloud {
         }
         Ok(Self {
             ec2: aws_sdk_ec2::Client::from_conf(config.build()),
-            imds: imds::Client::builder().configure(&providers).build(),
+            imds,
             region: region.to_string(),
             is_imds_only: environment.is_imds_only,
             shared: Arc::default(),

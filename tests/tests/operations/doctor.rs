@@ -152,7 +152,7 @@ fn there_is_no_false_finding_in_200_runs_under_churn_and_throttling() -> Result<
         anyhow::Ok(())
     };
     let examine = |_| {
-        (0..10).try_for_each(|_| {
+        (0..20).try_for_each(|_| {
             let checks = checks(&lab, "")?;
             // The agent's own warning that EC2 is throttling it is true.
             let is_false = |check: &&Value| {
@@ -167,7 +167,7 @@ fn there_is_no_false_finding_in_200_runs_under_churn_and_throttling() -> Result<
     thread::scope(|scope| {
         let churners = ["a", "b"].map(|name| scope.spawn(move || churn(name)));
         let outcome =
-            podlane_tests::in_parallel(0..20, examine).into_iter().collect::<Result<()>>();
+            podlane_tests::in_parallel(0..10, examine).into_iter().collect::<Result<()>>();
         is_done.store(true, Relaxed);
         churners
             .into_iter()

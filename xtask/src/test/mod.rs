@@ -84,10 +84,10 @@ impl Runner<'_> {
     /// the build often uses only one core, and the suites mostly wait.
     fn all(&self, stages: &[Stage]) -> Result<Vec<(Result<Outcome>, u64)>> {
         let [lint @ Stage::Lint, others @ ..] = stages else { bail!("the lints must come first") };
-        // Two installations at once would fight over the package manager's lock.
-        setup::linters()?;
-        Ok(thread::scope(|scope| {
+        thread::scope(|scope| {
             scope.spawn(|| drop(self.bin_dir()));
+            // The suites install tools too, and two at once would fight over the package manager's lock.
+            setup::linters()?;
             let linting = scope.spawn(|| {
                 // On Linux, this concerns only the calling thread and what it starts.
                 let _ = rustix::process::nice(19);
@@ -95,8 +95,8 @@ impl Runner<'_> {
             });
             let mut results: Vec<_> = others.iter().map(|stage| self.timed(stage)).collect();
             results.insert(0, linting.join().expect("the lints do not panic"));
-            results
-        }))
+            Ok(results)
+        })
     }
 
     fn timed(&self, stage: &Stage) -> (Result<Outcome>, u64) {
