@@ -31,7 +31,7 @@ pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result
         return Ok(());
     }
     let region = remembered.as_ref().map(|memory| memory.instance.region.as_str());
-    let cloud = Cloud::connect(environment, region).await?;
+    let cloud = Box::pin(Cloud::connect(environment, region)).await?;
     let instance = match remembered {
         Some(memory) => memory.instance,
         None => cloud.instance().await?,
