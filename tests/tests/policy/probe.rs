@@ -123,14 +123,16 @@ pub fn check_table(site: &Site, allows: &(dyn Fn(Cell) -> bool + Sync)) -> Resul
 }
 
 /// Compares what `kubectl podlane explain` says of each connection with whether it is allowed.
+/// An allowed one must get one of the verdicts in `passes`.
 fn check_explanations(
     site: &Site,
     cases: impl Iterator<Item = ((IpAddr, SocketAddr, Protocol), bool)>,
+    passes: &[&str],
 ) -> Result<()> {
     let (connections, table): (Vec<_>, Vec<_>) = cases.unzip();
     let said = explain(&site.cluster, &connections)?;
     for ((connection, is_allowed), outcomes) in connections.iter().zip(table).zip(said) {
-        let expected: &[_] = if is_allowed { &["arrives", "leaves"] } else { &["dropped"] };
+        let expected: &[_] = if is_allowed { passes } else { &["dropped"] };
         ensure!(
             matches!(&outcomes[..], [it] if expected.contains(&it.verdict.as_str())),
             "explain says of {connection:?}: {outcomes:?}"
@@ -146,7 +148,7 @@ pub fn await_table(site: &Site, allows: &(dyn Fn(Cell) -> bool + Sync)) -> Resul
             |(cell, to): (Cell, (_, _))| ((client.ip, to.into(), cell.protocol), allows(cell));
         calls_of(site, client).into_iter().map(case)
     });
-    if site.asks_explain.get() { check_explanations(site, cases) } else { Ok(()) }
+    if site.asks_explain.get() { check_explanations(site, cases, &["arrives"]) } else { Ok(()) }
 }
 
 /// A client, where it calls, and whether it should be answered.
@@ -184,7 +186,7 @@ pub fn await_explained_calls(site: &Site, calls: &[Call<'_>]) -> Result<()> {
         let from = socket.local_addr()?.ip();
         cases.extend(Protocol::BOTH.map(|protocol| ((from, to.into(), protocol), is_allowed)));
     }
-    check_explanations(site, cases.into_iter())
+    check_explanations(site, cases.into_iter(), &["arrives", "leaves"])
 }
 
 /// Waits until an open connection gets no answer.
