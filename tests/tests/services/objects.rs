@@ -124,6 +124,8 @@ impl Service {
             "metadata": {"name": name},
             "spec": {
                 "type": "LoadBalancer",
+                // A port that the API server picked at random could be another Service's.
+                "allocateLoadBalancerNodePorts": false,
                 "clusterIPs": [this.cluster_ip().0],
                 "externalIPs": [EXTERNAL_IP],
             },
