@@ -5,9 +5,8 @@ use std::net::IpAddr;
 
 use podlane_tests::{
     BUSYBOX, Cluster, Echo, Families, Family, KubeProxy, Netns, Result, Spec, TestLab, ensure,
-    eventually, ipv4, merge,
+    eventually, ipv4, merge, raise_file_limit,
 };
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 
 use crate::probe;
@@ -124,8 +123,7 @@ pub fn for_xa(direction: &str, rules: &Value) -> Value {
 
 impl Site {
     pub fn up(family: Family) -> Result<Self> {
-        let limit = getrlimit(Resource::Nofile);
-        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+        raise_file_limit()?;
         let settings = "{cooldownSeconds: 1, pool: {prefixDelegation: true, minimumIps: 80}}";
         let cluster =
             KubeProxy::Iptables.with_values(json!({"minReadySeconds": 0, "maxUnavailable": 2}));

@@ -8,9 +8,8 @@ use std::time::Duration;
 
 use podlane_tests::{
     Cluster, Connection, Context, Echo, Families, Family, Fault, KubeProxy, Netns, NodeSpec,
-    Protocol, Result, Run, Spec, SubnetSpec, TestLab, ensure, eventually,
+    Protocol, Result, Run, Spec, SubnetSpec, TestLab, ensure, eventually, raise_file_limit,
 };
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 
 use crate::objects::{
@@ -24,6 +23,8 @@ pub const PODS: [(&str, &str, u16, u16); 3] = [
     ("near", "node1", 9002, PORT),
     ("far", "node2", 9003, PORT + 1),
 ];
+/// The checks' own Services have numbers below this. See [`Testbed::wait_for_services`].
+const FIRST_MARKER: u8 = 150;
 
 /// A pod, a node or a host outside the VPC. It serves echoes under its name.
 pub struct Host {
@@ -42,14 +43,14 @@ pub struct Testbed {
     pub cluster: Cluster,
     pub hosts: BTreeMap<&'static str, Host>,
     echoes: Vec<Echo>,
+    next_marker: AtomicU8,
     pub lab: TestLab,
 }
 
 impl Testbed {
     /// Starts the cluster and its pods. It has no DNS, and its nodes have no role.
     pub fn up(kube_proxy: KubeProxy, families: Families) -> Result<Self> {
-        let limit = getrlimit(Resource::Nofile);
-        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+        raise_file_limit()?;
         let mode = if kube_proxy == KubeProxy::None { ", services: {mode: ebpf}" } else { "" };
         let spec = Spec::of([NodeSpec::new("node1"), NodeSpec::new("node2").subnet("b")])
             .subnet(SubnetSpec::new("b", "10.0.32.0/19").zone("us-west-2b"))
@@ -64,6 +65,7 @@ impl Testbed {
             cluster: lab.cluster()?,
             hosts: BTreeMap::new(),
             echoes: Vec::new(),
+            next_marker: FIRST_MARKER.into(),
             lab,
         };
         for address in
@@ -248,8 +250,8 @@ impl Testbed {
     /// Waits until both nodes have applied every earlier change to Services. Changes arrive in
     /// order, so it creates one more Service and waits for that to work.
     pub fn wait_for_services(&self) -> Result<()> {
-        static COUNT: AtomicU8 = AtomicU8::new(150);
-        let number = COUNT.fetch_add(1, Ordering::Relaxed);
+        let number = self.next_marker.fetch_add(1, Ordering::Relaxed);
+        ensure!(number >= FIRST_MARKER, "the markers' numbers are used up");
         let marker = Service::new(&format!("marker{number}"), number, &["far"]);
         self.cluster
             .apply(&[vec![marker.object_in(self.families)], self.slices(&marker)].concat())?;

@@ -5,8 +5,7 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::Result;
-use podlane_lab::in_parallel;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use podlane_lab::{in_parallel, raise_file_limit};
 
 use super::arena::PORT;
 use super::probe::{Path, connect, cpu, cpus, exchange, pin, time_on};
@@ -17,8 +16,7 @@ use super::traffic::{CPU, Contenders, ROUNDS, interleaved};
 const OPEN: usize = 500;
 
 pub fn measure(contenders: &Contenders, report: &mut Report) -> Result<()> {
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    raise_file_limit()?;
     let trips = interleaved(ROUNDS, contenders, round_trips_over_many_flows)?;
     report.add("Round trip, same node, 500 flows on each core", CPU, trips, &[]);
     let connections = interleaved(ROUNDS, contenders, connections_on_every_cpu)?;
