@@ -4,8 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
-use podlane_lab::tools;
+use anyhow::{Context, Result, ensure};
+use podlane_lab::{Run, tools};
 
 use crate::architecture::Architecture;
 use crate::process::RunWithOutput;
@@ -67,16 +67,26 @@ pub fn cross(architecture: Architecture) -> Result<PathBuf> {
 pub fn compile(cargo: impl Fn() -> Command, release: &Path, folder: &Path) -> Result<()> {
     setup::ebpf()?;
     fs::create_dir_all(folder)?;
+    let mut flags = vec!["-Ctarget-feature=+crt-static"];
+    if reads_packed_relocations(&Command::new("getconf").arg("GNU_LIBC_VERSION").run()?)? {
+        // Unpacked, they are 2 MB that every start reads, and that then stay resident.
+        flags.push("-Clink-arg=-Wl,-z,pack-relative-relocs");
+    }
     for program in PROGRAMS {
-        // `cargo rustc` gives the flag to the last crate alone, so the SDK is not built again.
+        // `cargo rustc` gives the flags to the last crate alone, so the SDK is not built again.
         let build = ["rustc", "--locked", "--release", "--package", program, "--bin", program];
-        tools::for_release(cargo())
-            .args(build)
-            .args(["--", "-C", "target-feature=+crt-static"])
-            .run_with_output()?;
+        tools::for_release(cargo()).args(build).arg("--").args(&flags).run_with_output()?;
         copy(program, release, folder)?;
     }
     Ok(())
+}
+
+/// A static program relocates itself with glibc's code. Before 2.36, that skips packed relocations,
+/// and the program crashes.
+fn reads_packed_relocations(glibc: &str) -> Result<bool> {
+    let version = glibc.trim().strip_prefix("glibc ").context("the C library is not glibc")?;
+    let numbers = version.split('.').map(str::parse).collect::<Result<Vec<u32>, _>>()?;
+    Ok(numbers >= vec![2, 36])
 }
 
 /// A lab may be running the old binary, which cannot be written to but can be replaced.
@@ -84,4 +94,16 @@ fn copy(program: &str, release: &Path, folder: &Path) -> Result<()> {
     let copy = folder.join(format!(".{program}.{}", std::process::id()));
     fs::copy(release.join(program), &copy)?;
     Ok(fs::rename(copy, folder.join(program))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn relocations_are_packed_only_for_a_glibc_that_reads_them() {
+        let versions = ["glibc 2.4\n", "glibc 2.35\n", "glibc 2.36\n", "glibc 2.40.9000\n"];
+        let verdicts = versions.map(|version| reads_packed_relocations(version).unwrap());
+        assert_eq!(verdicts, [false, false, true, true]);
+    }
 }
