@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use podlane_lab::tools;
 
 use self::stage::Stage;
@@ -80,22 +80,30 @@ struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    /// Runs every stage. The first, the lints, runs beside the others at the lowest priority, since
-    /// the build often uses only one core, and the suites mostly wait.
+    /// Runs every stage, in three lanes, since the build often uses only one core and most suites
+    /// only wait. The lints run from the start at the lowest priority. The virtual machines, which
+    /// take one core, run beside the first suites.
     fn all(&self, stages: &[Stage]) -> Result<Vec<(Result<Outcome>, u64)>> {
-        let [lint @ Stage::Lint, others @ ..] = stages else { bail!("the lints must come first") };
+        let lane = |is_meant: fn(&Stage) -> bool| -> Vec<_> {
+            stages.iter().filter(|stage| is_meant(stage)).map(|stage| self.timed(stage)).collect()
+        };
         thread::scope(|scope| {
             scope.spawn(|| drop(self.bin_dir()));
-            // The suites install tools too, and two at once would fight over the package manager's lock.
+            // Two lanes that installed tools at once would fight over the package manager's lock.
             setup::linters()?;
-            let linting = scope.spawn(|| {
+            setup::tests()?;
+            let lints = scope.spawn(|| {
                 // On Linux, this concerns only the calling thread and what it starts.
                 let _ = rustix::process::nice(19);
-                self.timed(lint)
+                lane(|stage| *stage == Stage::Lint)
             });
-            let mut results: Vec<_> = others.iter().map(|stage| self.timed(stage)).collect();
-            results.insert(0, linting.join().expect("the lints do not panic"));
-            Ok(results)
+            let without_root = lane(|stage| matches!(stage, Stage::Unit | Stage::Generated));
+            let machines = scope.spawn(|| lane(|stage| matches!(stage, Stage::Kernel(_))));
+            let suites = lane(|stage| matches!(stage, Stage::Suite(_)));
+            let [lints, machines] =
+                [lints, machines].map(|lane| lane.join().expect("no stage panics"));
+            // This is the order of `stages`.
+            Ok([lints, without_root, suites, machines].into_iter().flatten().collect())
         })
     }
 

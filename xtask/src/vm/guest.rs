@@ -68,7 +68,8 @@ impl Guest {
         let mut has_passed = false;
         for line in BufReader::new(machine.stdout.take().expect("stdout is piped")).split(b'\n') {
             let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
-            eprintln!("{line}");
+            // Other stages may be printing too.
+            eprintln!("{}: {line}", self.kernel.release);
             has_passed |= line == PASSED;
         }
         let status = machine.wait()?;
