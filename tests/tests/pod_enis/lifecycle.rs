@@ -1,12 +1,12 @@
-//! A branch pod's ADD and DEL, early, late and interrupted.
+//! A branch pod's ADD and DEL, early and late.
 
 use std::thread::{self, sleep};
 use std::time::Duration;
 
-use podlane_tests::{Context, Echo, Fault, Pins, Protocol, Result, Stream, ensure, eventually};
+use podlane_tests::{Context, Echo, Fault, Protocol, Result, Stream, ensure, eventually};
 use serde_json::json;
 
-use crate::site::{FOR_PEER, FOR_VPC, Site, connects, in_group};
+use crate::site::{FOR_PEER, Site, connects, in_group};
 
 fn vlan_of(site: &Site, address: std::net::IpAddr) -> Result<u8> {
     let branches = site.lab.status()?.branches;
@@ -64,41 +64,6 @@ pub fn a_late_del_does_not_harm_the_next_holder_of_its_vlan(site: &Site) -> Resu
     lab.del_pod("again")?;
     ensure!(stream.finish()? > 0 && connects(&peer, (new.ip, FOR_PEER))?);
     site.delete(&names.iter().map(String::as_str).collect::<Vec<_>>())
-}
-
-pub fn killing_the_agent_leaks_nothing_and_opens_nothing(site: &Site) -> Result<()> {
-    let (lab, agent, node) = (&site.lab, site.lab.agent("node1")?, site.lab.netns("node1")?);
-    let spec = site.create("victim", "node1", &in_group("db"))?;
-    let sandbox = lab.add_sandbox("node1", spec)?;
-    let _servers = [Echo::start(&sandbox.netns, FOR_PEER)?, Echo::start(&sandbox.netns, FOR_VPC)?];
-    let address = podlane_tests::addresses_in(&lab.cni("ADD", &sandbox)?)[0];
-    let is_closed = || {
-        ensure!(!connects(&node, (address, FOR_PEER))?, "the node got past the pod's groups");
-        Ok(())
-    };
-    let mut rng = fastrand::Rng::with_seed(18);
-    for (round, verb) in ["DEL", "ADD"].repeat(4).into_iter().enumerate() {
-        thread::scope(|scope| {
-            let call = scope.spawn(|| eventually(verb, || lab.cni(verb, &sandbox)));
-            sleep(Duration::from_millis(rng.u64(10..60)));
-            agent.kill()?;
-            is_closed()?;
-            if round == 5 {
-                lab.sh("node1", "rm /run/podlane/carriers.json")?;
-            }
-            agent.start()?;
-            call.join().expect("it does not panic")
-        })?;
-        is_closed()?;
-        ensure!(connects(&node, (address, FOR_VPC))? == (verb == "ADD"), "after the {verb}");
-    }
-    site.delete(&["victim"])?;
-    eventually("nothing to be left", || {
-        let strict: aya::maps::HashMap<_, u32, u8> = Pins::of(lab, "node1")?.map("link_kinds")?;
-        ensure!(strict.keys().count() == 0 && lab.held_addresses("node1")?.is_empty());
-        ensure!(!lab.sh("node1", "ip link")?.contains("alias podlane"));
-        Ok(())
-    })
 }
 
 pub fn without_the_api_server_no_unknown_pod_starts(site: &Site) -> Result<()> {

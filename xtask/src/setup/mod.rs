@@ -51,6 +51,7 @@ pub fn tests() -> Result<()> {
         ("bpftool", "bpftool"),
         ("openssl", "openssl"),
         ("socat", "socat"),
+        ("strace", "strace"),
         ("tinyproxy", "tinyproxy-bin"),
     ])?;
     [lab, kubernetes, cnitool, prometheus, python].into_iter().try_for_each(|step| step())
