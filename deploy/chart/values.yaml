@@ -6,8 +6,9 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The agent's settings file. A change to snat, mtu, datapath, services, policy or cni rolls out
-# node by node. Any other change reaches the running agents, with no restart.
+# The agent's settings file. A change to snat, mtu, datapath, services, policy, cni, ipFamily,
+# otherFamilyEgress, podSecurityGroups or multiNic rolls out node by node. Any other change reaches
+# the running agents, with no restart.
 # Every key is shown below, with its default unless it is marked as an example.
 settings: {}
   #  clusterName: prod              # Example. Tags the ENIs, and widens the search for leaked ones.

@@ -3,9 +3,9 @@ app.kubernetes.io/name: podlane
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- end }}
 
-{{/* The settings that decide what happens to packets. A mistake in them must not reach every node at once. */}}
+{{/* The settings that decide what happens to packets, which include all that need a restart. A mistake in them must not reach every node at once. */}}
 {{- define "podlane.rolledSettings" -}}
-{{ pick .Values.settings "snat" "mtu" "datapath" "services" "policy" "cni" | toYaml }}
+{{ pick .Values.settings "snat" "mtu" "datapath" "services" "policy" "cni" "ipFamily" "otherFamilyEgress" "podSecurityGroups" "multiNic" | toYaml }}
 {{- end }}
 
 {{/* All the other settings. */}}

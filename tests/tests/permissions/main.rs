@@ -111,6 +111,29 @@ fn render(values: &str) -> Result<String> {
         .run()
 }
 
+fn daemon_set(values: &str) -> Result<serde_json::Value> {
+    let chart = render(values)?;
+    let document = chart.split("\n---").find(|document| document.contains("\nkind: DaemonSet"));
+    Ok(serde_saphyr::from_str(document.unwrap_or_default())?)
+}
+
+#[test]
+fn every_setting_that_waits_for_a_restart_rolls_the_agents() -> Result<()> {
+    let unchanged = daemon_set("settings.cooldownSeconds=1")?;
+    assert_eq!(daemon_set("settings.cooldownSeconds=2")?, unchanged);
+    for setting in [
+        "services.mode=ebpf",
+        "datapath.maxFlows=1000",
+        "ipFamily=dual",
+        "otherFamilyEgress=true",
+        "multiNic=true",
+        "podSecurityGroups.enabled=true",
+    ] {
+        assert!(daemon_set(&format!("settings.{setting}"))? != unchanged, "{setting}");
+    }
+    Ok(())
+}
+
 #[test]
 fn the_right_to_delete_pods_comes_only_with_its_policy() -> Result<()> {
     for (values, is_granted) in [
@@ -149,15 +172,10 @@ fn the_right_to_change_pods_comes_only_with_the_annotation() -> Result<()> {
 #[test]
 fn the_pod_takes_the_operators_volumes_variables_and_placement() -> Result<()> {
     let term = "affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms[0].matchExpressions[0]";
-    let chart = render(&format!(
+    let set = daemon_set(&format!(
         "extraVolumes[0].name=ca,extraVolumeMounts[0].mountPath=/ca,envFrom[0].secretRef.name=proxy,\
          tolerations[0].key=gpu,priorityClassName=high,{term}.key=pool"
     ))?;
-    let document = chart
-        .split("\n---")
-        .find(|document| document.contains("\nkind: DaemonSet"))
-        .unwrap_or_default();
-    let set: serde_json::Value = serde_saphyr::from_str(document)?;
     let (pod, text) = (&set["spec"]["template"]["spec"], set.to_string());
     assert_eq!(
         (&pod["tolerations"], &pod["priorityClassName"]),
