@@ -97,14 +97,17 @@ global! {
         if packet.key.tuple.src.is_egress() || packet.route.tuple.dst.is_egress() {
             return true;
         }
-        let (source, target) = (maps::local(packet.key.tuple.src), maps::local(packet.route.tuple.dst));
-        let (from, to) = (source.map_or(0, |it| it.ifindex), target.map_or(0, |it| it.ifindex));
+        // An `Option` that lived across the lookups below would be read from the stack even if it
+        // were `None`, and Linux 6.1 refuses to read what has not been written.
+        let source = maps::local(packet.key.tuple.src).unwrap_or_default();
+        let target = maps::local(packet.route.tuple.dst).unwrap_or_default();
+        let (from, to) = (source.ifindex, target.ifindex);
         let is_from_strict = is_strict(arrival);
         let enters_strict = packet.route.exit == Side::POD && is_strict(to) && arrival != trunk();
         packet.confinement = Confinement {
             keeps_source: is_from_strict,
             has_detour: enters_strict || (is_from_strict && packet.route.exit == Side::POD),
-            needs_masquerade: enters_strict && !source.is_some_and(can_send),
+            needs_masquerade: enters_strict && !can_send(source),
         };
         if !is_from_strict || to == arrival || parties::is_pods_reply(skb, packet) {
             return true;
@@ -112,7 +115,7 @@ global! {
         packet.route.flags &= !Route::MASQUERADED;
         let is_for_other_link = packet.hook == Hook::TO_LINK
             || packet.route.tuple.dst.is_group()
-            || target.is_some_and(|it| it.holder == Holder::NODE && it.eni == NO_ENI);
+            || (target.holder == Holder::NODE && target.eni == NO_ENI);
         from == arrival && !is_for_other_link
     }
 }

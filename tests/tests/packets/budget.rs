@@ -1,30 +1,17 @@
 //! What the programs cost the verifier, against budgets that leave room for more features.
 
-use std::collections::BTreeMap;
-
 use aya::programs::SchedClassifier;
 use aya::{EbpfLoader, VerifierLogLevel};
 use aya_obj::generated::bpf_insn;
 use podlane_abi::Hook;
 
+use crate::bytecode::{ADD_64, FRAME_POINTER, Functions, MOVE_64, callee, functions_of};
 use crate::node::{object_bytes, program_name};
 
 /// The kernel allows 512 bytes.
 const STACK_BYTES: u32 = 384;
 /// The kernel allows a million.
 const VERIFIED_INSTRUCTIONS: u32 = 500_000;
-
-const CALL: u8 = 0x85;
-const LOAD_64: u8 = 0x18;
-const ADD_64: u8 = 0x07;
-const MOVE_64: u8 = 0xbf;
-const FRAME_POINTER: u8 = 10;
-
-/// The function that the instruction at `index` calls, or passes to a helper as a callback.
-fn callee(index: usize, instruction: bpf_insn) -> Option<usize> {
-    let is_local = matches!((instruction.code, instruction.src_reg()), (CALL, 1) | (LOAD_64, 4));
-    is_local.then(|| (index + 1).checked_add_signed(instruction.imm as isize))?
-}
 
 /// The bytes of stack that a function uses itself: the lowest offset from its frame pointer.
 fn frame_size(function: &[bpf_insn]) -> u32 {
@@ -48,8 +35,8 @@ fn frame_size(function: &[bpf_insn]) -> u32 {
 
 /// The deepest chain of calls from the function at `start`, added up as Linux 6.1 does it: each
 /// frame is rounded up to 32 bytes. Returns the frames, outermost first.
-fn deepest_chain(functions: &BTreeMap<usize, &[bpf_insn]>, start: usize) -> Vec<u32> {
-    let function = functions[&start];
+fn deepest_chain(functions: &Functions, start: usize) -> Vec<u32> {
+    let function = &functions[&start];
     let callees = (start..).zip(function).filter_map(|(index, &call)| callee(index, call));
     let chains = callees.map(|callee| deepest_chain(functions, callee));
     let mut chain = chains.max_by_key(|chain| chain.iter().sum::<u32>()).unwrap_or_default();
@@ -57,29 +44,15 @@ fn deepest_chain(functions: &BTreeMap<usize, &[bpf_insn]>, start: usize) -> Vec<
     chain
 }
 
-fn stack_frames(program: &[bpf_insn]) -> Vec<u32> {
-    let mut starts: Vec<_> =
-        (0..).zip(program).filter_map(|(at, &call)| callee(at, call)).collect();
-    starts.extend([0, program.len()]);
-    starts.sort_unstable();
-    starts.dedup();
-    let functions = starts.windows(2).map(|ends| (ends[0], &program[ends[0]..ends[1]]));
-    deepest_chain(&functions.collect(), 0)
-}
-
 #[test]
 fn every_program_leaves_room_on_the_stack_and_in_the_verifier() {
     let bytes = object_bytes().unwrap();
-    let mut linked = aya_obj::Object::parse(&bytes).unwrap();
-    let sections = linked.functions.keys().map(|&(section, _)| section).collect();
-    linked.relocate_calls(&sections).unwrap();
     let mut loader = EbpfLoader::new();
     let mut object =
         loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG).load(&bytes).unwrap();
     let costs = Hook::ALL.iter().map(|&hook| {
         let name = program_name(hook);
-        let frames =
-            stack_frames(&linked.functions[&linked.programs[&name].function_key()].instructions);
+        let frames = deepest_chain(&functions_of(hook), 0);
         let program: &mut SchedClassifier = object.program_mut(&name).unwrap().try_into().unwrap();
         program.load().unwrap();
         let verified = program.info().unwrap().verified_instruction_count().unwrap();

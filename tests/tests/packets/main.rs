@@ -9,6 +9,7 @@
 
 mod analyzer;
 mod budget;
+mod bytecode;
 mod capacity;
 mod egress;
 mod errors;
@@ -24,6 +25,7 @@ mod shares;
 mod shortcuts;
 mod snat;
 mod sums;
+mod unwritten;
 
 const FAMILY: podlane_tests::Family = podlane_tests::Family::V4;
 type Addr = podlane_abi::Addr;

@@ -7,6 +7,8 @@ mod extensions;
 
 #[path = "../packets/budget.rs"]
 mod budget;
+#[path = "../packets/bytecode.rs"]
+mod bytecode;
 #[path = "../packets/capacity.rs"]
 mod capacity;
 #[path = "../packets/egress.rs"]
@@ -37,6 +39,8 @@ mod shortcuts;
 mod snat;
 #[path = "../packets/sums.rs"]
 mod sums;
+#[path = "../packets/unwritten.rs"]
+mod unwritten;
 
 const FAMILY: podlane_tests::Family = podlane_tests::Family::V6;
 type Addr = podlane_abi::Addr6;

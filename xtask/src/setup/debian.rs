@@ -57,6 +57,14 @@ pub fn unpack_in(folder: &Path, packages: &[&str]) -> Result<()> {
     download_and_extract(apt_get(packages)?, folder, packages)
 }
 
+/// The packages whose names begin so.
+pub fn names(prefix: &str) -> Result<Vec<String>> {
+    // This brings the lists up to date.
+    apt_get(&[prefix])?;
+    let names = Command::new("apt-cache").args(["pkgnames", prefix]).run()?;
+    Ok(names.lines().map(String::from).collect())
+}
+
 /// The versions of a package that the machine's sources offer, newest first.
 pub fn versions(package: &str) -> Result<Vec<String>> {
     // This brings the lists up to date.

@@ -43,27 +43,31 @@ impl Kernel {
     }
 }
 
-/// Debian's newest kernel of a series such as 6.1.
+/// The oldest kernel of a series such as 6.1 that apt offers. Fixes make later verifiers more lenient.
 pub fn kernel(series: &str) -> Result<Kernel> {
     ensure!(env::consts::ARCH == "x86_64", "this stage runs only on x86-64");
-    let root = tools::folder().join(format!("linux-{series}"));
+    let root = tools::folder().join(format!("linux-{series}-oldest"));
     if !root.join("lib/modules").exists() {
         match env::var_os(KERNEL_PACKAGE).filter(|_| series == "6.1") {
             Some(package) => {
                 Command::new("dpkg").arg("--extract").arg(package).arg(&root).run_with_output()?;
             }
-            None => debian::unpack_in(&root, &[&newest_kernel(series)?])?,
+            None => debian::unpack_in(&root, &[&oldest_kernel(series)?])?,
         }
     }
     Kernel::unpacked_in(root)
 }
 
-fn newest_kernel(series: &str) -> Result<String> {
-    // A release's own series has the first of these, and a later one the second.
-    let plans = ["linux-image-amd64".to_owned(), format!("linux-image-{series}-amd64")]
-        .map(|name| debian::would_install(&name));
-    let prefix = format!("linux-image-{series}.");
-    plans.into_iter().flatten().flatten().find(|package| package.starts_with(&prefix)).with_context(|| {
+fn oldest_kernel(series: &str) -> Result<String> {
+    let packages = debian::names(&format!("linux-image-{series}."))?;
+    // Other flavours have a word in their name, such as `cloud` or `rt`.
+    let numbers = |package: &String| -> Option<Vec<u32>> {
+        let version = package.strip_prefix("linux-image-")?.strip_suffix("-amd64")?;
+        version.replace("+deb", ".").split(['.', '-']).map(|part| part.parse().ok()).collect()
+    };
+    let oldest =
+        packages.into_iter().filter_map(|package| Some((numbers(&package)?, package))).min();
+    oldest.map(|(_, package)| package).with_context(|| {
         format!("apt has no {series} kernel here; use Debian 12, or for 6.1 set {KERNEL_PACKAGE} to the file of its linux-image-6.1.0-*-amd64")
     })
 }

@@ -48,9 +48,8 @@ pub static STAGES: [KernelStage; 2] = [
     },
 ];
 /// The analyzer is a Python program, which the guests lack. It runs in the stage `packets`, as do the
-/// tests of sums, which need a test-run flag from Linux 6.11.
-const HARNESS_FLAGS: &str =
-    "--color=never --nocapture --test-threads=1 --include-ignored --skip analyzer:: --skip sums::";
+/// tests of sums, which need a test-run flag from Linux 6.11, and those that ask no kernel.
+const HARNESS_FLAGS: &str = "--color=never --nocapture --test-threads=1 --include-ignored --skip analyzer:: --skip sums:: --skip unwritten::";
 
 impl KernelStage {
     /// Runs its tests, or those of the same suites that match `filter`. Returns how many matches
