@@ -134,10 +134,9 @@ pub static UNRECORDED: Array<u32, 1> = Array::new();
 /// The links, by index, that are of one of the kinds in [`podlane_abi::link_kind`].
 #[btf_map]
 pub static LINK_KINDS: Table<u32, u8, 4096> = Table::new();
-/// The second until which the agent vouches for its copy of kube-proxy's Services, or 0 if there is
-/// no kube-proxy to fall back on.
+/// See [`podlane_abi::lease`].
 #[btf_map]
-pub static SERVICE_LEASE: Array<u32, 1> = Array::new();
+pub static SERVICE_LEASE: Array<u32, 2> = Array::new();
 
 /// Each branch's MAC by its VLAN id, and two bytes of padding. No VLAN has the id 0, so that place
 /// has the index of the trunk's link, or [`podlane_abi::NO_TRUNK`].

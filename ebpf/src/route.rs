@@ -1,7 +1,8 @@
 //! Chooses the way of a packet that belongs to no known connection.
 
 use podlane_abi::{
-    Config, DropReason, FlowKey, Holder, Hook, Local, NO_ENI, Path, Route, Side, Tuple, protocol,
+    Config, DropReason, FlowKey, Holder, Hook, Local, NO_ENI, Path, Route, Side, Tuple, lease,
+    protocol,
 };
 
 use crate::{
@@ -168,7 +169,15 @@ fn may_be_known_to_stack<A: Family>(packet: &Packet<A>, config: &Config<A>) -> b
     };
     may_be_tracked
         || (packet.key.side == Side::POD
-            && (config.services_known == 0 || maps::is_proxied(packet.key.tuple.dst)))
+            && (config.services_known == 0
+                || maps::is_proxied(packet.key.tuple.dst)
+                || (packet.route.exit == Side::WIRE && may_lack_services(packet.now))))
+}
+
+/// Without the agent, kube-proxy may learn of a Service that the maps do not have.
+#[inline(always)]
+fn may_lack_services(now: u32) -> bool {
+    maps::SERVICE_LEASE.read(lease::PROXIED).is_some_and(|until| until != 0 && now >= until)
 }
 
 /// Whether a packet that has crossed the stack is a pod's reply. If the request came in unrecorded,

@@ -3,7 +3,7 @@
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use podlane_abi::{
     Affinity, Backend, BackendSet, ClientKey, Config, DropReason, FlowKey, Frontend, FrontendKey,
-    Holder, Hook, MemberKey, Path, Route, Side, SlotKey, Tuple, member, protocol,
+    Holder, Hook, MemberKey, Path, Route, Side, SlotKey, Tuple, lease, member, protocol,
 };
 
 use crate::{
@@ -97,7 +97,9 @@ fn may_take_shortcut<A: Family>(packet: &Packet<A>, config: &Config<A>) -> bool 
 #[inline(always)]
 pub fn is_lease_valid(now: u32, is_under_way: bool) -> bool {
     let grace = if is_under_way { LEASE_GRACE } else { 0 };
-    maps::SERVICE_LEASE.read(0).is_some_and(|until| until == 0 || now < until + grace)
+    maps::SERVICE_LEASE
+        .read(lease::FRONTENDS)
+        .is_some_and(|until| until == 0 || now < until + grace)
 }
 
 /// A TFTP server answers from a new port. If the request crossed the stack before SNAT, the answer

@@ -3,9 +3,12 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::{Context, Result};
+use aya::maps::{Array, MapData};
 use ipnet::IpNet;
+use podlane_abi::lease;
 use podlane_abi::wide::ClientKey;
 
+use super::maps;
 use super::table::Table;
 
 pub fn trie_key(range: IpNet) -> (IpAddr, u32) {
@@ -76,20 +79,32 @@ impl<K: Copy + Ord, V: Copy + PartialEq> Mirror<K, V> {
 }
 
 /// The destinations that pods reach through the stack, because kube-proxy may rewrite them.
-pub struct ProxiedRanges(Mirror<(IpAddr, u32), u8>);
+pub struct ProxiedRanges {
+    ranges: Mirror<(IpAddr, u32), u8>,
+    lease: Array<MapData, u32>,
+}
 
 impl ProxiedRanges {
     pub fn open() -> Result<Self> {
-        Mirror::open("proxied", Table::trie).map(Self)
+        Ok(Self {
+            ranges: Mirror::open("proxied", Table::trie)?,
+            lease: maps::open("service_lease")?,
+        })
+    }
+
+    /// Vouches for the list up to a second of the maps' clock. After that, the programs send every
+    /// new connection that leaves the node through the stack. With `None` it holds for ever.
+    pub fn set_lease(&mut self, until: Option<u32>) -> Result<()> {
+        Ok(self.lease.set(lease::PROXIED, until.unwrap_or(0), 0)?)
     }
 
     pub fn set(&mut self, range: IpNet, is_proxied: bool) -> Result<bool> {
-        self.0.set(trie_key(range), is_proxied.then_some(1))
+        self.ranges.set(trie_key(range), is_proxied.then_some(1))
     }
 
     pub fn ranges(&self) -> Vec<IpNet> {
         let range =
             |&(address, bits): &(IpAddr, u32)| IpNet::new(address, bits.try_into().ok()?).ok();
-        self.0.entries().keys().filter_map(range).collect()
+        self.ranges.entries().keys().filter_map(range).collect()
     }
 }

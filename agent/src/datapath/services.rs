@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use aya::maps::{Array, MapData};
 use ipnet::IpNet;
 use podlane_abi::{
-    BackendSet, Frontend, SlotKey, member,
+    BackendSet, Frontend, SlotKey, lease, member,
     wide::{Backend, ClientKey, FrontendKey, MemberKey},
 };
 
@@ -61,13 +61,17 @@ impl ServiceMaps {
     /// Vouches for the frontends up to a second of the maps' clock, after which the programs leave
     /// them to kube-proxy. With `None` they hold for ever.
     pub fn set_lease(&mut self, until: Option<u32>) -> Result<()> {
-        Ok(self.lease.set(0, until.map_or(0, |second| second.max(1)), 0)?)
+        Ok(self.lease.set(lease::FRONTENDS, until.map_or(0, |second| second.max(1)), 0)?)
     }
 
     /// Ends a lease that has no end, as new maps and those of `services.mode: ebpf` have. It ends
     /// now, so that flows under way get their grace.
     pub fn expire_endless_lease(&mut self) -> Result<()> {
-        if self.lease.get(&0, 0)? == 0 { self.set_lease(Some(clock::second())) } else { Ok(()) }
+        if self.lease.get(&lease::FRONTENDS, 0)? == 0 {
+            self.set_lease(Some(clock::second()))
+        } else {
+            Ok(())
+        }
     }
 
     pub fn contains(&self, key: &FrontendKey) -> bool {

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use anyhow::Result;
 use ipnet::IpNet;
 
-use super::catalog::Catalog;
-use crate::datapath::ProxiedRanges;
+use super::{catalog::Catalog, role::LEASE_SECONDS};
+use crate::{clock, datapath::ProxiedRanges};
 
 pub struct Proxied {
     map: ProxiedRanges,
@@ -42,6 +42,11 @@ impl Proxied {
         }
         self.ranges = Some(ranges.to_vec());
         Ok(true)
+    }
+
+    /// Says that the map is up to date. If kube-proxy runs, that holds for a few seconds.
+    pub fn vouch(&mut self, has_kube_proxy: bool) -> Result<()> {
+        self.map.set_lease(has_kube_proxy.then(|| clock::second() + LEASE_SECONDS))
     }
 
     /// Says whether that changed the map.

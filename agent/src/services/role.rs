@@ -20,8 +20,8 @@ use crate::{
     notices::{Notices, Problem, Reason, Subject},
 };
 
-/// For how long the programs go on translating after the agent last vouched for the maps.
-const LEASE_SECONDS: u32 = 5;
+/// For how long the programs trust the maps after the agent last vouched for them.
+pub const LEASE_SECONDS: u32 = 5;
 
 /// `hybrid`: podlane translates for pods for as long as it is sure to do as kube-proxy would.
 pub struct Beside {

@@ -11,6 +11,7 @@ use tokio::{
     sync::{mpsc, watch},
     time::{MissedTickBehavior, interval},
 };
+use tracing::warn;
 
 use super::{
     backends::{self, Locality},
@@ -155,6 +156,15 @@ impl ServiceSync {
     }
 
     fn tick(&mut self, kube_proxy: Option<u32>, is_watch_failing: bool) {
+        let is_replacing = matches!(self.proxy, Some((_, Role::Replacing(_))));
+        if (is_replacing || !is_watch_failing)
+            && let Err(error) = self.proxied.vouch(!is_replacing)
+        {
+            warn!(
+                error = format!("{error:#}"),
+                "cannot renew the lease of the Services' addresses"
+            );
+        }
         let Some((maps, role)) = &mut self.proxy else { return };
         maps.collect();
         match role {

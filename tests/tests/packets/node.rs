@@ -216,7 +216,7 @@ impl Node {
         self.store("USAGE", 0, Usage { capacity: (ENTRIES / 2).cast_signed(), ..Usage::default() });
         self.store("POLICY", 0, PolicySwitch::default());
         self.store("UNRECORDED", 0, 0_u32);
-        self.store("SERVICE_LEASE", 0, 0_u32);
+        (0..2).for_each(|place| self.store("SERVICE_LEASE", place, 0_u32));
         self.configure(|config| {
             let (first_port, last_port) = PORTS.into_inner();
             let (node, timeouts) = (NODE, TIMEOUTS);
