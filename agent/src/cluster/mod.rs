@@ -90,7 +90,9 @@ impl Cluster {
         let notices = self.notices.clone();
         let report = move |error: Option<&kube::Error>| {
             // One outage has many different errors, and is announced once.
-            if error.is_none() || !notices.stands(Problem::ApiServerUnreachable) {
+            let is_news =
+                |error| !watch::is_routine(error) && !notices.stands(Problem::ApiServerUnreachable);
+            if error.is_none_or(is_news) {
                 let message = error.map(|error| format!("cannot read this Node: {error}"));
                 notices.set(Problem::ApiServerUnreachable, message);
             }
@@ -184,8 +186,12 @@ impl Cluster {
             spec.map(Option::unwrap_or_default).inspect_err(warn).ok()
         };
         let kind = GroupVersionKind::gvk("crd.k8s.amazonaws.com", "v1alpha1", "ENIConfig");
-        let changes =
-            follow(watch::untyped(&client, &kind), Selector::All, digest, log_errors("ENIConfig"));
+        let changes = follow(
+            watch::untyped(&client, &kind),
+            Selector::AllIfServed,
+            digest,
+            log_errors("ENIConfig"),
+        );
         self.mirror(changes, |view, configs| {
             let by_name = configs.iter().map(|(name, spec)| (name.to_string(), spec.clone()));
             view.eni_configs = Some(by_name.collect());
@@ -204,8 +210,12 @@ impl Cluster {
             )
         };
         let kind = GroupVersionKind::gvk("networking.k8s.io", "v1", "ServiceCIDR");
-        let changes =
-            follow(watch::untyped(client, &kind), Selector::All, digest, log_errors("ServiceCIDR"));
+        let changes = follow(
+            watch::untyped(client, &kind),
+            Selector::AllIfServed,
+            digest,
+            log_errors("ServiceCIDR"),
+        );
         self.mirror(changes, |view, ranges| {
             view.service_ranges = ranges.values().flatten().map(IpNet::trunc).collect();
         });

@@ -28,6 +28,9 @@ const WATCH_SECONDS: Range<u32> = 600..1200;
 const PATIENCE: Duration = Duration::from_secs(90);
 /// As a resource version, this asks for whatever the API server's cache holds.
 const ANY_VERSION: &str = "0";
+/// The statuses for a resource version that the server no longer has, and does not have yet.
+const TOO_OLD: u16 = 410;
+const TOO_NEW: u16 = 504;
 
 /// A kind of object that can be listed and watched.
 pub trait Watchable: Resource + Clone + DeserializeOwned + Debug + Send + 'static {}
@@ -86,8 +89,9 @@ pub fn untyped(client: &Client, kind: &GroupVersionKind) -> Api<DynamicObject> {
 #[derive(Clone, Copy)]
 pub enum Selector<'a> {
     All,
-    /// All, of a kind that is known to exist. A server that denies that has failed.
-    AllOfKnownKind,
+    /// All, of a kind that the cluster may not serve, and then there are none. With the other
+    /// selectors, a server that denies the kind has failed.
+    AllIfServed,
     Fields(&'a str),
     Labels(&'a str),
 }
@@ -110,7 +114,7 @@ impl<T> Change<T> {
 }
 
 /// Follows objects for ever, through every error. `report` hears of each error, and of each success
-/// as `None`. A kind that the cluster does not serve counts as having no objects.
+/// as `None`.
 ///
 /// kube's own watcher is not used, because it lists from etcd or else in pages that the cache cannot
 /// serve, and because it does not say when a watch of objects that never change has recovered.
@@ -121,14 +125,14 @@ pub fn follow<K: Watchable, T: Send + 'static>(
     report: impl FnMut(Option<&Error>) + Send + 'static,
 ) -> BoxStream<'static, Change<T>> {
     let params = match selector {
-        Selector::All | Selector::AllOfKnownKind => WatchParams::default(),
+        Selector::All | Selector::AllIfServed => WatchParams::default(),
         Selector::Labels(labels) => WatchParams::default().labels(labels),
         Selector::Fields(fields) => WatchParams::default().fields(fields),
     };
     let follower = Follower {
         api,
         params,
-        is_known_kind: matches!(selector, Selector::AllOfKnownKind),
+        is_optional: matches!(selector, Selector::AllIfServed),
         digest: Arc::new(digest),
         report: Box::new(report),
         backoff: DefaultBackoff::default(),
@@ -143,7 +147,7 @@ type Report = Box<dyn FnMut(Option<&Error>) + Send>;
 struct Follower<K, T> {
     api: Api<K>,
     params: WatchParams,
-    is_known_kind: bool,
+    is_optional: bool,
     digest: Arc<dyn Fn(K) -> Option<T> + Send + Sync>,
     report: Report,
     /// Its jitter spreads the nodes' reconnections after an outage.
@@ -174,7 +178,7 @@ impl<K: Watchable, T: Send + 'static> Follower<K, T> {
             match self.step().await {
                 Ok(Some(change)) => return change,
                 Ok(None) => {}
-                Err(Error::Api(status)) if status.code == 404 && !self.is_known_kind => {
+                Err(Error::Api(status)) if status.code == 404 && self.is_optional => {
                     self.stage = Stage::Unserved;
                     return Change::All(BTreeMap::new());
                 }
@@ -188,12 +192,8 @@ impl<K: Watchable, T: Send + 'static> Follower<K, T> {
 
     /// Chooses where to go on after an error. Only a version that is of no use costs a new list.
     fn recover(&mut self, error: &Error) {
-        const TOO_OLD: u16 = 410;
-        const TOO_NEW: u16 = 504;
         let code = if let Error::Api(status) = error { status.code } else { 0 };
-        if code != TOO_OLD {
-            (self.report)(Some(error));
-        }
+        (self.report)(Some(error));
         let is_listing = matches!(self.stage, Stage::Listing);
         if is_listing && code == TOO_NEW {
             // etcd has been restored from a backup.
@@ -274,15 +274,24 @@ impl<K: Watchable, T: Send + 'static> Follower<K, T> {
     }
 }
 
+/// Whether an error only asks for a new list. Changes go unseen until then, but nothing is broken.
+pub fn is_routine(error: &Error) -> bool {
+    matches!(error, Error::Api(status) if status.code == TOO_OLD)
+}
+
 /// A `report` for [`follow`] that logs the first error of each outage as a warning.
 pub fn log_errors(kind: &'static str) -> impl FnMut(Option<&Error>) + Send + 'static {
     let mut is_failing = false;
-    move |error| match (
-        error.map(ToString::to_string),
-        mem::replace(&mut is_failing, error.is_some()),
-    ) {
-        (Some(error), false) => warn!(kind, error, "a watch broke off, and will be repeated"),
-        (Some(error), true) => debug!(kind, error, "cannot watch"),
-        (None, _) => {}
+    move |error| match error {
+        None => is_failing = false,
+        Some(error) if is_routine(error) || mem::replace(&mut is_failing, true) => {
+            debug!(kind, error = error.to_string(), "cannot watch");
+        }
+        Some(error) => {
+            warn!(kind, error = error.to_string(), "a watch broke off, and will be repeated");
+        }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -207,12 +207,8 @@ fn start(OwnNode { client, name }: &OwnNode, source: Source) -> BoxStream<'stati
         Source::Policies(kind) => {
             let api =
                 untyped(client, &GroupVersionKind::gvk(kind.group(), kind.version(), kind.name()));
-            let changes = follow(
-                api,
-                Selector::AllOfKnownKind,
-                move |object| objects::policy(kind, object),
-                report,
-            );
+            let changes =
+                follow(api, Selector::All, move |object| objects::policy(kind, object), report);
             changes.map(move |change| Update::Policies(kind, change)).boxed()
         }
         Source::Definition(kind) => {
