@@ -136,7 +136,10 @@ impl Startup {
         let found = self.find_pods(&mut model.inventory, &mut network, inherits).await;
         found.context("cannot take stock of the node's pods")?;
         let mut saver = Saver::default();
-        saver.save(&mut model.inventory, &mut model.configuration)?;
+        // Only the first agent has learnt what no later one could. The loop reports other failures.
+        if !is_restart {
+            saver.save(&mut model.inventory, &mut model.configuration)?;
+        }
 
         let trunk = self.keep_trunk(&cloud, &model, &events);
         let Self {

@@ -83,13 +83,16 @@ fn a_program_that_gets_ahead_is_named() -> Result<()> {
 }
 
 #[test]
-fn a_full_run_is_not_blamed_on_ec2() -> Result<()> {
+fn a_full_run_is_not_blamed_on_ec2_and_does_not_keep_the_agent_from_starting() -> Result<()> {
     let lab = TestLab::up(Spec::workers(1).settings("pool: {warmIps: 1}"))?;
     // The ledger is replaced by renaming, which a mount point refuses just as a full disk would.
     lab.sh("node1", "mount --bind /run/podlane/ledger.json /run/podlane/ledger.json")?;
     lab.add_pod("node1", "pod")?;
     let said = await_warning(&lab, "PoolCannotGrow")?.to_string();
     assert!(said.contains("ledger.json") && !said.contains("EC2"), "{said}");
+    lab.agent("node1")?.stop()?;
+    lab.agent("node1")?.spawn()?;
+    await_warning(&lab, "LedgerNotSaved")?;
     lab.sh("node1", "umount /run/podlane/ledger.json")?;
     lab.add_pod("node1", "next").map(drop)
 }
