@@ -2,6 +2,20 @@
 
 use std::{io, path::PathBuf};
 
+/// The keys that the chart rolls out node by node.
+const ROLLED_SECTIONS: [&str; 10] = [
+    "snat",
+    "mtu",
+    "datapath",
+    "services",
+    "policy",
+    "cni",
+    "ipFamily",
+    "otherFamilyEgress",
+    "podSecurityGroups",
+    "multiNic",
+];
+
 /// Why settings cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -19,7 +33,7 @@ impl Error {
     /// Whether the mistake is in one of the sections that the chart rolls out node by node.
     pub fn is_in_rolled_section(&self) -> bool {
         let Self::File { key, .. } = self else { return false };
-        matches!(key.split('.').next(), Some("snat" | "mtu" | "datapath" | "services" | "cni"))
+        key.split('.').next().is_some_and(|section| ROLLED_SECTIONS.contains(&section))
     }
 }
 
@@ -34,5 +48,17 @@ pub(crate) fn unknown(kind: &str, word: &str, known: &[&str]) -> String {
     match nearest.filter(|name| likeness(name) > 0.75) {
         Some(name) => format!("unknown {kind} {word:?}; did you mean {name:?}?"),
         None => format!("unknown {kind} {word:?}; use one of {}", known.join(", ")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rolled_sections_are_the_charts() {
+        let keys = ROLLED_SECTIONS.map(|key| format!("{key:?}")).join(" ");
+        let helpers = include_str!("../../../deploy/chart/templates/_helpers.tpl");
+        assert!(helpers.contains(&format!("pick .Values.settings {keys} |")), "{keys}");
     }
 }
