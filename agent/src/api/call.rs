@@ -59,3 +59,20 @@ impl Reply {
         self.0.is_closed()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use podlane_cni::error::Code;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_job_that_takes_too_long_is_answered_with_what_is_known() {
+        for fails in [false, true] {
+            let (sender, answer) = oneshot::channel();
+            let mut parts = Reply(sender).split(1100, Duration::from_millis(1));
+            parts.remove(0).send(if fails { Err(Code::WIRING.because("stuck")) } else { Ok(()) });
+            assert_eq!(matches!(answer.await.unwrap(), Response::Error(_)), fails);
+        }
+    }
+}
