@@ -82,6 +82,16 @@ impl Cloud {
 
     /// The primary ENI, and those on the network card that the instance's limits are about.
     pub async fn enis(&self, instance: &Instance) -> Result<Vec<EniView>, Failure> {
+        self.enis_with_ranges(instance, |_| true).await
+    }
+
+    /// The same, but only the chosen ENIs get their subnet's range. Learning one can take a call that
+    /// the IAM policy for IPv6 does not allow.
+    pub async fn enis_with_ranges(
+        &self,
+        instance: &Instance,
+        needs_range: fn(&EniView) -> bool,
+    ) -> Result<Vec<EniView>, Failure> {
         if self.is_imds_only {
             return self
                 .enis_in_imds()
@@ -94,8 +104,11 @@ impl Cloud {
             let on_card =
                 eni.attachment().is_some_and(|a| a.network_card_index().unwrap_or(0) == card);
             if on_card || eni.network_interface_id() == Some(instance.primary.id.as_str()) {
-                let subnet = convert::parse(eni.subnet_id(), "subnet id")?;
-                views.push(convert::eni(&eni, self.range_of(instance, &subnet).await?)?);
+                let mut view = convert::eni(&eni, Ipv4Net::default())?;
+                if needs_range(&view) {
+                    view.subnet = self.range_of(instance, &view.subnet_id).await?;
+                }
+                views.push(view);
             }
         }
         views.retain(|view| view.attachment.is_some());

@@ -85,7 +85,7 @@ impl TrunkKeeper {
 
     /// Succeeds if the node has a trunk.
     async fn find_or_ask(&self, now: &Circumstances) -> Result<()> {
-        let enis = self.cloud.enis(&self.instance).await?;
+        let enis = self.cloud.enis_with_ranges(&self.instance, |eni| eni.is_trunk).await?;
         let trunk = Trunk::among(&enis);
         let _ = self.events.send(Event::Trunk(trunk.clone()));
         if trunk.is_some() {

@@ -39,6 +39,20 @@ fn the_short_policy_is_enough_and_a_denied_assign_is_named() -> Result<()> {
 }
 
 #[test]
+fn the_short_policy_finds_the_trunk_beside_an_eni_in_another_subnet() -> Result<()> {
+    let spec = nodes(1).subnet(SubnetSpec::new("other", "10.0.64.0/20"));
+    let lab = TestLab::up(spec.no_agent())?;
+    lab.fault(Fault::AddEni(EniSpec { subnet: "other".into(), ..EniSpec::on("node1") }))?;
+    lab.fault(Fault::AddEni(EniSpec::on("node1").interface_type("trunk")))?;
+    let agent = lab.agent("node1")?;
+    agent.set_settings("{ipFamily: ipv6, podSecurityGroups: {enabled: true}}")?;
+    agent.start()?;
+    await_status(&lab, "node1", "Trunk")?;
+    assert!(lab.podlane("node1", &["status"])?["trunk"].is_object());
+    Ok(())
+}
+
+#[test]
 fn a_lost_reply_or_a_crash_brings_no_second_prefix() -> Result<()> {
     for crashes in [false, true] {
         let lab = TestLab::up(nodes(1).no_agent())?;
