@@ -28,7 +28,9 @@ pub enum Verdict {
     Denied(String),
     /// EC2 refused the probe for the account's request rate, which says nothing about IAM.
     Throttled,
-    /// The probe did not get as far as IAM, or cannot tell.
+    /// The probe has not reached EC2, or no answer came back.
+    Unanswered(String),
+    /// EC2's answer does not tell.
     Unknown(String),
 }
 
@@ -50,6 +52,9 @@ fn verdict<T>(api: Api, result: Result<T, Failure>) -> Verdict {
         Err(Failure::NotFound | Failure::EniFull) if names_an_address => Verdict::Allowed,
         Err(Failure::Denied(detail)) => Verdict::Denied(detail),
         Err(Failure::Throttled) => Verdict::Throttled,
+        Err(failure @ (Failure::Unreachable(_) | Failure::Credentials(_))) => {
+            Verdict::Unanswered(failure.to_string())
+        }
         Err(failure) => Verdict::Unknown(failure.to_string()),
     }
 }
@@ -77,7 +82,7 @@ impl Cloud {
             self.execute_for_prefix(instance, PrefixCall::Describe).await.map(|_| Vec::new())
         };
         if let Err(failure @ (Failure::Unreachable(_) | Failure::Credentials(_))) = &enis {
-            let verdict = Verdict::Unknown(failure.to_string());
+            let verdict = Verdict::Unanswered(failure.to_string());
             return vec![Permission { api: Api::DescribeNetworkInterfaces, verdict }];
         }
         let (ec2, views) = (&self.ec2, enis.clone().unwrap_or_default());

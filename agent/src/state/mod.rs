@@ -6,7 +6,7 @@ mod cards;
 mod configuration;
 mod exceptions;
 #[cfg(test)]
-mod fixtures;
+pub mod fixtures;
 mod inventory;
 mod ipv6;
 mod needs;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use kubectl_podlane::policy_clause;
 use podlane_abi::IpFamily;
-use podlane_ipam::Instance;
+use podlane_ipam::{Api, Instance};
 use tokio::{
     sync::watch,
     task::spawn_blocking,
@@ -16,7 +16,7 @@ use tracing::warn;
 use super::{has_traces, is_chosen, pods};
 use crate::{
     cloud::{Cloud, Verdict},
-    cluster::{Cluster, Condition, TAKEOVER_READY},
+    cluster::{Cluster, Condition, PodFacts, TAKEOVER_READY},
     datapath,
     host::{install, processes::OtherDaemons},
     policy::PolicyGate,
@@ -27,6 +27,13 @@ use crate::{
 /// node that has been given to podlane, it is not expected back.
 const QUIET: Duration = Duration::from_mins(5);
 const QUIET_IF_CHOSEN: Duration = Duration::from_secs(5);
+/// The seconds between two probes are at least this many, and at most twice as many.
+const PAUSE: u64 = 30;
+const LONGEST_PAUSE: u64 = 1800;
+
+#[derive(Debug, thiserror::Error)]
+#[error("EC2 has throttled the check of ec2:{0}, which will be repeated")]
+struct Throttled(Api);
 
 pub struct Handover<'a> {
     pub cluster: &'a Cluster,
@@ -44,11 +51,19 @@ impl Handover<'_> {
             return;
         }
         let (mut seen, mut probe_at, mut probed) = (Instant::now(), Instant::now(), Ok(()));
+        let mut pause = 0;
         loop {
             if probe_at <= Instant::now() {
-                probed = self.probe().await.map_err(|error| format!("{error:#}"));
-                // Each node's probe is a dozen EC2 calls.
-                let pause = if probed.is_ok() { 1800 } else { 30 };
+                let outcome = self.probe().await;
+                // Each node's probe is a dozen EC2 calls, out of the allowance that aws-node needs too.
+                pause = match &outcome {
+                    Ok(()) => LONGEST_PAUSE,
+                    Err(error) if error.is::<Throttled>() => {
+                        (2 * pause).clamp(PAUSE, LONGEST_PAUSE)
+                    }
+                    Err(_) => PAUSE,
+                };
+                probed = outcome.map_err(|error| format!("{error:#}"));
                 probe_at = Instant::now() + Duration::from_secs(fastrand::u64(pause..2 * pause));
             }
             let verdict =
@@ -110,7 +125,11 @@ impl Handover<'_> {
                 Verdict::Unknown(detail) if !permission.api.mutates() => {
                     bail!("cannot call ec2:{}: {detail}", permission.api)
                 }
-                _ => {}
+                Verdict::Unanswered(detail) => {
+                    bail!("cannot call ec2:{}: {detail}", permission.api)
+                }
+                Verdict::Throttled => return Err(Throttled(permission.api).into()),
+                Verdict::Allowed | Verdict::Unknown(_) => {}
             }
         }
         Ok(())
@@ -142,20 +161,11 @@ impl Handover<'_> {
             _ => {}
         }
         let view = self.cluster.view();
-        let Settings { pod_security_groups: groups, multi_nic, .. } = self.settings;
-        for (name, pod) in view.borrow().pods.iter().flatten() {
-            if pod.wants_own_eni && !groups.enabled {
-                return Err(format!(
-                    "{name} has security groups of its own; set podSecurityGroups.enabled, or move it away"
-                ));
-            }
-            if pod.wants_every_card && !multi_nic && !self.instance.other_cards.is_empty() {
-                return Err(format!(
-                    "{name} uses every network card; set multiNic, or move it away"
-                ));
-            }
-        }
-        Ok(())
+        let has_cards = !self.instance.other_cards.is_empty();
+        let unserved = view.borrow().pods.iter().flatten().find_map(|(name, pod)| {
+            Some(format!("{name} {}, or move it away", obstacle_in(pod, self.settings, has_cards)?))
+        });
+        unserved.map_or(Ok(()), Err)
     }
 
     /// `podlane migrate` moves only nodes that have this condition.
@@ -184,5 +194,37 @@ impl Handover<'_> {
             warn!(error = error.to_string(), "cannot set the Node's condition");
             sleep(Duration::from_secs(5)).await;
         }
+    }
+}
+
+/// Why a running pod would lose its network at the takeover, and what would prevent that.
+fn obstacle_in(pod: &PodFacts, settings: &Settings, has_cards: bool) -> Option<&'static str> {
+    let uses_cards = pod.wants_every_card && has_cards;
+    if pod.wants_own_eni && !settings.pod_security_groups.enabled {
+        Some("has security groups of its own; set podSecurityGroups.enabled")
+    } else if uses_cards && !settings.ip_family.has_ipv4() {
+        Some(
+            "uses every network card, which podlane supports only in IPv4; keep this node with aws-node",
+        )
+    } else {
+        (uses_cards && !settings.multi_nic).then_some("uses every network card; set multiNic")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::fixtures::settings;
+
+    #[test]
+    fn a_pod_on_several_cards_is_taken_over_only_with_multi_nic_and_in_ipv4() {
+        let pod = PodFacts { wants_every_card: true, ..PodFacts::default() };
+        let obstacle = |yaml, has_cards| obstacle_in(&pod, &settings(yaml), has_cards);
+        assert_eq!(obstacle("multiNic: true", true), None);
+        assert_eq!(obstacle("ipFamily: ipv6", false), None);
+        assert!(obstacle("{}", true).unwrap().contains("set multiNic"));
+        assert!(
+            obstacle("{multiNic: true, ipFamily: ipv6}", true).unwrap().contains("only in IPv4")
+        );
     }
 }

@@ -152,6 +152,12 @@ fn podlane_waits_and_guards(lab: &TestLab, cluster: &Cluster) -> Result<()> {
         refusal(cluster, &["node1"], "IAM denies ec2:CreateNetworkInterface")
     })?;
     lab.fault(Fault::Clear)?;
+    lab.fault(Fault::Throttle(Calls::to("AssignPrivateIpAddresses")))?;
+    cluster.signal_agent("node1", "SIGTERM")?;
+    eventually("a throttled check to count for nothing", || {
+        refusal(cluster, &["node1", "--dry-run"], "EC2 has throttled the check")
+    })?;
+    lab.fault(Fault::Clear)?;
     cluster.signal_agent("node1", "SIGTERM")?;
     eventually("the checks to pass", || {
         ensure!(has_condition(&cluster.get("node node1")?, "PodlaneTakeoverReady"), "not yet");

@@ -81,10 +81,10 @@ fn iam(permissions: Vec<Permission>) -> Finding {
                 "IAM denies ec2:{api}; add it to the policy of the agent's role"
             ))),
             Verdict::Throttled => Some(ok(format!("ec2:{api} {THROTTLED}"))),
-            Verdict::Unknown(detail) if api.mutates() => {
+            Verdict::Unknown(detail) | Verdict::Unanswered(detail) if api.mutates() => {
                 Some(ok(format!("ec2:{api} could not be tried ({detail})")))
             }
-            Verdict::Unknown(detail) => Some(fail(format!(
+            Verdict::Unknown(detail) | Verdict::Unanswered(detail) => Some(fail(format!(
                 "cannot call ec2:{api}: {detail}; check the credentials and the route to EC2"
             ))),
         });
