@@ -112,6 +112,11 @@ impl Cluster {
         self.patch_node(node, json!({"metadata": {"labels": {key: value}}})).await
     }
 
+    /// With no value, the annotation is removed.
+    pub async fn annotate(&self, node: &str, key: &str, value: Option<&str>) -> Result<()> {
+        self.patch_node(node, json!({"metadata": {"annotations": {key: value}}})).await
+    }
+
     /// Repeats `attempt` until it succeeds, and else gives its last error.
     pub async fn wait<T>(&self, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
         let deadline = Instant::now() + self.patience;

@@ -71,15 +71,16 @@ pub fn install(lab: &TestLab, name: &str) -> Result<()> {
     .map(drop)
 }
 
-/// Its definition of ENIConfig, which differs from the chart's.
-pub fn eni_config_definition() -> Value {
+/// The definition of one of its kinds. That of ENIConfig differs from the chart's.
+pub fn definition(group: &str, kind: &str) -> Value {
+    let plural = format!("{}s", kind.to_lowercase());
     let schema = json!({"openAPIV3Schema": {"type": "object", "description": "aws-node's", "x-kubernetes-preserve-unknown-fields": true}});
     json!({
         "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-        "metadata": {"name": "eniconfigs.crd.k8s.amazonaws.com"},
+        "metadata": {"name": format!("{plural}.{group}")},
         "spec": {
-            "group": "crd.k8s.amazonaws.com", "scope": "Cluster",
-            "names": {"kind": "ENIConfig", "plural": "eniconfigs", "singular": "eniconfig"},
+            "group": group, "scope": "Cluster",
+            "names": {"kind": kind, "plural": plural},
             "versions": [{"name": "v1alpha1", "served": true, "storage": true, "schema": schema}],
         },
     })

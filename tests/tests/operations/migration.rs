@@ -58,7 +58,7 @@ fn a_migration_stops_at_the_node_with_a_fault_and_that_node_goes_back() -> Resul
     let cluster = lab.cluster()?;
     NODES.iter().try_for_each(|node| aws_node::install(&lab, node))?;
     cluster.apply(&[
-        aws_node::eni_config_definition(),
+        aws_node::definition("crd.k8s.amazonaws.com", "ENIConfig"),
         aws_node::daemon_set(&json!({"AWS_MANAGE_ENIS_NON_SCHEDULABLE": "true"}), &[]),
     ])?;
     cluster.apply(&NODES.map(workload))?;
@@ -91,6 +91,13 @@ fn a_migration_stops_at_the_node_with_a_fault_and_that_node_goes_back() -> Resul
     assert_ends(&outcome, false, &words);
     assert_eq!(moved_nodes(&cluster)?, "node1 node2 node3 ");
 
+    assert_ends(
+        &migrate(&cluster, "--all --settle=1", &[])?,
+        false,
+        &["node3: its move has failed"],
+    );
+
+    a_drain_that_is_held_up_leaves_the_agent(&cluster)?;
     assert_ends(&migrate(&cluster, "--back node4", &[])?, false, &["has not been moved"]);
     assert_ends(&migrate(&cluster, "--back node3", &[])?, true, &["node3 is aws-node's again"]);
     assert_eq!(moved_nodes(&cluster)?, "node1 node2 ");
@@ -101,7 +108,9 @@ fn a_migration_stops_at_the_node_with_a_fault_and_that_node_goes_back() -> Resul
         replacement.container_id != pods[2].container_id && !node3.contains("podlane"),
         "{node3}"
     );
-    assert!(cluster.get("node node3")?["spec"]["taints"].is_null());
+    let node3 = cluster.get("node node3")?;
+    assert!(node3["spec"]["taints"].is_null(), "{node3}");
+    assert!(!node3["metadata"].to_string().contains("podlane.io/"), "{node3}");
 
     for stream in streams {
         assert!(stream.finish()? > 0);
@@ -135,6 +144,16 @@ fn a_dry_run_changes_nothing(lab: &TestLab, cluster: &Cluster) -> Result<()> {
     assert_eq!(cluster.get("daemonset vpc --namespace kube-system")?["metadata"]["generation"], 1);
     assert_eq!(moved_nodes(cluster)?, "");
     Ok(())
+}
+
+fn a_drain_that_is_held_up_leaves_the_agent(cluster: &Cluster) -> Result<()> {
+    let agents =
+        || cluster.run("get pods -n kube-system -l app.kubernetes.io/name=podlane -o name");
+    let before = agents()?;
+    cluster.run("create poddisruptionbudget web --selector app=web-node3 --min-available 1")?;
+    assert_ends(&migrate(cluster, "--back node3 --timeout=5", &[])?, false, &["web-node3-0 stays"]);
+    assert_eq!(agents()?, before);
+    cluster.run("delete poddisruptionbudget web").map(drop)
 }
 
 fn legacy_rules_are_cleared(lab: &TestLab) -> Result<()> {

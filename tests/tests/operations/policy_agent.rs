@@ -95,6 +95,11 @@ fn no_pod_is_left_unprotected_or_on_frozen_rules() -> Result<()> {
         Stream::start(&web.netns, Protocol::Udp, (INTERNET, 80))?,
     ];
 
+    assert!(migrate(&cluster, &[])?.contains("mode: audit"), "AWS's controller has done nothing");
+    cluster.apply(&[aws_node::definition("networking.k8s.aws", "PolicyEndpoint")])?;
+    eventually("the definition to be served", || {
+        cluster.apply(&[json!({"apiVersion": "networking.k8s.aws/v1alpha1", "kind": "PolicyEndpoint", "metadata": {"name": "web"}})])
+    })?;
     let plan = cluster
         .client("env")?
         .arg(podlane_tests::bin_dir()?.join("podlane"))

@@ -11,17 +11,17 @@ use kube::{
 };
 use serde_json::json;
 
-use super::pods;
+use super::{forward::FAILED, pods};
 use crate::cluster::{AGENTS, Cluster, LABEL};
 
-/// The chart keeps the agent off a node with this label. Its value says whether the node was
+/// As a label, this keeps the agent off a node. As an annotation, it says whether the node was
 /// cordoned before, for a run that goes on where another stopped.
 const GOING_BACK: &str = "podlane.io/going-back";
 const WAS_OPEN: &str = "uncordon";
 
 pub async fn give_back(cluster: &Cluster, name: &str, force: bool) -> Result<()> {
     let node = cluster.node(name).await?;
-    let noted = node.labels().get(GOING_BACK);
+    let noted = node.annotations().get(GOING_BACK);
     ensure!(
         noted.is_some() || node.labels().contains_key(LABEL.0),
         "{name} has not been moved to podlane"
@@ -50,12 +50,14 @@ pub async fn give_back(cluster: &Cluster, name: &str, force: bool) -> Result<()>
     cluster
         .patch_node(
             name,
-            json!({"metadata": {"labels": {GOING_BACK: afterwards}}, "spec": {"unschedulable": true}}),
+            json!({"metadata": {"annotations": {GOING_BACK: afterwards}}, "spec": {"unschedulable": true}}),
         )
         .await?;
     let steps = async {
         cluster.wait(async || evict(cluster, name).await).await?;
+        // Until here, pods that a disruption budget keeps on the node have needed the agent.
         eprintln!("Removing podlane from {name}");
+        cluster.label(name, GOING_BACK, Some("true")).await?;
         cluster.wait(async || has_no_agent(cluster, name).await).await?;
         run_to_its_end(cluster, &cleaner).await?;
         eprintln!("Waiting for aws-node");
@@ -66,7 +68,11 @@ pub async fn give_back(cluster: &Cluster, name: &str, force: bool) -> Result<()>
     steps
         .await
         .with_context(|| format!("{name} stays cordoned, and this command can be repeated"))?;
-    cluster.patch_node(name, json!({"metadata": {"labels": {GOING_BACK: null}}, "spec": {"unschedulable": !was_open}})).await?;
+    let metadata =
+        json!({"labels": {GOING_BACK: null}, "annotations": {GOING_BACK: null, FAILED: null}});
+    cluster
+        .patch_node(name, json!({"metadata": metadata, "spec": {"unschedulable": !was_open}}))
+        .await?;
     eprintln!("{name} is aws-node's again");
     Ok(())
 }

@@ -14,7 +14,14 @@ use super::{
     pods::{self, Health},
     policy::PolicyUse,
 };
-use crate::cluster::{AGENTS, Cluster, LABEL, SERVING, takeover_condition};
+use crate::{
+    cluster::{AGENTS, Cluster, LABEL, SERVING, takeover_condition},
+    output::plain,
+};
+
+/// The annotation of a node whose pods have suffered. Another run could not tell, since it would
+/// compare them with how they are now.
+pub const FAILED: &str = "podlane.io/migration-failed";
 
 #[derive(Clone, Copy)]
 pub enum Choice<'a> {
@@ -84,14 +91,24 @@ async fn move_node(cluster: &Cluster, node: &str, settle: Option<Duration>) -> R
         .wait(async || has_taken_over(cluster, node).await)
         .await
         .context("podlane has not taken over")?;
-    sleep(settle).await;
+    let probe_time = before.iter().map(Health::time_to_decline).max().unwrap_or_default();
+    sleep(settle.max(probe_time.min(cluster.patience))).await;
     let is_well = async || {
         let now = Health::of_pods_on(cluster, node).await?;
         let declines: Vec<_> = before.iter().filter_map(|pod| pod.decline(&now)).collect();
         ensure!(declines.is_empty(), declines.join(", "));
         Ok(now)
     };
-    let now = cluster.wait(is_well).await?;
+    let now = match cluster.wait(is_well).await {
+        Ok(now) => now,
+        Err(error) => {
+            let noted = cluster.annotate(node, FAILED, Some(&format!("{error:#}"))).await;
+            return Err(match noted {
+                Ok(()) => error,
+                Err(cause) => error.context(format!("{cause:#}")),
+            });
+        }
+    };
     Ok(match now.iter().filter(|pod| pod.answers).count() {
         _ if now.is_empty() => ", and has no pod to check".to_owned(),
         0 => ". The API server reaches none of its pods, so only their readiness was checked"
@@ -152,7 +169,11 @@ async fn chosen(cluster: &Cluster, choice: Choice<'_>, policy: PolicyUse) -> Res
             None => Some(format!("{name}: no podlane agent is waiting there")),
         }
     });
-    let unfit: Vec<_> = unfit.collect();
+    let failed = nodes.iter().filter_map(|node| {
+        let (name, cause) = (node.name_any(), plain(node.annotations().get(FAILED)?));
+        Some(format!("{name}: its move has failed {cause}. Give it back with --back, or mend it and run `kubectl annotate node {name} {FAILED}-`"))
+    });
+    let unfit: Vec<_> = failed.chain(unfit).collect();
     ensure!(
         unfit.is_empty(),
         "nothing was changed, because some nodes cannot move\n{}",

@@ -54,7 +54,7 @@ pub struct Migrate {
     /// How long to wait for each step on a node
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     timeout: u32,
-    /// How long after a takeover the pods are checked, so that their probes have had a turn
+    /// The least time between a takeover and the check of its pods
     #[arg(long, value_name = "SECONDS", default_value_t = 10)]
     settle: u32,
     /// Label all the nodes at once, and check nothing afterwards

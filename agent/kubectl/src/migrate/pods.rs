@@ -52,6 +52,7 @@ pub struct Health {
     is_ready: bool,
     /// The API server has reached it over the network.
     pub answers: bool,
+    probe_time: Duration,
 }
 
 impl Health {
@@ -68,8 +69,14 @@ impl Health {
             title: title(&pod),
             is_ready: is_ready(&pod),
             answers: answers(cluster, &pod).await,
+            probe_time: probe_time(&pod),
         };
         Ok(stream::iter(pods).map(look).buffered(AT_ONCE).collect().await)
+    }
+
+    /// How long it would take to show that this pod has lost its network.
+    pub fn time_to_decline(&self) -> Duration {
+        if self.is_ready && !self.answers { self.probe_time } else { Duration::ZERO }
     }
 
     /// What has got worse since, if this pod is still among those of `now`.
@@ -82,6 +89,19 @@ impl Health {
     }
 }
 
+/// How long its slowest readiness probe takes to fail. The API server has filled in the defaults.
+fn probe_time(pod: &Pod) -> Duration {
+    let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+    let seconds = containers.filter_map(|container| {
+        let probe = container.readiness_probe.as_ref()?;
+        let [period, timeout, failures] =
+            [probe.period_seconds, probe.timeout_seconds, probe.failure_threshold]
+                .map(|value| u64::try_from(value.unwrap_or(0)).unwrap_or(0));
+        Some(period.max(timeout) * failures + timeout)
+    });
+    Duration::from_secs(seconds.max().unwrap_or(0))
+}
+
 /// Has the API server connect to the pod. A refusal is an answer too: it has crossed the node's
 /// network in both directions.
 async fn answers(cluster: &Cluster, pod: &Pod) -> bool {
@@ -92,5 +112,26 @@ async fn answers(cluster: &Cluster, pod: &Pod) -> bool {
         Ok(Ok(_)) => true,
         Ok(Err(kube::Error::Api(status))) => status.message.contains("connection refused"),
         Ok(Err(_)) | Err(_) => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_pod_that_only_kubelet_can_reach_is_given_time_to_fail_its_probe() {
+        let probe = json!({"periodSeconds": 10, "failureThreshold": 3, "timeoutSeconds": 1});
+        let containers = json!([{"name": "sidecar"}, {"name": "main", "readinessProbe": probe}]);
+        let probe_time =
+            probe_time(&from_value(json!({"spec": {"containers": containers}})).unwrap());
+        let seconds = |answers| {
+            let pod =
+                Health { uid: None, title: String::new(), is_ready: true, answers, probe_time };
+            pod.time_to_decline().as_secs()
+        };
+        assert_eq!([seconds(false), seconds(true)], [31, 0]);
     }
 }

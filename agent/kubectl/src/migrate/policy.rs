@@ -5,7 +5,10 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
-use k8s_openapi::api::{core::v1::Service, networking::v1::NetworkPolicy};
+use k8s_openapi::api::{
+    core::v1::Service,
+    networking::v1::{IPBlock, NetworkPolicy},
+};
 use kube::{
     ResourceExt,
     api::{GroupVersionKind, ListParams},
@@ -39,30 +42,44 @@ impl PolicyUse {
         is_given_up: bool,
     ) -> Result<(Self, Vec<String>)> {
         let policies: Vec<NetworkPolicy> = cluster.list(ListParams::default(), Some).await?;
-        let enforced = aws_nodes.iter().find_map(AwsNode::policy_mode);
-        let mut has_policies = !policies.is_empty();
-        for kind in [Kind::ClusterNetworkPolicy, Kind::EksClusterNetworkPolicy] {
-            has_policies |= cluster
-                .has_any(&GroupVersionKind::gvk(kind.group(), kind.version(), kind.name()))
-                .await?;
+        let has_any = async |kind: Kind| {
+            cluster.has_any(&GroupVersionKind::gvk(kind.group(), kind.version(), kind.name())).await
+        };
+        let has_own = async |kind| {
+            cluster.has_any(&GroupVersionKind::gvk("networking.k8s.aws", "v1alpha1", kind)).await
+        };
+        let has_upstream_tiers = has_any(Kind::ClusterNetworkPolicy).await?;
+        let has_policies = !policies.is_empty()
+            || has_upstream_tiers
+            || has_any(Kind::EksClusterNetworkPolicy).await?;
+        let mut enforced = aws_nodes.iter().find_map(AwsNode::policy_mode);
+        // AWS's agent knows only what a controller has made of the policies, and that may be off.
+        if enforced == Some(PolicyMode::Enforce)
+            && has_policies
+            && !has_own("PolicyEndpoint").await?
+            && !has_own("ClusterPolicyEndpoint").await?
+        {
+            enforced = None;
         }
         let this = Self { enforced, has_policies, is_given_up };
         let mut notes = Vec::new();
         if is_given_up {
             notes.push(
-                "podlane enforces network policy unless policy.mode is audit or off".to_owned(),
+                "these values turn network policy off, so none is enforced on podlane's nodes"
+                    .to_owned(),
             );
         } else if enforced.is_some() {
-            let by_domain =
-                GroupVersionKind::gvk("networking.k8s.aws", "v1alpha1", "ApplicationNetworkPolicy");
             ensure!(
-                !cluster.has_any(&by_domain).await?,
+                !has_own("ApplicationNetworkPolicy").await?,
                 "ApplicationNetworkPolicy is in use, which podlane does not enforce; pass --without-network-policy to give it up"
             );
             let cluster_ips = |service: Service| service.spec?.cluster_ip?.parse().ok();
             let cluster_ips = cluster.list(ListParams::default(), cluster_ips).await?;
             notes
                 .extend(policies.iter().filter_map(|policy| cluster_ip_note(policy, &cluster_ips)));
+            if has_upstream_tiers {
+                notes.push(format!("aws-node ignores this cluster's ClusterNetworkPolicies of {}, and podlane will enforce them", Kind::ClusterNetworkPolicy.group()));
+            }
             notes.push(
                 "leave EKS's network policy controller on until the last node has moved".to_owned(),
             );
@@ -99,12 +116,16 @@ impl PolicyUse {
 /// AWS's agent judges a connection by a Service's address, and podlane by its backend's.
 fn cluster_ip_note(policy: &NetworkPolicy, cluster_ips: &[IpAddr]) -> Option<String> {
     let rules = policy.spec.as_ref()?.egress.iter().flatten();
-    let blocks = rules
-        .flat_map(|rule| rule.to.iter().flatten())
-        .filter_map(|peer| peer.ip_block.as_ref()?.cidr.parse::<IpNet>().ok());
-    let block = blocks
-        .filter(|block| block.prefix_len() > 0)
-        .find(|block| cluster_ips.iter().any(|address| block.contains(address)))?;
+    let allowing_services = |IPBlock { cidr, except }: &IPBlock| {
+        let block: IpNet = cidr.parse().ok()?;
+        let holes: Vec<IpNet> = except.iter().flatten().filter_map(|it| it.parse().ok()).collect();
+        let allows =
+            |address| block.contains(address) && !holes.iter().any(|it| it.contains(address));
+        let allows_every_backend = block.prefix_len() == 0 && holes.is_empty();
+        (!allows_every_backend && cluster_ips.iter().any(allows)).then_some(block)
+    };
+    let mut peers = rules.flat_map(|rule| rule.to.iter().flatten());
+    let block = peers.find_map(|peer| allowing_services(peer.ip_block.as_ref()?))?;
     Some(format!(
         "the NetworkPolicy {}/{} allows Services by their ClusterIPs, in {block}. podlane judges a connection by its backend, so allow the backends too",
         policy.namespace()?,
@@ -137,15 +158,16 @@ mod tests {
 
     #[test]
     fn a_rule_that_allows_a_cluster_ip_is_pointed_out() {
-        let note = |cidr: &str| {
-            let spec =
-                json!({"podSelector": {}, "egress": [{"to": [{"ipBlock": {"cidr": cidr}}]}]});
+        let note = |cidr: &str, except: &[&str]| {
+            let spec = json!({"podSelector": {}, "egress": [{"to": [{"ipBlock": {"cidr": cidr, "except": except}}]}]});
             let policy =
                 from_value(json!({"metadata": {"namespace": "a", "name": "dns"}, "spec": spec}))
                     .unwrap();
             cluster_ip_note(&policy, &["172.20.0.10".parse().unwrap()])
         };
-        assert!(note("172.20.0.10/32").unwrap().contains("a/dns"));
-        assert_eq!([note("10.0.0.0/8"), note("0.0.0.0/0")], [None, None]);
+        assert!(note("172.20.0.10/32", &[]).unwrap().contains("a/dns"));
+        assert!(note("0.0.0.0/0", &["10.0.0.0/8"]).is_some(), "the backends may be left out");
+        assert_eq!([note("10.0.0.0/8", &[]), note("0.0.0.0/0", &[])], [None, None]);
+        assert_eq!(note("0.0.0.0/0", &["172.16.0.0/12"]), None, "it allows no Service today");
     }
 }

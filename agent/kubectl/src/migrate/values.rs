@@ -179,6 +179,13 @@ fn omissions(aws_node: &AwsNode) -> Vec<String> {
     if !secret.is_empty() {
         notes.push(format!("not carried over: {title} takes these from Secrets, which are not read: {}. The value envFrom takes a Secret", secret.join(", ")));
     }
+    let (carried, _) = certificate_volumes(aws_node);
+    for mount in container.volume_mounts.iter().flatten().filter(|mount| !carried.contains(mount)) {
+        // Go trusts these by itself.
+        if Path::new(&mount.mount_path).starts_with("/etc/pki") {
+            notes.push(format!("not carried over: {title} has certificates at {}. Mount them with extraVolumes, and name their file in AWS_CA_BUNDLE", mount.mount_path));
+        }
+    }
     if let Some(role) = aws_node.annotations.get(ROLE) {
         notes.push(format!("the trust policy of {role} must also allow the ServiceAccount podlane, in the namespace that you install it in"));
     }

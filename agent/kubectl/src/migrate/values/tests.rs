@@ -65,7 +65,7 @@ fn the_role_the_proxy_and_the_certificates_come_along_and_the_rest_is_named() {
         json!({"name": "ca", "configMap": {"name": "ca"}}),
     );
     let more = json!({
-        "mounts": [mount, {"name": "logs", "mountPath": "/comp"}],
+        "mounts": [mount, {"name": "logs", "mountPath": "/comp"}, {"name": "pki", "mountPath": "/etc/pki/tls"}],
         "volumes": [volume, {"name": "logs", "emptyDir": {}}],
         "env": [{"name": "NO_PROXY", "valueFrom": {"secretKeyRef": {"name": "proxy", "key": "no"}}}],
     });
@@ -84,6 +84,7 @@ fn the_role_the_proxy_and_the_certificates_come_along_and_the_rest_is_named() {
     for words in [
         "kube-system/vpc: AWS_MANAGE_ENIS_NON_SCHEDULABLE\n",
         "not read: NO_PROXY",
+        "certificates at /etc/pki/tls",
         "trust policy of arn:role/cni",
     ] {
         assert!(notes.contains(words), "{notes}");
