@@ -114,6 +114,10 @@ pub fn in_strict_mode_they_apply_on_every_path(site: &Site) -> Result<()> {
     }
     ensure!(!connects(&db.netns, (NODE_LOCAL_DNS, FOR_VPC))?);
     site.await_output("drops", &["outside-branch"])?;
+    let packet =
+        json!({"source": db.ip, "destination": format!("{NODE_LOCAL_DNS}:53"), "protocol": "udp"});
+    let predicted = lab.sh("node1", &format!("echo '[{packet}]' | podlane predict"))?;
+    ensure!(predicted.contains(r#""end":"dropped""#), "{predicted}");
 
     let before = forwarded(&lab.netns("node1")?)?;
     transfer(&far.netns, (db.ip, FOR_VPC), 2_000_000)?;

@@ -4,7 +4,9 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use podlane_tests::{Explained, Family, Protocol, Result, ensure, explain};
+use podlane_tests::{
+    Connection, Echo, Explained, Family, INTERNET, Protocol, Result, bail, ensure, explain,
+};
 
 use crate::objects::PORT;
 use crate::table::scenarios;
@@ -51,5 +53,18 @@ pub fn it_agrees_with_the_table(testbed: &Testbed) -> Result<()> {
 pub fn the_probes_are_answered(testbed: &Testbed) -> Result<()> {
     let said = testbed.cluster.run("podlane connectivity")?;
     ensure!(said.contains("Between nodes") && said.contains("To a Service"), "{said}");
+    Ok(())
+}
+
+pub fn both_follow_an_ipv6_pods_ipv4_egress(testbed: &Testbed) -> Result<()> {
+    let outside = (INTERNET, PORT + 2);
+    let _server = Echo::named("internet", testbed.netns("internet"), outside)?;
+    let seen = Connection::once(testbed.netns("client"), Protocol::Tcp, outside)?.source;
+    let connection = (testbed.ip("client"), outside.into(), Protocol::Tcp);
+    let outcomes = explain(&testbed.cluster, &[connection])?.remove(0);
+    let [Explained { verdict, client, .. }] = &outcomes[..] else { bail!("{outcomes:?}") };
+    ensure!((verdict.as_str(), *client) == ("leaves", seen.ip()), "{outcomes:?}, but {seen} came");
+    let said = testbed.cluster.run(&format!("podlane connectivity --outside {}", connection.1))?;
+    ensure!(said.contains("To the outside"), "{said}");
     Ok(())
 }

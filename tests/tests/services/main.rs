@@ -102,7 +102,8 @@ fn without_kube_proxy() -> Result<()> {
 #[test]
 fn in_ipv6_beside_kube_proxy() -> Result<()> {
     let last = checks![stack::without_the_fast_path_the_table_still_holds];
-    run_in(Families::Ipv6, KubeProxy::Iptables, &[], last)
+    let first = checks![explain::both_follow_an_ipv6_pods_ipv4_egress];
+    run_in(Families::Ipv6, KubeProxy::Iptables, first, last)
 }
 
 #[test]

@@ -73,6 +73,10 @@ impl Directory {
         self.at(address)?.node.as_deref()
     }
 
+    pub fn is_pod(&self, address: IpAddr) -> bool {
+        self.at(address).is_some_and(|entry| entry.kind == "pod")
+    }
+
     pub fn name_of(&self, address: IpAddr) -> Option<&str> {
         self.at(address).map(|entry| entry.name.as_str())
     }

@@ -43,10 +43,14 @@ impl Observe {
             count <= MAX_NODES,
             "choose at most {MAX_NODES} of the {count} nodes, with --selector"
         );
+        let mut missing = Missing { without_agent: nodes.without_agent, ..Missing::default() };
+        ensure!(count > 0, "no chosen node has an agent");
+        if !missing.without_agent.is_empty() {
+            eprintln!("{}", missing.describe());
+        }
         let follow =
             async |agent: &Agent| (agent.node.clone(), self.follow(agent, &directory).await);
         let mut ends: FuturesUnordered<_> = nodes.agents.iter().map(follow).collect();
-        let mut missing = Missing::default();
         while let Some((node, outcome)) = ends.next().await {
             match outcome {
                 Ok(()) => {}

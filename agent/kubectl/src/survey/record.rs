@@ -73,6 +73,12 @@ impl Filter {
             && record.parties().any(is_meant)
     }
 
+    /// Whether it admits only what network policy has denied, or would have.
+    pub fn is_for_denials(&self) -> bool {
+        let is_denial = |verdict| matches!(verdict, &Verdict::Denied | &Verdict::Audited);
+        !self.verdict.is_empty() && self.verdict.iter().all(is_denial)
+    }
+
     /// The flags for the part of the filter that needs no names.
     pub fn flags(&self) -> Vec<String> {
         let verdicts = self.verdict.iter().map(|verdict| format!("--verdict={verdict}"));

@@ -11,7 +11,7 @@ use tracing::warn;
 
 use super::{
     super::output,
-    watcher::{INTERVAL, Watcher},
+    watcher::{self, INTERVAL, Watcher},
 };
 use crate::settings::{ConnectionLog, LoggedConnections};
 
@@ -54,17 +54,18 @@ fn write(settings: ConnectionLog, watcher: &mut Option<Watcher>) -> Result<()> {
         *watcher = Some(Watcher::start(settings.records == LoggedConnections::Denied)?);
         return Ok(());
     };
-    let (mut room, mut lost, mut time) = (settings.per_second, 0_u64, String::new());
+    let (mut room, mut lost) = (settings.per_second, 0);
     watcher.poll(|record| {
         if room == 0 {
-            (lost, time) = (lost + 1, record.time);
+            lost += 1;
             return Ok(());
         }
         room -= 1;
         output::print(&serde_json::to_string(&record)?)
     })?;
+    lost += watcher.take_missed();
     if lost > 0 {
-        output::print(&json!({"time": time, "lost": lost}).to_string())?;
+        output::print(&json!({"time": watcher::time()?, "lost": lost}).to_string())?;
     }
     Ok(())
 }

@@ -43,7 +43,7 @@ pub fn run(args: &Args) -> Result<()> {
             process::exit(0)
         });
     }
-    let (mut watcher, start) = (Watcher::start(false)?, Instant::now());
+    let (mut watcher, start) = (Watcher::start(args.filter.is_for_denials())?, Instant::now());
     while args.seconds.is_none_or(|limit| start.elapsed() < Duration::from_secs(limit.into())) {
         sleep(INTERVAL);
         let mut lines = Vec::new();

@@ -9,7 +9,7 @@ use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
 use kubectl_podlane::survey::record::{Party, Record, Verdict};
 use podlane_abi::{
-    Side, State,
+    DenialCause, Side, State,
     wide::{Denial, FlowKey, Tuple},
 };
 
@@ -25,6 +25,11 @@ use crate::{
 
 pub const INTERVAL: Duration = Duration::from_secs(1);
 
+/// The present second, as in RFC 3339.
+pub fn time() -> Result<String> {
+    Ok(Timestamp::from_second(clock::unix_seconds().cast_signed())?.to_string())
+}
+
 #[derive(Clone, Copy)]
 struct Connection {
     translated: Tuple,
@@ -38,6 +43,8 @@ struct Tables {
     /// Sorted by key.
     connections: Vec<(FlowKey, Connection)>,
     denials: BTreeMap<FlowKey, Denial>,
+    /// The programs count even the denials that have been pushed out of their table.
+    denial_counts: BTreeMap<DenialCause, u64>,
 }
 
 pub struct Watcher {
@@ -45,6 +52,23 @@ pub struct Watcher {
     last: Tables,
     /// As they were at the last change, when a pod that has gone since still had its name.
     names: Names,
+    misses: Misses,
+}
+
+/// Counts the denials that came and went between two looks.
+#[derive(Default)]
+struct Misses {
+    count: u64,
+    /// Those that the last look saw, and that the programs had not counted yet.
+    seen_early: u64,
+}
+
+impl Misses {
+    fn note(&mut self, counted: u64, seen: u64) {
+        let counted = counted.saturating_sub(self.seen_early);
+        self.count += counted.saturating_sub(seen);
+        self.seen_early = seen.saturating_sub(counted);
+    }
 }
 
 impl Tables {
@@ -72,7 +96,18 @@ impl Tables {
         }
         connections.sort_by_key(|&(key, _)| key);
         connections.dedup_by_key(|&mut (key, _)| key);
-        Ok(Self { connections, denials: Denials::open()?.recent()? })
+        // In this order, no denial is counted before it can be seen.
+        let table = Denials::open()?;
+        let denial_counts = table.counts()?;
+        Ok(Self { connections, denials: table.recent()?, denial_counts })
+    }
+
+    /// How many connections have been denied since `earlier`.
+    fn denied_since(&self, earlier: &Self) -> u64 {
+        let growth = |(cause, count): (_, &u64)| {
+            count.saturating_sub(earlier.denial_counts.get(cause).copied().unwrap_or(0))
+        };
+        self.denial_counts.iter().map(growth).sum()
     }
 
     /// What has happened to connections since `earlier`.
@@ -100,7 +135,13 @@ impl Tables {
 
 impl Watcher {
     pub fn start(only_denials: bool) -> Result<Self> {
-        Ok(Self { only_denials, last: Tables::read(only_denials)?, names: Names::default() })
+        let last = Tables::read(only_denials)?;
+        Ok(Self { only_denials, last, names: Names::default(), misses: Misses::default() })
+    }
+
+    /// How many denials have come too fast to be seen, since the last call.
+    pub fn take_missed(&mut self) -> u64 {
+        std::mem::take(&mut self.misses.count)
     }
 
     /// What has happened since the last call, denials first.
@@ -110,6 +151,7 @@ impl Watcher {
             earlier.denials.get(key).is_none_or(|old| old.cause != new.cause)
         };
         let denials: Vec<_> = self.last.denials.iter().filter(is_new).collect();
+        self.misses.note(self.last.denied_since(&earlier), denials.len() as u64);
         let changes = self.last.changes_since(&earlier);
         if denials.is_empty() && changes.is_empty() {
             return Ok(());
@@ -117,7 +159,7 @@ impl Watcher {
         let old_names = std::mem::replace(&mut self.names, Names::of(&source::report()));
         let (names, causes) =
             (&self.names, if denials.is_empty() { Causes::default() } else { Causes::read()? });
-        let time = Timestamp::from_second(clock::unix_seconds().cast_signed())?.to_string();
+        let time = time()?;
         let record = |verdict, key: &FlowKey, translated: &Tuple, policy| {
             let party = |address, port| {
                 let End { name, .. } = names.end(address, port, key.protocol);
@@ -166,6 +208,16 @@ mod tests {
             (FlowKey::new(translated, 6, Side::POD), connection)
         };
         Tables { connections: connections.iter().map(connection).collect(), ..Tables::default() }
+    }
+
+    #[test]
+    fn a_denial_is_missed_only_if_no_look_has_seen_it() {
+        let mut misses = Misses::default();
+        let counts = [(5, 7), (2, 0), (10_000, 2048)].map(|(counted, seen)| {
+            misses.note(counted, seen);
+            misses.count
+        });
+        assert_eq!(counts, [0, 0, 7952]);
     }
 
     #[test]

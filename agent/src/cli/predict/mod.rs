@@ -10,7 +10,7 @@ mod route;
 use std::{collections::BTreeSet, io};
 
 use anyhow::{Context, Result};
-use kubectl_podlane::survey::predictions::{End, Packet, Passage, Prediction};
+use kubectl_podlane::survey::predictions::{End, Packet, Passage, Prediction, Step};
 use podlane_abi::{Holder, IpFamily, wide::Config};
 use podlane_policy::Listing;
 
@@ -90,7 +90,7 @@ pub async fn run() -> Result<()> {
 fn enis_of(passage: &Passage) -> Vec<String> {
     let at_end = match &passage.end {
         End::Delivered { detour: Some(enis), .. } => enis.to_vec(),
-        End::Leaves { eni, .. } => vec![eni.clone()],
+        End::Leaves { eni, .. } => Vec::from_iter(eni.clone()),
         _ => Vec::new(),
     };
     passage.entered_by.iter().cloned().chain(at_end).collect()
@@ -98,6 +98,28 @@ fn enis_of(passage: &Passage) -> Vec<String> {
 
 impl Node<'_> {
     fn predict(&self, packet: Packet) -> Result<Vec<Passage>> {
+        let family = IpFamily::of(packet.destination.ip());
+        if family.has(packet.source) {
+            return self.follow(packet);
+        }
+        let Some(source) = self.pod(packet.source).and_then(|pod| pod.egress_address) else {
+            let step = Step::new(
+                "Path",
+                format!("The pod has no {family} address; see otherFamilyEgress"),
+            );
+            return Ok(vec![Passage { steps: vec![step], entered_by: None, end: End::Dropped }]);
+        };
+        let mut passages = self.follow(Packet { source, ..packet })?;
+        for passage in &mut passages {
+            passage.steps.insert(
+                0,
+                Step::new("Egress", format!("It is sent from the pod's egress address, {source}")),
+            );
+        }
+        Ok(passages)
+    }
+
+    fn follow(&self, packet: Packet) -> Result<Vec<Passage>> {
         let origin = match self.maps.local(packet.source) {
             Some(local) if local.is_pod() => Origin::Pod,
             Some(local) if local.holder == Holder::NODE => Origin::Node,

@@ -2,8 +2,9 @@
 
 use std::net::IpAddr;
 
+use ipnet::Ipv4Net;
 use kubectl_podlane::survey::predictions::{End, Packet, Step};
-use podlane_abi::Holder;
+use podlane_abi::{Holder, NO_ENI};
 
 use super::{Arrival, Node, Origin, frontend::Translation};
 use crate::{report::PodReport, settings::EnforcingMode};
@@ -23,14 +24,22 @@ impl Node<'_> {
             steps.push(Step::new("Path", "Neither the node nor a pod of it has the address"));
             return if local.is_some() { End::Refused } else { End::Dropped };
         }
+        let is_from_strict = self.is_strict(client);
+        if is_from_strict && local.is_some_and(|it| it.holder == Holder::NODE && it.eni == NO_ENI) {
+            let text =
+                "Strict security groups keep the pod from the node's addresses outside the VPC";
+            steps.push(Step::new("Path", text));
+            return End::Dropped;
+        }
         if !self.permits(arrival, server, steps) {
             return End::Dropped;
         }
         steps.push(Step::new("Path", self.path(arrival, translation, holder)));
 
-        let (range, is_from_strict) = (self.maps.range(server.ip()), self.is_strict(client));
+        let range = self.maps.range(server.ip());
         let leaves = holder == Holder::VACANT;
-        let has_snat = leaves && arrival.origin == Origin::Pod && range.snat != 0;
+        let is_egress = self.report.pods.iter().any(|pod| pod.egress_address == Some(client));
+        let has_snat = leaves && arrival.origin == Origin::Pod && (range.snat != 0 || is_egress);
         let enters_strict =
             arrival.origin == Origin::OtherHost && !is_stray && self.is_strict(server.ip());
         let is_hidden = (has_snat || translation.masquerades || enters_strict)
@@ -44,7 +53,11 @@ impl Node<'_> {
         if leaves {
             let (eni, mtu) = (self.eni_of(source), range.mtu.min(self.report.datapath.pod_mtu));
             steps.push(Step::new("ENI", format!("It leaves by {eni}, with an MTU of {mtu}")));
-            return End::Leaves { packet, eni };
+            let is_exempt = is_aws_service(server.ip(), &self.report.instance.vpc_ranges);
+            if is_exempt {
+                steps.push(Step::new("Security groups", "AWS applies none to this address"));
+            }
+            return End::Leaves { packet, eni: (!is_exempt).then_some(eni) };
         }
         let has_detour =
             !is_stray && (is_from_strict || self.is_strict(server.ip())) && client != server.ip();
@@ -91,7 +104,7 @@ impl Node<'_> {
         }
     }
 
-    fn pod(&self, address: IpAddr) -> Option<&PodReport> {
+    pub(super) fn pod(&self, address: IpAddr) -> Option<&PodReport> {
         self.report.pods.iter().find(|pod| pod.addresses.contains(&address))
     }
 
@@ -107,5 +120,31 @@ impl Node<'_> {
             || self.report.pool.enis.iter().find(|eni| address == eni.address).map(|eni| &eni.id);
         let eni = pod.and_then(|pod| pod.eni.as_ref()).or_else(own);
         eni.unwrap_or(&self.report.instance.primary.id).to_string()
+    }
+}
+
+/// Whether an address is that of Amazon's DNS, of IMDS or of the time service.
+fn is_aws_service(address: IpAddr, vpc: &[Ipv4Net]) -> bool {
+    match address {
+        IpAddr::V4(address) => {
+            matches!(address.octets(), [169, 254, 169, 123 | 253 | 254])
+                || vpc.iter().any(|range| range.network().to_bits() + 2 == address.to_bits())
+        }
+        IpAddr::V6(address) => {
+            matches!(address.segments(), [0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x123 | 0x253 | 0x254])
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn amazons_dns_is_exempt_from_security_groups_and_its_neighbours_are_not() {
+        let vpc = ["10.0.0.0/16".parse().unwrap()];
+        let is_exempt = |address: &str| is_aws_service(address.parse().unwrap(), &vpc);
+        assert_eq!(["10.0.0.2", "169.254.169.253", "fd00:ec2::253"].map(is_exempt), [true; 3]);
+        assert_eq!(["10.0.0.4", "10.0.1.2", "169.254.20.10"].map(is_exempt), [false; 3]);
     }
 }

@@ -52,7 +52,11 @@ pub fn probes(
     let others = nodes.iter().cycle().skip_while(|(name, _)| *name != node).skip(1);
     let others: Vec<_> = others.take(nodes.len() - 1).map(|(_, other)| other).collect();
     let mut probes = Vec::new();
-    for from in nodes[node].sources.iter().map(|source| source.address) {
+    let sources = nodes[node].sources.iter().map(|source| source.address);
+    // Pods reach a family that they have no address of by their egress address.
+    let needs_egress =
+        |target: &Target| sources.clone().all(|from| from.is_ipv4() != target.address().is_ipv4());
+    for from in sources.clone() {
         let is_of_family =
             |(_, target): &(Check, Target)| target.address().is_ipv4() == from.is_ipv4();
         let pings = others.iter().enumerate().flat_map(|(distance, other)| {
@@ -67,7 +71,9 @@ pub fn probes(
             .chain(to.dns.iter().map(|&it| (Check::Dns, Target::Dns(it))))
             .chain(outside);
         probes.extend(
-            targets.filter(is_of_family).map(|(check, target)| (check, Probe { from, target })),
+            targets
+                .filter(|it| is_of_family(it) || needs_egress(&it.1))
+                .map(|(check, target)| (check, Probe { from, target })),
         );
     }
     probes

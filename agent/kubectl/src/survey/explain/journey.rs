@@ -119,7 +119,7 @@ impl Walk<'_> {
                 let enis = detour.as_ref().map_or([None; 2], |it| it.each_ref().map(Some));
                 (packet, enis, Verdict::Arrives)
             }
-            End::Leaves { packet, eni } => (packet, [Some(eni), None], Verdict::Leaves),
+            End::Leaves { packet, eni } => (packet, [eni.as_ref(), None], Verdict::Leaves),
         };
         so_far.packet = *packet;
         let [sender, receiver] = enis.map(|eni| eni.map(String::as_str));

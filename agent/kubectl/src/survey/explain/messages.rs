@@ -71,9 +71,10 @@ pub enum End {
         packet: Packet,
         detour: Option<[String; 2]>,
     },
+    /// `eni` is absent if no security group applies.
     Leaves {
         packet: Packet,
-        eni: String,
+        eni: Option<String>,
     },
     Refused,
     Dropped,

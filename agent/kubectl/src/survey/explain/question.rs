@@ -67,7 +67,8 @@ impl Question {
         Ok(questions)
     }
 
-    /// The packet, in the first family that both ends have.
+    /// The packet, in the first family that both ends have. A pod may reach the other family by its
+    /// egress address, which only its agent knows, and then the packet has one end of each.
     pub fn packet(&self, directory: &Directory, namespace: &str) -> Result<Packet> {
         let (sources, targets) =
             (directory.resolve(&self.from, namespace)?, directory.resolve(&self.to, namespace)?);
@@ -76,7 +77,12 @@ impl Question {
             let destination = SocketAddr::new(*target, self.port);
             Some(Packet { source, destination, protocol: self.protocol })
         };
-        let found = sources.iter().find_map(pair);
+        let by_egress = || {
+            let source = sources.iter().copied().find(|&source| directory.is_pod(source))?;
+            let destination = SocketAddr::new(*targets.first()?, self.port);
+            Some(Packet { source, destination, protocol: self.protocol })
+        };
+        let found = sources.iter().find_map(pair).or_else(by_egress);
         found.with_context(|| format!("{:?} and {:?} share no IP family", self.from, self.to))
     }
 }
