@@ -84,7 +84,7 @@ impl Network {
     }
 
     /// Whether all that can go without a netlink event is still in place.
-    pub fn is_intact(&self) -> bool {
+    pub fn is_intact(&mut self) -> bool {
         self.pins.is_intact() && self.attacher.held.is_intact() && self.attacher.is_intact()
     }
 
