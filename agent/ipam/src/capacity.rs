@@ -3,8 +3,10 @@
 use crate::Limits;
 pub use crate::instance::takes_trunk;
 
-/// The addresses in a delegated prefix, a /28.
-pub const PREFIX_SIZE: u32 = 16;
+/// EC2 delegates no IPv4 prefix of another length.
+pub(crate) const PREFIX_LENGTH: u8 = 28;
+/// The addresses in a delegated prefix.
+pub const PREFIX_SIZE: u32 = 1 << (32 - PREFIX_LENGTH);
 
 /// The pods that a node without IPv4 addresses for pods takes. A /80 sets no limit, so this is the
 /// number of egress addresses.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Action, Attachment, EniId, Key, Mac, Millis, NewEni, SecurityGroupId, SubnetId,
-    TrackingTimeouts, history::History,
+    TrackingTimeouts, capacity::PREFIX_LENGTH, history::History,
 };
 
 /// The stored format's version. A ledger of any other is refused rather than misread.
@@ -67,9 +67,6 @@ pub struct Ledger<T> {
     #[serde(default)]
     pub(crate) reserved: BTreeSet<Ipv4Addr>,
 }
-
-/// EC2 delegates no prefix of another length.
-const PREFIX_LENGTH: u8 = 28;
 
 /// One pod's hold on an address.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
