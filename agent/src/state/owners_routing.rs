@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use podlane_abi::{Hook, IpFamily};
 use podlane_ipam::Eni;
 
-use crate::host::{self, Framing, Link, MAIN, OWN_PRIORITIES, Route, Snapshot};
+use crate::host::{self, Framing, Link, MAIN, OWN_PRIORITIES, Route, Rule, Snapshot};
 
 /// A link's own addresses are listed only so that firewall rules for them count as harmless. IPVS
 /// gives one link an address for every Service, and those would not fit.
@@ -106,16 +106,30 @@ pub fn route_mtus(snapshot: &Snapshot, primary: &Link) -> BTreeMap<IpNet, Option
 
 /// Whether podlane's table may stand in for the default route of forwarded packets. It may not if
 /// that leads anywhere but to the VPC's router, or if the owner has a rule that podlane's would hide.
-pub fn allows_own_paths(snapshot: &Snapshot, primary: &Link, router: IpAddr) -> bool {
+pub fn allows_own_paths(
+    snapshot: &Snapshot,
+    primary: &Link,
+    enis: &[&Eni],
+    router: IpAddr,
+) -> bool {
     let family = IpFamily::of(router);
     let default =
         snapshot.routes.iter().find(|route| route.is_default() && route.family() == family);
     let is_nodes_own = |source: IpNet| snapshot.addresses().any(|address| source == address.into());
+    // cloud-init has such a rule for each address of a secondary ENI, and the programs do its job.
+    let links = enis.iter().filter_map(|eni| snapshot.link_with(eni.mac)).map(|link| link.index);
+    let secondary: Vec<_> = links.filter(|&link| link != primary.index).collect();
+    let chooses_eni = |rule: &Rule| {
+        let mut table = snapshot.routes.iter().filter(|route| route.table == rule.table());
+        rule.source().is_some_and(|source| source.prefix_len() == source.max_prefix_len())
+            && rule.table() != 0
+            && table.all(|route| secondary.contains(&route.link))
+    };
     let mut hidden = snapshot
         .rules
         .iter()
         .filter(|rule| rule.family() == family)
         .filter(|rule| OWN_PRIORITIES.contains(&rule.priority()) && !rule.is_podlanes());
     default.is_none_or(|route| (route.link, route.gateway) == (primary.index, Some(router)))
-        && hidden.all(|rule| rule.source().is_some_and(is_nodes_own))
+        && hidden.all(|rule| rule.source().is_some_and(is_nodes_own) || chooses_eni(rule))
 }

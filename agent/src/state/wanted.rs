@@ -141,6 +141,7 @@ impl<'a> Wanted<'a> {
         let mut stack_ranges = owners_routing::stack_ranges(snapshot, &managed, &vpc);
         stack_ranges.extend(&settings.datapath.stack_ranges);
         stack_ranges.extend(always_on_stack(has_ipv6));
+        let enis: Vec<_> = inventory.pool.ledger().enis().collect();
         let of_family = |&family: &IpFamily| {
             let links = managed.iter().map(|link| link.name.as_str()).collect();
             let traffic = FastTraffic { family, links, veth_prefix, stack_ranges: &stack_ranges };
@@ -157,11 +158,10 @@ impl<'a> Wanted<'a> {
                 setting => setting == FastPath::Always,
             };
             let routes_forwarded =
-                owners_routing::allows_own_paths(snapshot, primary.link, gateway);
+                owners_routing::allows_own_paths(snapshot, primary.link, &enis, gateway);
             (WayOut { node, gateway, fast_path, routes_forwarded }, foreign_rule)
         };
         let (ways_out, foreign_rules): (Vec<_>, Vec<_>) = families.iter().map(of_family).unzip();
-        let enis: Vec<_> = inventory.pool.ledger().enis().collect();
         let route_mtus = owners_routing::route_mtus(snapshot, primary.link);
         Ok(Self {
             knows_every_uplink: inventory.knows_every_uplink(),
