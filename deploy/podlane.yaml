@@ -265,6 +265,8 @@ spec:
               readOnly: true
             - name: state
               mountPath: /var/run/podlane
+            - name: lasting-state
+              mountPath: /var/lib/podlane
             - name: cni-bin
               mountPath: /opt/cni/bin
             - name: cni-conf
@@ -289,6 +291,10 @@ spec:
         - name: state
           hostPath:
             path: /var/run/podlane
+            type: DirectoryOrCreate
+        - name: lasting-state
+          hostPath:
+            path: /var/lib/podlane
             type: DirectoryOrCreate
         - name: cni-bin
           hostPath:

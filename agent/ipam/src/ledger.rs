@@ -57,7 +57,7 @@ pub struct Ledger<T> {
     pub(crate) deleted: BTreeMap<EniId, Millis>,
     pub(crate) subnets: BTreeMap<SubnetId, Subnet>,
     pub(crate) history: History,
-    /// The blocks that podlane itself asked EC2 for.
+    /// The blocks that podlane itself asked EC2 for, or had before the last boot.
     #[serde(default)]
     pub(crate) requested: BTreeSet<Ipv4Net>,
     /// False in a ledger from a release that did not keep `requested`.

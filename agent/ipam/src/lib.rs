@@ -45,7 +45,8 @@ pub use instance::{Instance, Ipv6Facts, Limits, NetworkCard, PrimaryEni};
 pub use ledger::{Allocation, Eni, Lease, Ledger, Owner, router};
 pub use policy::{Housekeeping, Placement, Policy, PoolSettings, Target};
 pub use pool::{
-    AddressTaken, Answer, EniState, EniSummary, Ipv6Summary, Load, Pool, Room, Start, Summary,
+    AddressTaken, Answer, EniState, EniSummary, Ipv6Summary, Load, Ownership, Pool, Room, Start,
+    Summary,
 };
 pub use prefix::{Claim, Prefix, PrefixCall, PrefixOutcome};
 pub use profile::{EniConfig, EniConfigKeys, Profile, Profiles, Selection};

@@ -10,8 +10,10 @@ use std::{
 use anyhow::{Context, Result};
 use atomic_write_file::AtomicWriteFile;
 
-/// Where the agent keeps its socket and all that it stores. It does not outlive a boot.
+/// Where the agent keeps its socket and nearly all that it stores. It does not outlive a boot.
 pub const STATE: &str = "/var/run/podlane";
+/// Where it keeps the little that must.
+pub const LASTING: &str = "/var/lib/podlane";
 
 /// Leaves a file alone that already has this content.
 pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<()> {

@@ -1,6 +1,7 @@
 //! What the agent keeps under `/var/run/podlane`, for the next agent of this boot.
 
 mod ledger;
+mod ownership;
 
 use std::{
     collections::BTreeMap,
@@ -70,11 +71,12 @@ pub fn has_ledger() -> bool {
 
 /// Reads the ledgers for the agent, which can do without them.
 pub fn load_ledgers() -> Saved {
-    assemble(
+    let saved = assemble(
         read_or_set_aside(LEDGER).as_ref(),
         read_or_set_aside(IPV6),
         read_or_set_aside(CARRIERS),
-    )
+    );
+    Saved { ownership: ownership::load(), ..saved }
 }
 
 pub fn save_ledgers(inventory: &Inventory) -> Result<()> {
@@ -146,6 +148,7 @@ pub fn save_policy_rules(listing: &Listing) -> Result<()> {
 pub struct Saver {
     stale: Changes,
     is_cache_stale: bool,
+    ownership: ownership::Writer,
 }
 
 impl Saver {
@@ -162,6 +165,7 @@ impl Saver {
         if self.stale.ledger {
             save_ledger(inventory)?;
             self.stale.ledger = false;
+            self.ownership.save(&inventory.pool);
         }
         if self.stale.ipv6 {
             save_ipv6_ledger(inventory)?;
@@ -180,12 +184,16 @@ impl Saver {
 }
 
 fn read<T: DeserializeOwned>(name: &str) -> Result<Option<T>> {
-    let content = match fs::read(path(name)) {
+    read_from(&path(name))
+}
+
+fn read_from<T: DeserializeOwned>(file: &Path) -> Result<Option<T>> {
+    let content = match fs::read(file) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         content => content.map_err(anyhow::Error::from),
     };
     let parsed = content.and_then(|content| Ok(serde_json::from_slice(&content)?));
-    parsed.with_context(|| format!("cannot read {}", path(name).display()))
+    parsed.with_context(|| format!("cannot read {}", file.display()))
 }
 
 /// The kernel and EC2 know enough to do without a file, so a bad one is only kept as evidence.

@@ -109,6 +109,8 @@ spec:
               readOnly: true
             - name: state
               mountPath: /var/run/podlane
+            - name: lasting-state
+              mountPath: /var/lib/podlane
             - name: cni-bin
               mountPath: /opt/cni/bin
             - name: cni-conf
@@ -136,6 +138,10 @@ spec:
         - name: state
           hostPath:
             path: /var/run/podlane
+            type: DirectoryOrCreate
+        - name: lasting-state
+          hostPath:
+            path: /var/lib/podlane
             type: DirectoryOrCreate
         - name: cni-bin
           hostPath:

@@ -1,8 +1,10 @@
 //! The node's own addresses, and those that nobody holds.
 
 use podlane_tests::{
-    Context, Echo, Fault, Pod, Protocol, Result, Spec, TestLab, ensure, eventually, wait_for,
+    Connection, Context, Echo, Fault, INTERNET, Pod, Protocol, Result, Spec, TestLab, ensure,
+    eventually, wait_for,
 };
+use rustix::net::sockopt;
 use serde_json::json;
 
 use crate::pair::NOTICE;
@@ -41,6 +43,61 @@ fn the_operators_address_is_left_alone_and_a_copy_of_a_pool_address_is_not() -> 
         ensure!(left == [virtual_ip], "{left:?}");
         Ok(())
     })
+}
+
+#[test]
+fn after_a_boot_the_pool_is_still_the_pool_and_a_standbys_address_still_the_operators() -> Result<()>
+{
+    let spec = Spec::workers(1).instance_type("t3.small").no_agent();
+    let lab = TestLab::up(spec.settings("{pool: {warmIps: 2, maxEnis: 1}, cooldownSeconds: 1}"))?;
+    let (agent, eni) = (lab.agent("node1")?, lab.node("node1")?.enis.remove(0));
+    lab.fault(Fault::AddAddresses { eni: eni.id, count: 1, prefixes: false })?;
+    let virtual_ip = lab.node("node1")?.addresses()[0];
+    lab.sh("node1", &format!("ip address add {virtual_ip} dev ens5"))?;
+    agent.start()?;
+    eventually("the pool to fill", || {
+        ensure!(lab.podlane("node1", &["status"])?["pool"]["free"] == 2, "not yet");
+        Ok(())
+    })?;
+
+    // The node comes up as the standby, and its network manager copies the ENI's other addresses.
+    agent.stop()?;
+    lab.sh("node1", &format!("rm -r /run/podlane; ip address delete {virtual_ip} dev ens5"))?;
+    for address in lab.node("node1")?.addresses().into_iter().filter(|&it| it != virtual_ip) {
+        lab.sh("node1", &format!("ip address add {address}/19 dev ens5 noprefixroute"))?;
+    }
+    agent.start()?;
+    assert_eq!(lab.podlane("node1", &["status"])?["pool"]["reserved"], json!([virtual_ip]));
+    for name in ["one", "two"] {
+        assert!(lab.add_pod("node1", name)?.ip != virtual_ip);
+    }
+    Ok(())
+}
+
+#[test]
+fn cloud_inits_rules_for_a_second_eni_leave_the_paths_mtu_in_force() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1).instance_type("t3.small"))?;
+    let pods = <[_; 2]>::from(lab.pods_on_two_enis("node1")?);
+    let link = lab.node("node1")?.enis.remove(1).link.context("no link")?;
+    // It gives them no priority, so systemd-networkd counts down from this one.
+    let script = format!(
+        "ip route add default via 10.0.0.1 dev {link} onlink table 101
+        ip rule add from {} table 101 priority 32765",
+        pods[1].ip
+    );
+    lab.agent("node1")?.stop()?;
+    lab.sh("node1", &script)?;
+    lab.agent("node1")?.start()?;
+    let _server = Echo::start(&lab.netns("internet")?, PORT)?;
+    for pod in pods {
+        let connection = Connection::open(&pod.netns, Protocol::Udp, (INTERNET, PORT))?;
+        wait_for("the pod to learn the path's MTU", NOTICE, || {
+            connection.socket.send(&[0; 3000]).ok();
+            ensure!(sockopt::ip_mtu(&connection.socket)? == 1500);
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 #[test]

@@ -12,7 +12,7 @@ fn state(lab: &TestLab) -> Result<String> {
     let script =
         "ip -4 -brief address; ip -oneline link; ip -4 rule; ip -4 route show table all; tc qdisc
         grep -r . /proc/sys/net/ipv4/conf /proc/sys/net/ipv4/ip_forward; nft list ruleset
-        find /sys/fs/bpf /run/ -path '*podlane*' -not -path '/run/bin/*' -not -path \"$0*\"
+        find /sys/fs/bpf /var/lib /run/ -path '*podlane*' -not -path '/run/bin/*' -not -path \"$0*\"
         find /opt/cni /etc/cni -type f 2>/dev/null || true";
     lab.sh("node1", &script.replace("$0", &lab.folder().to_string_lossy()))
 }

@@ -24,6 +24,7 @@ use std::{
 
 use ipnet::Ipv4Net;
 pub use report::{EniState, EniSummary, Ipv6Summary, Room, Summary};
+pub use reserved::Ownership;
 
 use self::{backoff::Backoffs, census::Census, refusals::Refusals, subnets::Survey, sweep::Chores};
 pub(crate) use self::{

@@ -7,13 +7,48 @@
 
 use std::{collections::BTreeSet, net::Ipv4Addr};
 
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
 use super::Pool;
 use crate::{
     Eni, Owner,
     ledger::{Block, addresses, size},
 };
 
+/// Whose the instance's secondary addresses are. A boot loses the ledger, and neither EC2 nor the
+/// host can tell this afterwards, so it is stored where it lasts.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ownership {
+    /// An image that was made from a node has that node's file.
+    instance_id: String,
+    pool: Vec<Ipv4Net>,
+    reserved: BTreeSet<Ipv4Addr>,
+}
+
 impl<T> Pool<T> {
+    /// `None` until EC2 has described the ENIs.
+    pub fn ownership(&self) -> Option<Ownership> {
+        let ledger = &self.ledger;
+        let blocks = ledger.enis().filter(|eni| self.manages(eni)).flat_map(Eni::blocks);
+        let is_pools =
+            |&block: &Ipv4Net| size(block) > 1 || !ledger.reserved.contains(&block.addr());
+        (!ledger.enis.is_empty()).then(|| Ownership {
+            instance_id: ledger.instance_id.clone(),
+            pool: blocks.filter(is_pools).collect(),
+            reserved: ledger.reserved.clone(),
+        })
+    }
+
+    /// Gives a new ledger what was known before the boot. Call it right after [`Pool::new`].
+    pub fn recall(&mut self, known: Ownership) {
+        if self.ledger.enis.is_empty() && known.instance_id == self.ledger.instance_id {
+            self.ledger.requested.extend(known.pool);
+            self.ledger.reserved.extend(known.reserved);
+        }
+    }
+
     /// Says which addresses the host's own links have.
     pub fn set_host_addresses(&mut self, addresses: BTreeSet<Ipv4Addr>) {
         // A new address in the VPC may be on an ENI that the user has just attached.
@@ -43,7 +78,7 @@ impl<T> Pool<T> {
         let ledger = &mut self.ledger;
         let is_listed = |address| ledger.enis.values().any(|eni| eni.covers(address));
         // A stale description can leave a whole ENI out, so nothing is forgotten while one is missing.
-        let is_unsure = ledger.enis.values().any(|eni| eni.missing);
+        let is_unsure = ledger.enis.is_empty() || ledger.enis.values().any(|eni| eni.missing);
         ledger.requested.retain(|block| is_unsure || is_listed(block.addr()));
         let is_pools = |address: &Ipv4Addr| {
             ledger.allocations.contains_key(address)

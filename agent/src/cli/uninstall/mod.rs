@@ -12,7 +12,11 @@ use tokio::{sync::watch, time::sleep};
 use super::output::{self, joined};
 use crate::{
     api, cluster, datapath,
-    host::{Host, Link, Originals, Snapshot, files::STATE, install, loopback_ports, sysctl},
+    host::{
+        Host, Link, Originals, Snapshot,
+        files::{LASTING, STATE},
+        install, loopback_ports, sysctl,
+    },
     listener,
     pod::Label,
     settings::Environment,
@@ -103,15 +107,18 @@ async fn uninstall(args: &Args) -> Result<()> {
     let failures: Vec<_> =
         outcomes.into_iter().filter_map(|outcome| Some(format!("{:#}", outcome.err()?))).collect();
     ensure!(failures.is_empty(), "some of podlane is left: {}", failures.join("; "));
-    match fs::remove_dir_all(STATE) {
+    [LASTING, STATE].into_iter().try_for_each(remove_folder)?;
+    output::print("podlane is gone from this node")
+}
+
+fn remove_folder(folder: &str) -> Result<()> {
+    use io::ErrorKind::{NotFound, ReadOnlyFilesystem, ResourceBusy};
+    match fs::remove_dir_all(folder) {
         // In a container the folder is a mount point, and is only emptied.
-        Err(error)
-            if ![io::ErrorKind::ResourceBusy, io::ErrorKind::ReadOnlyFilesystem]
-                .contains(&error.kind()) =>
-        {
-            bail!("cannot remove {STATE}: {error}")
+        Err(error) if ![NotFound, ResourceBusy, ReadOnlyFilesystem].contains(&error.kind()) => {
+            bail!("cannot remove {folder}: {error}")
         }
-        _ => output::print("podlane is gone from this node"),
+        _ => Ok(()),
     }
 }
 

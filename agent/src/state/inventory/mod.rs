@@ -9,7 +9,7 @@ use podlane_abi::IpFamily;
 use podlane_cni::protocol::PodName;
 use podlane_ipam::{
     Action, AddressTaken, Answer, Api, Cause, Claim, Instance, Ipv6Summary, Key, Ledger, Limit,
-    Millis, Policy, Pool, Prefix, PrefixCall, Room, Start, Summary, capacity::IPV6_PODS,
+    Millis, Ownership, Policy, Pool, Prefix, PrefixCall, Room, Start, Summary, capacity::IPV6_PODS,
 };
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +47,7 @@ impl Addressing {
 #[derive(Default)]
 pub struct Saved {
     pub ledger: Option<Ledger<()>>,
+    pub ownership: Ownership,
     pub claim: Claim,
     pub cards: BTreeMap<u32, Ledger<()>>,
     pub trunk: Option<Trunk>,
@@ -102,7 +103,7 @@ pub struct Inventory {
 
 impl Inventory {
     pub fn new(
-        Saved { ledger, claim, cards, trunk, mut pods }: Saved,
+        Saved { ledger, ownership, claim, cards, trunk, mut pods }: Saved,
         addressing: Addressing,
         (instance, policy): (Instance, Policy),
         start: Start,
@@ -113,7 +114,8 @@ impl Inventory {
         let mut cards = Cards::new(cards, start);
         cards.configure(&instance, &policy, false);
         let trunking = Trunking { trunk, ..Trunking::default() };
-        let pool = Pool::new(ledger, instance, policy, start);
+        let mut pool = Pool::new(ledger, instance, policy, start);
+        pool.recall(ownership);
         // The pool starts afresh if the ledger is another instance's.
         pods.retain(|interface| {
             interface.of_pool().is_none_or(|own| pool.ledger().allocation(own).is_some())
