@@ -30,6 +30,10 @@ impl Cloud {
             let mut blocks: Vec<Ipv4Net> = self.optional_list(&of_eni(mac, "ipv4-prefix")).await?;
             blocks.extend(secondary.iter().copied().map(Ipv4Net::from));
             let device_index = self.metadata(&of_eni(mac, "device-number")).await?;
+            // For a while after an attach, IMDS gives a new ENI the primary one's number.
+            if device_index == 0 && mac != self.metadata("mac").await? {
+                continue;
+            }
             views.push(EniView {
                 id: self.metadata(&of_eni(mac, "interface-id")).await?,
                 mac,

@@ -41,6 +41,8 @@ pub enum Fault {
     FreezeImds { node: String },
     /// Make a node's IMDS answer 503, until `clear`
     BreakImds { node: String },
+    /// Make a node's IMDS give every ENI the device number 0, as it does just after an attach, until `clear`
+    UnnumberImds { node: String },
     /// Keep the VPC resource controller from making trunks and branches, until `clear`
     StallController,
     /// End all the faults above, and let held calls go

@@ -106,7 +106,10 @@ fn tree(cloud: &Cloud, instance: &Instance) -> BTreeMap<String, String> {
             ("interface-id", eni.id.clone()),
             ("mac", eni.mac.clone()),
             ("owner-id", ACCOUNT.into()),
-            ("device-number", attachment.device_index.to_string()),
+            (
+                "device-number",
+                if instance.imds_unnumbered { 0 } else { attachment.device_index }.to_string(),
+            ),
             ("network-card", attachment.card.to_string()),
             ("subnet-id", eni.subnet.clone()),
             ("vpc-id", VPC_ID.into()),

@@ -222,6 +222,31 @@ fn a_security_group_that_the_node_loses_is_taken_from_its_pods_too() -> Result<(
 }
 
 #[test]
+fn an_eni_that_imds_has_not_numbered_yet_is_not_taken_for_the_primary() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1).env("ENABLE_IMDS_ONLY_MODE", "true").no_agent())?;
+    lab.fault(Fault::ImdsLag { millis: 0 })?;
+    lab.fault(Fault::UnnumberImds { node: "node1".into() })?;
+    add_eni(&lab, EniSpec::on("node1").addresses(1))?;
+    lab.agent("node1")?.spawn()?;
+    let await_enis = || {
+        eventually("the ENIs", || {
+            let enis = lab.podlane("node1", &["status"])?["pool"]["enis"].take();
+            let indexes =
+                enis.as_array().into_iter().flatten().map(|eni| eni["device_index"].to_string());
+            Some(indexes.collect::<Vec<_>>())
+                .filter(|all| !all.is_empty())
+                .context("there are none")
+        })
+    };
+    assert_eq!(await_enis()?, ["0"]);
+    lab.fault(Fault::Clear)?;
+    eventually("the second ENI", || {
+        ensure!(await_enis()? == ["0", "1"]);
+        Ok(())
+    })
+}
+
+#[test]
 fn the_modes_that_change_nothing_use_what_others_attach() -> Result<()> {
     let modes = ["DISABLE_NETWORK_RESOURCE_PROVISIONING", "ENABLE_IMDS_ONLY_MODE"];
     let outcomes = in_parallel(modes, |mode| {

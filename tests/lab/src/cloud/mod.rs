@@ -64,6 +64,7 @@ pub struct Instance {
     /// The time whose state its IMDS keeps serving, while that is frozen.
     pub imds_frozen: Option<Instant>,
     pub imds_broken: bool,
+    pub imds_unnumbered: bool,
 }
 
 pub type Enis = BTreeMap<String, Eni>;
@@ -164,6 +165,7 @@ impl Cloud {
                 - jiff::SignedDuration::from_hours(if node.is_new { 0 } else { 24 }),
             imds_frozen: None,
             imds_broken: false,
+            imds_unnumbered: false,
         });
         let attachment = self.attach(&eni, &id, 0, 0)?;
         attachment.phase = Phase::Attached;

@@ -21,6 +21,7 @@ impl Cloud {
             Fault::FreezeImds { node } => {
                 self.node_mut(&node)?.imds_frozen = Some(self.ago(self.timing.imds_lag));
             }
+            Fault::UnnumberImds { node } => self.node_mut(&node)?.imds_unnumbered = true,
             Fault::BreakImds { node } => self.node_mut(&node)?.imds_broken = true,
             Fault::AddGroup { name, allow } => return self.add_group(&name, allow).map(Some),
             Fault::AddTrunk { node } => return self.add_trunk(&node, None).map(Some),
@@ -33,6 +34,7 @@ impl Cloud {
                 self.is_controller_stalled = false;
                 for instance in &mut self.instances {
                     (instance.imds_frozen, instance.imds_broken) = (None, false);
+                    instance.imds_unnumbered = false;
                 }
             }
             Fault::ImdsLag { millis } => self.timing.imds_lag = Duration::from_millis(millis),
