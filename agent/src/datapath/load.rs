@@ -7,7 +7,7 @@ use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{Map, MapInfo},
     programs::SchedClassifier,
-    util::KernelVersion,
+    util::{KernelVersion, nr_cpus},
 };
 use podlane_abi::{Hook, IpFamily};
 
@@ -77,8 +77,14 @@ fn instances(maps: &[&str], families: &[IpFamily]) -> Vec<String> {
     families.iter().flat_map(of).collect()
 }
 
-/// The size of a map, if it depends on the settings.
-fn size(name: &str, settings: &Settings) -> Option<u32> {
+/// The maps that are not pinned, and whose size the agent chooses.
+const CACHES: [&str; 2] = ["EARLIER_PORTS", "EXHAUSTED"];
+
+/// The size of a map, if it depends on the settings or the machine, or has ever been another.
+fn size(name: &str, settings: &Settings, cpus: u32) -> Option<u32> {
+    // In most kernels, each CPU sets 128 entries of an LRU map aside. Where that is all of them,
+    // entries are evicted as soon as they are made.
+    let lru = |least: u32| least.max(256 * cpus);
     let by_mode = |hybrid, ebpf| match settings.services.mode {
         ServiceMode::KubeProxy => 1,
         ServiceMode::Hybrid => hybrid,
@@ -87,7 +93,10 @@ fn size(name: &str, settings: &Settings) -> Option<u32> {
     match name.trim_end_matches(IpFamily::V6.map_suffix()) {
         "FRONTENDS" => Some(by_mode(32_768, 65_536)),
         "BACKENDS" | "MEMBERS" => Some(by_mode(65_536, 262_144)),
-        "AFFINITY" => Some(by_mode(1, 32_768)),
+        "AFFINITY" => Some(by_mode(1, lru(32_768))),
+        "DATAGRAMS" => Some(lru(4096)),
+        "DENIALS" | "EXCHANGES" | "POD_DROPS" | "EARLIER_PORTS" | "EXHAUSTED" => Some(lru(2048)),
+        "SERVICE_LEASE" => Some(2),
         // A connection has an entry for each direction.
         "FLOWS" => Some(settings.datapath.max_flows.saturating_mul(2)),
         // Each CPU may have taken one connection out, to look at it, or be about to put one in.
@@ -131,13 +140,17 @@ pub fn load(settings: &Settings, families: &[IpFamily]) -> Result<Loaded> {
     let all_programs = folder.join("programs");
     fs::create_dir_all(&all_programs)?;
 
+    let cpus =
+        nr_cpus().map_err(|(_, error)| error).context("cannot count the CPUs")?.try_into()?;
     // A restart finds its own programs pinned, and is spared the verifier.
     let ours = all_programs.join(sha1_hex(bytes));
     let pin_of = |name: &str| folder.join(name.to_lowercase());
     // aya would reuse a pinned map of another size.
     let fits = |name: &&str| {
         let pinned = MapInfo::from_pin(pin_of(name));
-        pinned.is_ok_and(|map| size(name, settings).is_none_or(|size| size == map.max_entries()))
+        pinned.is_ok_and(|map| {
+            size(name, settings, cpus).is_none_or(|size| size == map.max_entries())
+        })
     };
     let handed_on =
         [instances(&SHARED_MAPS, &[IpFamily::V4]), instances(&FAMILY_MAPS, families)].concat();
@@ -149,8 +162,8 @@ pub fn load(settings: &Settings, families: &[IpFamily]) -> Result<Loaded> {
         all().partition(|name| is_current || (is_handed_on(name) && fits(name)));
 
     let mut loader = loader();
-    for name in all().chain(tables.iter().map(String::as_str)) {
-        size(name, settings).map(|size| loader.map_max_entries(name, size));
+    for name in all().chain(tables.iter().map(String::as_str)).chain(CACHES) {
+        size(name, settings, cpus).map(|size| loader.map_max_entries(name, size));
     }
     for name in kept {
         loader.map_pin_path(name, pin_of(name));
@@ -272,5 +285,20 @@ mod tests {
             "podlane needs Linux 6.1 or later, and this node runs 5.15.9"
         );
         assert!(check_kernel(KernelVersion::new(6, 1, 0)).is_ok());
+    }
+
+    #[test]
+    fn every_lru_map_grows_with_the_cpus() {
+        let settings = crate::state::fixtures::settings("services: {mode: ebpf}");
+        let source = include_str!("../../../ebpf/src/maps.rs");
+        let names = source
+            .lines()
+            .filter_map(|line| line.split_once(": LruHashMap<")?.0.rsplit(' ').next());
+        let sizes: Vec<_> = names.map(|name| (name, size(name, &settings, 192))).collect();
+        assert!(
+            !sizes.is_empty() && sizes.iter().all(|&(_, size)| size > Some(128 * 192)),
+            "{sizes:?}"
+        );
+        assert_eq!(size("DATAGRAMS", &settings, 2), Some(4096));
     }
 }
