@@ -51,18 +51,16 @@ impl Handover<'_> {
             return;
         }
         let (mut seen, mut probe_at, mut probed) = (Instant::now(), Instant::now(), Ok(()));
-        let mut pause = 0;
+        let mut backoff = PAUSE;
         loop {
             if probe_at <= Instant::now() {
                 let outcome = self.probe().await;
-                // Each node's probe is a dozen EC2 calls, out of the allowance that aws-node needs too.
-                pause = match &outcome {
-                    Ok(()) => LONGEST_PAUSE,
-                    Err(error) if error.is::<Throttled>() => {
-                        (2 * pause).clamp(PAUSE, LONGEST_PAUSE)
-                    }
-                    Err(_) => PAUSE,
-                };
+                // Each node's probe is a dozen EC2 calls, out of the allowance that aws-node needs
+                // too. Once that has gone, no pod can start here, and the probe is urgent.
+                let is_throttled = outcome.as_ref().is_err_and(anyhow::Error::is::<Throttled>);
+                let must_yield = is_throttled && self.is_aws_node_active();
+                backoff = if must_yield { (2 * backoff).min(LONGEST_PAUSE) } else { PAUSE };
+                let pause = if outcome.is_ok() { LONGEST_PAUSE } else { backoff };
                 probed = outcome.map_err(|error| format!("{error:#}"));
                 probe_at = Instant::now() + Duration::from_secs(fastrand::u64(pause..2 * pause));
             }
@@ -73,6 +71,8 @@ impl Handover<'_> {
             let obstacle = self.obstacle();
             if obstacle.is_some() {
                 seen = Instant::now();
+            } else if probed.is_err() {
+                probe_at = probe_at.min(Instant::now() + Duration::from_secs(2 * PAUSE));
             }
             let situation = obstacle.unwrap_or("aws-node has just left this node");
             let next = match verdict {
