@@ -1,5 +1,6 @@
 //! QEMU and Debian's kernel, unpacked in the tools folder. Installing either would change this machine.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
@@ -65,9 +66,11 @@ fn oldest_kernel(series: &str) -> Result<String> {
         let version = package.strip_prefix("linux-image-")?.strip_suffix("-amd64")?;
         version.replace("+deb", ".").split(['.', '-']).map(|part| part.parse().ok()).collect()
     };
-    let oldest =
-        packages.into_iter().filter_map(|package| Some((numbers(&package)?, package))).min();
-    oldest.map(|(_, package)| package).with_context(|| {
+    let by_age: BTreeMap<_, _> =
+        packages.into_iter().filter_map(|package| Some((numbers(&package)?, package))).collect();
+    // apt also knows the name of a kernel that is installed, and that no source has any more.
+    let is_offered = |package: &String| debian::versions(package).is_ok_and(|all| !all.is_empty());
+    by_age.into_values().find(is_offered).with_context(|| {
         format!("apt has no {series} kernel here; use Debian 12, or for 6.1 set {KERNEL_PACKAGE} to the file of its linux-image-6.1.0-*-amd64")
     })
 }
