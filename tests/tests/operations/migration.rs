@@ -153,6 +153,7 @@ fn a_drain_that_is_held_up_leaves_the_agent(cluster: &Cluster) -> Result<()> {
     cluster.run("create poddisruptionbudget web --selector app=web-node3 --min-available 1")?;
     assert_ends(&migrate(cluster, "--back node3 --timeout=5", &[])?, false, &["web-node3-0 stays"]);
     assert_eq!(agents()?, before);
+    assert_ends(&migrate(cluster, "node3", &[])?, false, &["on its way back"]);
     cluster.run("delete poddisruptionbudget web").map(drop)
 }
 

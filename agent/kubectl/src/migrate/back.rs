@@ -11,12 +11,12 @@ use kube::{
 };
 use serde_json::json;
 
-use super::{forward::FAILED, pods};
+use super::{forward::UNCHECKED, pods};
 use crate::cluster::{AGENTS, Cluster, LABEL};
 
 /// As a label, this keeps the agent off a node. As an annotation, it says whether the node was
 /// cordoned before, for a run that goes on where another stopped.
-const GOING_BACK: &str = "podlane.io/going-back";
+pub const GOING_BACK: &str = "podlane.io/going-back";
 const WAS_OPEN: &str = "uncordon";
 
 pub async fn give_back(cluster: &Cluster, name: &str, force: bool) -> Result<()> {
@@ -69,7 +69,7 @@ pub async fn give_back(cluster: &Cluster, name: &str, force: bool) -> Result<()>
         .await
         .with_context(|| format!("{name} stays cordoned, and this command can be repeated"))?;
     let metadata =
-        json!({"labels": {GOING_BACK: null}, "annotations": {GOING_BACK: null, FAILED: null}});
+        json!({"labels": {GOING_BACK: null}, "annotations": {GOING_BACK: null, UNCHECKED: null}});
     cluster
         .patch_node(name, json!({"metadata": metadata, "spec": {"unschedulable": !was_open}}))
         .await?;

@@ -11,17 +11,15 @@ use tokio::time::sleep;
 
 use super::{
     aws_node::AwsNode,
+    back::GOING_BACK,
     pods::{self, Health},
     policy::PolicyUse,
 };
-use crate::{
-    cluster::{AGENTS, Cluster, LABEL, SERVING, takeover_condition},
-    output::plain,
-};
+use crate::cluster::{AGENTS, Cluster, LABEL, SERVING, takeover_condition};
 
-/// The annotation of a node whose pods have suffered. Another run could not tell, since it would
-/// compare them with how they are now.
-pub const FAILED: &str = "podlane.io/migration-failed";
+/// A node has this annotation from its move until its pods have passed their check. Another run
+/// could not make that check, since it does not know how the pods were before.
+pub const UNCHECKED: &str = "podlane.io/move-unchecked";
 
 #[derive(Clone, Copy)]
 pub enum Choice<'a> {
@@ -86,6 +84,7 @@ async fn move_node(cluster: &Cluster, node: &str, settle: Option<Duration>) -> R
     let label = cluster.label(node, LABEL.0, Some(LABEL.1));
     let Some(settle) = settle else { return label.await.map(|()| String::new()) };
     let before = Health::of_pods_on(cluster, node).await?;
+    cluster.annotate(node, UNCHECKED, Some("true")).await?;
     label.await?;
     cluster
         .wait(async || has_taken_over(cluster, node).await)
@@ -99,16 +98,8 @@ async fn move_node(cluster: &Cluster, node: &str, settle: Option<Duration>) -> R
         ensure!(declines.is_empty(), declines.join(", "));
         Ok(now)
     };
-    let now = match cluster.wait(is_well).await {
-        Ok(now) => now,
-        Err(error) => {
-            let noted = cluster.annotate(node, FAILED, Some(&format!("{error:#}"))).await;
-            return Err(match noted {
-                Ok(()) => error,
-                Err(cause) => error.context(format!("{cause:#}")),
-            });
-        }
-    };
+    let now = cluster.wait(is_well).await?;
+    cluster.annotate(node, UNCHECKED, None).await?;
     Ok(match now.iter().filter(|pod| pod.answers).count() {
         _ if now.is_empty() => ", and has no pod to check".to_owned(),
         0 => ". The API server reaches none of its pods, so only their readiness was checked"
@@ -136,6 +127,17 @@ async fn has_taken_over(cluster: &Cluster, node: &str) -> Result<()> {
 
 fn is_labelled(node: &Node) -> bool {
     node.labels().get(LABEL.0).is_some_and(|value| value == LABEL.1)
+}
+
+/// What an earlier run has left unfinished on a node, and how to end that.
+fn left_unfinished(node: &Node) -> Option<String> {
+    let (name, has) = (node.name_any(), |key| node.annotations().contains_key(key));
+    if has(GOING_BACK) {
+        return Some(format!("{name}: it is on its way back to aws-node; repeat --back {name}"));
+    }
+    has(UNCHECKED).then(|| format!(
+        "{name}: its move has failed or was interrupted. Give it back with --back, or check its pods and run `kubectl annotate node {name} {UNCHECKED}-`"
+    ))
 }
 
 /// The nodes to move. Either all are fit to move, or none is touched.
@@ -169,11 +171,7 @@ async fn chosen(cluster: &Cluster, choice: Choice<'_>, policy: PolicyUse) -> Res
             None => Some(format!("{name}: no podlane agent is waiting there")),
         }
     });
-    let failed = nodes.iter().filter_map(|node| {
-        let (name, cause) = (node.name_any(), plain(node.annotations().get(FAILED)?));
-        Some(format!("{name}: its move has failed {cause}. Give it back with --back, or mend it and run `kubectl annotate node {name} {FAILED}-`"))
-    });
-    let unfit: Vec<_> = failed.chain(unfit).collect();
+    let unfit: Vec<_> = nodes.iter().filter_map(left_unfinished).chain(unfit).collect();
     ensure!(
         unfit.is_empty(),
         "nothing was changed, because some nodes cannot move\n{}",
