@@ -9,12 +9,12 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use podlane_lab::tools;
+use podlane_lab::{in_parallel, tools};
 
 use self::stage::Stage;
 use crate::build::Binaries;
 use crate::process::RunWithOutput;
-use crate::{generate, libtest, lint, setup};
+use crate::{generate, libtest, lint, setup, vm};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -80,16 +80,16 @@ struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    /// Runs every stage, in three lanes, since the build often uses only one core and most suites
-    /// only wait. The lints run from the start at the lowest priority. The virtual machines, which
-    /// take one core, run beside the first suites.
+    /// Runs every stage. The lints run beside the others at the lowest priority, since the build
+    /// often uses only one core. Each virtual machine takes one core, so they run together at the
+    /// end. Beside the suites, they would get too little of it for their tests' deadlines.
     fn all(&self, stages: &[Stage]) -> Result<Vec<(Result<Outcome>, u64)>> {
         let lane = |is_meant: fn(&Stage) -> bool| -> Vec<_> {
             stages.iter().filter(|stage| is_meant(stage)).map(|stage| self.timed(stage)).collect()
         };
         thread::scope(|scope| {
             scope.spawn(|| drop(self.bin_dir()));
-            // Two lanes that installed tools at once would fight over the package manager's lock.
+            // Two stages that installed tools at once would fight over the package manager's lock.
             setup::linters()?;
             setup::tests()?;
             let lints = scope.spawn(|| {
@@ -97,13 +97,13 @@ impl Runner<'_> {
                 let _ = rustix::process::nice(19);
                 lane(|stage| *stage == Stage::Lint)
             });
-            let without_root = lane(|stage| matches!(stage, Stage::Unit | Stage::Generated));
-            let machines = scope.spawn(|| lane(|stage| matches!(stage, Stage::Kernel(_))));
-            let suites = lane(|stage| matches!(stage, Stage::Suite(_)));
-            let [lints, machines] =
-                [lints, machines].map(|lane| lane.join().expect("no stage panics"));
+            let others = lane(|stage| !matches!(stage, Stage::Lint | Stage::Kernel(_)));
+            let lints = lints.join().expect("the lints do not panic");
+            let kernels = stages.iter().filter(|stage| matches!(stage, Stage::Kernel(_)));
+            vm::install_tools()?;
+            let machines = in_parallel(kernels, |stage| self.timed(stage));
             // This is the order of `stages`.
-            Ok([lints, without_root, suites, machines].into_iter().flatten().collect())
+            Ok([lints, others, machines].into_iter().flatten().collect())
         })
     }
 

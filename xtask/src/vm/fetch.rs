@@ -28,7 +28,7 @@ impl Kernel {
 
     /// The kernel whose package has been unpacked in `root`.
     pub fn unpacked_in(root: PathBuf) -> Result<Self> {
-        debian::install(&[("depmod", "kmod")])?;
+        kmod()?;
         let modules = fs::read_dir(root.join("lib/modules"))?
             .next()
             .context("the kernel's package has no modules")??;
@@ -42,6 +42,10 @@ impl Kernel {
         }
         Ok(Self { root, release })
     }
+}
+
+pub fn kmod() -> Result<()> {
+    debian::install(&[("depmod", "kmod")])
 }
 
 /// The oldest kernel of a series such as 6.1 that apt offers. Fixes make later verifiers more lenient.

@@ -51,6 +51,12 @@ pub static STAGES: [KernelStage; 2] = [
 /// tests of sums, which need a test-run flag from Linux 6.11, and those that ask no kernel.
 const HARNESS_FLAGS: &str = "--color=never --nocapture --test-threads=1 --include-ignored --skip analyzer:: --skip sums:: --skip unwritten::";
 
+/// Two stages that start together would otherwise both install these.
+pub fn install_tools() -> Result<()> {
+    fetch::kmod()?;
+    fetch::qemu(Architecture::AMD64).map(drop)
+}
+
 impl KernelStage {
     /// Runs its tests, or those of the same suites that match `filter`. Returns how many matches
     /// there were.
