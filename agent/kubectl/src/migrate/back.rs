@@ -11,12 +11,12 @@ use kube::{
 };
 use serde_json::json;
 
-use super::{forward::UNCHECKED, pods};
+use super::{
+    marks::{GOING_BACK, UNCHECKED},
+    pods,
+};
 use crate::cluster::{AGENTS, Cluster, LABEL};
 
-/// As a label, this keeps the agent off a node. As an annotation, it says whether the node was
-/// cordoned before, for a run that goes on where another stopped.
-pub const GOING_BACK: &str = "podlane.io/going-back";
 const WAS_OPEN: &str = "uncordon";
 
 pub async fn give_back(cluster: &Cluster, name: &str, force: bool) -> Result<()> {

@@ -11,15 +11,11 @@ use tokio::time::sleep;
 
 use super::{
     aws_node::AwsNode,
-    back::GOING_BACK,
+    marks::{GOING_BACK, UNCHECKED},
     pods::{self, Health},
     policy::PolicyUse,
 };
 use crate::cluster::{AGENTS, Cluster, LABEL, SERVING, takeover_condition};
-
-/// A node has this annotation from its move until its pods have passed their check. Another run
-/// could not make that check, since it does not know how the pods were before.
-pub const UNCHECKED: &str = "podlane.io/move-unchecked";
 
 #[derive(Clone, Copy)]
 pub enum Choice<'a> {

@@ -4,6 +4,7 @@ mod aws_node;
 mod back;
 mod forward;
 mod losses;
+mod marks;
 mod pods;
 mod policy;
 mod values;
