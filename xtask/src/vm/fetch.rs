@@ -79,11 +79,11 @@ fn oldest_kernel(series: &str) -> Result<String> {
     })
 }
 
-/// A command that runs QEMU, for half an hour at most.
+/// A command that runs QEMU, for a quarter of an hour at most.
 pub fn qemu(architecture: Architecture) -> Result<Command> {
     let name = format!("qemu-system-{}", architecture.machine);
     let mut command = Command::new("timeout");
-    command.args(["--foreground", "30m"]);
+    command.args(["--foreground", "15m"]);
     if let Ok(installed) = tools::find(&name) {
         command.arg(installed);
         return Ok(command);
