@@ -237,8 +237,8 @@ pub fn services_move_to_kube_proxy_and_back(testbed: &Testbed) -> Result<()> {
         testbed.lab.sh(node, "nft delete table ip kube-proxy; nft delete table ip6 kube-proxy")?;
     }
     NODES.into_iter().try_for_each(|node| conntrack::wait_for_removal(&testbed.lab, node))?;
-    // A UDP probe that draws the port of an earlier one looks like a flow that kube-proxy had, and
-    // those end with it. A second try draws other ports.
+    // Rarely, a UDP probe is refused here. The likely cause is that it has drawn the port of an
+    // earlier one, and looks like a flow that kube-proxy had. A second try draws other ports.
     let second_try = |error| {
         println!("trying again after: {error:#}");
         table::check_again(testbed)
