@@ -23,8 +23,30 @@ pub struct Binaries {
 }
 
 impl Binaries {
+    /// Binaries that are quick to build.
     pub fn folder(&self) -> Result<PathBuf> {
-        self.bin_dir.as_deref().map_or_else(run, existing)
+        self.bin_dir.as_deref().map_or_else(|| run(Profile::Quick), existing)
+    }
+
+    /// Binaries that are fit to be measured and shipped.
+    pub fn optimised_folder(&self) -> Result<PathBuf> {
+        self.bin_dir.as_deref().map_or_else(|| run(Profile::Release), existing)
+    }
+}
+
+/// One of the profiles in Cargo.toml.
+#[derive(Clone, Copy)]
+pub enum Profile {
+    Quick,
+    Release,
+}
+
+impl Profile {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Quick => "quick",
+            Self::Release => "release",
+        }
     }
 }
 
@@ -37,34 +59,41 @@ pub fn existing(folder: &Path) -> Result<PathBuf> {
 }
 
 /// Builds the working tree. Returns a folder with copies of the binaries, because other cargo
-/// commands overwrite those in `release`.
-pub fn run() -> Result<PathBuf> {
-    let (release, folder) = (tools::target_dir().join("release"), tools::target_dir().join("bin"));
-    if !release.join("podlane").exists() {
+/// commands overwrite those in the profile's own folder.
+pub fn run(profile: Profile) -> Result<PathBuf> {
+    let output = tools::target_dir().join(profile.name());
+    let folder = tools::target_dir().join("bin").join(profile.name());
+    if !output.join("podlane").exists() {
         eprintln!(
             "Building podlane. The first build compiles the AWS SDK, which takes some minutes."
         );
     }
-    compile(tools::cargo, &release, &folder)?;
+    compile(tools::cargo, profile, &output, &folder)?;
     // With the agent's package named too, the plugin shares its build of every dependency.
-    let build = "build --locked --release --package podlane --package kubectl-podlane --bin";
-    tools::for_release(tools::cargo())
+    let build = "build --locked --package podlane --package kubectl-podlane --bin";
+    tools::for_product(tools::cargo())
         .args(build.split(' '))
-        .arg(KUBECTL_PLUGIN)
+        .args([KUBECTL_PLUGIN, "--profile", profile.name()])
         .run_with_output()?;
-    copy(KUBECTL_PLUGIN, &release, &folder)?;
+    copy(KUBECTL_PLUGIN, &output, &folder)?;
     Ok(folder)
 }
 
-/// Does the same as [`run`] for another architecture.
+/// Builds what a node needs for another architecture.
 pub fn cross(architecture: Architecture) -> Result<PathBuf> {
     let folder = tools::target_dir().join(format!("bin-{}", architecture.name));
-    compile(architecture.cross_cargo()?, &architecture.cross_output("release"), &folder)?;
+    let output = architecture.cross_output(Profile::Release.name());
+    compile(architecture.cross_cargo()?, Profile::Release, &output, &folder)?;
     Ok(folder)
 }
 
-/// Builds the binaries with `cargo`, which puts them in `release`, and copies them to `folder`.
-pub fn compile(cargo: impl Fn() -> Command, release: &Path, folder: &Path) -> Result<()> {
+/// Builds the binaries with `cargo`, which puts them in `output`, and copies them to `folder`.
+pub fn compile(
+    cargo: impl Fn() -> Command,
+    profile: Profile,
+    output: &Path,
+    folder: &Path,
+) -> Result<()> {
     setup::ebpf()?;
     fs::create_dir_all(folder)?;
     let mut flags = vec!["-Ctarget-feature=+crt-static"];
@@ -74,9 +103,12 @@ pub fn compile(cargo: impl Fn() -> Command, release: &Path, folder: &Path) -> Re
     }
     for program in PROGRAMS {
         // `cargo rustc` gives the flags to the last crate alone, so the SDK is not built again.
-        let build = ["rustc", "--locked", "--release", "--package", program, "--bin", program];
-        tools::for_release(cargo()).args(build).arg("--").args(&flags).run_with_output()?;
-        copy(program, release, folder)?;
+        tools::for_product(cargo())
+            .args(["rustc", "--locked", "--profile", profile.name()])
+            .args(["--package", program, "--bin", program, "--"])
+            .args(&flags)
+            .run_with_output()?;
+        copy(program, output, folder)?;
     }
     Ok(())
 }
@@ -90,9 +122,9 @@ fn reads_packed_relocations(glibc: &str) -> Result<bool> {
 }
 
 /// A lab may be running the old binary, which cannot be written to but can be replaced.
-fn copy(program: &str, release: &Path, folder: &Path) -> Result<()> {
+fn copy(program: &str, output: &Path, folder: &Path) -> Result<()> {
     let copy = folder.join(format!(".{program}.{}", std::process::id()));
-    fs::copy(release.join(program), &copy)?;
+    fs::copy(output.join(program), &copy)?;
     Ok(fs::rename(copy, folder.join(program))?)
 }
 

@@ -39,7 +39,7 @@ pub fn run(args: &Args) -> Result<()> {
         if args.all_architectures { Architecture::ALL.into() } else { vec![Architecture::native()] }
     {
         let bin_dir = if architecture == Architecture::native() {
-            args.binaries.folder()?
+            args.binaries.optimised_folder()?
         } else {
             build::cross(architecture)?
         };

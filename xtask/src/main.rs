@@ -29,7 +29,11 @@ enum Task {
     /// Install every tool that is missing; the other tasks install what they need themselves
     Setup,
     /// Build the static binaries, and print their folder
-    Build,
+    Build {
+        /// Optimise them as `dist` does, which takes several times as long
+        #[arg(long)]
+        release: bool,
+    },
     /// Run the lints and the tests
     Test(test::Args),
     /// Bring up a lab, show podlane at work and clean up
@@ -57,7 +61,10 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Setup => setup::everything(),
-        Task::Build => build::run().map(|folder| println!("{}", folder.display())),
+        Task::Build { release } => {
+            let profile = if release { build::Profile::Release } else { build::Profile::Quick };
+            build::run(profile).map(|folder| println!("{}", folder.display()))
+        }
         Task::Test(args) => test::run(&args),
         Task::Demo(args) => demo::run(&args),
         Task::Bench(args) => bench::run(&args),

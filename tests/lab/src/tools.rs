@@ -64,9 +64,9 @@ pub fn cargo() -> Command {
     command
 }
 
-/// Adds the options with which every release build runs, so that all share their dependencies.
+/// Adds the options with which every build of the product runs, so that all share their dependencies.
 /// They are unstable, and a plain `cargo build` works without them.
-pub fn for_release(mut cargo: Command) -> Command {
+pub fn for_product(mut cargo: Command) -> Command {
     cargo.env("RUSTC_BOOTSTRAP", "1");
     // aws-sdk-ec2 declares that most of it goes unused, and then only podlane's calls are compiled.
     cargo.arg("-Zprofile-hint-mostly-unused");

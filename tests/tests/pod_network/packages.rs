@@ -90,7 +90,7 @@ fn cargo_installs_binaries_that_network_a_pod_from_a_git_repository() -> Result<
     }
 
     let (root, target) = (tempfile::tempdir()?, target_with_dependencies()?);
-    tools::for_release(tools::cargo())
+    tools::for_product(tools::cargo())
         .args(["install", "--locked", "podlane", "podlane-cni"])
         .arg(format!("--git=file://{}", snapshot.display()))
         .arg(format!("--root={}", root.path().display()))

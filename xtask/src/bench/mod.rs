@@ -85,7 +85,7 @@ pub fn run(args: &Args) -> Result<()> {
         setup::debian::unpack(&["iperf3", "libiperf0", "libsctp1", "sockperf"])?;
     }
     let wants = |part| args.only.is_empty() || args.only.contains(&part);
-    let (bin_dir, mut report) = (args.binaries.folder()?, Report::new()?);
+    let (bin_dir, mut report) = (args.binaries.optimised_folder()?, Report::new()?);
     if args.only.is_empty()
         || args.only.iter().any(|part| ![Part::Policy, Part::Ipv6, Part::Branches].contains(part))
     {

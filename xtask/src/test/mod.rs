@@ -135,10 +135,10 @@ impl Runner<'_> {
 
     fn unit(&self) -> Result<usize> {
         // The agent is tested alone and in the profile that it is built in, so that the AWS SDK is
-        // compiled only once. Optimising its own code would take minutes, and save seconds.
+        // compiled only once.
         let selections = [
             "--workspace --exclude podlane --exclude kubectl-podlane --exclude podlane-ebpf --exclude podlane-tests",
-            "--package podlane --package kubectl-podlane --release --config profile.release.package.podlane.opt-level=0",
+            "--package podlane --package kubectl-podlane --profile=quick",
         ];
         selections.map(|selection| self.cargo_test(selection, |_| {})).into_iter().sum()
     }
@@ -155,9 +155,9 @@ impl Runner<'_> {
     /// Runs the tests of cargo's `selection` that match the filter, and returns how many there were.
     fn cargo_test(&self, selection: &str, configure: impl Fn(&mut Command)) -> Result<usize> {
         let cargo = || {
-            let is_release = selection.contains("--release");
+            let is_product = selection.contains("--profile=quick");
             let mut cargo =
-                if is_release { tools::for_release(tools::cargo()) } else { tools::cargo() };
+                if is_product { tools::for_product(tools::cargo()) } else { tools::cargo() };
             cargo.args(["test", "--locked", "--no-fail-fast"]).args(selection.split(' ')).arg("--");
             cargo
         };

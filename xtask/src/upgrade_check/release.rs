@@ -65,6 +65,6 @@ fn compile(folder: &Path, source: &Path) -> Result<PathBuf> {
         cargo.current_dir(source).env("CARGO_TARGET_DIR", &target);
         cargo
     };
-    build::compile(cargo, &target.join("release"), &bin_dir)?;
+    build::compile(cargo, build::Profile::Release, &target.join("release"), &bin_dir)?;
     Ok(bin_dir)
 }
