@@ -6,8 +6,8 @@ use crate::{
     facts::Facts,
     listing::Listing,
     plan::{Needs, Plan},
-    policy::Policy,
-    program::{Edit, Overflow, Program},
+    policy::{Identity, Policy},
+    program::{Edit, MAX_ENTRIES, Overflow, Program},
 };
 
 /// Closed rule sets get another try at every so many collections, since peers may have gone.
@@ -54,7 +54,7 @@ impl Compiler {
         if mem::take(&mut self.facts.is_plan_stale) {
             self.plan = Plan::of(&self.facts);
         }
-        self.plan.needs
+        self.plan.needs.clone()
     }
 
     /// A change of peers or of a pod within the rule sets that there are costs a few edits. Any other
@@ -107,6 +107,19 @@ impl Compiler {
                 self.program.as_ref().is_some_and(|program| program.closed.contains(key));
             policies.iter().map(move |policy| (&**policy, is_closed))
         })
+    }
+
+    /// The policies in force on this node that are not enforced as they are written, and why.
+    pub fn refusals(&self) -> BTreeSet<(Identity, String)> {
+        let too_large = format!(
+            "some pods that it selects stay isolated, because the node's rules need more than {MAX_ENTRIES} entries"
+        );
+        let causes = self.policies().flat_map(|(policy, is_closed)| {
+            let causes =
+                policy.flaw.clone().into_iter().chain(is_closed.then(|| too_large.clone()));
+            causes.map(|cause| (policy.identity.clone(), cause))
+        });
+        causes.collect()
     }
 
     pub fn listing(&self) -> Listing {

@@ -17,7 +17,7 @@ use crate::{
 pub type Name = Arc<str>;
 
 /// What a rule can see of a pod.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
     pub namespace: Box<str>,
     pub labels: Labels,
@@ -43,10 +43,12 @@ pub struct LocalPod {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RemotePod {
     pub pod: Pod,
-    /// At most one of each family.
+    /// One of each family, and one for each further network card.
     pub addresses: Box<[IpAddr]>,
     /// Of two pods that list one address, the later has it.
     pub created: i64,
+    /// Its node's agent has published it, and so enforces its rules.
+    pub is_published: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -24,7 +24,7 @@ pub use compiler::{Compiler, Update};
 pub use facts::{Facts, LocalPod, Name, NamedPort, Node, Pod, Reach, RemotePod};
 pub use labels::Labels;
 pub use listing::{ListedRule, Listing};
-pub use plan::Needs;
+pub use plan::{Needs, PodScope};
 pub use policy::{Action, Direction, Identity, Kind, Policy, Tier};
 pub use program::{Edit, MAX_ENTRIES};
 pub use read::{MAX_ITEMS, protocol_number};

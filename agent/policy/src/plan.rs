@@ -1,6 +1,10 @@
 //! Which policies apply to each pod of the node, and what must be known to enforce them.
 
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
 
 use crate::{
     facts::{Facts, NamedPort, Pod, Revision},
@@ -8,11 +12,21 @@ use crate::{
 };
 
 /// The kinds of object that the rules in force depend on, besides the node's own pods.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Needs {
     pub namespaces: bool,
-    pub remote_pods: bool,
+    /// Between them, they hold every pod that a rule of a local pod can match.
+    pub pods: BTreeSet<PodScope>,
     pub nodes: bool,
+}
+
+/// Some pods that one watch can follow.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PodScope {
+    All,
+    Namespace(String),
+    /// Those of every namespace that this label selector matches.
+    Labelled(String),
 }
 
 /// All that a rule set is made from. Pods with equal keys share a set.
@@ -95,11 +109,12 @@ impl Plan {
 
 impl Needs {
     fn add(&mut self, rule: &Rule, direction: Direction) {
-        self.remote_pods |= direction == Direction::Egress && rule.port_names().next().is_some();
+        let names_ports = direction == Direction::Egress && rule.port_names().next().is_some();
+        self.pods.extend(names_ports.then_some(PodScope::All));
         for peer in rule.peers() {
             match peer {
                 Peer::Pods(selector) => {
-                    self.remote_pods = true;
+                    self.pods.insert(PodScope::All);
                     self.namespaces |= selector.namespaces.depend_on_labels();
                 }
                 Peer::Nodes(_) => self.nodes = true,

@@ -13,14 +13,23 @@ pub enum Kind {
     ClusterNetworkPolicy,
     /// EKS's kind of the same name.
     EksClusterNetworkPolicy,
+    /// EKS's NetworkPolicy with domain names.
+    ApplicationNetworkPolicy,
 }
 
 impl Kind {
+    pub const ALL: [Self; 4] = [
+        Self::NetworkPolicy,
+        Self::ClusterNetworkPolicy,
+        Self::EksClusterNetworkPolicy,
+        Self::ApplicationNetworkPolicy,
+    ];
+
     pub fn group(self) -> &'static str {
         match self {
             Self::NetworkPolicy => "networking.k8s.io",
             Self::ClusterNetworkPolicy => "policy.networking.k8s.io",
-            Self::EksClusterNetworkPolicy => "networking.k8s.aws",
+            Self::EksClusterNetworkPolicy | Self::ApplicationNetworkPolicy => "networking.k8s.aws",
         }
     }
 
@@ -28,12 +37,16 @@ impl Kind {
         match self {
             Self::NetworkPolicy => "v1",
             Self::ClusterNetworkPolicy => "v1alpha2",
-            Self::EksClusterNetworkPolicy => "v1alpha1",
+            Self::EksClusterNetworkPolicy | Self::ApplicationNetworkPolicy => "v1alpha1",
         }
     }
 
     pub fn name(self) -> &'static str {
-        if self == Self::NetworkPolicy { "NetworkPolicy" } else { "ClusterNetworkPolicy" }
+        match self {
+            Self::NetworkPolicy => "NetworkPolicy",
+            Self::ClusterNetworkPolicy | Self::EksClusterNetworkPolicy => "ClusterNetworkPolicy",
+            Self::ApplicationNetworkPolicy => "ApplicationNetworkPolicy",
+        }
     }
 }
 

@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, net::IpAddr};
 use podlane_cni::protocol::PodName;
 use podlane_policy::{LocalPod, Pod};
 
-use crate::cluster::{BoundPods, PodFacts};
+use crate::{
+    cluster::{BoundPods, PodFacts},
+    store::KnownPod,
+};
 
 /// The pod that has each address, and the index of its veth.
 pub type Interfaces = BTreeMap<IpAddr, (PodName, u32)>;
@@ -13,11 +16,11 @@ pub type Interfaces = BTreeMap<IpAddr, (PodName, u32)>;
 /// An interface stays with the pod that it was first matched with. That pod may leave the API, and
 /// another take its name, while its containers are still stopping.
 #[derive(Default)]
-pub struct LocalPods(pub BTreeMap<u32, (String, Pod)>);
+pub struct LocalPods(pub BTreeMap<u32, (String, KnownPod)>);
 
-fn describe(name: &PodName, facts: &PodFacts) -> (String, Pod) {
-    let (namespace, labels) = (name.namespace.as_str().into(), facts.labels.clone().into());
-    (facts.uid.clone(), Pod { namespace, labels, ports: facts.named_ports.clone() })
+fn describe(name: &PodName, facts: &PodFacts) -> (String, KnownPod) {
+    let (namespace, labels) = (name.namespace.clone(), facts.labels.clone().into_iter().collect());
+    (facts.uid.clone(), KnownPod { namespace, labels, ports: facts.named_ports.clone() })
 }
 
 impl LocalPods {
@@ -44,6 +47,8 @@ impl LocalPods {
             }
             let unknown = || describe(name, &PodFacts::default()).1;
             let pod = self.0.get(veth).map_or_else(unknown, |(_, pod)| pod.clone());
+            let labels = pod.labels.into_iter().collect::<BTreeMap<_, _>>().into();
+            let pod = Pod { namespace: pod.namespace.into(), labels, ports: pod.ports };
             (address, LocalPod { pod, veth: *veth })
         });
         pods.collect()

@@ -97,6 +97,7 @@ pub fn remote_pod(PeerPod { mut metadata, spec, status }: PeerPod) -> Option<Rem
     Some(RemotePod {
         addresses: Some(addresses).filter(|addresses| !addresses.is_empty())?,
         created: metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
+        is_published: false,
         pod: Pod {
             namespace: metadata.namespace.take()?.into(),
             labels: labels(metadata),

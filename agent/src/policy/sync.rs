@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::Result;
 use futures::FutureExt;
-use podlane_policy::{Compiler, Identity, MAX_ENTRIES};
+use podlane_policy::{Compiler, Identity};
 use tokio::{
     runtime::Handle,
     sync::{mpsc, watch},
@@ -190,7 +190,7 @@ impl PolicySync {
         self.follow_policies();
         let present = self.follow_local_pods();
         let needs = self.compiler.needs();
-        self.watches.follow_peers(needs, &mut self.compiler.facts);
+        self.watches.follow_peers(&needs, &mut self.compiler.facts);
         if let Some(awaited) = self.awaited() {
             self.waiting.extend(present);
             self.let_unselected_pods_pass()?;
@@ -327,22 +327,12 @@ impl PolicySync {
         let unenforced =
             is_audited.then(|| audited.to_owned()).or_else(|| self.watches.unknown_version());
         self.notices.set(Problem::NetworkPolicyNotEnforced, unenforced);
-        self.status.obstacle = failure.or_else(|| self.announce_flaws());
+        self.status.obstacle = failure;
+        self.announce_refusals();
     }
 
-    /// Returns the message about rules that do not fit, if there are any.
-    fn announce_flaws(&mut self) -> Option<String> {
-        let (mut flaws, mut overflow) = (BTreeSet::new(), None);
-        for (policy, is_closed) in self.compiler.policies() {
-            flaws.extend(policy.flaw.clone().map(|flaw| (policy.identity.clone(), flaw)));
-            if is_closed {
-                let message = format!(
-                    "some pods that it selects stay isolated, because the node's rules need more than {MAX_ENTRIES} entries"
-                );
-                overflow.get_or_insert_with(|| format!("{}: {message}", policy.identity));
-                flaws.insert((policy.identity.clone(), message));
-            }
-        }
+    fn announce_refusals(&mut self) {
+        let flaws = self.compiler.refusals();
         let unreadable = self
             .watches
             .unreadable
@@ -352,6 +342,5 @@ impl PolicySync {
             self.notices.tell(Subject::Policy(policy), Reason::PolicyRefused, message);
         }
         self.announced = flaws;
-        overflow
     }
 }

@@ -136,9 +136,9 @@ impl Watches {
         }
     }
 
-    pub fn follow_peers(&mut self, needs: Needs, facts: &mut Facts) {
+    pub fn follow_peers(&mut self, needs: &Needs, facts: &mut Facts) {
         self.set(Source::Namespaces, needs.namespaces, LINGER, facts);
-        self.set(Source::RemotePods, needs.remote_pods, LINGER, facts);
+        self.set(Source::RemotePods, !needs.pods.is_empty(), LINGER, facts);
         self.set(Source::Nodes, needs.nodes, LINGER, facts);
     }
 

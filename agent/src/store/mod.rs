@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use podlane_ipam::{Ledger, Prefix};
-use podlane_policy::{Listing, Pod, Reach};
+use podlane_policy::{Listing, NamedPort, Reach};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tracing::warn;
 
@@ -123,7 +123,15 @@ pub struct PolicyCache {
     /// Absent until policy has first been put in force.
     pub reach: Option<Reach>,
     /// The uid of the pod behind each veth, and what was last known of it.
-    pub pods: BTreeMap<u32, (String, Pod)>,
+    pub pods: BTreeMap<u32, (String, KnownPod)>,
+}
+
+/// What network policy can see of one of the node's pods.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KnownPod {
+    pub namespace: String,
+    pub labels: Vec<(String, String)>,
+    pub ports: Box<[NamedPort]>,
 }
 
 pub fn load_policy_cache() -> PolicyCache {

@@ -49,7 +49,7 @@ fn a_release_has_static_binaries_that_network_a_pod() -> Result<()> {
 /// own target folder, cargo would mistake the binaries there for those of the git repository.
 fn target_with_dependencies() -> Result<TempDir> {
     let target = tempfile::tempdir_in(tools::target_dir())?;
-    for part in ["release/.fingerprint", "release/build", "release/deps"] {
+    for part in ["quick/.fingerprint", "quick/build", "quick/deps"] {
         let entries = fs::read_dir(tools::target_dir().join(part))?.flatten();
         let others =
             entries.filter(|entry| !entry.file_name().to_string_lossy().contains("podlane"));
@@ -91,15 +91,10 @@ fn cargo_installs_binaries_that_network_a_pod_from_a_git_repository() -> Result<
 
     let (root, target) = (tempfile::tempdir()?, target_with_dependencies()?);
     tools::for_product(tools::cargo())
-        .args(["install", "--locked", "podlane", "podlane-cni"])
+        .args(["install", "--locked", "--profile=quick", "podlane", "podlane-cni"])
         .arg(format!("--git=file://{}", snapshot.display()))
         .arg(format!("--root={}", root.path().display()))
         .arg(format!("--target-dir={}", target.path().display()))
-        // Optimising them would take minutes, and show nothing about installing.
-        .args(
-            ["podlane", "podlane-ipam"]
-                .map(|name| format!("--config=profile.release.package.{name}.opt-level=0")),
-        )
         .current_dir(&root)
         .run()?;
     check_pod_networking(&root.path().join("bin"))

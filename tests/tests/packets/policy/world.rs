@@ -107,7 +107,15 @@ impl World {
         facts.set_local_pods(self.pods.iter().filter(|pod| pod.is_local()).map(local).collect());
         let remote = |(pod, created): (&Pod, i64)| {
             let name = format!("{}/{}", pod.namespace, pod.name).into();
-            (name, RemotePod { pod: pod.facts(), addresses: [pod.address].into(), created })
+            (
+                name,
+                RemotePod {
+                    pod: pod.facts(),
+                    addresses: [pod.address].into(),
+                    created,
+                    is_published: true,
+                },
+            )
         };
         facts.set_remote_pods(
             self.pods.iter().filter(|pod| !pod.is_local()).zip(0..).map(remote).collect(),
