@@ -7,6 +7,7 @@ mod annotator;
 mod branches;
 mod cni_node;
 mod connect;
+mod endpoint;
 mod events;
 mod facts;
 mod list;

@@ -16,7 +16,7 @@ use crate::{
     clock,
     cluster::{View, watch::Name},
     datapath::ServiceMaps,
-    host::processes::Process,
+    host::processes::{Daemon, Process},
     notices::{Notices, Problem, Reason, Subject},
 };
 
@@ -45,8 +45,9 @@ impl Beside {
         notices: &Notices,
     ) {
         let is_new = |&id: &u32| self.kube_proxy.as_ref().is_none_or(|(known, _)| *known != id);
-        if let Some((id, process)) =
-            kube_proxy.filter(is_new).and_then(|id| Some((id, Process::with_id(id)?)))
+        if let Some((id, process)) = kube_proxy
+            .filter(is_new)
+            .and_then(|id| Some((id, Process::with_id(id, Daemon::KubeProxy)?)))
         {
             self.kube_proxy = Some((id, Config::of(&process)));
         }

@@ -86,8 +86,8 @@ pub fn definition(group: &str, kind: &str) -> Value {
     })
 }
 
-/// Returns a DaemonSet whose process has the name of aws-node's, but which has none of aws-node's
-/// labels.
+/// Returns a DaemonSet whose process has the name and the capabilities of aws-node's, but which has
+/// none of aws-node's labels.
 pub fn daemon_set(variables: &Value, arguments: &[&str]) -> Value {
     let labels =
         json!({"app.kubernetes.io/managed-by": "Helm", "app.kubernetes.io/instance": "vpc"});
@@ -103,7 +103,8 @@ pub fn daemon_set(variables: &Value, arguments: &[&str]) -> Value {
         "metadata": {"name": "vpc", "namespace": "kube-system", "labels": labels},
         "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": {
             "hostNetwork": true, "tolerations": [{"operator": "Exists"}], "terminationGracePeriodSeconds": 0,
-            "containers": [{"name": "aws-node", "image": BUSYBOX, "command": ["sh", "-c", script], "args": arguments, "env": env}],
+            "containers": [{"name": "aws-node", "image": BUSYBOX, "command": ["sh", "-c", script], "args": arguments, "env": env,
+                "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}}}],
         }}},
     })
 }

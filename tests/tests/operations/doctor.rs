@@ -9,7 +9,7 @@ use std::{
 use podlane_tests::{Calls, Context, Fault, Result, Run, Spec, TestLab, ensure, eventually};
 use serde_json::Value;
 
-use crate::find;
+use crate::{find, impostors};
 
 pub fn checks(lab: &TestLab, wrapper: &str) -> Result<Value> {
     let script = format!("{wrapper} podlane doctor --output json");
@@ -102,8 +102,17 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
 }
 
 #[test]
-fn max_pods_names_the_source_that_won_and_those_that_lost() -> Result<()> {
+fn kubelets_flags_are_read_from_the_nodes_own_kubelet_only() -> Result<()> {
     let lab = TestLab::up(Spec::workers(1))?;
+    let steps = podlane_tests::checks![
+        max_pods_names_the_source_that_won_and_those_that_lost,
+        impostors::only_the_nodes_own_daemons_are_believed,
+        impostors::the_token_is_never_sent_by_plain_http,
+    ];
+    podlane_tests::run_checks(&lab, "kubelet", steps)
+}
+
+fn max_pods_names_the_source_that_won_and_those_that_lost(lab: &TestLab) -> Result<()> {
     fs::create_dir_all(lab.path("node1", "/run/k/conf.d/20")?)?;
     for (file, content) in [
         ("config.json", r#"{"kind": "KubeletConfiguration", "maxPods": 12}"#),
@@ -113,8 +122,7 @@ fn max_pods_names_the_source_that_won_and_those_that_lost() -> Result<()> {
     ] {
         fs::write(lab.path("node1", &format!("/run/k/{file}"))?, content)?;
     }
-    let kubelet = lab.service("node1", "stand-in")?;
-    let command = "exec -a kubelet bash -c 'sleep 999; :' - --config /run/k/config.json --config-dir=/run/k/conf.d $0";
+    let files = "--config /run/k/config.json --config-dir=/run/k/conf.d";
     let losers =
         "13 from the drop-in /run/k/conf.d/10.conf and 12 from the config file /run/k/config.json";
     for (flag, finding) in [
@@ -132,8 +140,8 @@ fn max_pods_names_the_source_that_won_and_those_that_lost() -> Result<()> {
         ("--max-pods=110", ("warn", "Set the flag to 27".to_owned())),
         ("--max-pods=27", ("ok", "27 from the flag".to_owned())),
     ] {
-        kubelet.launcher("bash")?.args(["-c", command, flag]).run()?;
-        eventually(flag, || expect(&checks(&lab, "")?, &[("max-pods", finding.0, &finding.1)]))?;
+        let kubelet = impostors::start_named(lab, "kubelet", "", &format!("{files} {flag}"))?;
+        eventually(flag, || expect(&checks(lab, "")?, &[("max-pods", finding.0, &finding.1)]))?;
         kubelet.kill()?;
     }
     Ok(())

@@ -5,6 +5,7 @@ mod aws_check;
 mod aws_node;
 mod doctor;
 mod health;
+mod impostors;
 mod inspect;
 mod metrics;
 mod migration;

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::{Finding, ok, warn};
 use crate::{
     cluster::MaxPods,
-    host::processes::{Process, open_on_node, read_on_node},
+    host::processes::{Daemon, Process, open_on_node, read_on_node},
     report::NodeReport,
 };
 
@@ -24,7 +24,7 @@ struct Source {
 }
 
 pub(super) fn examine(node: &NodeReport) -> Finding {
-    let Some(kubelet) = Process::named("kubelet") else {
+    let Some(kubelet) = Process::find(Daemon::Kubelet) else {
         return ok("no kubelet runs on this node");
     };
     let mut sources = sources(&kubelet);

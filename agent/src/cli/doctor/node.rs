@@ -15,7 +15,7 @@ use crate::{
     host::{
         Host, Link, Rule, Snapshot,
         install::{CONFLIST, PLUGIN, preferred_conflists},
-        processes::{Process, Scanner},
+        processes::{Daemon, Process, Scanner},
         sysctl,
     },
     report::{AgentState, NodeReport, Report},
@@ -147,7 +147,9 @@ pub(super) fn network_managers(snapshot: &Snapshot, report: &Report) -> Finding 
     if tables.range(10_001..10_100).next().is_some() {
         findings.push(warn(EC2_NET_UTILS));
     }
-    if tables.range(30_200..30_500).next().is_some() || Process::named("nm-cloud-setup").is_some() {
+    if tables.range(30_200..30_500).next().is_some()
+        || Process::find(Daemon::NmCloudSetup).is_some()
+    {
         findings.push(warn(CLOUD_SETUP));
     }
     let pooled = report

@@ -20,7 +20,7 @@ use crate::{
     cloud::Cloud,
     cluster,
     datapath::Lookups,
-    host::processes::Process,
+    host::processes::{Daemon, Process},
     report::NodeReport,
     services::{KubeProxyConfig, Snapshot},
     settings::{Environment, ServiceMode},
@@ -62,7 +62,7 @@ pub async fn run() -> Result<()> {
         None => Snapshot::default(),
     };
     let kube_proxy = (own.datapath.services != ServiceMode::Ebpf).then(|| {
-        Process::named("kube-proxy")
+        Process::find(Daemon::KubeProxy)
             .and_then(|it| KubeProxyConfig::of(&it).ok())
             .unwrap_or_default()
     });
