@@ -1,4 +1,4 @@
-//! Checks that imports go one way: no modules of the product may import each other in a circle.
+//! Checks that imports go one way: no modules of the product or of xtask may import each other in a circle.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -9,7 +9,7 @@ use podlane_lab::tools;
 use syn::visit::{self, Visit};
 use syn::{ItemMod, ItemUse, UseTree, Visibility};
 
-const CRATES: [&str; 7] = [
+const CRATES: [&str; 8] = [
     "agent/src",
     "agent/ipam/src",
     "agent/kubectl/src",
@@ -17,6 +17,7 @@ const CRATES: [&str; 7] = [
     "cni/src",
     "ebpf/src",
     "ebpf/abi/src",
+    "xtask/src",
 ];
 
 /// The path of a module or an item, from the root of its crate.

@@ -116,6 +116,8 @@ fn compare(arena: &Arena, report: &mut Report, wants: impl Fn(Part) -> bool) -> 
     let lifecycle = wants(Part::Lifecycle).then(|| Lifecycle::begin(arena, report)).transpose()?;
     if wants(Part::Traffic) {
         traffic::cpu(arena, report)?;
+        load::measure(&traffic::same_node(arena), report)?;
+        traffic::with_a_foreign_rule(arena, report)?;
     }
     if wants(Part::Tools) {
         traffic::tools(arena, report)?;

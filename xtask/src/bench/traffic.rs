@@ -9,7 +9,6 @@ use serde_json::Value;
 
 use super::arena::{Arena, Corner, EBPF_NODE, PORT};
 use super::lifecycle::Process;
-use super::load;
 use super::probe::{self, Path};
 use super::report::Target::{self, AboveBaseline, AboveVeth, Gain};
 use super::report::{Report, Samples};
@@ -48,7 +47,7 @@ fn paths(
     corners.iter().filter_map(path).collect()
 }
 
-fn same_node(arena: &Arena) -> Contenders {
+pub fn same_node(arena: &Arena) -> Contenders {
     let corners = [&arena.podlane, &arena.iptables, &arena.nftables, &arena.veth];
     paths(&corners, |corner| Some((corner.server.netns.clone(), vec![corner.server.ip])))
 }
@@ -97,12 +96,11 @@ pub fn cpu(arena: &Arena, report: &mut Report) -> Result<()> {
         interleaved(ROUNDS, &near, Path::datagrams)?,
         &[Gain(1.4)],
     );
-    load::measure(&near, report)?;
-    with_a_foreign_rule(arena, report)
+    Ok(())
 }
 
 /// Every contender gets the same rule, which matches none of the packets.
-fn with_a_foreign_rule(arena: &Arena, report: &mut Report) -> Result<()> {
+pub fn with_a_foreign_rule(arena: &Arena, report: &mut Report) -> Result<()> {
     let corners = [&arena.podlane, &arena.iptables, &arena.nftables];
     let change = |verb: &str, fast_path: bool| {
         for corner in corners {
