@@ -1,24 +1,30 @@
 //! What the kernel suites share: a lab for each test, and traffic to send through it.
 
 mod baseline;
+mod binaries;
 mod checks;
+mod doctor;
 mod explain;
 mod fixture;
 mod object;
 pub mod packet;
 mod pins;
+mod sockets;
 
 use std::process::Command;
 use std::time::Duration;
 
 pub use anyhow::{Context, Result, bail, ensure};
 pub use baseline::Baseline;
+pub use binaries::check_pod_networking;
 pub use checks::{Check, run_checks};
+pub use doctor::doctor_checks;
 pub use explain::{Explained, explain};
 pub use fixture::{TestLab, bin_dir};
 pub use object::{object_offset, object_offset_for};
 pub use pins::Pins;
 pub use podlane_lab::*;
+pub use sockets::close_socket;
 
 /// How long a test waits for something that should happen. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);

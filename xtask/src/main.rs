@@ -13,6 +13,7 @@ mod lab;
 mod libtest;
 mod lint;
 mod process;
+mod release_check;
 mod setup;
 mod soak;
 mod test;
@@ -40,6 +41,8 @@ enum Task {
     Demo(demo::Args),
     /// Measure podlane beside netfilter and a bare veth pair
     Bench(bench::Args),
+    /// Run the slow checks that only a release needs, with the next three
+    ReleaseCheck(release_check::Args),
     /// Kill the agent and churn pods under sustained traffic
     Soak(soak::Args),
     /// Upgrade from the last release, roll back and upgrade again, under traffic
@@ -68,6 +71,7 @@ fn main() -> ExitCode {
         Task::Test(args) => test::run(&args),
         Task::Demo(args) => demo::run(&args),
         Task::Bench(args) => bench::run(&args),
+        Task::ReleaseCheck(args) => release_check::run(&args),
         Task::Soak(args) => soak::run(&args),
         Task::UpgradeCheck(args) => upgrade_check::run(&args),
         Task::Arm64Check => vm::arm64::run(),

@@ -9,7 +9,7 @@ use podlane_abi::DropReason;
 use podlane_tests::packet::{ACK, Kind, Packet, syn, udp};
 use podlane_tests::{
     Connection, Context, Echo, Family, INTERNET, Netns, PATIENCE, PEER, Pins, Pod, Protocol,
-    Result, Spec, TestLab, bail, ensure, eventually, in_parallel,
+    Result, Spec, TestLab, bail, close_socket, ensure, eventually, in_parallel,
 };
 use socket2::{Domain, Socket, Type};
 
@@ -194,7 +194,7 @@ fn an_addresss_next_pod_gets_nothing_that_was_meant_for_the_last() -> Result<()>
             "node1",
             &format!("iptables -t nat -R PREROUTING 1 {}", rule.replace("30000", "30001")),
         )?;
-        drop(socket);
+        close_socket(&old.netns, socket)?;
         lab.del_pod("old")?;
         let new = lab.add_pod("node1", "new")?;
         assert_eq!(new.ip, old.ip);
@@ -225,7 +225,7 @@ fn a_reply_crosses_the_node_with_a_ttl_of_two_but_not_of_one_and_errors_reach_th
         assert_eq!(receive(&client)?.0, "TTL 2");
         assert_eq!(Pins::of(lab, "node1")?.drops(DropReason::TTL_EXPIRED)?, 1);
 
-        drop(server);
+        close_socket(&lab.netns("internet")?, server)?;
         client.send(b"anybody there?")?;
         assert_eq!(client.recv(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionRefused);
         Ok(())

@@ -1,26 +1,13 @@
 //! Each of doctor's checks sees the fault that it is for.
 
-use std::{
-    fs,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    thread,
-};
+use std::fs;
 
-use podlane_tests::{Calls, Context, Fault, Result, Run, Spec, TestLab, ensure, eventually};
+use podlane_tests::{
+    Calls, Context, Fault, Result, Run, Spec, TestLab, doctor_checks, ensure, eventually,
+};
 use serde_json::Value;
 
 use crate::{find, impostors};
-
-pub fn checks(lab: &TestLab, wrapper: &str) -> Result<Value> {
-    let script = format!("{wrapper} podlane doctor --output json");
-    let output = lab.command("node1", "sh")?.args(["-c", &script]).output_for(b"")?;
-    let checks = serde_json::from_slice::<Value>(&output.stdout)?["checks"].take();
-    ensure!(
-        output.status.success() != find(&checks, "status", "fail").is_ok(),
-        "the exit status contradicts {checks}"
-    );
-    Ok(checks)
-}
 
 /// Asserts that each check has the status, and a message that contains the text.
 pub fn expect(checks: &Value, findings: &[(&str, &str, &str)]) -> Result<()> {
@@ -41,7 +28,7 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
     let (pod, other) = (lab.add_pod("node1", "web")?, lab.add_pod("node1", "other")?);
     let changes =
         || anyhow::Ok(lab.calls()?.iter().filter(|c| c.is_mutating() && c.error.is_none()).count());
-    let (before, healthy) = (changes()?, checks(&lab, "")?);
+    let (before, healthy) = (changes()?, doctor_checks(&lab, "")?);
     assert!(
         healthy.as_array().context("no checks")?.iter().all(|check| check["status"] == "ok"),
         "{healthy:#}"
@@ -49,7 +36,7 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
     assert_eq!(changes()?, before, "doctor changes nothing in EC2");
 
     lab.fault(Fault::BreakImds { node: "node1".into() })?;
-    expect(&checks(&lab, "")?, &[("imds", "fail", "metadata")])?;
+    expect(&doctor_checks(&lab, "")?, &[("imds", "fail", "metadata")])?;
     lab.fault(Fault::Clear)?;
 
     lab.fault(Fault::Deny(Calls::to("AttachNetworkInterface")))?;
@@ -66,7 +53,7 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
     // Under that personality the kernel reports version 2.6, and a private mount hides the pins.
     let hidden = "unshare --mount sh -c 'mount -t tmpfs none /sys/fs/bpf; exec \"$@\"' - setarch --uname-2.6";
     expect(
-        &checks(&lab, hidden)?,
+        &doctor_checks(&lab, hidden)?,
         &[("kernel", "fail", "needs Linux 6.1"), ("bpffs", "fail", "restart the agent")],
     )?;
     let findings = [
@@ -79,7 +66,7 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
         ("forward-policy", "fail", "FORWARD"),
         ("network-managers", "warn", "nm-cloud-setup"),
     ];
-    eventually("every finding", || expect(&checks(&lab, "")?, &findings))?;
+    eventually("every finding", || expect(&doctor_checks(&lab, "")?, &findings))?;
 
     // The agent repairs these within moments, so a loop has to keep breaking them.
     let saboteur = lab.service("node1", "saboteur")?;
@@ -94,11 +81,11 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
         ("consistency", "fail", "no route to default/web"),
         ("network-managers", "fail", &pod.ip.to_string()),
     ];
-    eventually("the lasting faults", || expect(&checks(&lab, "")?, &findings))?;
+    eventually("the lasting faults", || expect(&doctor_checks(&lab, "")?, &findings))?;
     saboteur.kill()?;
 
     lab.agent("node1")?.kill()?;
-    expect(&checks(&lab, "")?, &[("agent", "fail", "down")])
+    expect(&doctor_checks(&lab, "")?, &[("agent", "fail", "down")])
 }
 
 #[test]
@@ -141,45 +128,10 @@ fn max_pods_names_the_source_that_won_and_those_that_lost(lab: &TestLab) -> Resu
         ("--max-pods=27", ("ok", "27 from the flag".to_owned())),
     ] {
         let kubelet = impostors::start_named(lab, "kubelet", "", &format!("{files} {flag}"))?;
-        eventually(flag, || expect(&checks(lab, "")?, &[("max-pods", finding.0, &finding.1)]))?;
+        eventually(flag, || {
+            expect(&doctor_checks(lab, "")?, &[("max-pods", finding.0, &finding.1)])
+        })?;
         kubelet.kill()?;
     }
     Ok(())
-}
-
-#[test]
-fn there_is_no_false_finding_in_200_runs_under_churn_and_throttling() -> Result<()> {
-    let lab = TestLab::up(Spec::workers(1).settings("cooldownSeconds: 0"))?;
-    let is_done = AtomicBool::new(false);
-    let churn = |name: &str| {
-        while !is_done.load(Relaxed) {
-            lab.add_pod("node1", name)?;
-            lab.fault(Fault::Throttle(Calls::to("Describe*").skip(3).times(2)))?;
-            lab.del_pod(name)?;
-        }
-        anyhow::Ok(())
-    };
-    let examine = |_| {
-        (0..20).try_for_each(|_| {
-            let checks = checks(&lab, "")?;
-            // The agent's own warning that EC2 is throttling it is true.
-            let is_false = |check: &&Value| {
-                check["status"] != "ok"
-                    && !(check["status"] == "warn" && check.to_string().contains("is throttling"))
-            };
-            let found: Vec<_> = checks.as_array().into_iter().flatten().filter(is_false).collect();
-            ensure!(found.is_empty(), "{found:?}");
-            Ok(())
-        })
-    };
-    thread::scope(|scope| {
-        let churners = ["a", "b"].map(|name| scope.spawn(move || churn(name)));
-        let outcome =
-            podlane_tests::in_parallel(0..10, examine).into_iter().collect::<Result<()>>();
-        is_done.store(true, Relaxed);
-        churners
-            .into_iter()
-            .try_for_each(|it| it.join().expect("churn does not panic"))
-            .and(outcome)
-    })
 }

@@ -2,10 +2,12 @@
 
 use std::fs;
 
-use podlane_tests::{Context, Result, Run, Service, TestLab, ensure, eventually, tools};
+use podlane_tests::{
+    Context, Result, Run, Service, TestLab, doctor_checks, ensure, eventually, tools,
+};
 use serde_json::json;
 
-use crate::doctor::{checks, expect};
+use crate::doctor::expect;
 
 /// Commands that give a process some of a daemon's privileges, as a pod can have them.
 const CONFINEMENTS: [&str; 3] = [
@@ -70,7 +72,7 @@ pub fn only_the_nodes_own_daemons_are_believed(lab: &TestLab) -> Result<()> {
     }
     let unseen =
         [("max-pods", "ok", "no kubelet"), ("other-cni", "ok", ""), ("network-managers", "ok", "")];
-    let findings = checks(lab, "")?;
+    let findings = doctor_checks(lab, "")?;
 
     let account = "mkdir -p /run/secrets/kubernetes.io/serviceaccount; cd $_
         printf token >token; printf kube-system >namespace
@@ -87,7 +89,7 @@ pub fn only_the_nodes_own_daemons_are_believed(lab: &TestLab) -> Result<()> {
     ensure!(choice.contains("https://127.0.0.1:7002"), "{choice}");
     // aws-node has one capability more than an ordinary pod.
     start_named(lab, "aws-k8s-agent", "env setpriv --bounding-set=-all,+net_admin", "")?;
-    let other_cni = crate::find(&checks(lab, "")?, "name", "other-cni")?.to_string();
+    let other_cni = crate::find(&doctor_checks(lab, "")?, "name", "other-cni")?.to_string();
     ensure!(other_cni.contains("aws-node runs"), "{other_cni}");
     Ok(())
 }

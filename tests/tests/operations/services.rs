@@ -1,16 +1,12 @@
 //! What an operator is told when Services go wrong.
 
 use podlane_tests::{
-    BUSYBOX, Connection, Context, Echo, KubeProxy, Protocol, Result, Spec, TestLab, ensure,
-    eventually,
+    BUSYBOX, Connection, Context, Echo, KubeProxy, Protocol, Result, Spec, TestLab, doctor_checks,
+    ensure, eventually,
 };
 use serde_json::json;
 
-use crate::{
-    doctor::{checks, expect},
-    find,
-    inspect::cause_is_named,
-};
+use crate::{doctor::expect, find, inspect::cause_is_named};
 
 #[test]
 fn what_is_wrong_with_services_is_named() -> Result<()> {
@@ -18,7 +14,7 @@ fn what_is_wrong_with_services_is_named() -> Result<()> {
     cluster.service_range = "10.0.240.0/24".parse()?;
     let lab = TestLab::up(Spec::workers(1).kubernetes(cluster))?;
     eventually("the finding", || {
-        expect(&checks(&lab, "")?, &[("service-range", "fail", "10.0.240.0/24 overlaps")])
+        expect(&doctor_checks(&lab, "")?, &[("service-range", "fail", "10.0.240.0/24 overlaps")])
     })?;
     let cluster = lab.cluster()?;
     eventually("the Event", || {

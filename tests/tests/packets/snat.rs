@@ -7,6 +7,7 @@ use podlane_abi::{DropReason, Holder};
 
 use crate::node::{Fate::*, *};
 use podlane_tests::packet::*;
+use podlane_tests::{Netns, close_socket};
 
 const SERVER: End = (INTERNET, 443);
 
@@ -121,7 +122,7 @@ fn a_port_on_which_the_node_listens_is_not_lent() {
     node.configure(|config| config.last_port = config.first_port);
     let socket = UdpSocket::bind((NODE, 40_000)).unwrap();
     node.drops(FROM_A, &udp((A, 1), SERVER), DropReason::NO_FREE_PORT);
-    drop(socket);
+    close_socket(&Netns("/proc/thread-self/ns/net".into()), socket).unwrap();
     node.masquerades(FROM_A, &udp((A, 1), SERVER));
 }
 

@@ -1,24 +1,11 @@
-//! Each way to install podlane gives binaries that can network a pod.
+//! The packages have binaries that can network a pod, and a build says which tools it lacks.
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
 use podlane_tests::image::architecture;
-use podlane_tests::{Echo, INTERNET, Result, Run, TestLab, tools, transfer, xtask};
-use tempfile::TempDir;
-
-use crate::{PORT, small_nodes};
-
-fn check_pod_networking(bin_dir: &Path) -> Result<()> {
-    let lab = TestLab::up(small_nodes(2).bin_dir(bin_dir))?;
-    let (client, server) = (lab.add_pod("node1", "client")?, lab.add_pod("node2", "server")?);
-    let _echoes = [Echo::start(&server.netns, PORT)?, Echo::start(&lab.netns("internet")?, PORT)?];
-    for (target, seen_as) in [(server.ip, client.ip), (INTERNET, lab.ip("node1")?)] {
-        assert_eq!(transfer(&client.netns, (target, PORT), 100_000)?.source.ip(), seen_as);
-    }
-    Ok(())
-}
+use podlane_tests::{Result, Run, check_pod_networking, tools, xtask};
 
 #[test]
 fn a_release_has_static_binaries_that_network_a_pod() -> Result<()> {
@@ -43,61 +30,6 @@ fn a_release_has_static_binaries_that_network_a_pod() -> Result<()> {
         assert!(matches!(output.status.code(), Some(1 | 2)), "{output:?}");
     }
     check_pod_networking(out.path())
-}
-
-/// Makes a target folder that has the compiled AWS SDK, and nothing of podlane. In the checkout's
-/// own target folder, cargo would mistake the binaries there for those of the git repository.
-fn target_with_dependencies() -> Result<TempDir> {
-    let target = tempfile::tempdir_in(tools::target_dir())?;
-    for part in ["quick/.fingerprint", "quick/build", "quick/deps"] {
-        let entries = fs::read_dir(tools::target_dir().join(part))?.flatten();
-        let others =
-            entries.filter(|entry| !entry.file_name().to_string_lossy().contains("podlane"));
-        fs::create_dir_all(target.path().join(part))?;
-        (Command::new("cp").args(["--archive", "--link"]))
-            .args(others.map(|entry| entry.path()))
-            .arg(target.path().join(part))
-            .run()?;
-    }
-    Ok(target)
-}
-
-#[test]
-fn cargo_installs_binaries_that_network_a_pod_from_a_git_repository() -> Result<()> {
-    // The repository holds the working tree, committed or not. Its path is fixed, because cargo
-    // keeps a clone of each URL.
-    let snapshot = tools::target_dir().join("snapshot.git");
-    let git = |line: &str| {
-        Command::new("git")
-            .args([
-                "-c",
-                "user.name=test",
-                "-c",
-                "user.email=test@localhost",
-                "-c",
-                "commit.gpgsign=false",
-            ])
-            .args(line.split(' '))
-            .current_dir(tools::repository())
-            .env("GIT_DIR", &snapshot)
-            .env("GIT_WORK_TREE", tools::repository())
-            .run()
-    };
-    git("init")?;
-    git("add --all")?;
-    if !git("status --porcelain")?.is_empty() {
-        git("commit --no-verify --message=Snapshot")?;
-    }
-
-    let (root, target) = (tempfile::tempdir()?, target_with_dependencies()?);
-    tools::for_product(tools::cargo())
-        .args(["install", "--locked", "--profile=quick", "podlane", "podlane-cni"])
-        .arg(format!("--git=file://{}", snapshot.display()))
-        .arg(format!("--root={}", root.path().display()))
-        .arg(format!("--target-dir={}", target.path().display()))
-        .current_dir(&root)
-        .run()?;
-    check_pod_networking(&root.path().join("bin"))
 }
 
 #[test]

@@ -7,9 +7,8 @@ use podlane_lab::tools;
 
 use crate::vm;
 
-/// Earlier names of suites, with their current names. Scripts may still use the earlier ones.
-const ALIASES: [(&str, &str); 3] =
-    [("addresses", "address_pool"), ("cluster", "services"), ("spine", "pod_network")];
+/// The stages that `cargo xtask release-check` runs. Otherwise, each runs only if it is named.
+pub const RELEASE_STAGES: [&str; 2] = ["release", "linux-6.12"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -22,15 +21,16 @@ pub enum Stage {
 }
 
 impl Stage {
-    /// Returns the stages that `name` stands for, or every stage if there is no name.
+    /// Returns the stages that `name` stands for, or those of a full run if there is no name.
     pub fn select(name: Option<&str>) -> Result<Vec<Self>> {
         let all = Self::all()?;
-        let Some(name) = name else { return Ok(all) };
-        let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, new)| new);
-        let is_selected =
-            |stage: &&Self| stage.name() == name || (name == "kernel" && stage.needs_root());
+        let is_selected = |stage: &&Self| match name {
+            None => !RELEASE_STAGES.contains(&stage.name()),
+            Some("kernel") => stage.needs_root() && !RELEASE_STAGES.contains(&stage.name()),
+            Some(name) => stage.name() == name,
+        };
         let selected: Vec<_> = all.iter().filter(is_selected).cloned().collect();
-        if selected.is_empty() {
+        if let Some(name) = name.filter(|_| selected.is_empty()) {
             let names: Vec<_> = all.iter().map(Self::name).collect();
             bail!("there is no stage {name}; there are {}", names.join(", "));
         }
@@ -59,6 +59,15 @@ impl Stage {
         }
     }
 
+    /// The suites whose binaries it runs.
+    pub fn suites(&self) -> Vec<&str> {
+        match self {
+            Self::Suite(name) => vec![name],
+            Self::Kernel(stage) => stage.suites().collect(),
+            Self::Lint | Self::Unit | Self::Generated => Vec::new(),
+        }
+    }
+
     pub fn needs_root(&self) -> bool {
         matches!(self, Self::Suite(_) | Self::Kernel(_))
     }
@@ -77,14 +86,11 @@ mod tests {
     }
 
     #[test]
-    fn every_released_stage_name_still_selects_its_stage() {
-        assert_eq!(selected("spine"), ["pod_network"]);
-        assert_eq!(selected("cluster"), ["services"]);
-        assert_eq!(selected("addresses"), ["address_pool"]);
-        for name in
-            "lint unit generated capacity datapath lab operations packets linux-6.1".split(' ')
-        {
+    fn a_release_stage_runs_only_when_it_is_named() {
+        let full_run = Stage::select(None).unwrap();
+        for name in RELEASE_STAGES {
             assert_eq!(selected(name), [name]);
+            assert!(full_run.iter().all(|stage| stage.name() != name));
         }
     }
 

@@ -10,10 +10,11 @@ use podlane_lab::image::Image;
 use podlane_lab::{Run, tools};
 use serde_json::Value;
 
+use super::HARNESS_FLAGS;
 use super::fetch::Kernel;
 use super::guest::Guest;
-use super::{HARNESS_FLAGS, test_binary};
 use crate::architecture::Architecture;
+use crate::libtest::{self, Tally};
 use crate::setup::debian::Suite;
 use crate::{build, setup};
 
@@ -32,14 +33,16 @@ pub fn run() -> Result<()> {
         "export PATH=/usr/sbin:/usr/bin:/sbin:/bin PODLANE_BIN_DIR=/usr/local/bin TMPDIR=/run"
             .to_owned(),
     ];
+    let suites = TESTS.map(|(suite, _)| suite);
+    let binaries = libtest::build_suites(architecture.cross_cargo()?(), suites)?;
     for (suite, filter) in TESTS {
-        fs::copy(test_binary(architecture.cross_cargo()?(), suite)?, root.join(suite))?;
+        fs::copy(&binaries[suite], root.join(suite))?;
         // The harness would pass if the filter matched nothing.
         commands.push(format!("/{suite} --list '{filter}' | grep -c ': test$'"));
         commands.push(format!("/{suite} {HARNESS_FLAGS} '{filter}'"));
     }
     let (kernel, busybox) = (Kernel::unpacked_in(root.clone())?, root.join("bin/busybox"));
-    Guest { architecture, kernel, root, busybox }.run(&commands)
+    Guest { architecture, kernel, root, busybox }.run(&commands, &mut Tally::default())
 }
 
 /// Unpacks enough of Debian 12 for the lab, and its kernel.

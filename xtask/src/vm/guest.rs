@@ -14,6 +14,7 @@ use podlane_lab::{Run, tools};
 
 use super::fetch::{self, Kernel};
 use crate::architecture::Architecture;
+use crate::libtest::Tally;
 
 const PASSED: &str = "Every command in the virtual machine succeeded.";
 
@@ -31,8 +32,8 @@ pub fn quoted(word: impl AsRef<OsStr>) -> String {
 }
 
 impl Guest {
-    /// Fails unless every command succeeds.
-    pub fn run(&self, commands: &[String]) -> Result<()> {
+    /// Fails unless every command succeeds. The tests that they run are added to `tally`.
+    pub fn run(&self, commands: &[String], tally: &mut Tally) -> Result<()> {
         let job = format!(
             "#!/bin/sh\nuname -rm &&\n{} &&\necho {PASSED}\nexec {} poweroff -f\n",
             commands.join(" &&\n"),
@@ -70,6 +71,7 @@ impl Guest {
             let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
             // Other stages may be printing too.
             eprintln!("{}: {line}", self.kernel.release);
+            *tally += Tally::of_line(&line).unwrap_or_default();
             has_passed |= line == PASSED;
         }
         let status = machine.wait()?;

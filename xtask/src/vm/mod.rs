@@ -4,16 +4,14 @@ pub mod arm64;
 mod fetch;
 mod guest;
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use podlane_lab::{Run, tools};
-use serde_json::Value;
+use podlane_lab::tools;
 
 use self::guest::{Guest, quoted};
 use crate::architecture::Architecture;
-use crate::libtest;
+use crate::libtest::{self, SuiteBinaries, Tally};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct KernelStage {
@@ -51,17 +49,19 @@ pub static STAGES: [KernelStage; 2] = [
 /// tests of sums, which need a test-run flag from Linux 6.11, and those that ask no kernel.
 const HARNESS_FLAGS: &str = "--color=never --nocapture --test-threads=1 --include-ignored --skip analyzer:: --skip sums:: --skip unwritten::";
 
-/// Two stages that start together would otherwise both install these.
-pub fn install_tools() -> Result<()> {
-    fetch::kmod()?;
-    fetch::qemu(Architecture::AMD64).map(drop)
-}
-
 impl KernelStage {
-    /// Runs its tests, or those of the same suites that match `filter`. Returns how many matches
-    /// there were.
-    pub fn run(&self, bin_dir: &Path, filter: Option<&str>) -> Result<usize> {
-        crate::setup::tests()?;
+    pub fn suites(&self) -> impl Iterator<Item = &str> {
+        self.tests.iter().map(|(suite, _)| *suite)
+    }
+
+    /// Runs and counts its tests, or those of the same suites that match `filter`.
+    pub fn run(
+        &self,
+        bin_dir: &Path,
+        binaries: &SuiteBinaries,
+        filter: Option<&str>,
+        tally: &mut Tally,
+    ) -> Result<()> {
         let mut commands = vec![
             format!("export PATH={}", quoted(std::env::join_paths(tools::search_path())?)),
             format!(
@@ -72,10 +72,10 @@ impl KernelStage {
         ];
         let mut total = 0;
         for &(suite, filters) in self.tests {
-            let binary = test_binary(tools::cargo(), suite)?;
+            let binary = &binaries[suite];
             total += match filter {
-                Some(_) => libtest::count_with_ignored(|| Command::new(&binary), filter)?,
-                None => count_requiring_each(&binary, filters).context(suite)?,
+                Some(_) => libtest::list_with_ignored(binary, filter)?.len(),
+                None => count_requiring_each(binary, filters).context(suite)?,
             };
             let filters = filter.as_ref().map_or(filters, std::slice::from_ref);
             let filters = filters.iter().map(quoted).collect::<Vec<_>>().join(" ");
@@ -95,28 +95,20 @@ impl KernelStage {
                 root: "/".into(),
                 busybox: tools::find("busybox")?,
             }
-            .run(&commands)?;
+            .run(&commands, tally)?;
         }
-        Ok(total)
+        Ok(())
     }
 }
 
 /// Fails if any one filter matches no test, as happens when a test is renamed.
 fn count_requiring_each(binary: &Path, filters: &[&str]) -> Result<usize> {
     let count = |filter: &&str| {
-        let count = libtest::count_with_ignored(|| Command::new(binary), Some(filter))?;
+        let count = libtest::list_with_ignored(binary, Some(filter))?.len();
         ensure!(count > 0, "no test's name contains {filter:?}; update STAGES in {}", file!());
         Ok(count)
     };
     filters.iter().map(count).sum()
-}
-
-fn test_binary(mut cargo: Command, suite: &str) -> Result<PathBuf> {
-    let build = "test --locked --package podlane-tests --no-run --message-format=json-render-diagnostics --test";
-    let messages = cargo.args(build.split(' ')).arg(suite).run()?;
-    let mut messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let binary = messages.find_map(|message| Some(message["executable"].as_str()?.into()));
-    binary.with_context(|| format!("cargo built no binary for the suite {suite}"))
 }
 
 #[cfg(test)]
