@@ -1,20 +1,27 @@
 //! Reads a ClusterNetworkPolicy, in upstream's API or in EKS's. They differ in how they list ports.
 
+use std::sync::Arc;
+
 use podlane_abi::protocol;
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
-    labels::Selector,
     policy::{Action, Namespaces, Peer, PodSelector, Ports, Rule, Spec, Tier},
     read::{self, protocol_number},
+    selector::Selector,
 };
 
 #[derive(Deserialize)]
-struct Head {
-    tier: Tier,
+struct Rank {
+    tier: WrittenTier,
     priority: u32,
-    subject: WrittenPeer,
+}
+
+#[derive(Deserialize)]
+enum WrittenTier {
+    Admin,
+    Baseline,
 }
 
 #[derive(Deserialize)]
@@ -79,28 +86,61 @@ struct EksPorts {
     end: Option<u16>,
 }
 
-/// Returns the policy, and whether all its rules could be read.
-pub fn read(
-    written: &Value,
-    flaws: &mut Vec<String>,
-) -> Result<(Spec, Result<(), String>), String> {
-    let Head { tier, priority, subject } = read::part(written)?;
+/// A policy that does not say which pods it is for applies to all, and one that does not say where it
+/// ranks comes first. Either way it only denies: its Accept rules match nothing, and its Pass rules deny.
+pub fn read(written: &Value, flaws: &mut Vec<String>) -> Spec {
+    let all = Namespaces::Matching(Selector::default());
+    let rules = |field| (!written.is_object() || read::has_rules(written, field)).then(Vec::new);
     let mut spec = Spec {
-        tier,
-        priority,
-        subject: subject.pods().ok_or("its subject is neither namespaces nor pods")?,
-        ingress: read::has_rules(written, "ingress").then(Vec::new),
-        egress: read::has_rules(written, "egress").then(Vec::new),
+        tier: Tier::Admin,
+        priority: 0,
+        subject: PodSelector { namespaces: all, pods: Selector::default() },
+        ingress: rules("ingress"),
+        egress: rules("egress"),
     };
-    let outcome = read::fill_rules(&mut spec, written, |rule| self::rule(rule, flaws));
-    Ok((spec, outcome))
+    if !written.is_object() {
+        flaws.push("it cannot be read, so it denies every connection of every pod".into());
+        let closed = Some(vec![Arc::new(Rule::DENY_ALL)]);
+        return Spec { ingress: closed.clone(), egress: closed, ..spec };
+    }
+    match read::part(written) {
+        Ok(Rank { tier: WrittenTier::Admin, priority }) => spec.priority = priority,
+        Ok(Rank { tier: WrittenTier::Baseline, priority }) => {
+            (spec.tier, spec.priority) = (Tier::Baseline, priority);
+        }
+        Err(cause) => flaws.push(format!(
+            "it comes before all other policies and only denies, because its tier or priority cannot be read: {cause}"
+        )),
+    }
+    match subject(&written["subject"]) {
+        Ok(subject) => spec.subject = subject,
+        Err(cause) => flaws.push(format!(
+            "it applies to every pod and only denies, because its subject cannot be read: {cause}"
+        )),
+    }
+    let only_denies = !flaws.is_empty();
+    read::fill_rules(&mut spec, written, &[Rule::DENY_ALL], flaws, |written, flaws| {
+        let rule = rule(written, flaws)?;
+        Ok(match rule.action {
+            Action::Accept if only_denies => Rule { peers: Some(Vec::new()), ..rule },
+            Action::Pass if only_denies => Rule { action: Action::Deny, ..rule },
+            _ => rule,
+        })
+    });
+    spec
 }
 
-/// The API says how a rule fails closed: what is unknown is not accepted, and a rule that would deny
-/// or pass it denies everything.
+fn subject(written: &Value) -> Result<PodSelector, String> {
+    let pods = read::part::<WrittenPeer>(written)?.pods();
+    read::subject(pods.ok_or("it is neither namespaces nor pods")?)
+}
+
+/// The API says how a rule with a peer of an unknown kind fails closed: an Accept rule matches
+/// nothing, and a Deny or Pass rule denies everything. Domain names are a known kind, so beside them
+/// the other peers of an Accept rule still match.
 fn rule(written: &Value, flaws: &mut Vec<String>) -> Result<Rule, String> {
     let WrittenRule { name, action, from, protocols } = read::part(written)?;
-    let (mut peers, mut unknown) = (Vec::new(), None);
+    let (mut peers, mut has_unknown_peer, mut unenforced) = (Vec::new(), false, None);
     for peer in &from {
         if let Some(networks) = &peer.networks {
             for text in networks {
@@ -111,19 +151,22 @@ fn rule(written: &Value, flaws: &mut Vec<String>) -> Result<Rule, String> {
         {
             peers.push(known);
         } else if peer.domain_names.is_some() {
-            unknown = Some("domain names");
+            unenforced = Some(("domain names", "does not accept them"));
         } else {
-            unknown = Some("peers of an unknown kind");
+            has_unknown_peer = true;
         }
     }
     let ports: Vec<_> = protocols.iter().filter_map(WrittenPorts::ports).collect();
     if ports.len() < protocols.len() {
-        unknown = Some("ports of an unknown kind");
+        unenforced = Some(("ports of an unknown kind", "does not accept them"));
     }
-    if let Some(what) = unknown {
+    if has_unknown_peer {
+        unenforced = Some(("peers of an unknown kind", "matches nothing"));
+        peers.clear();
+    }
+    if let Some((what, if_accepting)) = unenforced {
         let rule = name.as_ref().map_or("a rule".to_owned(), |name| format!("the rule {name:?}"));
-        let instead =
-            if action == Action::Accept { "does not accept them" } else { "denies everything" };
+        let instead = if action == Action::Accept { if_accepting } else { "denies everything" };
         flaws.push(format!("{rule} has {what}, which podlane cannot enforce, so it {instead}"));
         if action != Action::Accept {
             return Ok(Rule { name, ..Rule::DENY_ALL });

@@ -10,21 +10,23 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     labels::Labels,
+    pods::Pods,
     policy::{Kind, Policy},
+    store::PolicyStore,
 };
 
 /// `namespace/name`, or the name alone for an object of the whole cluster.
 pub type Name = Arc<str>;
 
 /// What a rule can see of a pod.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Pod {
     pub namespace: Box<str>,
     pub labels: Labels,
     pub ports: Box<[NamedPort]>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NamedPort {
     pub name: Box<str>,
     pub protocol: u8,
@@ -45,7 +47,7 @@ pub struct RemotePod {
     pub pod: Pod,
     /// One of each family, and one for each further network card.
     pub addresses: Box<[IpAddr]>,
-    /// Of two pods that list one address, the later has it.
+    /// Of two pods that list one address, the later has it, and on a tie the published one.
     pub created: i64,
     /// Its node's agent has published it, and so enforces its rules.
     pub is_published: bool,
@@ -74,30 +76,22 @@ impl Reach {
     }
 }
 
-/// One state of a policy. No other has the same number.
-#[derive(Clone)]
-pub struct Revision {
-    pub number: u64,
-    pub policy: Arc<Policy>,
-}
-
 /// A setter takes `None` for an object that has gone, and ignores what is no news.
 #[derive(Default)]
 pub struct Facts {
-    pub(crate) policies: BTreeMap<(Kind, Name), Revision>,
+    pub(crate) policies: PolicyStore,
     pub(crate) namespaces: BTreeMap<Name, Labels>,
-    pub(crate) locals: BTreeMap<IpAddr, LocalPod>,
-    pub(crate) nodes: BTreeMap<Name, Node>,
+    pub(crate) pods: Pods,
     pub(crate) is_strict: bool,
-    remotes: BTreeMap<Name, RemotePod>,
-    /// The remote pods by their address, the latest last.
-    claims: BTreeSet<(IpAddr, i64, Name)>,
-    revisions: u64,
-    /// The local pods may have other rules now.
-    pub(crate) is_plan_stale: bool,
+    nodes: BTreeMap<Name, Node>,
+    node_addresses: BTreeSet<(IpAddr, Name)>,
+    /// The local pods at these addresses may have other rules now, or have gone.
+    pub(crate) stale_subjects: BTreeSet<IpAddr>,
     /// These may be in another class now.
     pub(crate) stale_addresses: BTreeSet<IpAddr>,
     pub(crate) are_namespaces_stale: bool,
+    /// Counts the changes of pods, nodes and namespaces.
+    pub(crate) peer_changes: u64,
 }
 
 /// The changes that turn the objects with the names `old` into `new`.
@@ -113,41 +107,36 @@ fn changes<'a, T>(
 impl Facts {
     /// In the mode `strict`, a pod that no NetworkPolicy selects is isolated in both directions.
     pub fn set_strict(&mut self, is_strict: bool) {
-        self.is_plan_stale |= std::mem::replace(&mut self.is_strict, is_strict) != is_strict;
+        if std::mem::replace(&mut self.is_strict, is_strict) != is_strict {
+            self.mark_subjects(None);
+        }
     }
 
     pub fn set_policy(&mut self, kind: Kind, name: Name, policy: Option<Policy>) {
-        let key = (kind, name);
-        if self.policies.get(&key).map(|old| &*old.policy) == policy.as_ref() {
-            return;
+        for namespace in self.policies.set((kind, name), policy) {
+            self.mark_subjects(namespace.as_deref());
         }
-        self.revisions += 1;
-        self.is_plan_stale = true;
-        match policy.map(Arc::new) {
-            Some(policy) => self.policies.insert(key, Revision { number: self.revisions, policy }),
-            None => self.policies.remove(&key),
-        };
     }
 
     pub fn set_policies(&mut self, kind: Kind, all: BTreeMap<Name, Policy>) {
-        let old = self.policies.keys().filter(|key| key.0 == kind).map(|key| &key.1);
-        for (name, policy) in changes(old, all) {
+        for (name, policy) in changes(self.policies.names(kind), all) {
             self.set_policy(kind, name, policy);
         }
+    }
+
+    /// Whether policies that were dropped at their namespace's limit would fit now. That namespace
+    /// stays refused until they are set again, so the caller should list the policies anew.
+    pub fn has_room_for_dropped_policies(&self) -> bool {
+        self.policies.has_room_for_dropped()
     }
 
     pub fn set_namespace(&mut self, name: Name, labels: Option<Labels>) {
         if self.namespaces.get(&name) == labels.as_ref() {
             return;
         }
-        let first = Name::from(format!("{name}/"));
-        let inside =
-            self.remotes.range(first..).take_while(|(_, remote)| *remote.pod.namespace == *name);
-        self.stale_addresses.extend(inside.flat_map(|(_, remote)| &remote.addresses));
-        for (&address, _) in self.locals.iter().filter(|(_, local)| *local.pod.namespace == *name) {
-            self.stale_addresses.insert(address);
-            self.is_plan_stale = true;
-        }
+        let members = self.pods.by_namespace.get(&*name).into_iter().flat_map(BTreeMap::keys);
+        self.mark_peers(members.copied().collect());
+        self.mark_subjects(Some(&name));
         self.are_namespaces_stale = true;
         match labels {
             Some(labels) => self.namespaces.insert(name, labels),
@@ -162,26 +151,12 @@ impl Facts {
     }
 
     pub fn set_remote_pod(&mut self, name: Name, pod: Option<RemotePod>) {
-        if self.remotes.get(&name) == pod.as_ref() {
-            return;
-        }
-        if let Some(old) = self.remotes.remove(&name) {
-            for &address in &old.addresses {
-                self.claims.remove(&(address, old.created, name.clone()));
-                self.stale_addresses.insert(address);
-            }
-        }
-        if let Some(new) = pod {
-            for &address in &new.addresses {
-                self.claims.insert((address, new.created, name.clone()));
-                self.stale_addresses.insert(address);
-            }
-            self.remotes.insert(name, new);
-        }
+        let addresses = self.pods.set_remote(name, pod);
+        self.mark_peers(addresses);
     }
 
     pub fn set_remote_pods(&mut self, all: BTreeMap<Name, RemotePod>) {
-        for (name, pod) in changes(self.remotes.keys(), all) {
+        for (name, pod) in changes(self.pods.remotes.keys(), all) {
             self.set_remote_pod(name, pod);
         }
     }
@@ -190,9 +165,16 @@ impl Facts {
         if self.nodes.get(&name) == node.as_ref() {
             return;
         }
-        let old = self.nodes.remove(&name);
-        self.stale_addresses.extend(old.iter().chain(&node).flat_map(|node| &node.addresses));
-        self.nodes.extend(node.map(|node| (name, node)));
+        let mut addresses = self.nodes.remove(&name).map(|old| old.addresses).unwrap_or_default();
+        for &address in &addresses {
+            self.node_addresses.remove(&(address, name.clone()));
+        }
+        if let Some(node) = node {
+            addresses.extend(&node.addresses);
+            self.node_addresses.extend(node.addresses.iter().map(|&own| (own, name.clone())));
+            self.nodes.insert(name, node);
+        }
+        self.mark_peers(addresses);
     }
 
     pub fn set_nodes(&mut self, all: BTreeMap<Name, Node>) {
@@ -202,13 +184,9 @@ impl Facts {
     }
 
     pub fn set_local_pods(&mut self, all: BTreeMap<IpAddr, LocalPod>) {
-        for address in self.locals.keys().chain(all.keys()) {
-            if self.locals.get(address) != all.get(address) {
-                self.stale_addresses.insert(*address);
-                self.is_plan_stale = true;
-            }
-        }
-        self.locals = all;
+        let addresses = self.pods.set_locals(all);
+        self.stale_subjects.extend(&addresses);
+        self.mark_peers(addresses);
     }
 
     pub fn has_namespace(&self, name: &str) -> bool {
@@ -216,25 +194,31 @@ impl Facts {
     }
 
     pub fn reach(&self) -> Reach {
-        let namespaces = self.policies.values().map(|revision| &revision.policy.identity.namespace);
         Reach {
-            is_cluster_wide: self.is_strict || namespaces.clone().any(Option::is_none),
-            namespaces: namespaces.flatten().cloned().collect(),
+            is_cluster_wide: self.is_strict || !self.policies.cluster_wide.is_empty(),
+            namespaces: self.policies.by_namespace.keys().map(ToString::to_string).collect(),
         }
     }
 
-    /// The pod that has an address. What this node has given out counts before any other's word.
-    pub(crate) fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
-        self.locals.get(&address).map(|local| &local.pod).or_else(|| {
-            let (claimed, _, name) =
-                self.claims.range(..(address, i64::MAX, Name::default())).next_back()?;
-            (*claimed == address).then(|| &self.remotes[name].pod)
-        })
+    pub(crate) fn node_at(&self, address: IpAddr) -> Option<&Node> {
+        let (found, name) = self.node_addresses.range((address, Name::default())..).next()?;
+        (*found == address).then(|| &self.nodes[name])
     }
 
-    /// Every address of a pod or a node. Some may come twice.
-    pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        let of_nodes = self.nodes.values().flat_map(|node| &node.addresses);
-        self.claims.iter().map(|claim| &claim.0).chain(self.locals.keys()).chain(of_nodes).copied()
+    pub(crate) fn node_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.node_addresses.iter().map(|(address, _)| *address)
+    }
+
+    /// Notes that the local pods of one namespace, or of all, may have other rules.
+    fn mark_subjects(&mut self, namespace: Option<&str>) {
+        let locals = self.pods.locals.iter();
+        let inside =
+            locals.filter(|(_, local)| namespace.is_none_or(|name| *local.pod.namespace == *name));
+        self.stale_subjects.extend(inside.map(|(address, _)| address));
+    }
+
+    fn mark_peers(&mut self, addresses: Vec<IpAddr>) {
+        self.peer_changes += u64::from(!addresses.is_empty());
+        self.stale_addresses.extend(addresses);
     }
 }

@@ -1,102 +1,90 @@
-//! Labels, and the selectors that match them.
+//! An object's labels, in little memory.
+//!
+//! Selectors only ask whether keys and values are equal, so only digests of them are kept. The
+//! digests have 64 bits and a key that is random for each process, so nobody can choose two labels
+//! that collide.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::BTreeMap,
+    hash::{BuildHasher, RandomState},
+    sync::{Arc, LazyLock, Mutex, PoisonError},
+};
 
-use serde::{Deserialize, Serialize};
+use crate::pool::Pool;
 
-/// An object's labels, in little memory.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Labels(Box<[(Box<str>, Box<str>)]>);
+/// How many values are shared as one part. Objects that differ in one label share their other parts.
+const PART: usize = 32;
+
+static DIGEST_KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+static PARTS: LazyLock<Mutex<Pool<[Digest]>>> = LazyLock::new(Mutex::default);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Digest(u64);
+
+impl Digest {
+    pub fn of(text: &str) -> Self {
+        Self(DIGEST_KEY.hash_one(text))
+    }
+}
+
+/// A clone shares the memory of the original.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Labels {
+    /// In ascending order.
+    keys: Arc<[Digest]>,
+    /// In the order of their keys.
+    values: Arc<[Arc<[Digest]>]>,
+}
 
 impl Labels {
-    pub(crate) fn get(&self, key: &str) -> Option<&str> {
-        let place = self.0.binary_search_by(|(other, _)| (**other).cmp(key)).ok()?;
-        Some(&self.0[place].1)
+    pub(crate) fn get(&self, key: Digest) -> Option<Digest> {
+        let place = self.keys.binary_search(&key).ok()?;
+        Some(self.values[place / PART][place % PART])
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0.iter().map(|(key, value)| (&**key, &**value))
+    pub(crate) fn keys(&self) -> &[Digest] {
+        &self.keys
     }
 }
 
 impl From<BTreeMap<String, String>> for Labels {
     fn from(labels: BTreeMap<String, String>) -> Self {
-        Self(labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
+        let mut pairs: Vec<_> =
+            labels.iter().map(|(key, value)| (Digest::of(key), Digest::of(value))).collect();
+        pairs.sort_unstable();
+        let (keys, values): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+        let mut parts = PARTS.lock().unwrap_or_else(PoisonError::into_inner);
+        Self {
+            keys: parts.share(keys),
+            values: values.chunks(PART).map(|part| parts.share(part)).collect(),
+        }
     }
 }
 
-/// A label selector. One with no requirement matches everything.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(from = "Written")]
-pub struct Selector(Vec<Requirement>);
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-struct Requirement {
-    key: String,
-    operator: Operator,
-    #[serde(default)]
-    values: Vec<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-enum Operator {
-    In,
-    NotIn,
-    Exists,
-    DoesNotExist,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Written {
-    match_labels: BTreeMap<String, String>,
-    match_expressions: Vec<Requirement>,
-}
-
-impl From<Written> for Selector {
-    fn from(Written { match_labels, match_expressions }: Written) -> Self {
-        let equals =
-            |(key, value)| Requirement { key, operator: Operator::In, values: vec![value] };
-        Self(match_labels.into_iter().map(equals).chain(match_expressions).collect())
-    }
-}
-
-impl Selector {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    fn hundred(own: &str) -> Labels {
+        let common = (1..100).map(|number| (format!("key{number}"), format!("value{number}")));
+        common.chain([("name".into(), own.into())]).collect::<BTreeMap<_, _>>().into()
     }
 
-    pub fn matches(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|Requirement { key, operator, values }| {
-            let value = labels.get(key);
-            let is_listed = || value.is_some_and(|value| values.iter().any(|other| other == value));
-            match operator {
-                Operator::In => is_listed(),
-                Operator::NotIn => !is_listed(),
-                Operator::Exists => value.is_some(),
-                Operator::DoesNotExist => value.is_none(),
-            }
-        })
+    #[test]
+    fn every_label_is_found_by_its_key() {
+        let labels = hundred("a");
+        for number in 1..100 {
+            let found = labels.get(Digest::of(&format!("key{number}")));
+            assert_eq!(found, Some(Digest::of(&format!("value{number}"))));
+        }
+        assert_eq!(labels.get(Digest::of("value1")), None);
     }
 
-    /// A key that everything it matches has, with one of these values.
-    pub fn required_label(&self) -> Option<(&str, &[String])> {
-        let required = self.0.iter().find(|requirement| requirement.operator == Operator::In)?;
-        Some((&required.key, &required.values))
-    }
-}
-
-/// As kubectl's `--selector` takes it.
-impl fmt::Display for Selector {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text =
-            |Requirement { key, operator, values }: &Requirement| match (operator, &values[..]) {
-                (Operator::In, [value]) => format!("{key}={value}"),
-                (Operator::In, _) => format!("{key} in ({})", values.join(",")),
-                (Operator::NotIn, _) => format!("{key} notin ({})", values.join(",")),
-                (Operator::Exists, _) => key.clone(),
-                (Operator::DoesNotExist, _) => format!("!{key}"),
-            };
-        formatter.write_str(&self.0.iter().map(text).collect::<Vec<_>>().join(","))
+    #[test]
+    fn objects_that_differ_in_one_label_share_the_rest() {
+        let (a, b) = (hundred("a"), hundred("b"));
+        assert!(Arc::ptr_eq(&a.keys, &b.keys));
+        let parts = a.values.iter().zip(&*b.values);
+        assert_eq!(parts.filter(|(a, b)| !Arc::ptr_eq(a, b)).count(), 1);
     }
 }

@@ -3,7 +3,11 @@
 //! [`Policy::read`] turns each kind of policy into one form. [`Facts`] holds the policies, the pods
 //! and the namespaces. The [`Compiler`] finds the rules of each local pod, sorts addresses into the
 //! classes that those rules can tell apart, and says how the programs' maps must change.
+//! Each namespace has a budget, and one that exceeds it is refused before it can harm another.
 
+mod addresses;
+mod admission;
+mod budget;
 mod cause;
 mod classes;
 mod cluster_policy;
@@ -11,20 +15,29 @@ mod compiler;
 mod facts;
 mod labels;
 mod listing;
+mod needs;
 mod network_policy;
 mod plan;
+mod pods;
 mod policy;
+mod pool;
 mod program;
+mod ranges;
 mod read;
 mod rule_set;
+mod selector;
+mod store;
+mod tables;
 mod verdicts;
 
+pub use addresses::{parse_address, parse_range};
+pub use budget::{MAX_ITEMS, MAX_NAMESPACE_ITEMS, NAMESPACE_BUDGET, NODE_BUDGET, Usage};
 pub use cause::Cause;
 pub use compiler::{Compiler, Update};
 pub use facts::{Facts, LocalPod, Name, NamedPort, Node, Pod, Reach, RemotePod};
 pub use labels::Labels;
-pub use listing::{ListedRule, Listing};
-pub use plan::{Needs, PodScope};
+pub use listing::{ListedRefusal, ListedRule, Listing};
+pub use needs::{Needs, PodScope};
 pub use policy::{Action, Direction, Identity, Kind, Policy, Tier};
-pub use program::{Edit, MAX_ENTRIES};
-pub use read::{MAX_ITEMS, protocol_number};
+pub use read::protocol_number;
+pub use tables::Edit;

@@ -1,19 +1,26 @@
-//! Reads a NetworkPolicy of `networking.k8s.io/v1`.
+//! Reads a NetworkPolicy of `networking.k8s.io/v1`, or EKS's ApplicationNetworkPolicy, which adds
+//! domain names to it.
 
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use crate::{
-    labels::Selector,
     policy::{Action, Namespaces, Peer, PodSelector, Ports, Rule, Spec, Tier},
     read::{self, protocol_number},
+    selector::Selector,
 };
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Head {
     pod_selector: Selector,
-    policy_types: Vec<String>,
+    policy_types: Vec<PolicyType>,
+}
+
+#[derive(PartialEq, Deserialize)]
+enum PolicyType {
+    Ingress,
+    Egress,
 }
 
 #[derive(Default, Deserialize)]
@@ -30,6 +37,7 @@ struct WrittenPeer {
     pod_selector: Option<Selector>,
     namespace_selector: Option<Selector>,
     ip_block: Option<IpBlock>,
+    domain_names: Option<Vec<IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
@@ -54,29 +62,48 @@ enum NumberOrName {
     Name(String),
 }
 
-/// Returns the policy, and whether all its rules could be read.
-pub fn read(namespace: &str, written: &Value) -> Result<(Spec, Result<(), String>), String> {
-    let Head { pod_selector, policy_types } = read::part(written)?;
-    let has_type = |name: &str, by_default: bool| {
-        let is_listed = policy_types.iter().any(|listed| listed == name);
-        (is_listed || (policy_types.is_empty() && by_default)).then(Vec::new)
-    };
-    let mut spec = Spec {
+/// A policy that does not say which pods it is for isolates all of its namespace.
+pub fn read(namespace: &str, written: &Value, flaws: &mut Vec<String>) -> Spec {
+    let subject = |pods| PodSelector { namespaces: Namespaces::Named(namespace.into()), pods };
+    let spec = |subject, ingress, egress| Spec {
         tier: Tier::NetworkPolicy,
         priority: 0,
-        subject: PodSelector {
-            namespaces: Namespaces::Named(namespace.into()),
-            pods: pod_selector,
-        },
-        ingress: has_type("Ingress", true),
-        egress: has_type("Egress", read::has_rules(written, "egress")),
+        subject,
+        ingress,
+        egress,
     };
-    let outcome = read::fill_rules(&mut spec, written, |rule| self::rule(namespace, rule));
-    Ok((spec, outcome))
+    let head = read::part(written).and_then(|Head { pod_selector, policy_types }| {
+        Ok((read::subject(subject(pod_selector))?, policy_types))
+    });
+    let (selected, types) = match head {
+        Ok(head) => head,
+        Err(cause) => {
+            flaws.push(format!(
+                "every pod of its namespace is isolated in both directions, because there is no telling which it selects: {cause}"
+            ));
+            return spec(subject(Selector::default()), Some(Vec::new()), Some(Vec::new()));
+        }
+    };
+    let has_type = |wanted, by_default: bool| {
+        (types.contains(&wanted) || (types.is_empty() && by_default)).then(Vec::new)
+    };
+    let egress = has_type(PolicyType::Egress, read::has_rules(written, "egress"));
+    let mut spec = spec(selected, has_type(PolicyType::Ingress, true), egress);
+    // A policy of this tier isolates by being there, so no rule need stand in for refused ones.
+    read::fill_rules(&mut spec, written, &[], flaws, |written, flaws| {
+        rule(namespace, written, flaws)
+    });
+    spec
 }
 
-fn rule(namespace: &str, written: &Value) -> Result<Rule, String> {
+fn rule(namespace: &str, written: &Value, flaws: &mut Vec<String>) -> Result<Rule, String> {
     let WrittenRule { from, ports } = read::part(written)?;
+    if from.iter().any(|peer| peer.domain_names.is_some()) {
+        flaws.push(
+            "a rule has domain names, which podlane cannot enforce, so it does not accept them"
+                .into(),
+        );
+    }
     let (has_peers, has_ports) = (!from.is_empty(), !ports.is_empty());
     let peers = from.into_iter().filter_map(|written| peer(namespace, written).transpose());
     Ok(Rule {
@@ -89,6 +116,9 @@ fn rule(namespace: &str, written: &Value) -> Result<Rule, String> {
 
 /// `None` for a peer that nothing can match.
 fn peer(namespace: &str, written: WrittenPeer) -> Result<Option<Peer>, String> {
+    if written.domain_names.is_some() {
+        return Ok(None);
+    }
     if let Some(IpBlock { cidr, except }) = written.ip_block {
         let except = except.iter().map(|text| read::range(text));
         let except = except.collect::<Result<_, _>>()?;

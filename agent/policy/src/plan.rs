@@ -1,4 +1,4 @@
-//! Which policies apply to each pod of the node, and what must be known to enforce them.
+//! Which policies apply to each pod of the node.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,119 +7,158 @@ use std::{
 };
 
 use crate::{
-    facts::{Facts, NamedPort, Pod, Revision},
-    policy::{Direction, Kind, Peer, Policy, Rule},
+    facts::{Facts, NamedPort, Pod},
+    policy::{Action, Direction, Rule},
+    store::Revision,
 };
 
-/// The kinds of object that the rules in force depend on, besides the node's own pods.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Needs {
-    pub namespaces: bool,
-    /// Between them, they hold every pod that a rule of a local pod can match.
-    pub pods: BTreeSet<PodScope>,
-    pub nodes: bool,
+/// A cluster-wide policy that selects a pod.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Applied {
+    pub revision: Revision,
+    /// It may select the pod, but the labels of the pod's namespace are not known.
+    pub only_denies: bool,
 }
 
-/// Some pods that one watch can follow.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum PodScope {
-    All,
-    Namespace(String),
-    /// Those of every namespace that this label selector matches.
-    Labelled(String),
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    AsWritten,
+    /// The namespace's policies isolate the pod and allow nothing. Cluster-wide ones apply.
+    Refused,
+    /// The cluster-wide policies do not fit, so everything is denied.
+    Closed,
 }
 
 /// All that a rule set is made from. Pods with equal keys share a set.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SetKey {
     pub direction: Direction,
-    revisions: Vec<u64>,
+    pub standing: Standing,
+    /// Both lists are in the order of the policies' kinds and names.
+    pub cluster_wide: Vec<Applied>,
+    pub namespaced: Vec<Revision>,
     /// For ingress, the pod's own ports that some rule names.
     pub ports: Vec<NamedPort>,
     /// What no rule decides is denied.
     pub is_strict: bool,
 }
 
+/// A pod's rule sets for ingress and for egress. A direction that has none allows everything.
+pub type PodSets = [Option<Arc<SetKey>>; 2];
+
+impl SetKey {
+    /// The sets of any pod, local or not. It looks only at the cluster-wide policies and at those of
+    /// the pod's namespace.
+    pub fn of(pod: &Pod, facts: &Facts) -> PodSets {
+        let labels = facts.namespaces.get(&*pod.namespace);
+        let selects = |revision: &&Revision| revision.spec.subject.pods.matches(&pod.labels);
+        let apply = |revision: &Revision| {
+            let is_included = revision.spec.subject.namespaces.include(&pod.namespace, labels);
+            (is_included != Some(false))
+                .then(|| Applied { revision: revision.clone(), only_denies: is_included.is_none() })
+        };
+        let cluster_wide: Vec<_> =
+            facts.policies.cluster_wide.values().filter(selects).filter_map(apply).collect();
+        let own = facts.policies.by_namespace.get(&*pod.namespace);
+        let is_refused = own.is_some_and(|own| !own.dropped.is_empty());
+        let kept = own.filter(|_| !is_refused).into_iter().flat_map(|own| own.kept.values());
+        let namespaced: Vec<_> = kept.filter(selects).collect();
+        [Direction::Ingress, Direction::Egress].map(|direction| {
+            let applies = |revision: &Revision| revision.spec.rules(direction).is_some();
+            let key = Self {
+                direction,
+                standing: if is_refused { Standing::Refused } else { Standing::AsWritten },
+                cluster_wide: cluster_wide
+                    .iter()
+                    .filter(|it| applies(&it.revision))
+                    .cloned()
+                    .collect(),
+                namespaced: namespaced.iter().copied().filter(|it| applies(it)).cloned().collect(),
+                ports: Vec::new(),
+                is_strict: facts.is_strict && namespaced.is_empty() && !is_refused,
+            };
+            (is_refused || key.is_strict || key.policies().next().is_some())
+                .then(|| Arc::new(key.with_ports(&pod.ports)))
+        })
+    }
+
+    fn with_ports(self, ports: &[NamedPort]) -> Self {
+        if self.direction == Direction::Egress || ports.is_empty() {
+            return self;
+        }
+        let names: BTreeSet<_> = self.rules().flat_map(|(_, rule)| rule.port_names()).collect();
+        let ports = ports.iter().filter(|port| names.contains(&*port.name)).cloned().collect();
+        Self { ports, ..self }
+    }
+
+    pub fn policies(&self) -> impl Iterator<Item = &Revision> {
+        self.cluster_wide.iter().map(|applied| &applied.revision).chain(&self.namespaced)
+    }
+
+    /// The rules that apply, each with its policy.
+    pub fn rules(&self) -> impl Iterator<Item = (&Revision, &Arc<Rule>)> {
+        let cluster_wide = self.cluster_wide.iter().map(|it| (&it.revision, it.only_denies));
+        let all = cluster_wide.chain(self.namespaced.iter().map(|revision| (revision, false)));
+        all.flat_map(|(revision, only_denies)| {
+            let rules = revision.spec.rules(self.direction).into_iter().flatten();
+            rules
+                .filter(move |rule| !only_denies || rule.action == Action::Deny)
+                .map(move |rule| (revision, rule))
+        })
+    }
+
+    /// The namespace whose policies it has, if it has any.
+    pub fn namespace(&self) -> Option<&str> {
+        self.namespaced.first()?.identity.namespace.as_deref()
+    }
+
+    /// The set that stands in for this one, without its namespace's policies.
+    pub fn demoted(&self, standing: Standing) -> Arc<Self> {
+        let key = Self {
+            standing,
+            cluster_wide: self.cluster_wide.clone(),
+            namespaced: Vec::new(),
+            ports: Vec::new(),
+            ..*self
+        };
+        Arc::new(key.with_ports(&self.ports))
+    }
+}
+
+/// The sets of each local pod.
 #[derive(Default)]
 pub struct Plan {
-    /// The policies of each rule set.
-    pub sets: BTreeMap<SetKey, Vec<Arc<Policy>>>,
-    /// The sets of each local pod, for ingress and for egress.
-    pub pods: BTreeMap<IpAddr, [Option<SetKey>; 2]>,
-    pub needs: Needs,
+    pub pods: BTreeMap<IpAddr, PodSets>,
 }
 
 impl Plan {
-    pub fn of(facts: &Facts) -> Self {
-        let mut plan = Self::default();
-        for (&address, local) in &facts.locals {
-            let (pod, labels) = (&local.pod, facts.namespaces.get(&*local.pod.namespace));
-            let selects = |revision: &&Revision| {
-                let subject = &revision.policy.spec.subject;
-                plan.needs.namespaces |= subject.namespaces.depend_on_labels();
-                subject.namespaces.include(&pod.namespace, labels)
-                    && subject.pods.matches(&pod.labels)
-            };
-            let selecting: Vec<_> = facts.policies.values().filter(selects).collect();
-            let is_strict = facts.is_strict
-                && selecting
-                    .iter()
-                    .all(|revision| revision.policy.identity.kind != Kind::NetworkPolicy);
-            let sets = [Direction::Ingress, Direction::Egress]
-                .map(|direction| plan.add_set(pod, direction, &selecting, is_strict));
-            plan.pods.insert(address, sets);
-        }
-        plan
-    }
-
-    fn add_set(
-        &mut self,
-        pod: &Pod,
-        direction: Direction,
-        selecting: &[&Revision],
-        is_strict: bool,
-    ) -> Option<SetKey> {
-        let applying =
-            || selecting.iter().filter(|revision| revision.policy.spec.rules(direction).is_some());
-        let rules =
-            || applying().filter_map(|revision| revision.policy.spec.rules(direction)).flatten();
-        let is_named = |port: &&NamedPort| {
-            direction == Direction::Ingress
-                && rules().flat_map(Rule::port_names).any(|name| *name == *port.name)
+    /// Works out again the sets of the local pods at some addresses.
+    pub fn update(&mut self, addresses: BTreeSet<IpAddr>, facts: &Facts) {
+        let mut known = self.sets();
+        let mut share = |key: Arc<SetKey>| {
+            known.get(&key).cloned().unwrap_or_else(|| {
+                known.insert(Arc::clone(&key));
+                key
+            })
         };
-        let key = SetKey {
-            direction,
-            revisions: applying().map(|revision| revision.number).collect(),
-            ports: pod.ports.iter().filter(is_named).cloned().collect(),
-            is_strict,
-        };
-        if key.revisions.is_empty() && !is_strict {
-            return None;
-        }
-        if !self.sets.contains_key(&key) {
-            rules().for_each(|rule| self.needs.add(rule, direction));
-            self.sets.insert(
-                key.clone(),
-                applying().map(|revision| Arc::clone(&revision.policy)).collect(),
-            );
-        }
-        Some(key)
-    }
-}
-
-impl Needs {
-    fn add(&mut self, rule: &Rule, direction: Direction) {
-        let names_ports = direction == Direction::Egress && rule.port_names().next().is_some();
-        self.pods.extend(names_ports.then_some(PodScope::All));
-        for peer in rule.peers() {
-            match peer {
-                Peer::Pods(selector) => {
-                    self.pods.insert(PodScope::All);
-                    self.namespaces |= selector.namespaces.depend_on_labels();
+        for address in addresses {
+            match facts.pods.locals.get(&address) {
+                Some(local) => {
+                    let sets = SetKey::of(&local.pod, facts).map(|key| key.map(&mut share));
+                    self.pods.insert(address, sets)
                 }
-                Peer::Nodes(_) => self.nodes = true,
-                Peer::Block { .. } => {}
-            }
+                None => self.pods.remove(&address),
+            };
         }
+    }
+
+    pub fn sets(&self) -> BTreeSet<Arc<SetKey>> {
+        self.pods.values().flatten().flatten().cloned().collect()
+    }
+
+    /// The same pods, with each set replaced.
+    pub fn map(&self, replace: impl Fn(&Arc<SetKey>) -> Arc<SetKey>) -> Self {
+        let replace = |sets: &PodSets| sets.each_ref().map(|key| key.as_ref().map(&replace));
+        Self { pods: self.pods.iter().map(|(&address, sets)| (address, replace(sets))).collect() }
     }
 }

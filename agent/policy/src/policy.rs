@@ -1,11 +1,11 @@
 //! The one form that every kind of policy is read into.
 
-use std::{fmt, ops::RangeInclusive};
+use std::{fmt, ops::RangeInclusive, sync::Arc};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::labels::{Labels, Selector};
+use crate::{labels::Labels, selector::Selector};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -24,6 +24,11 @@ impl Kind {
         Self::EksClusterNetworkPolicy,
         Self::ApplicationNetworkPolicy,
     ];
+
+    /// Whether its policies belong to a namespace, and are judged in NetworkPolicy's tier.
+    pub fn is_namespaced(self) -> bool {
+        matches!(self, Self::NetworkPolicy | Self::ApplicationNetworkPolicy)
+    }
 
     pub fn group(self) -> &'static str {
         match self {
@@ -113,6 +118,8 @@ pub struct Policy {
     /// What of it cannot be enforced as it is written, and what is done instead.
     pub flaw: Option<String>,
     pub(crate) spec: Spec,
+    /// What it counts as towards its namespace's limit.
+    pub(crate) items: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -121,16 +128,27 @@ pub struct Spec {
     pub priority: u32,
     pub subject: PodSelector,
     /// `None` if the policy says nothing about that direction.
-    pub ingress: Option<Vec<Rule>>,
-    pub egress: Option<Vec<Rule>>,
+    pub ingress: Option<Vec<Arc<Rule>>>,
+    pub egress: Option<Vec<Arc<Rule>>>,
 }
 
 impl Spec {
-    pub fn rules(&self, direction: Direction) -> Option<&[Rule]> {
+    pub fn rules(&self, direction: Direction) -> Option<&[Arc<Rule>]> {
         match direction {
             Direction::Ingress => self.ingress.as_deref(),
             Direction::Egress => self.egress.as_deref(),
         }
+    }
+
+    pub fn all_rules(&self) -> impl Iterator<Item = &Arc<Rule>> {
+        self.ingress.iter().chain(&self.egress).flatten()
+    }
+
+    pub fn depends_on_namespace_labels(&self) -> bool {
+        let mut peers = self.all_rules().flat_map(|rule| rule.peers());
+        self.subject.namespaces.depend_on_labels()
+            || peers
+                .any(|peer| matches!(peer, Peer::Pods(pods) if pods.namespaces.depend_on_labels()))
     }
 }
 
@@ -152,6 +170,13 @@ impl Rule {
         self.peers.iter().flatten()
     }
 
+    /// Whether it names ports of destinations that no selector picks, which any pod can be.
+    pub fn names_ports_of_any_pod(&self, direction: Direction) -> bool {
+        direction == Direction::Egress
+            && self.port_names().next().is_some()
+            && (self.peers.is_none() || self.peers().any(|peer| matches!(peer, Peer::Block { .. })))
+    }
+
     pub fn port_names(&self) -> impl Iterator<Item = &str> {
         self.ports.iter().flatten().filter_map(|ports| match ports {
             Ports::Named { name, .. } => Some(name.as_str()),
@@ -160,33 +185,42 @@ impl Rule {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Peer {
     Pods(PodSelector),
     Nodes(Selector),
     Block { range: IpNet, except: Vec<IpNet> },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodSelector {
     pub namespaces: Namespaces,
     pub pods: Selector,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+impl PodSelector {
+    pub fn items(&self) -> usize {
+        match &self.namespaces {
+            Namespaces::Named(_) => self.pods.items(),
+            Namespaces::Matching(namespaces) => namespaces.items() + self.pods.items(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Namespaces {
     Named(String),
     Matching(Selector),
 }
 
 impl Namespaces {
-    /// `labels` are the namespace's. While those are unknown, only the empty selector matches.
-    pub fn include(&self, namespace: &str, labels: Option<&Labels>) -> bool {
+    /// `labels` are the namespace's. `None` means that the answer depends on them, and they are not
+    /// known. A pod of such a namespace matches every Deny, and no Accept or Pass.
+    pub fn include(&self, namespace: &str, labels: Option<&Labels>) -> Option<bool> {
         match self {
-            Self::Named(name) => name == namespace,
-            Self::Matching(selector) => {
-                selector.is_empty() || labels.is_some_and(|labels| selector.matches(labels))
-            }
+            Self::Named(name) => Some(name == namespace),
+            Self::Matching(all) if all.is_empty() => Some(true),
+            Self::Matching(selector) => labels.map(|labels| selector.matches(labels)),
         }
     }
 
@@ -195,7 +229,7 @@ impl Namespaces {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Ports {
     Range {
         protocol: u8,

@@ -16,6 +16,7 @@ pub enum Effect {
 }
 
 /// Some services that a rule matches.
+#[derive(Clone)]
 pub struct Span {
     pub services: Range<u32>,
     /// The rule's place in the order.
@@ -33,16 +34,19 @@ pub struct Stretch {
     pub general: Ruling,
 }
 
-/// Returns stretches that cover all services, in order. `effects` has one for each rule.
-pub fn flatten(spans: &[Span], effects: &[Effect]) -> Vec<Stretch> {
+/// The spans that cover a service, each as its rule and its place among the spans.
+type Open = BTreeSet<(usize, usize)>;
+
+/// Visits all services in order, in pieces over which the same spans are open. `visit` gets all of
+/// those, and the general ones among them.
+fn sweep(spans: &[Span], mut visit: impl FnMut(Range<u32>, &Open, &Open)) {
     let filled = spans.iter().enumerate().filter(|(_, span)| !span.services.is_empty());
     let mut edges: Vec<_> = filled
         .flat_map(|(index, span)| [(span.services.start, index), (span.services.end, index)])
         .collect();
     edges.sort_unstable();
-    let (mut all, mut general) = (BTreeSet::new(), BTreeSet::new());
-    let (mut edges, mut stretches) = (edges.into_iter().peekable(), Vec::<Stretch>::new());
-    let mut start = ALL_SERVICES.start;
+    let (mut all, mut general) = (Open::new(), Open::new());
+    let (mut edges, mut start) = (edges.into_iter().peekable(), ALL_SERVICES.start);
     while start < ALL_SERVICES.end {
         while let Some((_, index)) = edges.next_if(|&(at, _)| at == start) {
             let span = &spans[index];
@@ -53,20 +57,51 @@ pub fn flatten(spans: &[Span], effects: &[Effect]) -> Vec<Stretch> {
             }
         }
         let end = edges.peek().map_or(ALL_SERVICES.end, |&(at, _)| at);
-        let (ruling, general) = (first_ruling(&all, effects), first_ruling(&general, effects));
-        match stretches.last_mut() {
-            Some(last) if (last.ruling, last.general) == (ruling, general) => {
-                last.services.end = end;
-            }
-            _ => stretches.push(Stretch { services: start..end, ruling, general }),
-        }
+        visit(start..end, &all, &general);
         start = end;
     }
+}
+
+/// Returns stretches that cover all services, in order. `effects` has one for each rule.
+pub fn flatten(spans: &[Span], effects: &[Effect]) -> Vec<Stretch> {
+    let mut stretches = Vec::<Stretch>::new();
+    sweep(spans, |services, all, general| {
+        let (ruling, general) = (first_ruling(all, effects), first_ruling(general, effects));
+        match stretches.last_mut() {
+            Some(last) if (last.ruling, last.general) == (ruling, general) => {
+                last.services.end = services.end;
+            }
+            _ => stretches.push(Stretch { services, ruling, general }),
+        }
+    });
     stretches
 }
 
+/// Cuts the general spans of one tier down to where each is the first that matches, since no later
+/// one of that tier counts there. What is left is in order, and does not overlap.
+pub fn first_matches(spans: &[Span]) -> Vec<Span> {
+    let mut firsts = Vec::new();
+    sweep(spans, |services, all, _| {
+        firsts.extend(all.first().map(|&(rule, _)| Span { services, rule, is_general: true }));
+    });
+    firsts
+}
+
+/// Those of `firsts`, as [`first_matches`] gives them, that overlap one of `spans`. `spans` are in
+/// the order of their starts.
+pub fn overlapping(mut firsts: &[Span], spans: &[Span]) -> Vec<Span> {
+    let mut found = Vec::new();
+    for Span { services, .. } in spans {
+        firsts = &firsts[firsts.partition_point(|first| first.services.end <= services.start)..];
+        let count = firsts.partition_point(|first| first.services.start < services.end);
+        found.extend_from_slice(&firsts[..count]);
+        firsts = &firsts[count..];
+    }
+    found
+}
+
 /// What no rule decides is allowed.
-fn first_ruling(matching: &BTreeSet<(usize, usize)>, effects: &[Effect]) -> Ruling {
+fn first_ruling(matching: &Open, effects: &[Effect]) -> Ruling {
     let mut from = 0;
     while let Some(&(rule, _)) = matching.range((from, 0)..).next() {
         match effects[rule] {

@@ -9,18 +9,11 @@ use serde::Deserialize;
 
 use crate::cluster::named_ports;
 
-/// A policy, or why there is no telling which pods it is for.
-pub type ReadPolicy = Result<Policy, (Identity, String)>;
-
 /// A policy that is being deleted counts as gone, since a finalizer of EKS's may hold it for ever.
-pub fn policy(
-    kind: Kind,
-    DynamicObject { metadata, data, .. }: DynamicObject,
-) -> Option<ReadPolicy> {
+pub fn policy(kind: Kind, DynamicObject { metadata, data, .. }: DynamicObject) -> Option<Policy> {
     let identity =
         Identity { kind, namespace: metadata.namespace, name: metadata.name?, uid: metadata.uid? };
-    let read = || Policy::read(identity.clone(), &data["spec"]).map_err(|cause| (identity, cause));
-    metadata.deletion_timestamp.is_none().then(read)
+    metadata.deletion_timestamp.is_none().then(|| Policy::read(identity, &data["spec"]))
 }
 
 /// Whether a definition serves the version that podlane knows. `None` until it serves any.

@@ -333,12 +333,7 @@ impl PolicySync {
 
     fn announce_refusals(&mut self) {
         let flaws = self.compiler.refusals();
-        let unreadable = self
-            .watches
-            .unreadable
-            .drain(..)
-            .map(|(policy, cause)| (policy, format!("it is not enforced: {cause}")));
-        for (policy, message) in flaws.difference(&self.announced).cloned().chain(unreadable) {
+        for (policy, message) in flaws.difference(&self.announced).cloned() {
             self.notices.tell(Subject::Policy(policy), Reason::PolicyRefused, message);
         }
         self.announced = flaws;

@@ -9,9 +9,9 @@ use std::{
 
 use futures::{StreamExt, stream::BoxStream};
 use kube::{Api, api::GroupVersionKind};
-use podlane_policy::{Facts, Identity, Kind, Labels, Needs, Node, RemotePod};
+use podlane_policy::{Facts, Kind, Labels, Needs, Node, Policy, RemotePod};
 
-use super::objects::{self, ReadPolicy};
+use super::objects;
 use crate::cluster::{
     OwnNode,
     watch::{Change, Selector, follow, log_errors, untyped},
@@ -44,7 +44,7 @@ impl Source {
 }
 
 pub enum Update {
-    Policies(Kind, Change<ReadPolicy>),
+    Policies(Kind, Change<Policy>),
     /// Whether it serves the version that podlane knows, if there is a definition.
     Definition(Kind, Option<bool>),
     Namespaces(Change<Labels>),
@@ -65,19 +65,11 @@ pub struct Watches {
     defined: BTreeMap<Kind, bool>,
     /// The policies may have changed since this was last cleared.
     pub has_new_policies: bool,
-    /// The policies that could not be read, for the caller to announce.
-    pub unreadable: Vec<(Identity, String)>,
 }
 
 impl Watches {
     pub fn new(node: OwnNode) -> Self {
-        Self {
-            node,
-            running: BTreeMap::new(),
-            defined: BTreeMap::new(),
-            has_new_policies: true,
-            unreadable: Vec::new(),
-        }
+        Self { node, running: BTreeMap::new(), defined: BTreeMap::new(), has_new_policies: true }
     }
 
     /// The next change. Dropping the future loses none.
@@ -98,18 +90,9 @@ impl Watches {
         match update {
             Update::Policies(kind, change) => {
                 self.has_new_policies = true;
-                let mut readable =
-                    |read: ReadPolicy| read.map_err(|failure| self.unreadable.push(failure)).ok();
                 match change {
-                    Change::One(name, read) => {
-                        facts.set_policy(kind, name, read.and_then(readable));
-                    }
-                    Change::All(all) => {
-                        let all = all
-                            .into_iter()
-                            .filter_map(|(name, read)| Some((name, readable(read)?)));
-                        facts.set_policies(kind, all.collect());
-                    }
+                    Change::One(name, policy) => facts.set_policy(kind, name, policy),
+                    Change::All(all) => facts.set_policies(kind, all),
                 }
             }
             Update::Definition(kind, Some(is_served)) => self.defined.extend([(kind, is_served)]),

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use podlane_policy::{Compiler, Edit, Kind, MAX_ENTRIES, MAX_ITEMS};
+use podlane_policy::{Compiler, Edit, Kind, MAX_ITEMS, NAMESPACE_BUDGET};
 use podlane_tests::packet::{syn, udp};
 use serde_json::{Value, json};
 
@@ -30,22 +30,24 @@ fn a_policy_past_the_limit_is_refused_and_its_pods_stay_isolated() {
 }
 
 #[test]
-fn rules_that_do_not_fit_close_their_own_pods_and_no_others() {
-    // Each pod has other labels, and so is a class of its own, with an entry for every port.
-    let count = u32::try_from(MAX_ENTRIES / 2000 + 1).unwrap();
-    let peers: Vec<_> = (0..count)
-        .map(|number| json!({"podSelector": {"matchLabels": {"name": number.to_string()}}}))
-        .collect();
-    let mut world = isolating_a(&json!([{"from": peers, "ports": ports(2000)}]), &json!([{}]));
+fn a_namespace_past_its_budget_stays_isolated_and_no_other_does() {
+    // Each pod has a port of its own, and so is a class of its own, with an entry for every port.
+    let count = u32::try_from(NAMESPACE_BUDGET.entries / 2000 + 1).unwrap();
+    let named = |number: u32| json!({"podSelector": {"matchLabels": {"name": number.to_string()}}});
+    let own_port = |number| json!({"from": [named(number)], "ports": [{"port": 10_000 + number}]});
+    let mut rules: Vec<_> = (0..count).map(own_port).collect();
+    rules.push(json!({"from": [{"podSelector": {}}], "ports": ports(2000)}));
+    let mut world = isolating_a(&rules.into(), &json!([{}]));
     world.pods.extend((0..count).map(|number| Pod::named(&number.to_string(), elsewhere(number))));
-    let spec =
-        json!({"podSelector": {"matchLabels": {"name": "b"}}, "ingress": [{"from": [peers[0]]}]});
-    world.policies.push(Written { name: "small".into(), spec, ..world.policies[0].clone() });
+    world.pods[1].namespace = "y".into();
+    let spec = json!({"ingress": [{"from": [{"namespaceSelector": {}}]}]});
+    let (namespace, name) = ("y".into(), "small".into());
+    world.policies.push(Written { kind: Kind::NetworkPolicy, namespace, name, spec });
     let mut guarded = Guarded::new(&world);
     assert!(!guarded.lets_in(&syn((elsewhere(0), 1), (A, 1))));
     assert!(guarded.lets_in(&syn((elsewhere(0), 1), (B, 1))));
-    let closed = guarded.compiler.policies().filter(|(_, is_closed)| *is_closed);
-    assert_eq!(closed.map(|(policy, _)| &*policy.identity.name).collect::<Vec<_>>(), ["p0"]);
+    let refused = guarded.compiler.refusals().into_iter().map(|(policy, _)| policy.name);
+    assert_eq!(refused.collect::<Vec<_>>(), ["p0"]);
 
     world.pods.truncate(4);
     for _ in 0..60 {

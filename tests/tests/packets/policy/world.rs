@@ -136,6 +136,6 @@ impl Written {
         let namespace = (self.kind == Kind::NetworkPolicy).then(|| self.namespace.clone());
         let identity =
             Identity { kind: self.kind, namespace, name: self.name.clone(), uid: String::new() };
-        Policy::read(identity, &self.spec).unwrap()
+        Policy::read(identity, &self.spec)
     }
 }
