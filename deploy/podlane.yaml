@@ -33,9 +33,57 @@ data:
   settings.yaml: |
     {}
 ---
+# Source: podlane/templates/podidentity.yaml
+# Each agent publishes its pods in these objects, so that the other nodes can judge their connections.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: podidentities.podlane.io
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  group: podlane.io
+  scope: Cluster
+  names:
+    kind: PodIdentity
+    plural: podidentities
+    singular: podidentity
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Namespace, type: string, jsonPath: .spec.namespace}
+        - {name: Pod, type: string, jsonPath: .spec.name}
+        - {name: Addresses, type: string, jsonPath: .spec.addresses}
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              description: A pod, as network policy sees it. It is absent while no pod uses the object.
+              type: object
+              x-kubernetes-map-type: atomic
+              required: [namespace, name, addresses, since]
+              properties:
+                namespace: {type: string}
+                name: {type: string}
+                uid: {type: string}
+                addresses: {type: array, items: {type: string}}
+                since: {type: integer, description: "When the pod got its addresses, in Unix seconds."}
+                veth: {type: integer, description: The index of the pod's link on its node.}
+                labels: {type: object, additionalProperties: {type: string}}
+                ports:
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      name: {type: string}
+                      protocol: {type: integer}
+                      number: {type: integer}
+---
 # Source: podlane/templates/policy-rbac.yaml
-# An installation whose ClusterRoleBinding podlane is older than this role began with a release that
-# enforced no policy. Unless policy.mode says otherwise, its agents only audit.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -50,16 +98,20 @@ rules:
   - apiGroups: [policy.networking.k8s.io, networking.k8s.aws]
     resources: [clusternetworkpolicies]
     verbs: [list, watch]
+  - apiGroups: [networking.k8s.aws]
+    resources: [applicationnetworkpolicies]
+    verbs: [list, watch]
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     resourceNames:
       - clusternetworkpolicies.policy.networking.k8s.io
       - clusternetworkpolicies.networking.k8s.aws
+      - applicationnetworkpolicies.networking.k8s.aws
     verbs: [list, watch]
-  - apiGroups: [rbac.authorization.k8s.io]
-    resources: [clusterroles, clusterrolebindings]
-    resourceNames: [podlane, podlane-policy]
-    verbs: [get]
+  # The policy podlane-own-identities confines the writes.
+  - apiGroups: [podlane.io]
+    resources: [podidentities]
+    verbs: [list, watch, create, patch, deletecollection]
 ---
 # Source: podlane/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -91,8 +143,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [delete]
-  # Agents of the previous release, which run beside these during a rollout, use the core group.
-  - apiGroups: ["", events.k8s.io]
+  - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
 ---
@@ -382,6 +433,75 @@ spec:
             capabilities:
               drop: [ALL]
 ---
+# Source: podlane/templates/flow-schema.yaml
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: FlowSchema
+metadata:
+  name: podlane
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  # Before kube-system-service-accounts, which has 900.
+  matchingPrecedence: 850
+  priorityLevelConfiguration:
+    name: podlane
+  distinguisherMethod:
+    type: ByUser
+  rules:
+    - subjects:
+        - kind: ServiceAccount
+          serviceAccount: {name: podlane, namespace: "kube-system"}
+      resourceRules:
+        - {verbs: ["*"], apiGroups: ["*"], resources: ["*"], clusterScope: true, namespaces: ["*"]}
+---
+# Source: podlane/templates/flow-schema.yaml
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: PriorityLevelConfiguration
+metadata:
+  name: podlane
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  type: Limited
+  limited:
+    nominalConcurrencyShares: 30
+    lendablePercent: 50
+    limitResponse:
+      type: Queue
+      # All agents are one user, and so one flow, which can use only its hand of the queues.
+      queuing: {queues: 8, handSize: 8, queueLengthLimit: 250}
+---
+# Source: podlane/templates/own-identities-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: podlane-own-identities
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: ["podlane.io"]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [podidentities]
+  matchConditions:
+    - name: service-account
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:podlane'
+  variables:
+    - name: name
+      expression: "(object == null ? oldObject : object).metadata.name"
+  validations:
+    - expression: |-
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]).exists(node,
+          variables.name.startsWith(node + '.') && variables.name.substring(size(node) + 1).matches('^[0-9]+$'))
+      message: a podlane agent may write only the PodIdentities of the node that it runs on
+      reason: Forbidden
+---
 # Source: podlane/templates/own-node-policy.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -567,6 +687,18 @@ spec:
           (t.?key.orValue('') == "status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses" && t.?effect.orValue('') == 'NoSchedule'))
       message: podlane's watchdog may only let an unscheduled critical pod tolerate a full node
       reason: Forbidden
+---
+# Source: podlane/templates/own-identities-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: podlane-own-identities
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: podlane-own-identities
+  validationActions: [Deny]
 ---
 # Source: podlane/templates/own-node-policy.yaml
 apiVersion: admissionregistration.k8s.io/v1

@@ -31,7 +31,9 @@ pub enum Problem {
     NetworkPolicyNotEnforced,
     NodeNotUpdated,
     NoTrunk,
+    ObjectUnreadable,
     OtherLinkNotServed,
+    PodsNotPublished,
     PoolCannotGrow,
     ProgramAhead,
     ProgramsNotLoaded,
@@ -41,6 +43,7 @@ pub enum Problem {
     ServiceRangeOverlapsVpc,
     ServicesLeftToKubeProxy,
     TakeoverIncomplete,
+    WatchBehind,
 }
 
 impl fmt::Display for Problem {
@@ -156,6 +159,17 @@ impl Notices {
         }
     }
 
+    /// The same for a problem whose details keep changing. Only its start is announced.
+    pub fn set_announcing_once(&self, problem: Problem, message: Option<String>) {
+        if let Some(new) = &message
+            && let Some(standing) = self.problems().get_mut(&problem)
+        {
+            standing.clone_from(new);
+            return;
+        }
+        self.set(problem, message);
+    }
+
     /// Makes a problem stand for as long as some work fails.
     pub fn track<T>(&self, problem: Problem, outcome: anyhow::Result<T>) -> Option<T> {
         self.set(problem, outcome.as_ref().err().map(|error| format!("{error:#}")));
@@ -170,6 +184,10 @@ impl Notices {
 
     pub fn stands(&self, problem: Problem) -> bool {
         self.problems().contains_key(&problem)
+    }
+
+    pub fn message(&self, problem: Problem) -> Option<String> {
+        self.problems().get(&problem).cloned()
     }
 
     pub fn list(&self) -> Vec<Warning> {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     cloud::Counts,
-    cluster::MaxPods,
+    cluster::{MaxPods, watch::WatchReport},
     datapath::Mechanism,
     notices::Warning,
     pod::Branch,
@@ -44,9 +44,12 @@ pub struct Report {
     /// Why the agent is not serving.
     pub reason: Option<String>,
     pub warnings: Vec<Warning>,
-    /// Absent while the mode of network policy is not known.
+    /// Absent if the agent is down.
     #[serde(default)]
     pub policy: Option<Mode>,
+    /// Whether changes of each watched kind reach the node.
+    #[serde(default)]
+    pub watches: Vec<WatchReport>,
     #[serde(default)]
     pub ip_family: IpFamilies,
     /// Absent until the agent has taken charge of the node.

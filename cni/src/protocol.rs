@@ -50,6 +50,8 @@ pub enum Request {
     Status,
     /// The agent's state, for the operator's commands.
     Report,
+    /// Answered once each watch of the API server has shown that it works, or is known to be behind.
+    ProbeWatches,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

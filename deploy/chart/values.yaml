@@ -61,7 +61,7 @@ settings: {}
   #  services:
   #    mode: hybrid                 # Or kube-proxy, or ebpf.
   #  policy:
-  #    mode: enforce                # Or audit, strict or off. An upgraded installation audits.
+  #    mode: enforce                # Or audit, strict or off.
   #  podSecurityGroups:
   #    enabled: false               # It needs EKS's VPC resource controller.
   #    mode: strict                 # Or standard.
@@ -100,6 +100,12 @@ serviceAccount:
 # them, agents get no right to delete pods, and settings.capacity.returnPods is off.
 ownNodePolicy:
   enabled: true
+
+# A priority level of the API server's for the agents alone, so that they cannot crowd others out.
+flowSchema:
+  enabled: true
+  # Its nominalConcurrencyShares. Kubernetes' own levels have 245 between them.
+  shares: 30
 
 # One pod for the cluster. It keeps new pods off nodes whose agent is not ready, and lets
 # system-critical pods onto full nodes.

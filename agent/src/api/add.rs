@@ -25,13 +25,16 @@ pub async fn answer(
     if !*api.is_managing.borrow() {
         return None;
     }
-    let Some(pod) = add.pod.clone() else { return api.call(Request::Add(add), namespace).await };
+    let (pod, uid) = (add.pod.clone(), add.pod_uid.clone());
     let refuse = |reason, code: Code, message: String| {
-        api.notices.tell(Subject::Pod(pod.clone()), reason, message.clone());
+        api.notices.tell(pod.clone().map_or(Subject::Node, Subject::Pod), reason, message.clone());
         api.adds.count_refusal(reason);
         Some(Response::Error(code.because(message)))
     };
-    let facts = api.cluster.describe(&pod, add.pod_uid.as_deref()).await;
+    let facts = match &pod {
+        Some(pod) => api.cluster.describe(pod, uid.as_deref()).await,
+        None => None,
+    };
     // The loop would see this too, unless its view of the pods is behind.
     if !api.takes_branches && facts.as_ref().is_some_and(|facts| facts.wants_own_eni) {
         return refuse(
@@ -40,7 +43,7 @@ pub async fn answer(
             WITHOUT_GROUPS.to_owned(),
         );
     }
-    let ticket = match api.policy.admit(&pod, add.pod_uid.as_deref(), facts).await {
+    let ticket = match api.policy.admit(pod.as_ref(), uid.as_deref(), facts).await {
         Ok(ticket) => ticket,
         Err(cause) => return refuse(Reason::PolicyNotKnown, Code::TRY_AGAIN_LATER, cause),
     };

@@ -122,6 +122,8 @@ pub fn own(report: &Report, adds: &AddMetrics) -> Result<String> {
     page.gauge("ready", "Whether the readiness probe passes", report.ready);
     let problems = report.warnings.iter().map(|warning| (&warning.reason, 1));
     page.gauges("problem", "A problem that `podlane status` explains", "reason", problems);
+    let watches = report.watches.iter().map(|watch| (&watch.kind, watch.current.into()));
+    page.gauges("watch_current", "Whether changes of a kind reach the node", "kind", watches);
     page.0.register("add_duration_seconds", "How long ADDs took", adds.add_seconds.clone());
     page.0.register("add_failures", "ADDs that failed", adds.refusals.clone());
     page.0.register(

@@ -134,6 +134,10 @@ async fn answer(
             report.services = api.service_names.list().await;
             Some(Response::Ok(json!(report)))
         }
+        Request::ProbeWatches => {
+            api.cluster.watches().probe_all().await;
+            Some(Response::Ok(Value::Null))
+        }
         Request::Add(add) => {
             let start = Instant::now();
             let response = add::answer(api, add.clone(), namespace).await?;

@@ -26,6 +26,7 @@ pub fn report() -> Report {
             state: AgentState::Down,
             reason: Some(format!("the agent does not answer at {SOCKET}: {error}")),
             policy: None,
+            watches: Vec::new(),
             ip_family: store::read_node_cache()
                 .ok()
                 .flatten()
@@ -36,6 +37,13 @@ pub fn report() -> Report {
             services: Vec::new(),
         }
     })
+}
+
+/// The same, after the agent has tested its watches. A stall would otherwise take a minute to show.
+pub fn report_after_probing_watches() -> Report {
+    // The report says what is wrong with an agent that does not answer.
+    let _ = client::call::<()>(&Request::ProbeWatches, None, Duration::from_secs(15));
+    report()
 }
 
 /// The pods and the pool. Without the agent, they are as the ledger last recorded them.

@@ -48,6 +48,7 @@ fn describe(report: &Report) -> String {
             ),
         )
     }));
+    facts.extend(watches_fact(report));
     let mut parts =
         vec![table(["", ""], facts.into_iter().map(|(name, fact)| [name.to_owned(), fact]))];
     if report.ip_family.has_ipv4() {
@@ -57,6 +58,16 @@ fn describe(report: &Report) -> String {
         report.warnings.iter().map(|w| plain(&format!("Warning ({}): {}", w.reason, w.message))),
     );
     parts.join("\n\n")
+}
+
+fn watches_fact(report: &Report) -> Option<(&'static str, String)> {
+    let behind = report
+        .watches
+        .iter()
+        .filter_map(|watch| Some(format!("{} behind for {} s", watch.kind, watch.behind_seconds?)));
+    let behind: Vec<_> = behind.collect();
+    let fact = if behind.is_empty() { "all current".to_owned() } else { behind.join(", ") };
+    (!report.watches.is_empty()).then_some(("Watches", fact))
 }
 
 fn node_facts(node: &NodeReport) -> [(&'static str, String); 6] {

@@ -3,16 +3,13 @@
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Api, Client,
-    api::{Patch, PatchParams},
-};
+use kube::{Client, Resource};
 use podlane_cni::protocol::PodName;
 use serde_json::json;
 use tokio::{sync::watch::Receiver, time::sleep};
 use tracing::warn;
 
-use super::{View, facts::ADDRESS_ANNOTATION};
+use super::{View, facts::ADDRESS_ANNOTATION, watch};
 
 /// The addresses of each pod that has any. `None` while the setting is off.
 pub type PodAddresses = Option<BTreeMap<PodName, Vec<IpAddr>>>;
@@ -25,12 +22,11 @@ pub async fn run(client: Client, mut view: Receiver<View>, mut addresses: Receiv
         let mut has_failed = false;
         for (name, uid, value) in changes {
             // The uid keeps the patch off a later pod of the same name.
-            let patch = Patch::Merge(
-                json!({"metadata": {"uid": uid, "annotations": {ADDRESS_ANNOTATION: value}}}),
-            );
-            let pods = Api::<Pod>::namespaced(client.clone(), &name.namespace);
-            match pods.patch_metadata(&name.name, &PatchParams::default(), &patch).await {
-                Err(kube::Error::Api(status)) if status.code == 404 => {}
+            let patch =
+                json!({"metadata": {"uid": uid, "annotations": {ADDRESS_ANNOTATION: value}}});
+            let path = format!("{}/{}", Pod::url_path(&(), Some(&name.namespace)), name.name);
+            match watch::write(&client, watch::MERGE_PATCH, &path, &patch).await {
+                Err(failure) if failure.code() == Some(404) => {}
                 Err(error) => {
                     warn!(pod = %name, error = error.to_string(), "cannot annotate a pod");
                     has_failed = true;

@@ -1,16 +1,17 @@
 //! The object in which a node asks EKS's VPC resource controller for a trunk ENI.
 
 use anyhow::{Context, Result};
-use kube::api::{GroupVersionKind, Patch, PatchParams};
+use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
 use serde_json::{Value, json};
 
-use super::{OwnNode, watch};
+use super::OwnNode;
 
 impl OwnNode {
     /// Asks for a trunk, in the subnet of `eni_config` if one is given. Asking again changes nothing.
     pub async fn ask_for_trunk(&self, eni_config: Option<&str>) -> Result<()> {
         let kind = GroupVersionKind::gvk("vpcresources.k8s.aws", "v1alpha1", "CNINode");
-        let api = watch::untyped(&self.client, &kind);
+        let api =
+            Api::<DynamicObject>::all_with(self.client.clone(), &ApiResource::from_gvk(&kind));
         let object = api.get_opt(&self.name).await.context("cannot read its CNINode")?;
         let object = object.context("it has no CNINode, which only EKS's control plane makes")?;
         let mut features = object.data["spec"]["features"].as_array().cloned().unwrap_or_default();

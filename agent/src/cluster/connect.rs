@@ -3,12 +3,14 @@
 use std::{env, time::Duration};
 
 use anyhow::{Context, Result};
+use hyper_rustls::HttpsConnectorBuilder;
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
 use kube::{Client, Config, client::ConfigExt};
 use tower::{BoxError, ServiceBuilder};
+use tower_http::decompression::DecompressionLayer;
 use tracing::info;
 
 use super::{OwnNode, endpoint};
@@ -28,7 +30,8 @@ pub fn connect(environment: &Environment) -> Result<Option<OwnNode>> {
 }
 
 /// A watch may be silent for many minutes, so TCP's keepalive is what finds a server that has
-/// vanished, within half a minute. kube's own client cannot turn it on.
+/// vanished, within half a minute. HTTP/2 lets a node's many watches share one connection. kube's own
+/// client has neither.
 fn client(config: Config) -> Result<Client> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
@@ -36,11 +39,19 @@ fn client(config: Config) -> Result<Client> {
     tcp.set_keepalive(Some(Duration::from_secs(15)));
     tcp.set_keepalive_interval(Some(Duration::from_secs(5)));
     tcp.set_tcp_user_timeout(Some(Duration::from_secs(30)));
+    tcp.set_nodelay(true);
+    let tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?);
     let http = legacy::Client::builder(TokioExecutor::new())
+        .timer(TokioTimer::new())
         .pool_timer(TokioTimer::new())
-        .build(config.rustls_https_connector_with_connector(tcp)?);
+        .pool_idle_timeout(None)
+        // A proxy or a load balancer may answer TCP's keepalive for a server that has gone.
+        .http2_keep_alive_interval(Duration::from_secs(15))
+        .http2_keep_alive_timeout(Duration::from_secs(15))
+        .build(tls.https_only().enable_all_versions().wrap_connector(tcp));
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
+        .layer(DecompressionLayer::new())
         .option_layer(config.auth_layer()?)
         .map_err(BoxError::from)
         .service(http);

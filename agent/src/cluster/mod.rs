@@ -10,7 +10,6 @@ mod connect;
 mod endpoint;
 mod events;
 mod facts;
-mod list;
 mod max_pods;
 mod node_updater;
 mod own_node;
@@ -26,19 +25,17 @@ use anyhow::Result;
 pub use branches::{Grant, POD_ENI};
 pub use connect::connect;
 pub use facts::{ADDRESS_RESOURCE, Condition, NodeFacts, PodFacts, named_ports, transport};
-use futures::{StreamExt, stream::BoxStream};
+use futures::StreamExt;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::{
-    Api, Client,
-    api::{DynamicObject, GroupVersionKind},
-};
+use kube::{Client, Resource};
 pub use max_pods::MaxPods;
 pub use own_node::{MAX_PODS_MISMATCH, OwnNode, TAKEOVER_READY};
 use podlane_cni::protocol::PodName;
 use podlane_ipam::EniConfig;
 pub use returner::PodReturner;
 use serde::Deserialize;
+use serde_json::Value;
 pub use taints::{AGENT_NOT_READY, CapacityReport, taint};
 use tokio::{
     sync::{
@@ -50,7 +47,7 @@ use tokio::{
 use tracing::{info, warn};
 pub use view::{BoundPods, View};
 
-use self::watch::{Change, Name, Selector, follow, log_errors};
+use self::watch::{Change, Changes, Collection, Failure, Name, WatchHandle, WatchRegistry};
 use crate::{
     notices::{Notice, Notices, Problem},
     settings::Environment,
@@ -61,6 +58,9 @@ use crate::{
 pub struct Cluster {
     node: Option<OwnNode>,
     view: Sender<View>,
+    watches: WatchRegistry,
+    /// The watch of the node's pods.
+    own_pods: Option<WatchHandle>,
     notices: Notices,
 }
 
@@ -71,16 +71,21 @@ impl Cluster {
         notices: &Notices,
         announcements: mpsc::Receiver<Notice>,
     ) -> Result<Self> {
-        let cluster =
-            Self { node: connect(environment)?, view: Sender::default(), notices: notices.clone() };
+        let mut cluster = Self {
+            node: connect(environment)?,
+            view: Sender::default(),
+            watches: WatchRegistry::new(notices.clone()),
+            own_pods: None,
+            notices: notices.clone(),
+        };
         let Some(node) = &cluster.node else {
             info!("no cluster is configured, so the agent runs alone");
             return Ok(cluster);
         };
         cluster.follow_node(node);
-        let (pods, bound) =
-            (Api::<Pod>::all(node.client.clone()), format!("spec.nodeName={}", node.name));
-        let pods = follow(pods, Selector::Fields(&bound), PodFacts::of, log_errors("Pod"));
+        let bound = Collection::of::<Pod>().with_fields(format!("spec.nodeName={}", node.name));
+        let (pods, handle) = cluster.watches.follow(&node.client, bound, PodFacts::of);
+        cluster.own_pods = Some(handle);
         cluster.mirror(pods, |view, pods| view.pods = Some(pods.values().cloned().collect()));
         tokio::spawn(events::record(node.clone(), cluster.view(), announcements));
         Ok(cluster)
@@ -88,26 +93,20 @@ impl Cluster {
 
     /// The watch of the Node also tells whether the API server can be reached.
     fn follow_node(&self, node: &OwnNode) {
+        let own = Collection::of::<Node>().with_fields(format!("metadata.name={}", node.name));
+        let (changes, handle) = self.watches.follow(&node.client, own, NodeFacts::of);
         let notices = self.notices.clone();
-        let report = move |error: Option<&kube::Error>| {
-            // One outage has many different errors, and is announced once.
-            let is_news =
-                |error| !watch::is_routine(error) && !notices.stands(Problem::ApiServerUnreachable);
-            if error.is_none_or(is_news) {
-                let message = error.map(|error| format!("cannot read this Node: {error}"));
-                notices.set(Problem::ApiServerUnreachable, message);
-            }
-        };
-        let (nodes, own) =
-            (Api::<Node>::all(node.client.clone()), format!("metadata.name={}", node.name));
-        let changes = follow(nodes, Selector::Fields(&own), NodeFacts::of, report);
+        tokio::spawn(handle.report_failures(move |failure| {
+            let message = failure.map(|failure| format!("cannot read this Node: {failure}"));
+            notices.set_announcing_once(Problem::ApiServerUnreachable, message);
+        }));
         self.mirror(changes, |view, nodes| view.node = nodes.values().next().cloned());
     }
 
     /// Keeps a part of the view in step with some objects.
     fn mirror<T: PartialEq + Send + Sync + 'static>(
         &self,
-        mut changes: BoxStream<'static, Change<T>>,
+        mut changes: Changes<T>,
         show: fn(&mut View, &BTreeMap<Name, T>),
     ) {
         let view = self.view.clone();
@@ -125,6 +124,10 @@ impl Cluster {
 
     pub fn own_node(&self) -> Option<&OwnNode> {
         self.node.as_ref()
+    }
+
+    pub fn watches(&self) -> &WatchRegistry {
+        &self.watches
     }
 
     pub fn view(&self) -> Receiver<View> {
@@ -180,19 +183,15 @@ impl Cluster {
         if capacity.wait_for(is_needed).await.is_err() {
             return;
         }
-        let digest = |object: DynamicObject| {
-            let spec = Option::<EniConfig>::deserialize(&object.data["spec"]);
-            let name = object.metadata.name;
+        let digest = |object: Value| {
+            let spec = Option::<EniConfig>::deserialize(&object["spec"]);
+            let name = object["metadata"]["name"].as_str();
             let warn = |error: &_| warn!(name, %error, "cannot read an ENIConfig");
             spec.map(Option::unwrap_or_default).inspect_err(warn).ok()
         };
-        let kind = GroupVersionKind::gvk("crd.k8s.amazonaws.com", "v1alpha1", "ENIConfig");
-        let changes = follow(
-            watch::untyped(&client, &kind),
-            Selector::AllIfServed,
-            digest,
-            log_errors("ENIConfig"),
-        );
+        let path = "/apis/crd.k8s.amazonaws.com/v1alpha1/eniconfigs".to_owned();
+        let all = Collection::at("ENIConfig", path).optional();
+        let (changes, _) = self.watches.follow(&client, all, digest);
         self.mirror(changes, |view, configs| {
             let by_name = configs.iter().map(|(name, spec)| (name.to_string(), spec.clone()));
             view.eni_configs = Some(by_name.collect());
@@ -201,8 +200,8 @@ impl Cluster {
 
     /// Starts to follow the ranges from which Services get their `ClusterIPs`.
     pub fn follow_service_ranges(&self, client: &Client) {
-        let digest = |object: DynamicObject| {
-            let listed = object.data["spec"]["cidrs"].as_array()?;
+        let digest = |object: Value| {
+            let listed = object["spec"]["cidrs"].as_array()?;
             Some(
                 listed
                     .iter()
@@ -210,13 +209,9 @@ impl Cluster {
                     .collect::<Vec<IpNet>>(),
             )
         };
-        let kind = GroupVersionKind::gvk("networking.k8s.io", "v1", "ServiceCIDR");
-        let changes = follow(
-            watch::untyped(client, &kind),
-            Selector::AllIfServed,
-            digest,
-            log_errors("ServiceCIDR"),
-        );
+        let path = "/apis/networking.k8s.io/v1/servicecidrs".to_owned();
+        let all = Collection::at("ServiceCIDR", path).optional();
+        let (changes, _) = self.watches.follow(client, all, digest);
         self.mirror(changes, |view, ranges| {
             view.service_ranges = ranges.values().flatten().map(IpNet::trunc).collect();
         });
@@ -229,22 +224,51 @@ impl Cluster {
     /// Looks up the pod of an ADD, which may be ahead of the watch. `uid` tells it from an earlier pod
     /// of the same name. `None` if there is no such pod, or the API server does not answer.
     pub async fn describe(&self, pod: &PodName, uid: Option<&str>) -> Option<PodFacts> {
-        let is_meant = |facts: &PodFacts| uid.is_none_or(|uid| facts.has_uid(uid));
-        let known = self.view.borrow().pod(pod).cloned().filter(is_meant);
+        let known = self.view.borrow().pod(pod).filter(|facts| is_meant(facts, uid)).cloned();
         if known.is_some() {
             return known;
         }
-        let pods = Api::<Pod>::namespaced(self.node.as_ref()?.client.clone(), &pod.namespace);
-        let fetched = timeout(Duration::from_secs(2), pods.get(&pod.name)).await.ok()?.ok()?;
-        let (name, facts) = PodFacts::of(fetched).filter(|(_, facts)| is_meant(facts))?;
+        let (facts, _) =
+            timeout(Duration::from_secs(2), self.fetch(pod, uid)).await.ok()?.ok()??;
         // The ADD goes by the pod's labels and annotations too.
         self.view.send_modify(|view| {
             if let Some(all) = &mut view.pods
-                && all.get(&name).is_none_or(|watched| watched.uid != facts.uid)
+                && all.get(pod).is_none_or(|watched| watched.uid != facts.uid)
             {
-                all.insert(name, facts.clone());
+                all.insert(pod.clone(), facts.clone());
             }
         });
         Some(facts)
     }
+
+    /// Asks the API server for the pod of an ADD, and waits until the watch of the node's pods has come
+    /// as far. That shows that changes of pods still reach this node.
+    pub async fn describe_latest(
+        &self,
+        pod: &PodName,
+        uid: Option<&str>,
+    ) -> Result<Option<PodFacts>, Failure> {
+        let latest = self.fetch(pod, uid).await?;
+        if let Some((own_pods, (_, version))) = self.own_pods.as_ref().zip(latest.as_ref()) {
+            own_pods.reach(*version).await;
+        }
+        Ok(latest.map(|(facts, _)| facts))
+    }
+
+    /// The pod, and its resource version.
+    async fn fetch(
+        &self,
+        pod: &PodName,
+        uid: Option<&str>,
+    ) -> Result<Option<(PodFacts, u64)>, Failure> {
+        let Some(node) = &self.node else { return Ok(None) };
+        let path = format!("{}/{}", Pod::url_path(&(), Some(&pod.namespace)), pod.name);
+        let found = watch::get(&node.client, &path).await?;
+        let described = found.and_then(|(pod, version)| Some((PodFacts::of(pod)?.1, version)));
+        Ok(described.filter(|(facts, _)| is_meant(facts, uid)))
+    }
+}
+
+fn is_meant(facts: &PodFacts, uid: Option<&str>) -> bool {
+    uid.is_none_or(|uid| facts.has_uid(uid))
 }

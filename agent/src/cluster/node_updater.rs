@@ -9,6 +9,7 @@ use super::{
     Condition, MaxPods, NodeFacts, OwnNode, PodFacts, View,
     own_node::{MAX_PODS_MISMATCH, TAKEOVER_READY},
     taints::{CapacityReport, Tainter, is_address_taint},
+    watch::Failure,
 };
 use crate::{
     clock,
@@ -33,7 +34,7 @@ pub async fn run(
         if let Some(((capacity, node), pods)) = known {
             match updater.update(&capacity, &node, &pods).await {
                 // The watch is about to bring the newer Node.
-                Err(kube::Error::Api(status)) if status.code == 409 => {}
+                Err(failure) if failure.code() == Some(409) => {}
                 outcome => {
                     let outcome =
                         outcome.map_err(|error| anyhow::anyhow!("cannot update the Node: {error}"));
@@ -67,7 +68,7 @@ impl NodeUpdater {
         capacity: &CapacityReport,
         node: &NodeFacts,
         pods: &[PodFacts],
-    ) -> kube::Result<()> {
+    ) -> Result<(), Failure> {
         // The resource comes before the start-up taint goes, and each write outdates `node`.
         let addresses = advertisement(capacity, pods);
         if node.advertised != [addresses; 2] {
@@ -107,7 +108,7 @@ impl NodeUpdater {
         capacity: &CapacityReport,
         node: &NodeFacts,
         pods: &[PodFacts],
-    ) -> kube::Result<()> {
+    ) -> Result<(), Failure> {
         let max_pods = MaxPods {
             kubelet: node.max_pods,
             addresses: capacity.room.capacity,

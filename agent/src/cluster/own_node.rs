@@ -1,19 +1,21 @@
 //! What podlane writes on its Node: taints, conditions and the address resource.
 
 use anyhow::{Context, Result};
+use hyper::Method;
 use k8s_openapi::{
-    api::core::v1::{Node, NodeCondition, Taint},
+    api::core::v1::{NodeCondition, Taint},
     apimachinery::pkg::apis::meta::v1::Time,
     jiff::Timestamp,
 };
-use kube::{
-    Api, Client,
-    api::{Patch, PatchParams},
-};
+use kube::Client;
 pub use kubectl_podlane::TAKEOVER_READY;
 use serde_json::{Value, json};
 
-use super::{ADDRESS_RESOURCE, Condition, NodeFacts, taints::is_our_taint};
+use super::{
+    ADDRESS_RESOURCE, Condition, NodeFacts,
+    taints::is_our_taint,
+    watch::{self, Failure},
+};
 
 pub const MAX_PODS_MISMATCH: &str = "PodlaneMaxPodsMismatch";
 
@@ -25,19 +27,23 @@ pub struct OwnNode {
 }
 
 impl OwnNode {
-    fn api(&self) -> Api<Node> {
-        Api::all(self.client.clone())
+    fn path(&self) -> String {
+        format!("/api/v1/nodes/{}", self.name)
+    }
+
+    /// The Node as it is now, if there is one.
+    pub async fn facts(&self) -> Result<Option<NodeFacts>, Failure> {
+        Ok(watch::get(&self.client, &self.path()).await?.and_then(|(node, _)| NodeFacts::of(node)))
     }
 
     /// Fails if the Node has changed since `seen`, since taints can only be written all at once.
-    pub async fn set_taints(&self, seen: &NodeFacts, taints: &[Taint]) -> kube::Result<()> {
+    pub async fn set_taints(&self, seen: &NodeFacts, taints: &[Taint]) -> Result<(), Failure> {
         let metadata = json!({"resourceVersion": seen.resource_version});
         let patch = json!({"metadata": metadata, "spec": {"taints": taints}});
-        let nodes = self.api();
-        nodes.patch(&self.name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
+        watch::write(&self.client, watch::MERGE_PATCH, &self.path(), &patch).await.map(drop)
     }
 
-    pub async fn set_condition(&self, condition: &Condition) -> kube::Result<()> {
+    pub async fn set_condition(&self, condition: &Condition) -> Result<(), Failure> {
         let now = Some(Time(Timestamp::now()));
         let condition = NodeCondition {
             type_: condition.kind.clone(),
@@ -50,19 +56,20 @@ impl OwnNode {
         self.patch_status(json!({"conditions": [condition]})).await
     }
 
-    async fn remove_condition(&self, kind: &str) -> kube::Result<()> {
+    async fn remove_condition(&self, kind: &str) -> Result<(), Failure> {
         self.patch_status(json!({"conditions": [{"type": kind, "$patch": "delete"}]})).await
     }
 
     /// kubelet would derive the allocatable amount, but only seconds later.
-    pub async fn advertise(&self, addresses: Option<u32>) -> kube::Result<()> {
+    pub async fn advertise(&self, addresses: Option<u32>) -> Result<(), Failure> {
         let amount = json!({ADDRESS_RESOURCE: addresses.map(|addresses| addresses.to_string())});
         self.patch_status(json!({"capacity": amount, "allocatable": amount})).await
     }
 
-    async fn patch_status(&self, status: Value) -> kube::Result<()> {
-        let (nodes, patch) = (self.api(), Patch::Strategic(json!({"status": status})));
-        nodes.patch_status(&self.name, &PatchParams::default(), &patch).await.map(drop)
+    async fn patch_status(&self, status: Value) -> Result<(), Failure> {
+        let how = (Method::PATCH, "application/strategic-merge-patch+json");
+        let (path, patch) = (self.path() + "/status", json!({"status": status}));
+        watch::write(&self.client, how, &path, &patch).await.map(drop)
     }
 
     /// Takes away all that podlane has written.
@@ -71,8 +78,7 @@ impl OwnNode {
         for kind in [MAX_PODS_MISMATCH, TAKEOVER_READY] {
             self.remove_condition(kind).await?;
         }
-        let node = self.api().get(&self.name).await?;
-        let node = NodeFacts::of(node).context("cannot read the Node")?;
+        let node = self.facts().await?.context("the Node has gone")?;
         let others: Vec<_> = node.taints.iter().filter(|t| !is_our_taint(t)).cloned().collect();
         if others != node.taints {
             self.set_taints(&node, &others).await?;

@@ -62,8 +62,8 @@ impl Handler<'_> {
                 }
             }
             (Request::Gc { keep }, _) => self.collect_garbage(&keep, reply),
-            // The liveness probe asks this, and so does the previous release's plugin.
-            (Request::Status, _) => reply.accept(()),
+            // The liveness probe asks for the first. The socket's own task answers the second.
+            (Request::Status | Request::ProbeWatches, _) => reply.accept(()),
             (Request::Report, _) => return Some(reply),
         }
         None

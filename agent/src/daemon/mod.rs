@@ -102,7 +102,11 @@ impl Agent {
 
     /// Does whatever is due. It saves the ledger before acting on it.
     async fn step(&mut self, view: &watch::Receiver<View>) {
-        let known = Known { pods: view.borrow().pods.is_some(), policy: self.policy.is_in_hand() };
+        let known = Known {
+            pods: view.borrow().pods.is_some(),
+            policy: self.policy.is_in_hand(),
+            policy_in_new_maps: self.policy.is_written(),
+        };
         self.reconciler.run_if_due(&mut self.model, &mut self.network, known).await;
         let (adds, calls) = self.model.decide(&view.borrow(), clock::millis());
         let unsaved = self.save();

@@ -34,12 +34,16 @@ pub struct Known {
     pub pods: bool,
     /// The maps have the pods' network policy, or it denies nothing.
     pub policy: bool,
+    /// The same, for maps that this agent has made.
+    pub policy_in_new_maps: bool,
 }
 
 pub struct Reconciler {
     pub schedule: Schedule,
-    /// The maps may lack pods that run, because these have just been inherited.
+    /// The maps may lack pods that run, because aws-node or another layout's programs had these.
     pub lacks_inherited_pods: bool,
+    /// At the start, the links had programs with maps of another layout.
+    has_other_layout: bool,
     has_removed_filters: bool,
     inheritance: Inheritance,
     /// A pass has given every link its programs.
@@ -48,10 +52,11 @@ pub struct Reconciler {
 }
 
 impl Reconciler {
-    pub fn new(notices: Notices, has_inheritance: bool) -> Self {
+    pub fn new(notices: Notices, has_inheritance: bool, has_other_layout: bool) -> Self {
         Self {
             schedule: Schedule::default(),
-            lacks_inherited_pods: has_inheritance,
+            lacks_inherited_pods: has_inheritance || has_other_layout,
+            has_other_layout,
             has_removed_filters: false,
             inheritance: Inheritance::default(),
             has_attached_all: false,
@@ -127,7 +132,10 @@ impl Reconciler {
         };
         // podlane's programs run before those of AWS's policy agent, and must have its job in hand. An
         // open connection to a Service is judged rightly only once the Services are known.
-        if is_switching && !(known.policy && network.maps.config().services_known != 0) {
+        // Another layout's programs likewise enforce their rules until these maps have them.
+        if (is_switching && !(known.policy && network.maps.config().services_known != 0))
+            || (self.has_other_layout && !self.has_attached_all && !known.policy_in_new_maps)
+        {
             self.schedule.pass_by(clock::millis() + POLICY_DELAY);
             return Ok(());
         }
@@ -153,8 +161,8 @@ impl Reconciler {
         Ok(())
     }
 
-    /// A release that enforced no policy may have taken the node over, and left the filters of AWS's
-    /// policy agent. They are therefore looked for once after every start.
+    /// An earlier agent may have been stopped before it had removed the filters of AWS's policy agent.
+    /// They are therefore looked for once after every start.
     async fn clear_away_aws_node(
         &mut self,
         model: &mut Model,

@@ -28,7 +28,7 @@ use crate::{
     clock,
     cloud::Cloud,
     cluster::{Cluster, PodReturner},
-    datapath::{self, FlowSweeper, HeavyUsers, Loaded},
+    datapath::{self, FlowSweeper, FlowTable, HeavyUsers, Loaded},
     heap,
     host::{Changes, install, processes::OtherDaemons},
     network::Network,
@@ -182,7 +182,8 @@ impl Startup {
             set_logs: launch.set_logs,
         };
         (launch.set_logs)(model.configuration.settings());
-        let reconciler = Reconciler::new(notices.clone(), cache.has_inheritance);
+        let has_other_layout = !FlowTable::other_layouts()?.is_empty();
+        let reconciler = Reconciler::new(notices.clone(), cache.has_inheritance, has_other_layout);
         let mut cluster = cluster.view();
         // The Node may have changed while the programs were loading.
         cluster.mark_changed();

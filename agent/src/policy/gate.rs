@@ -1,43 +1,68 @@
-//! Keeps an ADD from returning before its pod's rules are in force.
+//! Keeps an ADD from returning before its pod's rules are known to be current, and are in force.
 
-use std::{net::IpAddr, time::Duration};
+use std::{net::IpAddr, pin::pin, time::Duration};
 
+use futures::future::join_all;
 use podlane_cni::protocol::PodName;
+use podlane_policy::Reach;
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    time::{Instant, timeout},
+    time::timeout,
 };
 
-use super::status::{Duty, Status};
+use super::{
+    Mode,
+    admission::{self, Applicant, Confirmed, RuleWait},
+    watches::Handles,
+};
 use crate::{
-    cluster::PodFacts,
+    cluster::{Cluster, PodFacts, watch::WatchHandle},
     notices::{Notices, Problem},
 };
 
-/// For how long an ADD waits for the policies to be listed, and then for its own rules.
+/// For how long an ADD waits for the watches, and then for its own rules.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// The API server gives a pod a UUID. kubelet gives a static pod a shorter digest.
-const UUID_LENGTH: usize = 36;
+/// After this long, the watch that should have brought the pod's identity back may have stalled.
+const USUAL_WAIT: Duration = Duration::from_secs(2);
 
-#[derive(Clone)]
-pub struct PolicyGate {
-    pub(super) status: watch::Receiver<Status>,
-    pub(super) arrivals: mpsc::UnboundedSender<Arrival>,
-    pub(super) notices: Notices,
+/// How far network policy has come.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub mode: Mode,
+    /// Why the rules of the node's pods cannot be worked out or written.
+    pub obstacle: Option<String>,
+    /// This agent has written the rules of the node's pods.
+    pub is_written: bool,
+}
+
+/// What an ADD asks of the thread that writes the maps.
+pub enum Request {
+    /// It is answered once every watch that the rules depend on is current.
+    Reach(oneshot::Sender<Reach>),
+    Arrival(Arrival),
 }
 
 /// A pod that may be connected, and must then be passed to [`PolicyGate::protect`].
 pub struct Ticket {
     pub(super) name: PodName,
     pub(super) facts: Option<PodFacts>,
-    pub(super) is_required: bool,
+    pub(super) wait: RuleWait,
 }
 
-/// A pod that has been connected, and whose ADD waits.
+/// A pod that has been connected.
 pub struct Arrival {
     pub ticket: Ticket,
     pub address: IpAddr,
     pub done: oneshot::Sender<()>,
+}
+
+#[derive(Clone)]
+pub struct PolicyGate {
+    pub(super) status: watch::Receiver<Status>,
+    pub(super) handles: watch::Receiver<Handles>,
+    pub(super) requests: mpsc::UnboundedSender<Request>,
+    pub(super) cluster: Cluster,
+    pub(super) notices: Notices,
 }
 
 impl PolicyGate {
@@ -45,48 +70,84 @@ impl PolicyGate {
         self.status.borrow().clone()
     }
 
-    /// Comes before the pod takes an address. It returns no ticket if policy has no bearing on the pod.
+    /// Comes before the pod takes an address. `facts` are what the watch of the node's pods knows.
     pub async fn admit(
         &self,
-        name: &PodName,
+        name: Option<&PodName>,
         uid: Option<&str>,
-        facts: Option<PodFacts>,
+        mut facts: Option<PodFacts>,
     ) -> Result<Option<Ticket>, String> {
-        let (mut status, start) = (self.status.clone(), Instant::now());
-        while !status.borrow_and_update().is_settled()
-            && !self.notices.stands(Problem::ApiServerUnreachable)
-            && start.elapsed() < PATIENCE
-        {
-            let _ = timeout(Duration::from_millis(200), status.changed()).await;
+        let mode = self.status.borrow().mode.mode;
+        let applicant = Applicant { namespace: name.map(|name| &*name.namespace), uid };
+        let is_futile = applicant.is_static() && self.notices.stands(Problem::ApiServerUnreachable);
+        let confirmed = if mode.denies() && !is_futile {
+            timeout(PATIENCE, self.confirm(name, uid, &mut facts)).await.ok()
+        } else {
+            None
+        };
+        let confirmed = confirmed.unwrap_or_else(|| Err(self.obstacle()));
+        let wait = admission::decide(mode, applicant, confirmed).map_err(|it| refusal(&it))?;
+        // Nothing says that the previous programs heed all that this agent writes.
+        if wait == RuleWait::Required && self.notices.stands(Problem::ProgramsNotLoaded) {
+            return Err(refusal("this release's programs did not load"));
         }
-        let status = status.borrow();
-        let is_required =
-            match status.duty(&name.namespace, uid.is_some_and(|uid| uid.len() == UUID_LENGTH)) {
-                Duty::None => return Ok(None),
-                duty => duty == Duty::Protect,
-            };
-        if is_required && !status.is_settled() {
-            return Err(refusal(status.obstacle.as_deref()));
+        let name = name.filter(|_| self.cluster.own_node().is_some());
+        Ok(name.map(|name| Ticket { name: name.clone(), facts, wait }))
+    }
+
+    /// Catches up with the policies. If there are any, it also renews `facts`.
+    async fn confirm(
+        &self,
+        name: Option<&PodName>,
+        uid: Option<&str>,
+        facts: &mut Option<PodFacts>,
+    ) -> Result<Confirmed, String> {
+        let handles = self.handles.borrow().confirmed.clone();
+        join_all(handles.iter().map(async |handle| handle.confirm().await)).await;
+        let (asker, answer) = oneshot::channel();
+        let _ = self.requests.send(Request::Reach(asker));
+        let reach = answer.await.map_err(|_| self.obstacle())?;
+        if let Some(name) = name.filter(|_| !reach.is_empty()) {
+            let latest = self.cluster.describe_latest(name, uid).await;
+            *facts = latest.map_err(|failure| format!("cannot read the Pod: {failure}"))?;
         }
-        if is_required && facts.is_none() {
-            return Err(refusal(Some("the API server has not described the pod")));
-        }
-        Ok(Some(Ticket { name: name.clone(), facts, is_required }))
+        Ok(Confirmed { reach, has_pod: facts.is_some() })
     }
 
     /// Returns once the maps know the pod, both as a subject of rules and as a peer.
     pub async fn protect(&self, ticket: Ticket, address: IpAddr) -> Result<(), String> {
-        let (is_required, (done, answer)) = (ticket.is_required, oneshot::channel());
-        let _ = self.arrivals.send(Arrival { ticket, address, done });
-        match timeout(PATIENCE, answer).await {
-            Ok(Ok(())) => Ok(()),
-            _ if is_required => Err(refusal(self.status.borrow().obstacle.as_deref())),
-            _ => Ok(()),
+        let (wait, (done, answer)) = (ticket.wait, oneshot::channel());
+        let _ = self.requests.send(Request::Arrival(Arrival { ticket, address, done }));
+        if wait == RuleWait::None {
+            // The thread still has to learn which pod the interface belongs to.
+            tokio::spawn(timeout(PATIENCE, answer));
+            return Ok(());
         }
+        let mut answer = pin!(timeout(PATIENCE, answer));
+        let outcome = if let Ok(outcome) = timeout(USUAL_WAIT, &mut answer).await {
+            outcome
+        } else {
+            self.handles.borrow().identities.iter().for_each(WatchHandle::suspect);
+            answer.await
+        };
+        let is_protected = matches!(outcome, Ok(Ok(())));
+        if is_protected || wait != RuleWait::Required {
+            Ok(())
+        } else {
+            Err(refusal(&self.obstacle()))
+        }
+    }
+
+    /// The likeliest reason why a wait has run out.
+    fn obstacle(&self) -> String {
+        [Problem::WatchBehind, Problem::PodsNotPublished]
+            .into_iter()
+            .find_map(|problem| self.notices.message(problem))
+            .or_else(|| self.status.borrow().obstacle.clone())
+            .unwrap_or_else(|| "its rules were not in force in time".to_owned())
     }
 }
 
-fn refusal(cause: Option<&str>) -> String {
-    let cause = cause.unwrap_or("its rules were not in force in time");
+fn refusal(cause: &str) -> String {
     format!("a network policy may select this pod, so it cannot start yet: {cause}")
 }

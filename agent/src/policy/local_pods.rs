@@ -5,8 +5,10 @@ use std::{collections::BTreeMap, net::IpAddr};
 use podlane_cni::protocol::PodName;
 use podlane_policy::{LocalPod, Pod};
 
+use super::identity::Description;
 use crate::{
     cluster::{BoundPods, PodFacts},
+    pod::Source,
     store::KnownPod,
 };
 
@@ -52,6 +54,28 @@ impl LocalPods {
             (address, LocalPod { pod, veth: *veth })
         });
         pods.collect()
+    }
+}
+
+impl LocalPods {
+    /// What other nodes are told of each pod. They never see its egress address.
+    pub fn descriptions(&self, interfaces: &Interfaces) -> Vec<Description> {
+        let mut all = BTreeMap::<_, Description>::new();
+        let visible = interfaces.iter().filter(|&(&it, _)| Source::of(it) != Source::EgressRange);
+        for (&address, (name, veth)) in visible {
+            let (uid, pod) = self.0.get(veth).cloned().unwrap_or_default();
+            let description = all.entry((name, uid.clone())).or_insert_with(|| Description {
+                namespace: name.namespace.clone(),
+                name: name.name.clone(),
+                uid,
+                addresses: Vec::new(),
+                veth: *veth,
+                labels: pod.labels.into_iter().collect(),
+                ports: pod.ports.into(),
+            });
+            description.addresses.push(address);
+        }
+        all.into_values().collect()
     }
 }
 

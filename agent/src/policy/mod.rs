@@ -1,13 +1,20 @@
 //! Network policy: the watches that feed [`podlane_policy`], the maps that it fills, and the wait that
 //! keeps a pod from starting before its rules are in force.
+//!
+//! A node judges both ends of its pods' connections. An ADD returns only once the node has published
+//! the pod, and has caught up with the policies and with every pod published before. So of any two
+//! pods, the younger one's node knows both, whatever has become of the other's agent.
 
+mod admission;
 mod audit;
 mod causes;
 mod gate;
+mod identity;
 mod local_pods;
 mod mode;
 mod objects;
-mod status;
+mod publisher;
+mod remote_pods;
 mod sync;
 mod watches;
 mod writer;
@@ -16,5 +23,5 @@ pub use causes::{Causes, DenialCount};
 pub use gate::PolicyGate;
 pub use local_pods::Interfaces;
 pub use mode::Mode;
-pub use status::Status;
+pub use publisher::withdraw_identities;
 pub use sync::{PolicyControl, start};

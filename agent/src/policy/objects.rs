@@ -1,82 +1,120 @@
-//! What network policy reads of the API's objects.
+//! What network policy reads of the API's objects. Reading the other fields would take most of the time.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
-use k8s_openapi::api::core::v1::{self, ContainerPort};
-use kube::api::{DynamicObject, ObjectMeta};
+use k8s_openapi::{
+    api::core::v1::{ContainerPort, NodeAddress, PodIP},
+    jiff::Timestamp,
+};
 use podlane_policy::{Identity, Kind, Labels, Node, Pod, Policy, RemotePod};
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
+use serde_json::Value;
 
+use super::{
+    identity::{self, Description},
+    remote_pods::Sighting,
+};
 use crate::cluster::named_ports;
 
-/// A policy that is being deleted counts as gone, since a finalizer of EKS's may hold it for ever.
-pub fn policy(kind: Kind, DynamicObject { metadata, data, .. }: DynamicObject) -> Option<Policy> {
-    let identity =
-        Identity { kind, namespace: metadata.namespace, name: metadata.name?, uid: metadata.uid? };
-    metadata.deletion_timestamp.is_none().then(|| Policy::read(identity, &data["spec"]))
+#[derive(Deserialize)]
+pub struct Object<Spec = IgnoredAny, Status = IgnoredAny> {
+    metadata: Metadata,
+    spec: Option<Spec>,
+    status: Option<Status>,
 }
 
-/// Whether a definition serves the version that podlane knows. `None` until it serves any.
-pub fn serves(kind: Kind, definition: &DynamicObject) -> Option<bool> {
-    let mut conditions = definition.data["status"]["conditions"].as_array()?.iter();
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    name: String,
+    namespace: Option<String>,
+    uid: String,
+    labels: BTreeMap<String, String>,
+    creation_timestamp: Option<Timestamp>,
+}
+
+/// It has no field that could fail to be read, because a policy must never count as absent.
+#[derive(Deserialize)]
+pub struct PolicyObject {
+    metadata: PolicyMetadata,
+    #[serde(default)]
+    spec: Value,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PolicyMetadata {
+    name: String,
+    namespace: Option<String>,
+    #[serde(default)]
+    uid: Value,
+    deletion_timestamp: Option<IgnoredAny>,
+}
+
+/// A policy that is being deleted counts as gone, since a finalizer of EKS's may hold it for ever.
+pub fn policy(kind: Kind, PolicyObject { metadata, spec }: PolicyObject) -> Option<Policy> {
+    let PolicyMetadata { name, namespace, uid, deletion_timestamp } = metadata;
+    let uid = uid.as_str().unwrap_or_default().to_owned();
+    deletion_timestamp
+        .is_none()
+        .then(|| Policy::read(Identity { kind, namespace, name, uid }, &spec))
+}
+
+/// The version in which to read a custom kind: the one that podlane knows, or else any that is served.
+/// A field that podlane does not know fails closed. `None` until the definition serves any.
+pub fn served_version(kind: Kind, definition: &Value) -> Option<String> {
+    let mut conditions = definition["status"]["conditions"].as_array()?.iter();
     conditions
         .find(|condition| condition["type"] == "Established" && condition["status"] == "True")?;
-    let mut versions = definition.data["spec"]["versions"].as_array()?.iter();
-    Some(versions.any(|version| version["name"] == kind.version() && version["served"] == true))
-}
-
-fn labels(metadata: ObjectMeta) -> Labels {
-    metadata.labels.unwrap_or_default().into()
+    let versions = definition["spec"]["versions"].as_array()?.iter();
+    let served = versions.filter(|it| it["served"] == true).filter_map(|it| it["name"].as_str());
+    served.max_by_key(|&name| name == kind.version()).map(str::to_owned)
 }
 
 #[expect(clippy::unnecessary_wraps, reason = "it has the signature of a digest")]
-pub fn namespace(namespace: v1::Namespace) -> Option<Labels> {
-    Some(labels(namespace.metadata))
+pub fn namespace(namespace: Object) -> Option<Labels> {
+    Some(namespace.metadata.labels.into())
 }
 
-pub fn node(node: v1::Node) -> Option<Node> {
+#[derive(Deserialize)]
+pub struct NodeStatus {
+    addresses: Option<Vec<NodeAddress>>,
+}
+
+pub fn node(node: Object<IgnoredAny, NodeStatus>) -> Option<Node> {
     let addresses =
         node.status?.addresses?.into_iter().filter_map(|listed| listed.address.parse().ok());
-    Some(Node { labels: labels(node.metadata), addresses: addresses.collect() })
+    Some(Node { labels: node.metadata.labels.into(), addresses: addresses.collect() })
 }
 
-/// The few fields of a pod that matter to its peers. Reading the others would take most of the time.
-#[derive(Clone, Debug, Deserialize)]
-pub struct PeerPod {
-    metadata: ObjectMeta,
-    #[serde(default)]
-    spec: Spec,
-    #[serde(default)]
-    status: Status,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Spec {
+pub struct PodSpec {
     host_network: bool,
     containers: Vec<Container>,
     init_containers: Vec<Container>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Container {
     ports: Option<Vec<ContainerPort>>,
     restart_policy: String,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default)]
-struct Status {
+pub struct PodStatus {
     phase: String,
     #[serde(rename = "podIPs")]
-    addresses: Vec<v1::PodIP>,
+    addresses: Vec<PodIP>,
 }
 
-crate::cluster::watch::stands_for!(PeerPod, v1::Pod);
-
 /// A pod that has finished still lists the address that it has lost.
-pub fn remote_pod(PeerPod { mut metadata, spec, status }: PeerPod) -> Option<RemotePod> {
+pub fn remote_pod(
+    Object { metadata, spec, status }: Object<PodSpec, PodStatus>,
+) -> Option<Sighting> {
+    let (spec, status) = (spec?, status?);
     if spec.host_network || ["Succeeded", "Failed"].contains(&status.phase.as_str()) {
         return None;
     }
@@ -87,30 +125,46 @@ pub fn remote_pod(PeerPod { mut metadata, spec, status }: PeerPod) -> Option<Rem
         .map(|container| (&container.ports, container.restart_policy == "Always"));
     let addresses: Box<[IpAddr]> =
         status.addresses.iter().filter_map(|listed| listed.ip.parse().ok()).collect();
-    Some(RemotePod {
+    let pod = RemotePod {
         addresses: Some(addresses).filter(|addresses| !addresses.is_empty())?,
-        created: metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
+        created: metadata.creation_timestamp.map_or(0, Timestamp::as_second),
         is_published: false,
         pod: Pod {
-            namespace: metadata.namespace.take()?.into(),
-            labels: labels(metadata),
+            namespace: metadata.namespace?.into(),
+            labels: metadata.labels.into(),
             ports: named_ports(containers.chain(sidecars)),
         },
-    })
+    };
+    Some(Sighting::new(&metadata.name, &metadata.uid, pod))
+}
+
+/// A pod that some node has published.
+pub enum Published {
+    Own(Box<Description>),
+    Remote(Sighting),
+}
+
+pub fn published(own_node: &str, object: Object<identity::Identity>) -> Option<Published> {
+    let identity::Identity { pod, since } = object.spec?;
+    if identity::is_slot_of(own_node, &object.metadata.name) {
+        return Some(Published::Own(pod.into()));
+    }
+    let Description { namespace, name, uid, addresses, labels, ports, .. } = pod;
+    let pod = Pod { namespace: namespace.into(), labels: labels.into(), ports: ports.into() };
+    let pod = RemotePod { pod, addresses: addresses.into(), created: since, is_published: true };
+    Some(Published::Remote(Sighting::new(&name, &uid, pod)))
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, from_value, json};
+    use serde_json::{from_value, json};
 
     use super::*;
 
     fn peer(spec: &Value, phase: &str) -> Option<RemotePod> {
         let status = json!({"phase": phase, "podIPs": [{"ip": "fd00::1"}, {"ip": "10.0.0.9"}]});
-        remote_pod(
-            from_value(json!({"metadata": {"namespace": "a"}, "spec": spec, "status": status}))
-                .unwrap(),
-        )
+        let object = json!({"metadata": {"namespace": "a"}, "spec": spec, "status": status});
+        remote_pod(from_value(object).unwrap()).map(|sighting| sighting.pod)
     }
 
     #[test]
@@ -138,5 +192,21 @@ mod tests {
             json!({"name": "p", "uid": "1", "deletionTimestamp": "2026-01-01T00:00:00Z"});
         let object = from_value(json!({"metadata": metadata, "spec": {}})).unwrap();
         assert_eq!(policy(Kind::NetworkPolicy, object), None);
+    }
+
+    #[test]
+    fn a_kind_is_read_in_another_version_if_the_known_one_is_not_served() {
+        let version = |served: &[&str]| {
+            let versions = ["v1alpha2", "v1"]
+                .map(|name| json!({"name": name, "served": served.contains(&name)}));
+            let status = json!({"conditions": [{"type": "Established", "status": "True"}]});
+            served_version(
+                Kind::ClusterNetworkPolicy,
+                &json!({"spec": {"versions": versions}, "status": status}),
+            )
+        };
+        assert_eq!(version(&["v1alpha2", "v1"]).as_deref(), Some("v1alpha2"));
+        assert_eq!(version(&["v1"]).as_deref(), Some("v1"));
+        assert_eq!(version(&[]), None);
     }
 }

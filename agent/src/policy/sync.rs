@@ -6,28 +6,27 @@
 
 use std::{
     collections::BTreeSet,
-    mem,
-    pin::pin,
-    thread,
+    mem, thread,
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use futures::FutureExt;
-use podlane_policy::{Compiler, Identity};
+use podlane_policy::{Compiler, Identity, Reach};
 use tokio::{
     runtime::Handle,
-    sync::{mpsc, watch},
+    sync::{mpsc, oneshot, watch},
     time::{MissedTickBehavior, interval},
 };
 use tracing::info;
 
 use super::{
-    Interfaces, Mode, PolicyGate, Status,
-    gate::Arrival,
+    Interfaces, Mode, PolicyGate,
+    admission::RuleWait,
+    gate::{Arrival, Request, Status},
     local_pods::{LocalPods, expected_interfaces},
-    mode,
-    watches::Watches,
+    publisher::{self, WantedIdentities},
+    watches::{Handles, Update, Watches},
     writer::Writer,
 };
 use crate::{
@@ -54,6 +53,8 @@ struct Inputs {
 pub struct PolicyControl {
     inputs: watch::Sender<Inputs>,
     status: watch::Receiver<Status>,
+    /// An earlier agent has written the maps in this boot.
+    was_written: bool,
 }
 
 impl PolicyControl {
@@ -65,8 +66,13 @@ impl PolicyControl {
 
     /// Whether the programs can be attached without leaving a pod unprotected.
     pub fn is_in_hand(&self) -> bool {
+        self.was_written || self.is_written()
+    }
+
+    /// The same, for maps that no earlier agent has had.
+    pub fn is_written(&self) -> bool {
         let status = self.status.borrow();
-        status.has_been_in_force || !status.may_deny()
+        status.is_written || !status.mode.mode.denies()
     }
 }
 
@@ -74,17 +80,22 @@ struct PolicySync {
     compiler: Compiler,
     watches: Watches,
     local_pods: LocalPods,
+    identities: watch::Sender<WantedIdentities>,
     writer: Option<Writer>,
     inputs: watch::Receiver<Inputs>,
     view: watch::Receiver<View>,
     /// The node's interfaces, or what the API server says of its pods, may have changed.
     has_new_pods: bool,
-    waiting: Vec<Arrival>,
+    /// Which pods the policies could select. Absent until they have been listed.
+    reach: Option<Reach>,
+    /// The ADDs that wait for the watches, for their interfaces to be told of, and for their rules.
+    askers: Vec<oneshot::Sender<Reach>>,
+    expected: Vec<Arrival>,
+    present: Vec<Arrival>,
     status: Status,
-    is_upgraded: Option<bool>,
     saved: PolicyCache,
     stuck_since: Option<Instant>,
-    /// The flaws of the policies in force that have had their Event.
+    /// The refusals of the policies in force that have had their Event.
     announced: BTreeSet<(Identity, String)>,
     notices: Notices,
     changed: mpsc::Sender<()>,
@@ -98,77 +109,92 @@ pub fn start(
     setting: Option<PolicyMode>,
 ) -> Result<(PolicyGate, PolicyControl, mpsc::Receiver<()>)> {
     let (inputs, told) = watch::channel(Inputs { setting, interfaces: None });
-    let ((arrivals, arrived), (changed, receiver)) = (mpsc::unbounded_channel(), mpsc::channel(1));
-    let (published, status) = watch::channel(Status::off());
+    let ((requests, requested), (changed, receiver)) =
+        (mpsc::unbounded_channel(), mpsc::channel(1));
+    let mode = cluster.own_node().map_or(Mode::WITHOUT_CLUSTER, |_| Mode::of(setting));
+    let (published, status) = watch::channel(Status { mode, obstacle: None, is_written: false });
+    let (new_handles, handles) = watch::channel(Handles::default());
+    let saved = store::load_policy_cache();
+    let control =
+        PolicyControl { inputs, status: status.clone(), was_written: saved.reach.is_some() };
     if let Some(node) = cluster.own_node() {
-        let saved = store::load_policy_cache();
+        let (identities, wanted) = watch::channel(None);
+        tokio::spawn(publisher::run(cluster.clone(), node.clone(), wanted, notices.clone()));
+        info!(mode = mode.mode.as_str(), "network policy");
         let sync = PolicySync {
             compiler: Compiler::new(0),
-            watches: Watches::new(node.clone()),
+            watches: Watches::new(node.clone(), cluster.watches().clone(), new_handles),
             local_pods: LocalPods(saved.pods.clone()),
+            identities,
             writer: None,
             inputs: told,
             view: cluster.view(),
             has_new_pods: true,
-            waiting: Vec::new(),
-            status: Status {
-                reach: saved.reach.clone(),
-                has_been_in_force: saved.reach.is_some(),
-                ..Status::default()
-            },
-            is_upgraded: saved.is_upgraded,
+            reach: None,
+            askers: Vec::new(),
+            expected: Vec::new(),
+            present: Vec::new(),
+            status: status.borrow().clone(),
             saved,
             stuck_since: None,
             announced: BTreeSet::new(),
             notices: notices.clone(),
             changed,
         };
-        published.send_replace(sync.status.clone());
-        let (runtime, age) = (Handle::current(), mode::is_upgraded(node.client.clone()));
-        let run = move || runtime.block_on(sync.run(age, arrived, published));
+        let runtime = Handle::current();
+        let run = move || runtime.block_on(sync.run(requested, published));
         thread::Builder::new().name("policy".into()).spawn(run)?;
     }
-    let gate = PolicyGate { status: status.clone(), arrivals, notices: notices.clone() };
-    Ok((gate, PolicyControl { inputs, status }, receiver))
+    let (cluster, notices) = (cluster.clone(), notices.clone());
+    Ok((PolicyGate { status, handles, requests, cluster, notices }, control, receiver))
 }
 
 impl PolicySync {
     async fn run(
         mut self,
-        is_upgraded: impl Future<Output = bool>,
-        mut arrivals: mpsc::UnboundedReceiver<Arrival>,
+        mut requests: mpsc::UnboundedReceiver<Request>,
         published: watch::Sender<Status>,
     ) {
-        let (mut is_upgraded, mut ticks) = (pin!(is_upgraded), interval(TICK));
+        let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let outcome = self.step();
             self.report(outcome);
             published.send_if_modified(|old| mem::replace(old, self.status.clone()) != self.status);
-            let has_rules =
-                self.writer.as_ref().is_some_and(|writer| writer.maps.generation() != 0);
             let needs_ticks =
-                has_rules || self.stuck_since.is_some() || self.watches.is_lingering();
+                self.has_policies() || self.stuck_since.is_some() || self.watches.is_lingering();
             tokio::select! {
-                update = self.watches.next() => self.watches.apply(update, &mut self.compiler.facts),
-                Some(arrival) = arrivals.recv() => self.waiting.push(arrival),
+                update = self.watches.next() => self.apply(update),
+                Some(request) = requests.recv() => self.take(request),
                 Ok(()) = self.inputs.changed() => self.has_new_pods = true,
                 Ok(()) = self.view.changed() => self.has_new_pods = true,
-                answer = &mut is_upgraded, if self.status.mode.is_none() && self.is_upgraded.is_none() => self.is_upgraded = Some(answer),
                 _ = ticks.tick(), if needs_ticks => self.tick(),
             }
             for _ in 0..BATCH {
                 let Some(update) = self.watches.next().now_or_never() else { break };
-                self.watches.apply(update, &mut self.compiler.facts);
+                self.apply(update);
             }
-            while let Ok(arrival) = arrivals.try_recv() {
-                self.waiting.push(arrival);
+            while let Ok(request) = requests.try_recv() {
+                self.take(request);
             }
         }
     }
 
+    fn apply(&mut self, update: Option<Update>) {
+        if let Some(update) = update {
+            self.watches.apply(update, &mut self.compiler.facts);
+        }
+    }
+
+    fn take(&mut self, request: Request) {
+        match request {
+            Request::Reach(asker) => self.askers.push(asker),
+            Request::Arrival(arrival) => self.expected.push(arrival),
+        }
+    }
+
     fn is_in(&self, mode: PolicyMode) -> bool {
-        self.status.mode.is_some_and(|now| now.mode == mode)
+        self.status.mode.mode == mode
     }
 
     fn tick(&mut self) {
@@ -182,19 +208,22 @@ impl PolicySync {
 
     /// Brings the maps up to date, or says why it cannot.
     fn step(&mut self) -> Result<()> {
-        self.waiting.retain(|arrival| !arrival.done.is_closed());
+        self.askers.retain(|asker| !asker.is_closed());
+        for waiting in [&mut self.expected, &mut self.present] {
+            waiting.retain(|arrival| !arrival.done.is_closed());
+        }
         if self.writer.is_none() && self.inputs.borrow().interfaces.is_some() {
             self.writer = Some(Writer::open(&mut self.compiler, self.changed.clone())?);
             self.has_new_pods = true;
         }
         self.follow_policies();
-        let present = self.follow_local_pods();
-        let needs = self.compiler.needs();
-        self.watches.follow_peers(&needs, &mut self.compiler.facts);
-        if let Some(awaited) = self.awaited() {
-            self.waiting.extend(present);
-            self.let_unselected_pods_pass()?;
-            anyhow::bail!("the API server has not listed the kind {awaited}");
+        self.follow_local_pods();
+        let (needs, has_policies) = (self.compiler.needs(), self.has_policies());
+        self.watches.follow_peers(&needs, has_policies, &mut self.compiler.facts);
+        let lacks_pods = has_policies && self.view.borrow().pods.is_none();
+        if let Some(awaited) = self.watches.awaited().or(lacks_pods.then_some("Pod")) {
+            self.let_pods_pass_without_rules()?;
+            bail!("the API server has not listed the kind {awaited}");
         }
         let is_audit = self.is_in(PolicyMode::Audit);
         let Some(writer) = &mut self.writer else {
@@ -202,90 +231,92 @@ impl PolicySync {
             self.compiler.update();
             return Ok(());
         };
-        if let Err(error) = writer.write(&mut self.compiler, is_audit) {
-            self.waiting.extend(present);
-            return Err(error);
-        }
-        self.status.has_been_in_force = true;
+        writer.write(&mut self.compiler, is_audit)?;
+        self.status.is_written = true;
         let tidied = writer.tidy(&self.compiler);
-        for arrival in present {
-            if needs.namespaces
-                && arrival.ticket.is_required
-                && !self.compiler.facts.has_namespace(&arrival.ticket.name.namespace)
-            {
-                self.waiting.push(arrival);
-            } else {
-                let _ = arrival.done.send(());
-            }
-        }
+        self.answer_adds(needs.namespaces);
         self.save().and(tidied)
     }
 
     fn follow_policies(&mut self) {
-        let mode = Mode::of(self.inputs.borrow().setting, self.is_upgraded);
+        let mode = Mode::of(self.inputs.borrow().setting);
         if mem::replace(&mut self.status.mode, mode) != mode {
-            info!(mode = mode.map(|mode| mode.mode.as_str()), "network policy");
+            info!(mode = mode.mode.as_str(), "network policy");
             self.watches.has_new_policies = true;
         }
         let (is_strict, is_off) = (self.is_in(PolicyMode::Strict), self.is_in(PolicyMode::Off));
         self.compiler.facts.set_strict(is_strict);
         self.watches.follow_policies(!is_off, &mut self.compiler.facts);
-        self.status.knows_policies = self.watches.knows_policies();
-        if self.status.knows_policies && mem::take(&mut self.watches.has_new_policies) {
-            self.status.reach = Some(self.compiler.facts.reach());
-            self.has_new_pods = true;
+        if self.watches.knows_policies() && mem::take(&mut self.watches.has_new_policies) {
+            let had_policies = self.has_policies();
+            self.reach = Some(self.compiler.facts.reach());
+            self.has_new_pods |= had_policies != self.has_policies() || is_off;
         }
     }
 
-    /// Returns the waiting pods whose interfaces the agent has told of, and the compiler now knows.
-    fn follow_local_pods(&mut self) -> Vec<Arrival> {
+    /// Tells the compiler and the other nodes of this node's pods.
+    fn follow_local_pods(&mut self) {
         let (inputs, view) = (self.inputs.borrow(), self.view.borrow());
-        if !self.has_policies() {
-            // The last policy may have gone while these waited.
-            return mem::take(&mut self.waiting);
-        }
-        let Some(bound) = &view.pods else { return Vec::new() };
-        let Some(interfaces) = inputs.interfaces.as_ref().filter(|_| self.writer.is_some()) else {
-            self.compiler
-                .facts
-                .set_local_pods(LocalPods::default().update(&expected_interfaces(bound), bound));
-            return Vec::new();
+        let Some(bound) = &view.pods else { return };
+        let Some(interfaces) = &inputs.interfaces else {
+            let expected = LocalPods::default().update(&expected_interfaces(bound), bound);
+            return self.compiler.facts.set_local_pods(expected);
         };
-        let mut present = Vec::new();
-        for arrival in mem::take(&mut self.waiting) {
+        for arrival in mem::take(&mut self.expected) {
             let Arrival { ticket, address, .. } = &arrival;
             let Some(&(_, veth)) = interfaces.get(address).filter(|(name, _)| *name == ticket.name)
             else {
-                self.waiting.push(arrival);
+                self.expected.push(arrival);
                 continue;
             };
             if let Some(facts) = &ticket.facts {
                 self.local_pods.bind(veth, &ticket.name, facts);
             }
-            present.push(arrival);
+            self.present.push(arrival);
+            self.has_new_pods = true;
         }
-        if mem::take(&mut self.has_new_pods) || !present.is_empty() {
+        if mem::take(&mut self.has_new_pods) {
             self.compiler.facts.set_local_pods(self.local_pods.update(interfaces, bound));
+            let mut identities = self.local_pods.descriptions(interfaces);
+            identities.retain(|_| !self.is_in(PolicyMode::Off));
+            self.identities
+                .send_if_modified(|old| old.replace(identities.clone()) != Some(identities));
         }
-        present
     }
 
     fn has_policies(&self) -> bool {
-        self.status.reach.as_ref().is_some_and(|reach| !reach.is_empty())
+        self.reach.as_ref().is_some_and(|reach| !reach.is_empty())
     }
 
-    /// A kind of object without which the rules cannot be worked out.
-    fn awaited(&self) -> Option<&'static str> {
-        let lacks_pods = self.has_policies() && self.view.borrow().pods.is_none();
-        self.watches.awaited().or(lacks_pods.then_some("Pod")).or(self
-            .status
-            .mode
-            .is_none()
-            .then_some("ClusterRole"))
+    /// Answers the ADDs that have nothing more to wait for, now that the maps have all that is known.
+    fn answer_adds(&mut self, needs_namespaces: bool) {
+        let (are_current, has_policies) = (self.watches.are_current(), self.has_policies());
+        if let Some(reach) = self.reach.as_ref().filter(|_| are_current) {
+            self.askers.drain(..).for_each(|asker| drop(asker.send(reach.clone())));
+        }
+        let identities = self.identities.borrow();
+        let is_known_everywhere = |Arrival { ticket, address, .. }: &Arrival| {
+            let own = identities.iter().flatten().find(|pod| pod.addresses.contains(address));
+            own.is_some_and(|own| self.watches.has_seen(own))
+                && (!needs_namespaces || self.compiler.facts.has_namespace(&ticket.name.namespace))
+        };
+        let may_start = |arrival: &mut Arrival| {
+            arrival.ticket.wait != RuleWait::Required
+                || (are_current && (!has_policies || is_known_everywhere(arrival)))
+        };
+        for arrival in self.present.extract_if(.., may_start) {
+            let _ = arrival.done.send(());
+        }
     }
 
-    fn let_unselected_pods_pass(&mut self) -> Result<()> {
-        for arrival in self.waiting.extract_if(.., |arrival| !arrival.ticket.is_required) {
+    /// Answers the ADDs that need no rules, while none can be worked out.
+    fn let_pods_pass_without_rules(&mut self) -> Result<()> {
+        let is_optional = |arrival: &mut Arrival| arrival.ticket.wait == RuleWait::IfPossible;
+        let waiting = self
+            .expected
+            .extract_if(.., is_optional)
+            .chain(self.present.extract_if(.., is_optional));
+        for arrival in waiting {
             if let Some(writer) = &mut self.writer
                 && writer.maps.forget_peer(arrival.address)?
             {
@@ -297,15 +328,8 @@ impl PolicySync {
     }
 
     fn save(&mut self) -> Result<()> {
-        let (saved, pods) = (&self.saved, &self.local_pods.0);
-        if (saved.is_upgraded, &saved.reach, &saved.pods)
-            != (self.is_upgraded, &self.status.reach, pods)
-        {
-            let cache = PolicyCache {
-                is_upgraded: self.is_upgraded,
-                reach: self.status.reach.clone(),
-                pods: pods.clone(),
-            };
+        if (&self.saved.reach, &self.saved.pods) != (&self.reach, &self.local_pods.0) {
+            let cache = PolicyCache { reach: self.reach.clone(), pods: self.local_pods.0.clone() };
             store::save_policy_cache(&cache)?;
             self.saved = cache;
         }
@@ -324,18 +348,14 @@ impl PolicySync {
         let audited = "this cluster has network policies, and podlane only audits them. \
                        `podlane drops` shows what they would deny; set policy.mode to enforce, or to off";
         let is_audited = self.is_in(PolicyMode::Audit) && self.has_policies();
-        let unenforced =
-            is_audited.then(|| audited.to_owned()).or_else(|| self.watches.unknown_version());
-        self.notices.set(Problem::NetworkPolicyNotEnforced, unenforced);
-        self.status.obstacle = failure;
-        self.announce_refusals();
-    }
-
-    fn announce_refusals(&mut self) {
-        let flaws = self.compiler.refusals();
-        for (policy, message) in flaws.difference(&self.announced).cloned() {
+        self.notices.set(Problem::NetworkPolicyNotEnforced, is_audited.then(|| audited.to_owned()));
+        let refusals = self.compiler.refusals();
+        for (policy, message) in refusals.difference(&self.announced).cloned() {
             self.notices.tell(Subject::Policy(policy), Reason::PolicyRefused, message);
         }
-        self.announced = flaws;
+        // A takeover must not cut off the pods of a policy that AWS's agent enforces as it is written.
+        let refusal = refusals.first().map(|(policy, message)| format!("{policy}: {message}"));
+        self.status.obstacle = failure.or(refusal.filter(|_| self.writer.is_none()));
+        self.announced = refusals;
     }
 }

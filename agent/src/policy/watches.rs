@@ -1,84 +1,116 @@
-//! The watches that network policy needs. Most run only while some rule on the node depends on them.
+//! The watches that network policy needs. Most run only while some rule depends on them.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     future::poll_fn,
     task::Poll,
     time::{Duration, Instant},
 };
 
 use futures::{StreamExt, stream::BoxStream};
-use kube::{Api, api::GroupVersionKind};
-use podlane_policy::{Facts, Kind, Labels, Needs, Node, Policy, RemotePod};
+use k8s_openapi::api::core::v1;
+use podlane_policy::{Facts, Kind, Labels, Needs, Node, PodScope, Policy};
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
 
-use super::objects;
+use super::{
+    identity::{self, Description},
+    objects::{self, Published},
+    remote_pods::{Origin, RemotePods, Sighting},
+};
 use crate::cluster::{
     OwnNode,
-    watch::{Change, Selector, follow, log_errors, untyped},
+    watch::{Change, Collection, Name, WatchHandle, WatchRegistry},
 };
 
-/// For how long a watch outlasts its use. Without this, each pod of a Job could cost a list of all pods.
+/// For how long a watch outlasts its use. Without this, each pod of a Job could cost a list of pods.
 const LINGER: Duration = Duration::from_secs(30);
-const CUSTOM_KINDS: [Kind; 2] = [Kind::ClusterNetworkPolicy, Kind::EksClusterNetworkPolicy];
+/// A longer selector might not fit into a URL, and one tenant's rule would then stop a watch.
+const LONGEST_SELECTOR: usize = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {
-    Policies(Kind),
-    /// Whether the cluster has this kind.
+    /// Whether the cluster has a custom kind.
     Definition(Kind),
+    /// A kind, and the version in which it is read.
+    Policies(Kind, String),
     Namespaces,
-    RemotePods,
     Nodes,
+    Peers(Origin),
 }
 
 impl Source {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Policies(kind) => kind.name(),
-            Self::Definition(_) => "CustomResourceDefinition",
-            Self::Namespaces => "Namespace",
-            Self::RemotePods => "Pod",
-            Self::Nodes => "Node",
-        }
+    fn is_of_policies(&self) -> bool {
+        matches!(self, Self::Definition(_) | Self::Policies(..))
     }
 }
 
 pub enum Update {
+    /// The version to read the kind in, if the cluster has it.
+    Definition(Kind, Option<String>),
     Policies(Kind, Change<Policy>),
-    /// Whether it serves the version that podlane knows, if there is a definition.
-    Definition(Kind, Option<bool>),
     Namespaces(Change<Labels>),
-    RemotePods(Change<RemotePod>),
     Nodes(Change<Node>),
+    Identities(Change<Published>),
+    Pods(PodScope, Change<Sighting>),
+}
+
+/// The watches that an ADD turns to.
+#[derive(Default)]
+pub struct Handles {
+    /// It confirms these. The pods' watches are many or large, so it has other proofs for those: its
+    /// own Pod and its own identity must come by.
+    pub confirmed: Vec<WatchHandle>,
+    pub identities: Option<WatchHandle>,
 }
 
 struct Watch {
     updates: BoxStream<'static, Update>,
+    handle: WatchHandle,
     is_listed: bool,
     unneeded_since: Option<Instant>,
 }
 
 pub struct Watches {
     node: OwnNode,
+    registry: WatchRegistry,
+    handles: watch::Sender<Handles>,
     running: BTreeMap<Source, Watch>,
-    /// The custom kinds that the cluster has, and whether it serves the version that podlane knows.
-    defined: BTreeMap<Kind, bool>,
+    /// The custom kinds that the cluster has, and the versions in which they are read.
+    defined: BTreeMap<Kind, String>,
+    remote_pods: RemotePods,
+    /// This node's identities, as they have come back among everybody's.
+    own_identities: BTreeMap<Name, Description>,
     /// The policies may have changed since this was last cleared.
     pub has_new_policies: bool,
 }
 
 impl Watches {
-    pub fn new(node: OwnNode) -> Self {
-        Self { node, running: BTreeMap::new(), defined: BTreeMap::new(), has_new_policies: true }
+    pub fn new(node: OwnNode, registry: WatchRegistry, handles: watch::Sender<Handles>) -> Self {
+        Self {
+            node,
+            registry,
+            handles,
+            running: BTreeMap::new(),
+            defined: BTreeMap::new(),
+            remote_pods: RemotePods::default(),
+            own_identities: BTreeMap::new(),
+            has_new_policies: true,
+        }
     }
 
-    /// The next change. Dropping the future loses none.
-    pub async fn next(&mut self) -> Update {
+    /// The next change, or `None` when a watch has fallen behind or caught up. Dropping the future
+    /// loses no change.
+    pub async fn next(&mut self) -> Option<Update> {
         poll_fn(|context| {
             for watch in self.running.values_mut() {
+                let was_current = watch.handle.is_current();
                 if let Poll::Ready(Some(update)) = watch.updates.poll_next_unpin(context) {
                     watch.is_listed = true;
-                    return Poll::Ready(update);
+                    return Poll::Ready(Some(update));
+                }
+                if watch.handle.is_current() != was_current {
+                    return Poll::Ready(None);
                 }
             }
             Poll::Pending
@@ -88,66 +120,109 @@ impl Watches {
 
     pub fn apply(&mut self, update: Update, facts: &mut Facts) {
         match update {
+            Update::Definition(kind, Some(version)) => self.defined.extend([(kind, version)]),
+            Update::Definition(kind, None) => self.defined.retain(|other, _| *other != kind),
             Update::Policies(kind, change) => {
                 self.has_new_policies = true;
                 match change {
-                    Change::One(name, policy) => facts.set_policy(kind, name, policy),
                     Change::All(all) => facts.set_policies(kind, all),
+                    Change::One(name, policy) => facts.set_policy(kind, name, policy),
                 }
             }
-            Update::Definition(kind, Some(is_served)) => self.defined.extend([(kind, is_served)]),
-            Update::Definition(kind, None) => self.defined.retain(|other, _| *other != kind),
             Update::Namespaces(Change::All(all)) => facts.set_namespaces(all),
             Update::Namespaces(Change::One(name, labels)) => facts.set_namespace(name, labels),
-            Update::RemotePods(Change::All(all)) => facts.set_remote_pods(all),
-            Update::RemotePods(Change::One(name, pod)) => facts.set_remote_pod(name, pod),
             Update::Nodes(Change::All(all)) => facts.set_nodes(all),
             Update::Nodes(Change::One(name, node)) => facts.set_node(name, node),
+            Update::Identities(change) => {
+                let remote = self.keep_own(change);
+                self.apply_pods(&Origin::Identities, remote, facts);
+            }
+            Update::Pods(scope, change) => self.apply_pods(&Origin::Pods(scope), change, facts),
         }
+    }
+
+    fn apply_pods(&mut self, origin: &Origin, change: Change<Sighting>, facts: &mut Facts) {
+        self.remote_pods.apply(origin, change, |key, pod| facts.set_remote_pod(key, pod));
+    }
+
+    /// Returns the part of the change that is about other nodes.
+    fn keep_own(&mut self, change: Change<Published>) -> Change<Sighting> {
+        match &change {
+            Change::All(_) => self.own_identities.clear(),
+            Change::One(name, _) => drop(self.own_identities.remove(name)),
+        }
+        change.filter_map(|name, published| match published {
+            Published::Own(pod) => self.own_identities.insert(name.clone(), *pod).and(None),
+            Published::Remote(sighting) => Some(sighting),
+        })
+    }
+
+    /// Whether this identity has come back, and so all that were published before it have come too.
+    pub fn has_seen(&self, own: &Description) -> bool {
+        self.own_identities.values().any(|seen| seen == own)
     }
 
     pub fn follow_policies(&mut self, is_on: bool, facts: &mut Facts) {
-        self.set(Source::Policies(Kind::NetworkPolicy), is_on, Duration::ZERO, facts);
-        for kind in CUSTOM_KINDS {
-            self.set(Source::Definition(kind), is_on, Duration::ZERO, facts);
-            self.set(
-                Source::Policies(kind),
-                self.defined.get(&kind) == Some(&true),
-                Duration::ZERO,
-                facts,
-            );
+        let custom = Kind::ALL.into_iter().filter(|&kind| kind != Kind::NetworkPolicy);
+        let built_in = (Kind::NetworkPolicy, Kind::NetworkPolicy.version().to_owned());
+        let served = self.defined.clone().into_iter().chain([built_in]);
+        let sources = custom
+            .map(Source::Definition)
+            .chain(served.map(|(kind, it)| Source::Policies(kind, it)));
+        self.follow(&sources.filter(|_| is_on).collect(), true, facts);
+    }
+
+    /// With any policy in the cluster, a connection's other end may have rules, so all pods matter.
+    pub fn follow_peers(&mut self, needs: &Needs, has_policies: bool, facts: &mut Facts) {
+        let fit = |scope: &PodScope| match scope {
+            PodScope::Labelled(selector) if selector.len() > LONGEST_SELECTOR => PodScope::All,
+            other => other.clone(),
+        };
+        let others = [
+            (Source::Namespaces, needs.namespaces),
+            (Source::Nodes, needs.nodes),
+            (Source::Peers(Origin::Identities), has_policies),
+        ];
+        let pods = needs.pods.iter().map(|scope| Source::Peers(Origin::Pods(fit(scope))));
+        let others =
+            others.into_iter().filter_map(|(source, is_needed)| is_needed.then_some(source));
+        self.follow(&pods.chain(others).collect(), false, facts);
+    }
+
+    /// Makes `needed` the running watches either of policies or of all else.
+    fn follow(&mut self, needed: &BTreeSet<Source>, of_policies: bool, facts: &mut Facts) {
+        let linger = if of_policies { Duration::ZERO } else { LINGER };
+        let is_over = |source: &Source, watch: &mut Watch| {
+            if source.is_of_policies() == of_policies {
+                let since = || watch.unneeded_since.unwrap_or_else(Instant::now);
+                watch.unneeded_since = (!needed.contains(source)).then(since);
+            }
+            // One that is not needed and fails would only feed the rules with stale facts.
+            let is_over = |since: Instant| since.elapsed() >= linger || !watch.handle.is_current();
+            source.is_of_policies() == of_policies && watch.unneeded_since.is_some_and(is_over)
+        };
+        let ended: Vec<_> =
+            self.running.extract_if(.., is_over).map(|(source, _)| source).collect();
+        let new: Vec<_> = needed.iter().filter(|it| !self.running.contains_key(it)).collect();
+        if ended.is_empty() && new.is_empty() {
+            return;
         }
-    }
-
-    pub fn follow_peers(&mut self, needs: &Needs, facts: &mut Facts) {
-        self.set(Source::Namespaces, needs.namespaces, LINGER, facts);
-        self.set(Source::RemotePods, !needs.pods.is_empty(), LINGER, facts);
-        self.set(Source::Nodes, needs.nodes, LINGER, facts);
-    }
-
-    fn set(&mut self, source: Source, is_needed: bool, linger: Duration, facts: &mut Facts) {
-        if is_needed {
-            let start = || Watch {
-                updates: start(&self.node, source),
-                is_listed: false,
-                unneeded_since: None,
-            };
-            self.running.entry(source).or_insert_with(start).unneeded_since = None;
-        } else if let Some(watch) = self.running.get_mut(&source)
-            && watch.unneeded_since.get_or_insert_with(Instant::now).elapsed() >= linger
-        {
-            self.running.remove(&source);
+        for source in ended {
             self.apply(nothing(source), facts);
         }
-    }
-
-    /// Names a kind whose policies cannot be listed, because the cluster has another version of it.
-    pub fn unknown_version(&self) -> Option<String> {
-        let (kind, _) = self.defined.iter().find(|(_, is_served)| !**is_served)?;
-        let (name, group, version) = (kind.name(), kind.group(), kind.version());
-        Some(format!(
-            "{name} is not enforced, because the cluster does not serve it as {group}/{version}"
-        ))
+        for source in new {
+            self.running.insert(source.clone(), self.start(source.clone()));
+        }
+        self.registry.announce();
+        let confirmed =
+            self.running.iter().filter(|(source, _)| !matches!(source, Source::Peers(_)));
+        self.handles.send_replace(Handles {
+            confirmed: confirmed.map(|(_, watch)| watch.handle.clone()).collect(),
+            identities: self
+                .running
+                .get(&Source::Peers(Origin::Identities))
+                .map(|it| it.handle.clone()),
+        });
     }
 
     pub fn is_lingering(&self) -> bool {
@@ -156,79 +231,101 @@ impl Watches {
 
     /// Whether every policy has been listed.
     pub fn knows_policies(&self) -> bool {
-        !self.unlisted().any(|source| matches!(source, Source::Policies(_) | Source::Definition(_)))
+        self.running.iter().all(|(source, watch)| watch.is_listed || !source.is_of_policies())
     }
 
     /// A kind that is needed, and has not been listed yet.
     pub fn awaited(&self) -> Option<&'static str> {
-        self.unlisted().next().map(Source::name)
+        self.running.values().find(|watch| !watch.is_listed).map(|watch| watch.handle.kind())
     }
 
-    fn unlisted(&self) -> impl Iterator<Item = Source> {
-        let unlisted = self
-            .running
-            .iter()
-            .filter(|(_, watch)| !watch.is_listed && watch.unneeded_since.is_none());
-        unlisted.map(|(&source, _)| source)
+    pub fn are_current(&self) -> bool {
+        self.running.values().all(|watch| watch.handle.is_current())
     }
+
+    fn start(&self, source: Source) -> Watch {
+        let own_node = self.node.name.clone();
+        match source {
+            Source::Definition(kind) => {
+                let path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions".to_owned();
+                let one = Collection::at("CustomResourceDefinition", path).with_fields(format!(
+                    "metadata.name={}.{}",
+                    plural(kind),
+                    kind.group()
+                ));
+                let version = move |definition| objects::served_version(kind, &definition);
+                self.watch(one.often_confirmed(), version, move |change| match change {
+                    Change::All(all) => Update::Definition(kind, all.into_values().next()),
+                    Change::One(_, version) => Update::Definition(kind, version),
+                })
+            }
+            Source::Policies(kind, version) => {
+                let path = format!("/apis/{}/{version}/{}", kind.group(), plural(kind));
+                let all = Collection::at(kind.name(), path).often_confirmed();
+                self.watch(
+                    all,
+                    move |it| objects::policy(kind, it),
+                    move |it| Update::Policies(kind, it),
+                )
+            }
+            Source::Namespaces => {
+                let all = Collection::of::<v1::Namespace>().often_confirmed();
+                self.watch(all, objects::namespace, Update::Namespaces)
+            }
+            Source::Nodes => self.watch(
+                Collection::of::<v1::Node>().often_confirmed(),
+                objects::node,
+                Update::Nodes,
+            ),
+            Source::Peers(Origin::Identities) => {
+                let digest = move |object| objects::published(&own_node, object);
+                self.watch(identity::collection(), digest, Update::Identities)
+            }
+            Source::Peers(Origin::Pods(scope)) => {
+                let pods = match &scope {
+                    PodScope::All => Collection::of::<v1::Pod>(),
+                    PodScope::Namespace(name) => Collection::in_namespace::<v1::Pod>(Some(name)),
+                    PodScope::Labelled(selector) => {
+                        Collection::of::<v1::Pod>().with_labels(selector)
+                    }
+                };
+                let elsewhere =
+                    pods.with_fields(format!("spec.nodeName!={own_node},status.podIP!="));
+                self.watch(elsewhere, objects::remote_pod, move |it| {
+                    Update::Pods(scope.clone(), it)
+                })
+            }
+        }
+    }
+
+    fn watch<K: DeserializeOwned, T: Send + 'static>(
+        &self,
+        collection: Collection,
+        digest: impl Fn(K) -> Option<T> + Send + Sync + 'static,
+        update: impl Fn(Change<T>) -> Update + Send + 'static,
+    ) -> Watch {
+        let (changes, handle) = self.registry.follow(&self.node.client, collection, digest);
+        Watch {
+            updates: changes.map(update).boxed(),
+            handle,
+            is_listed: false,
+            unneeded_since: None,
+        }
+    }
+}
+
+fn plural(kind: Kind) -> String {
+    kind.name().to_lowercase().replace("policy", "policies")
 }
 
 /// The update that says that a source has no objects.
 fn nothing(source: Source) -> Update {
     match source {
-        Source::Policies(kind) => Update::Policies(kind, Change::All(BTreeMap::new())),
         Source::Definition(kind) => Update::Definition(kind, None),
+        Source::Policies(kind, _) => Update::Policies(kind, Change::All(BTreeMap::new())),
         Source::Namespaces => Update::Namespaces(Change::All(BTreeMap::new())),
-        Source::RemotePods => Update::RemotePods(Change::All(BTreeMap::new())),
         Source::Nodes => Update::Nodes(Change::All(BTreeMap::new())),
-    }
-}
-
-fn start(OwnNode { client, name }: &OwnNode, source: Source) -> BoxStream<'static, Update> {
-    let report = log_errors(source.name());
-    match source {
-        Source::Policies(kind) => {
-            let api =
-                untyped(client, &GroupVersionKind::gvk(kind.group(), kind.version(), kind.name()));
-            let changes =
-                follow(api, Selector::All, move |object| objects::policy(kind, object), report);
-            changes.map(move |change| Update::Policies(kind, change)).boxed()
-        }
-        Source::Definition(kind) => {
-            let api = untyped(
-                client,
-                &GroupVersionKind::gvk("apiextensions.k8s.io", "v1", source.name()),
-            );
-            let one = format!("metadata.name=clusternetworkpolicies.{}", kind.group());
-            let changes = follow(
-                api,
-                Selector::Fields(&one),
-                move |definition| objects::serves(kind, &definition),
-                report,
-            );
-            let is_served = |change| match change {
-                Change::All(all) => all.into_values().next(),
-                Change::One(_, definition) => definition,
-            };
-            changes.map(move |change| Update::Definition(kind, is_served(change))).boxed()
-        }
-        Source::Namespaces => {
-            follow(Api::all(client.clone()), Selector::All, objects::namespace, report)
-                .map(Update::Namespaces)
-                .boxed()
-        }
-        Source::RemotePods => {
-            let elsewhere = format!("spec.nodeName!={name},status.podIP!=");
-            let changes = follow(
-                Api::all(client.clone()),
-                Selector::Fields(&elsewhere),
-                objects::remote_pod,
-                report,
-            );
-            changes.map(Update::RemotePods).boxed()
-        }
-        Source::Nodes => follow(Api::all(client.clone()), Selector::All, objects::node, report)
-            .map(Update::Nodes)
-            .boxed(),
+        Source::Peers(Origin::Identities) => Update::Identities(Change::All(BTreeMap::new())),
+        Source::Peers(Origin::Pods(scope)) => Update::Pods(scope, Change::All(BTreeMap::new())),
     }
 }

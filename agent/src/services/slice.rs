@@ -49,8 +49,6 @@ pub struct EndpointSlice {
     endpoints: Option<Vec<Listed>>,
 }
 
-crate::cluster::watch::stands_for!(EndpointSlice, discovery::EndpointSlice);
-
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Listed {

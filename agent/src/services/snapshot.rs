@@ -3,8 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::Node;
-use kube::{Api, ResourceExt, api::ListParams};
+use k8s_openapi::api::{core::v1 as core, discovery::v1::EndpointSlice};
 use podlane_abi::wide::FrontendKey;
 
 use super::{
@@ -16,7 +15,7 @@ use super::{
 use crate::{
     cluster::{
         OwnNode,
-        watch::{Change, Name, Watchable, name},
+        watch::{Change, Collection, Name, list_once},
     },
     datapath::Target,
 };
@@ -28,27 +27,16 @@ pub struct Snapshot {
     here: Locality,
 }
 
-async fn list<K: Watchable<DynamicType = ()>, T>(
-    node: &OwnNode,
-    digest: fn(K) -> Option<T>,
-) -> Result<Change<T>> {
-    let listed = Api::<K>::all(node.client.clone()).list(&ListParams::default().match_any()).await;
-    let listed = listed.with_context(|| format!("cannot list {}", K::plural(&())))?;
-    let named = |object: K| Some((name(object.meta()), digest(object)?));
-    Ok(Change::All(listed.items.into_iter().filter_map(named).collect()))
-}
-
 impl Snapshot {
     pub async fn read(node: &OwnNode) -> Result<Self> {
-        let own = Api::<Node>::all(node.client.clone()).get(&node.name).await;
-        let zone = own
-            .context("cannot read the Node")?
-            .labels()
-            .get("topology.kubernetes.io/zone")
-            .cloned();
+        let own = node.facts().await.context("cannot read the Node")?;
+        let zone = own.and_then(|mut own| own.role.labels.remove("topology.kubernetes.io/zone"));
+        let services =
+            list_once(&node.client, &Collection::of::<core::Service>(), Service::of).await;
+        let slices = list_once(&node.client, &Collection::of::<EndpointSlice>(), Slice::of).await;
         let mut catalog = Catalog::default();
-        catalog.change_services(list(node, Service::of).await?);
-        catalog.change_slices(list(node, Slice::of).await?);
+        catalog.change_services(Change::All(services.context("cannot list services")?));
+        catalog.change_slices(Change::All(slices.context("cannot list endpointslices")?));
         Ok(Self { catalog, here: Locality { node: node.name.clone(), zone } })
     }
 

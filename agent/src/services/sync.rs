@@ -86,7 +86,7 @@ pub fn start(
         ServiceMode::Hybrid => Some(Role::Beside(Beside::new(inputs.pods, &mut maps)?)),
         ServiceMode::Ebpf => Some(Role::Replacing(Replacing::new(&mut maps)?)),
     };
-    let watches = Watches::start(&node.client, role.is_some());
+    let watches = Watches::start(cluster.watches(), &node.client, role.is_some());
     let sync = ServiceSync {
         cluster: cluster.clone(),
         view: cluster.view(),
@@ -135,7 +135,7 @@ impl ServiceSync {
             }
             if is_tick {
                 let kube_proxy = daemons.borrow().kube_proxy;
-                self.tick(kube_proxy, watches.is_failing());
+                self.tick(kube_proxy, watches.are_current());
             }
         }
     }
@@ -155,9 +155,9 @@ impl ServiceSync {
         }
     }
 
-    fn tick(&mut self, kube_proxy: Option<u32>, is_watch_failing: bool) {
+    fn tick(&mut self, kube_proxy: Option<u32>, are_watches_current: bool) {
         let is_replacing = matches!(self.proxy, Some((_, Role::Replacing(_))));
-        if (is_replacing || !is_watch_failing)
+        if (is_replacing || are_watches_current)
             && let Err(error) = self.proxied.vouch(!is_replacing)
         {
             warn!(
@@ -170,7 +170,7 @@ impl ServiceSync {
         match role {
             Role::Beside(beside) => {
                 // The Node has the zone, which decides between backends.
-                let is_current = !is_watch_failing && self.view.borrow().node.is_some();
+                let is_current = are_watches_current && self.view.borrow().node.is_some();
                 beside.tick(maps, kube_proxy, is_current, &self.notices);
             }
             Role::Replacing(replacing) => replacing.tick(maps, kube_proxy.is_some(), &self.notices),

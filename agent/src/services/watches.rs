@@ -1,18 +1,14 @@
 //! The watches of Services and EndpointSlices.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
-};
-
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use kube::{Api, Client};
+use k8s_openapi::api::{core::v1 as core, discovery::v1::EndpointSlice};
+use kube::Client;
 
 use super::{service::Service, slice::Slice};
-use crate::cluster::watch::{Change, Selector, follow, log_errors};
+use crate::cluster::watch::{Change, Collection, WatchHandle, WatchRegistry};
 
 pub enum Update {
     Services(Change<Service>),
@@ -21,34 +17,26 @@ pub enum Update {
 
 pub struct Watches {
     pub updates: BoxStream<'static, Vec<Update>>,
-    /// For each watch, whether its last attempt failed.
-    failing: Arc<[AtomicBool; 2]>,
+    handles: Vec<WatchHandle>,
 }
 
 impl Watches {
-    /// Whether changes may be going unnoticed.
-    pub fn is_failing(&self) -> bool {
-        self.failing.iter().any(|failing| failing.load(Relaxed))
+    pub fn are_current(&self) -> bool {
+        self.handles.iter().all(WatchHandle::is_current)
     }
 
-    pub fn start(client: &Client, needs_slices: bool) -> Self {
-        let failing = Arc::<[AtomicBool; 2]>::default();
-        let report = |index: usize, kind| {
-            let (failing, mut log) = (Arc::clone(&failing), log_errors(kind));
-            move |error: Option<&kube::Error>| {
-                failing[index].store(error.is_some(), Relaxed);
-                log(error);
-            }
-        };
-        let services =
-            follow(Api::all(client.clone()), Selector::All, Service::of, report(0, "Service"));
-        let mut updates = vec![services.map(Update::Services).boxed()];
+    pub fn start(registry: &WatchRegistry, client: &Client, needs_slices: bool) -> Self {
+        let (services, handle) =
+            registry.follow(client, Collection::of::<core::Service>(), Service::of);
+        let (mut updates, mut handles) =
+            (vec![services.map(Update::Services).boxed()], vec![handle]);
         if needs_slices {
-            let selector = Selector::Labels("!service.kubernetes.io/headless");
-            let slices =
-                follow(Api::all(client.clone()), selector, Slice::of, report(1, "EndpointSlice"));
+            let proxied =
+                Collection::of::<EndpointSlice>().with_labels("!service.kubernetes.io/headless");
+            let (slices, handle) = registry.follow(client, proxied, Slice::of);
             updates.push(slices.map(Update::Slices).boxed());
+            handles.push(handle);
         }
-        Self { updates: stream::select_all(updates).ready_chunks(256).boxed(), failing }
+        Self { updates: stream::select_all(updates).ready_chunks(256).boxed(), handles }
     }
 }

@@ -118,8 +118,6 @@ pub fn save_last_good_settings(texts: &Texts) -> Result<()> {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PolicyCache {
-    /// Whether the installation began with a release that enforced no policy.
-    pub is_upgraded: Option<bool>,
     /// Absent until policy has first been put in force.
     pub reach: Option<Reach>,
     /// The uid of the pod behind each veth, and what was last known of it.

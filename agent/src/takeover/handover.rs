@@ -153,12 +153,8 @@ impl Handover<'_> {
             return Err(format!("the runtime uses {file}; remove it, or make it call podlane-cni"));
         }
         let policy = self.policy.status();
-        match (policy.mode, policy.obstacle) {
-            (Some(mode), Some(obstacle)) if mode.mode.denies() => {
-                return Err(format!("network policy is not ready: {obstacle}"));
-            }
-            (None, _) => return Err("the mode of network policy is not known yet".to_owned()),
-            _ => {}
+        if let Some(obstacle) = policy.obstacle.filter(|_| policy.mode.mode.denies()) {
+            return Err(format!("network policy is not ready: {obstacle}"));
         }
         let view = self.cluster.view();
         let has_cards = !self.instance.other_cards.is_empty();
@@ -173,13 +169,12 @@ impl Handover<'_> {
         let Some(node) = self.cluster.own_node() else { return };
         let (reason, message) = match verdict {
             Ok(()) => {
-                let mode =
-                    self.policy.status().mode.map(|mode| policy_clause(mode.mode, mode.is_default));
+                let mode = self.policy.status().mode;
                 (
                     "ChecksPassed",
                     format!(
                         "the kernel, the verifier and IAM accept podlane; {}",
-                        mode.unwrap_or_default()
+                        policy_clause(mode.mode, mode.is_default)
                     ),
                 )
             }

@@ -2,17 +2,14 @@
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Api, Client,
-    api::{Patch, PatchParams},
-};
+use kube::{Client, Resource};
 use podlane_cni::protocol::PodName;
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use crate::cluster::{
     PodFacts,
-    watch::{Change, Selector, follow, log_errors},
+    watch::{self, Change, Collection, Failure, WatchRegistry},
 };
 
 /// A critical pod for which the scheduler has found no node.
@@ -23,9 +20,9 @@ struct Unschedulable {
     tolerations: Vec<Value>,
 }
 
-pub async fn admit_to_full_nodes(client: Client, taint_key: &str) {
-    let unbound = Selector::Fields("spec.nodeName=");
-    let mut changes = follow(Api::all(client.clone()), unbound, unschedulable, log_errors("Pod"));
+pub async fn admit_to_full_nodes(watches: &WatchRegistry, client: Client, taint_key: &str) {
+    let unbound = Collection::of::<Pod>().with_fields("spec.nodeName=");
+    let (mut changes, _) = watches.follow(&client, unbound, unschedulable);
     while let Some(change) = changes.next().await {
         let pods: Vec<_> = match change {
             Change::All(all) => all.into_values().collect(),
@@ -36,7 +33,7 @@ pub async fn admit_to_full_nodes(client: Client, taint_key: &str) {
             match tolerate(&client, pod, taint_key).await {
                 Ok(()) => info!(pod = name, "a critical pod may now go to a full node"),
                 // The watch is about to bring the newer pod.
-                Err(kube::Error::Api(status)) if status.code == 409 => {}
+                Err(failure) if failure.code() == Some(409) => {}
                 Err(error) => {
                     warn!(pod = name, error = error.to_string(), "cannot add a toleration");
                 }
@@ -54,9 +51,9 @@ fn unschedulable(pod: Pod) -> Option<Unschedulable> {
     Some(Unschedulable { name, facts, resource_version, tolerations })
 }
 
-async fn tolerate(client: &Client, mut pod: Unschedulable, taint_key: &str) -> kube::Result<()> {
+async fn tolerate(client: &Client, mut pod: Unschedulable, taint_key: &str) -> Result<(), Failure> {
     pod.tolerations.push(json!({"key": taint_key, "operator": "Exists", "effect": "NoSchedule"}));
     let patch = json!({"metadata": {"resourceVersion": pod.resource_version}, "spec": {"tolerations": pod.tolerations}});
-    let pods = Api::<Pod>::namespaced(client.clone(), &pod.name.namespace);
-    pods.patch(&pod.name.name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
+    let path = format!("{}/{}", Pod::url_path(&(), Some(&pod.name.namespace)), pod.name.name);
+    watch::write(client, watch::MERGE_PATCH, &path, &patch).await.map(drop)
 }

@@ -8,7 +8,7 @@ use std::{
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, ObjectReference, Pod};
 use kube::{
-    Api, Client,
+    Client,
     runtime::events::{Event, EventType, Recorder},
 };
 use podlane_ipam::Millis;
@@ -19,7 +19,7 @@ use crate::{
     clock,
     cluster::{
         AGENT_NOT_READY, MAX_PODS_MISMATCH, NodeFacts, OwnNode, taint,
-        watch::{Name, Selector, follow, log_errors},
+        watch::{Collection, Name, WatchRegistry},
     },
 };
 
@@ -27,24 +27,23 @@ use crate::{
 const GRACE: Millis = 20_000;
 const MESSAGE: &str = "the podlane agent is not ready, so the node takes no new pods; those that run keep their network";
 
-pub async fn taint_their_nodes(client: Client) {
-    let mut node_changes = follow(
-        Api::all(client.clone()),
-        Selector::All,
-        |node| Some(open_node(node)?.uid),
-        log_errors("Node"),
-    );
-    let selector = Selector::Labels("app.kubernetes.io/name=podlane");
-    let mut agent_changes =
-        follow(Api::default_namespaced(client.clone()), selector, agent, log_errors("Pod"));
-    let (mut nodes, mut agents) = (BTreeMap::new(), None);
+pub async fn taint_their_nodes(watches: &WatchRegistry, client: Client) {
+    let uid_if_open = |node| Some(NodeFacts::of(node).filter(is_open)?.uid);
+    let (mut node_changes, node_watch) =
+        watches.follow(&client, Collection::of::<Node>(), uid_if_open);
+    let own_pods = Collection::in_namespace::<Pod>(Some(client.default_namespace()));
+    let agent_pods = own_pods.with_labels("app.kubernetes.io/name=podlane");
+    let (mut agent_changes, agent_watch) = watches.follow(&client, agent_pods, agent);
+    let (mut nodes, mut agents) = (BTreeMap::new(), BTreeMap::new());
     let (mut outages, mut ticks) = (Outages::default(), interval(Duration::from_secs(2)));
     loop {
         tokio::select! {
             Some(change) = node_changes.next() => change.apply(&mut nodes),
-            Some(change) = agent_changes.next() => change.apply(agents.get_or_insert_default()),
-            _ = ticks.tick(), if agents.is_some() => {
-                let all = || agents.iter().flat_map(BTreeMap::values);
+            Some(change) = agent_changes.next() => change.apply(&mut agents),
+            _ = ticks.tick() => {
+                // While a watch is behind, no agent is known to be down.
+                let is_current = node_watch.is_current() && agent_watch.is_current();
+                let all = || agents.values().filter(|_| is_current);
                 let served = all().filter(|agent| agent.is_ready).map(|agent| &agent.node).collect();
                 // A node that the DaemonSet no longer covers has no agent that would lift the taint.
                 let open = all().map(|agent| &agent.node).filter(|node| nodes.contains_key(*node));
@@ -58,12 +57,11 @@ pub async fn taint_their_nodes(client: Client) {
     }
 }
 
-/// Picks the Nodes that take pods, and that an agent has served: it sets that condition on each.
-fn open_node(node: Node) -> Option<NodeFacts> {
-    let node = NodeFacts::of(node)?;
-    let is_open = node.condition("Ready")?.holds
-        && node.taints.iter().all(|taint| taint.key != AGENT_NOT_READY);
-    (is_open && node.condition(MAX_PODS_MISMATCH).is_some()).then_some(node)
+/// Whether a Node takes pods, and an agent has served it: the agent sets that condition on each.
+fn is_open(node: &NodeFacts) -> bool {
+    node.condition("Ready").is_some_and(|ready| ready.holds)
+        && node.taints.iter().all(|taint| taint.key != AGENT_NOT_READY)
+        && node.condition(MAX_PODS_MISMATCH).is_some()
 }
 
 struct Agent {
@@ -77,13 +75,13 @@ fn agent(pod: Pod) -> Option<Agent> {
     Some(Agent { node: pod.spec?.node_name?.into(), is_ready })
 }
 
-async fn close(client: &Client, name: &str) -> kube::Result<()> {
-    let node = Api::<Node>::all(client.clone()).get(name).await?;
-    let Some(node) = open_node(node) else {
+async fn close(client: &Client, name: &str) -> anyhow::Result<()> {
+    let target = OwnNode { client: client.clone(), name: name.to_owned() };
+    let Some(node) = target.facts().await?.filter(is_open) else {
         return Ok(());
     };
     let taints = [&node.taints[..], &[taint(AGENT_NOT_READY)]].concat();
-    OwnNode { client: client.clone(), name: name.to_owned() }.set_taints(&node, &taints).await?;
+    target.set_taints(&node, &taints).await?;
     warn!(node = name, "{MESSAGE}");
     let event = Event {
         type_: EventType::Warning,
@@ -99,7 +97,7 @@ async fn close(client: &Client, name: &str) -> kube::Result<()> {
         uid: Some(node.uid),
         ..ObjectReference::default()
     };
-    Recorder::new(client.clone(), "podlane-watchdog".into()).publish(&event, &about).await
+    Ok(Recorder::new(client.clone(), "podlane-watchdog".into()).publish(&event, &about).await?)
 }
 
 /// Since when each open node has had no ready agent.

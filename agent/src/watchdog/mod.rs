@@ -9,17 +9,23 @@ use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
-use crate::{cluster, settings::Environment};
+use crate::{
+    cluster::{self, watch::WatchRegistry},
+    notices::Notices,
+    settings::Environment,
+};
 
 /// `taint_key` is that of the taint with which agents mark a full node.
 pub async fn run(taint_key: &str) -> Result<()> {
     let connection = cluster::connect(&Environment::from_process()?)?;
     let client = connection.context("the watchdog runs in a pod, and this is none")?.client;
+    // Its problems go to the log alone.
+    let watches = WatchRegistry::new(Notices::new().0);
     let mut terminate = signal(SignalKind::terminate())?;
     info!(version = env!("CARGO_PKG_VERSION"), "watching the agents");
     tokio::select! {
-        () = dead_agents::taint_their_nodes(client.clone()) => {}
-        () = critical_pods::admit_to_full_nodes(client, taint_key) => {}
+        () = dead_agents::taint_their_nodes(&watches, client.clone()) => {}
+        () = critical_pods::admit_to_full_nodes(&watches, client, taint_key) => {}
         _ = terminate.recv() => {}
     }
     Ok(())

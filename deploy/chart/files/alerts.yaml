@@ -30,8 +30,15 @@ groups:
         annotations:
           summary: aws-node runs beside podlane on {{ $labels.node }}, and no pod can start. Run `podlane migrate`.
           runbook_url: docs/alerts.md#podlaneawsnodereturned
+      - alert: PodlaneWatchBehind
+        expr: podlane_watch_current == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Changes of {{ $labels.kind }} do not reach {{ $labels.node }}. Run `podlane doctor` there.
+          runbook_url: docs/alerts.md#podlanewatchbehind
       - alert: PodlaneProblem
-        expr: podlane_problem{reason!~"AwsNode.*|MaxPodsMismatch|FlowTableCrowded|FastPathOff|ServicesLeftToKubeProxy"} == 1
+        expr: podlane_problem{reason!~"AwsNode.*|MaxPodsMismatch|FlowTableCrowded|FastPathOff|ServicesLeftToKubeProxy|WatchBehind"} == 1
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -1,5 +1,3 @@
-# An installation whose ClusterRoleBinding podlane is older than this role began with a release that
-# enforced no policy. Unless policy.mode says otherwise, its agents only audit.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -13,16 +11,20 @@ rules:
   - apiGroups: [policy.networking.k8s.io, networking.k8s.aws]
     resources: [clusternetworkpolicies]
     verbs: [list, watch]
+  - apiGroups: [networking.k8s.aws]
+    resources: [applicationnetworkpolicies]
+    verbs: [list, watch]
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     resourceNames:
       - clusternetworkpolicies.policy.networking.k8s.io
       - clusternetworkpolicies.networking.k8s.aws
+      - applicationnetworkpolicies.networking.k8s.aws
     verbs: [list, watch]
-  - apiGroups: [rbac.authorization.k8s.io]
-    resources: [clusterroles, clusterrolebindings]
-    resourceNames: [podlane, podlane-policy]
-    verbs: [get]
+  # The policy podlane-own-identities confines the writes.
+  - apiGroups: [podlane.io]
+    resources: [podidentities]
+    verbs: [list, watch, create, patch, deletecollection]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -52,8 +52,7 @@ rules:
     resources: [cninodes]
     verbs: [get, patch]
   {{- end }}
-  # Agents of the previous release, which run beside these during a rollout, use the core group.
-  - apiGroups: ["", events.k8s.io]
+  - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
 ---

@@ -168,7 +168,9 @@ fn a_first_start_needs_no_api_server_and_writes_no_conflist_before_ec2_answers()
 
     lab.fault(Fault::Clear)?;
     agent.wait_until_ready()?;
-    let pod = lab.add_pod("cp1", "etcd-operator")?;
+    // Only a static pod starts without the API server, and kubelet gives it a digest as its uid.
+    let uid = Some("0123456789abcdef".repeat(2));
+    let pod = lab.add_pod("cp1", PodSpec { uid, ..PodSpec::from("etcd-operator") })?;
     assert_eq!(lab.node("cp1")?.addresses(), [pod.ip]);
     let status = lab.podlane("cp1", &["status"])?;
     assert_eq!(status["profile"]["name"], "control-plane");

@@ -19,6 +19,7 @@ const UP_OTHER_NODE: &str = r#"up{job="podlane", instance="10.0.0.2:9712"}"#;
 const AWS_NODE_RETURNED: &str = r#"podlane_problem{reason="AwsNodeReturned"}"#;
 const REPAIR_FAILED: &str = r#"podlane_problem{reason="RepairFailed"}"#;
 const CROWDED: &str = r#"podlane_problem{reason="FlowTableCrowded"}"#;
+const WATCH: &str = r#"podlane_watch_current{kind="NetworkPolicy"}"#;
 const ADD_FAILURES: &str = r#"podlane_add_failures_total{reason="SubnetFull"}"#;
 const RETURNED: &str = "podlane_returned_pods_total";
 const FREE: &str = r#"podlane_subnet_free_addresses{subnet="subnet-1"}"#;
@@ -37,6 +38,7 @@ const FIRING: &[(&str, u32, Input)] = &[
     ("NotScraped", 15, &[(UP_OTHER_JOB, "1x120")]),
     ("NotReady", 5, &[("podlane_ready", "0x120")]),
     ("AwsNodeReturned", 2, &[(AWS_NODE_RETURNED, "_ _ 1x120")]),
+    ("WatchBehind", 5, &[(WATCH, "0x120"), (r#"podlane_problem{reason="WatchBehind"}"#, "1x120")]),
     ("Problem", 15, &[(REPAIR_FAILED, "1x120")]),
     ("PodsCannotStart", 11, &[(ADD_FAILURES, RISING)]),
     ("PodsKeepReturning", 31, &[(RETURNED, RISING)]),
@@ -65,6 +67,7 @@ const SILENT: &[(&str, Input)] = &[
     ("NotScraped", &[(UP, "_x10 1x120")]),
     ("NotReady", &[("podlane_ready", "0x3 1x120")]),
     ("AwsNodeReturned", &[(r#"podlane_problem{reason="AwsNodeActive"}"#, "1x120")]),
+    ("WatchBehind", &[(WATCH, "1 0 0 0 1x120")]),
     ("Problem", &[(REPAIR_FAILED, "1x10 stale")]),
     ("Problem", &[(r#"podlane_problem{reason="FastPathOff"}"#, "1x120")]),
     ("PodsCannotStart", &[(ADD_FAILURES, "0 1 2 3x120")]),

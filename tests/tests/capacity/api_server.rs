@@ -55,31 +55,32 @@ fn an_agent_starts_from_the_cache_then_asks_nothing_and_reports_an_outage() -> R
     let values = json!({"watchdog": {"enabled": false}});
     let lab = TestLab::up(Spec::workers(1).kubernetes(KubeProxy::Iptables.with_values(values)))?;
     let cluster = lab.cluster()?;
-    let account = json!({"kind": "ServiceAccount", "serviceAccount": {"namespace": "kube-system", "name": "podlane"}});
     let user = json!({"kind": "User", "user": {"name": "system:kube-proxy"}});
-    cluster.apply(&[flow_schema("podlane", &account), flow_schema("kube-proxy", &user)])?;
+    cluster.apply(&[flow_schema("kube-proxy", &user)])?;
     cluster.run("wait flowschema podlane kube-proxy --for=condition=Dangling=false")?;
 
-    let before = lists_from_etcd(&cluster)?;
+    // The chart's own FlowSchema has counted the agent's requests since its first start.
+    let (before, earlier) = (lists_from_etcd(&cluster)?, requests(&cluster, "podlane")?);
+    let since_restart = || requests(&cluster, "podlane").map(|now| now - earlier);
     cluster.signal_agent("node1", "SIGKILL")?;
     lab.service("node1", "kube-proxy")?.kill()?;
     cluster.start_kube_proxy("node1", KubeProxy::Iptables)?;
-    // A list and a watch for each of six kinds, and for two definitions of ClusterNetworkPolicy.
+    // A list and a watch for each of seven kinds, and for three definitions of kinds of policy.
     eventually("both to start", || {
-        ensure!(requests(&cluster, "podlane")? >= 16 && requests(&cluster, "kube-proxy")? >= 8);
+        ensure!(since_restart()? >= 20 && requests(&cluster, "kube-proxy")? >= 8);
         Ok(())
     })?;
     sleep(Duration::from_secs(10));
-    let at_start = requests(&cluster, "podlane")?;
+    let at_start = since_restart()?;
     println!(
         "requests at the start: podlane {at_start}, kube-proxy {}",
         requests(&cluster, "kube-proxy")?
     );
     // The others are Events about the node's problems.
-    assert!(at_start <= 20, "{at_start} requests");
+    assert!(at_start <= 24, "{at_start} requests");
     assert_eq!(lists_from_etcd(&cluster)?, before);
     sleep(Duration::from_secs(65));
-    assert_eq!(requests(&cluster, "podlane")?, at_start);
+    assert_eq!(since_restart()?, at_start);
 
     cluster.stop_api_server()?;
     await_warning(&lab, "ApiServerUnreachable", true)?;

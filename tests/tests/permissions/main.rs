@@ -1,5 +1,6 @@
 //! What the tokens of the agent and of the watchdog may do, on real Kubernetes.
 
+mod identities;
 mod nodes;
 mod pods;
 mod request;
@@ -86,6 +87,7 @@ fn the_policies_confine_each_token_to_podlanes_own_things() -> Result<()> {
     let lab = TestLab::up(spec.kubernetes(KubeProxy::None))?;
     let cluster = lab.cluster()?;
     the_agent_does_its_work(&cluster)?;
+    identities::the_agent_publishes(&cluster, "annotated")?;
     for policy in cluster.list("validatingadmissionpolicies")? {
         assert_eq!(policy["status"]["typeChecking"], json!({}), "{}", policy["metadata"]["name"]);
     }
@@ -93,6 +95,7 @@ fn the_policies_confine_each_token_to_podlanes_own_things() -> Result<()> {
     freeze(&lab, &cluster)?;
     let mut cases = nodes::cases(&cluster)?;
     cases.extend(pods::cases(&cluster)?);
+    cases.extend(identities::cases(&cluster)?);
     check(&lab, &tokens, &cases)?;
 
     // Without the policies the same requests pass, so nothing else was what refused them.

@@ -1,5 +1,7 @@
 //! One request to the API server with a service account's token, and how it should end.
 
+use std::path::Path;
+
 use podlane_tests::{API_SERVER, Result, Run, TestLab, ensure};
 use serde_json::Value;
 
@@ -31,7 +33,7 @@ pub enum Verdict {
 pub struct Case {
     pub caller: Caller,
     pub method: &'static str,
-    /// What follows `/api/v1/`.
+    /// What follows `/api/v1/`, or a whole path.
     pub path: String,
     /// For PATCH, a list is a JSON patch and an object is a strategic merge patch.
     pub body: Value,
@@ -57,7 +59,10 @@ impl Case {
             .args(["--header", &format!("Content-Type: application/{content}")])
             .args(["--data", "@-", "--cacert"])
             .arg(lab.folder().join("cluster/apiserver.crt"))
-            .arg(format!("https://{API_SERVER}/api/v1/{}?dryRun=All", self.path))
+            .arg(format!(
+                "https://{API_SERVER}{}?dryRun=All",
+                Path::new("/api/v1").join(&self.path).display()
+            ))
             .feed(&self.body.to_string())?;
         let answer: Value = serde_json::from_str(&answer)?;
         let message = answer["message"].as_str().unwrap_or_default();

@@ -48,7 +48,7 @@ pub fn other_nodes_pods_are_watched_only_while_a_rule_needs_them(site: &Site) ->
 }
 
 /// Each pod calls a server on its own node that it may reach, and one that it may not. Half begin with
-/// either. It then calls one on the other node, which learns of it only from its kubelet.
+/// either. It then calls one on the other node, which learns of it from its PodIdentity.
 pub fn two_hundred_pods_get_the_final_verdict_at_once(site: &Site) -> Result<()> {
     site.set_policies(&[accepting("burst"), with(accepting("burst"), &json!({"namespace": "y"}))])?;
     site.cluster.apply(&[policy("burst", &confining("burst"))])?;
@@ -138,9 +138,7 @@ pub fn a_terminating_pod_keeps_its_rules_and_stays_a_peer(site: &Site) -> Result
 }
 
 /// The agent restarts during the outage, and so has only what it stored.
-pub fn without_the_api_server_only_pods_that_no_policy_could_select_start(
-    site: &Site,
-) -> Result<()> {
+pub fn without_the_api_server_only_static_pods_start(site: &Site) -> Result<()> {
     site.set_policies(&[for_xa("Ingress", &json!([]))])?;
     site.cluster.stop_api_server()?;
     site.cluster.signal_agent("node1", "SIGKILL")?;
@@ -153,11 +151,16 @@ pub fn without_the_api_server_only_pods_that_no_policy_could_select_start(
         );
         Ok(())
     })?;
-    let selectable = PodSpec { namespace: "x".into(), ..PodSpec::from("selectable") };
-    let refusal =
-        site.lab.add_pod("node1", selectable).err().context("a pod started without its rules")?;
-    ensure!(format!("{refusal:#}").contains("a network policy may select this pod"), "{refusal:#}");
-    let other = site.lab.add_pod("node1", "elsewhere")?;
+    // Its namespace had no policy when the API server went, but may have one by now.
+    let refusal = site.lab.add_pod("node1", "ordinary").err();
+    let refusal = format!("{:#}", refusal.context("a pod started without its rules")?);
+    ensure!(refusal.contains("a network policy may select this pod"), refusal);
+    ensure!(
+        refusal.contains("NetworkPolicy") && refusal.contains("do not reach this node"),
+        refusal
+    );
+    let uid = Some("0123456789abcdef".repeat(2));
+    let other = site.lab.add_pod("node1", PodSpec { uid, ..PodSpec::from("static") })?;
     let _server = Echo::start(&other.netns, 80)?;
     let xa = site.get("xa");
     check_calls(&[(&other.netns, (xa.ip, 80), false), (&xa.netns, (other.ip, 80), true)])

@@ -64,7 +64,7 @@ fn pods_are_guarded_from_their_start_and_through_every_outage() -> Result<()> {
         tiers::both_apis_are_enforced_once_they_are_installed,
         changes::killing_the_agent_under_churn_opens_nothing,
         commands::each_mode_does_what_it_says,
-        admission::without_the_api_server_only_pods_that_no_policy_could_select_start,
+        admission::without_the_api_server_only_static_pods_start,
     ];
     run_checks(&Site::up(Family::V4)?, "hybrid", all)
 }

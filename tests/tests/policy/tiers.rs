@@ -79,10 +79,16 @@ pub fn both_apis_are_enforced_once_they_are_installed(site: &Site) -> Result<()>
         await_table(site, &|c| c.to != "xa" || c.from.starts_with('y'))
             .context("without the definition")?;
     }
+    a_version_that_podlane_does_not_know_is_enforced_too(site)
+}
+
+fn a_version_that_podlane_does_not_know_is_enforced_too(site: &Site) -> Result<()> {
     site.cluster.apply(&[definition("networking.k8s.aws", "v2")])?;
-    site.await_event(&[
-        "NetworkPolicyNotEnforced",
-        "does not serve it as networking.k8s.aws/v1alpha1",
-    ])?;
+    let everybody = json!({"namespaces": {}});
+    let rules = json!([{"action": "Deny", "from": [everybody]}]);
+    let spec = json!({"tier": "Admin", "priority": 1, "subject": everybody, "ingress": rules});
+    let policy = json!({"apiVersion": "networking.k8s.aws/v2", "kind": "ClusterNetworkPolicy", "metadata": {"name": "later"}, "spec": spec});
+    eventually("the kind to be served", || site.cluster.apply(std::slice::from_ref(&policy)))?;
+    await_table(site, &|_| false).context("in a later version")?;
     site.cluster.run("delete crd clusternetworkpolicies.networking.k8s.aws").map(drop)
 }

@@ -101,11 +101,15 @@ pub async fn run(args: &Args) -> Result<()> {
 }
 
 async fn examine() -> Result<Checks> {
-    let (mut checks, report, host) = (Checks::default(), source::report(), Host::connect()?);
+    let report = source::report_after_probing_watches();
+    let (mut checks, host) = (Checks::default(), Host::connect()?);
     let snapshot = host.snapshot().await?;
     checks.attempt("kernel", node::kernel(&report));
     checks.attempt("bpffs", node::bpffs(&report));
     checks.add("agent", agent(&report));
+    if !report.watches.is_empty() {
+        checks.add("watches", watches(&report));
+    }
     // This reads the links by name, so it comes before other links can have taken those names.
     let rp_filter = report.node.as_ref().map(|node| node::rp_filter(&snapshot, node));
     let cloud = aws::examine(&mut checks, &report).await;
@@ -134,8 +138,9 @@ async fn examine() -> Result<Checks> {
 const OVERLAP: Problem = Problem::ServiceRangeOverlapsVpc;
 
 fn agent(report: &Report) -> Finding {
-    const JUDGED_ELSEWHERE: [Problem; 5] = [
+    const JUDGED_ELSEWHERE: [Problem; 6] = [
         OVERLAP,
+        Problem::WatchBehind,
         Problem::FastPathOff,
         Problem::MaxPodsMismatch,
         Problem::AwsNodeActive,
@@ -149,6 +154,19 @@ fn agent(report: &Report) -> Finding {
         report.warnings.iter().filter(|warning| !JUDGED_ELSEWHERE.contains(&warning.reason));
     let warnings = warnings.map(|warning| warn(&warning.message));
     together(state.into_iter().chain(warnings), format!("podlane {} is serving", report.version))
+}
+
+fn watches(report: &Report) -> Finding {
+    let behind = report.warnings.iter().filter(|warning| warning.reason == Problem::WatchBehind);
+    let failures = behind.map(|warning| fail(format!("{}: {}", warning.reason, warning.message)));
+    let late = report.watches.iter().filter_map(|watch| {
+        Some(warn(format!("the watch of {} is behind: {}", watch.kind, watch.cause.as_ref()?)))
+    });
+    let findings: Vec<_> = failures.collect();
+    together(
+        if findings.is_empty() { late.collect() } else { findings },
+        "every watch of the API server is current",
+    )
 }
 
 fn service_range(report: &Report) -> Finding {

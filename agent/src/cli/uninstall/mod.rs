@@ -19,6 +19,7 @@ use crate::{
     },
     listener,
     pod::Label,
+    policy,
     settings::Environment,
     store,
 };
@@ -142,5 +143,6 @@ async fn restore(host: &Host, snapshot: &Snapshot) -> Result<()> {
 
 async fn clear_node(environment: &Environment) -> Result<()> {
     let Some(node) = cluster::connect(environment)? else { return Ok(()) };
-    node.clear().await.context("cannot clear the Node")
+    node.clear().await.context("cannot clear the Node")?;
+    policy::withdraw_identities(&node).await.context("cannot delete the node's PodIdentities")
 }

@@ -1,0 +1,91 @@
+//! Which objects a watch follows.
+
+use kube::{
+    Resource,
+    api::{ListParams, WatchParams},
+    core::Request,
+};
+
+use super::request::HttpRequest;
+
+#[derive(Clone, Debug)]
+pub struct Collection {
+    /// The name under which `status` and the metrics show the watch.
+    pub(super) kind: &'static str,
+    path: String,
+    fields: Option<String>,
+    labels: Option<String>,
+    pub(super) is_optional: bool,
+    pub(super) is_often_confirmed: bool,
+}
+
+impl Collection {
+    /// All the objects of a built-in kind.
+    pub fn of<K: Resource<DynamicType = ()> + k8s_openapi::Resource>() -> Self {
+        Self::in_namespace::<K>(None)
+    }
+
+    pub fn in_namespace<K: Resource<DynamicType = ()> + k8s_openapi::Resource>(
+        namespace: Option<&str>,
+    ) -> Self {
+        Self::at(K::KIND, K::url_path(&(), namespace))
+    }
+
+    /// All the objects at a path such as `/apis/GROUP/VERSION/PLURAL`.
+    pub fn at(kind: &'static str, path: String) -> Self {
+        Self {
+            kind,
+            path,
+            fields: None,
+            labels: None,
+            is_optional: false,
+            is_often_confirmed: false,
+        }
+    }
+
+    pub fn with_fields(self, selector: impl Into<String>) -> Self {
+        Self { fields: Some(selector.into()), ..self }
+    }
+
+    pub fn with_labels(self, selector: impl Into<String>) -> Self {
+        Self { labels: Some(selector.into()), ..self }
+    }
+
+    /// The cluster may not serve the kind, and then it has no objects. For any other collection, "not
+    /// found" is a failure.
+    pub fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+
+    /// Makes [`super::WatchHandle::confirm`] quick while the collection is small, at the cost of
+    /// remembering each object's version.
+    pub fn often_confirmed(self) -> Self {
+        Self { is_often_confirmed: true, ..self }
+    }
+
+    /// A definition may be installed at any moment, but a built-in kind comes only with an upgrade.
+    pub(super) fn is_built_in(&self) -> bool {
+        self.path.contains(".k8s.io/")
+    }
+
+    /// No list names a resource version. The server must then answer with its latest state, so a
+    /// server that lags cannot take a watch back in time.
+    fn list_params(&self, limit: Option<u32>) -> ListParams {
+        let (field_selector, label_selector) = (self.fields.clone(), self.labels.clone());
+        ListParams { label_selector, field_selector, limit, ..ListParams::default() }
+    }
+
+    pub(super) fn list(&self) -> HttpRequest {
+        Request::new(&self.path).list(&self.list_params(None))
+    }
+
+    pub(super) fn list_metadata(&self, limit: Option<u32>) -> HttpRequest {
+        Request::new(&self.path).list_metadata(&self.list_params(limit))
+    }
+
+    pub(super) fn watch(&self, version: u64, seconds: u32) -> HttpRequest {
+        let (field_selector, label_selector) = (self.fields.clone(), self.labels.clone());
+        let params = WatchParams { label_selector, field_selector, ..WatchParams::default() };
+        Request::new(&self.path).watch(&params.timeout(seconds), &version.to_string())
+    }
+}

@@ -1,0 +1,366 @@
+//! One watch: a list, then a stream of changes, and the way back after every failure.
+//!
+//! kube's own watcher is not used, because one object that it cannot parse stops it, and because it
+//! does not say when it has caught up.
+//!
+//! A stream has no mark for "nothing further has happened". But the server ends one that was asked to
+//! last a second only after it has sent all that it had. Such a *probe* shows that a watch has caught
+//! up. For a small collection there is a quicker proof: a list with the versions that are known already.
+
+use std::{collections::BTreeMap, io, mem, ops::Range, sync::Arc, time::Duration};
+
+use futures::{
+    AsyncBufReadExt, StreamExt,
+    stream::{self, BoxStream},
+};
+use kube::{Client, core::Status};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::value::RawValue;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tracing::debug;
+
+use super::{
+    Change, Changes, Collection, Failure, Name, WatchRegistry,
+    health::{Demand, Progress, RetryQueue},
+    list,
+    object::{self, Header},
+    request::{self, LONGEST_PATIENCE, PATIENCE},
+};
+use crate::heap;
+
+/// How long a stream lasts. kube-proxy's last half as long, and it has fewer.
+const STREAM_SECONDS: Range<u32> = 600..1200;
+const PROBE_SECONDS: u32 = 1;
+/// The server sends a bookmark each minute. A stream that is silent for longer is probed.
+const LONGEST_SILENCE: Duration = Duration::from_secs(75);
+/// The pause after a failure doubles up to this, so that a missed change binds soon after an outage.
+const PAUSES: Range<Duration> = Duration::from_millis(400)..Duration::from_secs(3);
+/// Above this much metadata, a probe is kinder to the server than a list.
+const MOST_COMPARED_BYTES: usize = 1 << 20;
+const NOT_FOUND: u16 = 404;
+/// The statuses for a resource version that the server no longer has, and does not have yet.
+const TOO_OLD: u16 = 410;
+const TOO_NEW: u16 = 504;
+
+type Digest<T> = Arc<dyn Fn(&RawValue) -> serde_json::Result<Option<T>> + Send + Sync>;
+/// Each object's resource version, and the length of its metadata.
+type Versions = BTreeMap<Name, (u64, usize)>;
+type Reporting = (WatchRegistry, watch::Sender<Progress>, watch::Receiver<Option<Demand>>);
+
+pub struct Follower<T> {
+    client: Client,
+    collection: Collection,
+    digest: Digest<T>,
+    registry: WatchRegistry,
+    progress: watch::Sender<Progress>,
+    demands: watch::Receiver<Option<Demand>>,
+    queue: Arc<RetryQueue>,
+    stage: Stage,
+    /// The resource version of the last change that was passed on.
+    version: u64,
+    /// Empty unless the collection is often confirmed.
+    versions: Versions,
+    pause: Duration,
+    list_patience: Duration,
+}
+
+enum Stage {
+    Listing,
+    /// The reader has taken a list that was asked for at this time.
+    Listed {
+        at: Instant,
+        is_served: bool,
+    },
+    /// The cluster does not serve the kind, although it may later.
+    Unserved,
+    Connecting,
+    /// The next stream is to be a probe.
+    Probing,
+    Streaming(Stream),
+}
+
+struct Stream {
+    lines: BoxStream<'static, io::Result<String>>,
+    /// If it is a probe and reaches its end, it confirms the changes from before this moment.
+    asked_at: Instant,
+    ends_at: Instant,
+    heard_at: Instant,
+    is_probe: bool,
+}
+
+#[derive(Deserialize)]
+struct Event<'a> {
+    r#type: &'a str,
+    #[serde(borrow)]
+    object: &'a RawValue,
+}
+
+impl<T: Send + 'static> Follower<T> {
+    pub fn start<K: DeserializeOwned>(
+        client: Client,
+        collection: Collection,
+        digest: impl Fn(K) -> Option<T> + Send + Sync + 'static,
+        (registry, progress, demands): Reporting,
+        queue: Arc<RetryQueue>,
+    ) -> Changes<T> {
+        let follower = Self {
+            client,
+            collection,
+            digest: Arc::new(move |item| object::read(item).map(&digest)),
+            registry,
+            progress,
+            demands,
+            queue,
+            stage: Stage::Listing,
+            version: 0,
+            versions: Versions::new(),
+            pause: PAUSES.start,
+            list_patience: 2 * PATIENCE,
+        };
+        stream::unfold(follower, async |mut it| Some((it.next().await, it))).boxed()
+    }
+
+    async fn next(&mut self) -> Change<T> {
+        loop {
+            // The reader has come back, so it has taken the last change.
+            self.progress.send_modify(|progress| progress.version = self.version);
+            let (start, is_listing) = (Instant::now(), matches!(self.stage, Stage::Listing));
+            let is_waiting = matches!(self.stage, Stage::Streaming(_));
+            match self.step().await {
+                Ok(Some(change)) => return change,
+                Ok(None) => {}
+                Err(failure) => {
+                    let must_list =
+                        is_listing || matches!(failure.code(), Some(NOT_FOUND | TOO_OLD | TOO_NEW));
+                    self.stage = if must_list { Stage::Listing } else { Stage::Probing };
+                    self.recover(if is_waiting { Instant::now() } else { start }, &failure).await;
+                }
+            }
+        }
+    }
+
+    /// Leaves the next stage in `self.stage`, unless it fails.
+    async fn step(&mut self) -> Result<Option<Change<T>>, Failure> {
+        match mem::replace(&mut self.stage, Stage::Probing) {
+            Stage::Listing => return self.list().await.map(|all| Some(Change::All(all))),
+            Stage::Listed { at, is_served: false } => {
+                self.catch_up(at);
+                self.stage = Stage::Unserved;
+            }
+            // If lists work and streams do not, the watch must not seem to have recovered.
+            Stage::Listed { .. } if self.progress.borrow().failure.is_some() => {}
+            Stage::Listed { at, .. } => {
+                self.catch_up(at);
+                self.stage = Stage::Connecting;
+            }
+            Stage::Unserved => {
+                let seconds = if self.collection.is_built_in() { 600..1200 } else { 15..30 };
+                let pause = Duration::from_secs(fastrand::u64(seconds));
+                let _ = timeout(pause, unmet(&mut self.demands, &self.progress)).await;
+                self.stage = Stage::Listing;
+            }
+            Stage::Connecting => {
+                self.connect(Instant::now(), fastrand::u32(STREAM_SECONDS)).await?
+            }
+            Stage::Probing => {
+                // To answer this, the server first brings the cache that feeds its streams up to date.
+                let (start, request) = (Instant::now(), self.collection.list_metadata(Some(1)));
+                if self.read_versions(request).await?.0 < self.version {
+                    // etcd has been restored from a backup, and a stream would stay silent.
+                    self.stage = Stage::Listing;
+                } else {
+                    self.connect(start, PROBE_SECONDS).await?;
+                }
+            }
+            Stage::Streaming(stream) => return self.read(stream).await,
+        }
+        Ok(None)
+    }
+
+    /// Notes that the reader has every change from before `moment`, and that the watch works.
+    fn catch_up(&mut self, moment: Instant) {
+        let was_behind = self.progress.borrow().behind_since.is_some();
+        self.progress.send_modify(|progress| {
+            (progress.confirmed, progress.behind_since, progress.failure) =
+                (Some(moment), None, None);
+        });
+        if was_behind {
+            self.pause = PAUSES.start;
+            self.queue.last_success.send_replace(Some(Instant::now()));
+            self.registry.announce();
+        }
+    }
+
+    async fn recover(&mut self, since: Instant, failure: &Failure) {
+        debug!(kind = self.collection.kind, %failure, "a watch has broken off");
+        // Versions expire, and servers restart. Neither shows that something is broken, the first time.
+        let is_routine = (failure.code() == Some(TOO_OLD) || matches!(failure, Failure::Ended))
+            && self.pause == PAUSES.start;
+        self.progress.send_modify(|it| it.fall_behind(since, (!is_routine).then_some(failure)));
+        self.registry.announce();
+        // The jitter spreads the nodes' requests after an outage.
+        let pause = self.pause.mul_f32(0.5 + fastrand::f32() / 2.0);
+        self.pause = PAUSES.end.min(2 * self.pause);
+        let (failed_at, mut successes) = (Instant::now(), self.queue.last_success.subscribe());
+        if matches!(failure, Failure::Stalled) {
+            return;
+        }
+        sleep(failure.retry_after().unwrap_or_default()).await;
+        tokio::select! {
+            () = async { drop(successes.wait_for(|at| *at > Some(failed_at)).await) } => {}
+            () = async { let _turn = self.queue.turn.lock().await; sleep(pause).await } => {}
+        }
+    }
+
+    async fn list(&mut self) -> Result<BTreeMap<Name, T>, Failure> {
+        let (at, patience) = (Instant::now(), self.list_patience);
+        let body = match request::stream(&self.client, self.collection.list(), patience).await {
+            Err(failure) if failure.code() == Some(NOT_FOUND) && self.collection.is_optional => {
+                self.stage = Stage::Listed { at, is_served: false };
+                return Ok(BTreeMap::new());
+            }
+            Err(Failure::Stalled) => {
+                self.list_patience = LONGEST_PATIENCE.min(2 * patience);
+                return Err(Failure::Stalled);
+            }
+            answer => answer?,
+        };
+        let (digest, has_versions) = (Arc::clone(&self.digest), self.collection.is_often_confirmed);
+        let nothing = (BTreeMap::new(), Versions::new(), BTreeMap::new());
+        let keep =
+            move |kept: &mut (BTreeMap<_, _>, Versions, BTreeMap<_, _>), header, item: &_| {
+                let (Header { name, version, metadata_bytes }, (all, versions, unreadable)) =
+                    (header, kept);
+                versions.extend(has_versions.then(|| (name.clone(), (version, metadata_bytes))));
+                match digest(item) {
+                    Ok(digested) => all.extend(digested.map(|digested| (name, digested))),
+                    Err(error) => unreadable.extend([(name, error.to_string())]),
+                }
+            };
+        let (version, (all, versions, unreadable)) =
+            list::read(body, patience, nothing, keep).await?;
+        heap::trim();
+        (self.version, self.versions) = (version, versions);
+        self.progress.send_modify(|progress| progress.unreadable = unreadable);
+        self.registry.announce();
+        self.stage = Stage::Listed { at, is_served: true };
+        Ok(all)
+    }
+
+    async fn read_versions(
+        &mut self,
+        request: request::HttpRequest,
+    ) -> Result<(u64, Versions), Failure> {
+        let body = request::stream(&self.client, request, PATIENCE).await?;
+        let keep = |versions: &mut Versions, header: Header, _: &RawValue| {
+            versions.insert(header.name, (header.version, header.metadata_bytes));
+        };
+        Ok(list::read(body, PATIENCE, Versions::new(), keep).await?)
+    }
+
+    async fn connect(&mut self, asked_at: Instant, seconds: u32) -> Result<(), Failure> {
+        let request = self.collection.watch(self.version, seconds);
+        // The server's clock may run a little fast.
+        let ends_at = Instant::now() + Duration::from_secs(seconds.into()).mul_f32(0.99);
+        let lines = request::stream(&self.client, request, PATIENCE).await?.lines().boxed();
+        self.stage = Stage::Streaming(Stream {
+            lines,
+            asked_at,
+            ends_at,
+            heard_at: Instant::now(),
+            is_probe: seconds == PROBE_SECONDS,
+        });
+        Ok(())
+    }
+
+    async fn read(&mut self, mut stream: Stream) -> Result<Option<Change<T>>, Failure> {
+        let is_probe = stream.is_probe;
+        let silence = if is_probe { PATIENCE } else { LONGEST_SILENCE };
+        let deadline = sleep_until(stream.heard_at + silence);
+        let line = tokio::select! {
+            biased;
+            line = stream.lines.next() => line,
+            demand = unmet(&mut self.demands, &self.progress), if !is_probe => {
+                return self.confirm(demand, stream).await.map(|()| None);
+            }
+            () = deadline => return if is_probe { Err(Failure::Stalled) } else { Ok(None) },
+        };
+        if let Some(line) = line {
+            self.stage = Stage::Streaming(Stream { heard_at: Instant::now(), ..stream });
+            return self.take(&line.map_err(|error| Failure::connection(&error))?);
+        }
+        if Instant::now() < stream.ends_at {
+            return Err(Failure::Ended);
+        }
+        if is_probe {
+            self.catch_up(stream.asked_at);
+        }
+        self.stage = Stage::Connecting;
+        Ok(None)
+    }
+
+    /// Meets a demand by comparing versions if it can. Otherwise it leaves that to a probe.
+    async fn confirm(&mut self, demand: Demand, stream: Stream) -> Result<(), Failure> {
+        let bytes: usize = self.versions.values().map(|(_, bytes)| bytes).sum();
+        if demand.needs_probe || !self.collection.is_often_confirmed || bytes > MOST_COMPARED_BYTES
+        {
+            return Ok(());
+        }
+        let (start, request) = (Instant::now(), self.collection.list_metadata(None));
+        let (_, latest) = self.read_versions(request).await?;
+        let version = |(name, &(version, _)): (&Name, &(u64, usize))| (name.clone(), version);
+        if latest.iter().map(version).eq(self.versions.iter().map(version)) {
+            self.catch_up(start);
+            self.stage = Stage::Streaming(stream);
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, line: &str) -> Result<Option<Change<T>>, Failure> {
+        let Event { r#type, object } = serde_json::from_str(line)?;
+        if r#type == "ERROR" {
+            let Status { code, message, .. } = serde_json::from_str(object.get())?;
+            return Err(Failure::Refused { code, message, retry_after: None });
+        }
+        let Header { name, version, metadata_bytes } = Header::read(object)?;
+        self.version = version;
+        let digested = match r#type {
+            "BOOKMARK" => return Ok(None),
+            "DELETED" => {
+                self.versions.remove(&name);
+                Ok(None)
+            }
+            _ => {
+                let known = (name.clone(), (version, metadata_bytes));
+                self.versions.extend(self.collection.is_often_confirmed.then_some(known));
+                (self.digest)(object)
+            }
+        };
+        let is_news = self.progress.send_if_modified(|progress| match &digested {
+            Ok(_) => progress.unreadable.remove(&name).is_some(),
+            Err(error) => progress.unreadable.insert(name.clone(), error.to_string()).is_none(),
+        });
+        if is_news {
+            self.registry.announce();
+        }
+        Ok(Some(Change::One(name, digested.ok().flatten())))
+    }
+}
+
+/// The next demand that has not been met.
+async fn unmet(
+    demands: &mut watch::Receiver<Option<Demand>>,
+    progress: &watch::Sender<Progress>,
+) -> Demand {
+    loop {
+        let demand = *demands.borrow_and_update();
+        match demand {
+            Some(demand) if progress.borrow().confirmed < Some(demand.until) => return demand,
+            // The registry keeps a sender for as long as the watch runs.
+            _ => drop(demands.changed().await),
+        }
+    }
+}
