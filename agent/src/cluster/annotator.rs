@@ -24,8 +24,8 @@ pub async fn run(client: Client, mut view: Receiver<View>, mut addresses: Receiv
             // The uid keeps the patch off a later pod of the same name.
             let patch =
                 json!({"metadata": {"uid": uid, "annotations": {ADDRESS_ANNOTATION: value}}});
-            let path = format!("{}/{}", Pod::url_path(&(), Some(&name.namespace)), name.name);
-            match watch::write(&client, watch::MERGE_PATCH, &path, &patch).await {
+            let url = format!("{}/{}", Pod::url_path(&(), Some(&name.namespace)), name.name);
+            match watch::write(&client, watch::MERGE_PATCH, &url, &patch).await {
                 Err(failure) if failure.code() == Some(404) => {}
                 Err(error) => {
                     warn!(pod = %name, error = error.to_string(), "cannot annotate a pod");

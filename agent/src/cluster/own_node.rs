@@ -68,8 +68,8 @@ impl OwnNode {
 
     async fn patch_status(&self, status: Value) -> Result<(), Failure> {
         let how = (Method::PATCH, "application/strategic-merge-patch+json");
-        let (path, patch) = (self.path() + "/status", json!({"status": status}));
-        watch::write(&self.client, how, &path, &patch).await.map(drop)
+        let (url, patch) = (self.path() + "/status", json!({"status": status}));
+        watch::write(&self.client, how, &url, &patch).await.map(drop)
     }
 
     /// Takes away all that podlane has written.

@@ -36,6 +36,7 @@ pub struct Status {
 }
 
 /// What an ADD asks of the thread that writes the maps.
+#[expect(clippy::large_enum_variant, reason = "an ADD sends one of each")]
 pub enum Request {
     /// It is answered once every watch that the rules depend on is current.
     Reach(oneshot::Sender<Reach>),
@@ -150,4 +151,59 @@ impl PolicyGate {
 
 fn refusal(cause: &str) -> String {
     format!("a network policy may select this pod, so it cannot start yet: {cause}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::Environment;
+
+    const UID: Option<&str> = Some("01234567-89ab-cdef-0123-456789abcdef");
+
+    fn name() -> PodName {
+        PodName { namespace: "shop".into(), name: "web".into() }
+    }
+
+    /// A gate in the default mode, and what it asks of the thread that writes the maps.
+    fn gate() -> (PolicyGate, mpsc::UnboundedReceiver<Request>) {
+        let ((notices, events), (requests, requested)) =
+            (Notices::new(), mpsc::unbounded_channel());
+        let cluster = Cluster::join(&Environment::default(), &notices, events).unwrap();
+        let status = Status { mode: Mode::of(None), obstacle: None, is_written: true };
+        let (status, handles) = (watch::channel(status).1, watch::channel(Handles::default()).1);
+        (PolicyGate { status, handles, requests, cluster, notices }, requested)
+    }
+
+    #[tokio::test]
+    async fn no_pod_starts_while_the_compiler_is_too_busy_to_answer() {
+        let ((gate, _unread), name) = (gate(), name());
+        let ticket = Ticket { name: name.clone(), facts: None, wait: RuleWait::Required };
+        let (admitted, protected) = tokio::join!(
+            gate.admit(Some(&name), UID, None),
+            gate.protect(ticket, [10, 0, 0, 9].into())
+        );
+        for refusal in [admitted.map(drop), protected] {
+            assert!(refusal.unwrap_err().contains("not in force in time"));
+        }
+    }
+
+    #[tokio::test]
+    async fn under_previous_programs_pods_start_only_in_a_cluster_without_policies() {
+        for namespaces in [vec![], vec!["other".to_owned()]] {
+            let ((gate, mut requested), name) = (gate(), name());
+            gate.notices.set(Problem::ProgramsNotLoaded, Some("refused".to_owned()));
+            let reach =
+                Reach { namespaces: namespaces.into_iter().collect(), is_cluster_wide: false };
+            let answer = async {
+                let Some(Request::Reach(asker)) = requested.recv().await else {
+                    panic!("no question")
+                };
+                asker.send(reach.clone()).unwrap();
+            };
+            let (admitted, ()) = tokio::join!(gate.admit(Some(&name), UID, None), answer);
+            let is_refused =
+                admitted.is_err_and(|refusal| refusal.contains("programs did not load"));
+            assert_eq!(is_refused, !reach.is_empty());
+        }
+    }
 }

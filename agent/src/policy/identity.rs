@@ -128,10 +128,11 @@ mod tests {
         let mut running = BTreeMap::new();
         for round in 0..2000 {
             let address = random.u8(..8);
-            match random.bool() {
-                true => running.insert(address, pod(round, address, random.u8(..2))),
-                false => running.remove(&address),
-            };
+            if random.bool() {
+                running.insert(address, pod(round, address, random.u8(..2)));
+            } else {
+                running.remove(&address);
+            }
             let wanted: Vec<_> = running.values().cloned().collect();
             let is_healthy = random.bool();
             let writes = plan_writes("n", &slots, &wanted, round.into()).into_iter();

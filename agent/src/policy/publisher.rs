@@ -56,7 +56,7 @@ pub async fn run(
                 Some(uid) => {
                     Publisher { node: &node, uid, notices: &notices }
                         .run(&cluster, &mut wanted)
-                        .await
+                        .await;
                 }
                 None => std::future::pending().await,
             }

@@ -125,7 +125,10 @@ mod tests {
         let one = |object: &str, sighting| Change::One(object.into(), Some(sighting));
         let shop = Origin::Pods(PodScope::Namespace("shop".into()));
         let listed = sighting("1", 1, "new", false);
-        assert_eq!(after(&shop, one("shop/web", listed.clone())), [listed.pod.clone()]);
+        assert_eq!(
+            after(&shop, one("shop/web", listed.clone())),
+            std::slice::from_ref(&listed.pod)
+        );
 
         let published = one("node.0", sighting("1", 2, "old", true));
         assert_eq!(after(&Origin::Identities, published), [sighting("1", 2, "new", true).pod]);

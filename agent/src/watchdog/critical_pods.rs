@@ -54,6 +54,6 @@ fn unschedulable(pod: Pod) -> Option<Unschedulable> {
 async fn tolerate(client: &Client, mut pod: Unschedulable, taint_key: &str) -> Result<(), Failure> {
     pod.tolerations.push(json!({"key": taint_key, "operator": "Exists", "effect": "NoSchedule"}));
     let patch = json!({"metadata": {"resourceVersion": pod.resource_version}, "spec": {"tolerations": pod.tolerations}});
-    let path = format!("{}/{}", Pod::url_path(&(), Some(&pod.name.namespace)), pod.name.name);
-    watch::write(client, watch::MERGE_PATCH, &path, &patch).await.map(drop)
+    let url = format!("{}/{}", Pod::url_path(&(), Some(&pod.name.namespace)), pod.name.name);
+    watch::write(client, watch::MERGE_PATCH, &url, &patch).await.map(drop)
 }

@@ -1,6 +1,10 @@
 //! Pods at their start and at their end.
 
-use podlane_tests::{Connection, Context, Echo, PodSpec, Protocol, Result, ensure, eventually};
+use std::time::Instant;
+
+use podlane_tests::{
+    Connection, Context, Echo, PATIENCE, PodSpec, Protocol, Result, ensure, eventually,
+};
 use serde_json::{Value, json};
 
 use crate::probe::{await_calls, check_calls};
@@ -66,14 +70,13 @@ pub fn two_hundred_pods_get_the_final_verdict_at_once(site: &Site) -> Result<()>
             with_role(pod(&format!("burst{wave}-{number}"), NODES[number % 2], &script), "burst")
         };
         site.cluster.apply(&(0..100).map(make).collect::<Vec<_>>())?;
-        let phases =
-            podlane_tests::wait_for("the pods to finish", 3 * podlane_tests::PATIENCE, || {
-                let phases = site.cluster.run(
-                    "get pods --namespace x --selector role=burst --output jsonpath={..phase}",
-                )?;
-                ensure!(!phases.contains("Pending") && !phases.contains("Running"), phases);
-                Ok(phases)
-            })?;
+        let phases = podlane_tests::wait_for("the pods to finish", 3 * PATIENCE, || {
+            let phases = site
+                .cluster
+                .run("get pods --namespace x --selector role=burst --output jsonpath={..phase}")?;
+            ensure!(!phases.contains("Pending") && !phases.contains("Running"), phases);
+            Ok(phases)
+        })?;
         ensure!(phases.matches("Succeeded").count() == 100, phases);
         for (node, server) in NODES.into_iter().zip(servers) {
             let flows = site.lab.podlane(
@@ -164,4 +167,29 @@ pub fn without_the_api_server_only_static_pods_start(site: &Site) -> Result<()> 
     let _server = Echo::start(&other.netns, 80)?;
     let xa = site.get("xa");
     check_calls(&[(&other.netns, (xa.ip, 80), false), (&xa.netns, (other.ip, 80), true)])
+}
+
+/// It follows the last check, so the API server is down and `xa` denies everything. The pins are
+/// renamed, so that the next agent takes them for those of another layout, and makes empty maps.
+pub fn another_layouts_programs_stay_until_the_new_maps_have_the_rules(site: &Site) -> Result<()> {
+    let (xa, xc) = (site.get("xa"), site.get("xc"));
+    let calls = [(&xc.netns, (xa.ip, 80), false), (&xa.netns, (xc.ip, 80), true)];
+    site.cluster.signal_agent("node1", "SIGSTOP")?;
+    site.lab.sh("node1", "cd /sys/fs/bpf/podlane; mv v1 v0")?;
+    site.cluster.signal_agent("node1", "SIGKILL")?;
+    eventually("the agent to take charge", || {
+        let status = site.lab.podlane("node1", &["status"])?;
+        ensure!(status["pool"].is_object() && status["watches"].to_string().contains("Service"));
+        Ok(())
+    })?;
+    check_calls(&calls).context("before the policies are listed")?;
+    site.cluster.start_api_server()?;
+    let has_old_pins =
+        || site.lab.sh("node1", "ls /sys/fs/bpf/podlane").map(|it| it.contains("v0"));
+    let deadline = Instant::now() + PATIENCE;
+    while has_old_pins()? {
+        ensure!(Instant::now() < deadline, "the old programs are still there");
+        check_calls(&calls).context("while the programs change")?;
+    }
+    check_calls(&calls).context("under the new programs")
 }

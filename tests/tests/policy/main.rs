@@ -65,6 +65,7 @@ fn pods_are_guarded_from_their_start_and_through_every_outage() -> Result<()> {
         changes::killing_the_agent_under_churn_opens_nothing,
         commands::each_mode_does_what_it_says,
         admission::without_the_api_server_only_static_pods_start,
+        admission::another_layouts_programs_stay_until_the_new_maps_have_the_rules,
     ];
     run_checks(&Site::up(Family::V4)?, "hybrid", all)
 }

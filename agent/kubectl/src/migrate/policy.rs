@@ -10,11 +10,12 @@ use k8s_openapi::api::{
     networking::v1::{IPBlock, NetworkPolicy},
 };
 use kube::{
-    ResourceExt,
-    api::{GroupVersionKind, ListParams},
+    Api, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
 };
 use podlane_policy::Kind;
 use podlane_settings::PolicyMode;
+use serde_json::Value;
 
 use super::aws_node::AwsNode;
 use crate::cluster::Cluster;
@@ -51,7 +52,8 @@ impl PolicyUse {
         let has_upstream_tiers = has_any(Kind::ClusterNetworkPolicy).await?;
         let has_policies = !policies.is_empty()
             || has_upstream_tiers
-            || has_any(Kind::EksClusterNetworkPolicy).await?;
+            || has_any(Kind::EksClusterNetworkPolicy).await?
+            || has_any(Kind::ApplicationNetworkPolicy).await?;
         let mut enforced = aws_nodes.iter().find_map(AwsNode::policy_mode);
         // AWS's agent knows only what a controller has made of the policies, and that may be off.
         if enforced == Some(PolicyMode::Enforce)
@@ -69,10 +71,11 @@ impl PolicyUse {
                     .to_owned(),
             );
         } else if enforced.is_some() {
-            ensure!(
-                !has_own("ApplicationNetworkPolicy").await?,
-                "ApplicationNetworkPolicy is in use, which podlane does not enforce; pass --without-network-policy to give it up"
-            );
+            for kind in [Kind::ApplicationNetworkPolicy, Kind::EksClusterNetworkPolicy] {
+                if has_any(kind).await? {
+                    refuse_domain_names(cluster, kind).await?;
+                }
+            }
             let cluster_ips = |service: Service| service.spec?.cluster_ip?.parse().ok();
             let cluster_ips = cluster.list(ListParams::default(), cluster_ips).await?;
             notes
@@ -113,6 +116,29 @@ impl PolicyUse {
     }
 }
 
+/// podlane lets no connection pass by a domain name, so pods that rely on one would be cut off.
+async fn refuse_domain_names(cluster: &Cluster, kind: Kind) -> Result<()> {
+    let resource =
+        ApiResource::from_gvk(&GroupVersionKind::gvk(kind.group(), kind.version(), kind.name()));
+    let api = Api::<DynamicObject>::all_with(cluster.client.clone(), &resource);
+    let all = api.list(&ListParams::default()).await?.items;
+    let using = all.iter().filter(|policy| has_domain_names(&policy.data["spec"]));
+    let names: Vec<_> = using.map(ResourceExt::name_any).collect();
+    ensure!(
+        names.is_empty(),
+        "the {} {} has domain names, which match nothing under podlane; allow those hosts by address, or pass --without-network-policy",
+        kind.name(),
+        names.join(", ")
+    );
+    Ok(())
+}
+
+fn has_domain_names(spec: &Value) -> bool {
+    let rules = spec["egress"].as_array().into_iter().flatten();
+    let mut peers = rules.filter_map(|rule| rule["to"].as_array()).flatten();
+    peers.any(|peer| peer["domainNames"].is_array())
+}
+
 /// AWS's agent judges a connection by a Service's address, and podlane by its backend's.
 fn cluster_ip_note(policy: &NetworkPolicy, cluster_ips: &[IpAddr]) -> Option<String> {
     let rules = policy.spec.as_ref()?.egress.iter().flatten();
@@ -139,6 +165,13 @@ mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
+
+    #[test]
+    fn only_a_policy_with_domain_names_stops_a_move() {
+        let to = |peer| serde_json::json!({"egress": [{"ports": []}, {"to": [{"podSelector": {}}, peer]}]});
+        assert!(has_domain_names(&to(serde_json::json!({"domainNames": ["example.com"]}))));
+        assert!(!has_domain_names(&to(serde_json::json!({"ipBlock": {"cidr": "10.0.0.0/8"}}))));
+    }
 
     #[test]
     fn a_node_moves_only_if_policy_stays_as_it_is_or_the_operator_has_chosen() {

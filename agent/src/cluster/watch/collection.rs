@@ -43,22 +43,26 @@ impl Collection {
         }
     }
 
+    #[must_use]
     pub fn with_fields(self, selector: impl Into<String>) -> Self {
         Self { fields: Some(selector.into()), ..self }
     }
 
+    #[must_use]
     pub fn with_labels(self, selector: impl Into<String>) -> Self {
         Self { labels: Some(selector.into()), ..self }
     }
 
     /// The cluster may not serve the kind, and then it has no objects. For any other collection, "not
     /// found" is a failure.
+    #[must_use]
     pub fn optional(self) -> Self {
         Self { is_optional: true, ..self }
     }
 
     /// Makes [`super::WatchHandle::confirm`] quick while the collection is small, at the cost of
     /// remembering each object's version.
+    #[must_use]
     pub fn often_confirmed(self) -> Self {
         Self { is_often_confirmed: true, ..self }
     }

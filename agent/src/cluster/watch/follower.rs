@@ -163,7 +163,7 @@ impl<T: Send + 'static> Follower<T> {
                 self.stage = Stage::Listing;
             }
             Stage::Connecting => {
-                self.connect(Instant::now(), fastrand::u32(STREAM_SECONDS)).await?
+                self.connect(Instant::now(), fastrand::u32(STREAM_SECONDS)).await?;
             }
             Stage::Probing => {
                 // To answer this, the server first brings the cache that feeds its streams up to date.
