@@ -145,6 +145,19 @@ impl FlowTable {
         self.0.put_with_flags(*key, *flow, ONLY_IF_NEW).is_ok() || self.0.get(*key).is_some()
     }
 
+    /// Removes entries from the current table and from the previous one.
+    pub fn remove_where(is_unwanted: impl Fn(&FlowKey, &Flow) -> bool) -> Result<()> {
+        for slot in [PREVIOUS_TABLE, CURRENT_TABLE] {
+            let mut table = Self::in_slot(slot)?;
+            Self::in_slot(slot)?.for_each(|key, flow| {
+                if is_unwanted(&key, &flow) {
+                    table.0.delete(key);
+                }
+            })?;
+        }
+        Ok(())
+    }
+
     /// Removes the entries that have expired, or are from before an address of theirs came to its
     /// holder, in the epoch that `since` gives. Returns how many remain.
     pub(super) fn sweep(&mut self, since: &BTreeMap<IpAddr, u32>) -> Result<u64> {

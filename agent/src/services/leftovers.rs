@@ -1,15 +1,22 @@
-//! What kube-proxy leaves in conntrack when podlane replaces it.
+//! What kube-proxy leaves in conntrack and in the flow table when podlane replaces it.
 //!
 //! Its entries outlive its rules, and stop translating once the node has no NAT chain. A socket of
 //! the node's that then reuses such an entry's port is translated by podlane. Conntrack drops the
 //! replies, which clash with the old entry, and each new datagram keeps that entry alive.
+//!
+//! The programs first saw an outside client's flow to a NodePort when kube-proxy's reply left the
+//! node, and recorded it as a flow that the node had opened. The client's datagrams count as that
+//! flow's replies, so they are not translated, the node refuses them, and they keep the entry alive.
 
 use anyhow::Result;
-use podlane_abi::{IpFamily, protocol, wide::FrontendKey};
+use podlane_abi::{IpFamily, Side, protocol, wide::FrontendKey};
 
-use crate::host::{
-    conntrack::{self, Connection},
-    nftables,
+use crate::{
+    datapath::FlowTable,
+    host::{
+        conntrack::{self, Connection},
+        nftables,
+    },
 };
 
 #[derive(Default)]
@@ -28,11 +35,22 @@ impl Leftovers {
         if self.are_deleted || kube_proxy_runs || has_kube_proxy_rules()? {
             return Ok(());
         }
+        let is_udp_frontend = |protocol, address, port| {
+            let frontends = [address, IpFamily::of(address).any()];
+            protocol == protocol::UDP
+                && frontends.iter().any(|&at| is_frontend(&FrontendKey::new(at, port, protocol)))
+        };
+        FlowTable::remove_where(|key, flow| {
+            let own_end = match (key.side, flow.exit, flow.is_reply()) {
+                (Side::STACK, Side::WIRE, false) => (key.tuple.src, key.tuple.src_port),
+                (Side::WIRE, Side::STACK, true) => (key.tuple.dst, key.tuple.dst_port),
+                _ => return false,
+            };
+            flow.tuple == key.tuple && is_udp_frontend(key.protocol, own_end.0, own_end.1)
+        })?;
         conntrack::delete(|Connection { protocol, original, reply, .. }| {
-            let frontends = [original.dst, IpFamily::of(original.dst).any()]
-                .map(|at| FrontendKey::new(at, original.dst_port, protocol));
             let is_translated = (original.dst, original.dst_port) != (reply.src, reply.src_port);
-            protocol == protocol::UDP && is_translated && frontends.iter().any(&is_frontend)
+            is_translated && is_udp_frontend(protocol, original.dst, original.dst_port)
         })?;
         self.are_deleted = true;
         Ok(())

@@ -89,7 +89,7 @@ impl Replacing {
 
     pub fn tick(&mut self, maps: &ServiceMaps, kube_proxy_runs: bool, notices: &Notices) {
         if let Err(error) = self.leftovers.clear(kube_proxy_runs, |key| maps.contains(key)) {
-            warn!(error = format!("{error:#}"), "cannot delete kube-proxy's conntrack entries");
+            warn!(error = format!("{error:#}"), "cannot delete kube-proxy's UDP flows");
         }
         let message = "kube-proxy runs on this node, although services.mode is ebpf; traffic stays \
                        correct, but its rules cost time, so remove it";

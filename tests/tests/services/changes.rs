@@ -233,16 +233,8 @@ pub fn services_move_to_kube_proxy_and_back(testbed: &Testbed) -> Result<()> {
 
     switch_to("ebpf")?;
     for node in NODES {
-        testbed.lab.service(node, "kube-proxy")?.stop()?;
-        testbed.lab.sh(node, "nft delete table ip kube-proxy; nft delete table ip6 kube-proxy")?;
+        conntrack::remove_kube_proxy(&testbed.lab, node)?;
     }
-    NODES.into_iter().try_for_each(|node| conntrack::wait_for_removal(&testbed.lab, node))?;
-    // Rarely, a UDP probe is refused here. The likely cause is that it has drawn the port of an
-    // earlier one, and looks like a flow that kube-proxy had. A second try draws other ports.
-    let second_try = |error| {
-        println!("trying again after: {error:#}");
-        table::check_again(testbed)
-    };
-    table::check_again(testbed).or_else(second_try).context("after the switch back")?;
+    table::check_again(testbed).context("after the switch back")?;
     load_balancers_health_checks_follow_the_local_endpoints(testbed)
 }

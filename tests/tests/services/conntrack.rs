@@ -1,4 +1,4 @@
-//! The conntrack entries that kube-proxy leaves behind when it is removed.
+//! The UDP flows that kube-proxy leaves behind when it is removed.
 
 use std::net::SocketAddr;
 
@@ -10,8 +10,27 @@ use serde_json::json;
 
 use crate::objects::{PORT, Service, both_protocols, pod};
 
+/// Removes kube-proxy and its rules, and waits until the agent has cleared its flows away.
+pub fn remove_kube_proxy(lab: &TestLab, node: &str) -> Result<()> {
+    let await_warning = |stands: bool| {
+        eventually("the agent to notice whether kube-proxy runs", || {
+            let warnings = lab.podlane(node, &["status"])?["warnings"].to_string();
+            ensure!(warnings.contains("KubeProxyRunning") == stands, "{warnings}");
+            Ok(())
+        })
+    };
+    await_warning(true)?;
+    // The process goes last, so the agent has cleared the flows by the time that its warning ends.
+    let kube_proxy = lab.service(node, "kube-proxy")?;
+    kube_proxy.signal("STOP")?;
+    lab.sh(node, "nft delete table ip kube-proxy; nft delete table ip6 kube-proxy")?;
+    kube_proxy.kill()?;
+    await_warning(false)?;
+    wait_for_removal(lab, node)
+}
+
 /// Waits until a node's conntrack table has no UDP entry that rewrites the destination.
-pub fn wait_for_removal(lab: &TestLab, node: &str) -> Result<()> {
+fn wait_for_removal(lab: &TestLab, node: &str) -> Result<()> {
     let is_translated = |entry: &&str| {
         // Each field appears twice: for the requests, and then for the replies.
         let field =
@@ -30,10 +49,12 @@ pub fn wait_for_removal(lab: &TestLab, node: &str) -> Result<()> {
 /// outlive its rules, but no longer translate anything once the node has no NAT chain. A datagram
 /// that matches one is then translated by podlane, and conntrack drops the reply, because the entry
 /// that it would make for the reply clashes with the old one.
+///
+/// An outside client's flow from before the switch looks like one that the node has opened.
 #[test]
-fn the_node_can_reuse_a_udp_port_whose_last_flow_kube_proxy_translated() -> Result<()> {
-    let spec = Spec::workers(1).settings("services: {mode: ebpf}");
-    let lab = TestLab::up(spec.kubernetes(KubeProxy::Nftables))?;
+fn udp_flows_that_kube_proxy_translated_move_to_podlane_once_it_has_gone() -> Result<()> {
+    let kube_proxy = KubeProxy::Nftables.with_values(json!({"minReadySeconds": 0}));
+    let lab = TestLab::up(Spec::workers(1).kubernetes(kube_proxy))?;
     let (cluster, node) = (lab.cluster()?, lab.netns("node1")?);
     // The entry must not simply expire, however slow the machine is.
     node.set_sysctl("netfilter/nf_conntrack_udp_timeout", "3600")?;
@@ -51,15 +72,22 @@ fn the_node_can_reuse_a_udp_port_whose_last_flow_kube_proxy_translated() -> Resu
         lab.sh("node1", &script)
     })?;
 
+    let node_port = (lab.ip("node1")?, service.node_port());
+    let outside = Connection::open(&lab.netns("peer")?, Protocol::Udp, node_port)?;
+    outside.round_trip().context("from outside, through kube-proxy")?;
+    cluster.install(&json!({"settings": {"services": {"mode": "ebpf"}}}))?;
+    cluster.wait_until_ready()?;
+    eventually("podlane to have the NodePort", || {
+        lab.sh("node1", &format!("podlane services | grep -qF :{}/udp", node_port.1))
+    })?;
+
     let from_port = |port| {
         let source = SocketAddr::new(Family::V4.any(), port);
         Connection::open_from(&node, source, Protocol::Udp, service.cluster_ip())?.round_trip()
     };
     from_port(20_000).context("beside kube-proxy")?;
-    lab.service("node1", "kube-proxy")?.stop()?;
-    lab.sh("node1", "nft delete table ip kube-proxy; nft delete table ip6 kube-proxy")?;
+    remove_kube_proxy(&lab, "node1")?;
     from_port(20_001).context("from an unused port")?;
-    let removal = wait_for_removal(&lab, "node1");
     from_port(20_000).context("from the port that was used before")?;
-    removal
+    outside.round_trip().context("from outside, on the flow that kube-proxy had").map(drop)
 }
