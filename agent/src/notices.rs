@@ -202,3 +202,21 @@ impl Notices {
         self.problems.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_released_reason_keeps_its_spelling() {
+        use Reason::{NodeOutOfAddresses, PodReturned, PolicyRefused, UnsupportedProtocol};
+        let others = [NodeOutOfAddresses, PodReturned, PolicyRefused, UnsupportedProtocol];
+        let events: Vec<_> = Reason::of_refusals().chain(others).map(|it| it.to_string()).collect();
+        for line in include_str!("../../tests/released/reasons.txt").lines() {
+            for name in line.split_once(": ").unwrap().1.split(", ") {
+                let problem = serde_json::from_value::<Problem>(name.into());
+                assert!(problem.is_ok() || events.iter().any(|it| it == name), "{name} has gone");
+            }
+        }
+    }
+}

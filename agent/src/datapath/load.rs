@@ -275,6 +275,8 @@ fn pinned_programs(folder: &Path) -> Result<BTreeMap<Hook, SchedClassifier>> {
 
 #[cfg(test)]
 mod tests {
+    use aya_obj::generated::bpf_map_type::{BPF_MAP_TYPE_LRU_HASH, BPF_MAP_TYPE_LRU_PERCPU_HASH};
+
     use super::*;
 
     #[test]
@@ -290,11 +292,10 @@ mod tests {
     #[test]
     fn every_lru_map_grows_with_the_cpus() {
         let settings = crate::state::fixtures::settings("services: {mode: ebpf}");
-        let source = include_str!("../../../ebpf/src/maps.rs");
-        let names = source
-            .lines()
-            .filter_map(|line| line.split_once(": LruHashMap<")?.0.rsplit(' ').next());
-        let sizes: Vec<_> = names.map(|name| (name, size(name, &settings, 192))).collect();
+        let object = aya_obj::Object::parse(object_for(&[IpFamily::V4, IpFamily::V6])).unwrap();
+        let lru_types = [BPF_MAP_TYPE_LRU_HASH, BPF_MAP_TYPE_LRU_PERCPU_HASH].map(|it| it as u32);
+        let lru_maps = object.maps.iter().filter(|(_, map)| lru_types.contains(&map.map_type()));
+        let sizes: Vec<_> = lru_maps.map(|(name, _)| (name, size(name, &settings, 192))).collect();
         assert!(
             !sizes.is_empty() && sizes.iter().all(|&(_, size)| size > Some(128 * 192)),
             "{sizes:?}"
