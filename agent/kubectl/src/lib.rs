@@ -1,7 +1,7 @@
 //! The commands of `kubectl podlane`.
 //!
-//! They speak only to the API server, and build wherever kubectl runs. The agent's binary has
-//! `migrate` too, and prints in the same way.
+//! They speak only to the API server, and build wherever kubectl runs. The agent's binary
+//! prints in the same way.
 
 mod cluster;
 mod migrate;

@@ -52,7 +52,6 @@ enum Command {
     SupportBundle(support_bundle::Args),
     MaxPods(max_pods::Args),
     Config(config::Args),
-    Migrate(kubectl_podlane::Migrate),
     Uninstall(uninstall::Args),
     /// Answer `kubectl podlane explain`, from JSON on standard input
     #[command(hide = true)]
@@ -91,7 +90,6 @@ impl Command {
             Self::SupportBundle(args) => support_bundle::run(&args).await,
             Self::MaxPods(args) => max_pods::run(args).await,
             Self::Config(args) => config::run(args).await,
-            Self::Migrate(args) => args.run().await,
             Self::Uninstall(args) => uninstall::run(&args).await,
             Self::Completions { shell } => {
                 let mut script = Vec::new();

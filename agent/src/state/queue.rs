@@ -179,7 +179,7 @@ impl<A, D> Queue<A, D> {
         };
         if conditions.aws_node_runs {
             let message = "aws-node is running on this node again, and may take any address back; \
-                           remove it with `podlane migrate`";
+                           remove it with `kubectl podlane migrate`";
             return Err(later(Reason::Problem(Problem::AwsNodeReturned), message));
         }
         if self.is_deleting(key) {

@@ -118,7 +118,7 @@ impl Situation<'_> {
     /// Each problem that follows from the situation alone, with its message if it stands.
     pub fn problems(&self) -> [(Problem, Option<String>); 7] {
         let returned = "aws-node is running on this node again. podlane keeps forwarding, but changes \
-                        no address and starts no pod until it has gone; run `podlane migrate`";
+                        no address and starts no pod until it has gone; run `kubectl podlane migrate`";
         let foreign_rule = self
             .fast_path
             .foreign_rule

@@ -77,7 +77,7 @@ impl Handover<'_> {
             let situation = obstacle.unwrap_or("aws-node has just left this node");
             let next = match verdict {
                 Ok(()) if obstacle.is_none() && seen.elapsed() >= self.quiet() => return,
-                Ok(()) => "`podlane migrate` moves the node".to_owned(),
+                Ok(()) => "`kubectl podlane migrate` moves the node".to_owned(),
                 Err(failure) => format!("It could not take over: {failure}"),
             };
             explain(format!("{situation}, so podlane changes nothing. {next}"));
@@ -164,7 +164,7 @@ impl Handover<'_> {
         unserved.map_or(Ok(()), Err)
     }
 
-    /// `podlane migrate` moves only nodes that have this condition.
+    /// `kubectl podlane migrate` moves only nodes that have this condition.
     async fn publish(&self, verdict: &Result<(), String>) {
         let Some(node) = self.cluster.own_node() else { return };
         let (reason, message) = match verdict {

@@ -28,7 +28,7 @@ groups:
         expr: podlane_problem{reason="AwsNodeReturned"} == 1
         labels: {severity: critical}
         annotations:
-          summary: aws-node runs beside podlane on {{ $labels.node }}, and no pod can start. Run `podlane migrate`.
+          summary: aws-node runs beside podlane on {{ $labels.node }}, and no pod can start. Run `kubectl podlane migrate`.
           runbook_url: docs/alerts.md#podlaneawsnodereturned
       - alert: PodlaneWatchBehind
         expr: podlane_watch_current == 0

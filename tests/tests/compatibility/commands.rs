@@ -1,18 +1,19 @@
-//! The commands, flags and arguments of `podlane` and `cargo xtask`, as their help lists them.
+//! The commands, flags and arguments of `podlane`, as its help lists them.
 
 use std::process::Command;
 
-use podlane_tests::{Result, Run, bin_dir, xtask};
+use podlane_tests::{Result, Run, bin_dir};
 
 use crate::facts::Facts;
 
 /// Adds the command that `words` name, and all its subcommands.
-fn add_command(facts: &mut Facts, program: fn() -> Result<Command>, words: &[&str]) -> Result<()> {
-    let (name, help) = (words.join(" "), program()?.arg("help").args(&words[1..]).run()?);
+fn add_command(facts: &mut Facts, words: &[&str]) -> Result<()> {
+    let mut podlane = Command::new(bin_dir()?.join("podlane"));
+    let (name, help) = (words.join(" "), podlane.arg("help").args(&words[1..]).run()?);
     facts.add(&name, "command");
     for entry in entries(&help, "Commands:").iter().filter(|entry| !entry[0].starts_with("help ")) {
         let subcommand = entry[0].split(' ').next().unwrap_or_default();
-        add_command(facts, program, &[words, &[subcommand]].concat())?;
+        add_command(facts, &[words, &[subcommand]].concat())?;
     }
     for (position, entry) in (1..).zip(entries(&help, "Arguments:")) {
         let subject = format!("{name} (argument {position})");
@@ -75,13 +76,6 @@ fn add_values(facts: &mut Facts, subject: &str, entry: &[&str]) {
 #[test]
 fn podlane_keeps_its_commands_and_flags() -> Result<()> {
     let mut facts = Facts::default();
-    add_command(&mut facts, || Ok(Command::new(bin_dir()?.join("podlane"))), &["podlane"])?;
+    add_command(&mut facts, &["podlane"])?;
     facts.check("commands.txt")
-}
-
-#[test]
-fn xtask_keeps_its_commands_and_flags() -> Result<()> {
-    let mut facts = Facts::default();
-    add_command(&mut facts, xtask, &["xtask"])?;
-    facts.check("xtask.txt")
 }

@@ -8,10 +8,10 @@ use crate::aws_node;
 const NODES: [&str; 4] = ["node1", "node2", "node3", "node4"];
 const PORT: u16 = 80;
 
-/// Returns whether `podlane migrate` succeeded, and all that it printed.
+/// Returns whether `kubectl podlane migrate` succeeded, and all that it printed.
 fn migrate(cluster: &Cluster, line: &str, variables: &[(&str, &str)]) -> Result<(bool, String)> {
     let mut command = cluster.client("env")?;
-    command.arg(bin_dir()?.join("podlane")).arg("migrate").args(line.split_whitespace());
+    command.arg(bin_dir()?.join("kubectl-podlane")).arg("migrate").args(line.split_whitespace());
     let output = command.envs(variables.iter().copied()).output_for(b"")?;
     Ok((output.status.success(), String::from_utf8([output.stdout, output.stderr].concat())?))
 }

@@ -102,7 +102,7 @@ fn no_pod_is_left_unprotected_or_on_frozen_rules() -> Result<()> {
     })?;
     let plan = cluster
         .client("env")?
-        .arg(podlane_tests::bin_dir()?.join("podlane"))
+        .arg(podlane_tests::bin_dir()?.join("kubectl-podlane"))
         .arg("migrate")
         .output()?;
     assert!(String::from_utf8(plan.stdout)?.contains("mode: enforce"));

@@ -33,10 +33,10 @@ pub fn start_pod(lab: &TestLab, name: &str, ports: &Value) -> Result<Pod> {
     lab.pod(name)
 }
 
-/// Runs `podlane migrate` from the operator's machine.
+/// Runs `kubectl podlane migrate` from the operator's machine.
 pub fn migrate(cluster: &Cluster, arguments: &[&str]) -> Result<String> {
     let mut command: Command = cluster.client("env")?;
-    command.arg(bin_dir()?.join("podlane")).arg("migrate").args(arguments).run()
+    command.arg(bin_dir()?.join("kubectl-podlane")).arg("migrate").args(arguments).run()
 }
 
 pub fn refusal(cluster: &Cluster, arguments: &[&str], cause: &str) -> Result<()> {

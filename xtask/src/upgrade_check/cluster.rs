@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::net::IpAddr;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -15,6 +14,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::connections::Route;
+use super::forbidden::ForbiddenTraffic;
 use super::release::Version;
 
 const TIMEOUT: Duration = Duration::from_mins(2);
@@ -95,12 +95,13 @@ impl CheckedCluster {
         self.run_pods(&backends, "backend", &ports)?;
         self.run_pods(&[("filler1", "node1"), ("filler2", "node1")], "filler", &json!([]))?;
         self.run_pods(&[("client", "node1")], "client", &json!([]))?;
+        self.start_guarded_pod()?;
         let ports = both_protocols(&json!({"port": PORT, "nodePort": NODE_PORT}));
         self.cluster.apply(&[json!({
             "apiVersion": "v1", "kind": "Service", "metadata": {"name": "echo"},
             "spec": {"type": "NodePort", "clusterIP": CLUSTER_IP, "ports": ports, "selector": {"app": "backend"}},
         })])?;
-        let servers = ["near", "far", "internet"]
+        let servers = ["near", "far", "guarded", "internet"]
             .map(|name| Echo::named(name, &self.lab.netns(name)?, (Family::V4.any(), PORT)));
         let servers = servers.into_iter().collect::<Result<_>>()?;
         NODES.into_iter().try_for_each(|node| self.wait_for_both_backends(node))?;
@@ -109,6 +110,7 @@ impl CheckedCluster {
         let [node1, node2] = NODES.map(|node| status.node(node).primary_ip);
         let routes = [
             ("between pods", "client", (self.lab.pod("far")?.ip, PORT)),
+            ("allowed by a policy", "client", (self.lab.pod("guarded")?.ip, PORT)),
             ("through SNAT", "client", (INTERNET, PORT)),
             ("from outside to a host port", "peer", (node1, HOST_PORT)),
             ("from a pod to a host port", "client", (node2, HOST_PORT)),
@@ -121,38 +123,19 @@ impl CheckedCluster {
         Ok((servers, routes.into_iter().map(route).collect::<Result<_>>()?))
     }
 
-    /// Adds a policy that would cut every connection. The release ignores it, and an upgrade must too.
-    pub fn add_dormant_policy(&self) -> Result<()> {
-        let spec = json!({"podSelector": {}, "policyTypes": ["Ingress", "Egress"]});
-        self.cluster.apply(&[json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "dormant"}, "spec": spec})])
+    /// Starts a pod that a policy opens only to the client.
+    fn start_guarded_pod(&self) -> Result<()> {
+        let app = |name| json!({"podSelector": {"matchLabels": {"app": name}}});
+        let mut spec = json!({"ingress": [{"from": [app("client")]}]});
+        podlane_lab::merge(&mut spec, &app("guarded"));
+        self.cluster.apply(&[json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "guard"}, "spec": spec})])?;
+        self.run_pods(&[("guarded", "node2")], "guarded", &json!([]))
     }
 
-    pub fn wait_for_audit(&self) -> Result<()> {
-        wait_for("the audit to find the dormant policy", TIMEOUT, || {
-            let agent = self.cluster.agent_pod(NODES[0])?;
-            let flows =
-                self.cluster.run(&format!("exec -n kube-system {agent} -- podlane flows"))?;
-            ensure!(flows.contains("audited") && flows.contains("default/dormant"), flows);
-            Ok(())
-        })
-    }
-
-    /// Tries today's `kubectl podlane` on agents of the release.
-    pub fn ask_older_agents(&self, plugin: &Path) -> Result<()> {
-        let bundle = format!("support-bundle {}/older.tar.gz", self.lab.folder().display());
-        let too_old = "No answer from node1, node2: its agent is too old for this command";
-        for (line, expected) in
-            [("status", "serving"), ("doctor", "node1"), (&bundle, "Wrote"), ("top", too_old)]
-        {
-            let output = self.cluster.client("env")?.arg(plugin).args(line.split(' ')).output()?;
-            let said = String::from_utf8([output.stdout, output.stderr].concat())?;
-            let is_answered = !said.contains("No answer");
-            ensure!(
-                said.contains(expected) && is_answered == (expected != too_old),
-                "{line}: {said}"
-            );
-        }
-        Ok(())
+    /// Sends to the guarded pod from another pod of its node, and from one of the other node.
+    pub fn start_forbidden_traffic(&self) -> Result<ForbiddenTraffic> {
+        let denied = vec![self.lab.netns("far")?, self.lab.netns("filler1")?];
+        ForbiddenTraffic::start(&self.lab.pod("guarded")?, &self.lab.netns("client")?, denied)
     }
 
     fn wait_for_both_backends(&self, node: &str) -> Result<()> {

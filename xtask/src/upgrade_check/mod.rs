@@ -3,6 +3,7 @@
 
 mod cluster;
 mod connections;
+mod forbidden;
 mod release;
 
 use std::path::PathBuf;
@@ -59,13 +60,7 @@ fn check(
     cluster.roll_out(released)?;
     let (_servers, routes) = cluster.start_workload()?;
     cluster.replace_short_lived_pods(0)?;
-    let plugin = current.bin_dir.join("kubectl-podlane");
-    if plugin.exists() {
-        cluster.ask_older_agents(&plugin)?;
-    } else {
-        println!("{name}: kubectl podlane is not tried, because --bin-dir does not have it");
-    }
-    cluster.add_dormant_policy()?;
+    let forbidden = cluster.start_forbidden_traffic()?;
     let mut open = Vec::new();
     let steps = [("upgrade", current), ("rollback", released), ("second upgrade", current)];
     for (number, (step, version)) in (1..).zip(steps) {
@@ -76,6 +71,7 @@ fn check(
             let after = cluster.ledgers()?;
             ensure!(after == before, "the ledgers' pods changed from {before:#?} to {after:#?}");
             cluster.replace_short_lived_pods(number)?;
+            forbidden.check()?;
             open.iter_mut().try_for_each(Connections::check)
         };
         take_step().with_context(|| format!("in the {step} to {}", version.tag))?;
@@ -83,7 +79,7 @@ fn check(
         println!("{name}: {step} to {}: {count} connections and every pod survived", version.tag);
     }
     open.push(Connections::open(&routes).context("a new connection failed after the last step")?);
-    cluster.wait_for_audit()?;
+    println!("{name}: {} forbidden datagrams, none arrived", forbidden.finish()?);
     let round_trips = open.into_iter().map(Connections::finish).sum::<Result<usize>>()?;
     println!("{name}: {round_trips} round trips on the busy connections, none lost");
     Ok(())

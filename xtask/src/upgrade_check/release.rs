@@ -10,7 +10,7 @@ use podlane_lab::{Run, tools};
 use crate::build;
 
 /// The commit of the last release.
-const COMMIT: &str = "1b3ec1d7a17992eaf212c9eb0f01248da9677fd5";
+const COMMIT: &str = "e16a3f024ad0c41fc47aa604926f9e1cfdd0bee8";
 
 pub struct Version {
     /// The tag of its image.

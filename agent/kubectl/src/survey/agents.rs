@@ -217,9 +217,6 @@ async fn run(mut kubectl: Command, input: &[u8]) -> Result<Vec<u8>> {
 
 pub fn failure(stderr: &[u8]) -> Error {
     let said = String::from_utf8_lossy(stderr);
-    if said.contains("unrecognized subcommand") {
-        return anyhow!("its agent is too old for this command");
-    }
     anyhow!("{}", said.lines().next().unwrap_or("kubectl failed").trim_start_matches("error: "))
 }
 

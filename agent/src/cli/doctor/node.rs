@@ -92,8 +92,9 @@ pub(super) fn other_cni(report: &Report) -> Finding {
     let mut findings = Vec::new();
     if Scanner::default().scan().aws_node {
         let grade = if report.node.is_some() { fail } else { warn };
-        findings
-            .push(grade("aws-node runs on this node; `podlane migrate` keeps it off".to_owned()));
+        findings.push(grade(
+            "aws-node runs on this node; `kubectl podlane migrate` keeps it off".to_owned(),
+        ));
     }
     findings.extend(preferred_conflists().iter().map(|file| {
         fail(format!(

@@ -41,9 +41,7 @@ pub struct Pool {
     pub free: u32,
     pub room: Room,
     /// The free addresses of each subnet that the pool draws on.
-    #[serde(default)]
     pub subnets: BTreeMap<String, u32>,
-    #[serde(default)]
     pub subnets_age_seconds: Option<u64>,
     pub enis: Vec<Eni>,
 }
