@@ -1,10 +1,11 @@
 //! What podlane reads of a Service.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as core;
 use podlane_abi::{IpFamily, wide::FrontendKey};
+use podlane_policy::{parse_address, parse_range};
 
 use crate::{
     cluster::{transport, watch::label},
@@ -17,6 +18,9 @@ const AFFINITY_SECONDS: u32 = 10_800;
 /// kube-proxy ignores a Service that has one of these.
 const IGNORING_LABELS: [&str; 2] =
     ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"];
+
+/// It lists source ranges, with commas between them, and counts only if the field has none.
+const SOURCE_RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
 /// How a client names a Service. If two Services claim one frontend, the earlier kind wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,7 +60,25 @@ pub fn port_number(number: Option<i32>) -> Option<u16> {
 }
 
 fn parse_all(addresses: Option<Vec<String>>) -> impl Iterator<Item = IpAddr> {
-    addresses.into_iter().flatten().filter_map(|address| address.parse().ok())
+    addresses.into_iter().flatten().filter_map(|address| parse_address(&address))
+}
+
+/// A family with no range is open to all. So a range that cannot be read is not left out: it becomes
+/// the unspecified address of each family, which no client has.
+fn source_ranges(field: Option<&[String]>, annotation: Option<&str>) -> Arc<[IpNet]> {
+    let listed: Vec<&str> = match (field.unwrap_or_default(), annotation.map(str::trim)) {
+        ([], None | Some("")) => Vec::new(),
+        ([], Some(annotation)) => annotation.split(',').collect(),
+        (field, _) => field.iter().map(String::as_str).collect(),
+    };
+    let mut ranges = BTreeSet::new();
+    for text in listed {
+        match parse_range(text.trim()) {
+            Some(range) => ranges.extend([range]),
+            None => ranges.extend([IpFamily::V4, IpFamily::V6].map(|it| IpNet::from(it.any()))),
+        }
+    }
+    ranges.into_iter().collect()
 }
 
 impl Port {
@@ -87,21 +109,20 @@ impl Service {
         let balancers =
             status.and_then(|status| status.load_balancer?.ingress).into_iter().flatten();
         let shortcuts = balancers.filter(|ingress| ingress.ip_mode.as_deref() != Some("Proxy"));
-        addresses.extend(
-            shortcuts.filter_map(|ingress| {
-                Some((FrontendKind::LoadBalancer, ingress.ip?.parse().ok()?))
-            }),
-        );
+        addresses.extend(shortcuts.filter_map(|ingress| {
+            Some((FrontendKind::LoadBalancer, parse_address(&ingress.ip?)?))
+        }));
         // A Service exists only in the families of its ClusterIPs.
         addresses.retain(|(_, address)| {
             cluster_ips.iter().any(|own| own.is_ipv4() == address.is_ipv4())
         });
 
-        let ranges = spec.load_balancer_source_ranges.iter().flatten();
-        let mut ranges: Vec<_> =
-            ranges.filter_map(|range| Some(range.trim().parse::<IpNet>().ok()?.trunc())).collect();
-        ranges.sort_unstable();
-        ranges.dedup();
+        let annotation =
+            metadata.annotations.as_ref().and_then(|all| all.get(SOURCE_RANGES_ANNOTATION));
+        let source_ranges = source_ranges(
+            spec.load_balancer_source_ranges.as_deref(),
+            annotation.map(String::as_str),
+        );
         let timeout = (spec.session_affinity_config)
             .and_then(|config| config.client_ip?.timeout_seconds?.try_into().ok());
         let has_affinity = spec.session_affinity.as_deref() == Some("ClientIP");
@@ -109,7 +130,7 @@ impl Service {
         ports.shrink_to_fit();
         Some(Self {
             addresses,
-            source_ranges: ranges.into(),
+            source_ranges,
             is_internally_local: spec.internal_traffic_policy.as_deref() == Some("Local"),
             is_externally_local: spec.external_traffic_policy.as_deref() == Some("Local"),
             affinity_seconds: if has_affinity { timeout.unwrap_or(AFFINITY_SECONDS) } else { 0 },
@@ -144,5 +165,45 @@ impl Service {
                 (FrontendKey::new(address, number, protocol), kind, port)
             })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn ranges(field: &Value, annotation: &str) -> String {
+        let metadata = json!({"annotations": {SOURCE_RANGES_ANNOTATION: annotation}});
+        let spec = json!({"clusterIPs": ["172.20.0.9"], "loadBalancerSourceRanges": field});
+        let service = Service::of(from_value(json!({"metadata": metadata, "spec": spec})).unwrap());
+        format!("{:?}", service.unwrap().source_ranges)
+    }
+
+    #[test]
+    fn source_ranges_mean_what_kubernetes_reads() {
+        assert_eq!(ranges(&json!([" 010.0.0.1/8"]), "11.0.0.0/8"), "[10.0.0.0/8]");
+        assert_eq!(
+            ranges(&json!([]), "011.0.0.0/8, ::ffff:12.0.0.0/104"),
+            "[11.0.0.0/8, 12.0.0.0/8]"
+        );
+        assert_eq!(ranges(&json!([]), " "), "[]");
+    }
+
+    #[test]
+    fn a_source_range_that_cannot_be_read_admits_nobody() {
+        assert_eq!(ranges(&json!(["office"]), ""), "[0.0.0.0/32, ::/128]");
+    }
+
+    #[test]
+    fn an_address_with_leading_zeros_is_a_frontend() {
+        let spec = json!({"clusterIPs": ["172.020.0.9"], "externalIPs": ["010.0.0.1"]});
+        let status = json!({"loadBalancer": {"ingress": [{"ip": "010.0.0.2"}]}});
+        let service = Service::of(from_value(json!({"spec": spec, "status": status})).unwrap());
+        assert_eq!(
+            format!("{:?}", service.unwrap().addresses),
+            "[(ClusterIp, 172.20.0.9), (ExternalIp, 10.0.0.1), (LoadBalancer, 10.0.0.2)]"
+        );
     }
 }

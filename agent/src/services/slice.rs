@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use k8s_openapi::api::discovery::v1 as discovery;
 use kube::api::ObjectMeta;
+use podlane_policy::parse_address;
 use serde::Deserialize;
 
 use super::service::port_number;
@@ -65,7 +66,7 @@ impl Slice {
         let endpoint = |listed: Listed| {
             let discovery::EndpointConditions { ready, serving, terminating } = listed.conditions;
             Some(Endpoint {
-                address: listed.addresses.first()?.parse().ok()?,
+                address: parse_address(listed.addresses.first()?)?,
                 is_ready: ready != Some(false),
                 is_draining: serving != Some(false) && terminating == Some(true),
                 node: listed.node_name,
