@@ -1,10 +1,10 @@
 //! `podlane policies`: the rules that the maps have for each pod.
 
-use std::{net::IpAddr, thread::sleep, time::Duration};
+use std::{collections::BTreeSet, net::IpAddr, thread::sleep, time::Duration};
 
 use anyhow::{Result, bail};
 use podlane_abi::{PolicySwitch, wide::Subject};
-use podlane_policy::{ListedRule, Listing};
+use podlane_policy::{ListedRefusal, ListedRule, Listing};
 use serde::Serialize;
 
 use super::{
@@ -16,7 +16,9 @@ use crate::{datapath, report::PodReport, settings::PolicyMode, store};
 
 /// Show the network policy rules in force for each pod
 ///
-/// In each direction the first rule that matches decides. What no rule matches is allowed.
+/// In each direction the first rule that matches decides. What no rule matches is allowed. An
+/// exemption is a rule that podlane adds by itself. Policies that are not enforced as they are written
+/// are listed below the rules.
 #[derive(clap::Args)]
 pub struct Args {
     /// Only this pod, as NAME or NAMESPACE/NAME
@@ -32,13 +34,19 @@ struct Row<'a> {
     address: IpAddr,
     /// False if what the rules deny is only recorded.
     enforced: bool,
-    rules: Vec<&'a ListedRule>,
+    rules: Vec<ListedRule>,
+    /// The policies of its namespace or of the cluster that are not enforced as they are written.
+    refusals: Vec<&'a ListedRefusal>,
 }
 
 impl Row<'_> {
     fn lines(&self) -> Vec<[String; 6]> {
-        let list = |items: &Option<Vec<String>>| items.as_ref().map_or("any".to_owned(), joined);
-        let line = |rule: &&ListedRule| {
+        let list = |items: &Option<Vec<String>>| match items.as_deref() {
+            None => "any".to_owned(),
+            Some([]) => "none".to_owned(),
+            Some(items) => joined(items),
+        };
+        let line = |rule: &ListedRule| {
             let (direction, action) =
                 (rule.direction.to_string(), rule.action.to_string().to_lowercase());
             [
@@ -55,6 +63,17 @@ impl Row<'_> {
         }
         self.rules.iter().map(line).collect()
     }
+}
+
+fn as_text(rows: &[Row<'_>]) -> String {
+    let header = ["POD", "DIRECTION", "ACTION", "PEERS", "PORTS", "POLICY"];
+    let rules = output::table(header, rows.iter().flat_map(Row::lines));
+    let refusals = rows.iter().flat_map(|row| &row.refusals);
+    let refusals: BTreeSet<_> = refusals.map(|it| [it.policy.clone(), it.reason.clone()]).collect();
+    if refusals.is_empty() {
+        return rules;
+    }
+    format!("{rules}\n\n{}", output::table(["NOT ENFORCED AS WRITTEN", "REASON"], refusals))
 }
 
 /// The agent writes the words for a generation just after it has put that in force.
@@ -85,15 +104,12 @@ pub fn run(args: &Args) -> Result<()> {
         .map(|&PodReport { ref pod, address, .. }| {
             let subject = subjects.iter().find(|subject| subject.address == address);
             let sets = subject.into_iter().flat_map(|subject| [subject.ingress, subject.egress]);
-            let rules = sets.flat_map(|set| listing.rules(set)).collect();
-            Row { pod, address, enforced: switch.is_audit == 0, rules }
+            let rules = sets.flat_map(|set| listing.enforced(set)).collect();
+            let namespace = pod.split_once('/').map_or("", |(namespace, _)| namespace);
+            let refusals = listing.refusals(namespace).collect();
+            Row { pod, address, enforced: switch.is_audit == 0, rules, refusals }
         })
         .collect();
     rows.sort_by_key(|row| row.pod);
-    args.output.print(&rows, |rows| {
-        output::table(
-            ["POD", "DIRECTION", "ACTION", "PEERS", "PORTS", "POLICY"],
-            rows.iter().flat_map(Row::lines),
-        )
-    })
+    args.output.print(&rows, |rows| as_text(rows))
 }
