@@ -102,8 +102,12 @@ pub fn fill_rules(
         for (rules, field) in [(&mut spec.ingress, "ingress"), (&mut spec.egress, "egress")] {
             let (Some(rules), false) = (rules, written[field].is_null()) else { continue };
             for rule in written[field].as_array().ok_or(format!("{field} is not a list"))? {
-                rules.push(Arc::new(read(rule, &mut of_rules)?));
+                let mut rule = read(rule, &mut of_rules)?;
+                rule.peers.iter_mut().for_each(Vec::shrink_to_fit);
+                rule.ports.iter_mut().for_each(Vec::shrink_to_fit);
+                rules.push(Arc::new(rule));
             }
+            rules.shrink_to_fit();
         }
         within_limit(count_items(spec))
     };

@@ -1,5 +1,6 @@
 //! The compiler through its public interface, with a stand-in for the maps.
 
+mod blocks;
 mod budgets;
 mod listing;
 mod node;
