@@ -116,7 +116,7 @@ impl Node {
             match change {
                 Edit::Rule(key, ruling) => edit(&mut self.rules, key, ruling),
                 Edit::Peer((key, bits), class) => {
-                    edit(&mut self.peers, (key.address, bits - 32), class)
+                    edit(&mut self.peers, (key.address, bits - 32), class);
                 }
                 Edit::Subject((_, key), subject) => edit(&mut self.subjects, key.veth, subject),
             }
