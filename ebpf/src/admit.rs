@@ -1,8 +1,9 @@
 //! Admits a new connection. Every connection that the pipeline routes starts in [`admit`].
 
-use podlane_abi::{Config, DropReason, Path, Side};
+use podlane_abi::{Config, DropReason, Path, Route, Side};
 
 use crate::{
+    exchange,
     family::{Family, global},
     kernel::Skb,
     maps, observe,
@@ -10,15 +11,19 @@ use crate::{
     policy, ports, quota,
     shared::Entry,
     table::{self, Insertion},
-    track,
+    tag, track,
 };
 
 global! {
     /// Decides whether the connection that `packet.route` describes may start, and records it if
     /// there is room. Returns false if it is refused.
     pub fn admit<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> bool, else false, {
+        packet.parties.is_new = true;
         if !policy::permits(skb, packet, config) {
             return false;
+        }
+        if packet.parties.is_known_reply || tag::is_pods_reply(skb, packet) {
+            packet.route.flags |= Route::INVERTED;
         }
         let outcome = if !packet.is_recorded {
             Ok(())
@@ -77,6 +82,7 @@ fn go_unrecorded<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Resul
     if packet.route.tuple != *arrived || is_from_outside || policy::needs_entry(packet) {
         return Err(packet.refusal);
     }
+    exchange::note_unrecorded(packet, config);
     if !packet.is_from_stack() {
         packet.route.exit = Side::STACK;
     }

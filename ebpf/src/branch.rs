@@ -6,16 +6,20 @@
 //! [`take_back`] delivers what comes back.
 
 use podlane_abi::{
-    DropReason, Holder, Hook, Local, NO_ENI, Path, Route, Side, TRUNK_ENI, link_kind, mark,
+    Config, DropReason, FlowKey, Holder, Hook, Local, NO_ENI, Path, Route, Side, TRUNK_ENI,
+    link_kind, mark,
 };
 
 use crate::{
     family::{Family, global},
+    fragment, icmp,
+    ip::Part,
     kernel::{Skb, Verdict},
     maps::{self, BRANCH_MACS, LINK_KINDS},
     packet::{Confinement, ETHERNET, Packet, Role},
-    parties,
+    policy,
     shared::Lookup,
+    table, tag,
 };
 
 /// The index of the trunk's link. It is 0 on a node that has neither a trunk nor a branch.
@@ -51,11 +55,24 @@ pub fn tag(skb: &mut Skb, vlan: u8) -> Verdict {
 pub fn receive<A: Family>(
     skb: &mut Skb,
     packet: &mut Packet<A>,
+    config: &Config<A>,
 ) -> Result<Option<Verdict>, DropReason> {
     if skb.ifindex() == trunk() && !untag(skb, packet) {
         return Err(DropReason::UNKNOWN_BRANCH);
     }
-    Ok(has_returned(packet).then(|| take_back(skb, packet)))
+    if !has_returned(packet) {
+        return Ok(None);
+    }
+    (packet.route.tuple, packet.route.path) = (packet.key.tuple, Path::DIRECT);
+    if maps::policy_generation() != 0 {
+        if !is_admitted(skb, packet, config) {
+            return Err(packet.refusal);
+        }
+        if packet.part == Part::First {
+            fragment::note_first(skb, packet);
+        }
+    }
+    Ok(Some(take_back(skb, packet)))
 }
 
 global! {
@@ -70,7 +87,7 @@ global! {
 }
 
 global! {
-    /// Whether [`detour`] has sent the packet. The VPC lets nobody else use its source.
+    /// Whether the packet has the addresses of one that [`detour`] sends.
     fn has_returned<A>(packet: &Packet<A>) -> bool, else false, {
         let held = |address| maps::local(address).filter(|local| local.holder != Holder::VACANT);
         let Some(from) = held(packet.key.tuple.src) else { return false };
@@ -78,9 +95,68 @@ global! {
     }
 }
 
+global! {
+    /// Whether network policy lets a packet in that seems to have returned. An ENI with no source check
+    /// can forge such a packet, so the flow table must show that its connection has been judged on its
+    /// way out. What the table cannot vouch for is judged by its addresses.
+    fn is_admitted<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> bool, else false, {
+        if packet.part == Part::Later {
+            fragment::recall(packet);
+            packet.route.tuple = packet.key.tuple;
+        }
+        let is_error = packet.role == Role::Reports && icmp::read_quote(skb, packet);
+        let record = if is_error { find_record(packet, &packet.quote.key) } else { find_record(packet, &packet.key) };
+        match record {
+            Record::Current => return true,
+            Record::OutdatedReply => packet.route.flags = Route::REPLY,
+            Record::Outdated | Record::Missing => {}
+        }
+        if is_error && record != Record::Missing {
+            return true;
+        }
+        packet.parties.has_returned = true;
+        if !policy::permits(skb, packet, config) {
+            return false;
+        }
+        // No connection of a pod that has rules goes without an entry.
+        let is_forged = record == Record::Missing
+            && matches!(packet.role, Role::Opens | Role::Continues)
+            && policy::needs_entry(packet);
+        packet.passes(if is_forged { Err(DropReason::SPOOFED_SOURCE) } else { Ok(()) })
+    }
+}
+
+/// What the flow table has for a packet that has returned.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+enum Record {
+    Missing,
+    /// The connection has been judged since the node last changed.
+    Current,
+    Outdated,
+    /// The same, and the packet is the server's.
+    OutdatedReply,
+}
+
+global! {
+    /// The packet may have been translated before it left, so its entry is found by way of its twin.
+    fn find_record<A>(packet: &Packet<A>, key: &FlowKey<A>) -> Record, else Record::Missing, {
+        let side = if maps::is_pod(key.tuple.dst) { Side::POD } else { Side::STACK };
+        let mut key = FlowKey::new(key.tuple.reversed(), key.protocol, side);
+        let Some(twin) = table::search(&key) else { return Record::Missing };
+        (key.tuple, key.side) = (twin.tuple().reversed(), twin.exit());
+        match table::search(&key) {
+            Some(flow) if flow.expires() < packet.now => Record::Missing,
+            Some(flow) if flow.epoch() == packet.epoch => Record::Current,
+            Some(flow) if flow.has(Route::REPLY) => Record::OutdatedReply,
+            Some(_) => Record::Outdated,
+            None => Record::Missing,
+        }
+    }
+}
+
 #[inline(never)]
 fn take_back<A: Family>(skb: &mut Skb, packet: &mut Packet<A>) -> Verdict {
-    (packet.route.tuple, packet.route.path) = (packet.key.tuple, Path::DIRECT);
     let Some(pod) = maps::local(packet.key.tuple.dst).filter(Local::is_pod) else {
         return Verdict::CONTINUE;
     };
@@ -109,7 +185,7 @@ global! {
             has_detour: enters_strict || (is_from_strict && packet.route.exit == Side::POD),
             needs_masquerade: enters_strict && !can_send(source),
         };
-        if !is_from_strict || to == arrival || parties::is_pods_reply(skb, packet) {
+        if !is_from_strict || to == arrival || tag::is_pods_reply(skb, packet) {
             return true;
         }
         packet.route.flags &= !Route::MASQUERADED;
@@ -150,7 +226,7 @@ pub fn detour<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
     let Some(to) = end(1).map(|to| to.holder) else { return Verdict::CONTINUE };
     let Some(from) = end(0) else { return Verdict::CONTINUE };
     // A pod's reply has the node's address if the stack has translated it.
-    let is_disguised = from.holder == Holder::NODE && skb.tag() == parties::REPLY;
+    let is_disguised = from.holder == Holder::NODE && skb.tag() == tag::PODS_REPLY;
     if is_disguised || (hook == Hook::FROM_POD && to != Holder::NODE) {
         return Verdict::CONTINUE;
     }

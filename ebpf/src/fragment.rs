@@ -103,7 +103,7 @@ global! {
 
 #[derive(Clone, Copy)]
 #[repr(u32)]
-enum First {
+pub enum First {
     /// No other fragment has gone the wrong way.
     InOrder,
     Replayed,
@@ -112,7 +112,8 @@ enum First {
 }
 
 global! {
-    fn note_first<A>([skb], packet: &Packet<A>) -> First, else First::TooLate, {
+    /// Leaves the ports of a first fragment for the others.
+    pub fn note_first<A>([skb], packet: &Packet<A>) -> First, else First::TooLate, {
         let (arrived, left) = (&packet.key.tuple, &packet.route.tuple);
         // An `Option` would leave registers unset, which the verifier does not let the compiler spill.
         let (early_src, held) = find(key(packet), packet.now).map_or((A::ANY, 0), |note| (note.early_src, note.src_port));

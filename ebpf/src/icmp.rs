@@ -25,7 +25,7 @@ pub fn relate<A: Family>(skb: &mut Skb, packet: &mut Packet<A>, config: &Config<
 
 global! {
     /// Fills in `packet.quote`, apart from its translation.
-    fn read_quote<A>([skb], packet: &mut Packet<A>) -> bool, else false, {
+    pub fn read_quote<A>([skb], packet: &mut Packet<A>) -> bool, else false, {
         parse_quote(skb, packet).is_some()
     }
 }

@@ -112,8 +112,9 @@ type Widest = podlane_abi::Addr6;
 type Widest = Addr;
 
 /// The working state of the packet that a CPU is handling, by [`Hook`]. It has room for either family's.
+/// A further slot holds the CPU's [`crate::packet::LastArrival`].
 #[btf_map]
-pub static SLOTS: PerCpuArray<Packet<Widest>, { Hook::ALL.len() }> = PerCpuArray::new();
+pub static SLOTS: PerCpuArray<Packet<Widest>, { Hook::ALL.len() + 1 }> = PerCpuArray::new();
 /// The SNAT port of a connection that is being opened again, by a digest of its client and its server.
 #[btf_map]
 pub static EARLIER_PORTS: LruHashMap<u64, u16, 2048> = LruHashMap::new();
@@ -213,7 +214,7 @@ pub fn eni<A: Maps>(index: u8) -> Option<Eni<A>> {
     A::enis().read(index.into()).filter(|eni| eni.ifindex != 0)
 }
 
-/// The generation of the policy maps that is in force, or 0 if no pod has any rule.
+/// The generation of the policy maps that is in force, or 0 if no pod has any rule, here or elsewhere.
 #[inline(always)]
 pub fn policy_generation() -> u32 {
     POLICY.read(0).map_or(0, |switch| switch.generation)

@@ -116,10 +116,38 @@ pub struct Parties<A> {
     pub ingress: u32,
     /// The client's class plus one, if its address is hidden, and otherwise 0.
     pub hidden_class: u32,
+    /// If its address is hidden, the client's set in the transit generation, or 0.
+    pub hidden_set: u32,
     /// The packet goes from the server to the client.
     pub is_reply: bool,
     /// One end has rules in some direction, so replies must be known as such.
     pub is_guarded: bool,
+    /// The packet has no entry yet.
+    pub is_new: bool,
+    /// It is a reply by some other evidence than its entry, such as its tag.
+    pub is_known_reply: bool,
+    /// The stack has given the client's packet the node's address.
+    pub is_masqueraded: bool,
+    /// The packet is back from a detour through the VPC, so only its addresses tell who sent it.
+    pub has_returned: bool,
+    /// The server is the client's own node, which only a cluster-wide rule can keep it from.
+    pub is_for_own_node: bool,
+}
+
+/// The last packet that a CPU has handed from the wire to the stack. Apart from `client`, these are
+/// fields that netfilter's NAT leaves alone.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct LastArrival<A> {
+    pub ifindex: u32,
+    pub now: u32,
+    pub size: u32,
+    pub seq: u32,
+    pub id: u16,
+    pub protocol: u8,
+    /// Not 0 for a reply.
+    pub is_reply: u8,
+    pub client: A,
 }
 
 /// How far the search for a source port has come.

@@ -1,7 +1,7 @@
 //! Finds out who a connection's client and server are, and which rule sets they have.
 //!
 //! A connection that crosses the stack is seen twice, and netfilter may change either address in
-//! between. On its way out, the link that it came in by tells who really sent it. A tag on the packet
+//! between. On its way out, the link that it came in by tells who really sent it. A [`tag`] on the packet
 //! carries what only the first program knew.
 
 use aya_ebpf::btf_maps::lpm_trie::Key;
@@ -13,55 +13,35 @@ use crate::{
     family::{Family, global},
     kernel::Skb,
     maps,
-    packet::Packet,
+    packet::{Packet, Parties},
     shared::Lookup,
+    tag,
 };
-
-/// The tag of a pod's reply. The stack may give it addresses that no entry of the flow table has.
-pub const REPLY: u32 = 0xffff;
-/// Any other tag holds a class plus one in these bits, and above them its generation's last bit.
-const CLASS_BITS: u32 = 15;
-const CLASS_MASK: u32 = (1 << CLASS_BITS) - 1;
 
 #[inline(always)]
 pub fn subject<A: Family>(generation: u32, veth: u32) -> Subject<A> {
     A::subjects().read(SubjectKey { generation, veth }).unwrap_or_default()
 }
 
-#[inline(always)]
-pub fn class<A: Family>(generation: u32, address: A) -> u32 {
-    let key = Key::new(32 + A::BITS, ClientKey { group: generation, address });
+/// What a group of the `PEERS` trie says of an address. In a generation's group that is its class.
+#[inline(never)]
+pub fn class<A: Family>(group: u32, address: &A) -> u32 {
+    let key = Key::new(32 + A::BITS, ClientKey { group, address: *address });
     A::peers().get(&key).copied().unwrap_or(ANY_CLASS)
+}
+
+/// The client's class, or [`podlane_abi::LOST_CLASS`].
+#[inline(always)]
+pub fn client_class<A: Family>(parties: &Parties<A>) -> u32 {
+    match parties.hidden_class {
+        0 => class(parties.generation, &parties.tuple.src),
+        hidden => hidden - 1,
+    }
 }
 
 #[inline(always)]
 fn veth_of<A: Family>(address: A) -> u32 {
     maps::local(address).filter(Local::is_pod).map_or(0, |pod| pod.ifindex)
-}
-
-/// Tags a pod's packet for the stack, whatever the pod itself has put there.
-#[inline(always)]
-pub fn tag_from_pod<A: Family>(skb: &mut Skb, packet: &Packet<A>) {
-    let is_reply = packet.route.has(Route::REPLY) || packet.parties.is_reply;
-    skb.set_tag(if is_reply { REPLY } else { 0 });
-}
-
-/// Whether [`tag_from_pod`] has taken the packet for a reply, before it crossed the stack.
-#[inline(always)]
-pub fn is_pods_reply<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
-    packet.is_from_stack() && skb.tag() == REPLY
-}
-
-global! {
-    /// Tags a packet for the stack with its sender's class, which masquerade would hide. Returns false
-    /// for a class that does not fit, whose clients are then judged by the address that they are given.
-    pub fn tag_from_wire<A>([skb], packet: &Packet<A>) -> bool, else false, {
-        let generation = maps::policy_generation();
-        let class = class(generation, packet.key.tuple.src);
-        let fits = class < CLASS_MASK - 1;
-        skb.set_tag(if fits { (generation & 1) << CLASS_BITS | (class + 1) } else { 0 });
-        fits
-    }
 }
 
 global! {
@@ -74,7 +54,11 @@ global! {
         packet.parties.hidden_class = 0;
         identify_server(skb, packet);
         identify_client(skb, packet);
-        if packet.parties.egress != 0 && is_egress_exempt(packet, config) {
+        if packet.is_from_stack() && !packet.parties.is_reply {
+            tag::read(skb, packet);
+        }
+        packet.parties.is_for_own_node = packet.parties.tuple.dst == config.node;
+        if packet.parties.egress != 0 && !packet.parties.is_for_own_node && is_judged_later(packet) {
             packet.parties.egress = 0;
         }
         packet.parties.ingress != 0 || packet.parties.egress != 0
@@ -101,6 +85,7 @@ fn identify_client<A: Family>(skb: &Skb, packet: &mut Packet<A>) {
     let is_nodes = || maps::holder(address) == Holder::NODE;
     let mut is_masqueraded = false;
     let veth = match packet.key.side {
+        _ if parties.has_returned => veth_of(address),
         _ if parties.is_reply => {
             // Only the client's own packets show who is behind such an address.
             if packet.route.exit == Side::STACK && (address.is_link_local() || is_nodes()) {
@@ -114,7 +99,7 @@ fn identify_client<A: Family>(skb: &Skb, packet: &mut Packet<A>) {
             parties.ingress = 0;
             0
         }
-        _ if skb.tag() == REPLY => 0,
+        _ if skb.tag() == tag::PODS_REPLY => 0,
         _ => {
             is_masqueraded = is_nodes();
             skb.ingress_ifindex()
@@ -123,19 +108,16 @@ fn identify_client<A: Family>(skb: &Skb, packet: &mut Packet<A>) {
     let client = subject::<A>(parties.generation, veth);
     parties.egress = client.egress;
     parties.is_guarded |= client.ingress != 0 || client.egress != 0;
+    parties.is_masqueraded = is_masqueraded;
     if is_masqueraded && client.address != A::ANY {
         parties.tuple.src = client.address;
-    } else if is_masqueraded && skb.tag() >> CLASS_BITS == parties.generation & 1 {
-        parties.hidden_class = skb.tag() & CLASS_MASK;
     }
 }
 
-/// A pod may always reach its node's primary address. A connection that kube-proxy may yet translate
-/// is judged when it comes out of the stack.
+/// A connection that kube-proxy may yet translate is judged when it comes out of the stack.
 #[inline(never)]
-fn is_egress_exempt<A: Family>(packet: &Packet<A>, config: &Config<A>) -> bool {
+fn is_judged_later<A: Family>(packet: &Packet<A>) -> bool {
     let (from, to) = (packet.key.side, packet.route.exit);
     let sides = if packet.parties.is_reply { (to, from) } else { (from, to) };
-    let server = packet.parties.tuple.dst;
-    server == config.node || (sides == (Side::POD, Side::STACK) && maps::is_proxied(server))
+    sides == (Side::POD, Side::STACK) && maps::is_proxied(packet.parties.tuple.dst)
 }

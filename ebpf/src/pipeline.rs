@@ -10,8 +10,9 @@ use crate::{
     kernel::{self, Skb, Verdict},
     maps, mss, observe,
     packet::{ETHERNET, Packet, Role, tcp},
-    parties, policy, rewrite,
+    policy, rewrite,
     shared::Lookup,
+    tag,
 };
 
 const ARP: u16 = 0x0806;
@@ -104,18 +105,18 @@ fn process<A: Family>(
     }
     if hook == Hook::FROM_ENI
         && branch::trunk() != 0
-        && let Some(verdict) = branch::receive(skb, packet)?
+        && let Some(verdict) = branch::receive(skb, packet, config)?
     {
         return Ok(verdict);
     }
     find_route(skb, packet, config)?;
     if hook == Hook::FROM_POD {
-        parties::tag_from_pod(skb, packet);
+        tag::mark_from_pod(skb, packet);
     } else if hook.side() == Side::WIRE
         && packet.route.exit == Side::STACK
         && maps::policy_generation() != 0
     {
-        parties::tag_from_wire(skb, packet);
+        tag::mark_from_wire(skb, packet);
     }
     if packet.part != Part::Whole && fragment::is_replayed(skb, packet)? {
         // Its copy is on the way.

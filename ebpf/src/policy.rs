@@ -2,16 +2,16 @@
 
 use aya_ebpf::{bindings::BPF_NOEXIST, btf_maps::lpm_trie::Key};
 use podlane_abi::{
-    ANY_CLASS, Config, Denial, DenialCause, DropReason, FlowKey, Route, RuleKey, Ruling, Side,
-    State, service,
+    ANY_CLASS, Config, Denial, DenialCause, DropReason, LOST_CLASS, Note, RuleKey, Ruling, service,
 };
 
 use crate::{
+    exchange,
     family::{Family, global},
     kernel::Skb,
     maps::{DENIAL_COUNTS, POLICY, POLICY_RULES, policy_generation},
     packet::{Packet, Role},
-    parties,
+    parties, remote,
     shared::Lookup,
 };
 
@@ -40,9 +40,7 @@ global! {
         if packet.parties.generation == 0 {
             return true;
         }
-        let is_untracked = packet.role == Role::Untracked;
-        packet.parties.is_reply =
-            packet.route.has(Route::REPLY) || (is_untracked && answers_exchange(packet));
+        exchange::recognise_reply(packet, config);
         let mut ruling = judge(skb, packet, config);
         if packet.parties.generation != policy_generation() {
             // The agent may have deleted some of the entries that were looked for.
@@ -60,8 +58,8 @@ global! {
                 return false;
             }
         }
-        if is_untracked && packet.parties.is_guarded {
-            renew_exchange(packet, config);
+        if packet.role == Role::Untracked {
+            exchange::note_untracked(packet, config);
         }
         true
     }
@@ -69,63 +67,63 @@ global! {
 
 #[inline(always)]
 fn judge<A: Family>(skb: &mut Skb, packet: &mut Packet<A>, config: &Config<A>) -> Ruling {
-    Ruling(if parties::identify(skb, packet, config) { ask_both_ends(packet) } else { 0 })
+    let ruling = if parties::identify(skb, packet, config) { ask_local_ends(packet) } else { 0 };
+    Ruling(if ruling == Ruling::ALLOW.0 { remote::ask_remote_end(skb, packet) } else { ruling })
 }
 
 global! {
     /// Returns a [`Ruling`].
-    fn ask_both_ends<A>(packet: &Packet<A>) -> u32, else Ruling::NO_RULES.0, {
+    fn ask_local_ends<A>(packet: &Packet<A>) -> u32, else Ruling::NO_RULES.0, {
         let parties = &packet.parties;
         if parties.egress != 0 {
-            let server = parties::class(parties.generation, parties.tuple.dst);
-            let ruling = ask(packet, parties.egress, server);
-            if ruling != Ruling::ALLOW {
+            let server = parties::class(parties.generation, &parties.tuple.dst);
+            let ruling = ask(packet, parties.generation, parties.egress, server);
+            if ruling != Ruling::ALLOW && !(parties.is_for_own_node && spares_own_node(packet, ruling)) {
                 return ruling.0;
             }
         }
         if parties.ingress == 0 {
             return Ruling::ALLOW.0;
         }
-        let client = match parties.hidden_class {
-            0 => parties::class(parties.generation, parties.tuple.src),
-            hidden => hidden - 1,
-        };
-        ask(packet, parties.ingress, client).0
+        match parties::client_class(parties) {
+            LOST_CLASS => Ruling::NO_RULES.0,
+            client => ask(packet, parties.generation, parties.ingress, client).0,
+        }
+    }
+}
+
+/// Isolation, by a NetworkPolicy or by the mode `strict`, does not keep a pod from its own node.
+#[inline(always)]
+fn spares_own_node<A: Family>(packet: &Packet<A>, denial: Ruling) -> bool {
+    denial != Ruling::NO_RULES && note(packet.parties.generation, Note::IsClusterWide(denial)) == 0
+}
+
+#[inline(always)]
+pub fn ask<A: Family>(packet: &Packet<A>, generation: u32, set: u32, class: u32) -> Ruling {
+    match find(packet, generation, set, class) {
+        Ruling::NO_RULES => find(packet, generation, set, ANY_CLASS),
+        ruling => ruling,
     }
 }
 
 /// A fragment that is ahead of its first has the port 0, which only a rule without ports covers.
 #[inline(never)]
-fn ask<A: Family>(packet: &Packet<A>, set: u32, class: u32) -> Ruling {
-    let (generation, port) = (packet.parties.generation, packet.parties.tuple.dst_port);
-    let service = service(packet.key.protocol, port).to_be_bytes();
-    let find = |class| {
-        POLICY_RULES.get(&Key::new(RuleKey::BITS, RuleKey { generation, set, class, service }))
-    };
-    find(class).or_else(|| find(ANY_CLASS)).copied().unwrap_or(Ruling::NO_RULES)
+pub fn find<A: Family>(packet: &Packet<A>, generation: u32, set: u32, class: u32) -> Ruling {
+    let service = service(packet.key.protocol, packet.parties.tuple.dst_port).to_be_bytes();
+    let key = Key::new(RuleKey::BITS, RuleKey { generation, set, class, service });
+    POLICY_RULES.get(&key).copied().unwrap_or(Ruling::NO_RULES)
 }
 
-/// The key under which a packet is noted here, whichever program sees it.
 #[inline(always)]
-fn key<A: Family>(packet: &Packet<A>, is_reversed: bool) -> FlowKey<A> {
-    let tuple = if is_reversed { packet.key.tuple.reversed() } else { packet.key.tuple };
-    FlowKey::new(tuple, packet.key.protocol, Side::POD)
+pub fn note(generation: u32, note: Note) -> u32 {
+    let RuleKey { set, class, .. } = note.key(generation);
+    read_note(generation, set, class)
 }
 
 #[inline(never)]
-fn answers_exchange<A: Family>(packet: &Packet<A>) -> bool {
-    A::exchanges().lookup(key(packet, true)).is_some_and(|until| packet.now <= until.get())
-}
-
-#[inline(never)]
-fn renew_exchange<A: Family>(packet: &Packet<A>, config: &Config<A>) {
-    let key = key(packet, packet.parties.is_reply);
-    let until = packet.now + config.timeout(State::STREAM);
-    match A::exchanges().lookup(key) {
-        Some(known) => known.set(until),
-        // Without the entry, a reply is judged as if it opened a connection.
-        None => drop(A::exchanges().insert(key, until, 0)),
-    }
+fn read_note(generation: u32, set: u32, class: u32) -> u32 {
+    let key = Key::new(Note::BITS, RuleKey { generation, set, class, service: [0; 4] });
+    POLICY_RULES.get(&key).map_or(0, |number| number.0)
 }
 
 global! {
@@ -133,7 +131,7 @@ global! {
     /// is new. A failure here costs only the note.
     fn record<A>(packet: &Packet<A>, cause: &DenialCause) -> bool, else false, {
         let denial = Denial { connection: packet.parties.tuple, cause: *cause, at: packet.now };
-        let key = key(packet, false);
+        let key = exchange::key(packet, false);
         if let Some(known) = A::denials().lookup(key)
             && known.cause() == *cause
             && packet.now <= known.at() + Denial::LIFETIME

@@ -10,14 +10,18 @@ use core::{
 
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray};
 use podlane_abi::{
-    Affinity, Backend, BackendSet, DatagramKey, Denial, DenialCause, Flow, Frontend, Path, Route,
-    Side, State, Tuple, Usage,
+    Affinity, Backend, BackendSet, DatagramKey, Denial, DenialCause, Flow, Frontend, Hook, Path,
+    Route, Side, State, Tuple, Usage,
 };
 
-use crate::{kernel::Skb, packet::HeldFragment};
+use crate::{
+    kernel::Skb,
+    maps::SLOTS,
+    packet::{HeldFragment, LastArrival},
+};
 
 /// A value that lies in a map. The kernel keeps its memory mapped while the program runs, even if
-/// it is deleted. Only [`Lookup`] makes one.
+/// it is deleted. Only this module makes one.
 pub struct Shared<T>(NonNull<T>);
 
 /// One direction of a connection, in the flow table.
@@ -56,6 +60,15 @@ impl Shared<Frontend> {
     #[inline(always)]
     pub fn has(self, flag: u32) -> bool {
         self.flags() & flag != 0
+    }
+}
+
+impl<A: Copy> Shared<LastArrival<A>> {
+    /// It lies in the slot after the hooks', which is larger and aligned for it.
+    #[inline(always)]
+    pub fn of_this_cpu() -> Option<Self> {
+        let slot = SLOTS.get_ptr_mut(u32::try_from(Hook::ALL.len()).ok()?);
+        Self::found(slot.map(<*mut _>::cast))
     }
 }
 
@@ -146,6 +159,16 @@ fields!([A] Flow<A> {
     ack: u32 => set_ack,
 });
 fields!([A] HeldFragment<A> { key: DatagramKey<A> });
+fields!([A] LastArrival<A> {
+    ifindex: u32,
+    now: u32,
+    size: u32,
+    seq: u32,
+    id: u16,
+    protocol: u8,
+    is_reply: u8,
+    client: A,
+});
 fields!([A] Denial<A> { cause: DenialCause, at: u32 => set_at });
 fields!([] Frontend {
     inside: BackendSet,

@@ -15,8 +15,7 @@ pub const ITEMS_PER_POLICY: usize = 10;
 /// What the rules of one namespace's pods may add to the cluster-wide rules of those pods.
 pub const NAMESPACE_BUDGET: Usage = Usage { entries: 100_000, classes: 2048, work: 4_000_000 };
 
-/// What all rules of a node may take. The maps hold two generations, and a class must fit into the
-/// 15 bits that a packet's tag has for it.
+/// What all rules of a node may take. The maps hold two generations.
 pub const NODE_BUDGET: Usage = Usage { entries: 250_000, classes: 32_000, work: 40_000_000 };
 
 /// A key, a value or a name counts as one item, and as more if it is longer than a label's can be.
@@ -88,6 +87,10 @@ pub struct Meter {
 impl Meter {
     pub fn new(limit: Usage) -> Self {
         Self { used: Usage::default(), limit }
+    }
+
+    pub fn unlimited() -> Self {
+        Self::new(Usage { entries: usize::MAX, classes: usize::MAX, work: usize::MAX })
     }
 
     pub fn work(&mut self, steps: usize) -> Result<(), Exceeded> {

@@ -21,7 +21,7 @@ impl Cause {
         let bytes = self.policy.bytes().chain([self.direction as u8]);
         let digest = bytes
             .fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
-        Ruling(digest.max(Ruling::NO_RULES.0 + 1))
+        Ruling(digest.clamp(Ruling::NO_RULES.0 + 1, Ruling::UNDECIDED.0 - 1))
     }
 }
 

@@ -1,10 +1,10 @@
 //! Turns changes in the cluster into changes in the maps.
 
-use std::{collections::BTreeSet, mem};
+use std::{collections::BTreeSet, mem, net::IpAddr};
 
 use crate::{
-    admission::Admission, budget::Usage, facts::Facts, listing::Listing, needs::Needs, plan::Plan,
-    policy::Identity, program::Program, tables::Edit,
+    admission::Admission, budget::Usage, cause::Cause, facts::Facts, listing::Listing,
+    needs::Needs, plan::Plan, policy::Identity, program::Program, remote::RemoteEnds, tables::Edit,
 };
 
 #[derive(Default)]
@@ -16,8 +16,9 @@ pub struct Compiler {
     admission: Admission,
     /// The plan or the admission has changed since the last update.
     is_plan_new: bool,
-    /// Absent while no rule applies to any pod.
+    /// Absent while no rule applies to any pod, here or elsewhere.
     program: Option<Program>,
+    remote_ends: RemoteEnds,
     refusals: BTreeSet<(Identity, String)>,
     last_generation: u32,
     has_collected: bool,
@@ -29,6 +30,9 @@ pub struct Update {
     pub edits: Vec<Edit>,
     /// The generation that is to be in force afterwards, or 0 for none.
     pub generation: u32,
+    /// What the rules of remote pods that are new in it can deny a connection for. They are too many,
+    /// and change too often, to be in the [`Listing`].
+    pub remote_causes: Vec<Cause>,
 }
 
 impl Compiler {
@@ -41,6 +45,7 @@ impl Compiler {
     /// for [`Self::new`].
     pub fn start_over(&mut self, in_force: u32) {
         (self.program, self.is_plan_new) = (None, true);
+        self.remote_ends = RemoteEnds::default();
         self.last_generation = self.last_generation.max(in_force);
     }
 
@@ -63,6 +68,7 @@ impl Compiler {
             self.needs = Needs::of(&self.plan, &self.facts);
         }
         self.needs.namespaces = self.facts.policies.depends_on_namespace_labels();
+        self.needs.nodes = self.facts.policies.selects_nodes();
     }
 
     /// A change of peers or of a pod within the rule sets that there are costs a few edits. Any other
@@ -76,6 +82,26 @@ impl Compiler {
             self.is_plan_new |= self.admission.age(&self.plan, &self.facts);
         }
         let addresses = mem::take(&mut self.facts.stale_addresses);
+        let namespaces = mem::take(&mut self.facts.stale_namespaces);
+        let had_remote_rules = !self.remote_ends.is_empty();
+        let remote =
+            self.remote_ends.update(&addresses, namespaces, self.next_generation(), &self.facts);
+        if remote.has_new_notes
+            || (had_remote_rules && self.remote_ends.is_empty() && !self.has_local_rules())
+        {
+            self.program = None;
+        }
+        self.update_program(addresses);
+        let mut update =
+            Update { edits: remote.edits, generation: 0, remote_causes: remote.causes };
+        if let Some(program) = &mut self.program {
+            update.edits.append(&mut program.tables.edits);
+            update.generation = program.tables.generation;
+        }
+        update
+    }
+
+    fn update_program(&mut self, addresses: BTreeSet<IpAddr>) {
         let admitted = mem::take(&mut self.is_plan_new).then(|| self.admission.apply(&self.plan));
         // A generation's listing has the refusals, and is written only once.
         let kept = self.program.take().filter(|program| {
@@ -95,10 +121,14 @@ impl Compiler {
             self.refusals = self.find_refusals();
             program
         });
-        self.program.as_mut().map_or_else(Update::default, |program| Update {
-            edits: mem::take(&mut program.tables.edits),
-            generation: program.tables.generation,
-        })
+    }
+
+    fn next_generation(&self) -> u32 {
+        self.last_generation.checked_add(1).unwrap_or(1)
+    }
+
+    fn has_local_rules(&self) -> bool {
+        self.plan.pods.values().flatten().any(Option::is_some)
     }
 
     fn find_refusals(&self) -> BTreeSet<(Identity, String)> {
@@ -106,12 +136,17 @@ impl Compiler {
     }
 
     fn build(&mut self) -> Option<Program> {
-        self.plan.pods.values().flatten().flatten().next()?;
-        self.last_generation = self.last_generation.checked_add(1).unwrap_or(1);
+        if !self.has_local_rules() && self.remote_ends.is_empty() {
+            return None;
+        }
+        self.last_generation = self.next_generation();
         loop {
             let admitted = self.admission.apply(&self.plan);
             match Program::build(self.last_generation, &admitted, &self.facts) {
-                Ok(program) => return Some(program),
+                Ok(mut program) => {
+                    program.add_notes(self.remote_ends.notes());
+                    return Some(program);
+                }
                 Err(_) => self.admission.make_room(&self.plan, &self.facts),
             }
         }
@@ -123,6 +158,7 @@ impl Compiler {
         if let Some(program) = &mut self.program {
             program.tables.collect();
         }
+        self.remote_ends.collect();
         self.has_collected = true;
     }
 
@@ -134,6 +170,17 @@ impl Compiler {
     /// What the policies of a namespace were last measured to need on this node.
     pub fn usage(&self, namespace: &str) -> Option<Usage> {
         self.admission.usage(namespace)
+    }
+
+    /// All that the rules of remote pods can deny a connection for. Some may come twice.
+    pub fn remote_causes(&self) -> impl Iterator<Item = Cause> {
+        self.remote_ends.causes()
+    }
+
+    /// The namespaces whose pods on other nodes are closed here, because their rules do not fit. `None`
+    /// stands for the cluster-wide policies.
+    pub fn closed_remote_ends(&self) -> BTreeSet<Option<&str>> {
+        self.remote_ends.closed()
     }
 
     pub fn listing(&self) -> Listing {

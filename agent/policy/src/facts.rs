@@ -87,6 +87,8 @@ pub struct Facts {
     node_addresses: BTreeSet<(IpAddr, Name)>,
     /// The local pods at these addresses may have other rules now, or have gone.
     pub(crate) stale_subjects: BTreeSet<IpAddr>,
+    /// The same for all pods of these namespaces. `None` stands for the whole cluster.
+    pub(crate) stale_namespaces: BTreeSet<Option<Name>>,
     /// These may be in another class now.
     pub(crate) stale_addresses: BTreeSet<IpAddr>,
     pub(crate) are_namespaces_stale: bool,
@@ -209,8 +211,9 @@ impl Facts {
         self.node_addresses.iter().map(|(address, _)| *address)
     }
 
-    /// Notes that the local pods of one namespace, or of all, may have other rules.
+    /// Notes that the pods of one namespace, or of all, may have other rules.
     fn mark_subjects(&mut self, namespace: Option<&str>) {
+        self.stale_namespaces.insert(namespace.map(Name::from));
         let locals = self.pods.locals.iter();
         let inside =
             locals.filter(|(_, local)| namespace.is_none_or(|name| *local.pod.namespace == *name));

@@ -42,6 +42,10 @@ impl Labels {
         Some(self.values[place / PART][place % PART])
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (Digest, Digest)> {
+        self.keys.iter().copied().zip(self.values.iter().flat_map(|part| part.iter().copied()))
+    }
+
     pub(crate) fn keys(&self) -> &[Digest] {
         &self.keys
     }

@@ -3,6 +3,7 @@
 //! [`Policy::read`] turns each kind of policy into one form. [`Facts`] holds the policies, the pods
 //! and the namespaces. The [`Compiler`] finds the rules of each local pod, sorts addresses into the
 //! classes that those rules can tell apart, and says how the programs' maps must change.
+//! It does the same for the rules of other nodes' pods, as far as this node can judge by them.
 //! Each namespace has a budget, and one that exceeds it is refused before it can harm another.
 
 mod addresses;
@@ -24,6 +25,7 @@ mod pool;
 mod program;
 mod ranges;
 mod read;
+mod remote;
 mod rule_set;
 mod selector;
 mod store;
@@ -40,4 +42,5 @@ pub use listing::{ListedRefusal, ListedRule, Listing};
 pub use needs::{Needs, PodScope};
 pub use policy::{Action, Direction, Identity, Kind, Policy, Tier};
 pub use read::protocol_number;
+pub use remote::{MAX_REMOTE_ENTRIES, MAX_REMOTE_NAMESPACE_ENTRIES};
 pub use tables::Edit;

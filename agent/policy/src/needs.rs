@@ -23,6 +23,7 @@ pub struct Needs {
     pub namespaces: bool,
     /// Between them, they hold every pod that a rule of a local pod can match.
     pub pods: BTreeSet<PodScope>,
+    /// Some policy selects nodes. This node may translate a connection of any pod to one of them.
     pub nodes: bool,
 }
 
@@ -70,8 +71,7 @@ impl Gathered {
         for peer in rule.peers() {
             match peer {
                 Peer::Pods(selector) => self.add_pods(selector),
-                Peer::Nodes(_) => self.needs.nodes = true,
-                Peer::Block { .. } => {}
+                Peer::Nodes(_) | Peer::Block { .. } => {}
             }
         }
     }

@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     facts::{Facts, NamedPort, Pod},
-    policy::{Action, Direction, Rule},
+    policy::{Action, Direction, Rule, Tier},
     store::Revision,
 };
 
@@ -50,6 +50,16 @@ impl SetKey {
     /// The sets of any pod, local or not. It looks only at the cluster-wide policies and at those of
     /// the pod's namespace.
     pub fn of(pod: &Pod, facts: &Facts) -> PodSets {
+        let own = facts.policies.by_namespace.get(&*pod.namespace);
+        Self::of_standing(pod, facts, own.is_some_and(|own| !own.dropped.is_empty()))
+    }
+
+    /// The sets of a pod whose namespace's policies are not even looked at.
+    pub fn of_refused(pod: &Pod, facts: &Facts) -> PodSets {
+        Self::of_standing(pod, facts, true)
+    }
+
+    fn of_standing(pod: &Pod, facts: &Facts, is_refused: bool) -> PodSets {
         let labels = facts.namespaces.get(&*pod.namespace);
         let selects = |revision: &&Revision| revision.spec.subject.pods.matches(&pod.labels);
         let apply = |revision: &Revision| {
@@ -60,7 +70,6 @@ impl SetKey {
         let cluster_wide: Vec<_> =
             facts.policies.cluster_wide.values().filter(selects).filter_map(apply).collect();
         let own = facts.policies.by_namespace.get(&*pod.namespace);
-        let is_refused = own.is_some_and(|own| !own.dropped.is_empty());
         let kept = own.filter(|_| !is_refused).into_iter().flat_map(|own| own.kept.values());
         let namespaced: Vec<_> = kept.filter(selects).collect();
         [Direction::Ingress, Direction::Egress].map(|direction| {
@@ -110,6 +119,44 @@ impl SetKey {
     /// The namespace whose policies it has, if it has any.
     pub fn namespace(&self) -> Option<&str> {
         self.namespaced.first()?.identity.namespace.as_deref()
+    }
+
+    /// The same rules as two sets, of which the second decides what the first leaves open: the
+    /// cluster-wide rules that can apply, and the isolation by the namespace's policies or by `strict`.
+    pub fn split(&self) -> [Option<Self>; 2] {
+        let is_isolated = self.standing == Standing::Refused || !self.namespaced.is_empty();
+        let can_apply = |it: &&Applied| !is_isolated || it.revision.spec.tier == Tier::Admin;
+        let cluster_wide = Self {
+            standing: Standing::AsWritten,
+            cluster_wide: self.cluster_wide.iter().filter(can_apply).cloned().collect(),
+            namespaced: Vec::new(),
+            ports: Vec::new(),
+            is_strict: false,
+            ..*self
+        };
+        let isolation = Self {
+            cluster_wide: Vec::new(),
+            namespaced: self.namespaced.clone(),
+            ports: Vec::new(),
+            ..*self
+        };
+        let has_cluster_wide = !cluster_wide.cluster_wide.is_empty();
+        [
+            has_cluster_wide.then_some(cluster_wide),
+            (is_isolated || self.is_strict).then_some(isolation),
+        ]
+        .map(|part| part.map(|part| part.with_ports(&self.ports)))
+    }
+
+    /// A set that denies everything in this one's place. It keeps a policy of each list, for its name.
+    pub fn closed(&self) -> Self {
+        Self {
+            standing: Standing::Closed,
+            cluster_wide: self.cluster_wide.first().cloned().into_iter().collect(),
+            namespaced: self.namespaced.first().cloned().into_iter().collect(),
+            ports: Vec::new(),
+            ..*self
+        }
     }
 
     /// The set that stands in for this one, without its namespace's policies.

@@ -144,6 +144,10 @@ impl Spec {
         self.ingress.iter().chain(&self.egress).flatten()
     }
 
+    pub fn selects_nodes(&self) -> bool {
+        self.all_rules().flat_map(|rule| rule.peers()).any(|peer| matches!(peer, Peer::Nodes(_)))
+    }
+
     pub fn depends_on_namespace_labels(&self) -> bool {
         let mut peers = self.all_rules().flat_map(|rule| rule.peers());
         self.subject.namespaces.depend_on_labels()

@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use podlane_abi::{ANY_CLASS, IpFamily, SubjectKey, wide::Subject};
+use podlane_abi::{ANY_CLASS, IpFamily, Note, Ruling, SubjectKey, wide::Subject};
 
 use crate::{
     budget::{Exceeded, NODE_BUDGET, Resource, Usage},
@@ -132,6 +132,17 @@ impl Program {
         Ok(program)
     }
 
+    /// A program with no subjects. Its sets have their numbers in the order of `sets`.
+    pub fn of_sets(
+        generation: u32,
+        sets: &Sets,
+        limit: Usage,
+        facts: &Facts,
+    ) -> Result<Self, Exceeded> {
+        let mut program = Self::empty(generation, limit);
+        program.fill(sets, facts).map(|()| program)
+    }
+
     fn empty(generation: u32, limit: Usage) -> Self {
         Self {
             sets: Vec::new(),
@@ -154,6 +165,19 @@ impl Program {
     fn pass<'a>(&'a mut self, facts: &'a Facts) -> Pass<'a> {
         let Self { sets, classifier, tables, .. } = self;
         Pass { sets, classifier, tables, facts, classes: HashMap::new() }
+    }
+
+    /// Adds `others`, and the notes that say which denials are cluster-wide.
+    pub fn add_notes(&mut self, others: impl Iterator<Item = (Note, u32)>) {
+        let denials: BTreeSet<_> =
+            self.sets.iter().flat_map(RuleSet::cluster_wide_egress_denials).collect();
+        let notes =
+            denials.into_iter().map(|denial| (Note::IsClusterWide(denial), 1)).chain(others);
+        let generation = self.tables.generation;
+        let edit = |(note, value): (Note, u32)| {
+            Edit::Rule((note.key(generation), Note::BITS), Some(Ruling(value)))
+        };
+        self.tables.edits.extend(notes.map(edit));
     }
 
     pub fn has_sets_of(&self, plan: &Plan) -> bool {

@@ -1,6 +1,6 @@
 //! The rules of some pods in one direction, in the order in which they are tried.
 
-use std::{ops::Range, sync::Arc};
+use std::sync::Arc;
 
 use podlane_abi::{Ruling, service};
 
@@ -11,7 +11,7 @@ use crate::{
     plan::{SetKey, Standing},
     policy::{Action, Direction, Kind, Policy, Ports, Rule, Tier},
     store::Revision,
-    verdicts::{self, ALL_SERVICES, Effect, Span},
+    verdicts::{self, ALL_SERVICES, Effect, Span, Verdict},
 };
 
 /// How many of the policies that isolate a pod are named in a denial.
@@ -124,10 +124,41 @@ impl RuleSet {
     /// The entries for the addresses that no rule names. They cover every service.
     pub fn general_entries(&self) -> Vec<Entry> {
         let stretches = verdicts::flatten(&self.general.concat(), &self.effects);
-        let usual = stretches[0].ruling;
-        let others = stretches.into_iter().filter(|stretch| stretch.ruling != usual);
-        let all = [(ALL_SERVICES, usual)].into_iter();
-        entries(all.chain(others.map(|stretch| (stretch.services, stretch.ruling))))
+        covering_entries(stretches.into_iter().map(|it| (it.services, it.ruling)).collect())
+    }
+
+    /// What it can deny a connection for.
+    pub fn causes(&self) -> impl Iterator<Item = Cause> {
+        self.denying_steps().map(|step| step.cause(self.key.direction))
+    }
+
+    /// The denials that keep a pod from its own node too. Mere isolation does not.
+    pub fn cluster_wide_egress_denials(&self) -> impl Iterator<Item = Ruling> {
+        let binds = |step: &&Step| {
+            self.key.direction == Direction::Egress
+                && matches!(step.tier, Tier::Admin | Tier::Baseline)
+        };
+        self.denying_steps().filter(binds).map(|step| step.cause(Direction::Egress).ruling())
+    }
+
+    fn denying_steps(&self) -> impl Iterator<Item = &Step> {
+        self.steps.iter().filter(|step| step.rule.action == Action::Deny)
+    }
+
+    /// The verdicts for every service, for a peer that matches just the steps at `places` and has the
+    /// named `ports`. What those steps leave open is [`Ruling::UNDECIDED`].
+    pub fn verdicts(
+        &self,
+        places: Vec<usize>,
+        ports: &[NamedPort],
+        meter: &mut Meter,
+    ) -> Result<Vec<Verdict>, Exceeded> {
+        let ports = if self.key.direction == Direction::Egress { ports } else { &self.key.ports };
+        let mut spans = self.spans(places.into_iter(), ports, meter)?;
+        spans.push(Span { services: ALL_SERVICES, rule: self.effects.len(), is_general: false });
+        let effects = [&self.effects[..], &[Effect::Decides(Ruling::UNDECIDED)]].concat();
+        let stretches = verdicts::flatten(&spans, &effects).into_iter();
+        Ok(stretches.map(|stretch| (stretch.services, stretch.ruling)).collect())
     }
 
     /// The entries for a class that matches the steps at `places` and has the named `ports`, wherever
@@ -188,7 +219,14 @@ impl RuleSet {
     }
 }
 
-fn entries(stretches: impl Iterator<Item = (Range<u32>, Ruling)>) -> Vec<Entry> {
+/// The entries for verdicts that cover every service. The first verdict takes just one.
+pub fn covering_entries(verdicts: Vec<Verdict>) -> Vec<Entry> {
+    let usual = verdicts[0].1;
+    let others = verdicts.into_iter().filter(|(_, ruling)| *ruling != usual);
+    entries([(ALL_SERVICES, usual)].into_iter().chain(others))
+}
+
+pub fn entries(stretches: impl Iterator<Item = Verdict>) -> Vec<Entry> {
     let split =
         |(services, ruling)| verdicts::prefixes(services).map(move |prefix| (prefix, ruling));
     stretches.flat_map(split).collect()

@@ -97,6 +97,12 @@ impl Selector {
         self.0.iter().all(|requirement| requirement.matches(labels))
     }
 
+    /// A key that everything it matches has, with one of these values.
+    pub fn required_label(&self) -> Option<(Digest, &[Digest])> {
+        let required = self.0.iter().find(|it| it.written.operator == Operator::In)?;
+        Some((required.key, &required.values))
+    }
+
     /// How many items it counts as: one for each value, or for a key that has none.
     pub fn items(&self) -> usize {
         let of = |Expression { key, values, .. }: &Expression| {

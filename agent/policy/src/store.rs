@@ -69,6 +69,8 @@ pub struct PolicyStore {
     namespaces: BTreeMap<Key, Name>,
     /// How many policies depend on the labels of namespaces.
     label_readers: usize,
+    /// How many select nodes, which only a cluster-wide one can.
+    node_readers: usize,
     revisions: u64,
 }
 
@@ -80,6 +82,10 @@ impl PolicyStore {
 
     pub fn depends_on_namespace_labels(&self) -> bool {
         self.label_readers > 0
+    }
+
+    pub fn selects_nodes(&self) -> bool {
+        self.node_readers > 0
     }
 
     /// Whether a namespace is within its limit again, and still lacks a policy that was dropped.
@@ -106,6 +112,7 @@ impl PolicyStore {
         let Some(namespace) = self.namespaces.remove(key) else {
             let old = self.cluster_wide.remove(key)?;
             self.label_readers -= usize::from(old.spec.depends_on_namespace_labels());
+            self.node_readers -= usize::from(old.spec.selects_nodes());
             return Some(None);
         };
         let policies = self.by_namespace.get_mut(&namespace)?;
@@ -137,6 +144,7 @@ impl PolicyStore {
         };
         self.revisions += 1;
         self.label_readers += usize::from(policy.spec.depends_on_namespace_labels());
+        self.node_readers += usize::from(policy.spec.selects_nodes());
         kept.insert(key, Revision { number: self.revisions, policy: Arc::new(policy) });
         namespace
     }

@@ -34,6 +34,9 @@ pub struct Stretch {
     pub general: Ruling,
 }
 
+/// Some services, and what is said of them.
+pub type Verdict = (Range<u32>, Ruling);
+
 /// The spans that cover a service, each as its rule and its place among the spans.
 type Open = BTreeSet<(usize, usize)>;
 
@@ -96,6 +99,25 @@ pub fn overlapping(mut firsts: &[Span], spans: &[Span]) -> Vec<Span> {
         let count = firsts.partition_point(|first| first.services.start < services.end);
         found.extend_from_slice(&firsts[..count]);
         firsts = &firsts[count..];
+    }
+    found
+}
+
+/// The parts of `own` that `usual` contradicts. Both cover all services, in order.
+pub fn differences(own: &[Verdict], mut usual: &[Verdict]) -> Vec<Verdict> {
+    let mut found = Vec::<Verdict>::new();
+    for (services, ruling) in own {
+        usual = &usual[usual.partition_point(|(other, _)| other.end <= services.start)..];
+        let overlapping = usual.iter().take_while(|(other, _)| other.start < services.end);
+        for (other, _) in overlapping.filter(|(_, other)| other != ruling) {
+            let part = other.start.max(services.start)..other.end.min(services.end);
+            match found.last_mut() {
+                Some((last, same)) if last.end == part.start && same == ruling => {
+                    last.end = part.end
+                }
+                _ => found.push((part, *ruling)),
+            }
+        }
     }
     found
 }

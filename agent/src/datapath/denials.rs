@@ -11,6 +11,9 @@ use podlane_abi::{
 use super::table::Table;
 use crate::clock;
 
+/// The map has room for 4,096 counts. With this many, a third of them go.
+const MANY_COUNTS: usize = 3072;
+
 pub struct Denials {
     recent: Table<FlowKey, Denial>,
     counts: Table<DenialCause, u64>,
@@ -40,6 +43,19 @@ impl Denials {
     /// How many connections each cause has denied since it came into force.
     pub fn counts(&self) -> Result<BTreeMap<DenialCause, u64>> {
         self.counts.entries()
+    }
+
+    /// One pod can meet the policies of every namespace. Their smallest counts give way, so that those
+    /// of the node's own pods always have room.
+    pub fn make_room(&mut self, is_local: impl Fn(Ruling) -> bool) -> Result<()> {
+        let counts = self.counts()?;
+        if counts.len() >= MANY_COUNTS {
+            let mut remote =
+                Vec::from_iter(counts.into_iter().filter(|(it, _)| !is_local(it.ruling)));
+            remote.sort_unstable_by_key(|&(_, count)| count);
+            remote.into_iter().take(MANY_COUNTS / 3).for_each(|(it, _)| self.counts.delete(it));
+        }
+        Ok(())
     }
 
     pub fn keep_counts(&mut self, is_in_force: impl Fn(Ruling) -> bool) -> Result<()> {

@@ -11,7 +11,7 @@ use aya::{
 };
 use podlane_abi::{Hook, IpFamily};
 
-use super::{FlowTable, admissions, maps, pins::mount_bpffs};
+use super::{FlowTable, admissions, maps, pins::mount_bpffs, policy};
 use crate::{
     digest::sha1_hex,
     settings::{ServiceMode, Settings},
@@ -64,6 +64,9 @@ const FAMILY_MAPS: [&str; 21] = [
     "TRACE_FILTER",
     "TRACE",
 ];
+
+/// Those of them without which no rule is enforced. IPv6's are new only where no pod has that family yet.
+const POLICY_MAPS: [&str; 4] = ["POLICY", "POLICY_RULES", "SUBJECTS", "PEERS"];
 
 /// The maps that index the flow table. Other programs may not have kept them up, so they are made
 /// anew whenever the programs are.
@@ -160,6 +163,10 @@ pub fn load(settings: &Settings, families: &[IpFamily]) -> Result<Loaded> {
     let is_handed_on = |name: &str| handed_on.iter().any(|other| other == name);
     let (kept, new): (Vec<_>, Vec<_>) =
         all().partition(|name| is_current || (is_handed_on(name) && fits(name)));
+
+    if new.iter().any(|name| POLICY_MAPS.contains(name)) {
+        policy::mark_as_blank().context("cannot note that the policy maps are new")?;
+    }
 
     let mut loader = loader();
     for name in all().chain(tables.iter().map(String::as_str)).chain(CACHES) {

@@ -30,7 +30,7 @@ pub use mirror::ProxiedRanges;
 pub use node::{NodeMaps, Options, Ranges, WayOut};
 pub use pins::HeldPins;
 pub use pod_drops::pod_drops;
-pub use policy::{PolicyMaps, subjects_in_force};
+pub use policy::{PolicyMaps, are_policy_maps_blank, subjects_in_force};
 pub use services::{ServiceMaps, Target};
 pub use sweeper::{FlowSweeper, HeavyUsers};
 pub use trace::{TraceRing, TraceSwitch};

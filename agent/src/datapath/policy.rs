@@ -1,11 +1,15 @@
 //! The maps of network policy.
 
-use std::net::IpAddr;
+use std::{
+    fs, io,
+    net::IpAddr,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use aya::maps::{Array, MapData};
 use podlane_abi::{
-    IpFamily, PolicySwitch, RuleKey, Ruling, SubjectKey,
+    IpFamily, Note, PolicySwitch, RemoteGeneration, RuleKey, Ruling, SubjectKey, generation_of,
     wide::{ClientKey, Subject},
 };
 use podlane_policy::{Edit, Update};
@@ -15,9 +19,25 @@ use super::{
     mirror::{Mirror, group_key},
     table::Table,
 };
+use crate::host::files::STATE;
+
+/// This file exists from before the policy maps are made until they are first written.
+fn blank_marker() -> PathBuf {
+    Path::new(STATE).join("policy-maps-blank")
+}
+
+pub(super) fn mark_as_blank() -> io::Result<()> {
+    fs::write(blank_marker(), [])
+}
+
+/// Whether the policy maps are new, and no agent has written them yet. They allow everything then.
+pub fn are_policy_maps_blank() -> bool {
+    blank_marker().exists()
+}
 
 pub struct PolicyMaps {
     switch: PolicySwitch,
+    is_blank: bool,
     switch_map: Array<MapData, PolicySwitch>,
     subjects: Mirror<(IpFamily, SubjectKey), Subject>,
     peers: Mirror<(ClientKey, u32), u32>,
@@ -30,6 +50,7 @@ impl PolicyMaps {
         Ok(Self {
             switch: switch_map.get(&0, 0)?,
             switch_map,
+            is_blank: are_policy_maps_blank(),
             subjects: Mirror::open("subjects", Table::hash)?,
             peers: Mirror::open("peers", Table::trie)?,
             rules: Mirror::open("policy_rules", Table::trie)?,
@@ -52,6 +73,10 @@ impl PolicyMaps {
             match edit {
                 // A class has rules before its first member, and until after its last.
                 Edit::Rule(key, ruling) => drop(self.rules.set(key, ruling)?),
+                // The rules of a remote generation judge only new connections.
+                Edit::Peer(key, class) if RemoteGeneration::has_group(key.0.group) => {
+                    self.peers.set(key, class)?;
+                }
                 Edit::Peer(key, class) => has_changed |= self.peers.set(key, class)?,
                 Edit::Subject(key, subject) => has_changed |= self.subjects.set(key, subject)?,
             }
@@ -61,19 +86,35 @@ impl PolicyMaps {
             self.switch_map.set(0, switch, 0)?;
             (self.switch, has_changed) = (switch, true);
         }
+        if self.is_blank {
+            self.is_blank = fs::remove_file(blank_marker()).is_err() && are_policy_maps_blank();
+        }
         Ok(has_changed)
     }
 
+    /// The value of one of the notes of the generation in force.
+    fn note(&self, note: Note) -> Option<u32> {
+        let key = (note.key(self.switch.generation), Note::BITS);
+        self.rules.entries().get(&key).map(|number| number.0)
+    }
+
+    /// Spares the generation in force, and those that its notes name.
     pub fn delete_other_generations(&mut self) {
-        let generation = self.switch.generation;
-        self.subjects.retain(|(_, key), _| key.generation == generation);
-        self.peers.retain(|(key, _), _| key.group == generation);
-        self.rules.retain(|(key, _), _| key.generation == generation);
+        let own = self.switch.generation;
+        let kept =
+            [Some(own), self.note(Note::RemoteGeneration), self.note(Note::TransitGeneration)];
+        self.subjects.retain(|(_, key), _| key.generation == own);
+        self.peers.retain(|(key, _), _| kept.contains(&Some(generation_of(key.group))));
+        self.rules.retain(|(key, _), _| kept.contains(&Some(key.generation)));
     }
 
     /// Keeps a new pod from being taken for the last one that had its address. Says whether there was one.
     pub fn forget_peer(&mut self, address: IpAddr) -> Result<bool> {
-        self.peers.set(group_key(self.switch.generation, address.into()), None)
+        let local = self.note(Note::RemoteGeneration).map(|it| RemoteGeneration(it).local_group());
+        let groups = [Some(self.switch.generation), local, self.note(Note::TransitGeneration)];
+        groups.into_iter().flatten().try_fold(false, |was_known, group| {
+            Ok(self.peers.set(group_key(group, address.into()), None)? || was_known)
+        })
     }
 }
 

@@ -1,6 +1,6 @@
 //! Names for the denials in the maps.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::OnceLock};
 
 use anyhow::Result;
 use podlane_abi::{DenialCause, Ruling};
@@ -11,7 +11,11 @@ use crate::{datapath::Denials, store};
 
 /// All that the rules in force can deny a connection for.
 #[derive(Default)]
-pub struct Causes(BTreeMap<Ruling, Cause>);
+pub struct Causes {
+    local: BTreeMap<Ruling, Cause>,
+    /// Those of other nodes' pods are many, so they are read only for a ruling that `local` lacks.
+    remote: OnceLock<BTreeMap<Ruling, Cause>>,
+}
 
 /// How many connections a policy has denied, and how many it would have in an audit.
 #[derive(Serialize)]
@@ -24,7 +28,7 @@ pub struct DenialCount {
 
 impl Causes {
     pub fn of(listing: &Listing) -> Self {
-        Self(listing.causes())
+        Self { local: listing.causes(), remote: OnceLock::new() }
     }
 
     /// As the agent last stored them.
@@ -32,26 +36,43 @@ impl Causes {
         Ok(Self::of(&store::read_policy_rules()?))
     }
 
+    /// Has the causes of other nodes' pods read again when they are next needed.
+    pub fn forget_remote(&mut self) {
+        self.remote.take();
+    }
+
+    fn find(&self, ruling: Ruling) -> Option<&Cause> {
+        let read = || store::read_remote_causes().into_iter().map(|it| (it.ruling(), it)).collect();
+        self.local.get(&ruling).or_else(|| self.remote.get_or_init(read).get(&ruling))
+    }
+
     pub fn has(&self, ruling: Ruling) -> bool {
-        self.0.contains_key(&ruling)
+        self.find(ruling).is_some()
+    }
+
+    /// Whether a rule of one of this node's pods gives the ruling.
+    pub fn is_local(&self, ruling: Ruling) -> bool {
+        self.local.contains_key(&ruling)
     }
 
     pub fn name(&self, ruling: Ruling) -> String {
-        self.0
-            .get(&ruling)
+        self.find(ruling)
             .map_or("a rule that is no longer in force".to_owned(), ToString::to_string)
     }
 
-    /// A count for each cause, in the order of their names.
+    /// A count for each cause of this node's pods, and for each other that has denied something, in the
+    /// order of their names.
     pub fn counts(&self) -> Result<Vec<DenialCount>> {
         let counts = Denials::open()?.counts()?;
+        let counted = counts.keys().filter_map(|it| Some((&it.ruling, self.find(it.ruling)?)));
+        let causes: BTreeMap<_, _> = self.local.iter().chain(counted).collect();
         let count = |(&ruling, Cause { policy, direction }): (&Ruling, &Cause)| {
             let [denied, audited] = [0, 1].map(|is_audit| {
                 counts.get(&DenialCause { ruling, is_audit }).copied().unwrap_or(0)
             });
             DenialCount { policy: policy.clone(), direction: *direction, denied, audited }
         };
-        let mut all: Vec<_> = self.0.iter().map(count).collect();
+        let mut all: Vec<_> = causes.into_iter().map(count).collect();
         all.sort_by(|a, b| (&a.policy, a.direction).cmp(&(&b.policy, b.direction)));
         Ok(all)
     }

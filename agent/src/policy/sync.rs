@@ -31,6 +31,7 @@ use super::{
 };
 use crate::{
     cluster::{Cluster, View},
+    datapath,
     notices::{Notices, Problem, Reason, Subject},
     settings::PolicyMode,
     store::{self, PolicyCache},
@@ -66,7 +67,7 @@ impl PolicyControl {
 
     /// Whether the programs can be attached without leaving a pod unprotected.
     pub fn is_in_hand(&self) -> bool {
-        self.was_written || self.is_written()
+        (self.was_written && !datapath::are_policy_maps_blank()) || self.is_written()
     }
 
     /// The same, for maps that no earlier agent has had.

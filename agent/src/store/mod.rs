@@ -2,6 +2,7 @@
 
 mod ledger;
 mod ownership;
+mod remote_causes;
 
 use std::{
     collections::BTreeMap,
@@ -18,6 +19,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tracing::warn;
 
 use self::ledger::{CarrierLedger, Ipv6Ledger, Record};
+pub use self::remote_causes::{RemoteCauseFile, read_remote_causes};
 use crate::{
     host::files::{self, STATE},
     settings::Texts,

@@ -99,6 +99,9 @@ impl Route {
     pub const MASQUERADED: u8 = 2;
     /// It is to be replaced once the packet has crossed the stack.
     pub const MASQUERADE_LATER: u8 = 4;
+    /// A reply made the entries, so it is the client's direction that has [`Self::REPLY`]. That
+    /// happens where the stack has translated the reply, or the request was not recorded.
+    pub const INVERTED: u8 = 8;
 }
 
 impl<A> Route<A> {

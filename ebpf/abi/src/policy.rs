@@ -6,8 +6,12 @@
 //!
 //! Every key begins with a *generation*. The agent writes a whole new generation beside the one in
 //! force, and then changes [`PolicySwitch`], so that a packet never meets a mixture of two.
+//!
+//! The rules of other nodes' pods are in the same tries, under a [`RemoteGeneration`] and a
+//! [`TransitGeneration`]. Those outlive the generations of the node's own rules, each of which names
+//! them in a [`Note`].
 
-use crate::{Addr, Addr6, Tuple, layout};
+use crate::{Addr, Addr6, IpFamily, Tuple, layout};
 
 /// The one value of the `POLICY` map.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,6 +43,8 @@ pub struct Subject<A = Addr> {
 /// The class of the addresses that no rule names. Its verdicts also hold wherever another class has
 /// none of its own.
 pub const ANY_CLASS: u32 = 0;
+/// Stands for the class of a masqueraded client that has been lost on the way. No rule allows it.
+pub const LOST_CLASS: u32 = u32::MAX - 1;
 
 /// A key of the `POLICY_RULES` trie. A prefix covers a range of ports or of protocols.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,12 +61,138 @@ impl RuleKey {
     pub const BITS: u32 = 128;
 }
 
+/// An entry of the `POLICY_RULES` trie whose value is a number and no verdict. Its key has a set that
+/// no pod has, and covers every service. A missing note reads as 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Note {
+    /// The [`RemoteGeneration`] that goes with the generation.
+    RemoteGeneration,
+    /// The [`TransitGeneration`] that goes with it.
+    TransitGeneration,
+    /// Not 0 if a cluster-wide rule gives this denial. No other keeps a pod from its own node.
+    IsClusterWide(Ruling),
+}
+
+impl Note {
+    /// The length of a note's prefix.
+    pub const BITS: u32 = 96;
+    /// The sets from this one on hold notes.
+    pub const FIRST_SET: u32 = u32::MAX - 1;
+
+    #[inline]
+    pub const fn key(self, generation: u32) -> RuleKey {
+        let (set, class) = match self {
+            Self::RemoteGeneration => (Self::FIRST_SET, 0),
+            Self::TransitGeneration => (Self::FIRST_SET, 1),
+            Self::IsClusterWide(ruling) => (Self::FIRST_SET + 1, ruling.0),
+        };
+        RuleKey { generation, set, class, service: [0; 4] }
+    }
+}
+
+/// Holds what the rules of other nodes' pods say about this node's pods. It is a generation of the
+/// `POLICY_RULES` trie, and three groups of the `PEERS` trie. All have the top bit set, which no other
+/// generation has.
+///
+/// A set's verdict for a local pod is under the pod's own class, or else under the class of its IP
+/// family, or else under [`ANY_CLASS`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteGeneration(pub u32);
+
+impl RemoteGeneration {
+    /// The classes below this one are [`ANY_CLASS`] and the families'.
+    pub const FIRST_POD_CLASS: u32 = 3;
+
+    /// The one that begins with this generation of the node's own rules.
+    pub const fn beginning_with(generation: u32) -> Self {
+        Self(1 << 31 | generation << 3)
+    }
+
+    /// Whether a group of the `PEERS` trie is part of any remote generation.
+    pub const fn has_group(group: u32) -> bool {
+        group >> 31 != 0 && group & 4 == 0
+    }
+
+    /// The group that gives a remote pod's address its [`RemoteSets`] for ingress.
+    pub const fn ingress_group(self) -> u32 {
+        self.0
+    }
+
+    /// The same for egress.
+    pub const fn egress_group(self) -> u32 {
+        self.0 | 1
+    }
+
+    /// The group that gives a local pod's address its class.
+    pub const fn local_group(self) -> u32 {
+        self.0 | 2
+    }
+
+    #[inline]
+    pub const fn family_class(family: IpFamily) -> u32 {
+        match family {
+            IpFamily::V4 => 1,
+            IpFamily::V6 => 2,
+        }
+    }
+}
+
+/// Holds the cluster-wide egress rules of other nodes' pods, for the connections that this node
+/// translates. Their backends can be anywhere, so it has rule sets and classes as the node's own
+/// generations do. Its number has the top bit set too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TransitGeneration(pub u32);
+
+impl TransitGeneration {
+    /// The one that begins with this generation of the node's own rules.
+    pub const fn beginning_with(generation: u32) -> Self {
+        Self(RemoteGeneration::beginning_with(generation).0 | 4)
+    }
+
+    /// The group of the `PEERS` trie that gives a remote pod's address its rule set.
+    pub const fn client_group(self) -> u32 {
+        self.0 | 1
+    }
+}
+
+/// The generation, of any kind, that a group of the `PEERS` trie is part of.
+pub const fn generation_of(group: u32) -> u32 {
+    if group >> 31 == 0 { group } else { group & !3 }
+}
+
+/// A remote pod's two rule sets for one direction, in one number so that both change in one step.
+/// Set 0 decides nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RemoteSets(pub u32);
+
+impl RemoteSets {
+    /// The numbers of cluster-wide sets are below this one, and the others' are not.
+    pub const FIRST_NAMESPACED: u32 = 1 << 14;
+    /// Every set's number is below this one.
+    pub const END: u32 = 1 << 18;
+
+    pub const fn new(cluster_wide: u32, namespaced: u32) -> Self {
+        Self(namespaced * Self::FIRST_NAMESPACED + cluster_wide)
+    }
+
+    /// The Admin tier, and the Baseline tier unless a NetworkPolicy isolates the pod.
+    pub const fn cluster_wide(self) -> u32 {
+        self.0 % Self::FIRST_NAMESPACED
+    }
+
+    /// What decides where the other set says [`Ruling::UNDECIDED`]: the pod's NetworkPolicies, or the
+    /// mode `strict`.
+    pub const fn namespaced(self) -> u32 {
+        self.0 / Self::FIRST_NAMESPACED
+    }
+}
+
 /// A protocol and a port as one number, so that a protocol is a range of numbers.
 pub const fn service(protocol: u8, port: u16) -> u32 {
     (protocol as u32) << 16 | port as u32
 }
 
-/// What a rule says. Any value but the two below denies, and is a digest of the policy's name.
+/// What a rule says. Any value but those below denies, and is a digest of the policy's name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(transparent)]
 pub struct Ruling(pub u32);
@@ -69,6 +201,8 @@ impl Ruling {
     pub const ALLOW: Self = Self(0);
     /// Denies because the rule set is missing from the map.
     pub const NO_RULES: Self = Self(1);
+    /// A remote pod's cluster-wide set leaves the verdict to its other set.
+    pub const UNDECIDED: Self = Self(u32::MAX);
 }
 
 /// A connection that was denied lately. Its key is that of its packets, with the side `POD`.

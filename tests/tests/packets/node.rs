@@ -215,6 +215,7 @@ impl Node {
         while self.map::<Queue<_, podlane_abi::Admission<Addr>>>("ADMITTED").pop(0).is_ok() {}
         self.store("USAGE", 0, Usage { capacity: (ENTRIES / 2).cast_signed(), ..Usage::default() });
         self.store("POLICY", 0, PolicySwitch::default());
+        self.set_trunk(0);
         self.store("UNRECORDED", 0, 0_u32);
         (0..2).for_each(|place| self.store("SERVICE_LEASE", place, 0_u32));
         self.configure(|config| {
@@ -240,6 +241,12 @@ impl Node {
         self.range("10.0.0.0/16", 9001, false);
         self.range("203.0.113.0/24", 1500, true);
         self.trie("PROXIED", 16, SERVICE, 1_u8);
+    }
+
+    /// With 0, the node has no trunk, and so no pod's security groups are strict.
+    pub fn set_trunk(&mut self, link: u32) {
+        let [a, b, c, d] = link.to_ne_bytes();
+        self.map::<Array<_, [u8; 8]>>("BRANCH_MACS").set(0, [a, b, c, d, 0, 0, 0, 0], 0).unwrap();
     }
 
     pub fn map<'a, T: TryFrom<&'a mut Map, Error = MapError>>(&'a mut self, name: &str) -> T {

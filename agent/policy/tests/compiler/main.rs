@@ -5,4 +5,5 @@ mod budgets;
 mod listing;
 mod node;
 mod reading;
+mod remote_ends;
 mod scopes;

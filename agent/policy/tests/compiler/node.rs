@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use podlane_abi::{ANY_CLASS, RuleKey, Ruling, protocol, service, wide::Subject};
+use podlane_abi::{ANY_CLASS, Note, RuleKey, Ruling, protocol, service, wide::Subject};
 use podlane_policy::{
     Compiler, Edit, Identity, Kind, Labels, LocalPod, NamedPort, Pod, Policy, RemotePod,
 };
@@ -106,9 +106,16 @@ impl Node {
         self.compiler.facts.set_policy(Kind::NetworkPolicy, name.into(), None);
     }
 
-    /// Returns how many edits that took.
+    /// Keeps the verdicts for the node's own pods, and returns how many edits those took.
     pub fn update(&mut self) -> usize {
-        let update = self.compiler.update();
+        let mut update = self.compiler.update();
+        update.edits.retain(|edit| match edit {
+            Edit::Rule((key, _), _) => {
+                key.generation == update.generation && key.set < Note::FIRST_SET
+            }
+            Edit::Peer((key, _), _) => key.group == update.generation,
+            Edit::Subject(..) => true,
+        });
         if std::mem::replace(&mut self.generation, update.generation) != update.generation {
             (self.rules, self.peers, self.subjects) = Default::default();
         }

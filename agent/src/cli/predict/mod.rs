@@ -21,6 +21,7 @@ use crate::{
     cluster,
     datapath::Lookups,
     host::processes::{Daemon, Process},
+    policy::Causes,
     report::NodeReport,
     services::{KubeProxyConfig, Snapshot},
     settings::{Environment, ServiceMode},
@@ -33,6 +34,7 @@ struct Node<'a> {
     names: Names,
     maps: Lookups,
     listing: Listing,
+    causes: Causes,
     services: Snapshot,
     /// Absent if podlane has taken its place.
     kube_proxy: Option<KubeProxyConfig>,
@@ -68,7 +70,8 @@ pub async fn run() -> Result<()> {
     });
     let (names, maps, listing) =
         (Names::of(&report), Lookups::open()?, store::read_policy_rules()?);
-    let node = Node { report: own, names, maps, listing, services, kube_proxy };
+    let causes = Causes::of(&listing);
+    let node = Node { report: own, names, maps, listing, causes, services, kube_proxy };
     let passages = packets.into_iter().map(|packet| node.predict(packet)).collect::<Result<_>>()?;
     let mut prediction = Prediction { passages, ..Prediction::default() };
 

@@ -31,11 +31,6 @@ impl Node<'_> {
             steps.push(Step::new("Path", text));
             return End::Dropped;
         }
-        if !self.permits(arrival, server, steps) {
-            return End::Dropped;
-        }
-        steps.push(Step::new("Path", self.path(arrival, translation, holder)));
-
         let range = self.maps.range(server.ip());
         let leaves = holder == Holder::VACANT;
         let is_egress = self.report.pods.iter().any(|pod| pod.egress_address == Some(client));
@@ -45,6 +40,13 @@ impl Node<'_> {
         let is_hidden = (has_snat || translation.masquerades || enters_strict)
             && holder != Holder::NODE
             && !is_from_strict;
+        if !self.permits(arrival, server, steps)
+            || !self.remote_end_permits(arrival, translation, is_hidden, steps)
+        {
+            return End::Dropped;
+        }
+        steps.push(Step::new("Path", self.path(arrival, translation, holder)));
+
         let source = if is_hidden { arrival.config.node } else { client };
         if source != client {
             steps.push(Step::new("SNAT", format!("It takes the node's address, {source}")));

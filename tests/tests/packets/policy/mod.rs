@@ -1,8 +1,10 @@
 //! Network policy: the real compiler fills the maps, and the real programs judge the packets.
 
+mod detour;
 mod limits;
 mod paths;
 pub mod random;
+mod remote_ends;
 pub mod specification;
 pub mod world;
 
@@ -12,6 +14,7 @@ use aya::maps::HashMap;
 use podlane_abi::{DropReason, PolicySwitch, wide::Subject};
 use podlane_policy::{Compiler, Edit};
 use podlane_tests::packet::*;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use self::world::World;
 use crate::node::{Fate::*, *};
@@ -41,6 +44,16 @@ impl Guarded {
 
     /// Returns how many edits that took.
     pub fn follow(&mut self, world: &World) -> usize {
+        self.follow_in_steps(world, |_| ())
+    }
+
+    /// Puts a new compiler in the old one's place, as a restart of the agent does.
+    fn restart(&mut self) {
+        self.compiler = Compiler::new(self.node.configure(|_| ()) * 2);
+    }
+
+    /// Calls `look` after each edit.
+    fn follow_in_steps(&mut self, world: &World, mut look: impl FnMut(&mut Self)) -> usize {
         world.tell(&mut self.compiler.facts);
         self.compiler.collect();
         let update = self.compiler.update();
@@ -56,6 +69,7 @@ impl Guarded {
                         .unwrap();
                 }
             }
+            look(self);
         }
         let switch = PolicySwitch { generation: update.generation, is_audit: self.is_audit.into() };
         self.node.store("POLICY", 0, switch);
@@ -66,16 +80,45 @@ impl Guarded {
     /// Whether a packet gets past the first program that it meets.
     #[track_caller]
     pub fn lets_in(&mut self, packet: &Packet) -> bool {
-        match self.node.send(entrance(packet.src.0), packet).fate {
-            Into(_) | Out | Passed => true,
-            DENIED | Dropped(DropReason::NO_FLOW) => false,
-            other => panic!("{other:?} for {packet:?}"),
+        is_passing(self.node.send(entrance(packet.src.0), packet).fate, packet)
+    }
+
+    /// As [`Self::lets_in`], but a pod's packet for the wire must also get out of the stack if it is
+    /// sent there.
+    #[track_caller]
+    fn lets_pass(&mut self, packet: &Packet) -> bool {
+        let at = entrance(packet.src.0);
+        let leaves = at != FROM_ENI && ![A, B, NODE].contains(&packet.dst.0);
+        match self.node.send(at, packet).fate {
+            Passed if leaves => self.lets_out(TO_ENI, packet, at.1),
+            fate => is_passing(fate, packet),
         }
     }
 
     /// Whether a packet gets out of the stack, which received it by the link `came_by`.
     fn lets_out(&mut self, at: At, packet: &Packet, came_by: u32) -> bool {
         self.node.run(at, &packet.frame(), Skb { came_by, ..Skb::default() }).fate != DENIED
+    }
+
+    /// Whether a packet gets through the stack, which makes `translated` of it as kube-proxy's rules
+    /// would. Test-run keeps no tag, so the programs go by their CPU's last arrival.
+    fn lets_through(&mut self, packet: &Packet, translated: &Packet) -> bool {
+        let (all, mut this) = (sched_getaffinity(None).unwrap(), CpuSet::new());
+        this.set(sched_getcpu());
+        sched_setaffinity(None, &this).unwrap();
+        let passes = self.lets_in(packet)
+            && self.lets_out(exit(translated.dst.0), translated, entrance(packet.src.0).1);
+        sched_setaffinity(None, &all).unwrap();
+        passes
+    }
+}
+
+#[track_caller]
+fn is_passing(fate: Fate, packet: &Packet) -> bool {
+    match fate {
+        Into(_) | Out | Passed => true,
+        DENIED | Dropped(DropReason::NO_FLOW) => false,
+        other => panic!("{other:?} for {packet:?}"),
     }
 }
 
@@ -84,5 +127,13 @@ fn entrance(source: IpAddr) -> At {
         A => FROM_A,
         B => FROM_B,
         _ => FROM_ENI,
+    }
+}
+
+fn exit(destination: IpAddr) -> At {
+    match destination {
+        A => TO_A,
+        B => At(TO_A.0, FROM_B.1),
+        _ => TO_ENI,
     }
 }

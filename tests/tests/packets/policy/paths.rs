@@ -32,11 +32,11 @@ fn only_outwards() -> World {
     isolating_a(&json!([]), &json!([{}]))
 }
 
-fn pods(name: &str) -> Value {
+pub fn pods(name: &str) -> Value {
     json!([{"podSelector": {"matchLabels": {"name": name}}}])
 }
 
-fn every_protocol(client: End, server: End) -> Vec<Packet> {
+pub fn every_protocol(client: End, server: End) -> Vec<Packet> {
     const GRE: u8 = 47;
     let others = [protocol::SCTP, GRE].map(|number| packet(client, server, Kind::Other(number)));
     openers(client, server).into_iter().chain(others).collect()
@@ -130,7 +130,7 @@ fn what_kube_proxy_translates_is_judged_on_its_way_out_of_the_stack() {
 }
 
 #[test]
-fn a_pod_and_its_own_node_always_reach_each_other() {
+fn isolation_keeps_no_pod_from_its_own_node() {
     let mut guarded = Guarded::new(&closed());
     // A service mesh has probes come from a link-local address.
     let by_mesh = crate::FAMILY.pick(ip(169, 254, 7, 127), NODE);
@@ -142,6 +142,26 @@ fn a_pod_and_its_own_node_always_reach_each_other() {
     assert!(guarded.lets_in(&syn((A, 1), (NODE, 10_250))));
     assert!(!guarded.lets_in(&syn((A, 1), (ip(169, 254, 169, 254), 80))));
     assert!(!guarded.lets_in(&syn((NODE, 2), (A, 80))), "the node's address, forged from outside");
+}
+
+#[test]
+fn a_cluster_wide_deny_keeps_a_pod_from_its_own_node_but_not_the_node_from_the_pod() {
+    for peer in [json!({"nodes": {}}), json!({"networks": [range("10.0.0.0/24")]})] {
+        for (tier, is_isolated, passes) in [
+            ("Admin", false, false),
+            ("Admin", true, false),
+            ("Baseline", false, false),
+            ("Baseline", true, true),
+        ] {
+            let world = if is_isolated { closed() } else { World::with(&[]) };
+            let mut guarded = Guarded::new(&world.denying(tier, "a", "egress", &peer));
+            assert_eq!(guarded.lets_in(&syn((A, 1), (NODE, 10_250))), passes, "{tier} {peer}");
+            let probe = udp((NODE, 1), (A, 80));
+            assert!(guarded.lets_out(TO_A, &probe, 0));
+            guarded.node.configure(|_| ());
+            assert!(guarded.lets_in(&probe.reply()));
+        }
+    }
 }
 
 #[test]

@@ -3,15 +3,15 @@
 use std::net::IpAddr;
 
 use fastrand::Rng;
-use podlane_abi::protocol;
+use podlane_abi::{Frontend, protocol};
 use podlane_policy::Kind as PolicyKind;
 use podlane_tests::packet::*;
 use serde_json::{Value, json};
 
 use super::Guarded;
-use super::specification::Connection;
+use super::specification::{Connection, RemoteRules};
 use super::world::{OTHER_NODE, Pod, World, Written};
-use crate::node::{A, B, INTERNET, REMOTE, ip, range};
+use crate::node::{A, B, FROM_A, INTERNET, NODE, REMOTE, ip, range};
 
 const NAMESPACES: [&str; 2] = ["x", "y"];
 pub const PROTOCOLS: [&str; 3] = ["TCP", "UDP", "SCTP"];
@@ -72,6 +72,7 @@ impl Maker {
             address,
             labels: self.labels(),
             ports,
+            is_published: self.is_for_analyzer || self.random.u8(..6) > 0,
         }
     }
 
@@ -198,18 +199,20 @@ impl Maker {
                 .map(|(&address, number)| self.pod(format!("pod{number}"), address))
                 .collect(),
             node: self.labels(),
+            own_node: self.labels(),
             policies: (0..self.random.usize(2..6)).map(|place| self.policy(place)).collect(),
             is_strict: !self.is_for_analyzer && self.random.u8(..8) == 0,
         }
     }
 
     fn change(&mut self, world: &mut World) {
+        let replaceable = world.policies.iter().filter(|it| it.name.starts_with('p')).count();
         let (pod, policy) =
-            (self.random.usize(..world.pods.len()), self.random.usize(..world.policies.len()));
+            (self.random.usize(..world.pods.len()), self.random.usize(..replaceable));
         match self.random.u8(..7) {
             0 => world.policies[policy] = self.policy(policy),
             1 => drop(world.namespaces.insert(self.pick(&NAMESPACES).into(), self.labels())),
-            2 => world.node = self.labels(),
+            2 => (world.node, world.own_node) = (self.labels(), self.labels()),
             // A pod elsewhere may get the address of one that is still listed.
             3 => {
                 let (name, address) =
@@ -226,6 +229,7 @@ impl Maker {
         let (local, sibling) = self.pick(&[(A, B), (B, A)]);
         let other = self.pick(&[sibling, PODS[2], PODS[3], PODS[4], OTHER_NODE, INTERNET]);
         let (client, server) = self.pick(&[(local, other), (other, local)]);
+        let server = if client == local && self.random.u8(..6) == 0 { NODE } else { server };
         // SNAT cannot translate SCTP.
         let protocol = self.pick(if other == INTERNET {
             &["TCP", "UDP"]
@@ -233,6 +237,27 @@ impl Maker {
             &["TCP", "TCP", "UDP", "SCTP", "ICMP"]
         });
         Connection { client, server, protocol, port: self.pick(&PORTS) }
+    }
+
+    /// It is for a port of the node under test, and the server is the backend.
+    fn translated_connection(&mut self) -> Connection {
+        let client = self.pick(&[A, PODS[2], PODS[3], PODS[4]]);
+        let backends = [B, PODS[2], PODS[3], PODS[4], OTHER_NODE, INTERNET];
+        let server =
+            self.random.choice(Vec::from_iter(backends.into_iter().filter(|&it| it != client)));
+        let (protocol, port) = (self.pick(&PROTOCOLS[..2]), self.pick(&PORTS));
+        Connection { client, server: server.unwrap(), protocol, port }
+    }
+
+    /// It has more cluster-wide policies than most.
+    fn administered_world(&mut self) -> World {
+        let mut world = self.world();
+        for number in 0..2 {
+            let (name, spec) = (format!("extra{number}"), self.cluster_policy(false, 20 + number));
+            let kind = PolicyKind::ClusterNetworkPolicy;
+            world.policies.push(Written { kind, namespace: String::new(), name, spec });
+        }
+        world
     }
 }
 
@@ -257,11 +282,16 @@ fn the_programs_agree_with_the_specification_while_the_cluster_changes() {
         let mut maker = Maker { random: Rng::with_seed(seed), is_for_analyzer: false };
         let mut world = maker.world();
         let mut guarded = Guarded::new(&world);
-        let connections: Vec<_> = (20_000..20_024).map(|port| (maker.connection(), port)).collect();
+        let mut connections: Vec<_> =
+            (20_000..20_024).map(|port| (maker.connection(), port, RemoteRules::All)).collect();
         for step in 0..6 {
-            for &(connection, port) in &connections {
-                let is_allowed = world.allows(connection);
-                let found = guarded.lets_in(&first_packet(connection, port));
+            for &mut (connection, port, ref mut remote_rules) in &mut connections {
+                let is_allowed = world.allows(connection, *remote_rules);
+                // Every packet of the other protocols here could open a connection.
+                if is_allowed && ["UDP", "ICMP"].contains(&connection.protocol) {
+                    *remote_rules = RemoteRules::None;
+                }
+                let found = guarded.lets_pass(&first_packet(connection, port));
                 assert_eq!(
                     found, is_allowed,
                     "seed {seed}, step {step}: {connection:?} in {world:?}"
@@ -273,4 +303,85 @@ fn the_programs_agree_with_the_specification_while_the_cluster_changes() {
         }
     }
     assert!(verdicts.iter().all(|&count| count > 3000), "the verdicts are one-sided: {verdicts:?}");
+}
+
+#[test]
+fn translated_connections_agree_with_the_specification_whoever_translates_them() {
+    let mut verdicts = [0; 2];
+    for seed in 0..60 {
+        let mut maker = Maker { random: Rng::with_seed(seed), is_for_analyzer: false };
+        let mut world = maker.administered_world();
+        let mut guarded = Guarded::new(&world);
+        let mut ports = 20_000..;
+        for step in 0..6 {
+            for port in ports.by_ref().take(12) {
+                let connection = maker.translated_connection();
+                let direct = first_packet(connection, port);
+                let called = direct.to((NODE, port));
+                let found = if maker.random.bool() {
+                    let frontend = Frontend { flags: Frontend::EXTERNAL, ..Frontend::default() };
+                    guarded.node.serve(called.dst, &[direct.dst], frontend);
+                    guarded.lets_in(&called)
+                } else if connection.client == A {
+                    // On its way into the stack it is still a connection to the node.
+                    guarded.lets_out(
+                        super::exit(connection.server),
+                        &direct.from((NODE, port)),
+                        FROM_A.1,
+                    )
+                } else {
+                    let keeps_client = connection.server == B && maker.random.bool();
+                    let source = if keeps_client { direct.src } else { (NODE, port) };
+                    guarded.lets_through(&called, &direct.from(source))
+                };
+                let is_allowed = world.allows(connection, RemoteRules::ClusterWide);
+                assert_eq!(
+                    found, is_allowed,
+                    "seed {seed}, step {step}: {connection:?} in {world:?}"
+                );
+                verdicts[usize::from(is_allowed)] += 1;
+            }
+            maker.change(&mut world);
+            guarded.follow(&world);
+        }
+    }
+    assert!(verdicts.iter().all(|&count| count > 500), "the verdicts are one-sided: {verdicts:?}");
+}
+
+/// Some changes come with a restart of the agent.
+#[test]
+fn while_the_maps_are_written_a_verdict_that_stays_the_same_never_wavers() {
+    for seed in 0..40 {
+        let mut maker = Maker { random: Rng::with_seed(seed), is_for_analyzer: false };
+        let mut world = maker.administered_world();
+        let mut guarded = Guarded::new(&world);
+        let connections: Vec<_> =
+            (0..12).map(|_| Connection { protocol: "TCP", ..maker.connection() }).collect();
+        for step in 0..4 {
+            let before = world.clone();
+            maker.change(&mut world);
+            if step == 2 {
+                guarded.restart();
+            }
+            // Either end's rules may change first, so each must keep its verdict.
+            let verdicts = |world: &World, it| {
+                [RemoteRules::All, RemoteRules::None].map(|rules| world.allows(it, rules))
+            };
+            let steady = connections.iter().zip(20_000..).filter_map(|(&connection, port)| {
+                let (old, new) = (verdicts(&before, connection), verdicts(&world, connection));
+                let is_between_locals =
+                    [connection.client, connection.server].iter().all(|end| [A, B].contains(end));
+                (old == new && new[1] && !is_between_locals)
+                    .then(|| (first_packet(connection, port), new[0]))
+            });
+            let steady: Vec<_> = steady.collect();
+            let mut turns = steady.iter().cycle();
+            guarded.follow_in_steps(&world, |guarded| {
+                for (packet, is_allowed) in turns.by_ref().take(2) {
+                    let found = guarded.lets_in(packet);
+                    assert_eq!(found, *is_allowed, "seed {seed}, step {step}: {packet:?}");
+                }
+            });
+        }
+    }
 }

@@ -8,6 +8,7 @@ use podlane_policy::Kind;
 use serde_json::Value;
 
 use super::world::{OTHER_NODE, Pod, World, Written};
+use crate::node::NODE;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Connection {
@@ -40,6 +41,17 @@ fn contains(range: &Value, address: IpAddr) -> bool {
     range.as_str().unwrap().parse::<IpNet>().unwrap().contains(&address)
 }
 
+/// Which rules of a pod on another node count on the node under test.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RemoteRules {
+    /// The connection is direct.
+    All,
+    /// The node translates it.
+    ClusterWide,
+    /// It is direct, and open already.
+    None,
+}
+
 /// One end's view of a connection.
 struct Question<'a> {
     world: &'a World,
@@ -55,24 +67,31 @@ impl World {
         self.pods.iter().rfind(|pod| pod.address == address)
     }
 
-    /// The verdict of the node under test, which speaks only for its own pods.
-    pub fn allows(&self, connection: Connection) -> bool {
+    /// The verdict of the node under test.
+    pub fn allows(&self, connection: Connection, remote_rules: RemoteRules) -> bool {
         let Connection { client, server, .. } = connection;
         let ends = [
             (client, server, ["egress", "to", "Egress"]),
             (server, client, ["ingress", "from", "Ingress"]),
         ];
+        let has_local_end = |end| self.pod_at(end).is_some_and(Pod::is_local);
         ends.into_iter().all(|(subject, peer, fields)| {
-            let subject = self.pod_at(subject).filter(|pod| pod.is_local());
-            subject.is_none_or(|subject| {
-                Question { world: self, connection, subject, peer, fields }.answer()
-            })
+            let Some(subject) = self.pod_at(subject) else { return true };
+            let question = Question { world: self, connection, subject, peer, fields };
+            if subject.is_local() {
+                return question.answer(peer != NODE);
+            }
+            let is_judged = subject.is_published
+                && remote_rules != RemoteRules::None
+                && (subject.address == client || has_local_end(client));
+            !is_judged || question.answer(remote_rules == RemoteRules::All)
         })
     }
 }
 
 impl Question<'_> {
-    fn answer(&self) -> bool {
+    /// Unless `isolation_denies`, only a cluster-wide rule can.
+    fn answer(&self, isolation_denies: bool) -> bool {
         let selecting: Vec<_> = (self.world.policies.iter())
             .filter(|policy| {
                 policy.kind == Kind::NetworkPolicy && policy.namespace == self.subject.namespace
@@ -83,9 +102,9 @@ impl Question<'_> {
             selecting.iter().filter(|policy| self.has_type(&policy.spec)).collect();
         let by_network_policy = (!isolating.is_empty()).then(|| {
             let mut rules = isolating.iter().flat_map(|policy| items(&policy.spec[self.fields[0]]));
-            rules.any(|rule| self.matches_rule(rule))
+            rules.any(|rule| self.matches_rule(rule)) || !isolation_denies
         });
-        let by_default = !self.world.is_strict || !selecting.is_empty();
+        let by_default = !self.world.is_strict || !selecting.is_empty() || !isolation_denies;
         self.ask_tier("Admin")
             .or(by_network_policy)
             .or(self.ask_tier("Baseline"))
@@ -183,8 +202,12 @@ impl Question<'_> {
         let is_peer = |peer: &Value| {
             self.world.pod_at(self.peer).is_some_and(|pod| self.is_among(peer, pod))
                 || items(&peer["networks"]).iter().any(|range| contains(range, self.peer))
-                || (self.peer == OTHER_NODE
-                    && peer.get("nodes").is_some_and(|nodes| selects(nodes, &self.world.node)))
+                || [(OTHER_NODE, &self.world.node), (NODE, &self.world.own_node)].iter().any(
+                    |(node, labels)| {
+                        self.peer == *node
+                            && peer.get("nodes").is_some_and(|nodes| selects(nodes, labels))
+                    },
+                )
         };
         let ports = rule.get("protocols").or(rule.get("ports"));
         items(&rule[self.fields[1]]).iter().any(is_peer)

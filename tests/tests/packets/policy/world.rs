@@ -8,7 +8,7 @@ use podlane_policy::{
 };
 use serde_json::{Value, json};
 
-use crate::node::{A, B, REMOTE, ip, last_byte};
+use crate::node::{A, B, NODE, REMOTE, ip, last_byte};
 
 pub const OTHER_NODE: IpAddr = ip(10, 0, 9, 1);
 
@@ -20,6 +20,8 @@ pub struct Pod {
     pub labels: Value,
     /// As a container lists them.
     pub ports: Vec<Value>,
+    /// Counts only for a pod elsewhere.
+    pub is_published: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -39,12 +41,19 @@ pub struct World {
     pub pods: Vec<Pod>,
     /// The labels of [`OTHER_NODE`].
     pub node: Value,
+    /// The labels of the node under test.
+    pub own_node: Value,
     pub policies: Vec<Written>,
     pub is_strict: bool,
 }
 
 fn labels(labels: &Value) -> Labels {
     serde_json::from_value::<BTreeMap<String, String>>(labels.clone()).unwrap_or_default().into()
+}
+
+/// The pods with a name, as a ClusterNetworkPolicy selects them.
+pub fn named(name: &str) -> Value {
+    json!({"pods": {"namespaceSelector": {}, "podSelector": {"matchLabels": {"name": name}}}})
 }
 
 impl Pod {
@@ -56,6 +65,7 @@ impl Pod {
             address,
             labels: json!({"name": name}),
             ports: vec![],
+            is_published: true,
         }
     }
 
@@ -92,6 +102,19 @@ impl World {
         }
     }
 
+    /// Adds a ClusterNetworkPolicy for the pods with a name, whose one rule denies `peer`.
+    pub fn denying(mut self, tier: &str, subject: &str, direction: &str, peer: &Value) -> Self {
+        let peers = if direction == "egress" { "to" } else { "from" };
+        let rules = json!([{"action": "Deny", peers: [peer]}]);
+        self.policies.push(Written {
+            kind: Kind::ClusterNetworkPolicy,
+            namespace: String::new(),
+            name: format!("c{}", self.policies.len()),
+            spec: json!({"tier": tier, "priority": 1, "subject": named(subject), direction: rules}),
+        });
+        self
+    }
+
     pub fn tell(&self, facts: &mut Facts) {
         facts.set_strict(self.is_strict);
         facts.set_namespaces(
@@ -101,6 +124,8 @@ impl World {
             "other".into(),
             Some(Node { labels: labels(&self.node), addresses: vec![OTHER_NODE] }),
         );
+        let own = Node { labels: labels(&self.own_node), addresses: vec![NODE] };
+        facts.set_node("own".into(), Some(own));
         let local = |pod: &Pod| {
             (pod.address, LocalPod { pod: pod.facts(), veth: last_byte(pod.address).into() })
         };
@@ -113,7 +138,7 @@ impl World {
                     pod: pod.facts(),
                     addresses: [pod.address].into(),
                     created,
-                    is_published: true,
+                    is_published: pod.is_published,
                 },
             )
         };

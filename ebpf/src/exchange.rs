@@ -1,0 +1,82 @@
+//! Recognises replies that the flow table cannot: those of the protocols that it does not hold, and
+//! those of UDP flows that it had no room for.
+
+use podlane_abi::{Config, FlowKey, Route, Side, State, protocol};
+
+use crate::{
+    family::{Family, global},
+    maps::UNRECORDED,
+    packet::{Packet, Role},
+    remote,
+    shared::Lookup,
+};
+
+/// The key under which a packet is noted, whichever program sees it.
+#[inline(always)]
+pub fn key<A: Family>(packet: &Packet<A>, is_reversed: bool) -> FlowKey<A> {
+    let tuple = if is_reversed { packet.key.tuple.reversed() } else { packet.key.tuple };
+    FlowKey::new(tuple, packet.key.protocol, Side::POD)
+}
+
+global! {
+    /// Notes in `packet.parties` whether the packet is a reply, and returns that.
+    pub fn recognise_reply<A>(packet: &mut Packet<A>, config: &Config<A>) -> bool, else false, {
+        packet.parties.is_reply =
+            packet.route.has(Route::REPLY) || (packet.role == Role::Untracked && answers(packet));
+        let may_be_unrecorded = packet.parties.is_new
+            && packet.key.protocol == protocol::UDP
+            && UNRECORDED.read(0).is_some_and(|until| packet.now <= until);
+        packet.parties.is_known_reply = packet.route.has(Route::INVERTED)
+            || (may_be_unrecorded && answers(packet) && renew(packet, config, true));
+        packet.parties.is_reply
+    }
+}
+
+/// Expects replies to a packet of a protocol that the flow table does not hold, if any rule could
+/// deny them.
+#[inline(always)]
+pub fn note_untracked<A: Family>(packet: &Packet<A>, config: &Config<A>) {
+    let parties = &packet.parties;
+    if parties.is_guarded
+        || parties.is_reply
+        || (!parties.is_known_reply && remote::could_deny_replies(packet))
+    {
+        renew(packet, config, parties.is_reply);
+    }
+}
+
+/// Expects replies to a datagram that goes without an entry, so that the rules of the remote end do not
+/// take them for a new connection.
+#[inline(always)]
+pub fn note_unrecorded<A: Family>(packet: &Packet<A>, config: &Config<A>) {
+    if packet.parties.generation != 0
+        && packet.key.protocol == protocol::UDP
+        && !packet.route.has(Route::INVERTED)
+    {
+        renew(packet, config, false);
+    }
+}
+
+/// Expects no more replies to a packet that was noted on its way into the stack, and is denied now.
+#[inline(never)]
+pub fn forget<A: Family>(packet: &Packet<A>) {
+    let _ = A::exchanges().remove(key(packet, false));
+}
+
+#[inline(never)]
+fn answers<A: Family>(packet: &Packet<A>) -> bool {
+    A::exchanges().lookup(key(packet, true)).is_some_and(|until| packet.now <= until.get())
+}
+
+/// Returns whether the exchange is noted. If not, a reply is judged as if it opened a connection.
+#[inline(never)]
+fn renew<A: Family>(packet: &Packet<A>, config: &Config<A>, is_reply: bool) -> bool {
+    let (key, until) = (key(packet, is_reply), packet.now + config.timeout(State::STREAM));
+    match A::exchanges().lookup(key) {
+        Some(known) => {
+            known.set(until);
+            true
+        }
+        None => A::exchanges().insert(key, until, 0).is_ok(),
+    }
+}
