@@ -25,7 +25,7 @@ pub fn collection() -> Collection {
 }
 
 /// The object's `spec`. A vacant slot has none.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     #[serde(flatten)]
     pub pod: Description,

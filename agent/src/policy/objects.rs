@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use k8s_openapi::{
     api::core::v1::{ContainerPort, NodeAddress, PodIP},
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinitionCondition,
     jiff::Timestamp,
 };
 use podlane_policy::{Identity, Kind, Labels, Node, Pod, Policy, RemotePod};
@@ -60,15 +61,32 @@ pub fn policy(kind: Kind, PolicyObject { metadata, spec }: PolicyObject) -> Opti
         .then(|| Policy::read(Identity { kind, namespace, name, uid }, &spec))
 }
 
+#[derive(Deserialize)]
+pub struct DefinitionSpec {
+    versions: Vec<DefinitionVersion>,
+}
+
+#[derive(Deserialize)]
+struct DefinitionVersion {
+    name: String,
+    served: bool,
+}
+
+#[derive(Deserialize)]
+pub struct DefinitionStatus {
+    conditions: Option<Vec<CustomResourceDefinitionCondition>>,
+}
+
 /// The version in which to read a custom kind: the one that podlane knows, or else any that is served.
 /// A field that podlane does not know fails closed. `None` until the definition serves any.
-pub fn served_version(kind: Kind, definition: &Value) -> Option<String> {
-    let mut conditions = definition["status"]["conditions"].as_array()?.iter();
-    conditions
-        .find(|condition| condition["type"] == "Established" && condition["status"] == "True")?;
-    let versions = definition["spec"]["versions"].as_array()?.iter();
-    let served = versions.filter(|it| it["served"] == true).filter_map(|it| it["name"].as_str());
-    served.max_by_key(|&name| name == kind.version()).map(str::to_owned)
+pub fn served_version(
+    kind: Kind,
+    definition: Object<DefinitionSpec, DefinitionStatus>,
+) -> Option<String> {
+    let mut conditions = definition.status?.conditions?.into_iter();
+    conditions.find(|condition| condition.type_ == "Established" && condition.status == "True")?;
+    let served = definition.spec?.versions.into_iter().filter(|version| version.served);
+    served.map(|version| version.name).max_by_key(|name| name == kind.version())
 }
 
 #[expect(clippy::unnecessary_wraps, reason = "it has the signature of a digest")]
@@ -202,7 +220,10 @@ mod tests {
             let status = json!({"conditions": [{"type": "Established", "status": "True"}]});
             served_version(
                 Kind::ClusterNetworkPolicy,
-                &json!({"spec": {"versions": versions}, "status": status}),
+                from_value(
+                    json!({"metadata": {}, "spec": {"versions": versions}, "status": status}),
+                )
+                .unwrap(),
             )
         };
         assert_eq!(version(&["v1alpha2", "v1"]).as_deref(), Some("v1alpha2"));

@@ -27,7 +27,6 @@ const JSON: &str = "application/json";
 #[derive(Deserialize)]
 struct Object {
     metadata: Metadata,
-    /// One that cannot be read is overwritten like a vacant one.
     #[serde(default)]
     spec: serde_json::Value,
 }
@@ -78,7 +77,9 @@ impl Publisher<'_> {
     async fn run(&self, cluster: &Cluster, wanted: &mut Receiver<WantedIdentities>) {
         let own = identity::collection().with_labels(format!("{NODE_LABEL}={}", self.uid));
         let digest = |Object { metadata, spec }| {
-            Some((metadata.resource_version.parse().ok()?, Identity::deserialize(spec).ok()))
+            // One that cannot be read holds up every node, so it must differ from all that is wanted.
+            let held = Option::deserialize(spec).unwrap_or(Some(Identity::default()));
+            Some((metadata.resource_version.parse().ok()?, held))
         };
         let (mut changes, _) = cluster.watches().follow(&self.node.client, own, digest);
         let mut known = KnownSlots::new();

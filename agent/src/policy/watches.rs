@@ -253,10 +253,12 @@ impl Watches {
                     plural(kind),
                     kind.group()
                 ));
-                let version = move |definition| objects::served_version(kind, &definition);
-                self.watch(one.often_confirmed(), version, move |change| match change {
-                    Change::All(all) => Update::Definition(kind, all.into_values().next()),
-                    Change::One(_, version) => Update::Definition(kind, version),
+                let version = move |definition| objects::served_version(kind, definition);
+                self.watch(one.often_confirmed().needing_every_object(), version, move |change| {
+                    match change {
+                        Change::All(all) => Update::Definition(kind, all.into_values().next()),
+                        Change::One(_, version) => Update::Definition(kind, version),
+                    }
                 })
             }
             Source::Policies(kind, version) => {
@@ -273,13 +275,17 @@ impl Watches {
                 self.watch(all, objects::namespace, Update::Namespaces)
             }
             Source::Nodes => self.watch(
-                Collection::of::<v1::Node>().often_confirmed(),
+                Collection::of::<v1::Node>().often_confirmed().needing_every_object(),
                 objects::node,
                 Update::Nodes,
             ),
             Source::Peers(Origin::Identities) => {
                 let digest = move |object| objects::published(&own_node, object);
-                self.watch(identity::collection(), digest, Update::Identities)
+                self.watch(
+                    identity::collection().needing_every_object(),
+                    digest,
+                    Update::Identities,
+                )
             }
             Source::Peers(Origin::Pods(scope)) => {
                 let pods = match &scope {

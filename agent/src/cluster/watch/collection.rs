@@ -17,6 +17,7 @@ pub struct Collection {
     labels: Option<String>,
     pub(super) is_optional: bool,
     pub(super) is_often_confirmed: bool,
+    pub(super) needs_every_object: bool,
 }
 
 impl Collection {
@@ -40,6 +41,7 @@ impl Collection {
             labels: None,
             is_optional: false,
             is_often_confirmed: false,
+            needs_every_object: false,
         }
     }
 
@@ -65,6 +67,13 @@ impl Collection {
     #[must_use]
     pub fn often_confirmed(self) -> Self {
         Self { is_often_confirmed: true, ..self }
+    }
+
+    /// An object that cannot be read puts the watch behind, instead of counting as absent. This is for
+    /// kinds whose absence could allow something, and that no tenant can write.
+    #[must_use]
+    pub fn needing_every_object(self) -> Self {
+        Self { needs_every_object: true, ..self }
     }
 
     /// A definition may be installed at any moment, but a built-in kind comes only with an upgrade.

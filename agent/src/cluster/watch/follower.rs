@@ -133,8 +133,9 @@ impl<T: Send + 'static> Follower<T> {
                 Ok(Some(change)) => return change,
                 Ok(None) => {}
                 Err(failure) => {
-                    let must_list =
-                        is_listing || matches!(failure.code(), Some(NOT_FOUND | TOO_OLD | TOO_NEW));
+                    let must_list = is_listing
+                        || matches!(failure, Failure::Unreadable(_) | Failure::UnreadableObject(_))
+                        || matches!(failure.code(), Some(NOT_FOUND | TOO_OLD | TOO_NEW));
                     self.stage = if must_list { Stage::Listing } else { Stage::Probing };
                     self.recover(if is_waiting { Instant::now() } else { start }, &failure).await;
                 }
@@ -243,9 +244,10 @@ impl<T: Send + 'static> Follower<T> {
         let (version, (all, versions, unreadable)) =
             list::read(body, patience, nothing, keep).await?;
         heap::trim();
-        (self.version, self.versions) = (version, versions);
         self.progress.send_modify(|progress| progress.unreadable = unreadable);
         self.registry.announce();
+        self.check_readable()?;
+        (self.version, self.versions) = (version, versions);
         self.stage = Stage::Listed { at, is_served: true };
         Ok(all)
     }
@@ -326,9 +328,11 @@ impl<T: Send + 'static> Follower<T> {
             return Err(Failure::Refused { code, message, retry_after: None });
         }
         let Header { name, version, metadata_bytes } = Header::read(object)?;
-        self.version = version;
         let digested = match r#type {
-            "BOOKMARK" => return Ok(None),
+            "BOOKMARK" => {
+                self.version = version;
+                return Ok(None);
+            }
             "DELETED" => {
                 self.versions.remove(&name);
                 Ok(None)
@@ -346,7 +350,15 @@ impl<T: Send + 'static> Follower<T> {
         if is_news {
             self.registry.announce();
         }
+        self.check_readable()?;
+        self.version = version;
         Ok(Some(Change::One(name, digested.ok().flatten())))
+    }
+
+    fn check_readable(&self) -> Result<(), Failure> {
+        let unreadable = self.progress.borrow().unreadable.keys().next().cloned();
+        let fatal = unreadable.filter(|_| self.collection.needs_every_object);
+        fatal.map_or(Ok(()), |name| Err(Failure::UnreadableObject(name)))
     }
 }
 

@@ -37,7 +37,7 @@ pub(super) struct Progress {
     pub confirmed: Option<Instant>,
     /// Every change up to this resource version has been passed on.
     pub version: u64,
-    /// The objects that count as absent because they cannot be read, and why they cannot.
+    /// The objects that cannot be read, and why they cannot.
     pub unreadable: BTreeMap<Name, String>,
 }
 
@@ -230,10 +230,7 @@ impl WatchRegistry {
         let unreadable = |handle: &WatchHandle| {
             let progress = handle.progress.borrow();
             let (name, cause) = progress.unreadable.first_key_value()?;
-            Some(format!(
-                "the {} {name} cannot be read, and counts as absent: {cause}",
-                handle.kind
-            ))
+            Some(format!("the {} {name} cannot be read: {cause}", handle.kind))
         };
         let unreadable: Vec<_> = self.running().iter().filter_map(unreadable).collect();
         for (problem, sentences) in

@@ -36,6 +36,8 @@ pub enum Failure {
     Connection(String),
     #[error("the API server's answer cannot be read: {0}")]
     Unreadable(serde_json::Error),
+    #[error("the object {0} cannot be read")]
+    UnreadableObject(Name),
 }
 
 impl Failure {

@@ -264,6 +264,20 @@ async fn an_object_that_cannot_be_read_is_named_and_stops_no_other() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn where_every_object_matters_the_last_readable_one_stands_and_nothing_is_confirmed() {
+    let rig = Rig::start(Fault::None, Collection::needing_every_object).await;
+    rig.set("node", Some(json!(1)));
+    rig.handle.confirm().await;
+    rig.set("node", Some(json!("no number")));
+    let message = rig.await_problem(Problem::WatchBehind, true).await.unwrap();
+    assert!(message.contains("the object node cannot be read"), "{message}");
+    assert_eq!(*rig.known.lock().unwrap(), Some([("node".into(), 1)].into()));
+    rig.set("node", Some(json!(2)));
+    rig.handle.confirm().await;
+    rig.assert_reader_is_right("once it can be read");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_server_that_has_been_restored_from_a_backup_is_listed_again() {
     let rig = Rig::start(Fault::None, |same| same).await;
     rig.set("lost", Some(json!(1)));
