@@ -9,7 +9,7 @@ use k8s_openapi::{
 use kubectl_podlane::aws_node_container;
 use podlane_cni::protocol::{HostPort, PodName, Transport};
 use podlane_ipam::{Node, Taint};
-use podlane_policy::{NamedPort, protocol_number};
+use podlane_policy::{NamedPort, parse_address, protocol_number};
 
 use super::{Grant, POD_ENI};
 
@@ -158,7 +158,7 @@ fn requests(spec: &PodSpec, resource: &str) -> u32 {
 }
 
 fn host_port(port: &ContainerPort) -> Option<HostPort> {
-    let host_ip = port.host_ip.as_ref().and_then(|text| text.parse::<IpAddr>().ok());
+    let host_ip = port.host_ip.as_ref().and_then(|text| parse_address(text));
     Some(HostPort {
         host_ip: host_ip.filter(|address| !address.is_unspecified()),
         host_port: port.host_port?.try_into().ok().filter(|&port| port != 0)?,
@@ -258,7 +258,7 @@ impl PodFacts {
                 .is_some_and(|value| value.trim().eq_ignore_ascii_case("false")),
             labels: metadata.labels.unwrap_or_default(),
             host_ports: ports.filter_map(host_port).collect(),
-            address: status.pod_ip.and_then(|address| address.parse().ok()),
+            address: status.pod_ip.and_then(|address| parse_address(&address)),
         };
         let name = PodName { namespace: metadata.namespace?, name: metadata.name? };
         (!matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"))).then_some((name, facts))

@@ -33,6 +33,7 @@ pub use max_pods::MaxPods;
 pub use own_node::{MAX_PODS_MISMATCH, OwnNode, TAKEOVER_READY};
 use podlane_cni::protocol::PodName;
 use podlane_ipam::EniConfig;
+use podlane_policy::parse_range;
 pub use returner::PodReturner;
 use serde::Deserialize;
 use serde_json::Value;
@@ -205,7 +206,7 @@ impl Cluster {
             Some(
                 listed
                     .iter()
-                    .filter_map(|range| range.as_str()?.parse().ok())
+                    .filter_map(|range| parse_range(range.as_str()?))
                     .collect::<Vec<IpNet>>(),
             )
         };

@@ -7,7 +7,7 @@ use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinitionCondition,
     jiff::Timestamp,
 };
-use podlane_policy::{Identity, Kind, Labels, Node, Pod, Policy, RemotePod};
+use podlane_policy::{Identity, Kind, Labels, Node, Pod, Policy, RemotePod, parse_address};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
@@ -101,7 +101,7 @@ pub struct NodeStatus {
 
 pub fn node(node: Object<IgnoredAny, NodeStatus>) -> Option<Node> {
     let addresses =
-        node.status?.addresses?.into_iter().filter_map(|listed| listed.address.parse().ok());
+        node.status?.addresses?.into_iter().filter_map(|listed| parse_address(&listed.address));
     Some(Node { labels: node.metadata.labels.into(), addresses: addresses.collect() })
 }
 
@@ -142,7 +142,7 @@ pub fn remote_pod(
         .iter()
         .map(|container| (&container.ports, container.restart_policy == "Always"));
     let addresses: Box<[IpAddr]> =
-        status.addresses.iter().filter_map(|listed| listed.ip.parse().ok()).collect();
+        status.addresses.iter().filter_map(|listed| parse_address(&listed.ip)).collect();
     let pod = RemotePod {
         addresses: Some(addresses).filter(|addresses| !addresses.is_empty())?,
         created: metadata.creation_timestamp.map_or(0, Timestamp::as_second),

@@ -200,6 +200,9 @@ impl PolicySync {
 
     fn tick(&mut self) {
         self.compiler.collect();
+        if self.compiler.facts.has_room_for_dropped_policies() {
+            self.watches.list_policies_again();
+        }
         if self.is_in(PolicyMode::Audit)
             && let Some(Err(error)) = self.writer.as_mut().map(Writer::log_audit)
         {

@@ -25,6 +25,8 @@ use crate::cluster::{
 
 /// For how long a watch outlasts its use. Without this, each pod of a Job could cost a list of pods.
 const LINGER: Duration = Duration::from_secs(30);
+/// A tenant can cause a new list of all policies, but no more often than this.
+const RELIST_PAUSE: Duration = Duration::from_mins(1);
 /// A longer selector might not fit into a URL, and one tenant's rule would then stop a watch.
 const LONGEST_SELECTOR: usize = 1024;
 
@@ -81,6 +83,7 @@ pub struct Watches {
     remote_pods: RemotePods,
     /// This node's identities, as they have come back among everybody's.
     own_identities: BTreeMap<Name, Description>,
+    relisted_at: Option<Instant>,
     /// The policies may have changed since this was last cleared.
     pub has_new_policies: bool,
 }
@@ -95,6 +98,7 @@ impl Watches {
             defined: BTreeMap::new(),
             remote_pods: RemotePods::default(),
             own_identities: BTreeMap::new(),
+            relisted_at: None,
             has_new_policies: true,
         }
     }
@@ -213,6 +217,24 @@ impl Watches {
         for source in new {
             self.running.insert(source.clone(), self.start(source.clone()));
         }
+        self.announce();
+    }
+
+    /// Starts the watches of policies anew, unless they were lately, so that every policy comes again.
+    pub fn list_policies_again(&mut self) {
+        if self.relisted_at.is_some_and(|at| at.elapsed() < RELIST_PAUSE) {
+            return;
+        }
+        self.relisted_at = Some(Instant::now());
+        let sources = self.running.keys().filter(|source| matches!(source, Source::Policies(..)));
+        for source in sources.cloned().collect::<Vec<_>>() {
+            self.running.insert(source.clone(), self.start(source));
+        }
+        self.announce();
+    }
+
+    /// Tells the registry and the ADDs that other watches run now.
+    fn announce(&self) {
         self.registry.announce();
         let confirmed =
             self.running.iter().filter(|(source, _)| !matches!(source, Source::Peers(_)));
