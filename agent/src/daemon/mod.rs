@@ -31,7 +31,7 @@ use self::{
     first_settings::LAST_GOOD_STAY,
     model::Model,
     publish::Publisher,
-    reconcile::{Known, Reconciler},
+    reconcile::{ClusterKnowledge, Reconciler},
 };
 use crate::{
     api::Call,
@@ -102,7 +102,7 @@ impl Agent {
 
     /// Does whatever is due. It saves the ledger before acting on it.
     async fn step(&mut self, view: &watch::Receiver<View>) {
-        let known = Known {
+        let known = ClusterKnowledge {
             pods: view.borrow().pods.is_some(),
             policy: self.policy.is_in_hand(),
             policy_in_new_maps: self.policy.is_written(),
@@ -134,7 +134,7 @@ impl Agent {
             yield_now().await;
         }
         self.save();
-        if !self.reconciler.lacks_inherited_pods {
+        if !self.reconciler.lacks_inherited_pods() {
             let interfaces = self.network.named_interfaces(self.model.inventory.pods());
             self.policy.set(self.model.configuration.settings().policy_mode, interfaces);
         }

@@ -17,10 +17,10 @@ use crate::{
     pod::{Interface, Label},
     settings::ServiceMode,
     state::{
-        Inventory, Schedule, Wanted,
+        Inventory, MapContents, Predecessors, Schedule, Takeover, TakeoverPhase, Wanted,
         status::{self, FastPathState},
     },
-    takeover::{self, Inheritance},
+    takeover::{self, RuleRemoval},
 };
 
 const RETRY_AFTER: Millis = 1000;
@@ -29,7 +29,7 @@ const CARRIER_DELAY: Millis = 10;
 
 /// What has been learnt from the API server.
 #[derive(Clone, Copy)]
-pub struct Known {
+pub struct ClusterKnowledge {
     /// It has listed the node's pods.
     pub pods: bool,
     /// The maps have the pods' network policy, or it denies nothing.
@@ -40,31 +40,32 @@ pub struct Known {
 
 pub struct Reconciler {
     pub schedule: Schedule,
-    /// The maps may lack pods that run, because aws-node or another layout's programs had these.
-    pub lacks_inherited_pods: bool,
-    /// At the start, the links had programs with maps of another layout.
-    has_other_layout: bool,
-    has_removed_filters: bool,
-    inheritance: Inheritance,
-    /// A pass has given every link its programs.
-    has_attached_all: bool,
+    takeover: Takeover,
+    rule_removal: RuleRemoval,
     notices: Notices,
 }
 
 impl Reconciler {
-    pub fn new(notices: Notices, has_inheritance: bool, has_other_layout: bool) -> Self {
+    pub fn new(notices: Notices, predecessors: Predecessors) -> Self {
         Self {
             schedule: Schedule::default(),
-            lacks_inherited_pods: has_inheritance || has_other_layout,
-            has_other_layout,
-            has_removed_filters: false,
-            inheritance: Inheritance::default(),
-            has_attached_all: false,
+            takeover: Takeover::new(predecessors),
+            rule_removal: RuleRemoval::default(),
             notices,
         }
     }
 
-    pub async fn run_if_due(&mut self, model: &mut Model, network: &mut Network, known: Known) {
+    /// The maps may lack pods that run, because aws-node or another layout's programs had these.
+    pub fn lacks_inherited_pods(&self) -> bool {
+        self.takeover.phase() == TakeoverPhase::FillMaps
+    }
+
+    pub async fn run_if_due(
+        &mut self,
+        model: &mut Model,
+        network: &mut Network,
+        known: ClusterKnowledge,
+    ) {
         if self.schedule.take_check(clock::millis()) {
             if !network.is_intact() {
                 self.schedule.pass_now();
@@ -89,7 +90,7 @@ impl Reconciler {
         &mut self,
         model: &mut Model,
         network: &mut Network,
-        known: Known,
+        known: ClusterKnowledge,
     ) -> Result<()> {
         network.restore_pins()?;
         let snapshot = network.snapshot(model.inventory.pods()).await?;
@@ -110,37 +111,34 @@ impl Reconciler {
             &model.firewall,
             network.families,
         )?;
-        let has_inheritance = model.configuration.cache().has_inheritance;
         let translates_services = model.configuration.settings().services.mode == ServiceMode::Ebpf;
         // Whatever carries the packets now stays until these programs know as much: aws-node's rules
         // know the pods' ENIs, and another layout's maps know the Services.
-        if (has_inheritance && !wanted.knows_every_uplink)
+        if (self.takeover.has_aws_node_rules() && !wanted.knows_every_uplink)
             || (translates_services && network.lacks_services_of_other_layout()?)
         {
             return Ok(());
         }
-        // While only some links have programs, a flow could be fast one way and cross the stack the
-        // other, and would then be taken for two.
-        let is_switching =
-            has_inheritance && !self.has_attached_all && network.maps.config().fast_path == 0;
+        let is_switching = self.takeover.is_switching(network.maps.config().fast_path != 0);
         wanted.options.ways_out.iter_mut().for_each(|way| way.fast_path &= !is_switching);
         network.fill_maps(&wanted, &snapshot)?;
-        self.lacks_inherited_pods = false;
+        self.takeover.finish(TakeoverPhase::FillMaps);
         model.fast_path = FastPathState {
             is_on: wanted.options.ways_out.iter().all(|way| way.fast_path),
             foreign_rule: wanted.foreign_rule.clone(),
         };
-        // podlane's programs run before those of AWS's policy agent, and must have its job in hand. An
-        // open connection to a Service is judged rightly only once the Services are known.
-        // Another layout's programs likewise enforce their rules until these maps have them.
-        if (is_switching && !(known.policy && network.maps.config().services_known != 0))
-            || (self.has_other_layout && !self.has_attached_all && !known.policy_in_new_maps)
-        {
+        let maps = MapContents {
+            has_policy: known.policy,
+            has_policy_in_new_maps: known.policy_in_new_maps,
+            has_services: network.maps.config().services_known != 0,
+        };
+        if self.takeover.must_wait_for_policy(is_switching, maps) {
             self.schedule.pass_by(clock::millis() + POLICY_DELAY);
             return Ok(());
         }
-        if has_inheritance {
-            self.inheritance.seed_flows(&mut network.maps)?;
+        if self.takeover.phase() == TakeoverPhase::SeedFlows {
+            takeover::seed_flows(&mut network.maps)?;
+            self.takeover.finish(TakeoverPhase::SeedFlows);
         }
         let links =
             network.configure_links(&wanted, &snapshot, |key| model.queue.is_deleting(key)).await;
@@ -150,44 +148,47 @@ impl Reconciler {
         }
         self.notices.track(Problem::OtherLinkNotServed, links.others_outcome);
         links.outcome?;
-        self.has_attached_all = true;
+        self.takeover.finish(TakeoverPhase::AttachPrograms);
         if is_switching {
             self.schedule.pass_now();
         }
         network.retire_other_layouts()?;
         if known.policy && !model.daemons.aws_node {
-            self.clear_away_aws_node(model, network, &snapshot, known.pods).await;
+            self.remove_aws_node_leftovers(model, network, &snapshot, known.pods).await;
         }
         Ok(())
     }
 
-    /// An earlier agent may have been stopped before it had removed the filters of AWS's policy agent.
-    /// They are therefore looked for once after every start.
-    async fn clear_away_aws_node(
+    /// Carries out the phases of the takeover that follow the attachment of the programs.
+    async fn remove_aws_node_leftovers(
         &mut self,
         model: &mut Model,
         network: &Network,
         snapshot: &Snapshot,
         knows_pods: bool,
     ) {
-        let are_rules_due =
-            model.configuration.cache().has_inheritance && self.inheritance.is_due();
-        if self.has_removed_filters && !are_rules_due {
+        let is_due = match self.takeover.phase() {
+            TakeoverPhase::RemoveFilters => true,
+            TakeoverPhase::RemoveRules => self.rule_removal.is_due(),
+            _ => false,
+        };
+        if !is_due {
             return;
         }
         let clear = async {
             let pods = model.inventory.pods();
-            if !self.has_removed_filters {
+            if self.takeover.phase() == TakeoverPhase::RemoveFilters {
                 takeover::policy_agent::remove(&network.host, snapshot, pods).await?;
-                self.has_removed_filters = true;
+                self.takeover.finish(TakeoverPhase::RemoveFilters);
             }
-            if are_rules_due
+            if self.takeover.phase() == TakeoverPhase::RemoveRules
                 && self
-                    .inheritance
-                    .remove_rules(&network.host, network.families, snapshot, pods, knows_pods)
+                    .rule_removal
+                    .attempt(&network.host, network.families, snapshot, pods, knows_pods)
                     .await?
             {
                 model.update_node(|cache| cache.has_inheritance = false)?;
+                self.takeover.finish(TakeoverPhase::RemoveRules);
                 info!("the last of aws-node's rules are gone");
             }
             Ok(())

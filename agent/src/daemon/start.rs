@@ -36,7 +36,10 @@ use crate::{
     policy::{self, PolicyControl},
     services,
     settings::{Environment, LogLevel, ServiceMode, Settings},
-    state::{Health, Inventory, NodeCache, Queue, Readiness, Reserve, status::FastPathState},
+    state::{
+        Health, Inventory, NodeCache, Predecessors, Queue, Readiness, Reserve,
+        status::FastPathState,
+    },
     store::{self, Saver},
     takeover,
 };
@@ -108,6 +111,14 @@ async fn start(launch: Launch) -> Result<()> {
     tokio::spawn(agent.serve(inputs)).await?
 }
 
+fn service_mode(model: &Model) -> ServiceMode {
+    match model.configuration.settings().services.mode {
+        // The previous programs may not know when to leave a connection to kube-proxy.
+        ServiceMode::Hybrid if model.health.load_failure.is_some() => ServiceMode::KubeProxy,
+        mode => mode,
+    }
+}
+
 impl Startup {
     async fn take_charge(self, calls: mpsc::Receiver<Call>) -> Result<(Agent, Inputs)> {
         let cached = store::load_node_cache();
@@ -156,13 +167,9 @@ impl Startup {
         tokio::spawn(sources::program_log(loaded.object));
         tokio::spawn(sources::settings(launch.files, environment, events.clone()));
         sources::follow_instance(&cloud, &model, is_restart, &events);
-        let mode = match model.configuration.settings().services.mode {
-            // The previous programs may not know when to leave a connection to kube-proxy.
-            ServiceMode::Hybrid if model.health.load_failure.is_some() => ServiceMode::KubeProxy,
-            mode => mode,
-        };
         let (pod_network, pods) = watch::channel(services::PodNetwork::default());
-        let inputs = services::Inputs { mode, daemons: daemons.clone(), pods };
+        let inputs =
+            services::Inputs { mode: service_mode(&model), daemons: daemons.clone(), pods };
         let services_changed =
             services::start(&cluster, &notices, api.service_names.clone(), inputs)?;
         api.start_managing();
@@ -182,8 +189,11 @@ impl Startup {
             set_logs: launch.set_logs,
         };
         (launch.set_logs)(model.configuration.settings());
-        let has_other_layout = !FlowTable::other_layouts()?.is_empty();
-        let reconciler = Reconciler::new(notices.clone(), cache.has_inheritance, has_other_layout);
+        let predecessors = Predecessors {
+            aws_node: cache.has_inheritance,
+            other_layout: !FlowTable::other_layouts()?.is_empty(),
+        };
+        let reconciler = Reconciler::new(notices.clone(), predecessors);
         let mut cluster = cluster.view();
         // The Node may have changed while the programs were loading.
         cluster.mark_changed();

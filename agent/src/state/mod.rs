@@ -17,6 +17,7 @@ mod readiness;
 mod reserve;
 mod schedule;
 pub mod status;
+mod takeover;
 mod trunk;
 mod wanted;
 
@@ -28,5 +29,6 @@ pub use queue::{Conditions, DelStep, PendingAdd, Queue, Refusal};
 pub use readiness::{Health, Readiness};
 pub use reserve::Reserve;
 pub use schedule::Schedule;
+pub use takeover::{MapContents, Predecessors, Takeover, TakeoverPhase};
 pub use trunk::{Trunk, Trunking};
 pub use wanted::{PodLink, Uplink, UplinkKind, Wanted, host_ports};

@@ -23,7 +23,7 @@ use crate::{
     store,
 };
 
-const LOOK_EVERY: Millis = 5000;
+const ATTEMPT_EVERY: Millis = 5000;
 
 /// Enters aws-node's pods in the ledger, and then labels their veths as any other pod's.
 pub async fn adopt_pods(
@@ -97,32 +97,27 @@ fn card_of(inside: &Link, inventory: &Inventory) -> Option<u32> {
     inventory.cards.pools().map(|(card, _)| card).nth(number.checked_sub(1)?)
 }
 
-/// How far the removal of aws-node's connections and rules has come.
-#[derive(Default)]
-pub struct Inheritance {
-    is_seeded: bool,
-    look_at: Millis,
+/// Records the open connections in the flow table.
+pub fn seed_flows(maps: &mut NodeMaps) -> Result<()> {
+    block_in_place(|| connections::seed(maps.locals(), maps.config().epoch))?;
+    maps.raise_epoch()
 }
 
-impl Inheritance {
-    /// Records the open connections in the flow table, once.
-    pub fn seed_flows(&mut self, maps: &mut NodeMaps) -> Result<()> {
-        if !self.is_seeded {
-            block_in_place(|| connections::seed(maps.locals(), maps.config().epoch))?;
-            maps.raise_epoch()?;
-            self.is_seeded = true;
-        }
-        Ok(())
-    }
+/// Removes aws-node's rules, and limits how often that is attempted.
+#[derive(Default)]
+pub struct RuleRemoval {
+    next_attempt: Millis,
+}
 
-    /// Whether it is time to try [`Self::remove_rules`] again.
+impl RuleRemoval {
+    /// Whether it is time for another [`Self::attempt`].
     pub fn is_due(&self) -> bool {
-        clock::millis() >= self.look_at
+        clock::millis() >= self.next_attempt
     }
 
     /// Runs once every link has its programs. Returns whether the rules are gone, which they are
     /// only when no connection needs them any more.
-    pub async fn remove_rules(
+    pub async fn attempt(
         &mut self,
         host: &Host,
         families: &[IpFamily],
@@ -130,7 +125,7 @@ impl Inheritance {
         pods: &Pods,
         knows_host_ports: bool,
     ) -> Result<bool> {
-        self.look_at = clock::millis() + LOOK_EVERY;
+        self.next_attempt = clock::millis() + ATTEMPT_EVERY;
         host.delete_aws_node_routing(snapshot).await?;
         for name in snapshot.links.keys().filter(|name| name.starts_with(pods::VLAN_LINK)) {
             block_in_place(|| podlane_cni::link::delete(name))?;

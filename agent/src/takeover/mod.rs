@@ -12,5 +12,5 @@ pub mod rules;
 mod signs;
 
 pub use handover::Handover;
-pub use inheritance::{Inheritance, adopt_pods};
+pub use inheritance::{RuleRemoval, adopt_pods, seed_flows};
 pub use signs::{has_traces, is_chosen};
