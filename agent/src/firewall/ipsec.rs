@@ -4,11 +4,9 @@ use std::fs;
 
 use anyhow::{Context, Result};
 use rtnetlink::{
-    packet_core::NLM_F_REQUEST,
+    packet_core::{NLM_F_REQUEST, NlasIterator},
     sys::{Socket, protocols::NETLINK_XFRM},
 };
-
-use crate::host::attributes::Attributes;
 
 const GET_POLICY_COUNTS: u16 = 0x25;
 const COUNTS: u16 = 1;
@@ -32,7 +30,9 @@ pub fn has_policies() -> Result<bool> {
     let socket = Socket::new(NETLINK_XFRM)?;
     socket.send(&request.concat(), 0)?;
     let (reply, _) = socket.recv_from_full()?;
-    let counts = Attributes::parse(reply.get(20..).unwrap_or_default()).bytes(COUNTS);
+    let mut attributes = NlasIterator::new(reply.get(20..).unwrap_or_default()).flatten();
+    let counts = attributes.find(|attribute| attribute.kind() == COUNTS);
     // They are those for incoming, outgoing and forwarded packets. The first concern only the node.
-    Ok(counts.get(4..12).context("cannot count the IPsec policies")? != [0; 8])
+    let passing = counts.as_ref().and_then(|counts| counts.value().get(4..12));
+    Ok(passing.context("cannot count the IPsec policies")? != [0; 8])
 }

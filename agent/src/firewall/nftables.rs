@@ -1,16 +1,18 @@
 //! Reads nftables, where `nft` and today's `iptables` keep their rules.
 
 use anyhow::Result;
+use netlink_packet_netfilter::nftables::{
+    Bitwise, Cmp, DataAttribute, Expressions as Expression, Immediate, Lookup, Meta, MetaKey,
+    Operator, Payload, Register, Verdict, VerdictAttribute,
+};
 use podlane_abi::IpFamily;
+use rtnetlink::packet_core::{DefaultNla, NLA_TYPE_MASK, Nla};
 
 use super::{
     known,
     ruleset::{self, Chain, Condition, Effect, Rule, Table},
 };
-use crate::host::{
-    attributes::Attributes,
-    nftables::{self, Expression},
-};
+use crate::host::nftables;
 
 pub fn read(families: &[IpFamily]) -> Result<Vec<Chain>> {
     let mut hooked = Vec::new();
@@ -42,67 +44,77 @@ enum Loaded {
     Other,
 }
 
-/// The attribute numbers are those of `linux/netfilter/nf_tables.h`.
-fn summarize(expressions: &[Expression<'_>]) -> Rule {
+/// The value of the first of `attributes` that matches a pattern.
+macro_rules! find {
+    ($attributes:expr, $pattern:pat => $value:expr) => {
+        $attributes.iter().find_map(|attribute| match attribute {
+            $pattern => Some($value),
+            _ => None,
+        })
+    };
+}
+
+fn summarize(expressions: &[Expression]) -> Rule {
     let (mut rule, mut loaded) = (Rule::default(), Loaded::Other);
-    for Expression { name, attributes } in expressions {
+    for expression in expressions {
         // A condition that comes after an effect does not limit it.
-        if name == "cmp" && rule.effect == Effect::None {
-            rule.conditions.extend(condition(loaded, attributes));
+        if let Expression::Cmp(comparison) = expression
+            && rule.effect == Effect::None
+        {
+            rule.conditions.extend(condition(loaded, comparison));
         }
-        loaded = load(name, attributes, loaded);
+        loaded = load(expression, loaded).unwrap_or(Loaded::Other);
         if rule.effect != Effect::Other {
-            rule.effect = effect(name, attributes).unwrap_or(rule.effect);
+            rule.effect = effect(expression).unwrap_or(rule.effect);
         }
     }
     rule
 }
 
-fn load(name: &str, attributes: &Attributes<'_>, earlier: Loaded) -> Loaded {
-    const NETWORK_HEADER: u32 = 1;
-    const META_IIFNAME: u32 = 6;
-    const META_OIFNAME: u32 = 7;
-    const META_NFPROTO: u32 = 15;
-    let number = |kind| attributes.number(kind);
-    let start_of = |family, length: u32| {
-        Loaded::Address(family, (u128::MAX << (128 - 8 * length)).to_be_bytes())
-    };
-    match (name, earlier) {
-        ("payload", _) => match (number(2), number(3), number(4)) {
-            (Some(NETWORK_HEADER), Some(12 | 16), Some(length @ 1..=4)) => {
-                start_of(IpFamily::V4, length)
-            }
-            (Some(NETWORK_HEADER), Some(8 | 24), Some(length @ 1..=16)) => {
-                start_of(IpFamily::V6, length)
-            }
-            _ => Loaded::Other,
-        },
-        // Only a plain mask counts: no shift, and nothing to XOR with.
-        ("bitwise", Loaded::Address(family, _))
-            if number(6).unwrap_or(0) == 0 && attributes.data(5).iter().all(|&byte| byte == 0) =>
-        {
-            Loaded::Address(family, padded(attributes.data(4)))
+fn load(expression: &Expression, earlier: Loaded) -> Option<Loaded> {
+    match (expression, earlier) {
+        (Expression::Payload(payload), _) => load_address(payload),
+        (Expression::Bitwise(bitwise), Loaded::Address(family, _)) => {
+            // Only a plain mask counts: no shift, and nothing to XOR with.
+            let is_plain = bitwise.iter().all(|attribute| match attribute {
+                Bitwise::Op(operation) => *operation == 0,
+                Bitwise::Xor(DataAttribute::Value(xor)) => xor.iter().all(|&byte| byte == 0),
+                _ => true,
+            });
+            let mask = find!(bitwise, Bitwise::Mask(DataAttribute::Value(mask)) => mask)?;
+            is_plain.then(|| Loaded::Address(family, padded(mask)))
         }
-        ("meta", _) => match number(2) {
-            Some(META_IIFNAME | META_OIFNAME) => Loaded::LinkName,
-            Some(META_NFPROTO) => Loaded::Family,
-            _ => Loaded::Other,
+        (Expression::Meta(meta), _) => match find!(meta, Meta::Key(key) => key)? {
+            MetaKey::Iifname | MetaKey::Oifname => Some(Loaded::LinkName),
+            MetaKey::Nfproto => Some(Loaded::Family),
+            _ => None,
         },
-        _ => Loaded::Other,
+        _ => None,
     }
+}
+
+fn load_address(payload: &[Payload]) -> Option<Loaded> {
+    let header = find!(payload, Payload::Base(header) => header.cast_signed())?;
+    let offset = find!(payload, Payload::Offset(offset) => *offset)?;
+    let length = find!(payload, Payload::Len(length) => *length)?;
+    let family = match (header, offset, length) {
+        (libc::NFT_PAYLOAD_NETWORK_HEADER, 12 | 16, 1..=4) => IpFamily::V4,
+        (libc::NFT_PAYLOAD_NETWORK_HEADER, 8 | 24, 1..=16) => IpFamily::V6,
+        _ => return None,
+    };
+    Some(Loaded::Address(family, (u128::MAX << (128 - 8 * length)).to_be_bytes()))
 }
 
 fn padded(bytes: &[u8]) -> [u8; 16] {
     std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))
 }
 
-fn condition(loaded: Loaded, comparison: &Attributes<'_>) -> Option<Condition> {
-    const EQUAL: u32 = 0;
+fn condition(loaded: Loaded, comparison: &[Cmp]) -> Option<Condition> {
     const IPV4: u8 = 2;
     const IPV6: u8 = 10;
-    let value = comparison.data(3);
+    let value = find!(comparison, Cmp::Data(DataAttribute::Value(value)) => value.as_slice())?;
     match loaded {
-        _ if comparison.number(2) != Some(EQUAL) => None,
+        _ if !comparison.contains(&Cmp::Op(Operator::Equal)) => None,
         Loaded::Address(family, mask) => Condition::address(family, &padded(value), &mask),
         Loaded::LinkName => Some(Condition::link(value)),
         Loaded::Family => match value {
@@ -115,27 +127,67 @@ fn condition(loaded: Loaded, comparison: &Attributes<'_>) -> Option<Condition> {
 }
 
 /// `None` for an expression that only looks at the packet.
-fn effect(name: &str, attributes: &Attributes<'_>) -> Option<Effect> {
-    const VERDICT_REGISTER: u32 = 0;
-    let loads = attributes.number(1).is_some();
-    match name {
-        "bitwise" | "byteorder" | "cmp" | "counter" | "fib" | "limit" | "match" | "range" => None,
-        // With no destination register, these write to the packet or its connection.
-        "ct" | "exthdr" | "meta" | "payload" if loads => None,
-        "lookup" if attributes.number(3) != Some(VERDICT_REGISTER) => None,
-        "immediate" if attributes.number(1) != Some(VERDICT_REGISTER) => None,
-        "immediate" => verdict(&attributes.nested(2).nested(2)),
-        "target" if known::is_target(&attributes.text(1), attributes.bytes(3)) => None,
+fn effect(expression: &Expression) -> Option<Effect> {
+    let only_looks = match expression {
+        // With no destination register, these two write to the packet.
+        Expression::Meta(meta) => meta.iter().any(|it| matches!(it, Meta::DestinationRegister(_))),
+        Expression::Payload(payload) => {
+            payload.iter().any(|it| matches!(it, Payload::DestinationRegister(_)))
+        }
+        Expression::Lookup(lookup) => {
+            !lookup.contains(&Lookup::DestinationRegister(Register::Verdict))
+        }
+        Expression::Immediate(immediate)
+            if immediate.contains(&Immediate::DestinationRegister(Register::Verdict)) =>
+        {
+            let data = find!(immediate, Immediate::Data(DataAttribute::Verdict(data)) => data);
+            return data.map_or(Some(Effect::Other), |data| verdict(data));
+        }
+        Expression::Bitwise(_) | Expression::Cmp(_) | Expression::Immediate(_) => true,
+        Expression::Other { expression_type, attributes } => {
+            untyped_only_looks(expression_type, attributes)
+        }
+        _ => false,
+    };
+    (!only_looks).then_some(Effect::Other)
+}
+
+fn verdict(verdict: &[VerdictAttribute]) -> Option<Effect> {
+    let chain = find!(verdict, VerdictAttribute::Chain(chain) => chain);
+    match (find!(verdict, VerdictAttribute::Code(code) => *code), chain) {
+        (Some(Verdict::Other(code)), _) if code.cast_signed() == libc::NF_ACCEPT => {
+            Some(Effect::Accept)
+        }
+        (Some(Verdict::Continue), _) => None,
+        (Some(Verdict::Return), _) => Some(Effect::Return),
+        (Some(Verdict::Jump | Verdict::Goto), Some(chain)) => Some(Effect::Jump(chain.clone())),
         _ => Some(Effect::Other),
     }
 }
 
-fn verdict(verdict: &Attributes<'_>) -> Option<Effect> {
-    match verdict.number(1).map(u32::cast_signed) {
-        Some(libc::NF_ACCEPT) => Some(Effect::Accept),
-        Some(libc::NFT_CONTINUE) => None,
-        Some(libc::NFT_RETURN) => Some(Effect::Return),
-        Some(libc::NFT_JUMP | libc::NFT_GOTO) => Some(Effect::Jump(verdict.text(2))),
-        _ => Some(Effect::Other),
+/// Judges an expression for which the library has no type. The attributes' numbers are those of
+/// `linux/netfilter/nf_tables.h` and `nf_tables_compat.h`.
+fn untyped_only_looks(name: &str, attributes: &[DefaultNla]) -> bool {
+    const NFTA_CT_DREG: u16 = 1;
+    const NFTA_EXTHDR_DREG: u16 = 1;
+    const NFTA_TARGET_NAME: u16 = 1;
+    const NFTA_TARGET_INFO: u16 = 3;
+    let value = |kind| {
+        let attribute = attributes.iter().find(|it| it.kind() & NLA_TYPE_MASK == kind)?;
+        let mut bytes = vec![0; attribute.value_len()];
+        attribute.emit_value(&mut bytes);
+        Some(bytes)
+    };
+    match name {
+        "byteorder" | "counter" | "fib" | "limit" | "match" | "range" => true,
+        // With no destination register, these two write to the packet or its connection.
+        "ct" => value(NFTA_CT_DREG).is_some(),
+        "exthdr" => value(NFTA_EXTHDR_DREG).is_some(),
+        "target" => {
+            value(NFTA_TARGET_NAME).zip(value(NFTA_TARGET_INFO)).is_some_and(|(name, options)| {
+                known::is_target(String::from_utf8_lossy(&name).trim_end_matches('\0'), &options)
+            })
+        }
+        _ => false,
     }
 }

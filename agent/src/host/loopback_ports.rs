@@ -7,12 +7,13 @@
 use std::net::Ipv4Addr;
 
 use anyhow::Result;
-use podlane_abi::{Backend, FrontendKey, IpFamily};
-
-use super::{
-    attributes::{data, nested, number, text},
-    nftables,
+use netlink_packet_netfilter::nftables::{
+    Cmp, DataAttribute, Expressions as Expression, Immediate, Operator, Payload, Register,
 };
+use podlane_abi::{Backend, FrontendKey, IpFamily};
+use rtnetlink::packet_core::DefaultNla;
+
+use super::nftables;
 
 const TABLE: &str = "podlane";
 
@@ -25,45 +26,65 @@ pub fn replace(ports: &[(FrontendKey, Backend)]) -> Result<()> {
     if ports.is_empty() {
         return nftables::delete_table(TABLE);
     }
-    nftables::replace_output_nat(TABLE, &ports.iter().map(rule).collect::<Vec<_>>())
+    nftables::replace_output_nat(TABLE, ports.iter().map(rule).collect())
 }
 
 /// `ip saddr != 127.0.0.0/8 ip daddr HOST PROTOCOL dport PORT dnat to POD`.
-fn rule((frontend, pod): &(FrontendKey, Backend)) -> Vec<Vec<u8>> {
-    use libc::{
-        NFT_CMP_EQ, NFT_CMP_NEQ, NFT_PAYLOAD_NETWORK_HEADER, NFT_PAYLOAD_TRANSPORT_HEADER,
-        NFT_REG_1, NFT_REG_2,
-    };
-    let expression =
-        |name, attributes: &[Vec<u8>]| nested(1, &[text(1, name), nested(2, attributes)]);
-    let load = |header, offset, length| {
-        expression(
-            "payload",
-            &[number(1, NFT_REG_1), number(2, header), number(3, offset), number(4, length)],
-        )
-    };
-    let compare = |operator, value: &[u8]| {
-        expression("cmp", &[number(1, NFT_REG_1), number(2, operator), data(3, value)])
-    };
-    let set =
-        |register, value: &[u8]| expression("immediate", &[number(1, register), data(2, value)]);
-    let dnat = [
-        number(1, libc::NFT_NAT_DNAT),
-        number(2, libc::NFPROTO_IPV4),
-        number(3, NFT_REG_1),
-        number(5, NFT_REG_2),
-    ];
+fn rule((frontend, pod): &(FrontendKey, Backend)) -> Vec<Expression> {
+    use libc::{NFT_PAYLOAD_NETWORK_HEADER, NFT_PAYLOAD_TRANSPORT_HEADER};
     vec![
         load(NFT_PAYLOAD_NETWORK_HEADER, 12, 1),
-        compare(NFT_CMP_NEQ, &Ipv4Addr::LOCALHOST.octets()[..1]),
+        compare(Operator::NotEqual, &Ipv4Addr::LOCALHOST.octets()[..1]),
         load(NFT_PAYLOAD_NETWORK_HEADER, 16, 4),
-        compare(NFT_CMP_EQ, &frontend.address.octets),
+        compare(Operator::Equal, &frontend.address.octets),
         load(NFT_PAYLOAD_NETWORK_HEADER, 9, 1),
-        compare(NFT_CMP_EQ, &[frontend.protocol]),
+        compare(Operator::Equal, &[frontend.protocol]),
         load(NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2),
-        compare(NFT_CMP_EQ, &frontend.port.to_be_bytes()),
-        set(NFT_REG_1, &pod.address.octets),
-        set(NFT_REG_2, &pod.port.to_be_bytes()),
-        expression("nat", &dnat),
+        compare(Operator::Equal, &frontend.port.to_be_bytes()),
+        set(Register::Reg1, &pod.address.octets),
+        set(Register::Reg2, &pod.port.to_be_bytes()),
+        dnat(Register::Reg1, Register::Reg2),
     ]
+}
+
+fn load(header: i32, offset: u32, length: u32) -> Expression {
+    Expression::Payload(vec![
+        Payload::DestinationRegister(Register::Reg1),
+        Payload::Base(header.cast_unsigned()),
+        Payload::Offset(offset),
+        Payload::Len(length),
+    ])
+}
+
+fn compare(operator: Operator, value: &[u8]) -> Expression {
+    Expression::Cmp(vec![
+        Cmp::SourceRegister(Register::Reg1),
+        Cmp::Op(operator),
+        Cmp::Data(DataAttribute::Value(value.to_vec())),
+    ])
+}
+
+fn set(register: Register, value: &[u8]) -> Expression {
+    Expression::Immediate(vec![
+        Immediate::DestinationRegister(register),
+        Immediate::Data(DataAttribute::Value(value.to_vec())),
+    ])
+}
+
+/// The library has no type for `nat`, so its attributes are as in `linux/netfilter/nf_tables.h`.
+fn dnat(address: Register, port: Register) -> Expression {
+    const NFTA_NAT_TYPE: u16 = 1;
+    const NFTA_NAT_FAMILY: u16 = 2;
+    const NFTA_NAT_REG_ADDR_MIN: u16 = 3;
+    const NFTA_NAT_REG_PROTO_MIN: u16 = 5;
+    let number = |kind, value: u32| DefaultNla::new(kind, value.to_be_bytes().to_vec());
+    Expression::Other {
+        expression_type: "nat".into(),
+        attributes: vec![
+            number(NFTA_NAT_TYPE, libc::NFT_NAT_DNAT.cast_unsigned()),
+            number(NFTA_NAT_FAMILY, libc::NFPROTO_IPV4.cast_unsigned()),
+            number(NFTA_NAT_REG_ADDR_MIN, address.into()),
+            number(NFTA_NAT_REG_PROTO_MIN, port.into()),
+        ],
+    }
 }

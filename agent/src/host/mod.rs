@@ -1,6 +1,5 @@
 //! The node's kernel and files: links, addresses, routes, rules and sysctls.
 
-pub mod attributes;
 mod changes;
 pub mod conntrack;
 pub mod ethtool;

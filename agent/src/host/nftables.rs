@@ -1,28 +1,32 @@
 //! Reading and changing nftables' chains and rules.
 //!
-//! Only the outermost attributes are decoded, so a rule may hold any expression.
+//! A message is decoded one attribute at a time, and a rule one expression at a time. The library
+//! refuses a whole message for one name that is not UTF-8, and most callers need no expressions.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use netlink_packet_netfilter::{
     NetfilterProtoFamily as Family,
     nftables::{
-        ChainAttribute, ChainMessage, NfTablesMessage, RuleAttribute, RuleMessage, TableAttribute,
-        TableMessage,
+        ChainAttribute, ChainMessage, ExpressionAttribute, Expressions as Expression, GenAttribute,
+        GenMessage, Hook, HookNumber, InetHookNumber, ListAttribute, NfTablesMessage,
+        RuleAttribute, RuleMessage, TableAttribute, TableMessage,
     },
     none::ControlMessage,
 };
 use podlane_abi::IpFamily;
-use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NetlinkBuffer};
-
-use super::{
-    attributes::{self, Attributes},
-    netfilter,
+use rtnetlink::packet_core::{
+    NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NlaBuffer, NlasIterator, Parseable,
 };
+
+use super::netfilter;
 
 const NFTABLES_SUBSYSTEM: u16 = 10;
 /// netlink's header and netfilter's, which begins with the family.
 const FAMILY_AT: usize = 16;
 const ATTRIBUTES_AT: usize = 20;
+const NFTA_RULE_EXPRESSIONS: u16 = 4;
+/// Stands for the name of a table or a chain that is not UTF-8.
+const UNREADABLE: &str = "\u{fffd}";
 
 /// The families whose chains can see packets that are routed.
 const FAMILIES: [(Family, &str); 4] = [
@@ -59,53 +63,68 @@ impl Rule {
 
 /// The rules of a table that is for one IP family.
 pub fn rules(family: IpFamily, table: &str) -> Result<Vec<Rule>> {
-    const CHAIN: u16 = 2;
-    const HANDLE: u16 = 3;
     let request = RuleMessage { attributes: vec![RuleAttribute::Table(table.into())] };
     let family = netfilter::family(family);
-    list(family, NfTablesMessage::GetRule(request), |message, attributes| {
-        Some(Rule {
-            family,
-            table: table.into(),
-            chain: attributes.text(CHAIN),
-            handle: u64::from_be_bytes(*attributes.bytes(HANDLE).first_chunk()?),
-            text: String::from_utf8_lossy(message).into_owned(),
-        })
+    list(family, NfTablesMessage::GetRule(request), |message| {
+        let mut chain = UNREADABLE.to_owned();
+        // The kernel sends the handle after the chain, and before the expressions.
+        for attribute in decode(&message[ATTRIBUTES_AT..]) {
+            match attribute {
+                RuleAttribute::Chain(name) => chain = name,
+                RuleAttribute::Handle(handle) => {
+                    let text = String::from_utf8_lossy(message).into_owned();
+                    return Some(Rule { family, table: table.into(), chain, handle, text });
+                }
+                _ => {}
+            }
+        }
+        None
     })
 }
 
-/// One step of a rule.
-pub struct Expression<'a> {
-    pub name: String,
-    pub attributes: Attributes<'a>,
-}
-
-/// What `digest` makes of each rule of one chain.
+/// What `summarize` makes of each rule of one chain.
 pub fn read_chain<T>(
     family: &str,
     table: &str,
     chain: &str,
-    digest: fn(&[Expression<'_>]) -> T,
+    summarize: fn(&[Expression]) -> T,
 ) -> Result<Vec<T>> {
-    const EXPRESSIONS: u16 = 4;
     let family = family_named(family)?;
     let attributes = vec![RuleAttribute::Table(table.into()), RuleAttribute::Chain(chain.into())];
-    list(family, NfTablesMessage::GetRule(RuleMessage { attributes }), |_, rule| {
-        let listed = rule.nested(EXPRESSIONS);
-        let each = listed
-            .items()
-            .map(|item| Expression { name: item.text(1), attributes: item.nested(2) });
-        Some(digest(&each.collect::<Vec<_>>()))
+    list(family, NfTablesMessage::GetRule(RuleMessage { attributes }), |message| {
+        let mut expressions = Vec::new();
+        for list in split(&message[ATTRIBUTES_AT..]) {
+            if list.kind() == NFTA_RULE_EXPRESSIONS {
+                expressions.extend(split(list.value()).map(|item| expression(&item)));
+            }
+        }
+        Some(summarize(&expressions))
     })
+}
+
+/// An expression that has no attributes, or cannot be decoded, is `Unknown`.
+fn expression(item: &NlaBuffer<&[u8]>) -> Expression {
+    let attributes = match ListAttribute::<ExpressionAttribute>::parse(item) {
+        Ok(ListAttribute::Element(attributes)) => attributes,
+        _ => Vec::new(),
+    };
+    let data = attributes.into_iter().find_map(|attribute| match attribute {
+        ExpressionAttribute::Data(expression) => Some(expression),
+        _ => None,
+    });
+    data.unwrap_or(Expression::Unknown(Vec::new()))
 }
 
 /// A number that changes with every change to the ruleset. `None` if the kernel has no nftables.
 pub fn generation() -> Result<Option<u32>> {
-    let request = encode(libc::NFT_MSG_GETGEN, NLM_F_ACK, &[]);
+    let request = NfTablesMessage::GetGen(GenMessage { attributes: vec![] });
     let mut generation = None;
-    let outcome = netfilter::exchange(&request, |message| {
-        generation =
-            message.get(ATTRIBUTES_AT..).and_then(|rest| Attributes::parse(rest).number(1));
+    let outcome = netfilter::exchange(&ipv4_request(request, NLM_F_ACK), |message| {
+        let attributes = message.get(ATTRIBUTES_AT..).unwrap_or_default();
+        generation = decode(attributes).find_map(|attribute| match attribute {
+            GenAttribute::Id(id) => Some(id),
+            _ => None,
+        });
         Ok(())
     });
     let errno = outcome
@@ -119,40 +138,42 @@ pub fn generation() -> Result<Option<u32>> {
 }
 
 /// Makes an IPv4 table hold one chain that translates the node's own connections, in one step.
-/// Each rule is a list of encoded expressions.
-pub fn replace_output_nat(table: &str, rules: &[Vec<Vec<u8>>]) -> Result<()> {
-    use attributes::{nested, number, text};
+pub fn replace_output_nat(table: &str, rules: Vec<Vec<Expression>>) -> Result<()> {
     const CHAIN: &str = "output";
-    let hook = nested(4, &[number(1, libc::NF_INET_LOCAL_OUT), number(2, libc::NF_IP_PRI_NAT_DST)]);
-    // Creating the table first lets its deletion succeed whether or not it was there.
-    let mut changes = [libc::NFT_MSG_NEWTABLE, libc::NFT_MSG_DELTABLE, libc::NFT_MSG_NEWTABLE]
-        .map(|kind| encode(kind, 0, &[text(1, table)]))
-        .to_vec();
-    let chain = [text(1, table), text(3, CHAIN), hook, text(7, "nat")];
-    changes.push(encode(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, &chain));
+    ensure!(!rules.is_empty(), "the table {table} would be empty");
+    let named = || TableMessage { attributes: vec![TableAttribute::Name(table.into())] };
+    let attributes = vec![
+        ChainAttribute::Table(table.into()),
+        ChainAttribute::Name(CHAIN.into()),
+        ChainAttribute::Hook(vec![
+            Hook::Number(InetHookNumber::LocalOut.into()),
+            Hook::Priority(libc::NF_IP_PRI_NAT_DST.cast_unsigned()),
+        ]),
+        ChainAttribute::Type("nat".into()),
+    ];
+    let mut changes = vec![
+        // Creating the table first lets its deletion succeed whether or not it was there.
+        ipv4_request(NfTablesMessage::NewTable(named()), 0),
+        ipv4_request(NfTablesMessage::DeleteTable(named()), 0),
+        ipv4_request(NfTablesMessage::NewTable(named()), 0),
+        ipv4_request(NfTablesMessage::NewChain(ChainMessage { attributes }), NLM_F_CREATE),
+    ];
+    let last = rules.len();
     for (number, rule) in (1..).zip(rules) {
-        let flags = NLM_F_CREATE | NLM_F_APPEND | if number == rules.len() { NLM_F_ACK } else { 0 };
-        changes.push(encode(
-            libc::NFT_MSG_NEWRULE,
-            flags,
-            &[text(1, table), text(2, CHAIN), nested(4, rule)],
-        ));
+        let attributes = vec![
+            RuleAttribute::Table(table.into()),
+            RuleAttribute::Chain(CHAIN.into()),
+            RuleAttribute::Expressions(rule.into_iter().map(Into::into).collect()),
+        ];
+        let flags = NLM_F_CREATE | NLM_F_APPEND | if number == last { NLM_F_ACK } else { 0 };
+        changes.push(ipv4_request(NfTablesMessage::NewRule(RuleMessage { attributes }), flags));
     }
-    anyhow::ensure!(!rules.is_empty(), "the table {table} would be empty");
     commit_all(&changes.concat())
         .with_context(|| format!("cannot write the nftables table {table}"))
 }
 
-/// An IPv4 request of any kind, with attributes that are encoded already.
-fn encode(kind: i32, flags: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
-    let empty = NfTablesMessage::GetTable(TableMessage { attributes: vec![] });
-    let mut bytes =
-        [netfilter::request(Family::IPv4, 0, empty, flags), attributes.concat()].concat();
-    let length = u32::try_from(bytes.len()).unwrap_or(u32::MAX);
-    let mut header = NetlinkBuffer::new(&mut bytes);
-    header.set_length(length);
-    header.set_message_type(NFTABLES_SUBSYSTEM << 8 | u16::try_from(kind).unwrap_or(0));
-    bytes
+fn ipv4_request(message: NfTablesMessage, flags: u16) -> Vec<u8> {
+    netfilter::request(Family::IPv4, 0, message, flags)
 }
 
 pub struct Chain {
@@ -180,30 +201,43 @@ impl Chain {
 
 /// The chains that may see IP packets.
 pub fn chains() -> Result<Vec<Chain>> {
-    const TABLE: u16 = 1;
-    const NAME: u16 = 3;
-    const HOOK: u16 = 4;
-    const POLICY: u16 = 5;
-    const HOOK_NUMBER: u16 = 1;
-    list(
-        Family::Unspec,
-        NfTablesMessage::GetChain(ChainMessage { attributes: vec![] }),
-        |message, attributes| {
-            let own = Family::from(message[FAMILY_AT]);
-            let &(_, family) = FAMILIES.iter().find(|&&(family, _)| family == own)?;
-            let hook = attributes.nested(HOOK).number(HOOK_NUMBER).map(u32::cast_signed);
-            let is_local = own != Family::NetDev
-                && matches!(hook, Some(libc::NF_INET_LOCAL_IN | libc::NF_INET_LOCAL_OUT));
-            Some(Chain {
-                table: attributes.text(TABLE),
-                name: attributes.text(NAME),
-                family,
-                sees_forwarded: hook.is_some() && !is_local,
-                drops_by_default: attributes.number(POLICY).map(u32::cast_signed)
-                    == Some(libc::NF_DROP),
-            })
-        },
-    )
+    let request = NfTablesMessage::GetChain(ChainMessage { attributes: vec![] });
+    list(Family::Unspec, request, |message| {
+        let own = Family::from(message[FAMILY_AT]);
+        let &(_, family) = FAMILIES.iter().find(|&&(family, _)| family == own)?;
+        let mut chain = Chain {
+            table: UNREADABLE.into(),
+            name: UNREADABLE.into(),
+            family,
+            sees_forwarded: false,
+            drops_by_default: false,
+        };
+        let mut is_local_hook = false;
+        for attribute in decode(&message[ATTRIBUTES_AT..]) {
+            match attribute {
+                ChainAttribute::Table(table) => chain.table = table,
+                ChainAttribute::Name(name) => chain.name = name,
+                ChainAttribute::Hook(hook) => {
+                    is_local_hook = own != Family::NetDev && hook.iter().any(is_local);
+                    chain.sees_forwarded = !is_local_hook;
+                }
+                ChainAttribute::Policy(policy) => {
+                    // Only a chain that has a hook has a policy, which follows the hook. A hook
+                    // cannot be decoded if it names a link whose name is not UTF-8.
+                    chain.sees_forwarded = !is_local_hook;
+                    chain.drops_by_default = policy.cast_signed() == libc::NF_DROP;
+                }
+                _ => {}
+            }
+        }
+        Some(chain)
+    })
+}
+
+/// Whether this is a hook that only the node's own packets pass.
+fn is_local(hook: &Hook) -> bool {
+    use InetHookNumber::{LocalIn, LocalOut};
+    matches!(hook, Hook::Number(HookNumber::Inet(LocalIn | LocalOut)))
 }
 
 /// Deletes an IPv4 table.
@@ -213,17 +247,25 @@ pub fn delete_table(name: &str) -> Result<()> {
         .with_context(|| format!("cannot delete the table {name}"))
 }
 
+fn split(bytes: &[u8]) -> impl Iterator<Item = NlaBuffer<&[u8]>> {
+    NlasIterator::new(bytes).map_while(Result::ok)
+}
+
+/// The attributes in `bytes`, without those that cannot be decoded.
+fn decode<'a, T: Parseable<NlaBuffer<&'a [u8]>>>(bytes: &'a [u8]) -> impl Iterator<Item = T> {
+    split(bytes).filter_map(|attribute| T::parse(&attribute).ok())
+}
+
+/// What `read` makes of each message of a dump. Every message has both of its headers.
 fn list<T>(
     family: Family,
     request: NfTablesMessage,
-    read: impl Fn(&[u8], Attributes<'_>) -> Option<T>,
+    read: impl Fn(&[u8]) -> Option<T>,
 ) -> Result<Vec<T>> {
     let mut items = Vec::new();
     let visit = |message: &[u8]| {
-        items.extend(read(
-            message,
-            Attributes::parse(message.get(ATTRIBUTES_AT..).context("a short message")?),
-        ));
+        ensure!(message.len() >= ATTRIBUTES_AT, "a short message");
+        items.extend(read(message));
         Ok(())
     };
     netfilter::exchange(&netfilter::request(family, 0, request, NLM_F_DUMP), visit)
