@@ -3,6 +3,7 @@
 use std::{ffi::OsString, fmt::Debug, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
+use backon::{ConstantBuilder, Retryable};
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod};
 use kube::{
     Api, Client, Config, Resource,
@@ -11,7 +12,7 @@ use kube::{
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 /// The label, and its value, by which an operator gives a node to podlane.
 pub const LABEL: (&str, &str) = ("podlane.io/cni", "podlane");
@@ -120,14 +121,10 @@ impl Cluster {
     /// Repeats `attempt` until it succeeds, and else gives its last error.
     pub async fn wait<T>(&self, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
         let deadline = Instant::now() + self.patience;
-        loop {
-            match attempt().await {
-                Err(_) if Instant::now() < deadline => sleep(Duration::from_secs(1)).await,
-                outcome => {
-                    return outcome.with_context(|| format!("after {} s", self.patience.as_secs()));
-                }
-            }
-        }
+        let each_second =
+            ConstantBuilder::new().with_delay(Duration::from_secs(1)).without_max_times();
+        let outcome = (|| attempt()).retry(each_second).when(|_| Instant::now() < deadline).await;
+        outcome.with_context(|| format!("after {} s", self.patience.as_secs()))
     }
 }
 

@@ -3,12 +3,13 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail};
+use backon::{ExponentialBuilder, Retryable};
 use podlane_ipam::{Instance, Load, Start};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
     task::block_in_place,
-    time::{sleep, timeout},
+    time::timeout,
 };
 use tracing::{info, warn};
 
@@ -47,6 +48,12 @@ use crate::{
 /// How long a first start waits for a slow API server, which knows the node's role and whether
 /// aws-node is about to start here.
 const NODE_WAIT: Duration = Duration::from_mins(1);
+/// The jitter makes each pause up to twice as long, so the longest is 15 seconds.
+const START_BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(125))
+    .with_max_delay(Duration::from_millis(7500))
+    .with_jitter()
+    .without_max_times();
 
 pub struct Launch {
     pub files: Vec<PathBuf>,
@@ -361,19 +368,13 @@ impl Startup {
 
     /// Repeats an attempt until it succeeds, and meanwhile gives its error to the readiness probe.
     async fn retry<T>(&self, attempt: impl AsyncFn() -> Result<T>) -> T {
-        let mut pause = 250;
-        loop {
-            let error = match attempt().await {
-                Ok(value) => {
-                    self.api.set_readiness(Readiness::starting());
-                    return value;
-                }
-                Err(error) => format!("{error:#}"),
-            };
+        let explain = |error: &anyhow::Error, _pause| {
+            let error = format!("{error:#}");
             warn!(error, "cannot start yet");
             self.api.set_readiness(Readiness::NotReady(error));
-            sleep(Duration::from_millis(fastrand::u64(pause / 2..pause))).await;
-            pause = (pause * 2).min(15_000);
-        }
+        };
+        let outcome = (|| attempt()).retry(START_BACKOFF).notify(explain).await;
+        self.api.set_readiness(Readiness::starting());
+        outcome.expect("the backoff never ends")
     }
 }

@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Result, bail, ensure};
+use backon::{BackoffBuilder, ExponentialBuilder};
 use podlane_ipam::{EniId, Instance};
 use tokio::{
     sync::{mpsc::UnboundedSender, watch},
@@ -17,10 +18,13 @@ use crate::{
     state::Trunk,
 };
 
-const FIRST_PAUSE: Duration = Duration::from_secs(2);
 /// The controller takes some seconds, which is no problem yet.
 const PATIENCE: Duration = Duration::from_secs(16);
 const LONGEST_PAUSE: Duration = Duration::from_mins(10);
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_secs(4))
+    .with_max_delay(LONGEST_PAUSE)
+    .without_max_times();
 
 /// What the event loop knows, and bears on the trunk.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -52,7 +56,7 @@ impl TrunkKeeper {
         if circumstances.wait_for(|now| now.is_known).await.is_err() {
             return;
         }
-        let (mut pause, mut has_trunk) = (FIRST_PAUSE, false);
+        let (mut backoff, mut pause, mut has_trunk) = (BACKOFF.build(), Duration::ZERO, false);
         loop {
             let now = circumstances.borrow_and_update().clone();
             if !has_trunk {
@@ -67,7 +71,11 @@ impl TrunkKeeper {
                 self.notices.set(Problem::NoTrunk, problem.map(message));
             }
             let is_settled = has_trunk && self.describe_branches(&now.branches).await;
-            pause = if is_settled { FIRST_PAUSE } else { (2 * pause).min(LONGEST_PAUSE) };
+            if is_settled {
+                (backoff, pause) = (BACKOFF.build(), Duration::ZERO);
+            } else {
+                pause = backoff.next().unwrap_or(LONGEST_PAUSE);
+            }
             let wait = if is_settled { 3 * LONGEST_PAUSE } else { pause };
             match timeout(wait, circumstances.changed()).await {
                 Ok(Err(_)) => return,

@@ -2,10 +2,10 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow};
+use backon::{ConstantBuilder, Retryable};
 use ipnet::{IpNet, Ipv4Net};
 use podlane_ipam::{Action, Api, EniView, Failure, Instance, Reply, tags};
-use tokio::time::sleep;
 
 use crate::{
     cloud::Cloud,
@@ -88,11 +88,10 @@ fn undoing(eni: EniView, instance: &Instance) -> Vec<Action> {
 
 /// A detach takes some seconds, during which the delete is refused.
 async fn call_with_retries(cloud: &Cloud, instance: &Instance, action: &Action) -> Result<()> {
-    let mut attempts = 1..30;
-    while let Err(failure) = cloud.execute(instance, action).await {
-        let may_pass = failure == Failure::Throttled || action.api() == Api::DeleteNetworkInterface;
-        ensure!(may_pass && attempts.next().is_some(), "cannot {action}: {failure}");
-        sleep(Duration::from_secs(1)).await;
-    }
-    Ok(())
+    let may_pass = |failure: &Failure| {
+        *failure == Failure::Throttled || action.api() == Api::DeleteNetworkInterface
+    };
+    let each_second = ConstantBuilder::new().with_delay(Duration::from_secs(1)).with_max_times(29);
+    let outcome = (|| cloud.execute(instance, action)).retry(each_second).when(may_pass).await;
+    outcome.map(drop).map_err(|failure| anyhow!("cannot {action}: {failure}"))
 }
