@@ -4,14 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{
-    log::{Log, set_log_level},
-    observe::connection_log,
-};
-use crate::{
-    daemon::{self, Launch},
-    settings::Settings,
-};
+use super::log::Log;
+use crate::daemon;
 
 /// Run the node agent
 #[derive(clap::Args)]
@@ -25,10 +19,5 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     args.log.start()?;
-    daemon::run(Launch { files: args.config, set_log_level, set_logs }).await
-}
-
-fn set_logs(settings: &Settings) {
-    set_log_level(settings.log_level);
-    connection_log::configure(settings.connection_log);
+    daemon::run(args.config).await
 }

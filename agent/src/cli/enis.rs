@@ -8,9 +8,10 @@ use serde::Serialize;
 
 use super::{
     output::{Output, joined},
-    source,
+    report_or_warn,
 };
 use crate::{
+    query,
     report::{BranchReport, CardReport, PodReport, Report},
     state::Trunk,
 };
@@ -85,8 +86,8 @@ fn rows(report: &Report, pods: Vec<PodReport>, pool: &Summary) -> Vec<Row> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let report = source::report_or_warn();
-    let (pods, pool) = source::pods_and_pool(&report)?;
+    let report = report_or_warn();
+    let (pods, pool) = query::pods_and_pool(&report)?;
     let header = [
         "ENI", "DEVICE", "ADDRESS", "SUBNET", "OWNER", "STATE", "USED", "COOLING", "FREE", "SLOTS",
     ];

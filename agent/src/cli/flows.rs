@@ -5,13 +5,14 @@ use podlane_abi::wide::{Denial, Flow, FlowKey};
 use serde::Serialize;
 
 use super::{
-    names::{End, Names, Selection, protocol_name},
     output::{Output, duration, joined},
-    source,
+    report_or_warn,
+    selection::Selection,
 };
 use crate::{
     clock,
     datapath::{Denials, FlowTable},
+    names::{End, Names, protocol_name},
     policy::Causes,
 };
 
@@ -100,7 +101,7 @@ impl Row {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let names = Names::of(&source::report_or_warn());
+    let names = Names::of(&report_or_warn());
     let (filter, now) = (args.selection.resolve(&names)?, clock::second());
     let flows = FlowTable::connections(|key, flow| filter.admits([&key.tuple, &flow.tuple]))?;
     let (mut denials, causes) = (Denials::open()?.recent()?, Causes::read()?);

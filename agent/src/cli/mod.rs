@@ -1,4 +1,5 @@
-//! The commands, one in each file.
+//! The commands, one in each file. They parse their arguments and print, and leave the work to the
+//! modules below.
 
 mod agent;
 mod config;
@@ -8,14 +9,13 @@ mod enis;
 mod flows;
 mod log;
 mod max_pods;
-mod names;
 mod observe;
 mod pods;
 mod policies;
 mod predict;
 mod probe;
+mod selection;
 mod services;
-mod source;
 mod status;
 mod support_bundle;
 mod top;
@@ -28,6 +28,8 @@ use std::{io, process::ExitCode};
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use kubectl_podlane::output;
+
+use crate::{query, report::Report};
 
 /// Kubernetes pod networking for AWS
 ///
@@ -98,6 +100,15 @@ impl Command {
             }
         }
     }
+}
+
+/// Asks for the agent's report, and tells a person if the agent is missing.
+fn report_or_warn() -> Report {
+    let report = query::report();
+    if let (None, Some(reason)) = (&report.node, &report.reason) {
+        eprintln!("warning: {reason}; showing what is stored on the node");
+    }
+    report
 }
 
 pub fn main() -> ExitCode {

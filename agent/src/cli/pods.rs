@@ -4,9 +4,9 @@ use anyhow::Result;
 
 use super::{
     output::{Output, duration, joined},
-    source,
+    report_or_warn,
 };
-use crate::report::PodReport;
+use crate::{query, report::PodReport};
 
 /// List the pods that hold an address
 #[derive(clap::Args)]
@@ -16,7 +16,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (mut pods, _) = source::pods_and_pool(&source::report_or_warn())?;
+    let (mut pods, _) = query::pods_and_pool(&report_or_warn())?;
     pods.sort_by(|a, b| a.pod.cmp(&b.pod));
     args.output.list(&pods, ["POD", "ADDRESS", "ENI", "LINK", "HOST PORTS", "AGE"], |pod| {
         let ports = pod.host_ports.iter().map(|port| format!("{port} to {}", port.pod_port));

@@ -8,11 +8,10 @@ use podlane_policy::{ListedRefusal, ListedRule, Listing};
 use serde::Serialize;
 
 use super::{
-    names::Names,
     output::{self, Output, joined},
-    source,
+    report_or_warn,
 };
-use crate::{datapath, report::PodReport, settings::PolicyMode, store};
+use crate::{datapath, names::Names, report::PodReport, settings::PolicyMode, store};
 
 /// Show the network policy rules in force for each pod
 ///
@@ -90,7 +89,7 @@ fn in_force() -> Result<(PolicySwitch, Vec<Subject>, Listing)> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let report = source::report_or_warn();
+    let report = report_or_warn();
     let (names, (switch, subjects, listing)) = (Names::of(&report), in_force()?);
     if switch.is_audit != 0 {
         eprintln!("policy.mode is audit, so what these rules deny is only recorded");

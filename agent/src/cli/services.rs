@@ -8,11 +8,14 @@ use podlane_abi::{Frontend, wide::Backend};
 use serde::Serialize;
 
 use super::{
-    names::{End, Names, protocol_name},
     output::{Output, joined},
-    source,
+    report_or_warn,
 };
-use crate::{datapath::ServiceMaps, settings::ServiceMode};
+use crate::{
+    datapath::ServiceMaps,
+    names::{End, Names, protocol_name},
+    settings::ServiceMode,
+};
 
 /// List the frontends and backends of the Services that podlane translates
 #[derive(clap::Args)]
@@ -60,7 +63,7 @@ impl Row {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let report = source::report_or_warn();
+    let report = report_or_warn();
     if report.node.as_ref().is_some_and(|node| node.datapath.services == ServiceMode::KubeProxy) {
         eprintln!("Services are left to kube-proxy on this node; see the setting services.mode");
     }

@@ -3,12 +3,10 @@
 use anyhow::{Result, bail};
 use podlane_ipam::{EniSummary, Ipv6Summary, Summary, capacity::PREFIX_SIZE};
 
-use super::{
-    output::{Output, duration, joined, plain, table},
-    source,
-};
+use super::output::{Output, duration, joined, plain, table};
 use crate::{
     datapath::Mechanism,
+    query,
     report::{AgentState, CardReport, NodeReport, Report},
     settings::ServiceMode,
 };
@@ -21,7 +19,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut report = source::report();
+    let mut report = query::report();
     report.services.clear();
     report.node.iter_mut().for_each(|node| node.pods.clear());
     args.output.print(&report, describe)?;
@@ -52,7 +50,7 @@ fn describe(report: &Report) -> String {
     let mut parts =
         vec![table(["", ""], facts.into_iter().map(|(name, fact)| [name.to_owned(), fact]))];
     if report.ip_family.has_ipv4() {
-        parts.extend(source::pods_and_pool(report).map(|(_, pool)| picture(&pool)));
+        parts.extend(query::pods_and_pool(report).map(|(_, pool)| picture(&pool)));
     }
     parts.extend(
         report.warnings.iter().map(|w| plain(&format!("Warning ({}): {}", w.reason, w.message))),

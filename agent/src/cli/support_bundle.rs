@@ -13,7 +13,7 @@ use kubectl_podlane::survey::Archive;
 use serde_json::Value;
 use tokio::process::Command;
 
-use super::{output, source};
+use super::output;
 use crate::{
     allowances::EniCounters,
     host::{
@@ -21,6 +21,7 @@ use crate::{
         files::{self, STATE},
         install::CONFLIST,
     },
+    query,
 };
 
 /// Write the node's state to one archive, with no credentials in it
@@ -75,7 +76,7 @@ async fn contents() -> Result<Vec<(String, Vec<u8>)>> {
     }
     let network = async { Host::connect()?.snapshot().await }.await;
     contents.push(("network.txt".to_owned(), format!("{network:#?}\n").into()));
-    if let Some(node) = source::report().node {
+    if let Some(node) = query::report().node {
         let counters = serde_json::to_vec_pretty(&EniCounters::read(&node).0)?;
         contents.push(("ethtool.json".to_owned(), counters));
     }

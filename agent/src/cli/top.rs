@@ -6,8 +6,11 @@ use anyhow::Result;
 use kubectl_podlane::survey::{Ranking, Usage};
 use podlane_abi::{Route, Side};
 
-use super::{names::Names, output::Output, source};
-use crate::datapath::{Denials, FlowTable, pod_drops};
+use super::{output::Output, report_or_warn};
+use crate::{
+    datapath::{Denials, FlowTable, pod_drops},
+    names::Names,
+};
 
 /// Rank the node's pods by connections, SNAT ports, denied connections or dropped packets
 #[derive(clap::Args)]
@@ -33,7 +36,7 @@ impl Tally<'_> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let names = Names::of(&source::report_or_warn());
+    let names = Names::of(&report_or_warn());
     let mut tally = Tally { names: &names, by_pod: BTreeMap::new() };
     for (key, flow) in FlowTable::connections(|_, _| true)? {
         if key.side == Side::POD {

@@ -23,14 +23,15 @@ use tokio::{
 };
 
 use super::{
-    names::{End, Filter, Names, Selection, protocol_name},
     output::{self, Output},
-    source,
+    report_or_warn,
+    selection::{Filter, Selection},
 };
 use crate::{
     clock,
     datapath::{Denials, TraceRing, TraceSwitch},
     host::files::STATE,
+    names::{End, Names, protocol_name},
     policy::Causes,
     readable,
 };
@@ -119,7 +120,7 @@ impl Line {
 }
 
 pub async fn run(args: &Args) -> Result<()> {
-    let names = Names::of(&source::report_or_warn());
+    let names = Names::of(&report_or_warn());
     let filter = args.selection.resolve(&names)?;
     let mut switch = TraceSwitch::open()?;
     let lock = File::create(Path::new(STATE).join("trace.lock"))

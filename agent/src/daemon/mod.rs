@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use podlane_ipam::{PrefixCall, PrefixOutcome};
-pub use start::{Launch, run};
+pub use start::run;
 use tokio::{
     sync::{mpsc, watch},
     task::yield_now,
@@ -213,7 +213,7 @@ impl Agent {
             }
             let message = "services.mode, datapath.maxFlows, ipFamily, otherFamilyEgress, multiNic and podSecurityGroups.enabled take effect when the agent restarts";
             self.notices.set(Problem::RestartNeeded, needs_restart.then(|| message.to_owned()));
-            (self.publisher.set_logs)(self.model.configuration.settings());
+            self.publisher.configure_logs(self.model.configuration.settings());
         }
     }
 

@@ -10,8 +10,10 @@ use crate::{
     clock,
     cloud::Cloud,
     cluster::{CapacityReport, PodAddresses, View},
+    logging,
     network::Network,
     notices::{Notices, Subject},
+    observe::ConnectionLogger,
     report::{CardReport, DatapathReport, NodeReport, PodReport, ProfileReport},
     services::PodNetwork,
     settings::Settings,
@@ -29,10 +31,15 @@ pub struct Publisher {
     pub pod_addresses: watch::Sender<PodAddresses>,
     pub pod_network: watch::Sender<PodNetwork>,
     pub trunk: watch::Sender<Circumstances>,
-    pub set_logs: fn(&Settings),
+    pub connection_log: ConnectionLogger,
 }
 
 impl Publisher {
+    pub fn configure_logs(&mut self, settings: &Settings) {
+        logging::set_level(settings.log_level);
+        self.connection_log.configure(settings.connection_log);
+    }
+
     pub fn publish(&self, model: &mut Model, view: &View) {
         let now = clock::millis();
         if !model.health.has_served && model.inventory.can_serve(now) {

@@ -32,11 +32,13 @@ use crate::{
     datapath::{self, FlowSweeper, FlowTable, HeavyUsers, Loaded},
     heap,
     host::{Changes, install, processes::OtherDaemons},
+    logging,
     network::Network,
     notices::{Notices, Problem},
+    observe::ConnectionLogger,
     policy::{self, PolicyControl},
     services,
-    settings::{Environment, LogLevel, ServiceMode, Settings},
+    settings::{Environment, ServiceMode},
     state::{
         Health, Inventory, NodeCache, Predecessors, Queue, Readiness, Reserve,
         status::FastPathState,
@@ -55,19 +57,12 @@ const START_BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_jitter()
     .without_max_times();
 
-pub struct Launch {
-    pub files: Vec<PathBuf>,
-    pub set_log_level: fn(LogLevel),
-    /// Applies every setting about logs. It needs the maps, which the log level does not.
-    pub set_logs: fn(&Settings),
-}
-
 /// Runs until a signal comes. Nothing is undone then: the pinned programs carry on.
-pub async fn run(launch: Launch) -> Result<()> {
+pub async fn run(files: Vec<PathBuf>) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tokio::select! {
-        outcome = Box::pin(start(launch)) => return outcome,
+        outcome = Box::pin(start(files)) => return outcome,
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
@@ -77,7 +72,8 @@ pub async fn run(launch: Launch) -> Result<()> {
 
 /// What the agent has before it changes anything on the node.
 struct Startup {
-    launch: Launch,
+    /// The settings files.
+    files: Vec<PathBuf>,
     environment: Environment,
     first_settings: FirstSettings,
     notices: Notices,
@@ -88,11 +84,11 @@ struct Startup {
     policy_changed: mpsc::Receiver<()>,
 }
 
-async fn start(launch: Launch) -> Result<()> {
+async fn start(files: Vec<PathBuf>) -> Result<()> {
     let environment = Environment::from_process()?;
     let _lock = store::lock()?;
-    let first_settings = FirstSettings::load(&launch.files, &environment)?;
-    (launch.set_log_level)(first_settings.preferred.log_level);
+    let first_settings = FirstSettings::load(&files, &environment)?;
+    logging::set_level(first_settings.preferred.log_level);
     info!(version = env!("CARGO_PKG_VERSION"), "starting");
     datapath::check_kernel(aya::util::KernelVersion::current()?)?;
     let (notices, announcements) = Notices::new();
@@ -102,7 +98,7 @@ async fn start(launch: Launch) -> Result<()> {
     let (api, calls) = LocalApi::open(&notices, &cluster, gate, &first_settings.preferred).await?;
     let daemons = sources::other_daemons();
     let startup = Startup {
-        launch,
+        files,
         environment,
         first_settings,
         notices,
@@ -161,18 +157,10 @@ impl Startup {
 
         let trunk = self.keep_trunk(&cloud, &model, &events);
         let Self {
-            launch,
-            environment,
-            notices,
-            api,
-            cluster,
-            daemons,
-            policy,
-            policy_changed,
-            ..
+            files, environment, notices, api, cluster, daemons, policy, policy_changed, ..
         } = self;
         tokio::spawn(sources::program_log(loaded.object));
-        tokio::spawn(sources::settings(launch.files, environment, events.clone()));
+        tokio::spawn(sources::settings(files, environment, events.clone()));
         sources::follow_instance(&cloud, &model, is_restart, &events);
         let (pod_network, pods) = watch::channel(services::PodNetwork::default());
         let inputs =
@@ -186,16 +174,16 @@ impl Startup {
             api.adds.returned.clone(),
         );
         let deleter = VethDeleter::new(events.clone());
-        let publisher = Publisher {
+        let mut publisher = Publisher {
             api,
             notices: notices.clone(),
             capacity: cluster.start_node_updater(),
             pod_addresses: cluster.start_annotator(),
             pod_network,
             trunk,
-            set_logs: launch.set_logs,
+            connection_log: ConnectionLogger::default(),
         };
-        (launch.set_logs)(model.configuration.settings());
+        publisher.configure_logs(model.configuration.settings());
         let predecessors = Predecessors {
             aws_node: cache.has_inheritance,
             other_layout: !FlowTable::other_layouts()?.is_empty(),

@@ -15,13 +15,15 @@ use podlane_abi::{Holder, IpFamily, wide::Config};
 use podlane_policy::Listing;
 
 use self::frontend::Stop;
-use super::{names::Names, output, source};
+use super::output;
 use crate::{
     cloud::Cloud,
     cluster,
     datapath::Lookups,
     host::processes::{Daemon, Process},
+    names::Names,
     policy::Causes,
+    query,
     report::NodeReport,
     services::{KubeProxyConfig, Snapshot},
     settings::{Environment, ServiceMode},
@@ -57,7 +59,7 @@ struct Arrival {
 
 pub async fn run() -> Result<()> {
     let packets: Vec<Packet> = serde_json::from_reader(io::stdin().lock())?;
-    let (report, environment) = (source::report(), Environment::from_process()?);
+    let (report, environment) = (query::report(), Environment::from_process()?);
     let own = report.node.as_ref().with_context(|| report.reason.clone().unwrap_or_default())?;
     let services = match cluster::connect(&environment)? {
         Some(node) => Snapshot::read(&node).await?,

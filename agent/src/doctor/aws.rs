@@ -1,11 +1,11 @@
 //! The checks of IMDS, IAM and the subnet.
 
 use anyhow::{Context, Result};
+use kubectl_podlane::output::joined;
 use podlane_ipam::{EniState, Failure, Housekeeping, Instance, Limit};
 
 use super::{Checks, Finding, fail, ok, together, warn};
 use crate::{
-    cli::output::joined,
     cloud::{Cloud, Permission, Verdict},
     report::{NodeReport, Report},
     settings::Environment,

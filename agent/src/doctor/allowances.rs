@@ -26,16 +26,16 @@ pub(super) fn examine(counters: &EniCounters) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::Status, *};
+    use super::{super::Grade, *};
 
     #[test]
     fn only_an_allowance_that_drops_at_once_is_a_warning() {
         for (counter, status, text) in [
-            (("rx_packets", 9), Status::Ok, "does not count"),
-            (("conntrack_allowance_exceeded", 0), Status::Ok, "no packet"),
-            (("bw_in_allowance_exceeded", 9), Status::Ok, "9 over bw_in on ens5"),
-            (("linklocal_allowance_exceeded", 9), Status::Warn, "cache DNS"),
-            (("conntrack_allowance_exceeded", 9), Status::Warn, "dropped 9 packets of ens5"),
+            (("rx_packets", 9), Grade::Ok, "does not count"),
+            (("conntrack_allowance_exceeded", 0), Grade::Ok, "no packet"),
+            (("bw_in_allowance_exceeded", 9), Grade::Ok, "9 over bw_in on ens5"),
+            (("linklocal_allowance_exceeded", 9), Grade::Warn, "cache DNS"),
+            (("conntrack_allowance_exceeded", 9), Grade::Warn, "dropped 9 packets of ens5"),
         ] {
             let Finding(found, message) = examine(&EniCounters::of_one_link(&[counter]));
             assert!(found == status && message.contains(text), "{counter:?}: {message}");

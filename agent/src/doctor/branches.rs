@@ -1,7 +1,8 @@
 //! The trunk ENI, and the pods that have a branch on it.
+use kubectl_podlane::output::joined;
 
 use super::{Finding, fail, ok, together};
-use crate::{cli::output::joined, cloud::Cloud, host::Snapshot, report::NodeReport};
+use crate::{cloud::Cloud, host::Snapshot, report::NodeReport};
 
 pub(super) async fn examine(
     snapshot: &Snapshot,

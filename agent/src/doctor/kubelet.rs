@@ -18,7 +18,7 @@ use crate::{
 const DEFAULT: &str = "kubelet's default";
 
 #[derive(Debug, PartialEq, Eq)]
-struct Source {
+struct MaxPodsSource {
     place: String,
     pods: u32,
 }
@@ -28,7 +28,7 @@ pub(super) fn examine(node: &NodeReport) -> Finding {
         return ok("no kubelet runs on this node");
     };
     let mut sources = sources(&kubelet);
-    let winner = sources.pop().unwrap_or(Source { place: DEFAULT.to_owned(), pods: 110 });
+    let winner = sources.pop().unwrap_or(MaxPodsSource { place: DEFAULT.to_owned(), pods: 110 });
     let lost: Vec<_> =
         sources.iter().rev().map(|lost| format!("{} from {}", lost.pods, lost.place)).collect();
     let overrides = if lost.is_empty() {
@@ -58,7 +58,7 @@ pub(super) fn examine(node: &NodeReport) -> Finding {
 }
 
 /// In rising order of precedence: the file, the drop-ins, the flags.
-fn sources(kubelet: &Process) -> Vec<Source> {
+fn sources(kubelet: &Process) -> Vec<MaxPodsSource> {
     let file = kubelet.flag("config").pop().map(|path| ("the config file", PathBuf::from(path)));
     let drop_ins = kubelet
         .flag("config-dir")
@@ -67,7 +67,7 @@ fn sources(kubelet: &Process) -> Vec<Source> {
         .unwrap_or_default();
     let files = file.into_iter().chain(drop_ins.into_iter().map(|path| ("the drop-in", path)));
     let files = files.filter_map(|(kind, path)| {
-        Some(Source {
+        Some(MaxPodsSource {
             pods: max_pods_in(&read_on_node(&path).ok()?)?,
             place: format!("{kind} {}", path.display()),
         })
@@ -75,7 +75,10 @@ fn sources(kubelet: &Process) -> Vec<Source> {
     let flags = kubelet.flag("max-pods").into_iter();
     files
         .chain(flags.filter_map(|value| {
-            Some(Source { pods: value.parse().ok()?, place: "the flag --max-pods".to_owned() })
+            Some(MaxPodsSource {
+                pods: value.parse().ok()?,
+                place: "the flag --max-pods".to_owned(),
+            })
         }))
         .collect()
 }

@@ -4,12 +4,12 @@ use std::{collections::BTreeSet, path::Path};
 
 use anyhow::Result;
 use aya::util::KernelVersion;
+use kubectl_podlane::output::joined;
 use podlane_abi::IpFamily;
 use podlane_ipam::EniState;
 
 use super::{Finding, fail, ok, together, warn};
 use crate::{
-    cli::output::joined,
     datapath::{self, PINS},
     firewall::{self, Ruleset},
     host::{

@@ -1,4 +1,4 @@
-//! `podlane probe` and `podlane probe-sources`: this node's part of `kubectl podlane connectivity`.
+//! This node's part of `kubectl podlane connectivity`.
 //!
 //! A probe is sent from inside the network namespace of a pod that already runs, so it takes the way
 //! that the pod's own packets do, and leaves nothing behind.
@@ -19,19 +19,18 @@ use anyhow::{Context, Result};
 use kubectl_podlane::survey::probes::{Probe, Reply, Source, Sources, Target};
 use podlane_abi::IpFamily;
 
-use super::{output, source};
-use crate::{datapath::Lookups, host::within, report::NodeReport};
+use crate::{datapath::Lookups, host::within, query, report::NodeReport};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 const OWN_NAMESPACE: &str = "/proc/self/ns/net";
 
 fn node_report() -> Result<NodeReport> {
-    let report = source::report();
+    let report = query::report();
     report.node.with_context(|| report.reason.unwrap_or_default())
 }
 
 /// Lists one pod for each ENI and family. A node that has no such pod stands in itself.
-pub fn list_sources() -> Result<()> {
+pub fn list_sources() -> Result<Sources> {
     let (node, maps) = (node_report()?, Lookups::open()?);
     // Network policy and a pod's own security groups stop probes on purpose.
     let pods =
@@ -51,11 +50,11 @@ pub fn list_sources() -> Result<()> {
         sources.extend(node.instance.addresses().take(2).map(own));
     }
     let firewall_rule = node.datapath.foreign_rule;
-    output::print(&serde_json::to_string(&Sources { sources, firewall_rule })?)
+    Ok(Sources { sources, firewall_rule })
 }
 
-pub fn run() -> Result<()> {
-    let probes: Vec<Probe> = serde_json::from_reader(io::stdin().lock())?;
+/// Sends the probes side by side, and returns their replies in the same order.
+pub fn send_all(probes: &[Probe]) -> Result<Vec<Reply>> {
     let (node, maps) = (node_report()?, Lookups::open()?);
     let namespaces = namespaces_of(&probes.iter().map(|probe| probe.from).collect())?;
     let send = |probe: &Probe| {
@@ -71,7 +70,7 @@ pub fn run() -> Result<()> {
             .map(|reply| reply.unwrap_or_else(|error| Reply::NotSent(format!("{error:#}"))))
             .collect()
     });
-    output::print(&serde_json::to_string(&replies)?)
+    Ok(replies)
 }
 
 /// The network namespaces that have these addresses, among those of the node's processes.

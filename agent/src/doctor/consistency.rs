@@ -13,18 +13,18 @@ use tokio::time::sleep;
 
 use super::{Finding, fail, together};
 use crate::{
-    cli::source,
     cloud::Cloud,
     datapath::{self, NodeMaps},
     host::{Host, Snapshot},
     pod::{Label, Source},
+    query,
     report::{NodeReport, PodReport},
 };
 
 /// Pods come and go while this looks, and EC2's descriptions lag, so only what it sees three times
 /// in a row counts. A pod can be replaced under its name, so only those count that were there at first.
 pub(super) async fn examine(host: &Host, cloud: Option<&Cloud>) -> Result<Finding> {
-    let pods = source::report().node.into_iter().flat_map(|node| node.pods);
+    let pods = query::report().node.into_iter().flat_map(|node| node.pods);
     let sandboxes = pods.map(|pod| pod.container_id).collect();
     let (mut faults, has_asked_ec2) = look(host, cloud, &sandboxes).await?;
     for _ in 0..2 {
@@ -47,7 +47,7 @@ async fn look(
     cloud: Option<&Cloud>,
     sandboxes: &BTreeSet<String>,
 ) -> Result<(BTreeSet<String>, bool)> {
-    let report = source::report();
+    let report = query::report();
     let node = report.node.context("the agent has stopped")?;
     let snapshot = host.snapshot().await?;
     let mut faults = BTreeSet::new();

@@ -1,42 +1,55 @@
 //! The setting `connectionLog`: the agent writes records to its standard output, for a log shipper.
 
 use std::{
-    sync::{OnceLock, mpsc},
+    sync::mpsc::{self, RecvTimeoutError},
     thread,
 };
 
 use anyhow::Result;
+use kubectl_podlane::output;
 use serde_json::json;
 use tracing::warn;
 
-use super::{
-    super::output,
-    watcher::{self, INTERVAL, Watcher},
-};
+use super::watcher::{self, INTERVAL, Watcher};
 use crate::settings::{ConnectionLog, LoggedConnections};
 
-/// Its thread starts only once the log is turned on, and sleeps while it is off again.
-pub fn configure(settings: ConnectionLog) {
-    static WRITER: OnceLock<mpsc::Sender<ConnectionLog>> = OnceLock::new();
-    if settings.records == LoggedConnections::None && WRITER.get().is_none() {
-        return;
+/// The handle of the thread that writes the log. The thread starts only once the log is turned on,
+/// sleeps while it is off again, and ends with its handle.
+#[derive(Default)]
+pub struct ConnectionLogger {
+    changes: Option<mpsc::Sender<ConnectionLog>>,
+}
+
+impl ConnectionLogger {
+    pub fn configure(&mut self, settings: ConnectionLog) {
+        if settings.records == LoggedConnections::None && self.changes.is_none() {
+            return;
+        }
+        let start = || {
+            let (sender, changes) = mpsc::channel();
+            thread::spawn(move || keep_writing(&changes));
+            sender
+        };
+        let _ = self.changes.get_or_insert_with(start).send(settings);
     }
-    let start = || {
-        let (sender, changes) = mpsc::channel();
-        thread::spawn(move || keep_writing(&changes));
-        sender
-    };
-    let _ = WRITER.get_or_init(start).send(settings);
 }
 
 fn keep_writing(changes: &mpsc::Receiver<ConnectionLog>) {
     let (mut settings, mut watcher, mut is_failing) = (ConnectionLog::default(), None, false);
     loop {
         let is_off = settings.records == LoggedConnections::None;
-        let change = if is_off { changes.recv().ok() } else { changes.recv_timeout(INTERVAL).ok() };
-        if let Some(new) = change {
-            watcher = watcher.filter(|_| new.records == settings.records);
-            settings = new;
+        let change = if is_off {
+            changes.recv().map_err(RecvTimeoutError::from)
+        } else {
+            changes.recv_timeout(INTERVAL)
+        };
+        match change {
+            Ok(new) => {
+                watcher = watcher.filter(|_| new.records == settings.records);
+                settings = new;
+            }
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
         }
         if settings.records != LoggedConnections::None {
             let outcome = write(settings, &mut watcher);

@@ -1,4 +1,4 @@
-//! Names for the addresses in the maps, and picking packets by them.
+//! Names for the addresses in the maps.
 
 use std::{
     collections::BTreeMap,
@@ -10,8 +10,10 @@ use podlane_abi::{IpFamily, protocol, wide::Tuple};
 use podlane_ipam::SecurityGroupId;
 use serde::Serialize;
 
-use super::source;
-use crate::report::{PodReport, Report};
+use crate::{
+    query,
+    report::{PodReport, Report},
+};
 
 #[derive(Default)]
 pub struct Names {
@@ -47,7 +49,7 @@ impl std::fmt::Display for End {
 impl Names {
     pub fn of(report: &Report) -> Self {
         let mut names = Self::default();
-        if let Ok((pods, pool)) = source::pods_and_pool(report) {
+        if let Ok((pods, pool)) = query::pods_and_pool(report) {
             let entries = |pod: &PodReport| {
                 pod.all_addresses().map(|it| (it, pod.pod.clone())).collect::<Vec<_>>()
             };
@@ -127,50 +129,5 @@ pub fn protocol_name(number: u8) -> String {
         protocol::ICMPV6 => "icmpv6".to_owned(),
         protocol::SCTP => "sctp".to_owned(),
         other => other.to_string(),
-    }
-}
-
-#[derive(clap::Args)]
-pub struct Selection {
-    /// Only this pod, as NAME or NAMESPACE/NAME
-    #[arg(long)]
-    pod: Option<String>,
-    /// Only this address, at either end, before or after translation
-    #[arg(long)]
-    address: Option<IpAddr>,
-    /// Only this port, likewise
-    #[arg(long)]
-    port: Option<u16>,
-}
-
-pub struct Filter {
-    /// The given address, and those of the pod. A packet must have one from each list.
-    pub addresses: Vec<Vec<IpAddr>>,
-    port: Option<u16>,
-}
-
-impl Selection {
-    pub fn resolve(&self, names: &Names) -> Result<Filter> {
-        let pod = self.pod.as_deref().map(|pod| names.interface_of(pod)).transpose()?;
-        Ok(Filter {
-            addresses: (self.address.map(|address| vec![address]).into_iter())
-                .chain(pod.map(|pod| {
-                    let interfaces =
-                        names.interfaces.iter().filter(|it| it.container_id == pod.container_id);
-                    interfaces.flat_map(PodReport::all_addresses).collect()
-                }))
-                .collect(),
-            port: self.port,
-        })
-    }
-}
-
-impl Filter {
-    pub fn admits(&self, tuples: [&Tuple; 2]) -> bool {
-        let has = |address| tuples.iter().any(|t| [t.src, t.dst].contains(address));
-        self.addresses.iter().all(|list| list.iter().any(has))
-            && self
-                .port
-                .is_none_or(|port| tuples.iter().any(|t| [t.src_port, t.dst_port].contains(&port)))
     }
 }

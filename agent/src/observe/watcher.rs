@@ -13,14 +13,12 @@ use podlane_abi::{
     wide::{Denial, FlowKey, Tuple},
 };
 
-use super::super::{
-    names::{End, Names, protocol_name},
-    source,
-};
 use crate::{
     clock,
     datapath::{Denials, FlowTable},
+    names::{End, Names, protocol_name},
     policy::Causes,
+    query,
 };
 
 pub const INTERVAL: Duration = Duration::from_secs(1);
@@ -156,7 +154,7 @@ impl Watcher {
         if denials.is_empty() && changes.is_empty() {
             return Ok(());
         }
-        let old_names = std::mem::replace(&mut self.names, Names::of(&source::report()));
+        let old_names = std::mem::replace(&mut self.names, Names::of(&query::report()));
         let (names, causes) =
             (&self.names, if denials.is_empty() { Causes::default() } else { Causes::read()? });
         let time = time()?;

@@ -1,4 +1,4 @@
-//! `podlane doctor`: looks for what is wrong, and says how to mend it. It changes nothing.
+//! The checks of `podlane doctor`. They look for what is wrong, say how to mend it, and change nothing.
 
 mod allowances;
 mod aws;
@@ -7,48 +7,37 @@ mod consistency;
 mod kubelet;
 mod node;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::Serialize;
-use serde_json::json;
 
-use super::{
-    output::{Output, table},
-    source,
-};
 use crate::{
     allowances::EniCounters,
     host::Host,
     notices::Problem,
+    query,
     report::{AgentState, Report},
 };
 
-/// Check the node, EC2 and the agent against each other; fails if a check does
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    output: Output,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Status {
+pub enum Grade {
     Ok,
     Warn,
     Fail,
 }
 
-struct Finding(Status, String);
+struct Finding(Grade, String);
 
 fn ok(message: impl Into<String>) -> Finding {
-    Finding(Status::Ok, message.into())
+    Finding(Grade::Ok, message.into())
 }
 
 fn warn(message: impl Into<String>) -> Finding {
-    Finding(Status::Warn, message.into())
+    Finding(Grade::Warn, message.into())
 }
 
 fn fail(message: impl Into<String>) -> Finding {
-    Finding(Status::Fail, message.into())
+    Finding(Grade::Fail, message.into())
 }
 
 /// Everything that was found, as grave as the worst of it, or else `healthy`.
@@ -59,18 +48,18 @@ fn together(findings: impl IntoIterator<Item = Finding>, healthy: impl Into<Stri
 }
 
 #[derive(Serialize)]
-struct Check<'a> {
-    name: &'a str,
-    status: Status,
-    message: &'a str,
+pub struct Check {
+    pub name: String,
+    pub status: Grade,
+    pub message: String,
 }
 
 #[derive(Default)]
-struct Checks(Vec<(&'static str, Finding)>);
+struct Checks(Vec<Check>);
 
 impl Checks {
-    fn add(&mut self, name: &'static str, finding: Finding) {
-        self.0.push((name, finding));
+    fn add(&mut self, name: &'static str, Finding(status, message): Finding) {
+        self.0.push(Check { name: name.to_owned(), status, message });
     }
 
     fn attempt(&mut self, name: &'static str, outcome: Result<Finding>) {
@@ -78,30 +67,9 @@ impl Checks {
     }
 }
 
-pub async fn run(args: &Args) -> Result<()> {
-    let Checks(checks) = Box::pin(examine()).await?;
-    let listed = checks.iter().map(|(name, Finding(status, message))| Check {
-        name,
-        status: *status,
-        message,
-    });
-    args.output.print(&json!({"checks": listed.collect::<Vec<_>>()}), |_| {
-        let row = |(name, Finding(status, message)): &(&str, Finding)| {
-            [format!("{status:?}").to_lowercase(), (*name).to_owned(), message.clone()]
-        };
-        table(["", "", ""], checks.iter().map(row))
-    })?;
-    let failed: Vec<_> = checks
-        .iter()
-        .filter(|(_, finding)| finding.0 == Status::Fail)
-        .map(|check| check.0)
-        .collect();
-    ensure!(failed.is_empty(), "these checks failed: {}", failed.join(", "));
-    Ok(())
-}
-
-async fn examine() -> Result<Checks> {
-    let report = source::report_after_probing_watches();
+/// Runs every check that applies to this node.
+pub async fn examine() -> Result<Vec<Check>> {
+    let report = query::report_after_probing_watches();
     let (mut checks, host) = (Checks::default(), Host::connect()?);
     let snapshot = host.snapshot().await?;
     checks.attempt("kernel", node::kernel(&report));
@@ -132,7 +100,7 @@ async fn examine() -> Result<Checks> {
     checks.add("other-cni", node::other_cni(&report));
     checks.add("forward-policy", node::forward_policy());
     checks.add("network-managers", node::network_managers(&snapshot, &report));
-    Ok(checks)
+    Ok(checks.0)
 }
 
 const OVERLAP: Problem = Problem::ServiceRangeOverlapsVpc;

@@ -1,8 +1,5 @@
 //! `podlane observe`: connections as they open, close or are denied.
 
-pub mod connection_log;
-mod watcher;
-
 use std::{
     io, process,
     thread::{self, sleep},
@@ -12,8 +9,8 @@ use std::{
 use anyhow::Result;
 use kubectl_podlane::survey::record::Filter;
 
-use self::watcher::{INTERVAL, Watcher};
 use super::output::{self, Output};
+use crate::observe::{INTERVAL, Watcher};
 
 /// Show connections as they open, close or are denied
 ///

@@ -1,4 +1,4 @@
-//! Where the commands learn the node's state: from the agent, or else from what it has stored.
+//! Asking for the node's state from outside the event loop: of the agent, or else of what it has stored.
 
 use std::time::Duration;
 
@@ -62,13 +62,4 @@ pub fn pods_and_pool(report: &Report) -> Result<(Vec<PodReport>, Summary)> {
     let links = inventory.pool.links().map(|eni| eni.id.clone()).chain([primary]);
     inventory.set_ready(&links.collect::<Vec<_>>());
     Ok((PodReport::list(&inventory, now), inventory.summary(now)))
-}
-
-/// Like [`report`], and tells a person if the agent is missing.
-pub fn report_or_warn() -> Report {
-    let report = report();
-    if let (None, Some(reason)) = (&report.node, &report.reason) {
-        eprintln!("warning: {reason}; showing what is stored on the node");
-    }
-    report
 }
