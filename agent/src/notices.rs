@@ -8,6 +8,7 @@ use std::{
 
 use podlane_cni::protocol::PodName;
 use podlane_ipam::Shortage;
+use podlane_messages::report::Warning;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tracing::{info, warn};
@@ -46,17 +47,16 @@ pub enum Problem {
     WatchBehind,
 }
 
+impl Problem {
+    pub fn is_reason_of(self, warning: &Warning) -> bool {
+        warning.reason == self.to_string()
+    }
+}
+
 impl fmt::Display for Problem {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(formatter)
     }
-}
-
-/// A problem that stands now.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Warning {
-    pub reason: Problem,
-    pub message: String,
 }
 
 /// The reason of an Event, which is also the label under which a failed ADD is counted.
@@ -192,7 +192,7 @@ impl Notices {
 
     pub fn list(&self) -> Vec<Warning> {
         let describe = |(problem, message): (&Problem, &String)| Warning {
-            reason: *problem,
+            reason: problem.to_string(),
             message: message.clone(),
         };
         self.problems().iter().map(describe).collect()

@@ -11,7 +11,7 @@ use podlane_ipam::{Start, Summary};
 
 use crate::{
     clock,
-    report::{AgentState, PodReport, Report},
+    report::{AgentState, PodReport, Report, list_pods},
     state::Inventory,
     store,
 };
@@ -61,5 +61,5 @@ pub fn pods_and_pool(report: &Report) -> Result<(Vec<PodReport>, Summary)> {
     let mut inventory = Inventory::new(saved, cache.addressing, node, start);
     let links = inventory.pool.links().map(|eni| eni.id.clone()).chain([primary]);
     inventory.set_ready(&links.collect::<Vec<_>>());
-    Ok((PodReport::list(&inventory, now), inventory.summary(now)))
+    Ok((list_pods(&inventory, now), inventory.summary(now)))
 }

@@ -9,12 +9,14 @@ use podlane_lab::tools;
 use syn::visit::{self, Visit};
 use syn::{ItemMod, ItemUse, UseTree, Visibility};
 
-const CRATES: [&str; 8] = [
+const CRATES: [&str; 10] = [
     "agent/src",
     "agent/ipam/src",
     "agent/kubectl/src",
+    "agent/messages/src",
     "agent/settings/src",
     "cni/src",
+    "cni/types/src",
     "ebpf/src",
     "ebpf/abi/src",
     "xtask/src",

@@ -115,7 +115,7 @@ fn portability() -> Result<()> {
         .args("tree --locked --package kubectl-podlane --edges normal --prefix none".split(' '))
         .run()?;
     let is_barred = |line: &&str| {
-        ["aws-", "aya", "netlink", "rtnetlink", "podlane-cni"]
+        ["aws-", "aya", "netlink", "rtnetlink", "podlane-cni "]
             .iter()
             .any(|name| line.starts_with(name))
     };

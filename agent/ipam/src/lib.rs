@@ -33,6 +33,7 @@ mod pool;
 mod prefix;
 mod profile;
 mod selector;
+mod trunk;
 
 pub use action::{
     Action, Amount, Api, Attachment, EniView, Failure, NewEni, Outcome, Reply, SubnetView,
@@ -51,6 +52,7 @@ pub use pool::{
 pub use prefix::{Claim, Prefix, PrefixCall, PrefixOutcome};
 pub use profile::{EniConfig, EniConfigKeys, Profile, Profiles, Selection};
 pub use selector::{Match, Node, Operator, Requirement, Taint, TaintEffect, TaintMatch};
+pub use trunk::Trunk;
 
 /// Milliseconds: since boot for a moment, or plain for a duration.
 pub type Millis = u64;

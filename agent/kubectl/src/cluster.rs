@@ -1,4 +1,4 @@
-//! The requests and the waiting that every step shares, and the names that the agent knows too.
+//! The requests and the waiting that every step shares.
 
 use std::{ffi::OsString, fmt::Debug, path::PathBuf, time::Duration};
 
@@ -10,16 +10,11 @@ use kube::{
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams},
     config::{KubeConfigOptions, Kubeconfig},
 };
+use podlane_messages::handover::TAKEOVER_READY;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-/// The label, and its value, by which an operator gives a node to podlane.
-pub const LABEL: (&str, &str) = ("podlane.io/cni", "podlane");
-/// The Node's condition in which a waiting agent says whether it could take over.
-pub const TAKEOVER_READY: &str = "PodlaneTakeoverReady";
-/// That condition's reason once the agent has.
-pub const SERVING: &str = "Serving";
 /// Selects the agents' pods and their DaemonSet.
 pub const AGENTS: &str = "app.kubernetes.io/name=podlane";
 

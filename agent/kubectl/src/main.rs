@@ -3,19 +3,20 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use kubectl_podlane::{Migrate, output::Closed, survey};
+use kubectl_podlane::{Migrate, inspect};
+use podlane_messages::output::Closed;
 
 /// Kubernetes pod networking for AWS: the commands that run on your own machine
 #[derive(Parser)]
 #[command(bin_name = "kubectl podlane", version)]
 enum Command {
-    Status(survey::Status),
-    Doctor(survey::Doctor),
-    Explain(survey::Explain),
-    Connectivity(survey::Connectivity),
-    Observe(survey::Observe),
-    Top(survey::Top),
-    SupportBundle(survey::SupportBundle),
+    Status(inspect::ClusterStatus),
+    Doctor(inspect::Doctor),
+    Explain(inspect::Explain),
+    Connectivity(inspect::Connectivity),
+    Observe(inspect::Observe),
+    Top(inspect::Top),
+    SupportBundle(inspect::SupportBundle),
     Migrate(Migrate),
 }
 

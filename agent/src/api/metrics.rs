@@ -229,7 +229,7 @@ fn pool(page: &mut Page, node: &NodeReport) {
     page.gauge(
         "max_pods_mismatch",
         "Whether kubelet's limit is wrong",
-        node.max_pods().mismatch().is_some(),
+        crate::report::max_pods(node).mismatch().is_some(),
     );
 }
 

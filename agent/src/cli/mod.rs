@@ -27,7 +27,7 @@ use std::{io, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use kubectl_podlane::output;
+use podlane_messages::output;
 
 use crate::{query, report::Report};
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use kubectl_podlane::survey::record::Filter;
+use podlane_messages::record::Filter;
 
 use super::output::{self, Output};
 use crate::observe::{INTERVAL, Watcher};

@@ -3,7 +3,7 @@
 use std::io;
 
 use anyhow::Result;
-use kubectl_podlane::survey::probes::Probe;
+use podlane_messages::probes::Probe;
 
 use super::output;
 use crate::probe;

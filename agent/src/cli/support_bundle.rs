@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Result;
-use kubectl_podlane::survey::Archive;
+use podlane_messages::archive::Archive;
 use serde_json::Value;
 use tokio::process::Command;
 

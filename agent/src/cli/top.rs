@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::Result;
-use kubectl_podlane::survey::{Ranking, Usage};
 use podlane_abi::{Route, Side};
+use podlane_messages::usage::{Ranking, Usage};
 
 use super::{output::Output, report_or_warn};
 use crate::{

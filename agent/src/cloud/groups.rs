@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use aws_sdk_ec2::types::{IpPermission, NetworkInterface};
-use kubectl_podlane::survey::predictions::{GroupRule, SecurityGroup};
 use podlane_abi::protocol;
 use podlane_ipam::{Api, Failure};
+use podlane_messages::predictions::{GroupRule, SecurityGroup};
 
 use super::{Cloud, failure};
 

@@ -27,8 +27,8 @@ use aws_config::{
 use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
 use ipnet::Ipv4Net;
 use podlane_ipam::{Api, Cause, Failure, SubnetId};
+pub use podlane_messages::report::Counts;
 pub use probe::{Permission, Verdict};
-use serde::{Deserialize, Serialize};
 
 use crate::settings::Environment;
 
@@ -49,15 +49,6 @@ pub enum Error {
     CaBundle { path: PathBuf, detail: String },
     #[error(transparent)]
     Ec2(#[from] Cause),
-}
-
-/// How often one EC2 action was called. Each page of a description is a call.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Counts {
-    pub calls: u64,
-    /// Calls that failed, the throttled ones included.
-    pub errors: u64,
-    pub throttled: u64,
 }
 
 /// A handle on EC2 and IMDS. Clones are cheap and share their counts.

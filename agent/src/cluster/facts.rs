@@ -6,9 +6,9 @@ use k8s_openapi::{
     api::core::v1::{self, Container, ContainerPort, PodSpec},
     apimachinery::pkg::api::resource::Quantity,
 };
-use kubectl_podlane::aws_node_container;
 use podlane_cni::protocol::{HostPort, PodName, Transport};
 use podlane_ipam::{Node, Taint};
+use podlane_messages::handover::aws_node_container;
 use podlane_policy::{NamedPort, parse_address, protocol_number};
 
 use super::{Grant, POD_ENI};

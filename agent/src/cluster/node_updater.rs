@@ -93,7 +93,7 @@ impl NodeUpdater {
         let serving = Condition::new(
             TAKEOVER_READY,
             true,
-            kubectl_podlane::SERVING,
+            podlane_messages::handover::SERVING,
             "podlane has the node".into(),
         );
         let present = node.condition(TAKEOVER_READY);

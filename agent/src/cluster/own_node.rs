@@ -8,7 +8,7 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use kube::Client;
-pub use kubectl_podlane::TAKEOVER_READY;
+pub use podlane_messages::handover::TAKEOVER_READY;
 use serde_json::{Value, json};
 
 use super::{

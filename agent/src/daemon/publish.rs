@@ -14,7 +14,7 @@ use crate::{
     network::Network,
     notices::{Notices, Subject},
     observe::ConnectionLogger,
-    report::{CardReport, DatapathReport, NodeReport, PodReport, ProfileReport},
+    report::{CardReport, DatapathReport, NodeReport, ProfileReport, list_pods},
     services::PodNetwork,
     settings::Settings,
     state::{
@@ -150,6 +150,6 @@ pub fn report(model: &Model, network: &Network, cloud: &Cloud, view: &View) -> N
         service_ranges: view.service_ranges.clone(),
         housekeeping: selection.policy.housekeeping.clone(),
         ec2_calls: cloud.counts(),
-        pods: PodReport::list(inventory, now),
+        pods: list_pods(inventory, now),
     }
 }

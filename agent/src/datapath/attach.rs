@@ -17,7 +17,7 @@ use aya::{
     util::KernelVersion,
 };
 use podlane_abi::{Hook, Side};
-use serde::{Deserialize, Serialize};
+pub use podlane_messages::report::Mechanism;
 
 use super::{HeldPins, PINS, sys};
 use crate::host::{Host, Link};
@@ -25,13 +25,6 @@ use crate::host::{Host, Link};
 /// Where podlane's classic filters sit: ahead of all others, under a handle that spells "pl".
 const PRIORITY: u16 = 1;
 const HANDLE: TcHandle = TcHandle::new(0, 0x706c);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Mechanism {
-    Tcx,
-    ClassicTc,
-}
 
 pub struct Attacher {
     pub mechanism: Mechanism,

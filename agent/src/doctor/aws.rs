@@ -1,8 +1,8 @@
 //! The checks of IMDS, IAM and the subnet.
 
 use anyhow::{Context, Result};
-use kubectl_podlane::output::joined;
 use podlane_ipam::{EniState, Failure, Housekeeping, Instance, Limit};
+use podlane_messages::output::joined;
 
 use super::{Checks, Finding, fail, ok, together, warn};
 use crate::{

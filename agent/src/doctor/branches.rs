@@ -1,5 +1,5 @@
 //! The trunk ENI, and the pods that have a branch on it.
-use kubectl_podlane::output::joined;
+use podlane_messages::output::joined;
 
 use super::{Finding, fail, ok, together};
 use crate::{cloud::Cloud, host::Snapshot, report::NodeReport};

@@ -12,7 +12,7 @@ use super::{Finding, ok, warn};
 use crate::{
     cluster::MaxPods,
     host::processes::{Daemon, Process, open_on_node, read_on_node},
-    report::NodeReport,
+    report::{self, NodeReport},
 };
 
 const DEFAULT: &str = "kubelet's default";
@@ -38,7 +38,7 @@ pub(super) fn examine(node: &NodeReport) -> Finding {
     };
     let origin = format!("kubelet has {} from {}{overrides}", winner.pods, winner.place);
 
-    let mut max_pods = node.max_pods();
+    let mut max_pods = report::max_pods(node);
     max_pods.kubelet = max_pods.kubelet.or(Some(winner.pods));
     let Some((_, mismatch)) = max_pods.mismatch() else { return ok(origin) };
     let (advised, would_fit) = (max_pods.advised(), |pods| {

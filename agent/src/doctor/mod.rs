@@ -8,7 +8,7 @@ mod kubelet;
 mod node;
 
 use anyhow::Result;
-use serde::Serialize;
+use podlane_messages::checks::{Check, CheckReport, Grade};
 
 use crate::{
     allowances::EniCounters,
@@ -17,14 +17,6 @@ use crate::{
     query,
     report::{AgentState, Report},
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Grade {
-    Ok,
-    Warn,
-    Fail,
-}
 
 struct Finding(Grade, String);
 
@@ -47,13 +39,6 @@ fn together(findings: impl IntoIterator<Item = Finding>, healthy: impl Into<Stri
     findings.into_iter().reduce(join).unwrap_or_else(|| ok(healthy))
 }
 
-#[derive(Serialize)]
-pub struct Check {
-    pub name: String,
-    pub status: Grade,
-    pub message: String,
-}
-
 #[derive(Default)]
 struct Checks(Vec<Check>);
 
@@ -68,7 +53,7 @@ impl Checks {
 }
 
 /// Runs every check that applies to this node.
-pub async fn examine() -> Result<Vec<Check>> {
+pub async fn examine() -> Result<CheckReport> {
     let report = query::report_after_probing_watches();
     let (mut checks, host) = (Checks::default(), Host::connect()?);
     let snapshot = host.snapshot().await?;
@@ -100,7 +85,7 @@ pub async fn examine() -> Result<Vec<Check>> {
     checks.add("other-cni", node::other_cni(&report));
     checks.add("forward-policy", node::forward_policy());
     checks.add("network-managers", node::network_managers(&snapshot, &report));
-    Ok(checks.0)
+    Ok(CheckReport { checks: checks.0 })
 }
 
 const OVERLAP: Problem = Problem::ServiceRangeOverlapsVpc;
@@ -118,14 +103,17 @@ fn agent(report: &Report) -> Finding {
         AgentState::Waiting => warn(reason),
         state => fail(format!("the agent is {state}: {reason}; see its log")),
     });
-    let warnings =
-        report.warnings.iter().filter(|warning| !JUDGED_ELSEWHERE.contains(&warning.reason));
+    let warnings = report
+        .warnings
+        .iter()
+        .filter(|warning| !JUDGED_ELSEWHERE.iter().any(|it| it.is_reason_of(warning)));
     let warnings = warnings.map(|warning| warn(&warning.message));
     together(state.into_iter().chain(warnings), format!("podlane {} is serving", report.version))
 }
 
 fn watches(report: &Report) -> Finding {
-    let behind = report.warnings.iter().filter(|warning| warning.reason == Problem::WatchBehind);
+    let behind =
+        report.warnings.iter().filter(|warning| Problem::WatchBehind.is_reason_of(warning));
     let failures = behind.map(|warning| fail(format!("{}: {}", warning.reason, warning.message)));
     let late = report.watches.iter().filter_map(|watch| {
         Some(warn(format!("the watch of {} is behind: {}", watch.kind, watch.cause.as_ref()?)))
@@ -138,7 +126,7 @@ fn watches(report: &Report) -> Finding {
 }
 
 fn service_range(report: &Report) -> Finding {
-    let overlap = report.warnings.iter().filter(|warning| warning.reason == OVERLAP);
+    let overlap = report.warnings.iter().filter(|warning| OVERLAP.is_reason_of(warning));
     together(
         overlap.map(|warning| fail(&warning.message)),
         "no known Service range overlaps the VPC",

@@ -4,9 +4,9 @@ use std::{collections::BTreeSet, path::Path};
 
 use anyhow::Result;
 use aya::util::KernelVersion;
-use kubectl_podlane::output::joined;
 use podlane_abi::IpFamily;
 use podlane_ipam::EniState;
+use podlane_messages::output::joined;
 
 use super::{Finding, fail, ok, together, warn};
 use crate::{

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use kubectl_podlane::output;
+use podlane_messages::output;
 use serde_json::json;
 use tracing::warn;
 

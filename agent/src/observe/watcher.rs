@@ -7,11 +7,11 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
-use kubectl_podlane::survey::record::{Party, Record, Verdict};
 use podlane_abi::{
     DenialCause, Side, State,
     wide::{Denial, FlowKey, Tuple},
 };
+use podlane_messages::record::{Party, Record, Verdict};
 
 use crate::{
     clock,

@@ -16,8 +16,8 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use kubectl_podlane::survey::probes::{Probe, Reply, Source, Sources, Target};
 use podlane_abi::IpFamily;
+use podlane_messages::probes::{Probe, ProbeReply, ProbeSource, ProbeSources, ProbeTarget};
 
 use crate::{datapath::Lookups, host::within, query, report::NodeReport};
 
@@ -30,7 +30,7 @@ fn node_report() -> Result<NodeReport> {
 }
 
 /// Lists one pod for each ENI and family. A node that has no such pod stands in itself.
-pub fn list_sources() -> Result<Sources> {
+pub fn list_sources() -> Result<ProbeSources> {
     let (node, maps) = (node_report()?, Lookups::open()?);
     // Network policy and a pod's own security groups stop probes on purpose.
     let pods =
@@ -41,20 +41,20 @@ pub fn list_sources() -> Result<Sources> {
     let (primary, mut by_eni) = (&node.instance.primary.id, BTreeMap::new());
     for (pod, address) in candidates.into_iter().filter(|it| namespaces.contains_key(&it.1)) {
         let eni = pod.eni.as_ref().filter(|_| address.is_ipv4()).unwrap_or(primary).to_string();
-        let source = Source { address, eni: eni.clone(), pod: Some(pod.pod.clone()) };
+        let source = ProbeSource { address, eni: eni.clone(), pod: Some(pod.pod.clone()) };
         by_eni.entry((eni, address.is_ipv6())).or_insert(source);
     }
     let mut sources: Vec<_> = by_eni.into_values().collect();
     if sources.is_empty() {
-        let own = |address| Source { address, eni: primary.to_string(), pod: None };
+        let own = |address| ProbeSource { address, eni: primary.to_string(), pod: None };
         sources.extend(node.instance.addresses().take(2).map(own));
     }
     let firewall_rule = node.datapath.foreign_rule;
-    Ok(Sources { sources, firewall_rule })
+    Ok(ProbeSources { sources, firewall_rule })
 }
 
 /// Sends the probes side by side, and returns their replies in the same order.
-pub fn send_all(probes: &[Probe]) -> Result<Vec<Reply>> {
+pub fn send_all(probes: &[Probe]) -> Result<Vec<ProbeReply>> {
     let (node, maps) = (node_report()?, Lookups::open()?);
     let namespaces = namespaces_of(&probes.iter().map(|probe| probe.from).collect())?;
     let send = |probe: &Probe| {
@@ -67,7 +67,7 @@ pub fn send_all(probes: &[Probe]) -> Result<Vec<Reply>> {
         let outcomes =
             running.into_iter().map(|probe| probe.join().expect("a probe does not panic"));
         outcomes
-            .map(|reply| reply.unwrap_or_else(|error| Reply::NotSent(format!("{error:#}"))))
+            .map(|reply| reply.unwrap_or_else(|error| ProbeReply::NotSent(format!("{error:#}"))))
             .collect()
     });
     Ok(replies)
@@ -98,27 +98,29 @@ fn udp_to(address: SocketAddr) -> io::Result<UdpSocket> {
     socket.connect(address).map(|()| socket)
 }
 
-fn send(target: Target, mtu: u16) -> Reply {
+fn send(target: ProbeTarget, mtu: u16) -> ProbeReply {
     let outcome = match target {
-        Target::Ping(address) => ping::measure(address, mtu),
-        Target::Tcp(address) => {
-            TcpStream::connect_timeout(&address, PATIENCE).map(|_| Reply::Answered)
+        ProbeTarget::Ping(address) => ping::measure(address, mtu),
+        ProbeTarget::Tcp(address) => {
+            TcpStream::connect_timeout(&address, PATIENCE).map(|_| ProbeReply::Answered)
         }
-        Target::Dns(address) => ask_dns(address).or_else(|_| ask_dns(address)),
+        ProbeTarget::Dns(address) => ask_dns(address).or_else(|_| ask_dns(address)),
     };
     outcome.unwrap_or_else(|error| match error.kind() {
-        ErrorKind::ConnectionRefused => Reply::Refused,
-        ErrorKind::TimedOut | ErrorKind::WouldBlock | ErrorKind::HostUnreachable => Reply::Silent,
-        _ => Reply::NotSent(error.to_string()),
+        ErrorKind::ConnectionRefused => ProbeReply::Refused,
+        ErrorKind::TimedOut | ErrorKind::WouldBlock | ErrorKind::HostUnreachable => {
+            ProbeReply::Silent
+        }
+        _ => ProbeReply::NotSent(error.to_string()),
     })
 }
 
 /// Any answer will do, since it is the way to the server that is tried.
-fn ask_dns(server: SocketAddr) -> io::Result<Reply> {
+fn ask_dns(server: SocketAddr) -> io::Result<ProbeReply> {
     const HEADER: &[u8] = b"PL\x01\0\0\x01\0\0\0\0\0\0";
     const QUESTION: &[u8] = b"\x0akubernetes\x07default\x03svc\x07cluster\x05local\0\0\x01\0\x01";
     let socket = udp_to(server)?;
     socket.set_read_timeout(Some(PATIENCE / 2))?;
     socket.send(&[HEADER, QUESTION].concat())?;
-    socket.recv(&mut [0; 512]).map(|_| Reply::Answered)
+    socket.recv(&mut [0; 512]).map(|_| ProbeReply::Answered)
 }

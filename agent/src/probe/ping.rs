@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kubectl_podlane::survey::probes::Reply;
+use podlane_messages::probes::ProbeReply;
 use socket2::{Domain, Protocol, Socket, Type};
 
 /// The size of a small packet, with its IP header.
@@ -17,7 +17,7 @@ const AT_ONCE: u16 = 12;
 /// Each size is sent up to twice, with this long for its answer.
 const WAIT: Duration = Duration::from_millis(600);
 
-pub fn measure(address: IpAddr, mtu: u16) -> io::Result<Reply> {
+pub fn measure(address: IpAddr, mtu: u16) -> io::Result<ProbeReply> {
     let pinger = Pinger::to(address)?;
     search(mtu, |sizes| pinger.answered(sizes))
 }
@@ -25,10 +25,10 @@ pub fn measure(address: IpAddr, mtu: u16) -> io::Result<Reply> {
 fn search(
     assumed: u16,
     answered: impl Fn(&[u16]) -> io::Result<BTreeSet<u16>>,
-) -> io::Result<Reply> {
+) -> io::Result<ProbeReply> {
     match answered(&[SMALL, assumed])?.last() {
-        None => return Ok(Reply::Silent),
-        Some(&size) if size == assumed => return Ok(Reply::Answered),
+        None => return Ok(ProbeReply::Silent),
+        Some(&size) if size == assumed => return Ok(ProbeReply::Answered),
         Some(_) => {}
     }
     // The largest size that has passed, and the smallest that has not.
@@ -39,7 +39,7 @@ fn search(
         largest = answered(&sizes)?.last().copied().unwrap_or(largest);
         lost = lost.min(largest + step);
     }
-    Ok(Reply::BlackHole { largest, assumed })
+    Ok(ProbeReply::BlackHole { largest, assumed })
 }
 
 /// The kernel forbids routers to fragment these packets. Where a router reports a smaller MTU, the
@@ -117,9 +117,9 @@ mod tests {
                 Ok(sizes.iter().copied().filter(|&size| size <= hop).collect())
             });
             let expected = match hop {
-                0 => Reply::Silent,
-                9001 => Reply::Answered,
-                largest => Reply::BlackHole { largest, assumed: 9001 },
+                0 => ProbeReply::Silent,
+                9001 => ProbeReply::Answered,
+                largest => ProbeReply::BlackHole { largest, assumed: 9001 },
             };
             assert_eq!((found.unwrap(), rounds.get() <= 5), (expected, true));
         }

@@ -1,23 +1,11 @@
 //! The Services' names, for the operator's commands.
 
-use std::{
-    net::IpAddr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use serde::{Deserialize, Serialize};
+pub use podlane_messages::report::ServiceName;
 use tokio::task::spawn_blocking;
 
 use super::catalog::Catalog;
-
-/// The Service that a frontend belongs to. A NodePort has the unspecified address.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ServiceName {
-    pub address: IpAddr,
-    pub port: u16,
-    pub protocol: u8,
-    pub name: String,
-}
 
 /// Shares the catalog between the thread that changes it and those who ask for names.
 #[derive(Clone, Default)]

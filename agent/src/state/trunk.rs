@@ -1,27 +1,9 @@
 //! What is known of the trunk ENI, and of the branches on it.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::collections::BTreeMap;
 
-use ipnet::Ipv4Net;
-use podlane_ipam::{EniId, EniView, Mac, SecurityGroupId, SubnetId};
-use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Trunk {
-    pub id: EniId,
-    pub mac: Mac,
-    pub address: Ipv4Addr,
-    pub subnet_id: SubnetId,
-    pub subnet: Ipv4Net,
-}
-
-impl Trunk {
-    pub fn among(enis: &[EniView]) -> Option<Self> {
-        let EniView { id, mac, address, subnet_id, subnet, .. } =
-            enis.iter().find(|eni| eni.is_trunk)?.clone();
-        Some(Self { id, mac, address, subnet_id, subnet })
-    }
-}
+pub use podlane_ipam::Trunk;
+use podlane_ipam::{EniId, SecurityGroupId};
 
 #[derive(Default)]
 pub struct Trunking {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use kubectl_podlane::policy_clause;
 use podlane_abi::IpFamily;
 use podlane_ipam::{Api, Instance};
+use podlane_messages::handover::policy_clause;
 use tokio::{
     sync::watch,
     task::spawn_blocking,

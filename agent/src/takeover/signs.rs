@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use kubectl_podlane::LABEL;
+use podlane_messages::handover::LABEL;
 
 use super::pods;
 use crate::{

@@ -14,23 +14,14 @@ use kube::{
     Api,
     api::{ListParams, Patch, PatchParams},
 };
+use podlane_messages::handover::{LABEL, aws_node_container};
 use podlane_settings::PolicyMode;
 use serde_json::json;
 
-use crate::cluster::{Cluster, LABEL};
+use crate::cluster::Cluster;
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const ENFORCING: [&str; 2] = ["--enable-network-policy", "--enable-network-policy=true"];
-
-/// The container that is aws-node's agent, by what it runs and whatever the pod's labels say.
-pub fn aws_node_container(spec: &PodSpec) -> Option<&Container> {
-    let is_agent = |container: &&Container| {
-        let file = container.image.as_ref().and_then(|image| image.rsplit('/').next());
-        let image = file.and_then(|name| name.split([':', '@']).next());
-        container.name == "aws-node" || image == Some("amazon-k8s-cni")
-    };
-    spec.containers.iter().find(is_agent).filter(|_| spec.host_network == Some(true))
-}
 
 #[derive(Default)]
 pub struct AwsNode {
@@ -201,17 +192,6 @@ mod tests {
     use serde_json::from_value;
 
     use super::*;
-
-    #[test]
-    fn aws_node_is_known_by_its_image_and_not_by_its_helpers() {
-        let runs = |image: &str| {
-            let spec =
-                json!({"hostNetwork": true, "containers": [{"name": "cni", "image": image}]});
-            aws_node_container(&serde_json::from_value(spec).unwrap()).is_some()
-        };
-        assert!(runs("mirror.example:5000/eks/amazon-k8s-cni:v1.23.1"));
-        assert!(!runs("mirror.example/amazon-k8s-cni-init:v1.23.1"));
-    }
 
     #[test]
     fn every_term_gets_the_requirement_once_and_keeps_its_own() {

@@ -9,13 +9,14 @@ use kube::{
     Api, ResourceExt,
     api::{DeleteParams, EvictParams, ListParams, ObjectMeta, PostParams},
 };
+use podlane_messages::handover::LABEL;
 use serde_json::json;
 
 use super::{
     marks::{GOING_BACK, UNCHECKED},
     pods,
 };
-use crate::cluster::{AGENTS, Cluster, LABEL};
+use crate::cluster::{AGENTS, Cluster};
 
 const WAS_OPEN: &str = "uncordon";
 

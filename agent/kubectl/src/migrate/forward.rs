@@ -7,6 +7,7 @@ use futures::future::join_all;
 use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{ResourceExt, api::ListParams};
+use podlane_messages::handover::{LABEL, SERVING};
 use tokio::time::sleep;
 
 use super::{
@@ -15,7 +16,7 @@ use super::{
     pods::{self, Health},
     policy::PolicyUse,
 };
-use crate::cluster::{AGENTS, Cluster, LABEL, SERVING, takeover_condition};
+use crate::cluster::{AGENTS, Cluster, takeover_condition};
 
 #[derive(Clone, Copy)]
 pub enum Choice<'a> {

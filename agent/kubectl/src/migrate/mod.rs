@@ -16,9 +16,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-pub use aws_node::aws_node_container;
 
-pub use self::policy::policy_clause;
 use self::{aws_node::AwsNode, forward::Choice, policy::PolicyUse};
 use crate::cluster::{Access, Cluster};
 
@@ -86,7 +84,7 @@ impl Migrate {
             aws_node.variables.remove("ENABLE_POD_ENI");
         }
         let (policy, policy_notes) =
-            PolicyUse::survey(&cluster, &aws_nodes, self.without_network_policy).await?;
+            PolicyUse::inspect(&cluster, &aws_nodes, self.without_network_policy).await?;
         let values::Translation { yaml, mut notes } =
             values::translate(&aws_nodes, policy.matching_mode())?;
         notes.extend(policy_notes);

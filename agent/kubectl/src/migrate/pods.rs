@@ -6,9 +6,9 @@ use anyhow::Result;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Resource, ResourceExt, core::Request};
+use podlane_messages::handover::aws_node_container;
 use tokio::time::timeout;
 
-use super::aws_node::aws_node_container;
 use crate::cluster::{AGENTS, Cluster};
 
 /// Hardly any pod listens here, so its kernel refuses the connection and no program sees it.

@@ -13,17 +13,13 @@ use kube::{
     Api, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
 };
+use podlane_messages::handover::policy_clause;
 use podlane_policy::Kind;
 use podlane_settings::PolicyMode;
 use serde_json::Value;
 
 use super::aws_node::AwsNode;
 use crate::cluster::Cluster;
-
-/// How a waiting agent says, at the end of its Node's condition, what it would do about policy.
-pub fn policy_clause(mode: PolicyMode, is_default: bool) -> String {
-    format!("policy.mode is {}{}", mode.as_str(), if is_default { " by default" } else { "" })
-}
 
 /// What the cluster does about network policy now.
 #[derive(Clone, Copy)]
@@ -37,7 +33,7 @@ pub struct PolicyUse {
 
 impl PolicyUse {
     /// Also returns what the operator should know.
-    pub async fn survey(
+    pub async fn inspect(
         cluster: &Cluster,
         aws_nodes: &[AwsNode],
         is_given_up: bool,

@@ -2,11 +2,11 @@
 
 use std::net::SocketAddr;
 
-use kubectl_podlane::survey::predictions::Step;
 use podlane_abi::{
     Frontend, Holder, IpFamily,
     wide::{Backend, FrontendKey},
 };
+use podlane_messages::predictions::Step;
 
 use super::{Arrival, Node, Origin};
 use crate::{datapath::Target, services, settings::ServiceMode};

@@ -10,8 +10,8 @@ mod route;
 use std::{collections::BTreeSet, io};
 
 use anyhow::{Context, Result};
-use kubectl_podlane::survey::predictions::{End, Packet, Passage, Prediction, Step};
 use podlane_abi::{Holder, IpFamily, wide::Config};
+use podlane_messages::predictions::{End, Packet, Passage, Prediction, Step};
 use podlane_policy::Listing;
 
 use self::frontend::Stop;

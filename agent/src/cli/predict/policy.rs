@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
-use kubectl_podlane::survey::predictions::Step;
 use podlane_abi::{Holder, Ruling, service};
+use podlane_messages::predictions::Step;
 use podlane_policy::{Action, Direction};
 
 use super::{super::output::joined, Arrival, Node, Origin, frontend::Translation};

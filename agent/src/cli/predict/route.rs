@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use ipnet::Ipv4Net;
-use kubectl_podlane::survey::predictions::{End, Packet, Step};
 use podlane_abi::{Holder, NO_ENI};
+use podlane_messages::predictions::{End, Packet, Step};
 
 use super::{Arrival, Node, Origin, frontend::Translation};
 use crate::{report::PodReport, settings::EnforcingMode};

@@ -12,7 +12,8 @@ use std::{
 
 use futures::future::join_all;
 use kube::Client;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+pub use podlane_messages::report::WatchReport;
+use serde::de::DeserializeOwned;
 use tokio::{
     sync::watch,
     time::{Instant, timeout},
@@ -124,16 +125,6 @@ impl WatchHandle {
             () = self.demand.closed() => {}
         }
     }
-}
-
-/// How the watches of one kind are doing.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct WatchReport {
-    pub kind: String,
-    pub current: bool,
-    /// For how long the one that has been behind longest has been, and why.
-    pub behind_seconds: Option<u64>,
-    pub cause: Option<String>,
 }
 
 /// The watches of one kind try again one at a time, so that a server in trouble does not meet one

@@ -2,9 +2,8 @@
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
+use podlane_messages::probes::{Probe, ProbeSources, ProbeTarget};
 use serde::Serialize;
-
-use super::messages::{Probe, Sources, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -45,7 +44,7 @@ pub fn sample<T>(items: Vec<T>, count: usize) -> Vec<T> {
 /// Each source pings every source of the next node, which tries each ENI in both directions, and one
 /// source of each further node.
 pub fn probes(
-    nodes: &BTreeMap<String, Sources>,
+    nodes: &BTreeMap<String, ProbeSources>,
     node: &str,
     to: &Destinations,
 ) -> Vec<(Check, Probe)> {
@@ -54,21 +53,25 @@ pub fn probes(
     let mut probes = Vec::new();
     let sources = nodes[node].sources.iter().map(|source| source.address);
     // Pods reach a family that they have no address of by their egress address.
-    let needs_egress =
-        |target: &Target| sources.clone().all(|from| from.is_ipv4() != target.address().is_ipv4());
+    let needs_egress = |target: &ProbeTarget| {
+        sources.clone().all(|from| from.is_ipv4() != target.address().is_ipv4())
+    };
     for from in sources.clone() {
         let is_of_family =
-            |(_, target): &(Check, Target)| target.address().is_ipv4() == from.is_ipv4();
+            |(_, target): &(Check, ProbeTarget)| target.address().is_ipv4() == from.is_ipv4();
         let pings = others.iter().enumerate().flat_map(|(distance, other)| {
-            let all = other.sources.iter().map(|it| (Check::Nodes, Target::Ping(it.address)));
+            let all = other.sources.iter().map(|it| (Check::Nodes, ProbeTarget::Ping(it.address)));
             all.filter(is_of_family).take(if distance == 0 { usize::MAX } else { 1 })
         });
         let outside = to.outside.iter().flat_map(|&it| {
-            [(Check::Outside, Target::Tcp(it)), (Check::OutsideSize, Target::Ping(it.ip()))]
+            [
+                (Check::Outside, ProbeTarget::Tcp(it)),
+                (Check::OutsideSize, ProbeTarget::Ping(it.ip())),
+            ]
         });
         let targets = pings
-            .chain(to.service.iter().map(|&it| (Check::Service, Target::Tcp(it))))
-            .chain(to.dns.iter().map(|&it| (Check::Dns, Target::Dns(it))))
+            .chain(to.service.iter().map(|&it| (Check::Service, ProbeTarget::Tcp(it))))
+            .chain(to.dns.iter().map(|&it| (Check::Dns, ProbeTarget::Dns(it))))
             .chain(outside);
         probes.extend(
             targets
@@ -81,7 +84,9 @@ pub fn probes(
 
 #[cfg(test)]
 mod tests {
-    use super::{super::messages::Source, *};
+    use podlane_messages::probes::ProbeSource;
+
+    use super::*;
 
     #[test]
     fn a_sample_has_the_size_asked_for_and_is_spread() {
@@ -93,14 +98,14 @@ mod tests {
     #[test]
     fn every_eni_of_the_next_node_is_pinged_and_one_of_each_other_node() {
         let node = |number: u8| {
-            let source = |eni| Source {
+            let source = |eni| ProbeSource {
                 address: [10, 0, number, eni].into(),
                 eni: String::new(),
                 pod: None,
             };
             (
                 number.to_string(),
-                Sources { sources: vec![source(1), source(2)], firewall_rule: None },
+                ProbeSources { sources: vec![source(1), source(2)], firewall_rule: None },
             )
         };
         let to = Destinations { service: Vec::new(), dns: Vec::new(), outside: None };

@@ -2,13 +2,11 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
+use podlane_messages::predictions::{End, GroupRule, Packet, Passage, SecurityGroup, Step};
 use serde::Serialize;
 
-use super::{
-    groups::{self, Admission, Peer},
-    messages::{End, GroupRule, Packet, Passage, SecurityGroup, Step},
-};
-use crate::survey::directory::Directory;
+use super::groups::{self, Admission, Peer};
+use crate::inspect::directory::Directory;
 
 /// A Service's backend can be another node's port, but a longer chain than this is a loop.
 const MAX_NODES: usize = 4;

@@ -8,9 +8,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use podlane_messages::predictions::{Packet, Protocol};
 
-use super::messages::{Packet, Protocol};
-use crate::survey::directory::Directory;
+use crate::inspect::directory::Directory;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 

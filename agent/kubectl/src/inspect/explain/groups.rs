@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::messages::{GroupRule, Packet, SecurityGroup};
+use podlane_messages::predictions::{GroupRule, Packet, SecurityGroup};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Admission<'a> {
@@ -48,7 +48,9 @@ pub fn judge<'a>(
 
 #[cfg(test)]
 mod tests {
-    use super::{super::messages::Protocol, *};
+    use podlane_messages::predictions::Protocol;
+
+    use super::*;
 
     #[test]
     fn a_rule_admits_its_ranges_and_the_members_of_its_groups_on_its_ports() {

@@ -3,10 +3,13 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
+use podlane_messages::{
+    checks::{Check, CheckReport, Grade},
+    output::{Output, table},
+};
+use serde::Serialize;
 
 use super::agents::{Agents, Answers, Missing, paragraphs, some_of};
-use crate::output::{Output, table};
 
 /// Run every node's checks, and group equal findings; fails if a check does
 #[derive(clap::Args)]
@@ -15,26 +18,6 @@ pub struct Doctor {
     agents: Agents,
     #[command(flatten)]
     output: Output,
-}
-
-#[derive(Deserialize)]
-struct Checks {
-    checks: Vec<Check>,
-}
-
-#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-struct Check {
-    name: String,
-    status: Grade,
-    message: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Grade {
-    Ok,
-    Warn,
-    Fail,
 }
 
 #[derive(Serialize)]
@@ -65,9 +48,9 @@ impl Doctor {
 }
 
 impl Diagnosis {
-    fn of(Answers { by_node, missing }: Answers<Checks>) -> Self {
+    fn of(Answers { by_node, missing }: Answers<CheckReport>) -> Self {
         let (mut grouped, mut healthy) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
-        for (node, Checks { mut checks }) in by_node {
+        for (node, CheckReport { mut checks }) in by_node {
             checks.retain(|check| check.status != Grade::Ok);
             healthy.extend(checks.is_empty().then(|| node.clone()));
             for check in checks {
@@ -106,7 +89,7 @@ mod tests {
                 message: String::new(),
             };
             let checks = ["agent", "mtu"].into_iter().zip(grades).map(check).collect();
-            (name.to_owned(), Checks { checks })
+            (name.to_owned(), CheckReport { checks })
         };
         let by_node = [
             node("a", [Grade::Warn, Grade::Ok]),

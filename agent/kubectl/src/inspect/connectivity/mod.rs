@@ -1,6 +1,5 @@
 //! `kubectl podlane connectivity`: real probes, from pods that already run.
 
-pub mod messages;
 mod plan;
 
 use std::{
@@ -11,17 +10,17 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
+use podlane_messages::{
+    output::{Output, plain, table},
+    probes::{Probe, ProbeReply, ProbeSources},
+};
 use serde::Serialize;
 
-use self::{
-    messages::{Probe, Reply, Sources},
-    plan::{Check, Destinations},
-};
+use self::plan::{Check, Destinations};
 use super::{
     agents::{Agent, Agents, Answers, Missing, Nodes, paragraphs, some_of},
     directory::Directory,
 };
-use crate::output::{Output, plain, table};
 
 /// Send probes between nodes, to a Service, to DNS and to the outside; fails if one does
 ///
@@ -52,7 +51,7 @@ struct Trial {
     node: String,
     #[serde(flatten)]
     probe: Probe,
-    reply: Reply,
+    reply: ProbeReply,
     /// The likely cause, if it has failed.
     failure: Option<String>,
 }
@@ -60,7 +59,7 @@ struct Trial {
 #[derive(Serialize)]
 struct Results {
     /// The nodes that were sampled, and what they sent from.
-    nodes: BTreeMap<String, Sources>,
+    nodes: BTreeMap<String, ProbeSources>,
     trials: Vec<Trial>,
     #[serde(flatten)]
     missing: Missing,
@@ -79,7 +78,7 @@ impl Connectivity {
         let probe = async |agent: &Agent| {
             let planned = plan::probes(&nodes, &agent.node, &destinations);
             let probes: Vec<_> = planned.iter().map(|(_, probe)| probe).collect();
-            let replies: Vec<Reply> = self.agents.call(agent, "probe", &probes).await?;
+            let replies: Vec<ProbeReply> = self.agents.call(agent, "probe", &probes).await?;
             let trial = |((check, probe), reply)| {
                 let mut trial =
                     Trial { check, node: agent.node.clone(), probe, reply, failure: None };
@@ -118,10 +117,10 @@ impl Connectivity {
 }
 
 impl Trial {
-    fn likely_cause(&self, nodes: &BTreeMap<String, Sources>) -> Option<String> {
+    fn likely_cause(&self, nodes: &BTreeMap<String, ProbeSources>) -> Option<String> {
         let address = self.probe.target.address();
         let has_target =
-            |(_, it): &(&String, &Sources)| it.sources.iter().any(|it| it.address == address);
+            |(_, it): &(&String, &ProbeSources)| it.sources.iter().any(|it| it.address == address);
         let other = nodes.iter().find(has_target).map(|(name, _)| name);
         let target = other.cloned().unwrap_or_else(|| address.to_string());
         let firewall = [Some(&self.node), other]
@@ -130,9 +129,9 @@ impl Trial {
             .find_map(|node| Some(format!("On {node}, {}", nodes[node].firewall_rule.as_ref()?)));
         Some(match (&self.reply, self.check) {
             // Many hosts answer no ping at all. The connection to the same host has its own trial.
-            (Reply::Answered, _) | (Reply::Silent, Check::OutsideSize) => return None,
-            (Reply::NotSent(cause), _) => format!("the probe could not be sent: {cause}"),
-            (Reply::BlackHole { largest, assumed }, check) => {
+            (ProbeReply::Answered, _) | (ProbeReply::Silent, Check::OutsideSize) => return None,
+            (ProbeReply::NotSent(cause), _) => format!("the probe could not be sent: {cause}"),
+            (ProbeReply::BlackHole { largest, assumed }, check) => {
                 let cure = if check == Check::Nodes {
                     format!("mtu: {{eni: {largest}}}")
                 } else {
@@ -143,11 +142,11 @@ impl Trial {
                      sends up to {assumed}. Set {cure}"
                 )
             }
-            (Reply::Refused, Check::Service | Check::Dns) => {
+            (ProbeReply::Refused, Check::Service | Check::Dns) => {
                 format!("{target} refuses; the Service probably has no ready endpoint")
             }
-            (Reply::Refused, _) => format!("{target} refuses; nothing listens there"),
-            (Reply::Silent, check) => {
+            (ProbeReply::Refused, _) => format!("{target} refuses; nothing listens there"),
+            (ProbeReply::Silent, check) => {
                 let usual = match check {
                     Check::Nodes => {
                         "Look at the security groups and network ACLs, which must admit ping"
@@ -166,7 +165,7 @@ impl Results {
         let checks: BTreeSet<_> = self.trials.iter().map(|trial| trial.check).collect();
         let row = |check: Check| {
             let trials = || self.trials.iter().filter(move |trial| trial.check == check);
-            let answered = trials().filter(|trial| trial.reply == Reply::Answered).count();
+            let answered = trials().filter(|trial| trial.reply == ProbeReply::Answered).count();
             let failed = trials().filter(|trial| trial.failure.is_some()).count();
             let counts = [trials().count(), answered, failed].map(|count| count.to_string());
             let [sent, answered, failed] = counts;

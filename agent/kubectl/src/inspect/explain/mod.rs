@@ -2,7 +2,6 @@
 
 mod groups;
 mod journey;
-pub mod messages;
 mod question;
 
 use std::{
@@ -11,18 +10,20 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use podlane_messages::{
+    output::{Output, plain, table},
+    predictions::{Packet, Prediction},
+};
 use serde::Serialize;
 
 use self::{
     journey::{Knowledge, Outcome, Verdict, Walk},
-    messages::{Packet, Prediction},
     question::Question,
 };
 use super::{
     agents::{Agent, Agents, paragraphs},
     directory::Directory,
 };
-use crate::output::{Output, plain, table};
 
 /// How many of a Service's backends the text describes.
 const SHOWN: usize = 3;

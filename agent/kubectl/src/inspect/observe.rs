@@ -4,6 +4,10 @@ use std::{process::Stdio, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::{StreamExt, stream::FuturesUnordered};
+use podlane_messages::{
+    output::{self, Closed, Output, plain},
+    record::{Filter, Record},
+};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     time::timeout,
@@ -12,9 +16,7 @@ use tokio::{
 use super::{
     agents::{Agent, Agents, Missing, failure},
     directory::Directory,
-    record::{Filter, Record},
 };
-use crate::output::{self, Closed, Output, plain};
 
 /// Each node takes one kubectl process for as long as it is observed.
 const MAX_NODES: usize = 100;

@@ -3,20 +3,13 @@
 //! It holds each agent's own bundle and its logs. No object of the cluster is read into it, since an
 //! environment variable or an annotation can hold a secret.
 
-use std::{
-    cell::RefCell,
-    fs::File,
-    io::Write,
-    path::{Path, PathBuf},
-    time::SystemTime,
-};
+use std::{cell::RefCell, fs::File, path::PathBuf};
 
 use anyhow::{Context, Result};
-use flate2::{Compression, write::GzEncoder};
+use podlane_messages::{archive::Archive, output::Output};
 use serde_json::json;
 
 use super::agents::{Agent, Agents, paragraphs};
-use crate::output::Output;
 
 const LOG_LINES: &str = "--tail=20000";
 
@@ -30,27 +23,6 @@ pub struct SupportBundle {
     agents: Agents,
     #[command(flatten)]
     output: Output,
-}
-
-/// A compressed tar archive whose files are all in the folder `podlane-support`.
-pub struct Archive<W: Write>(tar::Builder<GzEncoder<W>>);
-
-impl<W: Write> Archive<W> {
-    pub fn new(writer: W) -> Self {
-        Self(tar::Builder::new(GzEncoder::new(writer, Compression::default())))
-    }
-
-    pub fn add(&mut self, name: &str, content: &[u8]) -> Result<()> {
-        let mut header = tar::Header::new_gnu();
-        header.set_size(content.len() as u64);
-        header.set_mode(0o644);
-        header.set_mtime(SystemTime::UNIX_EPOCH.elapsed()?.as_secs());
-        Ok(self.0.append_data(&mut header, Path::new("podlane-support").join(name), content)?)
-    }
-
-    pub fn finish(self) -> Result<W> {
-        Ok(self.0.into_inner()?.finish()?)
-    }
 }
 
 impl SupportBundle {

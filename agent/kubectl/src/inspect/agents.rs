@@ -11,14 +11,12 @@ use futures::{StreamExt, stream};
 use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Api, ResourceExt, api::ListParams};
+use podlane_messages::output::plain;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{io::AsyncWriteExt, process::Command, time::timeout};
 
 use super::directory::{Directory, RUNNING};
-use crate::{
-    cluster::{AGENTS, Access, list_pages},
-    output::plain,
-};
+use crate::cluster::{AGENTS, Access, list_pages};
 
 /// How many nodes are asked at once. Each takes one kubectl process.
 const AT_ONCE: usize = 32;

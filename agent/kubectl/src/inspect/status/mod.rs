@@ -1,25 +1,25 @@
 //! `kubectl podlane status`: the nodes, the subnets and the zones at a glance.
 
-mod answer;
 mod room;
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
+use podlane_ipam::Limit;
+use podlane_messages::{
+    output::{Output, duration, joined, plain, table},
+    report::{AgentState, Report, Warning},
+};
 use serde::Serialize;
 
-use self::{
-    answer::{Answer, Warning},
-    room::Subnet,
-};
+use self::room::Subnet;
 use super::agents::{Agents, Answers, Missing, paragraphs, some_of};
-use crate::output::{Output, duration, joined, plain, table};
 
 /// Show each node's pool and problems, each subnet's use, and each zone's room for pods
 ///
 /// It fails if an agent is down or does not answer.
 #[derive(clap::Args)]
-pub struct Status {
+pub struct ClusterStatus {
     #[command(flatten)]
     agents: Agents,
     #[command(flatten)]
@@ -28,7 +28,7 @@ pub struct Status {
 
 #[derive(Serialize)]
 struct Overview {
-    nodes: BTreeMap<String, Node>,
+    nodes: BTreeMap<String, NodeOverview>,
     subnets: BTreeMap<String, Subnet>,
     /// How many more pods fit in each zone.
     zones: BTreeMap<String, u32>,
@@ -37,9 +37,9 @@ struct Overview {
 }
 
 #[derive(Serialize)]
-struct Node {
+struct NodeOverview {
     version: String,
-    state: String,
+    state: AgentState,
     /// Why the agent is not serving.
     reason: Option<String>,
     problems: Vec<Warning>,
@@ -53,11 +53,11 @@ struct Node {
     limit: Option<String>,
 }
 
-impl Status {
+impl ClusterStatus {
     pub async fn run(&self) -> Result<()> {
         let overview = Overview::of(self.agents.ask_for(&["status"]).await?);
         self.output.print(&overview, Overview::describe)?;
-        let down = overview.nodes.iter().filter(|(_, node)| node.state == "down");
+        let down = overview.nodes.iter().filter(|(_, node)| node.state == AgentState::Down);
         let down: Vec<_> = down.map(|(name, _)| name.clone()).collect();
         ensure!(down.is_empty(), "the agent is down on {}", some_of(&down));
         overview.missing.ensure_all_answered()
@@ -65,14 +65,16 @@ impl Status {
 }
 
 impl Overview {
-    fn of(Answers { by_node, missing }: Answers<Answer>) -> Self {
+    fn of(Answers { by_node, missing }: Answers<Report>) -> Self {
         let pools: Vec<_> = by_node
             .values()
-            .filter_map(|node| Some((node.instance.as_ref()?.zone.as_str(), node.pool.as_ref()?)))
+            .filter_map(|report| report.node.as_ref())
+            .map(|node| (node.instance.zone.as_str(), &node.pool))
             .collect();
         let subnets = room::subnets(&pools);
         let zones = room::zones(&pools, &subnets);
-        let nodes = by_node.into_iter().map(|(name, answer)| (name, Node::of(answer))).collect();
+        let nodes =
+            by_node.into_iter().map(|(name, report)| (name, NodeOverview::of(report))).collect();
         Self { nodes, subnets, zones, missing }
     }
 
@@ -106,21 +108,22 @@ impl Overview {
     }
 }
 
-impl Node {
-    fn of(Answer { version, state, reason, warnings, instance, profile, pool }: Answer) -> Self {
-        let pool = pool.as_ref();
+impl NodeOverview {
+    fn of(Report { version, state, reason, warnings, node, .. }: Report) -> Self {
+        let node = node.as_ref();
+        let pool = node.map(|node| &node.pool);
         Self {
             version,
             state,
             reason,
             problems: warnings,
-            zone: instance.map(|instance| instance.zone),
-            profile: profile.map(|profile| profile.name),
+            zone: node.map(|node| node.instance.zone.clone()),
+            profile: node.map(|node| node.profile.name.clone()),
             pods: pool.map(|pool| pool.room.used),
             used: pool.map(|pool| pool.used),
             free: pool.map(|pool| pool.free),
             room: pool.map(|pool| pool.room.pods),
-            limit: pool.map(|pool| pool.room.limit.limit.replace('_', "-")),
+            limit: pool.and_then(|pool| limit_name(&pool.room.limit)),
         }
     }
 
@@ -128,7 +131,7 @@ impl Node {
         [
             name.to_owned(),
             self.version.clone(),
-            self.state.clone(),
+            self.state.to_string(),
             joined(&self.profile),
             joined(self.pods),
             joined(self.free),
@@ -137,6 +140,11 @@ impl Node {
             joined(self.problems.iter().map(|problem| &problem.reason)),
         ]
     }
+}
+
+/// The kind of a limit, such as `subnet-full`, which is its tag in the report.
+fn limit_name(limit: &Limit) -> Option<String> {
+    Some(serde_json::to_value(limit).ok()?["limit"].as_str()?.replace('_', "-"))
 }
 
 fn subnet_cells(id: &str, subnet: &Subnet) -> [String; 6] {

@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 
 /// Where a node can send probes from, and receive them.
 #[derive(Serialize, Deserialize)]
-pub struct Sources {
-    pub sources: Vec<Source>,
+pub struct ProbeSources {
+    pub sources: Vec<ProbeSource>,
     /// A rule of the node's firewall that could apply to pods.
     pub firewall_rule: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Source {
+pub struct ProbeSource {
     pub address: IpAddr,
     pub eni: String,
     /// Absent for the node itself.
@@ -23,19 +23,19 @@ pub struct Source {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Probe {
     pub from: IpAddr,
-    pub target: Target,
+    pub target: ProbeTarget,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Target {
+pub enum ProbeTarget {
     /// Echo requests, small ones and the largest that podlane lets a pod send there.
     Ping(IpAddr),
     Tcp(SocketAddr),
     Dns(SocketAddr),
 }
 
-impl Target {
+impl ProbeTarget {
     pub fn address(self) -> IpAddr {
         match self {
             Self::Ping(address) => address,
@@ -46,7 +46,7 @@ impl Target {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Reply {
+pub enum ProbeReply {
     Answered,
     Refused,
     Silent,

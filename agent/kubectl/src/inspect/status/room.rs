@@ -3,9 +3,8 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use ipnet::Ipv4Net;
+use podlane_ipam::Summary;
 use serde::Serialize;
-
-use super::answer::Pool;
 
 /// AWS keeps a subnet's first four addresses, and its last.
 const RESERVED: u32 = 5;
@@ -30,7 +29,7 @@ impl Subnet {
 }
 
 /// Each subnet by its id, with the most recent count that a node has. `pools` gives each pool's zone.
-pub fn subnets(pools: &[(&str, &Pool)]) -> BTreeMap<String, Subnet> {
+pub fn subnets(pools: &[(&str, &Summary)]) -> BTreeMap<String, Subnet> {
     let enis = pools.iter().flat_map(|(_, pool)| &pool.enis);
     let ranges: BTreeMap<_, _> = enis.map(|eni| (&eni.subnet_id, eni.subnet)).collect();
     let mut oldest_first = pools.to_vec();
@@ -40,7 +39,7 @@ pub fn subnets(pools: &[(&str, &Pool)]) -> BTreeMap<String, Subnet> {
         let age_seconds = pool.subnets_age_seconds.unwrap_or_default();
         for (id, &free) in &pool.subnets {
             let range = ranges.get(id).copied();
-            subnets.insert(id.clone(), Subnet { zone: zone.into(), range, free, age_seconds });
+            subnets.insert(id.to_string(), Subnet { zone: zone.into(), range, free, age_seconds });
         }
     }
     subnets
@@ -48,7 +47,10 @@ pub fn subnets(pools: &[(&str, &Pool)]) -> BTreeMap<String, Subnet> {
 
 /// Each node counts a subnet's free addresses as its own, so the nodes' room cannot just be added
 /// up. Together they can use the spare addresses that they hold, and each free address once.
-pub fn zones(pools: &[(&str, &Pool)], subnets: &BTreeMap<String, Subnet>) -> BTreeMap<String, u32> {
+pub fn zones(
+    pools: &[(&str, &Summary)],
+    subnets: &BTreeMap<String, Subnet>,
+) -> BTreeMap<String, u32> {
     let mut certain_and_wanted = BTreeMap::<&str, (u32, u32)>::new();
     for (zone, pool) in pools {
         let room = pool.room.pods;
@@ -74,20 +76,31 @@ mod tests {
     use super::*;
 
     /// It holds two spare addresses.
-    fn pool(room: u32, subnet: &str, free_in_subnet: u32, age: u64) -> Pool {
+    fn pool(room: u32, subnet: &str, free_in_subnet: u32, age: u64) -> Summary {
         let pool = json!({
-            "used": 0, "cooling": 0, "free": 2,
-            "room": {"pods": room, "used": 0, "limit": {"limit": "enis"}},
+            "target": "adaptive", "prefix_delegation": false, "draining": false, "max_enis": 1,
+            "total": 2, "used": 0, "cooling": 0, "free": 2, "lost": [], "reserved": [],
+            "room": {
+                "pods": room, "used": 0, "capacity": room, "kubelet_full": false,
+                "limit": {"limit": "max_ips", "addresses": room},
+            },
             "subnets": {subnet: free_in_subnet}, "subnets_age_seconds": age,
-            "enis": [{"subnet_id": subnet, "subnet": "10.0.0.0/27"}],
+            "enis": [{
+                "id": "eni-01", "mac": "02:00:00:00:00:01", "address": "10.0.0.4",
+                "subnet_id": subnet, "subnet": "10.0.0.0/27", "owner": "primary", "state": "ready",
+                "used": 0, "cooling": 0, "free": 2, "slots": 2, "addresses": [], "prefixes": [],
+            }],
         });
         serde_json::from_value(pool).unwrap()
     }
 
     #[test]
     fn a_zones_nodes_share_the_latest_count_of_its_free_addresses() {
-        let (recent, stale, alone) =
-            (pool(7, "s1", 5, 1), pool(22, "s1", 20, 900), pool(9, "s2", 27, 1));
+        let (recent, stale, alone) = (
+            pool(7, "subnet-01", 5, 1),
+            pool(22, "subnet-01", 20, 900),
+            pool(9, "subnet-02", 27, 1),
+        );
         let pools = [("a", &recent), ("a", &stale), ("b", &alone)];
         let subnets = subnets(&pools);
         assert_eq!(
