@@ -93,3 +93,23 @@ fn a_host_port_has_one_holder_at_a_time_on_each_address() -> Result<()> {
     assert_eq!([answerer(node)?, answerer(Family::V4.loopback())?], ["public", "private"]);
     Ok(())
 }
+
+#[test]
+fn a_host_port_on_loopback_gets_a_nat_rule_for_each_protocol() -> Result<()> {
+    let lab = TestLab::up(small_nodes(1))?;
+    let mappings = ["tcp", "udp"].map(|protocol| {
+        json!({"hostPort": 9000, "containerPort": 80, "hostIP": "127.0.0.1", "protocol": protocol})
+    });
+    let spec = PodSpec::from("server").capability("portMappings", json!(mappings));
+    let pod = lab.add_pod("node1", spec)?;
+    let table = lab.sh("node1", "nft list table ip podlane")?;
+    assert!(table.contains("type nat hook output priority"), "{table}");
+    for protocol in ["tcp", "udp"] {
+        let rule = format!(
+            "ip saddr != 127.0.0.0/8 ip daddr 127.0.0.1 {protocol} dport 9000 dnat to {}:80",
+            pod.ip
+        );
+        assert!(table.contains(&rule), "{table}");
+    }
+    Ok(())
+}
