@@ -136,8 +136,8 @@ impl Drop for TestLab {
     fn drop(&mut self) {
         for node in self.spec().map(|spec| spec.nodes).unwrap_or_default() {
             let in_cluster = self.cluster().map(|cluster| cluster.agent_log_tail(&node.name, 60));
-            let log =
-                in_cluster.or_else(|_| self.agent(&node.name).map(|agent| agent.log_tail(60)));
+            let plain = || self.agent(&node.name).ok().map(|agent| agent.log_tail(60));
+            let log = in_cluster.ok().filter(|log| !log.is_empty()).or_else(plain);
             eprintln!("--- the agent's log on {} ends:\n{}", node.name, log.unwrap_or_default());
         }
         let calls = self.calls().unwrap_or_default();

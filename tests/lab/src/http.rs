@@ -13,7 +13,7 @@ pub struct Request {
     pub method: String,
     pub target: String,
     /// The headers, by their names in lower case.
-    headers: BTreeMap<String, String>,
+    pub headers: BTreeMap<String, String>,
     pub body: Vec<u8>,
 }
 

@@ -40,7 +40,9 @@ use std::net::IpAddr;
 
 pub use agent::Agent;
 pub use cloud::{Allow, InstanceType, security_group_id, subnet_id};
-pub use cluster::{Api, Cluster, Containerd, has_condition, merge};
+pub use cluster::{
+    Api, ApiFault, Cluster, Containerd, FaultProxy, UNPARSABLE, has_condition, merge,
+};
 pub use command::Run;
 pub use echo::{Connection, Echo, Protocol, Reply};
 pub use fabric::ROUTER_LIFETIME;

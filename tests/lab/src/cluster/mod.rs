@@ -6,6 +6,8 @@
 mod api;
 mod containerd;
 mod control_plane;
+mod etcd;
+mod fault_proxy;
 mod node;
 mod plain;
 mod release;
@@ -23,6 +25,7 @@ use serde_json::{Value, json};
 
 pub use self::api::Api;
 pub use self::containerd::Containerd;
+pub use self::fault_proxy::{ApiFault, FaultProxy, UNPARSABLE};
 pub use self::node::cri_pods;
 use crate::{
     API_SERVER, ClusterSpec, Families, Lab, NodeSpec, Run, Spec, in_parallel, tools, wait_for,

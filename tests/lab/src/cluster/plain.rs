@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use anyhow::{Context, Result};
-use serde_json::Value;
+use anyhow::Result;
+use serde_json::json;
 
-use super::Cluster;
+use super::{Cluster, TOKEN};
 use crate::API_SERVER;
 
 impl Cluster {
@@ -23,22 +23,37 @@ impl Cluster {
         Ok(())
     }
 
+    /// Does the same as [`Self::quieten`], and then installs the chart. That gives the cluster podlane's
+    /// kinds and rights, and starts no pod.
+    pub fn prepare_for_plain_agents(&self) -> Result<()> {
+        self.quieten()?;
+        self.install(&json!({}))
+    }
+
     /// Starts an agent as a plain process, with the administrator's token where a pod has its own.
     pub fn start_plain_agent(&self, node: &str, settings: &str) -> Result<()> {
-        let lab = &self.lab;
-        let (agent, cluster) = (lab.agent(node)?, lab.folder().join("cluster"));
-        let kubeconfig: Value =
-            serde_saphyr::from_str(&fs::read_to_string(cluster.join("admin.conf"))?)?;
-        let account = lab.path(node, "/var/run/secrets/kubernetes.io/serviceaccount")?;
-        fs::create_dir_all(&account)?;
-        fs::write(
-            account.join("token"),
-            kubeconfig["users"][0]["user"]["token"].as_str().context("no token")?,
-        )?;
-        fs::write(account.join("namespace"), "kube-system")?;
-        fs::copy(cluster.join("apiserver.crt"), account.join("ca.crt"))?;
+        let agent = self.lab.agent(node)?;
+        self.mount_token(node, TOKEN)?;
         agent.set_settings(settings)?;
         agent.set_env([("CLUSTER_ENDPOINT", &*API_SERVER.to_string())])?;
         agent.start()
+    }
+
+    /// Gives a node's plain processes the rights of a ServiceAccount of the chart. The token
+    /// names the node, as a pod's does.
+    pub fn mount_service_account(&self, node: &str, account: &str) -> Result<()> {
+        let bound = format!("--bound-object-kind Node --bound-object-name {node}");
+        let token =
+            self.run(&format!("create token {account} -n kube-system --duration 24h {bound}"))?;
+        self.mount_token(node, token.trim())
+    }
+
+    fn mount_token(&self, node: &str, token: &str) -> Result<()> {
+        let account = self.lab.path(node, "/var/run/secrets/kubernetes.io/serviceaccount")?;
+        fs::create_dir_all(&account)?;
+        fs::write(account.join("token"), token)?;
+        fs::write(account.join("namespace"), "kube-system")?;
+        fs::copy(self.file("apiserver.crt"), account.join("ca.crt"))?;
+        Ok(())
     }
 }
