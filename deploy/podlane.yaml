@@ -8,7 +8,7 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Source: podlane/templates/watchdog-rbac.yaml
 apiVersion: v1
@@ -18,7 +18,7 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Source: podlane/templates/configmap.yaml
 apiVersion: v1
@@ -28,7 +28,7 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 data:
   settings.yaml: |
     {}
@@ -41,7 +41,7 @@ metadata:
   name: podidentities.podlane.io
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   group: podlane.io
   scope: Cluster
@@ -90,7 +90,7 @@ metadata:
   name: podlane-policy
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [""]
     resources: [namespaces]
@@ -120,7 +120,7 @@ metadata:
   name: podlane
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [""]
     resources: [nodes, pods, services]
@@ -154,7 +154,7 @@ metadata:
   name: podlane-watchdog
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [""]
     resources: [nodes]
@@ -174,7 +174,7 @@ metadata:
   name: podlane-policy
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -191,7 +191,7 @@ metadata:
   name: podlane
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -208,7 +208,7 @@ metadata:
   name: podlane-watchdog
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -226,7 +226,7 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     matchLabels:
@@ -242,7 +242,7 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: podlane
-        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/version: "0.2.0"
       annotations:
         # Here rather than in the ConfigMap, so that a change rolls out node by node.
         podlane.io/datapath-settings: |
@@ -275,7 +275,7 @@ spec:
                 operator: DoesNotExist
       containers:
         - name: agent
-          image: "localhost/podlane:0.1.0"
+          image: "localhost/podlane:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - agent
@@ -370,7 +370,7 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   replicas: 1
   selector:
@@ -417,7 +417,7 @@ spec:
                 operator: DoesNotExist
       containers:
         - name: watchdog
-          image: "localhost/podlane:0.1.0"
+          image: "localhost/podlane:0.2.0"
           imagePullPolicy: IfNotPresent
           args: [watchdog, "--taint-key=status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses"]
           resources:
@@ -440,7 +440,7 @@ metadata:
   name: podlane
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   # Before kube-system-service-accounts, which has 900.
   matchingPrecedence: 850
@@ -462,7 +462,7 @@ metadata:
   name: podlane
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   type: Limited
   limited:
@@ -480,7 +480,7 @@ metadata:
   name: podlane-own-identities
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -509,7 +509,7 @@ metadata:
   name: podlane-own-node
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -579,7 +579,7 @@ metadata:
   name: podlane-return-pods
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -622,7 +622,7 @@ metadata:
   name: podlane-watchdog
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -661,7 +661,7 @@ metadata:
   name: podlane-watchdog-pods
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -695,7 +695,7 @@ metadata:
   name: podlane-own-identities
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: podlane-own-identities
   validationActions: [Deny]
@@ -707,7 +707,7 @@ metadata:
   name: podlane-own-node
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: podlane-own-node
   validationActions: [Deny]
@@ -719,7 +719,7 @@ metadata:
   name: podlane-return-pods
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: podlane-return-pods
   validationActions: [Deny]
@@ -731,7 +731,7 @@ metadata:
   name: podlane-watchdog
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: podlane-watchdog
   validationActions: [Deny]
@@ -743,7 +743,7 @@ metadata:
   name: podlane-watchdog-pods
   labels:
     app.kubernetes.io/name: podlane
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: podlane-watchdog-pods
   validationActions: [Deny]

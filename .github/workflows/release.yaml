@@ -1,4 +1,4 @@
-# Publishes a release for a tag such as v0.1.0. The repository's variable IMAGE_REPOSITORY names where the
+# Publishes a release for a tag such as v0.2.0. The repository's variable IMAGE_REPOSITORY names where the
 # image goes, and CHART_REPOSITORY where the chart goes. Both are on one registry, which takes the secrets
 # REGISTRY_USER and REGISTRY_PASSWORD.
 name: Release
