@@ -105,6 +105,7 @@ pub struct Packet<A> {
 }
 
 /// The two ends of a connection, as network policy sees them.
+#[expect(clippy::struct_excessive_bools, reason = "they are independent findings")]
 pub struct Parties<A> {
     /// From the client before SNAT, to the server after DNAT.
     pub tuple: Tuple<A>,

@@ -6,7 +6,7 @@
 
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use podlane_abi::{
-    ANY_CLASS, ClientKey, Config, Holder, Hook, Local, Route, Side, Subject, SubjectKey, Tuple,
+    ANY_CLASS, ClientKey, Config, Holder, Hook, Local, Side, Subject, SubjectKey, Tuple,
 };
 
 use crate::{

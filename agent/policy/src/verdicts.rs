@@ -113,7 +113,7 @@ pub fn differences(own: &[Verdict], mut usual: &[Verdict]) -> Vec<Verdict> {
             let part = other.start.max(services.start)..other.end.min(services.end);
             match found.last_mut() {
                 Some((last, same)) if last.end == part.start && same == ruling => {
-                    last.end = part.end
+                    last.end = part.end;
                 }
                 _ => found.push((part, *ruling)),
             }

@@ -58,8 +58,7 @@ impl Attacher {
     pub async fn ensure(&mut self, host: &Host, link: &Link, hooks: &[Hook]) -> Result<()> {
         let mut has_clsact = false;
         for &hook in hooks {
-            // The previous release's programs may be standing in, and lack this one.
-            let Some((program, id)) = self.programs.get_mut(&hook) else { continue };
+            let (program, id) = self.programs.get_mut(&hook).context("a hook has no program")?;
             let place = (link.index, is_ingress(hook));
             let (position, replaces) = match self.mechanism {
                 Mechanism::Tcx => (tcx_position(place, *id)?, false),

@@ -50,8 +50,8 @@ impl Denials {
     pub fn make_room(&mut self, is_local: impl Fn(Ruling) -> bool) -> Result<()> {
         let counts = self.counts()?;
         if counts.len() >= MANY_COUNTS {
-            let mut remote =
-                Vec::from_iter(counts.into_iter().filter(|(it, _)| !is_local(it.ruling)));
+            let mut remote: Vec<_> =
+                counts.into_iter().filter(|(it, _)| !is_local(it.ruling)).collect();
             remote.sort_unstable_by_key(|&(_, count)| count);
             remote.into_iter().take(MANY_COUNTS / 3).for_each(|(it, _)| self.counts.delete(it));
         }

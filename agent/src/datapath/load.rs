@@ -270,14 +270,9 @@ fn pin_maps<'a>(object: &Ebpf, names: impl Iterator<Item = &'a str>) -> Result<(
     Ok(())
 }
 
-/// An earlier release may have no programs for other people's links.
 fn pinned_programs(folder: &Path) -> Result<BTreeMap<Hook, SchedClassifier>> {
     let open = |&hook| Ok((hook, SchedClassifier::from_pin(folder.join(program_name(hook)))?));
-    let is_expected = |&&hook: &&Hook| {
-        ![Hook::FROM_LINK, Hook::TO_LINK].contains(&hook)
-            || folder.join(program_name(hook)).exists()
-    };
-    Hook::ALL.iter().filter(is_expected).map(open).collect()
+    Hook::ALL.iter().map(open).collect()
 }
 
 #[cfg(test)]

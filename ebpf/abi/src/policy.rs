@@ -180,7 +180,7 @@ impl RemoteSets {
         self.0 % Self::FIRST_NAMESPACED
     }
 
-    /// What decides where the other set says [`Ruling::UNDECIDED`]: the pod's NetworkPolicies, or the
+    /// What decides where the other set says [`Ruling::UNDECIDED`]: its namespace's policies, or the
     /// mode `strict`.
     pub const fn namespaced(self) -> u32 {
         self.0 / Self::FIRST_NAMESPACED

@@ -44,7 +44,7 @@ enum Feature<'a> {
 /// The digest of a feature. A set has to look only at the peers with which it shares one.
 pub type Clue = u64;
 
-fn clues(features: Vec<Feature<'_>>) -> Vec<Clue> {
+fn clues(features: &[Feature<'_>]) -> Vec<Clue> {
     static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     let mut clues: Vec<_> = features.iter().map(|feature| KEY.hash_one(feature)).collect();
     clues.sort_unstable();
@@ -75,7 +75,7 @@ pub fn clues_of_set(key: &SetKey) -> Vec<Clue> {
             features.extend(rule.port_names().map(Feature::PortName));
         }
     }
-    clues(features)
+    clues(&features)
 }
 
 fn add_selector<'a>(selector: &'a PodSelector, action: Action, features: &mut Vec<Feature<'a>>) {
@@ -112,7 +112,7 @@ impl LocalPeer {
                 None => features.push(Feature::UnknownNamespace),
             }
         }
-        clues(features)
+        clues(&features)
     }
 
     /// The entries of a set for this peer, wherever its verdicts differ from those of `fallback`.

@@ -34,7 +34,7 @@ type Placement = [RemoteSets; 2];
 pub struct Placements {
     pub generation: RemoteGeneration,
     table: RemoteSetTable,
-    placements: HashMap<IpAddr, Placement>,
+    by_address: HashMap<IpAddr, Placement>,
     /// The addresses whose placement has changed in this update, with the one that the maps have.
     moved: BTreeMap<IpAddr, Placement>,
     /// The sets that the pods which this update has met would have on their own node.
@@ -78,7 +78,7 @@ impl Placements {
         Self {
             generation,
             table: RemoteSetTable::default(),
-            placements: HashMap::new(),
+            by_address: HashMap::new(),
             moved: BTreeMap::new(),
             selected: HashMap::new(),
             classes: BTreeMap::new(),
@@ -108,11 +108,11 @@ impl Placements {
 
     /// The set of a remote pod's cluster-wide egress rules.
     pub fn cluster_egress(&self, address: IpAddr) -> Option<&Arc<SetKey>> {
-        self.table.key(self.placements.get(&address)?[1].cluster_wide())
+        self.table.key(self.by_address.get(&address)?[1].cluster_wide())
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.placements.keys().copied()
+        self.by_address.keys().copied()
     }
 
     /// Gives the owners that were closed another try at the next update.
@@ -135,12 +135,16 @@ impl Placements {
             facts.pods.locals.keys().for_each(|&address| self.follow_local(address, facts));
         }
         // A new class has entries in the old sets before any address leaves those.
-        addresses.iter().for_each(|&address| self.follow_local(address, facts));
+        for &address in addresses {
+            self.follow_local(address, facts);
+        }
         self.settle(facts);
         self.flush(&mut update);
 
         self.table.accounts.begin_update();
-        owners.iter().for_each(|owner| self.table.accounts.reopen(owner));
+        for owner in &owners {
+            self.table.accounts.reopen(owner);
+        }
         let of_owners = owners.iter().flat_map(|owner| addresses_of(owner, facts));
         for address in addresses.iter().copied().chain(of_owners).collect::<BTreeSet<_>>() {
             self.place(address, facts);
@@ -193,7 +197,9 @@ impl Placements {
 
     fn enforce_budgets(&mut self, facts: &Facts) {
         while let Some(owner) = self.table.accounts.next_to_close() {
-            addresses_of(&owner, facts).into_iter().for_each(|address| self.place(address, facts));
+            for address in addresses_of(&owner, facts) {
+                self.place(address, facts);
+            }
         }
     }
 
@@ -205,9 +211,9 @@ impl Placements {
             None => Placement::default(),
         };
         let old = if new == Placement::default() {
-            self.placements.remove(&address)
+            self.by_address.remove(&address)
         } else {
-            self.placements.insert(address, new)
+            self.by_address.insert(address, new)
         };
         let old = old.unwrap_or_default();
         for sets in old {
@@ -264,7 +270,7 @@ impl Placements {
         }
         let groups = [self.generation.ingress_group(), self.generation.egress_group()];
         for (address, old) in mem::take(&mut self.moved) {
-            let new = self.placements.get(&address).copied().unwrap_or_default();
+            let new = self.by_address.get(&address).copied().unwrap_or_default();
             let changed = (0..2).filter(|&direction| old[direction] != new[direction]);
             edits.extend(changed.map(|it| peer_edit(groups[it], address, new[it].0)));
             moved.push(address);

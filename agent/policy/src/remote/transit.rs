@@ -14,7 +14,7 @@ use podlane_abi::TransitGeneration;
 
 use super::{peer_edit, placements::Placements};
 use crate::{
-    budget::{Exceeded, NODE_BUDGET, Usage},
+    budget::{NODE_BUDGET, Usage},
     cause::Cause,
     facts::Facts,
     plan::SetKey,
@@ -58,13 +58,11 @@ impl Transit {
         let mut keys = spare;
         keys.extend(remote.addresses().filter_map(|client| Self::set_of(remote, client)).cloned());
         let closed = Arc::new(keys.first()?.closed());
-        let (program, is_closed) = match Program::of_sets(generation.0, &keys, BUDGET, facts) {
-            Ok(program) => (program, false),
-            Err(Exceeded(_)) => {
-                let program = Program::of_sets(generation.0, &[closed].into(), BUDGET, facts);
-                (program.expect("a closed set takes one entry"), true)
-            }
-        };
+        let build = |sets: &Sets| Program::of_sets(generation.0, sets, BUDGET, facts);
+        let whole = build(&keys);
+        let is_closed = whole.is_err();
+        let program =
+            whole.or_else(|_| build(&[closed].into())).expect("a closed set takes one entry");
         let number = |(key, number)| (key, if is_closed { 1 } else { number });
         let numbers = keys.into_iter().zip(1..).map(number).collect();
         let mut transit = Self { generation, is_closed, program, numbers, clients: HashMap::new() };

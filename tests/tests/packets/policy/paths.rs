@@ -1,7 +1,7 @@
 //! A policy holds for every kind of packet, on every way through the node.
 
 use podlane_abi::{
-    DenialCause, DropReason, Frontend, protocol,
+    DenialCause, DropReason, Frontend, Note, Ruling, protocol,
     wide::{Denial, FlowKey},
 };
 use podlane_tests::packet::*;
@@ -161,6 +161,27 @@ fn a_cluster_wide_deny_keeps_a_pod_from_its_own_node_but_not_the_node_from_the_p
             guarded.node.configure(|_| ());
             assert!(guarded.lets_in(&probe.reply()));
         }
+    }
+}
+
+/// The last release wrote no notes, and let every pod reach its node.
+#[test]
+fn a_generation_without_notes_gives_the_verdicts_of_the_release_that_wrote_it() {
+    let everything = json!({"networks": [range("0.0.0.0/0")]});
+    let world = World::with(&[]).denying("Admin", "a", "egress", &everything);
+    let mut guarded = Guarded::new(&world.denying("Admin", "remote", "egress", &everything));
+    let listing = guarded.compiler.listing();
+    let of_denials = listing.causes().into_keys().map(Note::IsClusterWide);
+    for note in of_denials.chain([Note::RemoteGeneration, Note::TransitGeneration]) {
+        let key = (note.key(listing.generation), Note::BITS);
+        guarded.node.edit_trie("POLICY_RULES", key, None::<Ruling>);
+    }
+    guarded.node.host_port((NODE, 9000), (B, 80));
+    assert!(!guarded.lets_in(&syn((A, 1), (REMOTE, 80))));
+    for first in
+        [syn((A, 1), (NODE, 80)), syn((REMOTE, 1), (B, 80)), syn((REMOTE, 2), (NODE, 9000))]
+    {
+        assert!(guarded.lets_in(&first), "{first:?}");
     }
 }
 

@@ -243,10 +243,10 @@ impl Maker {
     fn translated_connection(&mut self) -> Connection {
         let client = self.pick(&[A, PODS[2], PODS[3], PODS[4]]);
         let backends = [B, PODS[2], PODS[3], PODS[4], OTHER_NODE, INTERNET];
-        let server =
-            self.random.choice(Vec::from_iter(backends.into_iter().filter(|&it| it != client)));
+        let others: Vec<_> = backends.into_iter().filter(|&it| it != client).collect();
+        let server = self.pick(&others);
         let (protocol, port) = (self.pick(&PROTOCOLS[..2]), self.pick(&PORTS));
-        Connection { client, server: server.unwrap(), protocol, port }
+        Connection { client, server, protocol, port }
     }
 
     /// It has more cluster-wide policies than most.
