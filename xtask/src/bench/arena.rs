@@ -77,7 +77,7 @@ impl Arena {
         let lab = Lab::open(&name)?;
         lab.provision()?;
         let cluster = lab.cluster()?;
-        lab.cluster()?.quieten()?;
+        lab.cluster()?.prepare_for_plain_agents()?;
         proxied.iter().try_for_each(|(node, mode)| cluster.start_kube_proxy(node, *mode))?;
         let large = "{pool: {minimumIps: 730}, cooldownSeconds: 1, maxPods: 737}";
         for (node, settings) in [

@@ -20,7 +20,7 @@ pub fn measure(bin_dir: &FilePath, report: &mut Report) -> Result<()> {
     let lab = Lab::open(&name)?;
     lab.provision()?;
     let cluster = lab.cluster()?;
-    cluster.quieten()?;
+    cluster.prepare_for_plain_agents()?;
     cluster.start_plain_agent("node1", "podSecurityGroups: {enabled: true}")?;
     cluster.start_plain_agent("node2", "{}")?;
     let groups = json!({"groupIds": [security_group_id("nodes")]});

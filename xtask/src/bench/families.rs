@@ -30,7 +30,7 @@ pub fn measure(bin_dir: &FilePath, report: &mut Report) -> Result<()> {
     let _server = Server::start(&name, spec.kubernetes(KubeProxy::None))?;
     let lab = Lab::open(&name)?;
     lab.provision()?;
-    lab.cluster()?.quieten()?;
+    lab.cluster()?.prepare_for_plain_agents()?;
     let cluster = lab.cluster()?;
     names.iter().try_for_each(|node| cluster.start_kube_proxy(node, KubeProxy::Iptables))?;
 

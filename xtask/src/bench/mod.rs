@@ -13,6 +13,7 @@ mod policy;
 mod probe;
 mod programs;
 mod report;
+mod scale;
 mod traffic;
 
 use std::fs;
@@ -36,6 +37,9 @@ pub struct Args {
     /// Measure only these parts
     #[arg(long, value_enum, value_delimiter = ',')]
     only: Vec<Part>,
+    /// The sizes of the cluster in the part `scale`
+    #[arg(long, value_delimiter = ',', default_value = "3000,30000", value_parser = clap::value_parser!(u32).range(1000..=100_000))]
+    pods: Vec<u32>,
     /// Also draw the CPU figures, as SVG, in this file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
@@ -69,6 +73,8 @@ enum Part {
     Services,
     /// Observing, and 1,000 network policies with 10,000 pods
     Policy,
+    /// What network policy costs an agent and the API server among 30,000 pods
+    Scale,
     /// IPv6 beside IPv4
     Ipv6,
     /// A pod with security groups of its own
@@ -86,13 +92,15 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let wants = |part| args.only.is_empty() || args.only.contains(&part);
     let (bin_dir, mut report) = (args.binaries.optimised_folder()?, Report::new()?);
-    if args.only.is_empty()
-        || args.only.iter().any(|part| ![Part::Policy, Part::Ipv6, Part::Branches].contains(part))
-    {
+    let with_own_cluster = [Part::Policy, Part::Scale, Part::Ipv6, Part::Branches];
+    if args.only.is_empty() || args.only.iter().any(|part| !with_own_cluster.contains(part)) {
         compare(&Arena::up(&bin_dir)?, &mut report, wants)?;
     }
     if wants(Part::Policy) {
         policy::measure(&bin_dir, &mut report)?;
+    }
+    if wants(Part::Scale) {
+        args.pods.iter().try_for_each(|&pods| scale::measure(&bin_dir, pods, &mut report))?;
     }
     if wants(Part::Ipv6) {
         families::measure(&bin_dir, &mut report)?;

@@ -37,7 +37,7 @@ pub fn measure(bin_dir: &FilePath, report: &mut Report) -> Result<()> {
     let _server = Server::start(&name, spec.kubernetes(KubeProxy::None))?;
     let lab = Lab::open(&name)?;
     lab.provision()?;
-    lab.cluster()?.quieten()?;
+    lab.cluster()?.prepare_for_plain_agents()?;
     let api = lab.cluster()?.api()?;
     let [off, one, many] = NODES.map(|node| Pair::start(&lab, &api, node));
     let (off, one, many) = (off?, one?, many?);
