@@ -51,15 +51,15 @@ pub fn pods_and_pool(report: &Report) -> Result<(Vec<PodReport>, Summary)> {
     if let Some(node) = &report.node {
         return Ok((node.pods.clone(), node.pool.clone()));
     }
-    let saved = store::read_ledgers()?;
-    let cache = store::read_node_cache()?.filter(|_| saved.ledger.is_some());
-    let cache = cache.with_context(|| report.reason.clone().unwrap_or_default())?;
+    let stored = store::read_ledger()?.zip(store::read_node_cache()?);
+    let (saved, cache) = stored.with_context(|| report.reason.clone().unwrap_or_default())?;
     let now = clock::millis();
     let start = Start { now, unix_seconds: clock::unix_seconds(), seed: 0 };
     let primary = cache.instance.primary.id.clone();
     let node = (cache.instance, cache.policy.unwrap_or_default());
     let mut inventory = Inventory::new(saved, cache.addressing, node, start);
-    let links = inventory.pool.links().map(|eni| eni.id.clone()).chain([primary]);
+    let links =
+        inventory.sources().secondary_enis().map(|(eni, _)| eni.id.clone()).chain([primary]);
     inventory.set_ready(&links.collect::<Vec<_>>());
     Ok((list_pods(&inventory, now), inventory.summary(now)))
 }

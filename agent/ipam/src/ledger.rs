@@ -13,36 +13,13 @@ use crate::{
     TrackingTimeouts, capacity::PREFIX_LENGTH, history::History,
 };
 
-/// The stored format's version. A ledger of any other is refused rather than misread.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "u32", into = "u32")]
-struct Version;
-
-impl From<Version> for u32 {
-    fn from(_: Version) -> u32 {
-        1
-    }
-}
-
-impl TryFrom<u32> for Version {
-    type Error = String;
-
-    fn try_from(found: u32) -> Result<Self, String> {
-        let known = u32::from(Self);
-        (found == known)
-            .then_some(Self)
-            .ok_or_else(|| format!("the ledger has format {found}, and this agent reads {known}"))
-    }
-}
-
-/// The node's ENIs, addresses and unfinished EC2 work. `T` is the caller's record of a pod.
+/// One pool's ENIs, addresses and unfinished EC2 work. The caller stores it, and versions the format.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Ledger<T> {
-    version: Version,
+pub struct Ledger {
     pub(crate) instance_id: String,
     pub(crate) enis: BTreeMap<EniId, Eni>,
     /// Keyed by address, so that no address can be held twice.
-    pub(crate) allocations: BTreeMap<Ipv4Addr, Allocation<T>>,
+    pub(crate) allocations: BTreeMap<Ipv4Addr, Allocation>,
     /// When each address that a pod has left ends, or ended, its cooldown.
     pub(crate) rested_at: BTreeMap<Ipv4Addr, Millis>,
     /// Until then, an address that is new to this ledger may have had a pod a moment ago.
@@ -53,7 +30,7 @@ pub struct Ledger<T> {
     pub(crate) unanswered_create: Option<NewEni>,
     /// Blocks given back lately, which a stale read must not revive.
     pub(crate) returned: BTreeMap<Ipv4Net, Returned>,
-    /// ENIs deleted lately, likewise.
+    /// ENIs deleted lately, which a stale read must not revive either.
     pub(crate) deleted: BTreeMap<EniId, Millis>,
     pub(crate) subnets: BTreeMap<SubnetId, Subnet>,
     pub(crate) history: History,
@@ -70,12 +47,11 @@ pub struct Ledger<T> {
 
 /// One pod's hold on an address.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Allocation<T> {
+pub struct Allocation {
     pub key: Key,
     /// `None` for an adopted pod, until EC2 has said where its address is.
     pub eni: Option<EniId>,
     pub since: Millis,
-    pub record: T,
 }
 
 /// An address and the ENI that carries it.
@@ -221,10 +197,9 @@ pub(crate) fn size(block: Ipv4Net) -> u32 {
     block.hostmask().to_bits().saturating_add(1)
 }
 
-impl<T> Ledger<T> {
+impl Ledger {
     pub(crate) fn new(instance_id: String, blind_until: Millis) -> Self {
         Self {
-            version: Version,
             instance_id,
             enis: BTreeMap::new(),
             allocations: BTreeMap::new(),
@@ -242,46 +217,21 @@ impl<T> Ledger<T> {
         }
     }
 
-    /// A copy in which each allocation has the record that `record` gives it.
-    pub fn with_records<U>(&self, mut record: impl FnMut(&Allocation<T>) -> U) -> Ledger<U> {
-        let allocations = self.allocations().map(|(address, held)| {
-            let (key, eni) = (held.key.clone(), held.eni.clone());
-            (address, Allocation { key, eni, since: held.since, record: record(held) })
-        });
-        Ledger {
-            version: self.version,
-            instance_id: self.instance_id.clone(),
-            enis: self.enis.clone(),
-            allocations: allocations.collect(),
-            rested_at: self.rested_at.clone(),
-            blind_until: self.blind_until,
-            in_flight: self.in_flight.clone(),
-            unanswered_create: self.unanswered_create.clone(),
-            returned: self.returned.clone(),
-            deleted: self.deleted.clone(),
-            subnets: self.subnets.clone(),
-            history: self.history.clone(),
-            requested: self.requested.clone(),
-            knows_requested: self.knows_requested,
-            reserved: self.reserved.clone(),
-        }
-    }
-
     /// The secondary addresses that the node's operator uses.
     pub fn reserved(&self) -> &BTreeSet<Ipv4Addr> {
         &self.reserved
     }
 
-    pub fn allocation(&self, address: Ipv4Addr) -> Option<&Allocation<T>> {
+    pub fn allocation(&self, address: Ipv4Addr) -> Option<&Allocation> {
         self.allocations.get(&address)
     }
 
     /// Every pod's address and allocation, by address.
-    pub fn allocations(&self) -> impl Iterator<Item = (Ipv4Addr, &Allocation<T>)> {
+    pub fn allocations(&self) -> impl Iterator<Item = (Ipv4Addr, &Allocation)> {
         self.allocations.iter().map(|(&address, allocation)| (address, allocation))
     }
 
-    pub fn get(&self, key: &Key) -> Option<(Ipv4Addr, &Allocation<T>)> {
+    pub fn get(&self, key: &Key) -> Option<(Ipv4Addr, &Allocation)> {
         self.allocations().find(|(_, allocation)| allocation.key == *key)
     }
 

@@ -27,6 +27,7 @@ mod expression;
 mod history;
 mod ids;
 mod instance;
+mod ipv6_only;
 mod ledger;
 mod policy;
 mod pool;
@@ -43,6 +44,7 @@ pub use cause::{Cause, Limit, Shortage};
 pub use expression::{Expression, ExpressionError, MaxPods, Variables};
 pub use ids::{EniId, IdError, Key, Mac, SecurityGroupId, SubnetId};
 pub use instance::{Instance, Ipv6Facts, Limits, NetworkCard, PrimaryEni};
+pub use ipv6_only::Ipv6OnlyNode;
 pub use ledger::{Allocation, Eni, Lease, Ledger, Owner, router};
 pub use policy::{Housekeeping, Placement, Policy, PoolSettings, Target};
 pub use pool::{

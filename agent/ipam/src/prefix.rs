@@ -124,7 +124,7 @@ impl Prefix {
     }
 
     /// Has the ENI described soon, because somebody else may have changed it.
-    pub fn doubt(&mut self, now: Millis) {
+    pub fn schedule_describe(&mut self, now: Millis) {
         self.next = self.next.map(|(call, at)| (call, at.min(now)));
     }
 

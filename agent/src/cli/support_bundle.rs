@@ -21,7 +21,7 @@ use crate::{
         files::{self, STATE},
         install::CONFLIST,
     },
-    query,
+    query, store,
 };
 
 /// Write the node's state to one archive, with no credentials in it
@@ -62,9 +62,11 @@ async fn contents() -> Result<Vec<(String, Vec<u8>)>> {
             (format!("{command}.stderr"), ran.stderr),
         ]);
     }
-    for file in FILES.map(PathBuf::from).into_iter().chain(
-        ["ledger.json", "ipv6.json", "carriers.json"].map(|name| Path::new(STATE).join(name)),
-    ) {
+    for file in FILES
+        .map(PathBuf::from)
+        .into_iter()
+        .chain(store::LEDGER_FILES.map(|name| Path::new(STATE).join(name)))
+    {
         let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
         contents.extend(fs::read(&file).map(|content| (name, content)));
     }

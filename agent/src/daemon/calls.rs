@@ -42,7 +42,7 @@ impl Handler<'_> {
     pub async fn take(&mut self, Call { request, namespace, reply }: Call) -> Option<Reply> {
         match (request, namespace) {
             (Request::Add(add), Some(namespace)) => {
-                let longest_wait = self.model.inventory.pool.policy().add_deadline();
+                let longest_wait = self.model.configuration.selection().policy.add_deadline();
                 let caller = Caller { namespace, reply };
                 self.model.queue.push_add(add, caller, clock::millis(), longest_wait);
             }

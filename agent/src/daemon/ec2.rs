@@ -7,9 +7,12 @@ use tokio::sync::mpsc::UnboundedSender;
 use tracing::{debug, info, warn};
 
 use super::event::Event;
-use crate::{cloud::Cloud, state::Ec2Call};
+use crate::{
+    cloud::Cloud,
+    state::{Ec2Answer, Ec2Call},
+};
 
-/// An event tells the outcome. `unsaved` says why the ledgers are out of date, if they are.
+/// Starts a call, whose outcome comes back as an event. `unsaved` says why the ledger is out of date, if it is.
 pub fn start(
     cloud: &Cloud,
     instance: &Instance,
@@ -19,12 +22,13 @@ pub fn start(
 ) {
     let (cloud, instance, events) = (cloud.clone(), instance.clone(), events.clone());
     tokio::spawn(async move {
-        let event = match call {
-            Ec2Call::Pool(card, action) => {
-                let instance = card.and_then(|card| instance.on_card(card)).unwrap_or(instance);
+        let answer = match call {
+            Ec2Call::Pool(pool, action) => {
+                let instance =
+                    pool.card().and_then(|card| instance.on_card(card)).unwrap_or(instance);
                 let outcome =
                     make(action.api(), &action, unsaved, cloud.execute(&instance, &action)).await;
-                Event::Ec2Answered(card, action, outcome)
+                Ec2Answer::Pool(pool, action, outcome)
             }
             Ec2Call::Prefix(call) => {
                 let action = match call {
@@ -32,10 +36,10 @@ pub fn start(
                     PrefixCall::Assign => "assign an IPv6 prefix to the primary ENI",
                 };
                 let request = cloud.execute_for_prefix(&instance, call);
-                Event::PrefixAnswered(call, make(call.api(), action, unsaved, request).await)
+                Ec2Answer::Prefix(call, make(call.api(), action, unsaved, request).await)
             }
         };
-        let _ = events.send(event);
+        let _ = events.send(Event::Ec2Answered(answer));
     });
 }
 

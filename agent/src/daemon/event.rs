@@ -3,21 +3,17 @@
 use std::{collections::BTreeMap, io};
 
 use ipnet::Ipv4Net;
-use podlane_ipam::{
-    Action, EniId, Instance, Ipv6Facts, Key, Outcome, PrefixCall, PrefixOutcome, SecurityGroupId,
-};
+use podlane_ipam::{EniId, Instance, Ipv6Facts, Key, SecurityGroupId};
 
 use crate::{
     datapath::HeavyUsers,
     firewall::Ruleset,
     settings::{Settings, Texts},
-    state::Trunk,
+    state::{Ec2Answer, Trunk},
 };
 
 pub enum Event {
-    /// For the default network card, or for the one that is given.
-    Ec2Answered(Option<u32>, Action, Outcome),
-    PrefixAnswered(PrefixCall, PrefixOutcome),
+    Ec2Answered(Ec2Answer),
     VethDeleted(Key, io::Result<()>),
     Settings(anyhow::Result<(Box<Settings>, Texts)>),
     Firewall(Ruleset),

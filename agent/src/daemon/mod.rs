@@ -16,7 +16,6 @@ mod trunk;
 use std::time::Duration;
 
 use anyhow::Result;
-use podlane_ipam::{PrefixCall, PrefixOutcome};
 pub use start::run;
 use tokio::{
     sync::{mpsc, watch},
@@ -162,10 +161,7 @@ impl Agent {
 
     fn take_event(&mut self, event: Event, view: &View) {
         match event {
-            Event::Ec2Answered(card, action, outcome) => {
-                self.model.inventory.complete(card, &action, outcome, clock::millis());
-            }
-            Event::PrefixAnswered(call, outcome) => self.take_prefix(call, outcome),
+            Event::Ec2Answered(answer) => self.model.inventory.complete(answer, clock::millis()),
             Event::Ipv6Facts(facts) => self.update_node(|cache| cache.instance.ipv6 = facts),
             Event::VethDeleted(key, outcome) => {
                 let replies = self.calls().finish_del(&key, outcome.is_ok());
@@ -183,7 +179,7 @@ impl Agent {
             Event::Instance(instance) => {
                 self.update_node(|cache| cache.instance = *instance);
             }
-            Event::EnisChanged => return self.model.inventory.doubt(clock::millis()),
+            Event::EnisChanged => return self.model.inventory.schedule_describe(clock::millis()),
             Event::VpcRanges(ranges) => {
                 if ranges == self.model.configuration.cache().instance.vpc_ranges {
                     return;
@@ -194,12 +190,6 @@ impl Agent {
             }
         }
         self.reconciler.schedule.pass_now();
-    }
-
-    fn take_prefix(&mut self, call: PrefixCall, outcome: PrefixOutcome) {
-        if let Some(prefix) = &mut self.model.inventory.prefix {
-            prefix.complete(call, outcome, clock::millis());
-        }
     }
 
     fn take_settings(&mut self, loaded: Result<(Box<Settings>, Texts)>) {

@@ -15,7 +15,7 @@ use crate::{
     notices::Reason,
     settings::{EnforcingMode, Settings},
     state::{
-        Conditions, Configuration, Ec2Call, Health, Inventory, Needs, NodeCache, PendingAdd, Queue,
+        AddContext, Configuration, Ec2Call, Health, Inventory, Needs, NodeCache, PendingAdd, Queue,
         Refusal, Reserve, exceptions,
         status::{self, FastPathState},
     },
@@ -51,7 +51,7 @@ impl Model {
         self.queue.drop_adds(|caller| caller.reply.is_abandoned());
         self.update_demand(view, now);
         let (aws_node_runs, settings) = (self.daemons.aws_node, self.configuration.settings());
-        let conditions = Conditions {
+        let context = AddContext {
             now,
             aws_node_runs,
             veth_prefix: &settings.cni.veth_prefix,
@@ -62,7 +62,7 @@ impl Model {
                 view.pod(name).is_some_and(|pod| pod.is_movable && !pod.is_critical)
             },
         };
-        let adds = self.queue.decide_adds(&mut self.inventory, conditions);
+        let adds = self.queue.decide_adds(&mut self.inventory, context);
         if !adds.is_empty() {
             self.update_exceptions(view);
             self.update_demand(view, now);
@@ -97,9 +97,8 @@ impl Model {
         self.load = status::demand(&self.configuration, self.inventory.pods(), view, waiting);
         self.load.awaits_trunk =
             self.configuration.wants_trunk() && !self.inventory.has_counted_trunk();
-        self.inventory.pool.set_load(self.load);
         let expected = status::expected_on_cards(self.inventory.pods(), view);
-        self.inventory.cards.set_load(on_cards, expected);
+        self.inventory.set_load(self.load, Load { waiting: on_cards, expected, ..Load::default() });
     }
 
     pub fn next_wake(&self, now: Millis) -> Millis {
@@ -126,19 +125,18 @@ impl Model {
         Ok(self.apply_profile(&before))
     }
 
-    pub fn configure_cards(&mut self) {
-        let is_on = self.configuration.settings().multi_nic && self.inventory.uses_pool();
+    pub fn configure_sources(&mut self) {
+        let multi_nic = self.configuration.settings().multi_nic;
         let (instance, policy) =
             (&self.configuration.cache().instance, &self.configuration.selection().policy);
-        self.inventory.cards.configure(instance, policy, is_on);
+        self.inventory.configure(instance, policy, multi_nic);
     }
 
     fn apply_profile(&mut self, before: &Selection) -> bool {
-        self.configure_cards();
+        self.configure_sources();
         let selection = self.configuration.selection();
         if selection != before {
             info!(profile = selection.profile, reason = selection.reason, "chose a profile");
-            self.inventory.pool.set_policy(selection.policy.clone());
         }
         selection != before
     }

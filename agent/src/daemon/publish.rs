@@ -4,7 +4,7 @@ use podlane_cni::protocol::PodName;
 use tokio::sync::watch;
 use tracing::info;
 
-use super::{model::Model, reconcile::write_conflist, trunk::Circumstances};
+use super::{model::Model, reconcile::write_conflist, trunk::TrunkInputs};
 use crate::{
     api::LocalApi,
     clock,
@@ -23,14 +23,14 @@ use crate::{
     },
 };
 
-/// The ways out for what the agent has to say.
+/// The channels on which the agent reports its state.
 pub struct Publisher {
     pub api: LocalApi,
     pub notices: Notices,
     pub capacity: watch::Sender<Option<CapacityReport>>,
     pub pod_addresses: watch::Sender<PodAddresses>,
     pub pod_network: watch::Sender<PodNetwork>,
-    pub trunk: watch::Sender<Circumstances>,
+    pub trunk: watch::Sender<TrunkInputs>,
     pub connection_log: ConnectionLogger,
 }
 
@@ -76,8 +76,8 @@ impl Publisher {
                 .collect(),
             veth_prefix: model.configuration.settings().cni.veth_prefix.clone(),
         });
-        let circumstances = trunk_circumstances(model);
-        self.trunk.send_if_modified(|old| std::mem::replace(old, circumstances) != *old);
+        let inputs = trunk_inputs(model);
+        self.trunk.send_if_modified(|old| std::mem::replace(old, inputs) != *old);
         let addresses = situation.annotated_addresses();
         self.pod_addresses.send_if_modified(|old| std::mem::replace(old, addresses) != *old);
         let capacity = situation.capacity(model.health.has_served, is_ready);
@@ -90,14 +90,14 @@ impl Publisher {
     }
 }
 
-fn trunk_circumstances(Model { configuration, inventory, .. }: &Model) -> Circumstances {
+fn trunk_inputs(Model { configuration, inventory, .. }: &Model) -> TrunkInputs {
     let eni_config = configuration.eni_config_name().map(str::to_owned);
-    Circumstances {
+    TrunkInputs {
         is_known: true,
         awaits_eni_config: configuration.selection().uses_eni_config && eni_config.is_none(),
         eni_config,
         offers_branches: configuration.cache().offers_branches,
-        eni_count: inventory.pool.ledger().enis().count(),
+        eni_count: inventory.sources().main_enis().count(),
         branches: inventory
             .pods()
             .branches()
@@ -119,8 +119,7 @@ pub fn report(model: &Model, network: &Network, cloud: &Cloud, view: &View) -> N
         },
         pool: inventory.summary(now),
         cards: inventory
-            .cards
-            .summaries(now)
+            .card_summaries(now)
             .into_iter()
             .map(|(card, pool)| CardReport { card, pool })
             .collect(),

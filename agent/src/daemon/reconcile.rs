@@ -103,7 +103,7 @@ impl Reconciler {
             release(&mut model.inventory, network, &key);
         }
         let ipv4 = |address| if let IpAddr::V4(address) = address { Some(address) } else { None };
-        model.inventory.pool.set_host_addresses(snapshot.addresses().filter_map(ipv4).collect());
+        model.inventory.set_host_addresses(snapshot.addresses().filter_map(ipv4).collect());
         let mut wanted = Wanted::of(
             &model.configuration,
             &model.inventory,

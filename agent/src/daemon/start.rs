@@ -22,7 +22,7 @@ use super::{
     publish::Publisher,
     reconcile::{self, Reconciler},
     sources,
-    trunk::{Circumstances, TrunkKeeper},
+    trunk::{TrunkInputs, TrunkKeeper},
 };
 use crate::{
     api::{Call, LocalApi},
@@ -223,9 +223,8 @@ impl Startup {
         cloud: &Cloud,
         model: &Model,
         events: &mpsc::UnboundedSender<Event>,
-    ) -> watch::Sender<Circumstances> {
-        let (circumstances, may_ask) =
-            (watch::Sender::default(), model.configuration.wants_trunk());
+    ) -> watch::Sender<TrunkInputs> {
+        let (inputs, may_ask) = (watch::Sender::default(), model.configuration.wants_trunk());
         if may_ask || model.inventory.pods().branches().next().is_some() {
             let keeper = TrunkKeeper {
                 cloud: cloud.clone(),
@@ -235,9 +234,9 @@ impl Startup {
                 events: events.clone(),
                 may_ask,
             };
-            tokio::spawn(keeper.run(circumstances.subscribe()));
+            tokio::spawn(keeper.run(inputs.subscribe()));
         }
-        circumstances
+        inputs
     }
 
     async fn load_programs(&self, model: &mut Model) -> Loaded {
@@ -264,8 +263,7 @@ impl Startup {
             seed: fastrand::u64(..),
         };
         let (addressing, policy) = (configuration.cache().addressing, selection.policy.clone());
-        let inventory =
-            Inventory::new(store::load_ledgers(), addressing, (instance, policy), start);
+        let inventory = Inventory::new(store::load_ledger(), addressing, (instance, policy), start);
         let mut model = Model {
             firewall: sources::firewall(inventory.families(), events.clone()),
             inventory,
@@ -279,7 +277,7 @@ impl Startup {
             heavy_users: HeavyUsers::default(),
             load: Load::default(),
         };
-        model.configure_cards();
+        model.configure_sources();
         Ok(model)
     }
 

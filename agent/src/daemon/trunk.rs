@@ -18,7 +18,7 @@ use crate::{
     state::Trunk,
 };
 
-/// The controller takes some seconds, which is no problem yet.
+/// EKS's controller takes some seconds to attach a trunk, so its absence is reported only after this.
 const PATIENCE: Duration = Duration::from_secs(16);
 const LONGEST_PAUSE: Duration = Duration::from_mins(10);
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
@@ -26,9 +26,9 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_max_delay(LONGEST_PAUSE)
     .without_max_times();
 
-/// What the event loop knows, and bears on the trunk.
+/// What the event loop tells the task that keeps the trunk.
 #[derive(Clone, Default, PartialEq, Eq)]
-pub struct Circumstances {
+pub struct TrunkInputs {
     pub is_known: bool,
     /// The trunk is to be in this ENIConfig's subnet.
     pub eni_config: Option<String>,
@@ -51,16 +51,16 @@ pub struct TrunkKeeper {
 }
 
 impl TrunkKeeper {
-    pub async fn run(self, mut circumstances: watch::Receiver<Circumstances>) {
+    pub async fn run(self, mut inputs: watch::Receiver<TrunkInputs>) {
         // The first values say nothing yet.
-        if circumstances.wait_for(|now| now.is_known).await.is_err() {
+        if inputs.wait_for(|current| current.is_known).await.is_err() {
             return;
         }
         let (mut backoff, mut pause, mut has_trunk) = (BACKOFF.build(), Duration::ZERO, false);
         loop {
-            let now = circumstances.borrow_and_update().clone();
+            let current = inputs.borrow_and_update().clone();
             if !has_trunk {
-                let outcome = self.find_or_ask(&now).await;
+                let outcome = self.find_or_ask(&current).await;
                 has_trunk = outcome.is_ok();
                 let problem = outcome.err().filter(|_| pause >= PATIENCE);
                 let message = |error| {
@@ -70,21 +70,21 @@ impl TrunkKeeper {
                 };
                 self.notices.set(Problem::NoTrunk, problem.map(message));
             }
-            let is_settled = has_trunk && self.describe_branches(&now.branches).await;
+            let is_settled = has_trunk && self.describe_branches(&current.branches).await;
             if is_settled {
                 (backoff, pause) = (BACKOFF.build(), Duration::ZERO);
             } else {
                 pause = backoff.next().unwrap_or(LONGEST_PAUSE);
             }
             let wait = if is_settled { 3 * LONGEST_PAUSE } else { pause };
-            match timeout(wait, circumstances.changed()).await {
+            match timeout(wait, inputs.changed()).await {
                 Ok(Err(_)) => return,
                 Ok(Ok(())) => {
                     // A burst of pods costs one call.
                     sleep(Duration::from_millis(500)).await;
-                    let new = circumstances.borrow();
+                    let new = inputs.borrow();
                     has_trunk &= (new.offers_branches, new.eni_count)
-                        == (now.offers_branches, now.eni_count);
+                        == (current.offers_branches, current.eni_count);
                 }
                 Err(_) => has_trunk = false,
             }
@@ -92,7 +92,7 @@ impl TrunkKeeper {
     }
 
     /// Succeeds if the node has a trunk.
-    async fn find_or_ask(&self, now: &Circumstances) -> Result<()> {
+    async fn find_or_ask(&self, current: &TrunkInputs) -> Result<()> {
         let enis = self.cloud.enis_with_ranges(&self.instance, |eni| eni.is_trunk).await?;
         let trunk = Trunk::among(&enis);
         let _ = self.events.send(Event::Trunk(trunk.clone()));
@@ -101,11 +101,11 @@ impl TrunkKeeper {
         }
         let slots = self.instance.limits.enis;
         ensure!(enis.len() < slots as usize, "all its {slots} ENI slots are taken; drain it once");
-        ensure!(!now.awaits_eni_config, "its ENIConfig is not known");
+        ensure!(!current.awaits_eni_config, "its ENIConfig is not known");
         let Some(node) = self.cluster.own_node().filter(|_| self.may_ask) else {
             bail!("it has not asked for one")
         };
-        node.ask_for_trunk(now.eni_config.as_deref()).await?;
+        node.ask_for_trunk(current.eni_config.as_deref()).await?;
         bail!("it has asked, and EKS's VPC resource controller has attached none; see its Events")
     }
 

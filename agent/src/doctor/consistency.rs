@@ -16,7 +16,7 @@ use crate::{
     cloud::Cloud,
     datapath::{self, NodeMaps},
     host::{Host, Snapshot},
-    pod::{Label, Source},
+    pod::{AddressOrigin, Label},
     query,
     report::{NodeReport, PodReport},
 };
@@ -73,7 +73,7 @@ async fn look(
         if report.ip_family.has_ipv6() {
             let prefixes = cloud.execute_for_prefix(&node.instance, PrefixCall::Describe).await?;
             let prefixes: Vec<_> = prefixes.into_iter().map(IpNet::V6).collect();
-            faults.extend(lost(&node, Source::Ipv6Prefix, &prefixes));
+            faults.extend(lost(&node, AddressOrigin::Ipv6Prefix, &prefixes));
         }
         Ok(())
     };
@@ -130,9 +130,9 @@ async fn on_node(
 }
 
 /// The pods with an address from `source` that lies in none of the ranges that EC2 lists.
-fn lost(node: &NodeReport, source: Source, listed: &[IpNet]) -> Vec<String> {
+fn lost(node: &NodeReport, source: AddressOrigin, listed: &[IpNet]) -> Vec<String> {
     let is_lost = |address: &IpAddr| {
-        Source::of(*address) == source && !listed.iter().any(|range| range.contains(address))
+        AddressOrigin::of(*address) == source && !listed.iter().any(|range| range.contains(address))
     };
     let describe = |pod: &PodReport| {
         let (name, address) = (&pod.pod, pod.all_addresses().find(is_lost)?);
@@ -159,5 +159,5 @@ fn in_pool(node: &NodeReport, described: &[EniView]) -> Vec<String> {
              unassigns addresses"
         )
     });
-    lost(node, Source::Ipv4Pool, &blocks).into_iter().chain(gone).collect()
+    lost(node, AddressOrigin::Ipv4Pool, &blocks).into_iter().chain(gone).collect()
 }

@@ -4,9 +4,10 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
 use podlane_abi::IpFamily;
+use serde::{Deserialize, Serialize};
 
 /// An interface has at most one address of each family.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Addresses {
     /// Its address in the VPC. If it has two there, this is the IPv4 one.
     pub first: IpAddr,
@@ -14,9 +15,9 @@ pub struct Addresses {
     pub second: Option<IpAddr>,
 }
 
-/// Where an address comes from, and so where it goes back to.
+/// The kind of source that an address is from, as far as the address itself tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
+pub enum AddressOrigin {
     /// The secondary addresses and prefixes of the node's ENIs.
     Ipv4Pool,
     /// The /80 of the primary ENI.
@@ -25,7 +26,7 @@ pub enum Source {
     EgressRange,
 }
 
-impl Source {
+impl AddressOrigin {
     pub fn of(address: IpAddr) -> Self {
         let family = IpFamily::of(address);
         if egress_range(family).contains(&address) {
@@ -48,11 +49,11 @@ impl Addresses {
 
     /// Those by which others reach the pod, and Kubernetes knows it.
     pub fn own(self) -> impl Iterator<Item = IpAddr> + Clone {
-        self.all().filter(|&address| Source::of(address) != Source::EgressRange)
+        self.all().filter(|&address| AddressOrigin::of(address) != AddressOrigin::EgressRange)
     }
 
     pub fn egress(self) -> Option<IpAddr> {
-        self.second.filter(|&address| Source::of(address) == Source::EgressRange)
+        self.second.filter(|&address| AddressOrigin::of(address) == AddressOrigin::EgressRange)
     }
 
     pub fn ipv4(self) -> Option<Ipv4Addr> {

@@ -11,12 +11,12 @@ pub const CARD_INTERFACE: &str = "mNicIf";
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Carrier {
-    /// Those that the node's pods share, on the default network card.
+    /// The ENIs that the node's pods share, on the default network card.
     #[default]
     Shared,
-    /// One of its own, with security groups of its own.
+    /// A branch ENI of its own, with security groups of its own.
     Branch(Branch),
-    /// Those on this network card.
+    /// The ENIs on this further network card.
     Card(u32),
 }
 

@@ -10,7 +10,7 @@ use std::{
     net::{IpAddr, Ipv4Addr},
 };
 
-pub use addresses::{Addresses, Source, egress_range};
+pub use addresses::{AddressOrigin, Addresses, egress_range};
 pub use carrier::{Branch, CARD_INTERFACE, Carrier};
 use ipnet::IpNet;
 pub use label::{Label, link_name};
@@ -36,8 +36,8 @@ impl fmt::Display for Pod {
     }
 }
 
-/// What one CNI ADD has given a pod.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// What one CNI ADD has given a pod. The ledger stores it, so its fields' names are part of that format.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Interface {
     pub key: Key,
     pub addresses: Addresses,
@@ -48,7 +48,8 @@ pub struct Interface {
 }
 
 /// How an interface is connected to the node.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Veth {
     /// The name of the host's end.
     pub link: String,
@@ -74,7 +75,7 @@ pub struct EgressLink {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Exceptions {
-    /// They all cross the stack.
+    /// All its packets cross the kernel's network stack, and none takes the fast path.
     pub takes_stack: bool,
     /// The ranges that it may send from, besides its own address.
     pub sources: Vec<IpNet>,

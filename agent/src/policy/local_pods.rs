@@ -8,7 +8,7 @@ use podlane_policy::{LocalPod, Pod};
 use super::identity::Description;
 use crate::{
     cluster::{BoundPods, PodFacts},
-    pod::Source,
+    pod::AddressOrigin,
     store::KnownPod,
 };
 
@@ -61,7 +61,9 @@ impl LocalPods {
     /// What other nodes are told of each pod. They never see its egress address.
     pub fn descriptions(&self, interfaces: &Interfaces) -> Vec<Description> {
         let mut all = BTreeMap::<_, Description>::new();
-        let visible = interfaces.iter().filter(|&(&it, _)| Source::of(it) != Source::EgressRange);
+        let visible = interfaces
+            .iter()
+            .filter(|&(&it, _)| AddressOrigin::of(it) != AddressOrigin::EgressRange);
         for (&address, (name, veth)) in visible {
             let (uid, pod) = self.0.get(veth).cloned().unwrap_or_default();
             let description = all.entry((name, uid.clone())).or_insert_with(|| Description {

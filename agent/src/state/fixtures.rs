@@ -7,7 +7,7 @@ use podlane_ipam::{
     Start, TrackingTimeouts, tags,
 };
 
-use super::{Configuration, Inventory, NodeCache, Saved};
+use super::{Configuration, Ec2Answer, Ec2Call, Inventory, NodeCache, PoolId, Saved};
 use crate::settings::{self, Environment, Settings};
 
 /// Long after the start, when no address is cooling.
@@ -81,8 +81,9 @@ pub fn unconfirmed_inventory(configuration: &Configuration) -> Inventory {
 
 pub fn inventory(configuration: &Configuration) -> Inventory {
     let mut inventory = unconfirmed_inventory(configuration);
-    assert_eq!(inventory.pool.plan(NOW), Some(Action::DescribeEnis));
-    inventory.pool.complete(&Action::DescribeEnis, Ok(Reply::Enis(vec![eni(0), eni(1)])), NOW);
-    inventory.pool.set_ready([eni(0).id, eni(1).id]);
+    assert!(matches!(inventory.plan(NOW)[0], Ec2Call::Pool(PoolId::Main, Action::DescribeEnis)));
+    let enis = Ok(Reply::Enis(vec![eni(0), eni(1)]));
+    inventory.complete(Ec2Answer::Pool(PoolId::Main, Action::DescribeEnis, enis), NOW);
+    inventory.set_ready(&[eni(0).id, eni(1).id]);
     inventory
 }

@@ -2,7 +2,6 @@
 //!
 //! Nothing here does I/O or reads a clock, so all of it is tested without root.
 
-mod cards;
 mod configuration;
 mod exceptions;
 #[cfg(test)]
@@ -23,9 +22,9 @@ mod wanted;
 
 pub use configuration::{Configuration, NodeCache};
 pub use exceptions::exceptions;
-pub use inventory::{Addressing, Changes, Ec2Call, Inventory, Saved, Shortfall};
+pub use inventory::{Addressing, Ec2Answer, Ec2Call, Inventory, PoolId, Saved, Shortfall};
 pub use needs::{Needs, WITHOUT_GROUPS};
-pub use queue::{Conditions, DelStep, PendingAdd, Queue, Refusal};
+pub use queue::{AddContext, DelStep, PendingAdd, Queue, Refusal};
 pub use readiness::{Health, Readiness};
 pub use reserve::Reserve;
 pub use schedule::Schedule;

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// The agent gives up this long before the plugin, so that the runtime hears the cause.
-const HEAD_START: Millis = 1000;
+const DEADLINE_MARGIN: Millis = 1000;
 
 /// `A` is what the caller needs to answer an ADD, and `D` what it needs to answer a DEL.
 pub struct Queue<A, D> {
@@ -55,9 +55,9 @@ impl Refusal {
 
 /// What stands in the way of an ADD.
 enum Obstacle {
-    /// It may go away before the deadline.
-    Passing(Refusal),
-    Lasting(Refusal),
+    /// The ADD waits, because the obstacle may go away before its deadline.
+    Temporary(Refusal),
+    Permanent(Refusal),
 }
 
 impl Obstacle {
@@ -71,23 +71,23 @@ impl Obstacle {
             )
         };
         match shortfall {
-            Shortfall::Wait(cause) => Self::Passing(refusal(cause)),
-            Shortfall::Refuse(cause) => Self::Lasting(refusal(cause)),
+            Shortfall::Wait(cause) => Self::Temporary(refusal(cause)),
+            Shortfall::Refuse(cause) => Self::Permanent(refusal(cause)),
         }
     }
 
     fn no_branch_yet(message: impl std::fmt::Display) -> Self {
-        Self::Passing(Refusal::new(Reason::BranchNotReady, Code::TRY_AGAIN_LATER, message))
+        Self::Temporary(Refusal::new(Reason::BranchNotReady, Code::TRY_AGAIN_LATER, message))
     }
 
     fn unmet(message: impl std::fmt::Display) -> Self {
-        Self::Lasting(Refusal::new(Reason::PodEniUnsupported, Code::UNSUPPORTED_FIELD, message))
+        Self::Permanent(Refusal::new(Reason::PodEniUnsupported, Code::UNSUPPORTED_FIELD, message))
     }
 }
 
-/// What bears on every ADD, besides the pool.
+/// What every ADD's decision depends on, besides the inventory.
 #[derive(Clone, Copy)]
-pub struct Conditions<'a> {
+pub struct AddContext<'a> {
     pub now: Millis,
     pub aws_node_runs: bool,
     pub veth_prefix: &'a str,
@@ -119,7 +119,7 @@ impl<A, D> Default for Queue<A, D> {
 impl<A, D> Queue<A, D> {
     /// Queues an ADD, which waits for `longest_wait` at most.
     pub fn push_add(&mut self, request: Add, caller: A, now: Millis, longest_wait: Millis) {
-        let patience = request.patience_ms - HEAD_START.min(request.patience_ms / 4);
+        let patience = request.patience_ms - DEADLINE_MARGIN.min(request.patience_ms / 4);
         let (key, deadline) = (pod::key(&request.attachment), now + patience.min(longest_wait));
         self.adds.push_back(PendingAdd { key, request, caller, deadline });
     }
@@ -151,16 +151,16 @@ impl<A, D> Queue<A, D> {
     pub fn decide_adds(
         &mut self,
         inventory: &mut Inventory,
-        conditions: Conditions<'_>,
+        context: AddContext<'_>,
     ) -> Vec<(PendingAdd<A>, Result<(), Refusal>)> {
         let mut decided = Vec::new();
         for add in mem::take(&mut self.adds) {
-            match self.allocate(&add, inventory, conditions) {
+            match self.allocate(&add, inventory, context) {
                 Ok(()) => decided.push((add, Ok(()))),
-                Err(Obstacle::Passing(_)) if conditions.now < add.deadline => {
+                Err(Obstacle::Temporary(_)) if context.now < add.deadline => {
                     self.adds.push_back(add);
                 }
-                Err(Obstacle::Passing(refusal) | Obstacle::Lasting(refusal)) => {
+                Err(Obstacle::Temporary(refusal) | Obstacle::Permanent(refusal)) => {
                     decided.push((add, Err(refusal)));
                 }
             }
@@ -172,12 +172,12 @@ impl<A, D> Queue<A, D> {
         &mut self,
         PendingAdd { key, request, .. }: &PendingAdd<A>,
         inventory: &mut Inventory,
-        conditions: Conditions<'_>,
+        context: AddContext<'_>,
     ) -> Result<(), Obstacle> {
         let later = |reason, message| {
-            Obstacle::Passing(Refusal::new(reason, Code::TRY_AGAIN_LATER, message))
+            Obstacle::Temporary(Refusal::new(reason, Code::TRY_AGAIN_LATER, message))
         };
-        if conditions.aws_node_runs {
+        if context.aws_node_runs {
             let message = "aws-node is running on this node again, and may take any address back; \
                            remove it with `kubectl podlane migrate`";
             return Err(later(Reason::Problem(Problem::AwsNodeReturned), message));
@@ -190,10 +190,10 @@ impl<A, D> Queue<A, D> {
         let veth = Veth {
             host_ports: request.host_ports.clone(),
             shaped: request.shaped,
-            ..new_veth(key, request.pod.as_ref(), inventory, conditions)
+            ..new_veth(key, request.pod.as_ref(), inventory, context)
         };
         let is_first = inventory.pods().beside(key).all(|other| other.carrier.card().is_some());
-        let wants_cards = match (conditions.needs)(request) {
+        let wants_cards = match (context.needs)(request) {
             Needs::Unknown(_) if inventory.pods().get(key).is_some() => false,
             Needs::Unknown(cause) => return Err(Obstacle::no_branch_yet(cause)),
             Needs::Unmet(cause) => return Err(Obstacle::unmet(cause)),
@@ -207,35 +207,35 @@ impl<A, D> Queue<A, D> {
                     (key, request.pod.clone(), veth),
                     grant,
                     inventory,
-                    conditions,
+                    context,
                 );
             }
             needs => needs == Needs::EveryCard && is_first,
         };
-        if wants_cards && let Err((card, shortfall)) = inventory.check_cards(key, conditions.now) {
+        if wants_cards && let Err((card, shortfall)) = inventory.check_cards(key, context.now) {
             return Err(Obstacle::no_address(shortfall, &format!("on network card {card}, ")));
         }
-        if conditions.reserve > 0
+        if context.reserve > 0
             && inventory.pods().get(key).is_none()
-            && request.pod.as_ref().is_some_and(conditions.is_ordinary)
+            && request.pod.as_ref().is_some_and(context.is_ordinary)
         {
-            let room = inventory.room(conditions.now);
-            if (1..=conditions.reserve).contains(&room.pods) {
+            let room = inventory.room(context.now);
+            if (1..=context.reserve).contains(&room.pods) {
                 let message = format!(
                     "the last addresses are kept for DaemonSets and critical pods (capacity.reserve); {}",
                     room.limit
                 );
-                return Err(Obstacle::Lasting(Refusal::new(
+                return Err(Obstacle::Permanent(Refusal::new(
                     Reason::NoAddress(room.limit.reason()),
                     Code::NO_ADDRESS,
                     message,
                 )));
             }
         }
-        let allocated = inventory.allocate(key, request.pod.clone(), veth, conditions.now);
+        let allocated = inventory.allocate(key, request.pod.clone(), veth, context.now);
         allocated.map_err(|shortfall| Obstacle::no_address(shortfall, ""))?;
         if wants_cards {
-            allocate_on_cards(key, request, inventory, conditions);
+            allocate_on_cards(key, request, inventory, context);
         }
         Ok(())
     }
@@ -246,7 +246,7 @@ impl<A, D> Queue<A, D> {
         new: (&Key, Option<PodName>, Veth),
         grant: Grant,
         inventory: &mut Inventory,
-        conditions: Conditions<'_>,
+        context: AddContext<'_>,
     ) -> Result<(), Obstacle> {
         if inventory.pods().get(new.0).is_some() {
             return Ok(());
@@ -270,8 +270,8 @@ impl<A, D> Queue<A, D> {
             )));
         }
         let Grant { eni, mac, vlan, .. } = grant;
-        let branch = Branch { eni: Some(eni), mac, vlan, is_strict: conditions.is_strict };
-        let allocated = inventory.allocate_branch(new, branch, addresses, conditions.now);
+        let branch = Branch { eni: Some(eni), mac, vlan, is_strict: context.is_strict };
+        let allocated = inventory.allocate_branch(new, branch, addresses, context.now);
         allocated.map_err(|shortfall| Obstacle::no_address(shortfall, ""))
     }
 
@@ -282,9 +282,9 @@ impl<A, D> Queue<A, D> {
             if let Some(port) = request.host_ports.iter().find(is_taken) {
                 let message = format!("hostPort {port} is taken by {pod}");
                 let obstacle = if self.is_deleting(&other.key) {
-                    Obstacle::Passing
+                    Obstacle::Temporary
                 } else {
-                    Obstacle::Lasting
+                    Obstacle::Permanent
                 };
                 return Err(obstacle(Refusal::new(
                     Reason::HostPortTaken,
@@ -328,27 +328,22 @@ fn new_veth(
     key: &Key,
     pod: Option<&PodName>,
     inventory: &Inventory,
-    conditions: Conditions<'_>,
+    context: AddContext<'_>,
 ) -> Veth {
     let is_taken =
         |name: &str| inventory.pods().interfaces().any(|(_, other)| other.veth.link == name);
-    Veth { link: pod::link_name(conditions.veth_prefix, key, pod, is_taken), ..Veth::default() }
+    Veth { link: pod::link_name(context.veth_prefix, key, pod, is_taken), ..Veth::default() }
 }
 
-fn allocate_on_cards(
-    key: &Key,
-    request: &Add,
-    inventory: &mut Inventory,
-    conditions: Conditions<'_>,
-) {
+fn allocate_on_cards(key: &Key, request: &Add, inventory: &mut Inventory, context: AddContext<'_>) {
     for ((card, key), number) in inventory.card_keys(key).into_iter().zip(1..) {
         // aws-node derives the link's name from the pod's, with this number after it.
         let numbered = request
             .pod
             .clone()
             .map(|pod| PodName { name: format!("{}.{number}", pod.name), ..pod });
-        let veth = new_veth(&key, numbered.as_ref(), inventory, conditions);
-        inventory.allocate_on_card(card, (&key, request.pod.clone(), veth), conditions.now);
+        let veth = new_veth(&key, numbered.as_ref(), inventory, context);
+        inventory.allocate_on_card(card, (&key, request.pod.clone(), veth), context.now);
     }
 }
 
@@ -361,7 +356,7 @@ fn check_host_ips(request: &Add, families: IpFamilies) -> Result<(), Obstacle> {
     let Some(port) = request.host_ports.iter().find(is_lacking) else { return Ok(()) };
     let message =
         format!("hostPort {port} is in a family that pods have no address of; see ipFamily");
-    Err(Obstacle::Lasting(Refusal::new(Reason::WiringFailed, Code::UNSUPPORTED_FIELD, message)))
+    Err(Obstacle::Permanent(Refusal::new(Reason::WiringFailed, Code::UNSUPPORTED_FIELD, message)))
 }
 
 #[cfg(test)]

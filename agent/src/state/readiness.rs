@@ -71,7 +71,7 @@ mod tests {
     use crate::state::fixtures::{NOW, configuration, unconfirmed_inventory};
 
     fn pool(yaml: &str, trouble: Option<Cause>) -> Summary {
-        Summary { trouble, ..unconfirmed_inventory(&configuration(yaml)).pool.summary(NOW) }
+        Summary { trouble, ..unconfirmed_inventory(&configuration(yaml)).summary(NOW) }
     }
 
     fn throttled() -> Summary {

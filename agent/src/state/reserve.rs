@@ -69,7 +69,7 @@ mod tests {
     fn size(reserve: &Reserve, yaml: &str, kubelet: u32) -> u32 {
         let configuration = configuration(yaml);
         let load = Load { kubelet_max_pods: Some(kubelet), host_network: 2, ..Load::default() };
-        reserve.size(&configuration, &inventory(&configuration).pool.room(NOW), load)
+        reserve.size(&configuration, &inventory(&configuration).room(NOW), load)
     }
 
     #[test]

@@ -122,9 +122,7 @@ impl<'a> Wanted<'a> {
     ) -> Result<Self> {
         let (settings, instance) = (configuration.settings(), &configuration.cache().instance);
         let mut uplinks = vec![primary_uplink(&instance.primary, snapshot)?];
-        let secondary = inventory.pool.links().filter(|eni| eni.id != instance.primary.id);
-        let secondary =
-            secondary.filter_map(|eni| Some((eni, index(eni)?))).chain(inventory.cards.links());
+        let secondary = inventory.sources().secondary_enis();
         uplinks.extend(secondary.filter_map(|(eni, index)| secondary_uplink(eni, index, snapshot)));
         uplinks.extend(inventory.trunking.trunk.iter().filter_map(|it| trunk_uplink(it, snapshot)));
         let interfaces = inventory.pods().interfaces();
@@ -141,7 +139,7 @@ impl<'a> Wanted<'a> {
         let mut stack_ranges = owners_routing::stack_ranges(snapshot, &managed, &vpc);
         stack_ranges.extend(&settings.datapath.stack_ranges);
         stack_ranges.extend(always_on_stack(has_ipv6));
-        let enis: Vec<_> = inventory.pool.ledger().enis().collect();
+        let enis: Vec<_> = inventory.sources().main_enis().collect();
         let of_family = |&family: &IpFamily| {
             let links = managed.iter().map(|link| link.name.as_str()).collect();
             let traffic = FastTraffic { family, links, veth_prefix, stack_ranges: &stack_ranges };
@@ -236,10 +234,6 @@ fn always_on_stack(may_have_egress: bool) -> Vec<IpNet> {
     ALWAYS_ON_STACK.iter().filter_map(|range| range.parse().ok()).flat_map(without_egress).collect()
 }
 
-fn index(eni: &Eni) -> Option<u8> {
-    eni.device_index()?.try_into().ok()
-}
-
 /// It is known before EC2 has answered. If its link has lost the instance's address, it has
 /// whichever of its subnet the link has now.
 fn primary_uplink<'a>(primary: &PrimaryEni, snapshot: &'a Snapshot) -> Result<Uplink<'a>> {
@@ -288,9 +282,7 @@ fn locals(
     pod_links: &[(PodLink<'_>, &Link)],
 ) -> BTreeMap<IpAddr, Local> {
     let node = |eni| Local { holder: Holder::NODE, eni, ..Local::default() };
-    let unused =
-        inventory.pool.unused_addresses().filter_map(|(address, eni)| Some((address, index(eni)?)));
-    let unused = unused.chain(inventory.cards.unused_addresses()).map(|(address, eni)| {
+    let unused = inventory.sources().unused_addresses().map(|(address, eni)| {
         (address.into(), Local { holder: Holder::VACANT, eni, ..Local::default() })
     });
     let mut locals: BTreeMap<_, _> =

@@ -7,28 +7,25 @@ mod remote_causes;
 use std::{
     collections::BTreeMap,
     fs::{self, File, Permissions, TryLockError},
-    io,
+    io, mem,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail};
-use podlane_ipam::{Ledger, Prefix};
 use podlane_policy::{Listing, NamedPort, Reach};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tracing::warn;
 
-use self::ledger::{CarrierLedger, Ipv6Ledger, Record};
+pub use self::ledger::FILES as LEDGER_FILES;
+use self::ledger::Unreadable;
 pub use self::remote_causes::{RemoteCauseFile, read_remote_causes};
 use crate::{
     host::files::{self, STATE},
     settings::Texts,
-    state::{Changes, Configuration, Inventory, NodeCache, Saved},
+    state::{Configuration, Inventory, NodeCache, Saved},
 };
 
-const LEDGER: &str = "ledger.json";
-const IPV6: &str = "ipv6.json";
-const CARRIERS: &str = "carriers.json";
 const NODE_CACHE: &str = "node.json";
 const POLICY: &str = "policy.json";
 const POLICY_RULES: &str = "policy-rules.json";
@@ -50,54 +47,23 @@ pub fn lock() -> Result<File> {
     }
 }
 
-fn assemble(
-    ledger: Option<&Ledger<Record>>,
-    ipv6: Option<Ipv6Ledger>,
-    carriers: Option<CarrierLedger>,
-) -> Saved {
-    let mut saved = Saved::default();
-    ipv6.unwrap_or_default().add_to(&mut saved);
-    saved.ledger = ledger.map(|stored| ledger::split(stored, &mut saved.pods));
-    carriers.unwrap_or_default().add_to(&mut saved);
-    saved
-}
-
-/// Reads the ledgers and changes nothing.
-pub fn read_ledgers() -> Result<Saved> {
-    Ok(assemble(read(LEDGER)?.as_ref(), read(IPV6)?, read(CARRIERS)?))
+/// Reads the ledger, if there is one, and changes nothing.
+pub fn read_ledger() -> Result<Option<Saved>> {
+    ledger::read(STATE.as_ref(), Unreadable::Fail)
 }
 
 pub fn has_ledger() -> bool {
-    path(LEDGER).exists()
+    ledger::exists(STATE.as_ref())
 }
 
-/// Reads the ledgers for the agent, which can do without them.
-pub fn load_ledgers() -> Saved {
-    let saved = assemble(
-        read_or_set_aside(LEDGER).as_ref(),
-        read_or_set_aside(IPV6),
-        read_or_set_aside(CARRIERS),
-    );
-    Saved { ownership: ownership::load(), ..saved }
+/// Reads the ledger for the agent, which can do without it.
+pub fn load_ledger() -> Saved {
+    let saved = ledger::read(STATE.as_ref(), Unreadable::SetAside).ok().flatten();
+    Saved { ownership: ownership::load(), ..saved.unwrap_or_default() }
 }
 
-pub fn save_ledgers(inventory: &Inventory) -> Result<()> {
-    if inventory.prefix.is_some() {
-        save_ipv6_ledger(inventory)?;
-    }
-    if inventory.pods().interfaces().any(|(_, it)| !it.carrier.is_shared()) {
-        write(CARRIERS, &CarrierLedger::of(inventory))?;
-    }
-    save_ledger(inventory)
-}
-
-fn save_ledger(inventory: &Inventory) -> Result<()> {
-    write(LEDGER, &ledger::join(inventory.pool.ledger(), inventory.pods()))
-}
-
-fn save_ipv6_ledger(inventory: &Inventory) -> Result<()> {
-    let claim = inventory.prefix.as_ref().map(Prefix::claim).cloned().unwrap_or_default();
-    write(IPV6, &Ipv6Ledger::of(claim, inventory.pods()))
+pub fn save_ledger(inventory: &Inventory) -> Result<()> {
+    ledger::write(STATE.as_ref(), inventory)
 }
 
 pub fn read_node_cache() -> Result<Option<NodeCache>> {
@@ -154,7 +120,8 @@ pub fn save_policy_rules(listing: &Listing) -> Result<()> {
 /// Writes the files whose content has changed, and tries again after a failure.
 #[derive(Default)]
 pub struct Saver {
-    stale: Changes,
+    is_ledger_stale: bool,
+    has_saved_ledger: bool,
     is_cache_stale: bool,
     ownership: ownership::Writer,
 }
@@ -165,23 +132,17 @@ impl Saver {
         inventory: &mut Inventory,
         configuration: &mut Configuration,
     ) -> Result<()> {
-        let changes = inventory.take_changes();
-        self.stale.ledger |= changes.ledger;
-        self.stale.ipv6 |= changes.ipv6;
-        self.stale.carriers |= changes.carriers;
+        self.is_ledger_stale |= inventory.take_changed();
         self.is_cache_stale |= configuration.take_cache_changed();
-        if self.stale.ledger {
+        if self.is_ledger_stale {
             save_ledger(inventory)?;
-            self.stale.ledger = false;
-            self.ownership.save(&inventory.pool);
+            self.is_ledger_stale = false;
+            if !mem::replace(&mut self.has_saved_ledger, true) {
+                ledger::remove_version_1(STATE.as_ref());
+            }
         }
-        if self.stale.ipv6 {
-            save_ipv6_ledger(inventory)?;
-            self.stale.ipv6 = false;
-        }
-        if self.stale.carriers {
-            write(CARRIERS, &CarrierLedger::of(inventory))?;
-            self.stale.carriers = false;
+        if let Some(ownership) = inventory.take_ownership() {
+            self.ownership.save(ownership);
         }
         if self.is_cache_stale {
             write(NODE_CACHE, configuration.cache())?;
@@ -204,12 +165,16 @@ fn read_from<T: DeserializeOwned>(file: &Path) -> Result<Option<T>> {
     parsed.with_context(|| format!("cannot read {}", file.display()))
 }
 
-/// The kernel and EC2 know enough to do without a file, so a bad one is only kept as evidence.
 fn read_or_set_aside<T: DeserializeOwned>(name: &str) -> Option<T> {
-    read(name).unwrap_or_else(|error| {
-        let aside = path(name).with_extension("unreadable");
+    read_or_set_aside_from(&path(name))
+}
+
+/// The kernel and EC2 know enough to do without a file, so a bad one is only kept as evidence.
+fn read_or_set_aside_from<T: DeserializeOwned>(file: &Path) -> Option<T> {
+    read_from(file).unwrap_or_else(|error| {
+        let aside = file.with_extension("unreadable");
         warn!(error = format!("{error:#}"), kept = %aside.display(), "rebuilding the node's state");
-        let _ = fs::rename(path(name), aside);
+        let _ = fs::rename(file, aside);
         None
     })
 }
@@ -225,26 +190,24 @@ mod tests {
     use super::*;
 
     /// Whether `new` has every field of `old`, with the same value.
-    fn covers(new: &Value, old: &Value) -> bool {
+    pub fn covers(new: &Value, old: &Value) -> bool {
         match old.as_object() {
             Some(fields) => fields.iter().all(|(name, old)| covers(&new[name], old)),
             None => new == old,
         }
     }
 
-    fn opens_whole<T: Serialize + DeserializeOwned>(stored: &str, use_it: fn(T) -> T) {
-        let again = serde_json::to_value(use_it(serde_json::from_str(stored).unwrap())).unwrap();
-        assert!(covers(&again, &serde_json::from_str(stored).unwrap()), "{again:#}");
-    }
-
     /// These files are as an agent wrote them, and never change.
     #[test]
-    fn what_a_release_has_stored_opens_whole() {
-        opens_whole(include_str!("released/ledger-1.json"), |stored| {
-            let mut pods = crate::pod::Pods::default();
-            let addresses = ledger::split(&stored, &mut pods);
-            ledger::join(&addresses, &pods)
-        });
-        opens_whole::<NodeCache>(include_str!("released/node-1.json"), |cache| cache);
+    fn the_node_cache_of_each_release_opens_whole() {
+        for stored in [
+            include_str!("released/1b3ec1d/node.json"),
+            include_str!("released/e16a3f0-dual/node.json"),
+            include_str!("released/e16a3f0-ipv6/node.json"),
+        ] {
+            let again = serde_json::to_value(serde_json::from_str::<NodeCache>(stored).unwrap());
+            let again = again.unwrap();
+            assert!(covers(&again, &serde_json::from_str(stored).unwrap()), "{again:#}");
+        }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use podlane_ipam::{Ownership, Pool};
+use podlane_ipam::Ownership;
 use tracing::warn;
 
 use crate::host::files::{self, LASTING};
@@ -28,11 +28,11 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn save(&mut self, pool: &Pool<()>) {
-        let Some(now) = pool.ownership().filter(|now| self.last.as_ref() != Some(now)) else {
+    pub fn save(&mut self, ownership: Ownership) {
+        if self.last.as_ref() == Some(&ownership) {
             return;
-        };
-        let write = || files::replace(&path(), &serde_json::to_vec(&now)?, 0o600);
+        }
+        let write = || files::replace(&path(), &serde_json::to_vec(&ownership)?, 0o600);
         let outcome = write();
         if let (Err(error), false) = (&outcome, self.is_failing) {
             warn!(
@@ -40,6 +40,6 @@ impl Writer {
                 "after a boot, the pool's addresses and the host's may be confused"
             );
         }
-        (self.last, self.is_failing) = (Some(now), outcome.is_err());
+        (self.last, self.is_failing) = (Some(ownership), outcome.is_err());
     }
 }

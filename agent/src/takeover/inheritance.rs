@@ -84,7 +84,7 @@ pub async fn adopt_pods(
         labels.push((link, Label::of(name.clone(), &interface)));
         inventory.adopt(name, interface, clock::millis())?;
     }
-    store::save_ledgers(inventory)?;
+    store::save_ledger(inventory)?;
     for (link, label) in labels {
         host.set_alias(link, &label.alias()).await?;
     }
@@ -94,7 +94,7 @@ pub async fn adopt_pods(
 /// The network card that a pod's link is on, if its name says that this is a further one.
 fn card_of(inside: &Link, inventory: &Inventory) -> Option<u32> {
     let number: usize = inside.name.strip_prefix(CARD_INTERFACE)?.parse().ok()?;
-    inventory.cards.pools().map(|(card, _)| card).nth(number.checked_sub(1)?)
+    inventory.sources().cards().map(|(card, _)| card).nth(number.checked_sub(1)?)
 }
 
 /// Records the open connections in the flow table.

@@ -11,7 +11,7 @@ use tracing::warn;
 
 use crate::{
     host::{Link, Rule, Snapshot, VLAN_TABLES, processes::read_on_node},
-    pod::{Branch, Source},
+    pod::{AddressOrigin, Branch},
 };
 
 pub const CHECKPOINT: &str = "/var/run/aws-node/ipam.json";
@@ -68,7 +68,7 @@ pub fn find<'a>(snapshot: &'a Snapshot, veth_prefix: &str) -> Vec<Found<'a>> {
     let (egress, own): (Vec<_>, Vec<_>) = snapshot
         .veth_routes()
         .chain(strict_pods(snapshot))
-        .partition(|&(address, _)| Source::of(address) == Source::EgressRange);
+        .partition(|&(address, _)| AddressOrigin::of(address) == AddressOrigin::EgressRange);
     let found = own.into_iter().filter_map(|(address, link)| {
         let (key, name) = match entries
             .iter()

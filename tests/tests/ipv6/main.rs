@@ -3,6 +3,7 @@
 
 mod commands;
 mod egress;
+mod ledger;
 mod prefix;
 mod router;
 mod takeover;

@@ -82,7 +82,7 @@ fn pods_keep_their_addresses_when_the_ledger_is_lost() -> Result<()> {
             anyhow::Ok(["pod", "addresses", "egress_address"].map(|field| row[field].clone()))
         };
         let before = listed()?;
-        for script in ["true", "rm /run/podlane/ledger.json /run/podlane/ipv6.json"] {
+        for script in ["true", "rm /run/podlane/ledger.json"] {
             agent.kill()?;
             lab.sh("node1", script)?;
             agent.start()?;

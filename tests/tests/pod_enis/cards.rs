@@ -54,7 +54,7 @@ fn a_pod_that_asks_has_an_interface_on_each_card_and_the_cards_are_otherwise_emp
     // An agent looks for leaks soon after its start, and has to find the cards' ENIs again.
     let before: BTreeSet<_> = on_other_cards()?.into_iter().collect();
     lab.agent("node1")?.kill()?;
-    lab.sh("node1", "rm /run/podlane/carriers.json")?;
+    lab.sh("node1", "rm /run/podlane/ledger.json")?;
     let tag = "node.k8s.amazonaws.com/instance_id";
     lab.fault(Fault::AddEni(EniSpec::detached().tag(tag, &node.instance_id)))?;
     lab.agent("node1")?.start()?;

@@ -33,7 +33,7 @@ fn killing_the_agent_at_any_step_leaks_nothing_and_opens_nothing() -> Result<()>
     let victim = Victim { site: &site, sandbox, address };
 
     agent.kill()?;
-    lab.sh("node1", "rm /run/podlane/carriers.json")?;
+    lab.sh("node1", "rm /run/podlane/ledger.json")?;
     agent.start()?;
     victim.check_after("ADD").context("with the ledger lost")?;
 

@@ -13,7 +13,7 @@ const REFUSAL: Millis = 50;
 
 pub struct Podlane {
     ec2: Ec2,
-    pool: Pool<()>,
+    pool: Pool,
     call: Option<(Millis, Action, Outcome)>,
     plugged_at: BTreeMap<EniId, Millis>,
     /// Pods that are bound and have no address.
@@ -57,7 +57,7 @@ impl Podlane {
             if now < add.attempt_at {
                 return true;
             }
-            match self.pool.allocate(&key(add.pod), (), now) {
+            match self.pool.allocate(&key(add.pod), now) {
                 Answer::Lease(_) => {
                     account.waited(add.first_at, now);
                     self.expected -= 1;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Pool;
 use crate::{Action, Eni, Millis, Owner, Placement, SecurityGroupId, ledger::Stage};
 
-impl<T> Pool<T> {
+impl Pool {
     fn own_enis(&self) -> impl Iterator<Item = &Eni> {
         self.ledger.enis.values().filter(|eni| {
             matches!(eni.stage, Stage::Attached(_))
@@ -24,7 +24,7 @@ impl<T> Pool<T> {
             let seen = self
                 .seen_tags
                 .get(&eni.id)
-                .filter(|_| !self.doubts.fresh_enis.contains_key(&eni.id));
+                .filter(|_| !self.describe.fresh_enis.contains_key(&eni.id));
             seen.is_some_and(|seen| tags.iter().any(|(key, value)| seen.get(key) != Some(value)))
         };
         let eni = self.own_enis().filter(lacks_some).min_by_key(|eni| eni.device_index())?;

@@ -75,7 +75,7 @@ struct Taken<'a> {
 }
 
 impl<'a> Taken<'a> {
-    fn of<T>(ledger: &'a Ledger<T>, now: Millis) -> Self {
+    fn of(ledger: &'a Ledger, now: Millis) -> Self {
         let mut pods_by_eni = BTreeMap::new();
         for eni in ledger.allocations.values().filter_map(|held| held.eni.as_ref()) {
             *pods_by_eni.entry(eni).or_default() += 1;
@@ -107,7 +107,7 @@ impl<'a> Taken<'a> {
     }
 }
 
-impl<T> Pool<T> {
+impl Pool {
     pub(super) fn census(&self, now: Millis) -> Census<'_> {
         let taken = Taken::of(&self.ledger, now);
         let mut enis: Vec<_> =
@@ -179,7 +179,7 @@ impl<T> Pool<T> {
 
     /// How many more ENIs could be attached right now.
     pub(super) fn vacant_eni_slots(&self, now: Millis) -> u32 {
-        if now < self.doubts.no_eni_slot_until {
+        if now < self.describe.no_eni_slot_until {
             return 0;
         }
         let limit = self.policy.mode().eni_limit(&self.instance.limits);
@@ -216,7 +216,7 @@ impl<T> Pool<T> {
         }
         let slot_size = if self.uses_prefixes() { PREFIX_SIZE } else { 1 };
         let obtainable = census.free + census.cooling + self.growth(census, slot_size, now);
-        let sure = !self.doubts.must_describe && census.enis.iter().all(|eni| !eni.eni.missing);
+        let sure = !self.describe.must_describe && census.enis.iter().all(|eni| !eni.eni.missing);
         (obtainable == 0 && sure).then(|| self.size_limit(census.used))
     }
 

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use ipnet::Ipv4Net;
 
-use super::Pool;
+use super::{Pool, PoolRole};
 use crate::{
     Eni, EniId, EniView, MINUTE, Millis, Owner, SECOND,
     ledger::{Block, Stage},
@@ -22,15 +22,15 @@ pub(crate) const LATE_CALL: Millis = MINUTE;
 /// How long what was given back is remembered.
 const MEMORY: Millis = 15 * MINUTE;
 
-impl<T> Pool<T> {
+impl Pool {
     /// `asked_at` is when the call was started.
     pub(super) fn absorb_enis(&mut self, views: &[EniView], asked_at: Millis, now: Millis) {
-        self.doubts.fresh_blocks.retain(|_, at| asked_at < *at + LAG);
-        self.doubts.fresh_enis.retain(|_, at| asked_at < *at + LAG);
+        self.describe.fresh_blocks.retain(|_, at| asked_at < *at + LAG);
+        self.describe.fresh_enis.retain(|_, at| asked_at < *at + LAG);
         self.ledger.returned.retain(|_, returned| now < returned.at + MEMORY);
         self.ledger.deleted.retain(|_, at| now < *at + MEMORY);
-        if self.doubts.recheck_at.is_some_and(|at| at <= asked_at) {
-            self.doubts.recheck_at = None;
+        if self.describe.recheck_at.is_some_and(|at| at <= asked_at) {
+            self.describe.recheck_at = None;
         }
 
         let is_listed = |id: &EniId| views.iter().any(|view| view.id == *id);
@@ -47,12 +47,12 @@ impl<T> Pool<T> {
         self.seen_tags = views.iter().map(|view| (view.id.clone(), view.tags.clone())).collect();
         self.locate_pods();
         self.update_reserved();
-        self.doubts.unconfirmed_until = 0;
-        self.doubts.must_describe = false;
+        self.describe.unconfirmed_until = 0;
+        self.describe.must_describe = false;
     }
 
     pub(super) fn recheck(&mut self, now: Millis) {
-        self.doubts.recheck_at = Some(now + LAG);
+        self.describe.recheck_at = Some(now + LAG);
     }
 
     /// Points each allocation at the ENI that has its address, where one has.
@@ -71,8 +71,8 @@ impl<T> Pool<T> {
         let Some(eni) = self.ledger.enis.get_mut(id) else { return };
         match eni.stage {
             // The description may be older than the attach, or the ENI may have gone at once.
-            Stage::Attached(_) if self.doubts.fresh_enis.contains_key(id) => {
-                self.doubts.recheck_at.get_or_insert(now + LAG);
+            Stage::Attached(_) if self.describe.fresh_enis.contains_key(id) => {
+                self.describe.recheck_at.get_or_insert(now + LAG);
             }
             Stage::Attached(_) if !eni.missing => {
                 eni.missing = true;
@@ -84,7 +84,7 @@ impl<T> Pool<T> {
                 self.recheck(now);
             }
             Stage::Attached(_) if in_use || eni.owner == Owner::Primary => {}
-            Stage::Attached(_) if self.doubts.recheck_at.is_some() => {}
+            Stage::Attached(_) if self.describe.recheck_at.is_some() => {}
             Stage::Attached(_) if eni.owner == Owner::Podlane => {
                 eni.stage = Stage::Detached { at: now }
             }
@@ -98,7 +98,7 @@ impl<T> Pool<T> {
         let mut eni = self.eni_from(view, Stage::Attached(attachment.clone()));
         let known = self.ledger.enis.remove(&view.id);
         match known.as_ref().map(|known| &known.stage) {
-            Some(Stage::Attached(old)) if self.doubts.fresh_enis.contains_key(&view.id) => {
+            Some(Stage::Attached(old)) if self.describe.fresh_enis.contains_key(&view.id) => {
                 attachment.delete_on_termination |= old.delete_on_termination;
                 eni.stage = Stage::Attached(attachment);
             }
@@ -109,13 +109,15 @@ impl<T> Pool<T> {
                 eni.stage = Stage::Detaching(attachment);
             }
             Some(Stage::Created { .. }) => {
-                self.doubts.fresh_enis.insert(view.id.clone(), now);
+                self.describe.fresh_enis.insert(view.id.clone(), now);
             }
             Some(Stage::Attached(_)) | None => {}
         }
         eni.inherited = known.as_ref().is_none_or(|known| known.inherited);
         let known = known.map(|known| known.blocks).unwrap_or_default();
-        eni.blocks = self.merge_blocks(&known, &view.blocks, asked_at);
+        if self.role == PoolRole::Main || eni.owner != Owner::Primary {
+            eni.blocks = self.merge_blocks(&known, &view.blocks, asked_at);
+        }
         let omitted = known.iter().filter(|(block, _)| !eni.blocks.contains_key(block));
         for (&block, &state) in omitted {
             if state == Block::Releasing {
@@ -134,7 +136,7 @@ impl<T> Pool<T> {
         asked_at: Millis,
     ) -> BTreeMap<Ipv4Net, Block> {
         let overlap = |a: &Ipv4Net, b: &Ipv4Net| a.contains(b) || b.contains(a);
-        let fresh = &self.doubts.fresh_blocks;
+        let fresh = &self.describe.fresh_blocks;
         let mut merged: BTreeMap<_, _> = known
             .iter()
             .filter(|(block, _)| fresh.contains_key(block))

@@ -51,7 +51,7 @@ impl Band {
     }
 }
 
-impl<T> Pool<T> {
+impl Pool {
     pub(super) fn target(&self) -> Target {
         if self.load.draining { Target::WarmIps(0) } else { self.policy.target }
     }

@@ -11,7 +11,7 @@ use crate::{
     ledger::Stage,
 };
 
-impl<T> Pool<T> {
+impl Pool {
     /// The next step for an ENI that has been asked for, but is not attached yet.
     pub(super) fn finish_new_eni(&self, now: Millis) -> Option<Action> {
         if let Some(new) = &self.ledger.unanswered_create {
@@ -20,7 +20,7 @@ impl<T> Pool<T> {
         let enis = || self.ledger.enis.values();
         let eni = enis().find(|eni| matches!(eni.stage, Stage::Created { .. }))?;
         let is_vacant = |index: &u32| {
-            !self.doubts.taken_indexes.contains(index)
+            !self.describe.taken_indexes.contains(index)
                 && enis().all(|eni| eni.device_index() != Some(*index))
         };
         let device_index = (1..u32::MAX).find(is_vacant)?;
@@ -55,8 +55,9 @@ impl<T> Pool<T> {
         let Some(request) = request else { return self.probe(census, goal, now) };
         // A new ENI stays in its subnet for good, so that choice deserves a recent count.
         let at_leisure = goal.needed == 0 || matches!(request, Action::Create(_));
-        let recount = (at_leisure && self.survey.is_old(now))
-            || (self.survey.exhausted().is_some() && self.survey.may_probe(Need::PodsWait, now));
+        let recount = (at_leisure && self.subnet_scan.is_old(now))
+            || (self.subnet_scan.exhausted().is_some()
+                && self.subnet_scan.may_probe(Need::PodsWait, now));
         let recount = recount.then(|| self.allowed(Action::DescribeSubnets, now)).flatten();
         recount.or_else(|| self.allowed(request, now))
     }
@@ -146,6 +147,6 @@ impl<T> Pool<T> {
             (0, Limit::SubnetFull { .. } | Limit::NoSubnet { .. })
         );
         self.allowed(Action::DescribeSubnets, now)
-            .filter(|_| dry && self.survey.may_probe(need, now))
+            .filter(|_| dry && self.subnet_scan.may_probe(need, now))
     }
 }

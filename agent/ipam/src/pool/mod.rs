@@ -6,7 +6,6 @@ mod census;
 mod describe;
 mod goal;
 mod grow;
-mod ipv6;
 mod outcome;
 mod plan;
 mod refusals;
@@ -26,7 +25,9 @@ use ipnet::Ipv4Net;
 pub use report::{EniState, EniSummary, Ipv6Summary, Room, Summary};
 pub use reserved::Ownership;
 
-use self::{backoff::Backoffs, census::Census, refusals::Refusals, subnets::Survey, sweep::Chores};
+use self::{
+    backoff::Backoffs, census::Census, refusals::Refusals, subnets::SubnetScan, sweep::Maintenance,
+};
 pub(crate) use self::{
     backoff::pause,
     describe::{LAG, LATE_CALL},
@@ -76,6 +77,11 @@ impl Load {
     fn others(&self) -> u32 {
         self.host_network + self.branches
     }
+
+    /// Whether kubelet admits no further pod, when `used` pods have an address.
+    pub(crate) fn is_kubelet_full(&self, used: u32) -> bool {
+        self.kubelet_max_pods.is_some_and(|most| used + self.pending() + self.others() >= most)
+    }
 }
 
 /// The answer to an ADD.
@@ -96,11 +102,14 @@ pub struct AddressTaken {
     pub holder: Key,
 }
 
-/// One node's addresses. The crate's documentation says how to drive it.
+/// The IPv4 addresses of one set of ENIs. The crate's documentation says how to drive it.
 #[derive(Debug)]
-pub struct Pool<T> {
-    ledger: Ledger<T>,
+pub struct Pool {
+    ledger: Ledger,
     changed: bool,
+    /// [`Ownership`] may have changed since it was last taken.
+    is_ownership_stale: bool,
+    role: PoolRole,
     instance: Instance,
     policy: Policy,
     load: Load,
@@ -116,18 +125,25 @@ pub struct Pool<T> {
     refusals: Refusals,
     /// The tags of the attached ENIs, as last described.
     seen_tags: BTreeMap<EniId, BTreeMap<String, String>>,
-    doubts: Doubts,
-    survey: Survey,
-    chores: Chores,
+    describe: DescribeState,
+    subnet_scan: SubnetScan,
+    maintenance: Maintenance,
     /// Since when the pool has had something to give back.
     surplus_since: Option<Millis>,
     /// The last failure that stands in the way of new addresses.
     trouble: Option<(Api, Cause)>,
 }
 
-/// The ways in which the ledger and EC2 may differ.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum PoolRole {
+    /// It has the primary ENI's addresses, and looks for every pool's leaked ENIs. A node has one.
+    Main,
+    Auxiliary,
+}
+
+/// How the ledger and EC2 may differ, and so when the ENIs must be described.
 #[derive(Debug, Default)]
-struct Doubts {
+struct DescribeState {
     /// No address is handed out before then, unless EC2 confirms the ledger or proves to be down.
     unconfirmed_until: Millis,
     /// No call may change anything before the ENIs have been described.
@@ -143,10 +159,10 @@ struct Doubts {
     no_eni_slot_until: Millis,
 }
 
-impl<T> Pool<T> {
+impl Pool {
     /// Starts from the saved ledger. Without one, or with another instance's, the addresses that
     /// the ENIs already have rest for a cooldown first, since pods may just have left them.
-    pub fn new(saved: Option<Ledger<T>>, instance: Instance, policy: Policy, start: Start) -> Self {
+    pub fn new(saved: Option<Ledger>, instance: Instance, policy: Policy, start: Start) -> Self {
         let now = start.now;
         let mut rng = fastrand::Rng::with_seed(start.seed);
         let ledger =
@@ -156,25 +172,27 @@ impl<T> Pool<T> {
         let mut pool = Self {
             ledger,
             changed: true,
+            is_ownership_stale: true,
+            role: PoolRole::Main,
             instance,
             policy,
             load: Load::default(),
             ready: BTreeSet::new(),
             host_addresses: BTreeSet::new(),
             start,
-            chores: Chores::new(now, &mut rng),
+            maintenance: Maintenance::new(now, &mut rng),
             rng,
             busy_since: None,
             just_withdrawn: false,
             backoffs: Backoffs::default(),
             refusals: Refusals::default(),
             seen_tags: BTreeMap::new(),
-            doubts: Doubts {
+            describe: DescribeState {
                 unconfirmed_until: now + CONFIRMATION_WAIT,
                 must_describe: true,
-                ..Doubts::default()
+                ..DescribeState::default()
             },
-            survey: Survey::default(),
+            subnet_scan: SubnetScan::default(),
             surplus_since: None,
             trouble: None,
         };
@@ -185,7 +203,18 @@ impl<T> Pool<T> {
         pool
     }
 
-    pub fn ledger(&self) -> &Ledger<T> {
+    /// Like [`Pool::new`], for a pool beside the node's main one. It copies the primary ENI's security
+    /// groups, but takes none of that ENI's addresses and does not look for leaked ENIs.
+    pub fn auxiliary(
+        saved: Option<Ledger>,
+        instance: Instance,
+        policy: Policy,
+        start: Start,
+    ) -> Self {
+        Self { role: PoolRole::Auxiliary, ..Self::new(saved, instance, policy, start) }
+    }
+
+    pub fn ledger(&self) -> &Ledger {
         &self.ledger
     }
 
@@ -206,8 +235,9 @@ impl<T> Pool<T> {
         if policy.placement != self.policy.placement
             || policy.housekeeping.cluster_name != self.policy.housekeeping.cluster_name
         {
-            self.survey = Survey::default();
+            self.subnet_scan = SubnetScan::default();
         }
+        self.is_ownership_stale |= policy.housekeeping != self.policy.housekeeping;
         self.policy = policy;
     }
 
@@ -229,21 +259,25 @@ impl<T> Pool<T> {
         let before = std::mem::replace(&mut self.ready, enis.into_iter().collect());
         // A link that goes may have gone with its ENI, which only EC2 can tell.
         if self.links().any(|eni| before.contains(&eni.id) && !self.ready.contains(&eni.id)) {
-            self.doubts.must_describe = true;
+            self.describe.must_describe = true;
         }
     }
 
-    /// Gives `key` an address. Asking again gives the same one, and keeps the first record.
-    pub fn allocate(&mut self, key: &Key, record: T, now: Millis) -> Answer {
+    /// Gives `key` an address. Asking again gives the same one.
+    pub fn allocate(&mut self, key: &Key, now: Millis) -> Answer {
         let answer = self.offer(key, now);
-        if let Answer::Lease(lease) = &answer
-            && self.ledger.get(key).is_none()
-        {
-            let eni = Some(lease.eni.clone());
-            self.hold(lease.address, Allocation { key: key.clone(), eni, since: now, record });
-            self.ledger.history.note_arrival(now);
+        if let Answer::Lease(lease) = &answer {
+            self.accept(key, lease.clone(), now);
         }
         answer
+    }
+
+    /// Gives `key` the lease that [`Pool::offer`] has just offered it.
+    pub fn accept(&mut self, key: &Key, Lease { address, eni }: Lease, now: Millis) {
+        if self.ledger.get(key).is_none() {
+            self.hold(address, Allocation { key: key.clone(), eni: Some(eni), since: now });
+            self.ledger.history.note_arrival(now);
+        }
     }
 
     /// What [`Pool::allocate`] would answer.
@@ -258,7 +292,7 @@ impl<T> Pool<T> {
         if let Some(limit) = self.reached_limit(&census, now) {
             return Answer::Refuse(Cause::Limit(limit));
         }
-        let confirmed = now >= self.doubts.unconfirmed_until;
+        let confirmed = now >= self.describe.unconfirmed_until;
         let Some(lease) = confirmed.then(|| self.choose(&census, now)).flatten() else {
             return self.explain_shortage(&census, now);
         };
@@ -273,7 +307,7 @@ impl<T> Pool<T> {
 
     /// Whether it is sure to have no ENI of its own, and no pod wants one.
     pub fn is_dormant(&self) -> bool {
-        !self.doubts.must_describe
+        !self.describe.must_describe
             && !self.is_creating()
             && self.load.pending() == 0
             && self.ledger.enis().all(|eni| eni.owner != Owner::Podlane)
@@ -281,13 +315,7 @@ impl<T> Pool<T> {
 
     /// Records that a running pod holds `address`. Do this for every such pod before the first
     /// call of [`Pool::allocate`] or [`Pool::plan`].
-    pub fn adopt(
-        &mut self,
-        key: &Key,
-        address: Ipv4Addr,
-        record: T,
-        now: Millis,
-    ) -> Result<(), AddressTaken> {
+    pub fn adopt(&mut self, key: &Key, address: Ipv4Addr, now: Millis) -> Result<(), AddressTaken> {
         match self.ledger.allocations.get(&address) {
             Some(held) if held.key == *key => return Ok(()),
             Some(held) => return Err(AddressTaken { address, holder: held.key.clone() }),
@@ -306,12 +334,12 @@ impl<T> Pool<T> {
             }
             eni.id.clone()
         });
-        self.hold(address, Allocation { key: key.clone(), eni, since: now, record });
+        self.hold(address, Allocation { key: key.clone(), eni, since: now });
         Ok(())
     }
 
     /// Ends `key`'s allocation, if it has one, and starts its address cooling.
-    pub fn release(&mut self, key: &Key, now: Millis) -> Option<(Ipv4Addr, Allocation<T>)> {
+    pub fn release(&mut self, key: &Key, now: Millis) -> Option<(Ipv4Addr, Allocation)> {
         let (address, _) = self.ledger.get(key)?;
         self.ledger.rested_at.insert(address, now + self.policy.housekeeping.cooldown);
         self.changed = true;
@@ -325,16 +353,16 @@ impl<T> Pool<T> {
         let has_address = census.enis.iter().any(|eni| eni.ready && eni.free > 0);
         let can_get_one =
             self.is_primary_ready() && self.trouble.is_none() && self.room(now).pods > 0;
-        now >= self.doubts.unconfirmed_until && (has_address || can_get_one || census.used > 0)
+        now >= self.describe.unconfirmed_until && (has_address || can_get_one || census.used > 0)
     }
 
     pub fn is_primary_ready(&self) -> bool {
         self.ready.contains(&self.instance.primary.id)
     }
 
-    fn hold(&mut self, address: Ipv4Addr, allocation: Allocation<T>) {
+    fn hold(&mut self, address: Ipv4Addr, allocation: Allocation) {
         self.ledger.rested_at.remove(&address);
-        self.ledger.reserved.remove(&address);
+        self.is_ownership_stale |= self.ledger.reserved.remove(&address);
         self.ledger.allocations.insert(address, allocation);
         self.changed = true;
     }
@@ -365,7 +393,7 @@ impl<T> Pool<T> {
                 Answer::Refuse(cause.clone())
             }
             (Some((_, cause)), _) => Answer::Wait(cause.clone()),
-            (None, _) if self.doubts.must_describe => Answer::Wait(Cause::AwaitingEc2),
+            (None, _) if self.describe.must_describe => Answer::Wait(Cause::AwaitingEc2),
             (None, Some(eni)) if eni.is_attached() => {
                 Answer::Wait(Cause::LinkNotReady { eni: eni.eni.id.clone() })
             }
@@ -373,7 +401,7 @@ impl<T> Pool<T> {
             (None, None) => Answer::Wait(match self.supply(census, now) {
                 (0, _) if census.cooling > 0 => Cause::Cooling { addresses: census.cooling },
                 (0, limit) => Cause::Limit(limit),
-                _ => self.survey.exhausted().map_or(Cause::AwaitingEc2, Cause::Limit),
+                _ => self.subnet_scan.exhausted().map_or(Cause::AwaitingEc2, Cause::Limit),
             }),
         }
     }

@@ -12,15 +12,15 @@ use crate::{
 /// How long to insist on attaching or deleting an ENI that EC2 says is absent or in use.
 const PATIENCE: Millis = 2 * MINUTE;
 
-impl<T> Pool<T> {
+impl Pool {
     /// Reports the outcome of the action that [`Pool::plan`] gave last.
     pub fn complete(&mut self, action: &Action, outcome: Outcome, now: Millis) {
         let asked_at = self.busy_since.take().unwrap_or(now);
         self.ledger.in_flight = None;
-        self.changed = true;
+        (self.changed, self.is_ownership_stale) = (true, true);
         let api = action.api();
         if *action == Action::DescribeSubnets {
-            self.survey.tried(now, &mut self.rng);
+            self.subnet_scan.tried(now, &mut self.rng);
         }
         match outcome {
             Ok(reply) => {
@@ -48,7 +48,7 @@ impl<T> Pool<T> {
         }
         self.backoffs.failed(api, now, &mut self.rng);
         let blocks_growth = match action {
-            Action::DescribeEnis => self.doubts.must_describe,
+            Action::DescribeEnis => self.describe.must_describe,
             Action::Assign { .. } | Action::Create(_) | Action::Attach { .. } => true,
             _ => false,
         };
@@ -56,7 +56,7 @@ impl<T> Pool<T> {
             self.trouble = Some((api, Cause::of(api, failure)));
         }
         if api == Api::DescribeNetworkInterfaces && *failure != Failure::Throttled {
-            self.doubts.unconfirmed_until = 0;
+            self.describe.unconfirmed_until = 0;
         }
     }
 
@@ -72,8 +72,8 @@ impl<T> Pool<T> {
             (&Action::Attach { ref eni, device_index }, Reply::Attached(id)) => {
                 let attachment = Attachment { id, device_index, delete_on_termination: false };
                 self.set_stage(eni, Stage::Attached(attachment));
-                self.doubts.fresh_enis.insert(eni.clone(), now);
-                self.doubts.taken_indexes.clear();
+                self.describe.fresh_enis.insert(eni.clone(), now);
+                self.describe.taken_indexes.clear();
             }
             (Action::DeleteOnTermination { eni, .. }, _) => {
                 if let Some(Stage::Attached(attachment)) =
@@ -128,7 +128,7 @@ impl<T> Pool<T> {
                 self.ledger.returned.extend(blocks.iter().map(|&block| (block, returned)));
             }
             // An assign call without an answer ends here too: it is never repeated blindly.
-            _ => self.doubt(now),
+            _ => self.schedule_describe(now),
         }
     }
 
@@ -147,8 +147,8 @@ impl<T> Pool<T> {
 
     /// Says that the ENIs may differ from the ledger. They are described before the next change, and
     /// again once descriptions have caught up.
-    pub fn doubt(&mut self, now: Millis) {
-        self.doubts.must_describe = true;
+    pub fn schedule_describe(&mut self, now: Millis) {
+        self.describe.must_describe = true;
         self.recheck(now);
     }
 
@@ -179,14 +179,14 @@ impl<T> Pool<T> {
             let state = if now < until { Block::Quarantined { until } } else { Block::Held };
             eni.blocks.insert(block, state);
             self.ledger.requested.insert(block);
-            self.doubts.fresh_blocks.insert(block, now);
+            self.describe.fresh_blocks.insert(block, now);
         }
         let subnet = eni.subnet_id.clone();
         self.note_granted(&subnet, amount);
         self.locate_pods();
         self.trouble = None;
         if blocks.iter().copied().map(size).sum::<u32>() < amount.addresses() {
-            self.doubt(now);
+            self.schedule_describe(now);
         }
     }
 
@@ -207,7 +207,7 @@ impl<T> Pool<T> {
             _ if failure.is_before_ec2() => {}
             _ => {
                 if self.ledger.unanswered_create.take().is_some() {
-                    self.chores.sweep_at = Some(now + LATE_CALL);
+                    self.maintenance.sweep_at = Some(now + LATE_CALL);
                 }
                 if matches!(failure, Failure::SubnetFull | Failure::NoFreePrefix) {
                     self.note_refused(&new.subnet, new.amount, now);
@@ -222,19 +222,19 @@ impl<T> Pool<T> {
         match failure {
             Failure::Unreachable(_) => {
                 give_up = false;
-                self.doubt(now);
+                self.schedule_describe(now);
             }
             Failure::NotFound => {}
             Failure::IndexTaken => {
-                self.doubts.taken_indexes.insert(device_index);
-                self.doubt(now);
+                self.describe.taken_indexes.insert(device_index);
+                self.schedule_describe(now);
             }
             Failure::NoEniSlot | Failure::EniFull => {
                 give_up = true;
-                self.doubts.no_eni_slot_until = now + MINUTE;
-                self.doubt(now);
+                self.describe.no_eni_slot_until = now + MINUTE;
+                self.schedule_describe(now);
             }
-            _ => self.doubt(now),
+            _ => self.schedule_describe(now),
         }
         if give_up {
             self.set_stage(id, Stage::Detached { at: now });
@@ -244,7 +244,7 @@ impl<T> Pool<T> {
     pub(super) fn note_returned(&mut self, block: Ipv4Net, now: Millis) {
         let unsafe_until = self.ledger.returned.get(&block).map_or(0, |old| old.unsafe_until);
         self.ledger.returned.insert(block, Returned { at: now, unsafe_until });
-        self.doubts.fresh_blocks.remove(&block);
+        self.describe.fresh_blocks.remove(&block);
     }
 
     fn unassigned(&mut self, id: &EniId, blocks: &[Ipv4Net], now: Millis) {
@@ -258,7 +258,7 @@ impl<T> Pool<T> {
     }
 
     fn deleted(&mut self, id: &EniId, now: Millis) {
-        self.chores.strays.retain(|stray| stray != id);
+        self.maintenance.strays.retain(|stray| stray != id);
         self.ledger.deleted.insert(id.clone(), now);
         if let Some(eni) = self.ledger.enis.remove(id) {
             let addresses = 1 + eni.blocks().map(size).sum::<u32>();
@@ -271,13 +271,13 @@ impl<T> Pool<T> {
         match (stage, failure) {
             (_, Failure::NotFound) => self.deleted(id, now),
             // The next sweep finds a stray again if it is still one.
-            (None, _) => self.chores.strays.retain(|stray| stray != id),
+            (None, _) => self.maintenance.strays.retain(|stray| stray != id),
             // Somebody has attached it elsewhere.
             (Some(Stage::Detached { at }), Failure::InUse) if at + PATIENCE <= now => {
                 self.ledger.enis.remove(id);
                 self.recheck(now);
             }
-            (Some(_), Failure::InUse) if self.doubts.recheck_at.is_none() => self.recheck(now),
+            (Some(_), Failure::InUse) if self.describe.recheck_at.is_none() => self.recheck(now),
             _ => {}
         }
     }

@@ -6,7 +6,7 @@ use crate::{
     ledger::{Block, Stage},
 };
 
-impl<T> Pool<T> {
+impl Pool {
     /// The EC2 call to start now, if any. Save the ledger before starting it, and report its
     /// outcome with [`Pool::complete`]; until then there is no other.
     pub fn plan(&mut self, now: Millis) -> Option<Action> {
@@ -19,7 +19,7 @@ impl<T> Pool<T> {
         let mut action = self.next_action(now)?;
         self.withdraw(&mut action);
         self.busy_since = Some(now);
-        self.chores.keep_quiet(now);
+        self.maintenance.keep_quiet(now);
         if action.is_recorded() {
             self.ledger.in_flight = Some(action.clone());
             self.changed = true;
@@ -36,22 +36,22 @@ impl<T> Pool<T> {
             _ => None,
         });
         let timers = [
-            Some(self.doubts.unconfirmed_until),
-            Some(self.doubts.no_eni_slot_until),
+            Some(self.describe.unconfirmed_until),
+            Some(self.describe.no_eni_slot_until),
             Some(self.ledger.blind_until),
-            self.doubts.recheck_at,
-            self.chores.sweep_at,
+            self.describe.recheck_at,
+            self.maintenance.sweep_at,
             self.surplus_since.map(|since| since + self.linger()),
             self.ledger.history.next_expiry(),
         ];
         (timers.into_iter().flatten())
             .chain(self.ledger.rested_at.values().copied())
             .chain(self.backoffs.deadlines(self.load.pending() > 0))
-            .chain(self.survey.deadlines())
+            .chain(self.subnet_scan.deadlines())
             .chain(self.quarantines())
             .chain(deletions)
             .filter(|&at| at > now)
-            .fold(self.chores.round_at.max(now + crate::SECOND), Millis::min)
+            .fold(self.maintenance.round_at.max(now + crate::SECOND), Millis::min)
     }
 
     fn quarantines(&self) -> impl Iterator<Item = Millis> + '_ {
@@ -63,13 +63,13 @@ impl<T> Pool<T> {
     }
 
     fn next_action(&mut self, now: Millis) -> Option<Action> {
-        if self.doubts.must_describe {
+        if self.describe.must_describe {
             return self.allowed(Action::DescribeEnis, now);
         }
         if !self.policy.housekeeping.provisions {
             return self.due_recheck(now).or_else(|| self.next_round_without_changes(now));
         }
-        if self.survey.tried_at.is_none() {
+        if self.subnet_scan.tried_at.is_none() {
             return Some(Action::DescribeSubnets);
         }
         let census = self.census(now);
@@ -92,18 +92,18 @@ impl<T> Pool<T> {
         if satisfied {
             self.trouble = None;
         }
-        if must_look && self.doubts.recheck_at.is_none() {
+        if must_look && self.describe.recheck_at.is_none() {
             self.recheck(now);
         }
 
         self.surplus_since = surplus.as_ref().map(|_| self.surplus_since.unwrap_or(now));
         let lingered = self.surplus_since.is_some_and(|since| since + self.linger() <= now);
         due.or_else(|| self.allowed(surplus?, now).filter(|_| lingered))
-            .or_else(|| self.next_chore(now))
+            .or_else(|| self.next_maintenance(now))
     }
 
     fn due_recheck(&self, now: Millis) -> Option<Action> {
-        let is_due = self.quarantines().chain(self.doubts.recheck_at).any(|at| at <= now);
+        let is_due = self.quarantines().chain(self.describe.recheck_at).any(|at| at <= now);
         self.allowed(Action::DescribeEnis, now).filter(|_| is_due)
     }
 

@@ -11,45 +11,45 @@ use crate::{Action, Amount, EniId, MINUTE, Millis, SubnetId};
 const MEMORY: Millis = 15 * MINUTE;
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Source {
+enum Supplier {
     Eni(EniId),
     NewEniIn(SubnetId),
 }
 
 /// Where a request draws from, and whether it asks for prefixes.
-type Way = (Source, bool);
+type RequestKind = (Supplier, bool);
 
-fn way(action: &Action) -> Option<Way> {
-    let (source, amount) = match action {
-        Action::Assign { eni, amount } => (Source::Eni(eni.clone()), amount),
-        Action::Create(new) => (Source::NewEniIn(new.subnet.clone()), &new.amount),
+fn kind_of(action: &Action) -> Option<RequestKind> {
+    let (supplier, amount) = match action {
+        Action::Assign { eni, amount } => (Supplier::Eni(eni.clone()), amount),
+        Action::Create(new) => (Supplier::NewEniIn(new.subnet.clone()), &new.amount),
         _ => return None,
     };
-    Some((source, matches!(amount, Amount::Prefixes(_))))
+    Some((supplier, matches!(amount, Amount::Prefixes(_))))
 }
 
-/// How often each way has been refused lately, and when last.
+/// How often each kind of request has been refused lately, and when last.
 #[derive(Debug, Default)]
-pub(super) struct Refusals(BTreeMap<Way, (u32, Millis)>);
+pub(super) struct Refusals(BTreeMap<RequestKind, (u32, Millis)>);
 
 impl Refusals {
     pub fn note(&mut self, action: &Action, now: Millis) {
         self.0.retain(|_, (_, at)| now < *at + MEMORY);
-        if let Some(way) = way(action) {
-            let refused = self.0.entry(way).or_default();
+        if let Some(kind) = kind_of(action) {
+            let refused = self.0.entry(kind).or_default();
             *refused = (refused.0.saturating_add(1), now);
         }
     }
 
     pub fn forget(&mut self, action: &Action) {
-        if let Some(way) = way(action) {
-            self.0.remove(&way);
+        if let Some(kind) = kind_of(action) {
+            self.0.remove(&kind);
         }
     }
 
     /// How often `action` has been refused again after the first time.
     pub fn repeats(&self, action: &Action, now: Millis) -> u32 {
-        let refused = way(action).and_then(|way| self.0.get(&way));
+        let refused = kind_of(action).and_then(|kind| self.0.get(&kind));
         refused.filter(|(_, at)| now < at + MEMORY).map_or(0, |(count, _)| count - 1)
     }
 

@@ -113,7 +113,7 @@ pub struct EniSummary {
     pub prefixes: Vec<Ipv4Net>,
 }
 
-impl<T> Pool<T> {
+impl Pool {
     pub fn room(&self, now: Millis) -> Room {
         self.room_of(&self.census(now), now)
     }
@@ -133,13 +133,8 @@ impl<T> Pool<T> {
             limit,
             used: census.used,
             capacity: by_pods.into_iter().chain(self.policy.max_ips).fold(by_size, u32::min),
-            kubelet_full: self.is_kubelet_full(census.used),
+            kubelet_full: self.load.is_kubelet_full(census.used),
         }
-    }
-
-    pub(super) fn is_kubelet_full(&self, used: u32) -> bool {
-        let on_node = used + self.load.pending() + self.load.others();
-        self.load.kubelet_max_pods.is_some_and(|most| on_node >= most)
     }
 
     /// The unused addresses and those that the pool could still get, and what stops it there.
@@ -171,7 +166,7 @@ impl<T> Pool<T> {
         let mut enis: Vec<_> = census.enis.iter().map(|eni| self.summarise(eni)).collect();
         enis.sort_by_key(|eni| eni.device_index.unwrap_or(u32::MAX));
         let known = &self.ledger.enis;
-        let is_lost = |&(address, held): &(Ipv4Addr, &Allocation<T>)| {
+        let is_lost = |&(address, held): &(Ipv4Addr, &Allocation)| {
             // Its own ENI nearly always has it, so that is asked first.
             let own = held.eni.as_ref().and_then(|id| known.get(id));
             !known.is_empty()
@@ -197,7 +192,7 @@ impl<T> Pool<T> {
             reserved: self.ledger.reserved.iter().copied().collect(),
             subnets: self.free_by_subnet(&census),
             subnets_age_seconds: self
-                .survey
+                .subnet_scan
                 .tried_at
                 .map(|at| now.saturating_sub(at) / crate::SECOND),
             enis,

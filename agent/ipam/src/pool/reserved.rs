@@ -27,9 +27,14 @@ pub struct Ownership {
     reserved: BTreeSet<Ipv4Addr>,
 }
 
-impl<T> Pool<T> {
-    /// `None` until EC2 has described the ENIs.
-    pub fn ownership(&self) -> Option<Ownership> {
+impl Pool {
+    /// The ownership to store, if it may have changed since the last call. It lists every block, so it
+    /// is made when EC2 has answered or the operator's addresses have changed, and never for an ADD.
+    /// There is none until EC2 has described the ENIs.
+    pub fn take_ownership(&mut self) -> Option<Ownership> {
+        if !std::mem::take(&mut self.is_ownership_stale) {
+            return None;
+        }
         let ledger = &self.ledger;
         let blocks = ledger.enis().filter(|eni| self.manages(eni)).flat_map(Eni::blocks);
         let is_pools =
@@ -58,13 +63,13 @@ impl<T> Pool<T> {
         let is_in_vpc =
             |address| self.instance.vpc_ranges.iter().any(|range| range.contains(&address));
         let mut new = addresses.difference(&self.host_addresses);
-        self.doubts.must_describe |= new.any(|&address| is_in_vpc(address) && !is_known(address));
+        self.describe.must_describe |= new.any(|&address| is_in_vpc(address) && !is_known(address));
         self.host_addresses = addresses;
         self.update_reserved();
     }
 
     /// An older ledger does not say what podlane asked for. Prefixes and its own ENIs' addresses are
-    /// the pool's beyond doubt.
+    /// certainly the pool's.
     pub(super) fn infer_requested(&mut self) {
         if !std::mem::replace(&mut self.ledger.knows_requested, true) {
             for eni in self.ledger.enis.values() {
@@ -88,8 +93,10 @@ impl<T> Pool<T> {
         let kept = ledger.reserved.iter().filter(|&&address| is_unsure || is_listed(address));
         let found = self.host_addresses.iter().filter(|&&address| is_listed(address));
         let reserved = kept.chain(found).filter(|address| !is_pools(address)).copied().collect();
-        self.changed |= ledger.reserved != reserved;
-        ledger.reserved = reserved;
+        if ledger.reserved != reserved {
+            ledger.reserved = reserved;
+            (self.changed, self.is_ownership_stale) = (true, true);
+        }
     }
 
     /// The addresses that EC2 has confirmed for the pool, and that no pod has.

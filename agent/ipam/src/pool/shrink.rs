@@ -19,7 +19,7 @@ pub(super) const DETACH_TIME: Millis = 2500;
 /// An ENI goes only if the others take this many pods more than the lead, or it would flap.
 const ENI_HYSTERESIS: u32 = 3;
 
-impl<T> Pool<T> {
+impl Pool {
     /// The next step for whatever has been withdrawn from the pool, but is still EC2's to take.
     pub(super) fn finish_leaving(&self, now: Millis) -> Option<Action> {
         self.ledger.enis.values().find_map(|eni| {

@@ -13,7 +13,7 @@ const COUNT_LIFETIME: Millis = 5 * MINUTE;
 
 /// When the subnets were last counted, and when they may be again.
 #[derive(Debug, Default)]
-pub(super) struct Survey {
+pub(super) struct SubnetScan {
     /// When EC2 was last asked, whether or not it answered.
     pub tried_at: Option<Millis>,
     /// Whether the ledger's subnets are all there are.
@@ -34,7 +34,7 @@ pub(super) enum Need {
     BelowTarget,
 }
 
-impl Survey {
+impl SubnetScan {
     pub fn exhausted(&self) -> Option<Limit> {
         self.full.clone().map(|subnet| Limit::SubnetFull { subnets: vec![subnet] })
     }
@@ -66,7 +66,7 @@ impl Survey {
     }
 }
 
-impl<T> Pool<T> {
+impl Pool {
     pub(super) fn subnet_role(&self, id: &SubnetId) -> SubnetRole {
         self.ledger.subnets.get(id).map(|subnet| subnet.role).unwrap_or_default()
     }
@@ -94,7 +94,7 @@ impl<T> Pool<T> {
             }
             Placement::Custom { subnets, .. } if !subnets.is_empty() => subnets
                 .iter()
-                .filter(|id| !self.survey.complete || known.contains_key(id))
+                .filter(|id| !self.subnet_scan.complete || known.contains_key(id))
                 .collect(),
             Placement::Node { .. } | Placement::Custom { .. } => vec![own],
             Placement::AwaitingEniConfig => Vec::new(),
@@ -151,7 +151,7 @@ impl<T> Pool<T> {
             (view.id, Subnet { free: Some(view.free), role, fragmented })
         });
         self.ledger.subnets = subnets.collect();
-        self.survey.complete = true;
+        self.subnet_scan.complete = true;
     }
 
     /// Notes that `taken` addresses have left the subnet, or come back to it if negative.
@@ -163,7 +163,7 @@ impl<T> Pool<T> {
 
     pub(super) fn note_granted(&mut self, id: &SubnetId, amount: Amount) {
         self.note_taken(id, amount.addresses().into());
-        self.survey.grew();
+        self.subnet_scan.grew();
         if let (Amount::Prefixes(_), Some(subnet)) = (amount, self.ledger.subnets.get_mut(id)) {
             subnet.fragmented = None;
         }
@@ -175,7 +175,7 @@ impl<T> Pool<T> {
         match amount {
             Amount::Addresses(asked) => {
                 subnet.free = Some(asked / 2);
-                self.survey.full = Some(id.clone());
+                self.subnet_scan.full = Some(id.clone());
             }
             Amount::Prefixes(1) => {
                 let since = subnet.fragmented.map_or(now, |fragmented| fragmented.since);

@@ -1,6 +1,6 @@
 //! What an idle node does: one look at EC2 every five minutes or more, some of them for leaks.
 
-use super::Pool;
+use super::{Pool, PoolRole};
 use crate::{Action, EniId, EniView, MINUTE, Millis, SECOND, tags};
 
 /// The least time between two calls of an idle node.
@@ -14,7 +14,7 @@ const GRACE_SECONDS: u64 = 5 * 60;
 const MOST_PER_SWEEP: usize = 5;
 
 #[derive(Debug)]
-pub(super) struct Chores {
+pub(super) struct Maintenance {
     /// A sweep outside the rounds: after a start, or after losing track of an ENI.
     pub sweep_at: Option<Millis>,
     pub round_at: Millis,
@@ -23,17 +23,17 @@ pub(super) struct Chores {
     pub strays: Vec<EniId>,
 }
 
-impl Chores {
+impl Maintenance {
     pub fn new(now: Millis, rng: &mut fastrand::Rng) -> Self {
-        let mut chores = Self {
+        let mut maintenance = Self {
             sweep_at: Some(now + rng.u64(2 * SECOND..4 * SECOND)),
             round_at: 0,
             latest_round_at: 0,
             round: rng.u32(..ROUNDS),
             strays: Vec::new(),
         };
-        chores.postpone_round(now, rng);
-        chores
+        maintenance.postpone_round(now, rng);
+        maintenance
     }
 
     fn postpone_round(&mut self, now: Millis, rng: &mut fastrand::Rng) {
@@ -47,21 +47,23 @@ impl Chores {
     }
 }
 
-impl<T> Pool<T> {
-    pub(super) fn next_chore(&mut self, now: Millis) -> Option<Action> {
-        if let Some(eni) = self.chores.strays.last().cloned() {
+impl Pool {
+    pub(super) fn next_maintenance(&mut self, now: Millis) -> Option<Action> {
+        if let Some(eni) = self.maintenance.strays.last().cloned() {
             return self.allowed(Action::Delete { eni }, now);
         }
-        if self.chores.sweep_at.is_some_and(|at| at <= now) {
-            self.chores.sweep_at = None;
+        if self.maintenance.sweep_at.take_if(|at| *at <= now).is_some()
+            && self.role == PoolRole::Main
+        {
             return Some(self.sweep(true));
         }
-        if now < self.chores.round_at {
+        if now < self.maintenance.round_at {
             return None;
         }
-        self.chores.postpone_round(now, &mut self.rng);
-        self.chores.round = (self.chores.round + 1) % ROUNDS;
-        Some(match self.chores.round {
+        self.maintenance.postpone_round(now, &mut self.rng);
+        self.maintenance.round = (self.maintenance.round + 1) % ROUNDS;
+        Some(match self.maintenance.round {
+            0 | 5 if self.role == PoolRole::Auxiliary => return None,
             0 => self.sweep(true),
             5 => self.sweep(false),
             // Other nodes may need the spare addresses that this one took while there were plenty.
@@ -71,10 +73,15 @@ impl<T> Pool<T> {
     }
 
     pub(super) fn next_round_without_changes(&mut self, now: Millis) -> Option<Action> {
-        (self.chores.round_at <= now).then(|| {
-            self.chores.postpone_round(now, &mut self.rng);
+        (self.maintenance.round_at <= now).then(|| {
+            self.maintenance.postpone_round(now, &mut self.rng);
             Action::DescribeEnis
         })
+    }
+
+    /// Keeps the sweep that has just been answered from deleting ENIs that another pool may own.
+    pub fn spare_strays(&mut self, is_spared: impl Fn(&EniId) -> bool) {
+        self.maintenance.strays.retain(|stray| !is_spared(stray));
     }
 
     fn swept_cluster(&self) -> Option<&String> {
@@ -111,6 +118,6 @@ impl<T> Pool<T> {
         // One of our own may be the result of a create call whose repeat is still to come.
         let own = views.iter().filter(is_own).filter(|_| self.ledger.unanswered_create.is_none());
         let others = views.iter().filter(is_abandoned).take(MOST_PER_SWEEP);
-        self.chores.strays = others.chain(own).map(|view| view.id.clone()).collect();
+        self.maintenance.strays = others.chain(own).map(|view| view.id.clone()).collect();
     }
 }

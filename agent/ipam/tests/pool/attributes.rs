@@ -45,8 +45,7 @@ fn a_role_that_may_not_tag_still_gets_addresses() {
 #[test]
 fn a_ledger_that_is_saved_during_a_tag_call_names_no_call_that_the_last_release_lacks() {
     let mut ec2 = Ec2::launch("t3.small", "10.0.0.0/22");
-    let mut pool =
-        podlane_ipam::Pool::<()>::new(None, ec2.instance.clone(), in_cluster(0), start(0, 1));
+    let mut pool = podlane_ipam::Pool::new(None, ec2.instance.clone(), in_cluster(0), start(0, 1));
     loop {
         match pool.plan(0).unwrap() {
             Action::Tag { .. } => break,
@@ -63,7 +62,7 @@ fn enis_follow_the_primarys_security_groups_unless_the_settings_name_theirs() {
         let mut node = SimulatedNode::new("t3.small", Policy { placement, ..warm_ips(4) });
         let primary = node.ec2.instance.primary.id.clone();
         node.ec2.eni(&primary).unwrap().security_groups = groups(&["sg-new"]);
-        node.pool.doubt(node.now);
+        node.pool.schedule_describe(node.now);
         node.run(2 * SECOND);
         let secondary = node.ec2.attached().find(|eni| eni.id != primary).unwrap();
         assert_eq!(secondary.security_groups, groups(&[expected]));

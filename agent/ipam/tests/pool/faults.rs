@@ -1,10 +1,10 @@
 //! Failed calls, restarts, leaks and changes from outside.
 
-use podlane_ipam::{Action, Amount, Answer, Api, Cause, Failure, Ledger, Policy, tags};
+use podlane_ipam::{Action, Amount, Answer, Api, Cause, Failure, Policy, Pool, tags};
 
 use crate::{
     ec2::Ec2,
-    simulated_node::{Fault, MINUTE, SECOND, SimulatedNode, UNIX_AT_BOOT, key, warm_ips},
+    simulated_node::{Fault, MINUTE, SECOND, SimulatedNode, UNIX_AT_BOOT, key, start, warm_ips},
 };
 
 #[test]
@@ -115,22 +115,38 @@ fn without_a_ledger_running_pods_are_kept_and_other_addresses_cool_first() {
 fn repeated_adds_and_dels_change_nothing() {
     let mut node = SimulatedNode::new("t3.micro", warm_ips(0));
     node.add(1).unwrap();
-    let again = node.pool.allocate(&key(0), (), node.now);
+    let again = node.pool.allocate(&key(0), node.now);
     assert!(matches!(again, Answer::Lease(lease) if lease.address == node.newest()));
     node.delete(1);
     node.add(2).unwrap();
     assert!(node.pool.release(&key(0), node.now).is_none());
     assert_eq!(node.pool.ledger().allocations().count(), 2);
-    assert!(node.pool.adopt(&key(7), node.newest(), (), node.now).is_err());
+    assert!(node.pool.adopt(&key(7), node.newest(), node.now).is_err());
 }
 
 #[test]
-fn a_ledger_of_another_format_is_refused() {
-    let node = SimulatedNode::new("t3.micro", warm_ips(0));
-    let mut stored = serde_json::to_value(node.pool.ledger()).unwrap();
-    stored["version"] = 2.into();
-    let error = serde_json::from_value::<Ledger<()>>(stored).unwrap_err();
-    assert!(error.to_string().contains("format 2"), "{error}");
+fn ownership_is_listed_when_ec2_has_answered_and_not_for_an_add() {
+    let mut node = SimulatedNode::new("m5.large", warm_ips(2));
+    let before = node.pool.take_ownership().unwrap();
+    assert!(matches!(node.pool.allocate(&key(0), node.now), Answer::Lease(_)));
+    assert_eq!(node.pool.take_ownership(), None);
+    node.run(MINUTE);
+    assert_ne!(node.pool.take_ownership().unwrap(), before);
+}
+
+#[test]
+fn an_auxiliary_pool_leaves_the_primary_enis_addresses_and_the_sweeps_to_the_main_one() {
+    let mut node = SimulatedNode::new("m5.large", warm_ips(2));
+    let (instance, of_main) = (node.ec2.instance.clone(), node.ec2.pool().collect::<Vec<_>>());
+    let policy = node.pool.policy().for_other_card();
+    node.pool = Pool::auxiliary(None, instance, policy, start(node.now, 2));
+    node.calls.clear();
+    node.add(1).unwrap();
+    node.run(180 * MINUTE);
+    assert!(!of_main.contains(&node.newest()));
+    assert_eq!(node.pool.summary(node.now).total, 1);
+    assert_eq!(node.size(), (2, 3));
+    assert!(!node.calls.iter().any(|(_, call)| matches!(call, Action::FindStrays { .. })));
 }
 
 #[test]

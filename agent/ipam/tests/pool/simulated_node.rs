@@ -34,7 +34,7 @@ pub enum Fault {
 
 pub struct SimulatedNode {
     pub ec2: Ec2,
-    pub pool: Pool<()>,
+    pub pool: Pool,
     pub now: Millis,
     pub load: Load,
     pub calls: Vec<(Millis, Action)>,
@@ -76,11 +76,11 @@ impl SimulatedNode {
         self.restart_from(Some(serde_json::from_str(&saved).unwrap()));
     }
 
-    pub fn restart_from(&mut self, ledger: Option<Ledger<()>>) {
+    pub fn restart_from(&mut self, ledger: Option<Ledger>) {
         let (instance, policy) = (self.ec2.instance.clone(), self.pool.policy().clone());
         self.pool = Pool::new(ledger, instance, policy, start(self.now, self.now));
         for &(pod, address) in &self.pods {
-            self.pool.adopt(&key(pod), address, (), self.now).unwrap();
+            self.pool.adopt(&key(pod), address, self.now).unwrap();
         }
     }
 
@@ -137,7 +137,7 @@ impl SimulatedNode {
     fn serve(&mut self) {
         self.pool.set_ready(self.ec2.attached().map(|eni| eni.id.clone()));
         for (pod, deadline) in std::mem::take(&mut self.waiting) {
-            match self.pool.allocate(&key(pod), (), self.now) {
+            match self.pool.allocate(&key(pod), self.now) {
                 Answer::Lease(lease) => self.pods.push((pod, lease.address)),
                 Answer::Wait(_) if self.now < deadline => self.waiting.push((pod, deadline)),
                 Answer::Wait(cause) | Answer::Refuse(cause) => self.failed.push(cause),

@@ -50,7 +50,7 @@ fn the_standard_figure_is_the_one_that_aws_publishes() {
 fn a_full_node_refuses_at_once_and_gives_its_enis_back_when_emptied() {
     let mut node = SimulatedNode::new("m5.large", Policy::default());
     node.add(27).unwrap();
-    let answer = node.pool.allocate(&key(99), (), node.now);
+    let answer = node.pool.allocate(&key(99), node.now);
     assert!(matches!(answer, Answer::Refuse(Cause::Limit(Limit::Enis { addresses: 27, .. }))));
     node.delete(27);
     node.run(MINUTE);

@@ -12,6 +12,7 @@ use crate::{
     host::{Snapshot, processes::Scanner},
     pod::Label,
     settings::Environment,
+    state::PoolId,
     store,
 };
 
@@ -52,7 +53,8 @@ pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result
         return Ok(());
     }
     // The operator's addresses stay. Without a ledger, any that is on the host may be one.
-    let reserved: Vec<_> = match store::read_ledgers()?.ledger {
+    let ledger = store::read_ledger()?.and_then(|mut saved| saved.pools.remove(&PoolId::Main));
+    let reserved: Vec<_> = match ledger {
         Some(ledger) => ledger.reserved().iter().copied().map(IpAddr::V4).collect(),
         None => snapshot.addresses().collect(),
     };

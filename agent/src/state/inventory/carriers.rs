@@ -4,12 +4,12 @@ use std::net::IpAddr;
 
 use podlane_abi::{NO_ENI, PRIMARY_ENI, TRUNK_ENI};
 use podlane_cni::protocol::PodName;
-use podlane_ipam::{Action, Answer, EniId, Key, Millis, Outcome, Reply};
+use podlane_ipam::{EniId, Key, Millis, Pool};
 
-use super::{Inventory, Shortfall};
+use super::{Inventory, PoolId, Shortfall, source::SourceId};
 use crate::{
     cluster::Grant,
-    pod::{Addresses, Branch, CARD_INTERFACE, Carrier, Interface, Source, Veth},
+    pod::{Addresses, Branch, CARD_INTERFACE, Carrier, Interface, Veth},
     settings::IpFamilies,
     state::Trunk,
 };
@@ -34,10 +34,8 @@ impl Inventory {
         mut addresses: Addresses,
         now: Millis,
     ) -> Result<(), Shortfall> {
-        if let Some(family) = self.addressing.egress_family() {
-            addresses.second = Some(self.pick_egress(family)?);
-            self.last_egress = addresses.second;
-        }
+        let egress = self.collect_offers([SourceId::EgressRange], key, now)?;
+        addresses.second = self.accept_offers(egress, key, now).pop().or(addresses.second);
         let carrier = Carrier::Branch(branch);
         self.insert(name, Interface { key: key.clone(), addresses, since: now, veth, carrier });
         Ok(())
@@ -46,18 +44,16 @@ impl Inventory {
     /// The interfaces that `key`'s pod has or would have on the further cards.
     pub fn card_keys(&self, key: &Key) -> Vec<(u32, Key)> {
         let key = |number| Key::new(&key.container_id, format!("{CARD_INTERFACE}{number}"));
-        self.cards.pools().zip(1..).map(|((card, _), number)| (card, key(number))).collect()
+        self.sources.cards().zip(1..).map(|((card, _), number)| (card, key(number))).collect()
     }
 
     /// Fails with the first further card that has no address for `key`'s pod now.
-    pub fn check_cards(&self, key: &Key, now: Millis) -> Result<(), (u32, Shortfall)> {
-        self.card_keys(key).into_iter().zip(self.cards.pools()).try_for_each(
-            |((card, key), (_, pool))| {
-                Shortfall::unless_leased(pool.offer(&key, now))
-                    .map(drop)
-                    .map_err(|lack| (card, lack))
-            },
-        )
+    pub fn check_cards(&mut self, key: &Key, now: Millis) -> Result<(), (u32, Shortfall)> {
+        for (card, key) in self.card_keys(key) {
+            let offers = self.collect_offers([SourceId::Pool(PoolId::Card(card))], &key, now);
+            offers.map_err(|shortfall| (card, shortfall))?;
+        }
+        Ok(())
     }
 
     /// Gives `key` an interface on a card that [`Self::check_cards`] has passed.
@@ -67,37 +63,35 @@ impl Inventory {
         (key, name, veth): (&Key, Option<PodName>, Veth),
         now: Millis,
     ) {
-        if let Some(Answer::Lease(lease)) =
-            self.cards.get_mut(card).map(|pool| pool.allocate(key, (), now))
-        {
-            let (addresses, carrier) = (lease.address.into(), Carrier::Card(card));
+        let offers = self.collect_offers([SourceId::Pool(PoolId::Card(card))], key, now);
+        if let Some(address) = self.accept_offers(offers.unwrap_or_default(), key, now).pop() {
+            let (addresses, carrier) = (address.into(), Carrier::Card(card));
             self.insert(name, Interface { key: key.clone(), addresses, since: now, veth, carrier });
         }
     }
 
     /// The ENI that has an interface's first address, once that is known.
     pub fn eni_id<'a>(&'a self, interface: &'a Interface) -> Option<&'a EniId> {
-        match &interface.carrier {
-            Carrier::Branch(branch) => branch.eni.as_ref(),
-            _ if interface.addresses.first.is_ipv6() => Some(&self.pool.instance().primary.id),
-            _ => {
-                let held =
-                    self.pool_of(interface)?.ledger().allocation(interface.addresses.ipv4()?);
-                held?.eni.as_ref()
+        match (&interface.carrier, interface.addresses.ipv4()) {
+            (Carrier::Branch(branch), _) => branch.eni.as_ref(),
+            (_, None) => Some(&self.instance.primary.id),
+            (carrier, Some(address)) => {
+                self.sources.pool(PoolId::of(carrier)?)?.ledger().allocation(address)?.eni.as_ref()
             }
         }
     }
 
-    /// The place, in the map of uplinks, of the ENI that has one of an interface's addresses.
+    /// The index, in the map of uplinks, of the ENI that has one of an interface's addresses.
     pub fn uplink_of(&self, interface: &Interface, address: IpAddr) -> u8 {
-        let eni = || self.pool_of(interface)?.ledger().eni(self.eni_id(interface)?);
-        let place = match (&interface.carrier, Source::of(address)) {
-            (_, Source::EgressRange) | (Carrier::Shared, Source::Ipv6Prefix) => Some(PRIMARY_ENI),
-            (Carrier::Branch(branch), _) => TRUNK_ENI.checked_add(branch.vlan),
-            (Carrier::Card(card), _) => eni().and_then(|eni| self.cards.place_of(*card, eni)),
-            (Carrier::Shared, _) => eni().and_then(|eni| eni.device_index()?.try_into().ok()),
+        let index = || match SourceId::of(&interface.carrier, address) {
+            Some(SourceId::EgressRange | SourceId::Ipv6Prefix) => Some(PRIMARY_ENI),
+            Some(SourceId::Pool(pool)) => {
+                let eni = self.sources.pool(pool)?.ledger().eni(self.eni_id(interface)?)?;
+                self.sources.uplink_index(pool, eni)
+            }
+            None => TRUNK_ENI.checked_add(interface.carrier.branch()?.vlan),
         };
-        place.unwrap_or(NO_ENI)
+        index().unwrap_or(NO_ENI)
     }
 
     /// Whether EC2 has said which ENIs carry the pods.
@@ -105,54 +99,38 @@ impl Inventory {
         let knows_trunk = self.trunking.trunk.is_some()
             || self.trunking.is_described
             || self.pods.branches().next().is_none();
-        let pools = self
-            .cards
-            .pools()
-            .map(|(_, pool)| pool)
-            .filter(|pool| pool.ledger().allocations().next().is_some());
-        let mut pools = pools.chain(self.uses_pool().then_some(&self.pool));
-        knows_trunk && pools.all(|pool| pool.links().next().is_some())
+        let is_needed = |(id, pool): &(PoolId, &Pool)| match id {
+            PoolId::Main => self.uses_pool(),
+            PoolId::Card(_) => pool.ledger().allocations().next().is_some(),
+        };
+        let mut pools = self.sources.pools().filter(is_needed);
+        knows_trunk && pools.all(|(_, pool)| pool.links().next().is_some())
     }
 
     pub fn set_trunk(&mut self, trunk: Option<Trunk>, now: Millis) {
         if trunk != self.trunking.trunk {
-            self.changes.carriers = true;
-            self.pool.doubt(now);
+            self.is_changed = true;
+            // The trunk takes one of the main pool's ENI slots.
+            if let Some(pool) = self.sources.pool_mut(PoolId::Main) {
+                pool.schedule_describe(now);
+            }
         }
         (self.trunking.trunk, self.trunking.is_described) = (trunk, true);
     }
 
-    /// Whether the pool counts the trunk among the ENIs that are attached.
+    /// Whether the main pool counts the trunk among the ENIs that are attached.
     pub fn has_counted_trunk(&self) -> bool {
-        self.trunking
-            .trunk
-            .as_ref()
-            .is_some_and(|trunk| self.pool.ledger().eni(&trunk.id).is_some())
+        let trunk = self.trunking.trunk.as_ref();
+        trunk.is_some_and(|trunk| self.sources.main_enis().any(|eni| eni.id == trunk.id))
     }
 
     /// Says which ENIs' links can carry traffic.
     pub fn set_ready(&mut self, enis: &[EniId]) {
+        self.is_primary_ready = enis.contains(&self.instance.primary.id);
         self.trunking.is_ready =
             self.trunking.trunk.as_ref().is_some_and(|it| enis.contains(&it.id));
-        for pool in self.cards.pools_mut().chain([&mut self.pool]) {
+        for (_, pool) in self.sources.pools_mut() {
             pool.set_ready(enis.iter().cloned());
         }
-    }
-
-    /// Takes EC2's answer to a call for the default card, or for another.
-    pub fn complete(
-        &mut self,
-        card: Option<u32>,
-        action: &Action,
-        mut outcome: Outcome,
-        now: Millis,
-    ) {
-        if let Some(card) = card {
-            return self.cards.complete(card, action, outcome, now);
-        }
-        if let Ok(Reply::Strays(strays)) = &mut outcome {
-            strays.retain(|stray| !self.cards.may_own(&stray.id));
-        }
-        self.pool.complete(action, outcome, now);
     }
 }

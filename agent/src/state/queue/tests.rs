@@ -8,12 +8,12 @@ use crate::state::fixtures::{NOW, configuration, inventory};
 struct Node {
     queue: Queue<&'static str, &'static str>,
     inventory: Inventory,
-    conditions: Conditions<'static>,
+    context: AddContext<'static>,
 }
 
 impl Node {
     fn new() -> Self {
-        let conditions = Conditions {
+        let context = AddContext {
             now: NOW,
             aws_node_runs: false,
             veth_prefix: "eni",
@@ -22,7 +22,7 @@ impl Node {
             is_strict: true,
             is_ordinary: &|pod| pod.name != "critical",
         };
-        Self { queue: Queue::default(), inventory: inventory(&configuration("{}")), conditions }
+        Self { queue: Queue::default(), inventory: inventory(&configuration("{}")), context }
     }
 
     fn add(&mut self, container: &'static str, host_port: Option<u16>) {
@@ -41,7 +41,7 @@ impl Node {
             bandwidth: podlane_cni::protocol::Bandwidth::default(),
             patience_ms: 20_000,
         };
-        self.queue.push_add(request, container, self.conditions.now, 60_000);
+        self.queue.push_add(request, container, self.context.now, 60_000);
     }
 
     fn del(&mut self, container: &'static str) -> (DelStep<&'static str>, Vec<&'static str>) {
@@ -50,13 +50,13 @@ impl Node {
 
     fn finish_del(&mut self, container: &str) -> Vec<&'static str> {
         let key = Key::new(container, "eth0");
-        self.inventory.release(&key, self.conditions.now);
+        self.inventory.release(&key, self.context.now);
         self.queue.finish_del(&key)
     }
 
     /// The ADDs that are answered, each with its reason if it failed.
     fn answers(&mut self) -> Vec<(&'static str, Option<Reason>)> {
-        let decided = self.queue.decide_adds(&mut self.inventory, self.conditions).into_iter();
+        let decided = self.queue.decide_adds(&mut self.inventory, self.context).into_iter();
         decided.map(|(add, outcome)| (add.caller, outcome.err().map(|no| no.reason))).collect()
     }
 }
@@ -69,9 +69,9 @@ fn the_oldest_adds_get_the_addresses_and_the_rest_fail_before_their_plugin_gives
     }
     assert_eq!(node.answers(), [("a", None), ("b", None)]);
     assert_eq!(node.queue.next_deadline(), Some(NOW + 19_000));
-    node.conditions.now = NOW + 18_999;
+    node.context.now = NOW + 18_999;
     assert_eq!(node.answers(), []);
-    node.conditions.now += 1;
+    node.context.now += 1;
     assert_eq!(node.answers(), [("c", Some(Reason::NoAddress(Shortage::AwaitingEc2)))]);
     assert_eq!(node.queue.next_deadline(), None);
 }
@@ -125,12 +125,12 @@ fn repeated_dels_delete_the_link_once_and_an_add_waits_behind_them() {
 #[test]
 fn no_address_is_given_while_aws_node_runs_or_to_a_caller_that_has_gone() {
     let mut node = Node::new();
-    node.conditions.aws_node_runs = true;
+    node.context.aws_node_runs = true;
     node.add("a", None);
     node.add("gone", None);
     assert_eq!(node.answers(), []);
     node.queue.drop_adds(|&caller| caller == "gone");
-    node.conditions.now += 19_000;
+    node.context.now += 19_000;
     assert_eq!(node.answers(), [("a", Some(Reason::Problem(Problem::AwsNodeReturned)))]);
     assert_eq!(node.inventory.pods().interfaces().count(), 0);
 }
@@ -139,7 +139,7 @@ fn no_address_is_given_while_aws_node_runs_or_to_a_caller_that_has_gone() {
 fn the_reserve_goes_only_to_a_pod_that_is_not_ordinary() {
     let mut node =
         Node { inventory: inventory(&configuration("pool: {maxIps: 2}")), ..Node::new() };
-    node.conditions.reserve = 1;
+    node.context.reserve = 1;
     for container in ["a", "b", "critical"] {
         node.add(container, None);
     }

@@ -37,7 +37,7 @@ pub struct World {
     ec2: Ec2,
     /// What a description would have said at each past moment.
     past: Vec<(Millis, Vec<EniView>)>,
-    pool: Pool<()>,
+    pool: Pool,
     saved: Option<String>,
     draining: bool,
     ready: Vec<EniId>,
@@ -169,7 +169,7 @@ impl World {
         self.pool.set_ready(self.ready.clone());
         let mut leases = Vec::new();
         for pod in std::mem::take(&mut self.waiting) {
-            match self.pool.allocate(&key(pod), (), self.now) {
+            match self.pool.allocate(&key(pod), self.now) {
                 Answer::Lease(lease) => leases.push((pod, lease)),
                 Answer::Wait(_) if !self.faulty || self.rng.u8(..30) > 0 => self.waiting.push(pod),
                 Answer::Wait(_) | Answer::Refuse(_) => {}
@@ -255,7 +255,7 @@ impl World {
         let (instance, policy) = (self.ec2.instance.clone(), self.pool.policy().clone());
         self.pool = Pool::new(ledger, instance, policy, start(self.now, self.rng.u64(..)));
         for (&pod, &address) in &self.pods {
-            self.pool.adopt(&key(pod), address, (), self.now).unwrap();
+            self.pool.adopt(&key(pod), address, self.now).unwrap();
         }
         self.waiting.clear();
         self.ready.clear();

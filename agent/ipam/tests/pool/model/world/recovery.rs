@@ -32,7 +32,7 @@ impl World {
         self.waiting.push(pod);
         self.run_without_faults(3 * MINUTE);
         if self.waiting.contains(&pod) {
-            let answer = self.pool.allocate(&key(pod), (), self.now);
+            let answer = self.pool.allocate(&key(pod), self.now);
             let full = |cause: &Cause| {
                 matches!(cause.reason(), Shortage::EniLimit | Shortage::AddressLimit)
             };
