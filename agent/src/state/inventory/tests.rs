@@ -1,7 +1,11 @@
+use podlane_abi::{FIRST_CARD_ENI, PRIMARY_ENI, TRUNK_ENI};
 use podlane_ipam::{Action, EniView, PrefixCall, Reply};
 
 use super::*;
-use crate::state::fixtures::{NOW, configuration, eni, inventory, unconfirmed_inventory};
+use crate::{
+    pod::Branch,
+    state::fixtures::{NOW, configuration, eni, inventory, unconfirmed_inventory},
+};
 
 fn add(inventory: &mut Inventory, container: &str) -> Result<Addresses, Shortfall> {
     let key = Key::new(container, "eth0");
@@ -55,8 +59,8 @@ fn ipv4_pods_keep_their_enis_when_the_node_changes_to_ipv6() {
     assert!(matches!(node.plan(NOW)[..], [Ec2Call::Prefix(_)]));
 }
 
-#[test]
-fn the_sweep_spares_an_eni_that_a_further_cards_pool_knows() {
+/// A node whose second network card has `eni(2)`.
+fn node_with_a_card() -> Inventory {
     let configuration = configuration("pool: {warmIps: 2}");
     let mut instance = configuration.cache().instance.clone();
     instance.other_cards.push(podlane_ipam::NetworkCard { index: 1, enis: 2 });
@@ -64,6 +68,48 @@ fn the_sweep_spares_an_eni_that_a_further_cards_pool_knows() {
     node.configure(&instance, &configuration.selection().policy, true);
     let on_card = Ok(Reply::Enis(vec![eni(0), eni(2)]));
     node.complete(Ec2Answer::Pool(PoolId::Card(1), Action::DescribeEnis, on_card), NOW);
+    node
+}
+
+#[test]
+fn an_interface_on_a_further_card_has_that_cards_address_and_uplink() {
+    let (mut node, first) = (node_with_a_card(), Key::new("a", "eth0"));
+    assert!(matches!(node.check_cards(&first, NOW), Err((1, Shortfall::Wait(_)))));
+    node.set_ready(&[0, 1, 2].map(|index| eni(index).id));
+    node.check_cards(&first, NOW).unwrap();
+    let (card, key) = node.card_keys(&first).remove(0);
+    node.allocate_on_card(card, (&key, None, Veth::default()), NOW);
+    let (_, interface) = node.pods().get(&key).unwrap();
+    assert_eq!(interface.addresses, [10, 0, 2, 11].into());
+    assert_eq!(node.uplink_of(interface, interface.addresses.first), FIRST_CARD_ENI + 2);
+    let uplinks: Vec<_> = node.sources().secondary_enis().map(|(_, index)| index).collect();
+    assert_eq!(uplinks, [1, FIRST_CARD_ENI + 2]);
+    assert_eq!((node.summary(NOW).used, node.card_summaries(NOW)[&1].used), (0, 1));
+    node.release(&key, NOW);
+    assert_eq!(node.card_summaries(NOW)[&1].cooling, 1);
+}
+
+#[test]
+fn a_branchs_own_addresses_leave_by_the_trunk_and_its_egress_address_by_the_primary_eni() {
+    let (ipv4, ipv6) = ([10, 0, 9, 9].into(), "2001:db8::9".parse().unwrap());
+    for (settings, second, uplinks) in [
+        ("ipFamily: dual", Some(ipv6), [TRUNK_ENI + 7, TRUNK_ENI + 7]),
+        ("otherFamilyEgress: true", None, [TRUNK_ENI + 7, PRIMARY_ENI]),
+    ] {
+        let (mut node, key) = (inventory(&configuration(settings)), Key::new("db", "eth0"));
+        let branch = Branch { eni: None, mac: eni(9).mac, vlan: 7, is_strict: true };
+        let addresses = Addresses { first: ipv4, second };
+        node.allocate_branch((&key, None, Veth::default()), branch, addresses, NOW).unwrap();
+        let (_, interface) = node.pods().get(&key).unwrap();
+        let found = interface.addresses.all().map(|address| node.uplink_of(interface, address));
+        assert_eq!(found.collect::<Vec<_>>(), uplinks);
+        assert_eq!(node.summary(NOW).used, 0);
+    }
+}
+
+#[test]
+fn the_sweep_spares_an_eni_that_a_further_cards_pool_knows() {
+    let mut node = node_with_a_card();
     let strays = [2, 3].map(|index| EniView { attachment: None, ..eni(index) });
     let sweep = Action::FindStrays { tag: String::new(), value: String::new() };
     node.complete(Ec2Answer::Pool(PoolId::Main, sweep, Ok(Reply::Strays(strays.into()))), NOW);
