@@ -3,7 +3,10 @@
 mod admission;
 mod changes;
 mod commands;
+mod faults;
 mod frontends;
+mod hooks;
+mod kinds;
 mod probe;
 mod site;
 mod tables;
@@ -61,6 +64,7 @@ fn pods_are_guarded_from_their_start_and_through_every_outage() -> Result<()> {
         admission::two_hundred_pods_get_the_final_verdict_at_once,
         admission::a_pod_does_not_get_the_rules_of_its_namesake,
         admission::a_terminating_pod_keeps_its_rules_and_stays_a_peer,
+        hooks::a_post_start_hook_reaches_a_server_on_another_node,
         tiers::both_apis_are_enforced_once_they_are_installed,
         changes::killing_the_agent_under_churn_opens_nothing,
         commands::each_mode_does_what_it_says,

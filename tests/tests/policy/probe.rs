@@ -2,16 +2,23 @@
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::thread::sleep;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use podlane_tests::{Connection, Family, Netns, Protocol, Result, ensure, eventually, explain};
+use podlane_tests::{
+    Connection, Context, Family, Netns, Protocol, Result, ensure, eventually, explain,
+};
 use socket2::{Domain, Socket, Type};
 
 use crate::site::{Member, PORTS, Site};
 
-/// How long the allowed connections may take before the attempt is repeated.
-const ANSWER_WAIT: Duration = Duration::from_secs(3);
+/// How long the allowed connections may take, once the nodes have their rules.
+const ANSWER_WAIT: Duration = Duration::from_secs(20);
+/// The same until then. Each attempt gets twice the time of the last, within these bounds.
+const SETTLING_WAIT: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(4)];
+/// How many times in a row verdicts must be right after they first were.
+const HOLDS: usize = 2;
 /// How much longer the denied ones get, once the last allowed one has been answered.
 const SILENCE: Duration = Duration::from_millis(100);
 
@@ -24,39 +31,55 @@ pub struct Cell {
     pub port: u16,
 }
 
-pub struct Attempt {
-    label: String,
-    protocol: Protocol,
+/// A connection to try, and whether it should be answered.
+#[derive(Clone)]
+pub struct Probe<'a> {
+    pub label: String,
+    pub client: &'a Netns,
+    /// The address to send from, if the client's routes should not choose it.
+    pub source: Option<IpAddr>,
+    pub protocol: Protocol,
+    pub to: (IpAddr, u16),
+    pub is_allowed: bool,
+}
+
+impl<'a> Probe<'a> {
+    /// The call over TCP and over UDP.
+    pub fn both(label: &str, (client, to, is_allowed): Call<'a>) -> [Self; 2] {
+        Protocol::BOTH.map(|protocol| {
+            let label = format!("{label}, {protocol:?} to {to:?}");
+            Self { label, client, source: None, protocol, to, is_allowed }
+        })
+    }
+}
+
+struct Attempt<'a> {
+    probe: &'a Probe<'a>,
     socket: Socket,
-    is_allowed: bool,
     is_answered: bool,
 }
 
-impl Attempt {
+impl<'a> Attempt<'a> {
     /// Sends the first packet from the calling thread's namespace.
-    fn start(
-        label: String,
-        protocol: Protocol,
-        to: (IpAddr, u16),
-        is_allowed: bool,
-    ) -> Result<Self> {
-        let socket = Socket::new(
-            Domain::for_address(to.into()),
-            if protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM },
-            None,
-        )?;
+    fn start(probe: &'a Probe<'a>) -> Result<Self> {
+        let (to, is_tcp) = (SocketAddr::from(probe.to), probe.protocol == Protocol::Tcp);
+        let kind = if is_tcp { Type::STREAM } else { Type::DGRAM };
+        let socket = Socket::new(Domain::for_address(to), kind, None)?;
         socket.set_nonblocking(true)?;
         socket.set_linger(Some(Duration::ZERO))?;
+        if let Some(source) = probe.source {
+            socket.bind(&SocketAddr::new(source, 0).into())?;
+        }
         // A failure of either shows as no answer. TCP's handshake is under way in any case.
-        let _ = socket.connect(&SocketAddr::new(to.0, to.1).into());
-        if protocol == Protocol::Udp {
+        let _ = socket.connect(&to.into());
+        if !is_tcp {
             let _ = (&socket).write(b"hello");
         }
-        Ok(Self { label, protocol, socket, is_allowed, is_answered: false })
+        Ok(Self { probe, socket, is_answered: false })
     }
 
     fn poll(&mut self) -> bool {
-        self.is_answered |= match self.protocol {
+        self.is_answered |= match self.probe.protocol {
             Protocol::Tcp => self.socket.peer_addr().is_ok(),
             Protocol::Udp => (&self.socket).read(&mut [0; 64]).is_ok(),
         };
@@ -64,20 +87,26 @@ impl Attempt {
     }
 }
 
-fn judge(mut attempts: Vec<Attempt>) -> Result<()> {
+fn judge(probes: &[Probe<'_>], answer_wait: Duration) -> Result<()> {
+    let mut attempts = Vec::new();
+    for group in probes.chunk_by(|a, b| a.client == b.client) {
+        let start_all = || group.iter().map(Attempt::start).collect::<Result<Vec<_>>>();
+        attempts.extend(group[0].client.enter(start_all)?);
+    }
     let start = Instant::now();
-    while start.elapsed() < ANSWER_WAIT
-        && !attempts.iter_mut().filter(|attempt| attempt.is_allowed).all(Attempt::poll)
+    while start.elapsed() < answer_wait
+        && !attempts.iter_mut().filter(|attempt| attempt.probe.is_allowed).all(Attempt::poll)
     {
         sleep(Duration::from_millis(10));
     }
     sleep(SILENCE);
-    attempts.retain_mut(|attempt| attempt.poll() != attempt.is_allowed);
-    let describe = |attempt: &Attempt| {
+    attempts.retain_mut(|attempt| attempt.poll() != attempt.probe.is_allowed);
+    attempts.sort_by_key(|attempt| attempt.probe.is_allowed);
+    let describe = |Attempt { probe, .. }: &Attempt<'_>| {
         format!(
             "{} {}",
-            attempt.label,
-            if attempt.is_allowed { "got no answer" } else { "got through" }
+            probe.label,
+            if probe.is_allowed { "got no answer" } else { "got through" }
         )
     };
     ensure!(
@@ -87,6 +116,36 @@ fn judge(mut attempts: Vec<Attempt>) -> Result<()> {
         attempts.iter().take(8).map(describe).collect::<Vec<_>>()
     );
     Ok(())
+}
+
+/// Tries each once, with no second chance.
+pub fn check_probes(probes: &[Probe<'_>]) -> Result<()> {
+    judge(probes, ANSWER_WAIT)
+}
+
+/// Waits until all verdicts are right. From then on they must stay right.
+pub fn await_probes(probes: &[Probe<'_>]) -> Result<()> {
+    let [mut wait, longest] = SETTLING_WAIT;
+    eventually("the verdicts to settle", || {
+        judge(probes, wait).inspect_err(|_| wait = longest.min(2 * wait))
+    })?;
+    (0..HOLDS).try_for_each(|_| check_probes(probes)).context("after the verdicts had settled")
+}
+
+/// Runs `work`, and meanwhile tries the probes over and over. One wrong verdict is a failure.
+pub fn while_probing<T>(probes: &[Probe<'_>], work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let (working, end) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        let probing = scope.spawn(move || {
+            while end.recv_timeout(SILENCE) == Err(RecvTimeoutError::Timeout) {
+                check_probes(probes)?;
+            }
+            check_probes(probes)
+        });
+        let outcome = work();
+        drop(working);
+        probing.join().expect("it does not panic").and(outcome)
+    })
 }
 
 /// A client's connections: to every pod, on both ports and protocols, directly and through a Service.
@@ -103,23 +162,18 @@ fn calls_of(site: &Site, client: &Member) -> Vec<(Cell, (IpAddr, u16))> {
     calls
 }
 
-pub fn check_table(site: &Site, allows: &(dyn Fn(Cell) -> bool + Sync)) -> Result<()> {
-    let mut attempts = Vec::new();
-    for client in &site.members {
-        let calls = calls_of(site, client);
-        client.netns.enter(|| {
-            for &(cell, to) in &calls {
-                attempts.push(Attempt::start(
-                    format!("{cell:?} at {to:?}"),
-                    cell.protocol,
-                    to,
-                    allows(cell),
-                )?);
-            }
-            Ok(())
-        })?;
-    }
-    judge(attempts)
+fn table<'a>(site: &'a Site, allows: &dyn Fn(Cell) -> bool) -> Vec<Probe<'a>> {
+    let of_client = |client: &'a Member| {
+        calls_of(site, client).into_iter().map(move |(cell, to)| Probe {
+            label: format!("{cell:?} at {to:?}"),
+            client: &client.netns,
+            source: None,
+            protocol: cell.protocol,
+            to,
+            is_allowed: allows(cell),
+        })
+    };
+    site.members.iter().flat_map(of_client).collect()
 }
 
 /// Compares what `kubectl podlane explain` says of each connection with whether it is allowed.
@@ -142,7 +196,7 @@ fn check_explanations(
 }
 
 pub fn await_table(site: &Site, allows: &(dyn Fn(Cell) -> bool + Sync)) -> Result<()> {
-    eventually("the table to hold", || check_table(site, allows))?;
+    await_probes(&table(site, allows))?;
     let cases = site.members.iter().flat_map(|client| {
         let case =
             |(cell, to): (Cell, (_, _))| ((client.ip, to.into(), cell.protocol), allows(cell));
@@ -154,26 +208,18 @@ pub fn await_table(site: &Site, allows: &(dyn Fn(Cell) -> bool + Sync)) -> Resul
 /// A client, where it calls, and whether it should be answered.
 pub type Call<'a> = (&'a Netns, (IpAddr, u16), bool);
 
+pub fn probes_of<'a>(calls: &[Call<'a>]) -> Vec<Probe<'a>> {
+    let numbered = calls.iter().enumerate();
+    numbered.flat_map(|(number, &call)| Probe::both(&format!("call {number}"), call)).collect()
+}
+
 /// Tries each call over TCP and over UDP.
 pub fn check_calls(calls: &[Call<'_>]) -> Result<()> {
-    let mut attempts = Vec::new();
-    for (number, &(client, to, is_allowed)) in calls.iter().enumerate() {
-        for protocol in Protocol::BOTH {
-            attempts.push(client.enter(|| {
-                Attempt::start(
-                    format!("call {number}, {protocol:?} to {to:?}"),
-                    protocol,
-                    to,
-                    is_allowed,
-                )
-            })?);
-        }
-    }
-    judge(attempts)
+    check_probes(&probes_of(calls))
 }
 
 pub fn await_calls(calls: &[Call<'_>]) -> Result<()> {
-    eventually("the calls to end as they should", || check_calls(calls))
+    await_probes(&probes_of(calls))
 }
 
 /// Does the same as [`await_calls`], and then asks `kubectl podlane explain` about each.

@@ -3,23 +3,9 @@
 use podlane_tests::{Context, Protocol::Tcp, Result, eventually};
 use serde_json::{Value, json};
 
+use crate::kinds::definition;
 use crate::probe::await_table;
 use crate::site::{Site, for_xa, labelled, with};
-
-fn definition(group: &str, version: &str) -> Value {
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    // The API server wants this annotation in every group of Kubernetes' own.
-    let annotations = json!({"api-approved.kubernetes.io": "unapproved, for a test"});
-    json!({
-        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("clusternetworkpolicies.{group}"), "annotations": annotations},
-        "spec": {
-            "group": group, "scope": "Cluster",
-            "names": {"kind": "ClusterNetworkPolicy", "plural": "clusternetworkpolicies"},
-            "versions": [{"name": version, "served": true, "storage": true, "schema": schema}],
-        },
-    })
-}
 
 fn rule(action: &str, namespace: &str) -> Value {
     json!({"name": format!("from-{namespace}"), "action": action, "from": [{"namespaces": labelled("ns", namespace)}]})
@@ -65,7 +51,7 @@ pub fn both_apis_are_enforced_once_they_are_installed(site: &Site) -> Result<()>
             "Ingress",
             &json!([{"from": [{"namespaceSelector": labelled("ns", "y")}]}]),
         )])?;
-        site.cluster.apply(&[definition(group, version)])?;
+        site.cluster.apply(&[definition("ClusterNetworkPolicy", group, version)])?;
         eventually("the kind to be served", || site.cluster.apply(&policies))?;
         await_table(site, &|c| match (&c.from[..1], c.to) {
             (_, to) if !to.starts_with('x') => true,
@@ -83,7 +69,7 @@ pub fn both_apis_are_enforced_once_they_are_installed(site: &Site) -> Result<()>
 }
 
 fn a_version_that_podlane_does_not_know_is_enforced_too(site: &Site) -> Result<()> {
-    site.cluster.apply(&[definition("networking.k8s.aws", "v2")])?;
+    site.cluster.apply(&[definition("ClusterNetworkPolicy", "networking.k8s.aws", "v2")])?;
     let everybody = json!({"namespaces": {}});
     let rules = json!([{"action": "Deny", "from": [everybody]}]);
     let spec = json!({"tier": "Admin", "priority": 1, "subject": everybody, "ingress": rules});
