@@ -12,7 +12,6 @@ pub mod cloud;
 pub mod cluster;
 pub mod daemon;
 pub mod datapath;
-mod digest;
 mod doctor;
 pub mod firewall;
 mod heap;
@@ -23,16 +22,20 @@ mod names;
 pub mod network;
 pub mod notices;
 mod observe;
-pub mod pod;
 pub mod policy;
 mod probe;
 mod query;
 mod readable;
 pub mod report;
 pub mod services;
-pub mod state;
 pub mod store;
 pub mod takeover;
 pub mod watchdog;
 
 pub use podlane_settings as settings;
+pub use podlane_state::{self as state, digest, pod};
+
+#[cfg(test)]
+fn test_settings(yaml: &str) -> settings::Settings {
+    settings::parse("test".as_ref(), yaml, &settings::Environment::default()).unwrap().settings
+}

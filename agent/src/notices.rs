@@ -7,100 +7,10 @@ use std::{
 };
 
 use podlane_cni::protocol::PodName;
-use podlane_ipam::Shortage;
 use podlane_messages::report::Warning;
-use serde::{Deserialize, Serialize};
+pub use podlane_state::notices::{Problem, Reason};
 use tokio::sync::mpsc;
 use tracing::{info, warn};
-
-/// A problem that lasts until its cause goes away. The name is the Event's reason.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Problem {
-    AddressesLost,
-    AwsNodeActive,
-    AwsNodeReturned,
-    ApiServerUnreachable,
-    ConflistNotWritten,
-    EniConfigDeleted,
-    FastPathOff,
-    FlowTableCrowded,
-    InvalidSettings,
-    KubeProxyRunning,
-    LedgerNotSaved,
-    MaxPodsMismatch,
-    NetworkPolicyNotCurrent,
-    NetworkPolicyNotEnforced,
-    NodeNotUpdated,
-    NoTrunk,
-    ObjectUnreadable,
-    OtherLinkNotServed,
-    PodsNotPublished,
-    PoolCannotGrow,
-    ProgramAhead,
-    ProgramsNotLoaded,
-    RepairFailed,
-    RestartNeeded,
-    ServiceMapsFull,
-    ServiceRangeOverlapsVpc,
-    ServicesLeftToKubeProxy,
-    TakeoverIncomplete,
-    WatchBehind,
-}
-
-impl Problem {
-    pub fn is_reason_of(self, warning: &Warning) -> bool {
-        warning.reason == self.to_string()
-    }
-}
-
-impl fmt::Display for Problem {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(formatter)
-    }
-}
-
-/// The reason of an Event, which is also the label under which a failed ADD is counted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
-    Problem(Problem),
-    NoAddress(Shortage),
-    BranchNotReady,
-    HostPortTaken,
-    NodeOutOfAddresses,
-    PodEniUnsupported,
-    PodLeaving,
-    PodReturned,
-    PolicyNotKnown,
-    PolicyRefused,
-    UnsupportedProtocol,
-    WiringFailed,
-}
-
-impl Reason {
-    /// Every reason for which an ADD can fail.
-    pub fn of_refusals() -> impl Iterator<Item = Self> {
-        let others = [
-            Self::Problem(Problem::AwsNodeReturned),
-            Self::BranchNotReady,
-            Self::HostPortTaken,
-            Self::PodEniUnsupported,
-            Self::PodLeaving,
-            Self::PolicyNotKnown,
-            Self::WiringFailed,
-        ];
-        Shortage::ALL.into_iter().map(Self::NoAddress).chain(others)
-    }
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Problem(problem) => write!(formatter, "{problem}"),
-            Self::NoAddress(shortage) => write!(formatter, "{shortage}"),
-            other => write!(formatter, "{other:?}"),
-        }
-    }
-}
 
 /// What is to become an Event.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -200,23 +110,5 @@ impl Notices {
 
     fn problems(&self) -> MutexGuard<'_, BTreeMap<Problem, String>> {
         self.problems.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_released_reason_keeps_its_spelling() {
-        use Reason::{NodeOutOfAddresses, PodReturned, PolicyRefused, UnsupportedProtocol};
-        let others = [NodeOutOfAddresses, PodReturned, PolicyRefused, UnsupportedProtocol];
-        let events: Vec<_> = Reason::of_refusals().chain(others).map(|it| it.to_string()).collect();
-        for line in include_str!("../../tests/released/reasons.txt").lines() {
-            for name in line.split_once(": ").unwrap().1.split(", ") {
-                let problem = serde_json::from_value::<Problem>(name.into());
-                assert!(problem.is_ok() || events.iter().any(|it| it == name), "{name} has gone");
-            }
-        }
     }
 }

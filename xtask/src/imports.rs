@@ -9,12 +9,13 @@ use podlane_lab::tools;
 use syn::visit::{self, Visit};
 use syn::{ItemMod, ItemUse, UseTree, Visibility};
 
-const CRATES: [&str; 10] = [
+const CRATES: [&str; 11] = [
     "agent/src",
     "agent/ipam/src",
     "agent/kubectl/src",
     "agent/messages/src",
     "agent/settings/src",
+    "agent/state/src",
     "cni/src",
     "cni/types/src",
     "ebpf/src",

@@ -18,6 +18,7 @@ pub fn run() -> Result<()> {
         chart(),
         workflows(),
         portability(),
+        purity(),
         rust(),
         ebpf(),
     ]
@@ -111,13 +112,21 @@ fn workflows() -> Result<()> {
 
 /// The kubectl plugin runs on people's laptops, and must not come to need Linux or the AWS SDK.
 fn portability() -> Result<()> {
+    forbid_dependencies("kubectl-podlane", &["aws-", "aya", "netlink", "rtnetlink", "podlane-cni "])
+}
+
+/// The agent's decisions must not come to depend on a crate that does I/O.
+fn purity() -> Result<()> {
+    let barred = ["aws-", "aya", "kube", "netlink-sys", "podlane-cni ", "rustix", "tokio"];
+    forbid_dependencies("podlane-state", &barred)
+}
+
+/// Fails if `package` depends on a crate whose name begins with one of `barred`.
+fn forbid_dependencies(package: &str, barred: &[&str]) -> Result<()> {
     let tree = tools::cargo()
-        .args("tree --locked --package kubectl-podlane --edges normal --prefix none".split(' '))
+        .args("tree --locked --edges normal --prefix none --package".split(' '))
+        .arg(package)
         .run()?;
-    let is_barred = |line: &&str| {
-        ["aws-", "aya", "netlink", "rtnetlink", "podlane-cni "]
-            .iter()
-            .any(|name| line.starts_with(name))
-    };
-    tree.lines().find(is_barred).map_or(Ok(()), |line| bail!("kubectl-podlane depends on {line}"))
+    let is_barred = |line: &&str| barred.iter().any(|name| line.starts_with(name));
+    tree.lines().find(is_barred).map_or(Ok(()), |line| bail!("{package} depends on {line}"))
 }

@@ -9,10 +9,8 @@ use serde_json::json;
 use tokio::{sync::watch::Receiver, time::sleep};
 use tracing::warn;
 
-use super::{View, facts::ADDRESS_ANNOTATION, watch};
-
-/// The addresses of each pod that has any. `None` while the setting is off.
-pub type PodAddresses = Option<BTreeMap<PodName, Vec<IpAddr>>>;
+use super::watch;
+use crate::state::cluster::{ADDRESS_ANNOTATION, PodAddresses, View};
 
 const RETRY: Duration = Duration::from_secs(2);
 

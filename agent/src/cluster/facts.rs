@@ -1,6 +1,6 @@
 //! What podlane reads of a Node and of a pod.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::collections::BTreeMap;
 
 use k8s_openapi::{
     api::core::v1::{self, Container, ContainerPort, PodSpec},
@@ -11,7 +11,7 @@ use podlane_ipam::{Node, Taint};
 use podlane_messages::handover::aws_node_container;
 use podlane_policy::{NamedPort, parse_address, protocol_number};
 
-use super::{Grant, POD_ENI};
+use crate::state::cluster::{ADDRESS_ANNOTATION, Condition, Grant, NodeFacts, POD_ENI, PodFacts};
 
 /// The extended resource by which the scheduler counts a node's addresses.
 pub const ADDRESS_RESOURCE: &str = "podlane.io/address";
@@ -20,43 +20,11 @@ pub const ADDRESS_RESOURCE: &str = "podlane.io/address";
 /// running pods.
 const REPLACING_KINDS: [&str; 3] = ["ReplicaSet", "ReplicationController", "StatefulSet"];
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
-pub const ADDRESS_ANNOTATION: &str = "vpc.amazonaws.com/pod-ips";
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 const CARDS_ANNOTATION: &str = "k8s.amazonaws.com/nicConfig";
 const FAST_PATH_ANNOTATION: &str = "podlane.io/fast-path";
 
 type Quantities = BTreeMap<String, Quantity>;
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct NodeFacts {
-    pub name: String,
-    pub uid: String,
-    pub resource_version: String,
-    pub role: Node,
-    /// As the API has them, so that others' can be written back whole.
-    pub taints: Vec<v1::Taint>,
-    pub conditions: Vec<Condition>,
-    pub max_pods: Option<u32>,
-    /// The capacity and the allocatable amount of the address resource.
-    pub advertised: [Option<u32>; 2],
-    /// Pods with security groups of their own can be scheduled to it.
-    pub offers_branches: bool,
-}
-
-/// A Node's condition, without its times.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Condition {
-    pub kind: String,
-    pub holds: bool,
-    pub reason: String,
-    pub message: String,
-}
-
-impl Condition {
-    pub fn new(kind: &str, holds: bool, reason: &str, message: String) -> Self {
-        Self { kind: kind.into(), holds, reason: reason.into(), message }
-    }
-}
 
 /// A whole number of things. The API server writes 2000 as `2k`.
 fn amount(quantities: Option<&Quantities>, name: &str) -> Option<u32> {
@@ -65,80 +33,37 @@ fn amount(quantities: Option<&Quantities>, name: &str) -> Option<u32> {
         .map_or_else(|| text.parse().ok(), |k| k.parse::<u32>().ok()?.checked_mul(1000))
 }
 
-impl NodeFacts {
-    pub fn of(v1::Node { metadata, spec, status }: v1::Node) -> Option<Self> {
-        let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
-        let taints = spec.taints.unwrap_or_default();
-        let taint = |v1::Taint { key, value, effect, .. }| Taint {
-            key,
-            value: value.unwrap_or_default(),
-            effect,
-        };
-        let condition = |condition: v1::NodeCondition| Condition {
-            kind: condition.type_,
-            holds: condition.status == "True",
-            reason: condition.reason.unwrap_or_default(),
-            message: condition.message.unwrap_or_default(),
-        };
-        Some(Self {
-            name: metadata.name?,
-            uid: metadata.uid?,
-            resource_version: metadata.resource_version?,
-            role: Node {
-                labels: metadata.labels.unwrap_or_default(),
-                annotations: metadata.annotations.unwrap_or_default(),
-                taints: taints.iter().cloned().map(taint).collect(),
-                unschedulable: spec.unschedulable == Some(true),
-            },
-            taints,
-            max_pods: amount(status.capacity.as_ref(), "pods"),
-            offers_branches: amount(status.capacity.as_ref(), POD_ENI) > Some(0),
-            advertised: [&status.capacity, &status.allocatable]
-                .map(|list| amount(list.as_ref(), ADDRESS_RESOURCE)),
-            conditions: status.conditions.into_iter().flatten().map(condition).collect(),
-        })
-    }
-
-    pub fn condition(&self, kind: &str) -> Option<&Condition> {
-        self.conditions.iter().find(|condition| condition.kind == kind)
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
-pub struct PodFacts {
-    pub uid: String,
-    /// If it mirrors a static pod, the uid that kubelet has for that.
-    pub static_uid: Option<String>,
-    pub address: Option<IpAddr>,
-    /// The value of [`ADDRESS_ANNOTATION`], or nothing.
-    pub annotated_address: String,
-    pub host_network: bool,
-    /// Its ADD is still to come.
-    pub awaits_address: bool,
-    /// How much of the address resource it requests.
-    pub requests: u32,
-    pub wants_own_eni: bool,
-    /// What its annotation says of that ENI, or why it cannot be read.
-    pub branch: Option<Box<Result<Grant, String>>>,
-    pub wants_every_card: bool,
-    pub is_aws_node: bool,
-    /// It has never started, and could run on another node.
-    pub is_movable: bool,
-    /// It is movable, and its controller would replace it at no cost.
-    pub is_returnable: bool,
-    /// Its priority is system-cluster-critical or above.
-    pub is_critical: bool,
-    /// The uid of the DaemonSet that it belongs to.
-    pub daemon_set: Option<String>,
-    /// The keys of the `NoSchedule` taints that it tolerates. An empty one stands for all.
-    pub tolerated: Vec<String>,
-    pub shaped: bool,
-    /// Its annotation asks for the stack.
-    pub declines_fast_path: bool,
-    pub labels: BTreeMap<String, String>,
-    pub host_ports: Vec<HostPort>,
-    pub named_ports: Box<[NamedPort]>,
+pub fn node_facts(v1::Node { metadata, spec, status }: v1::Node) -> Option<NodeFacts> {
+    let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+    let taints = spec.taints.unwrap_or_default();
+    let taint = |v1::Taint { key, value, effect, .. }| Taint {
+        key,
+        value: value.unwrap_or_default(),
+        effect,
+    };
+    let condition = |condition: v1::NodeCondition| Condition {
+        kind: condition.type_,
+        holds: condition.status == "True",
+        reason: condition.reason.unwrap_or_default(),
+        message: condition.message.unwrap_or_default(),
+    };
+    Some(NodeFacts {
+        name: metadata.name?,
+        uid: metadata.uid?,
+        resource_version: metadata.resource_version?,
+        role: Node {
+            labels: metadata.labels.unwrap_or_default(),
+            annotations: metadata.annotations.unwrap_or_default(),
+            taints: taints.iter().cloned().map(taint).collect(),
+            unschedulable: spec.unschedulable == Some(true),
+        },
+        taints,
+        max_pods: amount(status.capacity.as_ref(), "pods"),
+        offers_branches: amount(status.capacity.as_ref(), POD_ENI) > Some(0),
+        advertised: [&status.capacity, &status.allocatable]
+            .map(|list| amount(list.as_ref(), ADDRESS_RESOURCE)),
+        conditions: status.conditions.into_iter().flatten().map(condition).collect(),
+    })
 }
 
 /// `None` for a protocol that podlane cannot translate.
@@ -194,75 +119,66 @@ fn has_started(status: &v1::PodStatus) -> bool {
             .any(|container| container.container_id.is_some() || container.restart_count > 0)
 }
 
-impl PodFacts {
-    pub fn has_uid(&self, uid: &str) -> bool {
-        self.uid == uid || self.static_uid.as_deref() == Some(uid)
-    }
-
-    pub fn tolerates(&self, taint_key: &str) -> bool {
-        self.tolerated.iter().any(|key| key.is_empty() || key == taint_key)
-    }
-
-    /// `None` for a pod that has finished, which holds nothing.
-    pub fn of(v1::Pod { metadata, spec, status }: v1::Pod) -> Option<(PodName, Self)> {
-        let (spec, status) = (spec?, status.unwrap_or_default());
-        let host_network = spec.host_network == Some(true);
-        let ports = spec.containers.iter().flat_map(|container| container.ports.iter().flatten());
-        let limits = ["kubernetes.io/ingress-bandwidth", "kubernetes.io/egress-bandwidth"];
-        let controller =
-            metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
-        let tolerations = spec.tolerations.iter().flatten().filter(|toleration| {
-            matches!(toleration.effect.as_deref(), None | Some("" | "NoSchedule"))
-        });
-        let is_owned_by =
-            |kinds: &[&str]| controller.is_some_and(|owner| kinds.contains(&owner.kind.as_str()));
-        // A static pod's controller is its Node.
-        let is_movable = !is_owned_by(&["DaemonSet", "Node"]) && !has_started(&status);
-        let sidecars = spec.init_containers.iter().flatten().map(|container| {
+/// `None` for a pod that has finished, which holds nothing.
+pub fn pod_facts(v1::Pod { metadata, spec, status }: v1::Pod) -> Option<(PodName, PodFacts)> {
+    let (spec, status) = (spec?, status.unwrap_or_default());
+    let host_network = spec.host_network == Some(true);
+    let ports = spec.containers.iter().flat_map(|container| container.ports.iter().flatten());
+    let limits = ["kubernetes.io/ingress-bandwidth", "kubernetes.io/egress-bandwidth"];
+    let controller =
+        metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
+    let tolerations = spec.tolerations.iter().flatten().filter(|toleration| {
+        matches!(toleration.effect.as_deref(), None | Some("" | "NoSchedule"))
+    });
+    let is_owned_by =
+        |kinds: &[&str]| controller.is_some_and(|owner| kinds.contains(&owner.kind.as_str()));
+    // A static pod's controller is its Node.
+    let is_movable = !is_owned_by(&["DaemonSet", "Node"]) && !has_started(&status);
+    let sidecars =
+        spec.init_containers.iter().flatten().map(|container| {
             (&container.ports, container.restart_policy.as_deref() == Some("Always"))
         });
-        let containers = spec.containers.iter().map(|container| (&container.ports, true));
-        let annotation = |key: &str| metadata.annotations.as_ref()?.get(key);
-        let facts = Self {
-            named_ports: named_ports(containers.chain(sidecars)),
-            static_uid: annotation(MIRROR_ANNOTATION).cloned(),
-            is_movable,
-            is_returnable: is_movable
-                && is_owned_by(&REPLACING_KINDS)
-                && metadata.deletion_timestamp.is_none(),
-            is_critical: spec.priority >= Some(CRITICAL_PRIORITY),
-            daemon_set: controller
-                .filter(|owner| owner.kind == "DaemonSet")
-                .map(|owner| owner.uid.clone()),
-            tolerated: tolerations
-                .map(|toleration| toleration.key.clone().unwrap_or_default())
-                .collect(),
-            annotated_address: annotation(ADDRESS_ANNOTATION).cloned().unwrap_or_default(),
-            uid: metadata.uid?,
-            host_network,
-            awaits_address: !host_network
-                && status.pod_ip.is_none()
-                && metadata.deletion_timestamp.is_none(),
-            requests: requests(&spec, ADDRESS_RESOURCE),
-            wants_own_eni: requests(&spec, POD_ENI) > 0,
-            branch: annotation(POD_ENI).map(|text| Grant::parse(text).into()),
-            wants_every_card: annotation(CARDS_ANNOTATION)
-                .is_some_and(|value| value.trim().eq_ignore_ascii_case("multi-nic-attachment")),
-            is_aws_node: aws_node_container(&spec).is_some(),
-            shaped: metadata
-                .annotations
-                .iter()
-                .flatten()
-                .any(|(key, _)| limits.contains(&key.as_str())),
-            declines_fast_path: annotation(FAST_PATH_ANNOTATION)
-                .is_some_and(|value| value.trim().eq_ignore_ascii_case("false")),
-            labels: metadata.labels.unwrap_or_default(),
-            host_ports: ports.filter_map(host_port).collect(),
-            address: status.pod_ip.and_then(|address| parse_address(&address)),
-        };
-        let name = PodName { namespace: metadata.namespace?, name: metadata.name? };
-        (!matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"))).then_some((name, facts))
-    }
+    let containers = spec.containers.iter().map(|container| (&container.ports, true));
+    let annotation = |key: &str| metadata.annotations.as_ref()?.get(key);
+    let facts = PodFacts {
+        named_ports: named_ports(containers.chain(sidecars)),
+        static_uid: annotation(MIRROR_ANNOTATION).cloned(),
+        is_movable,
+        is_returnable: is_movable
+            && is_owned_by(&REPLACING_KINDS)
+            && metadata.deletion_timestamp.is_none(),
+        is_critical: spec.priority >= Some(CRITICAL_PRIORITY),
+        daemon_set: controller
+            .filter(|owner| owner.kind == "DaemonSet")
+            .map(|owner| owner.uid.clone()),
+        tolerated: tolerations
+            .map(|toleration| toleration.key.clone().unwrap_or_default())
+            .collect(),
+        annotated_address: annotation(ADDRESS_ANNOTATION).cloned().unwrap_or_default(),
+        uid: metadata.uid?,
+        host_network,
+        awaits_address: !host_network
+            && status.pod_ip.is_none()
+            && metadata.deletion_timestamp.is_none(),
+        requests: requests(&spec, ADDRESS_RESOURCE),
+        wants_own_eni: requests(&spec, POD_ENI) > 0,
+        branch: annotation(POD_ENI).map(|text| Grant::parse(text).into()),
+        wants_every_card: annotation(CARDS_ANNOTATION)
+            .is_some_and(|value| value.trim().eq_ignore_ascii_case("multi-nic-attachment")),
+        is_aws_node: aws_node_container(&spec).is_some(),
+        shaped: metadata
+            .annotations
+            .iter()
+            .flatten()
+            .any(|(key, _)| limits.contains(&key.as_str())),
+        declines_fast_path: annotation(FAST_PATH_ANNOTATION)
+            .is_some_and(|value| value.trim().eq_ignore_ascii_case("false")),
+        labels: metadata.labels.unwrap_or_default(),
+        host_ports: ports.filter_map(host_port).collect(),
+        address: status.pod_ip.and_then(|address| parse_address(&address)),
+    };
+    let name = PodName { namespace: metadata.namespace?, name: metadata.name? };
+    (!matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"))).then_some((name, facts))
 }
 
 #[cfg(test)]

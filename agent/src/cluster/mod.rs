@@ -4,7 +4,6 @@
 //! [`View`] when it can, and with no cluster configured the view stays empty.
 
 mod annotator;
-mod branches;
 mod cni_node;
 mod connect;
 mod endpoint;
@@ -15,16 +14,13 @@ mod node_updater;
 mod own_node;
 mod returner;
 mod taints;
-mod view;
 pub mod watch;
 
 use std::{collections::BTreeMap, time::Duration};
 
-pub use annotator::PodAddresses;
 use anyhow::Result;
-pub use branches::{Grant, POD_ENI};
 pub use connect::connect;
-pub use facts::{ADDRESS_RESOURCE, Condition, NodeFacts, PodFacts, named_ports, transport};
+pub use facts::{ADDRESS_RESOURCE, named_ports, node_facts, pod_facts, transport};
 use futures::StreamExt;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -34,10 +30,13 @@ pub use own_node::{MAX_PODS_MISMATCH, OwnNode, TAKEOVER_READY};
 use podlane_cni::protocol::PodName;
 use podlane_ipam::EniConfig;
 use podlane_policy::parse_range;
+pub use podlane_state::cluster::{
+    BoundPods, CapacityReport, Condition, Grant, NodeFacts, POD_ENI, PodAddresses, PodFacts, View,
+};
 pub use returner::PodReturner;
 use serde::Deserialize;
 use serde_json::Value;
-pub use taints::{AGENT_NOT_READY, CapacityReport, taint};
+pub use taints::{AGENT_NOT_READY, taint};
 use tokio::{
     sync::{
         mpsc,
@@ -46,7 +45,6 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tracing::{info, warn};
-pub use view::{BoundPods, View};
 
 use self::watch::{Change, Changes, Collection, Failure, Name, WatchHandle, WatchRegistry};
 use crate::{
@@ -85,7 +83,7 @@ impl Cluster {
         };
         cluster.follow_node(node);
         let bound = Collection::of::<Pod>().with_fields(format!("spec.nodeName={}", node.name));
-        let (pods, handle) = cluster.watches.follow(&node.client, bound, PodFacts::of);
+        let (pods, handle) = cluster.watches.follow(&node.client, bound, pod_facts);
         cluster.own_pods = Some(handle);
         cluster.mirror(pods, |view, pods| view.pods = Some(pods.values().cloned().collect()));
         tokio::spawn(events::record(node.clone(), cluster.view(), announcements));
@@ -95,7 +93,7 @@ impl Cluster {
     /// The watch of the Node also tells whether the API server can be reached.
     fn follow_node(&self, node: &OwnNode) {
         let own = Collection::of::<Node>().with_fields(format!("metadata.name={}", node.name));
-        let (changes, handle) = self.watches.follow(&node.client, own, NodeFacts::of);
+        let (changes, handle) = self.watches.follow(&node.client, own, node_facts);
         let notices = self.notices.clone();
         tokio::spawn(handle.report_failures(move |failure| {
             let message = failure.map(|failure| format!("cannot read this Node: {failure}"));
@@ -265,7 +263,7 @@ impl Cluster {
         let Some(node) = &self.node else { return Ok(None) };
         let path = format!("{}/{}", Pod::url_path(&(), Some(&pod.namespace)), pod.name);
         let found = watch::get(&node.client, &path).await?;
-        let described = found.and_then(|(pod, version)| Some((PodFacts::of(pod)?.1, version)));
+        let described = found.and_then(|(pod, version)| Some((pod_facts(pod)?.1, version)));
         Ok(described.filter(|(facts, _)| is_meant(facts, uid)))
     }
 }

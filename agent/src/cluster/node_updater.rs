@@ -6,9 +6,9 @@ use tokio::{sync::watch, time::sleep};
 use tracing::info;
 
 use super::{
-    Condition, MaxPods, NodeFacts, OwnNode, PodFacts, View,
+    CapacityReport, Condition, MaxPods, NodeFacts, OwnNode, PodFacts, View,
     own_node::{MAX_PODS_MISMATCH, TAKEOVER_READY},
-    taints::{CapacityReport, Tainter, is_address_taint},
+    taints::{Tainter, is_address_taint},
     watch::Failure,
 };
 use crate::{

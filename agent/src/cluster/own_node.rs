@@ -12,7 +12,7 @@ pub use podlane_messages::handover::TAKEOVER_READY;
 use serde_json::{Value, json};
 
 use super::{
-    ADDRESS_RESOURCE, Condition, NodeFacts,
+    ADDRESS_RESOURCE, Condition, NodeFacts, node_facts,
     taints::is_our_taint,
     watch::{self, Failure},
 };
@@ -33,7 +33,7 @@ impl OwnNode {
 
     /// The Node as it is now, if there is one.
     pub async fn facts(&self) -> Result<Option<NodeFacts>, Failure> {
-        Ok(watch::get(&self.client, &self.path()).await?.and_then(|(node, _)| NodeFacts::of(node)))
+        Ok(watch::get(&self.client, &self.path()).await?.and_then(|(node, _)| node_facts(node)))
     }
 
     /// Fails if the Node has changed since `seen`, since taints can only be written all at once.

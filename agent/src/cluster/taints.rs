@@ -1,10 +1,9 @@
 //! Decides which of podlane's taints a Node should have. Nothing here does I/O or reads a clock.
 
 use k8s_openapi::api::core::v1::Taint;
-use podlane_ipam::{Millis, Room};
+use podlane_ipam::Millis;
 
-use super::NodeFacts;
-use crate::settings::Capacity;
+use super::{CapacityReport, NodeFacts};
 
 /// The watchdog puts this on a node whose agent is not ready, and the agent takes it off. The prefix
 /// tells the cluster autoscaler that the node is no template for new ones.
@@ -33,31 +32,6 @@ pub fn is_our_taint(taint: &Taint) -> bool {
 
 pub fn is_address_taint(taint: &Taint) -> bool {
     is_our_taint(taint) && taint.key != AGENT_NOT_READY
-}
-
-/// The node's room, as the agent sees it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
-pub struct CapacityReport {
-    /// Pods have been able to start.
-    pub has_served: bool,
-    /// The readiness probe passes.
-    pub is_ready: bool,
-    /// No pod can start, because aws-node runs here.
-    pub aws_node_runs: bool,
-    pub room: Room,
-    /// The part of the room that is kept for DaemonSets and critical pods.
-    pub reserve: u32,
-    /// A DaemonSet that does not tolerate the taint has just lost its pod here.
-    pub awaits_daemon_set: bool,
-    /// Pods that are on their way to an address.
-    pub expected: u32,
-    /// Addresses of containers that are no pods to the API server.
-    pub unlisted: u32,
-    pub profile: String,
-    pub max_pods: Option<u32>,
-    pub uses_eni_config: bool,
-    pub settings: Capacity,
 }
 
 #[derive(Default)]
@@ -114,7 +88,10 @@ pub(super) mod tests {
     use podlane_ipam::Limit;
     use serde_json::json;
 
+    use podlane_ipam::Room;
+
     use super::*;
+    use crate::settings::Capacity;
     use crate::settings::Settings;
 
     pub fn capacity(used: u32, pods: u32) -> CapacityReport {

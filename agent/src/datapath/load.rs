@@ -293,7 +293,7 @@ mod tests {
 
     #[test]
     fn every_lru_map_grows_with_the_cpus() {
-        let settings = crate::state::fixtures::settings("services: {mode: ebpf}");
+        let settings = crate::test_settings("services: {mode: ebpf}");
         let object = aya_obj::Object::parse(object_for(&[IpFamily::V4, IpFamily::V6])).unwrap();
         let lru_types = [BPF_MAP_TYPE_LRU_HASH, BPF_MAP_TYPE_LRU_PERCPU_HASH].map(|it| it as u32);
         let lru_maps = object.maps.iter().filter(|(_, map)| lru_types.contains(&map.map_type()));

@@ -7,8 +7,9 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, MapError, PerCpuArray};
-use podlane_abi::{DropReason, IpFamily, LAYOUT_VERSION, TableEvent, protocol};
+use podlane_abi::{DropReason, IpFamily, LAYOUT_VERSION, TableEvent};
 use podlane_cni::protocol::Transport;
+pub use podlane_state::datapath::transport_number;
 
 pub const PINS: &str = "/sys/fs/bpf/podlane";
 
@@ -50,13 +51,6 @@ fn open_pin(path: &Path) -> Result<Map> {
             path.display()
         )
     })
-}
-
-pub fn transport_number(transport: Transport) -> u8 {
-    match transport {
-        Transport::Tcp => protocol::TCP,
-        Transport::Udp => protocol::UDP,
-    }
 }
 
 pub fn transport(number: u8) -> Option<Transport> {

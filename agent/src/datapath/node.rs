@@ -1,6 +1,6 @@
 //! The maps that describe the node: its addresses, ENIs, ranges, host ports and options.
 
-use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
@@ -8,6 +8,7 @@ use podlane_abi::{
     Holder, IpFamily, Local, NO_ENI, Range, State, link_kind,
     wide::{Backend, ClientKey, Config, Eni, FrontendKey},
 };
+pub use podlane_state::datapath::{Options, Ranges, WayOut};
 
 use super::{
     maps,
@@ -15,29 +16,6 @@ use super::{
     table::Table,
 };
 use crate::pod::Branch;
-
-/// How pods reach each range of destinations. The longest match applies.
-pub type Ranges = BTreeMap<IpNet, Range>;
-
-/// What goes into the `CONFIG` maps.
-pub struct Options {
-    /// One for each family that the programs carry, and IPv4's first.
-    pub ways_out: Vec<WayOut>,
-    pub ports: RangeInclusive<u16>,
-    pub keeps_ports: bool,
-}
-
-/// How one family's packets leave the node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct WayOut {
-    /// The address that translated connections take.
-    pub node: IpAddr,
-    /// The router at the primary ENI.
-    pub gateway: IpAddr,
-    pub fast_path: bool,
-    /// Whether forwarded packets take podlane's routes in place of the node's default route.
-    pub routes_forwarded: bool,
-}
 
 pub struct NodeMaps {
     /// The families have the same epoch.

@@ -15,6 +15,7 @@ use std::{
 
 use anyhow::Result;
 use podlane_abi::{Account, Holder, IpFamily, Local, TableEvent};
+pub use podlane_state::datapath::HeavyUsers;
 use tracing::warn;
 
 use super::{Counters, FlowTable, admissions, table::Table};
@@ -26,15 +27,6 @@ const SWEEP_EVERY: Duration = Duration::from_secs(30);
 /// swept less often, unless a pod has gone.
 const FEW_ENTRIES: u64 = 200;
 const SWEEP_FEW_EVERY: Duration = Duration::from_mins(5);
-
-/// The pods that each hold more than a quarter of the flow table.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct HeavyUsers {
-    /// Their connections, by their address.
-    pub pods: BTreeMap<IpAddr, u32>,
-    /// More than half of the table is in use.
-    pub is_crowded: bool,
-}
 
 pub struct FlowSweeper {
     wake: mpsc::SyncSender<()>,

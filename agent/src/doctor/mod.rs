@@ -8,7 +8,10 @@ mod kubelet;
 mod node;
 
 use anyhow::Result;
-use podlane_messages::checks::{Check, CheckReport, Grade};
+use podlane_messages::{
+    checks::{Check, CheckReport, Grade},
+    report::Warning,
+};
 
 use crate::{
     allowances::EniCounters,
@@ -90,6 +93,10 @@ pub async fn examine() -> Result<CheckReport> {
 
 const OVERLAP: Problem = Problem::ServiceRangeOverlapsVpc;
 
+fn is_about(warning: &Warning, problem: Problem) -> bool {
+    warning.reason == problem.to_string()
+}
+
 fn agent(report: &Report) -> Finding {
     const JUDGED_ELSEWHERE: [Problem; 6] = [
         OVERLAP,
@@ -106,14 +113,13 @@ fn agent(report: &Report) -> Finding {
     let warnings = report
         .warnings
         .iter()
-        .filter(|warning| !JUDGED_ELSEWHERE.iter().any(|it| it.is_reason_of(warning)));
+        .filter(|warning| !JUDGED_ELSEWHERE.iter().any(|&it| is_about(warning, it)));
     let warnings = warnings.map(|warning| warn(&warning.message));
     together(state.into_iter().chain(warnings), format!("podlane {} is serving", report.version))
 }
 
 fn watches(report: &Report) -> Finding {
-    let behind =
-        report.warnings.iter().filter(|warning| Problem::WatchBehind.is_reason_of(warning));
+    let behind = report.warnings.iter().filter(|warning| is_about(warning, Problem::WatchBehind));
     let failures = behind.map(|warning| fail(format!("{}: {}", warning.reason, warning.message)));
     let late = report.watches.iter().filter_map(|watch| {
         Some(warn(format!("the watch of {} is behind: {}", watch.kind, watch.cause.as_ref()?)))
@@ -126,7 +132,7 @@ fn watches(report: &Report) -> Finding {
 }
 
 fn service_range(report: &Report) -> Finding {
-    let overlap = report.warnings.iter().filter(|warning| OVERLAP.is_reason_of(warning));
+    let overlap = report.warnings.iter().filter(|warning| is_about(warning, OVERLAP));
     together(
         overlap.map(|warning| fail(&warning.message)),
         "no known Service range overlaps the VPC",

@@ -5,14 +5,13 @@
 //! other is *foreign*, and sends new connections through the stack.
 
 mod ipsec;
-mod known;
 mod legacy;
 mod nftables;
-mod ruleset;
 
 use anyhow::Result;
 use podlane_abi::IpFamily;
-pub use ruleset::{Chain, FastTraffic, Ruleset};
+pub use podlane_state::firewall::{Chain, FastTraffic, Ruleset};
+use podlane_state::firewall::{known, ruleset};
 
 /// Reads the node's rules again and again, at little cost while they do not change.
 pub struct Reader {

@@ -26,10 +26,10 @@ use netlink_packet_route::AddressFamily;
 pub use originals::Originals;
 pub use paths::VLAN_TABLES;
 use podlane_abi::IpFamily;
-pub use routes::{MAIN, Route, everywhere};
-pub use rules::{OWN_PRIORITIES, Rule};
-pub use snapshot::{Framing, Link, Snapshot};
-pub use veth::{PodNamespace, delete_veth, gateway, is_our_veth, pod_mac, within};
+pub use podlane_state::host::{
+    Framing, Link, MAIN, Route, Rule, Snapshot, everywhere, gateway, is_our_veth, pod_mac,
+};
+pub use veth::{PodNamespace, delete_veth, within};
 
 /// A netlink connection to one network namespace.
 pub struct Host(rtnetlink::Handle);

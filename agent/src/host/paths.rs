@@ -13,12 +13,9 @@ use anyhow::Result;
 use ipnet::IpNet;
 use netlink_packet_route::rule::RuleAttribute;
 use podlane_abi::IpFamily;
+use podlane_state::host::{OWN_TABLES, OwnRule, PATHS, PODS, SUBNETS};
 
-use super::{
-    Host, Link, MAIN, Route, Rule, Snapshot, kernels_families,
-    routes::{OWN_TABLES, PATHS, PODS, SUBNETS, everywhere},
-    rules::OwnRule,
-};
+use super::{Host, Link, MAIN, Route, Rule, Snapshot, kernels_families};
 
 /// aws-node numbers an ENI's table one above its device index.
 const ENI_TABLES: std::ops::Range<u32> = 2..253;
@@ -113,17 +110,5 @@ impl Host {
             tables.contains(&(route.family(), route.table))
         })
         .await
-    }
-}
-
-impl Snapshot {
-    /// Whether podlane's default route is in place, and the rules that every node has.
-    pub fn has_paths(&self, family: IpFamily) -> bool {
-        let mut needed = OwnRule::ALL.into_iter().filter(|own| !own.is_for_forwarding());
-        needed.all(|own| self.rules.iter().any(|rule| rule.family() == family && own.is(rule)))
-            && self
-                .routes
-                .iter()
-                .any(|route| (route.table, route.destination) == (PATHS, everywhere(family)))
     }
 }

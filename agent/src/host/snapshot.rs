@@ -1,9 +1,6 @@
-//! What the kernel has, at one moment.
+//! Reading the kernel's links, routes, rules and filters.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
@@ -13,95 +10,42 @@ use netlink_packet_route::{
     tc::{TcAttribute, TcFilterBpfOption, TcMessage, TcOption},
 };
 use podlane_abi::IpFamily;
-use podlane_ipam::Mac;
 
-use super::{Host, Route, Rule, is_errno, kernels_families};
+use super::{Framing, Host, Link, Snapshot, is_errno, kernels_families};
 
-#[derive(Clone, Debug, Default)]
-pub struct Link {
-    pub index: u32,
-    pub name: String,
-    pub alias: String,
-    pub mac: [u8; 6],
-    pub mtu: u32,
-    pub is_up: bool,
-    pub has_carrier: bool,
-    /// The index of the bridge or bond that it is a port of.
-    pub master: Option<u32>,
-    pub is_bridge: bool,
-    pub framing: Framing,
-    /// For a veth whose other end is in another namespace: that namespace's id, and the index there.
-    pub peer: Option<(i32, u32)>,
-    /// Empty for a link that was looked up alone. IPv6's link-local ones are left out.
-    pub addresses: Vec<IpAddr>,
-}
-
-/// What comes before the IP header on a link.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Framing {
-    #[default]
-    Ethernet,
-    /// Nothing, as on a tunnel.
-    Raw,
-    /// `lo`, or a kind of link that podlane does not know.
-    Other,
-}
-
-impl From<LinkMessage> for Link {
-    fn from(message: LinkMessage) -> Self {
-        let mut link = Self {
-            index: message.header.index,
-            is_up: message.header.flags.contains(LinkFlags::Up),
-            has_carrier: message.header.flags.contains(LinkFlags::LowerUp),
-            framing: match message.header.link_layer_type {
-                LinkLayerType::Ether => Framing::Ethernet,
-                LinkLayerType::None
-                | LinkLayerType::Rawip
-                | LinkLayerType::Tunnel
-                | LinkLayerType::Ipgre
-                | LinkLayerType::Ppp => Framing::Raw,
-                _ => Framing::Other,
-            },
-            ..Self::default()
-        };
-        let (mut namespace, mut peer) = (None, None);
-        for attribute in message.attributes {
-            match attribute {
-                LinkAttribute::IfName(name) => link.name = name,
-                LinkAttribute::IfAlias(alias) => link.alias = alias,
-                LinkAttribute::Address(mac) => link.mac = mac.try_into().unwrap_or_default(),
-                LinkAttribute::Controller(index) => link.master = Some(index),
-                LinkAttribute::LinkInfo(info) => {
-                    link.is_bridge = info.contains(&LinkInfo::Kind(InfoKind::Bridge));
-                }
-                LinkAttribute::Mtu(mtu) => link.mtu = mtu,
-                LinkAttribute::LinkNetNsId(id) => namespace = Some(id),
-                LinkAttribute::Link(index) => peer = Some(index),
-                _ => {}
+fn parse_link(message: LinkMessage) -> Link {
+    let mut link = Link {
+        index: message.header.index,
+        is_up: message.header.flags.contains(LinkFlags::Up),
+        has_carrier: message.header.flags.contains(LinkFlags::LowerUp),
+        framing: match message.header.link_layer_type {
+            LinkLayerType::Ether => Framing::Ethernet,
+            LinkLayerType::None
+            | LinkLayerType::Rawip
+            | LinkLayerType::Tunnel
+            | LinkLayerType::Ipgre
+            | LinkLayerType::Ppp => Framing::Raw,
+            _ => Framing::Other,
+        },
+        ..Link::default()
+    };
+    let (mut namespace, mut peer) = (None, None);
+    for attribute in message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => link.name = name,
+            LinkAttribute::IfAlias(alias) => link.alias = alias,
+            LinkAttribute::Address(mac) => link.mac = mac.try_into().unwrap_or_default(),
+            LinkAttribute::Controller(index) => link.master = Some(index),
+            LinkAttribute::LinkInfo(info) => {
+                link.is_bridge = info.contains(&LinkInfo::Kind(InfoKind::Bridge));
             }
+            LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+            LinkAttribute::LinkNetNsId(id) => namespace = Some(id),
+            LinkAttribute::Link(index) => peer = Some(index),
+            _ => {}
         }
-        Self { peer: namespace.zip(peer), ..link }
     }
-}
-
-#[derive(Debug, Default)]
-pub struct Snapshot {
-    /// By name.
-    pub links: BTreeMap<String, Link>,
-    pub routes: BTreeSet<Route>,
-    pub rules: Vec<Rule>,
-}
-
-impl Snapshot {
-    /// The addresses of all links.
-    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.links.values().flat_map(|link| link.addresses.iter().copied())
-    }
-
-    /// The link of an ENI. Devices stacked on it share its MAC, and are younger.
-    pub fn link_with(&self, mac: Mac) -> Option<&Link> {
-        self.links.values().filter(|link| link.mac == mac.0).min_by_key(|link| link.index)
-    }
+    Link { peer: namespace.zip(peer), ..link }
 }
 
 /// A classic tc filter.
@@ -137,7 +81,7 @@ impl Host {
             .link()
             .get()
             .execute()
-            .map_ok(Link::from)
+            .map_ok(parse_link)
             .map_ok(|link| (link.name.clone(), link));
         let mut links: BTreeMap<_, _> = listed.try_collect().await.context("cannot list links")?;
         for &name in names {
@@ -221,7 +165,7 @@ impl Host {
 async fn one(request: rtnetlink::LinkGetRequest) -> Result<Option<Link>> {
     match request.execute().try_next().await {
         Err(error) if is_errno(&error, libc::ENODEV) => Ok(None),
-        message => Ok(message?.map(Link::from)),
+        message => Ok(message?.map(parse_link)),
     }
 }
 

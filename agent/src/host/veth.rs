@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    net::IpAddr,
     os::fd::{AsRawFd, BorrowedFd},
     os::unix::net::UnixDatagram,
     thread,
@@ -17,6 +17,7 @@ use netlink_packet_route::{
 };
 use podlane_abi::IpFamily;
 use podlane_cni::protocol::Bandwidth;
+use podlane_state::host::{MAIN, PODS, Route, everywhere, gateway, host_mac, pod_mac};
 use rtnetlink::{LinkUnspec, LinkVeth};
 use rustix::{
     io::Errno,
@@ -24,45 +25,10 @@ use rustix::{
     thread::{LinkNameSpaceType, move_into_link_name_space},
 };
 
-use super::{
-    Host, Link, Snapshot, is_errno,
-    routes::{MAIN, PODS, Route, everywhere},
-    sysctl,
-};
-
-/// Every pod's next hop.
-///
-/// The host's end of each veth has IPv4's, so the pod's ARP is answered, and so that loose `rp_filter`
-/// applies: on a link without an address, the kernel is strict. No link has IPv6's.
-pub fn gateway(family: IpFamily) -> IpAddr {
-    family.pick(
-        Ipv4Addr::new(169, 254, 1, 1).into(),
-        Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1).into(),
-    )
-}
+use super::{Host, Link, Snapshot, is_errno, sysctl};
 
 /// Inside a pod, the metric and the table of a further interface are this plus its index.
 const ADDITIONAL_LINKS: u32 = 7100;
-
-/// MACs are set when the pair is made, because udev replaces those that the kernel chose.
-pub fn pod_mac(address: IpAddr) -> [u8; 6] {
-    let [.., a, b, c, d] = match address {
-        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
-        IpAddr::V6(address) => address.octets(),
-    };
-    [0xf6, 0x70, a, b, c, d]
-}
-
-fn host_mac(address: IpAddr) -> [u8; 6] {
-    let mut mac = pod_mac(address);
-    mac[0] = 0xf2;
-    mac
-}
-
-/// Whether podlane made this link, as the host's end of a pod's veth.
-pub fn is_our_veth(link: &Link) -> bool {
-    link.peer.is_some() && link.mac[..2] == host_mac(IpFamily::V4.any())[..2]
-}
 
 /// Deletes a veth pair, and calls `report` as soon as it is down and its name is free. It returns
 /// later, since the kernel then waits several times for its other CPUs.
@@ -275,22 +241,5 @@ impl Host {
             }
         }
         Ok(())
-    }
-}
-
-impl Snapshot {
-    /// Each address that is routed into another namespace, and the link that leads there.
-    pub fn veth_routes(&self) -> impl Iterator<Item = (IpAddr, &Link)> {
-        let veths = self.links.values().filter(|link| link.peer.is_some());
-        veths.flat_map(|link| {
-            let direct = self.routes.iter().filter(|route| route.is_direct(link.index));
-            direct.map(move |route| (route.destination.addr(), link))
-        })
-    }
-
-    pub fn routes_to_pod(&self, pod: IpAddr, link: &Link) -> bool {
-        self.routes
-            .iter()
-            .any(|route| route.destination.addr() == pod && route.is_direct(link.index))
     }
 }

@@ -209,12 +209,12 @@ fn obstacle_in(pod: &PodFacts, settings: &Settings, has_cards: bool) -> Option<&
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::state::fixtures::settings;
+    use crate::test_settings;
 
     #[test]
     fn a_pod_on_several_cards_is_taken_over_only_with_multi_nic_and_in_ipv4() {
         let pod = PodFacts { wants_every_card: true, ..PodFacts::default() };
-        let obstacle = |yaml, has_cards| obstacle_in(&pod, &settings(yaml), has_cards);
+        let obstacle = |yaml, has_cards| obstacle_in(&pod, &test_settings(yaml), has_cards);
         assert_eq!(obstacle("multiNic: true", true), None);
         assert_eq!(obstacle("ipFamily: ipv6", false), None);
         assert!(obstacle("{}", true).unwrap().contains("set multiNic"));

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use crate::cluster::{
-    PodFacts,
+    PodFacts, pod_facts,
     watch::{self, Change, Collection, Failure, WatchRegistry},
 };
 
@@ -47,7 +47,7 @@ fn unschedulable(pod: Pod) -> Option<Unschedulable> {
     conditions.iter().find(|condition| condition.reason.as_deref() == Some("Unschedulable"))?;
     let resource_version = pod.metadata.resource_version.clone()?;
     let tolerations = pod.spec.as_ref()?.tolerations.iter().flatten().map(|it| json!(it)).collect();
-    let (name, facts) = PodFacts::of(pod).filter(|(_, facts)| facts.is_critical)?;
+    let (name, facts) = pod_facts(pod).filter(|(_, facts)| facts.is_critical)?;
     Some(Unschedulable { name, facts, resource_version, tolerations })
 }
 

@@ -18,7 +18,7 @@ use tracing::warn;
 use crate::{
     clock,
     cluster::{
-        AGENT_NOT_READY, MAX_PODS_MISMATCH, NodeFacts, OwnNode, taint,
+        AGENT_NOT_READY, MAX_PODS_MISMATCH, NodeFacts, OwnNode, node_facts, taint,
         watch::{Collection, Name, WatchRegistry},
     },
 };
@@ -28,7 +28,7 @@ const GRACE: Millis = 20_000;
 const MESSAGE: &str = "the podlane agent is not ready, so the node takes no new pods; those that run keep their network";
 
 pub async fn taint_their_nodes(watches: &WatchRegistry, client: Client) {
-    let uid_if_open = |node| Some(NodeFacts::of(node).filter(is_open)?.uid);
+    let uid_if_open = |node| Some(node_facts(node).filter(is_open)?.uid);
     let (mut node_changes, node_watch) =
         watches.follow(&client, Collection::of::<Node>(), uid_if_open);
     let own_pods = Collection::in_namespace::<Pod>(Some(client.default_namespace()));

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use podlane_cni::protocol::PodName;
+use podlane_cni_types::protocol::PodName;
 use podlane_ipam::Key;
 
 use super::{Addresses, Carrier, Interface};

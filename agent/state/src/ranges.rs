@@ -53,7 +53,7 @@ pub fn ranges(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::state::fixtures::settings;
+    use crate::fixtures::settings;
 
     fn towards(yaml: &str, destination: &str) -> (u16, bool) {
         let settings = settings(yaml);

@@ -1,6 +1,6 @@
 //! What a pod asks for besides an interface on the shared ENIs. Only the API server can tell.
 
-use podlane_cni::protocol::Add;
+use podlane_cni_types::protocol::Add;
 
 use super::Configuration;
 use crate::cluster::{Grant, POD_ENI, View};
@@ -70,10 +70,10 @@ pub const WITHOUT_GROUPS: &str = "the pod requests vpc.amazonaws.com/pod-eni for
 
 #[cfg(test)]
 mod tests {
-    use podlane_cni::protocol::{Attachment, Bandwidth, PodName};
+    use podlane_cni_types::protocol::{Attachment, Bandwidth, PodName};
 
     use super::*;
-    use crate::{cluster::PodFacts, state::fixtures::configuration};
+    use crate::{cluster::PodFacts, fixtures::configuration};
 
     fn needs(settings: &str, uid: &str, known: Option<PodFacts>) -> Needs {
         let name = PodName { namespace: "default".into(), name: "db".into() };

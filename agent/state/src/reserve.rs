@@ -64,7 +64,7 @@ impl Reserve {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::state::fixtures::{NOW, configuration, inventory};
+    use crate::fixtures::{NOW, configuration, inventory};
 
     fn size(reserve: &Reserve, yaml: &str, kubelet: u32) -> u32 {
         let configuration = configuration(yaml);

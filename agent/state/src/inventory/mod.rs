@@ -18,7 +18,7 @@ use std::{
 
 use ipnet::IpNet;
 use podlane_abi::IpFamily;
-use podlane_cni::protocol::PodName;
+use podlane_cni_types::protocol::PodName;
 use podlane_ipam::{
     AddressTaken, Cause, Claim, Instance, Key, Ledger, Load, Millis, Ownership, Policy, Prefix,
     Room, Start,

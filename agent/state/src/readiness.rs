@@ -68,7 +68,7 @@ mod tests {
     use podlane_ipam::{Api, Cause};
 
     use super::*;
-    use crate::state::fixtures::{NOW, configuration, unconfirmed_inventory};
+    use crate::fixtures::{NOW, configuration, unconfirmed_inventory};
 
     fn pool(yaml: &str, trouble: Option<Cause>) -> Summary {
         Summary { trouble, ..unconfirmed_inventory(&configuration(yaml)).summary(NOW) }

@@ -1,11 +1,11 @@
 use podlane_abi::protocol;
-use podlane_cni::protocol::{HostPort, Transport};
+use podlane_cni_types::protocol::{HostPort, Transport};
 use podlane_ipam::Key;
 
 use super::*;
 use crate::{
+    fixtures::{NOW, configuration, eni, inventory, unconfirmed_inventory},
     pod::Veth,
-    state::fixtures::{NOW, configuration, eni, inventory, unconfirmed_inventory},
 };
 
 fn address(text: &str) -> IpAddr {

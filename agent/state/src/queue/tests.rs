@@ -1,8 +1,8 @@
-use podlane_cni::protocol::{Attachment, HostPort, Transport};
+use podlane_cni_types::protocol::{Attachment, HostPort, Transport};
 use podlane_ipam::Shortage;
 
 use super::*;
-use crate::state::fixtures::{NOW, configuration, inventory};
+use crate::fixtures::{NOW, configuration, inventory};
 
 /// A node with two free addresses. Callers are known by their container's id.
 struct Node {
@@ -38,7 +38,7 @@ impl Node {
             pod: Some(PodName { namespace: "default".into(), name: container.into() }),
             host_ports: host_port.map(port).into_iter().collect(),
             shaped: false,
-            bandwidth: podlane_cni::protocol::Bandwidth::default(),
+            bandwidth: podlane_cni_types::protocol::Bandwidth::default(),
             patience_ms: 20_000,
         };
         self.queue.push_add(request, container, self.context.now, 60_000);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ipnet::IpNet;
-use podlane_cni::protocol::PodName;
+use podlane_cni_types::protocol::PodName;
 use podlane_ipam::EniConfig;
 
 use super::{NodeFacts, PodFacts};

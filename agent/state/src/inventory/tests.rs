@@ -3,8 +3,8 @@ use podlane_ipam::{Action, EniView, PrefixCall, Reply};
 
 use super::*;
 use crate::{
+    fixtures::{NOW, configuration, eni, inventory, unconfirmed_inventory},
     pod::Branch,
-    state::fixtures::{NOW, configuration, eni, inventory, unconfirmed_inventory},
 };
 
 fn add(inventory: &mut Inventory, container: &str) -> Result<Addresses, Shortfall> {

@@ -14,7 +14,7 @@ pub use addresses::{AddressOrigin, Addresses, egress_range};
 pub use carrier::{Branch, CARD_INTERFACE, Carrier};
 use ipnet::IpNet;
 pub use label::{Label, link_name};
-use podlane_cni::protocol::{Attachment, HostPort, PodName};
+use podlane_cni_types::protocol::{Attachment, HostPort, PodName};
 use podlane_ipam::{Key, Mac, Millis};
 use serde::{Deserialize, Serialize};
 

@@ -3,15 +3,15 @@
 use std::net::IpAddr;
 
 use podlane_abi::{NO_ENI, PRIMARY_ENI, TRUNK_ENI};
-use podlane_cni::protocol::PodName;
+use podlane_cni_types::protocol::PodName;
 use podlane_ipam::{EniId, Key, Millis, Pool};
 
 use super::{Inventory, PoolId, Shortfall, source::SourceId};
 use crate::{
+    Trunk,
     cluster::Grant,
     pod::{Addresses, Branch, CARD_INTERFACE, Carrier, Interface, Veth},
     settings::IpFamilies,
-    state::Trunk,
 };
 
 impl Inventory {

@@ -5,7 +5,7 @@ use std::{
     mem,
 };
 
-use podlane_cni::{
+use podlane_cni_types::{
     error::{Code, Error},
     protocol::{Add, HostPort, PodName},
 };

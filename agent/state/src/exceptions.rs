@@ -1,6 +1,6 @@
 //! Which pods take the stack, and which may send from other addresses.
 
-use podlane_cni::protocol::PodName;
+use podlane_cni_types::protocol::PodName;
 
 use crate::{cluster::View, pod::Exceptions, settings::Router};
 
@@ -32,7 +32,7 @@ pub fn exceptions(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{cluster::PodFacts, state::fixtures::settings};
+    use crate::{cluster::PodFacts, fixtures::settings};
 
     fn decide(namespace: &str, facts: Option<PodFacts>) -> Option<(bool, usize)> {
         let yaml = "datapath: {routers: [{namespace: vpn, labels: {role: gateway}, sources: [192.168.0.0/24]}]}";

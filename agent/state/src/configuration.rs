@@ -169,7 +169,7 @@ impl Configuration {
 
 #[cfg(test)]
 mod tests {
-    use crate::state::fixtures::{configuration, settings};
+    use crate::fixtures::{configuration, settings};
 
     #[test]
     fn a_reload_applies_all_but_the_size_of_the_maps() {

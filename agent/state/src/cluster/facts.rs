@@ -1,0 +1,97 @@
+//! What the agent knows of a Node and of a pod.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use k8s_openapi::api::core::v1;
+use podlane_cni_types::protocol::HostPort;
+use podlane_ipam::Node;
+use podlane_policy::NamedPort;
+
+use super::Grant;
+
+/// The annotation in which the agent publishes a pod's addresses.
+pub const ADDRESS_ANNOTATION: &str = "vpc.amazonaws.com/pod-ips";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeFacts {
+    pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    pub role: Node,
+    /// As the API has them, so that others' can be written back whole.
+    pub taints: Vec<v1::Taint>,
+    pub conditions: Vec<Condition>,
+    pub max_pods: Option<u32>,
+    /// The capacity and the allocatable amount of the address resource.
+    pub advertised: [Option<u32>; 2],
+    /// Pods with security groups of their own can be scheduled to it.
+    pub offers_branches: bool,
+}
+
+impl NodeFacts {
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.kind == kind)
+    }
+}
+
+/// A Node's condition, without its times.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Condition {
+    pub kind: String,
+    pub holds: bool,
+    pub reason: String,
+    pub message: String,
+}
+
+impl Condition {
+    pub fn new(kind: &str, holds: bool, reason: &str, message: String) -> Self {
+        Self { kind: kind.into(), holds, reason: reason.into(), message }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
+pub struct PodFacts {
+    pub uid: String,
+    /// If it mirrors a static pod, the uid that kubelet has for that.
+    pub static_uid: Option<String>,
+    pub address: Option<IpAddr>,
+    /// The value of [`ADDRESS_ANNOTATION`], or nothing.
+    pub annotated_address: String,
+    pub host_network: bool,
+    /// Its ADD is still to come.
+    pub awaits_address: bool,
+    /// How much of the address resource it requests.
+    pub requests: u32,
+    pub wants_own_eni: bool,
+    /// What its annotation says of that ENI, or why it cannot be read.
+    pub branch: Option<Box<Result<Grant, String>>>,
+    pub wants_every_card: bool,
+    pub is_aws_node: bool,
+    /// It has never started, and could run on another node.
+    pub is_movable: bool,
+    /// It is movable, and its controller would replace it at no cost.
+    pub is_returnable: bool,
+    /// Its priority is system-cluster-critical or above.
+    pub is_critical: bool,
+    /// The uid of the DaemonSet that it belongs to.
+    pub daemon_set: Option<String>,
+    /// The keys of the `NoSchedule` taints that it tolerates. An empty one stands for all.
+    pub tolerated: Vec<String>,
+    pub shaped: bool,
+    /// Its annotation asks for the stack.
+    pub declines_fast_path: bool,
+    pub labels: BTreeMap<String, String>,
+    pub host_ports: Vec<HostPort>,
+    pub named_ports: Box<[NamedPort]>,
+}
+
+impl PodFacts {
+    pub fn has_uid(&self, uid: &str) -> bool {
+        self.uid == uid || self.static_uid.as_deref() == Some(uid)
+    }
+
+    pub fn tolerates(&self, taint_key: &str) -> bool {
+        self.tolerated.iter().any(|key| key.is_empty() || key == taint_key)
+    }
+}

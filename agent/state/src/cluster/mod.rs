@@ -1,0 +1,11 @@
+//! What the API server has said, and what the agent tells it, as plain data.
+
+mod branches;
+mod facts;
+mod reports;
+mod view;
+
+pub use branches::{Grant, POD_ENI};
+pub use facts::{ADDRESS_ANNOTATION, Condition, NodeFacts, PodFacts};
+pub use reports::{CapacityReport, PodAddresses};
+pub use view::{BoundPods, View};
