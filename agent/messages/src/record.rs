@@ -41,7 +41,7 @@ pub struct Party {
 
 /// Which records to show. The options narrow each other.
 #[derive(Default, clap::Args)]
-pub struct Filter {
+pub struct RecordFilter {
     /// Only the connections of this pod, as NAME or NAMESPACE/NAME
     #[arg(long)]
     pub pod: Option<String>,
@@ -59,7 +59,7 @@ impl Record {
     }
 }
 
-impl Filter {
+impl RecordFilter {
     pub fn admits(&self, record: &Record, namespace: Option<&str>) -> bool {
         let is = |wanted: &str, name: &str| wanted.trim().eq_ignore_ascii_case(name);
         let is_meant = |party: &Party| {
@@ -144,7 +144,7 @@ mod tests {
             (None, None, None, Some(Verdict::Opened), false),
         ] {
             let filter =
-                Filter { pod: pod.map(Into::into), port, verdict: Vec::from_iter(verdict) };
+                RecordFilter { pod: pod.map(Into::into), port, verdict: Vec::from_iter(verdict) };
             assert_eq!(
                 filter.admits(&record("shop/web"), namespace),
                 is_shown,

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use podlane_messages::record::Filter;
+use podlane_messages::record::RecordFilter;
 
 use super::output::{self, Output};
 use crate::observe::{INTERVAL, Watcher};
@@ -18,7 +18,7 @@ use crate::observe::{INTERVAL, Watcher};
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    filter: Filter,
+    filter: RecordFilter,
     /// Only the connections of this namespace's pods
     #[arg(short, long)]
     namespace: Option<String>,

@@ -15,21 +15,21 @@ pub struct Selection {
     /// Only this address, at either end, before or after translation
     #[arg(long)]
     address: Option<IpAddr>,
-    /// Only this port, likewise
+    /// Only this port, at either end, before or after translation
     #[arg(long)]
     port: Option<u16>,
 }
 
-pub struct Filter {
+pub struct PacketFilter {
     /// The given address, and those of the pod. A packet must have one from each list.
     pub addresses: Vec<Vec<IpAddr>>,
     port: Option<u16>,
 }
 
 impl Selection {
-    pub fn resolve(&self, names: &Names) -> Result<Filter> {
+    pub fn resolve(&self, names: &Names) -> Result<PacketFilter> {
         let pod = self.pod.as_deref().map(|pod| names.interface_of(pod)).transpose()?;
-        Ok(Filter {
+        Ok(PacketFilter {
             addresses: (self.address.map(|address| vec![address]).into_iter())
                 .chain(pod.map(|pod| {
                     let interfaces =
@@ -42,7 +42,7 @@ impl Selection {
     }
 }
 
-impl Filter {
+impl PacketFilter {
     pub fn admits(&self, tuples: [&Tuple; 2]) -> bool {
         let has = |address| tuples.iter().any(|t| [t.src, t.dst].contains(address));
         self.addresses.iter().all(|list| list.iter().any(has))

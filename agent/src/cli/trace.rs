@@ -25,7 +25,7 @@ use tokio::{
 use super::{
     output::{self, Output},
     report_or_warn,
-    selection::{Filter, Selection},
+    selection::{PacketFilter, Selection},
 };
 use crate::{
     clock,
@@ -164,7 +164,12 @@ async fn next_event(ring: &mut TraceRing, news: &AsyncFd<OwnedFd>) -> io::Result
     }
 }
 
-async fn relay(rings: Vec<TraceRing>, args: &Args, filter: &Filter, names: &Names) -> Result<()> {
+async fn relay(
+    rings: Vec<TraceRing>,
+    args: &Args,
+    filter: &PacketFilter,
+    names: &Names,
+) -> Result<()> {
     let follow = |ring| {
         let news = readable::watch(&ring)?;
         let step =

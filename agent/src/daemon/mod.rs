@@ -37,7 +37,7 @@ use crate::{
     clock,
     cloud::Cloud,
     cluster::{PodReturner, View},
-    host::{Changes, processes::OtherDaemons},
+    host::{KernelChanges, processes::OtherDaemons},
     network::Network,
     notices::{Notices, Problem},
     policy::PolicyControl,
@@ -47,12 +47,12 @@ use crate::{
 };
 
 /// What reaches the loop from the agent's other tasks.
-struct Inputs {
+struct LoopInputs {
     calls: mpsc::Receiver<Call>,
     events: mpsc::UnboundedReceiver<Event>,
     services_changed: mpsc::Receiver<()>,
     policy_changed: mpsc::Receiver<()>,
-    kernel: Changes,
+    kernel: KernelChanges,
     cluster: watch::Receiver<View>,
     daemons: watch::Receiver<OtherDaemons>,
 }
@@ -74,7 +74,7 @@ struct Agent {
 }
 
 impl Agent {
-    async fn serve(mut self, mut inputs: Inputs) -> Result<()> {
+    async fn serve(mut self, mut inputs: LoopInputs) -> Result<()> {
         loop {
             self.step(&inputs.cluster).await;
             let now = clock::millis();

@@ -14,7 +14,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    Agent, Inputs,
+    Agent, LoopInputs,
     deleter::VethDeleter,
     event::Event,
     first_settings::FirstSettings,
@@ -31,7 +31,7 @@ use crate::{
     cluster::{Cluster, PodReturner},
     datapath::{self, FlowSweeper, FlowTable, HeavyUsers, Loaded},
     heap,
-    host::{Changes, install, processes::OtherDaemons},
+    host::{KernelChanges, install, processes::OtherDaemons},
     logging,
     network::Network,
     notices::{Notices, Problem},
@@ -123,7 +123,7 @@ fn service_mode(model: &Model) -> ServiceMode {
 }
 
 impl Startup {
-    async fn take_charge(self, calls: mpsc::Receiver<Call>) -> Result<(Agent, Inputs)> {
+    async fn take_charge(self, calls: mpsc::Receiver<Call>) -> Result<(Agent, LoopInputs)> {
         let cached = store::load_node_cache();
         let is_restart = cached.is_some();
         let (cloud, mut cache) = self.learn_instance(cached).await;
@@ -146,7 +146,7 @@ impl Startup {
             FlowSweeper::start(move |users| drop(to_loop.send(Event::HeavyUsers(users))))?;
         let mut network =
             Network::open(loaded.programs, cache.instance.addresses().collect(), sweeper)?;
-        let kernel = Changes::subscribe(network.families)?;
+        let kernel = KernelChanges::subscribe(network.families)?;
         let found = self.find_pods(&mut model.inventory, &mut network, inherits).await;
         found.context("cannot take stock of the node's pods")?;
         let mut saver = Saver::default();
@@ -206,7 +206,7 @@ impl Startup {
                 notices,
                 events,
             },
-            Inputs {
+            LoopInputs {
                 calls,
                 events: received,
                 services_changed,

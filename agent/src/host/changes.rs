@@ -8,9 +8,9 @@ use rustix::net::{
 };
 use tokio::io::unix::AsyncFd;
 
-pub struct Changes(AsyncFd<OwnedFd>);
+pub struct KernelChanges(AsyncFd<OwnedFd>);
 
-impl Changes {
+impl KernelChanges {
     pub fn subscribe(families: &[IpFamily]) -> io::Result<Self> {
         let mut groups = vec![
             libc::RTNLGRP_LINK,

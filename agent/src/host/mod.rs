@@ -21,7 +21,7 @@ pub mod sysctl;
 mod veth;
 
 use anyhow::Result;
-pub use changes::Changes;
+pub use changes::KernelChanges;
 use netlink_packet_route::AddressFamily;
 pub use originals::Originals;
 pub use paths::VLAN_TABLES;

@@ -40,7 +40,7 @@ fn family_named(name: &str) -> Result<Family> {
     Ok(FAMILIES.iter().find(|(_, known)| *known == name).context("no such family")?.0)
 }
 
-pub struct Rule {
+pub struct NftRule {
     family: Family,
     table: String,
     pub chain: String,
@@ -49,7 +49,7 @@ pub struct Rule {
     pub text: String,
 }
 
-impl Rule {
+impl NftRule {
     pub fn delete(&self) -> Result<()> {
         let attributes = vec![
             RuleAttribute::Table(self.table.clone()),
@@ -62,7 +62,7 @@ impl Rule {
 }
 
 /// The rules of a table that is for one IP family.
-pub fn rules(family: IpFamily, table: &str) -> Result<Vec<Rule>> {
+pub fn rules(family: IpFamily, table: &str) -> Result<Vec<NftRule>> {
     let request = RuleMessage { attributes: vec![RuleAttribute::Table(table.into())] };
     let family = netfilter::family(family);
     list(family, NfTablesMessage::GetRule(request), |message| {
@@ -73,7 +73,7 @@ pub fn rules(family: IpFamily, table: &str) -> Result<Vec<Rule>> {
                 RuleAttribute::Chain(name) => chain = name,
                 RuleAttribute::Handle(handle) => {
                     let text = String::from_utf8_lossy(message).into_owned();
-                    return Some(Rule { family, table: table.into(), chain, handle, text });
+                    return Some(NftRule { family, table: table.into(), chain, handle, text });
                 }
                 _ => {}
             }
@@ -176,7 +176,7 @@ fn ipv4_request(message: NfTablesMessage, flags: u16) -> Vec<u8> {
     netfilter::request(Family::IPv4, 0, message, flags)
 }
 
-pub struct Chain {
+pub struct NftChain {
     pub table: String,
     pub name: String,
     pub family: &'static str,
@@ -185,7 +185,7 @@ pub struct Chain {
     pub drops_by_default: bool,
 }
 
-impl Chain {
+impl NftChain {
     pub fn delete(&self) -> Result<()> {
         let attributes = vec![
             ChainAttribute::Table(self.table.clone()),
@@ -200,12 +200,12 @@ impl Chain {
 }
 
 /// The chains that may see IP packets.
-pub fn chains() -> Result<Vec<Chain>> {
+pub fn chains() -> Result<Vec<NftChain>> {
     let request = NfTablesMessage::GetChain(ChainMessage { attributes: vec![] });
     list(Family::Unspec, request, |message| {
         let own = Family::from(message[FAMILY_AT]);
         let &(_, family) = FAMILIES.iter().find(|&&(family, _)| family == own)?;
-        let mut chain = Chain {
+        let mut chain = NftChain {
             table: UNREADABLE.into(),
             name: UNREADABLE.into(),
             family,

@@ -49,7 +49,7 @@ fn parse_link(message: LinkMessage) -> Link {
 }
 
 /// A classic tc filter.
-pub struct Filter {
+pub struct TcFilter {
     pub handle: u32,
     /// The id of its eBPF program, if it has one.
     pub program: Option<u32>,
@@ -114,15 +114,18 @@ impl Host {
     }
 
     /// The classic tc filters of one direction, in the order in which they run.
-    pub async fn filters(&self, link: &Link, is_ingress: bool) -> Result<Vec<Filter>> {
+    pub async fn filters(&self, link: &Link, is_ingress: bool) -> Result<Vec<TcFilter>> {
         let request = self.0.traffic_filter(link.index.cast_signed()).get();
         let filters: Vec<_> = if is_ingress { request.ingress() } else { request.egress() }
             .execute()
             .try_collect()
             .await?;
         let read = |message: TcMessage| {
-            let mut filter =
-                Filter { handle: message.header.handle.into(), program: None, name: String::new() };
+            let mut filter = TcFilter {
+                handle: message.header.handle.into(),
+                program: None,
+                name: String::new(),
+            };
             let options = message.attributes.into_iter().flat_map(|attribute| {
                 if let TcAttribute::Options(options) = attribute { options } else { vec![] }
             });

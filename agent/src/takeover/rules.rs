@@ -28,7 +28,7 @@ pub fn unhook(family: IpFamily, has_host_ports: bool) -> Result<()> {
         nftables::rules(family, table)?
             .iter()
             .filter(|rule| is_hook(&rule.chain, &rule.text))
-            .try_for_each(nftables::Rule::delete)?;
+            .try_for_each(nftables::NftRule::delete)?;
         iptables::delete(family, table, is_hook, |_| false)
             .with_context(|| format!("cannot change the legacy table {table}"))?;
     }
@@ -44,7 +44,7 @@ pub fn delete_chains(family: IpFamily) -> Result<()> {
     let is_cut_off =
         |name: &str| !rules.iter().any(|rule| rule.chain != name && rule.text.contains(name));
     let is_doomed = |name: &str| is_own_chain(name) || (is_theirs(name) && is_cut_off(name));
-    rules.iter().filter(|rule| is_doomed(&rule.chain)).try_for_each(nftables::Rule::delete)?;
+    rules.iter().filter(|rule| is_doomed(&rule.chain)).try_for_each(nftables::NftRule::delete)?;
     let chains = nftables::chains()?;
     chains
         .iter()
@@ -52,5 +52,5 @@ pub fn delete_chains(family: IpFamily) -> Result<()> {
             (chain.family, &*chain.table) == (family.pick("ip", "ip6"), "nat")
                 && is_doomed(&chain.name)
         })
-        .try_for_each(nftables::Chain::delete)
+        .try_for_each(nftables::NftChain::delete)
 }

@@ -19,11 +19,11 @@ pub struct NodeCache {
     pub instance: Instance,
     pub node: Option<Node>,
     eni_configs: BTreeMap<String, EniConfig>,
-    /// For the commands, while the agent is down.
+    /// Cached for the commands, which read it while the agent is down.
     pub policy: Option<Policy>,
     /// Some of aws-node's rules may still be there.
     pub has_inheritance: bool,
-    /// For the commands, likewise.
+    /// Cached for the commands, which read it while the agent is down.
     #[serde(default, skip_serializing_if = "Addressing::is_ipv4_alone")]
     pub addressing: Addressing,
     /// Pods with security groups of their own can be scheduled to the node.

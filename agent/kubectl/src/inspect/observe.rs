@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures::{StreamExt, stream::FuturesUnordered};
 use podlane_messages::{
     output::{self, Closed, Output, plain},
-    record::{Filter, Record},
+    record::{Record, RecordFilter},
 };
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
@@ -27,7 +27,7 @@ const MAX_NODES: usize = 100;
 #[derive(clap::Args)]
 pub struct Observe {
     #[command(flatten)]
-    filter: Filter,
+    filter: RecordFilter,
     /// End after this long [default: at Ctrl-C]
     #[arg(long)]
     seconds: Option<u32>,
