@@ -7,6 +7,7 @@ use podlane_tests::{
 };
 use serde_json::{Value, json};
 
+use crate::kinds::{CLUSTER_POLICY, admin_denial, in_namespace};
 use crate::probe::{await_calls, await_cut, await_explained_calls};
 use crate::site::{Site, for_xa, labelled, only};
 
@@ -53,6 +54,23 @@ pub fn a_pod_is_judged_by_the_backend_whatever_frontend_it_calls(site: &Site) ->
             (&site.get("xa").netns, (node, site.get(name).node_port()), is_allowed)
         }),
     )
+}
+
+/// The client's node sees only another node's address. `xa` is on that node, and `xb` on the client's.
+pub fn an_admin_denial_of_egress_holds_by_way_of_another_nodes_ports(site: &Site) -> Result<()> {
+    site.set_policies(&[])?;
+    let denial = admin_denial("z-to-x", "z", "egress", &in_namespace("x"));
+    site.cluster.apply(&[CLUSTER_POLICY.definition()])?;
+    eventually("the kind to be served", || site.cluster.apply(std::slice::from_ref(&denial)))?;
+    let (node, [xa, xb, yb]) = (site.ip("node1")?, ["xa", "xb", "yb"].map(|name| site.get(name)));
+    let (denied, free) = (&site.get("zb").netns, &site.get("ya").netns);
+    let mut calls = vec![(denied, (xa.ip, 80), false), (denied, (node, yb.node_port()), true)];
+    for port in [xa.host_port(), xa.node_port(), xb.node_port()] {
+        calls.extend([(denied, (node, port), false), (free, (node, port), true)]);
+    }
+    let outcome = await_explained_calls(site, &calls);
+    site.cluster.run(&format!("delete {} z-to-x", CLUSTER_POLICY.resource))?;
+    outcome.and_then(|()| await_calls(&[(denied, (xa.ip, 80), true)]))
 }
 
 pub fn nodes_and_the_outside_are_allowed_by_address(site: &Site) -> Result<()> {

@@ -37,6 +37,7 @@ fn tables_in_every_mode(site: &Site) -> Result<()> {
         tables::reported_failures,
         frontends::outside_clients_are_judged_by_their_own_address,
         frontends::a_pod_is_judged_by_the_backend_whatever_frontend_it_calls,
+        frontends::an_admin_denial_of_egress_holds_by_way_of_another_nodes_ports,
         frontends::nodes_and_the_outside_are_allowed_by_address,
         changes::a_change_cuts_only_the_connections_that_it_forbids,
     ];
