@@ -14,6 +14,7 @@ const CRATES: [&str; 11] = [
     "agent/ipam/src",
     "agent/kubectl/src",
     "agent/messages/src",
+    "agent/policy/src",
     "agent/settings/src",
     "agent/state/src",
     "cni/src",

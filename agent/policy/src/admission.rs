@@ -12,7 +12,8 @@ use std::{
 
 use crate::{
     budget::{MAX_NAMESPACE_ITEMS, NAMESPACE_BUDGET, NODE_BUDGET, Resource, Usage},
-    facts::{Facts, Name},
+    facts::Facts,
+    objects::Name,
     plan::{Applied, Plan, SetKey, Standing},
     policy::{Direction, Identity},
     program::{Sets, Trial},

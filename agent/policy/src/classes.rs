@@ -8,19 +8,16 @@ use std::{
 
 use crate::{
     budget::{Exceeded, Meter},
-    facts::{Facts, NamedPort, Pod},
+    facts::Facts,
+    objects::{NamedPort, Pod},
     policy::{Action, Direction, Namespaces, Peer, Rule, Tier},
-    ranges::{Blocks, Ranges},
+    ranges::{Blocks, PeerId, Ranges},
     rule_set::RuleSet,
     selector::{Selector, SelectorIndex},
 };
 
 /// The work of filing one peer, and each value of its selectors.
 const WORK_PER_ITEM: usize = 8;
-
-/// A number for all the peers of one rule together. Rules of NetworkPolicy's tier that have equal
-/// ports and are in the same sets have one number, since it does not matter which of them matches.
-pub type PeerId = u32;
 
 /// Where a rule is: the place of a set, and its place among that set's steps.
 pub type Position = (usize, usize);

@@ -8,6 +8,7 @@
 
 mod addresses;
 mod admission;
+mod any_kind;
 mod budget;
 mod cause;
 mod classes;
@@ -18,6 +19,7 @@ mod labels;
 mod listing;
 mod needs;
 mod network_policy;
+mod objects;
 mod plan;
 mod pods;
 mod policy;
@@ -36,10 +38,11 @@ pub use addresses::{parse_address, parse_range};
 pub use budget::{MAX_ITEMS, MAX_NAMESPACE_ITEMS, NAMESPACE_BUDGET, NODE_BUDGET, Usage};
 pub use cause::Cause;
 pub use compiler::{Compiler, Update};
-pub use facts::{Facts, LocalPod, Name, NamedPort, Node, Pod, Reach, RemotePod};
+pub use facts::{Facts, Reach};
 pub use labels::Labels;
 pub use listing::{ListedRefusal, ListedRule, Listing};
 pub use needs::{Needs, PodScope};
+pub use objects::{LocalPod, Name, NamedPort, Node, Pod, RemotePod};
 pub use policy::{Action, Direction, Identity, Kind, Policy, Tier};
 pub use read::protocol_number;
 pub use remote::{MAX_REMOTE_ENTRIES, MAX_REMOTE_NAMESPACE_ENTRIES};

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     cause::Cause,
-    facts::NamedPort,
+    objects::NamedPort,
     policy::{Action, Direction, Identity, Namespaces, Peer, PodSelector, Ports, Tier},
     rule_set::{RuleSet, Step},
     tables::set_number,

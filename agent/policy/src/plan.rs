@@ -7,7 +7,8 @@ use std::{
 };
 
 use crate::{
-    facts::{Facts, NamedPort, Pod},
+    facts::Facts,
+    objects::{NamedPort, Pod},
     policy::{Action, Direction, Rule, Tier},
     store::Revision,
 };

@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    facts::{LocalPod, Name, Pod, RemotePod},
+    objects::{LocalPod, Name, Pod, RemotePod},
     pool::Pool,
 };
 

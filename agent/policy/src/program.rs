@@ -12,7 +12,8 @@ use podlane_abi::{ANY_CLASS, IpFamily, Note, Ruling, SubjectKey, wide::Subject};
 use crate::{
     budget::{Exceeded, NODE_BUDGET, Resource, Usage},
     classes::{Applicable, Classifier, Matches, Signature},
-    facts::{Facts, Pod},
+    facts::Facts,
+    objects::Pod,
     plan::{Plan, SetKey},
     rule_set::RuleSet,
     tables::{Edit, TRIAL, Tables, set_number},

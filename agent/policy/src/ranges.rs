@@ -6,9 +6,12 @@ use ipnet::IpNet;
 
 use crate::{
     budget::{Exceeded, Meter},
-    classes::PeerId,
     pool::Pool,
 };
+
+/// A number for all the peers of one rule together. Rules of NetworkPolicy's tier that have equal
+/// ports and are in the same sets have one number, since it does not matter which of them matches.
+pub type PeerId = u32;
 
 /// The work of sorting one range that a block names, and of visiting it.
 const WORK_PER_RANGE: usize = 8;

@@ -1,4 +1,4 @@
-//! Reads a policy of any kind. What cannot be read, or is too large, fails closed.
+//! Reads and measures the parts that all kinds of policy have.
 
 use std::sync::Arc;
 
@@ -9,13 +9,9 @@ use serde_json::Value;
 
 use crate::{
     addresses::parse_range,
-    budget::{ITEMS_PER_POLICY, MAX_ITEMS, text_items},
-    cluster_policy, network_policy,
-    policy::{Identity, Peer, PodSelector, Policy, Ports, Rule, Spec},
+    budget::{MAX_ITEMS, text_items},
+    policy::{Peer, PodSelector, Ports, Rule, Spec},
 };
-
-/// A flaw can quote the policy, so it is cut to what an Event can hold.
-const MAX_FLAW_BYTES: usize = 900;
 
 /// A protocol by the API's name for it, which is TCP if there is none.
 pub fn protocol_number(name: Option<&str>) -> Option<u8> {
@@ -39,26 +35,7 @@ pub fn part<'a, T: Deserialize<'a>>(value: &'a Value) -> Result<T, String> {
     T::deserialize(value).map_err(|error| error.to_string())
 }
 
-impl Policy {
-    /// Reads the `spec` of an object, which is `Value::Null` if the object could not be parsed.
-    pub fn read(identity: Identity, spec: &Value) -> Self {
-        let mut flaws = Vec::new();
-        let spec = if identity.kind.is_namespaced() {
-            let namespace = identity.namespace.as_deref().unwrap_or_default();
-            network_policy::read(namespace, spec, &mut flaws)
-        } else {
-            cluster_policy::read(spec, &mut flaws)
-        };
-        flaws.dedup();
-        let mut flaw = flaws.join("; ");
-        flaw.truncate(flaw.floor_char_boundary(MAX_FLAW_BYTES));
-        flaw.shrink_to_fit();
-        let items = ITEMS_PER_POLICY + spec.subject.items() + count_items(&spec);
-        Self { identity, flaw: (!flaw.is_empty()).then_some(flaw), spec, items }
-    }
-}
-
-fn count_items(spec: &Spec) -> usize {
+pub fn count_items(spec: &Spec) -> usize {
     let of_peer = |peer: &Peer| match peer {
         Peer::Pods(selector) => selector.items().max(1),
         Peer::Nodes(selector) => selector.items().max(1),

@@ -7,7 +7,7 @@ use podlane_abi::{Ruling, service};
 use crate::{
     budget::{Exceeded, Meter},
     cause::Cause,
-    facts::NamedPort,
+    objects::NamedPort,
     plan::{SetKey, Standing},
     policy::{Action, Direction, Kind, Policy, Ports, Rule, Tier},
     store::Revision,

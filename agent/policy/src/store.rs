@@ -4,7 +4,7 @@ use std::{cmp::Ordering, collections::BTreeMap, ops::Deref, sync::Arc};
 
 use crate::{
     budget::MAX_NAMESPACE_ITEMS,
-    facts::Name,
+    objects::Name,
     policy::{Identity, Kind, Policy},
 };
 

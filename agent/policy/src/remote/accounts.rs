@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::{
     budget::{Meter, NAMESPACE_BUDGET, NODE_BUDGET, Usage},
-    facts::Name,
+    objects::Name,
 };
 
 /// The most entries that the sets of one namespace's remote pods may have.

@@ -11,8 +11,8 @@ use ipnet::IpNet;
 
 use crate::{
     budget::{Exceeded, Meter},
-    facts::{NamedPort, Pod},
     labels::{Digest, Labels},
+    objects::{NamedPort, Pod},
     plan::SetKey,
     policy::{Action, Direction, Namespaces, Peer, PodSelector, Rule},
     rule_set::{self, Entry, RuleSet},

@@ -13,12 +13,7 @@ use podlane_abi::{Note, RemoteGeneration, TransitGeneration, wide::ClientKey};
 
 pub use self::accounts::{MAX_REMOTE_ENTRIES, MAX_REMOTE_NAMESPACE_ENTRIES};
 use self::{placements::Placements, transit::Transit};
-use crate::{
-    cause::Cause,
-    facts::{Facts, Name},
-    program::Sets,
-    tables::Edit,
-};
+use crate::{cause::Cause, facts::Facts, objects::Name, program::Sets, tables::Edit};
 
 /// After so many collections, the rules that did not fit get another try.
 const RETRY_EVERY: u64 = 60;

@@ -22,7 +22,8 @@ use super::{
 use crate::{
     budget::Meter,
     cause::Cause,
-    facts::{Facts, Name, Pod},
+    facts::Facts,
+    objects::{Name, Pod},
     plan::{PodSets, SetKey},
     rule_set::RuleSet,
     tables::Edit,
