@@ -7,12 +7,13 @@ use backon::{ConstantBuilder, Retryable};
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod};
 use kube::{
     Api, Client, Config, Resource,
-    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams},
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListMeta, ListParams, Patch, PatchParams},
     config::{KubeConfigOptions, Kubeconfig},
+    core::Request,
 };
-use podlane_messages::handover::TAKEOVER_READY;
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use podlane_messages::{api_object, handover::TAKEOVER_READY};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Value, json, value::RawValue};
 use tokio::time::Instant;
 
 /// Selects the agents' pods and their DaemonSet.
@@ -133,15 +134,26 @@ where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
 {
     let (mut params, mut all) = (params.limit(PAGE), Vec::new());
+    let (client, request) = (api.clone().into_client(), Request::new(api.resource_url()));
     loop {
-        let page =
-            api.list(&params).await.with_context(|| format!("cannot list {}", K::plural(&())))?;
-        all.extend(page.items.into_iter().filter_map(&digest));
+        let page = client.request::<Page>(request.list(&params)?).await;
+        let page = page.with_context(|| format!("cannot list {}", K::plural(&())))?;
+        for item in page.items.into_iter().flatten() {
+            let object = api_object::read(&item);
+            all.extend(digest(object.with_context(|| format!("cannot read a {}", K::kind(&())))?));
+        }
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok(all);
         }
     }
+}
+
+/// Its items are read one by one, since some have fields that kube's own reading stops at.
+#[derive(Deserialize)]
+struct Page {
+    metadata: ListMeta,
+    items: Option<Vec<Box<RawValue>>>,
 }
 
 pub fn takeover_condition(node: &Node) -> Option<&NodeCondition> {

@@ -3,6 +3,7 @@
 //! The plugin runs the agent's commands through `kubectl exec`, and reads their JSON into the types
 //! that the agent wrote it from. This crate builds wherever kubectl runs.
 
+pub mod api_object;
 pub mod archive;
 pub mod checks;
 pub mod handover;

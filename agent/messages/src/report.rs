@@ -210,8 +210,8 @@ impl fmt::Display for BranchReport {
 }
 
 impl PodReport {
-    /// Its addresses, the egress one included. An earlier release's agent lists only the first.
+    /// Its addresses, the egress one included.
     pub fn all_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        [self.address].into_iter().chain(self.addresses.get(1).copied()).chain(self.egress_address)
+        self.addresses.iter().copied().chain(self.egress_address)
     }
 }

@@ -61,8 +61,3 @@ affinity:
 {{- define "podlane.taintKey" -}}
 {{ (.Values.settings.capacity | default dict).taintKey | default "status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses" | trim }}
 {{- end }}
-
-{{/* Not empty if the watchdog runs. Values that are reused from an earlier release lack its key. */}}
-{{- define "podlane.hasWatchdog" -}}
-{{- if and (dig "watchdog" "enabled" true .Values.AsMap) (not .Values.cleanup.enabled) }}true{{ end }}
-{{- end }}

@@ -1,4 +1,4 @@
-{{- if include "podlane.hasWatchdog" . }}
+{{- if and .Values.watchdog.enabled (not .Values.cleanup.enabled) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:

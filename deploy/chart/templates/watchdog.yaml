@@ -1,4 +1,4 @@
-{{- if include "podlane.hasWatchdog" . }}
+{{- if and .Values.watchdog.enabled (not .Values.cleanup.enabled) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

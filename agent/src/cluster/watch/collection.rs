@@ -6,7 +6,7 @@ use kube::{
     core::Request,
 };
 
-use super::request::HttpRequest;
+pub(super) type HttpRequest = Result<hyper::Request<Vec<u8>>, kube::core::request::Error>;
 
 #[derive(Clone, Debug)]
 pub struct Collection {

@@ -14,6 +14,7 @@ use futures::{
     stream::{self, BoxStream},
 };
 use kube::{Client, core::Status};
+use podlane_messages::api_object;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 use tokio::{
@@ -23,10 +24,11 @@ use tokio::{
 use tracing::debug;
 
 use super::{
-    Change, Changes, Collection, Failure, Name, WatchRegistry,
-    health::{Demand, Progress, RetryQueue},
+    Change, Changes, Collection, Failure, Name,
+    collection::HttpRequest,
+    header::Header,
+    health::{Demand, Progress},
     list,
-    object::{self, Header},
     request::{self, LONGEST_PATIENCE, PATIENCE},
 };
 use crate::heap;
@@ -48,13 +50,29 @@ const TOO_NEW: u16 = 504;
 type Digest<T> = Arc<dyn Fn(&RawValue) -> serde_json::Result<Option<T>> + Send + Sync>;
 /// Each object's resource version, and the length of its metadata.
 type Versions = BTreeMap<Name, (u64, usize)>;
-type Reporting = (WatchRegistry, watch::Sender<Progress>, watch::Receiver<Option<Demand>>);
+/// Has the problems about watches brought up to date.
+type Announce = Box<dyn Fn() + Send + Sync>;
+
+/// How a watch is asked about its state, and tells of it.
+pub struct Reporting {
+    pub announce: Announce,
+    pub progress: watch::Sender<Progress>,
+    pub demands: watch::Receiver<Option<Demand>>,
+}
+
+/// The watches of one kind try again one at a time, so that a server in trouble does not meet one
+/// request for each namespace. This holds when one of them last succeeded.
+#[derive(Default)]
+pub struct RetryQueue {
+    turn: tokio::sync::Mutex<()>,
+    last_success: watch::Sender<Option<Instant>>,
+}
 
 pub struct Follower<T> {
     client: Client,
     collection: Collection,
     digest: Digest<T>,
-    registry: WatchRegistry,
+    announce: Announce,
     progress: watch::Sender<Progress>,
     demands: watch::Receiver<Option<Demand>>,
     queue: Arc<RetryQueue>,
@@ -103,14 +121,14 @@ impl<T: Send + 'static> Follower<T> {
         client: Client,
         collection: Collection,
         digest: impl Fn(K) -> Option<T> + Send + Sync + 'static,
-        (registry, progress, demands): Reporting,
+        Reporting { announce, progress, demands }: Reporting,
         queue: Arc<RetryQueue>,
     ) -> Changes<T> {
         let follower = Self {
             client,
             collection,
-            digest: Arc::new(move |item| object::read(item).map(&digest)),
-            registry,
+            digest: Arc::new(move |item| api_object::read(item).map(&digest)),
+            announce,
             progress,
             demands,
             queue,
@@ -191,7 +209,7 @@ impl<T: Send + 'static> Follower<T> {
         if was_behind {
             self.pause = PAUSES.start;
             self.queue.last_success.send_replace(Some(Instant::now()));
-            self.registry.announce();
+            (self.announce)();
         }
     }
 
@@ -201,7 +219,7 @@ impl<T: Send + 'static> Follower<T> {
         let is_routine = (failure.code() == Some(TOO_OLD) || matches!(failure, Failure::Ended))
             && self.pause == PAUSES.start;
         self.progress.send_modify(|it| it.fall_behind(since, (!is_routine).then_some(failure)));
-        self.registry.announce();
+        (self.announce)();
         // The jitter spreads the nodes' requests after an outage.
         let pause = self.pause.mul_f32(0.5 + fastrand::f32() / 2.0);
         self.pause = PAUSES.end.min(2 * self.pause);
@@ -245,17 +263,14 @@ impl<T: Send + 'static> Follower<T> {
             list::read(body, patience, nothing, keep).await?;
         heap::trim();
         self.progress.send_modify(|progress| progress.unreadable = unreadable);
-        self.registry.announce();
+        (self.announce)();
         self.check_readable()?;
         (self.version, self.versions) = (version, versions);
         self.stage = Stage::Listed { at, is_served: true };
         Ok(all)
     }
 
-    async fn read_versions(
-        &mut self,
-        request: request::HttpRequest,
-    ) -> Result<(u64, Versions), Failure> {
+    async fn read_versions(&mut self, request: HttpRequest) -> Result<(u64, Versions), Failure> {
         let body = request::stream(&self.client, request, PATIENCE).await?;
         let keep = |versions: &mut Versions, header: Header, _: &RawValue| {
             versions.insert(header.name, (header.version, header.metadata_bytes));
@@ -348,7 +363,7 @@ impl<T: Send + 'static> Follower<T> {
             Err(error) => progress.unreadable.insert(name.clone(), error.to_string()).is_none(),
         });
         if is_news {
-            self.registry.announce();
+            (self.announce)();
         }
         self.check_readable()?;
         self.version = version;

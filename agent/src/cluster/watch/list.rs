@@ -17,7 +17,7 @@ use serde::{
 use serde_json::value::RawValue;
 use tokio::{runtime::Handle, task::spawn_blocking, time::timeout};
 
-use super::object::Header;
+use super::header::Header;
 
 /// Has `keep` add each object to `kept`. Returns the list's resource version, and `kept`. It gives up
 /// if the body stalls for as long as `patience`.

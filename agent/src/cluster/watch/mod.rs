@@ -3,17 +3,19 @@
 
 mod collection;
 mod follower;
+mod header;
 mod health;
 mod list;
-mod object;
+mod registry;
 mod request;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 pub use collection::Collection;
 use futures::stream::BoxStream;
-pub use health::{WatchHandle, WatchRegistry, WatchReport};
+pub use health::WatchHandle;
 use kube::api::ObjectMeta;
+pub use registry::WatchRegistry;
 pub use request::{Failure, MERGE_PATCH, get, list_once, write};
 
 /// `namespace/name`, or the name alone for an object of the whole cluster.

@@ -6,14 +6,12 @@ use futures::{AsyncBufRead, TryStreamExt};
 use http_body_util::BodyExt;
 use hyper::{Method, Request, header};
 use kube::{Client, client::Body, core::Status};
+use podlane_messages::api_object;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, value::RawValue};
 use tokio::time::timeout;
 
-use super::{
-    Collection, Name, list,
-    object::{self, Header},
-};
+use super::{Collection, Name, collection::HttpRequest, header::Header, list};
 
 /// How long the server may take to begin its answer. Only a list can rightly take longer.
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
@@ -21,8 +19,6 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 pub(super) const LONGEST_PATIENCE: Duration = Duration::from_mins(1);
 
 pub const MERGE_PATCH: (Method, &str) = (Method::PATCH, "application/merge-patch+json");
-
-pub(super) type HttpRequest = Result<Request<Vec<u8>>, kube::core::request::Error>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -112,7 +108,7 @@ pub async fn get<K: DeserializeOwned>(
 ) -> Result<Option<(K, u64)>, Failure> {
     let request = Request::get(path).body(Vec::new());
     match exchange(client, request.map_err(kube::core::request::Error::BuildRequest)).await {
-        Ok(found) => Ok(Some((object::read(&found)?, Header::read(&found)?.version))),
+        Ok(found) => Ok(Some((api_object::read(&found)?, Header::read(&found)?.version))),
         Err(failure) if failure.code() == Some(404) => Ok(None),
         Err(failure) => Err(failure),
     }
@@ -140,7 +136,7 @@ pub async fn list_once<K: DeserializeOwned + 'static, T: Send + 'static>(
 ) -> Result<BTreeMap<Name, T>, Failure> {
     let body = stream(client, collection.list(), LONGEST_PATIENCE).await?;
     let keep = move |all: &mut BTreeMap<_, _>, header: Header, item: &RawValue| {
-        all.extend(object::read(item).ok().and_then(digest).map(|kept| (header.name, kept)));
+        all.extend(api_object::read(item).ok().and_then(digest).map(|kept| (header.name, kept)));
     };
     Ok(list::read(body, LONGEST_PATIENCE, BTreeMap::new(), keep).await?.1)
 }

@@ -1,4 +1,4 @@
-//! Reads one object by itself, so that an odd one stops no other.
+//! Reads one object of the Kubernetes API by itself, so that an odd one stops no other.
 //!
 //! Any tenant can have the API server store `managedFields` that nest deeper than serde reads, or a
 //! time later than the last that Rust's date types hold.
@@ -6,47 +6,11 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::jiff::Timestamp;
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use serde_json::{Result, Value, from_str, value::RawValue};
-
-use super::Name;
 
 /// No field that podlane reads lies deeper.
 const MAX_DEPTH: usize = 16;
-
-/// What a watch needs of every object, whatever else is wrong with it.
-pub struct Header {
-    pub name: Name,
-    /// The resource version. Those of one kind grow with each change.
-    pub version: u64,
-    pub metadata_bytes: usize,
-}
-
-impl Header {
-    pub fn read(object: &RawValue) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Object<'a> {
-            #[serde(borrow)]
-            metadata: &'a RawValue,
-        }
-        #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Metadata {
-            #[serde(default)]
-            name: String,
-            namespace: Option<String>,
-            resource_version: String,
-        }
-        let metadata = from_str::<Object<'_>>(object.get())?.metadata.get();
-        let Metadata { name, namespace, resource_version } = from_str(metadata)?;
-        let name = match namespace {
-            Some(namespace) => format!("{namespace}/{name}"),
-            None => name,
-        };
-        let version = from_str(&resource_version)?;
-        Ok(Self { name: name.into(), version, metadata_bytes: metadata.len() })
-    }
-}
 
 pub fn read<K: DeserializeOwned>(object: &RawValue) -> Result<K> {
     from_str(object.get()).or_else(|_| K::deserialize(without_oddities(object, MAX_DEPTH)?))
@@ -101,13 +65,5 @@ mod tests {
             assert!(metadata.deletion_timestamp.is_some());
             assert_eq!(metadata.labels.unwrap()["managedFields"], "kept");
         }
-    }
-
-    #[test]
-    fn an_object_that_cannot_be_read_still_has_a_name_and_a_version() {
-        let object = pod(r#""finalizers": 5"#);
-        assert!(read::<Pod>(&object).is_err());
-        let header = Header::read(&object).unwrap();
-        assert_eq!((&*header.name, header.version), ("n/p", 7));
     }
 }
