@@ -7,7 +7,7 @@ use crate::{
     family::{Family, global},
     maps::UNRECORDED,
     packet::{Packet, Role},
-    remote,
+    rules,
     shared::Lookup,
 };
 
@@ -39,7 +39,7 @@ pub fn note_untracked<A: Family>(packet: &Packet<A>, config: &Config<A>) {
     let parties = &packet.parties;
     if parties.is_guarded
         || parties.is_reply
-        || (!parties.is_known_reply && remote::could_deny_replies(packet))
+        || (!parties.is_known_reply && rules::could_deny_replies(packet))
     {
         renew(packet, config, parties.is_reply);
     }

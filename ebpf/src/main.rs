@@ -15,6 +15,7 @@
 
 mod admit;
 mod branch;
+mod branch_ingress;
 mod checksum;
 mod deliver;
 mod exchange;
@@ -40,6 +41,7 @@ mod remote;
 mod rewrite;
 mod route;
 mod routing;
+mod rules;
 mod service;
 mod shared;
 mod table;

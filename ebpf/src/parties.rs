@@ -4,16 +4,14 @@
 //! between. On its way out, the link that it came in by tells who really sent it. A [`tag`] on the packet
 //! carries what only the first program knew.
 
-use aya_ebpf::btf_maps::lpm_trie::Key;
-use podlane_abi::{
-    ANY_CLASS, ClientKey, Config, Holder, Hook, Local, Side, Subject, SubjectKey, Tuple,
-};
+use podlane_abi::{Config, Holder, Hook, Local, Side, Subject, SubjectKey, Tuple};
 
 use crate::{
     family::{Family, global},
     kernel::Skb,
     maps,
     packet::{Packet, Parties},
+    rules,
     shared::Lookup,
     tag,
 };
@@ -23,18 +21,11 @@ pub fn subject<A: Family>(generation: u32, veth: u32) -> Subject<A> {
     A::subjects().read(SubjectKey { generation, veth }).unwrap_or_default()
 }
 
-/// What a group of the `PEERS` trie says of an address. In a generation's group that is its class.
-#[inline(never)]
-pub fn class<A: Family>(group: u32, address: &A) -> u32 {
-    let key = Key::new(32 + A::BITS, ClientKey { group, address: *address });
-    A::peers().get(&key).copied().unwrap_or(ANY_CLASS)
-}
-
 /// The client's class, or [`podlane_abi::LOST_CLASS`].
 #[inline(always)]
 pub fn client_class<A: Family>(parties: &Parties<A>) -> u32 {
     match parties.hidden_class {
-        0 => class(parties.generation, &parties.tuple.src),
+        0 => rules::class(parties.generation, &parties.tuple.src),
         hidden => hidden - 1,
     }
 }

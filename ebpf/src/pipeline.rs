@@ -3,7 +3,7 @@
 use podlane_abi::{Addr, Config, DropReason, Holder, Hook, Side, link_kind, mark};
 
 use crate::{
-    branch, deliver,
+    branch, branch_ingress, deliver,
     family::Family,
     flow, fragment, icmp,
     ip::{Icmp, Ip, Part},
@@ -105,7 +105,7 @@ fn process<A: Family>(
     }
     if hook == Hook::FROM_ENI
         && branch::trunk() != 0
-        && let Some(verdict) = branch::receive(skb, packet, config)?
+        && let Some(verdict) = branch_ingress::receive(skb, packet, config)?
     {
         return Ok(verdict);
     }

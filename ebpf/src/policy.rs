@@ -1,17 +1,15 @@
 //! Judges a connection by network policy, at its first packet and again after every change.
 
-use aya_ebpf::{bindings::BPF_NOEXIST, btf_maps::lpm_trie::Key};
-use podlane_abi::{
-    ANY_CLASS, Config, Denial, DenialCause, DropReason, LOST_CLASS, Note, RuleKey, Ruling, service,
-};
+use aya_ebpf::bindings::BPF_NOEXIST;
+use podlane_abi::{Config, Denial, DenialCause, DropReason, LOST_CLASS, Note, Ruling};
 
 use crate::{
     exchange,
     family::{Family, global},
     kernel::Skb,
-    maps::{DENIAL_COUNTS, POLICY, POLICY_RULES, policy_generation},
+    maps::{DENIAL_COUNTS, POLICY, policy_generation},
     packet::{Packet, Role},
-    parties, remote,
+    parties, remote, rules,
     shared::Lookup,
 };
 
@@ -76,8 +74,8 @@ global! {
     fn ask_local_ends<A>(packet: &Packet<A>) -> u32, else Ruling::NO_RULES.0, {
         let parties = &packet.parties;
         if parties.egress != 0 {
-            let server = parties::class(parties.generation, &parties.tuple.dst);
-            let ruling = ask(packet, parties.generation, parties.egress, server);
+            let server = rules::class(parties.generation, &parties.tuple.dst);
+            let ruling = rules::ask(packet, parties.generation, parties.egress, server);
             if ruling != Ruling::ALLOW && !(parties.is_for_own_node && spares_own_node(packet, ruling)) {
                 return ruling.0;
             }
@@ -87,7 +85,7 @@ global! {
         }
         match parties::client_class(parties) {
             LOST_CLASS => Ruling::NO_RULES.0,
-            client => ask(packet, parties.generation, parties.ingress, client).0,
+            client => rules::ask(packet, parties.generation, parties.ingress, client).0,
         }
     }
 }
@@ -95,35 +93,8 @@ global! {
 /// Isolation, by a NetworkPolicy or by the mode `strict`, does not keep a pod from its own node.
 #[inline(always)]
 fn spares_own_node<A: Family>(packet: &Packet<A>, denial: Ruling) -> bool {
-    denial != Ruling::NO_RULES && note(packet.parties.generation, Note::IsClusterWide(denial)) == 0
-}
-
-#[inline(always)]
-pub fn ask<A: Family>(packet: &Packet<A>, generation: u32, set: u32, class: u32) -> Ruling {
-    match find(packet, generation, set, class) {
-        Ruling::NO_RULES => find(packet, generation, set, ANY_CLASS),
-        ruling => ruling,
-    }
-}
-
-/// A fragment that is ahead of its first has the port 0, which only a rule without ports covers.
-#[inline(never)]
-pub fn find<A: Family>(packet: &Packet<A>, generation: u32, set: u32, class: u32) -> Ruling {
-    let service = service(packet.key.protocol, packet.parties.tuple.dst_port).to_be_bytes();
-    let key = Key::new(RuleKey::BITS, RuleKey { generation, set, class, service });
-    POLICY_RULES.get(&key).copied().unwrap_or(Ruling::NO_RULES)
-}
-
-#[inline(always)]
-pub fn note(generation: u32, note: Note) -> u32 {
-    let RuleKey { set, class, .. } = note.key(generation);
-    read_note(generation, set, class)
-}
-
-#[inline(never)]
-fn read_note(generation: u32, set: u32, class: u32) -> u32 {
-    let key = Key::new(Note::BITS, RuleKey { generation, set, class, service: [0; 4] });
-    POLICY_RULES.get(&key).map_or(0, |number| number.0)
+    denial != Ruling::NO_RULES
+        && rules::note(packet.parties.generation, Note::IsClusterWide(denial)) == 0
 }
 
 global! {

@@ -17,7 +17,7 @@ use crate::{
     kernel::Skb,
     maps,
     packet::{Packet, Role},
-    parties, policy,
+    rules,
 };
 
 /// Whose rules a packet must pass, besides those of this node's pods.
@@ -96,25 +96,19 @@ fn remote_end<A: Family>(skb: &Skb, packet: &Packet<A>) -> RemoteEnd {
     }
 }
 
-#[inline(always)]
-fn remote_generation<A: Family>(packet: &Packet<A>) -> Option<RemoteGeneration> {
-    Some(RemoteGeneration(policy::note(packet.parties.generation, Note::RemoteGeneration)))
-        .filter(|it| it.0 != 0)
-}
-
 #[inline(never)]
 fn ask_about_local_pod<A: Family>(packet: &Packet<A>, end: RemoteEnd) -> Ruling {
-    let Some(generation) = remote_generation(packet) else { return Ruling::ALLOW };
+    let Some(generation) = rules::remote_generation(packet) else { return Ruling::ALLOW };
     let tuple = &packet.parties.tuple;
     let (group, remote, local) = match end {
         RemoteEnd::Client => (generation.egress_group(), &tuple.src, &tuple.dst),
         _ => (generation.ingress_group(), &tuple.dst, &tuple.src),
     };
-    let sets = RemoteSets(parties::class(group, remote));
+    let sets = RemoteSets(rules::class(group, remote));
     if sets == RemoteSets::default() {
         return Ruling::ALLOW;
     }
-    let class = parties::class(generation.local_group(), local);
+    let class = rules::class(generation.local_group(), local);
     match ask(packet, generation, sets.cluster_wide(), class) {
         Ruling::UNDECIDED if end == RemoteEnd::TranslatedServer || sets.namespaced() == 0 => {
             Ruling::ALLOW
@@ -135,7 +129,7 @@ fn ask<A: Family>(
         return Ruling::UNDECIDED;
     }
     let family = RemoteGeneration::family_class(IpFamily::of(A::ANY.into()));
-    let find = |class| policy::find(packet, generation.0, set, class);
+    let find = |class| rules::find(packet, generation.0, set, class);
     let mut ruling = if class == ANY_CLASS { Ruling::NO_RULES } else { find(class) };
     if ruling == Ruling::NO_RULES {
         ruling = find(family);
@@ -143,39 +137,20 @@ fn ask<A: Family>(
     if ruling == Ruling::NO_RULES { find(ANY_CLASS) } else { ruling }
 }
 
-/// The set with the cluster-wide egress rules of the remote pod at an address, or 0.
-#[inline(always)]
-pub fn transit_set<A: Family>(generation: u32, client: &A) -> u32 {
-    match policy::note(generation, Note::TransitGeneration) {
-        0 => 0,
-        transit => parties::class(TransitGeneration(transit).client_group(), client),
-    }
-}
-
 #[inline(never)]
 fn ask_cluster_egress<A: Family>(packet: &Packet<A>) -> Ruling {
     let parties = &packet.parties;
-    let transit = policy::note(parties.generation, Note::TransitGeneration);
+    let transit = rules::note(parties.generation, Note::TransitGeneration);
     if transit == 0 {
         return Ruling::ALLOW;
     }
     let set = match parties.hidden_class {
-        0 => parties::class(TransitGeneration(transit).client_group(), &parties.tuple.src),
+        0 => rules::class(TransitGeneration(transit).client_group(), &parties.tuple.src),
         hidden if hidden - 1 == LOST_CLASS => return Ruling::NO_RULES,
         _ => parties.hidden_set,
     };
     if set == 0 {
         return Ruling::ALLOW;
     }
-    policy::ask(packet, transit, set, parties::class(transit, &parties.tuple.dst))
-}
-
-global! {
-    /// Whether the remote end has rules for the direction that the packet's replies take.
-    pub fn could_deny_replies<A>(packet: &Packet<A>) -> bool, else true, {
-        let Some(generation) = remote_generation(packet) else { return false };
-        let tuple = &packet.parties.tuple;
-        parties::class(generation.egress_group(), &tuple.dst) != 0
-            || parties::class(generation.ingress_group(), &tuple.src) != 0
-    }
+    rules::ask(packet, transit, set, rules::class(transit, &parties.tuple.dst))
 }

@@ -16,8 +16,7 @@ use podlane_abi::{
 
 use crate::{
     kernel::Skb,
-    maps::SLOTS,
-    packet::{HeldFragment, LastArrival},
+    packet::{HeldFragment, LastArrival, Packet},
 };
 
 /// A value that lies in a map. The kernel keeps its memory mapped while the program runs, even if
@@ -66,8 +65,8 @@ impl Shared<Frontend> {
 impl<A: Copy> Shared<LastArrival<A>> {
     /// It lies in the slot after the hooks', which is larger and aligned for it.
     #[inline(always)]
-    pub fn of_this_cpu() -> Option<Self> {
-        let slot = SLOTS.get_ptr_mut(u32::try_from(Hook::ALL.len()).ok()?);
+    pub fn of_this_cpu<B, const SIZE: usize>(slots: &PerCpuArray<Packet<B>, SIZE>) -> Option<Self> {
+        let slot = slots.get_ptr_mut(u32::try_from(Hook::ALL.len()).ok()?);
         Self::found(slot.map(<*mut _>::cast))
     }
 }

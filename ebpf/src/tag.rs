@@ -12,7 +12,7 @@ use crate::{
     kernel::Skb,
     maps,
     packet::{LastArrival, Packet, Role},
-    parties, remote,
+    rules,
     shared::Shared,
 };
 
@@ -68,11 +68,11 @@ global! {
         };
         let generation = maps::policy_generation();
         let may_open = !is_reply && matches!(packet.role, Role::Opens | Role::Untracked);
-        let set = if may_open { remote::transit_set(generation, &packet.key.tuple.src) } else { 0 };
-        let client = describe_client(parties::class(generation, &packet.key.tuple.src), set);
+        let set = if may_open { rules::transit_set(generation, &packet.key.tuple.src) } else { 0 };
+        let client = describe_client(rules::class(generation, &packet.key.tuple.src), set);
         let reply_bit = if is_reply { REPLY_BIT } else { 0 };
         skb.set_tag((generation & 1) << GENERATION_SHIFT | reply_bit | client);
-        if let Some(last) = Shared::of_this_cpu() {
+        if let Some(last) = Shared::of_this_cpu(&maps::SLOTS) {
             last.set(LastArrival {
                 ifindex: skb.ifindex(),
                 now: packet.now,
@@ -106,7 +106,9 @@ pub fn read<A: Family>(skb: &Skb, packet: &mut Packet<A>) {
         } else {
             ((client & CLASS_MASK) + 1, (client - SET_BIT) >> SET_SHIFT)
         };
-    } else if let Some(last) = Shared::of_this_cpu().filter(|&last| is_same(last, skb, packet)) {
+    } else if let Some(last) =
+        Shared::of_this_cpu(&maps::SLOTS).filter(|&last| is_same(last, skb, packet))
+    {
         packet.parties.is_known_reply |= last.is_reply() != 0;
         if is_hidden {
             packet.parties.tuple.src = last.client();
