@@ -9,7 +9,7 @@ use podlane_lab::tools;
 use syn::visit::{self, Visit};
 use syn::{ItemMod, ItemUse, UseTree, Visibility};
 
-const CRATES: [&str; 11] = [
+const CRATES: [&str; 12] = [
     "agent/src",
     "agent/ipam/src",
     "agent/kubectl/src",

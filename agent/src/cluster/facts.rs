@@ -58,6 +58,12 @@ pub fn node_facts(v1::Node { metadata, spec, status }: v1::Node) -> Option<NodeF
             unschedulable: spec.unschedulable == Some(true),
         },
         taints,
+        addresses: status
+            .addresses
+            .iter()
+            .flatten()
+            .filter_map(|it| parse_address(&it.address))
+            .collect(),
         max_pods: amount(status.capacity.as_ref(), "pods"),
         offers_branches: amount(status.capacity.as_ref(), POD_ENI) > Some(0),
         advertised: [&status.capacity, &status.allocatable]

@@ -26,7 +26,7 @@ use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Client, Resource};
 pub use max_pods::MaxPods;
-pub use own_node::{MAX_PODS_MISMATCH, OwnNode, TAKEOVER_READY};
+pub use own_node::{FURTHER_ADDRESSES, MAX_PODS_MISMATCH, OwnNode, TAKEOVER_READY};
 use podlane_cni::protocol::PodName;
 use podlane_ipam::EniConfig;
 use podlane_policy::parse_range;

@@ -7,7 +7,7 @@ use tracing::info;
 
 use super::{
     CapacityReport, Condition, MaxPods, NodeFacts, OwnNode, PodFacts, View,
-    own_node::{MAX_PODS_MISMATCH, TAKEOVER_READY},
+    own_node::{FURTHER_ADDRESSES, MAX_PODS_MISMATCH, TAKEOVER_READY},
     taints::{Tainter, is_address_taint},
     watch::Failure,
 };
@@ -88,6 +88,11 @@ impl NodeUpdater {
                 _ => {}
             }
             return Ok(());
+        }
+        let further = capacity.node_addresses.iter().filter(|own| !node.addresses.contains(own));
+        let further = further.map(ToString::to_string).reduce(|list, next| list + "," + &next);
+        if node.role.annotations.get(FURTHER_ADDRESSES) != further.as_ref() {
+            return self.node.set_further_addresses(further.as_deref()).await;
         }
         // aws-node can also come to a node that podlane had first, and `migrate` must then move it.
         let serving = Condition::new(

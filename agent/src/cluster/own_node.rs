@@ -17,6 +17,9 @@ use super::{
     watch::{self, Failure},
 };
 
+/// Lists the node's addresses that its status lacks, such as the IPv4 one in an IPv6 cluster, so that a
+/// network policy that selects the Node covers them too.
+pub const FURTHER_ADDRESSES: &str = "podlane.io/further-addresses";
 pub const MAX_PODS_MISMATCH: &str = "PodlaneMaxPodsMismatch";
 
 /// The Node that this agent runs on.
@@ -40,6 +43,12 @@ impl OwnNode {
     pub async fn set_taints(&self, seen: &NodeFacts, taints: &[Taint]) -> Result<(), Failure> {
         let metadata = json!({"resourceVersion": seen.resource_version});
         let patch = json!({"metadata": metadata, "spec": {"taints": taints}});
+        watch::write(&self.client, watch::MERGE_PATCH, &self.path(), &patch).await.map(drop)
+    }
+
+    /// `None` removes the annotation.
+    pub async fn set_further_addresses(&self, list: Option<&str>) -> Result<(), Failure> {
+        let patch = json!({"metadata": {"annotations": {FURTHER_ADDRESSES: list}}});
         watch::write(&self.client, watch::MERGE_PATCH, &self.path(), &patch).await.map(drop)
     }
 
@@ -75,6 +84,7 @@ impl OwnNode {
     /// Takes away all that podlane has written.
     pub async fn clear(&self) -> Result<()> {
         self.advertise(None).await?;
+        self.set_further_addresses(None).await?;
         for kind in [MAX_PODS_MISMATCH, TAKEOVER_READY] {
             self.remove_condition(kind).await?;
         }

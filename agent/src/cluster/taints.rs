@@ -98,6 +98,7 @@ pub(super) mod tests {
         let limit = Limit::MaxIps { addresses: used + pods };
         CapacityReport {
             has_served: true,
+            node_addresses: Vec::new(),
             is_ready: true,
             aws_node_runs: false,
             room: Room { pods, limit, used, capacity: used + pods, kubelet_full: false },

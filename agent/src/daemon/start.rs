@@ -186,7 +186,7 @@ impl Startup {
         publisher.configure_logs(model.configuration.settings());
         let predecessors = Predecessors {
             aws_node: cache.has_inheritance,
-            other_layout: !FlowTable::other_layouts()?.is_empty(),
+            other_maps: !FlowTable::other_layouts()?.is_empty() || policy.has_lost_rules(),
         };
         let reconciler = Reconciler::new(notices.clone(), predecessors);
         let mut cluster = cluster.view();

@@ -31,7 +31,16 @@ struct Metadata {
     namespace: Option<String>,
     uid: String,
     labels: BTreeMap<String, String>,
+    annotations: Annotations,
     creation_timestamp: Option<Timestamp>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Annotations {
+    /// See [`crate::cluster::FURTHER_ADDRESSES`].
+    #[serde(rename = "podlane.io/further-addresses")]
+    further_addresses: String,
 }
 
 /// It has no field that could fail to be read, because a policy must never count as absent.
@@ -99,10 +108,11 @@ pub struct NodeStatus {
     addresses: Option<Vec<NodeAddress>>,
 }
 
-pub fn node(node: Object<IgnoredAny, NodeStatus>) -> Option<Node> {
-    let addresses =
-        node.status?.addresses?.into_iter().filter_map(|listed| parse_address(&listed.address));
-    Some(Node { labels: node.metadata.labels.into(), addresses: addresses.collect() })
+pub fn node(Object { metadata, status, .. }: Object<IgnoredAny, NodeStatus>) -> Option<Node> {
+    let listed = status?.addresses?;
+    let further = metadata.annotations.further_addresses.split(',');
+    let addresses = listed.iter().map(|it| &*it.address).chain(further).filter_map(parse_address);
+    Some(Node { addresses: addresses.collect(), labels: metadata.labels.into() })
 }
 
 #[derive(Default, Deserialize)]

@@ -54,8 +54,8 @@ struct Inputs {
 pub struct PolicyControl {
     inputs: watch::Sender<Inputs>,
     status: watch::Receiver<Status>,
-    /// An earlier agent has written the maps in this boot.
-    was_written: bool,
+    /// Which pods the policies could select when an earlier agent last wrote the maps, in this boot.
+    written_reach: Option<Reach>,
 }
 
 impl PolicyControl {
@@ -67,10 +67,16 @@ impl PolicyControl {
 
     /// Whether the programs can be attached without leaving a pod unprotected.
     pub fn is_in_hand(&self) -> bool {
-        (self.was_written && !datapath::are_policy_maps_blank()) || self.is_written()
+        (self.written_reach.is_some() && !datapath::are_policy_maps_blank()) || self.is_written()
     }
 
-    /// The same, for maps that no earlier agent has had.
+    /// Whether an earlier agent wrote rules into maps that have since been replaced by empty ones.
+    pub fn has_lost_rules(&self) -> bool {
+        self.written_reach.as_ref().is_some_and(|reach| !reach.is_empty())
+            && datapath::are_policy_maps_blank()
+    }
+
+    /// Like [`Self::is_in_hand`], for maps that no earlier agent has had.
     pub fn is_written(&self) -> bool {
         let status = self.status.borrow();
         status.is_written || !status.mode.mode.denies()
@@ -117,7 +123,7 @@ pub fn start(
     let (new_handles, handles) = watch::channel(Handles::default());
     let saved = store::load_policy_cache();
     let control =
-        PolicyControl { inputs, status: status.clone(), was_written: saved.reach.is_some() };
+        PolicyControl { inputs, status: status.clone(), written_reach: saved.reach.clone() };
     if let Some(node) = cluster.own_node() {
         let (identities, wanted) = watch::channel(None);
         tokio::spawn(publisher::run(cluster.clone(), node.clone(), wanted, notices.clone()));

@@ -92,8 +92,12 @@ impl Situation<'_> {
         let selection = self.configuration.selection();
         let is_listed = |name| self.view.pods.as_ref().is_some_and(|pods| pods.contains_key(name));
         let names = self.pods.interfaces().map(|(pod, _)| pod.name.as_ref());
+        let of_enis = self.pool.enis.iter().map(|eni| eni.address.into());
+        let own: BTreeSet<_> =
+            self.configuration.cache().instance.addresses().chain(of_enis).collect();
         CapacityReport {
             has_served,
+            node_addresses: own.into_iter().collect(),
             is_ready,
             reserve: self.reserve.size(self.configuration, &self.pool.room, self.load),
             awaits_daemon_set: self.reserve.awaits_daemon_set(),

@@ -8,8 +8,9 @@
 pub struct Predecessors {
     /// aws-node's rules are still on the node.
     pub aws_node: bool,
-    /// The links had podlane's programs, with maps of another layout.
-    pub other_layout: bool,
+    /// The links may have podlane's programs with other maps: those of another layout, or those whose
+    /// pins somebody has deleted.
+    pub other_maps: bool,
 }
 
 /// The work that comes next. A takeover goes through these in order, and never back.
@@ -47,7 +48,7 @@ pub struct Takeover {
 
 impl Takeover {
     pub fn new(from: Predecessors) -> Self {
-        let phase = if from.aws_node || from.other_layout {
+        let phase = if from.aws_node || from.other_maps {
             TakeoverPhase::FillMaps
         } else {
             TakeoverPhase::AttachPrograms
@@ -95,9 +96,9 @@ impl Takeover {
     /// podlane's programs run before those of AWS's policy agent. They judge an open connection to a
     /// Service rightly only once the Services are known.
     pub fn must_wait_for_policy(self, is_switching: bool, maps: MapContents) -> bool {
-        let replaces_layout = self.from.other_layout && !self.has_attached();
+        let replaces_maps = self.from.other_maps && !self.has_attached();
         (is_switching && !(maps.has_policy && maps.has_services))
-            || (replaces_layout && !maps.has_policy_in_new_maps)
+            || (replaces_maps && !maps.has_policy_in_new_maps)
     }
 
     fn has_attached(self) -> bool {
@@ -109,9 +110,9 @@ impl Takeover {
 mod tests {
     use super::{TakeoverPhase::*, *};
 
-    const RESTART: Predecessors = Predecessors { aws_node: false, other_layout: false };
-    const AWS_NODE: Predecessors = Predecessors { aws_node: true, other_layout: false };
-    const OTHER_LAYOUT: Predecessors = Predecessors { aws_node: false, other_layout: true };
+    const RESTART: Predecessors = Predecessors { aws_node: false, other_maps: false };
+    const AWS_NODE: Predecessors = Predecessors { aws_node: true, other_maps: false };
+    const OTHER_LAYOUT: Predecessors = Predecessors { aws_node: false, other_maps: true };
     const EMPTY: MapContents =
         MapContents { has_policy: false, has_policy_in_new_maps: false, has_services: false };
 

@@ -134,3 +134,25 @@ pub fn ipv4_egress_is_judged_by_ipv4_blocks(site: &Site) -> Result<()> {
     site.set_policies(&[for_xa("Ingress", &json!([]))])?;
     await_calls(&[(&xa.netns, (INTERNET, 8080), true)])
 }
+
+/// In an IPv6 cluster, a Node's status lists no IPv4 address.
+pub fn a_denial_of_nodes_covers_their_ipv4_addresses(site: &Site) -> Result<()> {
+    site.set_policies(&[])?;
+    let hosts = ["node1", "node2", "internet"].map(|host| site.lab.netns(host));
+    let _servers =
+        hosts.into_iter().map(|host| Echo::start(&host?, 8080)).collect::<Result<Vec<_>>>()?;
+    let (xa, nodes) = (&site.get("xa").netns, [site.lab.ip("node1")?, site.lab.ip("node2")?]);
+    let calls = |is_allowed| {
+        [
+            (xa, (nodes[0], 8080), is_allowed),
+            (xa, (nodes[1], 8080), is_allowed),
+            (xa, (INTERNET, 8080), true),
+        ]
+    };
+    let denial = admin_denial("no-nodes", "x", "egress", &json!({"nodes": {}}));
+    site.cluster.apply(&[CLUSTER_POLICY.definition()])?;
+    eventually("the kind to be served", || site.cluster.apply(std::slice::from_ref(&denial)))?;
+    let outcome = await_calls(&calls(false));
+    site.cluster.run(&format!("delete {} no-nodes", CLUSTER_POLICY.resource))?;
+    outcome.and_then(|()| await_calls(&calls(true)))
+}

@@ -25,7 +25,14 @@ fn the_tables_hold_directly_and_through_services_in_every_mode() -> Result<()> {
 #[test]
 fn the_tables_hold_in_ipv6() -> Result<()> {
     let site = Site::up(Family::V6)?;
-    run_checks(&site, "hybrid", checks![frontends::ipv4_egress_is_judged_by_ipv4_blocks])?;
+    run_checks(
+        &site,
+        "hybrid",
+        checks![
+            frontends::ipv4_egress_is_judged_by_ipv4_blocks,
+            frontends::a_denial_of_nodes_covers_their_ipv4_addresses
+        ],
+    )?;
     tables_in_every_mode(&site)
 }
 

@@ -18,6 +18,8 @@ pub struct NodeFacts {
     pub uid: String,
     pub resource_version: String,
     pub role: Node,
+    /// Those that its status lists.
+    pub addresses: Vec<IpAddr>,
     /// As the API has them, so that others' can be written back whole.
     pub taints: Vec<v1::Taint>,
     pub conditions: Vec<Condition>,

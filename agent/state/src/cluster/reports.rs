@@ -16,6 +16,8 @@ pub type PodAddresses = Option<BTreeMap<PodName, Vec<IpAddr>>>;
 pub struct CapacityReport {
     /// Pods have been able to start.
     pub has_served: bool,
+    /// The node's own addresses on its ENIs, in both families.
+    pub node_addresses: Vec<IpAddr>,
     /// The readiness probe passes.
     pub is_ready: bool,
     /// No pod can start, because aws-node runs here.
