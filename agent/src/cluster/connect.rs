@@ -18,6 +18,14 @@ use crate::settings::Environment;
 
 /// `None` if no cluster is configured. The credentials are always the pod's ServiceAccount's.
 pub fn connect(environment: &Environment) -> Result<Option<OwnNode>> {
+    Ok(connect_with_spares(environment, 0)?.map(|(node, _)| node))
+}
+
+/// Also makes further clients, each of which opens a connection of its own when it is first used.
+pub fn connect_with_spares(
+    environment: &Environment,
+    spares: usize,
+) -> Result<Option<(OwnNode, Vec<Client>)>> {
     if env::var_os("KUBERNETES_SERVICE_HOST").is_none() && environment.cluster_endpoint.is_none() {
         return Ok(None);
     }
@@ -26,7 +34,8 @@ pub fn connect(environment: &Environment) -> Result<Option<OwnNode>> {
     let hostname = || rustix::system::uname().nodename().to_string_lossy().to_lowercase();
     let name = environment.node_name.clone().unwrap_or_else(hostname);
     info!(server = %config.cluster_url, node = name, "joining the cluster");
-    Ok(Some(OwnNode { client: client(config)?, name }))
+    let spares = (0..spares).map(|_| client(config.clone())).collect::<Result<_>>()?;
+    Ok(Some((OwnNode { client: client(config)?, name }, spares)))
 }
 
 /// A watch may be silent for many minutes, so TCP's keepalive is what finds a server that has

@@ -1,7 +1,7 @@
 //! Kubernetes: this Node and its pods.
 //!
-//! Nothing here is needed to start or to serve a pod. What the API server says arrives in a
-//! [`View`] when it can, and with no cluster configured the view stays empty.
+//! The agent starts without the API server. What that says arrives in a [`View`] when it can, and with
+//! no cluster configured the view stays empty.
 
 mod annotator;
 mod cni_node;
@@ -16,7 +16,7 @@ mod returner;
 mod taints;
 pub mod watch;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 pub use connect::connect;
@@ -52,10 +52,13 @@ use crate::{
     settings::Environment,
 };
 
+const PEER_CLIENTS: usize = 4;
+
 /// A handle on the cluster, if there is one. Clones share their view.
 #[derive(Clone)]
 pub struct Cluster {
     node: Option<OwnNode>,
+    peer_clients: Arc<[Client]>,
     view: Sender<View>,
     watches: WatchRegistry,
     /// The watch of the node's pods.
@@ -70,8 +73,10 @@ impl Cluster {
         notices: &Notices,
         announcements: mpsc::Receiver<Notice>,
     ) -> Result<Self> {
+        let (node, peer_clients) = connect::connect_with_spares(environment, PEER_CLIENTS)?.unzip();
         let mut cluster = Self {
-            node: connect(environment)?,
+            node,
+            peer_clients: peer_clients.unwrap_or_default().into(),
             view: Sender::default(),
             watches: WatchRegistry::new(notices.clone()),
             own_pods: None,
@@ -123,6 +128,12 @@ impl Cluster {
 
     pub fn own_node(&self) -> Option<&OwnNode> {
         self.node.as_ref()
+    }
+
+    /// The clients for watches of other nodes' pods. The API server allows a connection 100 requests at
+    /// once, and a node can have twice as many such watches.
+    pub fn peer_clients(&self) -> Arc<[Client]> {
+        Arc::clone(&self.peer_clients)
     }
 
     pub fn watches(&self) -> &WatchRegistry {

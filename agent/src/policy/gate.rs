@@ -86,6 +86,11 @@ impl PolicyGate {
         } else {
             None
         };
+        let is_server_well = || self.cluster.watches().reports().iter().all(|watch| watch.current);
+        if confirmed.is_none() && mode.denies() && !is_futile && is_server_well() {
+            // The agent itself is late, and that excuses not even a static pod.
+            return Err(refusal(&self.obstacle()));
+        }
         let confirmed = confirmed.unwrap_or_else(|| Err(self.obstacle()));
         let wait = admission::decide(mode, applicant, confirmed).map_err(|it| refusal(&it))?;
         // Nothing says that the previous programs heed all that this agent writes.
@@ -178,11 +183,12 @@ mod tests {
     async fn no_pod_starts_while_the_compiler_is_too_busy_to_answer() {
         let ((gate, _unread), name) = (gate(), name());
         let ticket = Ticket { name: name.clone(), facts: None, wait: RuleWait::Required };
-        let (admitted, protected) = tokio::join!(
+        let (admitted, admitted_as_static, protected) = tokio::join!(
             gate.admit(Some(&name), UID, None),
+            gate.admit(Some(&name), Some("0123456789abcdef0123456789abcdef"), None),
             gate.protect(ticket, [10, 0, 0, 9].into())
         );
-        for refusal in [admitted.map(drop), protected] {
+        for refusal in [admitted.map(drop), admitted_as_static.map(drop), protected] {
             assert!(refusal.unwrap_err().contains("not in force in time"));
         }
     }

@@ -9,8 +9,8 @@ use std::{
     net::IpAddr,
 };
 
-use podlane_policy::NamedPort;
-use serde::{Deserialize, Serialize};
+use podlane_policy::{NamedPort, parse_address};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::cluster::watch::{Collection, Name};
 
@@ -41,6 +41,7 @@ pub struct Description {
     pub name: String,
     /// Empty for a pod that the API server has never described.
     pub uid: String,
+    #[serde(deserialize_with = "readable_addresses")]
     pub addresses: Vec<IpAddr>,
     /// The index of its first veth, which tells this sandbox from the pod's last.
     pub veth: u32,
@@ -48,6 +49,11 @@ pub struct Description {
     pub labels: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ports: Vec<NamedPort>,
+}
+
+/// The schema cannot say exactly what an address is, and one node's mistake must not stop the others.
+fn readable_addresses<'de, D: Deserializer<'de>>(list: D) -> Result<Vec<IpAddr>, D::Error> {
+    Ok(Vec::<String>::deserialize(list)?.iter().filter_map(|text| parse_address(text)).collect())
 }
 
 /// What each of a node's objects holds.
@@ -143,6 +149,13 @@ mod tests {
             assert!(!is_healthy || held == wanted, "round {round}");
             assert!(slots.len() <= 9, "{} slots for 8 addresses", slots.len());
         }
+    }
+
+    #[test]
+    fn text_that_is_no_address_does_not_make_an_identity_unreadable() {
+        let text = r#"{"namespace": "a", "name": "b", "since": 1, "addresses": ["x", "10.0.0.1"]}"#;
+        let read: Identity = serde_json::from_str(text).unwrap();
+        assert_eq!(read.pod.addresses, pod(0, 1, 0).addresses);
     }
 
     #[test]

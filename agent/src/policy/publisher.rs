@@ -62,7 +62,7 @@ pub async fn run(
         };
         tokio::select! {
             () = publish => return,
-            _ = view.wait_for(|view| view.node.as_ref().is_some_and(|node| Some(&node.uid) != uid.as_ref())) => {}
+            _ = view.wait_for(|view| view.node.as_ref().map(|node| &node.uid) != uid.as_ref()) => {}
         }
     }
 }

@@ -130,7 +130,7 @@ pub fn start(
         info!(mode = mode.mode.as_str(), "network policy");
         let sync = PolicySync {
             compiler: Compiler::new(0),
-            watches: Watches::new(node.clone(), cluster.watches().clone(), new_handles),
+            watches: Watches::new(cluster, node.clone(), new_handles),
             local_pods: LocalPods(saved.pods.clone()),
             identities,
             writer: None,

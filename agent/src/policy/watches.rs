@@ -3,12 +3,14 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     future::poll_fn,
+    sync::Arc,
     task::Poll,
     time::{Duration, Instant},
 };
 
 use futures::{StreamExt, stream::BoxStream};
-use k8s_openapi::api::core::v1;
+use k8s_openapi::{Resource, api::core::v1};
+use kube::Client;
 use podlane_policy::{Facts, Kind, Labels, Needs, Node, PodScope, Policy};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
@@ -19,7 +21,7 @@ use super::{
     remote_pods::{Origin, RemotePods, Sighting},
 };
 use crate::cluster::{
-    OwnNode,
+    Cluster, OwnNode,
     watch::{Change, Collection, Name, WatchHandle, WatchRegistry},
 };
 
@@ -27,6 +29,8 @@ use crate::cluster::{
 const LINGER: Duration = Duration::from_secs(30);
 /// A tenant can cause a new list of all policies, but no more often than this.
 const RELIST_PAUSE: Duration = Duration::from_mins(1);
+/// How many watches of pods share a connection. The API server allows 100 requests on each.
+const WATCHES_PER_CLIENT: usize = 80;
 /// A longer selector might not fit into a URL, and one tenant's rule would then stop a watch.
 const LONGEST_SELECTOR: usize = 1024;
 
@@ -69,12 +73,15 @@ pub struct Handles {
 struct Watch {
     updates: BoxStream<'static, Update>,
     handle: WatchHandle,
+    /// Which of the clients for peers it uses, if any.
+    peer_client: Option<usize>,
     is_listed: bool,
     unneeded_since: Option<Instant>,
 }
 
 pub struct Watches {
     node: OwnNode,
+    peer_clients: Arc<[Client]>,
     registry: WatchRegistry,
     handles: watch::Sender<Handles>,
     running: BTreeMap<Source, Watch>,
@@ -89,10 +96,11 @@ pub struct Watches {
 }
 
 impl Watches {
-    pub fn new(node: OwnNode, registry: WatchRegistry, handles: watch::Sender<Handles>) -> Self {
+    pub fn new(cluster: &Cluster, node: OwnNode, handles: watch::Sender<Handles>) -> Self {
         Self {
             node,
-            registry,
+            peer_clients: cluster.peer_clients(),
+            registry: cluster.watches().clone(),
             handles,
             running: BTreeMap::new(),
             defined: BTreeMap::new(),
@@ -195,7 +203,9 @@ impl Watches {
 
     /// Makes `needed` the running watches either of policies or of all else.
     fn follow(&mut self, needed: &BTreeSet<Source>, of_policies: bool, facts: &mut Facts) {
-        let linger = if of_policies { Duration::ZERO } else { LINGER };
+        let total = self.running.keys().filter(|it| !needed.contains(it)).count() + needed.len();
+        let is_crowded = total > WATCHES_PER_CLIENT * self.peer_clients.len();
+        let linger = if of_policies || is_crowded { Duration::ZERO } else { LINGER };
         let is_over = |source: &Source, watch: &mut Watch| {
             if source.is_of_policies() == of_policies {
                 let since = || watch.unneeded_since.unwrap_or_else(Instant::now);
@@ -332,10 +342,19 @@ impl Watches {
         digest: impl Fn(K) -> Option<T> + Send + Sync + 'static,
         update: impl Fn(Change<T>) -> Update + Send + 'static,
     ) -> Watch {
-        let (changes, handle) = self.registry.follow(&self.node.client, collection, digest);
+        let has_room = |&client: &usize| {
+            self.running.values().filter(|it| it.peer_client == Some(client)).count()
+                < WATCHES_PER_CLIENT
+        };
+        let peer_client = (0..self.peer_clients.len())
+            .find(has_room)
+            .filter(|_| collection.kind() == v1::Pod::KIND);
+        let client = peer_client.map_or(&self.node.client, |place| &self.peer_clients[place]);
+        let (changes, handle) = self.registry.follow(client, collection, digest);
         Watch {
             updates: changes.map(update).boxed(),
             handle,
+            peer_client,
             is_listed: false,
             unneeded_since: None,
         }

@@ -2,7 +2,7 @@
 
 use kube::{
     Resource,
-    api::{ListParams, WatchParams},
+    api::{ListParams, VersionMatch, WatchParams},
     core::Request,
 };
 
@@ -45,6 +45,10 @@ impl Collection {
         }
     }
 
+    pub fn kind(&self) -> &'static str {
+        self.kind
+    }
+
     #[must_use]
     pub fn with_fields(self, selector: impl Into<String>) -> Self {
         Self { fields: Some(selector.into()), ..self }
@@ -81,8 +85,8 @@ impl Collection {
         self.path.contains(".k8s.io/")
     }
 
-    /// No list names a resource version. The server must then answer with its latest state, so a
-    /// server that lags cannot take a watch back in time.
+    /// A list that names no resource version must be answered with the latest state, so a server that
+    /// lags cannot take a watch back in time.
     fn list_params(&self, limit: Option<u32>) -> ListParams {
         let (field_selector, label_selector) = (self.fields.clone(), self.labels.clone());
         ListParams { label_selector, field_selector, limit, ..ListParams::default() }
@@ -92,8 +96,19 @@ impl Collection {
         Request::new(&self.path).list(&self.list_params(None))
     }
 
-    pub(super) fn list_metadata(&self, limit: Option<u32>) -> HttpRequest {
-        Request::new(&self.path).list_metadata(&self.list_params(limit))
+    pub(super) fn list_metadata(&self) -> HttpRequest {
+        Request::new(&self.path).list_metadata(&self.list_params(None))
+    }
+
+    /// The smallest list that has the cluster's resource version.
+    pub(super) fn read_latest_version(&self) -> HttpRequest {
+        Request::new(&self.path).list_metadata(&self.list_params(Some(1)))
+    }
+
+    /// The server answers this once the cache that feeds its streams has a version, or else with 504.
+    pub(super) fn await_cache(&self, version: u64) -> HttpRequest {
+        let params = self.list_params(Some(1)).at(&version.to_string());
+        Request::new(&self.path).list_metadata(&params.matching(VersionMatch::NotOlderThan))
     }
 
     pub(super) fn watch(&self, version: u64, seconds: u32) -> HttpRequest {

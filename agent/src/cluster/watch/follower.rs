@@ -3,9 +3,10 @@
 //! kube's own watcher is not used, because one object that it cannot parse stops it, and because it
 //! does not say when it has caught up.
 //!
-//! A stream has no mark for "nothing further has happened". But the server ends one that was asked to
-//! last a second only after it has sent all that it had. Such a *probe* shows that a watch has caught
-//! up. For a small collection there is a quicker proof: a list with the versions that are known already.
+//! A stream has no mark for "nothing further has happened". A *probe* shows that a watch has caught up:
+//! it waits until the server's cache has the latest version, and then takes a stream of one second from
+//! that cache, which must reach that version or fall silent. For a small collection there is a quicker
+//! proof: a list with the versions that are known already.
 
 use std::{collections::BTreeMap, io, mem, ops::Range, sync::Arc, time::Duration};
 
@@ -36,6 +37,8 @@ use crate::heap;
 /// How long a stream lasts. kube-proxy's last half as long, and it has fewer.
 const STREAM_SECONDS: Range<u32> = 600..1200;
 const PROBE_SECONDS: u32 = 1;
+/// A probe that has been silent for this long at its end has no backlog.
+const PROBE_SILENCE: Duration = Duration::from_millis(500);
 /// The server sends a bookmark each minute. A stream that is silent for longer is probed.
 const LONGEST_SILENCE: Duration = Duration::from_secs(75);
 /// The pause after a failure doubles up to this, so that a missed change binds soon after an outage.
@@ -102,11 +105,16 @@ enum Stage {
 
 struct Stream {
     lines: BoxStream<'static, io::Result<String>>,
-    /// If it is a probe and reaches its end, it confirms the changes from before this moment.
-    asked_at: Instant,
     ends_at: Instant,
     heard_at: Instant,
-    is_probe: bool,
+    probe: Option<Probe>,
+}
+
+/// A probe confirms the changes from before its start, when the cluster had this resource version.
+#[derive(Clone, Copy)]
+struct Probe {
+    started_at: Instant,
+    latest: u64,
 }
 
 #[derive(Deserialize)]
@@ -181,19 +189,8 @@ impl<T: Send + 'static> Follower<T> {
                 let _ = timeout(pause, unmet(&mut self.demands, &self.progress)).await;
                 self.stage = Stage::Listing;
             }
-            Stage::Connecting => {
-                self.connect(Instant::now(), fastrand::u32(STREAM_SECONDS)).await?;
-            }
-            Stage::Probing => {
-                // To answer this, the server first brings the cache that feeds its streams up to date.
-                let (start, request) = (Instant::now(), self.collection.list_metadata(Some(1)));
-                if self.read_versions(request).await?.0 < self.version {
-                    // etcd has been restored from a backup, and a stream would stay silent.
-                    self.stage = Stage::Listing;
-                } else {
-                    self.connect(start, PROBE_SECONDS).await?;
-                }
-            }
+            Stage::Connecting => self.connect(None).await?,
+            Stage::Probing => self.start_probe().await?,
             Stage::Streaming(stream) => return self.read(stream).await,
         }
         Ok(None)
@@ -278,23 +275,35 @@ impl<T: Send + 'static> Follower<T> {
         Ok(list::read(body, PATIENCE, Versions::new(), keep).await?)
     }
 
-    async fn connect(&mut self, asked_at: Instant, seconds: u32) -> Result<(), Failure> {
+    async fn start_probe(&mut self) -> Result<(), Failure> {
+        let started_at = Instant::now();
+        let (latest, _) = self.read_versions(self.collection.read_latest_version()).await?;
+        // If etcd has been restored from a backup, or the cache lags, a stream would stay silent.
+        let is_cache_of_use = latest >= self.version
+            && match self.read_versions(self.collection.await_cache(latest)).await {
+                Err(failure) if failure.code() == Some(TOO_NEW) => false,
+                answer => answer.map(|_| true)?,
+            };
+        if is_cache_of_use {
+            return self.connect(Some(Probe { started_at, latest })).await;
+        }
+        self.progress.send_modify(|progress| progress.failure = None);
+        self.stage = Stage::Listing;
+        Ok(())
+    }
+
+    async fn connect(&mut self, probe: Option<Probe>) -> Result<(), Failure> {
+        let seconds = if probe.is_some() { PROBE_SECONDS } else { fastrand::u32(STREAM_SECONDS) };
         let request = self.collection.watch(self.version, seconds);
         // The server's clock may run a little fast.
         let ends_at = Instant::now() + Duration::from_secs(seconds.into()).mul_f32(0.99);
         let lines = request::stream(&self.client, request, PATIENCE).await?.lines().boxed();
-        self.stage = Stage::Streaming(Stream {
-            lines,
-            asked_at,
-            ends_at,
-            heard_at: Instant::now(),
-            is_probe: seconds == PROBE_SECONDS,
-        });
+        self.stage = Stage::Streaming(Stream { lines, ends_at, heard_at: Instant::now(), probe });
         Ok(())
     }
 
     async fn read(&mut self, mut stream: Stream) -> Result<Option<Change<T>>, Failure> {
-        let is_probe = stream.is_probe;
+        let is_probe = stream.probe.is_some();
         let silence = if is_probe { PATIENCE } else { LONGEST_SILENCE };
         let deadline = sleep_until(stream.heard_at + silence);
         let line = tokio::select! {
@@ -312,26 +321,33 @@ impl<T: Send + 'static> Follower<T> {
         if Instant::now() < stream.ends_at {
             return Err(Failure::Ended);
         }
-        if is_probe {
-            self.catch_up(stream.asked_at);
+        if let Some(Probe { started_at, latest }) = stream.probe {
+            // The server ends a stream on time, even in the middle of a backlog.
+            if self.version < latest && stream.heard_at.elapsed() < PROBE_SILENCE {
+                return Ok(None);
+            }
+            self.catch_up(started_at);
         }
         self.stage = Stage::Connecting;
         Ok(None)
     }
 
-    /// Meets a demand by comparing versions if it can. Otherwise it leaves that to a probe.
+    /// Meets a demand by comparing versions, or by a new list if they differ. It leaves a collection that
+    /// is not fit for this to a probe.
     async fn confirm(&mut self, demand: Demand, stream: Stream) -> Result<(), Failure> {
         let bytes: usize = self.versions.values().map(|(_, bytes)| bytes).sum();
         if demand.needs_probe || !self.collection.is_often_confirmed || bytes > MOST_COMPARED_BYTES
         {
             return Ok(());
         }
-        let (start, request) = (Instant::now(), self.collection.list_metadata(None));
+        let (start, request) = (Instant::now(), self.collection.list_metadata());
         let (_, latest) = self.read_versions(request).await?;
         let version = |(name, &(version, _)): (&Name, &(u64, usize))| (name.clone(), version);
         if latest.iter().map(version).eq(self.versions.iter().map(version)) {
             self.catch_up(start);
             self.stage = Stage::Streaming(stream);
+        } else {
+            self.stage = Stage::Listing;
         }
         Ok(())
     }

@@ -34,6 +34,10 @@ enum Fault {
     Cut,
     /// A list that permits it gets the oldest state, and streams say that their version has expired.
     Stale,
+    /// The cache gets no changes. Streams are silent and end on time, and only etcd has the latest state.
+    LaggingCache,
+    /// Streams bring one change in 300 ms, and end on time whatever is left.
+    Slow,
 }
 
 /// Each change has the resource version of its place, counted from 1.
@@ -73,8 +77,9 @@ impl Server {
             (Fault::Cut | Fault::StreamsForbidden, _) => Some(None),
             (Fault::Status(code), _) => event("ERROR", status(code)),
             (Fault::Stale, _) => event("ERROR", status(410)),
-            (Fault::None, None) => (Instant::now() >= ends_at).then_some(None),
-            (Fault::None, Some((name, value))) => {
+            (Fault::Slow, _) if Instant::now() >= ends_at => Some(None),
+            (Fault::LaggingCache, _) | (_, None) => (Instant::now() >= ends_at).then_some(None),
+            (Fault::None | Fault::Slow, Some((name, value))) => {
                 *sent += 1;
                 let kind = if value.is_some() { "MODIFIED" } else { "DELETED" };
                 event(kind, object(name, *sent, value.as_ref()))
@@ -91,6 +96,9 @@ async fn answer(
     let refuse = |code| (StatusCode::from_u16(code).unwrap(), status(code).to_string());
     match server.fault {
         Fault::Status(code) => return refuse(code).into_response(),
+        Fault::LaggingCache if !is_watch && query.contains_key("resourceVersion") => {
+            return refuse(504).into_response();
+        }
         Fault::StreamsForbidden if is_watch => return refuse(403).into_response(),
         _ => {}
     }
@@ -105,6 +113,9 @@ async fn answer(
     let start = (Arc::clone(&shared), query["resourceVersion"].parse().unwrap());
     let lines = stream::unfold(start, move |(shared, mut sent)| async move {
         loop {
+            if shared.lock().unwrap().fault == Fault::Slow {
+                sleep(Duration::from_millis(300)).await;
+            }
             let line = shared.lock().unwrap().line(&mut sent, ends_at);
             match line {
                 Some(line) => {
@@ -183,7 +194,7 @@ impl Rig {
     }
 }
 
-const FAULTS: [Fault; 8] = [
+const FAULTS: [Fault; 10] = [
     Fault::None,
     Fault::Status(403),
     Fault::Status(429),
@@ -192,6 +203,8 @@ const FAULTS: [Fault; 8] = [
     Fault::Stall,
     Fault::Cut,
     Fault::Stale,
+    Fault::LaggingCache,
+    Fault::Slow,
 ];
 
 async fn confirms_only_what_it_has(seed: u64) {
@@ -201,7 +214,7 @@ async fn confirms_only_what_it_has(seed: u64) {
     for round in 0..4 {
         let fault = random.choice(FAULTS).unwrap();
         rig.fail(fault);
-        for _ in 0..random.u8(..4) {
+        for _ in 0..random.u8(..8) {
             let values = [None, Some(json!("odd")), Some(json!(round)), Some(json!(round + 9))];
             rig.set(&random.u8(..3).to_string(), random.choice(values).unwrap());
         }
