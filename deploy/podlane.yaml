@@ -35,6 +35,7 @@ data:
 ---
 # Source: podlane/templates/podidentity.yaml
 # Each agent publishes its pods in these objects, so that the other nodes can judge their connections.
+# An object that agents cannot read would stop pods from starting, so the schema admits none.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -71,17 +72,18 @@ spec:
                 name: {type: string}
                 uid: {type: string}
                 addresses: {type: array, items: {type: string}}
-                since: {type: integer, description: "When the pod got its addresses, in Unix seconds."}
-                veth: {type: integer, description: The index of the pod's link on its node.}
+                since: {type: integer, format: int64, minimum: 0, maximum: 253402300799, description: "When the pod got its addresses, in Unix seconds."}
+                veth: {type: integer, minimum: 0, maximum: 2147483647, description: The index of the pod's link on its node.}
                 labels: {type: object, additionalProperties: {type: string}}
                 ports:
                   type: array
                   items:
                     type: object
+                    required: [name, protocol, number]
                     properties:
                       name: {type: string}
-                      protocol: {type: integer}
-                      number: {type: integer}
+                      protocol: {type: integer, minimum: 0, maximum: 255}
+                      number: {type: integer, minimum: 0, maximum: 65535}
 ---
 # Source: podlane/templates/policy-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
