@@ -1,4 +1,4 @@
-//! A cluster of two nodes, with its rollouts, its pods and its ledgers.
+//! A dual-stack cluster of two nodes, with its rollouts, its pods and its ledgers.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use podlane_lab::{
-    BUSYBOX, Cluster, Connection, Echo, Family, INTERNET, KubeProxy, Lab, Protocol, Server, Spec,
-    ipv4, wait_for,
+    BUSYBOX, Cluster, Connection, Echo, Families, Family, Fault, INTERNET, KubeProxy, Lab,
+    Protocol, Server, Spec, ipv4, wait_for,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -27,6 +27,7 @@ const CLUSTER_IP: IpAddr = ipv4(172, 20, 1, 1);
 pub struct CheckedCluster {
     lab: Lab,
     cluster: Cluster,
+    has_branch_pod: bool,
     _server: Server,
 }
 
@@ -56,8 +57,15 @@ impl CheckedCluster {
     /// Starts a cluster that has the images of both versions, and no podlane yet.
     pub fn up(name: &str, kube_proxy: KubeProxy, versions: [&Version; 2]) -> Result<Self> {
         let settings = if kube_proxy == KubeProxy::None { "services: {mode: ebpf}" } else { "{}" };
-        // An ENI of this type takes three pods, so the fourth pod of node1, the client, needs another.
-        let spec = Spec::workers(NODES.len()).instance_type("t3.small").settings(settings);
+        let spec = Spec::workers(NODES.len()).ip_family(Families::Dual).settings(settings);
+        // An ENI of a t3.small takes three pods, so the fourth pod of node1, the client, needs another.
+        // But that type can have no trunk, so only the other cluster has a pod with a branch.
+        let has_branch_pod = kube_proxy != KubeProxy::None;
+        let spec = if has_branch_pod {
+            spec.pod_security_groups()
+        } else {
+            spec.instance_type("t3.small")
+        };
         let spec =
             spec.no_agent().kubernetes(kube_proxy.with_values(json!({"minReadySeconds": 0})));
         let name = format!("upgrade-{name}-{}", std::process::id());
@@ -73,7 +81,7 @@ impl CheckedCluster {
             lab.netns(node)?.set_sysctl("netfilter/nf_conntrack_udp_timeout", "3600")?;
             lab.netns(node)?.set_sysctl("netfilter/nf_conntrack_udp_timeout_stream", "3600")?;
         }
-        Ok(Self { lab, cluster, _server: server })
+        Ok(Self { lab, cluster, has_branch_pod, _server: server })
     }
 
     /// Installs a version from its own chart, and returns when every node runs it.
@@ -101,26 +109,92 @@ impl CheckedCluster {
             "apiVersion": "v1", "kind": "Service", "metadata": {"name": "echo"},
             "spec": {"type": "NodePort", "clusterIP": CLUSTER_IP, "ports": ports, "selector": {"app": "backend"}},
         })])?;
-        let servers = ["near", "far", "guarded", "internet"]
-            .map(|name| Echo::named(name, &self.lab.netns(name)?, (Family::V4.any(), PORT)));
-        let servers = servers.into_iter().collect::<Result<_>>()?;
+        let mut pods = vec!["near", "far", "guarded"];
+        if self.has_branch_pod {
+            self.start_branch_pod()?;
+            pods.push("branch");
+        }
+        let mut servers = Vec::new();
+        for family in Family::BOTH {
+            for &name in &pods {
+                servers.push(Echo::named(
+                    name,
+                    &self.lab.netns(name)?,
+                    (self.address(name, family)?, PORT),
+                )?);
+            }
+            servers.push(Echo::named(
+                "internet",
+                &self.lab.netns("internet")?,
+                (family.twin(INTERNET), PORT),
+            )?);
+        }
         NODES.into_iter().try_for_each(|node| self.wait_for_both_backends(node))?;
+        Ok((servers, self.routes()?))
+    }
 
-        let status = self.lab.status()?;
-        let [node1, node2] = NODES.map(|node| status.node(node).primary_ip);
-        let routes = [
-            ("between pods", "client", (self.lab.pod("far")?.ip, PORT)),
-            ("allowed by a policy", "client", (self.lab.pod("guarded")?.ip, PORT)),
-            ("through SNAT", "client", (INTERNET, PORT)),
-            ("from outside to a host port", "peer", (node1, HOST_PORT)),
-            ("from a pod to a host port", "client", (node2, HOST_PORT)),
+    fn routes(&self) -> Result<Vec<Route>> {
+        let mut routes = vec![
             ("from a pod to a ClusterIP", "client", (CLUSTER_IP, PORT)),
             ("from a node to a ClusterIP", "node2", (CLUSTER_IP, PORT)),
-            ("from outside to a NodePort", "peer", (node1, NODE_PORT)),
+            ("from outside to a NodePort", "peer", (self.address("node1", Family::V4)?, NODE_PORT)),
         ];
-        let route =
-            |(name, client, target)| Ok(Route { name, client: self.lab.netns(client)?, target });
-        Ok((servers, routes.into_iter().map(route).collect::<Result<_>>()?))
+        for family in Family::BOTH {
+            let at = |name, port| anyhow::Ok((self.address(name, family)?, port));
+            routes.extend([
+                ("between pods", "client", at("far", PORT)?),
+                ("allowed by a policy", "client", at("guarded", PORT)?),
+                ("to the internet", "client", (family.twin(INTERNET), PORT)),
+                ("from outside to a host port", "peer", at("node1", HOST_PORT)?),
+                ("from a pod to a host port", "client", at("node2", HOST_PORT)?),
+            ]);
+            if self.has_branch_pod {
+                routes.extend([
+                    ("to a branch from another node", "client", at("branch", PORT)?),
+                    ("to a branch from its own node", "far", at("branch", PORT)?),
+                    ("from a branch", "branch", at("near", PORT)?),
+                ]);
+            }
+        }
+        let route = |(name, client, target): (&'static str, _, _)| {
+            let protocols = if name.starts_with("to a branch") {
+                &[Protocol::Tcp]
+            } else {
+                &Protocol::BOTH[..]
+            };
+            Ok(Route { name, client: self.lab.netns(client)?, target, protocols })
+        };
+        routes.into_iter().map(route).collect()
+    }
+
+    /// The address of a node or of a pod.
+    fn address(&self, name: &str, family: Family) -> Result<IpAddr> {
+        if NODES.contains(&name) {
+            family.find(self.lab.status()?.node(name).ips()).context("the node lacks a family")
+        } else {
+            Ok(self.lab.pod(name)?.ip_in(family))
+        }
+    }
+
+    /// Starts a pod whose security group admits only TCP to the echo port, from the VPC.
+    fn start_branch_pod(&self) -> Result<()> {
+        let rules = [format!("10.0.0.0/16:{PORT}"), format!("2001:db8::/56:{PORT}")];
+        let allow = rules.iter().map(|rule| rule.parse()).collect::<Result<_>>()?;
+        let group = self.lab.fault(Fault::AddGroup { name: "branch".into(), allow })?;
+        let spec = json!({"podSelector": {"matchLabels": {"app": "branch"}}, "securityGroups": {"groupIds": [group]}});
+        self.cluster.apply(&[json!({
+            "apiVersion": "vpcresources.k8s.aws/v1beta1", "kind": "SecurityGroupPolicy",
+            "metadata": {"name": "branch"}, "spec": spec,
+        })])?;
+        wait_for("node2 to offer branches", TIMEOUT, || {
+            ensure!(
+                self.cluster.get("node node2")?["status"]["allocatable"]
+                    .to_string()
+                    .contains("pod-eni")
+            );
+            Ok(())
+        })?;
+        self.run_pods(&[("branch", "node2")], "branch", &json!([]))
     }
 
     /// Starts a pod that a policy opens only to the client.
@@ -132,10 +206,21 @@ impl CheckedCluster {
         self.run_pods(&[("guarded", "node2")], "guarded", &json!([]))
     }
 
-    /// Sends to the guarded pod from another pod of its node, and from one of the other node.
-    pub fn start_forbidden_traffic(&self) -> Result<ForbiddenTraffic> {
-        let denied = vec![self.lab.netns("far")?, self.lab.netns("filler1")?];
-        ForbiddenTraffic::start(&self.lab.pod("guarded")?, &self.lab.netns("client")?, denied)
+    /// Sends to the guarded pod and to the branch pod, from another pod of their node and from one of the other.
+    pub fn start_forbidden_traffic(&self) -> Result<Vec<ForbiddenTraffic>> {
+        // Each comes with a pod whose datagrams may arrive. The lab's groups admit no UDP at all.
+        let branch = self.has_branch_pod.then_some(("branch", "branch"));
+        let servers = [("guarded", "client")].into_iter().chain(branch);
+        let start = |((server, allowed), family)| {
+            let denied = vec![self.lab.netns("far")?, self.lab.netns("filler1")?];
+            ForbiddenTraffic::start(
+                &self.lab.pod(server)?,
+                family,
+                &self.lab.netns(allowed)?,
+                denied,
+            )
+        };
+        servers.flat_map(|server| Family::BOTH.map(|family| (server, family))).map(start).collect()
     }
 
     fn wait_for_both_backends(&self, node: &str) -> Result<()> {
@@ -155,7 +240,8 @@ impl CheckedCluster {
         let names = |round| NODES.map(|node| format!("{node}-round{round}"));
         let new = names(round);
         self.run_pods(&[(&new[0], NODES[0]), (&new[1], NODES[1])], "short-lived", &json!([]))?;
-        for (name, address) in new.iter().flat_map(|name| [(name, INTERNET), (name, CLUSTER_IP)]) {
+        let targets = [INTERNET, Family::V6.twin(INTERNET), CLUSTER_IP];
+        for (name, address) in new.iter().flat_map(|name| targets.map(|target| (name, target))) {
             Connection::once(&self.lab.netns(name)?, Protocol::Tcp, (address, PORT))
                 .with_context(|| format!("the new pod {name} has no network"))?;
         }

@@ -14,6 +14,7 @@ pub struct Route {
     pub name: &'static str,
     pub client: Netns,
     pub target: (IpAddr, u16),
+    pub protocols: &'static [Protocol],
 }
 
 struct Idle {
@@ -49,10 +50,11 @@ pub struct Connections(Vec<Group>);
 
 impl Connections {
     pub fn open(routes: &[Route]) -> Result<Self> {
-        let cases =
-            routes.iter().flat_map(|route| Protocol::BOTH.map(|protocol| (route, protocol)));
+        let cases = routes
+            .iter()
+            .flat_map(|route| route.protocols.iter().map(move |&protocol| (route, protocol)));
         let groups = cases.map(|(route, protocol)| {
-            let label = format!("{protocol:?} {}", route.name);
+            let label = format!("{protocol:?} {} ({})", route.name, route.target.0);
             let open = || {
                 anyhow::Ok(Group {
                     label: label.clone(),

@@ -1,4 +1,4 @@
-//! Datagrams that a network policy forbids, sent all through the check.
+//! Datagrams that a network policy or a security group forbids, sent all through the check.
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, UdpSocket};
@@ -21,8 +21,13 @@ pub struct ForbiddenTraffic {
 
 impl ForbiddenTraffic {
     /// Checks that a datagram from `allowed` reaches `server`, and starts to send from `denied`.
-    pub fn start(server: &Pod, allowed: &Netns, denied: Vec<Netns>) -> Result<Self> {
-        let address = server.ip;
+    pub fn start(
+        server: &Pod,
+        family: Family,
+        allowed: &Netns,
+        denied: Vec<Netns>,
+    ) -> Result<Self> {
+        let address = server.ip_in(family);
         let receiver = server.netns.enter(|| Ok(UdpSocket::bind((address, PORT))?))?;
         receiver.set_read_timeout(Some(Duration::from_secs(10)))?;
         send(allowed, address)?;
@@ -44,7 +49,7 @@ impl ForbiddenTraffic {
     pub fn check(&self) -> Result<()> {
         match self.receiver.recv_from(&mut [0]) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(()),
-            arrived => bail!("the policy let a datagram from {} through", arrived?.1),
+            arrived => bail!("a forbidden datagram from {} has arrived", arrived?.1),
         }
     }
 
@@ -58,7 +63,7 @@ impl ForbiddenTraffic {
 
 /// Each datagram has a new socket, so that it opens a connection.
 fn send(client: &Netns, server: IpAddr) -> Result<()> {
-    let socket = client.enter(|| Ok(UdpSocket::bind((Family::V4.any(), 0))?))?;
+    let socket = client.enter(|| Ok(UdpSocket::bind((Family::of(server).any(), 0))?))?;
     socket.send_to(b"?", (server, PORT))?;
     Ok(())
 }

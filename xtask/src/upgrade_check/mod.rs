@@ -14,6 +14,7 @@ use podlane_lab::{KubeProxy, in_parallel};
 
 use self::cluster::CheckedCluster;
 use self::connections::Connections;
+use self::forbidden::ForbiddenTraffic;
 use self::release::Version;
 use crate::build::Binaries;
 use crate::setup;
@@ -71,7 +72,7 @@ fn check(
             let after = cluster.ledgers()?;
             ensure!(after == before, "the ledgers' pods changed from {before:#?} to {after:#?}");
             cluster.replace_short_lived_pods(number)?;
-            forbidden.check()?;
+            forbidden.iter().try_for_each(ForbiddenTraffic::check)?;
             open.iter_mut().try_for_each(Connections::check)
         };
         take_step().with_context(|| format!("in the {step} to {}", version.tag))?;
@@ -79,7 +80,8 @@ fn check(
         println!("{name}: {step} to {}: {count} connections and every pod survived", version.tag);
     }
     open.push(Connections::open(&routes).context("a new connection failed after the last step")?);
-    println!("{name}: {} forbidden datagrams, none arrived", forbidden.finish()?);
+    let datagrams = forbidden.into_iter().map(ForbiddenTraffic::finish).sum::<Result<usize>>()?;
+    println!("{name}: {datagrams} forbidden datagrams, none arrived");
     let round_trips = open.into_iter().map(Connections::finish).sum::<Result<usize>>()?;
     println!("{name}: {round_trips} round trips on the busy connections, none lost");
     Ok(())
