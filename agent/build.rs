@@ -1,5 +1,5 @@
-//! Compiles the eBPF programs with the stable toolchain, for the agent to embed: once for IPv4 alone,
-//! and once for both families.
+//! Compiles the eBPF programs with the stable toolchain, for the agent to embed: once for each IP
+//! family.
 
 use std::{
     env,
@@ -12,7 +12,7 @@ const TARGET: &str = "bpfel-unknown-none";
 const SET_UP: &str = "Run `cargo xtask setup` in a checkout of podlane, which installs it";
 
 fn main() -> ExitCode {
-    for (variable, features) in [("PODLANE_EBPF_IPV4", ""), ("PODLANE_EBPF_DUAL", "ipv6")] {
+    for (variable, features) in [("PODLANE_EBPF_IPV4", ""), ("PODLANE_EBPF_IPV6", "ipv6")] {
         match build(variable, features) {
             Ok(object) => println!("cargo::rustc-env={variable}={}", object.display()),
             Err(message) => {

@@ -8,7 +8,6 @@ mod allowances;
 pub mod api;
 pub mod cli;
 mod clock;
-pub mod cloud;
 pub mod cluster;
 pub mod daemon;
 pub mod datapath;
@@ -23,6 +22,7 @@ pub mod network;
 pub mod notices;
 mod observe;
 pub mod policy;
+mod predict;
 mod probe;
 mod query;
 mod readable;
@@ -32,6 +32,7 @@ pub mod store;
 pub mod takeover;
 pub mod watchdog;
 
+pub use podlane_cloud as cloud;
 pub use podlane_settings as settings;
 pub use podlane_state::{self as state, digest, pod};
 

@@ -18,7 +18,7 @@ use crate::{
 #[derive(Default)]
 pub struct Names {
     pods: BTreeMap<IpAddr, String>,
-    /// The same, by interface.
+    /// The pods' interfaces, each of which may have several addresses.
     interfaces: Vec<PodReport>,
     groups: BTreeMap<IpAddr, Vec<SecurityGroupId>>,
     node: Vec<IpAddr>,

@@ -69,7 +69,7 @@ impl Notices {
         }
     }
 
-    /// The same for a problem whose details keep changing. Only its start is announced.
+    /// Sets or clears a problem whose details keep changing. Only its start is announced.
     pub fn set_announcing_once(&self, problem: Problem, message: Option<String>) {
         if let Some(new) = &message
             && let Some(standing) = self.problems().get_mut(&problem)

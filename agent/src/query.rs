@@ -39,7 +39,7 @@ pub fn report() -> Report {
     })
 }
 
-/// The same, after the agent has tested its watches. A stall would otherwise take a minute to show.
+/// Asks for the report after the agent has tested its watches. A stall would otherwise take a minute to show.
 pub fn report_after_probing_watches() -> Report {
     // The report says what is wrong with an agent that does not answer.
     let _ = client::call::<()>(&Request::ProbeWatches, None, Duration::from_secs(15));

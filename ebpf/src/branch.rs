@@ -2,18 +2,18 @@
 //!
 //! Only the VPC knows their security groups. In strict mode, it must therefore also see what such a
 //! pod exchanges with its own node. Those connections cross the stack and are routed, translated and
-//! judged like any other local one. Then [`detour`] sends each packet's last hop through the VPC, and
+//! judged like any other local one. Then [`hairpin_via_vpc`] sends each packet's last hop through the VPC, and
 //! [`crate::branch_ingress`] delivers what comes back.
 
 use podlane_abi::{
-    DropReason, Holder, Hook, Local, NO_ENI, Route, Side, TRUNK_ENI, link_kind, mark,
+    DropReason, Holder, Hook, Local, NO_ENI, Route, Side, TRUNK_ENI, link_kind, maps::scalar, mark,
 };
 
 use crate::{
     family::{Family, global},
     kernel::{Skb, Verdict},
     maps::{self, BRANCH_MACS, LINK_KINDS},
-    packet::{Confinement, ETHERNET, Packet, Role},
+    packet::{Confinement, CtClass, ETHERNET, Packet},
     shared::Lookup,
     tag,
 };
@@ -21,7 +21,7 @@ use crate::{
 /// The index of the trunk's link. It is 0 on a node that has neither a trunk nor a branch.
 #[inline(always)]
 pub fn trunk() -> u32 {
-    BRANCH_MACS.read(0).map_or(0, |[a, b, c, d, ..]| u32::from_ne_bytes([a, b, c, d]))
+    maps::scalar(scalar::TRUNK)
 }
 
 #[inline(always)]
@@ -63,7 +63,7 @@ global! {
         let enters_strict = packet.route.exit == Side::POD && is_strict(to) && arrival != trunk();
         packet.confinement = Confinement {
             keeps_source: is_from_strict,
-            has_detour: enters_strict || (is_from_strict && packet.route.exit == Side::POD),
+            hairpins: enters_strict || (is_from_strict && packet.route.exit == Side::POD),
             needs_masquerade: enters_strict && !can_send(source),
         };
         if !is_from_strict || to == arrival || tag::is_pods_reply(skb, packet) {
@@ -86,8 +86,8 @@ fn can_send(local: Local) -> bool {
 /// Whether the VPC could tell which connection a packet belongs to. It has not seen the addresses
 /// that a reply is translated to, nor the packet that the node itself refuses.
 #[inline(always)]
-pub fn can_take_detour<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
-    let is_nodes_error = packet.role == Role::Reports && skb.ingress_ifindex() == 0;
+pub fn can_hairpin<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
+    let is_nodes_error = packet.ct_class == CtClass::IcmpError && skb.ingress_ifindex() == 0;
     let is_translated_reply =
         packet.route.has(Route::REPLY) && packet.route.tuple != packet.key.tuple;
     packet.refusal == DropReason::NONE && !is_nodes_error && !is_translated_reply
@@ -95,7 +95,7 @@ pub fn can_take_detour<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
 
 /// Sends a packet that is about to enter a pod, or the node, out to the VPC if either end is strict.
 #[inline(never)]
-pub fn detour<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
+pub fn hairpin_via_vpc<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
     let arrival = skb.arrival(hook != Hook::FROM_POD);
     if !is_strict(arrival) && (!is_strict(skb.ifindex()) || arrival == trunk()) {
         return Verdict::CONTINUE;
@@ -107,8 +107,8 @@ pub fn detour<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
     let Some(to) = end(1).map(|to| to.holder) else { return Verdict::CONTINUE };
     let Some(from) = end(0) else { return Verdict::CONTINUE };
     // A pod's reply has the node's address if the stack has translated it.
-    let is_disguised = from.holder == Holder::NODE && skb.tag() == tag::PODS_REPLY;
-    if is_disguised || (hook == Hook::FROM_POD && to != Holder::NODE) {
+    let is_translated_reply = from.holder == Holder::NODE && skb.tag() == tag::PODS_REPLY;
+    if is_translated_reply || (hook == Hook::FROM_POD && to != Holder::NODE) {
         return Verdict::CONTINUE;
     }
     let Some(eni) = maps::eni::<A>(from.eni) else { return Verdict::DROP };

@@ -1,5 +1,5 @@
 //! Receives packets on a node that has branch ENIs: those for a branch, and those of its own pods that
-//! [`crate::branch::detour`] has sent through the VPC.
+//! [`crate::branch::hairpin_via_vpc`] has sent through the VPC.
 
 use podlane_abi::{Config, DropReason, FlowKey, Holder, Local, Path, Route, Side, mark};
 
@@ -10,7 +10,7 @@ use crate::{
     ip::Part,
     kernel::{Skb, Verdict},
     maps,
-    packet::{Packet, Role},
+    packet::{CtClass, Packet},
     policy, table,
 };
 
@@ -24,7 +24,7 @@ pub fn receive<A: Family>(
     if skb.ifindex() == trunk() && !untag(skb, packet) {
         return Err(DropReason::UNKNOWN_BRANCH);
     }
-    if !has_returned(packet) {
+    if !is_hairpinned(packet) {
         return Ok(None);
     }
     (packet.route.tuple, packet.route.path) = (packet.key.tuple, Path::DIRECT);
@@ -36,7 +36,7 @@ pub fn receive<A: Family>(
             fragment::note_first(skb, packet);
         }
     }
-    Ok(Some(take_back(skb, packet)))
+    Ok(Some(receive_hairpin(skb, packet)))
 }
 
 global! {
@@ -51,8 +51,8 @@ global! {
 }
 
 global! {
-    /// Whether the packet has the addresses of one that [`crate::branch::detour`] sends.
-    fn has_returned<A>(packet: &Packet<A>) -> bool, else false, {
+    /// Whether the packet has the addresses of one that [`crate::branch::hairpin_via_vpc`] sends.
+    fn is_hairpinned<A>(packet: &Packet<A>) -> bool, else false, {
         let held = |address| maps::local(address).filter(|local| local.holder != Holder::VACANT);
         let Some(from) = held(packet.key.tuple.src) else { return false };
         held(packet.key.tuple.dst).is_some_and(|to| is_strict(from.ifindex) || is_strict(to.ifindex))
@@ -68,7 +68,7 @@ global! {
             fragment::recall(packet);
             packet.route.tuple = packet.key.tuple;
         }
-        let is_error = packet.role == Role::Reports && icmp::read_quote(skb, packet);
+        let is_error = packet.ct_class == CtClass::IcmpError && icmp::read_quote(skb, packet);
         let record = if is_error { find_record(packet, &packet.quote.key) } else { find_record(packet, &packet.key) };
         match record {
             Record::Current => return true,
@@ -78,13 +78,13 @@ global! {
         if is_error && record != Record::Missing {
             return true;
         }
-        packet.parties.has_returned = true;
+        packet.parties.is_hairpinned = true;
         if !policy::permits(skb, packet, config) {
             return false;
         }
         // No connection of a pod that has rules goes without an entry.
         let is_forged = record == Record::Missing
-            && matches!(packet.role, Role::Opens | Role::Continues)
+            && matches!(packet.ct_class, CtClass::New | CtClass::MidStream)
             && policy::needs_entry(packet);
         packet.passes(if is_forged { Err(DropReason::SPOOFED_SOURCE) } else { Ok(()) })
     }
@@ -98,7 +98,7 @@ enum Record {
     /// The connection has been judged since the node last changed.
     Current,
     Outdated,
-    /// The same, and the packet is the server's.
+    /// The node has changed since the connection was judged, and the packet is the server's.
     OutdatedReply,
 }
 
@@ -120,7 +120,7 @@ global! {
 }
 
 #[inline(never)]
-fn take_back<A: Family>(skb: &mut Skb, packet: &mut Packet<A>) -> Verdict {
+fn receive_hairpin<A: Family>(skb: &mut Skb, packet: &mut Packet<A>) -> Verdict {
     let Some(pod) = maps::local(packet.key.tuple.dst).filter(Local::is_pod) else {
         return Verdict::CONTINUE;
     };

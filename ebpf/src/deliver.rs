@@ -10,8 +10,8 @@ use crate::{
     ip::Part,
     kernel::{Skb, Verdict},
     maps,
-    packet::{ETHERNET, Packet, Role},
-    routing::{self, Detour},
+    packet::{CtClass, ETHERNET, Packet},
+    routing::{self, NextHop},
 };
 
 #[cfg_attr(feature = "ipv6", inline(never))]
@@ -34,7 +34,7 @@ pub fn deliver<A: Family>(
         }
         return Ok(Verdict::CONTINUE);
     }
-    if is_from_stack && is_routed_amiss(packet, hook) {
+    if is_from_stack && needs_reroute_after_nat(packet, hook) {
         match reroute(skb, packet) {
             Verdict::CONTINUE => {}
             Verdict::DROP => return Err(DropReason::NO_ROUTE),
@@ -57,7 +57,7 @@ pub fn deliver<A: Family>(
             let route = &packet.route;
             if route.path == Path::SERVICE
                 && route.tuple.dst_port == 0
-                && packet.role != Role::Reports
+                && packet.ct_class != CtClass::IcmpError
             {
                 packet.refusal = DropReason::NO_ENDPOINTS;
             }
@@ -79,7 +79,7 @@ pub fn deliver<A: Family>(
 /// Whether the stack routed the packet by an address that it no longer has, and the new one may
 /// belong on a link that podlane does not manage.
 #[inline(always)]
-fn is_routed_amiss<A: Family>(packet: &Packet<A>, hook: Hook) -> bool {
+fn needs_reroute_after_nat<A: Family>(packet: &Packet<A>, hook: Hook) -> bool {
     let (old, route) = (&packet.key.tuple, &packet.route);
     let has_foreign_source =
         hook == Hook::TO_ENI && route.tuple.src != old.src && route.eni == NO_ENI;
@@ -89,13 +89,13 @@ fn is_routed_amiss<A: Family>(packet: &Packet<A>, hook: Hook) -> bool {
 /// Returns `CONTINUE` if the packet belongs on an ENI after all.
 #[inline(never)]
 fn reroute<A: Family>(skb: &mut Skb, packet: &Packet<A>) -> Verdict {
-    match routing::detour(skb, packet) {
-        Detour::None => Verdict::CONTINUE,
-        Detour::Via(hop) => {
+    match routing::fib_after_nat(skb, packet) {
+        NextHop::Vpc => Verdict::CONTINUE,
+        NextHop::Via(hop) => {
             skb.add_mark(mark::HANDLED);
             Verdict::out_of(hop.ifindex, hop.neighbour)
         }
-        Detour::Nowhere => Verdict::DROP,
+        NextHop::Nowhere => Verdict::DROP,
     }
 }
 
@@ -191,7 +191,7 @@ pub fn handled<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
         return steer::<A>(skb, owner.eni);
     }
     if hook == Hook::TO_POD && branch::trunk() != 0 {
-        return branch::detour::<A>(skb, hook);
+        return branch::hairpin_via_vpc::<A>(skb, hook);
     }
     Verdict::CONTINUE
 }

@@ -1,12 +1,12 @@
 //! Recognises replies that the flow table cannot: those of the protocols that it does not hold, and
 //! those of UDP flows that it had no room for.
 
-use podlane_abi::{Config, FlowKey, Route, Side, State, protocol};
+use podlane_abi::{Config, FlowKey, Route, Side, State, maps::scalar, protocol};
 
 use crate::{
     family::{Family, global},
-    maps::UNRECORDED,
-    packet::{Packet, Role},
+    maps,
+    packet::{CtClass, Packet},
     rules,
     shared::Lookup,
 };
@@ -22,10 +22,10 @@ global! {
     /// Notes in `packet.parties` whether the packet is a reply, and returns that.
     pub fn recognise_reply<A>(packet: &mut Packet<A>, config: &Config<A>) -> bool, else false, {
         packet.parties.is_reply =
-            packet.route.has(Route::REPLY) || (packet.role == Role::Untracked && answers(packet));
+            packet.route.has(Route::REPLY) || (packet.ct_class == CtClass::Untracked && answers(packet));
         let may_be_unrecorded = packet.parties.is_new
             && packet.key.protocol == protocol::UDP
-            && UNRECORDED.read(0).is_some_and(|until| packet.now <= until);
+            && packet.now <= maps::scalar(scalar::UNRECORDED_UNTIL);
         packet.parties.is_known_reply = packet.route.has(Route::INVERTED)
             || (may_be_unrecorded && answers(packet) && renew(packet, config, true));
         packet.parties.is_reply

@@ -1,22 +1,23 @@
-//! Instantiates the pipeline for each IP family.
+//! Instantiates the pipeline for the IP family that this object is built for.
 //!
 //! A family has headers ([`Ip`]) and maps of its own ([`Maps`]). All else is written once.
 #![allow(unsafe_code)]
 
 use crate::{ip::Ip, maps::Maps};
 
-/// An IP family, named by the type of its addresses.
+/// An IP family, named by the type of its addresses. Only [`crate::maps::Own`] has maps, so no other
+/// type is one.
 pub trait Family: Ip + Maps {}
 
 impl<A: Ip + Maps> Family for A {}
 
-/// Defines a global BPF function for each family.
+/// Defines a global BPF function.
 ///
 /// The verifier checks a global function once, on its own, where it walks a static one again for
 /// each way that leads to it. That keeps a program's cost at a few percent of the verifier's limit.
 /// In return, an argument is a reference to plain data, which the verifier takes to be possibly
 /// null, and the result is a number: `$null` if an argument is null. Such a function cannot be
-/// generic, so the generic function that callers see picks the instance of its family.
+/// generic, so callers see a generic function that calls it.
 macro_rules! global {
     (
         $(#[$doc:meta])*
@@ -29,44 +30,32 @@ macro_rules! global {
         $visibility fn $name<A: $crate::family::Family>(
             $($skb: &mut $crate::kernel::Skb,)? $($argument: $type),*
         ) -> $result {
+            use $crate::family::Reference;
+
             #[inline(always)]
             fn body<A: $crate::family::Family>(
                 $($skb: &mut $crate::kernel::Skb,)? $($argument: $type),*
             ) -> $result $body
 
-            $crate::family::global!(
-                @instance "_v4" podlane_abi::Addr, $name($([$skb],)? $($argument: $type),*) -> $result, $null
-            );
-            #[cfg(feature = "ipv6")]
-            $crate::family::global!(
-                @instance "_v6" podlane_abi::Addr6, $name($([$skb],)? $($argument: $type),*) -> $result, $null
-            );
-            $null
-        }
-    };
-    (
-        @instance $suffix:literal $address:ty,
-        $name:ident($([$skb:ident],)? $($argument:ident: $type:ty),*) -> $result:ty, $null:expr
-    ) => {
-        if core::any::TypeId::of::<A>() == core::any::TypeId::of::<$address>() {
-            use $crate::family::Reference;
-            type A = $address;
+            {
+                type A = $crate::maps::Own;
 
-            #[inline(never)]
-            #[unsafe(export_name = concat!(stringify!($name), $suffix))]
-            unsafe extern "C" fn $name(
-                $($skb: *mut aya_ebpf::bindings::__sk_buff,)? $($argument: <$type as Reference>::Raw),*
-            ) -> $result {
-                // SAFETY: the caller has lent its `Skb` for the length of the call.
-                $(let $skb = &mut unsafe { $crate::kernel::Skb::new($skb) };)?
-                $(
-                    // SAFETY: the caller passes a reference of this type.
-                    let Some($argument) = (unsafe { <$type>::from_raw($argument) }) else { return $null };
-                )*
-                body::<A>($($skb,)? $($argument),*)
+                #[inline(never)]
+                #[unsafe(no_mangle)]
+                unsafe extern "C" fn $name(
+                    $($skb: *mut aya_ebpf::bindings::__sk_buff,)? $($argument: <$type as Reference>::Raw),*
+                ) -> $result {
+                    // SAFETY: the caller has lent its `Skb` for the length of the call.
+                    $(let $skb = &mut unsafe { $crate::kernel::Skb::new($skb) };)?
+                    $(
+                        // SAFETY: the caller passes a reference of this type.
+                        let Some($argument) = (unsafe { <$type>::from_raw($argument) }) else { return $null };
+                    )*
+                    body::<A>($($skb,)? $($argument),*)
+                }
+                // SAFETY: there is no other family, so the casts change no type.
+                unsafe { $name($($skb.raw(),)? $($argument.into_raw().cast()),*) }
             }
-            // SAFETY: the caller's family is this one, so the casts change no type.
-            return unsafe { $name($($skb.raw(),)? $($argument.into_raw().cast()),*) };
         }
     };
 }

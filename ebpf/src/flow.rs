@@ -6,7 +6,7 @@ use crate::{
     admit,
     family::{Family, global},
     kernel::Skb,
-    packet::{Packet, Role, tcp},
+    packet::{CtClass, Packet, tcp},
     policy, ports, route, service,
     shared::Entry,
     table, track,
@@ -15,15 +15,15 @@ use crate::{
 /// Routes a packet by its connection's entry. Returns false if [`decide`] has to.
 #[inline(always)]
 pub fn follow<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> bool {
-    if packet.role == Role::Untracked {
+    if packet.ct_class == CtClass::Untracked {
         return false;
     }
     let Some(flow) = table::search(&packet.key) else { return false };
-    if flow.epoch() != packet.epoch || has_ended(flow, packet) || may_start_over(flow, packet) {
+    if flow.epoch() != packet.epoch || has_ended(flow, packet) || needs_new_route(flow, packet) {
         return false;
     }
     if flow.path() == Path::SERVICE
-        && packet.role == Role::Opens
+        && packet.ct_class == CtClass::New
         && !service::is_lease_valid(packet.now, true)
     {
         return false;
@@ -35,13 +35,14 @@ pub fn follow<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> bool {
 
 #[inline(always)]
 fn has_ended<A: Family>(flow: Entry<A>, packet: &Packet<A>) -> bool {
-    flow.expires() < packet.now || (flow.state() == State::CLOSED && packet.role == Role::Opens)
+    flow.expires() < packet.now
+        || (flow.state() == State::CLOSED && packet.ct_class == CtClass::New)
 }
 
 /// Whether this SYN must be routed afresh. The client may have given up on a backend that died
 /// without a word, or on a connection that was never answered, and be using its port again.
 #[inline(always)]
-fn may_start_over<A: Family>(flow: Entry<A>, packet: &Packet<A>) -> bool {
+fn needs_new_route<A: Family>(flow: Entry<A>, packet: &Packet<A>) -> bool {
     packet.tcp_flags == tcp::SYN
         && !flow.has(Route::REPLY)
         && (flow.path() == Path::SERVICE || flow.state() == State::OPENING)
@@ -54,7 +55,7 @@ pub fn decide<A: Family>(
     packet: &mut Packet<A>,
     config: &Config<A>,
 ) -> Result<(), DropReason> {
-    match reconsider(skb, packet, config) {
+    match revalidate(skb, packet, config) {
         Decision::Continues => Ok(()),
         Decision::IsNew if admit::admit(skb, packet, config) => Ok(()),
         Decision::IsNew | Decision::IsRefused => Err(packet.refusal),
@@ -73,9 +74,9 @@ enum Decision {
 
 global! {
     /// Checks the packet's entry, if it has one, against the node as it is now.
-    fn reconsider<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> Decision, else Decision::IsRefused, {
-        let mut known = match packet.role {
-            Role::Untracked | Role::Reports => None,
+    fn revalidate<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> Decision, else Decision::IsRefused, {
+        let mut known = match packet.ct_class {
+            CtClass::Untracked | CtClass::IcmpError => None,
             _ => table::get(&packet.key),
         };
         if let Some(flow) = known
@@ -83,7 +84,7 @@ global! {
         {
             retire(packet, flow);
         }
-        if !known.is_some_and(|flow| is_settled(flow, packet)) {
+        if !known.is_some_and(|flow| keeps_its_route(flow, packet)) {
             if let Some(flow) = known {
                 packet.current = Backend::new(flow.tuple().dst, flow.tuple().dst_port);
             }
@@ -101,7 +102,7 @@ global! {
             return Decision::IsRefused;
         }
         if flow.epoch() != packet.epoch {
-            route::locate(&mut packet.route);
+            route::set_eni_and_mtu(&mut packet.route);
             flow.set_uplink(&packet.route);
             flow.set_epoch(packet.epoch);
         }
@@ -121,13 +122,13 @@ fn retire<A: Family>(packet: &mut Packet<A>, flow: Entry<A>) {
 }
 
 /// Whether the connection keeps its route whatever the rules now say. TCP does once it has been
-/// answered. UDP has no end, so the client's next datagram follows the rules of the day.
+/// answered. A UDP flow is evaluated again at the client's next datagram after a configuration change.
 #[inline(always)]
-fn is_settled<A: Family>(flow: Entry<A>, packet: &Packet<A>) -> bool {
+fn keeps_its_route<A: Family>(flow: Entry<A>, packet: &Packet<A>) -> bool {
     flow.has(Route::REPLY)
-        || packet.role != Role::Opens
+        || packet.ct_class != CtClass::New
         || (matches!(flow.state(), State::ESTABLISHED | State::HALF_CLOSED)
-            && !may_start_over(flow, packet))
+            && !needs_new_route(flow, packet))
 }
 
 /// Whether a connection can stay as it is although it would now get `route`. One on the stack

@@ -9,7 +9,7 @@ use crate::{
     ip::Part,
     kernel::{self, Skb},
     maps::HELD_FRAGMENT_SLOTS,
-    packet::{HeldFragment, Packet, Role},
+    packet::{CtClass, HeldFragment, Packet},
     shared::{Lookup, Shared},
 };
 
@@ -43,7 +43,7 @@ pub fn recall<A: Family>(packet: &mut Packet<A>) {
     {
         (packet.key.tuple.src_port, packet.key.tuple.dst_port) =
             (datagram.src_port, datagram.dst_port);
-        packet.role = Role::Continues;
+        packet.ct_class = CtClass::MidStream;
     }
 }
 
@@ -51,12 +51,12 @@ pub fn recall<A: Family>(packet: &mut Packet<A>) {
 /// sent round again, ahead of copies of those that came too early.
 #[inline(always)]
 pub fn is_replayed<A: Family>(skb: &mut Skb, packet: &Packet<A>) -> Result<bool, DropReason> {
-    match (packet.part, packet.role) {
-        (Part::Later, Role::Untracked) => {
+    match (packet.part, packet.ct_class) {
+        (Part::Later, CtClass::Untracked) => {
             note_early(skb, packet);
             Ok(false)
         }
-        (Part::Later, _) | (_, Role::Untracked | Role::Reports) => Ok(false),
+        (Part::Later, _) | (_, CtClass::Untracked | CtClass::IcmpError) => Ok(false),
         _ => match note_first(skb, packet) {
             First::InOrder => Ok(false),
             First::Replayed => Ok(true),

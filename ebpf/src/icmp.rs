@@ -67,7 +67,7 @@ global! {
         flow.copy_route(&mut packet.route);
         packet.route.tuple = Tuple { src: reporter, dst: tuple.dst, ..arrived };
         packet.route.flags &= Route::REPLY;
-        route::locate(&mut packet.route);
+        route::set_eni_and_mtu(&mut packet.route);
         true
     }
 }

@@ -7,6 +7,8 @@ use crate::{
     kernel::{Plain, Skb},
 };
 
+pub const ETHER_TYPE_IPV6: u16 = 0x86dd;
+
 /// An IP family, named by the type of its addresses.
 pub trait Ip: Address {
     type Header: Plain;

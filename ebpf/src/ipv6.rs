@@ -5,7 +5,7 @@ use podlane_abi::{Addr6, Address, DropReason, Tuple, protocol};
 
 use crate::{
     checksum::Checksum,
-    ip::{Icmp, Ip, Part, Summary},
+    ip::{ETHER_TYPE_IPV6, Icmp, Ip, Part, Summary},
     kernel::Skb,
     packet::ETHERNET,
 };
@@ -29,7 +29,7 @@ const HOP_LIMIT_WORD_AT: u8 = 4;
 impl Ip for Addr6 {
     type Header = Ipv6Hdr;
 
-    const ETHER_TYPE: u16 = 0x86dd;
+    const ETHER_TYPE: u16 = ETHER_TYPE_IPV6;
     const HEADER_LENGTH: u8 = 40;
     const ICMP: u8 = protocol::ICMPV6;
     const HAS_CHECKSUM: bool = false;

@@ -8,6 +8,7 @@ use aya_ebpf::{
         __sk_buff, BPF_F_CURRENT_NETNS, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM, bpf_fib_lookup,
         bpf_redir_neigh,
     },
+    btf_maps::ProgramArray,
     helpers,
     programs::TcContext,
 };
@@ -107,6 +108,13 @@ impl Skb {
     fn fields(&self) -> &__sk_buff {
         // SAFETY: the kernel passed this pointer to the running program.
         unsafe { &*self.0 }
+    }
+
+    /// Hands the packet to the program at `index`, for good. Returns if there is none.
+    #[inline(always)]
+    pub fn tail_call<const SIZE: usize>(&mut self, programs: &ProgramArray<SIZE>, index: u32) {
+        // SAFETY: the context is the running program's, and nothing here has a destructor to skip.
+        unsafe { programs.tail_call(&self.context(), index) };
     }
 
     pub fn len(&self) -> u32 {

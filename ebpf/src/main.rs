@@ -2,8 +2,9 @@
 //!
 //! All hooks run the same [`pipeline`]. They differ in the side that their packets come from.
 //!
-//! The feature `ipv6` builds a second object, which has both families. IPv6's keys are three times as
-//! long, so that object calls some functions that the first one inlines, to keep its frames small.
+//! The crate is built once for each IP family. The programs for IPv4 are attached to the links, and hand
+//! an IPv6 packet to the program that the feature `ipv6` builds. IPv6's keys are three times as long,
+//! so those programs call some functions that IPv4's inline, to keep their frames small.
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch, core_intrinsics)]
@@ -12,6 +13,7 @@
 #![allow(clippy::inline_always)]
 #![allow(clippy::needless_pass_by_value, reason = "`classifier` dictates the signatures")]
 #![cfg_attr(not(feature = "ipv6"), allow(dead_code, reason = "only IPv6 uses some helpers"))]
+#![cfg_attr(feature = "ipv6", allow(dead_code, reason = "only IPv4 uses some helpers"))]
 
 mod admit;
 mod branch;
@@ -24,6 +26,7 @@ mod flow;
 mod fragment;
 mod icmp;
 mod ip;
+#[cfg(not(feature = "ipv6"))]
 mod ipv4;
 #[cfg(feature = "ipv6")]
 mod ipv6;
@@ -52,24 +55,30 @@ use aya_ebpf::{macros::classifier, programs::TcContext};
 use podlane_abi::Hook;
 
 macro_rules! programs {
-    ($($name:ident: $hook:expr),+ $(,)?) => {$(
+    ($($ipv4:ident, $ipv6:ident: $hook:expr;)+) => {$(
+        #[cfg(not(feature = "ipv6"))]
+        programs!(@one $ipv4, $hook);
+        #[cfg(feature = "ipv6")]
+        programs!(@one $ipv6, $hook);
+    )+};
+    (@one $name:ident, $hook:expr) => {
         #[classifier]
         #[allow(unsafe_code)]
         fn $name(context: TcContext) -> i32 {
             // SAFETY: the kernel has passed this context to the program of this hook.
-            unsafe { pipeline::run(&mut kernel::Skb::new(context.skb.skb), $hook).0 }
+            unsafe { pipeline::run::<maps::Own>(&mut kernel::Skb::new(context.skb.skb), $hook).0 }
         }
-    )+};
+    };
 }
 
 programs! {
-    podlane_from_pod: Hook::FROM_POD,
-    podlane_to_pod: Hook::TO_POD,
-    podlane_from_eni: Hook::FROM_ENI,
-    podlane_to_eni: Hook::TO_ENI,
-    podlane_loopback: Hook::LOOPBACK,
-    podlane_from_link: Hook::FROM_LINK,
-    podlane_to_link: Hook::TO_LINK,
+    podlane_from_pod, podlane_from_pod6: Hook::FROM_POD;
+    podlane_to_pod, podlane_to_pod6: Hook::TO_POD;
+    podlane_from_eni, podlane_from_eni6: Hook::FROM_ENI;
+    podlane_to_eni, podlane_to_eni6: Hook::TO_ENI;
+    podlane_loopback, podlane_loopback6: Hook::LOOPBACK;
+    podlane_from_link, podlane_from_link6: Hook::FROM_LINK;
+    podlane_to_link, podlane_to_link6: Hook::TO_LINK;
 }
 
 #[allow(unsafe_code)]

@@ -1,23 +1,22 @@
 //! Counters, trace events and log lines.
 
-use aya_ebpf::bindings::BPF_NOEXIST;
-#[cfg(feature = "ipv6")]
-use aya_log_ebpf as _;
-#[cfg(not(feature = "ipv6"))]
+use aya_ebpf::{bindings::BPF_NOEXIST, btf_maps::PerCpuArray};
 use aya_log_ebpf::warn;
-use podlane_abi::{Config, DropReason, Hook, Local, Path, Side, State, TableEvent, TraceEvent};
+use podlane_abi::{
+    Config, DropReason, Hook, Local, Path, Side, State, TableEvent, TraceEvent, maps::scalar,
+};
 
 use crate::{
     family::{Family, global},
     kernel::Skb,
-    maps::{self, Counters, DROPS, PACKETS, POD_DROPS, TABLE_EVENTS, UNRECORDED},
+    maps::{self, COUNTERS, DROPS, POD_DROPS, SCALARS},
     packet::Packet,
     shared::Lookup,
 };
 
 #[inline(always)]
-pub fn count(counters: &Counters, index: u8) {
-    if let Some(counter) = counters.lookup(index.into()) {
+pub fn count<const SIZE: usize>(counters: &PerCpuArray<u64, SIZE>, place: u32) {
+    if let Some(counter) = counters.lookup(place) {
         counter.set(counter.get() + 1);
     }
 }
@@ -26,7 +25,7 @@ pub fn count(counters: &Counters, index: u8) {
 #[inline(always)]
 pub fn record<A: Family>(skb: &mut Skb, packet: &Packet<A>) {
     if packet.refusal != DropReason::NONE {
-        count(&DROPS, packet.refusal.0);
+        count(&DROPS, packet.refusal.0.into());
         // Every pod's kernel tries IPv6 when its link comes up, which says nothing about the pod.
         if packet.refusal != DropReason::NOT_IPV4 {
             count_pods_drop(skb, packet);
@@ -40,7 +39,7 @@ pub fn record<A: Family>(skb: &mut Skb, packet: &Packet<A>) {
         // The node is talking to itself, or the packet only passes a link that is not podlane's.
         return;
     } else {
-        count(&PACKETS, packet.route.path.0);
+        count(&COUNTERS, packet.route.path.counter());
     }
     if let Some(filter) = A::trace_filter().read(0)
         && packet.now < filter.until
@@ -91,13 +90,11 @@ global! {
     /// Notes that a connection had to go without an entry, and for how long conntrack may know of
     /// it. Returns whether that was logged, as it is once a second.
     pub fn table_overflowed<A>(packet: &Packet<A>, config: &Config<A>) -> bool, else false, {
-        count(&TABLE_EVENTS, TableEvent::OVERFLOWED.0);
-        let Some(last) = UNRECORDED.lookup(0) else { return false };
+        count(&COUNTERS, TableEvent::OVERFLOWED.counter());
+        let Some(last) = SCALARS.lookup(scalar::UNRECORDED_UNTIL) else { return false };
         let until = packet.now + config.timeout(State::STREAM);
         let is_news = last.get() != until;
         last.set(until);
-        // The log takes two maps, for which the programs with IPv6 have no room.
-        #[cfg(not(feature = "ipv6"))]
         if is_news {
             warn!(&(), "the flow table is full, so new NAT connections are refused: raise datapath.maxFlows");
         }

@@ -39,20 +39,20 @@ pub mod tcp {
     pub const ACK: u8 = 0x10;
 }
 
-/// What a packet is to its connection.
+/// What a packet means to connection tracking.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Role {
-    /// It belongs to none that can be told: another protocol, or a fragment ahead of its first.
+pub enum CtClass {
+    /// The flow table cannot tell its connection: it is of another protocol, or a fragment ahead of its first.
     Untracked = 0,
-    /// It may start one: a SYN, a UDP datagram or an echo request.
-    Opens,
-    /// It shows that one is under way: a TCP segment with no flag but ACK.
-    Continues,
-    /// It means nothing without one: a SYN-ACK, a FIN, a reset or an echo reply.
-    Follows,
-    /// It is an ICMP error about one.
-    Reports,
+    /// It may start a connection: a SYN, a UDP datagram or an echo request.
+    New,
+    /// It shows that a connection is under way: a TCP segment with no flag but ACK.
+    MidStream,
+    /// It means nothing without a connection: a SYN-ACK, a FIN, a reset or an echo reply.
+    NeedsEntry,
+    /// It is an ICMP error that quotes a packet of a connection.
+    IcmpError,
 }
 
 /// The working state of one packet. It lies in a per-CPU slot, which spares the stack.
@@ -79,7 +79,7 @@ pub struct Packet<A> {
     pub ack: u32,
     pub id: u16,
     pub hook: Hook,
-    pub role: Role,
+    pub ct_class: CtClass,
     pub part: Part,
     pub icmp: Icmp,
     /// The offset of the IP header.
@@ -129,8 +129,8 @@ pub struct Parties<A> {
     pub is_known_reply: bool,
     /// The stack has given the client's packet the node's address.
     pub is_masqueraded: bool,
-    /// The packet is back from a detour through the VPC, so only its addresses tell who sent it.
-    pub has_returned: bool,
+    /// The packet is back from a hairpin through the VPC, so only its addresses tell who sent it.
+    pub is_hairpinned: bool,
     /// The server is the client's own node, which only a cluster-wide rule can keep it from.
     pub is_for_own_node: bool,
 }
@@ -166,8 +166,8 @@ pub struct Confinement {
     /// The client is a strict pod, and keeps its address wherever it connects to.
     pub keeps_source: bool,
     /// The last hop leads through the VPC.
-    pub has_detour: bool,
-    /// The client's address is not the node's to send from, so the detour needs another.
+    pub hairpins: bool,
+    /// The client's address is not the node's to send from, so the hairpin needs another.
     pub needs_masquerade: bool,
 }
 
@@ -264,12 +264,12 @@ impl<A: Ip> Packet<A> {
         if ip_protocol == A::ICMP {
             self.icmp = A::icmp_kind(start.src[0]);
         }
-        self.role = match (ip_protocol, self.icmp) {
+        self.ct_class = match (ip_protocol, self.icmp) {
             (protocol::TCP, _) => return self.parse_tcp(&skb.header(self.transport)?),
-            (protocol::UDP, _) | (_, Icmp::EchoRequest) => Role::Opens,
-            (_, Icmp::EchoReply) => Role::Follows,
-            (_, Icmp::Error) => Role::Reports,
-            (_, Icmp::Other | Icmp::Discovery | Icmp::FromRouter) => Role::Untracked,
+            (protocol::UDP, _) | (_, Icmp::EchoRequest) => CtClass::New,
+            (_, Icmp::EchoReply) => CtClass::NeedsEntry,
+            (_, Icmp::Error) => CtClass::IcmpError,
+            (_, Icmp::Other | Icmp::Discovery | Icmp::FromRouter) => CtClass::Untracked,
         };
         Ok(8)
     }
@@ -284,10 +284,10 @@ impl<A: Ip> Packet<A> {
             | flag(header.rst(), tcp::RST)
             | flag(header.ack(), tcp::ACK);
         self.tcp_length = header.doff().to_le_bytes()[0] * 4;
-        self.role = match self.tcp_flags {
-            tcp::SYN => Role::Opens,
-            tcp::ACK => Role::Continues,
-            _ => Role::Follows,
+        self.ct_class = match self.tcp_flags {
+            tcp::SYN => CtClass::New,
+            tcp::ACK => CtClass::MidStream,
+            _ => CtClass::NeedsEntry,
         };
         if self.tcp_length < 20 { Err(DropReason::MALFORMED) } else { Ok(self.tcp_length) }
     }

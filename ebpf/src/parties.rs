@@ -76,7 +76,7 @@ fn identify_client<A: Family>(skb: &Skb, packet: &mut Packet<A>) {
     let is_nodes = || maps::holder(address) == Holder::NODE;
     let mut is_masqueraded = false;
     let veth = match packet.key.side {
-        _ if parties.has_returned => veth_of(address),
+        _ if parties.is_hairpinned => veth_of(address),
         _ if parties.is_reply => {
             // Only the client's own packets show who is behind such an address.
             if packet.route.exit == Side::STACK && (address.is_link_local() || is_nodes()) {

@@ -1,15 +1,15 @@
 //! The steps that every packet takes, in order.
 
-use podlane_abi::{Addr, Config, DropReason, Holder, Hook, Side, link_kind, mark};
+use podlane_abi::{Config, DropReason, Holder, Hook, Side, link_kind, mark};
 
 use crate::{
     branch, branch_ingress, deliver,
     family::Family,
     flow, fragment, icmp,
-    ip::{Icmp, Ip, Part},
+    ip::{ETHER_TYPE_IPV6, Icmp, Part},
     kernel::{self, Skb, Verdict},
     maps, mss, observe,
-    packet::{ETHERNET, Packet, Role, tcp},
+    packet::{CtClass, ETHERNET, Packet, tcp},
     policy, rewrite,
     shared::Lookup,
     tag,
@@ -22,35 +22,20 @@ const ARP: u16 = 0x0806;
 /// This is called once, by the program of `hook`.
 #[inline(always)]
 #[allow(unsafe_code)]
-pub unsafe fn run(skb: &mut Skb, hook: Hook) -> Verdict {
-    let is_handled = hook.side() == Side::STACK && skb.take_mark(mark::HANDLED);
-    #[cfg(feature = "ipv6")]
-    if skb.has_ether_type(podlane_abi::Addr6::ETHER_TYPE) {
-        if is_handled {
-            return deliver::handled::<podlane_abi::Addr6>(skb, hook);
-        }
-        // SAFETY: the caller's promise.
-        return unsafe { run_family::<podlane_abi::Addr6>(skb, hook) };
+pub unsafe fn run<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
+    if A::ETHER_TYPE != ETHER_TYPE_IPV6 && skb.has_ether_type(ETHER_TYPE_IPV6) {
+        // This returns only on a node without IPv6.
+        skb.tail_call(&maps::IPV6_PROGRAMS, hook.0.into());
     }
-    if skb.has_ether_type(Addr::ETHER_TYPE) {
+    let is_handled = hook.side() == Side::STACK && skb.take_mark(mark::HANDLED);
+    if skb.has_ether_type(A::ETHER_TYPE) {
         if is_handled {
-            return deliver::handled::<Addr>(skb, hook);
+            return deliver::handled::<A>(skb, hook);
         }
     } else if hook != Hook::FROM_POD || skb.has_ether_type(ARP) {
         return Verdict::CONTINUE;
     }
-    // SAFETY: the caller's promise.
-    unsafe { run_family::<Addr>(skb, hook) }
-}
-
-/// # Safety
-///
-/// As for [`run`].
-#[inline(always)]
-#[allow(unsafe_code)]
-unsafe fn run_family<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
-    let Some(slot) = maps::SLOTS.get_ptr_mut(hook.0.into()) else { return Verdict::DROP };
-    let slot = slot.cast::<Packet<A>>();
+    let Some(slot) = A::slots().get_ptr_mut(hook.0.into()) else { return Verdict::DROP };
     // SAFETY: tc programs run with soft interrupts off, so nothing else runs on this CPU until this
     // one returns. A redirect leads into the next program only after that, and each hook has a slot
     // of its own in any case. Zeros make a valid `Packet`.
@@ -95,7 +80,7 @@ fn process<A: Family>(
         };
         return if of_pod { Err(reason) } else { Ok(Verdict::CONTINUE) };
     }
-    if A::HAS_DISCOVERY && is_links_own_business(packet, hook)? {
+    if A::HAS_DISCOVERY && is_link_control_traffic(packet, hook)? {
         return Ok(Verdict::CONTINUE);
     }
     if hook == Hook::FROM_POD {
@@ -129,17 +114,17 @@ fn process<A: Family>(
         mss::clamp(skb, packet)?;
     }
     let verdict = deliver::deliver(skb, packet, hook)?;
-    let may_take_detour = matches!(hook, Hook::FROM_POD | Hook::TO_POD)
+    let may_hairpin = matches!(hook, Hook::FROM_POD | Hook::TO_POD)
         && verdict == Verdict::CONTINUE
         && branch::trunk() != 0
-        && branch::can_take_detour(skb, packet);
-    Ok(if may_take_detour { branch::detour::<A>(skb, hook) } else { verdict })
+        && branch::can_hairpin(skb, packet);
+    Ok(if may_hairpin { branch::hairpin_via_vpc::<A>(skb, hook) } else { verdict })
 }
 
 /// Whether the packet stays on its link, as those of neighbour discovery and DHCP do. They have no
 /// source that could be checked, so a pod may send only what it needs to be a host.
 #[inline(always)]
-fn is_links_own_business<A: Family>(packet: &Packet<A>, hook: Hook) -> Result<bool, DropReason> {
+fn is_link_control_traffic<A: Family>(packet: &Packet<A>, hook: Hook) -> Result<bool, DropReason> {
     if hook == Hook::FROM_POD && packet.icmp == Icmp::FromRouter {
         return Err(DropReason::ROUTER_MESSAGE);
     }
@@ -168,7 +153,7 @@ fn find_route<A: Family>(
     if packet.part == Part::Later {
         fragment::recall(packet);
     }
-    let is_routed = if packet.role == Role::Reports {
+    let is_routed = if packet.ct_class == CtClass::IcmpError {
         icmp::relate(skb, packet, config)
     } else {
         flow::follow(packet, config)

@@ -8,7 +8,7 @@ use crate::{
     family::{Family, global},
     kernel::Skb,
     maps::{DENIAL_COUNTS, POLICY, policy_generation},
-    packet::{Packet, Role},
+    packet::{CtClass, Packet},
     parties, remote, rules,
     shared::Lookup,
 };
@@ -47,7 +47,7 @@ global! {
         }
         if ruling != Ruling::ALLOW {
             // A stray FIN, reset or ICMP error is nobody's attempt to connect.
-            let is_stray = matches!(packet.role, Role::Follows | Role::Reports);
+            let is_stray = matches!(packet.ct_class, CtClass::NeedsEntry | CtClass::IcmpError);
             if !is_stray {
                 record(packet, &DenialCause { ruling, is_audit: is_audit().into() });
             }
@@ -56,7 +56,7 @@ global! {
                 return false;
             }
         }
-        if packet.role == Role::Untracked {
+        if packet.ct_class == CtClass::Untracked {
             exchange::note_untracked(packet, config);
         }
         true

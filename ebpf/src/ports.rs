@@ -5,12 +5,11 @@
 
 use core::ops::ControlFlow;
 
-use podlane_abi::{Config, Flow, Route, State, Tuple};
+use podlane_abi::{Config, Flow, FlowKey, Route, State, Tuple};
 
 use crate::{
     family::{Family, global},
     kernel::{self, Skb},
-    maps::{EARLIER_PORTS, EXHAUSTED},
     packet::Packet,
     shared::{Entry, Lookup},
     table::{self, Insertion},
@@ -24,16 +23,8 @@ const TRIES_AFTER_FAILURE: u32 = 40;
 
 /// Names a connection by its client and its server, whichever way it takes.
 #[inline(always)]
-fn ends<A: Family>(arrived: &Tuple<A>, left: &Tuple<A>) -> u64 {
-    digest(&arrived.src, arrived.src_port, left)
-}
-
-/// A key that both families can have (FNV-1a, by words). A clash costs at most a hint.
-#[inline(always)]
-fn digest<A: Family>(source: &A, number: u16, to: &Tuple<A>) -> u64 {
-    let numbers = u32::from(number) << 16 | u32::from(to.dst_port);
-    let mix = |hash: u64, word: u32| (hash ^ u64::from(word)).wrapping_mul(0x0100_0000_01b3);
-    to.dst.words().fold(source.words().fold(mix(0xcbf2_9ce4_8422_2325, numbers), mix), mix)
+fn ends<A: Family>(arrived: &Tuple<A>, left: &Tuple<A>) -> Tuple<A> {
+    Tuple { src: arrived.src, src_port: arrived.src_port, ..*left }
 }
 
 /// Notes the port of a translated connection whose entry is being replaced. The new entry gets the
@@ -42,7 +33,16 @@ fn digest<A: Family>(source: &A, number: u16, to: &Tuple<A>) -> u64 {
 pub fn remember<A: Family>(arrived: &Tuple<A>, flow: Entry<A>) {
     let left = flow.tuple();
     // Without the note, it gets another port.
-    let _ = EARLIER_PORTS.insert(ends(arrived, &left), left.src_port, 0);
+    let _ = A::earlier_ports().insert(ends(arrived, &left), left.src_port, 0);
+}
+
+/// Removes the note of [`remember`], and returns its port or 0.
+#[inline(never)]
+fn take_earlier_port<A: Family>(packet: &Packet<A>) -> u16 {
+    let ends = &ends(&packet.key.tuple, &packet.route.tuple);
+    let Some(port) = A::earlier_ports().read(*ends) else { return 0 };
+    let _ = A::earlier_ports().remove(ends);
+    port
 }
 
 /// Gives `packet.route` a source port, and stores the entry for the replies.
@@ -61,14 +61,10 @@ global! {
     /// Picks the port that a translated connection had before, or else its own if the settings say
     /// so. Returns false if there is no such port.
     fn choose_preferred<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> bool, else false, {
-        let ends = ends(&packet.key.tuple, &packet.route.tuple);
-        let port = match EARLIER_PORTS.read(ends) {
-            Some(port) => {
-                let _ = EARLIER_PORTS.remove(ends);
-                port
-            }
-            None if config.keeps_ports != 0 => packet.key.tuple.src_port,
-            None => return false,
+        let port = match take_earlier_port(packet) {
+            0 if config.keeps_ports != 0 => packet.key.tuple.src_port,
+            0 => return false,
+            earlier => earlier,
         };
         packet.route.tuple.src_port = port;
         (config.first_port..=config.last_port).contains(&port)
@@ -85,20 +81,19 @@ fn has_socket<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
 
 /// What the connections that compete for the same ports have in common.
 #[inline(always)]
-fn destination<A: Family>(packet: &Packet<A>) -> u64 {
-    let kind = u16::from_be_bytes([packet.key.protocol, packet.key.side.0]);
-    digest(&packet.route.tuple.src, kind, &packet.route.tuple)
+fn destination<A: Family>(packet: &Packet<A>) -> FlowKey<A> {
+    FlowKey { tuple: Tuple { src_port: 0, ..packet.route.tuple }, ..packet.key }
 }
 
 #[inline(never)]
 fn has_just_failed<A: Family>(packet: &Packet<A>) -> bool {
-    EXHAUSTED.read(destination(packet)) == Some(packet.now)
+    A::exhausted().read(destination(packet)) == Some(packet.now)
 }
 
 #[inline(never)]
 fn note_failure<A: Family>(packet: &Packet<A>) {
     // Without the note, the next search only takes longer.
-    let _ = EXHAUSTED.insert(destination(packet), packet.now, 0);
+    let _ = A::exhausted().insert(destination(packet), packet.now, 0);
 }
 
 const NOW: u32 = 0;
@@ -156,7 +151,7 @@ global! {
 #[inline(always)]
 fn claim_replies<A: Family>(packet: &Packet<A>, config: &Config<A>) -> Insertion {
     match vacate(packet, config) {
-        Occupant::None => table::store_twin(packet, config),
+        Occupant::None => table::store_reply_entry(packet, config),
         Occupant::SameConnection => Insertion::Done,
         Occupant::Another => Insertion::Taken,
     }

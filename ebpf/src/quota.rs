@@ -10,7 +10,7 @@ use podlane_abi::{Account, Admission, CROWDING, OVER_SHARE, Route, State, TableE
 use crate::{
     family::{Family, global},
     kernel,
-    maps::{self, TABLE_EVENTS},
+    maps::{self, COUNTERS},
     observe::count,
     packet::Packet,
     shared::{Lookup, Shared},
@@ -76,16 +76,16 @@ global! {
         let Ok(Some(oldest)) = A::admitted().pop() else { return false };
         if let Some(flow) = table::search(&oldest.key).filter(|flow| !flow.has(Route::REPLY)) {
             if flow.expires() >= packet.now {
-                let gives_way = *evicts != 0
+                let is_evicted = *evicts != 0
                     && matches!(flow.state(), State::OPENING | State::DATAGRAM | State::CLOSED)
                     && holds::<A>(oldest.account, CROWDING);
-                if !gives_way {
+                if !is_evicted {
                     if A::admitted().push(oldest, 0).is_err() {
                         add::<A>(oldest.account, -1);
                     }
                     return true;
                 }
-                count(&TABLE_EVENTS, TableEvent::EVICTED.0);
+                count(&COUNTERS, TableEvent::EVICTED.counter());
             }
             table::forget(&oldest.key, flow);
         }

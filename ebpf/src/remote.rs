@@ -16,7 +16,7 @@ use crate::{
     ip::Part,
     kernel::Skb,
     maps,
-    packet::{Packet, Role},
+    packet::{CtClass, Packet},
     rules,
 };
 
@@ -55,9 +55,9 @@ global! {
 #[inline(always)]
 fn may_open<A: Family>(packet: &Packet<A>) -> bool {
     let parties = &packet.parties;
-    matches!(packet.role, Role::Opens | Role::Untracked)
+    matches!(packet.ct_class, CtClass::New | CtClass::Untracked)
         && packet.part != Part::Later
-        && !(parties.is_reply || parties.is_known_reply || parties.has_returned)
+        && !(parties.is_reply || parties.is_known_reply || parties.is_hairpinned)
 }
 
 #[inline(never)]

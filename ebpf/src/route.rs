@@ -1,8 +1,8 @@
 //! Chooses the way of a packet that belongs to no known connection.
 
 use podlane_abi::{
-    Config, DropReason, FlowKey, Holder, Hook, Local, NO_ENI, Path, Route, Side, Tuple, lease,
-    protocol,
+    Config, DropReason, FlowKey, Holder, Hook, Local, NO_ENI, Path, Route, Side, Tuple,
+    maps::scalar, protocol,
 };
 
 use crate::{
@@ -11,10 +11,8 @@ use crate::{
     ip::Part,
     kernel::Skb,
     maps::{self, holder},
-    packet::{Packet, Role, has_ports, tcp},
-    routing, service,
-    shared::Lookup,
-    table,
+    packet::{CtClass, Packet, has_ports, tcp},
+    routing, service, table,
 };
 
 global! {
@@ -35,7 +33,7 @@ fn choose_route<A: Family>(
         Route { tuple: packet.key.tuple, exit: Side::STACK, eni: NO_ENI, ..Route::default() };
     if packet.wants_masquerade {
         packet.route.flags = Route::MASQUERADED;
-    } else if packet.role == Role::Opens
+    } else if packet.ct_class == CtClass::New
         && packet.hook != Hook::TO_LINK
         && !service::pick_backend(packet, config)
     {
@@ -51,7 +49,7 @@ fn choose_route<A: Family>(
     }
     let (source, target) = (holder(packet.key.tuple.src), holder(packet.route.tuple.dst));
     let is_from_pod = is_from_pod(skb, packet, source);
-    let is_of_interest = choose_exit(skb, packet, target, is_from_pod, config);
+    let needs_entry = choose_exit(skb, packet, target, is_from_pod, config);
     if branch::trunk() != 0 && !branch::confine(skb, packet) {
         return Err(DropReason::OUTSIDE_BRANCH);
     }
@@ -59,7 +57,7 @@ fn choose_route<A: Family>(
         && packet.route.exit != Side::STACK
         && (is_barred_from_fast_path(packet, config, [source, target])
             || may_be_known_to_stack(packet, config)
-            || !routing::is_plain(skb, packet))
+            || !routing::matches_fast_path(skb, packet))
     {
         // As in netfilter, the destination is rewritten before the stack and the source after it.
         packet.route.exit = Side::STACK;
@@ -72,8 +70,8 @@ fn choose_route<A: Family>(
         (packet.route.tuple, packet.route.path, packet.route.flags) =
             (packet.key.tuple, Path::STACK, 0);
     }
-    packet.is_recorded = is_of_interest
-        && matches!(packet.role, Role::Opens | Role::Continues | Role::Follows)
+    packet.is_recorded = needs_entry
+        && matches!(packet.ct_class, CtClass::New | CtClass::MidStream | CtClass::NeedsEntry)
         && !packet.has_flag(tcp::FIN | tcp::RST);
     choose_source(packet, config, is_from_pod)
 }
@@ -110,7 +108,7 @@ fn choose_exit<A: Family>(
     config: &Config<A>,
 ) -> bool {
     let Tuple { src, dst, .. } = &packet.route.tuple;
-    let (exit, is_of_interest) = match packet.hook {
+    let (exit, needs_entry) = match packet.hook {
         // Other people's traffic on their own links is not recorded. Only the node's can clash with SNAT.
         Hook::TO_LINK => {
             let may_clash = is_from_pod || packet.wants_masquerade || *src == config.node;
@@ -127,10 +125,10 @@ fn choose_exit<A: Family>(
         _ => (Side::STACK, false),
     };
     packet.route.exit = exit;
-    if !is_of_interest || exit == Side::STACK {
+    if !needs_entry || exit == Side::STACK {
         packet.route.flags = 0;
     }
-    is_of_interest
+    needs_entry
 }
 
 /// Whether the node's owner, or the kind of connection, rules the fast path out.
@@ -141,7 +139,7 @@ fn is_barred_from_fast_path<A: Family>(
     [source, target]: [Holder; 2],
 ) -> bool {
     config.fast_path == 0
-        || packet.confinement.has_detour
+        || packet.confinement.hairpins
         || packet.hook == Hook::FROM_LINK
         || packet.route.path == Path::SNAT
         || (packet.key.side == Side::POD && source != Holder::POD)
@@ -160,11 +158,11 @@ fn may_be_known_to_stack<A: Family>(packet: &Packet<A>, config: &Config<A>) -> b
     let has_entry = packet.current.address != A::ANY;
     // Conntrack may have rewritten a connection that is under way, or one there was no room for.
     // An early fragment is routed as if it opened one, since its first will be.
-    let may_be_tracked = match packet.role {
-        Role::Opens if packet.key.protocol == protocol::UDP && !has_entry => {
-            maps::UNRECORDED.read(0).is_some_and(|until| packet.now < until)
+    let may_be_tracked = match packet.ct_class {
+        CtClass::New if packet.key.protocol == protocol::UDP && !has_entry => {
+            packet.now < maps::scalar(scalar::UNRECORDED_UNTIL)
         }
-        Role::Opens => false,
+        CtClass::New => false,
         _ => packet.part != Part::Later,
     };
     may_be_tracked
@@ -177,7 +175,8 @@ fn may_be_known_to_stack<A: Family>(packet: &Packet<A>, config: &Config<A>) -> b
 /// Without the agent, kube-proxy may learn of a Service that the maps do not have.
 #[inline(always)]
 fn may_lack_services(now: u32) -> bool {
-    maps::SERVICE_LEASE.read(lease::PROXIED).is_some_and(|until| until != 0 && now >= until)
+    let until = maps::scalar(scalar::PROXIED_LEASE);
+    until != 0 && now >= until
 }
 
 /// Whether a packet that has crossed the stack is a pod's reply. If the request came in unrecorded,
@@ -190,10 +189,10 @@ fn is_pods_reply<A: Family>(packet: &Packet<A>) -> bool {
 
 /// A connection by somebody else's link may have been opened before that link had programs.
 #[inline(always)]
-fn is_older_than_its_programs<A: Family>(packet: &Packet<A>) -> bool {
+fn may_predate_attachment<A: Family>(packet: &Packet<A>) -> bool {
     packet.hook == Hook::TO_LINK
         && packet.key.protocol == protocol::TCP
-        && matches!(packet.role, Role::Continues | Role::Follows)
+        && matches!(packet.ct_class, CtClass::MidStream | CtClass::NeedsEntry)
 }
 
 /// Gives the packet the node's address if it needs that, and names its path.
@@ -213,7 +212,7 @@ fn choose_source<A: Family>(
         && packet.route.exit == Side::WIRE
         && (packet.route.tuple.src.is_egress() || maps::range(packet.route.tuple.dst).snat != 0)
         && !(packet.is_from_stack() && is_pods_reply(packet))
-        && !is_older_than_its_programs(packet)
+        && !may_predate_attachment(packet)
     {
         packet.route.flags = Route::MASQUERADED;
         path = Path::SNAT;
@@ -226,22 +225,22 @@ fn choose_source<A: Family>(
     }
     if packet.route.has(Route::MASQUERADED) {
         let has_ports = has_ports::<A>(packet.key.protocol);
-        match packet.role {
+        match packet.ct_class {
             _ if packet.route.tuple.dst.is_group() => return Err(DropReason::UNTRANSLATABLE),
-            Role::Opens | Role::Continues => {}
-            Role::Untracked if has_ports && packet.part == Part::Later => {}
-            Role::Untracked => return Err(DropReason::UNTRANSLATABLE),
-            Role::Follows | Role::Reports => return Err(DropReason::NO_FLOW),
+            CtClass::New | CtClass::MidStream => {}
+            CtClass::Untracked if has_ports && packet.part == Part::Later => {}
+            CtClass::Untracked => return Err(DropReason::UNTRANSLATABLE),
+            CtClass::NeedsEntry | CtClass::IcmpError => return Err(DropReason::NO_FLOW),
         }
         packet.route.tuple.src = config.node;
     }
-    locate(&mut packet.route);
+    set_eni_and_mtu(&mut packet.route);
     Ok(())
 }
 
 /// Fills in the ENI and the path MTU of a route.
 #[inline(never)]
-pub fn locate<A: Family>(route: &mut Route<A>) {
+pub fn set_eni_and_mtu<A: Family>(route: &mut Route<A>) {
     if route.exit == Side::WIRE {
         (route.mtu, route.eni) = maps::uplink(&route.tuple);
     }

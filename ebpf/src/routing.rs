@@ -14,7 +14,7 @@ const LOOPBACK: u32 = 1;
 
 /// Whether the stack would send the connection's packets where the fast path does.
 #[inline(always)]
-pub fn is_plain<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
+pub fn matches_fast_path<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
     // As in netfilter, the route is chosen after the destination is rewritten and before the source is.
     let tuple = &packet.route.tuple;
     if !leads_to(skb, packet, skb.ifindex(), tuple, packet.route.exit) {
@@ -55,18 +55,18 @@ fn is_vpc_route<A: Family>(hop: Hop<A>, tuple: &Tuple<A>) -> bool {
 }
 
 /// Where the routes lead a packet that was rewritten after the stack had routed it.
-pub enum Detour<A> {
+pub enum NextHop<A> {
     /// To the VPC, as the flow table says.
-    None,
+    Vpc,
     Via(Hop<A>),
     Nowhere,
 }
 
 #[inline(always)]
-pub fn detour<A: Family>(skb: &Skb, packet: &Packet<A>) -> Detour<A> {
+pub fn fib_after_nat<A: Family>(skb: &Skb, packet: &Packet<A>) -> NextHop<A> {
     match skb.next_hop(LOOPBACK, &packet.route.tuple, packet.key.protocol) {
-        Some(hop) if is_vpc_route(hop, &packet.route.tuple) => Detour::None,
-        Some(hop) => Detour::Via(hop),
-        None => Detour::Nowhere,
+        Some(hop) if is_vpc_route(hop, &packet.route.tuple) => NextHop::Vpc,
+        Some(hop) => NextHop::Via(hop),
+        None => NextHop::Nowhere,
     }
 }

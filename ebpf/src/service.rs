@@ -3,7 +3,7 @@
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use podlane_abi::{
     Affinity, Backend, BackendSet, ClientKey, Config, DropReason, FlowKey, Frontend, FrontendKey,
-    Holder, Hook, MemberKey, Path, Route, Side, SlotKey, Tuple, lease, member, protocol,
+    Holder, Hook, MemberKey, Path, Route, Side, SlotKey, Tuple, maps::scalar, member, protocol,
 };
 
 use crate::{
@@ -34,7 +34,7 @@ fn translate<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Result<()
         return Ok(());
     }
     let is_local = maps::holder(packet.key.tuple.dst) == Holder::NODE;
-    if !(is_local && aim_at_host_port(packet)) {
+    if !(is_local && dnat_to_host_port(packet)) {
         let Some(frontend) = find_frontend(packet, is_local) else {
             if packet.key.tuple.dst == config.node {
                 relate_tftp(packet);
@@ -64,10 +64,10 @@ fn frontend_key<A: Family>(packet: &Packet<A>, address: A) -> FrontendKey<A> {
 }
 
 #[inline(never)]
-fn aim_at_host_port<A: Family>(packet: &mut Packet<A>) -> bool {
+fn dnat_to_host_port<A: Family>(packet: &mut Packet<A>) -> bool {
     let find = |address| A::host_ports().lookup(frontend_key(packet, address));
     let pod = find(packet.key.tuple.dst).or_else(|| find(A::ANY));
-    pod.map(|pod| aim(packet, pod.get(), Path::HOST_PORT)).is_some()
+    pod.map(|pod| set_backend(packet, pod.get(), Path::HOST_PORT)).is_some()
 }
 
 /// A `ClusterIP` that is also on the node is there to be served by it, as node-local DNS is.
@@ -97,9 +97,8 @@ fn may_take_shortcut<A: Family>(packet: &Packet<A>, config: &Config<A>) -> bool 
 #[inline(always)]
 pub fn is_lease_valid(now: u32, is_under_way: bool) -> bool {
     let grace = if is_under_way { LEASE_GRACE } else { 0 };
-    maps::SERVICE_LEASE
-        .read(lease::FRONTENDS)
-        .is_some_and(|until| until == 0 || now < until + grace)
+    let until = maps::scalar(scalar::FRONTENDS_LEASE);
+    until == 0 || now < until + grace
 }
 
 /// A TFTP server answers from a new port. If the request crossed the stack before SNAT, the answer
@@ -115,12 +114,16 @@ fn relate_tftp<A: Family>(packet: &mut Packet<A>) {
         && request.exit() == Side::STACK
         && request.expires() >= packet.now
     {
-        aim(packet, Backend::new(request.tuple().dst, request.tuple().dst_port), Path::SNAT);
+        set_backend(
+            packet,
+            Backend::new(request.tuple().dst, request.tuple().dst_port),
+            Path::SNAT,
+        );
     }
 }
 
 #[inline(always)]
-fn aim<A: Family>(packet: &mut Packet<A>, backend: Backend<A>, path: Path) {
+fn set_backend<A: Family>(packet: &mut Packet<A>, backend: Backend<A>, path: Path) {
     (packet.route.tuple.dst, packet.route.tuple.dst_port) = (backend.address, backend.port);
     packet.route.path = path;
 }
@@ -150,7 +153,7 @@ fn serve<A: Family>(packet: &mut Packet<A>, frontend: Shared<Frontend>) -> Resul
     }
     let set = if packet.key.side == Side::WIRE { frontend.outside() } else { frontend.inside() };
     if packet.current.port != 0 && membership(set, packet.current).is_some() {
-        aim(packet, packet.current, Path::SERVICE);
+        set_backend(packet, packet.current, Path::SERVICE);
         return Ok(());
     }
     pick(packet, frontend, set)
@@ -170,7 +173,7 @@ fn pick<A: Family>(
         && membership(set, last.backend()) == Some(member::ACTIVE)
     {
         last.set_expires(expires);
-        aim(packet, last.backend(), Path::SERVICE);
+        set_backend(packet, last.backend(), Path::SERVICE);
         return Ok(());
     }
     let index = kernel::random().checked_rem(set.len).ok_or(DropReason::NO_LOCAL_ENDPOINTS)?;
@@ -180,7 +183,7 @@ fn pick<A: Family>(
         // Without the entry, the client is only placed afresh.
         let _ = A::affinity().insert(client, Affinity { backend, expires }, 0);
     }
-    aim(packet, backend, Path::SERVICE);
+    set_backend(packet, backend, Path::SERVICE);
     Ok(())
 }
 

@@ -10,13 +10,13 @@ use core::{
 
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray};
 use podlane_abi::{
-    Affinity, Backend, BackendSet, DatagramKey, Denial, DenialCause, Flow, Frontend, Hook, Path,
-    Route, Side, State, Tuple, Usage,
+    Affinity, Backend, BackendSet, DatagramKey, Denial, DenialCause, Flow, Frontend, Path, Route,
+    Side, State, Tuple, Usage,
 };
 
 use crate::{
     kernel::Skb,
-    packet::{HeldFragment, LastArrival, Packet},
+    packet::{HeldFragment, LastArrival},
 };
 
 /// A value that lies in a map. The kernel keeps its memory mapped while the program runs, even if
@@ -59,15 +59,6 @@ impl Shared<Frontend> {
     #[inline(always)]
     pub fn has(self, flag: u32) -> bool {
         self.flags() & flag != 0
-    }
-}
-
-impl<A: Copy> Shared<LastArrival<A>> {
-    /// It lies in the slot after the hooks', which is larger and aligned for it.
-    #[inline(always)]
-    pub fn of_this_cpu<B, const SIZE: usize>(slots: &PerCpuArray<Packet<B>, SIZE>) -> Option<Self> {
-        let slot = slots.get_ptr_mut(u32::try_from(Hook::ALL.len()).ok()?);
-        Self::found(slot.map(<*mut _>::cast))
     }
 }
 

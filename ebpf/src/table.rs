@@ -7,7 +7,7 @@ use podlane_abi::{
 
 use crate::{
     family::{Family, global},
-    maps::{self, TABLE_EVENTS},
+    maps::{self, COUNTERS},
     observe::count,
     packet::Packet,
     shared::{Entry, Lookup},
@@ -28,7 +28,7 @@ pub fn get<A: Family>(key: &FlowKey<A>) -> Option<Entry<A>> {
 
 /// The entry at the key that the replies to `packet` have.
 #[inline(never)]
-pub fn get_twin<A: Family>(packet: &Packet<A>) -> Option<Entry<A>> {
+pub fn get_reply_entry<A: Family>(packet: &Packet<A>) -> Option<Entry<A>> {
     find(&packet.key.twin(&packet.route))
 }
 
@@ -56,7 +56,7 @@ pub fn insert<A: Family>(key: &FlowKey<A>, flow: &Flow<A>) -> Insertion {
         .map(|table| table.insert(key, flow, BPF_NOEXIST.into()))
     {
         Some(Ok(())) => {
-            count(&TABLE_EVENTS, TableEvent::INSERTED.0);
+            count(&COUNTERS, TableEvent::INSERTED.counter());
             Insertion::Done
         }
         Some(Err(error)) if error == -EEXIST => Insertion::Taken,
@@ -70,7 +70,7 @@ pub fn remove<A: Family>(key: &FlowKey<A>) -> bool {
     let remove = |slot| A::flow_tables().get(slot).is_some_and(|table| table.remove(key).is_ok());
     let (was_previous, was_current) = (remove(PREVIOUS_TABLE), remove(CURRENT_TABLE));
     if was_current {
-        count(&TABLE_EVENTS, TableEvent::REMOVED.0);
+        count(&COUNTERS, TableEvent::REMOVED.counter());
     }
     was_previous || was_current
 }
@@ -101,26 +101,26 @@ global! {
 #[inline(never)]
 pub fn is_stale<A: Family>(key: &FlowKey<A>, flow: Entry<A>, config: &Config<A>) -> bool {
     let has_moved = |address| maps::local(address).is_some_and(|local| local.since > flow.epoch());
-    let borrowed = || if flow.has(Route::REPLY) { key.tuple.dst } else { flow.tuple().src };
-    (flow.has(Route::MASQUERADED) && borrowed() != config.node)
+    let snat_address = || if flow.has(Route::REPLY) { key.tuple.dst } else { flow.tuple().src };
+    (flow.has(Route::MASQUERADED) && snat_address() != config.node)
         || has_moved(key.tuple.src)
         || has_moved(flow.tuple().dst)
 }
 
 global! {
     /// Stores the entry for the replies to `packet`.
-    pub fn store_twin<A>(packet: &Packet<A>, config: &Config<A>) -> Insertion, else Insertion::Full, {
+    pub fn store_reply_entry<A>(packet: &Packet<A>, config: &Config<A>) -> Insertion, else Insertion::Full, {
         let route = Route { tuple: packet.key.tuple.reversed(), exit: packet.key.side, ..packet.route };
         let mut flow = fresh(&route, packet, config);
         flow.flags = (flow.flags ^ Route::REPLY) & !Route::MASQUERADE_LATER;
-        locate(&mut flow);
+        set_eni_and_mtu(&mut flow);
         insert(&packet.key.twin(&packet.route), &flow)
     }
 }
 
 /// Fills in the ENI and the path MTU of an entry.
 #[inline(never)]
-fn locate<A: Family>(flow: &mut Flow<A>) {
+fn set_eni_and_mtu<A: Family>(flow: &mut Flow<A>) {
     if flow.exit == Side::WIRE {
         (flow.mtu, flow.eni) = maps::uplink(&flow.tuple);
     }

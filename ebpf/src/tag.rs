@@ -11,9 +11,9 @@ use crate::{
     family::{Family, global},
     kernel::Skb,
     maps,
-    packet::{LastArrival, Packet, Role},
+    packet::{CtClass, LastArrival, Packet},
     rules,
-    shared::Shared,
+    shared::{Lookup, Shared},
 };
 
 /// The tag of a pod's reply. The stack may give it addresses that no entry of the flow table has.
@@ -67,12 +67,12 @@ global! {
             _ => false,
         };
         let generation = maps::policy_generation();
-        let may_open = !is_reply && matches!(packet.role, Role::Opens | Role::Untracked);
+        let may_open = !is_reply && matches!(packet.ct_class, CtClass::New | CtClass::Untracked);
         let set = if may_open { rules::transit_set(generation, &packet.key.tuple.src) } else { 0 };
         let client = describe_client(rules::class(generation, &packet.key.tuple.src), set);
         let reply_bit = if is_reply { REPLY_BIT } else { 0 };
         skb.set_tag((generation & 1) << GENERATION_SHIFT | reply_bit | client);
-        if let Some(last) = Shared::of_this_cpu(&maps::SLOTS) {
+        if let Some(last) = A::last_arrival().lookup(0) {
             last.set(LastArrival {
                 ifindex: skb.ifindex(),
                 now: packet.now,
@@ -107,7 +107,7 @@ pub fn read<A: Family>(skb: &Skb, packet: &mut Packet<A>) {
             ((client & CLASS_MASK) + 1, (client - SET_BIT) >> SET_SHIFT)
         };
     } else if let Some(last) =
-        Shared::of_this_cpu(&maps::SLOTS).filter(|&last| is_same(last, skb, packet))
+        A::last_arrival().lookup(0).filter(|&last| is_same(last, skb, packet))
     {
         packet.parties.is_known_reply |= last.is_reply() != 0;
         if is_hidden {

@@ -82,8 +82,9 @@ fn timeout<A: Family>(
 /// The other direction's entry. It is stored again if the agent swept it just as it was renewed.
 #[inline(always)]
 fn twin<A: Family>(packet: &Packet<A>, config: &Config<A>) -> Option<Entry<A>> {
-    let twin = table::get_twin(packet).or_else(|| {
-        (table::store_twin(packet, config) == Insertion::Done).then(|| table::get_twin(packet))?
+    let twin = table::get_reply_entry(packet).or_else(|| {
+        (table::store_reply_entry(packet, config) == Insertion::Done)
+            .then(|| table::get_reply_entry(packet))?
     });
     twin.filter(|twin| table::answers(*twin, &packet.key))
 }

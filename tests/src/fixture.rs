@@ -53,7 +53,7 @@ impl TestLab {
             .map_or_else(|| Ok(self.pod(target)?.ip), |(_, ip)| Ok(ip))
     }
 
-    /// The same, in one family.
+    /// The address that a pod, a host or a node has in one family.
     pub fn ip_in(&self, family: Family, target: &str) -> Result<IpAddr> {
         let status = self.status()?;
         let nodes = status.nodes.iter().map(|node| (&node.name, node.ips().collect()));

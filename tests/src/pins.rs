@@ -20,12 +20,16 @@ impl Pins {
         map.and_then(T::try_from).with_context(|| format!("cannot open the map {name}"))
     }
 
-    pub fn counter(&self, map: &str, index: u8) -> Result<u64> {
-        Ok(self.map::<PerCpuArray<MapData, u64>>(map)?.get(&index.into(), 0)?.iter().sum())
+    pub fn counter(&self, place: u32) -> Result<u64> {
+        self.sum("counters", place)
+    }
+
+    fn sum(&self, map: &str, place: u32) -> Result<u64> {
+        Ok(self.map::<PerCpuArray<MapData, u64>>(map)?.get(&place, 0)?.iter().sum())
     }
 
     pub fn drops(&self, reason: DropReason) -> Result<u64> {
-        self.counter("drops", reason.0)
+        self.sum("drops", reason.0.into())
     }
 
     pub fn flows(&self) -> Result<Vec<(FlowKey, Flow)>> {

@@ -9,8 +9,9 @@ use podlane_lab::tools;
 use syn::visit::{self, Visit};
 use syn::{ItemMod, ItemUse, UseTree, Visibility};
 
-const CRATES: [&str; 12] = [
+const CRATES: [&str; 13] = [
     "agent/src",
+    "agent/cloud/src",
     "agent/ipam/src",
     "agent/kubectl/src",
     "agent/messages/src",

@@ -38,7 +38,7 @@ pub fn list(binary: &Path, filter: Option<&str>) -> Result<Vec<String>> {
     Ok(all.into_iter().filter(|name| !ignored.contains(name)).collect())
 }
 
-/// The same for a run with `--include-ignored`.
+/// Lists the tests of a run with `--include-ignored`.
 pub fn list_with_ignored(binary: &Path, filter: Option<&str>) -> Result<Vec<String>> {
     listed(&mut Command::new(binary), filter)
 }

@@ -56,10 +56,15 @@ fn rust() -> Result<()> {
 }
 
 fn ebpf() -> Result<()> {
+    ["", "ipv6"].into_iter().try_for_each(ebpf_with)
+}
+
+fn ebpf_with(features: &str) -> Result<()> {
     clippy(&[
         "--package",
         "podlane-ebpf",
-        "--all-features",
+        "--features",
+        features,
         "--profile",
         "bpf",
         "--target",

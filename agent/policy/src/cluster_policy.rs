@@ -52,7 +52,8 @@ struct Pods {
     pod_selector: Selector,
 }
 
-/// Likewise. The first four are upstream's, and the others EKS's.
+/// A peer has one of these fields, unless it is of an unknown kind.
+/// The first four are upstream's, and the others EKS's.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct WrittenPorts {

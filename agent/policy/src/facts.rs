@@ -43,7 +43,7 @@ pub struct Facts {
     node_addresses: BTreeSet<(IpAddr, Name)>,
     /// The local pods at these addresses may have other rules now, or have gone.
     pub(crate) stale_subjects: BTreeSet<IpAddr>,
-    /// The same for all pods of these namespaces. `None` stands for the whole cluster.
+    /// The namespaces all of whose pods have to be looked at again. `None` stands for the whole cluster.
     pub(crate) stale_namespaces: BTreeSet<Option<Name>>,
     /// These may be in another class now.
     pub(crate) stale_addresses: BTreeSet<IpAddr>,

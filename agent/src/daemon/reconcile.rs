@@ -34,7 +34,7 @@ pub struct ClusterKnowledge {
     pub pods: bool,
     /// The maps have the pods' network policy, or it denies nothing.
     pub policy: bool,
-    /// The same, for maps that this agent has made.
+    /// The rules of network policy are in the maps that this agent has made.
     pub policy_in_new_maps: bool,
 }
 

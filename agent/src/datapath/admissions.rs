@@ -28,14 +28,14 @@ fn index<A: Address>(family: IpFamily, max_flows: u32) -> Result<()>
 where
     Admission<A>: Pod,
 {
-    let mut usage_map: Array<MapData, Usage> = maps::open_of("usage", family)?;
+    let mut usage_map: Array<MapData, Usage> = maps::open_of(maps::USAGE, family)?;
     if usage_map.get(&0, 0)?.capacity != 0 {
         return Ok(());
     }
-    let mut queue: Queue<MapData, Admission<A>> = maps::open_of("admitted", family)?;
+    let mut queue: Queue<MapData, Admission<A>> = maps::open_of(maps::ADMITTED, family)?;
     // An earlier attempt may have been cut short.
     while queue.pop(0).is_ok() {}
-    let locals = Table::<IpAddr, Local>::hash("locals")?.entries()?;
+    let locals = Table::<IpAddr, Local>::hash(maps::LOCALS)?.entries()?;
     let mut usage = Usage { capacity: max_flows.try_into()?, ..Usage::default() };
     let mut counts = BTreeMap::<Account, i32>::new();
     for table in [FlowTable::current()?, FlowTable::previous()?] {
@@ -49,14 +49,14 @@ where
             }
         })?;
     }
-    let mut accounts = Accounts::hash("accounts")?;
+    let mut accounts = Accounts::hash(maps::ACCOUNTS)?;
     counts.into_iter().try_for_each(|(account, count)| accounts.put((family, account), count))?;
     Ok(usage_map.set(0, usage, 0)?)
 }
 
 /// How many connections each account has. Those that have none are closed.
 pub fn accounts() -> Result<BTreeMap<(IpFamily, Account), u32>> {
-    let (mut map, mut counts) = (Accounts::hash("accounts")?, BTreeMap::new());
+    let (mut map, mut counts) = (Accounts::hash(maps::ACCOUNTS)?, BTreeMap::new());
     for (account, count) in map.entries()? {
         match count.try_into() {
             Ok(count @ 1..) => drop(counts.insert(account, count)),

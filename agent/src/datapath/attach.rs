@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::{
+    maps::{MapData, ProgramArray},
     programs::{
         LinkOrder, SchedClassifier, TcAttachType,
         links::{FdLink, PinnedLink},
@@ -19,7 +20,7 @@ use aya::{
 use podlane_abi::{Hook, Side};
 pub use podlane_messages::report::Mechanism;
 
-use super::{HeldPins, PINS, sys};
+use super::{HeldPins, PINS, Programs, maps, sys};
 use crate::host::{Host, Link};
 
 /// Where podlane's classic filters sit: ahead of all others, under a handle that spells "pl".
@@ -30,6 +31,8 @@ pub struct Attacher {
     pub mechanism: Mechanism,
     /// Each hook's program, and its id.
     programs: BTreeMap<Hook, (SchedClassifier, u32)>,
+    /// The programs for IPv6, until the first link is attached to.
+    pending_ipv6: Option<BTreeMap<Hook, SchedClassifier>>,
     /// The hook whose program each link has at ingress (true) and at egress.
     attached: BTreeMap<(u32, bool), Hook>,
     /// Where somebody else's program or filter runs before podlane's, with the link's name.
@@ -39,7 +42,7 @@ pub struct Attacher {
 }
 
 impl Attacher {
-    pub fn new(programs: BTreeMap<Hook, SchedClassifier>) -> Result<Self> {
+    pub fn new(Programs { ipv4, ipv6 }: Programs) -> Result<Self> {
         let has_tcx = KernelVersion::current()? >= KernelVersion::new(6, 6, 0);
         let with_id = |(hook, program): (Hook, SchedClassifier)| {
             let id = program.info()?.id();
@@ -47,7 +50,8 @@ impl Attacher {
         };
         Ok(Self {
             mechanism: if has_tcx { Mechanism::Tcx } else { Mechanism::ClassicTc },
-            programs: programs.into_iter().map(with_id).collect::<Result<_>>()?,
+            programs: ipv4.into_iter().map(with_id).collect::<Result<_>>()?,
+            pending_ipv6: Some(ipv6),
             attached: BTreeMap::new(),
             overtaken: BTreeMap::new(),
             held: HeldPins::default(),
@@ -56,6 +60,11 @@ impl Attacher {
 
     /// Attaches the programs of `hooks` to a link, each in one step in place of an earlier one.
     pub async fn ensure(&mut self, host: &Host, link: &Link, hooks: &[Hook]) -> Result<()> {
+        // The previous release's programs may call these too, so they wait until the maps are filled.
+        if let Some(ipv6) = &self.pending_ipv6 {
+            install_ipv6(ipv6).context("cannot put the programs for IPv6 in place")?;
+            self.pending_ipv6 = None;
+        }
         let mut has_clsact = false;
         for &hook in hooks {
             let (program, id) = self.programs.get_mut(&hook).context("a hook has no program")?;
@@ -127,6 +136,19 @@ impl Attacher {
         }
         Ok(())
     }
+}
+
+/// Makes these the programs to which the attached ones hand IPv6 packets.
+fn install_ipv6(programs: &BTreeMap<Hook, SchedClassifier>) -> Result<()> {
+    let mut array: ProgramArray<MapData> = maps::open(maps::IPV6_PROGRAMS)?;
+    for hook in Hook::ALL {
+        match programs.get(hook) {
+            Some(program) => array.set(hook.0.into(), program.fd()?, 0)?,
+            // This fails if the place is empty already.
+            None => drop(array.clear_index(&hook.0.into())),
+        }
+    }
+    Ok(())
 }
 
 /// The names of the links that lack a program of podlane's in some direction.

@@ -8,7 +8,7 @@ use podlane_abi::{
     wide::{Denial, FlowKey},
 };
 
-use super::table::Table;
+use super::{maps, table::Table};
 use crate::clock;
 
 /// The map has room for 4,096 counts. With this many, a third of them go.
@@ -21,7 +21,7 @@ pub struct Denials {
 
 impl Denials {
     pub fn open() -> Result<Self> {
-        Ok(Self { recent: Table::hash("denials")?, counts: Table::hash("denial_counts")? })
+        Ok(Self { recent: Table::hash(maps::DENIALS)?, counts: Table::hash(maps::DENIAL_COUNTS)? })
     }
 
     /// The connections that were denied in the last [`podlane_abi::Denial::LIFETIME`].

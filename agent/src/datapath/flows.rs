@@ -30,7 +30,7 @@ pub struct FlowTable(Table<FlowKey, Flow>);
 type Slots = ArrayOfMaps<MapData, MapData>;
 
 fn in_slot(family: IpFamily, slot: u32) -> Result<Option<MapData>> {
-    match maps::open_of::<Slots>("flow_tables", family)?.get(&slot, 0) {
+    match maps::open_of::<Slots>(maps::FLOW_TABLES, family)?.get(&slot, 0) {
         Err(MapError::KeyNotFound) => Ok(None),
         found => Ok(Some(found?)),
     }
@@ -89,7 +89,7 @@ impl FlowTable {
     /// finding the old one's entries, until [`Self::finish_move`] has copied them.
     pub(super) fn resize(family: IpFamily, fresh: &MapData) -> Result<()> {
         let open = |table: &MapData| Self::of([(family, MapData::from_id(table.info()?.id())?)]);
-        let mut slots: Slots = maps::open_of("flow_tables", family)?;
+        let mut slots: Slots = maps::open_of(maps::FLOW_TABLES, family)?;
         if let Some(current) = in_slot(family, CURRENT_TABLE)? {
             if current.info()?.max_entries() == fresh.info()?.max_entries() {
                 return Ok(());
@@ -102,7 +102,7 @@ impl FlowTable {
             slots.set(PREVIOUS_TABLE, &current, 0)?;
         }
         // This pin is for bpftool. The slot keeps the table alive.
-        let pin = maps::pin_of("flows", family);
+        let pin = maps::pin_of(maps::FLOWS, family);
         if pin.exists() {
             fs::remove_file(&pin)?;
         }
@@ -118,7 +118,7 @@ impl FlowTable {
             let Some(previous) = in_slot(family, PREVIOUS_TABLE)? else { continue };
             let left = Self::of([(family, previous)])?.copy_into(self, |_| false)?;
             if left == 0 {
-                let slots = MapData::from_pin(maps::pin_of("flow_tables", family))?;
+                let slots = MapData::from_pin(maps::pin_of(maps::FLOW_TABLES, family))?;
                 sys::clear_slot(slots.fd().as_fd(), PREVIOUS_TABLE)?;
             }
             all_left += left;
@@ -182,7 +182,8 @@ impl FlowTable {
 
     /// The folders that releases with another layout have left.
     pub fn other_layouts() -> Result<Vec<PathBuf>> {
-        let is_other = |path: &PathBuf| *path != maps::folder() && path.join("flows").exists();
+        let is_other =
+            |path: &PathBuf| *path != maps::folder() && table_of(path, IpFamily::V4).exists();
         Ok(fs::read_dir(PINS)?
             .filter_map(|entry| Some(entry.ok()?.path()))
             .filter(is_other)
@@ -208,10 +209,14 @@ impl FlowTable {
                 self.add(&key, &Flow { epoch, ..flow });
             }
         };
-        read_layout::<Addr>(&layout.join("flows"), &mut take_over)?;
-        let ipv6 = layout.join("flows6");
+        read_layout::<Addr>(&table_of(layout, IpFamily::V4), &mut take_over)?;
+        let ipv6 = table_of(layout, IpFamily::V6);
         if ipv6.exists() { read_layout::<Addr6>(&ipv6, take_over) } else { Ok(()) }
     }
+}
+
+fn table_of(layout: &Path, family: IpFamily) -> PathBuf {
+    layout.join(maps::pin_name(maps::FLOWS, family))
 }
 
 /// Reads a table whose keys and values may have other sizes than this layout's.

@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use aya::maps::{Map, MapData, MapError, PerCpuArray};
+use aya::maps::{Array, Map, MapData, MapError, PerCpuArray};
+pub use podlane_abi::maps::*;
 use podlane_abi::{DropReason, IpFamily, LAYOUT_VERSION, TableEvent};
 use podlane_cni::protocol::Transport;
 pub use podlane_state::datapath::transport_number;
@@ -20,31 +21,35 @@ pub fn folder() -> PathBuf {
 
 /// The families that the pinned programs carry.
 pub fn families() -> &'static [IpFamily] {
-    if pin_of("config", IpFamily::V6).exists() { &IpFamily::BOTH } else { &[IpFamily::V4] }
+    if pin_of(CONFIG, IpFamily::V6).exists() { &IpFamily::BOTH } else { &[IpFamily::V4] }
 }
 
-pub fn pin_of(name: &str, family: IpFamily) -> PathBuf {
-    folder().join(name.to_owned() + family.map_suffix())
+/// The name under which the instance of a map that a family uses is pinned.
+pub fn pin_name(map: MapSpec, family: IpFamily) -> String {
+    map.name.to_lowercase() + if map.scope == Scope::Shared { "" } else { family.map_suffix() }
+}
+
+pub fn pin_of(map: MapSpec, family: IpFamily) -> PathBuf {
+    folder().join(pin_name(map, family))
 }
 
 /// Opens a pinned map that the families share. aya checks the sizes of its key and its value.
-pub fn open<T: TryFrom<Map, Error = MapError>>(name: &str) -> Result<T> {
-    open_of(name, IpFamily::V4)
+pub fn open<T: TryFrom<Map, Error = MapError>>(map: MapSpec) -> Result<T> {
+    open_of(map, IpFamily::V4)
 }
 
 /// Opens one family's instance of a map.
-pub fn open_of<T: TryFrom<Map, Error = MapError>>(name: &str, family: IpFamily) -> Result<T> {
-    Ok(open_pin(&pin_of(name, family))?.try_into()?)
+pub fn open_of<T: TryFrom<Map, Error = MapError>>(map: MapSpec, family: IpFamily) -> Result<T> {
+    Ok(open_pin(&pin_of(map, family))?.try_into()?)
 }
 
 /// Opens every instance that a map has. The only instance of a shared map counts as IPv4's.
-pub fn instances(name: &str) -> Result<Vec<(IpFamily, Map)>> {
-    let pins = IpFamily::BOTH.map(|family| (family, pin_of(name, family))).into_iter();
-    let pins = pins.filter(|(family, pin)| *family == IpFamily::V4 || pin.exists());
-    pins.map(|(family, pin)| Ok((family, open_pin(&pin)?))).collect()
+pub fn instances(map: MapSpec) -> Result<Vec<(IpFamily, Map)>> {
+    let families = if map.scope == Scope::Shared { &[IpFamily::V4] } else { families() };
+    families.iter().map(|&family| Ok((family, open_pin(&pin_of(map, family))?))).collect()
 }
 
-fn open_pin(path: &Path) -> Result<Map> {
+pub(super) fn open_pin(path: &Path) -> Result<Map> {
     MapData::from_pin(path).and_then(Map::from_map_data).with_context(|| {
         format!(
             "cannot open the map {} (it takes root, and an agent that has run on this node)",
@@ -59,35 +64,55 @@ pub fn transport(number: u8) -> Option<Transport> {
         .find(|&transport| transport_number(transport) == number)
 }
 
+/// The numbers at the places in [`scalar`].
+pub struct Scalars(Array<MapData, u32>);
+
+impl Scalars {
+    pub fn open() -> Result<Self> {
+        open(SCALARS).map(Self)
+    }
+
+    pub fn get(&self, place: u32) -> Result<u32> {
+        Ok(self.0.get(&place, 0)?)
+    }
+
+    pub fn set(&mut self, place: u32, number: u32) -> Result<()> {
+        Ok(self.0.set(place, number, 0)?)
+    }
+}
+
 /// The programs' counters, summed over the CPUs.
 pub struct Counters(PerCpuArray<MapData, u64>);
 
 impl Counters {
-    pub fn open(name: &str) -> Result<Self> {
-        open(name).map(Self)
+    pub fn open(map: MapSpec) -> Result<Self> {
+        open(map).map(Self)
     }
 
-    pub fn get(&self, index: u8) -> Result<u64> {
-        Ok(self.0.get(&index.into(), 0)?.iter().sum())
+    pub fn get(&self, place: u32) -> Result<u64> {
+        Ok(self.0.get(&place, 0)?.iter().sum())
     }
 
     pub fn packets() -> Result<BTreeMap<&'static str, u64>> {
-        Self::read("packets", podlane_abi::Path::ALL.iter().map(|path| (path.name(), path.0)))
+        Self::read(
+            COUNTERS,
+            podlane_abi::Path::ALL.iter().map(|path| (path.name(), path.counter())),
+        )
     }
 
     pub fn drops() -> Result<BTreeMap<&'static str, u64>> {
-        Self::read("drops", DropReason::ALL.iter().map(|reason| (reason.name(), reason.0)))
+        Self::read(DROPS, DropReason::ALL.iter().map(|reason| (reason.name(), reason.0.into())))
     }
 
     pub fn table_events() -> Result<BTreeMap<&'static str, u64>> {
-        Self::read("table_events", TableEvent::ALL.iter().map(|event| (event.name(), event.0)))
+        Self::read(COUNTERS, TableEvent::ALL.iter().map(|event| (event.name(), event.counter())))
     }
 
     fn read(
-        map: &str,
-        codes: impl Iterator<Item = (&'static str, u8)>,
+        map: MapSpec,
+        places: impl Iterator<Item = (&'static str, u32)>,
     ) -> Result<BTreeMap<&'static str, u64>> {
         let counters = Self::open(map)?;
-        codes.map(|(name, index)| Ok((name, counters.get(index)?))).collect()
+        places.map(|(name, place)| Ok((name, counters.get(place)?))).collect()
     }
 }

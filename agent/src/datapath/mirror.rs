@@ -3,13 +3,13 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::{Context, Result};
-use aya::maps::{Array, MapData};
 use ipnet::IpNet;
-use podlane_abi::lease;
 use podlane_abi::wide::ClientKey;
 
-use super::maps;
-use super::table::Table;
+use super::{
+    maps::{self, MapSpec, Scalars, scalar},
+    table::Table,
+};
 
 pub fn trie_key(range: IpNet) -> (IpAddr, u32) {
     (range.network(), range.prefix_len().into())
@@ -28,9 +28,9 @@ pub struct Mirror<K, V> {
 
 impl<K: Copy + Ord, V: Copy + PartialEq> Mirror<K, V> {
     /// `open` is the constructor of [`Table`] for the map's kind.
-    pub fn open(name: &'static str, open: fn(&str) -> Result<Table<K, V>>) -> Result<Self> {
-        let store = open(name)?;
-        Ok(Self { name, entries: store.entries()?, store })
+    pub fn open(map: MapSpec, open: fn(MapSpec) -> Result<Table<K, V>>) -> Result<Self> {
+        let store = open(map)?;
+        Ok(Self { name: map.name, entries: store.entries()?, store })
     }
 
     pub fn entries(&self) -> &BTreeMap<K, V> {
@@ -81,21 +81,18 @@ impl<K: Copy + Ord, V: Copy + PartialEq> Mirror<K, V> {
 /// The destinations that pods reach through the stack, because kube-proxy may rewrite them.
 pub struct ProxiedRanges {
     ranges: Mirror<(IpAddr, u32), u8>,
-    lease: Array<MapData, u32>,
+    scalars: Scalars,
 }
 
 impl ProxiedRanges {
     pub fn open() -> Result<Self> {
-        Ok(Self {
-            ranges: Mirror::open("proxied", Table::trie)?,
-            lease: maps::open("service_lease")?,
-        })
+        Ok(Self { ranges: Mirror::open(maps::PROXIED, Table::trie)?, scalars: Scalars::open()? })
     }
 
     /// Vouches for the list up to a second of the maps' clock. After that, the programs send every
     /// new connection that leaves the node through the stack. With `None` it holds for ever.
     pub fn set_lease(&mut self, until: Option<u32>) -> Result<()> {
-        Ok(self.lease.set(lease::PROXIED, until.unwrap_or(0), 0)?)
+        self.scalars.set(scalar::PROXIED_LEASE, until.unwrap_or(0))
     }
 
     pub fn set(&mut self, range: IpNet, is_proxied: bool) -> Result<bool> {

@@ -11,7 +11,7 @@ use podlane_abi::{
 pub use podlane_state::datapath::{Options, Ranges, WayOut};
 
 use super::{
-    maps,
+    maps::{self, Scalars, scalar},
     mirror::{Mirror, group_key, trie_key},
     table::Table,
 };
@@ -29,24 +29,26 @@ pub struct NodeMaps {
     pod_sources: Mirror<(ClientKey, u32), u8>,
     link_kinds: Mirror<u32, u8>,
     branch_macs: Mirror<(IpFamily, u32), u64>,
+    scalars: Scalars,
 }
 
 impl NodeMaps {
     pub fn open() -> Result<Self> {
-        let config_map = Table::array("config")?;
+        let config_map = Table::array(maps::CONFIG)?;
         let read = |&family| Some((family, config_map.get((family, 0))?));
         let configs = maps::families().iter().map(read).collect::<Option<_>>();
         Ok(Self {
             configs: configs.context("cannot read the map config")?,
             config_map,
-            locals: Mirror::open("locals", Table::hash)?,
-            enis: Mirror::open("enis", Table::array)?,
-            ranges: Mirror::open("ranges", Table::trie)?,
-            host_ports: Mirror::open("host_ports", Table::hash)?,
-            stack_ranges: Mirror::open("stack_ranges", Table::trie)?,
-            pod_sources: Mirror::open("pod_sources", Table::trie)?,
-            link_kinds: Mirror::open("link_kinds", Table::hash)?,
-            branch_macs: Mirror::open("branch_macs", Table::array)?,
+            locals: Mirror::open(maps::LOCALS, Table::hash)?,
+            enis: Mirror::open(maps::ENIS, Table::array)?,
+            ranges: Mirror::open(maps::RANGES, Table::trie)?,
+            host_ports: Mirror::open(maps::HOST_PORTS, Table::hash)?,
+            stack_ranges: Mirror::open(maps::STACK_RANGES, Table::trie)?,
+            pod_sources: Mirror::open(maps::POD_SOURCES, Table::trie)?,
+            link_kinds: Mirror::open(maps::LINK_KINDS, Table::hash)?,
+            branch_macs: Mirror::open(maps::BRANCH_MACS, Table::array)?,
+            scalars: Scalars::open()?,
         })
     }
 
@@ -151,9 +153,9 @@ impl NodeMaps {
         self.link_kinds.replace(&kinds).map(drop)
     }
 
-    /// It has the place of the VLAN id 0, which no branch has.
     pub fn set_trunk(&mut self, link: u32) -> Result<()> {
-        let has_changed = self.branch_macs.set((IpFamily::V4, 0), Some(link.into()))?;
+        let has_changed = self.scalars.get(scalar::TRUNK)? != link;
+        self.scalars.set(scalar::TRUNK, link)?;
         self.raise_epoch_if(has_changed)
     }
 

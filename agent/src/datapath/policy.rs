@@ -46,14 +46,14 @@ pub struct PolicyMaps {
 
 impl PolicyMaps {
     pub fn open() -> Result<Self> {
-        let switch_map: Array<_, PolicySwitch> = maps::open("policy")?;
+        let switch_map: Array<_, PolicySwitch> = maps::open(maps::POLICY)?;
         Ok(Self {
             switch: switch_map.get(&0, 0)?,
             switch_map,
             is_blank: are_policy_maps_blank(),
-            subjects: Mirror::open("subjects", Table::hash)?,
-            peers: Mirror::open("peers", Table::trie)?,
-            rules: Mirror::open("policy_rules", Table::trie)?,
+            subjects: Mirror::open(maps::SUBJECTS, Table::hash)?,
+            peers: Mirror::open(maps::PEERS, Table::trie)?,
+            rules: Mirror::open(maps::POLICY_RULES, Table::trie)?,
         })
     }
 
@@ -120,8 +120,9 @@ impl PolicyMaps {
 
 /// The switch, and the pods of the generation that it names.
 pub fn subjects_in_force() -> Result<(PolicySwitch, Vec<Subject>)> {
-    let switch = maps::open::<Array<MapData, PolicySwitch>>("policy")?.get(&0, 0)?;
-    let all = Table::<(IpFamily, SubjectKey), Subject>::hash("subjects")?.entries()?.into_iter();
+    let switch = maps::open::<Array<MapData, PolicySwitch>>(maps::POLICY)?.get(&0, 0)?;
+    let all =
+        Table::<(IpFamily, SubjectKey), Subject>::hash(maps::SUBJECTS)?.entries()?.into_iter();
     let in_force = all.filter(|((_, key), _)| key.generation == switch.generation);
     Ok((switch, in_force.map(|(_, subject)| subject).collect()))
 }

@@ -6,15 +6,14 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result};
-use aya::maps::{Array, MapData};
 use ipnet::IpNet;
 use podlane_abi::{
-    BackendSet, Frontend, SlotKey, lease, member,
+    BackendSet, Frontend, SlotKey, member,
     wide::{Backend, ClientKey, FrontendKey, MemberKey},
 };
 
 use super::{
-    maps,
+    maps::{self, Scalars, scalar},
     mirror::{Mirror, group_key},
     table::{Table, Trie},
 };
@@ -38,36 +37,36 @@ pub struct ServiceMaps {
     frontends: Mirror<FrontendKey, Frontend>,
     backends: Lists<BackendMaps>,
     sources: Lists<SourceMap>,
-    lease: Array<MapData, u32>,
+    scalars: Scalars,
 }
 
 impl ServiceMaps {
     /// Picks up what an earlier agent has left.
     pub fn open() -> Result<Self> {
-        let frontends: Mirror<FrontendKey, Frontend> = Mirror::open("frontends", Table::hash)?;
+        let frontends: Mirror<FrontendKey, Frontend> = Mirror::open(maps::FRONTENDS, Table::hash)?;
         let mut backends = Lists::open(BackendMaps {
-            slots: Table::hash("backends")?,
-            members: Table::hash("members")?,
+            slots: Table::hash(maps::BACKENDS)?,
+            members: Table::hash(maps::MEMBERS)?,
         })?;
-        let mut sources = Lists::open(SourceMap(Table::trie("source_ranges")?))?;
+        let mut sources = Lists::open(SourceMap(Table::trie(maps::SOURCE_RANGES)?))?;
         for frontend in frontends.entries().values() {
             backends.retain(frontend.inside.id);
             backends.retain(frontend.outside.id);
             sources.retain(frontend.sources);
         }
-        Ok(Self { frontends, backends, sources, lease: maps::open("service_lease")? })
+        Ok(Self { frontends, backends, sources, scalars: Scalars::open()? })
     }
 
     /// Vouches for the frontends up to a second of the maps' clock, after which the programs leave
     /// them to kube-proxy. With `None` they hold for ever.
     pub fn set_lease(&mut self, until: Option<u32>) -> Result<()> {
-        Ok(self.lease.set(lease::FRONTENDS, until.map_or(0, |second| second.max(1)), 0)?)
+        self.scalars.set(scalar::FRONTENDS_LEASE, until.map_or(0, |second| second.max(1)))
     }
 
     /// Ends a lease that has no end, as new maps and those of `services.mode: ebpf` have. It ends
     /// now, so that flows under way get their grace.
     pub fn expire_endless_lease(&mut self) -> Result<()> {
-        if self.lease.get(&lease::FRONTENDS, 0)? == 0 {
+        if self.scalars.get(scalar::FRONTENDS_LEASE)? == 0 {
             self.set_lease(Some(clock::second()))
         } else {
             Ok(())

@@ -18,7 +18,7 @@ use podlane_abi::{Account, Holder, IpFamily, Local, TableEvent};
 pub use podlane_state::datapath::HeavyUsers;
 use tracing::warn;
 
-use super::{Counters, FlowTable, admissions, table::Table};
+use super::{Counters, FlowTable, admissions, maps, table::Table};
 use crate::host::conntrack;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -107,8 +107,8 @@ impl Worker {
         Ok(Self {
             capacity: FlowTable::capacity()?.into(),
             table: FlowTable::current()?,
-            locals: Table::hash("locals")?,
-            events: Counters::open("table_events")?,
+            locals: Table::hash(maps::LOCALS)?,
+            events: Counters::open(maps::COUNTERS)?,
             progress,
             heavy_users: HeavyUsers::default(),
             purged_epoch: 0,
@@ -120,7 +120,7 @@ impl Worker {
         if has_vacancies {
             self.purge_conntrack()?;
         }
-        let count = |event: TableEvent| self.events.get(event.0);
+        let count = |event: TableEvent| self.events.get(event.counter());
         let balance = count(TableEvent::INSERTED)?.wrapping_sub(count(TableEvent::REMOVED)?);
         let overflows = count(TableEvent::OVERFLOWED)?;
         if let Some(last) = self.last_sweep {

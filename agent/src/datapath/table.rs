@@ -9,7 +9,10 @@ use aya::{
 };
 use podlane_abi::{Addr, Addr6, Address, IpFamily, wide::StoredAs};
 
-use super::{maps, sys};
+use super::{
+    maps::{self, MapSpec},
+    sys,
+};
 
 /// A key or a value that the maps of both families can hold.
 pub trait Wide: Narrows<Addr> + Narrows<Addr6> + 'static {}
@@ -40,8 +43,8 @@ macro_rules! open {
 }
 
 impl<K: Wide, V: Wide> Table<K, V> {
-    pub fn hash(name: &str) -> Result<Self> {
-        Self::of_hashes(maps::instances(name)?)
+    pub fn hash(map: MapSpec) -> Result<Self> {
+        Self::of_hashes(maps::instances(map)?)
     }
 
     pub fn of_hashes(maps: Vec<(IpFamily, Map)>) -> Result<Self> {
@@ -50,14 +53,18 @@ impl<K: Wide, V: Wide> Table<K, V> {
 }
 
 impl<K: Wide, V: Wide> Trie<K, V> {
-    pub fn trie(name: &str) -> Result<Self> {
-        open!(maps::instances(name)?, LpmTrie<K, V>)
+    pub fn trie(map: MapSpec) -> Result<Self> {
+        open!(maps::instances(map)?, LpmTrie<K, V>)
     }
 }
 
 impl<V: Wide> Table<(IpFamily, u32), V> {
-    pub fn array(name: &str) -> Result<Self> {
-        open!(maps::instances(name)?, Array<V>)
+    pub fn array(map: MapSpec) -> Result<Self> {
+        Self::of_arrays(maps::instances(map)?)
+    }
+
+    pub fn of_arrays(maps: Vec<(IpFamily, Map)>) -> Result<Self> {
+        open!(maps, Array<V>)
     }
 }
 
@@ -88,6 +95,13 @@ impl<K: Copy + Ord, V: Copy> Table<K, V> {
     /// A deletion fails only if there is no such entry, so nothing is reported.
     pub fn delete(&mut self, key: K) {
         self.0.iter_mut().for_each(|map| map.delete(key));
+    }
+
+    /// Empties the table, and returns what it held.
+    pub fn take_all(&mut self) -> Result<BTreeMap<K, V>> {
+        let entries = self.entries()?;
+        entries.keys().for_each(|&key| self.delete(key));
+        Ok(entries)
     }
 }
 

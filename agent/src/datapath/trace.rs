@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use aya::maps::{MapData, RingBuf};
+use aya::maps::{Map, MapData, RingBuf};
 use podlane_abi::{
     Addr, Addr6, IpFamily,
     wide::{StoredAs, TraceEvent, TraceFilter},
@@ -19,7 +19,11 @@ pub struct TraceSwitch(Table<(IpFamily, u32), TraceFilter>);
 
 impl TraceSwitch {
     pub fn open() -> Result<Self> {
-        Table::array("trace_filter").map(Self)
+        Table::array(maps::TRACE_FILTER).map(Self)
+    }
+
+    pub(super) fn of(family: IpFamily, filter: Map) -> Result<Self> {
+        Table::of_arrays(vec![(family, filter)]).map(Self)
     }
 
     /// Has packets reported until a second of the maps' clock: those with one of `addresses`, which
@@ -41,11 +45,15 @@ impl TraceRing {
     /// Opens every family's, and discards what they hold.
     pub fn open_all() -> Result<Vec<Self>> {
         let open = |&family| {
-            let mut ring = Self(family, maps::open_of("trace", family)?);
+            let mut ring = Self(family, maps::open_of(maps::TRACE, family)?);
             while ring.take().is_some() {}
             Ok(ring)
         };
         maps::families().iter().map(open).collect()
+    }
+
+    pub(super) fn of(family: IpFamily, ring: Map) -> Result<Self> {
+        Ok(Self(family, ring.try_into()?))
     }
 
     pub fn take(&mut self) -> Option<TraceEvent> {

@@ -13,6 +13,7 @@ pub mod nftables;
 mod originals;
 mod paths;
 pub mod processes;
+mod route_lookup;
 mod routes;
 mod rules;
 mod shaping;
@@ -29,6 +30,7 @@ use podlane_abi::IpFamily;
 pub use podlane_state::host::{
     Framing, Link, MAIN, Route, Rule, Snapshot, everywhere, gateway, is_our_veth, pod_mac,
 };
+pub use route_lookup::{RouteAnswer, RouteQuery};
 pub use veth::{PodNamespace, delete_veth, within};
 
 /// A netlink connection to one network namespace.

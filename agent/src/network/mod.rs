@@ -2,14 +2,9 @@
 
 mod veths;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs,
-    net::IpAddr,
-};
+use std::{collections::BTreeSet, fs, net::IpAddr};
 
 use anyhow::{Context, Result};
-use aya::programs::SchedClassifier;
 use podlane_abi::{Addr, Backend, FrontendKey, Hook, IpFamily, Local, wide::StoredAs};
 use podlane_ipam::{EniId, Key};
 use tokio::task::block_in_place;
@@ -17,7 +12,7 @@ use tracing::debug;
 pub use veths::VethOptions;
 
 use crate::{
-    datapath::{self, Attacher, FlowSweeper, FlowTable, HeldPins, Mechanism, NodeMaps},
+    datapath::{self, Attacher, FlowSweeper, FlowTable, HeldPins, Mechanism, NodeMaps, Programs},
     host::{Framing, Host, Link, Route, Rule, Snapshot, loopback_ports, sysctl},
     pod::Pods,
     state::{Uplink, UplinkKind, Wanted},
@@ -35,9 +30,9 @@ pub struct Network {
     uplink_names: Vec<String>,
     /// The families that the programs carry.
     pub families: &'static [IpFamily],
-    /// The addresses that the node's own connections to pods come from, likewise.
+    /// The addresses that the node's own connections to pods come from, as of the last pass.
     node_addresses: Vec<IpAddr>,
-    /// The routes and rules that are not podlane's, likewise.
+    /// The routes and rules that are not podlane's, as of the last pass.
     owners_routing: (Vec<Route>, Vec<Rule>),
     /// The host ports that have a netfilter rule, once this agent has written them.
     loopback_ports: Option<Vec<(FrontendKey, Backend)>>,
@@ -50,13 +45,13 @@ pub struct Configured {
     /// An uplink has just been brought up, and will have its carrier in a moment.
     pub awaits_carrier: bool,
     pub outcome: Result<()>,
-    /// The same for the links that are not podlane's, which pods can do without.
+    /// The outcome for the links that are not podlane's, which pods can do without.
     pub others_outcome: Result<()>,
 }
 
 impl Network {
     pub fn open(
-        programs: BTreeMap<Hook, SchedClassifier>,
+        programs: Programs,
         node_addresses: Vec<IpAddr>,
         sweeper: FlowSweeper,
     ) -> Result<Self> {

@@ -55,6 +55,10 @@ impl Causes {
         self.local.contains_key(&ruling)
     }
 
+    pub fn direction(&self, ruling: Ruling) -> Option<Direction> {
+        self.find(ruling).map(|cause| cause.direction)
+    }
+
     pub fn name(&self, ruling: Ruling) -> String {
         self.find(ruling)
             .map_or("a rule that is no longer in force".to_owned(), ToString::to_string)

@@ -33,8 +33,7 @@ fn node_report() -> Result<NodeReport> {
 pub fn list_sources() -> Result<ProbeSources> {
     let (node, maps) = (node_report()?, Lookups::open()?);
     // Network policy and a pod's own security groups stop probes on purpose.
-    let pods =
-        node.pods.iter().filter(|pod| pod.branch.is_none() && maps.subject(pod.address).is_none());
+    let pods = node.pods.iter().filter(|pod| pod.branch.is_none() && !maps.has_rules(pod.address));
     let candidates: Vec<_> =
         pods.flat_map(|pod| pod.addresses.iter().map(move |&it| (pod, it))).collect();
     let namespaces = namespaces_of(&candidates.iter().map(|it| it.1).collect())?;
@@ -58,7 +57,7 @@ pub fn send_all(probes: &[Probe]) -> Result<Vec<ProbeReply>> {
     let (node, maps) = (node_report()?, Lookups::open()?);
     let namespaces = namespaces_of(&probes.iter().map(|probe| probe.from).collect())?;
     let send = |probe: &Probe| {
-        let mtu = maps.range(probe.target.address()).mtu.min(node.datapath.pod_mtu);
+        let mtu = maps.path_mtu(probe.target.address()).min(node.datapath.pod_mtu);
         let namespace = namespaces.get(&probe.from).context("the pod has gone")?;
         within(namespace.as_fd(), || Ok(send(probe.target, mtu)))
     };

@@ -15,7 +15,6 @@ mod snapshot;
 mod sync;
 mod watches;
 
-pub use backends::shortcut;
 pub use kube_proxy::{Config as KubeProxyConfig, PodNetwork};
 pub use names::{ServiceName, ServiceNames};
 pub use snapshot::Snapshot;

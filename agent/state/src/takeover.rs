@@ -35,7 +35,7 @@ pub enum TakeoverPhase {
 pub struct MapContents {
     /// The maps have the pods' network policy, or it denies nothing.
     pub has_policy: bool,
-    /// The same, for maps that this agent has made.
+    /// The rules of network policy are in the maps that this agent has made.
     pub has_policy_in_new_maps: bool,
     pub has_services: bool,
 }

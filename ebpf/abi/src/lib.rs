@@ -9,6 +9,7 @@
 
 mod address;
 mod flow;
+pub mod maps;
 mod node;
 mod observe;
 mod policy;

@@ -31,7 +31,7 @@ impl Hook {
 }
 
 code! {
-    /// The kind of way that a connection takes. Indexes the `PACKETS` counters.
+    /// The kind of way that a connection takes.
     Path {
         /// Into or out of the kernel's stack, with its addresses unchanged.
         STACK = 0, "stack";
@@ -78,11 +78,11 @@ impl DropReason {
     pub const NONE: Self = Self(0);
 }
 
-/// The length of each counter array. It leaves room for later codes.
-pub const COUNTERS: usize = 64;
+/// How many counters each kind of code has. It leaves room for later codes.
+pub const MOST_CODES: usize = 64;
 
 code! {
-    /// Indexes the `TABLE_EVENTS` counters.
+    /// What can happen in the flow table.
     TableEvent {
         INSERTED = 0, "inserted";
         REMOVED = 1, "removed";
@@ -90,6 +90,21 @@ code! {
         OVERFLOWED = 2, "overflowed";
         /// An unanswered or closed connection gave way to a new one.
         EVICTED = 3, "evicted";
+    }
+}
+
+impl Path {
+    /// The place in `COUNTERS` of the packets that take this path.
+    pub const fn counter(self) -> u32 {
+        self.0 as u32
+    }
+}
+
+impl TableEvent {
+    /// The place of these events in `COUNTERS`.
+    #[allow(clippy::cast_possible_truncation, reason = "it is 64")]
+    pub const fn counter(self) -> u32 {
+        MOST_CODES as u32 + self.0 as u32
     }
 }
 

@@ -118,7 +118,7 @@ impl RemoteGeneration {
         self.0
     }
 
-    /// The same for egress.
+    /// The group that gives a remote pod's address its [`RemoteSets`] for egress.
     pub const fn egress_group(self) -> u32 {
         self.0 | 1
     }

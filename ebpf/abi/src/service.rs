@@ -128,12 +128,3 @@ layout!(
     Affinity = 12
 );
 layout!(FrontendKey<Addr6> = 20, Backend<Addr6> = 20, MemberKey<Addr6> = 24, ClientKey<Addr6> = 20, Affinity<Addr6> = 24);
-
-/// The places in the map `SERVICE_LEASE`. Each has the second until which the agent vouches for
-/// something that kube-proxy may go on changing without it, or 0 if there is no kube-proxy.
-pub mod lease {
-    /// The frontends and their backends.
-    pub const FRONTENDS: u32 = 0;
-    /// The list of the destinations that kube-proxy may rewrite.
-    pub const PROXIED: u32 = 1;
-}

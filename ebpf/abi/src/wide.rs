@@ -81,6 +81,7 @@ macro_rules! with_addresses {
 
 with_addresses! {
     Admission { key; account }
+    Affinity { backend; expires }
     Backend { address; port, reserved }
     ClientKey { address; group }
     Config { node; epoch, timeouts, first_port, last_port, fast_path, services_known, keeps_ports }

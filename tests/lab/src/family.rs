@@ -61,7 +61,7 @@ impl Family {
         }
     }
 
-    /// The same for an IPv4 range, which must be well-formed.
+    /// This family's twin of an IPv4 range, which must be well-formed.
     pub fn twin_range(self, range: &str) -> IpNet {
         let range: IpNet = range.parse().expect("a range is written like 10.0.0.0/16");
         match range.prefix_len() {

@@ -105,19 +105,21 @@ fn add_holders(facts: &mut Facts, lab: &TestLab, pins: &Pins, pod: &Pod) -> Resu
 
 /// Puts each counter's index in its upper half, and sees under which label the metrics show it.
 fn add_counter_indexes(facts: &mut Facts, lab: &TestLab, pins: &Pins) -> Result<()> {
-    const COUNTERS: [(&str, &str); 3] = [
+    const SERIES: [(&str, &str); 3] = [
         ("drops", "podlane_drops_total"),
-        ("packets", "podlane_packets_total"),
-        ("table_events", "podlane_flow_table_events_total"),
+        ("counters", "podlane_packets_total"),
+        ("counters", "podlane_flow_table_events_total"),
     ];
-    for (map, series) in COUNTERS {
+    for map in ["drops", "counters"] {
         let mut counters: PerCpuArray<MapData, u64> = pins.map(map)?;
         for index in 0..counters.len() {
             let mut values = counters.get(&index, 0)?.to_vec();
             values[0] += u64::from(index) << 32;
             counters.set(index, PerCpuValues::try_from(values)?, 0)?;
         }
-        let (_, page) = lab.agent("node1")?.get(9712, "/metrics")?;
+    }
+    let (_, page) = lab.agent("node1")?.get(9712, "/metrics")?;
+    for (map, series) in SERIES {
         for (_, label, value) in metrics::samples(&page).filter(|sample| sample.0 == series) {
             let (_, name) = label.context("a counter has no label")?;
             facts.add(&format!("{map} index of {name}"), value.parse::<u64>()? >> 32);

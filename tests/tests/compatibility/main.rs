@@ -7,6 +7,7 @@ mod cluster;
 mod codes;
 mod commands;
 mod facts;
+mod gathered;
 mod json;
 mod maps;
 mod metrics;

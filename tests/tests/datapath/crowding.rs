@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
-use podlane_abi::DropReason;
+use podlane_abi::{DropReason, State};
 use podlane_tests::packet::{ACK, FIN, syn};
 use podlane_tests::{
     Connection, Echo, Family, INTERNET, Pins, Protocol, Result, Spec, Stream, TestLab, ensure,
@@ -57,9 +57,14 @@ fn a_pod_at_its_share_keeps_its_connections_and_lets_nothing_out_untranslated() 
         let _servers = [&lab.netns("internet")?, &neighbour.netns].map(|at| Echo::start(at, PORT));
         let streams =
             Protocol::BOTH.map(|protocol| Stream::start(&pod.netns, protocol, (INTERNET, PORT)));
-        // The UDP stream counts as answered and lasting once it has gone on for a second.
-        std::thread::sleep(Duration::from_secs(2));
-        let (pins, capture) = (Pins::of(lab, "node1")?, Capture::start(&lab.netns("fabric")?)?);
+        let pins = Pins::of(lab, "node1")?;
+        eventually("the UDP flow to count as a stream", || {
+            ensure!(pins.flows()?.iter().any(|(key, flow)| {
+                pod.ip == IpAddr::from(key.tuple.src) && flow.state == State::STREAM
+            }));
+            Ok(())
+        })?;
+        let capture = Capture::start(&lab.netns("fabric")?)?;
 
         let held: Vec<_> = pod.netns.enter(|| {
             let connect =

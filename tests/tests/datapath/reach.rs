@@ -65,7 +65,7 @@ fn outside_clients_get_their_replies_from_a_pod_on_a_secondary_eni() -> Result<(
             transfer(&lab.netns("node1")?, (address, 8080), 1 << 20)?;
         }
         is_seen_as(&pod.netns, (node, 8080), node)?;
-        assert!(Pins::of(lab, "node1")?.counter("packets", Path::HOST_PORT.0)? > 0);
+        assert!(Pins::of(lab, "node1")?.counter(Path::HOST_PORT.counter())? > 0);
         Ok(())
     })
 }

@@ -4,6 +4,7 @@
 //! same outcome from both. The kernel's own forwarding is therefore the judge.
 
 mod addresses;
+mod explain;
 mod firewall;
 mod helpers;
 mod pair;

@@ -59,8 +59,7 @@ impl Pair {
 
     /// Waits until connections end like this on both nodes, and on the usual paths as usual.
     pub fn expect(&self, changed: &[Expectation]) -> Result<()> {
-        let is_unchanged = |usual: &&Expectation| changed.iter().all(|other| other.0 != usual.0);
-        let all: Vec<_> = changed.iter().chain(UNCHANGED.iter().filter(is_unchanged)).collect();
+        let all = with_unchanged(changed);
         let on_each_site = in_parallel(self.sites(), |site| {
             wait_for(&format!("the outcomes on {}", site.node), NOTICE, || {
                 // The kernel tells a sender of one refused route a second, whatever the namespace's settings.
@@ -90,6 +89,12 @@ impl Pair {
             Ok(())
         })
     }
+}
+
+/// Adds the usual paths that `changed` does not name.
+pub fn with_unchanged(changed: &[Expectation]) -> Vec<&Expectation> {
+    let is_unchanged = |usual: &&Expectation| changed.iter().all(|other| other.0 != usual.0);
+    changed.iter().chain(UNCHANGED.iter().filter(is_unchanged)).collect()
 }
 
 pub fn check(site: &Site, expectations: &[&Expectation]) -> Result<()> {

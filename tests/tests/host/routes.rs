@@ -6,9 +6,9 @@ use podlane_tests::{
 };
 use rustix::net::sockopt;
 
-use crate::pair::{Expectation, NOTICE, Pair, check};
+use crate::pair::{Expectation, NOTICE, Pair, check, with_unchanged};
 use crate::site::{PORT, Site, greeting};
-use crate::tunnel;
+use crate::{explain, tunnel};
 
 #[test]
 fn routes_and_rules_that_refuse_a_destination_bind_pods() -> Result<()> {
@@ -28,7 +28,11 @@ fn routes_and_rules_that_refuse_a_destination_bind_pods() -> Result<()> {
     ];
     for (command, changed) in set_ups {
         let command = |verb| format!("ip {}", command.replace("VERB", verb));
-        pair.compare(&command("add"), changed, &command("delete"))?;
+        pair.sh(&command("add"))?;
+        pair.expect(changed)?;
+        explain::check(&pair, &with_unchanged(changed))?;
+        pair.sh(&command("delete"))?;
+        pair.expect_fast_path()?;
     }
     Ok(())
 }
@@ -48,6 +52,7 @@ const OVER_THE_LINK: [Expectation; 4] = [
 
 fn routes_lead_over_the_link(pair: &Pair) -> Result<()> {
     pair.expect(&OVER_THE_LINK)?;
+    explain::check(pair, &with_unchanged(&OVER_THE_LINK))?;
     for site in pair.sites() {
         transfer(site.netns("client"), (site.ip("guest"), PORT), 1 << 20)?;
         transfer(site.netns("guest"), (site.ip("node"), 8080), 1 << 20)?;
@@ -69,6 +74,7 @@ fn routes_lead_over_the_link(pair: &Pair) -> Result<()> {
         for site in pair.sites() {
             wait_for(apply, NOTICE, || check(site, &[&diverted])).context(site.node)?;
         }
+        explain::check(pair, &[&diverted])?;
         pair.sh(undo)?;
         pair.expect_fast_path()?;
     }

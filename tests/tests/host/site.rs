@@ -72,16 +72,24 @@ impl Site {
         lab.sh(self.node, &format!("{}\n{script}", self.variables))
     }
 
-    /// How a connection ends. `path` is like `client > peer`, or like `peer > node:8080`.
-    pub fn outcome(&self, path: &str, protocol: Protocol) -> String {
+    /// The client's name and the server's address. `path` is like `client > peer`, or like `peer > node:8080`.
+    pub fn ends<'a>(&self, path: &'a str) -> (&'a str, SocketAddr) {
         let (from, to) = path.split_once(" > ").expect("a path has two ends");
         let (host, port) =
             to.split_once(':').map_or((to, PORT), |(host, port)| (host, port.parse().unwrap()));
-        let name = |ip| self.hosts.iter().find(|(_, host)| host.0 == ip).map(|(&name, _)| name);
-        match greeting(self.netns(from), protocol, (self.ip(host), port).into()) {
-            Ok((source, server)) => {
-                format!("{server} saw {}", name(source).map_or(source.to_string(), String::from))
-            }
+        (from, (self.ip(host), port).into())
+    }
+
+    pub fn name_of(&self, address: IpAddr) -> String {
+        let host = self.hosts.iter().find(|(_, host)| host.0 == address);
+        host.map_or(address.to_string(), |(&name, _)| name.to_owned())
+    }
+
+    /// How a connection on a path ends.
+    pub fn outcome(&self, path: &str, protocol: Protocol) -> String {
+        let (client, server) = self.ends(path);
+        match greeting(self.netns(client), protocol, server) {
+            Ok((source, server)) => format!("{server} saw {}", self.name_of(source)),
             Err(error) => failure(&error),
         }
     }

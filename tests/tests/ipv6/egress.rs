@@ -23,7 +23,8 @@ fn egress_address(lab: &TestLab) -> Result<IpAddr> {
     Ok(serde_json::from_value(lab.podlane("node1", &["pods"])?[0]["egress_address"].take())?)
 }
 
-/// R2440: the metadata service sends its tokens with a hop limit of 1, as this server does.
+/// The metadata service sends its tokens with a hop limit of 1, as this server does. No pod may get them.
+/// <https://github.com/aws/containers-roadmap/issues/2440>
 fn answer_arrives(lab: &TestLab, pod: &Pod, to: IpAddr, hops: u8) -> Result<bool> {
     let server = lab.netns("peer")?.enter(|| Ok(UdpSocket::bind((to, 53))?))?;
     match to {
@@ -82,7 +83,8 @@ fn it_can_be_turned_off_with_aws_nodes_variables() -> Result<()> {
     Ok(())
 }
 
-/// V3702. A new pod gets the egress address of one whose namespace lingers.
+/// A new pod gets the egress address of one whose namespace lingers. Under aws-node, it had no route.
+/// <https://github.com/aws/amazon-vpc-cni-k8s/issues/3702>
 #[test]
 fn under_churn_every_pod_reaches_the_internet() -> Result<()> {
     let lab = TestLab::up(nodes(1))?;

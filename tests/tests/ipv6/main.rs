@@ -1,4 +1,4 @@
-//! IPv6 and dual-stack nodes, without Kubernetes. A test that names a report, such as C21819, keeps
+//! IPv6 and dual-stack nodes, without Kubernetes. A test that links to a report keeps
 //! a failure that users of other CNIs have reported from happening here.
 
 mod commands;

@@ -17,7 +17,9 @@ fn await_prefix(lab: &TestLab) -> Result<()> {
     eventually("the prefix", || (prefixes(lab)? > 0).then_some(()).context("there is none"))
 }
 
-/// V3704. A lab of this family grants only the policy that podlane ships for it.
+/// A lab of this family grants only the policy that podlane ships for it. aws-node crashed without
+/// `DescribeSubnets`.
+/// <https://github.com/aws/amazon-vpc-cni-k8s/issues/3704>
 #[test]
 fn the_short_policy_is_enough_and_a_denied_assign_is_named() -> Result<()> {
     let lab = TestLab::up(nodes(1).no_agent())?;
@@ -95,7 +97,9 @@ fn pods_keep_their_addresses_when_the_ledger_is_lost() -> Result<()> {
     Ok(())
 }
 
-/// V1929 and V1935.
+/// aws-node crashed on bare metal and on Xen.
+/// <https://github.com/aws/amazon-vpc-cni-k8s/issues/1929>
+/// <https://github.com/aws/amazon-vpc-cni-k8s/issues/1935>
 #[test]
 fn bare_metal_works_and_what_cannot_have_ipv6_is_refused_by_name() -> Result<()> {
     let old = SubnetSpec { ipv4_only: true, ..SubnetSpec::new("old", "10.0.32.0/19") };
@@ -120,7 +124,8 @@ fn bare_metal_works_and_what_cannot_have_ipv6_is_refused_by_name() -> Result<()>
     Ok(())
 }
 
-/// V2386.
+/// Somebody else's ENI that had only IPv6 crashed aws-node.
+/// <https://github.com/aws/amazon-vpc-cni-k8s/issues/2386>
 #[test]
 fn an_eni_that_has_only_the_other_family_is_left_alone() -> Result<()> {
     let old = SubnetSpec { ipv4_only: true, ..SubnetSpec::new("old", "10.0.32.0/19") };

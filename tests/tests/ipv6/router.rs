@@ -6,7 +6,9 @@ use podlane_tests::{Echo, Protocol, ROUTER_LIFETIME, Result, Stream, TestLab, ev
 
 use crate::{PEER, PORT, nodes};
 
-/// C21819 and C48093.
+/// Under Cilium, turning forwarding on cut the node off, and SNAT dropped its router discovery.
+/// <https://github.com/cilium/cilium/issues/21819>
+/// <https://github.com/cilium/cilium/issues/48093>
 #[test]
 fn the_default_route_outlives_the_agents_start_and_returns_after_a_flush() -> Result<()> {
     let lab = TestLab::up(nodes(1).no_agent())?;

@@ -15,7 +15,8 @@ fn published(name: &str) -> PodSpec {
     PodSpec::from(name).host_port("tcp", HOST_PORT, PORT).host_port("udp", HOST_PORT, PORT)
 }
 
-/// B3878: the first datagram each way has no second try.
+/// Duplicate address detection must not delay a pod, so the first datagram each way has no second try.
+/// <https://github.com/bottlerocket-os/bottlerocket/issues/3878>
 #[test]
 fn a_pod_is_reachable_from_its_first_packet_on_every_path() -> Result<()> {
     for offloads in [true, false] {
@@ -72,7 +73,9 @@ fn a_dual_stack_pod_gets_and_gives_back_both_addresses() -> Result<()> {
     Ok(())
 }
 
-/// C16080. The agent is told nothing of the narrow hop, so the pod learns of it only from the error.
+/// The agent is told nothing of the narrow hop, so the pod learns of it only from the error. Under
+/// Cilium, that never reached a backend.
+/// <https://github.com/cilium/cilium/issues/16080>
 #[test]
 fn packet_too_big_reaches_the_pod_behind_a_host_port() -> Result<()> {
     let lab = TestLab::up(nodes(1).settings("mtu: {paths: {'::/0': 9001}}"))?;

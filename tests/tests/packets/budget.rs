@@ -10,6 +10,8 @@ use crate::node::{object_bytes, program_name};
 
 /// The kernel allows 512 bytes.
 const STACK_BYTES: u32 = 384;
+/// The kernel allows 64.
+const MAPS: usize = 44;
 /// The kernel allows a million.
 const VERIFIED_INSTRUCTIONS: u32 = 500_000;
 
@@ -57,9 +59,9 @@ fn every_program_leaves_room_on_the_stack_and_in_the_verifier() {
         program.load().unwrap();
         let verified = program.info().unwrap().verified_instruction_count().unwrap();
         let maps = program.info().unwrap().map_ids().unwrap().unwrap().len();
-        assert!(maps <= 64, "{name} uses {maps} maps, and Linux 6.1 allows 64");
+        assert!(maps <= MAPS, "{name} uses {maps} maps");
         let stack: u32 = frames.iter().sum();
-        println!("{name}: {stack} bytes of stack {frames:?}, {verified} instructions verified");
+        println!("{name}: {maps} maps, {stack} bytes of stack {frames:?}, {verified} instructions verified");
         (stack, verified)
     });
     for (stack, verified) in costs.collect::<Vec<_>>() {

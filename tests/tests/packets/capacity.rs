@@ -22,7 +22,7 @@ fn established_connections_go_on_while_new_nat_is_refused_and_counted() {
     let mut node = Node::new();
     let (pod, server) = establish(&mut node);
     fill(&mut node, 0);
-    let overflows = node.counter("TABLE_EVENTS", TableEvent::OVERFLOWED.0);
+    let overflows = node.counter("COUNTERS", TableEvent::OVERFLOWED.counter());
     for first in openers((B, 1), (INTERNET, 443)) {
         // UDP is left to the stack once the table has overflowed, and is refused on its way out.
         if node.send(FROM_B, &first).fate != Dropped(DropReason::TABLE_FULL) {
@@ -30,7 +30,7 @@ fn established_connections_go_on_while_new_nat_is_refused_and_counted() {
         }
         node.drops(TO_ENI, &first, DropReason::TABLE_FULL);
     }
-    assert!(node.counter("TABLE_EVENTS", TableEvent::OVERFLOWED.0) >= overflows + 6);
+    assert!(node.counter("COUNTERS", TableEvent::OVERFLOWED.counter()) >= overflows + 6);
     assert_eq!(node.masquerades(FROM_A, &pod).src, server.dst);
     assert_eq!(node.send(FROM_ENI, &server).fate, Into(A));
 }

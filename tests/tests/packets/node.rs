@@ -14,7 +14,8 @@ use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
 use aya::{Ebpf, EbpfLoader, Pod};
 use podlane_abi::wide::{Config, Eni, Flow, FlowKey, StoredAs};
 use podlane_abi::{
-    CURRENT_TABLE, DropReason, Holder, Hook, Local, NO_ENI, PolicySwitch, Range, State, Usage, mark,
+    CURRENT_TABLE, DropReason, Holder, Hook, Local, NO_ENI, PolicySwitch, Range, State, Usage,
+    maps::scalar, mark,
 };
 use podlane_tests::{Run, bin_dir, ipv4, object_offset_for, tools};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -28,7 +29,7 @@ pub const fn ip(a: u8, b: u8, c: u8, d: u8) -> IpAddr {
     FAMILY.twin(ipv4(a, b, c, d))
 }
 
-/// The same for a range.
+/// This family's twin of an IPv4 range.
 pub fn range(range: &str) -> String {
     FAMILY.twin_range(range).to_string()
 }
@@ -135,7 +136,7 @@ struct Loaded {
 static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(|| Mutex::new(load().unwrap()));
 
 pub fn program_name(hook: Hook) -> String {
-    format!("podlane_{}", hook.name().replace('-', "_"))
+    format!("podlane_{}{}", hook.name().replace('-', "_"), FAMILY.pick("", "6"))
 }
 
 /// The agent's binary, from its eBPF object on.
@@ -144,16 +145,10 @@ pub fn object_bytes() -> anyhow::Result<Vec<u8>> {
     Ok(binary[object_offset_for(FAMILY, &binary)?..].to_vec())
 }
 
-/// The name of this family's instance of a map.
-fn own(map: &str) -> String {
-    let is_shared = ["EARLIER_PORTS", "EXHAUSTED"].contains(&map);
-    format!("{map}{}", if is_shared { "" } else { FAMILY.pick("", "6") })
-}
-
 fn load() -> anyhow::Result<Loaded> {
     let mut loader = EbpfLoader::new();
-    let sized = ["FLOWS", "FRONTENDS", "BACKENDS", "MEMBERS", "AFFINITY", "ADMITTED"].map(own);
-    for name in &sized {
+    let sized = ["FLOWS", "FRONTENDS", "BACKENDS", "MEMBERS", "AFFINITY", "ADMITTED"];
+    for name in sized {
         loader.map_max_entries(name, ENTRIES);
     }
     let mut object = loader.btf(None).load(&object_bytes()?)?;
@@ -162,10 +157,9 @@ fn load() -> anyhow::Result<Loaded> {
             object.program_mut(&program_name(hook)).unwrap().try_into()?;
         program.load()?;
     }
-    let mut slots: ArrayOfMaps<_, MapData> =
-        object.take_map(&own("FLOW_TABLES")).unwrap().try_into()?;
+    let mut slots: ArrayOfMaps<_, MapData> = object.take_map("FLOW_TABLES").unwrap().try_into()?;
     let flows: HashMap<_, Stored<FlowKey>, Stored<Flow>> =
-        object.map(&own("FLOWS")).unwrap().try_into()?;
+        object.map("FLOWS").unwrap().try_into()?;
     slots.set(CURRENT_TABLE, flows.map(), 0)?;
     // The kernel empties an array of maps only when the array itself goes, and the programs hold it.
     drop(slots);
@@ -215,9 +209,7 @@ impl Node {
         while self.map::<Queue<_, podlane_abi::Admission<Addr>>>("ADMITTED").pop(0).is_ok() {}
         self.store("USAGE", 0, Usage { capacity: (ENTRIES / 2).cast_signed(), ..Usage::default() });
         self.store("POLICY", 0, PolicySwitch::default());
-        self.set_trunk(0);
-        self.store("UNRECORDED", 0, 0_u32);
-        (0..2).for_each(|place| self.store("SERVICE_LEASE", place, 0_u32));
+        (0..=scalar::TRUNK).for_each(|place| self.store("SCALARS", place, 0_u32));
         self.configure(|config| {
             let (first_port, last_port) = PORTS.into_inner();
             let (node, timeouts) = (NODE, TIMEOUTS);
@@ -245,13 +237,10 @@ impl Node {
 
     /// With 0, the node has no trunk, and so no pod's security groups are strict.
     pub fn set_trunk(&mut self, link: u32) {
-        let [a, b, c, d] = link.to_ne_bytes();
-        self.map::<Array<_, [u8; 8]>>("BRANCH_MACS").set(0, [a, b, c, d, 0, 0, 0, 0], 0).unwrap();
+        self.store("SCALARS", scalar::TRUNK, link);
     }
 
     pub fn map<'a, T: TryFrom<&'a mut Map, Error = MapError>>(&'a mut self, name: &str) -> T {
-        let own = own(name);
-        let name = if self.0.object.map(&own).is_some() { &own } else { name };
         self.0.object.map_mut(name).unwrap().try_into().unwrap()
     }
 
@@ -268,9 +257,8 @@ impl Node {
         let typed: Clear = match name {
             "FLOWS" => clear::<abi::FlowKey<Addr>, abi::Flow<Addr>>,
             "DATAGRAMS" => clear::<abi::DatagramKey<Addr>, abi::Datagram<Addr>>,
-            "EARLIER_PORTS" => clear::<u64, u16>,
-            "EXHAUSTED" => clear::<u64, u32>,
-            "EXCHANGES" => clear::<abi::FlowKey<Addr>, u32>,
+            "EARLIER_PORTS" => clear::<abi::Tuple<Addr>, u16>,
+            "EXHAUSTED" | "EXCHANGES" => clear::<abi::FlowKey<Addr>, u32>,
             "ACCOUNTS" => clear::<abi::Account, i32>,
             "LOCALS" => clear::<Addr, Local>,
             "HOST_PORTS" => clear::<abi::FrontendKey<Addr>, abi::Backend<Addr>>,
@@ -378,8 +366,8 @@ impl Node {
         }
     }
 
-    pub fn counter(&mut self, map: &str, index: u8) -> u64 {
-        self.map::<PerCpuArray<_, u64>>(map).get(&index.into(), 0).unwrap().iter().sum()
+    pub fn counter(&mut self, map: &str, place: u32) -> u64 {
+        self.map::<PerCpuArray<_, u64>>(map).get(&place, 0).unwrap().iter().sum()
     }
 
     pub fn program(&self, hook: Hook) -> &SchedClassifier {
@@ -421,7 +409,7 @@ impl Node {
     /// The reason whose counter has moved since the last packet.
     fn new_drop(&mut self) -> Option<DropReason> {
         let now: Vec<_> =
-            DropReason::ALL.iter().map(|reason| self.counter("DROPS", reason.0)).collect();
+            DropReason::ALL.iter().map(|reason| self.counter("DROPS", reason.0.into())).collect();
         let before = std::mem::replace(&mut self.0.drops, now.clone());
         assert!(
             now.iter().sum::<u64>() <= before.iter().sum::<u64>() + 1,

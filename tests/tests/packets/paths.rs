@@ -8,12 +8,12 @@ use podlane_tests::packet::*;
 #[test]
 fn pods_on_one_node_are_joined_directly() {
     let mut node = Node::new();
-    let before = node.counter("PACKETS", Path::LOCAL_POD.0);
+    let before = node.counter("COUNTERS", Path::LOCAL_POD.counter());
     for first in openers((A, 1234), (B, 80)) {
         node.carries(FROM_A, &first, Into(B));
         node.carries(FROM_B, &first.reply(), Into(A));
     }
-    assert_eq!(node.counter("PACKETS", Path::LOCAL_POD.0) - before, 6);
+    assert_eq!(node.counter("COUNTERS", Path::LOCAL_POD.counter()) - before, 6);
 }
 
 #[test]

@@ -33,11 +33,11 @@ fn a_pods_unanswered_flows_give_way_and_nobody_elses_do() {
     let mut node = Node::new();
     let (_, server) = establish(&mut node);
     let question = node.masquerades(FROM_B, &udp((B, 1), (INTERNET, 53)));
-    let evicted = node.counter("TABLE_EVENTS", TableEvent::EVICTED.0);
+    let evicted = node.counter("COUNTERS", TableEvent::EVICTED.counter());
     for port in 1..=1000 {
         node.masquerades(FROM_A, &udp((A, 1), (INTERNET, port)));
     }
-    let evicted = node.counter("TABLE_EVENTS", TableEvent::EVICTED.0) - evicted;
+    let evicted = node.counter("COUNTERS", TableEvent::EVICTED.counter()) - evicted;
     assert!(evicted >= u64::from(1000 - CONNECTIONS), "{evicted} gave way");
     assert_that_b_has_room(&mut node);
     assert_eq!(node.send(FROM_ENI, &server).fate, Into(A));

@@ -1,6 +1,6 @@
 //! `ClusterIP`s that podlane translates beside kube-proxy.
 
-use podlane_abi::{Frontend, Holder, lease};
+use podlane_abi::{Frontend, Holder, maps::scalar};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::node::{Fate::*, *};
@@ -13,13 +13,13 @@ const BACKEND: End = (REMOTE, 8080);
 fn node_with_lease(seconds_left: i64) -> Node {
     let mut node = Node::new();
     node.serve(WEB, &[BACKEND], flagged(Frontend::SHORTCUT));
-    set_lease(&mut node, lease::FRONTENDS, seconds_left);
+    set_lease(&mut node, scalar::FRONTENDS_LEASE, seconds_left);
     node
 }
 
 fn set_lease(node: &mut Node, place: u32, seconds_left: i64) {
     let until = (clock_gettime(ClockId::Monotonic).tv_sec + seconds_left).max(1);
-    node.store("SERVICE_LEASE", place, u32::try_from(until).unwrap());
+    node.store("SCALARS", place, u32::try_from(until).unwrap());
     node.configure(|_| ());
 }
 
@@ -44,7 +44,7 @@ fn without_the_agent_new_connections_go_to_kube_proxy_and_open_ones_stay() {
     node.send(FROM_A, &first);
     node.send(FROM_ENI, &first.to(BACKEND).reply());
     node.send(FROM_A, &first.reply().reply());
-    set_lease(&mut node, lease::FRONTENDS, -2);
+    set_lease(&mut node, scalar::FRONTENDS_LEASE, -2);
     for open in [first.reply().reply(), datagram.clone()] {
         node.send(FROM_A, &open).is(Out, &open.to(BACKEND).hop());
     }
@@ -58,7 +58,7 @@ fn a_flow_that_kube_proxy_has_stays_with_it_when_the_shortcut_opens() {
     let mut node = node_with_lease(-2);
     let datagram = udp((A, 1), WEB);
     node.carries(FROM_A, &datagram, Passed);
-    set_lease(&mut node, lease::FRONTENDS, 600);
+    set_lease(&mut node, scalar::FRONTENDS_LEASE, 600);
     node.carries(FROM_A, &datagram, Passed);
     node.carries(FROM_A, &syn((A, 1), WEB).flags(ACK), Passed);
 }
@@ -66,10 +66,10 @@ fn a_flow_that_kube_proxy_has_stays_with_it_when_the_shortcut_opens() {
 #[test]
 fn without_the_agent_any_destination_may_be_a_new_service() {
     let mut node = Node::new();
-    set_lease(&mut node, lease::PROXIED, 600);
+    set_lease(&mut node, scalar::PROXIED_LEASE, 600);
     let open = syn((A, 1), BACKEND);
     node.send(FROM_A, &open).is(Out, &open.hop());
-    set_lease(&mut node, lease::PROXIED, -2);
+    set_lease(&mut node, scalar::PROXIED_LEASE, -2);
     node.carries(FROM_A, &open.from((A, 2)), Passed);
     node.send(FROM_A, &open.flags(ACK)).is(Out, &open.flags(ACK).hop());
 }

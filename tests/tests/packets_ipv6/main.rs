@@ -4,6 +4,7 @@
 
 mod discovery;
 mod extensions;
+mod tail_call;
 
 #[path = "../packets/budget.rs"]
 mod budget;

@@ -8,7 +8,10 @@ use serde_json::json;
 
 use crate::site::{add_group, in_group, pod_object};
 
-/// 1202 and 3094: a full node does not ask, and a t3 uses all its ENIs. 2792: the trunk gets no prefix.
+/// aws-node asked for a trunk on a full node, kept a slot for one on a t3, and gave it pods' prefixes.
+/// <https://github.com/aws/amazon-vpc-cni-k8s/issues/1202>
+/// <https://github.com/aws/amazon-vpc-cni-k8s/issues/3094>
+/// <https://github.com/aws/amazon-vpc-cni-k8s/issues/2792>
 #[test]
 fn a_trunk_is_asked_for_where_it_can_attach_and_probes_need_the_groups_consent() -> Result<()> {
     let nodes = [

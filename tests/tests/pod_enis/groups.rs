@@ -75,8 +75,10 @@ fn table(
     })
 }
 
-/// 1260 and 1269: the node's connections, which its probes are, work with early demux on.
-/// 1384 and 2797: a call to node-local DNS is dropped by name.
+/// The node's connections, which its probes are, work with early demux on. Under aws-node they failed.
+/// <https://github.com/aws/amazon-vpc-cni-k8s/issues/1260>
+/// A call to node-local DNS is dropped by name, where aws-node loses it in silence.
+/// <https://github.com/aws/amazon-vpc-cni-k8s/issues/1384>
 pub fn in_strict_mode_they_apply_on_every_path(site: &Site) -> Result<()> {
     let (lab, (db, _servers)) = (&site.lab, start_db(site)?);
     add_group(lab, "app", &[format!("db:{FOR_VPC}")])?;

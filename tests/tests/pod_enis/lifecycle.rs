@@ -17,7 +17,8 @@ fn vlan_of(site: &Site, address: std::net::IpAddr) -> Result<u8> {
         .context("it is no branch's")
 }
 
-/// 3018.
+/// Pods can be scheduled while no branch is free.
+/// <https://github.com/aws/amazon-vpc-cni-k8s/issues/3018>
 pub fn an_add_waits_for_its_annotation_and_then_names_the_cause(site: &Site) -> Result<()> {
     site.await_output("status", &["Trunk", "security groups are strict"])?;
     site.lab.fault(Fault::StallController)?;
@@ -35,7 +36,8 @@ pub fn an_add_waits_for_its_annotation_and_then_names_the_cause(site: &Site) -> 
     site.delete(&["late"])
 }
 
-/// 1374, 1375 and 1644.
+/// Under aws-node, a pod that was created again under its name met the rules of the last.
+/// <https://github.com/aws/amazon-vpc-cni-k8s/issues/1374>
 pub fn a_late_del_does_not_harm_the_next_holder_of_its_vlan(site: &Site) -> Result<()> {
     let (lab, peer) = (&site.lab, site.lab.netns("peer")?);
     let first = site.start("node1", "again", &in_group("db"))?;

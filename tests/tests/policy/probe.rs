@@ -15,7 +15,8 @@ use crate::site::{Member, PORTS, Site};
 
 /// How long the allowed connections may take, once the nodes have their rules.
 const ANSWER_WAIT: Duration = Duration::from_secs(20);
-/// The same until then. Each attempt gets twice the time of the last, within these bounds.
+/// How long a connection may take before the table has settled.
+/// Each attempt gets twice the time of the last, within these bounds.
 const SETTLING_WAIT: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(4)];
 /// How many times in a row verdicts must be right after they first were.
 const HOLDS: usize = 2;

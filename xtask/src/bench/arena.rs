@@ -19,7 +19,7 @@ use super::report::{IPTABLES, NFTABLES, ONE_SERVICE, PODLANE, VETH};
 pub const PORT: u16 = 7000;
 /// podlane with `services.mode: ebpf`.
 pub const EBPF_NODE: &str = "ebpf";
-/// The same, with an agent that is stopped while there is only one Service to measure.
+/// A node whose agent is stopped while there is only one Service to measure.
 const SINGLE_NODE: &str = "single";
 /// podlane on an instance with room for 700 pods.
 pub const LARGE_NODE: &str = "large";

@@ -78,13 +78,10 @@ pub fn measure(arena: &Arena, report: &mut Report) -> Result<()> {
     let (few, many, cold, full) = lab.netns(node)?.enter(|| {
         probe::pin(probe::cpu()?)?;
         let few = sender.sample((0..10).cycle(), 250)?;
-        let before = pins.counter("table_events", TableEvent::OVERFLOWED.0)?;
+        let before = pins.counter(TableEvent::OVERFLOWED.counter())?;
         let room = FLOWS - u32::try_from(pins.flows()?.len() / 2)?;
         (0..room).try_for_each(|flow| sender.send(flow, 1).map(drop))?;
-        ensure!(
-            pins.counter("table_events", TableEvent::OVERFLOWED.0)? == before,
-            "the table overflowed"
-        );
+        ensure!(pins.counter(TableEvent::OVERFLOWED.counter())? == before, "the table overflowed");
         let cold = sender.sample(scattered().filter(|&flow| flow < room), 1)?;
         Ok((
             few,

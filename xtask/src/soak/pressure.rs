@@ -60,7 +60,7 @@ pub fn connect_without_agent(lab: &Lab, duration: Duration) -> Result<()> {
         Ok(made)
     })?;
     let refused = pins.drops(DropReason::TABLE_FULL)?;
-    let evicted = pins.counter("table_events", TableEvent::EVICTED.0)?;
+    let evicted = pins.counter(TableEvent::EVICTED.counter())?;
     println!(
         "With no agent: {made} connections. In all, {evicted} flows gave way and {refused} were refused"
     );

@@ -137,11 +137,11 @@ impl Runner<'_> {
         let selections = [
             (
                 tools::cargo(),
-                "--workspace --exclude podlane --exclude kubectl-podlane --exclude podlane-messages --exclude podlane-state --exclude podlane-ebpf --exclude podlane-tests",
+                "--workspace --exclude podlane --exclude podlane-cloud --exclude kubectl-podlane --exclude podlane-messages --exclude podlane-state --exclude podlane-ebpf --exclude podlane-tests",
             ),
             (
                 tools::for_product(tools::cargo()),
-                "--package podlane --package kubectl-podlane --package podlane-messages --package podlane-state --profile=quick",
+                "--package podlane --package podlane-cloud --package kubectl-podlane --package podlane-messages --package podlane-state --profile=quick",
             ),
         ];
         let outcomes = selections.map(|(mut cargo, selection)| {

@@ -9,7 +9,7 @@ use crate::{
 
 /// The most entries that the sets of one namespace's remote pods may have.
 pub const MAX_REMOTE_NAMESPACE_ENTRIES: usize = 25_000;
-/// The same for all remote pods. While an agent replaces them, the maps hold twice as many.
+/// The most entries that the rules of all remote pods may take. While an agent replaces them, the maps hold twice as many.
 pub const MAX_REMOTE_ENTRIES: usize = 200_000;
 /// In the middle of an update, old and new sets together may have so many times as much.
 const TRANSITION: usize = 2;

@@ -11,7 +11,7 @@ use super::known;
 pub enum Ruleset {
     /// The chains that forwarded packets can reach, apart from the known ones.
     Chains(Vec<Chain>),
-    /// The same, on a node that also has IPsec policies.
+    /// The chains of a node that also has IPsec policies.
     WithIpsec(Vec<Chain>),
     Unreadable(String),
 }
@@ -71,7 +71,7 @@ pub enum Condition {
     Address(IpNet),
     /// It comes from, or goes to, the link with this name.
     Link(String),
-    /// The same for any link whose name begins so.
+    /// The packet is on any link whose name begins with this.
     LinkPrefix(String),
     Family(IpFamily),
 }

@@ -1,6 +1,6 @@
 //! Network policy: the real compiler fills the maps, and the real programs judge the packets.
 
-mod detour;
+mod hairpin;
 mod limits;
 mod paths;
 pub mod random;

@@ -234,7 +234,7 @@ impl<'a> World<'a> {
         others.into_iter().flat_map(|other| self.probes(pairs, other, false)).collect()
     }
 
-    /// The same for new pods, among themselves and with the residents.
+    /// The forbidden connections of new pods, among themselves and with the residents.
     pub fn forbidden_with<'p>(&'p self, new: &'p [Workload<'p>], phase: Phase) -> Vec<Probe<'p>> {
         let old = &self.residents;
         self.forbidden(&[pairs(new, old), pairs(new, new), pairs(old, new)].concat(), phase)

@@ -4,14 +4,14 @@ use aws_sdk_ec2::types::NetworkInterfaceAttachmentChanges;
 use podlane_ipam::{
     Amount, Api, EniView, Failure, Housekeeping, Instance, NewEni, PrefixCall, TrackingTimeouts,
 };
+use podlane_settings::IpFamilies;
 
 use super::{Cloud, convert::filter};
-use crate::settings::IpFamilies;
 
 /// Assign and unassign have no dry run. They are probed with this address, which is reserved for
 /// documentation and so is in no subnet: a caller who is allowed gets a parameter error.
 const NOBODYS_ADDRESS: &str = "198.51.100.1";
-/// The same for IPv6, from the range for packets that are to be discarded.
+/// The IPv6 calls are probed with this address, from the range for packets that are to be discarded.
 const NOBODYS_IPV6_ADDRESS: &str = "100::1";
 
 /// What IAM says to one action.

@@ -85,7 +85,7 @@ impl Cloud {
         self.enis_with_ranges(instance, |_| true).await
     }
 
-    /// The same, but only the chosen ENIs get their subnet's range. Learning one can take a call that
+    /// Describes the ENIs, of which only the chosen get their subnet's range. Learning one can take a call that
     /// the IAM policy for IPv6 does not allow.
     pub async fn enis_with_ranges(
         &self,

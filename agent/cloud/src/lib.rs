@@ -1,4 +1,4 @@
-//! EC2 and IMDS. No type of the AWS SDK leaves this module.
+//! EC2 and IMDS. No type of the AWS SDK leaves this crate.
 //!
 //! The SDK's retries are off. Whether a call may be repeated, and when, is the planner's decision.
 
@@ -28,9 +28,8 @@ use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
 use ipnet::Ipv4Net;
 use podlane_ipam::{Api, Cause, Failure, SubnetId};
 pub use podlane_messages::report::Counts;
+use podlane_settings::Environment;
 pub use probe::{Permission, Verdict};
-
-use crate::settings::Environment;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Short enough for an ADD to outlast one call that hangs.

@@ -1,0 +1,12 @@
+//! `podlane predict`: this node's part of `kubectl podlane explain`.
+
+use std::io;
+
+use anyhow::Result;
+
+use super::output;
+
+pub async fn run() -> Result<()> {
+    let packets = serde_json::from_reader(io::stdin().lock())?;
+    output::print(&serde_json::to_string(&crate::predict::predict(packets).await?)?)
+}

@@ -1,0 +1,185 @@
+//! Asks the real programs what they would do with the first packet of a connection.
+//!
+//! It loads a copy of them, which is attached nowhere and is given packets by the kernel's test-run. The
+//! copy reads the node's maps, and has its own of every map that programs write. So nothing is sent, and
+//! the node records nothing.
+
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    net::IpAddr,
+};
+
+use anyhow::{Context, Result, bail};
+use aya::{
+    Ebpf,
+    maps::{Array, ArrayOfMaps, Map, MapData},
+    programs::{TestRun, TestRunOptions},
+};
+use etherparse::PacketBuilder;
+use podlane_abi::{
+    CURRENT_TABLE, DenialCause, Hook, IpFamily, protocol,
+    wide::{Affinity, ClientKey, Denial, Flow, FlowKey, TraceEvent, Tuple},
+};
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+
+use super::{
+    TraceRing, TraceSwitch,
+    maps::{self, Contents, MapSpec, Scalars},
+    objects,
+    table::Table,
+};
+
+/// The size of the copy's own tables. They are emptied after each packet.
+const ENTRIES: u32 = 1024;
+const TC_ACT_SHOT: u32 = 2;
+const TC_ACT_REDIRECT: u32 = 7;
+
+/// A TCP SYN or a UDP datagram at one of a link's hooks.
+#[derive(Clone, Copy)]
+pub struct Probe {
+    pub hook: Hook,
+    pub link: u32,
+    /// The link by which it reached the node, or 0 if it is the node's own.
+    pub ingress_link: u32,
+    pub mark: u32,
+    pub tuple: Tuple,
+    pub protocol: u8,
+}
+
+/// What a program has done with a [`Probe`].
+#[derive(Clone, Copy)]
+pub struct Handling {
+    /// Absent if the packet was none of the program's business.
+    pub event: Option<TraceEvent>,
+    /// The rule that denies the connection, or would outside an audit.
+    pub denial: Option<DenialCause>,
+    pub is_dropped: bool,
+    pub is_redirected: bool,
+    pub mark: u32,
+}
+
+pub struct DryRun(BTreeMap<IpFamily, ProgramsCopy>);
+
+impl DryRun {
+    /// Keeps the calling thread on its CPU, where one program leaves a note for the next.
+    pub fn new() -> Result<Self> {
+        let mut cpu = CpuSet::new();
+        cpu.set(sched_getcpu());
+        sched_setaffinity(None, &cpu).context("cannot stay on one CPU")?;
+        Ok(Self(BTreeMap::new()))
+    }
+
+    /// `earlier` is the same packet at the hook by which it has entered the stack.
+    pub fn run(&mut self, earlier: Option<Probe>, probe: Probe) -> Result<Handling> {
+        let family = IpFamily::of(probe.tuple.src);
+        let copy = match self.0.entry(family) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(ProgramsCopy::load(family)?),
+        };
+        // The first program's note lasts a second, and the verifier may take longer.
+        objects::verified(&mut copy.object, probe.hook, family)?;
+        earlier.map(|earlier| copy.run(earlier)).transpose()?;
+        copy.run(probe)
+    }
+}
+
+/// One family's programs, and those of their own maps that are read or emptied.
+struct ProgramsCopy {
+    family: IpFamily,
+    object: Ebpf,
+    trace: TraceRing,
+    flows: Table<FlowKey, Flow>,
+    affinity: Table<ClientKey, Affinity>,
+    denials: Table<FlowKey, Denial>,
+    /// A program can be loaded only while its maps are open.
+    _open: (Array<MapData, u32>, ArrayOfMaps<MapData, MapData>, TraceSwitch),
+}
+
+impl ProgramsCopy {
+    fn load(family: IpFamily) -> Result<Self> {
+        anyhow::ensure!(maps::families().contains(&family), "the node does not carry {family}");
+        let mut loader = objects::loader();
+        let is_read = |map: &&MapSpec| {
+            map.contents == Contents::Input
+                && ![maps::TRACE_FILTER, maps::IPV6_PROGRAMS].contains(map)
+        };
+        for &map in maps::ALL.iter().filter(is_read) {
+            // aya would make a map that is not pinned.
+            maps::open_pin(&maps::pin_of(map, family))?;
+            loader.map_pin_path(map.name, maps::pin_of(map, family));
+        }
+        loader
+            .map_max_entries(maps::FLOWS.name, ENTRIES)
+            .map_max_entries(maps::AFFINITY.name, ENTRIES);
+        let mut object = loader.load(objects::bytes_of(family)).context("cannot create maps")?;
+        let mut take = |map: MapSpec| object.take_map(map.name).context("the object lacks a map");
+
+        let mut scalars: Array<MapData, u32> = take(maps::SCALARS)?.try_into()?;
+        let nodes_scalars = Scalars::open()?;
+        for place in 0..scalars.len() {
+            scalars.set(place, nodes_scalars.get(place)?, 0)?;
+        }
+        let mut tables: ArrayOfMaps<MapData, MapData> = take(maps::FLOW_TABLES)?.try_into()?;
+        let Map::HashMap(flows) = take(maps::FLOWS)? else { bail!("the object has no flow table") };
+        tables.set(CURRENT_TABLE, &flows, 0)?;
+        let mut trace_switch = TraceSwitch::of(family, take(maps::TRACE_FILTER)?)?;
+        trace_switch.set(&[], u32::MAX)?;
+        Ok(Self {
+            family,
+            trace: TraceRing::of(family, take(maps::TRACE)?)?,
+            flows: Table::of_hashes(vec![(family, Map::HashMap(flows))])?,
+            affinity: Table::of_hashes(vec![(family, take(maps::AFFINITY)?)])?,
+            denials: Table::of_hashes(vec![(family, take(maps::DENIALS)?)])?,
+            _open: (scalars, tables, trace_switch),
+            object,
+        })
+    }
+
+    fn run(&mut self, probe: Probe) -> Result<Handling> {
+        // The places of these fields in `struct __sk_buff`.
+        const MARK: usize = 8;
+        const INGRESS_IFINDEX: usize = 36;
+        const IFINDEX: usize = 40;
+        let (mut context, mut context_after) = ([0; 192], [0; 192]);
+        for (at, value) in
+            [(MARK, probe.mark), (INGRESS_IFINDEX, probe.ingress_link), (IFINDEX, probe.link)]
+        {
+            context[at..at + 4].copy_from_slice(&value.to_ne_bytes());
+        }
+        let frame = frame(&probe)?;
+        let options = TestRunOptions {
+            data_in: Some(&frame),
+            ctx_in: Some(&context),
+            ctx_out: Some(&mut context_after),
+            ..TestRunOptions::new()
+        };
+        let program = objects::verified(&mut self.object, probe.hook, self.family)?;
+        let action = program.test_run(options).context("cannot run the program")?.return_value;
+        self.flows.take_all()?;
+        self.affinity.take_all()?;
+        Ok(Handling {
+            event: self.trace.take(),
+            denial: self.denials.take_all()?.into_values().next().map(|denial| denial.cause),
+            is_dropped: action == TC_ACT_SHOT,
+            is_redirected: action == TC_ACT_REDIRECT,
+            mark: u32::from_ne_bytes(context_after[MARK..MARK + 4].try_into()?),
+        })
+    }
+}
+
+fn frame(&Probe { tuple, protocol, .. }: &Probe) -> Result<Vec<u8>> {
+    const TTL: u8 = 64;
+    let ethernet = PacketBuilder::ethernet2([2; 6], [0; 6]);
+    let ip = match (tuple.src, tuple.dst) {
+        (IpAddr::V4(src), IpAddr::V4(dst)) => ethernet.ipv4(src.octets(), dst.octets(), TTL),
+        (IpAddr::V6(src), IpAddr::V6(dst)) => ethernet.ipv6(src.octets(), dst.octets(), TTL),
+        (src, dst) => bail!("{src} and {dst} are of different IP families"),
+    };
+    let mut frame = Vec::new();
+    if protocol == protocol::TCP {
+        ip.tcp(tuple.src_port, tuple.dst_port, 0, u16::MAX).syn().write(&mut frame, &[])?;
+    } else {
+        ip.udp(tuple.src_port, tuple.dst_port).write(&mut frame, &[])?;
+    }
+    Ok(frame)
+}

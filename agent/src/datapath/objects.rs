@@ -1,0 +1,74 @@
+//! The eBPF objects that the agent embeds, one for each IP family, and the programs in them.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use aya::{Ebpf, EbpfLoader, VerifierLogLevel, programs::SchedClassifier, util::KernelVersion};
+use podlane_abi::{Hook, IpFamily};
+
+use crate::digest::sha1_hex;
+
+pub fn bytes_of(family: IpFamily) -> &'static [u8] {
+    static IPV4: &[u8] = aya::include_bytes_aligned!(env!("PODLANE_EBPF_IPV4"));
+    static IPV6: &[u8] = aya::include_bytes_aligned!(env!("PODLANE_EBPF_IPV6"));
+    family.pick(IPV4, IPV6)
+}
+
+/// Names the programs that this release runs for these families.
+pub fn digest(families: &[IpFamily]) -> String {
+    let digests: Vec<_> = families.iter().map(|&family| sha1_hex(bytes_of(family))).collect();
+    digests.join("-")
+}
+
+pub fn check_kernel(running: KernelVersion) -> Result<()> {
+    ensure!(
+        running >= KernelVersion::new(6, 1, 0),
+        "podlane needs Linux 6.1 or later, and this node runs {running}"
+    );
+    Ok(())
+}
+
+pub fn loader<'a>() -> EbpfLoader<'a> {
+    let mut loader = EbpfLoader::new();
+    // The programs read no kernel type, and the kernel's BTF takes tens of megabytes.
+    loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG);
+    loader
+}
+
+pub fn program_name(hook: Hook, family: IpFamily) -> String {
+    format!("podlane_{}{}", hook.name().replace('-', "_"), family.map_suffix())
+}
+
+/// Returns a hook's program. The verifier judges it first, unless it has already.
+pub fn verified(object: &mut Ebpf, hook: Hook, family: IpFamily) -> Result<&mut SchedClassifier> {
+    let name = program_name(hook, family);
+    let program: &mut SchedClassifier =
+        object.program_mut(&name).context("the object lacks a program")?.try_into()?;
+    if program.fd().is_err() {
+        program.load().map_err(|error| {
+            // The verifier's log has thousands of lines, and ends with its reason.
+            let text = format!("{:#}", anyhow!(error));
+            let tail: Vec<_> = text.lines().rev().take(40).collect();
+            let tail: Vec<_> = tail.into_iter().rev().collect();
+            anyhow!("the kernel refused the program {name}: {}", tail.join("\n"))
+        })?;
+    }
+    Ok(program)
+}
+
+pub fn verify_all(object: &mut Ebpf, family: IpFamily) -> Result<()> {
+    Hook::ALL.iter().try_for_each(|&hook| verified(object, hook, family).map(drop))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_kernel_is_named_in_the_refusal() {
+        let error = check_kernel(KernelVersion::new(5, 15, 9)).unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            "podlane needs Linux 6.1 or later, and this node runs 5.15.9"
+        );
+        assert!(check_kernel(KernelVersion::new(6, 1, 0)).is_ok());
+    }
+}

@@ -1,0 +1,83 @@
+//! Finds out what the node would do with the first packet of a connection, without sending it.
+//!
+//! [`trip`] asks the real programs and the kernel's routes. Only kube-proxy cannot be asked, so
+//! [`kube_proxy`] stands in for it. [`passage`] and [`policy`] put the answers into words.
+
+mod kube_proxy;
+mod node;
+mod passage;
+mod policy;
+mod trip;
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use podlane_abi::IpFamily;
+use podlane_messages::predictions::{End, Packet, Passage, Prediction, Step};
+
+use self::{node::NodeFacts, trip::Tracer};
+use crate::{cloud::Cloud, query, settings::Environment};
+
+pub async fn predict(packets: Vec<Packet>) -> Result<Prediction> {
+    let (report, environment) = (query::report(), Environment::from_process()?);
+    let own = report.node.as_ref().with_context(|| report.reason.clone().unwrap_or_default())?;
+    let node = NodeFacts::read(&report, own, &environment).await?;
+    let (mut tracer, mut prediction) = (Tracer::new(&node)?, Prediction::default());
+    for packet in packets {
+        prediction.passages.push(passages(&node, &mut tracer, packet).await?);
+    }
+
+    let enis: BTreeSet<_> = prediction.passages.iter().flatten().flat_map(enis_of).collect();
+    if !enis.is_empty() {
+        let describe = async {
+            let cloud = Cloud::connect(&environment, Some(&own.instance.region)).await?;
+            anyhow::ensure!(!cloud.is_imds_only, "the agent is set never to call EC2");
+            Ok(cloud.security_groups(Vec::from_iter(enis)).await?)
+        };
+        match Box::pin(describe).await {
+            Ok(groups) => prediction.groups = groups,
+            Err(error) => prediction.groups_error = Some(format!("{error:#}")),
+        }
+    }
+    Ok(prediction)
+}
+
+async fn passages(
+    node: &NodeFacts<'_>,
+    tracer: &mut Tracer<'_>,
+    mut packet: Packet,
+) -> Result<Vec<Passage>> {
+    let dropped =
+        |step| Ok(vec![Passage { steps: vec![step], entered_by: None, end: End::Dropped }]);
+    let (server, mut first_steps) = (packet.destination.ip(), Vec::new());
+    let family = IpFamily::of(server);
+    if !family.has(packet.source) {
+        let Some(source) = node.pod(packet.source).and_then(|pod| pod.egress_address) else {
+            let text = format!("The pod has no {family} address; see otherFamilyEgress");
+            return dropped(Step::new("Path", text));
+        };
+        let text = format!("It is sent from the pod's egress address, {source}");
+        first_steps.push(Step::new("Egress", text));
+        packet.source = source;
+    }
+    // Nothing on the node drops such a packet, but nothing in the VPC has its address.
+    if let Some(name) = node.services.with_cluster_ip(server)
+        && !node.is_own(server)
+        && node.service(packet.destination, packet.protocol.number()).is_none()
+    {
+        return dropped(Step::new("Service", format!("{name} has no such port")));
+    }
+    let trips = tracer.trips(packet).await?;
+    let backends: BTreeSet<_> = trips.iter().map(trip::Trip::server).collect();
+    let describe = |trip| passage::describe(node, trip, backends.len(), first_steps.clone());
+    Ok(trips.iter().map(describe).collect())
+}
+
+fn enis_of(passage: &Passage) -> Vec<String> {
+    let at_end = match &passage.end {
+        End::Delivered { detour: Some(enis), .. } => enis.to_vec(),
+        End::Leaves { eni, .. } => Vec::from_iter(eni.clone()),
+        _ => Vec::new(),
+    };
+    passage.entered_by.iter().cloned().chain(at_end).collect()
+}

@@ -1,0 +1,60 @@
+//! Puts into words what network policy has said of a packet, at the ends that are on this node.
+
+use std::collections::BTreeSet;
+
+use podlane_abi::DenialCause;
+use podlane_messages::predictions::Step;
+use podlane_policy::{Action, Direction};
+
+use super::{
+    node::{NodeFacts, Sender},
+    trip::Trip,
+};
+
+/// A step for each end that is a pod of this node, and for the other end if its rules deny the packet.
+pub fn steps(node: &NodeFacts<'_>, trip: &Trip) -> Vec<Step> {
+    let (client, server) = (trip.packet.source, trip.tuple.dst);
+    let denial = trip
+        .denial
+        .map(|denial| (node.causes.direction(denial.ruling).unwrap_or(Direction::Ingress), denial));
+    let ends = [
+        (Direction::Egress, "Egress policy", client, server),
+        (Direction::Ingress, "Ingress policy", server, client),
+    ];
+    let mut steps = Vec::new();
+    for (direction, topic, end, peer) in ends {
+        if let Some((_, denial)) = denial.filter(|it| it.0 == direction) {
+            steps.push(Step::new(topic, describe_denial(node, denial)));
+            break;
+        }
+        if node.sender(end) != Sender::LocalPod {
+            continue;
+        }
+        let text = match (direction, node.maps.rule_set(end, direction), node.is_own(peer)) {
+            (_, 0, _) => "No policy restricts it".to_owned(),
+            (Direction::Ingress, _, true) => "A node may always reach its pods".to_owned(),
+            (Direction::Egress, _, true) if node.maps.is_primary_address(peer) => {
+                "A pod may reach its node unless a cluster-wide rule denies that".to_owned()
+            }
+            (_, set, _) => describe_permission(node, set),
+        };
+        steps.push(Step::new(topic, text));
+    }
+    steps
+}
+
+/// The programs name the policy that denies. For a permission, the maps only say which policies apply.
+fn describe_permission(node: &NodeFacts<'_>, set: u32) -> String {
+    let rules = node.listing.rules(set).filter(|rule| rule.action != Action::Deny);
+    let policies: BTreeSet<_> = rules.map(|rule| rule.policy.as_str()).collect();
+    format!("Allowed under {}", Vec::from_iter(policies).join(", "))
+}
+
+fn describe_denial(node: &NodeFacts<'_>, denial: DenialCause) -> String {
+    let cause = node.causes.name(denial.ruling);
+    if denial.is_audit == 0 {
+        format!("Denied by {cause}")
+    } else {
+        format!("It would be denied by {cause}, but policy.mode is audit")
+    }
+}

@@ -1,0 +1,174 @@
+//! The list of the maps. The programs' definitions and the agent's [`MapSpec`]s are both made from it.
+
+/// A map, as user space finds it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MapSpec {
+    /// Its name in an eBPF object. It is pinned under this name in lower case.
+    pub name: &'static str,
+    pub scope: Scope,
+    pub contents: Contents,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// Each IP family has an instance, whose pin ends with [`crate::IpFamily::map_suffix`].
+    EachFamily,
+    /// The programs of both families use one instance.
+    Shared,
+}
+
+/// Who writes a map, and how long it lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contents {
+    /// Only user space writes it. It is pinned, and one release hands it on to the next.
+    Input,
+    /// The programs write it. It is pinned and handed on too.
+    Output,
+    /// It indexes the flow table. It is pinned, and made anew whenever the programs are, because
+    /// other programs may not have kept it up.
+    FlowIndex,
+    /// It is not pinned, and lives as long as the programs.
+    Scratch,
+}
+
+/// Calls a macro with the list of the maps.
+///
+/// Each item is `NAME: Type = Contents;`. A map of each family also names the function by which the
+/// pipeline finds it, and `A` stands for that family's addresses. The agent sizes the maps of size 1
+/// that are no arrays. Linux 6.1 lets a program use 64 maps.
+#[macro_export]
+macro_rules! with_maps {
+    ($consumer:ident) => {
+        $consumer! {
+            each_family {
+                /// The node's address, its options and the epoch.
+                CONFIG as config: Array<Config<A>, 1> = Input;
+                /// The addresses of the node and of its pods.
+                LOCALS as locals: Table<A, Local, 16_384> = Input;
+                /// The ENIs, by their device index.
+                ENIS as enis: Array<Eni<A>, 256> = Input;
+                /// The path MTU of each destination, and whether pods reach it through SNAT.
+                RANGES as ranges: LpmTrie<A, Range, 4096> = Input;
+                /// The destinations that kube-proxy may rewrite.
+                PROXIED as proxied: LpmTrie<A, u8, 262_144> = Input;
+                /// The addresses whose connections always cross the stack.
+                STACK_RANGES as stack_ranges: LpmTrie<A, u8, 16_384> = Input;
+                /// The sources that pods may use besides their own address.
+                POD_SOURCES as pod_sources: LpmTrie<ClientKey<A>, u8, 16_384> = Input;
+
+                /// The flow table, and the previous one while the agent moves it to another size.
+                FLOW_TABLES as flow_tables: ArrayOfMaps<Table<FlowKey<A>, Flow<A>, 1>, 2> = Output;
+                /// No program names this map. The agent puts it, or an earlier one, into `FLOW_TABLES`.
+                FLOWS as flows: Table<FlowKey<A>, Flow<A>, 1> = Scratch;
+                /// The connections in the flow table, in the order in which they are next looked at.
+                ADMITTED as admitted: Queue<Admission<A>, 1> = FlowIndex;
+                /// How many connections have been admitted.
+                USAGE as usage: Array<Usage, 1> = FlowIndex;
+                /// How many of the admitted connections each account has.
+                ACCOUNTS as accounts: Table<Account, i32, 32_768> = FlowIndex;
+                /// The SNAT port of a connection that is being opened again, by its client and its server.
+                EARLIER_PORTS as earlier_ports: LruHashMap<Tuple<A>, u16, 2048> = Scratch;
+                /// The second in which no source port was found for a destination.
+                EXHAUSTED as exhausted: LruHashMap<FlowKey<A>, u32, 2048> = Scratch;
+                /// Fragments that came before the first of their datagram.
+                HELD_FRAGMENTS as held_fragments: Array<HeldFragment<A>, { HELD_FRAGMENT_SLOTS as usize }> = Scratch;
+                /// The ports of the fragmented datagrams that are under way.
+                DATAGRAMS as datagrams: LruHashMap<DatagramKey<A>, Datagram<A>, 4096> = Output;
+
+                /// The pod behind each hostPort.
+                HOST_PORTS as host_ports: Table<FrontendKey<A>, Backend<A>, 16_384> = Input;
+                /// The addresses and ports of the Services that podlane translates.
+                FRONTENDS as frontends: Table<FrontendKey<A>, Frontend, 1> = Input;
+                /// The backends that get new connections, by their place in a set.
+                BACKENDS as backends: Table<SlotKey, Backend<A>, 1> = Input;
+                /// Whether a backend is in a set.
+                MEMBERS as members: Table<MemberKey<A>, u8, 1> = Input;
+                /// The clients that a load balancer's address admits.
+                SOURCE_RANGES as source_ranges: LpmTrie<ClientKey<A>, u8, 65_536> = Input;
+                /// The last backend of each client of a Service with session affinity.
+                AFFINITY as affinity: LruHashMap<ClientKey<A>, Affinity<A>, 1> = Output;
+
+                /// The rule sets of the node's pods.
+                SUBJECTS as subjects: Table<SubjectKey, Subject<A>, 8192> = Input;
+                /// The class of each address. The group of a key is its generation.
+                PEERS as peers: LpmTrie<ClientKey<A>, u32, 1_048_576> = Input;
+                /// Until when replies are expected, for the protocols that the flow table does not hold.
+                EXCHANGES as exchanges: LruHashMap<FlowKey<A>, u32, 2048> = Output;
+                /// The connections that policy has denied lately.
+                DENIALS as denials: LruHashMap<FlowKey<A>, Denial<A>, 2048> = Output;
+
+                /// Which packets are reported in `TRACE`.
+                TRACE_FILTER as trace_filter: Array<TraceFilter<A>, 1> = Input;
+                /// What the programs have decided about single packets.
+                TRACE as trace: RingBuf<TraceEvent<A>, 131_072> = Output;
+
+                /// The working state of the packet that a CPU is handling, by its hook.
+                SLOTS as slots: PerCpuArray<Packet<A>, { Hook::ALL.len() }> = Scratch;
+                /// The last packet that a CPU has handed from the wire to the stack.
+                LAST_ARRIVAL as last_arrival: PerCpuArray<LastArrival<A>, 1> = Scratch;
+            }
+            shared {
+                /// The programs for IPv6, by their hook. It is empty on a node without IPv6.
+                IPV6_PROGRAMS: ProgramArray<{ Hook::ALL.len() }> = Input;
+                /// Single numbers, at the places that the module `scalar` names.
+                SCALARS: Array<u32, { scalar::PLACES }> = Output;
+                /// The links, by index, that are of one of the kinds in the module `link_kind`.
+                LINK_KINDS: Table<u32, u8, 4096> = Input;
+                /// Each branch's MAC by its VLAN id, and two bytes of padding.
+                BRANCH_MACS: Array<[u8; 8], 128> = Input;
+
+                /// The generation of the policy maps that is in force.
+                POLICY: Array<PolicySwitch, 1> = Input;
+                /// The verdict for each rule set, class and port.
+                POLICY_RULES: LpmTrie<RuleKey, Ruling, 1_048_576> = Input;
+                /// How many connections each policy has denied.
+                DENIAL_COUNTS: Table<DenialCause, u64, 4096> = Output;
+
+                /// Packets by their path, and then the events of the flow table.
+                COUNTERS: PerCpuArray<u64, { 2 * MOST_CODES }> = Output;
+                /// Dropped packets, by the reason.
+                DROPS: PerCpuArray<u64, MOST_CODES> = Output;
+                /// Packets that were dropped on their way from or to a pod, by the index of its veth.
+                POD_DROPS: LruHashMap<u32, u64, 2048> = Output;
+            }
+        }
+    };
+}
+
+macro_rules! specs {
+    (
+        each_family { $($(#[$doc:meta])* $name:ident as $function:ident: $map:ty = $contents:ident;)+ }
+        shared { $($(#[$shared_doc:meta])* $shared:ident: $shared_map:ty = $shared_contents:ident;)+ }
+    ) => {
+        $(specs!(@one $(#[$doc])* $name, EachFamily, $contents);)+
+        $(specs!(@one $(#[$shared_doc])* $shared, Shared, $shared_contents);)+
+        pub const ALL: &[MapSpec] = &[$($name,)+ $($shared,)+ AYA_LOGS];
+    };
+    (@one $(#[$doc:meta])* $name:ident, $scope:ident, $contents:ident) => {
+        $(#[$doc])*
+        pub const $name: MapSpec =
+            MapSpec { name: stringify!($name), scope: Scope::$scope, contents: Contents::$contents };
+    };
+}
+
+with_maps!(specs);
+specs!(@one
+    /// The programs' log, which aya-log defines.
+    AYA_LOGS, Shared, Output
+);
+
+/// The places in [`SCALARS`].
+pub mod scalar {
+    /// Until this second, the agent vouches for the frontends and their backends, which kube-proxy may
+    /// go on changing without it. It is 0 if there is no kube-proxy.
+    pub const FRONTENDS_LEASE: u32 = 0;
+    /// Until this second, the agent vouches for the list of the destinations that kube-proxy may rewrite.
+    pub const PROXIED_LEASE: u32 = 1;
+    /// Until this second, conntrack may know of a connection that the flow table had no room for.
+    pub const UNRECORDED_UNTIL: u32 = 2;
+    /// The index of the trunk's link, or [`crate::NO_TRUNK`]. It is 0 on a node that has neither a
+    /// trunk nor a branch.
+    pub const TRUNK: u32 = 3;
+    /// The length of the array. It leaves room for later numbers.
+    pub const PLACES: usize = 32;
+}

@@ -1,0 +1,41 @@
+//! The attached programs are IPv4's, and hand IPv6 packets on.
+
+use std::fs;
+
+use aya::EbpfLoader;
+use aya::maps::{MapData, ProgramArray};
+use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
+use podlane_abi::Hook;
+use podlane_tests::packet::*;
+use podlane_tests::{Result, bin_dir, object_offset};
+
+use crate::node::*;
+
+const DROPPED: u32 = 2;
+const REDIRECTED: u32 = 7;
+
+#[test]
+fn a_pods_ipv6_packet_is_routed_by_the_program_for_ipv6_and_dropped_without_it() -> Result<()> {
+    let (node, binary) = (Node::new(), fs::read(bin_dir()?.join("podlane"))?);
+    let mut ipv4 = EbpfLoader::new().btf(None).load(&binary[object_offset(&binary)?..].to_vec())?;
+    let mut programs: ProgramArray<MapData> = ipv4.take_map("IPV6_PROGRAMS").unwrap().try_into()?;
+    let attached: &mut SchedClassifier =
+        ipv4.program_mut("podlane_from_pod").unwrap().try_into()?;
+    attached.load()?;
+
+    let (frame, mut context) = (udp((A, 5000), (B, 53)).frame(), [0; 192]);
+    // This is `ifindex` in `struct __sk_buff`.
+    context[40..44].copy_from_slice(&FROM_A.1.to_ne_bytes());
+    let send = || {
+        let options = TestRunOptions {
+            data_in: Some(&frame),
+            ctx_in: Some(&context),
+            ..TestRunOptions::new()
+        };
+        attached.test_run(options).map(|result| result.return_value)
+    };
+    assert_eq!(send()?, DROPPED);
+    programs.set(Hook::FROM_POD.0.into(), node.program(Hook::FROM_POD).fd()?, 0)?;
+    assert_eq!(send()?, REDIRECTED);
+    Ok(())
+}
