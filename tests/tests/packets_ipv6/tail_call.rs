@@ -17,7 +17,9 @@ const REDIRECTED: u32 = 7;
 #[test]
 fn a_pods_ipv6_packet_is_routed_by_the_program_for_ipv6_and_dropped_without_it() -> Result<()> {
     let (node, binary) = (Node::new(), fs::read(bin_dir()?.join("podlane"))?);
-    let mut ipv4 = EbpfLoader::new().btf(None).load(&binary[object_offset(&binary)?..].to_vec())?;
+    // The copy is aligned, as aya needs it.
+    let object = binary[object_offset(&binary)?..].to_vec();
+    let mut ipv4 = EbpfLoader::new().btf(None).load(&object)?;
     let mut programs: ProgramArray<MapData> = ipv4.take_map("IPV6_PROGRAMS").unwrap().try_into()?;
     let attached: &mut SchedClassifier =
         ipv4.program_mut("podlane_from_pod").unwrap().try_into()?;
