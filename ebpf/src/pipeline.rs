@@ -24,8 +24,13 @@ const ARP: u16 = 0x0806;
 #[allow(unsafe_code)]
 pub unsafe fn run<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
     if A::ETHER_TYPE != ETHER_TYPE_IPV6 && skb.has_ether_type(ETHER_TYPE_IPV6) {
-        // This returns only on a node without IPv6.
+        // This returns on a node without IPv6, and after the array has lost its pin, when the kernel
+        // empties it. Nothing has judged the packet then, so it may neither enter a pod nor leave one.
         skb.tail_call(&maps::IPV6_PROGRAMS, hook.0.into());
+        if matches!(hook, Hook::FROM_POD | Hook::TO_POD) {
+            observe::count(&maps::DROPS, DropReason::NOT_IPV4.0.into());
+            return Verdict::DROP;
+        }
     }
     let is_handled = hook.side() == Side::STACK && skb.take_mark(mark::HANDLED);
     if skb.has_ether_type(A::ETHER_TYPE) {

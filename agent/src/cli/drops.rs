@@ -38,7 +38,7 @@ fn advice(reason: DropReason) -> Option<&'static str> {
             "A header was cut short or invalid. Find the sender with `podlane trace --drops`."
         }
         DropReason::NOT_IPV4 => {
-            "A pod sent IPv6 on a node without it, or a protocol that is not IP. A few from each new pod are normal."
+            "A pod sent or was sent IPv6 on a node without it, or sent a protocol that is not IP. A few from each new pod are normal."
         }
         DropReason::SPOOFED_SOURCE => {
             "A pod sent from an address that is not its own. Find it with `podlane trace --drops`."

@@ -91,8 +91,10 @@ struct ProgramsCopy {
     flows: Table<FlowKey, Flow>,
     affinity: Table<ClientKey, Affinity>,
     denials: Table<FlowKey, Denial>,
+    scalars: Array<MapData, u32>,
+    nodes_scalars: Scalars,
     /// A program can be loaded only while its maps are open.
-    _open: (Array<MapData, u32>, ArrayOfMaps<MapData, MapData>, TraceSwitch),
+    _open: (ArrayOfMaps<MapData, MapData>, TraceSwitch),
 }
 
 impl ProgramsCopy {
@@ -114,11 +116,6 @@ impl ProgramsCopy {
         let mut object = loader.load(objects::bytes_of(family)).context("cannot create maps")?;
         let mut take = |map: MapSpec| object.take_map(map.name).context("the object lacks a map");
 
-        let mut scalars: Array<MapData, u32> = take(maps::SCALARS)?.try_into()?;
-        let nodes_scalars = Scalars::open()?;
-        for place in 0..scalars.len() {
-            scalars.set(place, nodes_scalars.get(place)?, 0)?;
-        }
         let mut tables: ArrayOfMaps<MapData, MapData> = take(maps::FLOW_TABLES)?.try_into()?;
         let Map::HashMap(flows) = take(maps::FLOWS)? else { bail!("the object has no flow table") };
         tables.set(CURRENT_TABLE, &flows, 0)?;
@@ -130,7 +127,9 @@ impl ProgramsCopy {
             flows: Table::of_hashes(vec![(family, Map::HashMap(flows))])?,
             affinity: Table::of_hashes(vec![(family, take(maps::AFFINITY)?)])?,
             denials: Table::of_hashes(vec![(family, take(maps::DENIALS)?)])?,
-            _open: (scalars, tables, trace_switch),
+            scalars: take(maps::SCALARS)?.try_into()?,
+            nodes_scalars: Scalars::open()?,
+            _open: (tables, trace_switch),
             object,
         })
     }
@@ -154,6 +153,10 @@ impl ProgramsCopy {
             ..TestRunOptions::new()
         };
         let program = objects::verified(&mut self.object, probe.hook, self.family)?;
+        // The leases among them last only seconds.
+        for place in 0..self.scalars.len() {
+            self.scalars.set(place, self.nodes_scalars.get(place)?, 0)?;
+        }
         let action = program.test_run(options).context("cannot run the program")?.return_value;
         self.flows.take_all()?;
         self.affinity.take_all()?;

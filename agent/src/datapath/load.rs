@@ -149,7 +149,6 @@ pub fn load(settings: &Settings, families: &[IpFamily]) -> Result<Loaded> {
         }
     };
     fs::remove_dir_all(staging())?;
-    migration::gather_released_maps().context("cannot take over the previous release's maps")?;
     if !families.contains(&IpFamily::V6) {
         unpin_ipv6().context("cannot remove IPv6's maps")?;
     }
@@ -160,6 +159,8 @@ pub fn load(settings: &Settings, families: &[IpFamily]) -> Result<Loaded> {
         FlowTable::resize(family, &fresh).context("cannot set up the flow table")?;
     }
     if failure.is_none() {
+        migration::gather_released_maps()
+            .context("cannot take over the previous release's maps")?;
         admissions::index_once(settings.datapath.max_flows)
             .context("cannot index the flow table")?;
     }

@@ -25,10 +25,14 @@ pub fn gather_released_maps() -> Result<()> {
     };
     let mut scalars = Scalars::open()?;
     if present(SCALAR_MAPS).next().is_some() {
-        // Those releases kept the trunk's index in the place of the VLAN id 0.
+        // Those releases kept the trunk's index in the place of the VLAN id 0. It is still 0 there if
+        // a rollback has ended early, and then this release's programs are running on their own value.
         let [a, b, c, d, ..] =
             maps::open::<Array<MapData, [u8; 8]>>(maps::BRANCH_MACS)?.get(&0, 0)?;
-        scalars.set(scalar::TRUNK, u32::from_ne_bytes([a, b, c, d]))?;
+        let trunk = u32::from_ne_bytes([a, b, c, d]);
+        if trunk != 0 {
+            scalars.set(scalar::TRUNK, trunk)?;
+        }
     }
     for (pin, first) in present(SCALAR_MAPS) {
         let old: Array<MapData, u32> = maps::open_pin(&pin)?.try_into()?;

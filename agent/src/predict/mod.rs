@@ -11,16 +11,23 @@ mod trip;
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use podlane_abi::IpFamily;
 use podlane_messages::predictions::{End, Packet, Passage, Prediction, Step};
 
 use self::{node::NodeFacts, trip::Tracer};
-use crate::{cloud::Cloud, query, settings::Environment};
+use crate::{cloud::Cloud, notices::Problem, query, settings::Environment};
 
 pub async fn predict(packets: Vec<Packet>) -> Result<Prediction> {
     let (report, environment) = (query::report(), Environment::from_process()?);
     let own = report.node.as_ref().with_context(|| report.reason.clone().unwrap_or_default())?;
+    ensure!(
+        !report
+            .warnings
+            .iter()
+            .any(|warning| warning.reason == Problem::ProgramsNotLoaded.to_string()),
+        "the kernel has refused this release's programs, so they cannot be asked"
+    );
     let node = NodeFacts::read(&report, own, &environment).await?;
     let (mut tracer, mut prediction) = (Tracer::new(&node)?, Prediction::default());
     for packet in packets {
@@ -31,7 +38,7 @@ pub async fn predict(packets: Vec<Packet>) -> Result<Prediction> {
     if !enis.is_empty() {
         let describe = async {
             let cloud = Cloud::connect(&environment, Some(&own.instance.region)).await?;
-            anyhow::ensure!(!cloud.is_imds_only, "the agent is set never to call EC2");
+            ensure!(!cloud.is_imds_only, "the agent is set never to call EC2");
             Ok(cloud.security_groups(Vec::from_iter(enis)).await?)
         };
         match Box::pin(describe).await {
@@ -60,16 +67,22 @@ async fn passages(
         first_steps.push(Step::new("Egress", text));
         packet.source = source;
     }
+    let service = node.service(packet.destination, packet.protocol.number()).map(|it| it.0);
     // Nothing on the node drops such a packet, but nothing in the VPC has its address.
     if let Some(name) = node.services.with_cluster_ip(server)
         && !node.is_own(server)
-        && node.service(packet.destination, packet.protocol.number()).is_none()
+        && service.is_none()
     {
         return dropped(Step::new("Service", format!("{name} has no such port")));
     }
-    let trips = tracer.trips(packet).await?;
+    let mut trips = tracer.trips(packet).await?;
+    // In `hybrid` mode, both the programs and kube-proxy may lead to a backend.
+    let mut ends = BTreeSet::new();
+    trips.retain(|trip| ends.insert((trip.server(), trip.tuple.src, trip.fate)));
     let backends: BTreeSet<_> = trips.iter().map(trip::Trip::server).collect();
-    let describe = |trip| passage::describe(node, trip, backends.len(), first_steps.clone());
+    let name = service.map_or("a Service that has been deleted", |name| name);
+    let service = passage::Service { name, backends: backends.len() };
+    let describe = |trip| passage::describe(node, trip, service, first_steps.clone());
     Ok(trips.iter().map(describe).collect())
 }
 

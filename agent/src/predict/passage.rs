@@ -12,16 +12,24 @@ use super::{
     trip::{Fate, Translator, Trip},
 };
 
-/// `backends` says among how many servers the trip's is one, and `steps` are those before the trip.
+/// The Service that a packet is for, if it is for any.
+#[derive(Clone, Copy)]
+pub struct Service<'a> {
+    pub name: &'a str,
+    /// Among how many servers a trip's is one.
+    pub backends: usize,
+}
+
+/// `steps` are those before the trip.
 pub fn describe(
     node: &NodeFacts<'_>,
     trip: &Trip,
-    backends: usize,
+    service: Service<'_>,
     mut steps: Vec<Step>,
 ) -> Passage {
     let (client, server) = (trip.packet.source, trip.packet.destination.ip());
     let entered_by = (node.sender(client) == Sender::OtherHost).then(|| node.eni_of(server));
-    steps.extend(translation(node, trip, backends));
+    steps.extend(translation(node, trip, service));
     let end = match trip.fate {
         Fate::Refused(reason) | Fate::Dropped(reason) => {
             if reason == DropReason::POLICY_DENIED {
@@ -40,7 +48,11 @@ pub fn describe(
     Passage { steps, entered_by, end }
 }
 
-fn translation(node: &NodeFacts<'_>, trip: &Trip, backends: usize) -> Option<Step> {
+fn translation(
+    node: &NodeFacts<'_>,
+    trip: &Trip,
+    Service { name, backends }: Service<'_>,
+) -> Option<Step> {
     let backend = node.names.end(trip.tuple.dst, trip.tuple.dst_port, 0);
     let proxy = match trip.translator? {
         Translator::HostPort => {
@@ -49,8 +61,6 @@ fn translation(node: &NodeFacts<'_>, trip: &Trip, backends: usize) -> Option<Ste
         Translator::Podlane => "podlane",
         Translator::KubeProxy => "kube-proxy",
     };
-    let service = node.service(trip.packet.destination, trip.packet.protocol.number());
-    let name = service.map_or("a Service that has been deleted".to_owned(), |it| it.0.to_string());
     if let Fate::Refused(reason) | Fate::Dropped(reason) = trip.fate
         && let Some(obstacle) = service_obstacle(reason)
     {

@@ -14,17 +14,24 @@ use super::{
 /// A step for each end that is a pod of this node, and for the other end if its rules deny the packet.
 pub fn steps(node: &NodeFacts<'_>, trip: &Trip) -> Vec<Step> {
     let (client, server) = (trip.packet.source, trip.tuple.dst);
-    let denial = trip
-        .denial
-        .map(|denial| (node.causes.direction(denial.ruling).unwrap_or(Direction::Ingress), denial));
+    let denying_end = trip.denial.map(|denial| (node.causes.direction(denial.ruling), denial));
+    if let Some((None, denial)) = denying_end {
+        return vec![Step::new("Network policy", describe_denial(node, denial))];
+    }
     let ends = [
         (Direction::Egress, "Egress policy", client, server),
         (Direction::Ingress, "Ingress policy", server, client),
     ];
     let mut steps = Vec::new();
     for (direction, topic, end, peer) in ends {
-        if let Some((_, denial)) = denial.filter(|it| it.0 == direction) {
+        if let Some((_, denial)) = denying_end.filter(|it| it.0 == Some(direction)) {
             steps.push(Step::new(topic, describe_denial(node, denial)));
+            if direction == Direction::Egress
+                && denial.is_audit != 0
+                && node.sender(server) == Sender::LocalPod
+            {
+                steps.push(Step::new("Ingress policy", "It is not judged after that denial"));
+            }
             break;
         }
         if node.sender(end) != Sender::LocalPod {

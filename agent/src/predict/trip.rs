@@ -19,8 +19,8 @@ use crate::{
 const LOOPBACK: u32 = 1;
 /// The first of the dynamic ports, which no rule is likely to name.
 const CLIENT_PORT: u16 = 49_152;
-/// The programs pick a backend at random. They are asked until this many runs for each backend that is
-/// known have brought no other, which misses one less than once in a hundred million times.
+/// The programs pick a backend at random. They are asked until all that the Service has have come, or
+/// until this many runs for each have brought no other, which misses one about once in a million times.
 const RUNS_PER_BACKEND: usize = 20;
 
 /// One of the ways that a packet could take.
@@ -45,7 +45,7 @@ pub enum Translator {
     KubeProxy,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fate {
     /// The stack has it. If the trip ends so, the node itself is the server.
     InStack,
@@ -131,6 +131,8 @@ impl<'a> Tracer<'a> {
         for trip in self.run_program(start, None, entry)? {
             if trip.fate == Fate::InStack {
                 trips.extend(self.cross_stack(trip, Some(entry)).await?);
+            } else if trip.fate == Fate::Hairpin {
+                trips.extend(self.return_to_node(trip).await?);
             } else {
                 trips.push(trip);
             }
@@ -138,15 +140,31 @@ impl<'a> Tracer<'a> {
         Ok(trips)
     }
 
+    /// Follows a strict pod's packet for its node, which comes back from the VPC and may meet kube-proxy.
+    async fn return_to_node(&mut self, trip: Trip) -> Result<Vec<Trip>> {
+        let link =
+            self.node.maps.eni_link(trip.tuple.dst).context("the maps lack the primary ENI")?;
+        let trip = Trip { fate: Fate::InStack, mark: 0, ..trip };
+        let trips = self.cross_stack(trip, Some(trip.probe(Hook::FROM_ENI, link, link))).await?;
+        let is_local = |trip: &Trip| matches!(trip.fate, Fate::InStack | Fate::InPod);
+        Ok(trips
+            .into_iter()
+            .map(|it| if is_local(&it) { it.ending(Fate::Hairpin) } else { it })
+            .collect())
+    }
+
     /// Returns a trip for each server that the program may choose.
     fn run_program(&mut self, trip: Trip, entry: Option<Probe>, probe: Probe) -> Result<Vec<Trip>> {
-        let is_for_service = self.node.service(trip.server(), probe.protocol).is_some();
+        let service = self.node.service(trip.server(), probe.protocol);
+        let backends = service.map(|(_, target)| target.inside.len().max(target.outside.len()));
         let (mut trips, mut fruitless) = (BTreeMap::new(), 0);
         loop {
             let next = trip.after(self.programs.run(entry, probe)?);
             fruitless = if trips.insert(next.server(), next).is_some() { fruitless + 1 } else { 0 };
-            let has_choice = is_for_service || next.translator != trip.translator;
-            if !has_choice || fruitless >= RUNS_PER_BACKEND * trips.len() {
+            // A Service that has just been deleted may still be in the maps.
+            let most =
+                backends.unwrap_or(if next.translator == trip.translator { 1 } else { usize::MAX });
+            if trips.len() >= most || fruitless >= RUNS_PER_BACKEND * trips.len() {
                 return Ok(trips.into_values().collect());
             }
         }

@@ -51,7 +51,7 @@ fn await_warning(lab: &TestLab, reason: &str, stands: bool) -> Result<()> {
 }
 
 #[test]
-fn an_agent_starts_from_the_cache_then_asks_nothing_and_reports_an_outage() -> Result<()> {
+fn an_agent_lists_each_kind_once_then_asks_nothing_and_reports_an_outage() -> Result<()> {
     let values = json!({"watchdog": {"enabled": false}});
     let lab = TestLab::up(Spec::workers(1).kubernetes(KubeProxy::Iptables.with_values(values)))?;
     let cluster = lab.cluster()?;
@@ -78,9 +78,12 @@ fn an_agent_starts_from_the_cache_then_asks_nothing_and_reports_an_outage() -> R
     );
     // The others are Events about the node's problems.
     assert!(at_start <= 24, "{at_start} requests");
-    assert_eq!(lists_from_etcd(&cluster)?, before);
     sleep(Duration::from_secs(65));
     assert_eq!(since_restart()?, at_start);
+    // A list must have the latest state. With an etcd as old as conda-forge's, the server's cache
+    // cannot vouch for that, and etcd is read once for each of the three kinds.
+    let from_etcd = lists_from_etcd(&cluster)? - before;
+    assert!(from_etcd <= 3, "{from_etcd} lists from etcd");
 
     cluster.stop_api_server()?;
     await_warning(&lab, "ApiServerUnreachable", true)?;

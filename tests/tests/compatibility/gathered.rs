@@ -36,8 +36,7 @@ fn pin_released_maps(lab: &TestLab, pins: &Pins, released: &Facts) -> Result<()>
     }
     pins.map::<Array<MapData, u32>>("unrecorded")?.set(0, 7, 0)?;
     let mut lease: Array<MapData, u32> = pins.map("service_lease")?;
-    [(0, 8), (1, 9)].into_iter().try_for_each(|(place, second)| lease.set(place, second, 0))?;
-    Ok(pins.map::<Array<MapData, u64>>("branch_macs")?.set(0, 10, 0)?)
+    Ok([(0, 8), (1, 9)].into_iter().try_for_each(|(place, second)| lease.set(place, second, 0))?)
 }
 
 #[test]
@@ -47,6 +46,10 @@ fn the_counters_and_scalars_of_the_release_are_taken_over_at_each_upgrade() -> R
     for upgrades in 1..=2 {
         agent.stop()?;
         pin_released_maps(&lab, &pins, &released)?;
+        // The second time, the release has not come as far as to write the trunk's index.
+        let (theirs, ours) = if upgrades == 1 { (10, 0) } else { (0, 10) };
+        pins.map::<Array<MapData, u64>>("branch_macs")?.set(0, theirs, 0)?;
+        pins.map::<Array<MapData, u32>>("scalars")?.set(scalar::TRUNK, ours, 0)?;
         // The agent then stops right after it has loaded its programs, and sets no scalar of its own.
         lab.sh("node1", "mv /opt/cni/bin /opt/cni/away; touch /opt/cni/bin")?;
         agent.spawn()?;

@@ -57,6 +57,8 @@ fn every_series_of_the_chart_and_of_aws_nodes_dashboards_is_served() -> Result<(
         (series_in(&chart, "podlane_"), series_in(&samples.join("\n"), "podlane_"));
     // Only an ENA has this one. The agent's unit tests check its name.
     assert!(used.remove("podlane_ena_allowance_exceeded_total"));
+    // Only a node of a cluster has watches. The suite `policy` reads this one.
+    assert!(used.remove("podlane_watch_current"));
     assert!(used.len() > 10 && used.is_subset(&served), "not served: {:?}", &used - &served);
 
     let manual = fs::read_to_string(tools::repository().join("docs/metrics.md"))?;

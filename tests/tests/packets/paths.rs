@@ -118,16 +118,19 @@ fn a_pod_sends_only_from_its_own_address() {
 }
 
 #[test]
-fn a_pod_may_send_only_arp_and_the_nodes_families_and_the_node_anything() {
+fn a_pod_may_send_only_arp_and_the_nodes_families_and_gets_no_ipv6_that_has_not_been_judged() {
     const IPV6: u16 = 0x86dd;
     const LLDP: u16 = 0x88cc;
     let (mut node, other) = (Node::new(), crate::FAMILY.pick(IPV6, LLDP));
     let frame = |ether_type: u16| [&MACS[..], &ether_type.to_be_bytes(), &[0; 60]].concat();
     assert_eq!(node.run(FROM_A, &frame(0x0806), Skb::default()).fate, Passed);
     assert_eq!(node.run(FROM_A, &frame(other), Skb::default()).fate, Dropped(DropReason::NOT_IPV4));
-    for at in [FROM_ENI, TO_ENI, TO_A, LOOPBACK] {
+    for at in [FROM_ENI, TO_ENI, LOOPBACK] {
         assert_eq!(node.run(at, &frame(other), Skb::default()).fate, Passed);
     }
+    assert_eq!(node.run(TO_A, &frame(LLDP), Skb::default()).fate, Passed);
+    let unjudged = crate::FAMILY.pick(Dropped(DropReason::NOT_IPV4), Passed);
+    assert_eq!(node.run(TO_A, &frame(other), Skb::default()).fate, unjudged);
 }
 
 #[test]

@@ -87,7 +87,8 @@ pub fn killing_the_agent_under_churn_opens_nothing(site: &Site) -> Result<()> {
 
     cluster.signal_agent("node1", "SIGSTOP")?;
     cluster.apply(&[policy(&name, &from_namespaces(&["z"]))])?;
-    let (y, z) = (&site.get("ya").netns, &site.get("za").netns);
+    // Both are on that node. The other, which is up to date, would deny its own pod of `y` at once.
+    let (y, z) = (&site.get("yb").netns, &site.get("za").netns);
     check_calls(&[(y, (xa.ip, 80), true), (z, (xa.ip, 80), false)])?;
     cluster.signal_agent("node1", "SIGKILL")?;
     await_calls(&[(y, (xa.ip, 80), false), (z, (xa.ip, 80), true)])?;

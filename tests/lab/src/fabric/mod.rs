@@ -114,7 +114,7 @@ impl Fabric {
         self.switch.command("nft").args(["-f", "-"]).feed(script).map(drop)
     }
 
-    /// Makes a port, and its other end in `machine`: down, with the MTU of a new device.
+    /// Makes a port, and its other end in `machine`, which has the MTU of a new device. Both are down.
     fn wire(
         &self,
         port: &str,
@@ -125,7 +125,7 @@ impl Fabric {
     ) -> Result<()> {
         let peer = format!("peer {link} address {mac} netns {}", machine.pid);
         // The fabric has its own PID namespace, where the machine's process id would mean nothing.
-        let add = format!("link add {port} address {port_mac} mtu 9001 up type veth {peer}\n");
+        let add = format!("link add {port} address {port_mac} mtu 9001 type veth {peer}\n");
         self.switch
             .netns()
             .enter(|| std::process::Command::new("ip").args(["-batch", "-"]).feed(&add))?;
@@ -137,8 +137,13 @@ impl Fabric {
         Ok(())
     }
 
+    fn bring_up(&self, port: &str) -> Result<()> {
+        ip(self.switch, &format!("link set {port} up\n"))
+    }
+
     fn plug_host(&self, name: &str, host: Machine, addresses: &[IpAddr]) -> Result<()> {
         self.wire(name, HOST_ROUTER_MAC, host, "eth0", HOST_MAC)?;
+        self.bring_up(name)?;
         let mut batch = "link set eth0 mtu 9001 up\n".to_owned();
         for address in addresses {
             writeln!(batch, "address add {address}/32 dev eth0")?;
@@ -208,6 +213,8 @@ impl Fabric {
         if !script.is_empty() {
             self.nft(&script)?;
         }
+        // An ENI gets its carrier only now, or a node's first packets could come before the rules for them.
+        ports.difference(&self.ports).try_for_each(|port| self.bring_up(&format!("p{port}")))?;
         for port in self.ports.difference(&ports) {
             ip(self.switch, &format!("link delete p{port}\n"))?;
         }
@@ -226,6 +233,7 @@ impl Fabric {
             ip(self.switch, &format!("address add fe80:ec2::1/64 dev {port} preferred_lft 0\n"))?;
         }
         if attachment.is_primary() {
+            self.bring_up(&port)?;
             // This sets the address and routes that DHCP would set on a real instance.
             let address = Ipv4Net::new(eni.primary_ip, subnet.cidr.prefix_len())?;
             let up = format!("link set {link} mtu 9001 up\naddress add {address} dev {link}\n");
