@@ -37,6 +37,7 @@ pub fn the_commands_and_the_metrics_name_the_policy(site: &Site) -> Result<()> {
     has_line(&podlane(site, "flows --pod xc")?, &["tcp", "x/xc", "x/xa", "denied", &name])?;
     has_line(&podlane(site, "drops")?, &[&name, "ingress", " 2 "])?;
     has_line(&metrics(site)?, &["podlane_policy_denials_total", &name, "\"denied\"} 2"])?;
+    has_line(&metrics(site)?, &[r#"podlane_watch_current{kind="NetworkPolicy"} 1"#])?;
     let lab = &site.lab;
     let trace = thread::scope(|scope| {
         let tracing = scope.spawn(|| lab.sh("node1", "podlane trace --drops --pod xa --count 1"));

@@ -5,9 +5,11 @@
 
 /// The tests that start a cluster, with the longest first.
 const CLUSTER_TESTS: &[&str] = &[
-    "services::without_kube_proxy",
+    "policy::faults::",
     "policy::",
+    "services::without_kube_proxy",
     "services::beside_kube_proxy",
+    "pod_enis::a_",
     "services::in_",
     "operations::migration::",
     "operations::whole_cluster::",
@@ -15,7 +17,6 @@ const CLUSTER_TESTS: &[&str] = &[
     "runtimes::",
     "alerts::prometheus::",
     "capacity::",
-    "pod_enis::a_",
     "pod_enis::crashes::",
     "pod_enis::chart::",
     "operations::policy_agent::",
