@@ -11,7 +11,7 @@ use crate::{
     policy, ports, quota,
     shared::Entry,
     table::{self, Insertion},
-    tag, track,
+    track,
 };
 
 global! {
@@ -22,7 +22,7 @@ global! {
         if !policy::permits(skb, packet, config) {
             return false;
         }
-        if packet.parties.is_known_reply || tag::is_pods_reply(skb, packet) {
+        if packet.parties.is_known_reply || packet.origin.is_pods_reply() {
             packet.route.flags |= Route::INVERTED;
         }
         let outcome = if !packet.is_recorded {

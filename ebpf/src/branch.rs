@@ -6,7 +6,7 @@
 //! [`crate::branch_ingress`] delivers what comes back.
 
 use podlane_abi::{
-    DropReason, Holder, Hook, Local, NO_ENI, Route, Side, TRUNK_ENI, link_kind, maps::scalar, mark,
+    DropReason, Holder, Hook, Local, NO_ENI, Route, Side, TRUNK_ENI, link_kind, maps::scalar,
 };
 
 use crate::{
@@ -15,7 +15,6 @@ use crate::{
     maps::{self, BRANCH_MACS, LINK_KINDS},
     packet::{Confinement, CtClass, ETHERNET, Packet},
     shared::Lookup,
-    tag,
 };
 
 /// The index of the trunk's link. It is 0 on a node that has neither a trunk nor a branch.
@@ -50,7 +49,7 @@ global! {
     /// Fills in `packet.confinement` for the exit in `packet.route`. Returns false if a strict pod's
     /// connection would get past its groups.
     pub fn confine<A>([skb], packet: &mut Packet<A>) -> bool, else false, {
-        let arrival = skb.arrival(packet.is_from_stack());
+        let arrival = if packet.is_from_stack() { packet.origin.link } else { skb.ifindex() };
         if packet.key.tuple.src.is_egress() || packet.route.tuple.dst.is_egress() {
             return true;
         }
@@ -66,7 +65,7 @@ global! {
             hairpins: enters_strict || (is_from_strict && packet.route.exit == Side::POD),
             needs_masquerade: enters_strict && !can_send(source),
         };
-        if !is_from_strict || to == arrival || tag::is_pods_reply(skb, packet) {
+        if !is_from_strict || to == arrival || packet.origin.is_pods_reply() {
             return true;
         }
         packet.route.flags &= !Route::MASQUERADED;
@@ -94,9 +93,14 @@ pub fn can_hairpin<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
 }
 
 /// Sends a packet that is about to enter a pod, or the node, out to the VPC if either end is strict.
+/// `arrival` is the link by which the packet has reached the node.
 #[inline(never)]
-pub fn hairpin_via_vpc<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
-    let arrival = skb.arrival(hook != Hook::FROM_POD);
+pub fn hairpin_via_vpc<A: Family>(
+    skb: &mut Skb,
+    hook: Hook,
+    arrival: u32,
+    is_pods_reply: bool,
+) -> Verdict {
     if !is_strict(arrival) && (!is_strict(skb.ifindex()) || arrival == trunk()) {
         return Verdict::CONTINUE;
     }
@@ -107,11 +111,10 @@ pub fn hairpin_via_vpc<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
     let Some(to) = end(1).map(|to| to.holder) else { return Verdict::CONTINUE };
     let Some(from) = end(0) else { return Verdict::CONTINUE };
     // A pod's reply has the node's address if the stack has translated it.
-    let is_translated_reply = from.holder == Holder::NODE && skb.tag() == tag::PODS_REPLY;
+    let is_translated_reply = from.holder == Holder::NODE && is_pods_reply;
     if is_translated_reply || (hook == Hook::FROM_POD && to != Holder::NODE) {
         return Verdict::CONTINUE;
     }
     let Some(eni) = maps::eni::<A>(from.eni) else { return Verdict::DROP };
-    skb.add_mark(mark::HANDLED);
-    Verdict::out_of(eni.ifindex, eni.gateway)
+    Verdict::out_of(skb, eni.ifindex, eni.gateway)
 }

@@ -1,7 +1,7 @@
 //! Receives packets on a node that has branch ENIs: those for a branch, and those of its own pods that
 //! [`crate::branch::hairpin_via_vpc`] has sent through the VPC.
 
-use podlane_abi::{Config, DropReason, FlowKey, Holder, Local, Path, Route, Side, mark};
+use podlane_abi::{Config, DropReason, FlowKey, Holder, Local, Path, Route, Side};
 
 use crate::{
     branch::{is_strict, trunk, vlan_of},
@@ -9,7 +9,7 @@ use crate::{
     fragment, icmp,
     ip::Part,
     kernel::{Skb, Verdict},
-    maps,
+    maps, origin,
     packet::{CtClass, Packet},
     policy, table,
 };
@@ -122,9 +122,9 @@ global! {
 #[inline(never)]
 fn receive_hairpin<A: Family>(skb: &mut Skb, packet: &mut Packet<A>) -> Verdict {
     let Some(pod) = maps::local(packet.key.tuple.dst).filter(Local::is_pod) else {
+        origin::note(skb, packet);
         return Verdict::CONTINUE;
     };
     packet.route.exit = Side::POD;
-    skb.add_mark(mark::HANDLED);
-    Verdict::out_of(pod.ifindex, packet.key.tuple.dst)
+    Verdict::out_of(skb, pod.ifindex, packet.key.tuple.dst)
 }

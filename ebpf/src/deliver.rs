@@ -1,7 +1,7 @@
 //! Sends a routed and translated packet on its way.
 
 use podlane_abi::{
-    DropReason, Hook, Local, NO_ENI, PRIMARY_ENI, Path, Route, Side, mark, protocol,
+    DropReason, Hook, Local, NO_ENI, PRIMARY_ENI, Path, Route, Side, UNREACHABLE_MARK, protocol,
 };
 
 use crate::{
@@ -24,14 +24,11 @@ pub fn deliver<A: Family>(
     let is_from_stack = hook.side() == Side::STACK;
     if packet.is_unreachable {
         packet.refusal = DropReason::NO_POD;
-        skb.set_mark(mark::UNREACHABLE);
+        skb.set_mark(UNREACHABLE_MARK);
         return if is_from_stack { inject(skb) } else { Ok(Verdict::CONTINUE) };
     }
     if hook == Hook::TO_LINK || (hook == Hook::FROM_LINK && packet.route.exit != Side::STACK) {
         // The second is a fast connection's packet that came by another link, translated by now.
-        if hook == Hook::FROM_LINK {
-            skb.add_mark(mark::HANDLED);
-        }
         return Ok(Verdict::CONTINUE);
     }
     if is_from_stack && needs_reroute_after_nat(packet, hook) {
@@ -61,9 +58,6 @@ pub fn deliver<A: Family>(
             {
                 packet.refusal = DropReason::NO_ENDPOINTS;
             }
-            if route.has(Route::MASQUERADE_LATER) {
-                skb.add_mark(mark::MASQUERADE);
-            }
             // `lo` is the only link on which the stack accepts a loopback address.
             let arrives = if is_from_stack {
                 hook == Hook::LOOPBACK
@@ -91,10 +85,7 @@ fn needs_reroute_after_nat<A: Family>(packet: &Packet<A>, hook: Hook) -> bool {
 fn reroute<A: Family>(skb: &mut Skb, packet: &Packet<A>) -> Verdict {
     match routing::fib_after_nat(skb, packet) {
         NextHop::Vpc => Verdict::CONTINUE,
-        NextHop::Via(hop) => {
-            skb.add_mark(mark::HANDLED);
-            Verdict::out_of(hop.ifindex, hop.neighbour)
-        }
+        NextHop::Via(hop) => Verdict::out_of(skb, hop.ifindex, hop.neighbour),
         NextHop::Nowhere => Verdict::DROP,
     }
 }
@@ -111,8 +102,7 @@ fn to_pod<A: Family>(
         return Ok(verdict);
     }
     if hook.side() == Side::STACK {
-        skb.add_mark(mark::HANDLED);
-        return Ok(Verdict::out_of(pod.ifindex, packet.route.tuple.dst));
+        return Ok(Verdict::out_of(skb, pod.ifindex, packet.route.tuple.dst));
     }
     skb.set_header(0, pod.macs)?;
     Ok(Verdict::into_peer(pod.ifindex))
@@ -129,8 +119,7 @@ fn to_eni<A: Family>(
     if let Some(verdict) = forward(skb, packet, hook, packet.route.mtu)? {
         return Ok(verdict);
     }
-    skb.add_mark(mark::HANDLED);
-    Ok(Verdict::out_of(eni.ifindex, eni.gateway))
+    Ok(Verdict::out_of(skb, eni.ifindex, eni.gateway))
 }
 
 /// Does a router's duties, or returns the verdict that leaves the packet to the stack.
@@ -163,7 +152,6 @@ fn forward<A: Family>(
         return Ok(None);
     }
     packet.route.exit = Side::STACK;
-    skb.add_mark(mark::HANDLED);
     if is_from_stack { inject(skb).map(Some) } else { Ok(Some(Verdict::CONTINUE)) }
 }
 
@@ -180,10 +168,10 @@ fn inject(skb: &mut Skb) -> Result<Verdict, DropReason> {
     Ok(Verdict::into_loopback())
 }
 
-/// Lets a packet that has been through the pipeline leave.
+/// Lets a packet leave that another program has redirected to this link.
 #[cfg_attr(feature = "ipv6", inline(never))]
 #[cfg_attr(not(feature = "ipv6"), inline(always))]
-pub fn handled<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
+pub fn pass_redirected<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
     if hook == Hook::TO_ENI
         && let Ok(header) = skb.header(ETHERNET)
         && let Some(owner) = maps::local(A::addresses(&header)[0])
@@ -191,7 +179,7 @@ pub fn handled<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
         return steer::<A>(skb, owner.eni);
     }
     if hook == Hook::TO_POD && branch::trunk() != 0 {
-        return branch::hairpin_via_vpc::<A>(skb, hook);
+        return branch::hairpin_via_vpc::<A>(skb, hook, skb.ingress_ifindex(), false);
     }
     Verdict::CONTINUE
 }
@@ -202,8 +190,7 @@ pub fn handled<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
 fn steer<A: Family>(skb: &mut Skb, owner: u8) -> Verdict {
     match maps::eni::<A>(owner) {
         Some(eni) if eni.ifindex != skb.ifindex() => {
-            skb.add_mark(mark::HANDLED);
-            Verdict::out_of(eni.ifindex, eni.gateway)
+            Verdict::out_of(skb, eni.ifindex, eni.gateway)
         }
         _ => branch::vlan_of(owner).map_or(Verdict::CONTINUE, |vlan| branch::tag(skb, vlan)),
     }

@@ -3,9 +3,10 @@
 use podlane_abi::{Backend, Config, DropReason, Path, Route, Side, State};
 
 use crate::{
-    admit,
+    admit, crossing,
     family::{Family, global},
     kernel::Skb,
+    origin,
     packet::{CtClass, Packet, tcp},
     policy, ports, route, service,
     shared::Entry,
@@ -75,6 +76,9 @@ enum Decision {
 global! {
     /// Checks the packet's entry, if it has one, against the node as it is now.
     fn revalidate<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> Decision, else Decision::IsRefused, {
+        if packet.is_from_stack() {
+            origin::recall(skb, packet);
+        }
         let mut known = match packet.ct_class {
             CtClass::Untracked | CtClass::IcmpError => None,
             _ => table::get(&packet.key),
@@ -85,6 +89,12 @@ global! {
             retire(packet, flow);
         }
         if !known.is_some_and(|flow| keeps_its_route(flow, packet)) {
+            if packet.origin.link != 0 {
+                if known.is_none() && crossing::has_been_routed(packet) {
+                    return Decision::Continues;
+                }
+                packet.wants_masquerade = crossing::awaits_masquerade(packet);
+            }
             if let Some(flow) = known {
                 packet.current = Backend::new(flow.tuple().dst, flow.tuple().dst_port);
             }

@@ -17,9 +17,12 @@ use network_types::{
     tcp::TcpHdr,
     udp::UdpHdr,
 };
-use podlane_abi::{Address, DropReason, Tuple, protocol};
+use podlane_abi::{Address, DropReason, REDIRECTED, Tuple, protocol};
 
 use crate::checksum::Checksum;
+
+/// `lo` is link 1 in every namespace.
+pub const LOOPBACK: u32 = 1;
 
 /// What a program returns.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,13 +47,14 @@ impl Verdict {
 
     /// Into the stack, as if `lo` had received the packet.
     pub fn into_loopback() -> Self {
-        // SAFETY: the helper takes only numbers. `lo` is link 1 in every namespace.
-        Self::of(unsafe { helpers::bpf_redirect(1, BPF_F_INGRESS.into()) })
+        // SAFETY: the helper takes only numbers.
+        Self::of(unsafe { helpers::bpf_redirect(LOOPBACK, BPF_F_INGRESS.into()) })
     }
 
-    /// Out of a link to a neighbour, whose MAC the kernel finds.
+    /// Out of a link to a neighbour, whose MAC the kernel finds. The link's egress program lets it pass.
     #[inline(always)]
-    pub fn out_of<A: Address>(ifindex: u32, neighbour: A) -> Self {
+    pub fn out_of<A: Address>(skb: &mut Skb, ifindex: u32, neighbour: A) -> Self {
+        skb.set_control_word(REDIRECTED);
         let mut hop = [socket_family::<A>().into(), 0, 0, 0, 0];
         hop[1..].iter_mut().zip(neighbour.words()).for_each(|(slot, word)| *slot = word);
         const { assert!(size_of::<bpf_redir_neigh>() == 20) };
@@ -129,31 +133,39 @@ impl Skb {
 
     /// The link on which a forwarded packet arrived.
     pub fn ingress_ifindex(&self) -> u32 {
-        self.fields().ingress_ifindex
+        // SAFETY: as in `ifindex`.
+        unsafe { ptr::read_volatile(&raw const self.fields().ingress_ifindex) }
     }
 
-    /// The link on which the packet reached the node, before or after the stack has forwarded it.
-    pub fn arrival(&self, is_forwarded: bool) -> u32 {
-        // SAFETY: as in `fields`. The verifier only allows fixed offsets into the context, and
-        // volatile reads keep the compiler from choosing between the two offsets.
-        let (current, first) = unsafe {
-            let fields = self.0;
-            (
-                ptr::read_volatile(&raw const (*fields).ifindex),
-                ptr::read_volatile(&raw const (*fields).ingress_ifindex),
-            )
-        };
-        if is_forwarded { first } else { current }
+    /// Whether one of the node's sockets has sent the packet.
+    pub fn has_owner(&self) -> bool {
+        // SAFETY: the context is the running program's.
+        unsafe { helpers::bpf_get_socket_cookie(self.0.cast()) != 0 }
     }
 
-    /// A number that stays with the packet through the stack, where no rule can see it.
-    pub fn tag(&self) -> u32 {
+    /// 16 bits that stay with the packet through the stack, unless a tc filter overwrites them.
+    pub fn tc_index(&self) -> u32 {
         self.fields().tc_index
     }
 
-    pub fn set_tag(&mut self, tag: u32) {
+    pub fn set_tc_index(&mut self, value: u32) {
         // SAFETY: as in `fields`, and a tc program may write this one.
-        unsafe { ptr::write_volatile(&raw mut (*self.0).tc_index, tag) };
+        unsafe { ptr::write_volatile(&raw mut (*self.0).tc_index, value) };
+    }
+
+    fn set_control_word(&mut self, value: u32) {
+        // SAFETY: as in `set_tc_index`.
+        unsafe { ptr::write_volatile(&raw mut (*self.0).cb[1], value) };
+    }
+
+    /// Whether [`Verdict::out_of`] has sent the packet here. Only the first call says so.
+    #[inline(always)]
+    pub fn take_redirection(&mut self) -> bool {
+        let is_redirected = self.fields().cb[1] == REDIRECTED;
+        if is_redirected {
+            self.set_control_word(0);
+        }
+        is_redirected
     }
 
     pub fn has_ether_type(&self, ether_type: u16) -> bool {
@@ -195,17 +207,6 @@ impl Skb {
 
     pub fn set_mark(&mut self, mark: u32) {
         self.context().set_mark(mark);
-    }
-
-    pub fn add_mark(&mut self, bit: u32) {
-        self.set_mark(self.fields().mark | bit);
-    }
-
-    /// Clears a bit of the mark, and says whether it was set.
-    pub fn take_mark(&mut self, bit: u32) -> bool {
-        let mark = self.fields().mark;
-        self.context().set_mark(mark & !bit);
-        mark & bit != 0
     }
 
     /// Makes the first `length` bytes reachable by [`Self::header`]. Asking for even one byte beyond
@@ -444,6 +445,11 @@ fn bounded<const SIZE: usize>(length: u32) -> Option<u32> {
 pub fn now() -> u32 {
     // SAFETY: the helper takes nothing.
     podlane_abi::second(unsafe { helpers::bpf_ktime_get_coarse_ns() })
+}
+
+pub fn cpu() -> u32 {
+    // SAFETY: the helper takes nothing.
+    unsafe { helpers::bpf_get_smp_processor_id() }
 }
 
 pub fn random() -> u32 {

@@ -17,7 +17,7 @@ use podlane_abi::{
 };
 
 use crate::{
-    packet::{HeldFragment, LastArrival, Packet},
+    packet::{Arrival, HeldFragment, Packet},
     shared::Lookup,
 };
 
@@ -30,6 +30,7 @@ pub type Own = podlane_abi::Addr6;
 /// A hash table that takes memory only for what it holds, and never evicts.
 pub type Table<K, V, const SIZE: usize> = HashMap<K, V, SIZE, { BPF_F_NO_PREALLOC as usize }>;
 pub const HELD_FRAGMENT_SLOTS: u32 = 128;
+pub const ARRIVAL_SLOTS: u32 = 256;
 
 /// An IP family that has maps of its own.
 pub trait Maps: Address + MapsOf<Self> {}

@@ -1,7 +1,7 @@
 //! The summary of a packet that the rest of the pipeline works on.
 
 use network_types::{tcp::TcpHdr, udp::UdpHdr};
-use podlane_abi::{Backend, DatagramKey, DropReason, FlowKey, Hook, Route, Side, Tuple, protocol};
+use podlane_abi::{Addr, Backend, DatagramKey, DropReason, FlowKey, Hook, Route, Side, Tuple, protocol};
 
 use crate::{
     ip::{Icmp, Ip, Part},
@@ -92,12 +92,13 @@ pub struct Packet<A> {
     pub tcp_flags: u8,
     pub ttl: u8,
     pub dont_fragment: bool,
-    /// It carried [`podlane_abi::mark::MASQUERADE`].
+    /// It has crossed the stack with [`Route::MASQUERADE_LATER`].
     pub wants_masquerade: bool,
     /// Why it is dropped, or why the stack, to which it is handed, will answer with an error.
     pub refusal: DropReason,
     /// The backend of a connection that is being checked against new rules. It is kept if it can be.
     pub current: Backend<A>,
+    pub origin: Origin<A>,
     pub confinement: Confinement,
     pub quote: Quote<A>,
     pub search: PortSearch,
@@ -115,17 +116,15 @@ pub struct Parties<A> {
     pub egress: u32,
     /// The server's rule set for ingress, or 0.
     pub ingress: u32,
-    /// The client's class plus one, if its address is hidden, and otherwise 0.
-    pub hidden_class: u32,
-    /// If its address is hidden, the client's set in the transit generation, or 0.
-    pub hidden_set: u32,
+    /// Masquerade has hidden the client, and its note is lost. No rule allows such a client.
+    pub is_client_lost: bool,
     /// The packet goes from the server to the client.
     pub is_reply: bool,
     /// One end has rules in some direction, so replies must be known as such.
     pub is_guarded: bool,
     /// The packet has no entry yet.
     pub is_new: bool,
-    /// It is a reply by some other evidence than its entry, such as its tag.
+    /// It is a reply by some other evidence than its entry, such as its [`Arrival`].
     pub is_known_reply: bool,
     /// The stack has given the client's packet the node's address.
     pub is_masqueraded: bool,
@@ -135,20 +134,46 @@ pub struct Parties<A> {
     pub is_for_own_node: bool,
 }
 
-/// The last packet that a CPU has handed from the wire to the stack. Apart from `client`, these are
-/// fields that netfilter's NAT leaves alone.
+/// The note of a packet that has entered the stack.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct LastArrival<A> {
-    pub ifindex: u32,
+pub struct Arrival<A> {
+    pub link: u32,
     pub now: u32,
-    pub size: u32,
-    pub seq: u32,
+    /// TCP's sequence number, or else the length of the packet.
+    pub length_or_seq: u32,
     pub id: u16,
     pub protocol: u8,
-    /// Not 0 for a reply.
-    pub is_reply: u8,
+    /// The flags of [`Origin`].
+    pub flags: u8,
     pub client: A,
+}
+
+/// What is known of where a packet that comes out of the stack has come from.
+pub struct Origin<A = Addr> {
+    /// The link by which it has reached the node, or 0 if it is the node's own.
+    pub link: u32,
+    /// Its source when it entered the stack. It is unspecified if that is not known.
+    pub client: A,
+    pub flags: u8,
+    /// Its [`Arrival`] has been found.
+    pub is_noted: bool,
+}
+
+impl Origin {
+    /// The packet is not the node's own, and nothing tells its link.
+    pub const UNKNOWN_LINK: u32 = u32::MAX;
+
+    pub const REPLY: u8 = 1;
+    /// It is a local pod's reply. The stack may give it addresses that no entry of the flow table has.
+    pub const PODS_REPLY: u8 = 2;
+    pub const FRAGMENT: u8 = 4;
+}
+
+impl<A> Origin<A> {
+    pub fn is_pods_reply(&self) -> bool {
+        self.flags & Origin::PODS_REPLY != 0
+    }
 }
 
 /// How far the search for a source port has come.

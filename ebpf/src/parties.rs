@@ -1,8 +1,8 @@
 //! Finds out who a connection's client and server are, and which rule sets they have.
 //!
 //! A connection that crosses the stack is seen twice, and netfilter may change either address in
-//! between. On its way out, the link that it came in by tells who really sent it. A [`tag`] on the packet
-//! carries what only the first program knew.
+//! between. On its way out, the link that it came in by tells who really sent it. [`crate::origin`] adds
+//! what only the first program knew.
 
 use podlane_abi::{Config, Holder, Hook, Local, Side, Subject, SubjectKey, Tuple};
 
@@ -10,24 +10,13 @@ use crate::{
     family::{Family, global},
     kernel::Skb,
     maps,
-    packet::{Packet, Parties},
-    rules,
+    packet::{Origin, Packet},
     shared::Lookup,
-    tag,
 };
 
 #[inline(always)]
 pub fn subject<A: Family>(generation: u32, veth: u32) -> Subject<A> {
     A::subjects().read(SubjectKey { generation, veth }).unwrap_or_default()
-}
-
-/// The client's class, or [`podlane_abi::LOST_CLASS`].
-#[inline(always)]
-pub fn client_class<A: Family>(parties: &Parties<A>) -> u32 {
-    match parties.hidden_class {
-        0 => rules::class(parties.generation, &parties.tuple.src),
-        hidden => hidden - 1,
-    }
 }
 
 #[inline(always)]
@@ -42,12 +31,10 @@ global! {
         let (arrived, left) = (&packet.key.tuple, &packet.route.tuple);
         let forward = Tuple { dst: left.dst, dst_port: left.dst_port, ..*arrived };
         packet.parties.tuple = if packet.parties.is_reply { forward.reversed() } else { forward };
-        packet.parties.hidden_class = 0;
         identify_server(skb, packet);
         identify_client(skb, packet);
-        if packet.is_from_stack() && !packet.parties.is_reply {
-            tag::read(skb, packet);
-        }
+        packet.parties.is_known_reply |=
+            !packet.parties.is_reply && packet.origin.flags & Origin::REPLY != 0;
         packet.parties.is_for_own_node = packet.parties.tuple.dst == config.node;
         if packet.parties.egress != 0 && !packet.parties.is_for_own_node && is_judged_later(packet) {
             packet.parties.egress = 0;
@@ -72,7 +59,8 @@ fn identify_server<A: Family>(skb: &Skb, packet: &mut Packet<A>) {
 /// A pod's own node may always reach it, so that its probes work.
 #[inline(never)]
 fn identify_client<A: Family>(skb: &Skb, packet: &mut Packet<A>) {
-    let (address, parties) = (packet.parties.tuple.src, &mut packet.parties);
+    let (address, parties, origin) =
+        (packet.parties.tuple.src, &mut packet.parties, &packet.origin);
     let is_nodes = || maps::holder(address) == Holder::NODE;
     let mut is_masqueraded = false;
     let veth = match packet.key.side {
@@ -86,22 +74,27 @@ fn identify_client<A: Family>(skb: &Skb, packet: &mut Packet<A>) {
         }
         Side::POD => skb.ifindex(),
         Side::WIRE => 0,
-        _ if skb.ingress_ifindex() == 0 => {
+        _ if origin.link == 0 => {
             parties.ingress = 0;
             0
         }
-        _ if skb.tag() == tag::PODS_REPLY => 0,
+        _ if origin.is_pods_reply() => 0,
         _ => {
             is_masqueraded = is_nodes();
-            skb.ingress_ifindex()
+            if origin.link == Origin::UNKNOWN_LINK { veth_of(address) } else { origin.link }
         }
     };
     let client = subject::<A>(parties.generation, veth);
     parties.egress = client.egress;
     parties.is_guarded |= client.ingress != 0 || client.egress != 0;
     parties.is_masqueraded = is_masqueraded;
-    if is_masqueraded && client.address != A::ANY {
-        parties.tuple.src = client.address;
+    if !is_masqueraded {
+        return;
+    }
+    let hidden = if client.address == A::ANY { origin.client } else { client.address };
+    parties.is_client_lost = hidden == A::ANY;
+    if !parties.is_client_lost {
+        parties.tuple.src = hidden;
     }
 }
 

@@ -1,6 +1,6 @@
 //! The steps that every packet takes, in order.
 
-use podlane_abi::{Config, DropReason, Holder, Hook, Side, link_kind, mark};
+use podlane_abi::{Config, DropReason, Holder, Hook, Side, link_kind};
 
 use crate::{
     branch, branch_ingress, deliver,
@@ -8,11 +8,10 @@ use crate::{
     flow, fragment, icmp,
     ip::{ETHER_TYPE_IPV6, Icmp, Part},
     kernel::{self, Skb, Verdict},
-    maps, mss, observe,
+    maps, mss, observe, origin,
     packet::{CtClass, ETHERNET, Packet, tcp},
     policy, rewrite,
     shared::Lookup,
-    tag,
 };
 
 const ARP: u16 = 0x0806;
@@ -32,10 +31,9 @@ pub unsafe fn run<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
             return Verdict::DROP;
         }
     }
-    let is_handled = hook.side() == Side::STACK && skb.take_mark(mark::HANDLED);
     if skb.has_ether_type(A::ETHER_TYPE) {
-        if is_handled {
-            return deliver::handled::<A>(skb, hook);
+        if hook.side() == Side::STACK && skb.take_redirection() {
+            return deliver::pass_redirected::<A>(skb, hook);
         }
     } else if hook != Hook::FROM_POD || skb.has_ether_type(ARP) {
         return Verdict::CONTINUE;
@@ -71,7 +69,6 @@ fn process<A: Family>(
 ) -> Result<Verdict, DropReason> {
     let config = A::config().get(0).ok_or(DropReason::NOT_CONFIGURED)?;
     packet.epoch = config.epoch;
-    packet.wants_masquerade = hook.side() == Side::STACK && skb.take_mark(mark::MASQUERADE);
     let is_other_link = hook == Hook::FROM_LINK || hook == Hook::TO_LINK;
     let is_raw = is_other_link && maps::LINK_KINDS.read(skb.ifindex()) == Some(link_kind::RAW);
     packet.network = if is_raw { 0 } else { ETHERNET };
@@ -100,13 +97,11 @@ fn process<A: Family>(
         return Ok(verdict);
     }
     find_route(skb, packet, config)?;
-    if hook == Hook::FROM_POD {
-        tag::mark_from_pod(skb, packet);
-    } else if hook.side() == Side::WIRE
+    if hook.side() != Side::STACK
         && packet.route.exit == Side::STACK
-        && maps::policy_generation() != 0
+        && (hook == Hook::FROM_POD || maps::policy_generation() != 0)
     {
-        tag::mark_from_wire(skb, packet);
+        origin::note(skb, packet);
     }
     if packet.part != Part::Whole && fragment::is_replayed(skb, packet)? {
         // Its copy is on the way.
@@ -123,7 +118,16 @@ fn process<A: Family>(
         && verdict == Verdict::CONTINUE
         && branch::trunk() != 0
         && branch::can_hairpin(skb, packet);
-    Ok(if may_hairpin { branch::hairpin_via_vpc::<A>(skb, hook) } else { verdict })
+    if !may_hairpin {
+        return Ok(verdict);
+    }
+    if hook == Hook::FROM_POD {
+        packet.origin.link = skb.ifindex();
+    } else {
+        origin::recall(skb, packet);
+    }
+    let origin = &packet.origin;
+    Ok(branch::hairpin_via_vpc::<A>(skb, hook, origin.link, origin.is_pods_reply()))
 }
 
 /// Whether the packet stays on its link, as those of neighbour discovery and DHCP do. They have no

@@ -1,14 +1,14 @@
 //! Judges a connection by network policy, at its first packet and again after every change.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use podlane_abi::{Config, Denial, DenialCause, DropReason, LOST_CLASS, Note, Ruling};
+use podlane_abi::{Config, Denial, DenialCause, DropReason, Note, Ruling};
 
 use crate::{
     exchange,
     family::{Family, global},
     kernel::Skb,
     maps::{DENIAL_COUNTS, POLICY, policy_generation},
-    packet::{CtClass, Packet},
+    packet::{CtClass, Origin, Packet},
     parties, remote, rules,
     shared::Lookup,
 };
@@ -66,7 +66,11 @@ global! {
 #[inline(always)]
 fn judge<A: Family>(skb: &mut Skb, packet: &mut Packet<A>, config: &Config<A>) -> Ruling {
     let ruling = if parties::identify(skb, packet, config) { ask_local_ends(packet) } else { 0 };
-    Ruling(if ruling == Ruling::ALLOW.0 { remote::ask_remote_end(skb, packet) } else { ruling })
+    if packet.parties.is_client_lost && packet.origin.link == Origin::UNKNOWN_LINK {
+        // The client may be any of the node's pods.
+        return Ruling::NO_RULES;
+    }
+    Ruling(if ruling == Ruling::ALLOW.0 { remote::ask_remote_end(packet) } else { ruling })
 }
 
 global! {
@@ -83,10 +87,11 @@ global! {
         if parties.ingress == 0 {
             return Ruling::ALLOW.0;
         }
-        match parties::client_class(parties) {
-            LOST_CLASS => Ruling::NO_RULES.0,
-            client => rules::ask(packet, parties.generation, parties.ingress, client).0,
+        if parties.is_client_lost {
+            return Ruling::NO_RULES.0;
         }
+        let client = rules::class(parties.generation, &parties.tuple.src);
+        rules::ask(packet, parties.generation, parties.ingress, client).0
     }
 }
 

@@ -6,7 +6,7 @@
 //! a NetworkPolicy go by the addresses that the pod's own node sees.
 
 use podlane_abi::{
-    ANY_CLASS, IpFamily, LOST_CLASS, Note, Path, RemoteGeneration, RemoteSets, Route, Ruling, Side,
+    ANY_CLASS, IpFamily, Note, Path, RemoteGeneration, RemoteSets, Route, Ruling, Side,
     TransitGeneration, protocol,
 };
 
@@ -14,7 +14,6 @@ use crate::{
     exchange,
     family::{Family, global},
     ip::Part,
-    kernel::Skb,
     maps,
     packet::{CtClass, Packet},
     rules,
@@ -37,8 +36,8 @@ enum RemoteEnd {
 
 global! {
     /// Returns a [`Ruling`].
-    pub fn ask_remote_end<A>([skb], packet: &Packet<A>) -> u32, else Ruling::NO_RULES.0, {
-        let end = if may_open(packet) { remote_end(skb, packet) } else { RemoteEnd::Nobody };
+    pub fn ask_remote_end<A>(packet: &Packet<A>) -> u32, else Ruling::NO_RULES.0, {
+        let end = if may_open(packet) { remote_end(packet) } else { RemoteEnd::Nobody };
         let ruling = match end {
             RemoteEnd::Nobody => Ruling::ALLOW,
             RemoteEnd::TranslatedClient => ask_cluster_egress(packet),
@@ -61,7 +60,7 @@ fn may_open<A: Family>(packet: &Packet<A>) -> bool {
 }
 
 #[inline(never)]
-fn remote_end<A: Family>(skb: &Skb, packet: &Packet<A>) -> RemoteEnd {
+fn remote_end<A: Family>(packet: &Packet<A>) -> RemoteEnd {
     let (route, parties) = (&packet.route, &packet.parties);
     let has_new_server = matches!(route.path, Path::HOST_PORT | Path::SERVICE);
     // It is for the remote pod's own node to cut a connection that is open.
@@ -86,9 +85,8 @@ fn remote_end<A: Family>(skb: &Skb, packet: &Packet<A>) -> RemoteEnd {
     }
     // The stack does not tell whether kube-proxy has chosen a local backend. If it has not, the client
     // has passed the same rules on its way in.
-    let is_from_wire = packet.is_from_stack()
-        && skb.ingress_ifindex() != 0
-        && !maps::is_routed_by(skb.ingress_ifindex(), parties.tuple.src);
+    let link = packet.origin.link;
+    let is_from_wire = link != 0 && !maps::is_routed_by(link, parties.tuple.src);
     if is_from_wire && (parties.is_masqueraded || route.exit == Side::POD) {
         RemoteEnd::TranslatedClient
     } else {
@@ -144,11 +142,10 @@ fn ask_cluster_egress<A: Family>(packet: &Packet<A>) -> Ruling {
     if transit == 0 {
         return Ruling::ALLOW;
     }
-    let set = match parties.hidden_class {
-        0 => rules::class(TransitGeneration(transit).client_group(), &parties.tuple.src),
-        hidden if hidden - 1 == LOST_CLASS => return Ruling::NO_RULES,
-        _ => parties.hidden_set,
-    };
+    if parties.is_client_lost {
+        return Ruling::NO_RULES;
+    }
+    let set = rules::class(TransitGeneration(transit).client_group(), &parties.tuple.src);
     if set == 0 {
         return Ruling::ALLOW;
     }

@@ -48,7 +48,7 @@ fn choose_route<A: Family>(
         return Ok(());
     }
     let (source, target) = (holder(packet.key.tuple.src), holder(packet.route.tuple.dst));
-    let is_from_pod = is_from_pod(skb, packet, source);
+    let is_from_pod = is_from_pod(packet, source);
     let needs_entry = choose_exit(skb, packet, target, is_from_pod, config);
     if branch::trunk() != 0 && !branch::confine(skb, packet) {
         return Err(DropReason::OUTSIDE_BRANCH);
@@ -88,11 +88,11 @@ fn is_translated<A: Family>(packet: &Packet<A>) -> bool {
 
 /// Whether a pod has sent the packet, from its own address or as a router.
 #[inline(always)]
-fn is_from_pod<A: Family>(skb: &Skb, packet: &Packet<A>, source: Holder) -> bool {
+fn is_from_pod<A: Family>(packet: &Packet<A>, source: Holder) -> bool {
     match source {
         Holder::POD | Holder::STACK_POD => true,
         Holder::VACANT if packet.is_from_stack() => {
-            maps::is_routed_by(skb.ingress_ifindex(), packet.key.tuple.src)
+            maps::is_routed_by(packet.origin.link, packet.key.tuple.src)
         }
         _ => false,
     }

@@ -4,13 +4,10 @@ use podlane_abi::{PRIMARY_ENI, Side, Tuple};
 
 use crate::{
     family::Family,
-    kernel::{Hop, Skb},
+    kernel::{Hop, LOOPBACK, Skb},
     maps,
     packet::Packet,
 };
-
-/// `lo` is link 1 in every namespace. The rules take a packet from there for the node's own.
-const LOOPBACK: u32 = 1;
 
 /// Whether the stack would send the connection's packets where the fast path does.
 #[inline(always)]
@@ -64,6 +61,7 @@ pub enum NextHop<A> {
 
 #[inline(always)]
 pub fn fib_after_nat<A: Family>(skb: &Skb, packet: &Packet<A>) -> NextHop<A> {
+    // The rules take a packet from `lo` for the node's own.
     match skb.next_hop(LOOPBACK, &packet.route.tuple, packet.key.protocol) {
         Some(hop) if is_vpc_route(hop, &packet.route.tuple) => NextHop::Vpc,
         Some(hop) => NextHop::Via(hop),

@@ -2,7 +2,7 @@
 
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use podlane_abi::{
-    ANY_CLASS, ClientKey, Note, RemoteGeneration, RuleKey, Ruling, TransitGeneration, service,
+    ANY_CLASS, ClientKey, Note, RemoteGeneration, RuleKey, Ruling, service,
 };
 
 use crate::{
@@ -50,15 +50,6 @@ pub fn find<A: Family>(packet: &Packet<A>, generation: u32, set: u32, class: u32
 pub fn remote_generation<A: Family>(packet: &Packet<A>) -> Option<RemoteGeneration> {
     Some(RemoteGeneration(note(packet.parties.generation, Note::RemoteGeneration)))
         .filter(|it| it.0 != 0)
-}
-
-/// The set with the cluster-wide egress rules of the remote pod at an address, or 0.
-#[inline(always)]
-pub fn transit_set<A: Family>(generation: u32, client: &A) -> u32 {
-    match note(generation, Note::TransitGeneration) {
-        0 => 0,
-        transit => class(TransitGeneration(transit).client_group(), client),
-    }
 }
 
 global! {

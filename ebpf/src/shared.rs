@@ -5,10 +5,13 @@
 
 use core::{
     intrinsics::{self, AtomicOrdering},
-    ptr::NonNull,
+    ptr::{self, NonNull},
 };
 
-use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray};
+use aya_ebpf::{
+    btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray},
+    helpers::bpf_map_lookup_percpu_elem,
+};
 use podlane_abi::{
     Affinity, Backend, BackendSet, DatagramKey, Denial, DenialCause, Flow, Frontend, Path, Route,
     Side, State, Tuple, Usage,
@@ -16,7 +19,7 @@ use podlane_abi::{
 
 use crate::{
     kernel::Skb,
-    packet::{HeldFragment, LastArrival},
+    packet::{Arrival, HeldFragment},
 };
 
 /// A value that lies in a map. The kernel keeps its memory mapped while the program runs, even if
@@ -38,6 +41,18 @@ impl<T: Copy> Shared<T> {
     #[inline(always)]
     fn found(value: Option<*mut T>) -> Option<Self> {
         value.and_then(NonNull::new).map(Self)
+    }
+
+    /// The value that one CPU has in a per-CPU array.
+    #[inline(always)]
+    pub fn on_cpu<const SIZE: usize>(
+        array: &PerCpuArray<T, SIZE>,
+        index: u32,
+        cpu: u32,
+    ) -> Option<Self> {
+        let (map, key) = (ptr::from_ref(array).cast_mut().cast(), (&raw const index).cast());
+        // SAFETY: the array is a map, and its keys are `u32`s.
+        Self::found(Some(unsafe { bpf_map_lookup_percpu_elem(map, key, cpu) }.cast()))
     }
 
     #[inline(always)]
@@ -149,14 +164,13 @@ fields!([A] Flow<A> {
     ack: u32 => set_ack,
 });
 fields!([A] HeldFragment<A> { key: DatagramKey<A> });
-fields!([A] LastArrival<A> {
-    ifindex: u32,
+fields!([A] Arrival<A> {
+    link: u32,
     now: u32,
-    size: u32,
-    seq: u32,
+    length_or_seq: u32,
     id: u16,
     protocol: u8,
-    is_reply: u8,
+    flags: u8,
     client: A,
 });
 fields!([A] Denial<A> { cause: DenialCause, at: u32 => set_at });

@@ -17,7 +17,7 @@ use aya::{
 };
 use etherparse::PacketBuilder;
 use podlane_abi::{
-    CURRENT_TABLE, DenialCause, Hook, IpFamily, protocol,
+    CURRENT_TABLE, DenialCause, Hook, IpFamily, REDIRECTED, protocol,
     wide::{Affinity, ClientKey, Denial, Flow, FlowKey, TraceEvent, Tuple},
 };
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
@@ -41,10 +41,16 @@ pub struct Probe {
     pub link: u32,
     /// The link by which it reached the node, or 0 if it is the node's own.
     pub ingress_link: u32,
-    pub mark: u32,
+    /// Another program has redirected it to this link.
+    pub is_redirected: bool,
+    /// What the program where it has entered the node has stored of its connection.
+    pub entries: Entries,
     pub tuple: Tuple,
     pub protocol: u8,
 }
+
+/// A connection's entries in the flow table, one for each direction.
+pub type Entries = [Option<(FlowKey, Flow)>; 2];
 
 /// What a program has done with a [`Probe`].
 #[derive(Clone, Copy)]
@@ -55,7 +61,7 @@ pub struct Handling {
     pub denial: Option<DenialCause>,
     pub is_dropped: bool,
     pub is_redirected: bool,
-    pub mark: u32,
+    pub entries: Entries,
 }
 
 pub struct DryRun(BTreeMap<IpFamily, ProgramsCopy>);
@@ -76,7 +82,7 @@ impl DryRun {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(ProgramsCopy::load(family)?),
         };
-        // The first program's note lasts a second, and the verifier may take longer.
+        // The first program's note lasts only seconds, and the verifier may take longer.
         objects::verified(&mut copy.object, probe.hook, family)?;
         earlier.map(|earlier| copy.run(earlier)).transpose()?;
         copy.run(probe)
@@ -136,20 +142,21 @@ impl ProgramsCopy {
 
     fn run(&mut self, probe: Probe) -> Result<Handling> {
         // The places of these fields in `struct __sk_buff`.
-        const MARK: usize = 8;
         const INGRESS_IFINDEX: usize = 36;
         const IFINDEX: usize = 40;
-        let (mut context, mut context_after) = ([0; 192], [0; 192]);
-        for (at, value) in
-            [(MARK, probe.mark), (INGRESS_IFINDEX, probe.ingress_link), (IFINDEX, probe.link)]
-        {
+        const SECOND_CONTROL_WORD: usize = 52;
+        let mut context = [0; 192];
+        for (at, value) in [
+            (INGRESS_IFINDEX, probe.ingress_link),
+            (IFINDEX, probe.link),
+            (SECOND_CONTROL_WORD, if probe.is_redirected { REDIRECTED } else { 0 }),
+        ] {
             context[at..at + 4].copy_from_slice(&value.to_ne_bytes());
         }
         let frame = frame(&probe)?;
         let options = TestRunOptions {
             data_in: Some(&frame),
             ctx_in: Some(&context),
-            ctx_out: Some(&mut context_after),
             ..TestRunOptions::new()
         };
         let program = objects::verified(&mut self.object, probe.hook, self.family)?;
@@ -157,15 +164,18 @@ impl ProgramsCopy {
         for place in 0..self.scalars.len() {
             self.scalars.set(place, self.nodes_scalars.get(place)?, 0)?;
         }
+        for (key, flow) in probe.entries.into_iter().flatten() {
+            self.flows.put(key, flow)?;
+        }
         let action = program.test_run(options).context("cannot run the program")?.return_value;
-        self.flows.take_all()?;
+        let mut entries = self.flows.take_all()?.into_iter();
         self.affinity.take_all()?;
         Ok(Handling {
             event: self.trace.take(),
             denial: self.denials.take_all()?.into_values().next().map(|denial| denial.cause),
             is_dropped: action == TC_ACT_SHOT,
             is_redirected: action == TC_ACT_REDIRECT,
-            mark: u32::from_ne_bytes(context_after[MARK..MARK + 4].try_into()?),
+            entries: [entries.next(), entries.next()],
         })
     }
 }

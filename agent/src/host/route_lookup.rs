@@ -14,7 +14,6 @@ pub struct RouteQuery {
     pub protocol: u8,
     /// Absent for a packet of the node's own.
     pub ingress_link: Option<u32>,
-    pub mark: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -41,7 +40,6 @@ impl Host {
             RouteAttribute::IpProto(query.protocol),
             RouteAttribute::Sport(src_port),
             RouteAttribute::Dport(dst_port),
-            RouteAttribute::Mark(query.mark),
         ]);
         request.attributes.extend(query.ingress_link.map(RouteAttribute::Iif));
         let is_one_of = |error: &rtnetlink::Error, numbers: &[i32]| {

@@ -9,7 +9,7 @@ use netlink_packet_route::{
     route::RouteProtocol,
     rule::{RuleAction, RuleAttribute, RuleFlags},
 };
-use podlane_abi::{IpFamily, mark};
+use podlane_abi::{IpFamily, UNREACHABLE_MARK};
 use podlane_state::host::{OwnRule, Rule};
 use rtnetlink::IpVersion;
 
@@ -66,7 +66,7 @@ impl Host {
         }
         message.attributes.extend(match rule {
             OwnRule::Unreachable => {
-                vec![RuleAttribute::FwMark(mark::UNREACHABLE), RuleAttribute::FwMask(u32::MAX)]
+                vec![RuleAttribute::FwMark(UNREACHABLE_MARK), RuleAttribute::FwMask(u32::MAX)]
             }
             OwnRule::MainWithoutDefault => vec![RuleAttribute::SuppressPrefixLen(0)],
             _ => vec![],

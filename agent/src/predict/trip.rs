@@ -11,7 +11,7 @@ use super::{
     node::{NodeFacts, Sender},
 };
 use crate::{
-    datapath::{DryRun, Handling, Probe},
+    datapath::{DryRun, Entries, Handling, Probe},
     host::{Framing, Host, RouteAnswer, RouteQuery},
 };
 
@@ -34,7 +34,7 @@ pub struct Trip {
     pub denial: Option<DenialCause>,
     pub crosses_stack: bool,
     pub fate: Fate,
-    mark: u32,
+    entries: Entries,
 }
 
 /// What has given the packet another server.
@@ -67,12 +67,13 @@ impl Trip {
 
     fn probe(&self, hook: Hook, link: u32, ingress_link: u32) -> Probe {
         let protocol = self.packet.protocol.number();
-        Probe { hook, link, ingress_link, mark: self.mark, tuple: self.tuple, protocol }
+        let Self { tuple, entries, .. } = *self;
+        Probe { hook, link, ingress_link, is_redirected: false, entries, tuple, protocol }
     }
 
     /// The trip after a program has handled the packet.
     fn after(mut self, handling: Handling) -> Self {
-        (self.mark, self.denial) = (handling.mark, self.denial.or(handling.denial));
+        (self.entries, self.denial) = (handling.entries, self.denial.or(handling.denial));
         let Some(event) = handling.event else { return self };
         self.tuple = event.left;
         self.translator = self.translator.or(match event.path {
@@ -119,7 +120,7 @@ impl<'a> Tracer<'a> {
             denial: None,
             crosses_stack: false,
             fate: Fate::InStack,
-            mark: 0,
+            entries: Entries::default(),
         };
         let (hook, link) = match self.node.sender(src) {
             Sender::Node => return self.cross_stack(start, None).await,
@@ -144,7 +145,7 @@ impl<'a> Tracer<'a> {
     async fn return_to_node(&mut self, trip: Trip) -> Result<Vec<Trip>> {
         let link =
             self.node.maps.eni_link(trip.tuple.dst).context("the maps lack the primary ENI")?;
-        let trip = Trip { fate: Fate::InStack, mark: 0, ..trip };
+        let trip = Trip { fate: Fate::InStack, entries: Entries::default(), ..trip };
         let trips = self.cross_stack(trip, Some(trip.probe(Hook::FROM_ENI, link, link))).await?;
         let is_local = |trip: &Trip| matches!(trip.fate, Fate::InStack | Fate::InPod);
         Ok(trips
@@ -204,7 +205,7 @@ impl<'a> Tracer<'a> {
         let ingress_link = entry.map(|entry| entry.link);
         let is_from_outside = entry.is_some_and(|entry| entry.hook == Hook::FROM_ENI);
         let protocol = trip.packet.protocol.number();
-        let query = RouteQuery { tuple: trip.tuple, protocol, ingress_link, mark: trip.mark };
+        let query = RouteQuery { tuple: trip.tuple, protocol, ingress_link };
         let link = match self.host.look_up_route(&query).await? {
             RouteAnswer::Refused => {
                 return Ok(vec![trip.ending(Fate::Refused(DropReason::NO_ROUTE))]);
@@ -249,7 +250,7 @@ impl<'a> Tracer<'a> {
         let Some(server) = self.node.maps.local(request.tuple.dst) else { return Ok(false) };
         let ingress_link = server.is_pod().then_some(server.ifindex);
         let reply =
-            RouteQuery { tuple: request.tuple.reversed(), ingress_link, mark: 0, ..*request };
+            RouteQuery { tuple: request.tuple.reversed(), ingress_link, ..*request };
         let answer = self.host.look_up_route(&reply).await?;
         Ok(matches!(answer, RouteAnswer::Refused | RouteAnswer::Dropped))
     }
@@ -260,7 +261,7 @@ impl<'a> Tracer<'a> {
             return Ok(false);
         };
         let probe = trip.probe(Hook::TO_POD, pod.ifindex, exit.ingress_link);
-        let probe = Probe { mark: podlane_abi::mark::HANDLED, ..probe };
+        let probe = Probe { is_redirected: true, ..probe };
         Ok(self.programs.run(None, probe)?.is_redirected)
     }
 }

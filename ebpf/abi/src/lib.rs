@@ -28,17 +28,15 @@ pub use service::*;
 /// The version of the layouts in this crate. Maps are pinned in a folder named after it.
 pub const LAYOUT_VERSION: u32 = 1;
 
-/// Bits of the packet mark. kube-proxy, Calico and aws-node use `0xffff_c080` between them.
-/// No packet leaves the node or enters a pod with one of these set.
-pub mod mark {
-    /// An ingress program has dealt with the packet, so the egress program must not do so again.
-    pub const HANDLED: u32 = 0x1000;
-    /// The packet crosses the stack, and must take the node's address on its way out.
-    pub const MASQUERADE: u32 = 0x2000;
-    /// No pod has the packet's destination. A routing rule makes the stack say so. This is the
-    /// whole mark and not a bit of it, since the rule also sees marks such as WireGuard's 0xca6c.
-    pub const UNREACHABLE: u32 = 0x0800;
-}
+/// The mark of a packet whose destination no pod has. A routing rule makes the stack say so. This is
+/// the whole mark and not a bit of it, since the rule also sees marks such as WireGuard's 0xca6c.
+pub const UNREACHABLE_MARK: u32 = 0x0800;
+
+/// `cb[1]` of a packet that a program has redirected to a link, whose egress program then lets it pass.
+///
+/// The IP stack overwrites that word, so no rule can set it. The stack keeps the length of IPv4's
+/// options or the offset of an IPv6 header there, and this value is neither.
+pub const REDIRECTED: u32 = 0x706c_616f;
 
 /// IP protocol numbers.
 pub mod protocol {

@@ -104,8 +104,10 @@ macro_rules! with_maps {
 
                 /// The working state of the packet that a CPU is handling, by its hook.
                 SLOTS as slots: PerCpuArray<Packet<A>, { Hook::ALL.len() }> = Scratch;
-                /// The last packet that a CPU has handed from the wire to the stack.
-                LAST_ARRIVAL as last_arrival: PerCpuArray<LastArrival<A>, 1> = Scratch;
+                /// Notes of the last packets that a CPU has handed to the stack.
+                ARRIVALS as arrivals: PerCpuArray<Arrival<A>, { ARRIVAL_SLOTS as usize }> = Scratch;
+                /// The slot of `ARRIVALS` that a CPU has written last.
+                NEWEST_ARRIVAL as newest_arrival: PerCpuArray<u32, 1> = Scratch;
             }
             shared {
                 /// The programs for IPv6, by their hook. It is empty on a node without IPv6.

@@ -43,8 +43,6 @@ pub struct Subject<A = Addr> {
 /// The class of the addresses that no rule names. Its verdicts also hold wherever another class has
 /// none of its own.
 pub const ANY_CLASS: u32 = 0;
-/// Stands for the class of a masqueraded client that has been lost on the way. No rule allows it.
-pub const LOST_CLASS: u32 = u32::MAX - 1;
 
 /// A key of the `POLICY_RULES` trie. A prefix covers a range of ports or of protocols.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

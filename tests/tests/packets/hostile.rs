@@ -68,7 +68,7 @@ fn leaves_by_eni(node: &mut Node, outcome: &Outcome) -> Option<Vec<u8>> {
     {
         return None;
     }
-    let egress = node.run(TO_ENI, &outcome.frame, Skb { mark: outcome.mark, ..Skb::default() });
+    let egress = node.run(TO_ENI, &outcome.frame, outcome.skb);
     let [_, dst] = addresses(&egress.frame);
     (matches!(egress.fate, Out | Passed) && ![A, B].contains(&dst)).then_some(egress.frame)
 }

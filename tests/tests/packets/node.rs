@@ -15,10 +15,12 @@ use aya::{Ebpf, EbpfLoader, Pod};
 use podlane_abi::wide::{Config, Eni, Flow, FlowKey, StoredAs};
 use podlane_abi::{
     CURRENT_TABLE, DropReason, Holder, Hook, Local, NO_ENI, PolicySwitch, Range, State, Usage,
-    maps::scalar, mark,
+    REDIRECTED, maps::scalar,
 };
 use podlane_tests::{Run, bin_dir, ipv4, object_offset_for, tools};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use rustix::thread::{
+    CpuSet, LinkNameSpaceType, move_into_link_name_space, sched_getcpu, sched_setaffinity,
+};
 
 use podlane_tests::packet::{End, MACS, Packet, ends};
 
@@ -114,7 +116,8 @@ pub enum Fate {
 pub struct Outcome {
     pub fate: Fate,
     pub frame: Vec<u8>,
-    pub mark: u32,
+    /// The fields with which the next program gets the packet.
+    pub skb: Skb,
 }
 
 /// The fields of the socket buffer that a test may set.
@@ -124,6 +127,8 @@ pub struct Skb {
     pub gso_size: u32,
     /// The link by which the stack received it, or 0 if it is the node's own.
     pub came_by: u32,
+    /// `cb[1]`, by which a program says that it has redirected the packet.
+    pub control_word: u32,
 }
 
 struct Loaded {
@@ -198,6 +203,10 @@ impl Node {
     pub fn new() -> Self {
         let mut node = Self(LOADED.lock().unwrap_or_else(PoisonError::into_inner));
         move_into_link_name_space(node.0.netns.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+        // Each CPU has its own notes of the packets that have entered the stack.
+        let mut cpu = CpuSet::new();
+        cpu.set(sched_getcpu());
+        sched_setaffinity(None, &cpu).unwrap();
         node.reset();
         node
     }
@@ -377,7 +386,7 @@ impl Node {
     pub fn run(&mut self, At(hook, link): At, frame: &[u8], skb: Skb) -> Outcome {
         // The offsets of these fields in `struct __sk_buff`.
         let (mut context, mut context_out) = ([0; 192], [0; 192]);
-        for (offset, value) in [(8, skb.mark), (36, skb.came_by), (40, link), (176, skb.gso_size)] {
+        for (offset, value) in [(8, skb.mark), (36, skb.came_by), (40, link), (52, skb.control_word), (176, skb.gso_size)] {
             context[offset..offset + 4].copy_from_slice(&value.to_ne_bytes());
         }
         // A replay leaves the last held fragment in the buffer.
@@ -392,18 +401,24 @@ impl Node {
         let result = self.program(hook).test_run(options).unwrap();
         let action = result.return_value.cast_signed();
         out.truncate(result.data_size_out as usize);
-        let mark = u32::from_ne_bytes(context_out[8..12].try_into().unwrap());
+        let [mark, control_word] =
+            [8, 52].map(|at| u32::from_ne_bytes(*context_out[at..].first_chunk().unwrap()));
         let fate = match (action, self.new_drop()) {
             (2, Some(reason)) => Fate::Dropped(reason),
             (-1 | 7, Some(reason)) => Fate::Refused(reason),
             (2, None) => Fate::Replayed,
             (-1, None) => Fate::Passed,
             (7, None) if out[..6] == [0; 6] => Fate::Injected,
-            (7, None) if mark & mark::HANDLED != 0 => Fate::Out,
+            (7, None) if control_word == REDIRECTED => Fate::Out,
             (7, None) if out[6..12] == [2; 6] => Fate::Into(ip(10, 0, 0, out[5])),
             other => panic!("the action and the reason are {other:?} for {frame:02x?}"),
         };
-        Outcome { fate, frame: out, mark }
+        let came_by = match hook {
+            _ if fate == Fate::Injected => LOOPBACK.1,
+            Hook::FROM_POD | Hook::FROM_ENI | Hook::FROM_LINK => link,
+            _ => skb.came_by,
+        };
+        Outcome { fate, frame: out, skb: Skb { mark, came_by, control_word, ..skb } }
     }
 
     /// The reason whose counter has moved since the last packet.
@@ -425,9 +440,9 @@ impl Node {
         self.run(at, &packet.frame(), Skb::default())
     }
 
-    /// Sends a packet on from the stack, with the mark that it had on its way in.
+    /// Sends a packet on as the program that has seen it last has left it.
     pub fn forward(&mut self, at: At, packet: &Packet, arrival: &Outcome) -> Outcome {
-        self.run(at, &packet.frame(), Skb { mark: arrival.mark, ..Skb::default() })
+        self.run(at, &packet.frame(), arrival.skb)
     }
 
     /// Sends a packet that must meet `fate` unchanged, but for the TTL if it is redirected.

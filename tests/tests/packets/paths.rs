@@ -1,6 +1,6 @@
 //! Which way a connection takes, and that its replies take the same.
 
-use podlane_abi::{DropReason, Holder, NO_ENI, Path, mark, wide::Eni};
+use podlane_abi::{DropReason, Holder, NO_ENI, Path, wide::Eni};
 
 use crate::node::{Fate::*, *};
 use podlane_tests::packet::*;
@@ -101,11 +101,10 @@ fn the_stack_sends_by_the_eni_that_owns_the_source() {
 fn a_redirected_packet_passes_the_egress_program_unrecorded_and_keeps_others_marks() {
     let mut node = Node::new();
     let packet = udp((A, 1234), (REMOTE, 53));
-    let redirected = node.run(FROM_A, &packet.frame(), Skb { mark: 0xffff_c080, ..Skb::default() });
-    assert_eq!(redirected.mark, 0xffff_c080 | mark::HANDLED);
+    let redirected = node.run(FROM_A, &packet.frame(), Skb { mark: u32::MAX, ..Skb::default() });
     let left = node.forward(TO_ENI, &packet.hop(), &redirected);
     left.is(Passed, &packet.hop());
-    assert_eq!((left.mark, node.flows().len()), (0xffff_c080, 2));
+    assert_eq!((left.skb.mark, node.flows().len()), (u32::MAX, 2));
 }
 
 #[test]

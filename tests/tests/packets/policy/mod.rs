@@ -14,7 +14,6 @@ use aya::maps::HashMap;
 use podlane_abi::{DropReason, PolicySwitch, wide::Subject};
 use podlane_policy::{Compiler, Edit};
 use podlane_tests::packet::*;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use self::world::World;
 use crate::node::{Fate::*, *};
@@ -101,15 +100,10 @@ impl Guarded {
     }
 
     /// Whether a packet gets through the stack, which makes `translated` of it as kube-proxy's rules
-    /// would. Test-run keeps no tag, so the programs go by their CPU's last arrival.
+    /// would. Test-run keeps no `tc_index`, so the programs go by their CPU's newest note.
     fn lets_through(&mut self, packet: &Packet, translated: &Packet) -> bool {
-        let (all, mut this) = (sched_getaffinity(None).unwrap(), CpuSet::new());
-        this.set(sched_getcpu());
-        sched_setaffinity(None, &this).unwrap();
-        let passes = self.lets_in(packet)
-            && self.lets_out(exit(translated.dst.0), translated, entrance(packet.src.0).1);
-        sched_setaffinity(None, &all).unwrap();
-        passes
+        self.lets_in(packet)
+            && self.lets_out(exit(translated.dst.0), translated, entrance(packet.src.0).1)
     }
 }
 
