@@ -57,7 +57,7 @@ impl Site {
         let lab =
             TestLab::up(spec.pod_security_groups().no_agent().kubernetes(KubeProxy::Iptables))?;
         let site = Self { cluster: lab.cluster()?, lab };
-        site.cluster.quieten()?;
+        site.cluster.prepare_for_plain_agents()?;
         let peer =
             ["10.100.0.0/24", "2001:db8:ffff::10.100.0.0/120"].map(|it| format!("{it}:{FOR_PEER}"));
         let vpc = ["10.0.0.0/16", "2001:db8::/56"].map(|range| format!("{range}:{FOR_VPC}"));
