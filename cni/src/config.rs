@@ -155,10 +155,11 @@ impl PortMapping {
         let protocol = match self.protocol.trim().to_ascii_lowercase().as_str() {
             "tcp" | "" => Transport::Tcp,
             "udp" => Transport::Udp,
+            "sctp" => Transport::Sctp,
             other => {
                 return Err(fault(
                     Code::UNSUPPORTED_FIELD,
-                    format!("protocol {other:?}, not tcp or udp"),
+                    format!("protocol {other:?}, not tcp, udp or sctp"),
                 ));
             }
         };
@@ -215,13 +216,13 @@ mod tests {
     }
 
     #[test]
-    fn an_sctp_host_port_is_refused_by_name() {
+    fn a_host_port_of_an_unknown_protocol_is_refused_by_name() {
         let config = with_runtime(
-            r#"{"portMappings": [{"hostPort": 9, "containerPort": 9, "protocol": "sctp"}]}"#,
+            r#"{"portMappings": [{"hostPort": 9, "containerPort": 9, "protocol": "dccp"}]}"#,
         );
         let error = config.unwrap().host_ports().unwrap_err();
         assert_eq!(error.code, Code::UNSUPPORTED_FIELD);
-        assert!(error.msg.contains("sctp"), "{error}");
+        assert!(error.msg.contains("dccp"), "{error}");
     }
 
     #[test]

@@ -1,13 +1,13 @@
 //! Admits a new connection. Every connection that the pipeline routes starts in [`admit`].
 
-use podlane_abi::{Config, DropReason, Path, Route, Side};
+use podlane_abi::{Config, DropReason, Path, Route, Side, maps::scalar, protocol};
 
 use crate::{
     exchange,
     family::{Family, global},
     kernel::Skb,
     maps, observe,
-    packet::Packet,
+    packet::{CtClass, Packet},
     policy, ports, quota,
     shared::Entry,
     table::{self, Insertion},
@@ -25,11 +25,17 @@ global! {
         if packet.parties.is_known_reply || packet.origin.is_pods_reply() {
             packet.route.flags |= Route::INVERTED;
         }
+        if packet.ct_class == CtClass::Untracked {
+            exchange::note_from_outside(packet, config);
+        }
         let outcome = if !packet.is_recorded {
             Ok(())
         } else if let Some(flow) = open(skb, packet, config) {
             flow.copy_route(&mut packet.route);
             track::note(flow, packet, config);
+            if !packet.is_reopened {
+                quota::charge(packet);
+            }
             Ok(())
         } else {
             go_unrecorded(packet, config)
@@ -41,19 +47,27 @@ global! {
 /// Stores both directions of a new connection. On failure, `packet.refusal` says why.
 #[inline(always)]
 fn open<A: Family>(skb: &mut Skb, packet: &mut Packet<A>, config: &Config<A>) -> Option<Entry<A>> {
-    let has_room = packet.is_reopened || quota::make_room(packet);
+    let has_room =
+        packet.is_reopened || (quota::make_room(packet) && !may_answer_unrecorded(packet));
     let claim = if has_room { ports::claim(skb, packet, config) } else { Insertion::Full };
     packet.refusal =
         if claim == Insertion::Taken { DropReason::NO_FREE_PORT } else { DropReason::TABLE_FULL };
     if claim != Insertion::Done {
         return None;
     }
-    let flow = store_forward(packet, config)?;
-    if !packet.is_reopened {
-        quota::charge(packet);
+    store_forward(packet, config).inspect(|_| packet.refusal = DropReason::NONE)
+}
+
+global! {
+    /// Whether the packet may be a pod's reply to a client that is over its share of the table. An entry
+    /// for it would be charged to the pod, and would let that client fill the table after all.
+    fn may_answer_unrecorded<A>(packet: &Packet<A>) -> bool, else false, {
+        let may_be_reply = packet.ct_class != CtClass::New || packet.key.protocol == protocol::UDP;
+        may_be_reply
+            && packet.now <= maps::scalar(scalar::UNRECORDED_UNTIL)
+            && quota::is_over_share(&packet.key.tuple.dst)
+            && can_go_unrecorded(packet)
     }
-    packet.refusal = DropReason::NONE;
-    Some(flow)
 }
 
 #[inline(never)]
@@ -67,19 +81,25 @@ fn store_forward<A: Family>(packet: &Packet<A>, config: &Config<A>) -> Option<En
     flow
 }
 
-/// Deals with a connection that [`open`] could not store. The stack can carry it if it needs no
-/// rewrite, and no policy has to recognise its replies.
+/// The stack can carry a connection without an entry if it needs no rewrite, and no policy has to
+/// recognise its replies.
 #[inline(always)]
-fn go_unrecorded<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Result<(), DropReason> {
-    if packet.refusal == DropReason::TABLE_FULL {
-        observe::table_overflowed(packet, config);
-    }
+fn can_go_unrecorded<A: Family>(packet: &Packet<A>) -> bool {
     // Without an entry, a pod's replies to a client outside the VPC would be taken for SNAT.
     let arrived = &packet.key.tuple;
     let is_from_outside = packet.key.side == Side::WIRE
         && maps::is_pod(arrived.dst)
         && maps::range(arrived.src).snat != 0;
-    if packet.route.tuple != *arrived || is_from_outside || policy::needs_entry(packet) {
+    packet.route.tuple == *arrived && !is_from_outside && !policy::needs_entry(packet)
+}
+
+/// Deals with a connection that [`open`] could not store.
+#[inline(always)]
+fn go_unrecorded<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Result<(), DropReason> {
+    if packet.refusal == DropReason::TABLE_FULL {
+        observe::table_overflowed(packet, config);
+    }
+    if !can_go_unrecorded(packet) {
         return Err(packet.refusal);
     }
     exchange::note_unrecorded(packet, config);

@@ -1,7 +1,8 @@
 //! Sends a routed and translated packet on its way.
 
 use podlane_abi::{
-    DropReason, Hook, Local, NO_ENI, PRIMARY_ENI, Path, Route, Side, UNREACHABLE_MARK, protocol,
+    DropReason, Holder, Hook, Local, NO_ENI, PRIMARY_ENI, Path, Route, Side, TRANSLATED_MARK,
+    UNREACHABLE_MARK, protocol,
 };
 
 use crate::{
@@ -27,11 +28,15 @@ pub fn deliver<A: Family>(
         skb.set_mark(UNREACHABLE_MARK);
         return if is_from_stack { inject(skb) } else { Ok(Verdict::CONTINUE) };
     }
-    if hook == Hook::TO_LINK || (hook == Hook::FROM_LINK && packet.route.exit != Side::STACK) {
-        // The second is a fast connection's packet that came by another link, translated by now.
+    if hook == Hook::FROM_LINK && packet.route.exit != Side::STACK {
+        // This is a fast connection's packet that has come by another link.
+        skb.replace_mark(0, TRANSLATED_MARK);
         return Ok(Verdict::CONTINUE);
     }
-    if is_from_stack && needs_reroute_after_nat(packet, hook) {
+    if hook == Hook::TO_LINK {
+        return Ok(Verdict::CONTINUE);
+    }
+    if is_from_stack && needs_reroute_after_nat(skb, packet, hook) {
         match reroute(skb, packet) {
             Verdict::CONTINUE => {}
             Verdict::DROP => return Err(DropReason::NO_ROUTE),
@@ -73,10 +78,13 @@ pub fn deliver<A: Family>(
 /// Whether the stack routed the packet by an address that it no longer has, and the new one may
 /// belong on a link that podlane does not manage.
 #[inline(always)]
-fn needs_reroute_after_nat<A: Family>(packet: &Packet<A>, hook: Hook) -> bool {
+fn needs_reroute_after_nat<A: Family>(skb: &Skb, packet: &Packet<A>, hook: Hook) -> bool {
     let (old, route) = (&packet.key.tuple, &packet.route);
-    let has_foreign_source =
-        hook == Hook::TO_ENI && route.tuple.src != old.src && route.eni == NO_ENI;
+    let is_rewritten_by_netfilter =
+        || skb.ingress_ifindex() != 0 && maps::holder(route.tuple.src) == Holder::NODE;
+    let has_foreign_source = hook == Hook::TO_ENI
+        && route.eni == NO_ENI
+        && (route.tuple.src != old.src || is_rewritten_by_netfilter());
     route.exit == Side::WIRE && (route.tuple.dst != old.dst || has_foreign_source)
 }
 
@@ -152,6 +160,7 @@ fn forward<A: Family>(
         return Ok(None);
     }
     packet.route.exit = Side::STACK;
+    skb.replace_mark(0, TRANSLATED_MARK);
     if is_from_stack { inject(skb).map(Some) } else { Ok(Some(Verdict::CONTINUE)) }
 }
 
@@ -189,9 +198,7 @@ pub fn pass_redirected<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
 #[inline(always)]
 fn steer<A: Family>(skb: &mut Skb, owner: u8) -> Verdict {
     match maps::eni::<A>(owner) {
-        Some(eni) if eni.ifindex != skb.ifindex() => {
-            Verdict::out_of(skb, eni.ifindex, eni.gateway)
-        }
+        Some(eni) if eni.ifindex != skb.ifindex() => Verdict::out_of(skb, eni.ifindex, eni.gateway),
         _ => branch::vlan_of(owner).map_or(Verdict::CONTINUE, |vlan| branch::tag(skb, vlan)),
     }
 }

@@ -1,7 +1,7 @@
 //! Recognises replies that the flow table cannot: those of the protocols that it does not hold, and
 //! those of UDP flows that it had no room for.
 
-use podlane_abi::{Config, FlowKey, Route, Side, State, maps::scalar, protocol};
+use podlane_abi::{Config, FlowKey, Hook, Route, Side, State, maps::scalar, protocol};
 
 use crate::{
     family::{Family, global},
@@ -45,6 +45,17 @@ pub fn note_untracked<A: Family>(packet: &Packet<A>, config: &Config<A>) {
     }
 }
 
+/// Expects a pod's replies to a packet from outside the VPC, which would otherwise seem to lack SNAT.
+#[inline(always)]
+pub fn note_from_outside<A: Family>(packet: &Packet<A>, config: &Config<A>) {
+    if packet.hook == Hook::TO_POD
+        && !answers(packet)
+        && maps::range(packet.key.tuple.src).snat != 0
+    {
+        renew(packet, config, false);
+    }
+}
+
 /// Expects replies to a datagram that goes without an entry, so that the rules of the remote end do not
 /// take them for a new connection.
 #[inline(always)]
@@ -63,8 +74,9 @@ pub fn forget<A: Family>(packet: &Packet<A>) {
     let _ = A::exchanges().remove(key(packet, false));
 }
 
+/// Whether the packet is the reply to one that has been noted.
 #[inline(never)]
-fn answers<A: Family>(packet: &Packet<A>) -> bool {
+pub fn answers<A: Family>(packet: &Packet<A>) -> bool {
     A::exchanges().lookup(key(packet, true)).is_some_and(|until| packet.now <= until.get())
 }
 

@@ -1,6 +1,6 @@
 //! Follows a known connection, and checks it again after the node has changed.
 
-use podlane_abi::{Backend, Config, DropReason, Path, Route, Side, State};
+use podlane_abi::{Backend, Config, DropReason, Path, Route, Side, State, TRANSLATED_MARK};
 
 use crate::{
     admit, crossing,
@@ -77,6 +77,7 @@ global! {
     /// Checks the packet's entry, if it has one, against the node as it is now.
     fn revalidate<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> Decision, else Decision::IsRefused, {
         if packet.is_from_stack() {
+            skb.replace_mark(TRANSLATED_MARK, 0);
             origin::recall(skb, packet);
         }
         let mut known = match packet.ct_class {
@@ -101,6 +102,7 @@ global! {
             if !route::choose(skb, packet, config) {
                 return Decision::IsRefused;
             }
+            known = known.and_then(|_| table::get(&packet.key));
             if let Some(flow) = known.take_if(|flow| !agrees(*flow, &packet.route)) {
                 retire(packet, flow);
             }
@@ -111,12 +113,14 @@ global! {
         if !policy::permits(skb, packet, config) {
             return Decision::IsRefused;
         }
-        if flow.epoch() != packet.epoch {
-            route::set_eni_and_mtu(&mut packet.route);
+        route::set_eni_and_mtu(&mut packet.route);
+        // The kernel gives a deleted entry's memory to the next new one at once, so no entry is held
+        // while the routes or the rules are asked.
+        if let Some(flow) = table::get(&packet.key).filter(|flow| flow.tuple() == packet.route.tuple) {
             flow.set_uplink(&packet.route);
             flow.set_epoch(packet.epoch);
+            track::note(flow, packet, config);
         }
-        track::note(flow, packet, config);
         Decision::Continues
     }
 }

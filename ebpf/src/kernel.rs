@@ -205,6 +205,14 @@ impl Skb {
         self.fields().gso_size
     }
 
+    /// Changes the mark if it is exactly `old`, and so leaves other people's bits alone.
+    #[inline(always)]
+    pub fn replace_mark(&mut self, old: u32, new: u32) {
+        if self.fields().mark == old {
+            self.set_mark(new);
+        }
+    }
+
     pub fn set_mark(&mut self, mark: u32) {
         self.context().set_mark(mark);
     }

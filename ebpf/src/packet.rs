@@ -1,7 +1,9 @@
 //! The summary of a packet that the rest of the pipeline works on.
 
 use network_types::{tcp::TcpHdr, udp::UdpHdr};
-use podlane_abi::{Addr, Backend, DatagramKey, DropReason, FlowKey, Hook, Route, Side, Tuple, protocol};
+use podlane_abi::{
+    Addr, Backend, DatagramKey, DropReason, FlowKey, Frontend, Hook, Route, Side, Tuple, protocol,
+};
 
 use crate::{
     ip::{Icmp, Ip, Part},
@@ -68,7 +70,7 @@ pub struct Packet<A> {
     pub is_reopened: bool,
     /// Its destination is in the node's pool, and no pod has it.
     pub is_unreachable: bool,
-    /// It has been given a Service's backend in kube-proxy's place.
+    /// It has been given a backend in netfilter's place, which holds only if it takes the fast path.
     pub is_shortcut: bool,
     pub now: u32,
     /// The epoch as it was before any map was read, so that a route never seems newer than it is.
@@ -98,6 +100,8 @@ pub struct Packet<A> {
     pub refusal: DropReason,
     /// The backend of a connection that is being checked against new rules. It is kept if it can be.
     pub current: Backend<A>,
+    /// A copy of the frontend that it is for.
+    pub frontend: Frontend,
     pub origin: Origin<A>,
     pub confinement: Confinement,
     pub quote: Quote<A>,

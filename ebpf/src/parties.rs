@@ -11,6 +11,7 @@ use crate::{
     kernel::Skb,
     maps,
     packet::{Origin, Packet},
+    service,
     shared::Lookup,
 };
 
@@ -36,7 +37,7 @@ global! {
         packet.parties.is_known_reply |=
             !packet.parties.is_reply && packet.origin.flags & Origin::REPLY != 0;
         packet.parties.is_for_own_node = packet.parties.tuple.dst == config.node;
-        if packet.parties.egress != 0 && !packet.parties.is_for_own_node && is_judged_later(packet) {
+        if packet.parties.egress != 0 && is_judged_later(packet) {
             packet.parties.egress = 0;
         }
         packet.parties.ingress != 0 || packet.parties.egress != 0
@@ -98,10 +99,16 @@ fn identify_client<A: Family>(skb: &Skb, packet: &mut Packet<A>) {
     }
 }
 
-/// A connection that kube-proxy may yet translate is judged when it comes out of the stack.
+/// A connection that netfilter may yet translate is judged when it comes out of the stack.
 #[inline(never)]
 fn is_judged_later<A: Family>(packet: &Packet<A>) -> bool {
     let (from, to) = (packet.key.side, packet.route.exit);
     let sides = if packet.parties.is_reply { (to, from) } else { (from, to) };
-    sides == (Side::POD, Side::STACK) && maps::is_proxied(packet.parties.tuple.dst)
+    let parties = &packet.parties;
+    let is_for_host_port = || {
+        maps::holder(parties.tuple.dst) == Holder::NODE
+            && service::find_host_port(&parties.tuple, packet.key.protocol).is_some()
+    };
+    sides == (Side::POD, Side::STACK)
+        && ((!parties.is_for_own_node && maps::is_proxied(parties.tuple.dst)) || is_for_host_port())
 }

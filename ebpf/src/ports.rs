@@ -5,7 +5,7 @@
 
 use core::ops::ControlFlow;
 
-use podlane_abi::{Config, Flow, FlowKey, Route, State, Tuple};
+use podlane_abi::{Config, Flow, FlowKey, Route, State, Tuple, protocol};
 
 use crate::{
     family::{Family, global},
@@ -18,8 +18,31 @@ use crate::{
 /// Ports are tried at random first, and then in order, which finds the last one of a small range.
 const RANDOM_TRIES: u32 = 32;
 const TRIES: u32 = 96;
-/// For the rest of the second in which a search for the same destination has failed.
+/// For the rest of the second in which a client's search for the same destination has failed.
 const TRIES_AFTER_FAILURE: u32 = 40;
+
+/// In a smaller range, a client may have every port.
+const FEWEST_SHARED_PORTS: u32 = 256;
+
+/// The first and the last port that a connection may get. A privileged port stays one, in the classes
+/// that netfilter has, because NFS servers demand that.
+#[inline(always)]
+fn bounds<A: Family>(packet: &Packet<A>, config: &Config<A>) -> (u16, u16) {
+    let has_ports = matches!(packet.key.protocol, protocol::TCP | protocol::UDP);
+    match packet.key.tuple.src_port {
+        0..512 if has_ports => (1, 511),
+        512..1024 if has_ports => (600, 1023),
+        _ => (config.first_port, config.last_port),
+    }
+}
+
+/// Each client goes without an eighth of the ports, which its address picks. It can therefore never use
+/// up those of another client.
+#[inline(always)]
+fn is_left_to_others<A: Family>(client: A, port: u16) -> bool {
+    let mix = |hash: u32, word: u32| (hash ^ word).wrapping_mul(0x9e37_79b1).rotate_left(15);
+    mix(mix(client.words().fold(0, mix), port.into()), 0).trailing_zeros() >= 3
+}
 
 /// Names a connection by its client and its server, whichever way it takes.
 #[inline(always)]
@@ -67,7 +90,8 @@ global! {
             earlier => earlier,
         };
         packet.route.tuple.src_port = port;
-        (config.first_port..=config.last_port).contains(&port)
+        let (first, last) = bounds(packet, config);
+        (first..=last).contains(&port)
             && free_from(packet, config) == NOW
             && !has_socket(skb, packet)
     }
@@ -79,10 +103,11 @@ fn has_socket<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
     skb.has_socket(&packet.route.tuple.reversed(), packet.key.protocol)
 }
 
-/// What the connections that compete for the same ports have in common.
+/// What a client's connections that compete for the same ports have in common.
 #[inline(always)]
 fn destination<A: Family>(packet: &Packet<A>) -> FlowKey<A> {
-    FlowKey { tuple: Tuple { src_port: 0, ..packet.route.tuple }, ..packet.key }
+    let tuple = Tuple { src: packet.key.tuple.src, src_port: 0, ..packet.route.tuple };
+    FlowKey { tuple, ..packet.key }
 }
 
 #[inline(never)]
@@ -124,12 +149,16 @@ global! {
         packet.search.best_from = NEVER;
         let has_failed = has_just_failed(packet);
         kernel::repeat(if has_failed { TRIES_AFTER_FAILURE } else { TRIES }, |round| {
-            let ports = u32::from(config.last_port.wrapping_sub(config.first_port)) + 1;
+            let (first, last) = bounds(packet, config);
+            let ports = u32::from(last.wrapping_sub(first)) + 1;
             let offset = if round < RANDOM_TRIES { kernel::random() } else { packet.search.offset + 1 };
             packet.search.offset = offset % ports;
             #[allow(clippy::cast_possible_truncation, reason = "it is less than the number of ports")]
-            let port = config.first_port.wrapping_add(packet.search.offset as u16);
+            let port = first.wrapping_add(packet.search.offset as u16);
             packet.route.tuple.src_port = port;
+            if ports >= FEWEST_SHARED_PORTS && is_left_to_others(packet.key.tuple.src, port) {
+                return ControlFlow::Continue(());
+            }
             let from = free_from(packet, config);
             if from < packet.search.best_from && !has_socket(skb, packet) {
                 (packet.search.best_from, packet.search.best) = (from, port);

@@ -23,8 +23,13 @@ const USUAL_LOOKS: u32 = 2;
 const MOST_LOOKS: u32 = 32;
 
 #[inline(always)]
-fn account<A: Family>(packet: &Packet<A>) -> Account {
-    Account::of(packet.key.tuple.src, maps::local(packet.key.tuple.src))
+fn account<A: Family>(client: &A) -> Account {
+    Account::of(*client, maps::local(*client))
+}
+
+#[inline(always)]
+pub fn is_over_share<A: Family>(client: &A) -> bool {
+    holds::<A>(account(client), OVER_SHARE)
 }
 
 /// Whether an account holds at least `multiple` times the room that is free. All clients elsewhere
@@ -56,7 +61,7 @@ fn add<A: Family>(account: Account, amount: i32) {
 global! {
     /// Frees what it can, and returns whether the packet's client may have another connection.
     pub fn make_room<A>(packet: &Packet<A>) -> bool, else false, {
-        let account = account(packet);
+        let account = account(&packet.key.tuple.src);
         kernel::repeat(MOST_LOOKS, |round| {
             let is_crowding = holds::<A>(account, CROWDING);
             if (round < USUAL_LOOKS || is_crowding) && look_at_oldest(packet, &is_crowding.into()) {
@@ -98,7 +103,7 @@ global! {
     /// Charges the connection that `packet` has opened to its client. Returns whether the queue had
     /// room. If not, only the agent frees the connection.
     pub fn charge<A>(packet: &Packet<A>) -> bool, else false, {
-        let account = account(packet);
+        let account = account(&packet.key.tuple.src);
         let is_queued = A::admitted().push(Admission { key: packet.key, account }, 0).is_ok();
         if is_queued {
             add::<A>(account, 1);

@@ -6,7 +6,7 @@ use podlane_abi::{
 };
 
 use crate::{
-    branch,
+    branch, exchange,
     family::{Family, global},
     ip::Part,
     kernel::Skb,
@@ -59,14 +59,15 @@ fn choose_route<A: Family>(
             || may_be_known_to_stack(packet, config)
             || !routing::matches_fast_path(skb, packet))
     {
-        // As in netfilter, the destination is rewritten before the stack and the source after it.
+        // For a Service without kube-proxy, the destination is rewritten before the stack and the
+        // source after it, as netfilter would.
         packet.route.exit = Side::STACK;
         if packet.route.has(Route::MASQUERADED) {
             packet.route.flags = Route::MASQUERADE_LATER;
         }
     }
     if packet.is_shortcut && packet.route.exit == Side::STACK {
-        // The node's rules must see the connection as they would with kube-proxy alone.
+        // The node's rules must see the connection as it has arrived, and netfilter translates it.
         (packet.route.tuple, packet.route.path, packet.route.flags) =
             (packet.key.tuple, Path::STACK, 0);
     }
@@ -83,7 +84,7 @@ fn is_for_pod(target: Option<Local>) -> bool {
 
 #[inline(always)]
 fn is_translated<A: Family>(packet: &Packet<A>) -> bool {
-    matches!(packet.route.path, Path::HOST_PORT | Path::SERVICE | Path::SNAT)
+    matches!(packet.route.path, Path::HOST_PORT | Path::SERVICE)
 }
 
 /// Whether a pod has sent the packet, from its own address or as a router.
@@ -139,9 +140,9 @@ fn is_barred_from_fast_path<A: Family>(
     [source, target]: [Holder; 2],
 ) -> bool {
     config.fast_path == 0
+        || (packet.current.address == A::ANY && has_run_out(scalar::FAST_PATH_LEASE, packet.now))
         || packet.confinement.hairpins
         || packet.hook == Hook::FROM_LINK
-        || packet.route.path == Path::SNAT
         || (packet.key.side == Side::POD && source != Holder::POD)
         || target == Holder::STACK_POD
         || maps::is_stack_range(packet.route.tuple.src)
@@ -169,14 +170,26 @@ fn may_be_known_to_stack<A: Family>(packet: &Packet<A>, config: &Config<A>) -> b
         || (packet.key.side == Side::POD
             && (config.services_known == 0
                 || maps::is_proxied(packet.key.tuple.dst)
-                || (packet.route.exit == Side::WIRE && may_lack_services(packet.now))))
+                || (packet.route.exit == Side::WIRE
+                    && has_run_out(scalar::PROXIED_LEASE, packet.now))))
 }
 
-/// Without the agent, kube-proxy may learn of a Service that the maps do not have.
+/// Without the agent, the firewall may get a rule, and kube-proxy a Service, that the maps do not know of.
 #[inline(always)]
-fn may_lack_services(now: u32) -> bool {
-    let until = maps::scalar(scalar::PROXIED_LEASE);
+fn has_run_out(lease: u32, now: u32) -> bool {
+    let until = maps::scalar(lease);
     until != 0 && now >= until
+}
+
+/// Whether netfilter was right to leave a pod's address on a packet for a range that needs SNAT. If not,
+/// somebody has flushed podlane's rules, or conntrack could not place the packet.
+#[inline(always)]
+fn is_exempt_from_snat<A: Family>(packet: &Packet<A>) -> bool {
+    packet.is_from_stack()
+        && ((maps::scalar(scalar::HAS_SNAT_EXEMPTIONS) != 0 && !packet.key.tuple.src.is_egress())
+            || (packet.ct_class == CtClass::Untracked && exchange::answers(packet))
+            || is_pods_reply(packet)
+            || may_predate_attachment(packet))
 }
 
 /// Whether a packet that has crossed the stack is a pod's reply. If the request came in unrecorded,
@@ -211,8 +224,7 @@ fn choose_source<A: Family>(
         && !packet.confinement.keeps_source
         && packet.route.exit == Side::WIRE
         && (packet.route.tuple.src.is_egress() || maps::range(packet.route.tuple.dst).snat != 0)
-        && !(packet.is_from_stack() && is_pods_reply(packet))
-        && !may_predate_attachment(packet)
+        && !is_exempt_from_snat(packet)
     {
         packet.route.flags = Route::MASQUERADED;
         path = Path::SNAT;

@@ -1,9 +1,7 @@
 //! Looks addresses and rules up in the maps of network policy.
 
 use aya_ebpf::btf_maps::lpm_trie::Key;
-use podlane_abi::{
-    ANY_CLASS, ClientKey, Note, RemoteGeneration, RuleKey, Ruling, service,
-};
+use podlane_abi::{ANY_CLASS, ClientKey, Note, RemoteGeneration, RuleKey, Ruling, service};
 
 use crate::{
     family::{Family, global},

@@ -2,8 +2,8 @@
 
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use podlane_abi::{
-    Affinity, Backend, BackendSet, ClientKey, Config, DropReason, FlowKey, Frontend, FrontendKey,
-    Holder, Hook, MemberKey, Path, Route, Side, SlotKey, Tuple, maps::scalar, member, protocol,
+    Affinity, Backend, BackendSet, ClientKey, Config, DropReason, Frontend, FrontendKey, Holder,
+    Hook, MemberKey, Path, Route, Side, SlotKey, Tuple, maps::scalar, member,
 };
 
 use crate::{
@@ -11,13 +11,11 @@ use crate::{
     kernel, maps,
     packet::Packet,
     shared::{Lookup, Shared},
-    table,
 };
 
 /// For how many seconds after the lease's end UDP flows stay with their backend. That outlasts a
 /// restart of the agent.
 const LEASE_GRACE: u32 = 120;
-const TFTP_PORT: u16 = 69;
 
 global! {
     /// If the packet is for a frontend, points `packet.route` at a backend, and says in its flags
@@ -35,17 +33,13 @@ fn translate<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Result<()
     }
     let is_local = maps::holder(packet.key.tuple.dst) == Holder::NODE;
     if !(is_local && dnat_to_host_port(packet)) {
-        let Some(frontend) = find_frontend(packet, is_local) else {
-            if packet.key.tuple.dst == config.node {
-                relate_tftp(packet);
-            }
-            return Ok(());
-        };
-        if frontend.has(Frontend::SHORTCUT) && !may_take_shortcut(packet, config) {
+        let Some(frontend) = find_frontend(packet, is_local) else { return Ok(()) };
+        packet.frontend = frontend.get();
+        if has(packet, Frontend::SHORTCUT) && !may_take_shortcut(packet, config) {
             return Ok(());
         }
-        packet.is_shortcut = frontend.has(Frontend::SHORTCUT);
-        serve(packet, frontend)?;
+        packet.is_shortcut = has(packet, Frontend::SHORTCUT);
+        serve(packet)?;
         if packet.route.tuple.dst_port == 0 {
             packet.route.tuple.dst = config.node;
         }
@@ -58,24 +52,48 @@ fn translate<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Result<()
     Ok(())
 }
 
+/// Whether the packet's frontend has one of [`Frontend`]'s flags.
+#[inline(always)]
+fn has<A>(packet: &Packet<A>, flag: u32) -> bool {
+    packet.frontend.flags & flag != 0
+}
+
 #[inline(always)]
 fn frontend_key<A: Family>(packet: &Packet<A>, address: A) -> FrontendKey<A> {
     FrontendKey::new(address, packet.key.tuple.dst_port, packet.key.protocol)
 }
 
+/// The pod behind the host port that a connection is for.
 #[inline(never)]
-fn dnat_to_host_port<A: Family>(packet: &mut Packet<A>) -> bool {
-    let find = |address| A::host_ports().lookup(frontend_key(packet, address));
-    let pod = find(packet.key.tuple.dst).or_else(|| find(A::ANY));
-    pod.map(|pod| set_backend(packet, pod.get(), Path::HOST_PORT)).is_some()
+pub fn find_host_port<A: Family>(tuple: &Tuple<A>, protocol: u8) -> Option<Shared<Backend<A>>> {
+    let find = |at| A::host_ports().lookup(FrontendKey::new(at, tuple.dst_port, protocol));
+    find(tuple.dst).or_else(|| find(A::ANY))
 }
 
-/// A `ClusterIP` that is also on the node is there to be served by it, as node-local DNS is.
+#[inline(never)]
+fn dnat_to_host_port<A: Family>(packet: &mut Packet<A>) -> bool {
+    let Some(pod) = find_host_port(&packet.key.tuple, packet.key.protocol) else { return false };
+    set_backend(packet, pod.get(), Path::HOST_PORT);
+    // Conntrack knows a flow that the programs have translated by the pod's address, so it stays theirs.
+    packet.is_shortcut =
+        !packet.is_from_stack() && packet.current.address != packet.route.tuple.dst;
+    true
+}
+
 #[inline(never)]
 fn find_frontend<A: Family>(packet: &Packet<A>, is_local: bool) -> Option<Shared<Frontend>> {
     let find = |address| A::frontends().lookup(frontend_key(packet, address));
-    let exact = find(packet.key.tuple.dst).filter(|it| !is_local || it.has(Frontend::EXTERNAL));
-    exact.or_else(|| is_local.then(|| find(A::ANY))?)
+    if is_local && is_untracked(packet) {
+        return None;
+    }
+    find(packet.key.tuple.dst).or_else(|| is_local.then(|| find(A::ANY))?)
+}
+
+#[inline(always)]
+fn is_untracked<A: Family>(packet: &Packet<A>) -> bool {
+    let is_listed = |key| A::untracked_ports().lookup(key).is_some();
+    is_listed(frontend_key(packet, packet.key.tuple.dst))
+        || is_listed(FrontendKey::new(packet.key.tuple.dst, 0, 0))
 }
 
 /// Whether a connection that kube-proxy would translate can be translated here.
@@ -101,27 +119,6 @@ pub fn is_lease_valid(now: u32, is_under_way: bool) -> bool {
     until == 0 || now < until + grace
 }
 
-/// A TFTP server answers from a new port. If the request crossed the stack before SNAT, the answer
-/// is handed to the stack with the pod's address, where conntrack's helper expects it.
-#[inline(never)]
-fn relate_tftp<A: Family>(packet: &mut Packet<A>) {
-    if packet.key.protocol != protocol::UDP || packet.key.side != Side::WIRE {
-        return;
-    }
-    let tuple = Tuple { src_port: TFTP_PORT, ..packet.key.tuple };
-    if let Some(request) = table::find(&FlowKey { tuple, ..packet.key })
-        && request.has(Route::MASQUERADED)
-        && request.exit() == Side::STACK
-        && request.expires() >= packet.now
-    {
-        set_backend(
-            packet,
-            Backend::new(request.tuple().dst, request.tuple().dst_port),
-            Path::SNAT,
-        );
-    }
-}
-
 #[inline(always)]
 fn set_backend<A: Family>(packet: &mut Packet<A>, backend: Backend<A>, path: Path) {
     (packet.route.tuple.dst, packet.route.tuple.dst_port) = (backend.address, backend.port);
@@ -131,55 +128,60 @@ fn set_backend<A: Family>(packet: &mut Packet<A>, backend: Backend<A>, path: Pat
 /// Follows kube-proxy's rules. A Service with no endpoints gets port 0 as its backend, for which
 /// the node's stack sends the refusal: a reset, or "port unreachable".
 #[inline(always)]
-fn serve<A: Family>(packet: &mut Packet<A>, frontend: Shared<Frontend>) -> Result<(), DropReason> {
+fn serve<A: Family>(packet: &mut Packet<A>) -> Result<(), DropReason> {
     packet.route.path = Path::SERVICE;
-    if frontend.sources() != 0
+    if packet.frontend.sources != 0
         && A::source_ranges()
             .get(&Key::new(
                 32 + A::BITS,
-                ClientKey { group: frontend.sources(), address: packet.key.tuple.src },
+                ClientKey { group: packet.frontend.sources, address: packet.key.tuple.src },
             ))
             .is_none()
     {
         return Err(DropReason::SOURCE_NOT_ALLOWED);
     }
-    if frontend.has(Frontend::NO_ENDPOINTS) {
+    if has(packet, Frontend::NO_ENDPOINTS) {
         packet.route.tuple.dst_port = 0;
         return Ok(());
     }
     let is_from_node = packet.is_from_stack() && !maps::is_pod(packet.key.tuple.src);
-    if frontend.has(Frontend::EXTERNAL) && (is_from_node || !frontend.has(Frontend::KEEP_CLIENT)) {
+    // The node sends from a `ClusterIP` that is also one of its own addresses.
+    if (has(packet, Frontend::EXTERNAL) && (is_from_node || !has(packet, Frontend::KEEP_CLIENT)))
+        || packet.key.tuple.src == packet.key.tuple.dst
+    {
         packet.route.flags = Route::MASQUERADED;
     }
-    let set = if packet.key.side == Side::WIRE { frontend.outside() } else { frontend.inside() };
+    let set = if packet.key.side == Side::WIRE {
+        packet.frontend.outside
+    } else {
+        packet.frontend.inside
+    };
     if packet.current.port != 0 && membership(set, packet.current).is_some() {
         set_backend(packet, packet.current, Path::SERVICE);
         return Ok(());
     }
-    pick(packet, frontend, set)
+    pick(packet, set)
 }
 
 #[inline(never)]
-fn pick<A: Family>(
-    packet: &mut Packet<A>,
-    frontend: Shared<Frontend>,
-    set: BackendSet,
-) -> Result<(), DropReason> {
-    let client = ClientKey { group: frontend.affinity_group(), address: packet.key.tuple.src };
-    let expires = packet.now + frontend.affinity_seconds();
-    if frontend.affinity_seconds() != 0
+fn pick<A: Family>(packet: &mut Packet<A>, set: BackendSet) -> Result<(), DropReason> {
+    let client = ClientKey { group: packet.frontend.affinity_group, address: packet.key.tuple.src };
+    let expires = packet.now + packet.frontend.affinity_seconds;
+    if packet.frontend.affinity_seconds != 0
         && let Some(last) = A::affinity().lookup(client)
         && last.expires() >= packet.now
-        && membership(set, last.backend()) == Some(member::ACTIVE)
     {
+        let backend = last.backend();
         last.set_expires(expires);
-        set_backend(packet, last.backend(), Path::SERVICE);
-        return Ok(());
+        if membership(set, backend) == Some(member::ACTIVE) {
+            set_backend(packet, backend, Path::SERVICE);
+            return Ok(());
+        }
     }
     let index = kernel::random().checked_rem(set.len).ok_or(DropReason::NO_LOCAL_ENDPOINTS)?;
     let backend =
         A::backends().read(SlotKey { set: set.id, index }).ok_or(DropReason::NO_ENDPOINTS)?;
-    if frontend.affinity_seconds() != 0 {
+    if packet.frontend.affinity_seconds != 0 {
         // Without the entry, the client is only placed afresh.
         let _ = A::affinity().insert(client, Affinity { backend, expires }, 0);
     }

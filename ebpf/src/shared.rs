@@ -13,8 +13,8 @@ use aya_ebpf::{
     helpers::bpf_map_lookup_percpu_elem,
 };
 use podlane_abi::{
-    Affinity, Backend, BackendSet, DatagramKey, Denial, DenialCause, Flow, Frontend, Path, Route,
-    Side, State, Tuple, Usage,
+    Affinity, Backend, DatagramKey, Denial, DenialCause, Flow, Path, Route, Side, State, Tuple,
+    Usage,
 };
 
 use crate::{
@@ -22,8 +22,8 @@ use crate::{
     packet::{Arrival, HeldFragment},
 };
 
-/// A value that lies in a map. The kernel keeps its memory mapped while the program runs, even if
-/// it is deleted. Only this module makes one.
+/// A value that lies in a map. The kernel keeps its memory mapped while the program runs. Once the value
+/// is deleted, though, another of the same map may take its place, so it is not held for long. Only this module makes one.
 pub struct Shared<T>(NonNull<T>);
 
 /// One direction of a connection, in the flow table.
@@ -66,14 +66,6 @@ impl<T: Copy> Shared<T> {
     pub fn set(self, value: T) {
         // SAFETY: as in `get`.
         unsafe { self.0.write(value) }
-    }
-}
-
-impl Shared<Frontend> {
-    /// Whether it has one of [`Frontend`]'s flags.
-    #[inline(always)]
-    pub fn has(self, flag: u32) -> bool {
-        self.flags() & flag != 0
     }
 }
 
@@ -174,14 +166,6 @@ fields!([A] Arrival<A> {
     client: A,
 });
 fields!([A] Denial<A> { cause: DenialCause, at: u32 => set_at });
-fields!([] Frontend {
-    inside: BackendSet,
-    outside: BackendSet,
-    sources: u32,
-    affinity_seconds: u32,
-    affinity_group: u32,
-    flags: u32,
-});
 fields!([A] Affinity<A> { backend: Backend<A>, expires: u32 => set_expires });
 
 impl<A: Copy> Entry<A> {

@@ -3,10 +3,11 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use podlane_lab::{Family, Fault, Lab, Pod, PodSpec, tools};
+use podlane_lab::{EniSpec, Family, Fault, Lab, Pod, PodSpec, tools};
 use serde_json::json;
 
-/// The node's pods all have addresses of its primary ENI, which is aws-node's cheapest case.
+/// Unless a test asks otherwise, the node's pods have addresses of its primary ENI, which is aws-node's
+/// cheapest case.
 pub struct Baseline<'a> {
     lab: &'a Lab,
     node: &'a str,
@@ -14,6 +15,11 @@ pub struct Baseline<'a> {
 }
 
 impl<'a> Baseline<'a> {
+    /// A node that has been set up already.
+    pub fn on(family: Family, lab: &'a Lab, node: &'a str) -> Self {
+        Self { lab, node, family }
+    }
+
     pub fn install(lab: &'a Lab, node: &'a str) -> Result<Self> {
         let status = lab.status()?.node(node).clone();
         let (ip, link) = (status.primary_ip, status.enis[0].link.as_ref().context("no link")?);
@@ -67,7 +73,28 @@ impl<'a> Baseline<'a> {
 
     /// Host ports are left to the real portmap plugin.
     pub fn add_pod(&self, spec: impl Into<PodSpec>) -> Result<Pod> {
-        let ip = self.new_address()?;
+        self.add_pod_at(self.new_address()?, spec.into())
+    }
+
+    /// Attaches a second ENI, and gives the pod an address of that.
+    pub fn add_pod_on_second_eni(&self, spec: impl Into<PodSpec>) -> Result<Pod> {
+        self.lab.fault(Fault::AddEni(EniSpec::on(self.node).addresses(1)))?;
+        let (eni, link) = crate::eventually("the ENI's link", || {
+            let eni = self.lab.status()?.node(self.node).enis[1].clone();
+            Ok((eni.clone(), eni.link.context("it is not there")?))
+        })?;
+        let (own, ip) = (eni.primary_ip, eni.addresses[0]);
+        let script = format!(
+            "echo 2 >/proc/sys/net/ipv4/conf/{link}/rp_filter
+            ip address add {own}/19 dev {link} noprefixroute; ip link set {link} mtu 9001 up
+            ip route add 10.0.0.1 dev {link} table 2; ip route add default via 10.0.0.1 table 2
+            ip rule add priority 1536 from {ip} table 2; ip rule add priority 32765 from {own} table 2"
+        );
+        self.lab.sh(self.node, &script)?;
+        self.add_pod_at(ip, spec.into())
+    }
+
+    fn add_pod_at(&self, ip: IpAddr, spec: PodSpec) -> Result<Pod> {
         let pod = Pod { ip, ips: vec![ip], ..self.lab.add_sandbox(self.node, spec)? };
         let name = &pod.name;
         let (link, mac) = (format!("eni{}", &pod.container_id[21..32]), "02:00:00:00:00:01");

@@ -51,6 +51,7 @@ pub fn node_facts(v1::Node { metadata, spec, status }: v1::Node) -> Option<NodeF
         name: metadata.name?,
         uid: metadata.uid?,
         resource_version: metadata.resource_version?,
+        is_being_deleted: metadata.deletion_timestamp.is_some(),
         role: Node {
             labels: metadata.labels.unwrap_or_default(),
             annotations: metadata.annotations.unwrap_or_default(),
@@ -72,11 +73,12 @@ pub fn node_facts(v1::Node { metadata, spec, status }: v1::Node) -> Option<NodeF
     })
 }
 
-/// `None` for a protocol that podlane cannot translate.
+/// `None` for a protocol that Kubernetes does not have.
 pub fn transport(protocol: Option<&str>) -> Option<Transport> {
     match protocol {
         None | Some("TCP") => Some(Transport::Tcp),
         Some("UDP") => Some(Transport::Udp),
+        Some("SCTP") => Some(Transport::Sctp),
         Some(_) => None,
     }
 }

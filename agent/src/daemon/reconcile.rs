@@ -15,7 +15,6 @@ use crate::{
     network::Network,
     notices::{Notices, Problem, Reason, Subject},
     pod::{Interface, Label},
-    settings::ServiceMode,
     state::{
         Inventory, MapContents, Predecessors, Schedule, Takeover, TakeoverPhase, Wanted,
         status::{self, FastPathState},
@@ -67,7 +66,7 @@ impl Reconciler {
         known: ClusterKnowledge,
     ) {
         if self.schedule.take_check(clock::millis()) {
-            if !network.is_intact() {
+            if !network.is_intact() || network.renew_fast_path_lease().is_err() {
                 self.schedule.pass_now();
             }
             if model.health.has_served {
@@ -111,11 +110,10 @@ impl Reconciler {
             &model.firewall,
             network.families,
         )?;
-        let translates_services = model.configuration.settings().services.mode == ServiceMode::Ebpf;
         // Whatever carries the packets now stays until these programs know as much: aws-node's rules
         // know the pods' ENIs, and another layout's maps know the Services.
         if (self.takeover.has_aws_node_rules() && !wanted.knows_every_uplink)
-            || (translates_services && network.lacks_services_of_other_layout()?)
+            || (wanted.options.translates_services && network.lacks_services_of_other_layout()?)
         {
             return Ok(());
         }

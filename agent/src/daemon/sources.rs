@@ -132,14 +132,14 @@ pub fn other_daemons() -> watch::Receiver<OtherDaemons> {
 }
 
 /// Returns the firewall's rules, and from then on reports each change. Legacy iptables announces
-/// none, so they are read every two seconds, or a little less often if that takes long.
+/// none, so they are read every second, or every two if that takes long.
 pub fn firewall(families: &'static [IpFamily], events: UnboundedSender<Event>) -> Ruleset {
     let mut reader = firewall::Reader::new(families);
     let first = block_in_place(|| reader.read());
     let (mut known, mut took) = (first.clone(), Duration::ZERO);
     thread::spawn(move || {
         loop {
-            thread::sleep((took * 20).clamp(Duration::from_secs(2), Duration::from_secs(3)));
+            thread::sleep((took * 20).clamp(Duration::from_secs(1), Duration::from_secs(2)));
             let start = Instant::now();
             let ruleset = reader.read();
             took = start.elapsed();

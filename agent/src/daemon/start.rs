@@ -90,7 +90,7 @@ async fn start(files: Vec<PathBuf>) -> Result<()> {
     let first_settings = FirstSettings::load(&files, &environment)?;
     logging::set_level(first_settings.preferred.log_level);
     info!(version = env!("CARGO_PKG_VERSION"), "starting");
-    datapath::check_kernel(aya::util::KernelVersion::current()?)?;
+    datapath::check_kernel()?;
     let (notices, announcements) = Notices::new();
     let cluster = Cluster::join(&environment, &notices, announcements)?;
     let (gate, policy, policy_changed) =

@@ -140,6 +140,15 @@ impl FlowTable {
         Ok(left)
     }
 
+    pub fn get(&self, key: FlowKey) -> Option<Flow> {
+        self.0.get(key)
+    }
+
+    /// Stores an entry in place of the one that its key has.
+    pub fn replace(&mut self, key: &FlowKey, flow: &Flow) -> Result<()> {
+        self.0.put(*key, *flow).context("cannot write to the flow table")
+    }
+
     /// Stores an entry unless its key has one. Returns false if there is no room.
     pub fn add(&mut self, key: &FlowKey, flow: &Flow) -> bool {
         self.0.put_with_flags(*key, *flow, ONLY_IF_NEW).is_ok() || self.0.get(*key).is_some()

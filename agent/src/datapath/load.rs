@@ -11,7 +11,7 @@ use aya::{
     Ebpf,
     maps::{Map, MapInfo},
     programs::SchedClassifier,
-    util::{KernelVersion, nr_cpus},
+    util::nr_cpus,
 };
 use podlane_abi::{Hook, IpFamily};
 
@@ -94,7 +94,7 @@ fn staging() -> PathBuf {
 
 /// Has the verifier judge the programs unless it has already, and leaves nothing behind.
 pub fn verify(families: &[IpFamily]) -> Result<()> {
-    check_kernel(KernelVersion::current()?)?;
+    check_kernel()?;
     if all_programs().join(objects::digest(families)).is_dir() {
         return Ok(());
     }
@@ -105,7 +105,7 @@ pub fn verify(families: &[IpFamily]) -> Result<()> {
 
 /// Makes the pinned maps and programs be this release's. The links are not touched.
 pub fn load(settings: &Settings, families: &[IpFamily]) -> Result<Loaded> {
-    check_kernel(KernelVersion::current()?)?;
+    check_kernel()?;
     mount_bpffs().context("cannot mount bpffs on /sys/fs/bpf")?;
     if staging().exists() {
         fs::remove_dir_all(staging())?;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use anyhow::{Context, Result};
 use podlane_abi::{
     Hook, IpFamily, Local, PRIMARY_ENI, Range,
-    wide::{Config, Eni, Subject},
+    wide::{Backend, Config, Eni, FrontendKey, Subject},
 };
 use podlane_policy::Direction;
 
@@ -20,6 +20,8 @@ pub struct Lookups {
     configs: Table<(IpFamily, u32), Config>,
     locals: BTreeMap<IpAddr, Local>,
     enis: BTreeMap<(IpFamily, u32), Eni>,
+    host_ports: Table<FrontendKey, Backend>,
+    untracked_ports: Table<FrontendKey, u8>,
     ranges: Trie<IpAddr, Range>,
     stack_ranges: Trie<IpAddr, u8>,
     subjects: Vec<Subject>,
@@ -33,6 +35,8 @@ impl Lookups {
             configs: Table::array(maps::CONFIG)?,
             locals: Table::hash(maps::LOCALS)?.entries()?,
             enis,
+            host_ports: Table::hash(maps::HOST_PORTS)?,
+            untracked_ports: Table::hash(maps::UNTRACKED_PORTS)?,
             ranges: Table::trie(maps::RANGES)?,
             stack_ranges: Table::trie(maps::STACK_RANGES)?,
             subjects: subjects_in_force()?.1,
@@ -50,6 +54,18 @@ impl Lookups {
 
     pub fn local(&self, address: IpAddr) -> Option<Local> {
         self.locals.get(&address).copied()
+    }
+
+    /// The pod behind a port of one of the node's addresses.
+    pub fn host_port(&self, port: FrontendKey) -> Option<Backend> {
+        let everywhere = FrontendKey { address: IpFamily::of(port.address).any(), ..port };
+        self.host_ports.get(port).or_else(|| self.host_ports.get(everywhere))
+    }
+
+    /// Whether the firewall keeps a port of one of the node's addresses from conntrack.
+    pub fn is_untracked(&self, port: FrontendKey) -> bool {
+        let keys = [port, FrontendKey::new(port.address, 0, 0)];
+        keys.iter().any(|&key| self.untracked_ports.get(key).is_some())
     }
 
     /// The link of the ENI that owns an address, or else the primary ENI's.

@@ -59,9 +59,7 @@ pub(super) fn open_pin(path: &Path) -> Result<Map> {
 }
 
 pub fn transport(number: u8) -> Option<Transport> {
-    [Transport::Tcp, Transport::Udp]
-        .into_iter()
-        .find(|&transport| transport_number(transport) == number)
+    Transport::ALL.into_iter().find(|&transport| transport_number(transport) == number)
 }
 
 /// The numbers at the places in [`scalar`].

@@ -5,17 +5,18 @@ use std::{collections::BTreeMap, net::IpAddr};
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use podlane_abi::{
-    Holder, IpFamily, Local, NO_ENI, Range, State, link_kind,
+    Holder, IpFamily, Local, NO_ENI, Range, State, TRUNK_ENI, link_kind,
     wide::{Backend, ClientKey, Config, Eni, FrontendKey},
 };
 pub use podlane_state::datapath::{Options, Ranges, WayOut};
+use podlane_state::firewall::Exemptions;
 
 use super::{
     maps::{self, Scalars, scalar},
     mirror::{Mirror, group_key, trie_key},
     table::Table,
 };
-use crate::pod::Branch;
+use crate::pod::{Branch, egress_range};
 
 pub struct NodeMaps {
     /// The families have the same epoch.
@@ -25,6 +26,7 @@ pub struct NodeMaps {
     enis: Mirror<(IpFamily, u32), Eni>,
     ranges: Mirror<(IpAddr, u32), Range>,
     host_ports: Mirror<FrontendKey, Backend>,
+    untracked_ports: Mirror<FrontendKey, u8>,
     stack_ranges: Mirror<(IpAddr, u32), u8>,
     pod_sources: Mirror<(ClientKey, u32), u8>,
     link_kinds: Mirror<u32, u8>,
@@ -44,6 +46,7 @@ impl NodeMaps {
             enis: Mirror::open(maps::ENIS, Table::array)?,
             ranges: Mirror::open(maps::RANGES, Table::trie)?,
             host_ports: Mirror::open(maps::HOST_PORTS, Table::hash)?,
+            untracked_ports: Mirror::open(maps::UNTRACKED_PORTS, Table::hash)?,
             stack_ranges: Mirror::open(maps::STACK_RANGES, Table::trie)?,
             pod_sources: Mirror::open(maps::POD_SOURCES, Table::trie)?,
             link_kinds: Mirror::open(maps::LINK_KINDS, Table::hash)?,
@@ -55,6 +58,14 @@ impl NodeMaps {
     /// IPv4's, which every node has.
     pub fn config(&self) -> &Config {
         &self.configs[&IpFamily::V4]
+    }
+
+    pub fn has_fast_path(&self, family: IpFamily) -> bool {
+        self.configs.get(&family).is_some_and(|config| config.fast_path != 0)
+    }
+
+    pub fn has_stack_range(&self, range: IpNet) -> bool {
+        self.stack_ranges.entries().contains_key(&trie_key(range))
     }
 
     pub fn locals(&self) -> &BTreeMap<IpAddr, Local> {
@@ -109,6 +120,18 @@ impl NodeMaps {
                 ..config
             })
         })
+    }
+
+    /// Vouches for the fast path up to a second of the maps' clock. With `None` it holds for ever.
+    pub fn set_fast_path_lease(&mut self, until: Option<u32>) -> Result<()> {
+        self.scalars.set(scalar::FAST_PATH_LEASE, until.unwrap_or(0))
+    }
+
+    pub fn set_exemptions(&mut self, exemptions: &Exemptions) -> Result<()> {
+        self.scalars.set(scalar::HAS_SNAT_EXEMPTIONS, exemptions.may_skip_snat().into())?;
+        let ports = exemptions.untracked_ports.iter().map(|&port| (port, 1)).collect();
+        let has_changed = self.untracked_ports.replace(&ports)?;
+        self.raise_epoch_if(has_changed)
     }
 
     pub fn set_services_known(&mut self) -> Result<()> {
@@ -212,8 +235,16 @@ impl NodeMaps {
         self.raise_epoch()
     }
 
-    /// Records that a pod has left `address`.
-    pub fn vacate(&mut self, address: IpAddr) -> Result<()> {
+    /// Records that a pod has left `address`. If that stays in a pool, its clients are refused from now on.
+    pub fn release(&mut self, address: IpAddr) -> Result<()> {
+        let is_pools = address.is_ipv4() && !egress_range(IpFamily::V4).contains(&address);
+        let eni = self.locals().get(&address).map(|local| local.eni);
+        let eni = eni.filter(|&eni| is_pools && eni < TRUNK_ENI).unwrap_or(NO_ENI);
+        self.set_local(address, Local { holder: Holder::VACANT, eni, ..Local::default() })
+    }
+
+    /// Records that nobody on the node has `address`.
+    fn vacate(&mut self, address: IpAddr) -> Result<()> {
         self.set_local(address, Local { holder: Holder::VACANT, eni: NO_ENI, ..Local::default() })
     }
 

@@ -18,10 +18,20 @@ pub fn digest(families: &[IpFamily]) -> String {
     digests.join("-")
 }
 
-pub fn check_kernel(running: KernelVersion) -> Result<()> {
+pub fn check_kernel() -> Result<()> {
+    judge_kernel(KernelVersion::current()?, &rustix::system::uname().version().to_string_lossy())
+}
+
+/// `build` is what `uname -v` prints.
+fn judge_kernel(running: KernelVersion, build: &str) -> Result<()> {
     ensure!(
         running >= KernelVersion::new(6, 1, 0),
         "podlane needs Linux 6.1 or later, and this node runs {running}"
+    );
+    // Two programs could then be under way on one CPU, and share its slot for a packet's state.
+    ensure!(
+        !build.split_whitespace().any(|word| word == "PREEMPT_RT"),
+        "podlane does not support a real-time kernel, and this node's is built with PREEMPT_RT"
     );
     Ok(())
 }
@@ -64,11 +74,17 @@ mod tests {
 
     #[test]
     fn an_old_kernel_is_named_in_the_refusal() {
-        let error = check_kernel(KernelVersion::new(5, 15, 9)).unwrap_err();
+        let error = judge_kernel(KernelVersion::new(5, 15, 9), "#1 SMP").unwrap_err();
         assert_eq!(
             error.to_string(),
             "podlane needs Linux 6.1 or later, and this node runs 5.15.9"
         );
-        assert!(check_kernel(KernelVersion::new(6, 1, 0)).is_ok());
+        assert!(judge_kernel(KernelVersion::new(6, 1, 0), "#1 SMP PREEMPT_DYNAMIC").is_ok());
+    }
+
+    #[test]
+    fn a_real_time_kernel_is_refused_by_name() {
+        let error = judge_kernel(KernelVersion::new(6, 12, 0), "#1 SMP PREEMPT_RT Debian 6.12.9-1");
+        assert!(error.unwrap_err().to_string().contains("PREEMPT_RT"));
     }
 }

@@ -127,7 +127,7 @@ impl Worker {
             let entries =
                 last.live.saturating_add_signed(balance.wrapping_sub(last.balance).cast_signed());
             self.progress.entries.store(entries, Relaxed);
-            if entries > self.capacity / 4 || !self.heavy_users.pods.is_empty() {
+            if entries > self.capacity / 4 || self.heavy_users != HeavyUsers::default() {
                 self.find_heavy_users(entries)?;
             }
             // Half of the room that the last sweep left has been used up.
@@ -174,8 +174,11 @@ impl Worker {
         });
         let pods: BTreeMap<_, _> =
             counts.filter(|&(_, count)| u64::from(count) > self.capacity / 8).collect();
-        self.heavy_users =
-            HeavyUsers { is_crowded: !pods.is_empty() && entries > self.capacity / 2, pods };
+        let outsiders = accounts.iter().filter(|((_, account), _)| account.is_outside());
+        let of_outsiders = most.min(outsiders.map(|(_, count)| count).sum());
+        let has_heavy_outsiders = u64::from(of_outsiders) > self.capacity / 8;
+        let is_crowded = (has_heavy_outsiders || !pods.is_empty()) && entries > self.capacity / 2;
+        self.heavy_users = HeavyUsers { pods, has_heavy_outsiders, is_crowded };
         Ok(())
     }
 

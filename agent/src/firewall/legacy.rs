@@ -8,6 +8,7 @@ use podlane_abi::IpFamily;
 use super::{
     known,
     ruleset::{self, Chain, Condition, Effect, Rule, Table},
+    xtables,
 };
 use crate::host::iptables::{self, Blob, Entry};
 
@@ -50,25 +51,27 @@ fn parse(table: &Table, blob: &Blob) -> Option<Vec<Chain>> {
         let start = starts.iter().find(|&(_, &name)| name == chain.name).map(|(&start, _)| start);
         let from = entries.partition_point(|entry| Some(entry.offset) < start);
         let own = entries[from..].iter().take_while(|entry| !is_end(entry));
-        Ok::<_, Infallible>(own.map(|entry| rule(blob.family, entry, &starts)).collect())
+        let read =
+            |entry| known::screen(&chain.name, rule(blob.family, entry, &starts), entry.bytes);
+        Ok::<_, Infallible>(own.filter_map(read).collect())
     });
     Some(chains)
 }
 
 fn rule(family: IpFamily, entry: &Entry<'_>, starts: &BTreeMap<usize, &str>) -> Rule {
+    // `IPT_F_GOTO` and `IP6T_F_GOTO`.
+    let (flags_at, goto) = family.pick((82, 0x02), (131, 0x04));
+    let jump = if entry.bytes[flags_at] & goto == 0 { Effect::Jump } else { Effect::Goto };
     let effect = match entry.verdict() {
         Some(ACCEPT) => Effect::Accept,
         Some(RETURN) => Effect::Return,
         Some(verdict) => match usize::try_from(verdict) {
             // A rule without a target goes on with the next.
             Ok(next) if next == entry.offset + entry.bytes.len() => Effect::None,
-            Ok(start) => {
-                starts.get(&start).map_or(Effect::Other, |&name| Effect::Jump(name.into()))
-            }
+            Ok(start) => starts.get(&start).map_or(Effect::Other, |&name| jump(name.into())),
             Err(_) => Effect::Other,
         },
-        None if known::is_target(entry.target, entry.options) => Effect::None,
-        None => Effect::Other,
+        None => xtables::effect(entry.target, entry.options),
     };
     Rule { conditions: conditions(family, entry), effect }
 }
@@ -86,5 +89,6 @@ fn conditions(family: IpFamily, entry: &Entry<'_>) -> Vec<Condition> {
         let compared = entry.bytes[at + 32..at + 48].iter().take_while(|&&mask| mask != 0).count();
         Condition::link(&entry.bytes[at..at + compared])
     });
-    addresses.chain(links).collect()
+    let matches = entry.matches().flat_map(|(name, options)| xtables::conditions(name, options));
+    addresses.chain(links).chain(matches).collect()
 }

@@ -11,6 +11,7 @@ use rtnetlink::packet_core::{DefaultNla, NLA_TYPE_MASK, Nla};
 use super::{
     known,
     ruleset::{self, Chain, Condition, Effect, Rule, Table},
+    xtables,
 };
 use crate::host::nftables;
 
@@ -30,7 +31,8 @@ pub fn read(families: &[IpFamily]) -> Result<Vec<Chain>> {
         }
     }
     ruleset::reachable(hooked, |chain| {
-        nftables::read_chain(chain.table.family, &chain.table.name, &chain.name, summarize)
+        let read = |rule: &[_], bytes: &[u8]| known::screen(&chain.name, summarize(rule), bytes);
+        nftables::read_chain(chain.table.family, &chain.table.name, &chain.name, read)
     })
 }
 
@@ -41,6 +43,11 @@ enum Loaded {
     Address(IpFamily, [u8; 16]),
     LinkName,
     Family,
+    Protocol,
+    DestinationPort,
+    /// The packet's mark, with some bits cleared and then these flipped.
+    Mark(u32),
+    Number(u32),
     Other,
 }
 
@@ -58,22 +65,32 @@ fn summarize(expressions: &[Expression]) -> Rule {
     let (mut rule, mut loaded) = (Rule::default(), Loaded::Other);
     for expression in expressions {
         // A condition that comes after an effect does not limit it.
-        if let Expression::Cmp(comparison) = expression
-            && rule.effect == Effect::None
-        {
-            rule.conditions.extend(condition(loaded, comparison));
+        if rule.effect == Effect::None {
+            rule.conditions.extend(conditions(expression, loaded));
+        }
+        match (effect(expression, loaded), &rule.effect) {
+            (None, _) => {}
+            (Some(effect), Effect::None) => rule.effect = effect,
+            // A rule that does two things is judged by neither.
+            (Some(_), _) => rule.effect = Effect::Other,
         }
         loaded = load(expression, loaded).unwrap_or(Loaded::Other);
-        if rule.effect != Effect::Other {
-            rule.effect = effect(expression).unwrap_or(rule.effect);
-        }
     }
     rule
 }
 
 fn load(expression: &Expression, earlier: Loaded) -> Option<Loaded> {
     match (expression, earlier) {
-        (Expression::Payload(payload), _) => load_address(payload),
+        (Expression::Payload(payload), _) => load_header_field(payload),
+        (Expression::Immediate(immediate), _) => {
+            number(find!(immediate, Immediate::Data(DataAttribute::Value(value)) => value)?)
+                .map(Loaded::Number)
+        }
+        (Expression::Bitwise(bitwise), Loaded::Mark(earlier)) => {
+            let is_shift = bitwise.iter().any(|it| matches!(it, Bitwise::Op(1..)));
+            let flipped = number(find!(bitwise, Bitwise::Xor(DataAttribute::Value(xor)) => xor)?)?;
+            (!is_shift).then_some(Loaded::Mark(earlier | flipped))
+        }
         (Expression::Bitwise(bitwise), Loaded::Address(family, _)) => {
             // Only a plain mask counts: no shift, and nothing to XOR with.
             let is_plain = bitwise.iter().all(|attribute| match attribute {
@@ -87,19 +104,23 @@ fn load(expression: &Expression, earlier: Loaded) -> Option<Loaded> {
         (Expression::Meta(meta), _) => match find!(meta, Meta::Key(key) => key)? {
             MetaKey::Iifname | MetaKey::Oifname => Some(Loaded::LinkName),
             MetaKey::Nfproto => Some(Loaded::Family),
+            MetaKey::L4Proto => Some(Loaded::Protocol),
+            MetaKey::Mark => Some(Loaded::Mark(0)),
             _ => None,
         },
         _ => None,
     }
 }
 
-fn load_address(payload: &[Payload]) -> Option<Loaded> {
+fn load_header_field(payload: &[Payload]) -> Option<Loaded> {
     let header = find!(payload, Payload::Base(header) => header.cast_signed())?;
     let offset = find!(payload, Payload::Offset(offset) => *offset)?;
     let length = find!(payload, Payload::Len(length) => *length)?;
     let family = match (header, offset, length) {
         (libc::NFT_PAYLOAD_NETWORK_HEADER, 12 | 16, 1..=4) => IpFamily::V4,
         (libc::NFT_PAYLOAD_NETWORK_HEADER, 8 | 24, 1..=16) => IpFamily::V6,
+        (libc::NFT_PAYLOAD_NETWORK_HEADER, 9, 1) => return Some(Loaded::Protocol),
+        (libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2) => return Some(Loaded::DestinationPort),
         _ => return None,
     };
     Some(Loaded::Address(family, (u128::MAX << (128 - 8 * length)).to_be_bytes()))
@@ -107,6 +128,28 @@ fn load_address(payload: &[Payload]) -> Option<Loaded> {
 
 fn padded(bytes: &[u8]) -> [u8; 16] {
     std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))
+}
+
+fn number(bytes: &[u8]) -> Option<u32> {
+    bytes.try_into().ok().map(u32::from_ne_bytes)
+}
+
+fn conditions(expression: &Expression, loaded: Loaded) -> Vec<Condition> {
+    match expression {
+        Expression::Cmp(comparison) => Vec::from_iter(condition(loaded, comparison)),
+        // A rule ends where it asks for the owner of a packet that has no socket.
+        Expression::Meta(meta)
+            if [MetaKey::SocketUserId, MetaKey::SocketGroupId]
+                .into_iter()
+                .any(|key| meta.contains(&Meta::Key(key))) =>
+        {
+            vec![Condition::LocalSocket]
+        }
+        Expression::Other { expression_type, attributes } if expression_type == "match" => {
+            extension(attributes).map_or(Vec::new(), |it| xtables::conditions(&it.0, &it.1))
+        }
+        _ => Vec::new(),
+    }
 }
 
 fn condition(loaded: Loaded, comparison: &[Cmp]) -> Option<Condition> {
@@ -122,13 +165,25 @@ fn condition(loaded: Loaded, comparison: &[Cmp]) -> Option<Condition> {
             [IPV6] => Some(Condition::Family(IpFamily::V6)),
             _ => None,
         },
-        Loaded::Other => None,
+        Loaded::Protocol => value.first().copied().map(Condition::Protocol),
+        Loaded::DestinationPort => {
+            value.try_into().ok().map(u16::from_be_bytes).map(Condition::DestinationPort)
+        }
+        Loaded::Mark(0) => number(value).map(Condition::Mark),
+        Loaded::Mark(_) | Loaded::Number(_) | Loaded::Other => None,
     }
 }
 
 /// `None` for an expression that only looks at the packet.
-fn effect(expression: &Expression) -> Option<Effect> {
+fn effect(expression: &Expression, loaded: Loaded) -> Option<Effect> {
     let only_looks = match expression {
+        Expression::Meta(meta)
+            if meta.contains(&Meta::Key(MetaKey::Mark))
+                && meta.iter().any(|it| matches!(it, Meta::SourceRegister(_)))
+                && let Loaded::Mark(bits) | Loaded::Number(bits) = loaded =>
+        {
+            return Some(Effect::SetMark(bits));
+        }
         // With no destination register, these two write to the packet.
         Expression::Meta(meta) => meta.iter().any(|it| matches!(it, Meta::DestinationRegister(_))),
         Expression::Payload(payload) => {
@@ -145,7 +200,7 @@ fn effect(expression: &Expression) -> Option<Effect> {
         }
         Expression::Bitwise(_) | Expression::Cmp(_) | Expression::Immediate(_) => true,
         Expression::Other { expression_type, attributes } => {
-            untyped_only_looks(expression_type, attributes)
+            return untyped_effect(expression_type, attributes);
         }
         _ => false,
     };
@@ -160,34 +215,42 @@ fn verdict(verdict: &[VerdictAttribute]) -> Option<Effect> {
         }
         (Some(Verdict::Continue), _) => None,
         (Some(Verdict::Return), _) => Some(Effect::Return),
-        (Some(Verdict::Jump | Verdict::Goto), Some(chain)) => Some(Effect::Jump(chain.clone())),
+        (Some(Verdict::Jump), Some(chain)) => Some(Effect::Jump(chain.clone())),
+        (Some(Verdict::Goto), Some(chain)) => Some(Effect::Goto(chain.clone())),
         _ => Some(Effect::Other),
     }
 }
 
 /// Judges an expression for which the library has no type. The attributes' numbers are those of
 /// `linux/netfilter/nf_tables.h` and `nf_tables_compat.h`.
-fn untyped_only_looks(name: &str, attributes: &[DefaultNla]) -> bool {
+fn untyped_effect(name: &str, attributes: &[DefaultNla]) -> Option<Effect> {
     const NFTA_CT_DREG: u16 = 1;
     const NFTA_EXTHDR_DREG: u16 = 1;
-    const NFTA_TARGET_NAME: u16 = 1;
-    const NFTA_TARGET_INFO: u16 = 3;
-    let value = |kind| {
-        let attribute = attributes.iter().find(|it| it.kind() & NLA_TYPE_MASK == kind)?;
-        let mut bytes = vec![0; attribute.value_len()];
-        attribute.emit_value(&mut bytes);
-        Some(bytes)
-    };
     match name {
-        "byteorder" | "counter" | "fib" | "limit" | "match" | "range" => true,
+        "byteorder" | "counter" | "fib" | "limit" | "match" | "range" => None,
         // With no destination register, these two write to the packet or its connection.
-        "ct" => value(NFTA_CT_DREG).is_some(),
-        "exthdr" => value(NFTA_EXTHDR_DREG).is_some(),
+        "ct" if value(attributes, NFTA_CT_DREG).is_some() => None,
+        "exthdr" if value(attributes, NFTA_EXTHDR_DREG).is_some() => None,
+        "notrack" => Some(Effect::Untrack),
         "target" => {
-            value(NFTA_TARGET_NAME).zip(value(NFTA_TARGET_INFO)).is_some_and(|(name, options)| {
-                known::is_target(String::from_utf8_lossy(&name).trim_end_matches('\0'), &options)
-            })
+            Some(extension(attributes).map_or(Effect::Other, |it| xtables::effect(&it.0, &it.1)))
+                .filter(|effect| *effect != Effect::None)
         }
-        _ => false,
+        _ => Some(Effect::Other),
     }
+}
+
+/// The name and the options of one of iptables' matches or targets.
+fn extension(attributes: &[DefaultNla]) -> Option<(String, Vec<u8>)> {
+    const NAME: u16 = 1;
+    const INFO: u16 = 3;
+    let name = String::from_utf8_lossy(&value(attributes, NAME)?).trim_end_matches('\0').to_owned();
+    Some((name, value(attributes, INFO)?))
+}
+
+fn value(attributes: &[DefaultNla], kind: u16) -> Option<Vec<u8>> {
+    let attribute = attributes.iter().find(|it| it.kind() & NLA_TYPE_MASK == kind)?;
+    let mut bytes = vec![0; attribute.value_len()];
+    attribute.emit_value(&mut bytes);
+    Some(bytes)
 }

@@ -7,7 +7,7 @@ pub mod files;
 pub mod install;
 pub mod iptables;
 mod links;
-pub mod loopback_ports;
+pub mod nat;
 mod netfilter;
 pub mod nftables;
 mod originals;
@@ -19,6 +19,7 @@ mod rules;
 mod shaping;
 mod snapshot;
 pub mod sysctl;
+mod uplink_routing;
 mod veth;
 
 use anyhow::Result;

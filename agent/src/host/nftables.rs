@@ -61,11 +61,22 @@ impl NftRule {
     }
 }
 
-/// The rules of a table that is for one IP family.
-pub fn rules(family: IpFamily, table: &str) -> Result<Vec<NftRule>> {
-    let request = RuleMessage { attributes: vec![RuleAttribute::Table(table.into())] };
+fn get_rules(table: &str, chain: Option<&str>) -> NfTablesMessage {
+    let mut attributes = vec![RuleAttribute::Table(table.into())];
+    attributes.extend(chain.map(|chain| RuleAttribute::Chain(chain.into())));
+    NfTablesMessage::GetRule(RuleMessage { attributes })
+}
+
+/// The attributes of each rule of a table, as bytes.
+pub fn list_table(family: IpFamily, table: &str) -> Result<Vec<Vec<u8>>> {
+    let attributes = |message: &[u8]| Some(message[ATTRIBUTES_AT..].to_vec());
+    list(netfilter::family(family), get_rules(table, None), attributes)
+}
+
+/// The rules of a table that is for one IP family, or of one of its chains.
+pub fn rules(family: IpFamily, table: &str, chain: Option<&str>) -> Result<Vec<NftRule>> {
     let family = netfilter::family(family);
-    list(family, NfTablesMessage::GetRule(request), |message| {
+    list(family, get_rules(table, chain), |message| {
         let mut chain = UNREADABLE.to_owned();
         // The kernel sends the handle after the chain, and before the expressions.
         for attribute in decode(&message[ATTRIBUTES_AT..]) {
@@ -82,44 +93,48 @@ pub fn rules(family: IpFamily, table: &str) -> Result<Vec<NftRule>> {
     })
 }
 
-/// What `summarize` makes of each rule of one chain.
+/// What `summarize` makes of each rule of one chain, from its expressions and its bytes.
 pub fn read_chain<T>(
     family: &str,
     table: &str,
     chain: &str,
-    summarize: fn(&[Expression]) -> T,
+    summarize: impl Fn(&[Expression], &[u8]) -> Option<T>,
 ) -> Result<Vec<T>> {
     let family = family_named(family)?;
-    let attributes = vec![RuleAttribute::Table(table.into()), RuleAttribute::Chain(chain.into())];
-    list(family, NfTablesMessage::GetRule(RuleMessage { attributes }), |message| {
+    list(family, get_rules(table, Some(chain)), |message| {
         let mut expressions = Vec::new();
         for list in split(&message[ATTRIBUTES_AT..]) {
             if list.kind() == NFTA_RULE_EXPRESSIONS {
                 expressions.extend(split(list.value()).map(|item| expression(&item)));
             }
         }
-        Some(summarize(&expressions))
+        summarize(&expressions, message)
     })
 }
 
-/// An expression that has no attributes, or cannot be decoded, is `Unknown`.
+/// An expression that cannot be decoded is `Unknown`.
 fn expression(item: &NlaBuffer<&[u8]>) -> Expression {
     let attributes = match ListAttribute::<ExpressionAttribute>::parse(item) {
         Ok(ListAttribute::Element(attributes)) => attributes,
         _ => Vec::new(),
     };
-    let data = attributes.into_iter().find_map(|attribute| match attribute {
+    // Its name comes first, and is all that some have.
+    let last = attributes.into_iter().rev().find_map(|attribute| match attribute {
         ExpressionAttribute::Data(expression) => Some(expression),
+        ExpressionAttribute::Name(expression_type) => {
+            Some(Expression::Other { expression_type, attributes: Vec::new() })
+        }
         _ => None,
     });
-    data.unwrap_or(Expression::Unknown(Vec::new()))
+    last.unwrap_or(Expression::Unknown(Vec::new()))
 }
 
 /// A number that changes with every change to the ruleset. `None` if the kernel has no nftables.
 pub fn generation() -> Result<Option<u32>> {
     let request = NfTablesMessage::GetGen(GenMessage { attributes: vec![] });
     let mut generation = None;
-    let outcome = netfilter::exchange(&ipv4_request(request, NLM_F_ACK), |message| {
+    let request = netfilter::request(Family::IPv4, 0, request, NLM_F_ACK);
+    let outcome = netfilter::exchange(&request, |message| {
         let attributes = message.get(ATTRIBUTES_AT..).unwrap_or_default();
         generation = decode(attributes).find_map(|attribute| match attribute {
             GenAttribute::Id(id) => Some(id),
@@ -137,43 +152,56 @@ pub fn generation() -> Result<Option<u32>> {
     outcome.map(|()| generation).context("cannot read nftables")
 }
 
-/// Makes an IPv4 table hold one chain that translates the node's own connections, in one step.
-pub fn replace_output_nat(table: &str, rules: Vec<Vec<Expression>>) -> Result<()> {
-    const CHAIN: &str = "output";
-    ensure!(!rules.is_empty(), "the table {table} would be empty");
-    let named = || TableMessage { attributes: vec![TableAttribute::Name(table.into())] };
-    let attributes = vec![
-        ChainAttribute::Table(table.into()),
-        ChainAttribute::Name(CHAIN.into()),
-        ChainAttribute::Hook(vec![
-            Hook::Number(InetHookNumber::LocalOut.into()),
-            Hook::Priority(libc::NF_IP_PRI_NAT_DST.cast_unsigned()),
-        ]),
-        ChainAttribute::Type("nat".into()),
-    ];
-    let mut changes = vec![
-        // Creating the table first lets its deletion succeed whether or not it was there.
-        ipv4_request(NfTablesMessage::NewTable(named()), 0),
-        ipv4_request(NfTablesMessage::DeleteTable(named()), 0),
-        ipv4_request(NfTablesMessage::NewTable(named()), 0),
-        ipv4_request(NfTablesMessage::NewChain(ChainMessage { attributes }), NLM_F_CREATE),
-    ];
-    let last = rules.len();
-    for (number, rule) in (1..).zip(rules) {
-        let attributes = vec![
-            RuleAttribute::Table(table.into()),
-            RuleAttribute::Chain(CHAIN.into()),
-            RuleAttribute::Expressions(rule.into_iter().map(Into::into).collect()),
-        ];
-        let flags = NLM_F_CREATE | NLM_F_APPEND | if number == last { NLM_F_ACK } else { 0 };
-        changes.push(ipv4_request(NfTablesMessage::NewRule(RuleMessage { attributes }), flags));
-    }
-    commit_all(&changes.concat())
-        .with_context(|| format!("cannot write the nftables table {table}"))
+pub struct NewChain {
+    pub name: &'static str,
+    pub base: Option<BaseChain>,
+    pub rules: Vec<Vec<Expression>>,
 }
 
-fn ipv4_request(message: NfTablesMessage, flags: u16) -> Vec<u8> {
-    netfilter::request(Family::IPv4, 0, message, flags)
+/// Where the kernel hands packets to a chain.
+pub struct BaseChain {
+    /// `nat` or `filter`.
+    pub kind: &'static str,
+    pub hook: InetHookNumber,
+    pub priority: i32,
+}
+
+/// Makes a table hold just these chains, in one step.
+pub fn replace_table(family: IpFamily, table: &str, chains: Vec<NewChain>) -> Result<()> {
+    let named = || TableMessage { attributes: vec![TableAttribute::Name(table.into())] };
+    let mut changes = vec![
+        // Creating the table first lets its deletion succeed whether or not it was there.
+        (NfTablesMessage::NewTable(named()), 0),
+        (NfTablesMessage::DeleteTable(named()), 0),
+        (NfTablesMessage::NewTable(named()), 0),
+    ];
+    let mut rules = Vec::new();
+    for chain in chains {
+        let mut attributes =
+            vec![ChainAttribute::Table(table.into()), ChainAttribute::Name(chain.name.into())];
+        if let Some(BaseChain { kind, hook, priority }) = chain.base {
+            let hook = vec![Hook::Number(hook.into()), Hook::Priority(priority.cast_unsigned())];
+            attributes.extend([ChainAttribute::Hook(hook), ChainAttribute::Type(kind.into())]);
+        }
+        changes.push((NfTablesMessage::NewChain(ChainMessage { attributes }), NLM_F_CREATE));
+        rules.extend(chain.rules.into_iter().map(|rule| new_rule(table, chain.name, rule)));
+    }
+    changes.extend(rules);
+    commit_all(netfilter::family(family), changes)
+        .with_context(|| format!("cannot write the nftables table {table}, which needs the kernel's nft_chain_nat, nft_nat, nft_ct and nft_fib"))
+}
+
+pub fn append(family: IpFamily, table: &str, chain: &str, rule: Vec<Expression>) -> Result<()> {
+    commit_all(netfilter::family(family), vec![new_rule(table, chain, rule)])
+}
+
+fn new_rule(table: &str, chain: &str, rule: Vec<Expression>) -> (NfTablesMessage, u16) {
+    let attributes = vec![
+        RuleAttribute::Table(table.into()),
+        RuleAttribute::Chain(chain.into()),
+        RuleAttribute::Expressions(rule.into_iter().map(Into::into).collect()),
+    ];
+    (NfTablesMessage::NewRule(RuleMessage { attributes }), NLM_F_CREATE | NLM_F_APPEND)
 }
 
 pub struct NftChain {
@@ -240,10 +268,9 @@ fn is_local(hook: &Hook) -> bool {
     matches!(hook, Hook::Number(HookNumber::Inet(LocalIn | LocalOut)))
 }
 
-/// Deletes an IPv4 table.
-pub fn delete_table(name: &str) -> Result<()> {
+pub fn delete_table(family: IpFamily, name: &str) -> Result<()> {
     let attributes = vec![TableAttribute::Name(name.into())];
-    commit(Family::IPv4, NfTablesMessage::DeleteTable(TableMessage { attributes }))
+    commit(netfilter::family(family), NfTablesMessage::DeleteTable(TableMessage { attributes }))
         .with_context(|| format!("cannot delete the table {name}"))
 }
 
@@ -273,14 +300,19 @@ fn list<T>(
     Ok(items)
 }
 
-fn commit(family: Family, change: NfTablesMessage) -> Result<()> {
-    commit_all(&netfilter::request(family, 0, change, NLM_F_ACK))
+/// That the thing to be deleted is not there is no error.
+fn commit(family: Family, deletion: NfTablesMessage) -> Result<()> {
+    netfilter::unless_missing(commit_all(family, vec![(deletion, 0)]))
 }
 
-/// The last of the changes must ask for an acknowledgement.
-fn commit_all(changes: &[u8]) -> Result<()> {
+/// Makes changes, each with its flags, in one transaction.
+fn commit_all(family: Family, changes: Vec<(NfTablesMessage, u16)>) -> Result<()> {
     let bracket = |end| netfilter::request(Family::Unspec, NFTABLES_SUBSYSTEM, end, 0);
-    let batch = [&bracket(ControlMessage::BatchBegin), changes, &bracket(ControlMessage::BatchEnd)]
-        .concat();
-    netfilter::exchange(&batch, |_| Ok(()))
+    let (mut batch, last) = (bracket(ControlMessage::BatchBegin), changes.len());
+    for (number, (change, flags)) in (1..).zip(changes) {
+        let flags = if number == last { flags | NLM_F_ACK } else { flags };
+        batch.extend(netfilter::request(family, 0, change, flags));
+    }
+    batch.extend(bracket(ControlMessage::BatchEnd));
+    netfilter::Session::open()?.exchange(&batch, |_| Ok(()))
 }

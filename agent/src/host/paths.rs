@@ -1,8 +1,8 @@
 //! The routes and rules that make the stack a correct path for every pod's packet.
 //!
 //! Whatever is forwarded and has no route of its own in the main table goes by podlane's table to
-//! the primary ENI, with its path's MTU. The egress program there moves it to the ENI that owns
-//! its source address, so there is no rule for each pod and no table for each ENI.
+//! the primary ENI, with its path's MTU. [`super::uplink_routing`] makes the exceptions for the pods
+//! on other ENIs.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,7 +13,7 @@ use anyhow::Result;
 use ipnet::IpNet;
 use netlink_packet_route::rule::RuleAttribute;
 use podlane_abi::IpFamily;
-use podlane_state::host::{OWN_TABLES, OwnRule, PATHS, PODS, SUBNETS};
+use podlane_state::host::{OwnRule, PATHS, PODS, SUBNETS};
 
 use super::{Host, Link, MAIN, Route, Rule, Snapshot, kernels_families};
 
@@ -79,11 +79,11 @@ impl Host {
         self.delete_routes(&snapshot.routes, is_outdated).await
     }
 
-    /// Undoes [`Self::ensure_prefixes`] and [`Self::ensure_paths`].
+    /// Deletes podlane's rules and its tables.
     pub async fn delete_paths(&self, snapshot: &Snapshot) -> Result<()> {
         self.delete_rules(&snapshot.rules, Rule::is_podlanes).await?;
         let routes = self.routes(kernels_families()).await?;
-        self.delete_routes(&routes, |route| OWN_TABLES.contains(&route.table)).await
+        self.delete_routes(&routes, Route::is_in_own_table).await
     }
 
     /// Deletes aws-node's rules for each pod and each ENI, and the tables that they lead to.

@@ -10,7 +10,7 @@ use netlink_packet_route::route::{
     RouteType,
 };
 use podlane_abi::IpFamily;
-use podlane_state::host::{LOCAL, OWN_TABLES, Route};
+use podlane_state::host::{LOCAL, Route};
 
 use super::{Host, address_family};
 
@@ -61,7 +61,7 @@ fn route_message(route: &Route) -> RouteMessage {
     header.kind = if route.link == 0 { RouteType::Unreachable } else { RouteType::Unicast };
     if route.gateway.is_none() {
         header.scope = RouteScope::Link;
-    } else if family == IpFamily::V4 && OWN_TABLES.contains(&route.table) {
+    } else if family == IpFamily::V4 && route.is_in_own_table() {
         header.flags = RouteFlags::Onlink;
     }
     // IPv6 holds forwarded packets to a route's MTU only if that is locked.

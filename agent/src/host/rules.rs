@@ -7,10 +7,10 @@ use futures::TryStreamExt;
 use ipnet::IpNet;
 use netlink_packet_route::{
     route::RouteProtocol,
-    rule::{RuleAction, RuleAttribute, RuleFlags},
+    rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage},
 };
-use podlane_abi::{IpFamily, UNREACHABLE_MARK};
-use podlane_state::host::{OwnRule, Rule};
+use podlane_abi::{IpFamily, NODE_ROUTE_BIT, UNREACHABLE_MARK};
+use podlane_state::host::{MAIN, OwnRule, Rule, SourceRule};
 use rtnetlink::IpVersion;
 
 use super::{Host, address_family};
@@ -48,6 +48,47 @@ impl Host {
         match rule.action(RuleAction::ToTable).execute().await {
             Err(error) if super::is_errno(&error, libc::EEXIST) => Ok(()),
             added => added.with_context(|| format!("cannot add a rule for {address}")),
+        }
+    }
+
+    pub async fn add_own_source_rule(&self, rule: SourceRule) -> Result<()> {
+        let request = self.0.rule().add();
+        let mut request = match rule {
+            SourceRule::ToVpc(_) => {
+                request.priority(SourceRule::TO_VPC).table_id(0).action(RuleAction::Goto)
+            }
+            SourceRule::MainWithoutDefault(_) => request
+                .priority(SourceRule::MAIN_WITHOUT_DEFAULT)
+                .table_id(MAIN)
+                .action(RuleAction::ToTable),
+            SourceRule::FromPod { table, .. } => {
+                request.priority(SourceRule::FROM_POD).table_id(table).action(RuleAction::ToTable)
+            }
+        };
+        let RuleMessage { header, attributes, .. } = request.message_mut();
+        header.family = address_family(rule.family());
+        attributes.push(RuleAttribute::Protocol(RouteProtocol::Kernel));
+        attributes.extend(match rule {
+            SourceRule::ToVpc(range) => {
+                header.dst_len = range.prefix_len();
+                vec![
+                    RuleAttribute::Destination(range.addr()),
+                    RuleAttribute::Goto(SourceRule::FROM_POD),
+                ]
+            }
+            SourceRule::MainWithoutDefault(_) => {
+                header.flags |= RuleFlags::Invert;
+                vec![RuleAttribute::Iifname("lo".into()), RuleAttribute::SuppressPrefixLen(0)]
+            }
+            SourceRule::FromPod { pod, .. } => {
+                header.src_len = IpNet::from(pod).prefix_len();
+                let unmarked = [RuleAttribute::FwMark(0), RuleAttribute::FwMask(NODE_ROUTE_BIT)];
+                [RuleAttribute::Source(pod)].into_iter().chain(unmarked).collect()
+            }
+        });
+        match request.execute().await {
+            Err(error) if super::is_errno(&error, libc::EEXIST) => Ok(()),
+            added => added.with_context(|| format!("cannot add the routing rule {rule:?}")),
         }
     }
 

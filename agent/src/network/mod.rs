@@ -1,24 +1,32 @@
 //! Makes the kernel's links, routes and maps agree with the wanted state. It decides nothing.
 
+mod handoff;
 mod veths;
 
 use std::{collections::BTreeSet, fs, net::IpAddr};
 
 use anyhow::{Context, Result};
-use podlane_abi::{Addr, Backend, FrontendKey, Hook, IpFamily, Local, wide::StoredAs};
+use podlane_abi::{
+    Hook, IpFamily, Local,
+    wide::{Flow, FlowKey},
+};
 use podlane_ipam::{EniId, Key};
 use tokio::task::block_in_place;
 use tracing::debug;
 pub use veths::VethOptions;
 
 use crate::{
+    clock,
     datapath::{self, Attacher, FlowSweeper, FlowTable, HeldPins, Mechanism, NodeMaps, Programs},
-    host::{Framing, Host, Link, Route, Rule, Snapshot, loopback_ports, sysctl},
+    host::{Framing, Host, Link, Route, Rule, Snapshot, everywhere, nat::NatTables, sysctl},
     pod::Pods,
-    state::{Uplink, UplinkKind, Wanted},
+    state::{Uplink, UplinkKind, UplinkRouting, Wanted},
 };
 
 const ENI_HOOKS: [Hook; 2] = [Hook::TO_ENI, Hook::FROM_ENI];
+/// For how long after the agent has last looked at the firewall new connections may skip it. That outlasts
+/// a restart.
+const FAST_PATH_LEASE_SECONDS: u32 = 30;
 
 pub struct Network {
     pub host: Host,
@@ -34,8 +42,9 @@ pub struct Network {
     node_addresses: Vec<IpAddr>,
     /// The routes and rules that are not podlane's, as of the last pass.
     owners_routing: (Vec<Route>, Vec<Rule>),
-    /// The host ports that have a netfilter rule, once this agent has written them.
-    loopback_ports: Option<Vec<(FrontendKey, Backend)>>,
+    nat: NatTables,
+    /// Whether the fast path depends on the firewall. `None` unless the maps reflect the last reading of that.
+    obeys_firewall: Option<bool>,
 }
 
 /// How a pass over the links ended.
@@ -65,7 +74,8 @@ impl Network {
             families: datapath::families(),
             node_addresses,
             owners_routing: Default::default(),
-            loopback_ports: None,
+            nat: NatTables::default(),
+            obeys_firewall: None,
         })
     }
 
@@ -80,7 +90,16 @@ impl Network {
 
     /// Whether all that can go without a netlink event is still in place.
     pub fn is_intact(&mut self) -> bool {
-        self.pins.is_intact() && self.attacher.held.is_intact() && self.attacher.is_intact()
+        self.pins.is_intact()
+            && self.attacher.held.is_intact()
+            && self.attacher.is_intact()
+            && block_in_place(|| self.nat.is_intact())
+    }
+
+    pub fn renew_fast_path_lease(&mut self) -> Result<()> {
+        let Some(obeys_firewall) = self.obeys_firewall else { return Ok(()) };
+        self.maps
+            .set_fast_path_lease(obeys_firewall.then(|| clock::second() + FAST_PATH_LEASE_SECONDS))
     }
 
     pub fn restore_pins(&self) -> Result<()> {
@@ -105,6 +124,12 @@ impl Network {
 
     /// Comes before [`Self::configure_links`], so that no program is attached with empty maps.
     pub fn fill_maps(&mut self, wanted: &Wanted<'_>, snapshot: &Snapshot) -> Result<()> {
+        self.obeys_firewall = None;
+        // The programs leave connections to these rules, so the rules come first. If they cannot be
+        // written, the firewall must bind pods all the same.
+        let nat_outcome = block_in_place(|| self.nat.set(&wanted.nat, &wanted.exemptions));
+        let hand_off = self.hand_off(wanted);
+        hand_off()?;
         self.uplink_names = wanted.uplinks.iter().map(|uplink| uplink.link.name.clone()).collect();
         self.node_addresses = wanted.options.ways_out.iter().map(|way| way.node).collect();
         self.maps.set_enis(&wanted.enis(), wanted.knows_every_uplink)?;
@@ -130,10 +155,36 @@ impl Network {
             .map(|(link, _)| link)
             .filter(|link| link.framing == Framing::Raw);
         self.maps.set_raw_links(raw.map(|link| link.index))?;
-        self.maps.set_host_ports(&wanted.host_ports)?;
+        self.maps.set_host_ports(&wanted.nat.pods.host_ports)?;
+        self.maps.set_exemptions(&wanted.exemptions)?;
         self.follow_owners_routing(wanted, snapshot)?;
         self.maps.set_options(&wanted.options, sysctl::udp_timeouts())?;
-        self.inherit_flows()
+        self.inherit_flows()?;
+        // More connections have opened on the fast path until it was closed to them.
+        hand_off()?;
+        self.obeys_firewall = Some(wanted.options.obeys_firewall);
+        self.renew_fast_path_lease().and(nat_outcome)
+    }
+
+    /// Returns a function that moves the open connections to the stack which the maps, as they are now,
+    /// allow on the fast path and `wanted` does not.
+    fn hand_off(&self, wanted: &Wanted<'_>) -> impl Fn() -> Result<()> + use<> {
+        let closed = wanted.options.ways_out.iter().filter(|way| !way.fast_path);
+        let families = closed.map(|way| IpFamily::of(way.node));
+        let whole = families.filter(|&family| self.maps.has_fast_path(family)).map(everywhere);
+        let parts = wanted.stack_ranges.iter().filter(|&&range| !self.maps.has_stack_range(range));
+        let ranges: Vec<_> = whole.chain(parts.copied()).collect();
+        let keeps_services = wanted.options.translates_services;
+        move || {
+            let must_move = |key: &FlowKey, flow: &Flow| {
+                let ends = [key.tuple.src, key.tuple.dst, flow.tuple.dst];
+                ranges.iter().any(|range| ends.iter().any(|end| range.contains(end)))
+            };
+            if ranges.is_empty() {
+                return Ok(());
+            }
+            block_in_place(|| handoff::hand_to_stack(must_move, keeps_services))
+        }
     }
 
     /// Has UDP flows ask the routes again after those have changed.
@@ -146,27 +197,6 @@ impl Network {
             self.maps.raise_epoch()?;
             self.owners_routing = routing;
         }
-        Ok(())
-    }
-
-    /// Gives the host ports that are in the maps on an IPv4 loopback address their netfilter rules.
-    fn sync_loopback_ports(&mut self) -> Result<()> {
-        let ports =
-            self.maps.host_ports().iter().filter(|(frontend, _)| frontend.address.is_loopback());
-        let wanted = ports.filter_map(|(&frontend, &pod)| {
-            StoredAs::<Addr>::narrow(frontend).zip(StoredAs::<Addr>::narrow(pod))
-        });
-        let wanted: Vec<_> = wanted.collect();
-        let is_known = self.loopback_ports.as_ref() == Some(&wanted);
-        if wanted.is_empty() {
-            // A kernel without nftables has no rule to remove.
-            if !is_known && loopback_ports::count().is_ok_and(|count| count > 0) {
-                block_in_place(|| loopback_ports::replace(&[]))?;
-            }
-        } else if !is_known || loopback_ports::count()? != wanted.len() {
-            block_in_place(|| loopback_ports::replace(&wanted))?;
-        }
-        self.loopback_ports = Some(wanted);
         Ok(())
     }
 
@@ -195,11 +225,11 @@ impl Network {
         snapshot: &Snapshot,
         is_deleting: impl Fn(&Key) -> bool,
     ) -> Configured {
-        let mut outcomes =
-            vec![self.configure_node(wanted, snapshot).await, self.sync_loopback_ports()];
+        let mut outcomes = vec![self.configure_node(wanted, snapshot).await];
+        let routing = UplinkRouting::of(wanted);
         let (mut ready, mut awaits_carrier) = (Vec::new(), false);
         for uplink in &wanted.uplinks {
-            let outcome = self.configure_uplink(uplink, wanted, snapshot).await;
+            let outcome = self.configure_uplink(uplink, wanted, &routing, snapshot).await;
             ready.extend((outcome.is_ok() && uplink.link.has_carrier).then(|| uplink.id.clone()));
             awaits_carrier |= outcome.is_ok() && !uplink.link.is_up;
             outcomes.push(outcome);
@@ -210,6 +240,7 @@ impl Network {
                 outcomes.push(self.unless_gone(link, outcome).await);
             }
         }
+        outcomes.push(self.host.ensure_source_rules(snapshot, &routing).await);
         let mut others = Vec::new();
         for (link, hooks) in &wanted.other_links {
             let outcome = self.attacher.ensure(&self.host, link, hooks).await;
@@ -248,6 +279,7 @@ impl Network {
         &mut self,
         uplink: &Uplink<'_>,
         wanted: &Wanted<'_>,
+        routing: &UplinkRouting,
         snapshot: &Snapshot,
     ) -> Result<()> {
         let (link, mtu) = (uplink.link, wanted.uplink_mtu.into());
@@ -258,7 +290,8 @@ impl Network {
         }
         match uplink.kind {
             UplinkKind::SecondaryEni => {
-                self.host.configure_eni(link, Some(uplink.address), mtu).await
+                self.host.configure_eni(link, Some(uplink.address), mtu).await?;
+                self.host.ensure_uplink_table(snapshot, routing, link.index).await
             }
             UplinkKind::PrimaryEni => {
                 self.host.configure_eni(link, None, mtu).await?;

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use podlane_abi::{Holder, Hook, IpFamily};
 use podlane_cni::protocol::{Bandwidth, HostPort, PodName, Wired};
 use podlane_ipam::Mac;
+use tokio::task::block_in_place;
 
 use super::Network;
 use crate::{
@@ -61,11 +62,14 @@ impl Network {
         }
         for pod in PodLink::all_of(interface, inventory) {
             self.configure_veth(&Snapshot::default(), &pod, &link).await?;
+            if let Some(rule) = pod.source_rule() {
+                self.host.add_own_source_rule(rule).await?;
+            }
             self.maps.set_local(pod.address, pod.local(&link))?;
             link.is_up = true;
         }
-        if !veth.host_ports.is_empty() {
-            self.set_host_ports(inventory.pods())?;
+        if !veth.host_ports.is_empty() || interface.carrier.branch().is_some() {
+            self.set_translations(inventory.pods())?;
         }
         for &range in &veth.exceptions.sources {
             self.maps.allow_source(link.index, range)?;
@@ -104,14 +108,15 @@ impl Network {
     /// Takes a pod whose veth has gone out of the maps. `pods` are those that remain.
     pub fn forget(&mut self, addresses: Addresses, pods: &Pods) -> Result<()> {
         let mut left = addresses.all().filter(|&address| !pods.has_address(address));
-        let outcome = left.try_for_each(|address| self.maps.vacate(address));
+        let outcome = left.try_for_each(|address| self.maps.release(address));
         self.sweeper.wake();
-        outcome.and_then(|()| self.set_host_ports(pods))
+        outcome.and_then(|()| self.set_translations(pods))
     }
 
-    fn set_host_ports(&mut self, pods: &Pods) -> Result<()> {
-        self.maps.set_host_ports(&state::host_ports(pods))?;
-        self.sync_loopback_ports()
+    /// Tells both paths of the pods' host ports, and netfilter of the pods that keep their addresses.
+    fn set_translations(&mut self, pods: &Pods) -> Result<()> {
+        self.maps.set_host_ports(&state::nat::host_ports(pods))?;
+        block_in_place(|| self.nat.set_pods(pods))
     }
 
     /// The interfaces that are in the maps, and belong to pods of Kubernetes.

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
-use podlane_abi::{Frontend, Holder, IpFamily, wide::FrontendKey};
+use podlane_abi::{Holder, IpFamily, wide::FrontendKey};
 use podlane_policy::Listing;
 
 use crate::{
@@ -94,11 +94,12 @@ impl<'a> NodeFacts<'a> {
     pub fn service(&self, server: SocketAddr, protocol: u8) -> Option<(&Name, Target)> {
         let (key, is_own) =
             (FrontendKey::new(server.ip(), server.port(), protocol), self.is_own(server.ip()));
-        // A ClusterIP that is also on the node is served by it, as node-local DNS is.
-        let exact =
-            self.services.find(key).filter(|(_, it)| !is_own || it.flags & Frontend::EXTERNAL != 0);
+        // The node itself serves such a port, as node-local DNS does.
+        if self.maps.is_untracked(key) {
+            return None;
+        }
         let node_port = FrontendKey { address: IpFamily::of(server.ip()).any(), ..key };
-        exact.or_else(|| self.services.find(node_port).filter(|_| is_own))
+        self.services.find(key).or_else(|| self.services.find(node_port).filter(|_| is_own))
     }
 
     /// The ENI that has an address. A pod's IPv6 address is on the primary ENI, unless it has a branch.

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, net::SocketAddr};
 
 use anyhow::{Context, Result};
-use podlane_abi::{DenialCause, DropReason, Hook, IpFamily, Local, Path, Side, wide::Tuple};
+use podlane_abi::{
+    DenialCause, DropReason, Hook, IpFamily, Local, Path, Side,
+    wide::{FrontendKey, Tuple},
+};
 use podlane_messages::predictions::Packet;
 
 use super::{
@@ -174,7 +177,15 @@ impl<'a> Tracer<'a> {
     /// `entry` is the packet at the hook where it has entered, unless it is the node's own.
     async fn cross_stack(&mut self, trip: Trip, entry: Option<Probe>) -> Result<Vec<Trip>> {
         let trip = Trip { crosses_stack: true, ..trip };
-        let service = self.node.service(trip.server(), trip.packet.protocol.number());
+        let Tuple { src, dst, dst_port, .. } = trip.tuple;
+        let port = FrontendKey::new(dst, dst_port, trip.packet.protocol.number());
+        let is_for_netfilter = self.node.is_own(dst) && !src.is_loopback();
+        if let Some(pod) = self.node.maps.host_port(port).filter(|_| is_for_netfilter) {
+            let tuple = Tuple { dst: pod.address, dst_port: pod.port, ..trip.tuple };
+            let trip = Trip { tuple, translator: Some(Translator::HostPort), ..trip };
+            return self.leave_stack(trip, entry, src == pod.address).await;
+        }
+        let service = self.node.service(trip.server(), port.protocol);
         let Some((config, (_, target))) = self.node.kube_proxy.as_ref().zip(service) else {
             return self.leave_stack(trip, entry, false).await;
         };
@@ -249,8 +260,7 @@ impl<'a> Tracer<'a> {
     async fn are_replies_lost(&self, request: &RouteQuery) -> Result<bool> {
         let Some(server) = self.node.maps.local(request.tuple.dst) else { return Ok(false) };
         let ingress_link = server.is_pod().then_some(server.ifindex);
-        let reply =
-            RouteQuery { tuple: request.tuple.reversed(), ingress_link, ..*request };
+        let reply = RouteQuery { tuple: request.tuple.reversed(), ingress_link, ..*request };
         let answer = self.host.look_up_route(&reply).await?;
         Ok(matches!(answer, RouteAnswer::Refused | RouteAnswer::Dropped))
     }

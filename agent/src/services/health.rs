@@ -18,15 +18,16 @@ fn status(is_healthy: bool) -> StatusCode {
     if is_healthy { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
 }
 
-/// Says that the node takes traffic, until the cluster autoscaler is about to remove it. The answers
-/// have kube-proxy's fields. `updated` is when the maps were last written.
+/// Says that the node takes traffic, until it is being deleted or the cluster autoscaler is about to remove it.
+/// The answers have kube-proxy's fields. `updated` is when the maps were last written.
 pub async fn serve_node(view: watch::Receiver<View>, updated: watch::Receiver<Timestamp>) {
     let alive = move || json!({"lastUpdated": updated.borrow().to_string(), "currentTime": Timestamp::now().to_string(), "healthy": true});
     let body = alive.clone();
     let answer = move || {
         let (view, mut body) = (view.borrow(), body());
         let mut taints = view.node.iter().flat_map(|node| &node.role.taints);
-        let is_eligible = taints.all(|taint| taint.key != "ToBeDeletedByClusterAutoscaler");
+        let is_eligible = taints.all(|taint| taint.key != "ToBeDeletedByClusterAutoscaler")
+            && view.node.iter().all(|node| !node.is_being_deleted);
         body["nodeEligible"] = is_eligible.into();
         ready((status(is_eligible), Json(body)))
     };

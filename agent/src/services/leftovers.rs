@@ -8,14 +8,14 @@
 //! node, and recorded it as a flow that the node had opened. The client's datagrams count as that
 //! flow's replies, so they are not translated, the node refuses them, and they keep the entry alive.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use podlane_abi::{IpFamily, Side, protocol, wide::FrontendKey};
 
 use crate::{
     datapath::FlowTable,
     host::{
         conntrack::{self, Connection},
-        nftables,
+        iptables, nftables,
     },
 };
 
@@ -58,8 +58,14 @@ impl Leftovers {
 }
 
 fn has_kube_proxy_rules() -> Result<bool> {
-    let chains = nftables::chains()?;
-    Ok(chains
-        .iter()
-        .any(|chain| chain.table == "kube-proxy" || chain.name.starts_with("KUBE-SVC-")))
+    let is_service = |chain: &str| chain.starts_with("KUBE-SVC-");
+    let mut is_found = (nftables::chains()?.iter())
+        .any(|chain| chain.table == "kube-proxy" || is_service(&chain.name));
+    for family in IpFamily::BOTH {
+        if let Some(table) = iptables::read_if_used(family, "nat")? {
+            let entries = table.parse().context("a short rule")?;
+            is_found |= entries.iter().filter_map(iptables::Entry::heading).any(is_service);
+        }
+    }
+    Ok(is_found)
 }

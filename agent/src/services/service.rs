@@ -85,7 +85,9 @@ impl Port {
     fn of(port: core::ServicePort) -> Option<Self> {
         Some(Self {
             name: port.name.unwrap_or_default(),
-            protocol: transport(port.protocol.as_deref()).map(transport_number),
+            protocol: transport(port.protocol.as_deref())
+                .map(transport_number)
+                .filter(|&number| number != podlane_abi::protocol::SCTP),
             number: port_number(Some(port.port))?,
             on_node: port_number(port.node_port),
         })

@@ -25,14 +25,14 @@ pub fn unhook(family: IpFamily, has_host_ports: bool) -> Result<()> {
             && (is_portmaps || CHAINS.iter().chain(&COMMENTS).any(|sign| text.contains(sign)))
     };
     for table in ["nat", "mangle", "filter"] {
-        nftables::rules(family, table)?
+        nftables::rules(family, table, None)?
             .iter()
             .filter(|rule| is_hook(&rule.chain, &rule.text))
             .try_for_each(nftables::NftRule::delete)?;
         iptables::delete(family, table, is_hook, |_| false)
             .with_context(|| format!("cannot change the legacy table {table}"))?;
     }
-    nftables::delete_table("aws-cni")
+    nftables::delete_table(IpFamily::V4, "aws-cni")
 }
 
 /// Deletes the chains that [`unhook`] has cut off.
@@ -40,7 +40,7 @@ pub fn delete_chains(family: IpFamily) -> Result<()> {
     let is_theirs = |name: &str| is_own_chain(name) || name.starts_with("CNI-DN-");
     iptables::delete(family, "nat", |_, _| false, is_theirs)
         .context("cannot change the legacy table nat")?;
-    let rules = nftables::rules(family, "nat")?;
+    let rules = nftables::rules(family, "nat", None)?;
     let is_cut_off =
         |name: &str| !rules.iter().any(|rule| rule.chain != name && rule.text.contains(name));
     let is_doomed = |name: &str| is_own_chain(name) || (is_theirs(name) && is_cut_off(name));

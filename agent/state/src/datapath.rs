@@ -15,6 +15,10 @@ pub struct Options {
     pub ways_out: Vec<WayOut>,
     pub ports: RangeInclusive<u16>,
     pub keeps_ports: bool,
+    /// False if the settings keep the fast path whatever the firewall says.
+    pub obeys_firewall: bool,
+    /// There is no kube-proxy, so the programs translate Services on both paths.
+    pub translates_services: bool,
 }
 
 /// How one family's packets leave the node.
@@ -29,11 +33,13 @@ pub struct WayOut {
     pub routes_forwarded: bool,
 }
 
-/// The pods that each hold more than a quarter of the flow table.
+/// The clients that each hold more than a quarter of the flow table.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct HeavyUsers {
     /// Their connections, by their address.
     pub pods: BTreeMap<IpAddr, u32>,
+    /// Clients elsewhere hold more than a quarter between them.
+    pub has_heavy_outsiders: bool,
     /// More than half of the table is in use.
     pub is_crowded: bool,
 }
@@ -42,5 +48,6 @@ pub fn transport_number(transport: Transport) -> u8 {
     match transport {
         Transport::Tcp => protocol::TCP,
         Transport::Udp => protocol::UDP,
+        Transport::Sctp => protocol::SCTP,
     }
 }

@@ -171,13 +171,15 @@ impl Situation<'_> {
     }
 
     fn crowding(&self) -> Option<String> {
-        let pods: Vec<_> =
-            heavy_pods(self.pods, self.heavy_users).map(|(pod, _)| pod.to_string()).collect();
-        (self.heavy_users.is_crowded && !pods.is_empty()).then(|| {
+        let pods = heavy_pods(self.pods, self.heavy_users).map(|(pod, _)| pod.to_string());
+        let outsiders = "clients on other hosts, which `podlane flows` lists".to_owned();
+        let clients: Vec<_> =
+            pods.chain(self.heavy_users.has_heavy_outsiders.then_some(outsiders)).collect();
+        (self.heavy_users.is_crowded && !clients.is_empty()).then(|| {
             format!(
                 "the flow table is filling, and more than a quarter of it is held by {}; other pods keep \
                  their share, so raise datapath.maxFlows only if that load is meant",
-                pods.join(" and ")
+                clients.join(" and ")
             )
         })
     }

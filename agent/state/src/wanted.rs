@@ -8,18 +8,18 @@ use std::{collections::BTreeMap, net::IpAddr};
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use podlane_abi::{
-    Holder, Hook, IpFamily, LAST_VLAN, Local, NO_ENI, NO_TRUNK, PRIMARY_ENI, TRUNK_ENI,
-    wide::{self, Backend, FrontendKey},
+    Holder, Hook, IpFamily, LAST_VLAN, Local, NO_ENI, NO_TRUNK, PRIMARY_ENI, TRUNK_ENI, wide,
 };
 use podlane_ipam::{Eni, EniId, PrimaryEni, router};
 
 use super::{Configuration, Inventory, Trunk, ipv6, owners_routing, ranges::ranges};
 use crate::{
-    datapath::{Options, Ranges, WayOut, transport_number},
-    firewall::{FastTraffic, Ruleset},
-    host::{self, Link, Snapshot},
-    pod::{Interface, Pods, egress_range},
-    settings::FastPath,
+    datapath::{Options, Ranges, WayOut},
+    firewall::{Exemptions, FastTraffic, Ruleset},
+    host::{self, Link, Snapshot, SourceRule, UPLINK_TABLES},
+    nat::{NatRules, NodeNat, PodNat, snat_ranges},
+    pod::{Interface, egress_range},
+    settings::{FastPath, ServiceMode},
 };
 
 /// Loopback and link-local addresses, and those of the metadata service and its like.
@@ -41,11 +41,13 @@ pub struct Wanted<'a> {
     pub other_links: Vec<(&'a Link, &'static [Hook])>,
     /// The subnets that pods reach by their own ENIs, although the node has a route by another.
     pub shadowed_subnets: Vec<IpNet>,
+    pub vpc: Vec<IpNet>,
     pub ranges: Ranges,
     pub stack_ranges: Vec<IpNet>,
     /// The firewall's rule that the fast path would skip, if it has one.
     pub foreign_rule: Option<String>,
-    pub host_ports: BTreeMap<FrontendKey, Backend>,
+    pub exemptions: Exemptions,
+    pub nat: NatRules,
     /// Who has each address on the node.
     pub locals: BTreeMap<IpAddr, Local>,
     pub options: Options,
@@ -66,7 +68,7 @@ pub struct Uplink<'a> {
 pub enum UplinkKind {
     /// The operating system gives it its address. The stack's routes lead through it.
     PrimaryEni,
-    /// podlane gives it its address, and no route.
+    /// podlane gives it its address, and a routing table for its pods.
     SecondaryEni,
 }
 
@@ -92,6 +94,14 @@ impl<'a> PodLink<'a> {
     pub fn mac(&self) -> [u8; 6] {
         let (_, inherited) = self.interface.link_of(self.address);
         inherited.map_or(host::pod_mac(self.interface.addresses.first), |mac| mac.0)
+    }
+
+    /// The rule that gives it its uplink's table. A pod on the primary ENI needs none.
+    pub fn source_rule(&self) -> Option<SourceRule> {
+        // Every branch leaves by the trunk.
+        let table = UPLINK_TABLES.start + u32::from(self.uplink.min(TRUNK_ENI));
+        (![PRIMARY_ENI, NO_ENI].contains(&self.uplink))
+            .then_some(SourceRule::FromPod { pod: self.address, table })
     }
 
     /// Its entry in the map of the node's addresses. `link` is the host's end of its veth.
@@ -161,21 +171,30 @@ impl<'a> Wanted<'a> {
         };
         let (ways_out, foreign_rules): (Vec<_>, Vec<_>) = families.iter().map(of_family).unzip();
         let route_mtus = owners_routing::route_mtus(snapshot, primary.link);
+        let ranges = ranges(&vpc, &settings.snat, &settings.mtu, &route_mtus);
+        let exemptions =
+            Exemptions::of(firewall, |address| snapshot.addresses().any(|own| own == address));
+        let options = Options {
+            ways_out,
+            ports: settings.snat.port_range.clone(),
+            keeps_ports: !settings.snat.randomize_ports,
+            obeys_firewall: settings.datapath.fast_path != FastPath::Always,
+            translates_services: settings.services.mode == ServiceMode::Ebpf,
+        };
+        let node = node_nat(&options, &ranges, &uplinks, veth_prefix, &exemptions);
         Ok(Self {
             knows_every_uplink: inventory.knows_every_uplink(),
             uplink_mtu: settings.mtu.eni,
             prefixes: inventory.ipv6_prefixes().collect(),
             advertised_links: has_ipv6.then(|| ipv6::advertised_links(snapshot, primary.link)),
-            ranges: ranges(&vpc, &settings.snat, &settings.mtu, &route_mtus),
-            host_ports: host_ports(inventory.pods()),
+            nat: NatRules { node, pods: PodNat::of(inventory.pods(), veth_prefix) },
             locals: locals(snapshot, inventory, &uplinks, &pod_links),
-            options: Options {
-                ways_out,
-                ports: settings.snat.port_range.clone(),
-                keeps_ports: !settings.snat.randomize_ports,
-            },
             shadowed_subnets: owners_routing::subnets_of_other_enis(snapshot, &managed, &enis),
             foreign_rule: foreign_rules.into_iter().flatten().next(),
+            vpc,
+            ranges,
+            exemptions,
+            options,
             stack_ranges,
             other_links,
             uplinks,
@@ -219,6 +238,25 @@ impl<'a> Wanted<'a> {
             self.locals.get(address).is_some_and(|local| local.holder != Holder::NODE)
         };
         link.addresses.iter().copied().filter(is_pools)
+    }
+}
+
+fn node_nat(
+    options: &Options,
+    ranges: &Ranges,
+    uplinks: &[Uplink<'_>],
+    veth_prefix: &str,
+    exemptions: &Exemptions,
+) -> NodeNat {
+    let names = uplinks.iter().map(|uplink| &uplink.link.name);
+    NodeNat {
+        addresses: options.ways_out.iter().map(|way| way.node).collect(),
+        ports: options.ports.clone(),
+        keeps_ports: options.keeps_ports,
+        ranges: snat_ranges(ranges),
+        veth_prefix: veth_prefix.to_owned(),
+        namesakes: names.filter(|name| name.starts_with(veth_prefix)).cloned().collect(),
+        awaits_marker: !exemptions.accepting.is_empty(),
     }
 }
 
@@ -299,22 +337,6 @@ fn locals(
     let pods = pod_links.iter();
     locals.extend(pods.map(|(pod, link)| (pod.address, pod.local(link))));
     locals
-}
-
-/// A port without an address is open in each family that its pod has an address of.
-pub fn host_ports(pods: &Pods) -> BTreeMap<FrontendKey, Backend> {
-    let mut entries = BTreeMap::new();
-    for (_, interface) in pods.interfaces() {
-        for port in &interface.veth.host_ports {
-            for pod in interface.addresses.own() {
-                let family = IpFamily::of(pod);
-                let host = port.host_ip.unwrap_or(family.any());
-                let key = FrontendKey::new(host, port.host_port, transport_number(port.protocol));
-                entries.extend(family.has(host).then_some((key, Backend::new(pod, port.pod_port))));
-            }
-        }
-    }
-    entries
 }
 
 #[cfg(test)]

@@ -110,6 +110,19 @@ impl fmt::Display for PodName {
 pub enum Transport {
     Tcp,
     Udp,
+    Sctp,
+}
+
+impl Transport {
+    pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+            Self::Sctp => "sctp",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -136,8 +149,7 @@ impl fmt::Display for HostPort {
             Some(IpAddr::V6(address)) => write!(formatter, "[{address}]:")?,
             None => {}
         }
-        let protocol = if self.protocol == Transport::Tcp { "tcp" } else { "udp" };
-        write!(formatter, "{}/{protocol}", self.host_port)
+        write!(formatter, "{}/{}", self.host_port, self.protocol.name())
     }
 }
 

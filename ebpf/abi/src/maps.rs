@@ -77,6 +77,9 @@ macro_rules! with_maps {
 
                 /// The pod behind each hostPort.
                 HOST_PORTS as host_ports: Table<FrontendKey<A>, Backend<A>, 16_384> = Input;
+                /// The ports of the node's addresses that the firewall keeps from conntrack, and so from
+                /// kube-proxy, as node-local DNS does. Protocol and port 0 stand for all.
+                UNTRACKED_PORTS as untracked_ports: Table<FrontendKey<A>, u8, 1024> = Input;
                 /// The addresses and ports of the Services that podlane translates.
                 FRONTENDS as frontends: Table<FrontendKey<A>, Frontend, 1> = Input;
                 /// The backends that get new connections, by their place in a set.
@@ -171,6 +174,11 @@ pub mod scalar {
     /// The index of the trunk's link, or [`crate::NO_TRUNK`]. It is 0 on a node that has neither a
     /// trunk nor a branch.
     pub const TRUNK: u32 = 3;
+    /// Until this second, the agent vouches that the fast path skips none of the firewall's rules. It is 0
+    /// if the settings say to skip them.
+    pub const FAST_PATH_LEASE: u32 = 4;
+    /// Not 0 if the firewall has a rule that may exempt a pod's connection from SNAT.
+    pub const HAS_SNAT_EXEMPTIONS: u32 = 5;
     /// The length of the array. It leaves room for later numbers.
     pub const PLACES: usize = 32;
 }

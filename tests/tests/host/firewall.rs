@@ -132,6 +132,98 @@ fn dockers_rules_and_rules_for_the_node_itself_keep_the_fast_path() -> Result<()
     Ok(())
 }
 
+/// What Istio's ambient mode, Tailscale and CRI-O write on a node.
+const ORDINARY_PROGRAMS: &str = "
+    iptables -t nat -N ISTIO_POSTRT; iptables -t nat -A POSTROUTING -j ISTIO_POSTRT
+    iptables -t nat -A ISTIO_POSTRT -p tcp -m owner --socket-exists -d 198.18.0.0/24 -j SNAT --to 169.254.7.127
+    iptables -N ts-forward; iptables -I FORWARD -j ts-forward
+    iptables -A ts-forward -i tailscale0 -j MARK --set-xmark 0x40000/0xff0000
+    iptables -A ts-forward -m mark --mark 0x40000/0xff0000 -j ACCEPT
+    iptables -A ts-forward -s 100.64.0.0/10 -o tailscale0 -j DROP
+    iptables -t nat -N ts-postrouting; iptables -t nat -I POSTROUTING -j ts-postrouting
+    iptables -t nat -A ts-postrouting -m mark --mark 0x40000/0xff0000 -j MASQUERADE
+    for chain in KUBE-HOSTPORTS CRIO-HOSTPORTS-MASQ; do iptables -t nat -N $chain; done
+    iptables -t nat -A PREROUTING -m addrtype --dst-type LOCAL -j KUBE-HOSTPORTS
+    iptables -t nat -A KUBE-HOSTPORTS -p tcp --dport 8888 -j DNAT --to $CLIENT:7
+    iptables -t nat -A POSTROUTING -m conntrack --ctstate DNAT -j CRIO-HOSTPORTS-MASQ
+    iptables -t nat -A CRIO-HOSTPORTS-MASQ -s $CLIENT -d $CLIENT -j MASQUERADE
+    nft 'table inet vpn {
+        chain in { type filter hook forward priority 0; iifname vpn0 meta mark set meta mark or 0x400; }
+        chain out { type nat hook postrouting priority 100; meta mark and 0xff00 == 0x400 masquerade
+            meta skuid 1337 masquerade; }; }'";
+
+#[test]
+fn rules_that_cannot_match_a_forwarded_packet_of_a_pod_keep_the_fast_path() -> Result<()> {
+    for iptables in ["iptables-nft", "iptables-legacy"] {
+        let pair = Pair::up("{}")?;
+        pair.sh(&ORDINARY_PROGRAMS.replace("iptables", iptables))?;
+        // Once one of these has been noticed, so have those before it. No rule sets the second's mark,
+        // so a tc filter may.
+        for rule in ["-m owner ! --socket-exists", "-m mark --mark 0x2/0x2"] {
+            let command = |verb| {
+                format!("{iptables} -t mangle {verb} POSTROUTING {rule} -d 198.18.0.1 -j DROP")
+            };
+            pair.sh(&command("-A"))?;
+            pair.await_stack()?;
+            pair.sh(&command("-D"))?;
+            pair.expect_fast_path()?;
+        }
+    }
+    Ok(())
+}
+
+/// Its rules do apply to pods, so they cost the fast path.
+#[test]
+fn ip_masq_agents_rules_bind_pods() -> Result<()> {
+    let rules = "iptables -t nat -N IP-MASQ-AGENT
+        iptables -t nat -A IP-MASQ-AGENT -d $SERVER -j RETURN; iptables -t nat -A IP-MASQ-AGENT -j MASQUERADE
+        iptables -t nat -A POSTROUTING -m addrtype ! --dst-type LOCAL -j IP-MASQ-AGENT";
+    let changed = [("client > neighbour", "neighbour saw node")];
+    Pair::up("{}")?.compare(rules, &changed, "iptables -t nat -F IP-MASQ-AGENT")
+}
+
+#[test]
+fn a_rule_inside_a_chain_of_kube_proxys_binds_pods() -> Result<()> {
+    let pair = Pair::up("{}")?;
+    for iptables in ["iptables-nft", "iptables-legacy"] {
+        let kube_proxys = "iptables -N KUBE-FORWARD; iptables -I FORWARD -j KUBE-FORWARD
+            iptables -A KUBE-FORWARD -m conntrack --ctstate INVALID -j DROP
+            iptables -N KUBE-SERVICES; iptables -I FORWARD -j KUBE-SERVICES
+            iptables -A KUBE-SERVICES -d 172.20.0.9 -m comment --comment 'a/b has no endpoints' -j REJECT";
+        pair.sh(&kube_proxys.replace("iptables", iptables))?;
+        for chain in ["KUBE-FORWARD", "KUBE-SERVICES"] {
+            let command = |verb| format!("{iptables} {verb} {chain} -d $INTERNET -j DROP");
+            pair.compare(&command("-I"), NO_INTERNET, &command("-D"))?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_new_rule_stops_open_connections_unless_it_spares_established_ones() -> Result<()> {
+    let pair = Pair::up("{}")?;
+    let open = |(path, protocol)| {
+        let (client, server) = pair.ours.ends(path);
+        let connection =
+            Connection::open(pair.ours.netns(client), protocol, (server.ip(), server.port()))?;
+        connection.round_trip().map(|reply| (connection, reply))
+    };
+    let paths = ["client > server", "client > peer", "peer > server", "peer > node:8080"];
+    let cases = paths.map(|path| Protocol::BOTH.map(|protocol| (path, protocol))).concat();
+    let connections = cases.into_iter().map(open).collect::<Result<Vec<_>>>()?;
+    pair.sh("iptables -A FORWARD -m conntrack ! --ctstate ESTABLISHED -j DROP")?;
+    pair.await_stack()?;
+    for (connection, first) in &connections {
+        ensure!(connection.exchange(&[7; 1000])? == *first);
+    }
+    pair.sh("iptables -A FORWARD -j DROP")?;
+    for (connection, first) in &connections {
+        connection.socket.set_read_timeout(Some(std::time::Duration::from_millis(200)))?;
+        ensure!(connection.round_trip().is_err(), "{first:?} goes on");
+    }
+    Ok(())
+}
+
 #[test]
 fn aws_nodes_and_portmaps_rules_keep_the_fast_path() -> Result<()> {
     let pair = Pair::up("{}")?;

@@ -82,9 +82,9 @@ fn ftp_and_tftp_pass_a_firewall_that_relies_on_their_helpers() -> Result<()> {
         for server in ["neighbour", "peer"] {
             let case = || format!("from {} to {server}", site.node);
             ftp(site, server, true).with_context(case)?;
+            ftp(site, server, false).with_context(case).context("active FTP")?;
             tftp(site, server).with_context(case)?;
         }
-        ftp(site, "neighbour", false).context("active FTP")?;
     }
     Ok(())
 }

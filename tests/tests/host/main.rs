@@ -4,11 +4,15 @@
 //! same outcome from both. The kernel's own forwarding is therefore the judge.
 
 mod addresses;
+mod differential;
 mod explain;
 mod firewall;
 mod helpers;
 mod pair;
+mod protocols;
+mod random_rules;
 mod routers;
 mod routes;
 mod site;
+mod translation;
 mod tunnel;

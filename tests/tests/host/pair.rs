@@ -4,8 +4,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use podlane_tests::{
-    Baseline, Context, Echo, Protocol, Result, Spec, TestLab, ensure, forwarded, in_parallel,
-    wait_for,
+    Baseline, Context, Echo, Families, Family, Protocol, Result, Spec, TestLab, ensure, forwarded,
+    in_parallel, wait_for,
 };
 
 use crate::site::{PORT, Site};
@@ -35,16 +35,52 @@ pub struct Pair {
 
 impl Pair {
     pub fn up(settings: &str) -> Result<Self> {
-        let lab = TestLab::up(Spec::workers(3).no_agent().settings(settings))?;
-        lab.agent("node1")?.start()?;
-        let baseline = Baseline::install(&lab, "node2")?;
-        let echoes = [("neighbour", "node3"), ("peer", "peer"), ("internet", "internet")]
-            .map(|(name, target)| Echo::named(name, &lab.netns(target)?, (lab.ip(target)?, PORT)));
-        let ours = Site::new(&lab, "node1", |spec| lab.add_pod("node1", spec))?;
-        let theirs = Site::new(&lab, "node2", |spec| baseline.add_pod(spec))?;
-        let pair = Self { ours, theirs, _echoes: echoes.into_iter().collect::<Result<_>>()?, lab };
+        let pair = Self::start(Spec::workers(3).settings(settings), Family::V4)?;
         pair.expect(&[])?;
         Ok(pair)
+    }
+
+    /// Each node also has the pod `second`.
+    pub fn with_second_enis(family: Family) -> Result<Self> {
+        // An ENI of this type has room for three pods.
+        let spec = Spec::workers(3).instance_type("t3.small");
+        let mut pair =
+            Self::start(spec.ip_family(family.pick(Families::Ipv4, Families::Ipv6)), family)?;
+        let (lab, baseline) = (&pair.lab, Baseline::on(family, &pair.lab, "node2"));
+        lab.add_pod("node1", "filler")?;
+        pair.ours.add_second(lab, |spec| lab.add_pod("node1", spec))?;
+        pair.theirs.add_second(lab, |spec| match family {
+            Family::V4 => baseline.add_pod_on_second_eni(spec),
+            Family::V6 => baseline.add_pod(spec),
+        })?;
+        Ok(pair)
+    }
+
+    fn start(spec: Spec, family: Family) -> Result<Self> {
+        let lab = TestLab::up(spec.no_agent())?;
+        lab.agent("node1")?.start()?;
+        let baseline = Baseline::install_in(family, &lab, "node2")?;
+        let serve = |(name, target)| {
+            Echo::named(name, &lab.netns(target)?, (lab.ip_in(family, target)?, PORT))
+        };
+        let echoes =
+            [("neighbour", "node3"), ("peer", "peer"), ("internet", "internet")].map(serve);
+        let ours = Site::new(&lab, ("node1", family), |spec| lab.add_pod("node1", spec))?;
+        let theirs = Site::new(&lab, ("node2", family), |spec| baseline.add_pod(spec))?;
+        Ok(Self { ours, theirs, _echoes: echoes.into_iter().collect::<Result<_>>()?, lab })
+    }
+
+    /// Waits until the agent has noticed a rule, and has moved the open connections to the stack.
+    pub fn await_stack(&self) -> Result<()> {
+        self.await_fast_path_flag(false)
+    }
+
+    pub fn await_fast_path_flag(&self, is_on: bool) -> Result<()> {
+        wait_for("the agent to notice the rules", NOTICE, || {
+            let (_, page) = self.lab.agent("node1")?.get(9712, "/metrics")?;
+            ensure!(page.contains(&format!("podlane_fast_path {}", u8::from(is_on))), "it has not");
+            Ok(())
+        })
     }
 
     pub fn sites(&self) -> [&Site; 2] {

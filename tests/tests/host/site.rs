@@ -5,7 +5,9 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 use std::time::Duration;
 
-use podlane_tests::{Context, Echo, Family, Netns, Pod, PodSpec, Protocol, Result, TestLab, ipv4};
+use podlane_tests::{
+    Context, Echo, Family, Netns, Pod, PodSpec, Protocol, Result, TestLab, ensure, ipv4,
+};
 
 pub const PORT: u16 = 7;
 /// It leads to the pod `server`.
@@ -20,13 +22,13 @@ pub struct Site {
     hosts: BTreeMap<&'static str, (IpAddr, Netns)>,
     /// Defines the shell variables that a set-up may use.
     variables: String,
-    _echoes: Vec<Echo>,
+    echoes: Vec<Echo>,
 }
 
 impl Site {
     pub fn new(
         lab: &TestLab,
-        node: &'static str,
+        (node, family): (&'static str, Family),
         add_pod: impl Fn(PodSpec) -> Result<Pod>,
     ) -> Result<Self> {
         let spec = |role| PodSpec::from(&format!("{node}-{role}"));
@@ -38,24 +40,50 @@ impl Site {
         let mut hosts = BTreeMap::from([
             ("client", (client.ip, client.netns)),
             ("server", (server.ip, server.netns)),
-            ("guest", (ipv4(172, 31, 0, 2), guest.netns)),
+            ("guest", (family.twin(ipv4(172, 31, 0, 2)), guest.netns)),
         ]);
         for (name, target) in
             [("node", node), ("neighbour", "node3"), ("peer", "peer"), ("internet", "internet")]
         {
-            hosts.insert(name, (lab.ip(target)?, lab.netns(target)?));
+            hosts.insert(name, (lab.ip_in(family, target)?, lab.netns(target)?));
         }
         variables
             .extend(hosts.iter().map(|(name, (ip, _))| format!("{}={ip}", name.to_uppercase())));
         let echoes = ["client", "server", "guest", "node"].map(|name| {
             let (ip, netns) = &hosts[name];
-            let address = if name == "node" { *ip } else { Family::V4.any() };
+            let address = if name == "node" { *ip } else { family.any() };
             Echo::named(name, netns, (address, PORT))
         });
         // Without this, the kernel's limit on ICMP errors would make a refusal look like a drop.
         lab.netns(node)?.set_sysctl("ipv4/icmp_ratemask", "0")?;
+        lab.netns(node)?.set_sysctl("ipv6/icmp/ratelimit", "0")?;
         let echoes = echoes.into_iter().collect::<Result<_>>()?;
-        Ok(Self { node, hosts, variables: variables.join(" "), _echoes: echoes })
+        Ok(Self { node, hosts, variables: variables.join(" "), echoes })
+    }
+
+    /// Adds the pod `second`, which `add_pod` puts on another ENI than the primary if the family has
+    /// pods there. The port after [`HOST_PORT`] leads to it.
+    pub fn add_second(
+        &mut self,
+        lab: &TestLab,
+        add_pod: impl FnOnce(PodSpec) -> Result<Pod>,
+    ) -> Result<()> {
+        let spec = PodSpec::from(&format!("{}-second", self.node));
+        let pod = add_pod(spec.host_port("tcp", HOST_PORT + 1, PORT).host_port(
+            "udp",
+            HOST_PORT + 1,
+            PORT,
+        ))?;
+        let node = lab.node(self.node)?;
+        let eni = node.eni_of(pod.ip).filter(|eni| eni.device_index != Some(0));
+        ensure!(eni.is_some() == pod.ip.is_ipv4(), "{} is on the wrong ENI", pod.ip);
+        let link = eni.and_then(|eni| eni.link.as_deref()).unwrap_or("none");
+        self.variables = format!("{} SECOND={} SECOND_ENI={link}", self.variables, pod.ip);
+        self.echoes.push(Echo::named("second", &pod.netns, (pod.ip, PORT))?);
+        self.hosts
+            .extend(eni.map(|eni| ("second ENI", (eni.primary_ip, self.netns("node").clone()))));
+        self.hosts.insert("second", (pod.ip, pod.netns));
+        Ok(())
     }
 
     pub fn netns(&self, host: &str) -> &Netns {
@@ -112,7 +140,7 @@ pub fn greeting(from: &Netns, protocol: Protocol, to: SocketAddr) -> Result<(IpA
         stream.set_read_timeout(Some(LIMIT))?;
         BufReader::new(stream).read_line(&mut line)?;
     } else {
-        let socket = from.enter(|| Ok(UdpSocket::bind((Family::V4.any(), 0))?))?;
+        let socket = from.enter(|| Ok(UdpSocket::bind((Family::of(to.ip()).any(), 0))?))?;
         let socket = socket2::Socket::from(socket);
         report_all_errors(&socket)?;
         socket.set_read_timeout(Some(LIMIT))?;

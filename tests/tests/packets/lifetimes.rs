@@ -53,8 +53,8 @@ fn after_an_orderly_close_a_port_rests_unless_no_other_is_left() {
         node.send(FROM_ENI, &server.flags(FIN | ACK));
         node.masquerades(FROM_A, &pod.flags(FIN | ACK));
         assert_timeout(&mut node, 65);
-        assert_ne!(node.masquerades(FROM_B, &syn((B, 1), (INTERNET, 443))).src, server.dst);
-        assert_eq!(node.masquerades(FROM_B, &syn((B, 2), (INTERNET, 443))).src, server.dst);
+        assert_ne!(node.masquerades(FROM_B, &syn((B, 2001), (INTERNET, 443))).src, server.dst);
+        assert_eq!(node.masquerades(FROM_B, &syn((B, 2002), (INTERNET, 443))).src, server.dst);
     }
 }
 
@@ -88,7 +88,7 @@ fn traffic_renews_a_connection_and_silence_ends_it() {
 #[test]
 fn a_refused_connection_is_closed() {
     let mut node = Node::new();
-    let left = node.masquerades(FROM_A, &syn((A, 1), (INTERNET, 443)));
+    let left = node.masquerades(FROM_A, &syn((A, 2001), (INTERNET, 443)));
     assert_eq!(node.send(FROM_ENI, &left.reply().flags(RST | ACK)).fate, Into(A));
     assert_state(&mut node, State::CLOSED);
 }
@@ -97,7 +97,7 @@ fn a_refused_connection_is_closed() {
 fn a_reset_connections_port_is_free_at_once() {
     let mut node = Node::new();
     node.configure(|config| config.last_port = config.first_port);
-    let ((pod, _), next) = (establish(&mut node), syn((B, 1), (INTERNET, 443)));
+    let ((pod, _), next) = (establish(&mut node), syn((B, 2001), (INTERNET, 443)));
     node.drops(FROM_B, &next, DropReason::NO_FREE_PORT);
     node.masquerades(FROM_A, &pod.flags(RST));
     let left = node.masquerades(FROM_B, &next);
@@ -143,7 +143,7 @@ fn a_reset_that_the_pod_only_challenges_is_undone() {
 #[test]
 fn udp_is_a_stream_once_it_is_answered_and_goes_on() {
     let mut node = Node::new();
-    let query = udp((A, 1), (INTERNET, 53));
+    let query = udp((A, 2001), (INTERNET, 53));
     let left = node.masquerades(FROM_A, &query);
     node.idle(3);
     node.masquerades(FROM_A, &query);

@@ -16,6 +16,7 @@ mod errors;
 mod fragments;
 mod hostile;
 mod lifetimes;
+mod marks;
 mod mtu;
 mod node;
 mod paths;

@@ -14,8 +14,8 @@ use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
 use aya::{Ebpf, EbpfLoader, Pod};
 use podlane_abi::wide::{Config, Eni, Flow, FlowKey, StoredAs};
 use podlane_abi::{
-    CURRENT_TABLE, DropReason, Holder, Hook, Local, NO_ENI, PolicySwitch, Range, State, Usage,
-    REDIRECTED, maps::scalar,
+    CURRENT_TABLE, DropReason, Holder, Hook, Local, NO_ENI, PolicySwitch, REDIRECTED, Range, State,
+    Usage, maps::scalar,
 };
 use podlane_tests::{Run, bin_dir, ipv4, object_offset_for, tools};
 use rustix::thread::{
@@ -212,13 +212,15 @@ impl Node {
     }
 
     pub fn reset(&mut self) {
-        let of_flows = ["FLOWS", "DATAGRAMS", "EARLIER_PORTS", "EXHAUSTED", "ACCOUNTS", "LOCALS"];
-        let of_services = ["HOST_PORTS", "FRONTENDS", "BACKENDS", "MEMBERS", "AFFINITY"];
+        let of_flows =
+            ["FLOWS", "DATAGRAMS", "EARLIER_PORTS", "EXHAUSTED", "ACCOUNTS", "LOCALS", "EXCHANGES"];
+        let of_services =
+            ["HOST_PORTS", "FRONTENDS", "BACKENDS", "MEMBERS", "AFFINITY", "UNTRACKED_PORTS"];
         of_flows.into_iter().chain(of_services).for_each(|name| self.clear(name));
         while self.map::<Queue<_, podlane_abi::Admission<Addr>>>("ADMITTED").pop(0).is_ok() {}
         self.store("USAGE", 0, Usage { capacity: (ENTRIES / 2).cast_signed(), ..Usage::default() });
         self.store("POLICY", 0, PolicySwitch::default());
-        (0..=scalar::TRUNK).for_each(|place| self.store("SCALARS", place, 0_u32));
+        (0..=scalar::HAS_SNAT_EXEMPTIONS).for_each(|place| self.store("SCALARS", place, 0_u32));
         self.configure(|config| {
             let (first_port, last_port) = PORTS.into_inner();
             let (node, timeouts) = (NODE, TIMEOUTS);
@@ -271,6 +273,7 @@ impl Node {
             "ACCOUNTS" => clear::<abi::Account, i32>,
             "LOCALS" => clear::<Addr, Local>,
             "HOST_PORTS" => clear::<abi::FrontendKey<Addr>, abi::Backend<Addr>>,
+            "UNTRACKED_PORTS" => clear::<abi::FrontendKey<Addr>, u8>,
             "FRONTENDS" => clear::<abi::FrontendKey<Addr>, abi::Frontend>,
             "BACKENDS" => clear::<abi::SlotKey, abi::Backend<Addr>>,
             "MEMBERS" => clear::<abi::MemberKey<Addr>, u8>,
@@ -386,7 +389,13 @@ impl Node {
     pub fn run(&mut self, At(hook, link): At, frame: &[u8], skb: Skb) -> Outcome {
         // The offsets of these fields in `struct __sk_buff`.
         let (mut context, mut context_out) = ([0; 192], [0; 192]);
-        for (offset, value) in [(8, skb.mark), (36, skb.came_by), (40, link), (52, skb.control_word), (176, skb.gso_size)] {
+        for (offset, value) in [
+            (8, skb.mark),
+            (36, skb.came_by),
+            (40, link),
+            (52, skb.control_word),
+            (176, skb.gso_size),
+        ] {
             context[offset..offset + 4].copy_from_slice(&value.to_ne_bytes());
         }
         // A replay leaves the last held fragment in the buffer.
@@ -478,11 +487,15 @@ impl Outcome {
         assert_eq!(self.frame[MACS.len()..], packet.frame()[MACS.len()..], "{packet:?}");
     }
 
-    /// Its source, which must be the node's address and one of the ports for SNAT.
+    /// Its source, which must be the node's address and one of the ports for SNAT, or a privileged one.
     #[track_caller]
     pub fn borrowed(&self) -> End {
         let [source, _] = ends(&self.frame);
-        assert!(source.0 == NODE && PORTS.contains(&source.1), "{source:?}, {:?}", self.fate);
+        assert!(
+            source.0 == NODE && (PORTS.contains(&source.1) || (1..1024).contains(&source.1)),
+            "{source:?}, {:?}",
+            self.fate
+        );
         source
     }
 }

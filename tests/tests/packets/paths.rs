@@ -1,6 +1,6 @@
 //! Which way a connection takes, and that its replies take the same.
 
-use podlane_abi::{DropReason, Holder, NO_ENI, Path, wide::Eni};
+use podlane_abi::{DropReason, Holder, NO_ENI, Path, maps::scalar, wide::Eni};
 
 use crate::node::{Fate::*, *};
 use podlane_tests::packet::*;
@@ -105,6 +105,19 @@ fn a_redirected_packet_passes_the_egress_program_unrecorded_and_keeps_others_mar
     let left = node.forward(TO_ENI, &packet.hop(), &redirected);
     left.is(Passed, &packet.hop());
     assert_eq!((left.skb.mark, node.flows().len()), (u32::MAX, 2));
+}
+
+#[test]
+fn once_the_lease_has_run_out_new_connections_take_the_stack_and_open_ones_go_on() {
+    let mut node = Node::new();
+    let open = openers((A, 1234), (REMOTE, 80));
+    open.iter().for_each(|first| node.carries(FROM_A, first, Out));
+    node.store("SCALARS", scalar::FAST_PATH_LEASE, 1_u32);
+    node.configure(|_| ());
+    open.iter().for_each(|first| node.carries(FROM_A, first, Out));
+    for first in openers((A, 1235), (REMOTE, 80)) {
+        node.carries(FROM_A, &first, Passed);
+    }
 }
 
 #[test]

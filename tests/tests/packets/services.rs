@@ -204,11 +204,16 @@ fn a_service_without_endpoints_is_refused_in_its_own_name() {
 }
 
 #[test]
-fn a_cluster_ip_that_the_node_has_is_served_by_the_node() {
+fn a_cluster_ip_that_the_node_has_is_served_by_the_node_only_at_its_untracked_ports() {
     let mut node = Node::new();
     node.serve(WEB, &[(B, 80)], Frontend::default());
     node.give(SERVICE, Holder::NODE, NO_ENI);
+    node.insert("UNTRACKED_PORTS", FrontendKey::new(WEB.0, WEB.1, protocol::UDP), 1_u8);
     node.carries(FROM_A, &udp((A, 1), WEB), Passed);
+    assert_eq!(node.send(FROM_A, &syn((A, 1), WEB)).fate, Into(B));
+    node.clear("UNTRACKED_PORTS");
+    node.configure(|_| ());
+    assert_eq!(node.send(FROM_A, &udp((A, 1), WEB)).fate, Into(B));
 }
 
 #[test]

@@ -82,3 +82,23 @@ fn new_connections_free_those_that_have_expired() {
         node.idle(u32::MAX);
     }
 }
+
+#[test]
+fn a_remote_pod_over_its_share_does_not_fill_the_table_by_way_of_its_servers_replies() {
+    let mut node = Node::new();
+    for port in 2000..2600 {
+        let first = syn((REMOTE, port), (A, 80));
+        if node.send(FROM_ENI, &first).fate == Passed {
+            node.send(TO_A, &first);
+        }
+        if node.send(FROM_A, &first.reply()).fate == Passed {
+            node.send(TO_ENI, &first.reply());
+        }
+        node.send(FROM_ENI, &first.reply().reply());
+    }
+    node.host_port((ANY, 8080), (B, 80));
+    for port in 2000..2004 {
+        let other = syn((ip(10, 0, 9, 77), port), (NODE, 8080));
+        assert_eq!(node.send(FROM_ENI, &other).fate, Into(B));
+    }
+}

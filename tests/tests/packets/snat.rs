@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::UdpSocket;
 
-use podlane_abi::{DropReason, Holder};
+use podlane_abi::{DropReason, Holder, maps::scalar};
 
 use crate::node::{Fate::*, *};
 use podlane_tests::packet::*;
@@ -35,17 +35,17 @@ fn an_echo_with_identifier_zero_is_translated() {
 #[test]
 fn udp_without_a_checksum_gets_none_and_udp_with_one_never_loses_it() {
     let mut node = Node::new();
-    node.masquerades(FROM_A, &packet((A, 1), SERVER, Kind::Udp { has_checksum: false }));
+    node.masquerades(FROM_A, &packet((A, 2001), SERVER, Kind::Udp { has_checksum: false }));
 
     // A payload that equals the checksum without it makes the sum zero, which is sent as 0xffff.
-    let blank = Packet { payload: vec![0, 0], ..udp((A, 1), SERVER) };
+    let blank = Packet { payload: vec![0, 0], ..udp((A, 2001), SERVER) };
     let payload = node.masquerades(FROM_A, &blank).ip()[HEADER + 6..HEADER + 8].to_vec();
     let left = node.masquerades(FROM_A, &Packet { payload, ..blank });
     assert_eq!(left.ip()[HEADER + 6..HEADER + 8], [0xff, 0xff]);
 }
 
 #[test]
-fn what_crossed_the_stack_is_translated_on_its_way_out_and_returns_to_the_stack() {
+fn what_netfilter_has_failed_to_translate_is_translated_on_its_way_out_and_returns_to_the_stack() {
     let mut node = Node::new();
     for first in openers((B, 1234), SERVER) {
         let outcome = node.send(TO_ENI, &first);
@@ -60,10 +60,10 @@ fn every_port_of_the_range_is_used_once_and_then_connections_are_refused() {
     let mut node = Node::new();
     node.configure(|config| config.last_port = config.first_port + 63);
     let ports: BTreeSet<_> =
-        (0..64).map(|port| node.masquerades(FROM_A, &syn((A, port), SERVER)).src.1).collect();
+        (2000..2064).map(|port| node.masquerades(FROM_A, &syn((A, port), SERVER)).src.1).collect();
     assert_eq!(ports, (40_000..40_064).collect());
-    node.drops(FROM_B, &syn((B, 1), SERVER), DropReason::NO_FREE_PORT);
-    node.masquerades(FROM_B, &syn((B, 1), (INTERNET, 80)));
+    node.drops(FROM_B, &syn((B, 2001), SERVER), DropReason::NO_FREE_PORT);
+    node.masquerades(FROM_B, &syn((B, 2001), (INTERNET, 80)));
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn the_search_for_the_last_of_many_ports_gives_up_and_a_retransmission_finds_it(
         node.carries(TO_ENI, &syn((NODE, port), SERVER), Passed);
     }
     let mut fates = Vec::new();
-    for port in 0..60 {
+    for port in 2000..2060 {
         let first = syn((A, port), SERVER);
         fates.push(node.send(FROM_A, &first).fate);
         node.send(FROM_A, &first.flags(RST));
@@ -88,8 +88,40 @@ fn a_connection_keeps_its_port_if_the_settings_say_so_and_it_is_free() {
     node.configure(|config| config.keeps_ports = 1);
     assert_eq!(node.masquerades(FROM_A, &udp((A, 41_234), SERVER)).src.1, 41_234);
     assert_ne!(node.masquerades(FROM_B, &udp((B, 41_234), SERVER)).src.1, 41_234);
-    // This one lies outside the range, and `masquerades` checks that it does not stay there.
-    node.masquerades(FROM_A, &udp((A, 53), SERVER));
+    assert!(PORTS.contains(&node.masquerades(FROM_A, &udp((A, 2000), SERVER)).src.1));
+    assert_eq!(node.masquerades(FROM_A, &udp((A, 700), SERVER)).src.1, 700);
+}
+
+#[test]
+fn a_privileged_port_stays_in_its_class_and_no_other_enters_one() {
+    let mut node = Node::new();
+    for (ports, class) in [([1, 511], 1..=511), ([512, 1023], 600..=1023), ([1024, 65_535], PORTS)]
+    {
+        for first in ports.map(|port| [syn((A, port), SERVER), udp((A, port), SERVER)]).concat() {
+            let port = node.masquerades(FROM_A, &first).src.1;
+            assert!(class.contains(&port), "{first:?} has got the port {port}");
+        }
+    }
+    assert!(PORTS.contains(&node.masquerades(FROM_A, &ping((A, 7), INTERNET)).src.1));
+}
+
+#[test]
+fn a_pod_that_takes_every_port_that_it_can_leaves_some_to_the_others() {
+    let mut node = Node::new();
+    node.configure(|config| config.last_port = config.first_port + 255);
+    let is_opened = |port: &u16| node.send(FROM_A, &syn((A, *port), SERVER)).fate == Out;
+    let opened = (2000..2400).filter(is_opened).count();
+    // The flow table's own limit, at which a pod's unanswered connections give way, is 228.
+    assert!((200..228).contains(&opened), "{opened}");
+    node.masquerades(FROM_B, &syn((B, 2000), SERVER));
+}
+
+#[test]
+fn a_packet_that_netfilter_has_not_translated_keeps_its_source_only_where_a_rule_may_exempt_it() {
+    let mut node = Node::new();
+    node.send(TO_ENI, &syn((A, 2001), SERVER)).borrowed();
+    node.store("SCALARS", scalar::HAS_SNAT_EXEMPTIONS, 1_u32);
+    node.carries(TO_ENI, &syn((A, 2002), SERVER), Passed);
 }
 
 #[test]
@@ -98,15 +130,15 @@ fn the_nodes_own_connection_keeps_its_port_and_its_replies() {
     node.configure(|config| config.last_port = config.first_port + 1);
     let own = syn((NODE, 40_000), SERVER);
     node.carries(TO_ENI, &own, Passed);
-    assert_eq!(node.masquerades(FROM_A, &syn((A, 1), SERVER)).src.1, 40_001);
-    node.drops(FROM_A, &syn((A, 2), SERVER), DropReason::NO_FREE_PORT);
+    assert_eq!(node.masquerades(FROM_A, &syn((A, 2001), SERVER)).src.1, 40_001);
+    node.drops(FROM_A, &syn((A, 2002), SERVER), DropReason::NO_FREE_PORT);
     node.carries(FROM_ENI, &own.reply(), Passed);
 }
 
 #[test]
 fn the_node_gets_another_port_if_a_pod_had_its_own_first() {
     let mut node = Node::new();
-    let first = syn((A, 1), SERVER);
+    let first = syn((A, 2001), SERVER);
     let own = node.masquerades(FROM_A, &first);
     let outcome = node.send(TO_ENI, &own);
     let moved = own.from(outcome.borrowed());
@@ -121,15 +153,15 @@ fn a_port_on_which_the_node_listens_is_not_lent() {
     let mut node = Node::new();
     node.configure(|config| config.last_port = config.first_port);
     let socket = UdpSocket::bind((NODE, 40_000)).unwrap();
-    node.drops(FROM_A, &udp((A, 1), SERVER), DropReason::NO_FREE_PORT);
+    node.drops(FROM_A, &udp((A, 2001), SERVER), DropReason::NO_FREE_PORT);
     close_socket(&Netns("/proc/thread-self/ns/net".into()), socket).unwrap();
-    node.masquerades(FROM_A, &udp((A, 1), SERVER));
+    node.masquerades(FROM_A, &udp((A, 2001), SERVER));
 }
 
 #[test]
 fn only_the_server_reaches_a_pod_through_its_borrowed_port() {
     let mut node = Node::new();
-    let reply = node.masquerades(FROM_A, &udp((A, 1), SERVER)).reply();
+    let reply = node.masquerades(FROM_A, &udp((A, 2001), SERVER)).reply();
     node.carries(FROM_ENI, &reply.from((INTERNET, 444)), Passed);
     node.carries(FROM_ENI, &reply.from((REMOTE, 443)), Passed);
 }
@@ -137,14 +169,14 @@ fn only_the_server_reaches_a_pod_through_its_borrowed_port() {
 #[test]
 fn a_reply_needs_a_ttl_of_two_to_reach_the_pod() {
     let mut node = Node::new();
-    let first = udp((A, 1), SERVER);
+    let first = udp((A, 2001), SERVER);
     let reply = node.masquerades(FROM_A, &first).reply();
     assert_eq!(node.send(FROM_ENI, &reply.ttl(1)).fate, Refused(DropReason::TTL_EXPIRED));
     node.send(FROM_ENI, &reply.ttl(2)).is(Into(A), &first.reply().ttl(1));
 }
 
 #[test]
-fn a_protocol_without_ports_works_in_the_vpc_and_never_leaves_it() {
+fn a_protocol_without_ports_leaves_the_vpc_only_translated_or_as_an_answer() {
     let mut node = Node::new();
     for number in [47, 50, 132] {
         let inside = packet((A, 0), (REMOTE, 0), Kind::Other(number));
@@ -153,6 +185,8 @@ fn a_protocol_without_ports_works_in_the_vpc_and_never_leaves_it() {
         node.carries(FROM_A, &inside.to(SERVER), Passed);
         node.drops(TO_ENI, &inside.to(SERVER), DropReason::UNTRANSLATABLE);
         node.carries(TO_ENI, &inside.to(SERVER).from((NODE, 0)), Passed);
+        node.carries(TO_A, &inside.to(SERVER).reply(), Passed);
+        node.carries(TO_ENI, &inside.to(SERVER), Passed);
     }
 }
 
@@ -160,7 +194,7 @@ fn a_protocol_without_ports_works_in_the_vpc_and_never_leaves_it() {
 fn a_late_fin_or_reset_never_leaves_untranslated() {
     let mut node = Node::new();
     for flags in [FIN | ACK, RST, RST | ACK, SYN | ACK, SYN | FIN, 0] {
-        let late = syn((A, 1), SERVER).flags(flags);
+        let late = syn((A, 2001), SERVER).flags(flags);
         node.carries(FROM_A, &late, Passed);
         node.drops(TO_ENI, &late, DropReason::NO_FLOW);
     }
@@ -169,7 +203,7 @@ fn a_late_fin_or_reset_never_leaves_untranslated() {
 #[test]
 fn an_exclusion_applies_at_once_but_spares_established_tcp() {
     let mut node = Node::new();
-    let (first, datagram) = (syn((A, 1), SERVER), udp((A, 1), SERVER));
+    let (first, datagram) = (syn((A, 2001), SERVER), udp((A, 2001), SERVER));
     let left = node.masquerades(FROM_A, &first);
     node.send(FROM_ENI, &left.reply());
     node.masquerades(FROM_A, &first.reply().reply());
@@ -178,7 +212,7 @@ fn an_exclusion_applies_at_once_but_spares_established_tcp() {
     node.range("203.0.113.0/24", 1500, false);
     assert_eq!(node.masquerades(FROM_A, &first.reply().reply()).src, left.src);
     node.carries(FROM_A, &datagram, Out);
-    node.carries(FROM_A, &first.from((A, 2)), Out);
+    node.carries(FROM_A, &first.from((A, 2002)), Out);
 
     node.range("203.0.113.0/24", 1500, true);
     node.masquerades(FROM_A, &datagram);
@@ -187,7 +221,7 @@ fn an_exclusion_applies_at_once_but_spares_established_tcp() {
 #[test]
 fn connections_move_to_the_nodes_new_address() {
     let mut node = Node::new();
-    let (first, new) = (udp((A, 1), SERVER), ip(10, 0, 0, 99));
+    let (first, new) = (udp((A, 2001), SERVER), ip(10, 0, 0, 99));
     node.masquerades(FROM_A, &first);
     node.give(new, Holder::NODE, 0);
     node.configure(|config| config.node = new);

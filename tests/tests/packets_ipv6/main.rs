@@ -22,6 +22,8 @@ mod fragments;
 mod hostile;
 #[path = "../packets/lifetimes.rs"]
 mod lifetimes;
+#[path = "../packets/marks.rs"]
+mod marks;
 #[path = "../packets/mtu.rs"]
 mod mtu;
 #[path = "../packets/node.rs"]

@@ -42,7 +42,6 @@ fn serves_every_client(offloads: bool) -> Result<()> {
             assert_eq!(datagrams.exchange(&vec![7; size])?.source.ip(), seen_as);
         }
     }
-    assert_eq!(lab.sh("node1", "nft list ruleset; iptables-legacy-save")?, "");
     Ok(())
 }
 
@@ -95,21 +94,21 @@ fn a_host_port_has_one_holder_at_a_time_on_each_address() -> Result<()> {
 }
 
 #[test]
-fn a_host_port_on_loopback_gets_a_nat_rule_for_each_protocol() -> Result<()> {
+fn a_host_port_on_loopback_is_open_to_the_node_alone() -> Result<()> {
     let lab = TestLab::up(small_nodes(1))?;
-    let mappings = ["tcp", "udp"].map(|protocol| {
-        json!({"hostPort": 9000, "containerPort": 80, "hostIP": "127.0.0.1", "protocol": protocol})
-    });
-    let spec = PodSpec::from("server").capability("portMappings", json!(mappings));
-    let pod = lab.add_pod("node1", spec)?;
-    let table = lab.sh("node1", "nft list table ip podlane")?;
-    assert!(table.contains("type nat hook output priority"), "{table}");
-    for protocol in ["tcp", "udp"] {
-        let rule = format!(
-            "ip saddr != 127.0.0.0/8 ip daddr 127.0.0.1 {protocol} dport 9000 dnat to {}:80",
-            pod.ip
-        );
-        assert!(table.contains(&rule), "{table}");
+    let mapping = json!({"hostPort": HOST_PORT, "containerPort": PORT, "hostIP": "127.0.0.1"});
+    let pod =
+        lab.add_pod("node1", PodSpec::from("server").capability("portMappings", json!([mapping])))?;
+    let (_echo, to) = (Echo::start(&pod.netns, PORT)?, (Family::V4.loopback(), HOST_PORT));
+    for source in [lab.ip("node1")?, Family::V4.loopback()] {
+        Connection::open_from(&lab.netns("node1")?, (source, 0).into(), Protocol::Tcp, to)?;
     }
+    // kube-proxy lets the node take packets for loopback from other links, and this pod sends some.
+    let rogue = lab.add_pod("node1", "rogue")?;
+    lab.sh("node1", "echo 1 >/proc/sys/net/ipv4/conf/all/route_localnet")?;
+    lab.sh("rogue", "echo 1 >/proc/sys/net/ipv4/conf/all/route_localnet; ip link set lo down")?;
+    let limit = std::time::Duration::from_millis(500);
+    let connect = || Ok(std::net::TcpStream::connect_timeout(&to.into(), limit).is_ok());
+    assert!(!rogue.netns.enter(connect)?);
     Ok(())
 }

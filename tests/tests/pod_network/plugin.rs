@@ -183,7 +183,7 @@ fn bad_input_gets_the_specifications_error_and_leaves_nothing_behind() -> Result
         (with(json!({"cniVersion": "0.2.0"})), 1, "0.2.0"),
         (with(json!({"name": ""})), 7, "name"),
         (mapping(json!({"hostPort": 70_000, "containerPort": 80})), 7, "70000"),
-        (mapping(json!({"hostPort": 80, "containerPort": 80, "protocol": "sctp"})), 2, "sctp"),
+        (mapping(json!({"hostPort": 80, "containerPort": 80, "protocol": "dccp"})), 2, "dccp"),
         (mapping(json!({"hostPort": 80, "containerPort": 80, "hostIP": "here"})), 7, "hostIP"),
     ] {
         expect(None, input.as_bytes(), code, cause);

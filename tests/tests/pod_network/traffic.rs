@@ -39,7 +39,7 @@ fn pods_on_any_eni_see_each_others_addresses_and_skip_the_stack() -> Result<()> 
     }
     assert_eq!(forwarded_by_both(&lab)?, 0);
     for node in ["node1", "node2"] {
-        assert_eq!(lab.sh(node, "nft list ruleset; iptables-legacy-save")?, "");
+        assert_eq!(lab.sh(node, "nft list tables; iptables-legacy-save")?, "table ip podlane\n");
     }
 
     // As a control, the same counters must rise once the stack carries the same traffic.

@@ -6,6 +6,7 @@ mod commands;
 mod faults;
 mod frontends;
 mod hooks;
+mod interference;
 mod kinds;
 mod probe;
 mod site;
@@ -52,6 +53,11 @@ fn tables_in_every_mode(site: &Site) -> Result<()> {
     site.asks_explain.set(true);
     run_checks(site, &title("hybrid"), in_every_mode)?;
     site.asks_explain.set(false);
+    let beside_others = checks![
+        interference::marks_and_filters_neither_admit_a_client_nor_silence_a_server,
+        interference::a_fragmented_datagram_does_not_pass_for_the_nodes_own,
+    ];
+    run_checks(site, &title("hybrid"), beside_others)?;
     site.install(&json!({"services": {"mode": "kube-proxy"}, "datapath": {"fastPath": false}}))?;
     run_checks(site, &title("kube-proxy, on the stack"), in_every_mode)?;
     site.install(&json!({"services": {"mode": "ebpf"}}))?;

@@ -65,7 +65,7 @@ pub fn the_node_reaches_a_loopback_host_port_from_its_own_address(testbed: &Test
     }
     testbed.cluster.run("delete pod on-loopback")?;
     eventually("the rule to go with the pod", || {
-        testbed.lab.sh("node1", "! nft list table ip podlane")
+        testbed.lab.sh("node1", "! nft list table ip podlane | grep -q 9100")
     })?;
     Ok(())
 }
@@ -153,7 +153,7 @@ pub fn node_local_dns_serves_its_cluster_ip(testbed: &Testbed) -> Result<()> {
 pub fn services_need_no_rule_and_no_conntrack_entry(testbed: &Testbed) -> Result<()> {
     for node in NODES {
         let rules =
-            testbed.lab.sh(node, "nft list ruleset | grep chain || true; iptables-legacy-save")?;
+            testbed.lab.sh(node, "nft list ruleset | sed '/^table .* podlane/,/^}/d' | grep chain || true; iptables-legacy-save")?;
         let kubelets =
             ["INPUT", "OUTPUT", "KUBE-FIREWALL", "KUBE-KUBELET-CANARY", "KUBE-IPTABLES-HINT"];
         let is_kubelets = |line: &str| kubelets.iter().any(|chain| line.contains(chain));

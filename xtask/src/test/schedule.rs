@@ -33,6 +33,7 @@ const LONG_TESTS: &[&str] = &[
     "packets::",
     "packets_ipv6::",
     "datapath::differential::",
+    "host::differential::",
     "host::",
     "datapath::",
     "address_pool::",

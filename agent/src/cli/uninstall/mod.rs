@@ -15,7 +15,7 @@ use crate::{
     host::{
         Host, Link, Originals, Snapshot,
         files::{LASTING, STATE},
-        install, loopback_ports, sysctl,
+        install, nat, sysctl,
     },
     listener,
     pod::Label,
@@ -100,7 +100,7 @@ async fn uninstall(args: &Args) -> Result<()> {
         )
         .await,
         host.delete_paths(&snapshot).await,
-        loopback_ports::replace(&[]),
+        nat::remove(),
         restore(&host, &snapshot).await,
         Box::pin(give_back).await,
         clear_node(&environment).await,

@@ -1,14 +1,14 @@
 //! Legacy iptables, which has no netlink interface. The layouts are those of
 //! `linux/netfilter_ipv4/ip_tables.h` and `linux/netfilter_ipv6/ip6_tables.h`.
 
-mod deletion;
+mod editing;
 mod socket;
 
 use std::{collections::BTreeMap, ffi::CStr};
 
-pub use deletion::delete;
+pub use editing::{Extension, append_once, delete};
 use podlane_abi::IpFamily;
-pub use socket::{read, table_names};
+pub use socket::{read, read_if_used, table_names};
 
 const BUILT_IN: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
 /// An entry begins with its conditions. These fields follow, at these distances.
@@ -16,7 +16,7 @@ const TARGET_OFFSET: usize = 4;
 const NEXT_OFFSET: usize = 6;
 /// An entry ends with its counters, before its matches and its target.
 const COUNTERS: usize = 16;
-/// The size of a target's head.
+/// The size of the head of a match or a target.
 const TARGET: usize = 32;
 
 /// A table as the kernel stores it.
@@ -31,6 +31,8 @@ pub struct Blob {
 pub struct Entry<'a> {
     pub offset: usize,
     pub bytes: &'a [u8],
+    /// The bytes between its own fields and its target.
+    matches: &'a [u8],
     pub target: &'a str,
     pub options: &'a [u8],
 }
@@ -43,6 +45,17 @@ impl<'a> Entry<'a> {
             .copied()
             .map(i32::from_ne_bytes)
             .filter(|_| self.target.is_empty())
+    }
+
+    /// The name and the options of each of its matches.
+    pub fn matches(&self) -> impl Iterator<Item = (&'a str, &'a [u8])> {
+        let mut rest = self.matches;
+        std::iter::from_fn(move || {
+            let size = u16::from_ne_bytes(*rest.first_chunk()?);
+            let (first, others) = rest.split_at_checked(size.into())?;
+            rest = others;
+            Some((text(first.get(2..)?)?, first.get(TARGET..)?))
+        })
     }
 
     /// The name of the chain that begins after this entry, if it is such a heading. The table ends
@@ -73,10 +86,11 @@ impl Blob {
             let bytes = blob
                 .get(offset..offset + field(conditions + NEXT_OFFSET)?)
                 .filter(|bytes| bytes.len() >= least)?;
-            let target = bytes.get(field(conditions + TARGET_OFFSET)?..)?;
+            let (before, target) = bytes.split_at_checked(field(conditions + TARGET_OFFSET)?)?;
             entries.push(Entry {
                 offset,
                 bytes,
+                matches: before.get(least..)?,
                 target: text(target.get(2..)?)?,
                 options: target.get(TARGET..)?,
             });

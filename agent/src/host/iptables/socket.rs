@@ -46,6 +46,11 @@ fn named(table: &str, length: usize) -> Vec<u8> {
     bytes
 }
 
+/// Reading a table that nothing has used would make it.
+pub fn read_if_used(family: IpFamily, table: &str) -> io::Result<Option<Blob>> {
+    table_names(family).iter().any(|name| name == table).then(|| read(family, table)).transpose()
+}
+
 pub fn read(family: IpFamily, table: &str) -> io::Result<Blob> {
     let (socket, request) = (socket(family)?, |length| named(table, length));
     loop {

@@ -28,6 +28,7 @@ pub struct NodeFacts {
     pub advertised: [Option<u32>; 2],
     /// Pods with security groups of their own can be scheduled to it.
     pub offers_branches: bool,
+    pub is_being_deleted: bool,
 }
 
 impl NodeFacts {

@@ -1,42 +1,68 @@
-//! The tables, chains and targets of programs that the fast path may skip.
+//! The tables, chains and rules of programs that the fast path may skip.
+
+use super::ruleset::{Condition, Effect, Rule};
 
 /// nftables tables that one program has to itself.
-const TABLES: [&str; 5] = ["kube-proxy", "aws-cni", "cni_hostport", "docker-bridges", "podlane"];
+const TABLES: [&str; 6] =
+    ["kube-proxy", "aws-cni", "cni_hostport", "crio-hostports", "docker-bridges", "podlane"];
 
 /// kubelet's and kube-proxy's chains that a built-in chain leads to. They are listed in full,
 /// because policy engines such as kube-router also name their chains `KUBE-`.
-const KUBERNETES: [&str; 7] = [
+const KUBERNETES: [&str; 6] = [
     "KUBE-EXTERNAL-SERVICES",
     "KUBE-FIREWALL",
     "KUBE-FORWARD",
-    "KUBE-NODEPORTS",
     "KUBE-POSTROUTING",
     "KUBE-PROXY-FIREWALL",
     "KUBE-SERVICES",
+];
+
+/// What the comments of their rules contain.
+const KUBERNETES_COMMENTS: [&str; 5] = [
+    "kubernetes ",
+    "Kubernetes ",
+    "block incoming localnet connections",
+    " has no ",
+    " traffic not accepted by ",
 ];
 
 /// aws-node's and portmap's.
 const CNI_PREFIXES: [&str; 5] =
     ["AWS-SNAT-CHAIN", "AWS-CONNMARK-CHAIN", "CNI-E4-", "CNI-E6-", "CNI-HOSTPORT-"];
 
-/// The bit of a connection's mark that aws-node routes by.
-const AWS_NODE_MARK: u32 = 0x80;
+/// The chains of `nat` in which Docker and CRI-O publish ports of the node's own addresses. Connections
+/// to those take the stack anyway.
+const PUBLISHED_PORTS: [&str; 3] = ["DOCKER", "KUBE-HOSTPORTS", "CRIO-HOSTPORTS-MASQ"];
+
+/// The comment of the rule that podlane puts at the end of iptables' `nat POSTROUTING`.
+pub const SNAT_MARKER: &str = "podlane: not exempt from SNAT";
 
 pub fn is_table(name: &str) -> bool {
     TABLES.contains(&name)
 }
 
-/// Docker's chain in `nat` is for the node's own addresses, which take the stack anyway. Its other
-/// rules are judged like anyone's, and are harmless because they name its bridges.
 pub fn is_chain(table: &str, name: &str) -> bool {
-    KUBERNETES.contains(&name)
-        || CNI_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-        || (table, name) == ("nat", "DOCKER")
+    CNI_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        || (table == "nat" && PUBLISHED_PORTS.contains(&name))
 }
 
-/// Whether an iptables target with these options only keeps aws-node's bit of the mark.
-pub fn is_target(name: &str, options: &[u8]) -> bool {
-    // `xt_connmark_tginfo1` begins with the value, and then the mask.
-    let mask = options.get(4..).and_then(<[u8]>::first_chunk).copied().map(u32::from_ne_bytes);
-    name == "CONNMARK" && mask == Some(AWS_NODE_MARK)
+/// Returns a rule unless kubelet or kube-proxy has written it. `bytes` are the rule as the kernel stores
+/// it, in which its comment and the names of its matches stand as text.
+pub fn screen(chain: &str, rule: Rule, bytes: &[u8]) -> Option<Rule> {
+    let text = String::from_utf8_lossy(bytes);
+    if text.contains(SNAT_MARKER) {
+        return Some(Rule { effect: Effect::SnatMarker, ..rule });
+    }
+    (!KUBERNETES.contains(&chain) || !is_kubernetes_rule(chain, &rule, &text)).then_some(rule)
+}
+
+fn is_kubernetes_rule(chain: &str, rule: &Rule, text: &str) -> bool {
+    KUBERNETES_COMMENTS.iter().any(|words| text.contains(words))
+        || match (chain, &rule.effect) {
+            (_, Effect::Jump(name)) => name.starts_with("KUBE-"),
+            ("KUBE-FORWARD", _) => rule.conditions == [Condition::Invalid],
+            ("KUBE-POSTROUTING", Effect::SetMark(_)) => rule.conditions.is_empty(),
+            ("KUBE-SERVICES", Effect::Accept) => text.contains("set\0"),
+            _ => false,
+        }
 }

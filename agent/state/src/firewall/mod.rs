@@ -1,6 +1,11 @@
-//! The node's firewall rules as plain data, and whether the fast path may skip them.
+//! The node's firewall rules as plain data, and what they mean for the fast path and for SNAT.
 
+mod exemptions;
+mod fast_path;
 pub mod known;
 pub mod ruleset;
+pub mod xtables;
 
-pub use ruleset::{Chain, FastTraffic, Ruleset};
+pub use exemptions::{Exemptions, Iptables};
+pub use fast_path::FastTraffic;
+pub use ruleset::{Chain, Ruleset};

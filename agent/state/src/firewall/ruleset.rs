@@ -1,6 +1,6 @@
-//! The little that podlane reads of a rule, and the judgement of it.
+//! The little that podlane reads of a rule.
 
-use std::{collections::BTreeSet, fmt, net::IpAddr};
+use std::{fmt, net::IpAddr};
 
 use ipnet::IpNet;
 use podlane_abi::IpFamily;
@@ -19,6 +19,16 @@ pub enum Ruleset {
 impl Default for Ruleset {
     fn default() -> Self {
         Self::Chains(Vec::new())
+    }
+}
+
+impl Ruleset {
+    /// Those that could be read.
+    pub fn chains(&self) -> &[Chain] {
+        match self {
+            Self::Chains(chains) | Self::WithIpsec(chains) => chains,
+            Self::Unreadable(_) => &[],
+        }
     }
 }
 
@@ -51,6 +61,12 @@ pub struct Chain {
     pub rules: Vec<Rule>,
 }
 
+impl Chain {
+    pub fn is_named(&self, table: &Table, name: &str) -> bool {
+        self.table == *table && self.name == name
+    }
+}
+
 impl fmt::Display for Chain {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Table { family, name } = &self.table;
@@ -74,6 +90,14 @@ pub enum Condition {
     /// The packet is on any link whose name begins with this.
     LinkPrefix(String),
     Family(IpFamily),
+    Protocol(u8),
+    DestinationPort(u16),
+    /// Its mark has these bits, and maybe others.
+    Mark(u32),
+    /// One of the node's own sockets has sent it.
+    LocalSocket,
+    /// Conntrack cannot place it.
+    Invalid,
 }
 
 impl Condition {
@@ -102,86 +126,15 @@ pub enum Effect {
     Return,
     Accept,
     Jump(String),
+    /// A jump from which the packet does not come back.
+    Goto(String),
+    /// It may set these bits of the mark, and clear others.
+    SetMark(u32),
+    /// It keeps the packet from conntrack.
+    Untrack,
+    /// It is [`known::SNAT_MARKER`].
+    SnatMarker,
     Other,
-}
-
-/// What is known about every packet that takes the fast path.
-pub struct FastTraffic<'a> {
-    pub family: IpFamily,
-    /// It passes only these links, and those whose names begin with `veth_prefix`.
-    pub links: Vec<&'a str>,
-    pub veth_prefix: &'a str,
-    /// None of its addresses is in one of these.
-    pub stack_ranges: &'a [IpNet],
-}
-
-impl FastTraffic<'_> {
-    fn may_meet(&self, condition: &Condition) -> bool {
-        match condition {
-            // In this family's header, those bytes are not an address.
-            Condition::Address(range) if !self.family.has(range.addr()) => true,
-            Condition::Address(range) => {
-                !self.stack_ranges.iter().any(|outer| outer.contains(range))
-            }
-            Condition::Link(name) => {
-                name.starts_with(self.veth_prefix) || self.links.contains(&name.as_str())
-            }
-            Condition::LinkPrefix(prefix) => {
-                prefix.starts_with(self.veth_prefix)
-                    || self
-                        .links
-                        .iter()
-                        .chain([&self.veth_prefix])
-                        .any(|name| name.starts_with(prefix))
-            }
-            Condition::Family(family) => *family == self.family,
-        }
-    }
-}
-
-impl Ruleset {
-    /// Why `traffic` must not skip these rules, if it must not.
-    pub fn objection(&self, traffic: &FastTraffic<'_>) -> Option<String> {
-        let chains = match self {
-            Self::Chains(chains) => chains,
-            Self::WithIpsec(_) => return Some("the node has IPsec policies".to_owned()),
-            Self::Unreadable(error) => {
-                return Some(format!("the firewall cannot be read: {error}"));
-            }
-        };
-        let mut pending: Vec<_> = (0..chains.len())
-            .rev()
-            .filter(|&at| chains[at].is_hooked && chains[at].table.sees(traffic.family))
-            .collect();
-        let mut seen = BTreeSet::new();
-        while let Some(chain) = pending.pop().map(|at| &chains[at]) {
-            if chain.drops_by_default {
-                return Some(format!("{chain} drops packets by default"));
-            }
-            let matching = chain
-                .rules
-                .iter()
-                .filter(|rule| rule.conditions.iter().all(|c| traffic.may_meet(c)));
-            for rule in matching {
-                match &rule.effect {
-                    Effect::None => {}
-                    // In `nat`, accepting a packet spares it the translations that follow.
-                    Effect::Accept | Effect::Return if chain.table.name != "nat" => {}
-                    Effect::Return if !chain.is_hooked => {}
-                    Effect::Jump(name) if known::is_chain(&chain.table.name, name) => {}
-                    Effect::Jump(name) => {
-                        let is_it =
-                            |other: &Chain| other.table == chain.table && other.name == *name;
-                        pending.extend(chains.iter().position(is_it).filter(|&at| seen.insert(at)));
-                    }
-                    Effect::Accept | Effect::Return | Effect::Other => {
-                        return Some(format!("{chain} has a rule that may apply to pods"));
-                    }
-                }
-            }
-        }
-        None
-    }
 }
 
 /// Collects a table's `hooked` chains, and those that they lead to, up to the known ones.
@@ -193,9 +146,9 @@ pub fn reachable<E>(
     while let Some(chain) = chains.get(next) {
         let (rules, table) = (rules_of(chain)?, chain.table.clone());
         for rule in &rules {
-            if let Effect::Jump(name) = &rule.effect
+            if let Effect::Jump(name) | Effect::Goto(name) = &rule.effect
                 && !known::is_chain(&table.name, name)
-                && !chains.iter().any(|chain| chain.table == table && chain.name == *name)
+                && !chains.iter().any(|chain| chain.is_named(&table, name))
             {
                 let (table, name) = (table.clone(), name.clone());
                 chains.push(Chain {

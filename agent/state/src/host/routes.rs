@@ -1,6 +1,6 @@
 //! Routes, and the tables that podlane keeps its own in.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, ops::Range};
 
 use ipnet::IpNet;
 use podlane_abi::IpFamily;
@@ -12,7 +12,8 @@ pub const PATHS: u32 = 7060;
 pub const PODS: u32 = 7061;
 /// podlane's table of the subnets that the user's own ENIs are in.
 pub const SUBNETS: u32 = 7062;
-pub const OWN_TABLES: [u32; 3] = [PATHS, PODS, SUBNETS];
+/// podlane's tables of the uplinks other than the primary ENI. Each is at its uplink's index.
+pub const UPLINK_TABLES: Range<u32> = 7200..7456;
 pub const LOCAL: u32 = 255;
 /// What the kernel makes of an IPv6 route's metric 0.
 const IPV6_METRIC: u32 = 1024;
@@ -63,8 +64,12 @@ impl Route {
         IpFamily::of(self.destination.addr())
     }
 
+    pub fn is_in_own_table(&self) -> bool {
+        [PATHS, PODS, SUBNETS].contains(&self.table) || UPLINK_TABLES.contains(&self.table)
+    }
+
     /// Whether it is in a table that the node's owner fills.
     pub fn is_owners(&self) -> bool {
-        self.table != LOCAL && !OWN_TABLES.contains(&self.table)
+        self.table != LOCAL && !self.is_in_own_table()
     }
 }

@@ -10,11 +10,14 @@ use netlink_packet_route::{
 };
 use podlane_abi::IpFamily;
 
-use super::routes::{MAIN, PATHS, PODS, SUBNETS};
+use super::{
+    SourceRule,
+    routes::{MAIN, PATHS, PODS, SUBNETS},
+};
 
 /// A rule with one of these priorities comes after podlane's rules for forwarded packets, and before
 /// the main table's own.
-pub const OWN_PRIORITIES: Range<u32> = 32_699..32_766;
+pub const OWN_PRIORITIES: Range<u32> = SourceRule::TO_VPC..32_766;
 
 /// A rule in the kernel.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,11 +55,16 @@ impl Rule {
     }
 
     pub fn is_podlanes(&self) -> bool {
-        OwnRule::ALL.iter().any(|own| own.is(self))
+        OwnRule::ALL.iter().any(|own| own.is(self)) || SourceRule::of(self).is_some()
+    }
+
+    /// podlane's rules have it, because systemd-networkd leaves those alone.
+    pub(super) fn has_kernel_protocol(&self) -> bool {
+        self.0.attributes.contains(&RuleAttribute::Protocol(RouteProtocol::Kernel))
     }
 }
 
-/// The rules that podlane adds.
+/// The rules that podlane adds, apart from the [`SourceRule`]s.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OwnRule {
     /// Refuses what the programs have marked as being for an address that no pod has.
@@ -99,8 +107,6 @@ impl OwnRule {
     }
 
     pub fn is(self, rule: &Rule) -> bool {
-        let has = |attribute| rule.0.attributes.contains(&attribute);
-        (rule.priority(), rule.table()) == self.priority_and_table()
-            && has(RuleAttribute::Protocol(RouteProtocol::Kernel))
+        (rule.priority(), rule.table()) == self.priority_and_table() && rule.has_kernel_protocol()
     }
 }

@@ -1,4 +1,7 @@
-use podlane_abi::protocol;
+use podlane_abi::{
+    protocol,
+    wide::{Backend, FrontendKey},
+};
 use podlane_cni_types::protocol::{HostPort, Transport};
 use podlane_ipam::Key;
 
@@ -124,5 +127,8 @@ fn ipv4_host_ports_lead_to_their_pod() {
         let key = FrontendKey::new(address(host), port, protocol::UDP);
         (key, Backend::new(address("10.0.0.11"), 53))
     };
-    assert_eq!(host_ports(inventory.pods()), [entry("0.0.0.0", 1), entry("127.0.0.1", 2)].into());
+    assert_eq!(
+        crate::nat::host_ports(inventory.pods()),
+        [entry("0.0.0.0", 1), entry("127.0.0.1", 2)].into()
+    );
 }

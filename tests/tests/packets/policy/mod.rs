@@ -31,7 +31,6 @@ impl Guarded {
     pub fn new(world: &World) -> Self {
         let mut node = Node::new();
         node.clear("SUBJECTS");
-        node.clear("EXCHANGES");
         node.clear("DENIALS");
         node.clear("DENIAL_COUNTS");
         // Epochs never repeat, so no earlier test has used the generations from here on.

@@ -130,6 +130,29 @@ fn what_kube_proxy_translates_is_judged_on_its_way_out_of_the_stack() {
 }
 
 #[test]
+fn no_mark_takes_a_client_past_a_denial() {
+    let mut guarded = Guarded::new(&closed());
+    for mark in crate::marks::FOREIGN_MARKS.into_iter().chain([podlane_abi::TRANSLATED_MARK]) {
+        let skb = Skb { mark, came_by: ENI, ..Skb::default() };
+        for source in [REMOTE, NODE] {
+            assert_eq!(
+                guarded.node.run(TO_A, &syn((source, 1), (A, 80)).frame(), skb).fate,
+                DENIED
+            );
+        }
+    }
+}
+
+#[test]
+fn a_masqueraded_client_whose_note_is_lost_is_not_taken_for_the_node() {
+    let block = json!([{"from": [{"ipBlock": {"cidr": range("10.0.0.0/16")}}]}]);
+    let mut guarded = Guarded::new(&isolating_a(&block, &json!([])));
+    let hidden = udp((NODE, 2000), (A, 80)).sized(77);
+    assert!(!guarded.lets_out(TO_A, &hidden, ENI));
+    assert!(guarded.lets_through(&hidden.from((REMOTE, 2000)).to((NODE, 30_080)), &hidden));
+}
+
+#[test]
 fn isolation_keeps_no_pod_from_its_own_node() {
     let mut guarded = Guarded::new(&closed());
     // A service mesh has probes come from a link-local address.

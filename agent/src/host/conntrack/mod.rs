@@ -1,4 +1,6 @@
-//! The kernel's connection tracking, which holds kube-proxy's translations.
+//! The kernel's connection tracking, which holds the translations of the stack path.
+
+mod recorder;
 
 use std::{collections::BTreeSet, net::IpAddr};
 
@@ -12,6 +14,7 @@ use netlink_packet_netfilter::{
 use podlane_abi::{IpFamily, protocol, wide::Tuple};
 use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_DUMP, NetlinkMessage, NetlinkPayload};
 
+pub use self::recorder::{NewConnection, Recorder};
 use super::{netfilter, sysctl};
 
 #[derive(Clone, Copy, Debug)]

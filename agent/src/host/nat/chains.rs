@@ -1,0 +1,184 @@
+//! The chains of podlane's nftables table for one IP family.
+
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
+
+use ipnet::IpNet;
+use netlink_packet_netfilter::nftables::{Expressions as Expression, InetHookNumber};
+use podlane_abi::{IpFamily, NODE_ROUTE_BIT, TRANSLATED_MARK, protocol};
+use podlane_state::{nat::NatRules, pod::egress_range};
+
+use super::expressions::{
+    LinkName, Part, accept, add_mark, comes_from, connection_mark_has, destination_in,
+    destination_port_is, dnat, go_to, goes_to, has_had_dnat, is_for_node, is_reply, mark_is,
+    protocol_is, snat, source_in, source_port_above,
+};
+use crate::host::nftables::{BaseChain, NewChain};
+
+const HOST_PORTS: &str = "host-ports";
+const POD_ROUTE: &str = "pod-route";
+const NODE_ROUTE: &str = "node-route";
+const POD_SOURCE: &str = "pod-source";
+const NODE_SOURCE: &str = "node-source";
+
+const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
+
+type Rule = Vec<Expression>;
+
+fn rule<const PARTS: usize>(parts: [Part; PARTS]) -> Rule {
+    parts.concat()
+}
+
+/// `node` is the address that the family's translated connections take.
+pub fn chains(rules: &NatRules, node: IpAddr) -> Vec<NewChain> {
+    let table = Table { rules, node, family: IpFamily::of(node) };
+    let chain = |name, rules| NewChain { name, base: None, rules };
+    // Each comes just after the owner's chains of its kind.
+    let base = |name, kind, hook, priority: i32, rules| NewChain {
+        name,
+        base: Some(BaseChain { kind, hook, priority: priority + 1 }),
+        rules,
+    };
+    let (before, after) = (libc::NF_IP_PRI_NAT_DST, libc::NF_IP_PRI_NAT_SRC);
+    let mut chains = vec![
+        base("postrouting", "nat", InetHookNumber::PostRouting, after, table.postrouting()),
+        chain(POD_SOURCE, table.pod_source()),
+        chain(NODE_SOURCE, table.node_source()),
+        base("route", "filter", InetHookNumber::PreRouting, before, table.for_pods(POD_ROUTE)),
+        chain(POD_ROUTE, table.pod_route()),
+        chain(NODE_ROUTE, vec![add_mark(NODE_ROUTE_BIT)]),
+    ];
+    let host_ports = table.host_ports();
+    if !host_ports.is_empty() {
+        chains.extend([
+            base("prerouting", "nat", InetHookNumber::PreRouting, before, table.prerouting()),
+            base("output", "nat", InetHookNumber::LocalOut, before, table.output()),
+            chain(HOST_PORTS, host_ports),
+        ]);
+    }
+    chains
+}
+
+struct Table<'a> {
+    rules: &'a NatRules,
+    node: IpAddr,
+    family: IpFamily,
+}
+
+impl Table<'_> {
+    fn loopback(&self) -> IpNet {
+        let address = self.family.pick(Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
+        IpNet::new_assert(address, self.family.pick(8, 128)).trunc()
+    }
+
+    /// Under `route_localnet`, a neighbour could otherwise reach a port that is open on loopback alone.
+    fn prerouting(&self) -> Vec<Rule> {
+        vec![
+            rule([destination_in(self.loopback()), accept()]),
+            rule([is_for_node(), go_to(HOST_PORTS)]),
+        ]
+    }
+
+    /// The kernel routes a loopback source to no pod, so the program on `lo` serves those clients.
+    fn output(&self) -> Vec<Rule> {
+        let mut rules = vec![rule([source_in(self.loopback()), accept()])];
+        if self.family == IpFamily::V6 {
+            rules.push(rule([destination_in(self.loopback()), accept()]));
+        }
+        rules.push(rule([is_for_node(), go_to(HOST_PORTS)]));
+        rules
+    }
+
+    /// The ports that are open on every address come last.
+    fn host_ports(&self) -> Vec<Rule> {
+        let ports = self.rules.pods.host_ports.iter().rev();
+        let ports = ports.filter(|(frontend, _)| self.family.has(frontend.address));
+        ports
+            .map(|(frontend, pod)| {
+                let address = Some(frontend.address).filter(|address| !address.is_unspecified());
+                rule([
+                    address.map_or(Vec::new(), |address| destination_in(address.into())),
+                    protocol_is(frontend.protocol),
+                    destination_port_is(frontend.port),
+                    dnat(pod.address, pod.port),
+                ])
+            })
+            .collect()
+    }
+
+    fn veths(&self) -> impl Iterator<Item = LinkName<'_>> {
+        let others = self.rules.pods.other_veths.iter().map(|name| LinkName::Whole(name));
+        [LinkName::Prefix(&self.rules.node.veth_prefix)].into_iter().chain(others)
+    }
+
+    /// Leads the packets of the pods that may need SNAT to a chain.
+    fn for_pods(&self, chain: &str) -> Vec<Rule> {
+        let exempt = self.rules.node.namesakes.iter().chain(&self.rules.pods.strict_veths);
+        let mut rules = vec![rule([mark_is(TRANSLATED_MARK), accept()])];
+        rules.extend(exempt.map(|name| rule([comes_from(LinkName::Whole(name)), accept()])));
+        rules.extend(self.veths().map(|veth| rule([comes_from(veth), go_to(chain)])));
+        rules
+    }
+
+    /// Leads the packets for the ranges that need SNAT to a chain.
+    fn for_snat_ranges(&self, chain: &str) -> impl Iterator<Item = Rule> {
+        let ranges = self.rules.node.ranges.iter().filter(|it| self.family.has(it.0.addr()));
+        ranges.map(move |&(range, needs_snat)| {
+            rule([destination_in(range), if needs_snat { go_to(chain) } else { accept() }])
+        })
+    }
+
+    /// A packet that will leave with one of the node's addresses is routed as the node's own are.
+    fn pod_route(&self) -> Vec<Rule> {
+        let replies =
+            [rule([is_reply(), has_had_dnat(), go_to(NODE_ROUTE)]), rule([is_reply(), accept()])];
+        replies.into_iter().chain(self.for_snat_ranges(NODE_ROUTE)).collect()
+    }
+
+    /// A pod that reaches itself by its host port would not answer through the node.
+    fn postrouting(&self) -> Vec<Rule> {
+        let pods = self.rules.pods.host_ports.values().map(|pod| pod.address);
+        let pods: BTreeSet<_> = pods.filter(|&pod| self.family.has(pod)).map(IpNet::from).collect();
+        let hairpins = pods
+            .into_iter()
+            .map(|pod| rule([source_in(pod), destination_in(pod), go_to(NODE_SOURCE)]));
+        let egress = rule([source_in(egress_range(self.family)), go_to(NODE_SOURCE)]);
+        hairpins.chain([egress]).chain(self.for_pods(POD_SOURCE)).collect()
+    }
+
+    fn pod_source(&self) -> Vec<Rule> {
+        let to_uplinks = self.rules.node.namesakes.iter().map(|name| LinkName::Whole(name));
+        let mut rules = Vec::new();
+        for uplink in to_uplinks {
+            let ranges = self.for_snat_ranges(NODE_SOURCE);
+            rules.extend(ranges.map(|range| rule([goes_to(uplink), self.is_not_exempt(), range])));
+        }
+        rules.extend(self.veths().map(|veth| rule([goes_to(veth), accept()])));
+        let ranges = self.for_snat_ranges(NODE_SOURCE);
+        rules.extend(ranges.map(|range| rule([self.is_not_exempt(), range])));
+        rules
+    }
+
+    fn is_not_exempt(&self) -> Part {
+        if self.rules.node.awaits_marker { connection_mark_has(NODE_ROUTE_BIT) } else { Vec::new() }
+    }
+
+    fn node_source(&self) -> Vec<Rule> {
+        let (ports, is_random) = (&self.rules.node.ports, !self.rules.node.keeps_ports);
+        if self.node.is_unspecified() {
+            return Vec::new();
+        }
+        let mut rules = Vec::new();
+        if *ports != (FIRST_UNPRIVILEGED_PORT..=u16::MAX) {
+            rules.extend([protocol::TCP, protocol::UDP, protocol::SCTP].map(|number| {
+                let is_unprivileged = source_port_above(FIRST_UNPRIVILEGED_PORT - 1);
+                let action = snat(self.node, Some(ports.clone()), is_random);
+                rule([protocol_is(number), is_unprivileged, action])
+            }));
+        }
+        rules.push(snat(self.node, None, is_random));
+        rules
+    }
+}

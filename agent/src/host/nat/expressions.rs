@@ -1,0 +1,248 @@
+//! The parts that podlane's nftables rules are made of. Each function's comment is its form in `nft`.
+//!
+//! The library has no types for `ct`, `fib` and `nat`, so their attributes are as in
+//! `linux/netfilter/nf_tables.h`.
+
+use std::{net::IpAddr, ops::RangeInclusive};
+
+use ipnet::IpNet;
+use libc::{NFT_PAYLOAD_NETWORK_HEADER, NFT_PAYLOAD_TRANSPORT_HEADER};
+use netlink_packet_netfilter::nftables::{
+    Bitwise, Cmp, DataAttribute, Expressions as Expression, Immediate, Meta, MetaKey, Operator,
+    Payload, Register, Verdict, VerdictAttribute,
+};
+use podlane_abi::IpFamily;
+use rtnetlink::packet_core::DefaultNla;
+
+/// A test or an action.
+pub type Part = Vec<Expression>;
+
+/// `ip saddr RANGE`
+pub fn source_in(range: IpNet) -> Part {
+    address_in(IpFamily::of(range.addr()).pick(12, 8), range)
+}
+
+/// `ip daddr RANGE`
+pub fn destination_in(range: IpNet) -> Part {
+    address_in(IpFamily::of(range.addr()).pick(16, 24), range)
+}
+
+fn address_in(offset: u32, range: IpNet) -> Part {
+    if range.prefix_len() == 0 {
+        return Vec::new();
+    }
+    let (network, netmask) = (octets(range.network()), octets(range.netmask()));
+    let mut part = vec![payload(NFT_PAYLOAD_NETWORK_HEADER, offset, length(&network))];
+    if range.prefix_len() != range.max_prefix_len() {
+        part.push(mask_and_flip(&netmask, &vec![0; netmask.len()]));
+    }
+    part.push(compare(Operator::Equal, &network));
+    part
+}
+
+/// `meta l4proto PROTOCOL`
+pub fn protocol_is(number: u8) -> Part {
+    vec![meta(MetaKey::L4Proto), compare(Operator::Equal, &[number])]
+}
+
+/// `th dport PORT`
+pub fn destination_port_is(port: u16) -> Part {
+    vec![payload(NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2), compare(Operator::Equal, &port.to_be_bytes())]
+}
+
+/// `th sport > PORT`
+pub fn source_port_above(port: u16) -> Part {
+    let comparison = compare(Operator::GreaterThan, &port.to_be_bytes());
+    vec![payload(NFT_PAYLOAD_TRANSPORT_HEADER, 0, 2), comparison]
+}
+
+/// A link's whole name, or the start of several links' names.
+#[derive(Clone, Copy)]
+pub enum LinkName<'a> {
+    Whole(&'a str),
+    Prefix(&'a str),
+}
+
+/// `iifname NAME`
+pub fn comes_from(name: LinkName<'_>) -> Part {
+    link_is(MetaKey::Iifname, name)
+}
+
+/// `oifname NAME`
+pub fn goes_to(name: LinkName<'_>) -> Part {
+    link_is(MetaKey::Oifname, name)
+}
+
+fn link_is(key: MetaKey, name: LinkName<'_>) -> Part {
+    let pattern = match name {
+        LinkName::Whole(name) => padded::<{ libc::IFNAMSIZ }>(name.as_bytes()),
+        LinkName::Prefix(prefix) => prefix.as_bytes().to_vec(),
+    };
+    vec![meta(key), compare(Operator::Equal, &pattern)]
+}
+
+/// `meta mark MARK`
+pub fn mark_is(mark: u32) -> Part {
+    vec![meta(MetaKey::Mark), compare(Operator::Equal, &mark.to_ne_bytes())]
+}
+
+/// `fib daddr type local`
+pub fn is_for_node() -> Part {
+    const DREG: u16 = 1;
+    const RESULT: u16 = 2;
+    const FLAGS: u16 = 3;
+    const RESULT_ADDRTYPE: u32 = 3;
+    const F_DADDR: u32 = 2;
+    let attributes = [(DREG, Register::Reg1.into()), (RESULT, RESULT_ADDRTYPE), (FLAGS, F_DADDR)];
+    let local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
+    vec![untyped("fib", &attributes), compare(Operator::Equal, &local)]
+}
+
+/// `ct direction reply`
+pub fn is_reply() -> Part {
+    vec![conntrack(libc::NFT_CT_DIRECTION), compare(Operator::Equal, &[1])]
+}
+
+/// `ct status dnat`
+pub fn has_had_dnat() -> Part {
+    const IPS_DST_NAT: u32 = 1 << 5;
+    has_bit(conntrack(libc::NFT_CT_STATUS), IPS_DST_NAT)
+}
+
+/// `ct mark & BIT != 0`
+pub fn connection_mark_has(bit: u32) -> Part {
+    has_bit(conntrack(libc::NFT_CT_MARK), bit)
+}
+
+fn has_bit(load: Expression, bit: u32) -> Part {
+    vec![load, mask_and_flip(&bit.to_ne_bytes(), &[0; 4]), compare(Operator::NotEqual, &[0; 4])]
+}
+
+/// `meta mark set meta mark | BIT`
+pub fn add_mark(bit: u32) -> Part {
+    let store = vec![Meta::Key(MetaKey::Mark), Meta::SourceRegister(Register::Reg1)];
+    let change = mask_and_flip(&(!bit).to_ne_bytes(), &bit.to_ne_bytes());
+    vec![meta(MetaKey::Mark), change, Expression::Meta(store)]
+}
+
+/// `accept`
+pub fn accept() -> Part {
+    verdict(vec![VerdictAttribute::Code(Verdict::Other(libc::NF_ACCEPT.cast_unsigned()))])
+}
+
+/// `goto CHAIN`
+pub fn go_to(chain: &str) -> Part {
+    verdict(vec![VerdictAttribute::Code(Verdict::Goto), VerdictAttribute::Chain(chain.into())])
+}
+
+fn verdict(verdict: Vec<VerdictAttribute>) -> Part {
+    vec![Expression::Immediate(vec![
+        Immediate::DestinationRegister(Register::Verdict),
+        Immediate::Data(DataAttribute::Verdict(verdict)),
+    ])]
+}
+
+/// `dnat to ADDRESS:PORT`
+pub fn dnat(address: IpAddr, port: u16) -> Part {
+    nat(libc::NFT_NAT_DNAT, address, Some(port..=port), 0)
+}
+
+/// `snat to ADDRESS:PORTS fully-random`. Without `ports`, a port below 1024 stays below that.
+pub fn snat(address: IpAddr, ports: Option<RangeInclusive<u16>>, is_random: bool) -> Part {
+    const PROTO_RANDOM_FULLY: u32 = 1 << 4;
+    nat(libc::NFT_NAT_SNAT, address, ports, if is_random { PROTO_RANDOM_FULLY } else { 0 })
+}
+
+fn nat(kind: i32, address: IpAddr, ports: Option<RangeInclusive<u16>>, flags: u32) -> Part {
+    const TYPE: u16 = 1;
+    const FAMILY: u16 = 2;
+    const REG_ADDR_MIN: u16 = 3;
+    const REG_PROTO_MIN: u16 = 5;
+    const REG_PROTO_MAX: u16 = 6;
+    const FLAGS: u16 = 7;
+    let family = IpFamily::of(address).pick(libc::NFPROTO_IPV4, libc::NFPROTO_IPV6);
+    let mut part = vec![set(Register::Reg1, &octets(address))];
+    let mut attributes = vec![
+        (TYPE, kind.cast_unsigned()),
+        (FAMILY, family.cast_unsigned()),
+        (REG_ADDR_MIN, Register::Reg1.into()),
+        (FLAGS, flags),
+    ];
+    if let Some(ports) = ports {
+        part.push(set(Register::Reg2, &ports.start().to_be_bytes()));
+        attributes.push((REG_PROTO_MIN, Register::Reg2.into()));
+        if ports.start() != ports.end() {
+            part.push(set(Register::Reg3, &ports.end().to_be_bytes()));
+            attributes.push((REG_PROTO_MAX, Register::Reg3.into()));
+        }
+    }
+    part.push(untyped("nat", &attributes));
+    part
+}
+
+fn conntrack(key: i32) -> Expression {
+    const DREG: u16 = 1;
+    const KEY: u16 = 2;
+    untyped("ct", &[(DREG, Register::Reg1.into()), (KEY, key.cast_unsigned())])
+}
+
+fn untyped(name: &str, attributes: &[(u16, u32)]) -> Expression {
+    let attribute = |&(kind, value): &(u16, u32)| DefaultNla::new(kind, value.to_be_bytes().into());
+    let attributes = attributes.iter().map(attribute).collect();
+    Expression::Other { expression_type: name.into(), attributes }
+}
+
+fn meta(key: MetaKey) -> Expression {
+    Expression::Meta(vec![Meta::Key(key), Meta::DestinationRegister(Register::Reg1)])
+}
+
+fn payload(header: i32, offset: u32, length: u32) -> Expression {
+    Expression::Payload(vec![
+        Payload::DestinationRegister(Register::Reg1),
+        Payload::Base(header.cast_unsigned()),
+        Payload::Offset(offset),
+        Payload::Len(length),
+    ])
+}
+
+fn mask_and_flip(mask: &[u8], flip: &[u8]) -> Expression {
+    Expression::Bitwise(vec![
+        Bitwise::SourceRegister(Register::Reg1),
+        Bitwise::DestinationRegister(Register::Reg1),
+        Bitwise::Length(length(mask)),
+        Bitwise::Mask(DataAttribute::Value(mask.to_vec())),
+        Bitwise::Xor(DataAttribute::Value(flip.to_vec())),
+    ])
+}
+
+fn compare(operator: Operator, value: &[u8]) -> Expression {
+    Expression::Cmp(vec![
+        Cmp::SourceRegister(Register::Reg1),
+        Cmp::Op(operator),
+        Cmp::Data(DataAttribute::Value(value.to_vec())),
+    ])
+}
+
+fn set(register: Register, value: &[u8]) -> Expression {
+    Expression::Immediate(vec![
+        Immediate::DestinationRegister(register),
+        Immediate::Data(DataAttribute::Value(value.to_vec())),
+    ])
+}
+
+fn length(value: &[u8]) -> u32 {
+    value.len().try_into().expect("a register holds 16 bytes")
+}
+
+fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}
+
+pub(super) fn padded<const LENGTH: usize>(start: &[u8]) -> Vec<u8> {
+    let mut bytes = start.to_vec();
+    bytes.resize(LENGTH, 0);
+    bytes
+}

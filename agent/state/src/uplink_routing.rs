@@ -1,0 +1,59 @@
+//! How the stack sends pods' packets out of the ENIs that own their addresses.
+
+use std::collections::BTreeSet;
+
+use ipnet::IpNet;
+use podlane_abi::{IpFamily, TRUNK_ENI};
+
+use crate::{
+    host::{Route, SourceRule, UPLINK_TABLES},
+    wanted::{Uplink, UplinkKind, Wanted},
+};
+
+#[derive(Default)]
+pub struct UplinkRouting {
+    /// A table for each uplink other than the primary ENI, with each range's path MTU.
+    pub routes: BTreeSet<Route>,
+    pub rules: BTreeSet<SourceRule>,
+}
+
+impl UplinkRouting {
+    pub fn of(wanted: &Wanted<'_>) -> Self {
+        let (mut routing, enis) = (Self::default(), wanted.enis());
+        routing.rules.extend(wanted.pod_links.iter().filter_map(|(pod, _)| pod.source_rule()));
+        let pods_rules = routing.rules.clone();
+        for way in &wanted.options.ways_out {
+            let family = IpFamily::of(way.node);
+            let is_in_vpc = |range: &IpNet| wanted.vpc.iter().any(|vpc| vpc.contains(range));
+            // Only the trunk carries IPv6, and only for the branches that have such an address.
+            let is_used = |uplink: &&Uplink<'_>| {
+                uplink.kind == UplinkKind::SecondaryEni
+                    && (family == IpFamily::V4
+                        || (uplink.index == TRUNK_ENI
+                            && pods_rules.iter().any(|rule| rule.family() == family)))
+            };
+            for uplink in wanted.uplinks.iter().filter(is_used) {
+                let gateway = enis[&(family, uplink.index)].gateway;
+                let table = UPLINK_TABLES.start + u32::from(uplink.index);
+                let direct = Route::direct(gateway, uplink.link.index);
+                // A default route of the owner's that leads elsewhere must go on binding every pod.
+                let ranges = wanted.ranges.iter().filter(|(range, _)| {
+                    family.has(range.addr()) && (way.routes_forwarded || is_in_vpc(range))
+                });
+                routing.routes.extend(ranges.map(|(&destination, range)| Route {
+                    table,
+                    destination,
+                    gateway: Some(gateway),
+                    mtu: Some(range.mtu.into()),
+                    ..direct
+                }));
+                if way.routes_forwarded {
+                    let vpc = wanted.vpc.iter().filter(|range| family.has(range.addr()));
+                    routing.rules.extend(vpc.copied().map(SourceRule::ToVpc));
+                    routing.rules.insert(SourceRule::MainWithoutDefault(family));
+                }
+            }
+        }
+        routing
+    }
+}

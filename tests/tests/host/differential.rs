@@ -1,0 +1,104 @@
+//! Seeded random firewalls, each on a podlane node and on a node with aws-node's rules.
+//!
+//! The two must agree on who connects, on the address that the server sees, and on which of the
+//! connections that were open survive.
+
+use std::io::{Read, Write};
+use std::time::Duration;
+
+use fastrand::Rng;
+use podlane_tests::{Connection, Context, Family, Protocol, Result, ensure, in_parallel, wait_for};
+
+use crate::pair::{NOTICE, Pair};
+use crate::random_rules::Firewall;
+use crate::site::Site;
+
+const FIREWALLS: u64 = 12;
+
+const PATHS: [&str; 12] = [
+    "client > server",
+    "client > neighbour",
+    "client > peer",
+    "client > node:8080",
+    "second > neighbour",
+    "second > peer",
+    "second > server",
+    "neighbour > second",
+    "peer > second",
+    "peer > server",
+    "peer > node:8080",
+    "peer > node:8081",
+];
+
+fn cases() -> impl Iterator<Item = (&'static str, Protocol)> {
+    PATHS.into_iter().flat_map(|path| Protocol::BOTH.map(|protocol| (path, protocol)))
+}
+
+/// Opens a connection on each path, and makes a round trip.
+fn open_all(site: &Site) -> Result<Vec<Connection>> {
+    let open = |(path, protocol)| {
+        let (client, server) = site.ends(path);
+        let connection =
+            Connection::open(site.netns(client), protocol, (server.ip(), server.port()))?;
+        connection.round_trip().context(path)?;
+        connection.socket.set_read_timeout(Some(Duration::from_millis(700)))?;
+        Ok(connection)
+    };
+    cases().map(open).collect()
+}
+
+fn survives(connection: &Connection) -> bool {
+    let mut socket = &connection.socket;
+    socket.write(b"?").is_ok() && socket.read(&mut [0; 200]).is_ok_and(|length| length > 0)
+}
+
+/// Waits until `observe` says the same of each case on both nodes.
+pub fn await_agreement<T: PartialEq + Send + std::fmt::Debug>(
+    what: &str,
+    observe: impl Fn(usize, usize) -> T + Sync,
+) -> Result<()> {
+    wait_for(what, NOTICE, || {
+        let differences = in_parallel(cases().enumerate(), |(number, case)| {
+            let seen = in_parallel([0, 1], |site| observe(site, number));
+            (seen[0] != seen[1])
+                .then(|| format!("{case:?}: {:?} under aws-node, and {:?} here", seen[0], seen[1]))
+        });
+        let differences: Vec<_> = differences.into_iter().flatten().collect();
+        ensure!(differences.is_empty(), differences.join("\n"));
+        Ok(())
+    })
+}
+
+/// Applies a firewall that pods may meet to both nodes, and compares them.
+pub fn compare(pair: &Pair, apply: impl FnOnce() -> Result<()>) -> Result<()> {
+    let open = [open_all(&pair.theirs)?, open_all(&pair.ours)?];
+    apply()?;
+    pair.await_stack()?;
+    await_agreement("the same connections to survive", |site, case| survives(&open[site][case]))?;
+    let cases: Vec<_> = cases().collect();
+    await_agreement("new connections to end alike", |site, case| {
+        pair.sites()[site].outcome(cases[case].0, cases[case].1)
+    })
+}
+
+fn nodes_agree(family: Family) -> Result<()> {
+    let pair = Pair::with_second_enis(family)?;
+    for seed in 0..FIREWALLS {
+        let firewall = Firewall::random(family, &mut Rng::with_seed(seed + family.pick(0, 1000)));
+        compare(&pair, || pair.sh(&firewall.apply))
+            .with_context(|| format!("the seed {seed} gives:\n{}", firewall.apply))?;
+        pair.sh(&firewall.undo)?;
+        pair.await_fast_path_flag(true)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn random_firewalls_end_alike_in_ipv4() -> Result<()> {
+    nodes_agree(Family::V4)
+}
+
+#[test]
+fn random_firewalls_end_alike_in_ipv6() -> Result<()> {
+    nodes_agree(Family::V6)
+}
