@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The chart's top-level keys. A settings file has none of them.
-const KEYS: [&str; 25] = [
+const KEYS: [&str; 26] = [
     "addressInjection",
     "affinity",
     "cleanup",
@@ -25,6 +25,7 @@ const KEYS: [&str; 25] = [
     "envFrom",
     "extraVolumeMounts",
     "extraVolumes",
+    "flowSchema",
     "image",
     "imagePullSecrets",
     "maxUnavailable",

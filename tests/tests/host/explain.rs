@@ -17,7 +17,7 @@ fn predictions(lab: &TestLab, site: &Site, paths: &[(&str, Protocol)]) -> Result
     let said = lab
         .command(site.node, "podlane")?
         .arg("predict")
-        .feed(&Value::from_iter(packets).to_string())?;
+        .feed(&packets.collect::<Value>().to_string())?;
     let describe = |passages: &Value| {
         let [passage] = passages.as_array().context("there is no list")?.as_slice() else {
             return Ok(format!("several ways: {passages}"));
