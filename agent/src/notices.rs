@@ -25,7 +25,6 @@ pub struct Notice {
 pub enum Subject {
     Node,
     Pod(PodName),
-    Service { namespace: String, name: String, uid: String },
     Policy(podlane_policy::Identity),
 }
 
@@ -35,9 +34,6 @@ impl fmt::Display for Subject {
             Self::Node => write!(formatter, "this node"),
             Self::Pod(name) => write!(formatter, "pod {name}"),
             Self::Policy(policy) => policy.fmt(formatter),
-            Self::Service { namespace, name, .. } => {
-                write!(formatter, "Service {namespace}/{name}")
-            }
         }
     }
 }

@@ -9,6 +9,7 @@ mod fixture;
 mod object;
 pub mod packet;
 mod pins;
+mod raw_ip;
 mod sockets;
 
 use std::process::Command;
@@ -24,6 +25,7 @@ pub use fixture::{TestLab, bin_dir};
 pub use object::{object_offset, object_offset_for};
 pub use pins::Pins;
 pub use podlane_lab::*;
+pub use raw_ip::RawEnd;
 pub use sockets::close_socket;
 
 /// How long a test waits for something that should happen. Only a failing test waits this long.

@@ -58,9 +58,6 @@ fn reference(subject: &Subject, node: &str, view: &View) -> ObjectReference {
             let uid = view.pods.as_ref().and_then(|pods| pods.get(pod)).map(|facts| &facts.uid);
             ("Pod", Some(&pod.namespace), pod.name.as_str(), uid)
         }
-        Subject::Service { namespace, name, uid } => {
-            ("Service", Some(namespace), name.as_str(), Some(uid))
-        }
         Subject::Policy(Identity { kind, namespace, name, uid }) => {
             api_version = format!("{}/{}", kind.group(), kind.version());
             (kind.name(), namespace.as_ref(), name.as_str(), Some(uid))

@@ -179,12 +179,10 @@ impl Reconciler {
                 takeover::policy_agent::remove(&network.host, snapshot, pods).await?;
                 self.takeover.finish(TakeoverPhase::RemoveFilters);
             }
-            if self.takeover.phase() == TakeoverPhase::RemoveRules
-                && self
-                    .rule_removal
-                    .attempt(&network.host, network.families, snapshot, pods, knows_pods)
-                    .await?
-            {
+            if self.takeover.phase() == TakeoverPhase::RemoveRules {
+                self.rule_removal
+                    .attempt(&network.host, network.families, snapshot, knows_pods)
+                    .await?;
                 model.update_node(|cache| cache.has_inheritance = false)?;
                 self.takeover.finish(TakeoverPhase::RemoveRules);
                 info!("the last of aws-node's rules are gone");

@@ -11,6 +11,7 @@ use podlane_abi::{
     BackendSet, Frontend, SlotKey, member,
     wide::{Backend, ClientKey, FrontendKey, MemberKey},
 };
+pub use podlane_state::datapath::Target;
 
 use super::{
     maps::{self, Scalars, scalar},
@@ -18,20 +19,6 @@ use super::{
     table::{Table, Trie},
 };
 use crate::clock;
-
-/// What a frontend leads to. The lists are sorted.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Target {
-    pub inside: Vec<Backend>,
-    pub outside: Vec<Backend>,
-    /// These keep the connections that they have, even if they get no new ones.
-    pub serving: Vec<Backend>,
-    /// Empty if every client may connect.
-    pub sources: Arc<[IpNet]>,
-    pub affinity_seconds: u32,
-    pub affinity_group: u32,
-    pub flags: u32,
-}
 
 pub struct ServiceMaps {
     frontends: Mirror<FrontendKey, Frontend>,

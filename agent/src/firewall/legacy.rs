@@ -90,5 +90,10 @@ fn conditions(family: IpFamily, entry: &Entry<'_>) -> Vec<Condition> {
         Condition::link(&entry.bytes[at..at + compared])
     });
     let matches = entry.matches().flat_map(|(name, options)| xtables::conditions(name, options));
-    addresses.chain(links).chain(matches).collect()
+    let is_no_condition = |condition: &Condition| match condition {
+        Condition::Address(range) => range.prefix_len() == 0,
+        Condition::LinkPrefix(prefix) => prefix.is_empty(),
+        _ => false,
+    };
+    addresses.chain(links).filter(|it| !is_no_condition(it)).chain(matches).collect()
 }

@@ -153,9 +153,16 @@ pub fn generation() -> Result<Option<u32>> {
 }
 
 pub struct NewChain {
-    pub name: &'static str,
+    pub name: String,
     pub base: Option<BaseChain>,
     pub rules: Vec<Vec<Expression>>,
+}
+
+impl NewChain {
+    /// One that only other chains lead to.
+    pub fn regular(name: &str, rules: Vec<Vec<Expression>>) -> Self {
+        Self { name: name.into(), base: None, rules }
+    }
 }
 
 /// Where the kernel hands packets to a chain.
@@ -178,13 +185,13 @@ pub fn replace_table(family: IpFamily, table: &str, chains: Vec<NewChain>) -> Re
     let mut rules = Vec::new();
     for chain in chains {
         let mut attributes =
-            vec![ChainAttribute::Table(table.into()), ChainAttribute::Name(chain.name.into())];
+            vec![ChainAttribute::Table(table.into()), ChainAttribute::Name(chain.name.clone())];
         if let Some(BaseChain { kind, hook, priority }) = chain.base {
             let hook = vec![Hook::Number(hook.into()), Hook::Priority(priority.cast_unsigned())];
             attributes.extend([ChainAttribute::Hook(hook), ChainAttribute::Type(kind.into())]);
         }
         changes.push((NfTablesMessage::NewChain(ChainMessage { attributes }), NLM_F_CREATE));
-        rules.extend(chain.rules.into_iter().map(|rule| new_rule(table, chain.name, rule)));
+        rules.extend(chain.rules.into_iter().map(|rule| new_rule(table, &chain.name, rule)));
     }
     changes.extend(rules);
     commit_all(netfilter::family(family), changes)

@@ -6,6 +6,7 @@ mod veths;
 use std::{collections::BTreeSet, fs, net::IpAddr};
 
 use anyhow::{Context, Result};
+use ipnet::IpNet;
 use podlane_abi::{
     Hook, IpFamily, Local,
     wide::{Flow, FlowKey},
@@ -128,8 +129,8 @@ impl Network {
         // The programs leave connections to these rules, so the rules come first. If they cannot be
         // written, the firewall must bind pods all the same.
         let nat_outcome = block_in_place(|| self.nat.set(&wanted.nat, &wanted.exemptions));
-        let hand_off = self.hand_off(wanted);
-        hand_off()?;
+        let barred = self.newly_barred_ranges(wanted);
+        self.hand_to_stack(&barred, wanted)?;
         self.uplink_names = wanted.uplinks.iter().map(|uplink| uplink.link.name.clone()).collect();
         self.node_addresses = wanted.options.ways_out.iter().map(|way| way.node).collect();
         self.maps.set_enis(&wanted.enis(), wanted.knows_every_uplink)?;
@@ -161,30 +162,35 @@ impl Network {
         self.maps.set_options(&wanted.options, sysctl::udp_timeouts())?;
         self.inherit_flows()?;
         // More connections have opened on the fast path until it was closed to them.
-        hand_off()?;
+        self.hand_to_stack(&barred, wanted)?;
         self.obeys_firewall = Some(wanted.options.obeys_firewall);
         self.renew_fast_path_lease().and(nat_outcome)
     }
 
-    /// Returns a function that moves the open connections to the stack which the maps, as they are now,
-    /// allow on the fast path and `wanted` does not.
-    fn hand_off(&self, wanted: &Wanted<'_>) -> impl Fn() -> Result<()> + use<> {
+    /// The addresses that the maps, as they are now, allow on the fast path, and that `wanted` does not.
+    fn newly_barred_ranges(&self, wanted: &Wanted<'_>) -> Vec<IpNet> {
         let closed = wanted.options.ways_out.iter().filter(|way| !way.fast_path);
         let families = closed.map(|way| IpFamily::of(way.node));
         let whole = families.filter(|&family| self.maps.has_fast_path(family)).map(everywhere);
         let parts = wanted.stack_ranges.iter().filter(|&&range| !self.maps.has_stack_range(range));
-        let ranges: Vec<_> = whole.chain(parts.copied()).collect();
-        let keeps_services = wanted.options.translates_services;
-        move || {
-            let must_move = |key: &FlowKey, flow: &Flow| {
-                let ends = [key.tuple.src, key.tuple.dst, flow.tuple.dst];
-                ranges.iter().any(|range| ends.iter().any(|end| range.contains(end)))
-            };
-            if ranges.is_empty() {
-                return Ok(());
-            }
-            block_in_place(|| handoff::hand_to_stack(must_move, keeps_services))
+        whole.chain(parts.copied()).collect()
+    }
+
+    /// Moves the open connections that have an end in one of `ranges` off the fast path.
+    fn hand_to_stack(&self, ranges: &[IpNet], wanted: &Wanted<'_>) -> Result<()> {
+        if ranges.is_empty() {
+            return Ok(());
         }
+        let must_move = |key: &FlowKey, flow: &Flow| {
+            let ends = [key.tuple.src, key.tuple.dst, flow.tuple.dst];
+            // Conntrack would lead a departed pod's replies to the next holder of its address.
+            let has_changed_hands = |end: &IpAddr| {
+                self.maps.locals().get(end).is_some_and(|local| local.since > flow.epoch)
+            };
+            ranges.iter().any(|range| ends.iter().any(|end| range.contains(end)))
+                && !ends.iter().any(has_changed_hands)
+        };
+        block_in_place(|| handoff::hand_to_stack(must_move, wanted.options.translates_services))
     }
 
     /// Has UDP flows ask the routes again after those have changed.

@@ -113,7 +113,8 @@ fn usable(all: &[Candidate<'_>], preferred: &[Candidate<'_>]) -> Vec<Backend> {
 pub fn shortcut(key: FrontendKey, target: Target) -> Option<Target> {
     const DNS: u16 = 53;
     let is_plain = target.flags == 0 && target.affinity_seconds == 0 && !target.inside.is_empty();
-    (is_plain && (key.protocol == protocol::TCP || key.port == DNS))
+    (is_plain
+        && (key.protocol == protocol::TCP || (key.protocol, key.port) == (protocol::UDP, DNS)))
         .then_some(Target { flags: Frontend::SHORTCUT, ..target })
 }
 

@@ -1,8 +1,6 @@
 //! What kube-proxy leaves in conntrack and in the flow table when podlane replaces it.
 //!
-//! Its entries outlive its rules, and stop translating once the node has no NAT chain. A socket of
-//! the node's that then reuses such an entry's port is translated by podlane. Conntrack drops the
-//! replies, which clash with the old entry, and each new datagram keeps that entry alive.
+//! Its entries outlive its rules, and go on leading a UDP client to a backend that may have gone.
 //!
 //! The programs first saw an outside client's flow to a NodePort when kube-proxy's reply left the
 //! node, and recorded it as a flow that the node had opened. The client's datagrams count as that

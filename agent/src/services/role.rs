@@ -17,7 +17,7 @@ use crate::{
     cluster::{View, watch::Name},
     datapath::ServiceMaps,
     host::processes::{Daemon, Process},
-    notices::{Notices, Problem, Reason, Subject},
+    notices::{Notices, Problem},
 };
 
 /// For how long the programs trust the maps after the agent last vouched for them.
@@ -96,19 +96,12 @@ impl Replacing {
         notices.set(Problem::KubeProxyRunning, kube_proxy_runs.then(|| message.into()));
     }
 
-    /// Keeps a changed Service's health check and Events up to date.
-    pub fn update(&mut self, catalog: &Catalog, name: &Name, here: &Locality, notices: &Notices) {
+    /// Keeps a changed Service's health check up to date.
+    pub fn update(&mut self, catalog: &Catalog, name: &Name, here: &Locality) {
         self.updated.send_replace(Timestamp::now());
         let service = catalog.services.get(name).filter(|service| !service.is_foreign);
         let port = service.and_then(|service| service.health_port);
         self.health
             .set(name, port.map(|port| (port, here.ready_endpoints(&catalog.slices_of(name)))));
-        if let Some((uid, (namespace, name))) =
-            service.and_then(|s| s.unsupported.clone()).zip(name.split_once('/'))
-        {
-            let subject = Subject::Service { namespace: namespace.into(), name: name.into(), uid };
-            let message = "podlane does not support SCTP, so this Service's SCTP ports do not work";
-            notices.tell(subject, Reason::UnsupportedProtocol, message.into());
-        }
     }
 }

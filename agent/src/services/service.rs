@@ -42,15 +42,12 @@ pub struct Service {
     pub health_port: Option<u16>,
     /// Another proxy is to implement it, or none.
     pub is_foreign: bool,
-    /// Its uid, if it has a port of a protocol that podlane cannot translate.
-    pub unsupported: Option<String>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Port {
     pub name: String,
-    /// `None` if podlane cannot translate it.
-    protocol: Option<u8>,
+    protocol: u8,
     number: u16,
     on_node: Option<u16>,
 }
@@ -85,9 +82,7 @@ impl Port {
     fn of(port: core::ServicePort) -> Option<Self> {
         Some(Self {
             name: port.name.unwrap_or_default(),
-            protocol: transport(port.protocol.as_deref())
-                .map(transport_number)
-                .filter(|&number| number != podlane_abi::protocol::SCTP),
+            protocol: transport_number(transport(port.protocol.as_deref())?),
             number: port_number(Some(port.port))?,
             on_node: port_number(port.node_port),
         })
@@ -138,7 +133,6 @@ impl Service {
             affinity_seconds: if has_affinity { timeout.unwrap_or(AFFINITY_SECONDS) } else { 0 },
             health_port: port_number(spec.health_check_node_port),
             is_foreign: IGNORING_LABELS.iter().any(|key| label(&metadata, key).is_some()),
-            unsupported: metadata.uid.filter(|_| ports.iter().any(|port| port.protocol.is_none())),
             ports,
         })
     }
@@ -150,13 +144,11 @@ impl Service {
         };
         self.ports
             .iter()
-            .find(|port| port.protocol == Some(key.protocol) && number(port) == Some(key.port))
+            .find(|port| port.protocol == key.protocol && number(port) == Some(key.port))
     }
 
-    /// The frontends of the ports that podlane can translate.
     pub fn frontends(&self) -> impl Iterator<Item = (FrontendKey, FrontendKind, &Port)> {
-        let supported = self.ports.iter().filter_map(|port| Some((port, port.protocol?)));
-        supported.flat_map(|(port, protocol)| {
+        self.ports.iter().flat_map(|port| {
             let cluster_ips =
                 self.addresses.iter().filter(|(kind, _)| *kind == FrontendKind::ClusterIp);
             let on_node = cluster_ips.filter_map(|&(_, address)| {
@@ -164,7 +156,7 @@ impl Service {
             });
             let listed = self.addresses.iter().map(|&(kind, address)| (kind, address, port.number));
             listed.chain(on_node).map(move |(kind, address, number)| {
-                (FrontendKey::new(address, number, protocol), kind, port)
+                (FrontendKey::new(address, number, port.protocol), kind, port)
             })
         })
     }

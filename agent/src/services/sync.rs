@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, mem, thread, time::Duration};
 
 use anyhow::Result;
 use futures::StreamExt;
-use podlane_abi::{IpFamily, wide::FrontendKey};
+use podlane_abi::{IpFamily, protocol, wide::FrontendKey};
 use tokio::{
     runtime::Handle,
     sync::{mpsc, watch},
@@ -25,7 +25,7 @@ use super::{
 use crate::{
     cluster::{Cluster, View},
     datapath::{self, ServiceMaps},
-    host::processes::OtherDaemons,
+    host::{nat::SctpServices, processes::OtherDaemons},
     notices::{Notices, Problem},
     settings::ServiceMode,
 };
@@ -57,6 +57,9 @@ struct ServiceSync {
     proxied: Proxied,
     /// Absent if all is left to kube-proxy.
     proxy: Option<(ServiceMaps, Role)>,
+    /// It has frontends only without kube-proxy.
+    sctp: SctpServices,
+    pods: watch::Receiver<PodNetwork>,
     /// Nothing is written, and so nothing is removed, before the first lists are complete.
     has_services: bool,
     has_slices: bool,
@@ -83,7 +86,7 @@ pub fn start(
     let mut maps = ServiceMaps::open()?;
     let role = match inputs.mode {
         ServiceMode::KubeProxy => None,
-        ServiceMode::Hybrid => Some(Role::Beside(Beside::new(inputs.pods, &mut maps)?)),
+        ServiceMode::Hybrid => Some(Role::Beside(Beside::new(inputs.pods.clone(), &mut maps)?)),
         ServiceMode::Ebpf => Some(Role::Replacing(Replacing::new(&mut maps)?)),
     };
     let watches = Watches::start(cluster.watches(), &node.client, role.is_some());
@@ -94,6 +97,8 @@ pub fn start(
         here: Locality { node: node.name.clone(), zone: None },
         families: datapath::families(),
         proxied: Proxied::open()?,
+        sctp: SctpServices::default(),
+        pods: inputs.pods.clone(),
         has_services: false,
         has_slices: role.is_none(),
         is_announced: false,
@@ -203,6 +208,8 @@ impl ServiceSync {
                 self.unwritten.frontends.insert(key);
             }
         }
+        let veth_prefix = self.pods.borrow().veth_prefix.clone();
+        note(self.sctp.write(&veth_prefix).map(|()| false));
         for name in &stale.services {
             if &**name == "default/kubernetes" {
                 let address =
@@ -210,7 +217,7 @@ impl ServiceSync {
                 self.cluster.set_first_service(address.map(|own| own.1.into()));
             }
             if let Some((_, Role::Replacing(replacing))) = &mut self.proxy {
-                replacing.update(catalog, name, &self.here, &self.notices);
+                replacing.update(catalog, name, &self.here);
             }
         }
         if !mem::replace(&mut self.is_announced, true) || has_changed {
@@ -237,7 +244,13 @@ impl ServiceSync {
         }
         let target = catalog.target(key, &self.here);
         match role {
-            Role::Replacing(_) => maps.set(key, target.as_ref()),
+            Role::Replacing(_) => {
+                // The programs translate no SCTP, but `podlane services` lists what the maps have.
+                if key.protocol == protocol::SCTP {
+                    self.sctp.set(key, target.as_ref());
+                }
+                maps.set(key, target.as_ref())
+            }
             // kube-proxy serves what there is no room for.
             Role::Beside(_) => maps
                 .set(key, target.and_then(|target| backends::shortcut(key, target)).as_ref())

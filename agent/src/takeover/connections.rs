@@ -69,18 +69,3 @@ fn entry(connection: &Connection, tuple: Tuple, exit: Side, flags: u8, epoch: u3
     let expires = clock::second().saturating_add(connection.seconds_left).saturating_add(5);
     Flow { sent: podlane_abi::Flow::SENT_ANY, ..Flow::new(&route, state, expires, epoch) }
 }
-
-/// Whether a connection that aws-node's SNAT or portmap translated may still be open. Deleting the
-/// last rule that translates would turn conntrack off under it.
-pub fn any_left(
-    is_inherited: impl Fn(IpAddr) -> bool,
-    is_host_port: impl Fn(IpAddr, u16) -> bool,
-) -> Result<bool> {
-    let mut is_any = false;
-    conntrack::for_each(|Connection { original, reply, .. }| {
-        let is_masked = original.dst == reply.src && original.src != reply.dst;
-        is_any |= (is_masked && is_inherited(original.src))
-            || (original.dst != reply.src && is_host_port(reply.src, original.dst_port));
-    })?;
-    Ok(is_any)
-}

@@ -1,7 +1,5 @@
 //! What aws-node has left on the node: its pods, their connections, and its rules.
 
-use std::net::IpAddr;
-
 use anyhow::Result;
 use podlane_abi::IpFamily;
 use podlane_ipam::{Key, Mac, Millis};
@@ -18,7 +16,7 @@ use crate::{
     cluster::{BoundPods, PodFacts},
     datapath::NodeMaps,
     host::{Host, Link, Snapshot},
-    pod::{Addresses, Branch, CARD_INTERFACE, Carrier, EgressLink, Interface, Label, Pods, Veth},
+    pod::{Addresses, Branch, CARD_INTERFACE, Carrier, EgressLink, Interface, Label, Veth},
     state::Inventory,
     store,
 };
@@ -115,35 +113,23 @@ impl RuleRemoval {
         clock::millis() >= self.next_attempt
     }
 
-    /// Runs once every link has its programs. Returns whether the rules are gone, which they are
-    /// only when no connection needs them any more.
+    /// Runs once every link has its programs. Conntrack goes on translating the open connections, since
+    /// podlane's own `nat` chains keep it on.
     pub async fn attempt(
         &mut self,
         host: &Host,
         families: &[IpFamily],
         snapshot: &Snapshot,
-        pods: &Pods,
         knows_host_ports: bool,
-    ) -> Result<bool> {
+    ) -> Result<()> {
         self.next_attempt = clock::millis() + ATTEMPT_EVERY;
         host.delete_aws_node_routing(snapshot).await?;
         for name in snapshot.links.keys().filter(|name| name.starts_with(pods::VLAN_LINK)) {
             block_in_place(|| podlane_cni::link::delete(name))?;
         }
-        let inherited = |address: IpAddr| {
-            let mut all = pods.interfaces().map(|(_, interface)| interface);
-            all.find(|interface| interface.is_inherited() && interface.addresses.contains(address))
-        };
-        let has_port = |address, port| {
-            inherited(address)
-                .is_some_and(|at| at.veth.host_ports.iter().any(|p| p.host_port == port))
-        };
         block_in_place(|| {
             families.iter().try_for_each(|&family| rules::unhook(family, knows_host_ports))?;
-            if connections::any_left(|address| inherited(address).is_some(), has_port)? {
-                return Ok(false);
-            }
-            families.iter().copied().try_for_each(rules::delete_chains).map(|()| true)
+            families.iter().copied().try_for_each(rules::delete_chains)
         })
     }
 }

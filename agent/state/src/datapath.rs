@@ -1,9 +1,9 @@
 //! What the agent wants in the node's maps, and what it learns from the flow table, as plain data.
 
-use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive};
+use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive, sync::Arc};
 
 use ipnet::IpNet;
-use podlane_abi::{Range, protocol};
+use podlane_abi::{Range, protocol, wide::Backend};
 use podlane_cni_types::protocol::Transport;
 
 /// How pods reach each range of destinations. The longest match applies.
@@ -50,4 +50,18 @@ pub fn transport_number(transport: Transport) -> u8 {
         Transport::Udp => protocol::UDP,
         Transport::Sctp => protocol::SCTP,
     }
+}
+
+/// What a frontend leads to. The lists are sorted.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Target {
+    pub inside: Vec<Backend>,
+    pub outside: Vec<Backend>,
+    /// These keep the connections that they have, even if they get no new ones.
+    pub serving: Vec<Backend>,
+    /// Empty if every client may connect.
+    pub sources: Arc<[IpNet]>,
+    pub affinity_seconds: u32,
+    pub affinity_group: u32,
+    pub flags: u32,
 }

@@ -58,7 +58,6 @@ pub enum Reason {
     PodReturned,
     PolicyNotKnown,
     PolicyRefused,
-    UnsupportedProtocol,
     WiringFailed,
 }
 
@@ -94,8 +93,8 @@ mod tests {
 
     #[test]
     fn every_released_reason_keeps_its_spelling() {
-        use Reason::{NodeOutOfAddresses, PodReturned, PolicyRefused, UnsupportedProtocol};
-        let others = [NodeOutOfAddresses, PodReturned, PolicyRefused, UnsupportedProtocol];
+        use Reason::{NodeOutOfAddresses, PodReturned, PolicyRefused};
+        let others = [NodeOutOfAddresses, PodReturned, PolicyRefused];
         let events: Vec<_> = Reason::of_refusals().chain(others).map(|it| it.to_string()).collect();
         for line in include_str!("../../../tests/released/reasons.txt").lines() {
             for name in line.split_once(": ").unwrap().1.split(", ") {

@@ -34,6 +34,9 @@ fn fields(ip: &LaxIpSlice) -> (String, bool) {
         }
         LaxIpSlice::Ipv6(ip) => {
             let (header, extensions) = (ip.header(), ip.extensions().slice());
+            // Conntrack gives the fragments that it makes again a new id, which ends their header.
+            let id = if ip.is_payload_fragmented() { 4 } else { 0 };
+            let extensions = &extensions[..extensions.len() - id];
             (format!("{:?}", (header.payload_length(), header.hop_limit(), extensions)), true)
         }
     }

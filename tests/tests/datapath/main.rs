@@ -3,6 +3,7 @@
 mod branches;
 mod crowding;
 mod differential;
+mod ipsec;
 mod mtu;
 mod nat;
 mod raw;

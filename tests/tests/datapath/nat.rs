@@ -73,7 +73,7 @@ fn twenty_five_thousand_connections_to_one_server_are_open_at_once() -> Result<(
                 Packet { kind: Kind::Tcp { flags: ACK, seq: 1001, ack, options: vec![] }, ..first };
             raw.send(&ack).map(|()| ack)
         };
-        let acks = (1..=EACH).map(handshake).collect::<Result<Vec<_>>>()?;
+        let acks = (1024..1024 + EACH).map(handshake).collect::<Result<Vec<_>>>()?;
         anyhow::Ok((raw, acks))
     };
     let clients = in_parallel(["one", "two"], connect).into_iter().collect::<Result<Vec<_>>>()?;

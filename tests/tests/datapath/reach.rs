@@ -3,7 +3,7 @@
 use podlane_abi::Path;
 use podlane_tests::{
     Connection, Echo, Family, Fault, INTERNET, NodeSpec, PEER, Pins, PodSpec, Protocol, Result,
-    Spec, SubnetSpec, eventually, forwarded, ipv4, ping, transfer,
+    Spec, SubnetSpec, TestLab, ensure, eventually, forwarded, ipv4, ping, transfer,
 };
 
 use crate::{PORT, is_seen_as, patient_lab, small_node, with_and_without_offloads};
@@ -111,4 +111,25 @@ fn a_pod_reaches_an_address_that_the_node_gained_after_the_start() -> Result<()>
         is_seen_as(&pod.netns, dns, pod.ip)?;
         early.round_trip().map(drop)
     })
+}
+
+/// Stale endpoints send connections there at just this moment.
+#[test]
+fn a_deleted_pods_address_refuses_connections_at_once() -> Result<()> {
+    let lab = TestLab::up(small_node())?;
+    lab.netns("node1")?.set_sysctl("ipv4/icmp_ratemask", "0")?;
+    lab.add_pod("node1", "near")?;
+    for client in ["near", "peer", "node1"] {
+        let (pod, netns) = (lab.add_pod("node1", "leaving")?, lab.netns(client)?);
+        lab.del_pod("leaving")?;
+        // With the agent stopped, no later pass can make up for what the DEL has left undone.
+        lab.agent("node1")?.signal("STOP")?;
+        let outcome = Connection::open(&netns, Protocol::Tcp, (pod.ip, PORT));
+        lab.agent("node1")?.signal("CONT")?;
+        let kind = outcome.err().and_then(|error| error.downcast_ref().map(std::io::Error::kind));
+        let refusals =
+            [std::io::ErrorKind::HostUnreachable, std::io::ErrorKind::NetworkUnreachable];
+        ensure!(kind.is_some_and(|kind| refusals.contains(&kind)), "{client} has met {kind:?}");
+    }
+    Ok(())
 }

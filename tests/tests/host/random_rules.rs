@@ -15,8 +15,8 @@ struct Place {
 }
 
 const DROP: Phrase = ("DROP", "drop");
-/// This is a VPN's mark.
-const MARK: Phrase = ("MARK --set-mark 0x1bd20", "meta mark set 0x1bd20");
+/// This is a VPN's mark, without the bit for which portmap's rules would masquerade a packet.
+const MARK: Phrase = ("MARK --set-mark 0x19d20", "meta mark set 0x19d20");
 const FROM_PODS: Phrase = ("-i eni+", "iifname \\\"eni*\\\"");
 const FROM_ENI: Phrase = ("-i $ENI", "iifname $ENI");
 const TO_ENI: Phrase = ("-o $ENI", "oifname $ENI");
@@ -49,7 +49,7 @@ const PLACES: [Place; 7] = [
             NEW,
             ("-m conntrack --ctstate DNAT", "ct status dnat"),
             ("-m conntrack ! --ctstate ESTABLISHED", "ct state != established"),
-            ("-m mark --mark 0x1bd00/0xfff00", "meta mark and 0xfff00 == 0x1bd00"),
+            ("-m mark --mark 0x19d00/0xfff00", "meta mark and 0xfff00 == 0x19d00"),
         ],
         targets: &[DROP],
     },

@@ -47,6 +47,8 @@ fn a_pod_is_reachable_from_its_first_packet_on_every_path() -> Result<()> {
         for to in [(web.ip, PORT), (node, HOST_PORT)] {
             Connection::open(&far.netns, Protocol::Udp, to)?.exchange(&vec![7; 20_000])?;
         }
+        Connection::open(&lab.netns("node1")?, Protocol::Udp, (node, HOST_PORT))?
+            .exchange(&vec![7; 20_000])?;
     }
     Ok(())
 }

@@ -156,6 +156,19 @@ pub fn load_balancers_health_checks_follow_the_local_endpoints(testbed: &Testbed
     Ok(())
 }
 
+/// It ends the node, so nothing can follow it.
+pub fn a_node_that_is_being_deleted_asks_for_no_traffic(testbed: &Testbed) -> Result<()> {
+    let finalizer = r#"{"metadata":{"finalizers":["example.com/keep"]}}"#;
+    testbed.cluster.run(&format!("patch node node2 --type=merge --patch {finalizer}"))?;
+    testbed.cluster.run("delete node node2 --wait=false")?;
+    eventually("the node's health check to fail", || {
+        let (status, body) =
+            http_get(testbed.netns("peer"), (testbed.ip("node2"), 10256), "/healthz")?;
+        ensure!(status == 503, "it answers {status} {body}");
+        Ok(())
+    })
+}
+
 pub fn a_graceful_rollout_of_the_backends_fails_no_request(testbed: &Testbed) -> Result<()> {
     let service = Service::new("rolled", 73, &[]).spec("selector", json!({"app": "rolled"}));
     let (target, node_port) = (service.cluster_ip(), (testbed.ip("node2"), service.node_port()));
@@ -193,7 +206,7 @@ pub fn a_graceful_rollout_of_the_backends_fails_no_request(testbed: &Testbed) ->
     })
 }
 
-pub fn services_are_listed_and_sctp_is_reported(testbed: &Testbed) -> Result<()> {
+pub fn services_are_listed(testbed: &Testbed) -> Result<()> {
     let listing = testbed.lab.podlane("node1", &["services"])?;
     let frontend = service_of("far").cluster_ip().0.to_string();
     let mut rows = listing.as_array().into_iter().flatten().map(ToString::to_string);
@@ -201,11 +214,7 @@ pub fn services_are_listed_and_sctp_is_reported(testbed: &Testbed) -> Result<()>
         .find(|row| row.contains(&format!("{frontend}:")) || row.contains(&format!("{frontend}\"")))
         .with_context(|| format!("no {frontend} in {listing}"))?;
     ensure!(row.contains(&testbed.ip("far").to_string()), "{row}");
-
-    let sctp = Service::new("signalling", 74, &["far"])
-        .spec("ports", json!([{"port": 9, "protocol": "SCTP"}]));
-    testbed.apply(&[sctp])?;
-    testbed.wait_for_event("SCTP")
+    Ok(())
 }
 
 /// Follows the steps for switching in docs/services.md.

@@ -46,9 +46,7 @@ fn wait_for_removal(lab: &TestLab, node: &str) -> Result<()> {
 }
 
 /// While both proxies run, kube-proxy translates the node's own connections. Its conntrack entries
-/// outlive its rules, but no longer translate anything once the node has no NAT chain. A datagram
-/// that matches one is then translated by podlane, and conntrack drops the reply, because the entry
-/// that it would make for the reply clashes with the old one.
+/// outlive its rules.
 ///
 /// An outside client's flow from before the switch looks like one that the node has opened.
 #[test]

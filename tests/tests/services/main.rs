@@ -12,6 +12,7 @@ mod explain;
 mod install;
 mod objects;
 mod probe;
+mod sctp;
 mod stack;
 mod table;
 mod testbed;
@@ -29,6 +30,7 @@ const IN_EVERY_MODE: &[Check] = checks![
     stack::one_source_port_reaches_a_backend_directly_and_through_a_service,
     stack::a_probe_from_an_address_that_is_not_local_is_answered,
     stack::node_local_dns_serves_its_cluster_ip,
+    sctp::every_frontend_leads_to_its_backend,
     changes::a_client_with_affinity_keeps_its_backend_until_that_goes,
     changes::tcp_stays_on_a_removed_backend_and_udp_moves,
     changes::udp_stays_on_a_terminating_backend_that_still_serves,
@@ -93,7 +95,7 @@ fn beside_kube_proxy_in_nftables_mode() -> Result<()> {
 fn without_kube_proxy() -> Result<()> {
     let first = checks![
         stack::services_need_no_rule_and_no_conntrack_entry,
-        changes::services_are_listed_and_sctp_is_reported,
+        changes::services_are_listed,
         changes::a_huge_service_that_keeps_changing_does_not_fill_the_maps,
     ];
     run(KubeProxy::None, first, checks![changes::services_move_to_kube_proxy_and_back])
@@ -108,8 +110,12 @@ fn in_ipv6_beside_kube_proxy() -> Result<()> {
 
 #[test]
 fn in_ipv6_without_kube_proxy() -> Result<()> {
-    let first = checks![changes::load_balancers_health_checks_follow_the_local_endpoints];
-    run_in(Families::Ipv6, KubeProxy::None, first, &[])
+    let first = checks![
+        changes::load_balancers_health_checks_follow_the_local_endpoints,
+        sctp::every_frontend_leads_to_its_backend
+    ];
+    let last = checks![changes::a_node_that_is_being_deleted_asks_for_no_traffic];
+    run_in(Families::Ipv6, KubeProxy::None, first, last)
 }
 
 #[test]

@@ -119,35 +119,38 @@ pub fn a_probe_from_an_address_that_is_not_local_is_answered(testbed: &Testbed) 
     Ok(())
 }
 
+/// The cache takes one port of its Service, and gives it back with its rules.
 pub fn node_local_dns_serves_its_cluster_ip(testbed: &Testbed) -> Result<()> {
     let service = Service::new("dns", 60, &["far"]);
     let (address, port) = service.cluster_ip();
     testbed.apply(&[service])?;
-    let _cache = testbed
-        .lab
-        .sh(
-            "node1",
-            &format!(
-                "ip link add nodelocaldns type bridge
-         ip address add {address}/32 dev nodelocaldns
-         for protocol in tcp udp; do
-             iptables -t raw -A PREROUTING -d {address} -p $protocol --dport {port} -j NOTRACK
-             iptables -t raw -A OUTPUT -d {address} -p $protocol --dport {port} -j NOTRACK
-             iptables -t raw -A OUTPUT -s {address} -p $protocol --sport {port} -j NOTRACK
-         done"
-            ),
-        )
-        .and_then(|_| Echo::named("cache", testbed.netns("node1"), (address, port)))?;
+    let link = format!(
+        "ip link add nodelocaldns type bridge; ip address add {address}/32 dev nodelocaldns"
+    );
+    let rules = |verb: &str, protocol: &str| {
+        let script = format!(
+            "iptables -t raw {verb} PREROUTING -d {address} -p {protocol} --dport {port} -j NOTRACK
+            iptables -t raw {verb} OUTPUT -d {address} -p {protocol} --dport {port} -j NOTRACK
+            iptables -t raw {verb} OUTPUT -s {address} -p {protocol} --sport {port} -j NOTRACK"
+        );
+        testbed.lab.sh("node1", &script)
+    };
+    let expect = |client, protocol, server| {
+        eventually("the nearest server to answer", || {
+            let reply = Connection::once(testbed.netns(client), protocol, (address, port))?;
+            ensure!(reply.server == server, "{client} got {reply:?} by {protocol:?}");
+            Ok(())
+        })
+    };
+    testbed.lab.sh("node1", &link).and(rules("-A", "tcp")).and(rules("-A", "udp"))?;
+    let _cache = Echo::named("cache", testbed.netns("node1"), (address, port))?;
     for (client, server) in [("client", "cache"), ("node1", "cache"), ("far", "far")] {
-        for protocol in Protocol::BOTH {
-            eventually("the nearest server to answer", || {
-                let reply = Connection::once(testbed.netns(client), protocol, (address, port))?;
-                ensure!(reply.server == server, "{client} got {reply:?}");
-                Ok(())
-            })?;
-        }
+        Protocol::BOTH.into_iter().try_for_each(|protocol| expect(client, protocol, server))?;
     }
-    pods_snat_and_cluster_ips_skip_netfilter(testbed).context("beside the cache's rules")
+    pods_snat_and_cluster_ips_skip_netfilter(testbed).context("beside the cache's rules")?;
+    rules("-D", "tcp")?;
+    expect("client", Protocol::Tcp, "far")?;
+    expect("client", Protocol::Udp, "cache")
 }
 
 pub fn services_need_no_rule_and_no_conntrack_entry(testbed: &Testbed) -> Result<()> {

@@ -280,12 +280,17 @@ impl Testbed {
         if let more @ Value::Object(_) = &service.object["metadata"]["labels"] {
             labels = with(labels, more);
         }
+        let ports = if service.object["spec"]["ports"][0]["protocol"] == "SCTP" {
+            json!([{"name": "sctp", "protocol": "SCTP", "port": service.target_port}])
+        } else {
+            both_protocols(&json!({"port": service.target_port}))
+        };
         json!({
             "apiVersion": "discovery.k8s.io/v1",
             "kind": "EndpointSlice",
             "metadata": {"name": format!("{}{}", service.name, family.pick("", "-ipv6")), "labels": labels},
             "addressType": family.name(),
-            "ports": both_protocols(&json!({"port": service.target_port})),
+            "ports": ports,
             "endpoints": endpoints.collect::<Vec<_>>(),
         })
     }

@@ -21,6 +21,8 @@ const TIMEOUT: Duration = Duration::from_mins(2);
 const NODES: [&str; 2] = ["node1", "node2"];
 const PORT: u16 = 8080;
 const HOST_PORT: u16 = 9000;
+/// It leads to the pod whose connections all cross the stack.
+const STACK_HOST_PORT: u16 = 9001;
 const NODE_PORT: u16 = 30080;
 const CLUSTER_IP: IpAddr = ipv4(172, 20, 1, 1);
 
@@ -104,12 +106,21 @@ impl CheckedCluster {
         self.run_pods(&[("filler1", "node1"), ("filler2", "node1")], "filler", &json!([]))?;
         self.run_pods(&[("client", "node1")], "client", &json!([]))?;
         self.start_guarded_pod()?;
+        let ports = both_protocols(&json!({"containerPort": PORT, "hostPort": STACK_HOST_PORT}));
+        self.run_pods(&[("stacked", "node1")], "stacked", &ports)?;
+        self.cluster.run("annotate pod stacked podlane.io/fast-path=false")?;
+        wait_for("a pod to take the stack", TIMEOUT, || {
+            let before = podlane_lab::forwarded(&self.lab.netns("node1")?)?;
+            podlane_lab::ping(&self.lab.netns("stacked")?, INTERNET)?;
+            ensure!(podlane_lab::forwarded(&self.lab.netns("node1")?)? > before, "it does not");
+            Ok(())
+        })?;
         let ports = both_protocols(&json!({"port": PORT, "nodePort": NODE_PORT}));
         self.cluster.apply(&[json!({
             "apiVersion": "v1", "kind": "Service", "metadata": {"name": "echo"},
             "spec": {"type": "NodePort", "clusterIP": CLUSTER_IP, "ports": ports, "selector": {"app": "backend"}},
         })])?;
-        let mut pods = vec!["near", "far", "guarded"];
+        let mut pods = vec!["near", "far", "guarded", "stacked"];
         if self.has_branch_pod {
             self.start_branch_pod()?;
             pods.push("branch");
@@ -147,6 +158,9 @@ impl CheckedCluster {
                 ("to the internet", "client", (family.twin(INTERNET), PORT)),
                 ("from outside to a host port", "peer", at("node1", HOST_PORT)?),
                 ("from a pod to a host port", "client", at("node2", HOST_PORT)?),
+                ("across the stack to a pod", "stacked", at("far", PORT)?),
+                ("across the stack to the internet", "stacked", (family.twin(INTERNET), PORT)),
+                ("across the stack from outside", "peer", at("node1", STACK_HOST_PORT)?),
             ]);
             if self.has_branch_pod {
                 routes.extend([

@@ -36,6 +36,7 @@ pub static STAGES: [KernelStage; 2] = [
                     "an_ingress_qdisc",
                     "others_filters",
                     "inherited_branch",
+                    "an_ipsec_tunnel",
                 ],
             ),
         ],

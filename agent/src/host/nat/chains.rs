@@ -1,19 +1,16 @@
 //! The chains of podlane's nftables table for one IP family.
 
-use std::{
-    collections::BTreeSet,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
-};
+use std::{collections::BTreeSet, net::IpAddr};
 
 use ipnet::IpNet;
-use netlink_packet_netfilter::nftables::{Expressions as Expression, InetHookNumber};
+use netlink_packet_netfilter::nftables::InetHookNumber;
 use podlane_abi::{IpFamily, NODE_ROUTE_BIT, TRANSLATED_MARK, protocol};
 use podlane_state::{nat::NatRules, pod::egress_range};
 
 use super::expressions::{
-    LinkName, Part, accept, add_mark, comes_from, connection_mark_has, destination_in,
-    destination_port_is, dnat, go_to, goes_to, has_had_dnat, is_for_node, is_reply, mark_is,
-    protocol_is, snat, source_in, source_port_above,
+    LinkName, Part, Rule, accept, add_mark, comes_from, connection_mark_has, destination_in,
+    destination_port_is, dnat, go_to, goes_to, has_had_dnat, is_for_node, is_reply, loopback,
+    mark_is, protocol_is, rule, snat, source_in, source_port_above,
 };
 use crate::host::nftables::{BaseChain, NewChain};
 
@@ -25,19 +22,13 @@ const NODE_SOURCE: &str = "node-source";
 
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
-type Rule = Vec<Expression>;
-
-fn rule<const PARTS: usize>(parts: [Part; PARTS]) -> Rule {
-    parts.concat()
-}
-
 /// `node` is the address that the family's translated connections take.
 pub fn chains(rules: &NatRules, node: IpAddr) -> Vec<NewChain> {
     let table = Table { rules, node, family: IpFamily::of(node) };
-    let chain = |name, rules| NewChain { name, base: None, rules };
+    let chain = NewChain::regular;
     // Each comes just after the owner's chains of its kind.
-    let base = |name, kind, hook, priority: i32, rules| NewChain {
-        name,
+    let base = |name: &str, kind, hook, priority: i32, rules| NewChain {
+        name: name.into(),
         base: Some(BaseChain { kind, hook, priority: priority + 1 }),
         rules,
     };
@@ -68,24 +59,19 @@ struct Table<'a> {
 }
 
 impl Table<'_> {
-    fn loopback(&self) -> IpNet {
-        let address = self.family.pick(Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
-        IpNet::new_assert(address, self.family.pick(8, 128)).trunc()
-    }
-
     /// Under `route_localnet`, a neighbour could otherwise reach a port that is open on loopback alone.
     fn prerouting(&self) -> Vec<Rule> {
         vec![
-            rule([destination_in(self.loopback()), accept()]),
+            rule([destination_in(loopback(self.family)), accept()]),
             rule([is_for_node(), go_to(HOST_PORTS)]),
         ]
     }
 
     /// The kernel routes a loopback source to no pod, so the program on `lo` serves those clients.
     fn output(&self) -> Vec<Rule> {
-        let mut rules = vec![rule([source_in(self.loopback()), accept()])];
+        let mut rules = vec![rule([source_in(loopback(self.family)), accept()])];
         if self.family == IpFamily::V6 {
-            rules.push(rule([destination_in(self.loopback()), accept()]));
+            rules.push(rule([destination_in(loopback(self.family)), accept()]));
         }
         rules.push(rule([is_for_node(), go_to(HOST_PORTS)]));
         rules

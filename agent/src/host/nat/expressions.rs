@@ -1,9 +1,12 @@
 //! The parts that podlane's nftables rules are made of. Each function's comment is its form in `nft`.
 //!
-//! The library has no types for `ct`, `fib` and `nat`, so their attributes are as in
+//! The library has no types for `ct`, `fib`, `nat` and some others, so their attributes are as in
 //! `linux/netfilter/nf_tables.h`.
 
-use std::{net::IpAddr, ops::RangeInclusive};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    ops::RangeInclusive,
+};
 
 use ipnet::IpNet;
 use libc::{NFT_PAYLOAD_NETWORK_HEADER, NFT_PAYLOAD_TRANSPORT_HEADER};
@@ -16,6 +19,16 @@ use rtnetlink::packet_core::DefaultNla;
 
 /// A test or an action.
 pub type Part = Vec<Expression>;
+pub type Rule = Vec<Expression>;
+
+pub fn rule<const PARTS: usize>(parts: [Part; PARTS]) -> Rule {
+    parts.concat()
+}
+
+pub fn loopback(family: IpFamily) -> IpNet {
+    let address = family.pick(Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
+    IpNet::new_assert(address, family.pick(8, 128)).trunc()
+}
 
 /// `ip saddr RANGE`
 pub fn source_in(range: IpNet) -> Part {
@@ -81,6 +94,35 @@ fn link_is(key: MetaKey, name: LinkName<'_>) -> Part {
     vec![meta(key), compare(Operator::Equal, &pattern)]
 }
 
+/// `iif 0`
+pub fn is_nodes_own() -> Part {
+    vec![meta(MetaKey::Iif), compare(Operator::Equal, &[0; 4])]
+}
+
+/// `numgen random mod COUNT == 0`
+pub fn is_one_in(count: u32) -> Part {
+    const DREG: u16 = 1;
+    const MODULUS: u16 = 2;
+    const TYPE: u16 = 3;
+    const RANDOM: u32 = 1;
+    let attributes = [(DREG, Register::Reg1.into()), (MODULUS, count), (TYPE, RANDOM)];
+    vec![untyped("numgen", &attributes), compare(Operator::Equal, &[0; 4])]
+}
+
+/// `jhash ip saddr mod COUNT seed COUNT == 0`
+pub fn is_one_client_in(family: IpFamily, count: u32) -> Part {
+    const SREG: u16 = 1;
+    const DREG: u16 = 2;
+    const LEN: u16 = 3;
+    const MODULUS: u16 = 4;
+    const SEED: u16 = 5;
+    let ((offset, length), register) = (family.pick((12, 4), (8, 16)), Register::Reg1.into());
+    let attributes =
+        [(SREG, register), (DREG, register), (LEN, length), (MODULUS, count), (SEED, count)];
+    let source = payload(NFT_PAYLOAD_NETWORK_HEADER, offset, length);
+    vec![source, untyped("hash", &attributes), compare(Operator::Equal, &[0; 4])]
+}
+
 /// `meta mark MARK`
 pub fn mark_is(mark: u32) -> Part {
     vec![meta(MetaKey::Mark), compare(Operator::Equal, &mark.to_ne_bytes())]
@@ -109,6 +151,22 @@ pub fn has_had_dnat() -> Part {
     has_bit(conntrack(libc::NFT_CT_STATUS), IPS_DST_NAT)
 }
 
+/// `ct original ip daddr ADDRESS`
+pub fn was_for_address(address: IpAddr) -> Part {
+    let key = IpFamily::of(address).pick(libc::NFT_CT_DST_IP, libc::NFT_CT_DST_IP6);
+    vec![original(key), compare(Operator::Equal, &octets(address))]
+}
+
+/// `ct original proto-dst PORT`
+pub fn was_for_port(port: u16) -> Part {
+    vec![original(libc::NFT_CT_PROTO_DST), compare(Operator::Equal, &port.to_be_bytes())]
+}
+
+fn original(key: i32) -> Expression {
+    const DIRECTION: u16 = 3;
+    with_byte(conntrack(key), DIRECTION, 0)
+}
+
 /// `ct mark & BIT != 0`
 pub fn connection_mark_has(bit: u32) -> Part {
     has_bit(conntrack(libc::NFT_CT_MARK), bit)
@@ -128,6 +186,24 @@ pub fn add_mark(bit: u32) -> Part {
 /// `accept`
 pub fn accept() -> Part {
     verdict(vec![VerdictAttribute::Code(Verdict::Other(libc::NF_ACCEPT.cast_unsigned()))])
+}
+
+/// `drop`
+pub fn drop() -> Part {
+    verdict(vec![VerdictAttribute::Code(Verdict::Other(libc::NF_DROP.cast_unsigned()))])
+}
+
+/// `reject`, which answers that the port is unreachable.
+pub fn reject(family: IpFamily) -> Part {
+    const TYPE: u16 = 1;
+    const ICMP_CODE: u16 = 2;
+    let by_icmp = untyped("reject", &[(TYPE, libc::NFT_REJECT_ICMP_UNREACH.cast_unsigned())]);
+    vec![with_byte(by_icmp, ICMP_CODE, family.pick(3, 4))]
+}
+
+/// `masquerade`
+pub fn masquerade() -> Part {
+    vec![untyped("masq", &[])]
 }
 
 /// `goto CHAIN`
@@ -190,6 +266,13 @@ fn untyped(name: &str, attributes: &[(u16, u32)]) -> Expression {
     let attribute = |&(kind, value): &(u16, u32)| DefaultNla::new(kind, value.to_be_bytes().into());
     let attributes = attributes.iter().map(attribute).collect();
     Expression::Other { expression_type: name.into(), attributes }
+}
+
+fn with_byte(mut untyped: Expression, kind: u16, value: u8) -> Expression {
+    if let Expression::Other { attributes, .. } = &mut untyped {
+        attributes.push(DefaultNla::new(kind, vec![value]));
+    }
+    untyped
 }
 
 fn meta(key: MetaKey) -> Expression {

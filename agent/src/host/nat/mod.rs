@@ -3,7 +3,9 @@
 
 mod chains;
 mod expressions;
+mod kept;
 mod marker;
+mod sctp;
 
 use anyhow::Result;
 use podlane_abi::IpFamily;
@@ -13,6 +15,8 @@ use podlane_state::{
     pod::Pods,
 };
 
+use self::kept::KeptTable;
+pub use self::sctp::SctpServices;
 use super::{conntrack, nftables};
 
 const TABLE: &str = "podlane";
@@ -23,10 +27,7 @@ pub struct NatTables(Option<Written>);
 
 struct Written {
     rules: NatRules,
-    /// The rules as the kernel has listed them after they were written.
-    listing: Vec<Vec<u8>>,
-    /// The last generation of nftables' ruleset in which the listing was the same.
-    generation: Option<u32>,
+    table: KeptTable,
 }
 
 impl NatTables {
@@ -52,47 +53,31 @@ impl NatTables {
 
     /// Whether nobody has changed the tables since they were written.
     pub fn is_intact(&mut self) -> bool {
-        let Some(written) = &mut self.0 else { return true };
-        let generation = nftables::generation().ok().flatten();
-        let is_same = (generation.is_some() && generation == written.generation)
-            || list().is_ok_and(|listing| listing == written.listing);
-        if is_same {
-            written.generation = generation;
-        }
-        is_same
+        self.0.as_mut().is_none_or(|written| written.table.is_intact())
     }
 
     fn write(&mut self, rules: NatRules) -> Result<()> {
-        for family in IpFamily::BOTH {
-            match rules.node.addresses.iter().find(|&&address| family.has(address)) {
-                Some(&node) => {
-                    nftables::replace_table(family, TABLE, chains::chains(&rules, node))?
-                }
-                None if self.0.is_none() => nftables::delete_table(family, TABLE)?,
-                None => {}
-            }
-        }
+        let table = KeptTable::write(TABLE, |family| {
+            let node = rules.node.addresses.iter().find(|&&address| family.has(address));
+            node.map_or(Vec::new(), |&node| chains::chains(&rules, node))
+        })?;
         if let Some(old) = self.0.as_ref().filter(|old| rules.outdate_connections_of(&old.rules)) {
             conntrack::delete(|it| {
                 rules.outdate(&old.rules, it.protocol, &it.original, &it.reply)
             })?;
         }
-        self.0 = Some(Written { rules, listing: list()?, generation: None });
+        self.0 = Some(Written { rules, table });
         Ok(())
     }
 }
 
-fn list() -> Result<Vec<Vec<u8>>> {
-    let mut listing = Vec::new();
-    for family in IpFamily::BOTH {
-        listing.extend(nftables::list_table(family, TABLE)?);
-    }
-    Ok(listing)
-}
-
 pub fn remove() -> Result<()> {
     if nftables::generation()?.is_some() {
-        IpFamily::BOTH.into_iter().try_for_each(|family| nftables::delete_table(family, TABLE))?;
+        for (family, table) in
+            IpFamily::BOTH.into_iter().flat_map(|it| [(it, TABLE), (it, sctp::TABLE)])
+        {
+            nftables::delete_table(family, table)?;
+        }
         marker::remove(Iptables::Nft)?;
     }
     marker::remove(Iptables::Legacy)

@@ -3,8 +3,15 @@
 use super::ruleset::{Condition, Effect, Rule};
 
 /// nftables tables that one program has to itself.
-const TABLES: [&str; 6] =
-    ["kube-proxy", "aws-cni", "cni_hostport", "crio-hostports", "docker-bridges", "podlane"];
+const TABLES: [&str; 7] = [
+    "kube-proxy",
+    "aws-cni",
+    "cni_hostport",
+    "crio-hostports",
+    "docker-bridges",
+    "podlane",
+    "podlane-sctp",
+];
 
 /// kubelet's and kube-proxy's chains that a built-in chain leads to. They are listed in full,
 /// because policy engines such as kube-router also name their chains `KUBE-`.
