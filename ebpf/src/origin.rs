@@ -11,7 +11,7 @@ use podlane_abi::{Hook, Route};
 use crate::{
     family::{Family, global},
     ip::Part,
-    kernel::{self, Skb},
+    kernel,
     maps::ARRIVAL_SLOTS,
     packet::{Arrival, Origin, Packet},
     shared::{Lookup, Shared},

@@ -38,12 +38,12 @@ impl RawEnd {
         &self,
         port: u16,
         (address, published): (IpAddr, u16),
-        (server, served): (&Self, u16),
+        (server, listening): (&Self, u16),
     ) -> Result<IpAddr> {
         let (client, init) = self.send(&sctp([port, published], INIT), address, server)?;
         let seen = u16::from_be_bytes([init[0], init[1]]);
-        anyhow::ensure!(init == sctp([seen, served], INIT), "the server got {init:02x?}");
-        let answer = server.send(&sctp([served, seen], INIT_ACK), client, self)?;
+        anyhow::ensure!(init == sctp([seen, listening], INIT), "the server got {init:02x?}");
+        let answer = server.send(&sctp([listening, seen], INIT_ACK), client, self)?;
         let expected = (address, sctp([published, port], INIT_ACK));
         anyhow::ensure!(answer == expected, "the client got {answer:02x?}");
         Ok(client)

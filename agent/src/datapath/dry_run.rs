@@ -17,7 +17,7 @@ use aya::{
 };
 use etherparse::PacketBuilder;
 use podlane_abi::{
-    CURRENT_TABLE, DenialCause, Hook, IpFamily, REDIRECTED, protocol,
+    CURRENT_TABLE, DenialCause, Hook, IpFamily, REDIRECTED, Route, protocol,
     wide::{Affinity, ClientKey, Denial, Flow, FlowKey, TraceEvent, Tuple},
 };
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
@@ -44,13 +44,13 @@ pub struct Probe {
     /// Another program has redirected it to this link.
     pub is_redirected: bool,
     /// What the program where it has entered the node has stored of its connection.
-    pub entries: Entries,
+    pub stored: Stored,
     pub tuple: Tuple,
     pub protocol: u8,
 }
 
-/// A connection's entries in the flow table, one for each direction.
-pub type Entries = [Option<(FlowKey, Flow)>; 2];
+/// The entry of a connection's first direction in the flow table, if it has one.
+pub type Stored = Option<(FlowKey, Flow)>;
 
 /// What a program has done with a [`Probe`].
 #[derive(Clone, Copy)]
@@ -61,7 +61,7 @@ pub struct Handling {
     pub denial: Option<DenialCause>,
     pub is_dropped: bool,
     pub is_redirected: bool,
-    pub entries: Entries,
+    pub stored: Stored,
 }
 
 pub struct DryRun(BTreeMap<IpFamily, ProgramsCopy>);
@@ -164,18 +164,21 @@ impl ProgramsCopy {
         for place in 0..self.scalars.len() {
             self.scalars.set(place, self.nodes_scalars.get(place)?, 0)?;
         }
-        for (key, flow) in probe.entries.into_iter().flatten() {
+        if let Some((key, flow)) = probe.stored {
+            let twin =
+                Flow { tuple: key.tuple.reversed(), exit: key.side, flags: Route::REPLY, ..flow };
+            self.flows.put(FlowKey::new(flow.tuple.reversed(), key.protocol, flow.exit), twin)?;
             self.flows.put(key, flow)?;
         }
         let action = program.test_run(options).context("cannot run the program")?.return_value;
-        let mut entries = self.flows.take_all()?.into_iter();
+        let stored = self.flows.take_all()?.into_iter().find(|(_, flow)| !flow.is_reply());
         self.affinity.take_all()?;
         Ok(Handling {
             event: self.trace.take(),
             denial: self.denials.take_all()?.into_values().next().map(|denial| denial.cause),
             is_dropped: action == TC_ACT_SHOT,
             is_redirected: action == TC_ACT_REDIRECT,
-            entries: [entries.next(), entries.next()],
+            stored,
         })
     }
 }

@@ -25,7 +25,7 @@ mod trace;
 
 pub use attach::{Attacher, Mechanism, detach_all, detach_filter, unattached};
 pub use denials::Denials;
-pub use dry_run::{DryRun, Entries, Handling, Probe};
+pub use dry_run::{DryRun, Handling, Probe, Stored};
 pub use flows::FlowTable;
 pub use load::{Loaded, Programs, load, verify};
 pub use lookups::Lookups;

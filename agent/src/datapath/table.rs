@@ -100,7 +100,9 @@ impl<K: Copy + Ord, V: Copy> Table<K, V> {
     /// Empties the table, and returns what it held.
     pub fn take_all(&mut self) -> Result<BTreeMap<K, V>> {
         let entries = self.entries()?;
-        entries.keys().for_each(|&key| self.delete(key));
+        for &key in entries.keys() {
+            self.delete(key);
+        }
         Ok(entries)
     }
 }

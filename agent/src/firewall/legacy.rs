@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use podlane_abi::IpFamily;
 
 use super::{
-    known,
-    ruleset::{self, Chain, Condition, Effect, Rule, Table},
+    known, reachable,
+    ruleset::{Chain, Condition, Effect, Rule, Table},
     xtables,
 };
 use crate::host::iptables::{self, Blob, Entry};
@@ -47,7 +47,7 @@ fn parse(table: &Table, blob: &Blob) -> Option<Vec<Chain>> {
         entry.heading().is_some()
             || blob.hooks.iter().flatten().any(|&(_, policy)| policy == entry.offset)
     };
-    let Ok(chains) = ruleset::reachable(hooked, |chain| {
+    let Ok(chains) = reachable(hooked, |chain| {
         let start = starts.iter().find(|&(_, &name)| name == chain.name).map(|(&start, _)| start);
         let from = entries.partition_point(|entry| Some(entry.offset) < start);
         let own = entries[from..].iter().take_while(|entry| !is_end(entry));

@@ -11,7 +11,7 @@ mod nftables;
 use anyhow::Result;
 use podlane_abi::IpFamily;
 pub use podlane_state::firewall::{Chain, FastTraffic, Ruleset};
-use podlane_state::firewall::{known, ruleset, xtables};
+use podlane_state::firewall::{known, reachable, ruleset, xtables};
 
 /// Reads the node's rules again and again, at little cost while they do not change.
 pub struct Reader {

@@ -9,8 +9,8 @@ use podlane_abi::IpFamily;
 use rtnetlink::packet_core::{DefaultNla, NLA_TYPE_MASK, Nla};
 
 use super::{
-    known,
-    ruleset::{self, Chain, Condition, Effect, Rule, Table},
+    known, reachable,
+    ruleset::{Chain, Condition, Effect, Rule, Table},
     xtables,
 };
 use crate::host::nftables;
@@ -30,7 +30,7 @@ pub fn read(families: &[IpFamily]) -> Result<Vec<Chain>> {
             });
         }
     }
-    ruleset::reachable(hooked, |chain| {
+    reachable(hooked, |chain| {
         let read = |rule: &[_], bytes: &[u8]| known::screen(&chain.name, summarize(rule), bytes);
         nftables::read_chain(chain.table.family, &chain.table.name, &chain.name, read)
     })

@@ -39,7 +39,7 @@ pub fn hand_to_stack(
         let Some(twin) = table.get(twin_key).or_else(|| previous.get(twin_key)) else { continue };
         let keeps_dnat = keeps_services && flow.path == Path::SERVICE;
         let legs = Legs::of([(*key, *flow), (twin_key, twin)], keeps_dnat);
-        let recorded = recorder.add(&NewConnection {
+        let added = recorder.add(&NewConnection {
             protocol: key.protocol,
             arrives: legs.inwards[0].1.tuple,
             leaves: flow.tuple,
@@ -50,7 +50,7 @@ pub fn hand_to_stack(
         let stored = (legs.outwards.iter().chain(&legs.inwards))
             .map(|(key, flow)| table.replace(key, flow))
             .fold(Ok(()), Result::and);
-        failure = recorded.and(stored).err().or(failure);
+        failure = added.and(stored).err().or(failure);
     }
     info!(
         connections = connections.len(),

@@ -14,7 +14,7 @@ use super::{
     node::{NodeFacts, Sender},
 };
 use crate::{
-    datapath::{DryRun, Entries, Handling, Probe},
+    datapath::{DryRun, Handling, Probe, Stored},
     host::{Framing, Host, RouteAnswer, RouteQuery},
 };
 
@@ -37,7 +37,7 @@ pub struct Trip {
     pub denial: Option<DenialCause>,
     pub crosses_stack: bool,
     pub fate: Fate,
-    entries: Entries,
+    stored: Stored,
 }
 
 /// What has given the packet another server.
@@ -70,13 +70,13 @@ impl Trip {
 
     fn probe(&self, hook: Hook, link: u32, ingress_link: u32) -> Probe {
         let protocol = self.packet.protocol.number();
-        let Self { tuple, entries, .. } = *self;
-        Probe { hook, link, ingress_link, is_redirected: false, entries, tuple, protocol }
+        let Self { tuple, stored, .. } = *self;
+        Probe { hook, link, ingress_link, is_redirected: false, stored, tuple, protocol }
     }
 
     /// The trip after a program has handled the packet.
     fn after(mut self, handling: Handling) -> Self {
-        (self.entries, self.denial) = (handling.entries, self.denial.or(handling.denial));
+        (self.stored, self.denial) = (handling.stored, self.denial.or(handling.denial));
         let Some(event) = handling.event else { return self };
         self.tuple = event.left;
         self.translator = self.translator.or(match event.path {
@@ -123,7 +123,7 @@ impl<'a> Tracer<'a> {
             denial: None,
             crosses_stack: false,
             fate: Fate::InStack,
-            entries: Entries::default(),
+            stored: None,
         };
         let (hook, link) = match self.node.sender(src) {
             Sender::Node => return self.cross_stack(start, None).await,
@@ -148,7 +148,7 @@ impl<'a> Tracer<'a> {
     async fn return_to_node(&mut self, trip: Trip) -> Result<Vec<Trip>> {
         let link =
             self.node.maps.eni_link(trip.tuple.dst).context("the maps lack the primary ENI")?;
-        let trip = Trip { fate: Fate::InStack, entries: Entries::default(), ..trip };
+        let trip = Trip { fate: Fate::InStack, stored: None, ..trip };
         let trips = self.cross_stack(trip, Some(trip.probe(Hook::FROM_ENI, link, link))).await?;
         let is_local = |trip: &Trip| matches!(trip.fate, Fate::InStack | Fate::InPod);
         Ok(trips

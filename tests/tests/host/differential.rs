@@ -53,7 +53,7 @@ fn survives(connection: &Connection) -> bool {
 }
 
 /// Waits until `observe` says the same of each case on both nodes.
-pub fn await_agreement<T: PartialEq + Send + std::fmt::Debug>(
+fn await_agreement<T: PartialEq + Send + std::fmt::Debug>(
     what: &str,
     observe: impl Fn(usize, usize) -> T + Sync,
 ) -> Result<()> {

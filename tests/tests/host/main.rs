@@ -11,6 +11,7 @@ mod helpers;
 mod pair;
 mod protocols;
 mod random_rules;
+mod real_firewalls;
 mod routers;
 mod routes;
 mod site;

@@ -111,10 +111,14 @@ fn a_redirected_packet_passes_the_egress_program_unrecorded_and_keeps_others_mar
 fn once_the_lease_has_run_out_new_connections_take_the_stack_and_open_ones_go_on() {
     let mut node = Node::new();
     let open = openers((A, 1234), (REMOTE, 80));
-    open.iter().for_each(|first| node.carries(FROM_A, first, Out));
+    for first in &open {
+        node.carries(FROM_A, first, Out);
+    }
     node.store("SCALARS", scalar::FAST_PATH_LEASE, 1_u32);
     node.configure(|_| ());
-    open.iter().for_each(|first| node.carries(FROM_A, first, Out));
+    for first in &open {
+        node.carries(FROM_A, first, Out);
+    }
     for first in openers((A, 1235), (REMOTE, 80)) {
         node.carries(FROM_A, &first, Passed);
     }

@@ -54,7 +54,25 @@ pub fn tests() -> Result<()> {
         ("strace", "strace"),
         ("tinyproxy", "tinyproxy-bin"),
     ])?;
-    [lab, kubernetes, cnitool, prometheus, python].into_iter().try_for_each(|step| step())
+    [lab, kubernetes, cnitool, prometheus, python, firewalls]
+        .into_iter()
+        .try_for_each(|step| step())
+}
+
+/// firewalld and ufw, with those of their dependencies that the machine lacks. Only lab nodes see them.
+fn firewalls() -> Result<()> {
+    let folder = tools::folder().join("firewalls");
+    if folder.exists() {
+        return Ok(());
+    }
+    let packages = [debian::would_install("firewalld")?, debian::would_install("ufw")?].concat();
+    let mut packages: Vec<_> =
+        packages.iter().map(String::as_str).chain(["firewalld", "ufw"]).collect();
+    packages.sort_unstable();
+    packages.dedup();
+    let unfinished = tempfile::tempdir_in(tools::folder())?;
+    debian::unpack_in(&unfinished.path().join("files"), &packages)?;
+    Ok(fs::rename(unfinished.path().join("files"), folder)?)
 }
 
 /// The server and promtool.

@@ -22,7 +22,7 @@ pub type Part = Vec<Expression>;
 pub type Rule = Vec<Expression>;
 
 pub fn rule<const PARTS: usize>(parts: [Part; PARTS]) -> Rule {
-    parts.concat()
+    parts.into_iter().flatten().collect()
 }
 
 pub fn loopback(family: IpFamily) -> IpNet {

@@ -4,8 +4,10 @@ mod exemptions;
 mod fast_path;
 pub mod known;
 pub mod ruleset;
+mod traversal;
 pub mod xtables;
 
 pub use exemptions::{Exemptions, Iptables};
 pub use fast_path::FastTraffic;
 pub use ruleset::{Chain, Ruleset};
+pub use traversal::reachable;

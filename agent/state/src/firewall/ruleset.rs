@@ -5,8 +5,6 @@ use std::{fmt, net::IpAddr};
 use ipnet::IpNet;
 use podlane_abi::IpFamily;
 
-use super::known;
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Ruleset {
     /// The chains that forwarded packets can reach, apart from the known ones.
@@ -132,36 +130,7 @@ pub enum Effect {
     SetMark(u32),
     /// It keeps the packet from conntrack.
     Untrack,
-    /// It is [`known::SNAT_MARKER`].
+    /// It is podlane's own, at the end of `nat POSTROUTING`.
     SnatMarker,
     Other,
-}
-
-/// Collects a table's `hooked` chains, and those that they lead to, up to the known ones.
-pub fn reachable<E>(
-    mut chains: Vec<Chain>,
-    mut rules_of: impl FnMut(&Chain) -> Result<Vec<Rule>, E>,
-) -> Result<Vec<Chain>, E> {
-    let mut next = 0;
-    while let Some(chain) = chains.get(next) {
-        let (rules, table) = (rules_of(chain)?, chain.table.clone());
-        for rule in &rules {
-            if let Effect::Jump(name) | Effect::Goto(name) = &rule.effect
-                && !known::is_chain(&table.name, name)
-                && !chains.iter().any(|chain| chain.is_named(&table, name))
-            {
-                let (table, name) = (table.clone(), name.clone());
-                chains.push(Chain {
-                    table,
-                    name,
-                    is_hooked: false,
-                    drops_by_default: false,
-                    rules: vec![],
-                });
-            }
-        }
-        chains[next].rules = rules;
-        next += 1;
-    }
-    Ok(chains)
 }

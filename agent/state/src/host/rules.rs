@@ -10,14 +10,11 @@ use netlink_packet_route::{
 };
 use podlane_abi::IpFamily;
 
-use super::{
-    SourceRule,
-    routes::{MAIN, PATHS, PODS, SUBNETS},
-};
+use super::routes::{MAIN, PATHS, PODS, SUBNETS};
 
 /// A rule with one of these priorities comes after podlane's rules for forwarded packets, and before
 /// the main table's own.
-pub const OWN_PRIORITIES: Range<u32> = SourceRule::TO_VPC..32_766;
+pub const OWN_PRIORITIES: Range<u32> = 32_696..32_766;
 
 /// A rule in the kernel.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,17 +51,13 @@ impl Rule {
         IpNet::new(address.filter(|_| !is_inverted)?, self.0.header.src_len).ok()
     }
 
-    pub fn is_podlanes(&self) -> bool {
-        OwnRule::ALL.iter().any(|own| own.is(self)) || SourceRule::of(self).is_some()
-    }
-
     /// podlane's rules have it, because systemd-networkd leaves those alone.
     pub(super) fn has_kernel_protocol(&self) -> bool {
         self.0.attributes.contains(&RuleAttribute::Protocol(RouteProtocol::Kernel))
     }
 }
 
-/// The rules that podlane adds, apart from the [`SourceRule`]s.
+/// The rules that podlane adds, apart from those that choose an ENI.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OwnRule {
     /// Refuses what the programs have marked as being for an address that no pod has.

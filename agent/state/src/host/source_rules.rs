@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use netlink_packet_route::rule::RuleAttribute;
 use podlane_abi::IpFamily;
 
-use super::Rule;
+use super::rules::{OWN_PRIORITIES, OwnRule, Rule};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SourceRule {
@@ -22,9 +22,9 @@ pub enum SourceRule {
 }
 
 impl SourceRule {
-    pub const TO_VPC: u32 = 32_696;
-    pub const MAIN_WITHOUT_DEFAULT: u32 = 32_697;
-    pub const FROM_POD: u32 = 32_698;
+    pub const TO_VPC: u32 = OWN_PRIORITIES.start;
+    pub const MAIN_WITHOUT_DEFAULT: u32 = Self::TO_VPC + 1;
+    pub const FROM_POD: u32 = Self::TO_VPC + 2;
 
     /// What a rule in the kernel is, if it is one of these.
     pub fn of(rule: &Rule) -> Option<Self> {
@@ -52,5 +52,11 @@ impl SourceRule {
             Self::MainWithoutDefault(family) => family,
             Self::FromPod { pod, .. } => IpFamily::of(pod),
         }
+    }
+}
+
+impl Rule {
+    pub fn is_podlanes(&self) -> bool {
+        OwnRule::ALL.iter().any(|own| own.is(self)) || SourceRule::of(self).is_some()
     }
 }

@@ -1,0 +1,35 @@
+//! Finds the chains that are worth reading.
+
+use super::{
+    known,
+    ruleset::{Chain, Effect, Rule},
+};
+
+/// Collects a table's `hooked` chains, and those that they lead to, up to the known ones.
+pub fn reachable<E>(
+    mut chains: Vec<Chain>,
+    mut rules_of: impl FnMut(&Chain) -> Result<Vec<Rule>, E>,
+) -> Result<Vec<Chain>, E> {
+    let mut next = 0;
+    while let Some(chain) = chains.get(next) {
+        let (rules, table) = (rules_of(chain)?, chain.table.clone());
+        for rule in &rules {
+            if let Effect::Jump(name) | Effect::Goto(name) = &rule.effect
+                && !known::is_chain(&table.name, name)
+                && !chains.iter().any(|chain| chain.is_named(&table, name))
+            {
+                let (table, name) = (table.clone(), name.clone());
+                chains.push(Chain {
+                    table,
+                    name,
+                    is_hooked: false,
+                    drops_by_default: false,
+                    rules: vec![],
+                });
+            }
+        }
+        chains[next].rules = rules;
+        next += 1;
+    }
+    Ok(chains)
+}
