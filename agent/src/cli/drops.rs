@@ -57,7 +57,7 @@ fn advice(reason: DropReason) -> Option<&'static str> {
         }
         DropReason::NO_FLOW => "A late packet of a connection that has ended. A few are normal.",
         DropReason::UNTRANSLATABLE => {
-            "Only TCP, UDP and ICMP echo can be translated. Put the destination in snat.exclude."
+            "Netfilter has not given a pod's packet the node's address. Check that nothing flushes the nftables table podlane."
         }
         DropReason::FRAGMENT_ORDER => {
             "Fragments of a NAT connection came before their first, and could not be held. Send smaller datagrams."

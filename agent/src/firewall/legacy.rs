@@ -51,8 +51,7 @@ fn parse(table: &Table, blob: &Blob) -> Option<Vec<Chain>> {
         let start = starts.iter().find(|&(_, &name)| name == chain.name).map(|(&start, _)| start);
         let from = entries.partition_point(|entry| Some(entry.offset) < start);
         let own = entries[from..].iter().take_while(|entry| !is_end(entry));
-        let read =
-            |entry| known::screen(&chain.name, rule(blob.family, entry, &starts), entry.bytes);
+        let read = |entry| known::screen(chain, rule(blob.family, entry, &starts), entry.bytes);
         Ok::<_, Infallible>(own.filter_map(read).collect())
     });
     Some(chains)

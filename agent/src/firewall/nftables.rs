@@ -31,7 +31,7 @@ pub fn read(families: &[IpFamily]) -> Result<Vec<Chain>> {
         }
     }
     reachable(hooked, |chain| {
-        let read = |rule: &[_], bytes: &[u8]| known::screen(&chain.name, summarize(rule), bytes);
+        let read = |rule: &[_], bytes: &[u8]| known::screen(chain, summarize(rule), bytes);
         nftables::read_chain(chain.table.family, &chain.table.name, &chain.name, read)
     })
 }

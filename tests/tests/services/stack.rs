@@ -3,8 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 
 use podlane_tests::{
-    Connection, Context, Echo, Family, PEER, Protocol, Result, ensure, eventually, forwarded, ipv4,
-    transfer,
+    Connection, Context, Echo, Family, KubeProxy, PEER, Protocol, Result, ensure, eventually,
+    forwarded, ipv4, transfer,
 };
 use serde_json::json;
 
@@ -47,6 +47,34 @@ pub fn an_annotation_sends_a_pod_through_the_stack(testbed: &Testbed) -> Result<
     });
     testbed.cluster.run("annotate pod client podlane.io/fast-path-")?;
     outcome.and_then(|()| pods_snat_and_cluster_ips_skip_netfilter(testbed))
+}
+
+pub fn a_rule_inside_kube_proxys_own_chain_binds_pods(testbed: &Testbed) -> Result<()> {
+    let (insert, delete) = if testbed.kube_proxy == KubeProxy::Nftables {
+        let chain = "ip kube-proxy filter-forward";
+        let handle = format!("$(nft -a list chain {chain} | sed -n 's/.*{PEER}.*# handle //p')");
+        (
+            format!("nft insert rule {chain} ip daddr {PEER} drop"),
+            format!("nft delete rule {chain} handle {handle}"),
+        )
+    } else {
+        ["-I", "-D"].map(|verb| format!("iptables -w {verb} KUBE-FORWARD -d {PEER} -j DROP")).into()
+    };
+    // kube-proxy would delete the rule at its next pass.
+    let kube_proxy = testbed.lab.service("node1", "kube-proxy")?;
+    kube_proxy.signal("STOP")?;
+    let outcome = testbed.lab.sh("node1", &insert).and_then(|_| {
+        eventually("the rule to bind", || {
+            let connection =
+                Connection::open(testbed.netns("client"), Protocol::Udp, (PEER, PORT))?;
+            connection.socket.set_read_timeout(Some(std::time::Duration::from_secs(1)))?;
+            ensure!(connection.round_trip().is_err(), "it does not");
+            Ok(())
+        })
+    });
+    let outcome = outcome.and(testbed.lab.sh("node1", &delete));
+    kube_proxy.signal("CONT")?;
+    outcome.and_then(|_| pods_snat_and_cluster_ips_skip_netfilter(testbed))
 }
 
 /// This is the case of Kubernetes' conformance test of host ports. kubelet's own firewall rule drops

@@ -15,6 +15,8 @@ use super::report::{Report, Samples};
 
 pub const CPU: &str = "µs of CPU";
 pub const ROUNDS: usize = 21;
+/// The target for what crosses the stack, against the baseline with the same mode of kube-proxy.
+const ON_THE_STACK: Target = Gain(0.97);
 
 pub type Contenders = Vec<(&'static str, Path)>;
 
@@ -65,14 +67,14 @@ pub fn cpu(arena: &Arena, report: &mut Report) -> Result<()> {
     let snat = paths(&corners, |_| Some((peer.clone(), vec![PEER])));
     let ebpf = through_services(&[&arena.ebpf, &arena.iptables, &arena.nftables]);
     let hybrid = through_services(&corners);
-    let proxied = through_services(&[&arena.proxied, &arena.iptables, &arena.nftables]);
+    let proxied = through_services(&[&arena.proxied, &arena.iptables]);
     let ways: [(_, _, &[Target], &[Target]); 6] = [
         ("same node", &near, &[AboveVeth(5.0)], &[AboveVeth(10.0)]),
         ("across nodes", &far, &[Gain(1.6)], &[Gain(1.4)]),
         ("SNAT", &snat, &[Gain(1.4)], &[Gain(1.4)]),
         ("ClusterIP", &hybrid, &[Gain(1.5)], &[Gain(1.45)]),
         ("ClusterIP in eBPF", &ebpf, &[Gain(1.4)], &[Gain(1.4)]),
-        ("ClusterIP left to kube-proxy", &proxied, &[AboveBaseline(10.0)], &[AboveBaseline(10.0)]),
+        ("ClusterIP left to kube-proxy", &proxied, &[ON_THE_STACK], &[ON_THE_STACK]),
     ];
     for (way, contenders, targets, _) in ways {
         report.add(
@@ -101,7 +103,7 @@ pub fn cpu(arena: &Arena, report: &mut Report) -> Result<()> {
 
 /// Every contender gets the same rule, which matches none of the packets.
 pub fn with_a_foreign_rule(arena: &Arena, report: &mut Report) -> Result<()> {
-    let corners = [&arena.podlane, &arena.iptables, &arena.nftables];
+    let corners = [&arena.podlane, &arena.iptables];
     let change = |verb: &str, fast_path: bool| {
         for corner in corners {
             arena.lab.sh(
@@ -120,9 +122,9 @@ pub fn with_a_foreign_rule(arena: &Arena, report: &mut Report) -> Result<()> {
     let near =
         paths(&corners, |corner| Some((corner.server.netns.clone(), vec![corner.server.ip])));
     let trips = interleaved(ROUNDS, &near, Path::round_trip)?;
-    report.add("Round trip, same node, with a foreign rule", CPU, trips, &[]);
+    report.add("Round trip, same node, with a foreign rule", CPU, trips, &[ON_THE_STACK]);
     let connections = interleaved(ROUNDS, &near, Path::connection)?;
-    report.add("Connection, same node, with a foreign rule", CPU, connections, &[]);
+    report.add("Connection, same node, with a foreign rule", CPU, connections, &[ON_THE_STACK]);
     change("--delete", true)
 }
 
