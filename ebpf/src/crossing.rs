@@ -1,8 +1,8 @@
 //! What the flow table tells of a packet that comes out of the stack, and has no entry for that side.
 //!
-//! The packet's mark could say the same, but anybody's rule can set or clear a bit of that.
+//! The packet's mark alone could not say that, since anybody's rule can set a bit of it.
 
-use podlane_abi::{FlowKey, Hook, Path, Route, Side, State};
+use podlane_abi::{FlowKey, Hook, NODE_ROUTE_BIT, Path, Route, Side, State, TRANSLATED_MARK};
 
 use crate::{
     family::{Family, global},
@@ -15,13 +15,17 @@ use crate::{
 global! {
     /// Whether a program has routed, translated and judged the packet already, and has then left it to
     /// the stack, as it does with fragments. If so, `packet.route` lets it leave as it is.
-    pub fn has_been_routed<A>(packet: &mut Packet<A>) -> bool, else false, {
+    pub fn has_been_routed<A>([skb], packet: &mut Packet<A>) -> bool, else false, {
+        // Such a packet has that mark, unless it has come with somebody else's. One that has none is of
+        // a connection to a Service, which kube-proxy has led to the same addresses and ports.
+        let has_mark = skb.mark() & !NODE_ROUTE_BIT != 0;
+        skb.replace_mark(TRANSLATED_MARK, 0);
         let exit = match packet.hook {
             Hook::TO_POD => Side::POD,
             Hook::TO_ENI | Hook::TO_LINK => Side::WIRE,
             _ => return false,
         };
-        if !is_of_known_connection(packet, exit) {
+        if !has_mark || !is_of_known_connection(packet, exit) {
             return false;
         }
         let route = &mut packet.route;

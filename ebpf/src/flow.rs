@@ -1,6 +1,6 @@
 //! Follows a known connection, and checks it again after the node has changed.
 
-use podlane_abi::{Backend, Config, DropReason, Path, Route, Side, State, TRANSLATED_MARK};
+use podlane_abi::{Backend, Config, DropReason, Path, Route, Side, State};
 
 use crate::{
     admit, crossing,
@@ -77,7 +77,6 @@ global! {
     /// Checks the packet's entry, if it has one, against the node as it is now.
     fn revalidate<A>([skb], packet: &mut Packet<A>, config: &Config<A>) -> Decision, else Decision::IsRefused, {
         if packet.is_from_stack() {
-            skb.replace_mark(TRANSLATED_MARK, 0);
             origin::recall(skb, packet);
         }
         let mut known = match packet.ct_class {
@@ -91,7 +90,7 @@ global! {
         }
         if !known.is_some_and(|flow| keeps_its_route(flow, packet)) {
             if packet.origin.link != 0 {
-                if known.is_none() && crossing::has_been_routed(packet) {
+                if known.is_none() && crossing::has_been_routed(skb, packet) {
                     return Decision::Continues;
                 }
                 packet.wants_masquerade = crossing::awaits_masquerade(packet);

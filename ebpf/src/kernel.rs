@@ -205,10 +205,14 @@ impl Skb {
         self.fields().gso_size
     }
 
+    pub fn mark(&self) -> u32 {
+        self.fields().mark
+    }
+
     /// Changes the mark if it is exactly `old`, and so leaves other people's bits alone.
     #[inline(always)]
     pub fn replace_mark(&mut self, old: u32, new: u32) {
-        if self.fields().mark == old {
+        if self.mark() == old {
             self.set_mark(new);
         }
     }

@@ -52,7 +52,8 @@ const OVER_THE_LINK: [Expectation; 4] = [
 
 fn routes_lead_over_the_link(pair: &Pair) -> Result<()> {
     pair.expect(&OVER_THE_LINK)?;
-    explain::check(pair, &with_unchanged(&OVER_THE_LINK))?;
+    // The kernel serves a new address before the agent has heard of it.
+    wait_for("explain", NOTICE, || explain::check(pair, &with_unchanged(&OVER_THE_LINK)))?;
     for site in pair.sites() {
         transfer(site.netns("client"), (site.ip("guest"), PORT), 1 << 20)?;
         transfer(site.netns("guest"), (site.ip("node"), 8080), 1 << 20)?;

@@ -35,13 +35,13 @@ fn a_client_is_masqueraded_after_the_stack_although_a_rule_has_reset_the_mark() 
 }
 
 #[test]
-fn a_fast_connections_fragments_leave_the_stack_as_they_are_whatever_their_mark() {
+fn a_fast_connections_fragments_leave_the_stack_as_they_are_also_with_a_foreign_mark() {
     let mut node = Node::new();
     let datagram = udp((A, 2000), (INTERNET, 53)).sized(2500);
     let entered = node.send(FROM_A, &datagram.fragment(0, 1000));
     assert_eq!(entered.skb.mark, TRANSLATED_MARK);
     let left = datagram.from(entered.borrowed()).fragment(0, 1000).hop();
-    for (mark, after) in [(TRANSLATED_MARK, 0), (0, 0), (0x1_bd20, 0x1_bd20)] {
+    for (mark, after) in [(TRANSLATED_MARK, 0), (0x1_bd20, 0x1_bd20)] {
         let outcome = node.run(TO_ENI, &left.frame(), Skb { mark, ..entered.skb });
         outcome.is(Passed, &left);
         assert_eq!((outcome.skb.mark, node.flows().len()), (after, 2));
@@ -54,4 +54,15 @@ fn another_pods_packet_that_netfilter_has_given_the_same_port_gets_its_own() {
     let fast = node.masquerades(FROM_A, &udp((A, 2000), (INTERNET, 53)));
     let skb = Skb { mark: TRANSLATED_MARK, came_by: FROM_B.1, ..Skb::default() };
     assert_ne!(node.run(TO_ENI, &fast.frame(), skb).borrowed(), fast.src);
+}
+
+#[test]
+fn a_datagram_that_kube_proxy_has_led_to_a_fast_flows_server_is_not_taken_for_that_flows() {
+    let mut node = Node::new();
+    let direct = udp((A, 2000), (REMOTE, 53));
+    node.carries(FROM_A, &direct, Out);
+    let entered = node.send(FROM_A, &direct.to((SERVICE, 53)));
+    let [source, _] = ends(&node.forward(TO_ENI, &direct, &entered).frame);
+    assert_ne!(source, direct.src);
+    node.send(FROM_ENI, &direct.from(source).reply()).is(Passed, &direct.reply());
 }

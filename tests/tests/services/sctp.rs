@@ -13,7 +13,7 @@ fn service(name: &str, number: u8, backend: &'static str) -> Service {
 }
 
 pub fn every_frontend_leads_to_its_backend(testbed: &Testbed) -> Result<()> {
-    let (far, near) = (service("sctp-far", 74, "far"), service("sctp-near", 75, "near").local());
+    let (far, near) = (service("sctp-far", 74, "far"), service("sctp-near", 78, "near").local());
     testbed.apply(&[far.clone(), near.clone()])?;
     let family = Family::of(testbed.ip("node1"));
     let open = |host| RawEnd::open(testbed.netns(host), family, libc::IPPROTO_SCTP);

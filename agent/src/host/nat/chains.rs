@@ -9,8 +9,8 @@ use podlane_state::{nat::NatRules, pod::egress_range};
 
 use super::expressions::{
     LinkName, Part, Rule, accept, add_mark, comes_from, connection_mark_has, destination_in,
-    destination_port_is, dnat, go_to, goes_to, has_had_dnat, is_for_node, is_reply, loopback,
-    mark_is, protocol_is, rule, snat, source_in, source_port_above,
+    destination_port_is, dnat, go_to, goes_to, has_had_dnat, is_answered_at, is_for_node, is_reply,
+    loopback, mark_has, mark_is, protocol_is, rule, snat, source_in, source_port_above,
 };
 use crate::host::nftables::{BaseChain, NewChain};
 
@@ -20,6 +20,7 @@ const NODE_ROUTE: &str = "node-route";
 const POD_SOURCE: &str = "pod-source";
 const NODE_SOURCE: &str = "node-source";
 
+const KUBE_PROXY_MASQUERADE_BIT: u32 = 0x4000;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 /// `node` is the address that the family's translated connections take.
@@ -120,7 +121,10 @@ impl Table<'_> {
     fn pod_route(&self) -> Vec<Rule> {
         let replies =
             [rule([is_reply(), has_had_dnat(), go_to(NODE_ROUTE)]), rule([is_reply(), accept()])];
-        replies.into_iter().chain(self.for_snat_ranges(NODE_ROUTE)).collect()
+        // kube-proxy's masquerade takes the address of whichever link the first packet is routed to.
+        let masqueraded = [mark_has(KUBE_PROXY_MASQUERADE_BIT), is_answered_at(self.node)];
+        let masqueraded = masqueraded.map(|condition| rule([condition, go_to(NODE_ROUTE)]));
+        replies.into_iter().chain(masqueraded).chain(self.for_snat_ranges(NODE_ROUTE)).collect()
     }
 
     /// A pod that reaches itself by its host port would not answer through the node.

@@ -17,6 +17,10 @@ use netlink_packet_netfilter::nftables::{
 use podlane_abi::IpFamily;
 use rtnetlink::packet_core::DefaultNla;
 
+/// Conntrack's numbers for a connection's directions.
+const ORIGINAL: u8 = 0;
+const REPLY: u8 = 1;
+
 /// A test or an action.
 pub type Part = Vec<Expression>;
 pub type Rule = Vec<Expression>;
@@ -128,6 +132,11 @@ pub fn mark_is(mark: u32) -> Part {
     vec![meta(MetaKey::Mark), compare(Operator::Equal, &mark.to_ne_bytes())]
 }
 
+/// `meta mark & BIT != 0`
+pub fn mark_has(bit: u32) -> Part {
+    has_bit(meta(MetaKey::Mark), bit)
+}
+
 /// `fib daddr type local`
 pub fn is_for_node() -> Part {
     const DREG: u16 = 1;
@@ -142,7 +151,7 @@ pub fn is_for_node() -> Part {
 
 /// `ct direction reply`
 pub fn is_reply() -> Part {
-    vec![conntrack(libc::NFT_CT_DIRECTION), compare(Operator::Equal, &[1])]
+    vec![conntrack(libc::NFT_CT_DIRECTION), compare(Operator::Equal, &[REPLY])]
 }
 
 /// `ct status dnat`
@@ -153,18 +162,30 @@ pub fn has_had_dnat() -> Part {
 
 /// `ct original ip daddr ADDRESS`
 pub fn was_for_address(address: IpAddr) -> Part {
+    destination_is(ORIGINAL, address)
+}
+
+/// `ct reply ip daddr ADDRESS`
+pub fn is_answered_at(address: IpAddr) -> Part {
+    destination_is(REPLY, address)
+}
+
+fn destination_is(direction: u8, address: IpAddr) -> Part {
     let key = IpFamily::of(address).pick(libc::NFT_CT_DST_IP, libc::NFT_CT_DST_IP6);
-    vec![original(key), compare(Operator::Equal, &octets(address))]
+    vec![of_direction(direction, key), compare(Operator::Equal, &octets(address))]
 }
 
 /// `ct original proto-dst PORT`
 pub fn was_for_port(port: u16) -> Part {
-    vec![original(libc::NFT_CT_PROTO_DST), compare(Operator::Equal, &port.to_be_bytes())]
+    vec![
+        of_direction(ORIGINAL, libc::NFT_CT_PROTO_DST),
+        compare(Operator::Equal, &port.to_be_bytes()),
+    ]
 }
 
-fn original(key: i32) -> Expression {
+fn of_direction(direction: u8, key: i32) -> Expression {
     const DIRECTION: u16 = 3;
-    with_byte(conntrack(key), DIRECTION, 0)
+    with_byte(conntrack(key), DIRECTION, direction)
 }
 
 /// `ct mark & BIT != 0`
