@@ -40,9 +40,12 @@ fn choose_route<A: Family>(
         return Err(packet.refusal);
     }
     let target = maps::local(packet.route.tuple.dst);
-    // Only the node itself may open a connection to an egress address.
+    // Only the node itself may open a connection to an egress address. One that was refused on its way
+    // into the stack comes out again if a rule has changed its mark.
+    let is_from_elsewhere =
+        !packet.is_from_stack() || (packet.origin.link != 0 && packet.ct_class == CtClass::New);
     if (target.is_some_and(|local| local.is_unused()) && packet.hook != Hook::TO_LINK)
-        || (packet.route.tuple.dst.is_egress() && is_for_pod(target) && !packet.is_from_stack())
+        || (packet.route.tuple.dst.is_egress() && is_for_pod(target) && is_from_elsewhere)
     {
         (packet.is_unreachable, packet.route.flags) = (true, 0);
         return Ok(());

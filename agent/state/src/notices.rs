@@ -97,9 +97,7 @@ mod tests {
         let others = [NodeOutOfAddresses, PodReturned, PolicyRefused];
         let events: Vec<_> = Reason::of_refusals().chain(others).map(|it| it.to_string()).collect();
         for line in include_str!("../../../tests/released/reasons.txt").lines() {
-            // That one said that SCTP does not work.
-            let names = line.split_once(": ").unwrap().1.split(", ");
-            for name in names.filter(|&name| name != "UnsupportedProtocol") {
+            for name in line.split_once(": ").unwrap().1.split(", ") {
                 let problem = serde_json::from_value::<Problem>(name.into());
                 assert!(problem.is_ok() || events.iter().any(|it| it == name), "{name} has gone");
             }

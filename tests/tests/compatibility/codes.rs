@@ -47,7 +47,7 @@ fn add_hooks(facts: &mut Facts, lab: &TestLab, pins: &Pins, pod: &Pod) -> Result
         ("to-pod", &node, (pod.ip, 80)),
         ("from-eni", &peer, (pod.ip, 80)),
         ("to-eni", &node, (INTERNET, 81)),
-        ("loopback", &node, (lab.ip("node1")?, 8080)),
+        ("loopback", &node, (ipv4(127, 0, 0, 1), 8080)),
     ] {
         Connection::once(client, Protocol::Udp, target)?;
         let events: Vec<_> =

@@ -64,6 +64,9 @@ fn it_leaves_from_the_nodes_address_and_nothing_comes_in() -> Result<()> {
         let attempt = Connection::open(&other.netns, Protocol::Udp, (private, PORT))?;
         attempt.socket.set_read_timeout(Some(Duration::from_secs(1)))?;
         assert!(attempt.round_trip().is_err(), "another pod reaches {private}");
+        let rule = "chain in { type filter hook prerouting priority 0; meta mark set 0x1bd20; }";
+        lab.sh("node1", &format!("nft 'table inet vpn {{ {rule}; }}'"))?;
+        assert!(attempt.round_trip().is_err(), "a mark takes another pod to {private}");
         Ok(())
     })
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use ipnet::IpNet;
 use netlink_packet_netfilter::nftables::InetHookNumber;
-use podlane_abi::{IpFamily, NODE_ROUTE_BIT, TRANSLATED_MARK, protocol};
+use podlane_abi::{IpFamily, NODE_ROUTE_BIT, TRANSLATED_MARK, UNREACHABLE_MARK, protocol};
 use podlane_state::{nat::NatRules, pod::egress_range};
 
 use super::expressions::{
@@ -103,7 +103,9 @@ impl Table<'_> {
     /// Leads the packets of the pods that may need SNAT to a chain.
     fn for_pods(&self, chain: &str) -> Vec<Rule> {
         let exempt = self.rules.node.namesakes.iter().chain(&self.rules.pods.strict_veths);
-        let mut rules = vec![rule([mark_is(TRANSLATED_MARK), accept()])];
+        let mut rules = Vec::from(
+            [TRANSLATED_MARK, UNREACHABLE_MARK].map(|mark| rule([mark_is(mark), accept()])),
+        );
         rules.extend(exempt.map(|name| rule([comes_from(LinkName::Whole(name)), accept()])));
         rules.extend(self.veths().map(|veth| rule([comes_from(veth), go_to(chain)])));
         rules

@@ -27,7 +27,8 @@ impl Cluster {
             .args(["ecparam", "-name", "prime256v1", "-genkey", "-noout"])
             .run()?;
         fs::write(self.file("accounts.key"), key)?;
-        self.start_component("etcd", "--data-dir=@etcd --unsafe-no-fsync --log-level=warn")?;
+        // kubeadm sets this interval too. Without it, the API server sends no bookmark for an idle kind.
+        self.start_component("etcd", "--data-dir=@etcd --unsafe-no-fsync --log-level=warn --experimental-watch-progress-notify-interval=5s")?;
         self.start_api_server()?;
         let common = "--kubeconfig=@admin.conf --leader-elect=false --secure-port=0 --kube-api-qps=200 --kube-api-burst=400";
         self.start_component("kube-scheduler", common)?;
