@@ -54,16 +54,17 @@ impl Case {
             "PATCH" => "strategic-merge-patch+json",
             _ => "json",
         };
-        let answer = (lab.command("node1", "curl")?.args(["--silent", "--show-error"]))
-            .args(["--request", self.method, "--oauth2-bearer", token.trim()])
-            .args(["--header", &format!("Content-Type: application/{content}")])
-            .args(["--data", "@-", "--cacert"])
-            .arg(lab.folder().join("cluster/apiserver.crt"))
-            .arg(format!(
-                "https://{API_SERVER}{}?dryRun=All",
-                Path::new("/api/v1").join(&self.path).display()
-            ))
-            .feed(&self.body.to_string())?;
+        let answer =
+            (lab.command("node1", "curl")?.args(["--silent", "--show-error", "--http1.1"]))
+                .args(["--request", self.method, "--oauth2-bearer", token.trim()])
+                .args(["--header", &format!("Content-Type: application/{content}")])
+                .args(["--data", "@-", "--cacert"])
+                .arg(lab.folder().join("cluster/apiserver.crt"))
+                .arg(format!(
+                    "https://{API_SERVER}{}?dryRun=All",
+                    Path::new("/api/v1").join(&self.path).display()
+                ))
+                .feed(&self.body.to_string())?;
         let answer: Value = serde_json::from_str(&answer)?;
         let message = answer["message"].as_str().unwrap_or_default();
         let is_as_expected = match self.verdict {

@@ -88,6 +88,7 @@ pub fn an_agent_may_change_only_its_own_node(testbed: &Testbed) -> Result<()> {
             "--silent",
             "--show-error",
             "--fail-with-body",
+            "--http1.1",
         ]))
         .args(["--request", method, "--oauth2-bearer", token.trim(), "--data", &body.to_string()])
         .args(["--header", "Content-Type: application/merge-patch+json", "--cacert"])
