@@ -1,8 +1,8 @@
 //! Chooses the way of a packet that belongs to no known connection.
 
 use podlane_abi::{
-    Config, DropReason, FlowKey, Holder, Hook, Local, NO_ENI, Path, Route, Side, Tuple,
-    maps::scalar, protocol,
+    Config, DropReason, FlowKey, Holder, Hook, NO_ENI, Path, Route, Side, Tuple, maps::scalar,
+    protocol,
 };
 
 use crate::{
@@ -39,14 +39,8 @@ fn choose_route<A: Family>(
     {
         return Err(packet.refusal);
     }
-    let target = maps::local(packet.route.tuple.dst);
-    // Only the node itself may open a connection to an egress address. One that was refused on its way
-    // into the stack comes out again if a rule has changed its mark.
-    let is_from_elsewhere =
-        !packet.is_from_stack() || (packet.origin.link != 0 && packet.ct_class == CtClass::New);
-    if (target.is_some_and(|local| local.is_unused()) && packet.hook != Hook::TO_LINK)
-        || (packet.route.tuple.dst.is_egress() && is_for_pod(target) && is_from_elsewhere)
-    {
+    let is_unused = maps::local(packet.route.tuple.dst).is_some_and(|local| local.is_unused());
+    if (is_unused && packet.hook != Hook::TO_LINK) || is_barred_from_egress_address(packet) {
         (packet.is_unreachable, packet.route.flags) = (true, 0);
         return Ok(());
     }
@@ -80,9 +74,13 @@ fn choose_route<A: Family>(
     choose_source(packet, config, is_from_pod)
 }
 
+/// Only the node itself may open a connection to an egress address. One that was refused on its way into
+/// the stack comes out again if a rule has changed its mark.
 #[inline(always)]
-fn is_for_pod(target: Option<Local>) -> bool {
-    target.is_some_and(|local| local.is_pod())
+fn is_barred_from_egress_address<A: Family>(packet: &Packet<A>) -> bool {
+    packet.route.tuple.dst.is_egress()
+        && maps::is_pod(packet.route.tuple.dst)
+        && (!packet.is_from_stack() || (packet.origin.link != 0 && packet.ct_class == CtClass::New))
 }
 
 #[inline(always)]
