@@ -33,7 +33,8 @@ pub struct CheckedCluster {
     _server: Server,
 }
 
-/// What `podlane pods` says of a pod, apart from its age.
+/// What `podlane pods` says of a pod, apart from its age and `shaped`. A ledger that is rebuilt, as in a
+/// rollback, takes every pod that crosses the stack for a shaped one.
 #[derive(Debug, PartialEq, Deserialize)]
 pub struct LedgerEntry {
     pod: String,
@@ -43,7 +44,6 @@ pub struct LedgerEntry {
     container_id: String,
     ifname: String,
     host_ports: Vec<HostPort>,
-    shaped: bool,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
