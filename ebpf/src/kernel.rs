@@ -17,7 +17,7 @@ use network_types::{
     tcp::TcpHdr,
     udp::UdpHdr,
 };
-use podlane_abi::{Address, DropReason, REDIRECTED, Tuple, protocol};
+use podlane_abi::{Address, DropReason, REDIRECTED, TRANSLATED_MARK, Tuple, protocol};
 
 use crate::checksum::Checksum;
 
@@ -55,6 +55,8 @@ impl Verdict {
     #[inline(always)]
     pub fn out_of<A: Address>(skb: &mut Skb, ifindex: u32, neighbour: A) -> Self {
         skb.set_control_word(REDIRECTED);
+        // In the middle of a rollback, that link's program may be one that goes by the mark.
+        skb.replace_mark(0, TRANSLATED_MARK);
         let mut hop = [socket_family::<A>().into(), 0, 0, 0, 0];
         hop[1..].iter_mut().zip(neighbour.words()).for_each(|(slot, word)| *slot = word);
         const { assert!(size_of::<bpf_redir_neigh>() == 20) };
@@ -164,6 +166,7 @@ impl Skb {
         let is_redirected = self.fields().cb[1] == REDIRECTED;
         if is_redirected {
             self.set_control_word(0);
+            self.replace_mark(TRANSLATED_MARK, 0);
         }
         is_redirected
     }

@@ -172,6 +172,7 @@ fn may_be_known_to_stack<A: Family>(packet: &Packet<A>, config: &Config<A>) -> b
             && (config.services_known == 0
                 || maps::is_proxied(packet.key.tuple.dst)
                 || (packet.route.exit == Side::WIRE
+                    && !has_entry
                     && has_run_out(scalar::PROXIED_LEASE, packet.now))))
 }
 

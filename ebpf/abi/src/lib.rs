@@ -32,8 +32,8 @@ pub const LAYOUT_VERSION: u32 = 1;
 /// the whole mark and not a bit of it, since the rule also sees marks such as WireGuard's 0xca6c.
 pub const UNREACHABLE_MARK: u32 = 0x0800;
 
-/// The mark of a fast connection's packet that a program has translated and then left to the stack, so
-/// that podlane's netfilter rules leave it alone. It is a whole mark too, and the programs do not trust it.
+/// The mark of a fast connection's packet that a program has translated. If it crosses the stack,
+/// podlane's netfilter rules leave it alone. It is a whole mark too, and the programs do not trust it.
 pub const TRANSLATED_MARK: u32 = 0x1000;
 
 /// The bit of the mark by which podlane's netfilter rules have a pod's packet routed as the node's own.

@@ -125,6 +125,16 @@ fn once_the_lease_has_run_out_new_connections_take_the_stack_and_open_ones_go_on
 }
 
 #[test]
+fn a_udp_flow_keeps_its_port_while_the_lease_of_the_services_addresses_has_run_out() {
+    let mut node = Node::new();
+    let datagram = udp((A, 1234), (INTERNET, 53));
+    let left = node.masquerades(FROM_A, &datagram);
+    node.store("SCALARS", scalar::PROXIED_LEASE, 1_u32);
+    node.configure(|_| ());
+    assert_eq!(node.masquerades(FROM_A, &datagram), left);
+}
+
+#[test]
 fn a_pod_sends_only_from_its_own_address() {
     let mut node = Node::new();
     node.carries(FROM_B, &udp((B, 1234), (REMOTE, 53)), Out);

@@ -49,9 +49,9 @@ struct Group {
 pub struct Connections(Vec<Group>);
 
 impl Connections {
-    pub fn open(routes: &[Route]) -> Result<Self> {
+    pub fn open<'a>(routes: impl IntoIterator<Item = &'a Route>) -> Result<Self> {
         let cases = routes
-            .iter()
+            .into_iter()
             .flat_map(|route| route.protocols.iter().map(move |&protocol| (route, protocol)));
         let groups = cases.map(|(route, protocol)| {
             let label = format!("{protocol:?} {} ({})", route.name, route.target.0);

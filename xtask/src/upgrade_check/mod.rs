@@ -42,7 +42,7 @@ pub fn run(args: &Args) -> Result<()> {
     let outcomes = in_parallel(CLUSTERS, |(name, kube_proxy)| {
         eprintln!("{name}: starting a cluster under {}", released.tag);
         let cluster = CheckedCluster::up(name, kube_proxy, [&released, &current]).context(name)?;
-        check(name, &cluster, &released, &current)
+        check((name, kube_proxy), &cluster, &released, &current)
             .inspect_err(|error| eprintln!("{name}: FAILED: {error:#}\n{}", cluster.agent_logs()))
             .context(name)
     });
@@ -53,7 +53,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// Each version opens connections and adds pods, which every later version has to take over.
 fn check(
-    name: &str,
+    (name, kube_proxy): (&str, KubeProxy),
     cluster: &CheckedCluster,
     released: &Version,
     current: &Version,
@@ -66,7 +66,12 @@ fn check(
     let steps = [("upgrade", current), ("rollback", released), ("second upgrade", current)];
     for (number, (step, version)) in (1..).zip(steps) {
         let mut take_step = || {
-            open.push(Connections::open(&routes)?);
+            // The release deletes the table podlane. Without kube-proxy that has the node's only `nat`
+            // chains, and conntrack translates nothing without one.
+            let loses_nat = version.tag == released.tag && kube_proxy == KubeProxy::None;
+            let kept =
+                routes.iter().filter(|it| !(loses_nat && it.name.starts_with("across the stack")));
+            open.push(Connections::open(kept)?);
             let before = cluster.ledgers()?;
             cluster.roll_out(version)?;
             let after = cluster.ledgers()?;
