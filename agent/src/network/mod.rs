@@ -75,7 +75,7 @@ impl Network {
             families: datapath::families(),
             node_addresses,
             owners_routing: Default::default(),
-            nat: NatTables::default(),
+            nat: NatTables::open(),
             obeys_firewall: None,
         })
     }
@@ -254,6 +254,7 @@ impl Network {
         }
         let exists = |index| snapshot.links.values().any(|link| link.index == index);
         outcomes.push(self.attacher.prune(exists));
+        outcomes.push(block_in_place(|| self.nat.take_over_snat()));
         Configured {
             ready,
             awaits_carrier,

@@ -23,8 +23,9 @@ const NODE_SOURCE: &str = "node-source";
 const KUBE_PROXY_MASQUERADE_BIT: u32 = 0x4000;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
-/// `node` is the address that the family's translated connections take.
-pub fn chains(rules: &NatRules, node: IpAddr) -> Vec<NewChain> {
+/// `node` is the address that the family's translated connections take. With `defers_snat`, pods'
+/// connections leave netfilter untranslated.
+pub fn chains(rules: &NatRules, node: IpAddr, defers_snat: bool) -> Vec<NewChain> {
     let table = Table { rules, node, family: IpFamily::of(node) };
     let chain = NewChain::regular;
     // Each comes just after the owner's chains of its kind.
@@ -35,7 +36,13 @@ pub fn chains(rules: &NatRules, node: IpAddr) -> Vec<NewChain> {
     };
     let (before, after) = (libc::NF_IP_PRI_NAT_DST, libc::NF_IP_PRI_NAT_SRC);
     let mut chains = vec![
-        base("postrouting", "nat", InetHookNumber::PostRouting, after, table.postrouting()),
+        base(
+            "postrouting",
+            "nat",
+            InetHookNumber::PostRouting,
+            after,
+            table.postrouting(defers_snat),
+        ),
         chain(POD_SOURCE, table.pod_source()),
         chain(NODE_SOURCE, table.node_source()),
         base("route", "filter", InetHookNumber::PreRouting, before, table.for_pods(POD_ROUTE)),
@@ -130,12 +137,15 @@ impl Table<'_> {
     }
 
     /// A pod that reaches itself by its host port would not answer through the node.
-    fn postrouting(&self) -> Vec<Rule> {
+    fn postrouting(&self, defers_snat: bool) -> Vec<Rule> {
         let pods = self.rules.pods.host_ports.values().map(|pod| pod.address);
         let pods: BTreeSet<_> = pods.filter(|&pod| self.family.has(pod)).map(IpNet::from).collect();
         let hairpins = pods
             .into_iter()
             .map(|pod| rule([source_in(pod), destination_in(pod), go_to(NODE_SOURCE)]));
+        if defers_snat {
+            return hairpins.collect();
+        }
         let egress = rule([source_in(egress_range(self.family)), go_to(NODE_SOURCE)]);
         hairpins.chain([egress]).chain(self.for_pods(POD_SOURCE)).collect()
     }

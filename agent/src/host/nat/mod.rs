@@ -22,8 +22,12 @@ use super::{conntrack, nftables};
 const TABLE: &str = "podlane";
 
 /// Keeps the tables as they are wanted. Its methods block.
-#[derive(Default)]
-pub struct NatTables(Option<Written>);
+pub struct NatTables {
+    written: Option<Written>,
+    /// The node has had no table before, so the attached programs may be ones that do SNAT on the stack
+    /// themselves. They keep a UDP flow's port when they move it there, and netfilter would not.
+    defers_snat: bool,
+}
 
 struct Written {
     rules: NatRules,
@@ -31,11 +35,26 @@ struct Written {
 }
 
 impl NatTables {
+    pub fn open() -> Self {
+        let has_table =
+            nftables::list_table(IpFamily::V4, TABLE).is_ok_and(|rules| !rules.is_empty());
+        Self { written: None, defers_snat: !has_table }
+    }
+
+    /// Says that every link has this release's programs.
+    pub fn take_over_snat(&mut self) -> Result<()> {
+        match self.written.take_if(|_| std::mem::take(&mut self.defers_snat)) {
+            Some(Written { rules, .. }) => self.write(rules),
+            None => Ok(()),
+        }
+    }
+
     /// The marker is there for as long as the tables wait for it.
     pub fn set(&mut self, rules: &NatRules, exemptions: &Exemptions) -> Result<()> {
         let Exemptions { accepting, marked, .. } = exemptions;
         accepting.difference(marked).copied().try_for_each(marker::add)?;
-        if !self.is_intact() || self.0.as_ref().is_none_or(|written| written.rules != *rules) {
+        if !self.is_intact() || self.written.as_ref().is_none_or(|written| written.rules != *rules)
+        {
             self.write(rules.clone())?;
         }
         marked.difference(accepting).copied().try_for_each(marker::remove)
@@ -43,7 +62,7 @@ impl NatTables {
 
     /// Most pods change nothing. Before the first [`Self::set`], none does.
     pub fn set_pods(&mut self, pods: &Pods) -> Result<()> {
-        let Some(Written { rules, .. }) = &self.0 else { return Ok(()) };
+        let Some(Written { rules, .. }) = &self.written else { return Ok(()) };
         let pods = PodNat::of(pods, &rules.node.veth_prefix);
         if pods == rules.pods {
             return Ok(());
@@ -53,20 +72,22 @@ impl NatTables {
 
     /// Whether nobody has changed the tables since they were written.
     pub fn is_intact(&mut self) -> bool {
-        self.0.as_mut().is_none_or(|written| written.table.is_intact())
+        self.written.as_mut().is_none_or(|written| written.table.is_intact())
     }
 
     fn write(&mut self, rules: NatRules) -> Result<()> {
         let table = KeptTable::write(TABLE, |family| {
             let node = rules.node.addresses.iter().find(|&&address| family.has(address));
-            node.map_or(Vec::new(), |&node| chains::chains(&rules, node))
+            node.map_or(Vec::new(), |&node| chains::chains(&rules, node, self.defers_snat))
         })?;
-        if let Some(old) = self.0.as_ref().filter(|old| rules.outdate_connections_of(&old.rules)) {
+        if let Some(old) =
+            self.written.as_ref().filter(|old| rules.outdate_connections_of(&old.rules))
+        {
             conntrack::delete(|it| {
                 rules.outdate(&old.rules, it.protocol, &it.original, &it.reply)
             })?;
         }
-        self.0 = Some(Written { rules, table });
+        self.written = Some(Written { rules, table });
         Ok(())
     }
 }
