@@ -1,6 +1,6 @@
 //! Follows a known connection, and checks it again after the node has changed.
 
-use podlane_abi::{Backend, Config, DropReason, Path, Route, Side, State};
+use podlane_abi::{Backend, Config, DropReason, Path, Route, Side, State, TRANSLATED_MARK};
 
 use crate::{
     admit, crossing,
@@ -103,6 +103,10 @@ global! {
             }
             known = known.and_then(|_| table::get(&packet.key));
             if let Some(flow) = known.take_if(|flow| !agrees(*flow, &packet.route)) {
+                // No rule asks for netfilter's SNAT, which would give the flow another port.
+                if config.fast_path != 0 && flow.path() == Path::SNAT && packet.route.exit == Side::STACK {
+                    skb.replace_mark(0, TRANSLATED_MARK);
+                }
                 retire(packet, flow);
             }
         }
