@@ -97,6 +97,7 @@ global! {
             }
             if let Some(flow) = known {
                 packet.current = Backend::new(flow.tuple().dst, flow.tuple().dst_port);
+                packet.is_on_fast_path = flow.exit() != Side::STACK;
             }
             if !route::choose(skb, packet, config) {
                 return Decision::IsRefused;

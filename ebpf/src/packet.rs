@@ -68,6 +68,8 @@ pub struct Packet<A> {
     pub is_recorded: bool,
     /// It replaces an entry with the same key, and takes over that one's place in the queue.
     pub is_reopened: bool,
+    /// Its connection has an entry, and has not crossed the stack so far.
+    pub is_on_fast_path: bool,
     /// Its destination is in the node's pool, and no pod has it.
     pub is_unreachable: bool,
     /// It has been given a backend in netfilter's place, which holds only if it takes the fast path.

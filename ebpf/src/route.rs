@@ -140,15 +140,20 @@ fn is_barred_from_fast_path<A: Family>(
     config: &Config<A>,
     [source, target]: [Holder; 2],
 ) -> bool {
+    // The agent itself moves open UDP flows to the stack when it adds a range.
+    let has_stack_range = || {
+        !(packet.is_on_fast_path && packet.key.protocol == protocol::UDP)
+            && (maps::is_stack_range(packet.route.tuple.src)
+                || maps::is_stack_range(packet.route.tuple.dst)
+                || (is_translated(packet) && maps::is_stack_range(packet.key.tuple.dst)))
+    };
     config.fast_path == 0
-        || (packet.current.address == A::ANY && has_run_out(scalar::FAST_PATH_LEASE, packet.now))
+        || (!packet.is_on_fast_path && has_run_out(scalar::FAST_PATH_LEASE, packet.now))
         || packet.confinement.hairpins
         || packet.hook == Hook::FROM_LINK
         || (packet.key.side == Side::POD && source != Holder::POD)
         || target == Holder::STACK_POD
-        || maps::is_stack_range(packet.route.tuple.src)
-        || maps::is_stack_range(packet.route.tuple.dst)
-        || (is_translated(packet) && maps::is_stack_range(packet.key.tuple.dst))
+        || has_stack_range()
 }
 
 /// Whether netfilter may have rewritten the connection, or be about to.

@@ -72,10 +72,10 @@ fn a_udp_flow_that_moves_to_the_stack_is_kept_from_netfilter_and_keeps_its_port(
     let mut node = Node::new();
     let datagram = udp((A, 2000), (INTERNET, 53));
     let left = node.masquerades(FROM_A, &datagram);
-    node.trie("STACK_RANGES", 32, INTERNET, 1_u8);
+    node.trie("PROXIED", 32, INTERNET, 1_u8);
     node.configure(|_| ());
     let entered = node.send(FROM_A, &datagram);
     let outcome = node.forward(TO_ENI, &datagram, &entered);
-    node.edit_trie("STACK_RANGES", (INTERNET, crate::FAMILY.pick(32, 128)), None::<u8>);
+    node.edit_trie("PROXIED", (INTERNET, crate::FAMILY.pick(32, 128)), None::<u8>);
     assert_eq!((entered.skb.mark, outcome.borrowed()), (TRANSLATED_MARK, left.src));
 }
