@@ -39,7 +39,8 @@ impl Idle {
 /// The connections on one route over one protocol.
 struct Group {
     label: String,
-    busy: Stream,
+    protocol: Protocol,
+    busy: Option<Stream>,
     /// This one is used after every rollout.
     idle: Idle,
     /// This one is not used again until the end, so only its first version has ever seen a packet.
@@ -58,7 +59,8 @@ impl Connections {
             let open = || {
                 anyhow::Ok(Group {
                     label: label.clone(),
-                    busy: Stream::with_pause(&route.client, protocol, route.target, PAUSE)?,
+                    protocol,
+                    busy: Some(Stream::with_pause(&route.client, protocol, route.target, PAUSE)?),
                     idle: Idle::open(route, protocol)?,
                     untouched: Idle::open(route, protocol)?,
                 })
@@ -75,16 +77,31 @@ impl Connections {
     /// Fails if a busy connection has broken, or if an idle one no longer works.
     pub fn check(&mut self) -> Result<()> {
         self.0.iter_mut().try_for_each(|Group { label, busy, idle, .. }| {
-            busy.check().with_context(|| format!("a busy connection broke, {label}"))?;
+            busy.iter_mut()
+                .try_for_each(Stream::check)
+                .with_context(|| format!("a busy connection broke, {label}"))?;
             idle.check().with_context(|| format!("an idle connection broke, {label}"))
         })
+    }
+
+    /// Ends the busy UDP flows, and fails if one has lost a datagram. The idle ones stay open.
+    pub fn end_busy_udp(&mut self) -> Result<()> {
+        for Group { label, protocol, busy, .. } in &mut self.0 {
+            let stream = busy.take_if(|_| *protocol == Protocol::Udp);
+            stream
+                .map(Stream::finish)
+                .transpose()
+                .with_context(|| format!("a busy connection broke, {label}"))?;
+        }
+        Ok(())
     }
 
     /// Checks the connections for the last time, and returns the busy ones' number of round trips.
     pub fn finish(self) -> Result<usize> {
         let finish = |Group { label, busy, untouched, .. }| {
             untouched.check().with_context(|| format!("an untouched connection broke, {label}"))?;
-            busy.finish().with_context(|| format!("a busy connection broke, {label}"))
+            busy.map_or(Ok(0), Stream::finish)
+                .with_context(|| format!("a busy connection broke, {label}"))
         };
         self.0.into_iter().map(finish).sum()
     }

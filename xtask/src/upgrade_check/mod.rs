@@ -65,13 +65,19 @@ fn check(
     let mut open = Vec::new();
     let steps = [("upgrade", current), ("rollback", released), ("second upgrade", current)];
     for (number, (step, version)) in (1..).zip(steps) {
+        let is_rollback = version.tag == released.tag;
         let mut take_step = || {
             // The release deletes the table podlane. Without kube-proxy that has the node's only `nat`
             // chains, and conntrack translates nothing without one.
-            let loses_nat = version.tag == released.tag && kube_proxy == KubeProxy::None;
+            let loses_nat = is_rollback && kube_proxy == KubeProxy::None;
             let kept =
                 routes.iter().filter(|it| !(loses_nat && it.name.starts_with("across the stack")));
             open.push(Connections::open(kept)?);
+            if is_rollback {
+                // The release rebuilds its ledger, and until EC2 has answered it knows neither the further
+                // ENIs nor the trunk. TCP makes up for what their pods lose meanwhile, and UDP does not.
+                open.iter_mut().try_for_each(Connections::end_busy_udp)?;
+            }
             let before = cluster.ledgers()?;
             cluster.roll_out(version)?;
             let after = cluster.ledgers()?;
