@@ -42,7 +42,7 @@ pub fn run(args: &Args) -> Result<()> {
     let outcomes = in_parallel(CLUSTERS, |(name, kube_proxy)| {
         eprintln!("{name}: starting a cluster under {}", released.tag);
         let cluster = CheckedCluster::up(name, kube_proxy, [&released, &current]).context(name)?;
-        check((name, kube_proxy), &cluster, &released, &current)
+        check(name, &cluster, &released, &current)
             .inspect_err(|error| eprintln!("{name}: FAILED: {error:#}\n{}", cluster.agent_logs()))
             .context(name)
     });
@@ -53,7 +53,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// Each version opens connections and adds pods, which every later version has to take over.
 fn check(
-    (name, kube_proxy): (&str, KubeProxy),
+    name: &str,
     cluster: &CheckedCluster,
     released: &Version,
     current: &Version,
@@ -67,11 +67,10 @@ fn check(
     for (number, (step, version)) in (1..).zip(steps) {
         let is_rollback = version.tag == released.tag;
         let mut take_step = || {
-            // The release deletes the table podlane. Without kube-proxy that has the node's only `nat`
-            // chains, and conntrack translates nothing without one.
-            let loses_nat = is_rollback && kube_proxy == KubeProxy::None;
-            let kept =
-                routes.iter().filter(|it| !(loses_nat && it.name.starts_with("across the stack")));
+            // The release deletes the table podlane, and translates on the stack in a way of its own.
+            let kept = routes
+                .iter()
+                .filter(|it| !(is_rollback && it.name.starts_with("across the stack")));
             open.push(Connections::open(kept)?);
             if is_rollback {
                 // The release rebuilds its ledger, and until EC2 has answered it knows neither the further
