@@ -1,12 +1,14 @@
 //! Follows a known connection, and checks it again after the node has changed.
 
-use podlane_abi::{Backend, Config, DropReason, Path, Route, Side, State, TRANSLATED_MARK};
+use podlane_abi::{
+    Backend, Config, DropReason, Path, Route, Side, State, TRANSLATED_MARK, maps::scalar,
+};
 
 use crate::{
     admit, crossing,
     family::{Family, global},
     kernel::Skb,
-    origin,
+    maps, origin,
     packet::{CtClass, Packet, tcp},
     policy, ports, route, service,
     shared::Entry,
@@ -98,6 +100,7 @@ global! {
             if let Some(flow) = known {
                 packet.current = Backend::new(flow.tuple().dst, flow.tuple().dst_port);
                 packet.is_on_fast_path = flow.exit() != Side::STACK;
+                packet.has_had_snat = flow.path() == Path::SNAT;
             }
             if !route::choose(skb, packet, config) {
                 return Decision::IsRefused;
@@ -105,7 +108,9 @@ global! {
             known = known.and_then(|_| table::get(&packet.key));
             if let Some(flow) = known.take_if(|flow| !agrees(*flow, &packet.route)) {
                 // No rule asks for netfilter's SNAT, which would give the flow another port.
-                if config.fast_path != 0 && flow.path() == Path::SNAT && packet.route.exit == Side::STACK {
+                let is_by_choice =
+                    config.fast_path != 0 && maps::scalar(scalar::HAS_SNAT_EXEMPTIONS) == 0;
+                if is_by_choice && flow.path() == Path::SNAT && packet.route.exit == Side::STACK {
                     skb.replace_mark(0, TRANSLATED_MARK);
                 }
                 retire(packet, flow);

@@ -70,6 +70,8 @@ pub struct Packet<A> {
     pub is_reopened: bool,
     /// Its connection has an entry, and has not crossed the stack so far.
     pub is_on_fast_path: bool,
+    /// The programs have given its connection the node's address so far.
+    pub has_had_snat: bool,
     /// Its destination is in the node's pool, and no pod has it.
     pub is_unreachable: bool,
     /// It has been given a backend in netfilter's place, which holds only if it takes the fast path.

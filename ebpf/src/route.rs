@@ -193,7 +193,9 @@ fn has_run_out(lease: u32, now: u32) -> bool {
 #[inline(always)]
 fn is_exempt_from_snat<A: Family>(packet: &Packet<A>) -> bool {
     packet.is_from_stack()
-        && ((maps::scalar(scalar::HAS_SNAT_EXEMPTIONS) != 0 && !packet.key.tuple.src.is_egress())
+        && ((maps::scalar(scalar::HAS_SNAT_EXEMPTIONS) != 0
+            && !packet.has_had_snat
+            && !packet.key.tuple.src.is_egress())
             || (packet.ct_class == CtClass::Untracked && exchange::answers(packet))
             || is_pods_reply(packet)
             || may_predate_attachment(packet))

@@ -83,17 +83,11 @@ fn dnat_to_host_port<A: Family>(packet: &mut Packet<A>) -> bool {
 #[inline(never)]
 fn find_frontend<A: Family>(packet: &Packet<A>, is_local: bool) -> Option<Shared<Frontend>> {
     let find = |address| A::frontends().lookup(frontend_key(packet, address));
-    if is_local && is_untracked(packet) {
+    if is_local && A::untracked_ports().lookup(frontend_key(packet, packet.key.tuple.dst)).is_some()
+    {
         return None;
     }
     find(packet.key.tuple.dst).or_else(|| is_local.then(|| find(A::ANY))?)
-}
-
-#[inline(always)]
-fn is_untracked<A: Family>(packet: &Packet<A>) -> bool {
-    let is_listed = |key| A::untracked_ports().lookup(key).is_some();
-    is_listed(frontend_key(packet, packet.key.tuple.dst))
-        || is_listed(FrontendKey::new(packet.key.tuple.dst, 0, 0))
 }
 
 /// Whether a connection that kube-proxy would translate can be translated here.

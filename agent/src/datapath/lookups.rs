@@ -64,8 +64,7 @@ impl Lookups {
 
     /// Whether the firewall keeps a port of one of the node's addresses from conntrack.
     pub fn is_untracked(&self, port: FrontendKey) -> bool {
-        let keys = [port, FrontendKey::new(port.address, 0, 0)];
-        keys.iter().any(|&key| self.untracked_ports.get(key).is_some())
+        self.untracked_ports.get(port).is_some()
     }
 
     /// The link of the ENI that owns an address, or else the primary ENI's.

@@ -68,6 +68,11 @@ impl NodeMaps {
         self.stack_ranges.entries().contains_key(&trie_key(range))
     }
 
+    pub fn ranges(&self) -> Ranges {
+        let range = |(address, bits): (_, u32)| IpNet::new(address, bits.try_into().ok()?).ok();
+        self.ranges.entries().iter().filter_map(|(&key, &way)| Some((range(key)?, way))).collect()
+    }
+
     pub fn locals(&self) -> &BTreeMap<IpAddr, Local> {
         self.locals.entries()
     }

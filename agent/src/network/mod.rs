@@ -44,6 +44,8 @@ pub struct Network {
     /// The routes and rules that are not podlane's, as of the last pass.
     owners_routing: (Vec<Route>, Vec<Rule>),
     nat: NatTables,
+    /// How the writing of its tables has ended, until the pass reports that.
+    nat_outcome: Result<()>,
     /// Whether the fast path depends on the firewall. `None` unless the maps reflect the last reading of that.
     obeys_firewall: Option<bool>,
 }
@@ -65,9 +67,9 @@ impl Network {
         node_addresses: Vec<IpAddr>,
         sweeper: FlowSweeper,
     ) -> Result<Self> {
+        let maps = NodeMaps::open()?;
         Ok(Self {
             host: Host::connect()?,
-            maps: NodeMaps::open()?,
             pins: HeldPins::open()?,
             attacher: Attacher::new(programs)?,
             sweeper,
@@ -75,7 +77,9 @@ impl Network {
             families: datapath::families(),
             node_addresses,
             owners_routing: Default::default(),
-            nat: NatTables::open(),
+            nat: NatTables::open(&maps.ranges()),
+            nat_outcome: Ok(()),
+            maps,
             obeys_firewall: None,
         })
     }
@@ -127,8 +131,8 @@ impl Network {
     pub fn fill_maps(&mut self, wanted: &Wanted<'_>, snapshot: &Snapshot) -> Result<()> {
         self.obeys_firewall = None;
         // The programs leave connections to these rules, so the rules come first. If they cannot be
-        // written, the firewall must bind pods all the same.
-        let nat_outcome = block_in_place(|| self.nat.set(&wanted.nat, &wanted.exemptions));
+        // written, the rest of the pass is still needed.
+        self.nat_outcome = block_in_place(|| self.nat.set(&wanted.nat, &wanted.exemptions));
         let barred = self.newly_barred_ranges(wanted);
         self.hand_to_stack(&barred, wanted)?;
         self.uplink_names = wanted.uplinks.iter().map(|uplink| uplink.link.name.clone()).collect();
@@ -164,7 +168,7 @@ impl Network {
         // More connections have opened on the fast path until it was closed to them.
         self.hand_to_stack(&barred, wanted)?;
         self.obeys_firewall = Some(wanted.options.obeys_firewall);
-        self.renew_fast_path_lease().and(nat_outcome)
+        self.renew_fast_path_lease()
     }
 
     /// The addresses that the maps, as they are now, allow on the fast path, and that `wanted` does not.
@@ -254,6 +258,7 @@ impl Network {
         }
         let exists = |index| snapshot.links.values().any(|link| link.index == index);
         outcomes.push(self.attacher.prune(exists));
+        outcomes.push(std::mem::replace(&mut self.nat_outcome, Ok(())));
         outcomes.push(block_in_place(|| self.nat.take_over_snat()));
         Configured {
             ready,

@@ -25,12 +25,11 @@ impl UplinkRouting {
         for way in &wanted.options.ways_out {
             let family = IpFamily::of(way.node);
             let is_in_vpc = |range: &IpNet| wanted.vpc.iter().any(|vpc| vpc.contains(range));
+            let has_pods = pods_rules.iter().any(|rule| rule.family() == family);
             // Only the trunk carries IPv6, and only for the branches that have such an address.
             let is_used = |uplink: &&Uplink<'_>| {
                 uplink.kind == UplinkKind::SecondaryEni
-                    && (family == IpFamily::V4
-                        || (uplink.index == TRUNK_ENI
-                            && pods_rules.iter().any(|rule| rule.family() == family)))
+                    && (family == IpFamily::V4 || (uplink.index == TRUNK_ENI && has_pods))
             };
             for uplink in wanted.uplinks.iter().filter(is_used) {
                 let gateway = enis[&(family, uplink.index)].gateway;
@@ -47,11 +46,12 @@ impl UplinkRouting {
                     mtu: Some(range.mtu.into()),
                     ..direct
                 }));
-                if way.routes_forwarded {
-                    let vpc = wanted.vpc.iter().filter(|range| family.has(range.addr()));
-                    routing.rules.extend(vpc.copied().map(SourceRule::ToVpc));
-                    routing.rules.insert(SourceRule::MainWithoutDefault(family));
-                }
+            }
+            // The kernel ignores a jump to a priority that no rule has.
+            if way.routes_forwarded && has_pods {
+                let vpc = wanted.vpc.iter().filter(|range| family.has(range.addr()));
+                routing.rules.extend(vpc.copied().map(SourceRule::ToVpc));
+                routing.rules.insert(SourceRule::MainWithoutDefault(family));
             }
         }
         routing

@@ -78,7 +78,7 @@ macro_rules! with_maps {
                 /// The pod behind each hostPort.
                 HOST_PORTS as host_ports: Table<FrontendKey<A>, Backend<A>, 16_384> = Input;
                 /// The ports of the node's addresses that the firewall keeps from conntrack, and so from
-                /// kube-proxy, as node-local DNS does. Protocol and port 0 stand for all.
+                /// kube-proxy, as node-local DNS does.
                 UNTRACKED_PORTS as untracked_ports: Table<FrontendKey<A>, u8, 1024> = Input;
                 /// The addresses and ports of the Services that podlane translates.
                 FRONTENDS as frontends: Table<FrontendKey<A>, Frontend, 1> = Input;

@@ -122,6 +122,8 @@ fn a_packet_that_netfilter_has_not_translated_keeps_its_source_only_where_a_rule
     node.send(TO_ENI, &syn((A, 2001), SERVER)).borrowed();
     node.store("SCALARS", scalar::HAS_SNAT_EXEMPTIONS, 1_u32);
     node.carries(TO_ENI, &syn((A, 2002), SERVER), Passed);
+    node.configure(|_| ());
+    node.send(TO_ENI, &syn((A, 2001), SERVER)).borrowed();
 }
 
 #[test]

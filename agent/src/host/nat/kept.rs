@@ -1,6 +1,6 @@
 //! An nftables table of podlane's, in each IP family, and whether somebody has changed it.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use podlane_abi::IpFamily;
 
 use crate::host::nftables::{self, NewChain};
@@ -16,15 +16,19 @@ pub struct KeptTable {
 impl KeptTable {
     /// A family for which `chains` returns none gets no table.
     pub fn write(name: &'static str, chains: impl Fn(IpFamily) -> Vec<NewChain>) -> Result<Self> {
+        let mut count = 0;
         for family in IpFamily::BOTH {
             let chains = chains(family);
+            count += chains.iter().map(|chain| chain.rules.len()).sum::<usize>();
             if !chains.is_empty() {
                 nftables::replace_table(family, name, chains)?;
             } else if !nftables::list_table(family, name)?.is_empty() {
                 nftables::delete_table(family, name)?;
             }
         }
-        Ok(Self { name, listing: list(name)?, generation: None })
+        let listing = list(name)?;
+        ensure!(listing.len() == count, "somebody has changed the nftables table {name} just now");
+        Ok(Self { name, listing, generation: None })
     }
 
     pub fn is_intact(&mut self) -> bool {

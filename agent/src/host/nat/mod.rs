@@ -8,10 +8,12 @@ mod marker;
 mod sctp;
 
 use anyhow::Result;
+use ipnet::IpNet;
 use podlane_abi::IpFamily;
 use podlane_state::{
+    datapath::Ranges,
     firewall::{Exemptions, Iptables},
-    nat::{NatRules, PodNat},
+    nat::{NatRules, NodeNat, PodNat, snat_ranges},
     pod::Pods,
 };
 
@@ -27,6 +29,8 @@ pub struct NatTables {
     /// The node has had no table before, so the attached programs may be ones that do SNAT on the stack
     /// themselves. They keep a UDP flow's port when they move it there, and netfilter would not.
     defers_snat: bool,
+    /// The last agent's, until this one has written the tables.
+    earlier_ranges: Option<Vec<(IpNet, bool)>>,
 }
 
 struct Written {
@@ -35,10 +39,15 @@ struct Written {
 }
 
 impl NatTables {
-    pub fn open() -> Self {
+    /// `ranges` are those that the last agent has left in the maps.
+    pub fn open(ranges: &Ranges) -> Self {
         let has_table =
             nftables::list_table(IpFamily::V4, TABLE).is_ok_and(|rules| !rules.is_empty());
-        Self { written: None, defers_snat: !has_table }
+        Self {
+            written: None,
+            defers_snat: !has_table,
+            earlier_ranges: has_table.then(|| snat_ranges(ranges)),
+        }
     }
 
     /// Says that every link has this release's programs.
@@ -49,15 +58,16 @@ impl NatTables {
         }
     }
 
-    /// The marker is there for as long as the tables wait for it.
+    /// The marker is there for as long as the tables wait for it. If it cannot be added, nothing is exempt.
     pub fn set(&mut self, rules: &NatRules, exemptions: &Exemptions) -> Result<()> {
         let Exemptions { accepting, marked, .. } = exemptions;
-        accepting.difference(marked).copied().try_for_each(marker::add)?;
-        if !self.is_intact() || self.written.as_ref().is_none_or(|written| written.rules != *rules)
-        {
-            self.write(rules.clone())?;
+        let marking = accepting.difference(marked).copied().try_for_each(marker::add);
+        let mut rules = rules.clone();
+        rules.node.awaits_marker &= marking.is_ok();
+        if !self.is_intact() || self.written.as_ref().is_none_or(|written| written.rules != rules) {
+            self.write(rules)?;
         }
-        marked.difference(accepting).copied().try_for_each(marker::remove)
+        marking.and(marked.difference(accepting).copied().try_for_each(marker::remove))
     }
 
     /// Most pods change nothing. Before the first [`Self::set`], none does.
@@ -80,12 +90,13 @@ impl NatTables {
             let node = rules.node.addresses.iter().find(|&&address| family.has(address));
             node.map_or(Vec::new(), |&node| chains::chains(&rules, node, self.defers_snat))
         })?;
-        if let Some(old) =
-            self.written.as_ref().filter(|old| rules.outdate_connections_of(&old.rules))
-        {
-            conntrack::delete(|it| {
-                rules.outdate(&old.rules, it.protocol, &it.original, &it.reply)
-            })?;
+        let earlier = self.earlier_ranges.take().map(|ranges| NatRules {
+            node: NodeNat { ranges, ..rules.node.clone() },
+            pods: rules.pods.clone(),
+        });
+        let old = self.written.as_ref().map(|written| &written.rules).or(earlier.as_ref());
+        if let Some(old) = old.filter(|old| rules.outdate_connections_of(old)) {
+            conntrack::delete(|it| rules.outdate(old, it.protocol, &it.original, &it.reply))?;
         }
         self.written = Some(Written { rules, table });
         Ok(())

@@ -24,7 +24,7 @@ pub struct Exemptions {
     pub marked: BTreeSet<Iptables>,
     /// Some forwarded packets may be kept from conntrack, and so from SNAT.
     pub has_untracked_forwarding: bool,
-    /// The ports of the node's own addresses that are kept from conntrack. Port 0 stands for all.
+    /// The single ports of the node's own addresses that are kept from conntrack.
     pub untracked_ports: BTreeSet<FrontendKey>,
 }
 
@@ -48,8 +48,10 @@ impl Exemptions {
         }
         let rules = chains.iter().flat_map(|chain| &chain.rules);
         for rule in rules.filter(|rule| rule.effect == Effect::Untrack) {
-            match frontend(rule).filter(|port| is_nodes(port.address)) {
-                Some(port) => drop(found.untracked_ports.insert(port)),
+            let (address, port) = destination(rule);
+            match address.filter(|&address| is_nodes(address)) {
+                Some(address) => (found.untracked_ports)
+                    .extend(port.map(|(port, protocol)| FrontendKey::new(address, port, protocol))),
                 None => found.has_untracked_forwarding = true,
             }
         }
@@ -80,8 +82,8 @@ fn may_accept(chains: &[Chain], built_in: &Chain) -> bool {
     false
 }
 
-/// The one address that a rule names, with its protocol and port if it names one of each.
-fn frontend(rule: &Rule) -> Option<FrontendKey> {
+/// The one address that a rule names, and its one port with that port's protocol.
+fn destination(rule: &Rule) -> (Option<IpAddr>, Option<(u16, u8)>) {
     let (mut address, mut ip_protocol, mut port) = (None, None, None);
     for condition in &rule.conditions {
         match *condition {
@@ -93,6 +95,5 @@ fn frontend(rule: &Rule) -> Option<FrontendKey> {
             _ => {}
         }
     }
-    let (port, ip_protocol) = port.zip(ip_protocol).unwrap_or_default();
-    Some(FrontendKey::new(address?, port, ip_protocol))
+    (address, port.zip(ip_protocol))
 }

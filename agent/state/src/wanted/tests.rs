@@ -132,3 +132,14 @@ fn ipv4_host_ports_lead_to_their_pod() {
         [entry("0.0.0.0", 1), entry("127.0.0.1", 2)].into()
     );
 }
+
+#[test]
+fn an_eni_without_pods_has_a_table_and_no_rule_that_would_jump_nowhere() {
+    let configuration = configuration("{}");
+    let inventory = inventory(&configuration);
+    let snapshot = snapshot(&[("ens5", &[]), ("ens6", &[])]);
+    let wanted =
+        Wanted::of(&configuration, &inventory, &snapshot, &Ruleset::default(), &[IpFamily::V4]);
+    let routing = crate::UplinkRouting::of(&wanted.unwrap());
+    assert!(!routing.routes.is_empty() && routing.rules.is_empty(), "{:?}", routing.rules);
+}
