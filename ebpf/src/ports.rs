@@ -17,7 +17,8 @@ use crate::{
 
 /// Ports are tried at random first, and then in order, which finds the last one of a small range.
 const RANDOM_TRIES: u32 = 32;
-const TRIES: u32 = 96;
+/// With nine tenths of a range taken, about one port in fifteen is both free and open to a client.
+const TRIES: u32 = 192;
 /// For the rest of the second in which a client's search for the same destination has failed.
 const TRIES_AFTER_FAILURE: u32 = 40;
 

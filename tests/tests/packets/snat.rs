@@ -74,7 +74,7 @@ fn the_search_for_the_last_of_many_ports_gives_up_and_a_retransmission_finds_it(
         node.carries(TO_ENI, &syn((NODE, port), SERVER), Passed);
     }
     let mut fates = Vec::new();
-    for port in 2000..2060 {
+    for port in 2000..2100 {
         let first = syn((A, port), SERVER);
         fates.push(node.send(FROM_A, &first).fate);
         node.send(FROM_A, &first.flags(RST));
