@@ -2,11 +2,12 @@
 //!
 //! The packet's mark alone could not say that, since anybody's rule can set a bit of it.
 
-use podlane_abi::{FlowKey, Hook, NODE_ROUTE_BIT, Path, Route, Side, State, TRANSLATED_MARK};
+use podlane_abi::{
+    FlowKey, Hook, LOOPBACK, NODE_ROUTE_BIT, Path, Route, Side, State, TRANSLATED_MARK,
+};
 
 use crate::{
     family::{Family, global},
-    kernel::LOOPBACK,
     maps,
     packet::{Origin, Packet, tcp},
     route, table,

@@ -17,12 +17,9 @@ use network_types::{
     tcp::TcpHdr,
     udp::UdpHdr,
 };
-use podlane_abi::{Address, DropReason, REDIRECTED, TRANSLATED_MARK, Tuple, protocol};
+use podlane_abi::{Address, DropReason, LOOPBACK, REDIRECTED, TRANSLATED_MARK, Tuple, protocol};
 
 use crate::checksum::Checksum;
-
-/// `lo` is link 1 in every namespace.
-pub const LOOPBACK: u32 = 1;
 
 /// What a program returns.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -7,7 +7,7 @@
 
 use podlane_abi::{
     ANY_CLASS, IpFamily, Note, Path, RemoteGeneration, RemoteSets, Route, Ruling, Side,
-    TransitGeneration, protocol,
+    TransitGeneration,
 };
 
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
     family::{Family, global},
     ip::Part,
     maps,
-    packet::{CtClass, Packet},
+    packet::{CtClass, Packet, tcp},
     rules,
 };
 
@@ -37,7 +37,7 @@ enum RemoteEnd {
 global! {
     /// Returns a [`Ruling`].
     pub fn ask_remote_end<A>(packet: &Packet<A>) -> u32, else Ruling::NO_RULES.0, {
-        let end = if may_open(packet) { remote_end(packet) } else { RemoteEnd::Nobody };
+        let end = if is_clients(packet) { remote_end(packet) } else { RemoteEnd::Nobody };
         let ruling = match end {
             RemoteEnd::Nobody => Ruling::ALLOW,
             RemoteEnd::TranslatedClient => ask_cluster_egress(packet),
@@ -50,11 +50,13 @@ global! {
     }
 }
 
-/// A fragment that is ahead of its first has no port to be judged by, and is of no use without it.
+/// Whether the packet can open a connection, or its entry shows that the client has sent it. A fragment
+/// that is ahead of its first has no port to be judged by, and is of no use without it.
 #[inline(always)]
-fn may_open<A: Family>(packet: &Packet<A>) -> bool {
+fn is_clients<A: Family>(packet: &Packet<A>) -> bool {
     let parties = &packet.parties;
-    matches!(packet.ct_class, CtClass::New | CtClass::Untracked)
+    (matches!(packet.ct_class, CtClass::New | CtClass::Untracked)
+        || (packet.ct_class == CtClass::MidStream && !parties.is_new))
         && packet.part != Part::Later
         && !(parties.is_reply || parties.is_known_reply || parties.is_hairpinned)
 }
@@ -63,8 +65,8 @@ fn may_open<A: Family>(packet: &Packet<A>) -> bool {
 fn remote_end<A: Family>(packet: &Packet<A>) -> RemoteEnd {
     let (route, parties) = (&packet.route, &packet.parties);
     let has_new_server = matches!(route.path, Path::HOST_PORT | Path::SERVICE);
-    // It is for the remote pod's own node to cut a connection that is open.
-    let is_first = parties.is_new || packet.key.protocol == protocol::TCP;
+    // It is for the remote pod's own node to cut an open connection, where that node sees both its ends.
+    let is_first = parties.is_new || packet.has_flag(tcp::SYN);
     if packet.key.side == Side::WIRE {
         return if has_new_server {
             RemoteEnd::TranslatedClient

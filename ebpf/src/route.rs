@@ -1,8 +1,8 @@
 //! Chooses the way of a packet that belongs to no known connection.
 
 use podlane_abi::{
-    Config, DropReason, FlowKey, Holder, Hook, NO_ENI, Path, Route, Side, Tuple, maps::scalar,
-    protocol,
+    Config, DropReason, FlowKey, Holder, Hook, NO_ENI, NODE_ROUTE_BIT, Path, Route, Side, Tuple,
+    maps::scalar, protocol,
 };
 
 use crate::{
@@ -71,7 +71,7 @@ fn choose_route<A: Family>(
     packet.is_recorded = needs_entry
         && matches!(packet.ct_class, CtClass::New | CtClass::MidStream | CtClass::NeedsEntry)
         && !packet.has_flag(tcp::FIN | tcp::RST);
-    choose_source(packet, config, is_from_pod)
+    choose_source(skb, packet, config, is_from_pod)
 }
 
 /// Only the node itself may open a connection to an egress address. One that was refused on its way into
@@ -189,11 +189,13 @@ fn has_run_out(lease: u32, now: u32) -> bool {
 }
 
 /// Whether netfilter was right to leave a pod's address on a packet for a range that needs SNAT. If not,
-/// somebody has flushed podlane's rules, or conntrack could not place the packet.
+/// somebody has flushed podlane's rules, or conntrack could not place the packet. Those rules mark an
+/// exempt packet, and the mark counts only while the agent knows of an exemption.
 #[inline(always)]
-fn is_exempt_from_snat<A: Family>(packet: &Packet<A>) -> bool {
+fn is_exempt_from_snat<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
     packet.is_from_stack()
         && ((maps::scalar(scalar::HAS_SNAT_EXEMPTIONS) != 0
+            && skb.mark() & NODE_ROUTE_BIT != 0
             && !packet.has_had_snat
             && !packet.key.tuple.src.is_egress())
             || (packet.ct_class == CtClass::Untracked && exchange::answers(packet))
@@ -220,6 +222,7 @@ fn may_predate_attachment<A: Family>(packet: &Packet<A>) -> bool {
 /// Gives the packet the node's address if it needs that, and names its path.
 #[inline(always)]
 fn choose_source<A: Family>(
+    skb: &Skb,
     packet: &mut Packet<A>,
     config: &Config<A>,
     is_from_pod: bool,
@@ -233,7 +236,7 @@ fn choose_source<A: Family>(
         && !packet.confinement.keeps_source
         && packet.route.exit == Side::WIRE
         && (packet.route.tuple.src.is_egress() || maps::range(packet.route.tuple.dst).snat != 0)
-        && !is_exempt_from_snat(packet)
+        && !is_exempt_from_snat(skb, packet)
     {
         packet.route.flags = Route::MASQUERADED;
         path = Path::SNAT;

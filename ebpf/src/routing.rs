@@ -1,10 +1,10 @@
 //! Asks the node's own routes and rules. The fast path is only a shortcut for their answer.
 
-use podlane_abi::{PRIMARY_ENI, Side, Tuple};
+use podlane_abi::{LOOPBACK, PRIMARY_ENI, Side, Tuple};
 
 use crate::{
     family::Family,
-    kernel::{Hop, LOOPBACK, Skb},
+    kernel::{Hop, Skb},
     maps,
     packet::Packet,
 };

@@ -1,10 +1,24 @@
 //! Turns changes in the cluster into changes in the maps.
 
-use std::{collections::BTreeSet, mem, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    net::IpAddr,
+};
 
 use crate::{
-    admission::Admission, budget::Usage, cause::Cause, facts::Facts, listing::Listing,
-    needs::Needs, plan::Plan, policy::Identity, program::Program, remote::RemoteEnds, tables::Edit,
+    admission::Admission,
+    budget::Usage,
+    cause::Cause,
+    facts::Facts,
+    listing::Listing,
+    needs::Needs,
+    own_node::{DeniedPorts, OwnNodeDenials},
+    plan::Plan,
+    policy::Identity,
+    program::Program,
+    remote::RemoteEnds,
+    tables::Edit,
 };
 
 #[derive(Default)]
@@ -19,6 +33,7 @@ pub struct Compiler {
     /// Absent while no rule applies to any pod, here or elsewhere.
     program: Option<Program>,
     remote_ends: RemoteEnds,
+    own_node: OwnNodeDenials,
     refusals: BTreeSet<(Identity, String)>,
     last_generation: u32,
     has_collected: bool,
@@ -181,6 +196,12 @@ impl Compiler {
     /// stands for the cluster-wide policies.
     pub fn closed_remote_ends(&self) -> BTreeSet<Option<&str>> {
         self.remote_ends.closed()
+    }
+
+    /// The ports of the node's own addresses that each local pod may not reach, as of the last update.
+    pub fn own_node_denials(&mut self, node: &[IpAddr]) -> BTreeMap<IpAddr, DeniedPorts> {
+        let by_pod = |program| self.own_node.by_pod(program, node, &self.facts);
+        self.program.as_ref().map(by_pod).unwrap_or_default()
     }
 
     pub fn listing(&self) -> Listing {

@@ -1,7 +1,7 @@
 //! What must be known of the cluster to enforce the rules of the node's pods.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     sync::Arc,
 };
 
@@ -10,7 +10,7 @@ use crate::{
     facts::Facts,
     plan::Plan,
     policy::{Direction, Namespaces, Peer, PodSelector, Rule},
-    selector::SelectorIndex,
+    selector::{Selector, SelectorIndex},
 };
 
 /// Beyond this many watches, one of all pods costs the API server less.
@@ -23,6 +23,8 @@ pub struct Needs {
     pub namespaces: bool,
     /// Between them, they hold every pod that a rule of a local pod can match.
     pub pods: BTreeSet<PodScope>,
+    /// The selector of each of those that is [`PodScope::Labelled`].
+    pub selectors: BTreeMap<PodScope, Selector>,
     /// Some policy selects nodes. This node may translate a connection of any pod to one of them.
     pub nodes: bool,
 }
@@ -57,7 +59,7 @@ impl Needs {
         let is_known = |scope: &&PodScope| matches!(scope, PodScope::Namespace(name) if facts.has_namespace(name));
         let is_most = 2 * needs.pods.iter().filter(is_known).count() > facts.namespaces.len();
         if is_most || needs.pods.len() > MAX_SCOPES || needs.pods.contains(&PodScope::All) {
-            needs.pods = [PodScope::All].into();
+            (needs.pods, needs.selectors) = ([PodScope::All].into(), BTreeMap::new());
         }
         needs
     }
@@ -88,6 +90,9 @@ impl Gathered {
             Namespaces::Matching(_) if pods.is_empty() => PodScope::All,
             Namespaces::Matching(_) => pods.as_query().map_or(PodScope::All, PodScope::Labelled),
         };
+        if matches!(scope, PodScope::Labelled(_)) {
+            self.needs.selectors.insert(scope.clone(), pods.clone());
+        }
         self.needs.pods.insert(scope);
     }
 

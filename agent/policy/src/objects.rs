@@ -32,11 +32,11 @@ pub struct LocalPod {
     pub veth: u32,
 }
 
-/// A pod of another node that has an address of its own, and has not finished.
+/// A pod of another node that is not on the host's network, and has not finished.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RemotePod {
     pub pod: Pod,
-    /// One of each family, and one for each further network card.
+    /// One of each family, and one for each further network card. A pod that is starting may have none.
     pub addresses: Box<[IpAddr]>,
     /// Of two pods that list one address, the later has it, and on a tie the published one.
     pub created: i64,

@@ -181,6 +181,10 @@ impl Program {
         self.tables.edits.extend(notes.map(edit));
     }
 
+    pub fn subjects(&self) -> impl Iterator<Item = &Subject> {
+        self.subjects.values()
+    }
+
     pub fn has_sets_of(&self, plan: &Plan) -> bool {
         self.sets.iter().map(|set| &set.key).eq(&plan.sets())
     }

@@ -135,7 +135,8 @@ impl Agent {
         self.save();
         if !self.reconciler.lacks_inherited_pods() {
             let interfaces = self.network.named_interfaces(self.model.inventory.pods());
-            self.policy.set(self.model.configuration.settings().policy_mode, interfaces);
+            let mode = self.model.configuration.settings().policy_mode;
+            self.policy.set(mode, interfaces, &self.network.node_addresses);
         }
         self.publisher.publish(&mut self.model, &view.borrow());
     }

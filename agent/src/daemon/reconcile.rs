@@ -209,7 +209,7 @@ pub fn release(inventory: &mut Inventory, network: &mut Network, key: &Key) {
     }
     let Some(addresses) = inventory.release(key, clock::millis()) else { return };
     info!(pod, address = %addresses.first, "released an address");
-    if let Err(error) = network.forget(addresses, inventory.pods()) {
+    if let Err(error) = network.forget(addresses, inventory) {
         warn!(error = format!("{error:#}"), "cannot take a pod out of the maps");
     }
 }

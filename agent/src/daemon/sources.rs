@@ -24,7 +24,7 @@ use crate::{
     firewall::{self, Ruleset},
     host::processes::{OtherDaemons, Scanner},
     readable,
-    settings::{Environment, Texts},
+    settings::{Environment, ServiceMode, Texts},
 };
 
 /// Reloads the settings once their files have changed and then stood still, since an editor may be
@@ -133,8 +133,15 @@ pub fn other_daemons() -> watch::Receiver<OtherDaemons> {
 
 /// Returns the firewall's rules, and from then on reports each change. Legacy iptables announces
 /// none, so they are read every second, or every two if that takes long.
-pub fn firewall(families: &'static [IpFamily], events: UnboundedSender<Event>) -> Ruleset {
+pub fn firewall(
+    families: &'static [IpFamily],
+    services: ServiceMode,
+    events: UnboundedSender<Event>,
+) -> Ruleset {
     let mut reader = firewall::Reader::new(families);
+    if services == ServiceMode::Hybrid {
+        block_in_place(|| reader.include_service_chains());
+    }
     let first = block_in_place(|| reader.read());
     let (mut known, mut took) = (first.clone(), Duration::ZERO);
     thread::spawn(move || {

@@ -265,7 +265,11 @@ impl Startup {
         let (addressing, policy) = (configuration.cache().addressing, selection.policy.clone());
         let inventory = Inventory::new(store::load_ledger(), addressing, (instance, policy), start);
         let mut model = Model {
-            firewall: sources::firewall(inventory.families(), events.clone()),
+            firewall: sources::firewall(
+                inventory.families(),
+                configuration.settings().services.mode,
+                events.clone(),
+            ),
             inventory,
             configuration,
             queue: Queue::default(),

@@ -17,7 +17,7 @@ use aya::{
 };
 use etherparse::PacketBuilder;
 use podlane_abi::{
-    CURRENT_TABLE, DenialCause, Hook, IpFamily, REDIRECTED, Route, protocol,
+    CURRENT_TABLE, DenialCause, Hook, IpFamily, REDIRECTED, protocol,
     wide::{Affinity, ClientKey, Denial, Flow, FlowKey, TraceEvent, Tuple},
 };
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
@@ -165,9 +165,8 @@ impl ProgramsCopy {
             self.scalars.set(place, self.nodes_scalars.get(place)?, 0)?;
         }
         if let Some((key, flow)) = probe.stored {
-            let twin =
-                Flow { tuple: key.tuple.reversed(), exit: key.side, flags: Route::REPLY, ..flow };
-            self.flows.put(FlowKey::new(flow.tuple.reversed(), key.protocol, flow.exit), twin)?;
+            let (twin_key, twin) = flow.twin(&key);
+            self.flows.put(twin_key, twin)?;
             self.flows.put(key, flow)?;
         }
         let action = program.test_run(options).context("cannot run the program")?.return_value;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use podlane_abi::{
-    Holder, IpFamily, Local, NO_ENI, Range, State, TRUNK_ENI, link_kind,
+    Holder, IpFamily, Local, NO_ENI, Range, State, link_kind,
     wide::{Backend, ClientKey, Config, Eni, FrontendKey},
 };
 pub use podlane_state::datapath::{Options, Ranges, WayOut};
@@ -16,7 +16,7 @@ use super::{
     mirror::{Mirror, group_key, trie_key},
     table::Table,
 };
-use crate::pod::{Branch, egress_range};
+use crate::pod::Branch;
 
 pub struct NodeMaps {
     /// The families have the same epoch.
@@ -58,14 +58,6 @@ impl NodeMaps {
     /// IPv4's, which every node has.
     pub fn config(&self) -> &Config {
         &self.configs[&IpFamily::V4]
-    }
-
-    pub fn has_fast_path(&self, family: IpFamily) -> bool {
-        self.configs.get(&family).is_some_and(|config| config.fast_path != 0)
-    }
-
-    pub fn has_stack_range(&self, range: IpNet) -> bool {
-        self.stack_ranges.entries().contains_key(&trie_key(range))
     }
 
     pub fn ranges(&self) -> Ranges {
@@ -240,17 +232,11 @@ impl NodeMaps {
         self.raise_epoch()
     }
 
-    /// Records that a pod has left `address`. If that stays in a pool, its clients are refused from now on.
-    pub fn release(&mut self, address: IpAddr) -> Result<()> {
-        let is_pools = address.is_ipv4() && !egress_range(IpFamily::V4).contains(&address);
-        let eni = self.locals().get(&address).map(|local| local.eni);
-        let eni = eni.filter(|&eni| is_pools && eni < TRUNK_ENI).unwrap_or(NO_ENI);
+    /// Records that nobody on the node has `address`. If it is in a pool, `eni` is its ENI, and its
+    /// clients are refused from now on.
+    pub fn vacate(&mut self, address: IpAddr, eni: Option<u8>) -> Result<()> {
+        let eni = eni.unwrap_or(NO_ENI);
         self.set_local(address, Local { holder: Holder::VACANT, eni, ..Local::default() })
-    }
-
-    /// Records that nobody on the node has `address`.
-    fn vacate(&mut self, address: IpAddr) -> Result<()> {
-        self.set_local(address, Local { holder: Holder::VACANT, eni: NO_ENI, ..Local::default() })
     }
 
     /// Makes `wanted` the only holders. A pod's entry stays as a vacancy up to `swept_epoch`.
@@ -262,7 +248,7 @@ impl NodeMaps {
         unwanted.retain(|address, _| !wanted.contains_key(address));
         for (address, local) in unwanted {
             if local.is_pod() || local.is_unused() {
-                self.vacate(address)?;
+                self.vacate(address, None)?;
             } else if local.holder == Holder::NODE || local.since <= swept_epoch {
                 self.locals.set(address, None)?;
             }

@@ -1,13 +1,18 @@
 //! Reads legacy iptables.
 
-use std::{collections::BTreeMap, convert::Infallible};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+};
 
 use anyhow::{Context, Result};
 use podlane_abi::IpFamily;
 
 use super::{
-    known, reachable,
-    ruleset::{Chain, Condition, Effect, Rule, Table},
+    known,
+    kube_proxy::{ServiceChainAudit, is_service_chain},
+    reachable,
+    ruleset::{Chain, Condition, Effect, Rule, RuleText, Table},
     xtables,
 };
 use crate::host::iptables::{self, Blob, Entry};
@@ -32,6 +37,24 @@ pub fn read(families: &[IpFamily]) -> Result<Vec<Chain>> {
     Ok(chains)
 }
 
+/// The names of those chains for Services and backends that hold a foreign rule.
+pub fn foreign_service_chains(family: IpFamily) -> Result<BTreeSet<String>> {
+    let Some(blob) = iptables::read_if_used(family, "nat")? else { return Ok(BTreeSet::new()) };
+    let entries = blob.parse().context("a short rule")?;
+    let (starts, mut audit) = (blob.chain_starts(&entries), ServiceChainAudit::default());
+    for chain in entries.chunk_by(|_, next| next.heading().is_none()) {
+        // The kernel ends such a chain with a rule that returns.
+        if let [heading, rules @ .., _] = chain
+            && let Some(name) = heading.heading().filter(|name| is_service_chain(name))
+        {
+            for entry in rules {
+                audit.add(name, &rule(family, entry, &starts), RuleText(entry.bytes));
+            }
+        }
+    }
+    Ok(audit.foreign)
+}
+
 fn parse(table: &Table, blob: &Blob) -> Option<Vec<Chain>> {
     let entries = blob.parse()?;
     let starts = blob.chain_starts(&entries);
@@ -51,7 +74,8 @@ fn parse(table: &Table, blob: &Blob) -> Option<Vec<Chain>> {
         let start = starts.iter().find(|&(_, &name)| name == chain.name).map(|(&start, _)| start);
         let from = entries.partition_point(|entry| Some(entry.offset) < start);
         let own = entries[from..].iter().take_while(|entry| !is_end(entry));
-        let read = |entry| known::screen(chain, rule(blob.family, entry, &starts), entry.bytes);
+        let read =
+            |entry| known::screen(chain, rule(blob.family, entry, &starts), RuleText(entry.bytes));
         Ok::<_, Infallible>(own.filter_map(read).collect())
     });
     Some(chains)

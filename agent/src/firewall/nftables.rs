@@ -1,5 +1,7 @@
 //! Reads nftables, where `nft` and today's `iptables` keep their rules.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use netlink_packet_netfilter::nftables::{
     Bitwise, Cmp, DataAttribute, Expressions as Expression, Immediate, Lookup, Meta, MetaKey,
@@ -9,8 +11,10 @@ use podlane_abi::IpFamily;
 use rtnetlink::packet_core::{DefaultNla, NLA_TYPE_MASK, Nla};
 
 use super::{
-    known, reachable,
-    ruleset::{Chain, Condition, Effect, Rule, Table},
+    known,
+    kube_proxy::{ServiceChainAudit, is_service_chain},
+    reachable,
+    ruleset::{Chain, Condition, Effect, Rule, RuleText, Table},
     xtables,
 };
 use crate::host::nftables;
@@ -31,9 +35,32 @@ pub fn read(families: &[IpFamily]) -> Result<Vec<Chain>> {
         }
     }
     reachable(hooked, |chain| {
-        let read = |rule: &[_], bytes: &[u8]| known::screen(chain, summarize(rule), bytes);
-        nftables::read_chain(chain.table.family, &chain.table.name, &chain.name, read)
+        let mut rules = Vec::new();
+        let Table { family, name: table } = &chain.table;
+        nftables::visit_rules(family, table, Some(&chain.name), |_, rule, bytes| {
+            rules.extend(known::screen(chain, summarize(rule), RuleText(bytes)));
+        })?;
+        Ok(rules)
     })
+}
+
+/// The names of those of a table's chains for Services and backends that hold a foreign rule.
+pub fn foreign_service_chains(table: &Table) -> Result<BTreeSet<String>> {
+    let audit = |chain: Option<&str>| {
+        let mut audit = ServiceChainAudit::default();
+        nftables::visit_rules(table.family, &table.name, chain, |chain, rule, bytes| {
+            if is_service_chain(chain) {
+                audit.add(chain, &summarize(rule), RuleText(bytes));
+            }
+        })?;
+        anyhow::Ok(audit.foreign)
+    };
+    // A whole table comes in many messages, and repeats rules if kube-proxy changes it meanwhile.
+    let mut confirmed = BTreeSet::new();
+    for suspect in audit(None)? {
+        confirmed.extend(audit(Some(&suspect))?);
+    }
+    Ok(confirmed)
 }
 
 /// What the last expression has put into a register.

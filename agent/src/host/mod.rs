@@ -34,6 +34,13 @@ pub use podlane_state::host::{
 pub use route_lookup::{RouteAnswer, RouteQuery};
 pub use veth::{PodNamespace, delete_veth, within};
 
+/// Where a new rule goes in a chain of iptables or nftables.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ChainEnd {
+    Top,
+    Bottom,
+}
+
 /// A netlink connection to one network namespace.
 pub struct Host(rtnetlink::Handle);
 

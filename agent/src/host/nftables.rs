@@ -3,6 +3,8 @@
 //! A message is decoded one attribute at a time, and a rule one expression at a time. The library
 //! refuses a whole message for one name that is not UTF-8, and most callers need no expressions.
 
+use std::borrow::Cow;
+
 use anyhow::{Context, Result, ensure};
 use netlink_packet_netfilter::{
     NetfilterProtoFamily as Family,
@@ -18,7 +20,7 @@ use rtnetlink::packet_core::{
     NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NlaBuffer, NlasIterator, Parseable,
 };
 
-use super::netfilter;
+use super::{ChainEnd, netfilter};
 
 const NFTABLES_SUBSYSTEM: u16 = 10;
 /// netlink's header and netfilter's, which begins with the family.
@@ -93,23 +95,26 @@ pub fn rules(family: IpFamily, table: &str, chain: Option<&str>) -> Result<Vec<N
     })
 }
 
-/// What `summarize` makes of each rule of one chain, from its expressions and its bytes.
-pub fn read_chain<T>(
+/// Calls `visit` with the chain, the expressions and the bytes of each rule of a table, or of one of its chains.
+pub fn visit_rules(
     family: &str,
     table: &str,
-    chain: &str,
-    summarize: impl Fn(&[Expression], &[u8]) -> Option<T>,
-) -> Result<Vec<T>> {
-    let family = family_named(family)?;
-    list(family, get_rules(table, Some(chain)), |message| {
-        let mut expressions = Vec::new();
-        for list in split(&message[ATTRIBUTES_AT..]) {
-            if list.kind() == NFTA_RULE_EXPRESSIONS {
-                expressions.extend(split(list.value()).map(|item| expression(&item)));
+    chain: Option<&str>,
+    mut visit: impl FnMut(&str, &[Expression], &[u8]),
+) -> Result<()> {
+    let read = |message: &[u8]| {
+        let (mut chain, mut expressions) = (Cow::from(UNREADABLE), Vec::new());
+        for attribute in split(&message[ATTRIBUTES_AT..]) {
+            if attribute.kind() == NFTA_RULE_EXPRESSIONS {
+                expressions.extend(split(attribute.value()).map(|item| expression(&item)));
+            } else if let Ok(RuleAttribute::Chain(name)) = RuleAttribute::parse(&attribute) {
+                chain = name.into();
             }
         }
-        summarize(&expressions, message)
-    })
+        visit(&chain, &expressions, message);
+        None::<()>
+    };
+    list(family_named(family)?, get_rules(table, chain), read).map(drop)
 }
 
 /// An expression that cannot be decoded is `Unknown`.
@@ -191,24 +196,40 @@ pub fn replace_table(family: IpFamily, table: &str, chains: Vec<NewChain>) -> Re
             attributes.extend([ChainAttribute::Hook(hook), ChainAttribute::Type(kind.into())]);
         }
         changes.push((NfTablesMessage::NewChain(ChainMessage { attributes }), NLM_F_CREATE));
-        rules.extend(chain.rules.into_iter().map(|rule| new_rule(table, &chain.name, rule)));
+        rules.extend(
+            chain
+                .rules
+                .into_iter()
+                .map(|rule| new_rule(table, &chain.name, ChainEnd::Bottom, rule)),
+        );
     }
     changes.extend(rules);
     commit_all(netfilter::family(family), changes)
         .with_context(|| format!("cannot write the nftables table {table}, which needs the kernel's nft_chain_nat, nft_nat, nft_ct and nft_fib"))
 }
 
-pub fn append(family: IpFamily, table: &str, chain: &str, rule: Vec<Expression>) -> Result<()> {
-    commit_all(netfilter::family(family), vec![new_rule(table, chain, rule)])
+pub fn add_rule(
+    family: IpFamily,
+    (table, chain): (&str, &str),
+    end: ChainEnd,
+    rule: Vec<Expression>,
+) -> Result<()> {
+    commit_all(netfilter::family(family), vec![new_rule(table, chain, end, rule)])
 }
 
-fn new_rule(table: &str, chain: &str, rule: Vec<Expression>) -> (NfTablesMessage, u16) {
+fn new_rule(
+    table: &str,
+    chain: &str,
+    end: ChainEnd,
+    rule: Vec<Expression>,
+) -> (NfTablesMessage, u16) {
     let attributes = vec![
         RuleAttribute::Table(table.into()),
         RuleAttribute::Chain(chain.into()),
         RuleAttribute::Expressions(rule.into_iter().map(Into::into).collect()),
     ];
-    (NfTablesMessage::NewRule(RuleMessage { attributes }), NLM_F_CREATE | NLM_F_APPEND)
+    let place = if end == ChainEnd::Bottom { NLM_F_APPEND } else { 0 };
+    (NfTablesMessage::NewRule(RuleMessage { attributes }), NLM_F_CREATE | place)
 }
 
 pub struct NftChain {
@@ -294,7 +315,7 @@ fn decode<'a, T: Parseable<NlaBuffer<&'a [u8]>>>(bytes: &'a [u8]) -> impl Iterat
 fn list<T>(
     family: Family,
     request: NfTablesMessage,
-    read: impl Fn(&[u8]) -> Option<T>,
+    mut read: impl FnMut(&[u8]) -> Option<T>,
 ) -> Result<Vec<T>> {
     let mut items = Vec::new();
     let visit = |message: &[u8]| {

@@ -17,7 +17,8 @@ use crate::{
 };
 
 /// `must_move` picks the connections by their first direction. `keeps_services` says that the programs
-/// translate Services on the stack too, as they do without kube-proxy.
+/// translate Services on the stack too, as they do without kube-proxy. After an error, some connections
+/// may still be on the fast path.
 pub fn hand_to_stack(
     must_move: impl Fn(&FlowKey, &Flow) -> bool,
     keeps_services: bool,
@@ -35,8 +36,8 @@ pub fn hand_to_stack(
     let (mut table, previous) = (FlowTable::current()?, FlowTable::previous()?);
     let (recorder, mut failure) = (Recorder::open()?, None);
     for (key, flow) in &connections {
-        let twin_key = FlowKey::new(flow.tuple.reversed(), key.protocol, flow.exit);
-        let Some(twin) = table.get(twin_key).or_else(|| previous.get(twin_key)) else { continue };
+        let (twin_key, derived) = flow.twin(key);
+        let twin = table.get(twin_key).or_else(|| previous.get(twin_key)).unwrap_or(derived);
         let keeps_dnat = keeps_services && flow.path == Path::SERVICE;
         let legs = Legs::of([(*key, *flow), (twin_key, twin)], keeps_dnat);
         let added = recorder.add(&NewConnection {
@@ -46,11 +47,10 @@ pub fn hand_to_stack(
             is_answered: twin.sent & podlane_abi::Flow::SENT_ANY != 0,
             seconds_left: flow.expires.saturating_sub(clock::second()).max(1),
         });
+        let mut store = |(key, flow): &(FlowKey, Flow)| table.replace(key, flow);
         // The rule must bind the connection even if that breaks it.
-        let stored = (legs.outwards.iter().chain(&legs.inwards))
-            .map(|(key, flow)| table.replace(key, flow))
-            .fold(Ok(()), Result::and);
-        failure = added.and(stored).err().or(failure);
+        failure = added.and(legs.outwards.iter().try_for_each(&mut store)).err().or(failure);
+        legs.inwards.iter().try_for_each(store)?;
     }
     info!(
         connections = connections.len(),

@@ -12,6 +12,7 @@ use podlane_abi::{
     wide::{Flow, FlowKey},
 };
 use podlane_ipam::{EniId, Key};
+use podlane_state::host::SourceRule;
 use tokio::task::block_in_place;
 use tracing::debug;
 pub use veths::VethOptions;
@@ -19,7 +20,7 @@ pub use veths::VethOptions;
 use crate::{
     clock,
     datapath::{self, Attacher, FlowSweeper, FlowTable, HeldPins, Mechanism, NodeMaps, Programs},
-    host::{Framing, Host, Link, Route, Rule, Snapshot, everywhere, nat::NatTables, sysctl},
+    host::{Framing, Host, Link, Route, Rule, Snapshot, nat::NatTables, sysctl},
     pod::Pods,
     state::{Uplink, UplinkKind, UplinkRouting, Wanted},
 };
@@ -40,12 +41,16 @@ pub struct Network {
     /// The families that the programs carry.
     pub families: &'static [IpFamily],
     /// The addresses that the node's own connections to pods come from, as of the last pass.
-    node_addresses: Vec<IpAddr>,
+    pub node_addresses: Vec<IpAddr>,
     /// The routes and rules that are not podlane's, as of the last pass.
     owners_routing: (Vec<Route>, Vec<Rule>),
     nat: NatTables,
     /// How the writing of its tables has ended, until the pass reports that.
     nat_outcome: Result<()>,
+    /// The ranges that are barred from the fast path, and that no open connection there has any more.
+    handed_over: Vec<IpNet>,
+    /// The rules that go with each pod's own rule, as of the last pass.
+    shared_rules: BTreeSet<SourceRule>,
     /// Whether the fast path depends on the firewall. `None` unless the maps reflect the last reading of that.
     obeys_firewall: Option<bool>,
 }
@@ -77,7 +82,9 @@ impl Network {
             families: datapath::families(),
             node_addresses,
             owners_routing: Default::default(),
-            nat: NatTables::open(&maps.ranges()),
+            nat: NatTables::open(&maps.ranges())?,
+            handed_over: Vec::new(),
+            shared_rules: BTreeSet::new(),
             nat_outcome: Ok(()),
             maps,
             obeys_firewall: None,
@@ -133,8 +140,11 @@ impl Network {
         // The programs leave connections to these rules, so the rules come first. If they cannot be
         // written, the rest of the pass is still needed.
         self.nat_outcome = block_in_place(|| self.nat.set(&wanted.nat, &wanted.exemptions));
-        let barred = self.newly_barred_ranges(wanted);
-        self.hand_to_stack(&barred, wanted)?;
+        let mut barred = wanted.barred_ranges();
+        self.handed_over.retain(|range| barred.contains(range));
+        barred.retain(|range| !self.handed_over.contains(range));
+        // A failure must not keep the fast path open, and the second call makes up for it.
+        let _ = self.hand_to_stack(&barred, wanted);
         self.uplink_names = wanted.uplinks.iter().map(|uplink| uplink.link.name.clone()).collect();
         self.node_addresses = wanted.options.ways_out.iter().map(|way| way.node).collect();
         self.maps.set_enis(&wanted.enis(), wanted.knows_every_uplink)?;
@@ -166,18 +176,10 @@ impl Network {
         self.maps.set_options(&wanted.options, sysctl::udp_timeouts())?;
         self.inherit_flows()?;
         // More connections have opened on the fast path until it was closed to them.
-        self.hand_to_stack(&barred, wanted)?;
+        self.hand_to_stack(&barred, wanted).context("cannot move open connections to the stack")?;
+        self.handed_over.extend(barred);
         self.obeys_firewall = Some(wanted.options.obeys_firewall);
         self.renew_fast_path_lease()
-    }
-
-    /// The addresses that the maps, as they are now, allow on the fast path, and that `wanted` does not.
-    fn newly_barred_ranges(&self, wanted: &Wanted<'_>) -> Vec<IpNet> {
-        let closed = wanted.options.ways_out.iter().filter(|way| !way.fast_path);
-        let families = closed.map(|way| IpFamily::of(way.node));
-        let whole = families.filter(|&family| self.maps.has_fast_path(family)).map(everywhere);
-        let parts = wanted.stack_ranges.iter().filter(|&&range| !self.maps.has_stack_range(range));
-        whole.chain(parts.copied()).collect()
     }
 
     /// Moves the open connections that have an end in one of `ranges` off the fast path.
@@ -237,6 +239,7 @@ impl Network {
     ) -> Configured {
         let mut outcomes = vec![self.configure_node(wanted, snapshot).await];
         let routing = UplinkRouting::of(wanted);
+        self.shared_rules.clone_from(&routing.shared_rules);
         let (mut ready, mut awaits_carrier) = (Vec::new(), false);
         for uplink in &wanted.uplinks {
             let outcome = self.configure_uplink(uplink, wanted, &routing, snapshot).await;

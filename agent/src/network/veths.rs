@@ -63,7 +63,10 @@ impl Network {
         for pod in PodLink::all_of(interface, inventory) {
             self.configure_veth(&Snapshot::default(), &pod, &link).await?;
             if let Some(rule) = pod.source_rule() {
-                self.host.add_own_source_rule(rule).await?;
+                let shared = self.shared_rules.iter().filter(|it| it.family() == rule.family());
+                for &rule in [&rule].into_iter().chain(shared) {
+                    self.host.add_own_source_rule(rule).await?;
+                }
             }
             self.maps.set_local(pod.address, pod.local(&link))?;
             link.is_up = true;
@@ -105,10 +108,14 @@ impl Network {
         Ok(wired(addresses, &link, pods_end.mac, has_default_route))
     }
 
-    /// Takes a pod whose veth has gone out of the maps. `pods` are those that remain.
-    pub fn forget(&mut self, addresses: Addresses, pods: &Pods) -> Result<()> {
+    /// Takes a pod whose veth has gone out of the maps. `inventory` has released it.
+    pub fn forget(&mut self, addresses: Addresses, inventory: &Inventory) -> Result<()> {
+        let pods = inventory.pods();
         let mut left = addresses.all().filter(|&address| !pods.has_address(address));
-        let outcome = left.try_for_each(|address| self.maps.release(address));
+        let outcome = left.try_for_each(|address| {
+            let unused = inventory.sources().unused_addresses().find(|it| address == it.0);
+            self.maps.vacate(address, unused.map(|(_, eni)| eni))
+        });
         self.sweeper.wake();
         outcome.and_then(|()| self.set_translations(pods))
     }

@@ -1,6 +1,6 @@
 //! What network policy reads of the API's objects. Reading the other fields would take most of the time.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::collections::BTreeMap;
 
 use k8s_openapi::{
     api::core::v1::{ContainerPort, NodeAddress, PodIP},
@@ -151,10 +151,8 @@ pub fn remote_pod(
         .init_containers
         .iter()
         .map(|container| (&container.ports, container.restart_policy == "Always"));
-    let addresses: Box<[IpAddr]> =
-        status.addresses.iter().filter_map(|listed| parse_address(&listed.ip)).collect();
     let pod = RemotePod {
-        addresses: Some(addresses).filter(|addresses| !addresses.is_empty())?,
+        addresses: status.addresses.iter().filter_map(|listed| parse_address(&listed.ip)).collect(),
         created: metadata.creation_timestamp.map_or(0, Timestamp::as_second),
         is_published: false,
         pod: Pod {

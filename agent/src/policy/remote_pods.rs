@@ -2,10 +2,13 @@
 //!
 //! The pod's node knows its addresses best, and publishes them. The Pod itself is the authority on its
 //! labels, and is all that there is for a pod of a node that podlane does not serve.
+//!
+//! A watch by labels loses a Pod that has lost those labels. If the pod's agent is down or behind, its
+//! identity still has them. Such an identity is *doubted*, and its namespace has to be watched.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use podlane_policy::{PodScope, RemotePod};
+use podlane_policy::{PodScope, RemotePod, Selector};
 
 use crate::cluster::watch::{Change, Name};
 
@@ -36,6 +39,14 @@ pub struct RemotePods {
     sightings: BTreeMap<Origin, BTreeMap<(Name, Name), RemotePod>>,
     /// The pod that each of a watch's objects is about.
     keys: BTreeMap<Origin, BTreeMap<Name, Name>>,
+    /// The pods whose identities are to be compared with the watches by labels.
+    unreviewed: BTreeSet<Name>,
+    /// Those that disagreed at the last review, each with whether it is doubted by now.
+    disputed: BTreeMap<Name, bool>,
+}
+
+fn namespace_of(key: &str) -> &str {
+    key.split('/').next().unwrap_or_default()
 }
 
 impl RemotePods {
@@ -46,6 +57,11 @@ impl RemotePods {
         change: Change<Sighting>,
         mut set: impl FnMut(Name, Option<RemotePod>),
     ) {
+        if let (Origin::Pods(PodScope::Labelled(_)), Change::All(_)) = (origin, &change) {
+            let published =
+                self.keys.get(&Origin::Identities).into_iter().flat_map(BTreeMap::values);
+            self.unreviewed.extend(published.cloned());
+        }
         let keys = self.keys.entry(origin.clone()).or_default();
         let sightings = self.sightings.entry(origin.clone()).or_default();
         let mut affected = Vec::new();
@@ -76,23 +92,53 @@ impl RemotePods {
         }
         affected.dedup();
         for key in affected {
-            set(key.clone(), self.join(&key));
+            let pod = self.join(&key);
+            self.unreviewed.remove(&key);
+            self.unreviewed.extend(pod.is_some().then(|| key.clone()));
+            set(key, pod);
         }
     }
 
+    /// Doubts the identities that have disagreed with a watch by labels at two calls in a row. Two watches
+    /// never tell of a change at quite the same moment.
+    pub fn review(&mut self, selectors: &BTreeMap<PodScope, Selector>) {
+        let watches: Vec<_> =
+            selectors.iter().map(|(scope, it)| (Origin::Pods(scope.clone()), it)).collect();
+        let disagrees = |key: &Name| {
+            self.seen_by(&Origin::Identities, key).any(|published| {
+                watches.iter().any(|(origin, selector)| {
+                    selector.matches(&published.pod.labels)
+                        && self.seen_by(origin, key).next().is_none()
+                })
+            })
+        };
+        let keys = self.unreviewed.iter().chain(self.disputed.keys()).filter(|key| disagrees(key));
+        self.disputed = keys.map(|key| (key.clone(), self.disputed.contains_key(key))).collect();
+        self.unreviewed.clear();
+    }
+
+    /// The namespaces of the pods whose identities are doubted.
+    pub fn doubted_namespaces(&self) -> BTreeSet<&str> {
+        let doubted = self.disputed.iter().filter(|(_, is_doubted)| **is_doubted);
+        doubted.map(|(key, _)| namespace_of(key)).collect()
+    }
+
+    /// What one watch's objects say of a pod.
+    fn seen_by(&self, origin: &Origin, key: &Name) -> impl Iterator<Item = &RemotePod> {
+        let all = self.sightings.get(origin).into_iter();
+        let onwards = all.flat_map(|all| all.range((key.clone(), Name::default())..));
+        onwards.take_while(move |((other, _), _)| other == key).map(|(_, pod)| pod)
+    }
+
     fn join(&self, key: &Name) -> Option<RemotePod> {
-        let namespace = key.split('/').next().unwrap_or_default();
-        let could_have_it = |origin: &Origin| !matches!(origin, Origin::Pods(PodScope::Namespace(other)) if other != namespace);
-        let (mut published, mut watched) = (None::<&RemotePod>, None);
-        for (origin, all) in self.sightings.iter().filter(|(origin, _)| could_have_it(origin)) {
-            let from = (key.clone(), Name::default());
-            let own =
-                all.range(from..).take_while(|((other, _), _)| other == key).map(|(_, pod)| pod);
-            match origin {
-                Origin::Identities => published = own.max_by_key(|pod| pod.created),
-                Origin::Pods(_) => watched = watched.or(own.last()),
-            }
-        }
+        let could_have_it = |origin: &&Origin| match origin {
+            Origin::Identities => false,
+            Origin::Pods(PodScope::Namespace(name)) => name == namespace_of(key),
+            Origin::Pods(_) => true,
+        };
+        let published = self.seen_by(&Origin::Identities, key).max_by_key(|pod| pod.created);
+        let watched =
+            self.sightings.keys().filter(could_have_it).find_map(|it| self.seen_by(it, key).last());
         match (published, watched) {
             (Some(published), Some(watched)) => {
                 Some(RemotePod { pod: watched.pod.clone(), ..published.clone() })
@@ -137,5 +183,25 @@ mod tests {
         let both = after(&Origin::Identities, one("node.0", namesake.clone()));
         assert_eq!(both, [listed.pod, namesake.pod.clone()]);
         assert_eq!(after(&shop, Change::All(BTreeMap::new())), [namesake.pod]);
+    }
+
+    #[test]
+    fn an_identity_is_doubted_while_it_has_labels_that_a_watch_of_them_does_not_see() {
+        let scope = PodScope::Labelled("role=friend".into());
+        let selector = serde_json::from_str(r#"{"matchLabels": {"role": "friend"}}"#).unwrap();
+        let (selectors, friends) = ([(scope.clone(), selector)].into(), Origin::Pods(scope));
+        let mut pods = RemotePods::default();
+        let mut doubts_after = |origin: &Origin, role: Option<&str>| {
+            let seen = role.map(|role| sighting("1", 1, role, true));
+            pods.apply(origin, Change::One("object".into(), seen), |_, _| ());
+            [(); 2].map(|()| {
+                pods.review(&selectors);
+                pods.doubted_namespaces().contains("shop")
+            })
+        };
+        assert_eq!(doubts_after(&friends, Some("friend")), [false, false]);
+        assert_eq!(doubts_after(&Origin::Identities, Some("friend")), [false, false]);
+        assert_eq!(doubts_after(&friends, None), [false, true]);
+        assert_eq!(doubts_after(&Origin::Identities, Some("stranger")), [false, false]);
     }
 }

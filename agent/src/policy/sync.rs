@@ -6,7 +6,9 @@
 
 use std::{
     collections::BTreeSet,
-    mem, thread,
+    mem,
+    net::IpAddr,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -49,6 +51,8 @@ struct Inputs {
     setting: Option<PolicyMode>,
     /// Absent until the agent has taken charge of the node.
     interfaces: Option<Interfaces>,
+    /// The node's primary address of each family.
+    node: Vec<IpAddr>,
 }
 
 pub struct PolicyControl {
@@ -60,8 +64,8 @@ pub struct PolicyControl {
 
 impl PolicyControl {
     /// From the first call on, the maps exist and are written.
-    pub fn set(&self, setting: Option<PolicyMode>, interfaces: Interfaces) {
-        let new = Inputs { setting, interfaces: Some(interfaces) };
+    pub fn set(&self, setting: Option<PolicyMode>, interfaces: Interfaces, node: &[IpAddr]) {
+        let new = Inputs { setting, interfaces: Some(interfaces), node: node.into() };
         self.inputs.send_if_modified(|old| mem::replace(old, new) != *old);
     }
 
@@ -115,7 +119,7 @@ pub fn start(
     notices: &Notices,
     setting: Option<PolicyMode>,
 ) -> Result<(PolicyGate, PolicyControl, mpsc::Receiver<()>)> {
-    let (inputs, told) = watch::channel(Inputs { setting, interfaces: None });
+    let (inputs, told) = watch::channel(Inputs { setting, interfaces: None, node: Vec::new() });
     let ((requests, requested), (changed, receiver)) =
         (mpsc::unbounded_channel(), mpsc::channel(1));
     let mode = cluster.own_node().map_or(Mode::WITHOUT_CLUSTER, |_| Mode::of(setting));
@@ -206,6 +210,7 @@ impl PolicySync {
 
     fn tick(&mut self) {
         self.compiler.collect();
+        self.watches.review_published_labels(&self.compiler.needs());
         if self.compiler.facts.has_room_for_dropped_policies() {
             self.watches.list_policies_again();
         }
@@ -241,7 +246,8 @@ impl PolicySync {
             self.compiler.update();
             return Ok(());
         };
-        writer.write(&mut self.compiler, is_audit)?;
+        let node = self.inputs.borrow().node.clone();
+        writer.write(&mut self.compiler, is_audit, &node)?;
         self.status.is_written = true;
         let tidied = writer.tidy(&self.compiler);
         self.answer_adds(needs.namespaces);

@@ -31,8 +31,6 @@ const LINGER: Duration = Duration::from_secs(30);
 const RELIST_PAUSE: Duration = Duration::from_mins(1);
 /// How many watches of pods share a connection. The API server allows 100 requests on each.
 const WATCHES_PER_CLIENT: usize = 80;
-/// A longer selector might not fit into a URL, and one tenant's rule would then stop a watch.
-const LONGEST_SELECTOR: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {
@@ -186,19 +184,30 @@ impl Watches {
 
     /// With any policy in the cluster, a connection's other end may have rules, so all pods matter.
     pub fn follow_peers(&mut self, needs: &Needs, has_policies: bool, facts: &mut Facts) {
-        let fit = |scope: &PodScope| match scope {
-            PodScope::Labelled(selector) if selector.len() > LONGEST_SELECTOR => PodScope::All,
-            other => other.clone(),
-        };
+        let doubted = self.remote_pods.doubted_namespaces();
+        let room = WATCHES_PER_CLIENT * self.peer_clients.len();
+        let mut scopes = needs.pods.clone();
+        scopes.extend(doubted.into_iter().map(|name| PodScope::Namespace(name.into())));
+        if scopes.len() > room.max(needs.pods.len()) {
+            scopes = needs.pods.iter().cloned().chain([PodScope::All]).collect();
+        }
         let others = [
             (Source::Namespaces, needs.namespaces),
             (Source::Nodes, needs.nodes),
             (Source::Peers(Origin::Identities), has_policies),
         ];
-        let pods = needs.pods.iter().map(|scope| Source::Peers(Origin::Pods(fit(scope))));
+        let pods = scopes.into_iter().map(|scope| Source::Peers(Origin::Pods(scope)));
         let others =
             others.into_iter().filter_map(|(source, is_needed)| is_needed.then_some(source));
         self.follow(&pods.chain(others).collect(), false, facts);
+    }
+
+    /// Looks for identities whose labels are out of date. It is meant to be called every second.
+    pub fn review_published_labels(&mut self, needs: &Needs) {
+        // A watch that is behind would disagree with every new pod.
+        if needs.selectors.is_empty() || self.are_current() {
+            self.remote_pods.review(&needs.selectors);
+        }
     }
 
     /// Makes `needed` the running watches either of policies or of all else.
@@ -327,8 +336,10 @@ impl Watches {
                         Collection::of::<v1::Pod>().with_labels(selector)
                     }
                 };
-                let elsewhere =
-                    pods.with_fields(format!("spec.nodeName!={own_node},status.podIP!="));
+                // A watch by labels must have a pod before its node publishes it, or that would be doubted.
+                let filter =
+                    if matches!(scope, PodScope::Labelled(_)) { "" } else { ",status.podIP!=" };
+                let elsewhere = pods.with_fields(format!("spec.nodeName!={own_node}{filter}"));
                 self.watch(elsewhere, objects::remote_pod, move |it| {
                     Update::Pods(scope.clone(), it)
                 })

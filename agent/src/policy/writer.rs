@@ -1,6 +1,6 @@
 //! Puts what the compiler decides into the maps, and keeps the words for it in a file.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::Result;
 use podlane_policy::{Cause, Compiler};
@@ -12,11 +12,13 @@ use crate::{
     clock,
     datapath::{Denials, PolicyMaps},
     heap,
+    host::nat::OwnNodeGuard,
     store::{self, RemoteCauseFile},
 };
 
 pub struct Writer {
     pub maps: PolicyMaps,
+    own_node: OwnNodeGuard,
     denials: Denials,
     causes: Causes,
     remote_causes: RemoteCauseFile,
@@ -38,6 +40,7 @@ impl Writer {
         compiler.start_over(maps.generation());
         Ok(Self {
             maps,
+            own_node: OwnNodeGuard::default(),
             denials: Denials::open()?,
             causes: Causes::default(),
             remote_causes: RemoteCauseFile::default(),
@@ -50,7 +53,13 @@ impl Writer {
         })
     }
 
-    pub fn write(&mut self, compiler: &mut Compiler, is_audit: bool) -> Result<()> {
+    /// `node` has the node's primary address of each family.
+    pub fn write(
+        &mut self,
+        compiler: &mut Compiler,
+        is_audit: bool,
+        node: &[IpAddr],
+    ) -> Result<()> {
         let mut update = compiler.update();
         self.new_causes.append(&mut update.remote_causes);
         let outcome = self.maps.write(update, is_audit);
@@ -62,7 +71,8 @@ impl Writer {
             // A full channel means that the agent has yet to hear of the last change.
             let _ = self.changed.try_send(());
         }
-        outcome.map(drop)
+        outcome?;
+        self.own_node.set(compiler.own_node_denials(if is_audit { &[] } else { node }))
     }
 
     /// Does what can wait until a new generation is in force.

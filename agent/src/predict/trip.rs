@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::SocketAddr};
 
 use anyhow::{Context, Result};
 use podlane_abi::{
-    DenialCause, DropReason, Hook, IpFamily, Local, Path, Side,
+    DenialCause, DropReason, Hook, IpFamily, LOOPBACK, Local, Path, Side,
     wide::{FrontendKey, Tuple},
 };
 use podlane_messages::predictions::Packet;
@@ -18,8 +18,6 @@ use crate::{
     host::{Framing, Host, RouteAnswer, RouteQuery},
 };
 
-/// `lo` is link 1 in every namespace.
-const LOOPBACK: u32 = 1;
 /// The first of the dynamic ports, which no rule is likely to name.
 const CLIENT_PORT: u16 = 49_152;
 /// The programs pick a backend at random. They are asked until all that the Service has have come, or
@@ -227,7 +225,7 @@ impl<'a> Tracer<'a> {
             _ if is_from_outside && self.are_replies_lost(&query).await? => {
                 return Ok(vec![trip.ending(Fate::Dropped(DropReason::NO_ROUTE))]);
             }
-            RouteAnswer::Local if entry.is_some() => return Ok(vec![trip]),
+            RouteAnswer::Local if let Some(entry) = entry => return self.end_at_node(trip, entry),
             RouteAnswer::Local => LOOPBACK,
             RouteAnswer::OutOf(link) => link,
         };
@@ -254,6 +252,15 @@ impl<'a> Tracer<'a> {
                 })
             })
             .collect()
+    }
+
+    /// A pod that kube-proxy has led to the node gets the verdict that it would get for calling the node itself.
+    fn end_at_node(&mut self, trip: Trip, entry: Probe) -> Result<Vec<Trip>> {
+        if entry.hook != Hook::FROM_POD || trip.translator != Some(Translator::KubeProxy) {
+            return Ok(vec![trip]);
+        }
+        let judged = trip.after(self.programs.run(None, Probe { tuple: trip.tuple, ..entry })?);
+        Ok(vec![if judged.denial.is_some() { judged } else { trip }])
     }
 
     /// Operators keep a client out by a route that swallows the replies.

@@ -1,7 +1,11 @@
 //! What netfilter does for pods' connections that cross the stack: SNAT, host ports, and telling the
 //! routing rules which packets are to leave as the node's own.
 
-use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    ops::RangeInclusive,
+};
 
 use ipnet::IpNet;
 use podlane_abi::{
@@ -11,6 +15,7 @@ use podlane_abi::{
 
 use crate::{
     datapath::{Ranges, transport_number},
+    firewall::NatHook,
     pod::Pods,
 };
 
@@ -32,8 +37,10 @@ pub struct NodeNat {
     pub veth_prefix: String,
     /// The uplinks whose names begin with that prefix too.
     pub namesakes: Vec<String>,
-    /// iptables may exempt a connection from SNAT, so SNAT waits for the marker at the end of its chain.
-    pub awaits_marker: bool,
+    /// Where a chain of iptables may accept a connection, which podlane's markers then tell.
+    pub accepting: BTreeSet<(IpFamily, NatHook)>,
+    /// Some connections may rightly go without SNAT, and the programs must be told which.
+    pub may_skip_snat: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -15,6 +15,8 @@ pub struct UplinkRouting {
     /// A table for each uplink other than the primary ENI, with each range's path MTU.
     pub routes: BTreeSet<Route>,
     pub rules: BTreeSet<SourceRule>,
+    /// The rules that must stand before a family's pods' own, once it has any.
+    pub shared_rules: BTreeSet<SourceRule>,
 }
 
 impl UplinkRouting {
@@ -47,11 +49,13 @@ impl UplinkRouting {
                     ..direct
                 }));
             }
-            // The kernel ignores a jump to a priority that no rule has.
-            if way.routes_forwarded && has_pods {
+            if way.routes_forwarded {
                 let vpc = wanted.vpc.iter().filter(|range| family.has(range.addr()));
-                routing.rules.extend(vpc.copied().map(SourceRule::ToVpc));
-                routing.rules.insert(SourceRule::MainWithoutDefault(family));
+                let shared = vpc.copied().map(SourceRule::ToVpc);
+                let shared = shared.chain([SourceRule::MainWithoutDefault(family)]);
+                // The kernel ignores a jump to a priority that no rule has.
+                routing.rules.extend(shared.clone().filter(|_| has_pods));
+                routing.shared_rules.extend(shared);
             }
         }
         routing

@@ -202,6 +202,14 @@ impl<'a> Wanted<'a> {
         })
     }
 
+    /// The addresses that the owner or the settings keep off the fast path, and that may have been on it.
+    pub fn barred_ranges(&self) -> Vec<IpNet> {
+        let closed = self.options.ways_out.iter().filter(|way| !way.fast_path);
+        let always = [always_on_stack(false), always_on_stack(true)].concat();
+        let ranges = self.stack_ranges.iter().copied().filter(|range| !always.contains(range));
+        closed.map(|way| host::everywhere(IpFamily::of(way.node))).chain(ranges).collect()
+    }
+
     /// The entries of the map of uplinks.
     pub fn enis(&self) -> BTreeMap<(IpFamily, u8), wide::Eni> {
         let mut enis = BTreeMap::new();
@@ -256,7 +264,8 @@ fn node_nat(
         ranges: snat_ranges(ranges),
         veth_prefix: veth_prefix.to_owned(),
         namesakes: names.filter(|name| name.starts_with(veth_prefix)).cloned().collect(),
-        awaits_marker: !exemptions.accepting.is_empty(),
+        accepting: exemptions.accepting.iter().map(|chain| (chain.family, chain.hook)).collect(),
+        may_skip_snat: exemptions.may_skip_snat(),
     }
 }
 

@@ -37,7 +37,8 @@ pub const UNREACHABLE_MARK: u32 = 0x0800;
 pub const TRANSLATED_MARK: u32 = 0x1000;
 
 /// The bit of the mark by which podlane's netfilter rules have a pod's packet routed as the node's own.
-/// aws-node uses it for the same purpose, so other programs leave it free.
+/// aws-node uses it for the same purpose, so other programs leave it free. After routing, on a node with
+/// exemptions from SNAT, it says that the packet is exempt.
 pub const NODE_ROUTE_BIT: u32 = 0x80;
 
 /// `cb[1]` of a packet that a program has redirected to a link, whose egress program then lets it pass.
@@ -45,6 +46,9 @@ pub const NODE_ROUTE_BIT: u32 = 0x80;
 /// The IP stack overwrites that word, so no rule can set it. The stack keeps the length of IPv4's
 /// options or the offset of an IPv6 header there, and this value is neither.
 pub const REDIRECTED: u32 = 0x706c_616f;
+
+/// `lo` is link 1 in every namespace.
+pub const LOOPBACK: u32 = 1;
 
 /// IP protocol numbers.
 pub mod protocol {

@@ -96,3 +96,11 @@ with_addresses! {
     TraceFilter { address; until }
     Tuple { src, dst; src_port, dst_port }
 }
+
+impl Flow {
+    /// The entry for the replies, as far as it follows from this one, which has `key`.
+    pub fn twin(&self, key: &FlowKey) -> (FlowKey, Self) {
+        let (tuple, exit) = (key.tuple.reversed(), key.side);
+        (key.twin(&self.route()), Self { tuple, exit, flags: crate::Route::REPLY, ..*self })
+    }
+}

@@ -24,6 +24,10 @@ fn the_operators_address_is_left_alone_and_a_copy_of_a_pool_address_is_not() -> 
     agent.start()?;
 
     // A network manager copies the pool's spare address to the host.
+    eventually("the pool to fill", || {
+        ensure!(lab.podlane("node1", &["status"])?["pool"]["free"] == 1, "not yet");
+        Ok(())
+    })?;
     let spare = lab.node("node1")?.addresses().into_iter().find(|&address| address != virtual_ip);
     change("add", spare.context("the pool has no address")?)?;
     let pods = [lab.add_pod("node1", "one")?, lab.add_pod("node1", "two")?];

@@ -52,21 +52,35 @@ fn survives(connection: &Connection) -> bool {
     socket.write(b"?").is_ok() && socket.read(&mut [0; 200]).is_ok_and(|length| length > 0)
 }
 
-/// Waits until `observe` says the same of each case on both nodes.
+/// Waits until `observe` says the same of each case on both nodes, and checks that this lasts. A busy
+/// machine can make any connection seem `silent`, so only an answer counts as a later difference.
 fn await_agreement<T: PartialEq + Send + std::fmt::Debug>(
     what: &str,
+    silent: &T,
     observe: impl Fn(usize, usize) -> T + Sync,
 ) -> Result<()> {
-    wait_for(what, NOTICE, || {
-        let differences = in_parallel(cases().enumerate(), |(number, case)| {
-            let seen = in_parallel([0, 1], |site| observe(site, number));
-            (seen[0] != seen[1])
-                .then(|| format!("{case:?}: {:?} under aws-node, and {:?} here", seen[0], seen[1]))
+    let look = |is_wrong: &dyn Fn(usize, &T, &T) -> bool| {
+        let seen =
+            in_parallel(0..cases().count(), |case| in_parallel([0, 1], |site| observe(site, case)));
+        let wrong =
+            cases().zip(&seen).enumerate().filter(|(at, (_, it))| is_wrong(*at, &it[0], &it[1]));
+        let wrong = wrong.map(|(_, (case, it))| {
+            format!("{case:?}: {:?} under aws-node, and {:?} here", it[0], it[1])
         });
-        let differences: Vec<_> = differences.into_iter().flatten().collect();
-        ensure!(differences.is_empty(), differences.join("\n"));
-        Ok(())
-    })
+        let wrong: Vec<_> = wrong.collect();
+        ensure!(
+            wrong.is_empty(),
+            wrong.join(
+                "
+"
+            )
+        );
+        Ok(seen)
+    };
+    let agreed = wait_for(what, NOTICE, || look(&|_, theirs, ours| theirs != ours))?;
+    look(&|case, theirs, ours| ![theirs, silent, &agreed[case][0]].contains(&ours))
+        .map(drop)
+        .with_context(|| format!("after the wait for {what}"))
 }
 
 /// Applies a firewall that pods may meet to both nodes, and compares them.
@@ -74,9 +88,11 @@ pub fn compare(pair: &Pair, apply: impl FnOnce() -> Result<()>) -> Result<()> {
     let open = [open_all(&pair.theirs)?, open_all(&pair.ours)?];
     apply()?;
     pair.await_stack()?;
-    await_agreement("the same connections to survive", |site, case| survives(&open[site][case]))?;
+    await_agreement("the same connections to survive", &false, |site, case| {
+        survives(&open[site][case])
+    })?;
     let cases: Vec<_> = cases().collect();
-    await_agreement("new connections to end alike", |site, case| {
+    await_agreement("new connections to end alike", &"dropped".to_owned(), |site, case| {
         pair.sites()[site].outcome(cases[case].0, cases[case].1)
     })
 }

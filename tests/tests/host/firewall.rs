@@ -192,9 +192,35 @@ fn a_rule_inside_a_chain_of_kube_proxys_binds_pods() -> Result<()> {
             iptables -A KUBE-SERVICES -d 172.20.0.9 -m comment --comment 'a/b has no endpoints' -j REJECT";
         pair.sh(&kube_proxys.replace("iptables", iptables))?;
         for chain in ["KUBE-FORWARD", "KUBE-SERVICES"] {
-            let command = |verb| format!("{iptables} {verb} {chain} -d $INTERNET -j DROP");
+            let rule =
+                "-d $INTERNET -m comment --comment 'kubernetes has no business there' -j DROP";
+            let command = |verb| format!("{iptables} {verb} {chain} {rule}");
             pair.compare(&command("-I"), NO_INTERNET, &command("-D"))?;
         }
+    }
+    Ok(())
+}
+
+/// The suite `services` does this with the real kube-proxy, which uses iptables-nft there.
+#[test]
+fn a_rule_inside_a_services_chain_in_legacy_iptables_costs_the_fast_path() -> Result<()> {
+    let pair = Pair::up("{}")?;
+    let kube_proxys = "nat -N KUBE-MARK-MASQ; nat -N KUBE-SVC-A
+        nat -A KUBE-SVC-A ! -s 10.0.0.0/16 -d 172.20.0.9 -p tcp --dport 80 -j KUBE-MARK-MASQ
+        for chain in KUBE-SEP-A KUBE-SEP-B; do
+            nat -N $chain; nat -A $chain -s $SERVER -j KUBE-MARK-MASQ; nat -A $chain -p tcp -j DNAT --to $SERVER:7
+        done
+        nat -A KUBE-SVC-A -m statistic --mode random --probability 0.5 -j KUBE-SEP-A
+        nat -A KUBE-SVC-A -j KUBE-SEP-B";
+    let change = |script: &str| {
+        pair.ours.sh(&pair.lab, &format!("nat() {{ iptables-legacy -w -t nat \"$@\"; }}\n{script}"))
+    };
+    change(kube_proxys)?;
+    for rule in ["KUBE-SVC-A -s $CLIENT -j RETURN", "KUBE-SEP-B -p tcp -j DNAT --to $PEER"] {
+        change(&format!("nat -I {rule}"))?;
+        pair.await_stack()?;
+        change(&format!("nat -D {rule}"))?;
+        pair.expect_fast_path()?;
     }
     Ok(())
 }

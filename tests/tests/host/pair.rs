@@ -129,8 +129,13 @@ impl Pair {
 
 /// Adds the usual paths that `changed` does not name.
 pub fn with_unchanged(changed: &[Expectation]) -> Vec<&Expectation> {
+    with_rest(changed, &UNCHANGED)
+}
+
+/// Adds those paths of `usual` that `changed` does not name.
+pub fn with_rest<'a>(changed: &'a [Expectation], usual: &'a [Expectation]) -> Vec<&'a Expectation> {
     let is_unchanged = |usual: &&Expectation| changed.iter().all(|other| other.0 != usual.0);
-    changed.iter().chain(UNCHANGED.iter().filter(is_unchanged)).collect()
+    changed.iter().chain(usual.iter().filter(is_unchanged)).collect()
 }
 
 pub fn check(site: &Site, expectations: &[&Expectation]) -> Result<()> {

@@ -10,11 +10,14 @@ type Phrase = (&'static str, &'static str);
 struct Place {
     iptables: (&'static str, &'static str),
     nftables: &'static str,
+    /// These keep a rule away from the node's own traffic, such as neighbour discovery and EC2's API.
+    parties: &'static [Phrase],
     matches: &'static [Phrase],
     targets: &'static [Phrase],
 }
 
 const DROP: Phrase = ("DROP", "drop");
+const ACCEPT: Phrase = ("ACCEPT", "accept");
 /// This is a VPN's mark, without the bit for which portmap's rules would masquerade a packet.
 const MARK: Phrase = ("MARK --set-mark 0x19d20", "meta mark set 0x19d20");
 const FROM_PODS: Phrase = ("-i eni+", "iifname \\\"eni*\\\"");
@@ -23,28 +26,40 @@ const TO_ENI: Phrase = ("-o $ENI", "oifname $ENI");
 const TO_SECOND_ENI: Phrase = ("-o $SECOND_ENI", "oifname $SECOND_ENI");
 const NEW: Phrase = ("-m conntrack --ctstate NEW", "ct state new");
 
-const PLACES: [Place; 7] = [
+const PARTIES: [Phrase; 4] = [
+    ("-s $CLIENT", "IP saddr $CLIENT"),
+    ("-s $SERVER", "IP saddr $SERVER"),
+    ("-s $PEER", "IP saddr $PEER"),
+    ("-s $SECOND", "IP saddr $SECOND"),
+];
+
+/// The last two exempt a connection from NAT. That works only in the iptables that has aws-node's rules.
+const PLACES: [Place; 9] = [
     Place {
         iptables: ("raw", "PREROUTING"),
         nftables: "filter hook prerouting priority -300",
+        parties: &PARTIES,
         matches: &[FROM_PODS, FROM_ENI, ("-p tcp --dport 8080", "tcp dport 8080")],
         targets: &[DROP],
     },
     Place {
         iptables: ("mangle", "PREROUTING"),
         nftables: "filter hook prerouting priority -151",
+        parties: &PARTIES,
         matches: &[FROM_PODS, FROM_ENI, NEW, ("-p udp --dport 8081", "udp dport 8081")],
-        targets: &[DROP, MARK],
+        targets: &[DROP, MARK, ACCEPT],
     },
     Place {
         iptables: ("filter", "FORWARD"),
         nftables: "filter hook forward priority 0",
+        parties: &PARTIES,
         matches: &[FROM_PODS, TO_ENI, TO_SECOND_ENI, NEW],
-        targets: &[DROP, ("REJECT", "reject"), ("ACCEPT", "accept")],
+        targets: &[DROP, ("REJECT", "reject"), ACCEPT],
     },
     Place {
         iptables: ("filter", "FORWARD"),
         nftables: "filter hook forward priority 0",
+        parties: &PARTIES,
         matches: &[
             NEW,
             ("-m conntrack --ctstate DNAT", "ct status dnat"),
@@ -56,12 +71,14 @@ const PLACES: [Place; 7] = [
     Place {
         iptables: ("mangle", "POSTROUTING"),
         nftables: "filter hook postrouting priority -150",
+        parties: &PARTIES,
         matches: &[TO_ENI, TO_SECOND_ENI, NEW],
-        targets: &[DROP, MARK],
+        targets: &[DROP, MARK, ACCEPT],
     },
     Place {
         iptables: ("nat", "PREROUTING"),
         nftables: "nat hook prerouting priority -101",
+        parties: &PARTIES,
         matches: &[("-i eni+ -d $PEER", "iifname \\\"eni*\\\" IP daddr $PEER")],
         targets: &[
             ("DNAT --to $NEIGHBOUR", "dnat to $NEIGHBOUR"),
@@ -71,17 +88,25 @@ const PLACES: [Place; 7] = [
     Place {
         iptables: ("nat", "POSTROUTING"),
         nftables: "nat hook postrouting priority 99",
+        parties: &PARTIES,
         matches: &[TO_ENI, TO_SECOND_ENI, ("-d $SERVER", "IP daddr $SERVER")],
         targets: &[("MASQUERADE", "masquerade")],
     },
-];
-
-/// These keep a rule away from the node's own traffic, such as neighbour discovery and EC2's API.
-const PARTIES: [Phrase; 4] = [
-    ("-s $CLIENT", "IP saddr $CLIENT"),
-    ("-s $SECOND", "IP saddr $SECOND"),
-    ("-s $PEER", "IP saddr $PEER"),
-    ("-s $SERVER", "IP saddr $SERVER"),
+    Place {
+        iptables: ("nat", "PREROUTING"),
+        nftables: "nat hook prerouting priority -101",
+        parties: &[PARTIES[2]],
+        matches: &[FROM_ENI, ("-p tcp --dport 8080", "tcp dport 8080")],
+        targets: &[ACCEPT],
+    },
+    // aws-node sends an exempt packet of a further ENI's pod by the primary ENI, where the VPC drops it.
+    Place {
+        iptables: ("nat", "POSTROUTING"),
+        nftables: "nat hook postrouting priority 99",
+        parties: &[PARTIES[0]],
+        matches: &[TO_ENI, ("-p udp -d $PEER", "meta l4proto udp IP daddr $PEER")],
+        targets: &[ACCEPT],
+    },
 ];
 
 /// Shell scripts for a [`crate::site::Site`].
@@ -99,9 +124,10 @@ impl Firewall {
         let sentinel = (&PLACES[2], ("-s $CLIENT -p sctp", "meta l4proto sctp"), ("", ""), DROP);
         let count = rng.usize(2..=5);
         let rules = (0..count).map(|_| {
-            let place = &PLACES[rng.usize(..PLACES.len())];
+            let place =
+                &PLACES[rng.usize(..PLACES.len() - if flavour == Some("legacy") { 2 } else { 0 })];
             let mut pick = |phrases: &[Phrase]| phrases[rng.usize(..phrases.len())];
-            (place, pick(&PARTIES), pick(place.matches), pick(place.targets))
+            (place, pick(place.parties), pick(place.matches), pick(place.targets))
         });
         let rules: Vec<_> = rules.chain([sentinel]).collect();
         for (number, (place, party, condition, target)) in rules.into_iter().enumerate() {
@@ -113,7 +139,9 @@ impl Firewall {
                         target.0
                     )
                 };
-                apply.push(command("-I"));
+                // Before aws-node's own rules there, this one would break aws-node's way back from a port.
+                let goes_last = (table, chain, target) == ("mangle", "PREROUTING", ACCEPT);
+                apply.push(command(if goes_last { "-A" } else { "-I" }));
                 undo.push(command("-D"));
             } else {
                 let ip = family.pick("ip", "ip6");

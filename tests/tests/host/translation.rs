@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use podlane_tests::{Connection, Family, Protocol, Result, ensure, wait_for};
 
-use crate::pair::{Expectation, NOTICE, Pair, check};
+use crate::pair::{Expectation, NOTICE, Pair, check, with_rest};
 use crate::site::PORT;
 
 const NO_HOST_PORT: &[Expectation] = &[("peer > node:8080", "dropped")];
@@ -53,8 +53,7 @@ fn rules_see_the_eni_that_has_a_pods_address() -> Result<()> {
         ]),
     ];
     for (rule, changed) in set_ups {
-        let is_kept = |usual: &&Expectation| changed.iter().all(|other| other.0 != usual.0);
-        let all: Vec<_> = changed.iter().chain(AS_USUAL.iter().filter(is_kept)).copied().collect();
+        let all: Vec<_> = with_rest(changed, &AS_USUAL).into_iter().copied().collect();
         let command = |verb| format!("iptables {}", rule.replace("VERB", verb));
         pair.sh(&command("-A"))?;
         pair.await_stack()?;
@@ -83,12 +82,31 @@ fn an_exemption_in_iptables_spares_a_connection_snat() -> Result<()> {
     let expected = [&EXEMPT, &("client > internet", "internet saw node")];
     wait_for("the exemption", NOTICE, || check(&pair.ours, &expected))?;
     let rules = saved("iptables-legacy-save")?;
-    ensure!(rules.matches("podlane: not exempt from SNAT").count() == 1, rules);
+    ensure!(rules.matches("podlane: ").count() == 2, rules);
     pair.lab.agent("node1")?.stop()?;
     pair.lab.sh("node1", "podlane uninstall --force --keep-enis")?;
     let rules = saved("iptables-legacy-save")?;
     ensure!(rules.contains("10.100.0.0/16") && !rules.contains("podlane"), rules);
     Ok(())
+}
+
+/// The second rule comes while podlane's markers are there, and stands before them.
+#[test]
+fn an_exemption_in_iptables_keeps_a_connection_from_host_ports() -> Result<()> {
+    const REFUSED: [Expectation; 2] =
+        [("peer > node:8080", "refused"), ("client > node:8080", "refused")];
+    let pair = Pair::up("{}")?;
+    let exempt = |client| format!("-t nat -I PREROUTING -s {client} -j ACCEPT");
+    pair.sh(&format!("iptables {}", exempt("$PEER")))?;
+    pair.expect(&[REFUSED[0], ("client > node:8080", "server saw client")])?;
+    let undo =
+        "for client in $PEER $CLIENT; do iptables -t nat -D PREROUTING -s $client -j ACCEPT; done";
+    pair.compare(&format!("iptables {}", exempt("$CLIENT")), &REFUSED, undo)?;
+
+    // portmap's rules are in the other iptables here, so this has no counterpart.
+    let expected = [&REFUSED[0], &("neighbour > node:8080", "server saw neighbour")];
+    pair.ours.sh(&pair.lab, &format!("iptables-legacy {}", exempt("$PEER")))?;
+    wait_for("the exemption", NOTICE, || check(&pair.ours, &expected))
 }
 
 /// No key has been agreed, so nothing that the policy selects can leave.
@@ -126,21 +144,42 @@ fn a_privileged_source_port_stays_privileged_on_both_paths() -> Result<()> {
     Ok(())
 }
 
+/// Whom `peer` sees as the client while the agent cannot repair what `damage` does.
+fn seen_after(pair: &Pair, damage: &str) -> Result<String> {
+    let (agent, peer) = (pair.lab.agent("node1")?, (pair.ours.ip("peer"), PORT));
+    agent.signal("STOP")?;
+    pair.ours.sh(&pair.lab, damage)?;
+    let meanwhile = Connection::once(pair.ours.netns("client"), Protocol::Tcp, peer);
+    agent.signal("CONT")?;
+    Ok(pair.ours.name_of(meanwhile?.source.ip()))
+}
+
+#[test]
+fn flushed_rules_leak_no_pods_address_on_a_node_with_exemptions() -> Result<()> {
+    let pair = Pair::up("{}")?;
+    let accept = "iptables -t nat -I POSTROUTING -d $INTERNET -j ACCEPT";
+    let untrack = "iptables -t raw -I PREROUTING -d $INTERNET -j NOTRACK";
+    for (exemption, damage) in [
+        (accept, "iptables -t nat -F"),
+        (accept, "nft flush chain ip podlane node-source"),
+        (accept, "nft flush ruleset"),
+        (untrack, "nft delete table ip podlane"),
+    ] {
+        pair.ours.sh(&pair.lab, exemption)?;
+        let expected = [&("client > internet", "dropped"), &("client > peer", "peer saw node")];
+        wait_for(exemption, NOTICE, || check(&pair.ours, &expected))?;
+        ensure!(seen_after(&pair, damage)? == "node", "{damage}");
+    }
+    Ok(())
+}
+
 #[test]
 fn flushed_rules_leak_no_pods_address_and_come_back() -> Result<()> {
     let pair = Pair::up("datapath: {fastPath: false}")?;
     let rules = || pair.lab.sh("node1", "nft list ruleset");
     let before = rules()?;
     for damage in ["nft flush ruleset", "nft flush chain ip podlane node-source"] {
-        pair.lab.agent("node1")?.signal("STOP")?;
-        pair.lab.sh("node1", damage)?;
-        let meanwhile = Connection::once(
-            pair.ours.netns("client"),
-            Protocol::Tcp,
-            (pair.ours.ip("peer"), PORT),
-        );
-        pair.lab.agent("node1")?.signal("CONT")?;
-        ensure!(meanwhile?.source.ip() == pair.ours.ip("node"));
+        ensure!(seen_after(&pair, damage)? == "node", "{damage}");
         wait_for(damage, NOTICE, || {
             ensure!(rules()? == before, "the rules are not back");
             Ok(())

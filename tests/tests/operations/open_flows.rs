@@ -45,8 +45,11 @@ fn udp_flows_between_pods_keep_their_ports_through_six_takeovers() -> Result<()>
                 thread::sleep(Duration::from_millis(2));
             }
         });
-        let started: Result<()> =
-            in_parallel(NODES, |node| lab.agent(node)?.start()).into_iter().collect();
+        // Neighbours change hands at once and in turn. All six at once would starve in the verifier.
+        let started: Result<()> = NODES
+            .chunks(2)
+            .flat_map(|pair| in_parallel(pair, |node| lab.agent(node)?.start()))
+            .collect();
         is_over.store(true, Ordering::Relaxed);
         started
     })?;

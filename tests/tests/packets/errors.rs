@@ -51,7 +51,7 @@ fn a_pods_error_leaves_without_a_trace_of_the_pods_address() {
 #[test]
 fn the_stacks_error_about_a_packet_that_was_translated_for_it_reaches_the_pod() {
     let mut node = Node::new();
-    let big = udp((A, 1), (INTERNET, 53)).sized(1501);
+    let big = udp((A, 2001), (INTERNET, 53)).sized(1501);
     let handed = big.from(node.send(FROM_A, &big).borrowed());
     let error = node.send(LOOPBACK, &handed.error(NODE, FRAGMENTATION_NEEDED, 548));
     error.is(Out, &big.error(NODE, FRAGMENTATION_NEEDED, 548));

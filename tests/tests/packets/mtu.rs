@@ -18,7 +18,7 @@ pub fn mss(size: u16) -> [u8; 4] {
 #[test]
 fn both_ends_of_a_connection_out_of_the_vpc_learn_the_paths_limit() {
     let mut node = Node::new();
-    let first = syn((A, 1), (INTERNET, 443)).tcp_options(&mss(segment(9001)));
+    let first = syn((A, 2001), (INTERNET, 443)).tcp_options(&mss(segment(9001)));
     let clamped = first.tcp_options(&mss(segment(1500)));
     let outcome = node.send(FROM_A, &first);
     outcome.is(Out, &clamped.hop().from(outcome.borrowed()));

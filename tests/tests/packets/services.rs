@@ -83,7 +83,7 @@ fn a_host_port_answers_only_on_its_address_and_only_on_the_node() {
 fn a_pod_reaches_its_own_host_port_behind_the_nodes_address() {
     let mut node = Node::new();
     node.host_port((ANY, 8080), (A, 80));
-    let first = udp((A, 1), (NODE, 8080));
+    let first = udp((A, 2001), (NODE, 8080));
     let outcome = node.send(FROM_A, &first);
     let arrived = first.from(outcome.borrowed()).to((A, 80)).hop();
     outcome.is(Into(A), &arrived);
@@ -98,7 +98,7 @@ fn the_node_reaches_a_host_port_on_its_own_address_and_on_loopback() {
     node.send(LOOPBACK, &first).is(Out, &first.to((A, 80)));
     node.send(FROM_A, &first.to((A, 80)).reply()).is(Passed, &first.reply());
 
-    let first = syn((LOCALHOST, 1), (LOCALHOST, 8080));
+    let first = syn((LOCALHOST, 2001), (LOCALHOST, 8080));
     let outcome = node.send(LOOPBACK, &first);
     let arrived = first.from(outcome.borrowed()).to((A, 80));
     outcome.is(Out, &arrived);
@@ -125,7 +125,7 @@ fn a_cluster_ip_leads_to_a_backend_here_or_elsewhere() {
 fn a_backend_outside_the_vpc_sees_the_nodes_address() {
     let mut node = Node::new();
     node.serve(WEB, &[(INTERNET, 443)], Frontend::default());
-    let first = syn((A, 1), WEB);
+    let first = syn((A, 2001), WEB);
     let outcome = node.send(FROM_A, &first);
     let left = first.from(outcome.borrowed()).to((INTERNET, 443)).hop();
     outcome.is(Out, &left);
@@ -169,7 +169,7 @@ fn udp_leaves_a_backend_that_has_gone_and_established_tcp_stays() {
 #[test]
 fn a_node_port_hides_the_client_unless_the_policy_is_local() {
     let mut node = Node::new();
-    let first = syn((INTERNET, 1), (NODE, 30_000));
+    let first = syn((INTERNET, 2001), (NODE, 30_000));
     node.serve((ANY, 30_000), &[(REMOTE, 80)], flagged(Frontend::EXTERNAL));
     let outcome = node.send(FROM_ENI, &first);
     let left = first.from(outcome.borrowed()).to((REMOTE, 80)).hop();

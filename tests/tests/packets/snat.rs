@@ -117,13 +117,16 @@ fn a_pod_that_takes_every_port_that_it_can_leaves_some_to_the_others() {
 }
 
 #[test]
-fn a_packet_that_netfilter_has_not_translated_keeps_its_source_only_where_a_rule_may_exempt_it() {
+fn a_packet_that_netfilter_has_not_translated_keeps_its_source_only_if_a_rule_has_exempted_it() {
     let mut node = Node::new();
-    node.send(TO_ENI, &syn((A, 2001), SERVER)).borrowed();
+    let exempt = Skb { mark: podlane_abi::NODE_ROUTE_BIT, ..Skb::default() };
+    let [older, newer, unmarked] = [2001, 2002, 2003].map(|port| syn((A, port), SERVER));
+    node.run(TO_ENI, &older.frame(), exempt).borrowed();
     node.store("SCALARS", scalar::HAS_SNAT_EXEMPTIONS, 1_u32);
-    node.carries(TO_ENI, &syn((A, 2002), SERVER), Passed);
+    node.run(TO_ENI, &newer.frame(), exempt).is(Passed, &newer);
+    node.send(TO_ENI, &unmarked).borrowed();
     node.configure(|_| ());
-    node.send(TO_ENI, &syn((A, 2001), SERVER)).borrowed();
+    node.run(TO_ENI, &older.frame(), exempt).borrowed();
 }
 
 #[test]

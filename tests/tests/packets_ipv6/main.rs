@@ -26,7 +26,7 @@ mod lifetimes;
 mod marks;
 #[path = "../packets/mtu.rs"]
 mod mtu;
-#[path = "../packets/node.rs"]
+#[path = "../packets/node/mod.rs"]
 mod node;
 #[path = "../packets/paths.rs"]
 mod paths;

@@ -7,7 +7,7 @@ use podlane_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::kinds::{CLUSTER_POLICY, admin_denial, in_namespace};
+use crate::kinds::{CLUSTER_POLICY, ENDPOINT_SLICE, SERVICE, admin_denial, in_namespace};
 use crate::probe::{await_calls, await_cut, await_explained_calls};
 use crate::site::{Site, for_xa, labelled, only};
 
@@ -71,6 +71,36 @@ pub fn an_admin_denial_of_egress_holds_by_way_of_another_nodes_ports(site: &Site
     let outcome = await_explained_calls(site, &calls);
     site.cluster.run(&format!("delete {} z-to-x", CLUSTER_POLICY.resource))?;
     outcome.and_then(|()| await_calls(&[(denied, (xa.ip, 80), true)]))
+}
+
+/// The Service has session affinity, so kube-proxy translates it wherever that runs. Its connections then
+/// never leave the node's stack.
+pub fn a_denial_of_nodes_holds_for_a_service_that_leads_to_the_pods_own_node(
+    site: &Site,
+) -> Result<()> {
+    site.set_policies(&[])?;
+    let (node, cluster_ip) = (site.ip("node1")?, site.family.twin(ipv4(172, 20, 2, 1)));
+    let _server = Echo::named("node1", &site.lab.netns("node1")?, (node, 8080))?;
+    let ports = |port| {
+        ["TCP", "UDP"].map(|it| json!({"name": it.to_lowercase(), "protocol": it, "port": port}))
+    };
+    let spec = json!({"clusterIP": cluster_ip, "sessionAffinity": "ClientIP", "ports": ports(80)});
+    let slice = json!({
+        "metadata": {"labels": {"kubernetes.io/service-name": "host"}}, "ports": ports(8080),
+        "addressType": site.family.pick("IPv4", "IPv6"), "endpoints": [{"addresses": [node], "nodeName": "node1"}],
+    });
+    let service = [SERVICE.with_spec("x/host", &spec), ENDPOINT_SLICE.object("x/host", &slice)];
+    site.cluster.apply(&service).and(site.cluster.apply(&[CLUSTER_POLICY.definition()]))?;
+    let calls = |is_allowed| {
+        let to = (cluster_ip, 80);
+        [(&site.get("xa").netns, to, is_allowed), (&site.get("yb").netns, to, true)]
+    };
+    await_calls(&calls(true))?;
+    let denial = admin_denial("no-nodes", "x", "egress", &json!({"nodes": {}}));
+    eventually("the kind to be served", || site.cluster.apply(std::slice::from_ref(&denial)))?;
+    let outcome = await_explained_calls(site, &calls(false));
+    site.cluster.run(&format!("delete {} no-nodes", CLUSTER_POLICY.resource))?;
+    outcome.and_then(|()| await_calls(&calls(true)))
 }
 
 pub fn nodes_and_the_outside_are_allowed_by_address(site: &Site) -> Result<()> {

@@ -46,6 +46,7 @@ fn tables_in_every_mode(site: &Site) -> Result<()> {
         frontends::outside_clients_are_judged_by_their_own_address,
         frontends::a_pod_is_judged_by_the_backend_whatever_frontend_it_calls,
         frontends::an_admin_denial_of_egress_holds_by_way_of_another_nodes_ports,
+        frontends::a_denial_of_nodes_holds_for_a_service_that_leads_to_the_pods_own_node,
         frontends::nodes_and_the_outside_are_allowed_by_address,
         changes::a_change_cuts_only_the_connections_that_it_forbids,
     ];

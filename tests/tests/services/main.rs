@@ -76,6 +76,7 @@ fn beside_kube_proxy_in_iptables_mode() -> Result<()> {
     let first = checks![
         daemonset::inspect_reaches_the_agents_pod,
         stack::a_rule_inside_kube_proxys_own_chain_binds_pods,
+        stack::a_rule_inside_the_chain_of_one_service_binds_pods,
         changes::kube_proxy_takes_over_while_the_agent_is_frozen,
         daemonset::a_service_range_in_the_vpc_is_reported
     ];
@@ -90,7 +91,8 @@ fn beside_kube_proxy_in_iptables_mode() -> Result<()> {
 fn beside_kube_proxy_in_nftables_mode() -> Result<()> {
     let first = checks![
         daemonset::an_agent_may_change_only_its_own_node,
-        stack::a_rule_inside_kube_proxys_own_chain_binds_pods
+        stack::a_rule_inside_kube_proxys_own_chain_binds_pods,
+        stack::a_rule_inside_the_chain_of_one_service_binds_pods
     ];
     run(KubeProxy::Nftables, first, checks![stack::without_the_fast_path_the_table_still_holds])
 }

@@ -1,6 +1,7 @@
 //! Which connections cross the kernel's network stack, and which skip it.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::time::Duration;
 
 use podlane_tests::{
     Connection, Context, Echo, Family, KubeProxy, PEER, Protocol, Result, ensure, eventually,
@@ -60,19 +61,50 @@ pub fn a_rule_inside_kube_proxys_own_chain_binds_pods(testbed: &Testbed) -> Resu
     } else {
         ["-I", "-D"].map(|verb| format!("iptables -w {verb} KUBE-FORWARD -d {PEER} -j DROP")).into()
     };
+    await_binding(testbed, [&insert, &delete], || {
+        let connection = Connection::open(testbed.netns("client"), Protocol::Udp, (PEER, PORT))?;
+        connection.socket.set_read_timeout(Some(Duration::from_secs(1)))?;
+        Ok(connection.round_trip().is_ok())
+    })
+}
+
+pub fn a_rule_inside_the_chain_of_one_service_binds_pods(testbed: &Testbed) -> Result<()> {
+    let target = service_of("far").cluster_ip();
+    let script = if testbed.kube_proxy == KubeProxy::Nftables {
+        "chain=$(nft list map ip kube-proxy service-ips | sed -n 's/.*FRONTEND . tcp [^:]*: goto \\([^ ,]*\\).*/\\1/p' | head -n 1)
+        insert() { nft insert rule ip kube-proxy $chain drop; }
+        delete() { nft delete rule ip kube-proxy $chain handle $(nft -a list chain ip kube-proxy $chain | sed -n 's/.*drop # handle //p'); }"
+    } else {
+        "chain=$(iptables -w -t nat -S KUBE-SERVICES | sed -n 's#.*-d FRONTEND/32 -p tcp.*-j ##p' | head -n 1)
+        insert() { iptables -w -t nat -I $chain -j RETURN; }
+        delete() { iptables -w -t nat -D $chain -j RETURN; }"
+    };
+    let script = script.replace("FRONTEND", &target.0.to_string());
+    let is_reached = || {
+        let open =
+            || Ok(TcpStream::connect_timeout(&target.into(), Duration::from_secs(1)).is_ok());
+        testbed.netns("client").enter(open)
+    };
+    let [insert, delete] = ["insert", "delete"].map(|verb| format!("{script}\n{verb}"));
+    await_binding(testbed, [&insert, &delete], is_reached)
+}
+
+/// Inserts a rule on node1, waits until it keeps the client from its server, and deletes it again.
+fn await_binding(
+    testbed: &Testbed,
+    [insert, delete]: [&str; 2],
+    is_reached: impl Fn() -> Result<bool>,
+) -> Result<()> {
     // kube-proxy would delete the rule at its next pass.
     let kube_proxy = testbed.lab.service("node1", "kube-proxy")?;
     kube_proxy.signal("STOP")?;
-    let outcome = testbed.lab.sh("node1", &insert).and_then(|_| {
+    let outcome = testbed.lab.sh("node1", insert).and_then(|_| {
         eventually("the rule to bind", || {
-            let connection =
-                Connection::open(testbed.netns("client"), Protocol::Udp, (PEER, PORT))?;
-            connection.socket.set_read_timeout(Some(std::time::Duration::from_secs(1)))?;
-            ensure!(connection.round_trip().is_err(), "it does not");
+            ensure!(!is_reached()?, "it does not");
             Ok(())
         })
     });
-    let outcome = outcome.and(testbed.lab.sh("node1", &delete));
+    let outcome = outcome.and(testbed.lab.sh("node1", delete));
     kube_proxy.signal("CONT")?;
     outcome.and_then(|_| pods_snat_and_cluster_ips_skip_netfilter(testbed))
 }

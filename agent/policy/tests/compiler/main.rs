@@ -4,6 +4,7 @@ mod blocks;
 mod budgets;
 mod listing;
 mod node;
+mod own_node;
 mod reading;
 mod remote_ends;
 mod scopes;

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use podlane_abi::IpFamily;
 
 use super::{BUILT_IN, Blob, COUNTERS, Entry, NEXT_OFFSET, TARGET, TARGET_OFFSET, socket};
+use crate::host::ChainEnd;
 
 /// Every iptables command on the node takes this lock.
 const LOCK: &str = "/proc/1/root/run/xtables.lock";
@@ -65,22 +66,22 @@ impl Extension {
     }
 }
 
-/// Appends a rule with one match to a built-in chain, unless a rule of the table has `sign` in its text.
-pub fn append_once(
+/// Adds a rule with one match to a built-in chain, unless a rule of that chain has `sign` in its text.
+pub fn add_once(
     family: IpFamily,
-    table: &str,
-    chain: &str,
-    only_match: &Extension,
-    target: &Extension,
+    (table, chain): (&str, &str),
+    end: ChainEnd,
+    [only_match, target]: &[Extension; 2],
     sign: &str,
 ) -> Result<()> {
     let (blob, _lock) = read_locked(family, table)?.context("the table has gone")?;
     let entries = blob.parse().context("a short rule")?;
-    if entries.iter().any(|entry| String::from_utf8_lossy(entry.bytes).contains(sign)) {
+    let hook = BUILT_IN.iter().position(|&name| name == chain).context("no such chain")?;
+    let (start, policy) = blob.hooks[hook].context("the table lacks the chain")?;
+    let mut own = entries.iter().filter(|entry| (start..policy).contains(&entry.offset));
+    if own.any(|entry| String::from_utf8_lossy(entry.bytes).contains(sign)) {
         return Ok(());
     }
-    let hook = BUILT_IN.iter().position(|&name| name == chain).context("no such chain")?;
-    let (_, policy) = blob.hooks[hook].context("the table lacks the chain")?;
     let (conditions, own_size) = blob.sizes();
     let (only_match, target) = (only_match.bytes()?, target.bytes()?);
     let mut bytes = [&vec![0; own_size][..], &only_match, &target].concat();
@@ -88,18 +89,19 @@ pub fn append_once(
     {
         bytes[conditions + field..][..2].copy_from_slice(&u16::try_from(value)?.to_ne_bytes());
     }
-    // It takes the policy's place, so whatever has led there leads to the new rule.
-    let new = Entry { offset: policy, bytes: &bytes, matches: &[], target: "new", options: &[] };
+    // It takes another entry's place, so whatever has led there leads to the new rule.
+    let offset = if end == ChainEnd::Top { start } else { policy };
+    let new = Entry { offset, bytes: &bytes, matches: &[], target: "new", options: &[] };
     let mut all: Vec<_> = entries.iter().collect();
-    all.insert(all.partition_point(|entry| entry.offset < policy), &new);
+    all.insert(all.partition_point(|entry| entry.offset < offset), &new);
     let mut changed = compact(&blob, &all)?;
-    changed.hooks[hook] = changed.hooks[hook].map(|(start, policy)| (start, policy + bytes.len()));
+    changed.hooks[hook] = Some((start, policy + bytes.len()));
     Ok(socket::replace(table, &changed, entries.len(), &counters(&blob, &all))?)
 }
 
 /// `None` if nothing has used the table. No iptables command runs while the file is open.
 fn read_locked(family: IpFamily, table: &str) -> Result<Option<(Blob, File)>> {
-    if !socket::table_names(family).iter().any(|name| name == table) {
+    if !socket::is_used(family, table) {
         return Ok(None);
     }
     let lock = File::options().create(true).append(true).open(LOCK)?;

@@ -6,9 +6,9 @@ mod socket;
 
 use std::{collections::BTreeMap, ffi::CStr};
 
-pub use editing::{Extension, append_once, delete};
+pub use editing::{Extension, add_once, delete};
 use podlane_abi::IpFamily;
-pub use socket::{read, read_if_used, table_names};
+pub use socket::{is_used, read, read_if_used, table_names};
 
 const BUILT_IN: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
 /// An entry begins with its conditions. These fields follow, at these distances.

@@ -46,9 +46,13 @@ fn named(table: &str, length: usize) -> Vec<u8> {
     bytes
 }
 
+pub fn is_used(family: IpFamily, table: &str) -> bool {
+    table_names(family).iter().any(|name| name == table)
+}
+
 /// Reading a table that nothing has used would make it.
 pub fn read_if_used(family: IpFamily, table: &str) -> io::Result<Option<Blob>> {
-    table_names(family).iter().any(|name| name == table).then(|| read(family, table)).transpose()
+    is_used(family, table).then(|| read(family, table)).transpose()
 }
 
 pub fn read(family: IpFamily, table: &str) -> io::Result<Blob> {

@@ -5,12 +5,13 @@ use std::{collections::BTreeSet, net::IpAddr};
 use ipnet::IpNet;
 use netlink_packet_netfilter::nftables::InetHookNumber;
 use podlane_abi::{IpFamily, NODE_ROUTE_BIT, TRANSLATED_MARK, UNREACHABLE_MARK, protocol};
-use podlane_state::{nat::NatRules, pod::egress_range};
+use podlane_state::{firewall::NatHook, nat::NatRules, pod::egress_range};
 
 use super::expressions::{
-    LinkName, Part, Rule, accept, add_mark, comes_from, connection_mark_has, destination_in,
-    destination_port_is, dnat, go_to, goes_to, has_had_dnat, is_answered_at, is_for_node, is_reply,
-    loopback, mark_has, mark_is, protocol_is, rule, snat, source_in, source_port_above,
+    LinkName, Part, Rule, accept, add_mark, clear_mark, comes_from, connection_mark_has,
+    connection_mark_lacks, destination_in, destination_port_is, dnat, go_to, goes_to, has_had_dnat,
+    is_answered_at, is_for_node, is_reply, is_untracked, loopback, mark_has, mark_is, protocol_is,
+    rule, snat, source_in, source_port_above,
 };
 use crate::host::nftables::{BaseChain, NewChain};
 
@@ -19,6 +20,7 @@ const POD_ROUTE: &str = "pod-route";
 const NODE_ROUTE: &str = "node-route";
 const POD_SOURCE: &str = "pod-source";
 const NODE_SOURCE: &str = "node-source";
+const POD_EXEMPTIONS: &str = "pod-exemptions";
 
 const KUBE_PROXY_MASQUERADE_BIT: u32 = 0x4000;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
@@ -49,6 +51,13 @@ pub fn chains(rules: &NatRules, node: IpAddr, defers_snat: bool) -> Vec<NewChain
         chain(POD_ROUTE, table.pod_route()),
         chain(NODE_ROUTE, vec![add_mark(NODE_ROUTE_BIT)]),
     ];
+    if rules.node.may_skip_snat {
+        let for_pods = table.for_pods(POD_EXEMPTIONS);
+        chains.extend([
+            base("exemptions", "filter", InetHookNumber::PostRouting, after + 1, for_pods),
+            chain(POD_EXEMPTIONS, table.pod_exemptions()),
+        ]);
+    }
     let host_ports = table.host_ports();
     if !host_ports.is_empty() {
         chains.extend([
@@ -71,7 +80,7 @@ impl Table<'_> {
     fn prerouting(&self) -> Vec<Rule> {
         vec![
             rule([destination_in(loopback(self.family)), accept()]),
-            rule([is_for_node(), go_to(HOST_PORTS)]),
+            rule([is_for_node(), self.is_not_exempt(NatHook::Prerouting), go_to(HOST_PORTS)]),
         ]
     }
 
@@ -155,16 +164,32 @@ impl Table<'_> {
         let mut rules = Vec::new();
         for uplink in to_uplinks {
             let ranges = self.for_snat_ranges(NODE_SOURCE);
-            rules.extend(ranges.map(|range| rule([goes_to(uplink), self.is_not_exempt(), range])));
+            rules.extend(ranges.map(|range| {
+                rule([goes_to(uplink), self.is_not_exempt(NatHook::Postrouting), range])
+            }));
         }
         rules.extend(self.veths().map(|veth| rule([goes_to(veth), accept()])));
         let ranges = self.for_snat_ranges(NODE_SOURCE);
-        rules.extend(ranges.map(|range| rule([self.is_not_exempt(), range])));
+        rules.extend(ranges.map(|range| rule([self.is_not_exempt(NatHook::Postrouting), range])));
         rules
     }
 
-    fn is_not_exempt(&self) -> Part {
-        if self.rules.node.awaits_marker { connection_mark_has(NODE_ROUTE_BIT) } else { Vec::new() }
+    fn has_markers(&self, hook: NatHook) -> bool {
+        self.rules.node.accepting.contains(&(self.family, hook))
+    }
+
+    fn is_not_exempt(&self, hook: NatHook) -> Part {
+        if self.has_markers(hook) { connection_mark_lacks(NODE_ROUTE_BIT) } else { Vec::new() }
+    }
+
+    /// Leaves the bit in the mark of just those packets that are exempt from SNAT. The programs translate
+    /// any other that comes with a pod's address, as all do once somebody has flushed this table.
+    fn pod_exemptions(&self) -> Vec<Rule> {
+        let is_accepted =
+            self.has_markers(NatHook::Postrouting).then(|| connection_mark_has(NODE_ROUTE_BIT));
+        let exempt = is_accepted.into_iter().chain([is_untracked()]);
+        let marking = exempt.map(|is_exempt| rule([is_exempt, add_mark(NODE_ROUTE_BIT)]));
+        [clear_mark(NODE_ROUTE_BIT)].into_iter().chain(marking).collect()
     }
 
     fn node_source(&self) -> Vec<Rule> {

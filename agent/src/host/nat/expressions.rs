@@ -67,6 +67,15 @@ pub fn destination_port_is(port: u16) -> Part {
     vec![payload(NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2), compare(Operator::Equal, &port.to_be_bytes())]
 }
 
+/// `th dport FIRST-LAST`
+pub fn destination_port_in(ports: &RangeInclusive<u16>) -> Part {
+    vec![
+        payload(NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2),
+        compare(Operator::GreatherThanEqual, &ports.start().to_be_bytes()),
+        compare(Operator::LessThanEqual, &ports.end().to_be_bytes()),
+    ]
+}
+
 /// `th sport > PORT`
 pub fn source_port_above(port: u16) -> Part {
     let comparison = compare(Operator::GreaterThan, &port.to_be_bytes());
@@ -193,14 +202,38 @@ pub fn connection_mark_has(bit: u32) -> Part {
     has_bit(conntrack(libc::NFT_CT_MARK), bit)
 }
 
+/// `ct mark & BIT == 0`
+pub fn connection_mark_lacks(bit: u32) -> Part {
+    test_bit(conntrack(libc::NFT_CT_MARK), bit, Operator::Equal)
+}
+
+/// `ct state untracked`
+pub fn is_untracked() -> Part {
+    const UNTRACKED: u32 = 1 << 6;
+    has_bit(conntrack(libc::NFT_CT_STATE), UNTRACKED)
+}
+
 fn has_bit(load: Expression, bit: u32) -> Part {
-    vec![load, mask_and_flip(&bit.to_ne_bytes(), &[0; 4]), compare(Operator::NotEqual, &[0; 4])]
+    test_bit(load, bit, Operator::NotEqual)
+}
+
+fn test_bit(load: Expression, bit: u32, to_zero: Operator) -> Part {
+    vec![load, mask_and_flip(&bit.to_ne_bytes(), &[0; 4]), compare(to_zero, &[0; 4])]
 }
 
 /// `meta mark set meta mark | BIT`
 pub fn add_mark(bit: u32) -> Part {
+    change_mark(bit, bit)
+}
+
+/// `meta mark set meta mark & ~BIT`
+pub fn clear_mark(bit: u32) -> Part {
+    change_mark(bit, 0)
+}
+
+fn change_mark(bits: u32, value: u32) -> Part {
     let store = vec![Meta::Key(MetaKey::Mark), Meta::SourceRegister(Register::Reg1)];
-    let change = mask_and_flip(&(!bit).to_ne_bytes(), &bit.to_ne_bytes());
+    let change = mask_and_flip(&(!bits).to_ne_bytes(), &value.to_ne_bytes());
     vec![meta(MetaKey::Mark), change, Expression::Meta(store)]
 }
 

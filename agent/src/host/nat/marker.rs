@@ -1,60 +1,73 @@
-//! podlane's one rule in iptables, which it needs only while the owner's `nat POSTROUTING` may accept a packet.
+//! podlane's only rules in iptables, which it needs while a chain of the owner's `nat` may accept a packet.
 //!
-//! Such a rule exempts a connection from aws-node's SNAT, which is in the same chain. It does not stop a
-//! chain of another table. So the marker, at the chain's end, sets a bit of the mark of each connection
-//! that has come so far, and podlane's own table translates only those.
+//! Such a rule keeps a connection from aws-node's SNAT or from portmap's host ports, which are in the same
+//! chains. It does not stop a chain of another table. The [`Marker`]s tell podlane's table of it.
 
 use anyhow::{Context, Result};
 use netlink_packet_netfilter::nftables::Expressions as Expression;
-use podlane_abi::{IpFamily, NODE_ROUTE_BIT};
-use podlane_state::firewall::{Iptables, known::SNAT_MARKER};
+use podlane_abi::NODE_ROUTE_BIT;
+use podlane_state::firewall::{Iptables, NatChain, ruleset::Marker};
 use rtnetlink::packet_core::DefaultNla;
 
 use super::expressions::padded;
 use crate::host::{
+    ChainEnd,
     iptables::{self, Extension},
     nftables,
 };
 
 const TABLE: &str = "nat";
-const CHAIN: &str = "POSTROUTING";
 
-/// `-m comment --comment ... -j CONNMARK --set-xmark 0x80/0x80`
-fn extensions() -> [Extension; 2] {
-    let connmark = [NODE_ROUTE_BIT, NODE_ROUTE_BIT, 0, 0].map(u32::to_ne_bytes).concat();
+/// Puts the markers around a chain's rules. The first marker is never there alone, since it would exempt
+/// every connection.
+pub fn enclose(chain: NatChain) -> Result<()> {
+    add(chain, Marker::Last)
+        .and_then(|()| delete(chain, Marker::First))
+        .and_then(|()| add(chain, Marker::First))
+        .with_context(|| format!("cannot add podlane's rules to iptables' nat {}", chain.name()))
+}
+
+pub fn remove(chain: NatChain) -> Result<()> {
+    Marker::BOTH.into_iter().try_for_each(|marker| delete(chain, marker))
+}
+
+/// `-m comment --comment ... -j CONNMARK --set-xmark ...`
+fn extensions(marker: Marker) -> [Extension; 2] {
+    let bit = if marker == Marker::First { NODE_ROUTE_BIT } else { 0 };
+    let connmark = [bit, NODE_ROUTE_BIT, 0, 0].map(u32::to_ne_bytes).concat();
+    let comment = padded::<256>(marker.comment().as_bytes());
     [
-        Extension { name: "comment", revision: 0, options: padded::<256>(SNAT_MARKER.as_bytes()) },
+        Extension { name: "comment", revision: 0, options: comment },
         Extension { name: "CONNMARK", revision: 1, options: connmark },
     ]
 }
 
-fn in_nftables() -> Result<Vec<nftables::NftRule>> {
-    let mut rules = nftables::rules(IpFamily::V4, TABLE, Some(CHAIN))?;
-    rules.retain(|rule| rule.text.contains(SNAT_MARKER));
+fn in_nftables(chain: NatChain, marker: Marker) -> Result<Vec<nftables::NftRule>> {
+    let mut rules = nftables::rules(chain.family, TABLE, Some(chain.name()))?;
+    rules.retain(|rule| rule.text.contains(marker.comment()));
     Ok(rules)
 }
 
-/// Appends the marker, unless it is there.
-pub fn add(to: Iptables) -> Result<()> {
-    let [comment, connmark] = extensions();
-    let added = match to {
-        Iptables::Legacy => {
-            iptables::append_once(IpFamily::V4, TABLE, CHAIN, &comment, &connmark, SNAT_MARKER)
-        }
-        Iptables::Nft if in_nftables()?.is_empty() => {
+/// Does nothing if the chain has that marker.
+fn add(chain: NatChain, marker: Marker) -> Result<()> {
+    let end = if marker == Marker::First { ChainEnd::Top } else { ChainEnd::Bottom };
+    let (family, names, parts) = (chain.family, (TABLE, chain.name()), extensions(marker));
+    match chain.iptables {
+        Iptables::Legacy => iptables::add_once(family, names, end, &parts, marker.comment()),
+        Iptables::Nft if in_nftables(chain, marker)?.is_empty() => {
+            let [comment, connmark] = parts;
             let rule = vec![wrap("match", comment), wrap("target", connmark)];
-            nftables::append(IpFamily::V4, TABLE, CHAIN, rule)
+            nftables::add_rule(family, names, end, rule)
         }
         Iptables::Nft => Ok(()),
-    };
-    added.context("cannot add podlane's rule to iptables' nat POSTROUTING")
+    }
 }
 
-pub fn remove(from: Iptables) -> Result<()> {
-    let is_marker = |_: &str, text: &str| text.contains(SNAT_MARKER);
-    match from {
-        Iptables::Legacy => iptables::delete(IpFamily::V4, TABLE, is_marker, |_| false),
-        Iptables::Nft => in_nftables()?.iter().try_for_each(nftables::NftRule::delete),
+fn delete(chain: NatChain, marker: Marker) -> Result<()> {
+    let is_it = |name: &str, text: &str| name == chain.name() && text.contains(marker.comment());
+    match chain.iptables {
+        Iptables::Legacy => iptables::delete(chain.family, TABLE, is_it, |_| false),
+        Iptables::Nft => in_nftables(chain, marker)?.iter().try_for_each(nftables::NftRule::delete),
     }
 }
 

@@ -5,6 +5,7 @@ mod chains;
 mod expressions;
 mod kept;
 mod marker;
+mod own_node;
 mod sctp;
 
 use anyhow::Result;
@@ -12,19 +13,21 @@ use ipnet::IpNet;
 use podlane_abi::IpFamily;
 use podlane_state::{
     datapath::Ranges,
-    firewall::{Exemptions, Iptables},
+    firewall::{Exemptions, Iptables, NatChain},
     nat::{NatRules, NodeNat, PodNat, snat_ranges},
     pod::Pods,
 };
 
 use self::kept::KeptTable;
-pub use self::sctp::SctpServices;
+pub use self::{own_node::OwnNodeGuard, sctp::SctpServices};
 use super::{conntrack, nftables};
 
 const TABLE: &str = "podlane";
 
 /// Keeps the tables as they are wanted. Its methods block.
 pub struct NatTables {
+    /// Absent until the first [`Self::set`].
+    wanted: Option<NatRules>,
     written: Option<Written>,
     /// The node has had no table before, so the attached programs may be ones that do SNAT on the stack
     /// themselves. They keep a UDP flow's port when they move it there, and netfilter would not.
@@ -35,49 +38,49 @@ pub struct NatTables {
 
 struct Written {
     rules: NatRules,
+    defers_snat: bool,
     table: KeptTable,
 }
 
 impl NatTables {
     /// `ranges` are those that the last agent has left in the maps.
-    pub fn open(ranges: &Ranges) -> Self {
-        let has_table =
-            nftables::list_table(IpFamily::V4, TABLE).is_ok_and(|rules| !rules.is_empty());
-        Self {
+    pub fn open(ranges: &Ranges) -> Result<Self> {
+        let has_table = !nftables::list_table(IpFamily::V4, TABLE)?.is_empty();
+        Ok(Self {
+            wanted: None,
             written: None,
             defers_snat: !has_table,
             earlier_ranges: has_table.then(|| snat_ranges(ranges)),
-        }
+        })
     }
 
     /// Says that every link has this release's programs.
     pub fn take_over_snat(&mut self) -> Result<()> {
-        match self.written.take_if(|_| std::mem::take(&mut self.defers_snat)) {
-            Some(Written { rules, .. }) => self.write(rules),
-            None => Ok(()),
-        }
+        self.defers_snat = false;
+        self.write_if_outdated()
     }
 
-    /// The marker is there for as long as the tables wait for it. If it cannot be added, nothing is exempt.
+    /// A chain to which the markers cannot be added exempts nothing.
     pub fn set(&mut self, rules: &NatRules, exemptions: &Exemptions) -> Result<()> {
-        let Exemptions { accepting, marked, .. } = exemptions;
-        let marking = accepting.difference(marked).copied().try_for_each(marker::add);
-        let mut rules = rules.clone();
-        rules.node.awaits_marker &= marking.is_ok();
-        if !self.is_intact() || self.written.as_ref().is_none_or(|written| written.rules != rules) {
-            self.write(rules)?;
-        }
-        marking.and(marked.difference(accepting).copied().try_for_each(marker::remove))
+        let Exemptions { accepting, marked, enclosed, .. } = exemptions;
+        self.wanted = Some(rules.clone());
+        if self.is_intact() { self.write_if_outdated() } else { self.write(rules.clone()) }?;
+        accepting.difference(enclosed).copied().try_for_each(marker::enclose)?;
+        marked.difference(accepting).copied().try_for_each(marker::remove)
     }
 
-    /// Most pods change nothing. Before the first [`Self::set`], none does.
+    /// Most pods change nothing.
     pub fn set_pods(&mut self, pods: &Pods) -> Result<()> {
-        let Some(Written { rules, .. }) = &self.written else { return Ok(()) };
-        let pods = PodNat::of(pods, &rules.node.veth_prefix);
-        if pods == rules.pods {
-            return Ok(());
+        if let Some(rules) = &mut self.wanted {
+            rules.pods = PodNat::of(pods, &rules.node.veth_prefix);
         }
-        self.write(NatRules { node: rules.node.clone(), pods })
+        self.write_if_outdated()
+    }
+
+    fn write_if_outdated(&mut self) -> Result<()> {
+        let written = self.written.as_ref().filter(|it| it.defers_snat == self.defers_snat);
+        let outdated = self.wanted.as_ref().filter(|&it| Some(it) != written.map(|it| &it.rules));
+        outdated.cloned().map_or(Ok(()), |rules| self.write(rules))
     }
 
     /// Whether nobody has changed the tables since they were written.
@@ -98,19 +101,17 @@ impl NatTables {
         if let Some(old) = old.filter(|old| rules.outdate_connections_of(old)) {
             conntrack::delete(|it| rules.outdate(old, it.protocol, &it.original, &it.reply))?;
         }
-        self.written = Some(Written { rules, table });
+        self.written = Some(Written { rules, defers_snat: self.defers_snat, table });
         Ok(())
     }
 }
 
+/// Deletes all of podlane's tables and rules.
 pub fn remove() -> Result<()> {
-    if nftables::generation()?.is_some() {
-        for (family, table) in
-            IpFamily::BOTH.into_iter().flat_map(|it| [(it, TABLE), (it, sctp::TABLE)])
-        {
-            nftables::delete_table(family, table)?;
-        }
-        marker::remove(Iptables::Nft)?;
+    let has_nftables = nftables::generation()?.is_some();
+    for table in [TABLE, sctp::TABLE, own_node::TABLE].into_iter().filter(|_| has_nftables) {
+        IpFamily::BOTH.into_iter().try_for_each(|family| nftables::delete_table(family, table))?;
     }
-    marker::remove(Iptables::Legacy)
+    let exists = |chain: &NatChain| has_nftables || chain.iptables == Iptables::Legacy;
+    NatChain::all().filter(exists).try_for_each(marker::remove)
 }

@@ -1,13 +1,13 @@
 //! The owner's rules that keep a connection from being translated.
 //!
-//! aws-node's SNAT and kube-proxy's DNAT are rules of iptables, so an earlier rule can stop them. podlane's
+//! aws-node's SNAT and portmap's DNAT are rules of iptables, so an earlier rule can stop them. podlane's
 //! are elsewhere, and have to be told.
 
 use std::{collections::BTreeSet, net::IpAddr};
 
 use podlane_abi::{IpFamily, wide::FrontendKey};
 
-use super::ruleset::{Chain, Condition, Effect, Rule, Ruleset, Table};
+use super::ruleset::{Chain, Condition, Effect, Marker, Rule, Ruleset, Table};
 
 /// Where iptables keeps its rules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,12 +16,53 @@ pub enum Iptables {
     Nft,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum NatHook {
+    /// A rule that accepts a packet here keeps it from host ports.
+    Prerouting,
+    /// One here exempts it from SNAT.
+    Postrouting,
+}
+
+/// A built-in chain of iptables' `nat`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NatChain {
+    pub iptables: Iptables,
+    pub family: IpFamily,
+    pub hook: NatHook,
+}
+
+impl NatChain {
+    /// Those in which aws-node or portmap would translate. aws-node has no SNAT in IPv6.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let (v4, v6) = (IpFamily::V4, IpFamily::V6);
+        let places =
+            [(v4, NatHook::Prerouting), (v6, NatHook::Prerouting), (v4, NatHook::Postrouting)];
+        let in_each = move |iptables| places.map(|(family, hook)| Self { iptables, family, hook });
+        [Iptables::Legacy, Iptables::Nft].into_iter().flat_map(in_each)
+    }
+
+    pub fn name(self) -> &'static str {
+        if self.hook == NatHook::Prerouting { "PREROUTING" } else { "POSTROUTING" }
+    }
+
+    fn table(self) -> Table {
+        let family = match self.iptables {
+            Iptables::Legacy => Table::legacy(self.family),
+            Iptables::Nft => Table::nftables(self.family),
+        };
+        Table { family, name: "nat".into() }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Exemptions {
-    /// Those whose `nat POSTROUTING` may accept a packet before its end.
-    pub accepting: BTreeSet<Iptables>,
-    /// Those that have podlane's marker there.
-    pub marked: BTreeSet<Iptables>,
+    /// The chains that may accept a packet before their end.
+    pub accepting: BTreeSet<NatChain>,
+    /// The chains that have a [`Marker`].
+    pub marked: BTreeSet<NatChain>,
+    /// The chains that have both, and accept no packet before the first.
+    pub enclosed: BTreeSet<NatChain>,
     /// Some forwarded packets may be kept from conntrack, and so from SNAT.
     pub has_untracked_forwarding: bool,
     /// The single ports of the node's own addresses that are kept from conntrack.
@@ -31,20 +72,18 @@ pub struct Exemptions {
 impl Exemptions {
     pub fn of(ruleset: &Ruleset, is_nodes: impl Fn(IpAddr) -> bool) -> Self {
         let (chains, mut found) = (ruleset.chains(), Self::default());
-        for (iptables, family) in
-            [(Iptables::Legacy, Table::legacy(IpFamily::V4)), (Iptables::Nft, "ip")]
-        {
-            let is_it = |chain: &&Chain| {
-                (chain.table.family, &*chain.table.name, &*chain.name)
-                    == (family, "nat", "POSTROUTING")
+        for place in NatChain::all() {
+            let table = place.table();
+            let Some(chain) = chains.iter().find(|it| it.is_named(&table, place.name())) else {
+                continue;
             };
-            let Some(postrouting) = chains.iter().find(is_it) else { continue };
-            if postrouting.rules.iter().any(|rule| rule.effect == Effect::SnatMarker) {
-                found.marked.insert(iptables);
-            }
-            if may_accept(chains, postrouting) {
-                found.accepting.insert(iptables);
-            }
+            let [first, last] = Marker::BOTH.map(|marker| {
+                chain.rules.iter().position(|it| it.effect == Effect::Marker(marker))
+            });
+            let accepts_before = |end| may_accept(chains, &table, &chain.rules[..end]);
+            found.accepting.extend(accepts_before(chain.rules.len()).then_some(place));
+            found.marked.extend(first.or(last).map(|_| place));
+            found.enclosed.extend(last.and(first).filter(|&it| !accepts_before(it)).map(|_| place));
         }
         let rules = chains.iter().flat_map(|chain| &chain.rules);
         for rule in rules.filter(|rule| rule.effect == Effect::Untrack) {
@@ -60,20 +99,22 @@ impl Exemptions {
 
     /// Whether a pod's packet may rightly come out of the stack without the SNAT that its range needs.
     pub fn may_skip_snat(&self) -> bool {
-        self.has_untracked_forwarding || !self.accepting.is_empty()
+        self.has_untracked_forwarding
+            || self.accepting.iter().any(|it| it.hook == NatHook::Postrouting)
     }
 }
 
-/// Whether a packet can leave a built-in chain, untranslated, before its last rule.
-fn may_accept(chains: &[Chain], built_in: &Chain) -> bool {
-    let (mut pending, mut seen) = (vec![built_in], BTreeSet::new());
-    while let Some(chain) = pending.pop() {
-        for rule in &chain.rules {
+/// Whether one of a built-in chain's `rules` can let a packet leave that chain untranslated.
+fn may_accept(chains: &[Chain], table: &Table, rules: &[Rule]) -> bool {
+    let (mut pending, mut seen) = (vec![(rules, true)], BTreeSet::new());
+    while let Some((rules, are_built_in)) = pending.pop() {
+        for rule in rules {
             match &rule.effect {
                 Effect::Accept => return true,
-                Effect::Return | Effect::Goto(_) if chain.is_hooked => return true,
+                Effect::Return | Effect::Goto(_) if are_built_in => return true,
                 Effect::Jump(name) | Effect::Goto(name) if seen.insert(name) => {
-                    pending.extend(chains.iter().find(|it| it.is_named(&chain.table, name)));
+                    let next = chains.iter().find(|it| it.is_named(table, name));
+                    pending.extend(next.map(|chain| (&chain.rules[..], false)));
                 }
                 _ => {}
             }

@@ -78,7 +78,7 @@ impl Ruleset {
                 .filter(|rule| rule.conditions.iter().all(|c| traffic.may_meet(c, rules_marks)));
             for rule in matching {
                 match &rule.effect {
-                    Effect::None | Effect::SnatMarker => {}
+                    Effect::None | Effect::Marker(_) => {}
                     // In `nat`, accepting a packet spares it the translations that follow.
                     Effect::Accept | Effect::Return if chain.table.name != "nat" => {}
                     Effect::Return if !chain.is_hooked => {}

@@ -3,11 +3,12 @@
 mod exemptions;
 mod fast_path;
 pub mod known;
+pub mod kube_proxy;
 pub mod ruleset;
 mod traversal;
 pub mod xtables;
 
-pub use exemptions::{Exemptions, Iptables};
+pub use exemptions::{Exemptions, Iptables, NatChain, NatHook};
 pub use fast_path::FastTraffic;
 pub use ruleset::{Chain, Ruleset};
 pub use traversal::reachable;

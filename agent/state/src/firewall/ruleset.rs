@@ -42,10 +42,14 @@ impl Table {
         family.pick("legacy iptables", "legacy ip6tables")
     }
 
+    pub fn nftables(family: IpFamily) -> &'static str {
+        family.pick("ip", "ip6")
+    }
+
     /// Whether its chains may see packets of this family.
     pub fn sees(&self, family: IpFamily) -> bool {
         let other = family.pick(IpFamily::V6, IpFamily::V4);
-        ![Self::legacy(other), other.pick("ip", "ip6")].contains(&self.family)
+        ![Self::legacy(other), Self::nftables(other)].contains(&self.family)
     }
 }
 
@@ -60,6 +64,11 @@ pub struct Chain {
 }
 
 impl Chain {
+    /// One that only other chains lead to, without its rules.
+    pub fn regular(table: Table, name: String) -> Self {
+        Self { table, name, is_hooked: false, drops_by_default: false, rules: Vec::new() }
+    }
+
     pub fn is_named(&self, table: &Table, name: &str) -> bool {
         self.table == *table && self.name == name
     }
@@ -77,6 +86,34 @@ pub struct Rule {
     /// Some of the conditions that a packet must meet. The rule may have others.
     pub conditions: Vec<Condition>,
     pub effect: Effect,
+}
+
+impl Rule {
+    pub fn names_address_or_link(&self) -> bool {
+        use Condition::{Address, Link, LinkPrefix};
+        self.conditions.iter().any(|it| matches!(it, Address(_) | Link(_) | LinkPrefix(_)))
+    }
+}
+
+/// A rule as the kernel stores it. Its comment, and the names of its matches, sets and target, stand in
+/// it as strings that end in a zero.
+#[derive(Clone, Copy)]
+pub struct RuleText<'a>(pub &'a [u8]);
+
+impl<'a> RuleText<'a> {
+    /// Some begin with the last byte of a length.
+    pub fn strings(self) -> impl Iterator<Item = &'a str> {
+        let strings = self.0.split(|&byte| byte == 0).filter_map(|it| str::from_utf8(it).ok());
+        strings.map(|it| it.trim_start_matches(char::is_control)).filter(|it| !it.is_empty())
+    }
+
+    pub fn has_name(self, name: &str) -> bool {
+        self.strings().any(|it| it == name)
+    }
+
+    pub fn has_comment(self, comment: &str) -> bool {
+        self.strings().any(|it| it.strip_suffix(comment).is_some_and(|length| length.len() <= 1))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -130,7 +167,27 @@ pub enum Effect {
     SetMark(u32),
     /// It keeps the packet from conntrack.
     Untrack,
-    /// It is podlane's own, at the end of `nat POSTROUTING`.
-    SnatMarker,
+    Marker(Marker),
     Other,
+}
+
+/// podlane's two rules around the owner's, in a chain of iptables' `nat` that may accept a packet.
+///
+/// The first sets a bit of the connection's mark, and the last clears it. The bit therefore stays only
+/// on a connection that has left the chain early. If somebody flushes the chain, no connection has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Marker {
+    First,
+    Last,
+}
+
+impl Marker {
+    pub const BOTH: [Self; 2] = [Self::First, Self::Last];
+
+    pub fn comment(self) -> &'static str {
+        match self {
+            Self::First => "podlane: may be exempt from NAT",
+            Self::Last => "podlane: not exempt from NAT",
+        }
+    }
 }

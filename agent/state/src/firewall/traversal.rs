@@ -18,14 +18,7 @@ pub fn reachable<E>(
                 && !known::is_chain(&table.name, name)
                 && !chains.iter().any(|chain| chain.is_named(&table, name))
             {
-                let (table, name) = (table.clone(), name.clone());
-                chains.push(Chain {
-                    table,
-                    name,
-                    is_hooked: false,
-                    drops_by_default: false,
-                    rules: vec![],
-                });
+                chains.push(Chain::regular(table.clone(), name.clone()));
             }
         }
         chains[next].rules = rules;

@@ -137,6 +137,25 @@ fn a_cluster_wide_egress_deny_holds_behind_a_host_port_and_a_node_port() {
     }
 }
 
+/// The client's own node sees only this node's address, and so cannot cut the connection.
+#[test]
+fn a_new_cluster_wide_egress_deny_cuts_what_is_open_behind_a_host_port_and_a_node_port() {
+    let mut guarded = Guarded::new(&with_backend());
+    guarded.node.host_port((NODE, 9000), (A, 80));
+    let (called, masqueraded) = (syn((REMOTE, 1), (NODE, 31_000)), syn((NODE, 2), (BACKEND, 80)));
+    let fast = syn((REMOTE, 3), (NODE, 9000));
+    let both_pass = |guarded: &mut Guarded, flags| {
+        let by_kube_proxy = guarded.lets_through(&called.flags(flags), &masqueraded.flags(flags));
+        [by_kube_proxy, guarded.lets_pass(&fast.flags(flags))]
+    };
+    assert_eq!(both_pass(&mut guarded, SYN), [true; 2]);
+    for (denied, passes) in [("b", [true, true]), ("backend", [false, true]), ("a", [true, false])]
+    {
+        guarded.follow(&with_backend().denying("Admin", "remote", "egress", &named(denied)));
+        assert_eq!(both_pass(&mut guarded, ACK), passes, "{denied} is denied");
+    }
+}
+
 #[test]
 fn a_udp_reply_through_kube_proxy_is_no_new_connection_and_opens_no_hole() {
     let world = with_backend().denying("Admin", "backend", "egress", &json!({"namespaces": {}}));

@@ -72,6 +72,26 @@ pub fn an_address_does_not_pass_its_rights_on_while_an_agent_is_down(rig: &Rig) 
     Ok(())
 }
 
+/// The rule names no namespace, so the server's node watches the Pods by their label.
+pub fn a_pod_loses_its_rights_with_its_label_while_its_own_agent_is_down(rig: &Rig) -> Result<()> {
+    rig.namespaces(["relabelled", "guarded"])?;
+    let friends = json!([{"namespaceSelector": {}, "podSelector": labelled("role", "friend")}]);
+    let spec = json!({"podSelector": {}, "ingress": [{"from": friends}]});
+    let _policy = rig.create(NETWORK_POLICY.with_spec("guarded/only-friends", &spec))?;
+    let guarded = rig.start("guarded/guarded", "node1", &json!({}))?;
+    let staying = rig.start("relabelled/staying", "node2", &role("friend"))?;
+    let leaving = rig.start("relabelled/leaving", "node2", &role("friend"))?;
+    await_calls(&[staying.calls(&guarded, true), leaving.calls(&guarded, true)])?;
+
+    let agent = rig.lab.agent("node2")?;
+    agent.kill()?;
+    let outcome = while_probing(&probes_of(&[staying.calls(&guarded, true)]), || {
+        rig.api.patch(&leaving.object, &json!({"metadata": {"labels": role("stranger")}}))?;
+        await_calls(&[leaving.calls(&guarded, false)])
+    });
+    agent.start().and(outcome)
+}
+
 /// After a reboot, kubelet makes new sandboxes for pods whose status still has the old addresses.
 pub fn pods_that_swap_addresses_keep_their_own_rights(rig: &Rig) -> Result<()> {
     rig.namespaces(["swap"])?;

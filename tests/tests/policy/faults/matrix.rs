@@ -9,7 +9,9 @@
 use std::time::{Duration, Instant};
 use std::{fmt, slice, thread};
 
-use podlane_tests::{ApiFault, Context, Protocol, Result, Stream, ensure, eventually, in_parallel};
+use podlane_tests::{
+    ApiFault, Context, Protocol, Result, Stream, ensure, eventually, in_parallel, wait_for,
+};
 
 use super::gates::{Phase, World, pairs, prepare_pods};
 use super::reports::names;
@@ -23,6 +25,9 @@ use crate::kinds::{
     NAMESPACE, NETWORK_POLICY, NODE, POD, POD_IDENTITY, SERVICE,
 };
 use crate::probe::{await_probes, check_probes, while_probing};
+
+/// For how long `doctor` may fail to name a fault.
+const DIAGNOSIS: Duration = Duration::from_secs(30);
 
 static KINDS: [Kind; 11] = [
     POD,
@@ -239,7 +244,7 @@ impl Matrix<'_> {
                 case.kinds.iter().for_each(|kind| proxy.expire_watches(kind.resource));
                 await_reports(self.rig, case.node, case.kinds)
             }
-            failure => eventually("doctor to name the kinds and the cause", || {
+            failure => wait_for("doctor to name the kinds and the cause", DIAGNOSIS, || {
                 let said = self.rig.diagnosis(case.node, "WatchBehind")?;
                 let names_all = case.kinds.iter().all(|&kind| names(&said, kind));
                 ensure!(names_all && failure.is_named_in(&said), "{} says: {said}", case.node);

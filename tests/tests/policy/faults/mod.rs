@@ -24,6 +24,7 @@ fn nothing_forbidden_passes_whatever_is_late_down_or_odd() -> Result<()> {
         starts::a_kind_that_is_defined_unnoticed_binds_new_pods,
         identities::an_admin_denial_holds_for_a_new_pods_first_connection,
         identities::an_address_does_not_pass_its_rights_on_while_an_agent_is_down,
+        identities::a_pod_loses_its_rights_with_its_label_while_its_own_agent_is_down,
         identities::pods_that_swap_addresses_keep_their_own_rights,
         rules::a_denial_of_nodes_covers_the_pods_own_node,
         rules::a_denial_of_egress_holds_when_a_node_port_leads_to_a_third_node,

@@ -1,7 +1,10 @@
 //! A node that is nothing but the programs and their maps.
 
+mod addresses;
+
 use std::fs::{self, File};
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
@@ -17,68 +20,17 @@ use podlane_abi::{
     CURRENT_TABLE, DropReason, Holder, Hook, Local, NO_ENI, PolicySwitch, REDIRECTED, Range, State,
     Usage, maps::scalar,
 };
-use podlane_tests::{Run, bin_dir, ipv4, object_offset_for, tools};
+use podlane_tests::{Run, bin_dir, object_offset_for, tools};
 use rustix::thread::{
     CpuSet, LinkNameSpaceType, move_into_link_name_space, sched_getcpu, sched_setaffinity,
 };
 
-use podlane_tests::packet::{End, MACS, Packet, ends};
+use podlane_tests::packet::{End, Kind, MACS, Packet, ends};
 
+pub use self::addresses::*;
 use crate::{Addr, FAMILY};
 
-/// The tests give every address as in IPv4, and in IPv6 take its twin.
-pub const fn ip(a: u8, b: u8, c: u8, d: u8) -> IpAddr {
-    FAMILY.twin(ipv4(a, b, c, d))
-}
-
-/// This family's twin of an IPv4 range.
-pub fn range(range: &str) -> String {
-    FAMILY.twin_range(range).to_string()
-}
-
-/// The address so many places after another.
-pub fn after(first: IpAddr, places: u32) -> IpAddr {
-    match first {
-        IpAddr::V4(first) => (first.to_bits() + places).to_be_bytes().into(),
-        IpAddr::V6(first) => (first.to_bits() + u128::from(places)).to_be_bytes().into(),
-    }
-}
-
-pub fn last_byte(address: IpAddr) -> u8 {
-    let [.., last] = narrow(address).octets;
-    last
-}
-
-/// A key or a value that this family's maps can hold.
-pub trait Wide: StoredAs<Addr, Stored: Pod> {}
-
-impl<T: StoredAs<Addr, Stored: Pod>> Wide for T {}
-
-pub type Stored<T> = <T as StoredAs<Addr>>::Stored;
-
-pub fn narrow<T: Wide>(wide: T) -> Stored<T> {
-    wide.narrow().expect("it is of this family")
-}
-
-/// The length of an IP header without options.
-pub const HEADER: usize = FAMILY.pick(20, 40);
-pub const ANY: IpAddr = FAMILY.any();
-pub const LOCALHOST: IpAddr = FAMILY.loopback();
-/// A broadcast or multicast address that may be routed.
-pub const GROUP: IpAddr =
-    FAMILY.pick(ipv4(255, 255, 255, 255), IpAddr::V6(Ipv6Addr::new(0xff0e, 0, 0, 0, 0, 0, 0, 1)));
-const ROUTER: IpAddr = ip(10, 0, 0, 1);
-pub const NODE: IpAddr = ip(10, 0, 0, 10);
-/// A pod on the primary ENI.
-pub const A: IpAddr = ip(10, 0, 0, 11);
-/// A pod on a secondary ENI.
-pub const B: IpAddr = ip(10, 0, 0, 12);
-/// Another node's pod.
-pub const REMOTE: IpAddr = ip(10, 0, 9, 9);
-pub const INTERNET: IpAddr = ip(203, 0, 113, 10);
-/// A ClusterIP, in the range that kube-proxy serves.
-pub const SERVICE: IpAddr = ip(172, 20, 0, 10);
-pub const PORTS: std::ops::RangeInclusive<u16> = 40_000..=49_999;
+pub const PORTS: RangeInclusive<u16> = 40_000..=49_999;
 pub const ENTRIES: u32 = 512;
 /// Seconds by [`State`], all different. A test that wants the last two timeouts sets them.
 pub const TIMEOUTS: [u32; 8] = [120, 432_000, 3600, 10, 35, 185, 0, 0];
@@ -471,7 +423,7 @@ impl Node {
     #[track_caller]
     pub fn masquerades(&mut self, at: At, packet: &Packet) -> Packet {
         let outcome = self.send(at, packet);
-        let left = packet.hop().from(outcome.borrowed());
+        let left = packet.hop().from(outcome.borrowed_by(packet));
         outcome.is(Fate::Out, &left);
         left
     }
@@ -487,15 +439,23 @@ impl Outcome {
         assert_eq!(self.frame[MACS.len()..], packet.frame()[MACS.len()..], "{packet:?}");
     }
 
-    /// Its source, which must be the node's address and one of the ports for SNAT, or a privileged one.
+    /// Its source, which must be the node's address and one of the ports for SNAT.
     #[track_caller]
     pub fn borrowed(&self) -> End {
+        self.borrowed_from(PORTS)
+    }
+
+    /// As [`Self::borrowed`], for a client whose port may be a privileged one, and must then stay so.
+    #[track_caller]
+    pub fn borrowed_by(&self, sent: &Packet) -> End {
+        let has_ports = matches!(sent.kind, Kind::Tcp { .. } | Kind::Udp { .. });
+        self.borrowed_from(if has_ports && sent.src.1 < 1024 { 1..=1023 } else { PORTS })
+    }
+
+    #[track_caller]
+    fn borrowed_from(&self, ports: RangeInclusive<u16>) -> End {
         let [source, _] = ends(&self.frame);
-        assert!(
-            source.0 == NODE && (PORTS.contains(&source.1) || (1..1024).contains(&source.1)),
-            "{source:?}, {:?}",
-            self.fate
-        );
+        assert!(source.0 == NODE && ports.contains(&source.1), "{source:?}, {:?}", self.fate);
         source
     }
 }
