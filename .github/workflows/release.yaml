@@ -32,7 +32,9 @@ jobs:
           sudo apt-get update
           sudo apt-get install --yes gcc-aarch64-linux-gnu libc6-dev-arm64-cross skopeo
       - name: Build
-        run: cargo xtask dist --all-architectures --image-repository "$IMAGE"
+        run: |
+          cargo xtask dist --all-architectures --image-repository "$IMAGE" \
+            --runbook-url "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/blob/$GITHUB_REF_NAME/docs/alerts.md"
       - name: Publish the image and the chart
         env:
           REGISTRY_USER: ${{ secrets.REGISTRY_USER }}
@@ -54,7 +56,9 @@ jobs:
       matrix:
         include:
           - { runner: ubuntu-24.04, platform: linux-amd64 }
-          - { runner: macos-14, platform: darwin-arm64 }
+          - { runner: ubuntu-24.04-arm, platform: linux-arm64 }
+          - { runner: macos-15-intel, platform: darwin-amd64 }
+          - { runner: macos-15, platform: darwin-arm64 }
           - { runner: windows-2022, platform: windows-amd64, ending: .exe }
     runs-on: ${{ matrix.runner }}
     permissions:
@@ -76,3 +80,21 @@ jobs:
           tar --create --gzip --file "$archive" LICENSE --directory target/release "kubectl-podlane$ENDING"
           openssl dgst -sha256 -r "$archive" >"$archive.sha256"
           gh release upload "$GITHUB_REF_NAME" "$archive" "$archive.sha256"
+
+  krew-manifest:
+    needs: kubectl-plugin
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - name: Make and publish
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          rustup toolchain install 1.95.0 --profile minimal
+          gh release download "$GITHUB_REF_NAME" --pattern 'kubectl-podlane-*.tar.gz' --dir archives
+          cargo +1.95.0 xtask krew --repository "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" archives/* >krew-podlane.yaml
+          gh release upload "$GITHUB_REF_NAME" krew-podlane.yaml

@@ -1,6 +1,6 @@
 //! The requests and the waiting that every step shares.
 
-use std::{ffi::OsString, fmt::Debug, path::PathBuf, time::Duration};
+use std::{fmt::Debug, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
 use backon::{ConstantBuilder, Retryable};
@@ -47,13 +47,23 @@ impl Access {
         config.default_retry = false;
         Ok(Client::try_from(config)?)
     }
+}
 
-    /// The flags that give kubectl the same access.
-    pub fn kubectl_flags(&self) -> impl Iterator<Item = OsString> {
-        let kubeconfig =
-            self.kubeconfig.iter().flat_map(|file| ["--kubeconfig".into(), file.into()]);
-        kubeconfig.chain(self.context.iter().flat_map(|name| ["--context".into(), name.into()]))
+/// An error with its causes. Of the API server's refusal it has the message, where kube would print every field.
+pub fn explain(error: &anyhow::Error) -> String {
+    let mut parts = Vec::new();
+    for cause in error.chain() {
+        if let Some(kube::Error::Api(status)) = cause.downcast_ref() {
+            parts.push(status.message.clone());
+            break;
+        }
+        let text = cause.to_string();
+        // kube's errors repeat their causes.
+        if !parts.last().is_some_and(|outer: &String| outer.ends_with(&text)) {
+            parts.push(text);
+        }
     }
+    parts.join(": ")
 }
 
 pub struct Cluster {

@@ -2,9 +2,9 @@
 
 use std::process::ExitCode;
 
-use clap::Parser;
-use kubectl_podlane::{Migrate, inspect};
-use podlane_messages::output::Closed;
+use clap::{CommandFactory, Parser};
+use kubectl_podlane::{Migrate, completion, explain, inspect};
+use podlane_messages::output::{self, Closed};
 
 /// Kubernetes pod networking for AWS: the commands that run on your own machine
 #[derive(Parser)]
@@ -18,6 +18,12 @@ enum Command {
     Top(inspect::Top),
     SupportBundle(inspect::SupportBundle),
     Migrate(Migrate),
+    /// Print the script by which kubectl completes these commands
+    Completion,
+    #[command(hide = true)]
+    Complete {
+        words: Vec<String>,
+    },
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -31,10 +37,14 @@ async fn main() -> ExitCode {
         Command::Top(command) => command.run().await,
         Command::SupportBundle(command) => command.run().await,
         Command::Migrate(command) => command.run().await,
+        Command::Completion => output::print(completion::SCRIPT),
+        Command::Complete { words } => {
+            output::print(&completion::candidates(Command::command(), &words))
+        }
     };
     match outcome {
         Err(error) if !error.is::<Closed>() => {
-            eprintln!("error: {error:#}");
+            eprintln!("error: {}", explain(&error));
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

@@ -1,25 +1,32 @@
-//! Running a command in the nodes' agents, through `kubectl exec` and so with the caller's rights.
+//! Finds the nodes' agents, and asks many of them at once.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    process::Stdio,
     time::Duration,
 };
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
-use futures::{StreamExt, stream};
+use anyhow::{Context, Result, anyhow, ensure};
+use futures::{AsyncReadExt, StreamExt, stream};
 use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::{Api, ResourceExt, api::ListParams};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{AttachedProcess, ListParams, LogParams},
+};
 use podlane_messages::output::plain;
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::{io::AsyncWriteExt, process::Command, time::timeout};
+use tokio::{sync::OnceCell, time::timeout};
 
-use super::directory::{Directory, RUNNING};
-use crate::cluster::{AGENTS, Access, list_pages};
+use super::{
+    directory::{Directory, RUNNING},
+    exec,
+    vitals::{NodeVitals, Vitals},
+};
+use crate::cluster::{AGENTS, Access, explain, list_pages};
 
-/// How many nodes are asked at once. Each takes one kubectl process.
+/// How many nodes are asked at once.
 const AT_ONCE: usize = 32;
+const LOG_LINES: i64 = 20_000;
 
 /// The nodes to ask, and how.
 #[derive(clap::Args)]
@@ -39,12 +46,16 @@ pub struct Agents {
     timeout: u32,
     #[command(flatten)]
     access: Access,
+    /// There is one for all requests, so that a credential helper runs once.
+    #[arg(skip)]
+    client: OnceCell<Client>,
 }
 
 #[derive(Clone)]
 pub struct Agent {
     pub node: String,
     pub pod: String,
+    pub vitals: Vitals,
 }
 
 #[derive(Default)]
@@ -83,8 +94,18 @@ impl Agents {
         timeout(self.patience(), Box::pin(request)).await.ok().with_context(late)?
     }
 
+    async fn client(&self) -> Result<Client> {
+        self.client.get_or_try_init(|| Box::pin(self.access.connect())).await.cloned()
+    }
+
+    /// The namespace of a name that has none: that of --namespace, or else the kubeconfig's.
+    pub async fn default_namespace(&self) -> Result<String> {
+        let client = self.client().await?;
+        Ok(self.namespace.as_deref().unwrap_or(client.default_namespace()).to_owned())
+    }
+
     pub async fn directory(&self) -> Result<Directory> {
-        self.in_time(async { Directory::read(self.access.connect().await?).await }).await
+        self.in_time(async { Directory::read(self.client().await?).await }).await
     }
 
     /// The nodes that the options choose.
@@ -98,29 +119,33 @@ impl Agents {
     }
 
     async fn list(&self, running_pods_of: Option<&str>) -> Result<Nodes> {
-        let (client, all) = (self.access.connect().await?, ListParams::default);
+        let (client, all) = (self.client().await?, ListParams::default);
         let selected = ListParams { label_selector: self.selector.clone(), ..all() };
-        let mut nodes =
-            list_pages(&Api::all(client.clone()), selected, |node: Node| node.metadata.name)
-                .await?;
+        let digest = |node: Node| Some((node.name_any(), NodeVitals::of(&node)));
+        let mut nodes = list_pages(&Api::all(client.clone()), selected, digest).await?;
         ensure!(!nodes.is_empty(), "no node matches the selector");
         let pods_in = async |namespace: &str, params| {
-            let digest = |pod: Pod| Some((pod.spec.as_ref()?.node_name.clone()?, pod.name_any()));
+            let digest = |pod: Pod| {
+                Some((pod.spec.as_ref()?.node_name.clone()?, (pod.name_any(), Vitals::of(&pod))))
+            };
             list_pages(&Api::namespaced(client.clone(), namespace), params, digest).await
         };
         if let Some(namespace) = running_pods_of {
             let pods = pods_in(namespace, all().fields(RUNNING)).await?;
             let used: BTreeSet<_> = pods.into_iter().map(|(node, _)| node).collect();
-            nodes.retain(|node| used.contains(node));
+            nodes.retain(|(node, _)| used.contains(node));
             ensure!(!nodes.is_empty(), "no chosen node runs a pod of the namespace {namespace:?}");
         }
         let namespace = &self.agent_namespace;
         let mut pods = BTreeMap::from_iter(pods_in(namespace, all().labels(AGENTS)).await?);
         ensure!(!pods.is_empty(), "no agent runs in {namespace:?}; pass --agent-namespace");
         let mut found = Nodes::default();
-        for node in nodes {
+        for (node, of_node) in nodes {
             match pods.remove(&node) {
-                Some(pod) => found.agents.push(Agent { node, pod }),
+                Some((pod, mut vitals)) => {
+                    vitals.node = of_node;
+                    found.agents.push(Agent { node, pod, vitals });
+                }
                 None => found.without_agent.push(node),
             }
         }
@@ -137,7 +162,11 @@ impl Agents {
         let ask = async |agent: Agent| {
             let too_late = |_| Err(anyhow!("it took more than {} s", self.timeout));
             let reply = timeout(self.patience(), question(&agent)).await.unwrap_or_else(too_late);
-            (agent.node, reply)
+            let is_amiss = agent.vitals.is_amiss();
+            (
+                agent.node,
+                reply.map_err(|it| if is_amiss { agent.vitals.to_string() } else { explain(&it) }),
+            )
         };
         let mut replies = stream::iter(agents).map(ask).buffer_unordered(AT_ONCE);
         let (mut by_node, mut unanswered) = (BTreeMap::new(), BTreeMap::new());
@@ -145,7 +174,7 @@ impl Agents {
             progress.inc(1);
             match reply {
                 Ok(answer) => drop(by_node.insert(node, answer)),
-                Err(error) => drop(unanswered.insert(node, format!("{error:#}"))),
+                Err(cause) => drop(unanswered.insert(node, cause)),
             }
         }
         progress.finish_and_clear();
@@ -168,54 +197,34 @@ impl Agents {
         command: &str,
         request: &impl Serialize,
     ) -> Result<T> {
-        let printed = run(self.podlane(agent, &[command]), &serde_json::to_vec(request)?).await?;
+        let process = self.start(agent, &[command]).await?;
+        let printed = exec::finish(process, &serde_json::to_vec(request)?).await?;
         serde_json::from_slice(&printed).context("cannot read its answer")
     }
 
     pub async fn exec(&self, agent: &Agent, arguments: &[&str]) -> Result<Vec<u8>> {
-        run(self.podlane(agent, arguments), &[]).await
+        exec::finish(self.start(agent, arguments).await?, &[]).await
     }
 
-    pub async fn logs(&self, agent: &Agent, flags: &[&str]) -> Result<Vec<u8>> {
-        run(self.kubectl("logs", agent, flags), &[]).await
+    /// Starts a podlane command in the agent's container.
+    pub async fn start(&self, agent: &Agent, arguments: &[&str]) -> Result<AttachedProcess> {
+        Box::pin(exec::start(&self.pods().await?, &agent.pod, arguments)).await
     }
 
-    pub fn podlane(&self, agent: &Agent, arguments: &[&str]) -> Command {
-        self.kubectl("exec", agent, &[&["--stdin", "--", "podlane"], arguments].concat())
+    /// The end of the agent's log, or of the `previous` container's.
+    pub async fn log(&self, agent: &Agent, previous: bool) -> Result<Vec<u8>> {
+        let (container, tail_lines) = (Some(exec::CONTAINER.into()), Some(LOG_LINES));
+        let params = LogParams { container, tail_lines, previous, ..LogParams::default() };
+        let mut log = Vec::new();
+        Box::pin(self.pods().await?.log_stream(&agent.pod, &params).await?)
+            .read_to_end(&mut log)
+            .await?;
+        Ok(log)
     }
 
-    fn kubectl(&self, verb: &str, agent: &Agent, arguments: &[&str]) -> Command {
-        let mut command = Command::new("kubectl");
-        command
-            .args(self.access.kubectl_flags())
-            .args([verb, &agent.pod, "--container=agent", "--namespace", &self.agent_namespace])
-            .args(arguments)
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .kill_on_drop(true);
-        command
+    async fn pods(&self) -> Result<Api<Pod>> {
+        Ok(Api::namespaced(self.client().await?, &self.agent_namespace))
     }
-}
-
-/// Returns what kubectl printed. `status` and `doctor` print their findings and then fail, so only a
-/// failure that printed nothing is an error.
-async fn run(mut kubectl: Command, input: &[u8]) -> Result<Vec<u8>> {
-    let mut child = kubectl.stdin(Stdio::piped()).spawn().context("cannot run kubectl")?;
-    if let Some(mut stdin) = child.stdin.take() {
-        // This fails only if kubectl has ended, and then what it has said is the better error.
-        let _ = stdin.write_all(input).await;
-    }
-    let ran = child.wait_with_output().await?;
-    if ran.status.success() || !ran.stdout.is_empty() {
-        Ok(ran.stdout)
-    } else {
-        Err(failure(&ran.stderr))
-    }
-}
-
-pub fn failure(stderr: &[u8]) -> Error {
-    let said = String::from_utf8_lossy(stderr);
-    anyhow!("{}", said.lines().next().unwrap_or("kubectl failed").trim_start_matches("error: "))
 }
 
 impl Missing {
@@ -265,7 +274,10 @@ mod tests {
     async fn nodes_are_asked_at_once_and_one_that_hangs_is_given_up() {
         let line = Agents::augment_args(clap::Command::new("ask"))
             .get_matches_from(["ask", "--timeout=1"]);
-        let agents = (0..AT_ONCE).map(|n| Agent { node: format!("node{n}"), pod: String::new() });
+        let vitals = Vitals::healthy();
+        let agent =
+            |n| Agent { node: format!("node{n}"), pod: String::new(), vitals: vitals.clone() };
+        let agents = (0..AT_ONCE).map(agent);
         let everybody = Barrier::new(AT_ONCE);
         let question = async |agent: &Agent| {
             everybody.wait().await;

@@ -4,11 +4,13 @@ mod agents;
 mod connectivity;
 mod directory;
 mod doctor;
+mod exec;
 mod explain;
 mod observe;
 mod status;
 mod support_bundle;
 mod top;
+mod vitals;
 
 pub use connectivity::Connectivity;
 pub use doctor::Doctor;

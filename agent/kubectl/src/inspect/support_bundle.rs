@@ -1,7 +1,7 @@
 //! `kubectl podlane support-bundle`: one archive for the cluster, to attach to a bug report.
 //!
-//! It holds each agent's own bundle and its logs. No object of the cluster is read into it, since an
-//! environment variable or an annotation can hold a secret.
+//! It holds each agent's own bundle, its logs, and what Kubernetes knows of its health. No whole object of
+//! the cluster is read into it, since an environment variable or an annotation can hold a secret.
 
 use std::{cell::RefCell, fs::File, path::PathBuf};
 
@@ -10,8 +10,6 @@ use podlane_messages::{archive::Archive, output::Output};
 use serde_json::json;
 
 use super::agents::{Agent, Agents, paragraphs};
-
-const LOG_LINES: &str = "--tail=20000";
 
 /// Write every node's state and its agent's logs to one archive, with no credentials in it
 #[derive(clap::Args)]
@@ -35,11 +33,12 @@ impl SupportBundle {
             let add = |file: &str, content: Vec<u8>| {
                 archive.borrow_mut().add(&format!("{}/{file}", agent.node), &content)
             };
-            add("agent.log", self.agents.logs(agent, &[LOG_LINES]).await?)?;
+            add("kubernetes.json", serde_json::to_vec_pretty(&agent.vitals)?)?;
             // This fails unless the agent has been restarted.
-            if let Ok(log) = self.agents.logs(agent, &[LOG_LINES, "--previous"]).await {
+            if let Ok(log) = self.agents.log(agent, true).await {
                 add("previous-agent.log", log)?;
             }
+            add("agent.log", self.agents.log(agent, false).await?)?;
             add("node.tar.gz", self.agents.exec(agent, &["support-bundle", "-"]).await?)
         };
         let answers = self.agents.ask(nodes, collect).await;

@@ -1,13 +1,13 @@
 //! aws-node's DaemonSet, however it was installed.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{cmp::Reverse, collections::BTreeMap, path::Path};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
     core::v1::{
         ConfigMap, Container, NodeSelectorRequirement, NodeSelectorTerm, Pod, PodSpec,
-        ServiceAccount,
+        ServiceAccount, Volume, VolumeMount,
     },
 };
 use kube::{
@@ -20,7 +20,9 @@ use serde_json::json;
 
 use crate::cluster::Cluster;
 
-const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
+/// Where its chart mounts a conflist of the operator's.
+pub const OWN_CONFLIST: &str = "/app/10-aws.conflist";
+pub const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const ENFORCING: [&str; 2] = ["--enable-network-policy", "--enable-network-policy=true"];
 
 #[derive(Default)]
@@ -37,6 +39,10 @@ pub struct AwsNode {
     /// Its ServiceAccount's.
     pub annotations: BTreeMap<String, String>,
     pub has_pod_identity: bool,
+    /// EKS manages it as an add-on, and would undo a change of its affinity.
+    is_restored_by_eks: bool,
+    /// The template for its conflist, if it has one of its own.
+    pub conflist: Option<Vec<u8>>,
 }
 
 impl AwsNode {
@@ -47,6 +53,7 @@ impl AwsNode {
         for aws_node in &mut found {
             aws_node.read_variables(cluster).await?;
             aws_node.read_identity(cluster).await?;
+            aws_node.read_conflist(cluster).await?;
         }
         Ok(found)
     }
@@ -54,7 +61,18 @@ impl AwsNode {
     pub fn of(DaemonSet { metadata, spec, status }: DaemonSet) -> Option<Self> {
         let spec = spec?;
         let pod = spec.template.spec?;
-        Some(Self {
+        let eks = metadata
+            .managed_fields
+            .iter()
+            .flatten()
+            .filter(|it| it.manager.as_deref() == Some("eks"));
+        let eks: Vec<_> = eks.filter_map(|entry| entry.fields_v1.as_ref()).collect();
+        let eks_has_set_affinity = eks.iter().any(|fields| {
+            let affinity = &fields.0["f:spec"]["f:template"]["f:spec"]["f:affinity"];
+            affinity["f:nodeAffinity"].get(format!("f:{REQUIRED}")).is_some()
+        });
+        let is_addon = !eks.is_empty();
+        let mut found = Self {
             container: aws_node_container(&pod)?.clone(),
             pod,
             namespace: metadata.namespace?,
@@ -64,7 +82,50 @@ impl AwsNode {
             restarts_on_change: spec.update_strategy.and_then(|strategy| strategy.type_).as_deref()
                 != Some("OnDelete"),
             ..Self::default()
-        })
+        };
+        // The add-on's own configuration may keep it off podlane's nodes.
+        found.is_restored_by_eks = is_addon && !(eks_has_set_affinity && found.stays_off());
+        Some(found)
+    }
+
+    /// Why no node may move while EKS manages it, and what to do.
+    pub fn addon_objection(&self) -> Option<String> {
+        let Self { namespace, name, .. } = self;
+        let cluster = self.variables.get("CLUSTER_NAME").filter(|name| {
+            !name.is_empty()
+                && name.chars().all(|it| it.is_ascii_alphanumeric() || "-_".contains(it))
+        });
+        self.is_restored_by_eks.then(|| format!(
+            "EKS manages {} as an add-on, and would put it back on every moved node at once. Before you move a node, run \
+             `aws eks delete-addon --cluster-name {} --addon-name vpc-cni --preserve`, which leaves aws-node running. If this note \
+             stays once the add-on has gone, run `kubectl -n {namespace} patch daemonset {name} --type=merge -p '{{\"metadata\":{{\"managedFields\":[{{}}]}}}}'`",
+            self.title(),
+            cluster.map_or("CLUSTER", String::as_str),
+        ))
+    }
+
+    /// The volume that is mounted at a path of its container, and that mount.
+    pub fn volume_at(&self, path: &str) -> Option<(&Volume, &VolumeMount)> {
+        let mut mounts = self.container.volume_mounts.iter().flatten();
+        let mount = mounts.find(|mount| Path::new(&mount.mount_path) == Path::new(path))?;
+        Some((self.pod.volumes.iter().flatten().find(|volume| volume.name == mount.name)?, mount))
+    }
+
+    async fn read_conflist(&mut self, cluster: &Cluster) -> Result<()> {
+        let Some((Volume { config_map: Some(source), .. }, mount)) = self.volume_at(OWN_CONFLIST)
+        else {
+            return Ok(());
+        };
+        let file = mount.sub_path.as_ref();
+        let renamed = source.items.iter().flatten().find(|item| Some(&item.path) == file);
+        let key = renamed.map(|item| &item.key).or(file).cloned().unwrap_or_default();
+        let config_maps = Api::<ConfigMap>::namespaced(cluster.client.clone(), &self.namespace);
+        let found = config_maps.get_opt(&source.name).await;
+        let found = found.with_context(|| format!("cannot read the ConfigMap {}", source.name))?;
+        let ConfigMap { data, binary_data, .. } = found.unwrap_or_default();
+        let text = data.and_then(|mut all| all.remove(&key)).map(String::into_bytes);
+        self.conflist = text.or_else(|| Some(binary_data?.remove(&key)?.0));
+        Ok(())
     }
 
     pub fn title(&self) -> String {
@@ -136,7 +197,7 @@ impl AwsNode {
     }
 
     /// The terms of its required node affinity.
-    fn terms(&self) -> Vec<NodeSelectorTerm> {
+    pub fn terms(&self) -> Vec<NodeSelectorTerm> {
         let required = self.pod.affinity.clone().and_then(|affinity| {
             affinity.node_affinity?.required_during_scheduling_ignored_during_execution
         });

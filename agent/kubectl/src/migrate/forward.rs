@@ -16,7 +16,7 @@ use super::{
     pods::{self, Health},
     policy::PolicyUse,
 };
-use crate::cluster::{AGENTS, Cluster, takeover_condition};
+use crate::cluster::{AGENTS, Cluster, explain, takeover_condition};
 
 #[derive(Clone, Copy)]
 pub enum Choice<'a> {
@@ -58,7 +58,7 @@ pub async fn move_nodes(
         for (node, outcome) in batch.iter().zip(join_all(moves).await) {
             match outcome {
                 Ok(finding) => progress.suspend(|| eprintln!("{node} is podlane's{finding}")),
-                Err(error) => failures.push(format!("{node}: {error:#}\n  `kubectl podlane migrate --back {node}` gives it back to aws-node")),
+                Err(error) => failures.push(format!("{node}: {}\n  `kubectl podlane migrate --back {node}` gives it back to aws-node", explain(&error))),
             }
             progress.inc(1);
         }

@@ -1,7 +1,9 @@
 //! What a cluster would lose by moving.
 
 use anyhow::Result;
-use kube::api::GroupVersionKind;
+use hyper_util::client::proxy::matcher::Matcher;
+use k8s_openapi::api::core::v1::Service;
+use kube::{Api, api::GroupVersionKind};
 
 use super::aws_node::AwsNode;
 use crate::cluster::Cluster;
@@ -19,5 +21,35 @@ pub async fn warnings(cluster: &Cluster, aws_nodes: &[AwsNode]) -> Result<Vec<St
     let has_eni_configs = cluster.has_any(&kind).await?;
     let eni_configs = "deleting aws-node's manifest, chart or add-on can delete every ENIConfig, and new nodes then get no address. \
                        Delete only its DaemonSet, and keep a copy first: kubectl get eniconfigs -o yaml";
-    Ok(restarts.chain(has_eni_configs.then(|| eni_configs.to_owned())).collect())
+    let services = Api::<Service>::namespaced(cluster.client.clone(), "default");
+    let api_service =
+        services.get_opt("kubernetes").await?.and_then(|service| service.spec?.cluster_ip);
+    let proxies =
+        aws_nodes.iter().filter_map(|aws_node| proxy_note(aws_node, api_service.as_deref()));
+    Ok(restarts.chain(proxies).chain(has_eni_configs.then(|| eni_configs.to_owned())).collect())
+}
+
+/// The agent sends its token to no proxy. `api_service` is the ClusterIP that aws-node calls by default.
+fn proxy_note(aws_node: &AwsNode, api_service: Option<&str>) -> Option<String> {
+    let variable = |name: &str| {
+        let spellings = [name.to_owned(), name.to_lowercase()];
+        spellings
+            .iter()
+            .find_map(|it| aws_node.variables.get(it).filter(|it| !it.is_empty()))
+            .map(String::as_str)
+    };
+    let in_url = |address: &str| {
+        if address.contains(':') { format!("[{address}]") } else { address.to_owned() }
+    };
+    let server =
+        variable("CLUSTER_ENDPOINT").map(str::to_owned).or_else(|| api_service.map(in_url))?;
+    let server = format!("https://{}", server.trim_start_matches("https://"));
+    let matcher = Matcher::builder()
+        .https(variable("HTTPS_PROXY")?)
+        .no(variable("NO_PROXY").unwrap_or_default());
+    matcher.build().intercept(&server.parse().ok()?).map(|_| format!(
+        "{} reaches the API server {server} through its HTTPS_PROXY, since NO_PROXY does not cover it. podlane always connects \
+         directly; make sure that the nodes can",
+        aws_node.title()
+    ))
 }

@@ -5,6 +5,8 @@ mod back;
 mod forward;
 mod losses;
 mod marks;
+mod node_ports;
+mod placement;
 mod pods;
 mod policy;
 mod values;
@@ -88,6 +90,7 @@ impl Migrate {
         let values::Translation { yaml, mut notes } =
             values::translate(&aws_nodes, policy.matching_mode())?;
         notes.extend(policy_notes);
+        let objections: Vec<_> = aws_nodes.iter().filter_map(AwsNode::addon_objection).collect();
         match io::stdout().write_all(yaml.as_bytes()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
             written => written?,
@@ -100,12 +103,14 @@ impl Migrate {
             None if self.all => Choice::All,
             None if !self.nodes.is_empty() => Choice::Named(&self.nodes),
             None => {
+                objections.iter().for_each(|objection| eprintln!("note: {objection}"));
                 eprintln!(
                     "Nothing was changed. Install podlane with these values, then name the nodes to move."
                 );
                 return Ok(());
             }
         };
+        ensure!(objections.is_empty(), "nothing was changed. {}", objections.join("\n"));
         let pace = forward::Pace {
             batch_size: self.batch_size,
             settle: (!self.no_wait).then(|| Duration::from_secs(self.settle.into())),

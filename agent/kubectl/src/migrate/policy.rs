@@ -18,7 +18,7 @@ use podlane_policy::Kind;
 use podlane_settings::PolicyMode;
 use serde_json::Value;
 
-use super::aws_node::AwsNode;
+use super::{aws_node::AwsNode, node_ports};
 use crate::cluster::Cluster;
 
 /// What the cluster does about network policy now.
@@ -76,6 +76,7 @@ impl PolicyUse {
             let cluster_ips = cluster.list(ListParams::default(), cluster_ips).await?;
             notes
                 .extend(policies.iter().filter_map(|policy| cluster_ip_note(policy, &cluster_ips)));
+            notes.extend(node_ports::notes(cluster, &policies).await?);
             if has_upstream_tiers {
                 notes.push(format!("aws-node ignores this cluster's ClusterNetworkPolicies of {}, and podlane will enforce them", Kind::ClusterNetworkPolicy.group()));
             }

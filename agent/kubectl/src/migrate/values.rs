@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{Volume, VolumeMount};
 use podlane_settings::{self as settings, Environment, IpFamilies, LogLevel, PolicyMode, Settings};
 use serde_json::{Map, Value, json};
 
-use super::aws_node::AwsNode;
+use super::{aws_node::AwsNode, placement};
 
 /// These become keys of the settings, or other values of the chart.
 const TRANSLATED: [&str; 31] = [
@@ -81,12 +81,20 @@ pub struct Translation {
     pub notes: Vec<String>,
 }
 
-/// The values are those of the first DaemonSet.
+/// The values are those of the first DaemonSet, for the nodes of all.
 pub fn translate(aws_nodes: &[AwsNode], policy_mode: Option<PolicyMode>) -> Result<Translation> {
     let (first, mut notes) = (&aws_nodes[0], Vec::new());
-    let yaml = serde_saphyr::to_string(&values(first, policy_mode)?)?;
+    let yaml = serde_saphyr::to_string(&values(aws_nodes, policy_mode)?)?;
+    if let chain @ [_, ..] = &placement::chain(first)?[..] {
+        let kinds: Vec<_> = chain.iter().filter_map(|plugin| plugin["type"].as_str()).collect();
+        notes.push(format!(
+            "podlane installs no other plugin, so new nodes must get these some other way: {}",
+            kinds.join(", ")
+        ));
+    }
     for aws_node in aws_nodes {
         notes.extend(omissions(aws_node));
+        notes.extend(placement::omissions(first, aws_node));
         let differing = differences(first, aws_node);
         if !differing.is_empty() {
             let (title, differing) = (aws_node.title(), differing.join(", "));
@@ -104,14 +112,16 @@ fn is_passed_on(name: &str) -> bool {
 }
 
 fn is_carried(name: &str) -> bool {
-    TRANSLATED.contains(&name) || is_passed_on(name)
+    TRANSLATED.contains(&name) || is_passed_on(name) || name.starts_with("HOST_CNI_")
 }
 
-fn values(aws_node: &AwsNode, policy_mode: Option<PolicyMode>) -> Result<Value> {
-    let variables = &aws_node.variables;
+fn values(aws_nodes: &[AwsNode], policy_mode: Option<PolicyMode>) -> Result<Value> {
+    let (aws_node, variables) = (&aws_nodes[0], &aws_nodes[0].variables);
     let translated =
         variables.clone().into_iter().filter(|(name, _)| TRANSLATED.contains(&name.as_str()));
-    let theirs = settings::load(&[], &Environment::from_vars(translated)?)?.settings;
+    let mut theirs = settings::load(&[], &Environment::from_vars(translated)?)?.settings;
+    theirs.cni.chain = placement::chain(aws_node)?;
+    let [plugins, configuration] = placement::folders(aws_node);
     let passed_on: BTreeMap<_, _> =
         variables.iter().filter(|(name, _)| is_passed_on(name)).collect();
     let annotations: BTreeMap<_, _> = aws_node
@@ -121,7 +131,10 @@ fn values(aws_node: &AwsNode, policy_mode: Option<PolicyMode>) -> Result<Value> 
         .collect();
     let (mounts, volumes) = certificate_volumes(aws_node);
     let values = json!({
+        "affinity": placement::affinity(aws_nodes),
         "clusterEndpoint": variables.get("CLUSTER_ENDPOINT"),
+        "cniBinDir": plugins,
+        "cniConfDir": configuration,
         "env": passed_on,
         "extraVolumeMounts": mounts,
         "extraVolumes": volumes,
@@ -235,7 +248,7 @@ fn keys(settings: &Settings) -> Value {
         "multiNic": settings.multi_nic,
         "podSecurityGroups": {"enabled": settings.pod_security_groups.enabled, "mode": settings.pod_security_groups.mode},
         "policy": {"mode": settings.policy_mode},
-        "cni": {"vethPrefix": cni.veth_prefix, "bandwidth": cni.bandwidth, "disableIpv6": cni.disable_ipv6, "annotatePodIp": cni.annotate_pod_ip},
+        "cni": {"chain": cni.chain, "vethPrefix": cni.veth_prefix, "bandwidth": cni.bandwidth, "disableIpv6": cni.disable_ipv6, "annotatePodIp": cni.annotate_pod_ip},
         // aws-node's own default is debug, which says nothing of what the operator wants.
         "logLevel": match settings.log_level {
             LogLevel::Error => "error",

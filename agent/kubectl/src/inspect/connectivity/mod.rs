@@ -24,7 +24,8 @@ use super::{
 
 /// Send probes between nodes, to a Service, to DNS and to the outside; fails if one does
 ///
-/// On each ENI, they are sent from a running pod that no network policy selects.
+/// On each ENI, they are sent from a running pod, by preference one that no network policy selects.
+/// A probe that policy denies is no failure, but it also fails if no pod could be tested.
 #[derive(clap::Args)]
 pub struct Connectivity {
     /// Also connect to this TCP port outside the cluster, and ping its host with full-size packets
@@ -67,7 +68,9 @@ struct Results {
 
 impl Connectivity {
     pub async fn run(&self) -> Result<()> {
-        let destinations = self.destinations(&self.agents.directory().await?)?;
+        let (directory, namespace) =
+            (self.agents.directory().await?, self.agents.default_namespace().await?);
+        let destinations = self.destinations(&directory, &namespace)?;
         let Nodes { agents, without_agent } = self.agents.find().await?;
         let mut agents = plan::sample(agents, self.sample.get());
         let sources = async |agent: &Agent| self.agents.call(agent, "probe-sources", &()).await;
@@ -94,10 +97,15 @@ impl Connectivity {
         self.output.print(&results, Results::describe)?;
         let failed = results.trials.iter().filter(|trial| trial.failure.is_some()).count();
         ensure!(failed == 0, "{failed} of {} probes failed", results.trials.len());
+        ensure!(
+            results.has_tested_a_pod() || results.nodes.values().all(|node| node.pods == 0),
+            "no pod was tested, because network policy or pods' own security groups keep every probe back. Name a \
+             destination that they allow with --service or --outside, or run a pod that no policy selects"
+        );
         results.missing.ensure_all_answered()
     }
 
-    fn destinations(&self, directory: &Directory) -> Result<Destinations> {
+    fn destinations(&self, directory: &Directory, namespace: &str) -> Result<Destinations> {
         let at = |addresses: Vec<IpAddr>, port| {
             addresses.into_iter().map(|it| (it, port).into()).collect()
         };
@@ -105,7 +113,6 @@ impl Connectivity {
         let (name, port) = split
             .and_then(|(name, port)| Some((name, port.parse().ok()?)))
             .context("write --service as NAMESPACE/NAME:PORT")?;
-        let namespace = self.agents.namespace.as_deref().unwrap_or("default");
         let cluster_dns =
             || directory.resolve("service/kube-dns", "kube-system").unwrap_or_default();
         Ok(Destinations {
@@ -129,7 +136,8 @@ impl Trial {
             .find_map(|node| Some(format!("On {node}, {}", nodes[node].firewall_rule.as_ref()?)));
         Some(match (&self.reply, self.check) {
             // Many hosts answer no ping at all. The connection to the same host has its own trial.
-            (ProbeReply::Answered, _) | (ProbeReply::Silent, Check::OutsideSize) => return None,
+            (ProbeReply::Answered | ProbeReply::Denied, _)
+            | (ProbeReply::Silent, Check::OutsideSize) => return None,
             (ProbeReply::NotSent(cause), _) => format!("the probe could not be sent: {cause}"),
             (ProbeReply::BlackHole { largest, assumed }, check) => {
                 let cure = if check == Check::Nodes {
@@ -161,15 +169,26 @@ impl Trial {
 }
 
 impl Results {
+    fn has_tested_a_pod(&self) -> bool {
+        self.trials.iter().filter(|trial| trial.reply == ProbeReply::Answered).any(|trial| {
+            self.nodes[&trial.node]
+                .sources
+                .iter()
+                .any(|it| it.address == trial.probe.from && it.pod.is_some())
+        })
+    }
+
     fn describe(&self) -> String {
         let checks: BTreeSet<_> = self.trials.iter().map(|trial| trial.check).collect();
         let row = |check: Check| {
             let trials = || self.trials.iter().filter(move |trial| trial.check == check);
-            let answered = trials().filter(|trial| trial.reply == ProbeReply::Answered).count();
+            let [answered, denied] = [ProbeReply::Answered, ProbeReply::Denied]
+                .map(|reply| trials().filter(|trial| trial.reply == reply).count());
             let failed = trials().filter(|trial| trial.failure.is_some()).count();
-            let counts = [trials().count(), answered, failed].map(|count| count.to_string());
-            let [sent, answered, failed] = counts;
-            [check.title().to_owned(), sent, answered, failed]
+            let counts =
+                [trials().count(), answered, denied, failed].map(|count| count.to_string());
+            let [sent, answered, denied, failed] = counts;
+            [check.title().to_owned(), sent, answered, denied, failed]
         };
         let mut by_cause = BTreeMap::<_, BTreeSet<_>>::new();
         for trial in &self.trials {
@@ -180,9 +199,15 @@ impl Results {
         let causes = by_cause.into_iter().map(|(cause, nodes)| {
             plain(&format!("From {}: {cause}", some_of(&Vec::from_iter(nodes))))
         });
+        let has_pods =
+            self.nodes.values().flat_map(|node| &node.sources).any(|it| it.pod.is_some());
+        let senders = if has_pods { "" } else { "the nodes themselves, and from no pod, on " };
         paragraphs([
-            format!("Sent from {}.", some_of(&self.nodes.keys().cloned().collect::<Vec<_>>())),
-            table(["CHECK", "PROBES", "ANSWERED", "FAILED"], checks.into_iter().map(row)),
+            format!(
+                "Sent from {senders}{}.",
+                some_of(&self.nodes.keys().cloned().collect::<Vec<_>>())
+            ),
+            table(["CHECK", "PROBES", "ANSWERED", "DENIED", "FAILED"], checks.into_iter().map(row)),
             causes.collect::<Vec<_>>().join("\n"),
             self.missing.describe(),
         ])

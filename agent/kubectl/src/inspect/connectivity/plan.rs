@@ -105,7 +105,7 @@ mod tests {
             };
             (
                 number.to_string(),
-                ProbeSources { sources: vec![source(1), source(2)], firewall_rule: None },
+                ProbeSources { sources: vec![source(1), source(2)], pods: 2, firewall_rule: None },
             )
         };
         let to = Destinations { service: Vec::new(), dns: Vec::new(), outside: None };

@@ -31,7 +31,7 @@ const SHOWN: usize = 3;
 /// Say what would happen to a connection, without sending anything; fails if it would fail
 ///
 /// An end is a pod as [NAMESPACE/]NAME, a Service as service/[NAMESPACE/]NAME, a node as node/NAME,
-/// or an address. It is not checked whether a program listens at the port.
+/// a workload's pod as deploy/, sts/ or ds/[NAMESPACE/]NAME, or an address. It is not checked whether a program listens at the port.
 #[derive(clap::Args)]
 pub struct Explain {
     #[arg(required_unless_present = "file", requires = "to")]
@@ -72,7 +72,7 @@ impl Explain {
         let (directory, agents) = (self.agents.directory().await?, self.agents.find_all().await?);
         let first = agents.first().map(|agent| agent.node.as_str());
         let via = self.via.as_deref().or(first).context("no chosen node has an agent")?;
-        let namespace = self.agents.namespace.as_deref().unwrap_or("default");
+        let namespace = &self.agents.default_namespace().await?;
         let packets = questions.iter().map(|question| question.packet(&directory, namespace));
         let packets = packets.collect::<Result<Vec<_>>>()?;
 

@@ -102,3 +102,34 @@ fn two_daemon_sets_give_one_document_and_their_differences_are_named() {
         "{notes}"
     );
 }
+
+#[test]
+fn the_nodes_the_folders_and_the_conflist_come_along() {
+    let more = json!({
+        "mounts": [{"name": "bin", "mountPath": "/host/opt/cni/bin"}, {"name": "conf", "mountPath": "/host/etc/cni/net.d/"}],
+        "volumes": [{"name": "bin", "hostPath": {"path": "/var/lib/cni/bin"}}, {"name": "conf", "hostPath": {"path": "/etc/cni/net.d/"}}],
+    });
+    let mut sets = ["blue", "green"].map(|pool| {
+        let mut aws_node = aws_node(pool, &json!({}), &more);
+        let labels = json!({"pool": pool, "kubernetes.io/os": "linux"});
+        aws_node.pod.node_selector = serde_json::from_value(labels).unwrap();
+        let plugins =
+            json!([{"type": "aws-cni", "mtu": "__MTU__"}, {"type": "portmap"}, {"type": "sbr"}]);
+        aws_node.conflist = Some(json!({"plugins": plugins}).to_string().into());
+        aws_node
+    });
+    let terms = ["blue", "green"].map(
+        |pool| json!({"matchExpressions": [{"key": "pool", "operator": "In", "values": [pool]}]}),
+    );
+    let required =
+        json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}});
+    let (values, notes) = printed(&sets);
+    let chain = json!({"cni": {"chain": [{"type": "sbr"}]}});
+    assert_eq!(
+        values,
+        json!({"affinity": {"nodeAffinity": required}, "cniBinDir": "/var/lib/cni/bin", "settings": chain})
+    );
+    assert!(notes.ends_with("some other way: sbr"), "{notes}");
+    sets[1].pod.node_selector = None;
+    assert!(printed(&sets).0["affinity"].is_null(), "one of them runs on every node");
+}
