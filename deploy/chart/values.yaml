@@ -11,7 +11,7 @@ imagePullSecrets: []
 # the running agents, with no restart.
 # Every key is shown below, with its default unless it is marked as an example.
 settings: {}
-  #  clusterName: prod              # Example. Tags the ENIs, and widens the search for leaked ones.
+  #  clusterName: prod              # Example. Tags the ENIs. By default, the instance's tags name it.
   #  ipFamily: ipv4                 # Or ipv6, or dual.
   #  otherFamilyEgress: false       # True by default with ipv6.
   #  logLevel: info
@@ -112,6 +112,13 @@ flowSchema:
 watchdog:
   enabled: true
 
+# Helm hooks, which Argo CD and Flux run too. Each is a Job on the host's network.
+checks:
+  # Refuse an upgrade whose settings or variables the new agent would refuse, before anything changes.
+  beforeUpgrade: true
+  # Refuse an uninstall while podlane still serves a node.
+  beforeUninstall: true
+
 # A MutatingAdmissionPolicy that makes pods request podlane.io/address, so that the scheduler
 # counts addresses. Turn on settings.capacity.advertise first, and wait until the nodes show it.
 addressInjection:
@@ -122,7 +129,8 @@ addressInjection:
 resources:
   requests:
     cpu: 25m
-    memory: 64Mi
+    # The kernel counts the maps against the container. This covers a full flow table of the default size.
+    memory: 160Mi
 
 # How many nodes a rolling update changes at a time: a number, or a percentage.
 maxUnavailable: 1
@@ -150,6 +158,8 @@ monitoring:
   labels: {}
   # A ConfigMap for Grafana's dashboard sidecar.
   dashboard: false
+  # The URL of a copy of docs/alerts.md, for the alerts' runbook_url. A published chart has its release's.
+  runbookUrl: ""
 
 # Runs `podlane uninstall` on every node in place of the agent. A pod is ready once its node is clean.
 cleanup:

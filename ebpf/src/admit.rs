@@ -50,8 +50,11 @@ fn open<A: Family>(skb: &mut Skb, packet: &mut Packet<A>, config: &Config<A>) ->
     let has_room =
         packet.is_reopened || (quota::make_room(packet) && !may_answer_unrecorded(packet));
     let claim = if has_room { ports::claim(skb, packet, config) } else { Insertion::Full };
-    packet.refusal =
-        if claim == Insertion::Taken { DropReason::NO_FREE_PORT } else { DropReason::TABLE_FULL };
+    packet.refusal = match claim {
+        Insertion::Taken => DropReason::NO_FREE_PORT,
+        Insertion::NoMemory => DropReason::OUT_OF_MEMORY,
+        Insertion::Done | Insertion::Full => DropReason::TABLE_FULL,
+    };
     if claim != Insertion::Done {
         return None;
     }
@@ -71,8 +74,11 @@ global! {
 }
 
 #[inline(never)]
-fn store_forward<A: Family>(packet: &Packet<A>, config: &Config<A>) -> Option<Entry<A>> {
-    table::insert(&{ packet.key }, &table::fresh(&packet.route, packet, config));
+fn store_forward<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Option<Entry<A>> {
+    let insertion = table::insert(&{ packet.key }, &table::fresh(&packet.route, packet, config));
+    if insertion == Insertion::NoMemory {
+        packet.refusal = DropReason::OUT_OF_MEMORY;
+    }
     // After a race this is the winner's entry, and the claim is given up unless it is the same.
     let flow = table::get(&packet.key);
     if flow.is_none_or(|flow| flow.tuple() != packet.route.tuple) {
@@ -96,7 +102,7 @@ fn can_go_unrecorded<A: Family>(packet: &Packet<A>) -> bool {
 /// Deals with a connection that [`open`] could not store.
 #[inline(always)]
 fn go_unrecorded<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Result<(), DropReason> {
-    if packet.refusal == DropReason::TABLE_FULL {
+    if packet.refusal != DropReason::NO_FREE_PORT {
         observe::table_overflowed(packet, config);
     }
     if !can_go_unrecorded(packet) {

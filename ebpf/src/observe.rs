@@ -90,12 +90,14 @@ global! {
     /// Notes that a connection had to go without an entry, and for how long conntrack may know of
     /// it. Returns whether that was logged, as it is once a second.
     pub fn table_overflowed<A>(packet: &Packet<A>, config: &Config<A>) -> bool, else false, {
-        count(&COUNTERS, TableEvent::OVERFLOWED.counter());
+        let is_full = packet.refusal == DropReason::TABLE_FULL;
+        let event = if is_full { TableEvent::OVERFLOWED } else { TableEvent::OUT_OF_MEMORY };
+        count(&COUNTERS, event.counter());
         let Some(last) = SCALARS.lookup(scalar::UNRECORDED_UNTIL) else { return false };
         let until = packet.now + config.timeout(State::STREAM);
         let is_news = last.get() != until;
         last.set(until);
-        if is_news {
+        if is_news && is_full {
             warn!(&(), "the flow table is full, so new NAT connections are refused: raise datapath.maxFlows");
         }
         is_news

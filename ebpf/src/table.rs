@@ -45,11 +45,14 @@ pub enum Insertion {
     /// Another CPU has just taken the key.
     Taken,
     Full,
+    /// The table has room, but the kernel has no memory for the entry.
+    NoMemory,
 }
 
 /// Adds an entry for a key that [`get`] did not find.
 #[inline(always)]
 pub fn insert<A: Family>(key: &FlowKey<A>, flow: &Flow<A>) -> Insertion {
+    const ENOMEM: i32 = 12;
     const EEXIST: i32 = 17;
     match A::flow_tables()
         .get(CURRENT_TABLE)
@@ -60,6 +63,7 @@ pub fn insert<A: Family>(key: &FlowKey<A>, flow: &Flow<A>) -> Insertion {
             Insertion::Done
         }
         Some(Err(error)) if error == -EEXIST => Insertion::Taken,
+        Some(Err(error)) if error == -ENOMEM => Insertion::NoMemory,
         _ => Insertion::Full,
     }
 }

@@ -92,25 +92,22 @@ impl Cloud {
         instance: &Instance,
         needs_range: fn(&EniView) -> bool,
     ) -> Result<Vec<EniView>, Failure> {
+        let mut views = self.enis_on_all_cards(instance).await?;
+        views.retain(|it| it.card == instance.limits.network_card || it.id == instance.primary.id);
+        for view in views.iter_mut().filter(|view| needs_range(view) && !self.is_imds_only) {
+            view.subnet = self.range_of(instance, &view.subnet_id).await?;
+        }
+        Ok(views)
+    }
+
+    /// Every ENI that is attached to the instance. Their subnets' ranges are not looked up.
+    pub async fn enis_on_all_cards(&self, instance: &Instance) -> Result<Vec<EniView>, Failure> {
         if self.is_imds_only {
-            return self
-                .enis_in_imds()
-                .await
-                .map_err(|error| Failure::Unreachable(error.to_string()));
+            return self.enis_in_imds().await.map_err(|it| Failure::Unreachable(it.to_string()));
         }
-        let card = signed(instance.limits.network_card);
-        let mut views = Vec::new();
-        for eni in self.describe(vec![filter("attachment.instance-id", &instance.id)]).await? {
-            let on_card =
-                eni.attachment().is_some_and(|a| a.network_card_index().unwrap_or(0) == card);
-            if on_card || eni.network_interface_id() == Some(instance.primary.id.as_str()) {
-                let mut view = convert::eni(&eni, Ipv4Net::default())?;
-                if needs_range(&view) {
-                    view.subnet = self.range_of(instance, &view.subnet_id).await?;
-                }
-                views.push(view);
-            }
-        }
+        let described = self.describe(vec![filter("attachment.instance-id", &instance.id)]).await?;
+        let views = described.iter().map(|eni| convert::eni(eni, Ipv4Net::default()));
+        let mut views = views.collect::<Result<Vec<_>, _>>()?;
         views.retain(|view| view.attachment.is_some());
         Ok(views)
     }

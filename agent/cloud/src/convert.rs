@@ -12,7 +12,7 @@ use aws_sdk_ec2::{
 };
 use ipnet::Ipv4Net;
 use podlane_ipam::{
-    Attachment, EniView, Failure, Limits, NetworkCard, SubnetView, TrackingTimeouts, tags,
+    Attachment, EniKind, EniView, Failure, Limits, NetworkCard, SubnetView, TrackingTimeouts, tags,
 };
 
 /// A reply that cannot be read says nothing about what the call did.
@@ -68,6 +68,7 @@ pub(super) fn eni(eni: &NetworkInterface, subnet: Ipv4Net) -> Result<EniView, Fa
     let own = eni.private_ip_address();
     let listed = eni.private_ip_addresses().iter().map(|entry| entry.private_ip_address());
     let groups = eni.groups().iter().map(|group| parse(group.group_id(), "security group"));
+    let ipv6_prefixes = eni.ipv6_prefixes().iter().map(|it| parse(it.ipv6_prefix(), "IPv6 prefix"));
     let tags = tag_map(eni.tag_set());
     let created_at = tags.get(tags::CREATED_AT).and_then(|text| {
         DateTime::from_str(text, DateTimeFormat::DateTimeWithOffset).ok()?.secs().try_into().ok()
@@ -90,8 +91,14 @@ pub(super) fn eni(eni: &NetworkInterface, subnet: Ipv4Net) -> Result<EniView, Fa
         attachment: attachment(eni)?,
         tags,
         created_at,
-        plain: eni.interface_type().is_none_or(|kind| *kind == NetworkInterfaceType::Interface),
-        is_trunk: eni.interface_type() == Some(&NetworkInterfaceType::Trunk),
+        kind: match eni.interface_type() {
+            None | Some(NetworkInterfaceType::Interface) => EniKind::Plain,
+            Some(NetworkInterfaceType::Efa) => EniKind::Efa,
+            Some(NetworkInterfaceType::Trunk) => EniKind::Trunk,
+            Some(_) => EniKind::Special,
+        },
+        card: number(eni.attachment().and_then(|it| it.network_card_index).or(Some(0)), "card")?,
+        ipv6_prefixes: ipv6_prefixes.collect::<Result<_, _>>()?,
     })
 }
 

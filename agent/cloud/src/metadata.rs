@@ -1,11 +1,17 @@
 //! Reading IMDS, and what it says of the ENIs. That lags behind EC2, and sometimes by a lot.
 
-use std::{collections::BTreeMap, net::Ipv4Addr, str::FromStr};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr},
+    str::FromStr,
+};
 
 use aws_config::imds::client::error::ImdsError;
 use aws_sdk_ec2::primitives::{DateTime, DateTimeFormat};
-use ipnet::Ipv4Net;
-use podlane_ipam::{Attachment, EniView, Limits, Mac, SecurityGroupId, TrackingTimeouts};
+use ipnet::{IpNet, Ipv4Net};
+use podlane_ipam::{
+    Attachment, EniKind, EniView, ImdsListing, Limits, Mac, SecurityGroupId, TrackingTimeouts,
+};
 
 use super::{Cloud, Error, failure};
 
@@ -16,6 +22,20 @@ pub(super) fn of_eni(mac: Mac, leaf: &str) -> String {
 impl Cloud {
     pub async fn security_groups_in_imds(&self, mac: Mac) -> Result<Vec<SecurityGroupId>, Error> {
         self.metadata_list(&of_eni(mac, "security-group-ids")).await
+    }
+
+    /// The IPv4 addresses and prefixes of the ENIs, and their IPv6 prefixes if those are wanted.
+    pub async fn addresses_in_imds(&self, with_ipv6: bool) -> Result<ImdsListing, Error> {
+        let mut listing = ImdsListing::new();
+        for mac in self.metadata_list("network/interfaces/macs/").await? {
+            let singles: Vec<IpAddr> = self.optional_list(&of_eni(mac, "local-ipv4s")).await?;
+            listing.extend(singles.into_iter().map(|address| (mac, address.into())));
+            for leaf in ["ipv4-prefix"].into_iter().chain(with_ipv6.then_some("ipv6-prefix")) {
+                let prefixes: Vec<IpNet> = self.optional_list(&of_eni(mac, leaf)).await?;
+                listing.extend(prefixes.into_iter().map(|prefix| (mac, prefix)));
+            }
+        }
+        Ok(listing)
     }
 
     /// The ENIs with an IPv4 address on the first network card. IMDS knows no tags.
@@ -50,8 +70,9 @@ impl Cloud {
                 }),
                 tags: BTreeMap::new(),
                 created_at: None,
-                plain: true,
-                is_trunk: false,
+                kind: EniKind::Plain,
+                card: 0,
+                ipv6_prefixes: self.optional_list(&of_eni(mac, "ipv6-prefix")).await?,
             });
         }
         Ok(views)

@@ -1,7 +1,6 @@
-//! IPv6 on the primary ENI. These calls are all that the short IAM policy must allow for it.
+//! IPv6 prefixes. These calls are all that the short IAM policy must allow for it.
 
-use ipnet::Ipv6Net;
-use podlane_ipam::{Failure, Instance, Ipv6Facts, Mac, PrefixCall, PrefixOutcome};
+use podlane_ipam::{Failure, Instance, Ipv6Facts, Mac, PrefixCall, PrefixOutcome, held_prefixes};
 
 use super::{Cloud, Error, convert, metadata::of_eni};
 
@@ -18,20 +17,16 @@ impl Cloud {
     /// Makes `call`, once.
     pub async fn execute_for_prefix(&self, instance: &Instance, call: PrefixCall) -> PrefixOutcome {
         let primary = &instance.primary;
-        let parse = |prefix: Option<&str>| convert::parse::<Ipv6Net>(prefix, "IPv6 prefix");
         match call {
             PrefixCall::Describe if self.is_imds_only => {
                 let listed = self.optional_list(&of_eni(primary.mac, "ipv6-prefix")).await;
-                listed.map_err(|error| Failure::Unreachable(error.to_string()))
+                let listed = listed.map_err(|error| Failure::Unreachable(error.to_string()))?;
+                Ok(listed.into_iter().map(|prefix| (prefix, None)).collect())
             }
             PrefixCall::Describe => {
-                let request = self
-                    .ec2
-                    .describe_network_interfaces()
-                    .network_interface_ids(primary.id.as_str());
-                let reply = self.call(call.api(), request.send()).await?;
-                let eni = reply.network_interfaces().first().ok_or(Failure::NotFound)?;
-                eni.ipv6_prefixes().iter().map(|prefix| parse(prefix.ipv6_prefix())).collect()
+                let enis = self.enis_on_all_cards(instance).await?;
+                enis.iter().find(|eni| eni.id == primary.id).ok_or(Failure::NotFound)?;
+                Ok(held_prefixes(instance, &enis))
             }
             PrefixCall::Assign => {
                 let request = (self.ec2.assign_ipv6_addresses())
@@ -39,7 +34,7 @@ impl Cloud {
                     .ipv6_prefix_count(1);
                 let reply = self.call(call.api(), request.send()).await?;
                 let first = reply.assigned_ipv6_prefixes().first();
-                Ok(vec![parse(first.map(String::as_str))?])
+                Ok(vec![(convert::parse(first.map(String::as_str), "IPv6 prefix")?, None)])
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, net::Ipv4Addr};
 
-use ipnet::Ipv4Net;
+use ipnet::{Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
 use crate::{EniId, Mac, SecurityGroupId, SubnetId, capacity::PREFIX_SIZE};
@@ -256,9 +256,20 @@ pub struct EniView {
     pub tags: BTreeMap<String, String>,
     /// Unix seconds, from [`tags::CREATED_AT`].
     pub created_at: Option<u64>,
-    /// False for trunk, EFA and other special interfaces.
-    pub plain: bool,
-    pub is_trunk: bool,
+    pub kind: EniKind,
+    /// The network card that it is attached to.
+    pub card: u32,
+    pub ipv6_prefixes: Vec<Ipv6Net>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum EniKind {
+    Plain,
+    /// An Elastic Fabric Adapter that carries IP too.
+    Efa,
+    Trunk,
+    /// Any other, such as a branch or an adapter that has no IP.
+    Special,
 }
 
 impl EniView {
@@ -268,11 +279,18 @@ impl EniView {
             .is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
     }
 
-    /// Whether podlane, or aws-node before it, made this ENI for an instance and may delete it.
+    /// Whether podlane, or aws-node before it, made this ENI for an instance. EKS's controller gives a
+    /// branch the same tag, and it is a plain ENI until it has joined its trunk, but it has no creation tag.
     pub fn is_made_for(&self, instance_id: &str) -> bool {
-        self.plain
+        self.kind == EniKind::Plain
             && !self.is_hands_off()
             && self.tags.get(tags::INSTANCE).is_some_and(|id| id == instance_id)
+            && (self.attachment.is_some() || self.created_at.is_some())
+    }
+
+    /// Whether the instance may give this ENI up once its pods with IPv4 addresses have gone.
+    pub fn is_disposable_by(&self, instance_id: &str) -> bool {
+        self.is_made_for(instance_id) && self.ipv6_prefixes.is_empty()
     }
 }
 

@@ -1,7 +1,7 @@
 //! The facts about an EC2 instance that address management depends on.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
@@ -57,7 +57,8 @@ impl Ipv6Facts {
 /// Whether EKS's controller attaches a trunk ENI to this instance type.
 pub fn takes_trunk(instance_type: &str, limits: &Limits) -> bool {
     let is_burstable = matches!(instance_type.as_bytes(), [b't', b'0'..=b'9', ..]);
-    limits.prefixes && !is_burstable
+    let is_exception = instance_type == "i4i.large" || instance_type.starts_with("u-6tb1.");
+    limits.prefixes && !is_burstable && !is_exception
 }
 
 impl Instance {
@@ -81,7 +82,20 @@ impl Instance {
         Some(Self { limits, ..self.clone() })
     }
 
-    /// EKS attaches no trunk to a burstable instance, nor to one on Xen.
+    /// The cluster that its tags name, if they name exactly one.
+    pub fn cluster(&self) -> Option<&str> {
+        const NAMING: [&str; 4] = [
+            "KubernetesCluster",
+            "aws:eks:cluster-name",
+            "eks:cluster-name",
+            "eks:eks-cluster-name",
+        ];
+        let in_keys = self.tags.keys().filter_map(|key| key.strip_prefix("kubernetes.io/cluster/"));
+        let in_values = NAMING.iter().filter_map(|&key| self.tags.get(key)).map(String::as_str);
+        let mut names: BTreeSet<_> = in_keys.chain(in_values).collect();
+        names.pop_first().filter(|name| names.is_empty() && !name.is_empty())
+    }
+
     pub fn can_have_trunk(&self) -> bool {
         takes_trunk(&self.instance_type, &self.limits)
     }

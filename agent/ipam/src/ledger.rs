@@ -71,7 +71,9 @@ pub enum Owner {
     Podlane,
     /// Attached by somebody else. Takes addresses only if the settings say so.
     Untagged,
-    /// Trunk, EFA or marked as not to be managed. It only takes up a slot.
+    /// An Elastic Fabric Adapter that carries IP too. Takes addresses, and is never detached.
+    Efa,
+    /// A trunk, an adapter without IP, or marked as not to be managed. It only takes up a slot.
     Foreign,
 }
 

@@ -37,7 +37,7 @@ mod selector;
 mod trunk;
 
 pub use action::{
-    Action, Amount, Api, Attachment, EniView, Failure, NewEni, Outcome, Reply, SubnetView,
+    Action, Amount, Api, Attachment, EniKind, EniView, Failure, NewEni, Outcome, Reply, SubnetView,
     TrackingTimeouts, tags,
 };
 pub use cause::{Cause, Limit, Shortage};
@@ -48,10 +48,10 @@ pub use ipv6_only::Ipv6OnlyNode;
 pub use ledger::{Allocation, Eni, Lease, Ledger, Owner, router};
 pub use policy::{Housekeeping, Placement, Policy, PoolSettings, Target};
 pub use pool::{
-    AddressTaken, Answer, EniState, EniSummary, Ipv6Summary, Load, Ownership, Pool, Room, Start,
-    Summary,
+    AddressTaken, Answer, EniState, EniSummary, ImdsListing, Ipv6Summary, Load, Ownership, Pool,
+    Room, Start, Summary,
 };
-pub use prefix::{Claim, Prefix, PrefixCall, PrefixOutcome};
+pub use prefix::{Claim, HeldPrefix, Prefix, PrefixCall, PrefixEni, PrefixOutcome, held_prefixes};
 pub use profile::{EniConfig, EniConfigKeys, Profile, Profiles, Selection};
 pub use selector::{Match, Node, Operator, Requirement, Taint, TaintEffect, TaintMatch};
 pub use trunk::Trunk;

@@ -125,6 +125,9 @@ pub struct Housekeeping {
     /// How long an address rests between two pods.
     pub cooldown: Millis,
     pub cluster_name: Option<String>,
+    /// The cluster that the instance's tags name. It tags new ENIs and widens the sweep, if no name is set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub found_cluster: Option<String>,
     pub eni_tags: BTreeMap<String, String>,
     /// Delete ENIs that other instances of the cluster have left behind.
     pub sweep_cluster: bool,
@@ -135,11 +138,15 @@ pub struct Housekeeping {
 }
 
 impl Housekeeping {
+    pub fn cluster(&self) -> Option<&String> {
+        self.cluster_name.as_ref().or(self.found_cluster.as_ref())
+    }
+
     /// The tags of an ENI, apart from its creation time.
     pub fn tags_for(&self, instance_id: &str) -> BTreeMap<String, String> {
         let mut tags = self.eni_tags.clone();
         tags.insert(tags::INSTANCE.to_owned(), instance_id.to_owned());
-        if let Some(name) = &self.cluster_name {
+        if let Some(name) = self.cluster() {
             tags.insert(tags::CLUSTER.to_owned(), name.clone());
             // EC2 allows 50 tags, and the creation time is still to come.
             if tags.len() < 49 {
@@ -160,6 +167,7 @@ impl Default for Housekeeping {
         Self {
             cooldown: 30 * SECOND,
             cluster_name: None,
+            found_cluster: None,
             eni_tags: BTreeMap::new(),
             sweep_cluster: true,
             use_untagged_enis: false,

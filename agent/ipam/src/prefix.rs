@@ -1,16 +1,20 @@
-//! The /80 on the primary ENI, from which all pods have their IPv6 addresses.
+//! The /80 from which all pods have their IPv6 addresses. It is on the primary ENI, unless aws-node has
+//! put one on another.
 //!
 //! The call that assigns one takes no client token, and the usual IAM policy cannot give a second one
 //! back. So the ENI is described before every attempt, and an attempt that may have worked is waited
 //! for. Like [`Pool`](crate::Pool), this is a state machine without I/O.
 
-use std::net::Ipv6Addr;
+use std::{
+    collections::BTreeMap,
+    net::{Ipv4Addr, Ipv6Addr},
+};
 
 use ipnet::Ipv6Net;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Api, Cause, Failure, Limit, MINUTE, Millis, SECOND,
+    Api, Cause, EniId, EniView, Failure, ImdsListing, Instance, Limit, MINUTE, Mac, Millis, SECOND,
     pool::{LAG, LATE_CALL, pause},
 };
 
@@ -26,13 +30,49 @@ const CHECK_EVERY: Millis = 30 * MINUTE;
 pub struct Claim {
     /// New pods get addresses of the first.
     prefixes: Vec<Ipv6Net>,
+    /// Those of them that are not on the primary ENI.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    elsewhere: BTreeMap<Ipv6Net, PrefixEni>,
     /// Until then, a description that lacks the prefixes is stale.
     fresh_until: Millis,
     /// Until then, an assign call that got no answer may still take effect.
     unanswered_until: Millis,
 }
 
-/// A call to EC2 about the primary ENI. Either is answered with prefixes.
+/// A secondary ENI that aws-node has made for a prefix, as it does where the node's subnet is withheld.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PrefixEni {
+    pub id: EniId,
+    pub mac: Mac,
+    pub address: Ipv4Addr,
+    pub device_index: u8,
+}
+
+/// A prefix, and its ENI unless that is the primary.
+pub type HeldPrefix = (Ipv6Net, Option<PrefixEni>);
+
+/// The prefixes of an instance's ENIs that pods may have addresses from.
+pub fn held_prefixes(instance: &Instance, enis: &[EniView]) -> Vec<HeldPrefix> {
+    let mut held = Vec::new();
+    for eni in enis {
+        let is_usable = eni.is_made_for(&instance.id) && eni.card == instance.limits.network_card;
+        let index = eni.attachment.as_ref().and_then(|it| it.device_index.try_into().ok());
+        let holder = match index {
+            _ if eni.id == instance.primary.id => None,
+            Some(device_index) if is_usable => Some(PrefixEni {
+                id: eni.id.clone(),
+                mac: eni.mac,
+                address: eni.address,
+                device_index,
+            }),
+            _ => continue,
+        };
+        held.extend(eni.ipv6_prefixes.iter().map(|&prefix| (prefix, holder.clone())));
+    }
+    held
+}
+
+/// A call to EC2, which is answered with prefixes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum PrefixCall {
     Describe,
@@ -48,7 +88,7 @@ impl PrefixCall {
     }
 }
 
-pub type PrefixOutcome = Result<Vec<Ipv6Net>, Failure>;
+pub type PrefixOutcome = Result<Vec<HeldPrefix>, Failure>;
 
 #[derive(Debug)]
 pub struct Prefix {
@@ -60,6 +100,10 @@ pub struct Prefix {
     setbacks: u32,
     trouble: Option<Cause>,
     may_assign: bool,
+    /// Whether IMDS listed all the prefixes when it was last asked.
+    is_in_imds: bool,
+    /// Until then, a description that has the prefixes may be stale.
+    doubted_until: Millis,
     rng: fastrand::Rng,
 }
 
@@ -73,6 +117,8 @@ impl Prefix {
             setbacks: 0,
             trouble: None,
             may_assign,
+            is_in_imds: false,
+            doubted_until: 0,
             rng: fastrand::Rng::with_seed(seed),
         }
     }
@@ -88,6 +134,21 @@ impl Prefix {
 
     pub fn prefixes(&self) -> &[Ipv6Net] {
         &self.claim.prefixes
+    }
+
+    /// The prefixes that are not on the primary ENI.
+    pub fn elsewhere(&self) -> &BTreeMap<Ipv6Net, PrefixEni> {
+        &self.claim.elsewhere
+    }
+
+    /// Has EC2 asked when a prefix vanishes from IMDS, and again once its descriptions have caught up.
+    pub fn compare_with_imds(&mut self, listing: &ImdsListing, now: Millis) {
+        let is_listed = |&prefix: &Ipv6Net| listing.iter().any(|(_, it)| *it == prefix.into());
+        let is_in_imds = !self.prefixes().is_empty() && self.prefixes().iter().all(is_listed);
+        if std::mem::replace(&mut self.is_in_imds, is_in_imds) && !is_in_imds {
+            self.doubted_until = now + LAG;
+            self.schedule_describe(now.max(self.claim.fresh_until));
+        }
     }
 
     /// The last failure, while there is no prefix.
@@ -147,16 +208,19 @@ impl Prefix {
     fn find(
         &mut self,
         call: PrefixCall,
-        mut found: Vec<Ipv6Net>,
+        held: Vec<HeldPrefix>,
         now: Millis,
     ) -> (PrefixCall, Millis) {
+        let mut found: Vec<_> = held.iter().map(|&(prefix, _)| prefix).collect();
+        self.claim.elsewhere = held.into_iter().filter_map(|(it, eni)| Some((it, eni?))).collect();
         found.sort_by_key(|prefix| self.claim.prefixes.first() != Some(prefix));
         if call == PrefixCall::Assign || self.claim.prefixes.is_empty() {
             self.claim.fresh_until = now + LAG;
         }
         (self.claim.prefixes, self.claim.unanswered_until) = (found, 0);
         (self.setbacks, self.trouble) = (0, None);
-        (PrefixCall::Describe, now + self.rng.u64(CHECK_EVERY / 2..CHECK_EVERY * 3 / 2))
+        let usual = now + self.rng.u64(CHECK_EVERY / 2..CHECK_EVERY * 3 / 2);
+        (PrefixCall::Describe, if now < self.doubted_until { self.doubted_until } else { usual })
     }
 
     fn find_none(&mut self, now: Millis) -> (PrefixCall, Millis) {
@@ -164,6 +228,7 @@ impl Prefix {
             return (PrefixCall::Describe, self.claim.fresh_until);
         }
         self.claim.prefixes.clear();
+        self.claim.elsewhere.clear();
         if !self.may_assign {
             self.trouble = Some(Cause::Limit(Limit::NoProvisioning { addresses: 0 }));
         } else if now >= self.claim.unanswered_until {
@@ -205,7 +270,7 @@ mod tests {
                 (_, 1) => Err(Failure::Unreachable("the request was lost".into())),
                 (PrefixCall::Describe, _) => {
                     let visible = self.prefixes.iter().filter(|(_, from)| *from <= now);
-                    Ok(visible.map(|&(prefix, _)| prefix).collect())
+                    Ok(visible.map(|&(prefix, _)| (prefix, None)).collect())
                 }
                 (PrefixCall::Assign, 2) => {
                     self.prefixes.push((prefix, now + rng.u64(..LATE_CALL)));
@@ -213,7 +278,7 @@ mod tests {
                 }
                 (PrefixCall::Assign, _) => {
                     self.prefixes.push((prefix, now + rng.u64(..LAG)));
-                    Ok(vec![prefix])
+                    Ok(vec![(prefix, None)])
                 }
             }
         }
@@ -244,7 +309,7 @@ mod tests {
     fn a_prefix_that_was_taken_away_is_replaced() {
         let mut prefix = Prefix::new(Claim::default(), true, 1);
         let first: Ipv6Net = "2001:db8::1:0:0:0/80".parse().unwrap();
-        prefix.complete(PrefixCall::Describe, Ok(vec![first]), 0);
+        prefix.complete(PrefixCall::Describe, Ok(vec![(first, None)]), 0);
         assert!(first.contains(&prefix.pick(|_| false).unwrap()));
         prefix.complete(PrefixCall::Describe, Ok(vec![]), MINUTE);
         assert_eq!(prefix.pick(|_| false), Err(Cause::AwaitingEc2));

@@ -130,7 +130,10 @@ impl Profiles {
             max_pods: max_pods.map(|limit| limit.evaluate(variables)).transpose()?,
             prefix_delegation: mode.prefix_delegation,
             placement,
-            housekeeping: self.housekeeping.clone(),
+            housekeeping: Housekeeping {
+                found_cluster: instance.cluster().map(str::to_owned),
+                ..self.housekeeping.clone()
+            },
         };
         Ok(Selection { profile: name, reason, uses_eni_config, policy })
     }

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use crate::{EniId, EniView, Mac, SubnetId};
+use crate::{EniId, EniKind, EniView, Mac, SubnetId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Trunk {
@@ -19,7 +19,7 @@ pub struct Trunk {
 impl Trunk {
     pub fn among(enis: &[EniView]) -> Option<Self> {
         let EniView { id, mac, address, subnet_id, subnet, .. } =
-            enis.iter().find(|eni| eni.is_trunk)?.clone();
+            enis.iter().find(|eni| eni.kind == EniKind::Trunk)?.clone();
         Some(Self { id, mac, address, subnet_id, subnet })
     }
 }

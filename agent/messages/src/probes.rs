@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 pub struct ProbeSources {
     pub sources: Vec<ProbeSource>,
+    /// How many pods' interfaces the node has.
+    #[serde(default)]
+    pub pods: usize,
     /// A rule of the node's firewall that could apply to pods.
     pub firewall_rule: Option<String>,
 }
@@ -50,6 +53,8 @@ pub enum ProbeReply {
     Answered,
     Refused,
     Silent,
+    /// Network policy does not allow it.
+    Denied,
     /// Packets larger than `largest` vanish, although podlane sends up to `assumed` bytes.
     BlackHole {
         largest: u16,

@@ -52,7 +52,14 @@ pub struct Report {
 pub struct NodeReport {
     pub instance: Instance,
     pub profile: ProfileReport,
+    /// Its room is that for ordinary pods.
     pub pool: Summary,
+    /// The further room that is kept for DaemonSets and critical pods.
+    #[serde(default)]
+    pub kept_addresses: u32,
+    /// That of the agent's container, in bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_limit: Option<u64>,
     /// The pools of the further network cards.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cards: Vec<CardReport>,

@@ -14,9 +14,10 @@ use crate::{
 };
 
 /// The chart's top-level keys. A settings file has none of them.
-const KEYS: [&str; 26] = [
+const KEYS: [&str; 27] = [
     "addressInjection",
     "affinity",
+    "checks",
     "cleanup",
     "clusterEndpoint",
     "cniBinDir",
@@ -51,12 +52,14 @@ struct Values {
 }
 
 /// Like [`super::load`], except that a file may also be the chart's values. Its `env` is then added
-/// to `variables`.
+/// to `variables`, among which a misspelt one is an error.
 pub fn load_with_values(
     files: &[PathBuf],
     mut variables: BTreeMap<String, String>,
 ) -> Result<Loaded, Error> {
     let mut documents = Vec::new();
+    // A shell's own variables are in lower case.
+    variables.retain(|name, _| name.contains(char::is_uppercase));
     for path in files {
         let text = document::read(path)?;
         let outline = Outline::of(&text);
@@ -81,7 +84,9 @@ pub fn load_with_values(
         variables.extend(env.into_iter().flatten().map(|(name, value)| (name, as_text(value))));
         documents.push(Document::new(settings.unwrap_or_default(), path, outline, "settings.")?);
     }
-    resolve(documents, &Environment::from_vars(variables)?)
+    let environment = Environment::from_vars(variables)?;
+    environment.misspellings().next().map_or(Ok(()), Err)?;
+    resolve(documents, &environment)
 }
 
 #[cfg(test)]
@@ -130,6 +135,38 @@ mod tests {
     }
 
     #[test]
+    fn a_list_that_is_too_long_for_its_map_is_refused() {
+        let ranges = |count: u32, suffix: &str| {
+            let range =
+                |n: u32| format!("{}/32{suffix}", std::net::Ipv4Addr::from_bits(0x6400_0000 + n));
+            (0..count).map(range).collect::<Vec<_>>().join(",")
+        };
+        check(&format!("settings: {{snat: {{exclude: [{}]}}}}", ranges(3000, ""))).unwrap();
+        for (values, key) in [
+            (format!("settings: {{snat: {{exclude: [{}]}}}}", ranges(5000, "")), "snat.exclude"),
+            (format!("settings: {{mtu: {{paths: {{{}}}}}}}", ranges(5000, ": 1400")), "mtu.paths"),
+            (
+                format!("settings: {{datapath: {{stackRanges: [{}]}}}}", ranges(17_000, "")),
+                "stackRanges",
+            ),
+            (
+                format!(
+                    "settings: {{datapath: {{routers: [{{namespace: a, sources: [{}]}}]}}}}",
+                    ranges(17_000, "")
+                ),
+                "routers",
+            ),
+            (
+                format!("env: {{AWS_VPC_K8S_CNI_EXCLUDE_SNAT_CIDRS: '{}'}}", ranges(5000, "")),
+                "SNAT_CIDRS",
+            ),
+        ] {
+            let error = check(&values).map(drop).unwrap_err();
+            assert!(error.contains(key) && error.contains("at most"), "{error}");
+        }
+    }
+
+    #[test]
     fn a_mistake_in_values_is_named_by_its_place_in_that_file() {
         for (values, words) in [
             (
@@ -138,11 +175,15 @@ mod tests {
             ),
             ("settings:\n  pool: {minimumIps: 9, maxIps: 2}", "line 2: settings.pool.minimumIps"),
             ("env:\n  WARM_IP_TARGET: two", "WARM_IP_TARGET"),
+            ("env: {WARM_IP_TARGETS: 2}", "did you mean WARM_IP_TARGET?"),
+            ("env: {enable_prefix_delegation: true}", "did you mean ENABLE_PREFIX_DELEGATION?"),
+            ("env: {ENABLE_IPV6: true}", "did you mean ENABLE_IPv6?"),
             ("image: {tag: v1}\nmaxPods: 9", "line 2: maxPods: is no value of the chart's"),
         ] {
             let error = check(values).unwrap_err();
             assert!(error.contains(words), "{error}");
         }
+        check("env: {MY_POD_NAME: a, AWS_REGION: b, https_proxy: c, VPC_ID: d}").unwrap();
         assert_eq!(check("env: {POD_MTU: 1400}").unwrap().settings.mtu.pod, 1400);
     }
 }

@@ -88,6 +88,10 @@ impl Document {
         Error::File { path: self.path.clone(), line: self.outline.line_of(&key), key, message }
     }
 
+    pub fn has(&self, key: &str) -> bool {
+        self.outline.has(&format!("{}{key}", self.prefix))
+    }
+
     fn profiles(&self) -> &[Profile] {
         self.file.profiles.as_deref().unwrap_or_default()
     }

@@ -1,6 +1,10 @@
 //! aws-node's environment variables, with the meaning that they have there.
 
-use std::{collections::BTreeMap, num::NonZeroU32};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    num::NonZeroU32,
+};
 
 use podlane_ipam::{EniConfigKeys, Housekeeping, PoolSettings};
 
@@ -64,6 +68,8 @@ pub struct Environment {
     pub(crate) enforcing_mode: Option<EnforcingMode>,
     pub(crate) multi_nic: bool,
     pub(crate) warnings: Vec<String>,
+    /// The variables that podlane does not know, each with a known one that is spelt almost alike.
+    pub(crate) misspelt: Vec<(String, &'static str)>,
 }
 
 impl Environment {
@@ -76,6 +82,14 @@ impl Environment {
         self.housekeeping.provisions
     }
 
+    /// An error for each variable that seems to be misspelt.
+    pub(crate) fn misspellings(&self) -> impl Iterator<Item = Error> {
+        self.misspelt.iter().map(|(name, meant)| Error::Variable {
+            name: name.clone(),
+            message: format!("is not known; did you mean {meant}?"),
+        })
+    }
+
     /// The variables of this process.
     pub fn variables() -> impl Iterator<Item = (String, String)> {
         std::env::vars_os().map(|(name, value)| {
@@ -84,7 +98,7 @@ impl Environment {
     }
 
     pub fn from_vars(vars: impl IntoIterator<Item = (String, String)>) -> Result<Self, Error> {
-        let vars = Vars(vars.into_iter().collect());
+        let vars = Vars { all: vars.into_iter().collect(), known: RefCell::default() };
         let keys = EniConfigKeys::default();
         let ignored: Vec<_> =
             WITHOUT_EFFECT.into_iter().filter(|n| vars.text(n).is_some()).collect();
@@ -126,28 +140,50 @@ impl Environment {
                 .parse("POD_SECURITY_GROUP_ENFORCING_MODE", EnforcingMode::try_from)?,
             multi_nic: vars.is_on("ENABLE_MULTI_NIC")?,
             warnings: if ignored.is_empty() { Vec::new() } else { vec![warning] },
+            // This comes last, when every known variable has been read.
+            misspelt: vars.misspelt(),
         })
     }
 }
 
-struct Vars(BTreeMap<String, String>);
+struct Vars {
+    all: BTreeMap<String, String>,
+    /// The names that have been asked for.
+    known: RefCell<BTreeSet<&'static str>>,
+}
 
 impl Vars {
     /// An empty variable counts as unset.
-    fn text(&self, name: &str) -> Option<String> {
-        self.0.get(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+    fn text(&self, name: &'static str) -> Option<String> {
+        self.known.borrow_mut().insert(name);
+        self.all.get(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+    }
+
+    fn misspelt(&self) -> Vec<(String, &'static str)> {
+        let known = self.known.borrow();
+        // Other programs have short names that are much like these two.
+        let distinctive = known.iter().filter(|name| !["MY_NODE_NAME", "VPC_ID"].contains(name));
+        let nearest = |name: &String| {
+            let distance =
+                |other: &&str| strsim::osa_distance(&name.to_uppercase(), &other.to_uppercase());
+            let close =
+                distinctive.clone().copied().filter(|other| name.len().abs_diff(other.len()) <= 2);
+            close.min_by_key(distance).filter(|other| distance(other) <= 2)
+        };
+        let unknown = self.all.keys().filter(|name| !known.contains(name.as_str()));
+        unknown.filter_map(|name| Some((name.clone(), nearest(name)?))).collect()
     }
 
     fn parse<T>(
         &self,
-        name: &str,
+        name: &'static str,
         parse: impl FnOnce(String) -> Result<T, String>,
     ) -> Result<Option<T>, Error> {
         let parsed = self.text(name).map(parse).transpose();
         parsed.map_err(|message| Error::Variable { name: name.to_owned(), message })
     }
 
-    fn switch(&self, name: &str) -> Result<Option<bool>, Error> {
+    fn switch(&self, name: &'static str) -> Result<Option<bool>, Error> {
         self.parse(name, |text| match text.to_lowercase().as_str() {
             "true" | "t" | "1" => Ok(true),
             "false" | "f" | "0" => Ok(false),
@@ -155,12 +191,12 @@ impl Vars {
         })
     }
 
-    fn is_on(&self, name: &str) -> Result<bool, Error> {
+    fn is_on(&self, name: &'static str) -> Result<bool, Error> {
         Ok(self.switch(name)? == Some(true))
     }
 
     /// A negative count is unset.
-    fn count(&self, name: &str) -> Result<Option<u16>, Error> {
+    fn count(&self, name: &'static str) -> Result<Option<u16>, Error> {
         let number = self.parse(name, |text| {
             text.parse::<i64>().map_err(|_| format!("{text:?} is not a whole number"))
         })?;
@@ -169,7 +205,7 @@ impl Vars {
 
     fn checked_number<T: TryFrom<u32, Error = String>>(
         &self,
-        name: &str,
+        name: &'static str,
     ) -> Result<Option<T>, Error> {
         self.parse(name, |text| {
             text.parse::<u32>().map_err(|_| format!("{text:?} is not a whole number"))?.try_into()
@@ -217,6 +253,7 @@ impl Vars {
             cluster_name: self
                 .parse("CLUSTER_NAME", ClusterName::try_from)?
                 .and_then(ClusterName::get),
+            found_cluster: None,
             eni_tags: tags.map(Tags::get).unwrap_or_default(),
             sweep_cluster: !self.is_on("DISABLE_LEAKED_ENI_CLEANUP")?,
             use_untagged_enis: self.is_on("MANAGE_UNTAGGED_ENI")?,

@@ -17,7 +17,8 @@ use crate::values::{
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 #[schemars(title = "podlane settings")]
 pub(crate) struct File {
-    /// Tags the ENIs, and lets the leak sweep cover the whole cluster.
+    /// Tags the ENIs, and lets the leak sweep cover the whole cluster. Default: the one that the instance's
+    /// tags name, for new ENIs.
     pub cluster_name: Option<ClusterName>,
     /// Default: info.
     pub log_level: Option<LogLevel>,
@@ -138,8 +139,7 @@ pub(crate) struct ServicesSection {
 #[serde(deny_unknown_fields)]
 pub(crate) struct PolicySection {
     /// With audit, what would be denied is only counted and logged. With strict, a pod that no policy
-    /// selects is isolated too. Default: enforce, or audit in an installation that began with a release
-    /// which enforced no policy.
+    /// selects is isolated too. Default: enforce.
     pub mode: Option<PolicyMode>,
 }
 

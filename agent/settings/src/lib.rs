@@ -8,6 +8,7 @@ mod document;
 mod environment;
 mod error;
 mod file;
+mod limits;
 mod outline;
 #[cfg(test)]
 mod tests;
@@ -58,7 +59,7 @@ pub struct Settings {
     pub mtu: Mtu,
     pub datapath: Datapath,
     pub services: Services,
-    /// Absent if it is left to the age of the installation.
+    /// Absent if it is left at its default.
     pub policy_mode: Option<PolicyMode>,
     pub pod_security_groups: PodSecurityGroups,
     pub multi_nic: bool,
@@ -187,15 +188,21 @@ impl Default for Settings {
     }
 }
 
-fn resolve(documents: Vec<Document>, environment: &Environment) -> Result<Loaded, Error> {
+fn resolve(mut documents: Vec<Document>, environment: &Environment) -> Result<Loaded, Error> {
     let mtu_source = documents.iter().rfind(|document| document.file.mtu.is_some());
     let mtu = resolve_mtu(mtu_source, environment)?;
     let mut warnings = environment.warnings.clone();
+    warnings.extend(environment.misspellings().map(|error| error.to_string()));
     warnings.extend(documents.iter().flat_map(Document::warnings));
     let ip_family = documents.iter().rev().find_map(|document| document.file.ip_family);
     check_mtus_for_ipv6(&mtu, ip_family.unwrap_or(environment.ip_family), mtu_source)?;
-    let file = documents.into_iter().fold(File::default(), |lower, upper| upper.file.over(lower));
-    Ok(Loaded { settings: fill_in(file, environment, mtu), warnings })
+    let files = documents.iter_mut().map(|document| std::mem::take(&mut document.file));
+    let file = files.fold(File::default(), |lower, upper| upper.over(lower));
+    let settings = fill_in(file, environment, mtu);
+    limits::check(&settings, |key, message| {
+        Some(documents.iter().rfind(|document| document.has(key))?.error(key, message))
+    })?;
+    Ok(Loaded { settings, warnings })
 }
 
 fn resolve_mtu(source: Option<&Document>, environment: &Environment) -> Result<Mtu, Error> {

@@ -268,6 +268,10 @@ impl TryFrom<String> for PolicyMode {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
+        // Helm and kubectl read YAML 1.1, in which a bare `off` is false.
+        if text == "false" {
+            return Ok(Self::Off);
+        }
         choice(
             &text,
             &[Self::Enforce, Self::Audit, Self::Strict, Self::Off]

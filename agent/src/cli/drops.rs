@@ -52,6 +52,9 @@ fn advice(reason: DropReason) -> Option<&'static str> {
         DropReason::TABLE_FULL => {
             "A client had used up its share of the flow table. See `podlane status`, or raise datapath.maxFlows."
         }
+        DropReason::OUT_OF_MEMORY => {
+            "The kernel had no memory for the flow table. Raise the limit on the agent's memory; see `podlane doctor`."
+        }
         DropReason::NO_FREE_PORT => {
             "Too many connections to one address and port. Widen snat.portRange, or exclude that destination."
         }

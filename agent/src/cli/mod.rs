@@ -2,6 +2,7 @@
 //! modules below.
 
 mod agent;
+mod check_uninstall;
 mod config;
 mod doctor;
 mod drops;
@@ -55,6 +56,9 @@ enum Command {
     MaxPods(max_pods::Args),
     Config(config::Args),
     Uninstall(uninstall::Args),
+    /// Fail while some node depends on podlane; the chart runs this before `helm uninstall`
+    #[command(hide = true)]
+    CheckUninstall,
     /// Answer `kubectl podlane explain`, from JSON on standard input
     #[command(hide = true)]
     Predict,
@@ -84,6 +88,7 @@ impl Command {
             Self::Drops(args) => drops::run(&args),
             Self::Top(args) => top::run(&args),
             Self::Observe(args) => observe::run(&args),
+            Self::CheckUninstall => check_uninstall::run().await,
             Self::Predict => predict::run().await,
             Self::ProbeSources => probe::list_sources(),
             Self::Probe => probe::run(),

@@ -72,6 +72,10 @@ fn node_facts(node: &NodeReport) -> [(&'static str, String); 6] {
     let NodeReport { instance, profile, pool, datapath, .. } = node;
     let kind = if pool.prefix_delegation { "prefixes" } else { "single addresses" };
     let draining = if pool.draining { ", draining" } else { "" };
+    let kept = match node.kept_addresses {
+        0 => String::new(),
+        kept => format!(", and {kept} for DaemonSets and critical pods"),
+    };
     let waiting = if node.waiting_pods > 0 {
         format!(", {} waiting", node.waiting_pods)
     } else {
@@ -92,10 +96,10 @@ fn node_facts(node: &NodeReport) -> [(&'static str, String); 6] {
         (
             "Room",
             format!(
-                "{} more pods, of {}{waiting}{}",
+                "{} more pods, of {}{kept}{waiting}{}",
                 pool.room.pods,
                 pool.room.capacity,
-                room_note(pool)
+                room_note(pool, node.kept_addresses)
             ),
         ),
         (
@@ -125,7 +129,7 @@ fn carrier_facts(node: &NodeReport) -> Vec<(&'static str, String)> {
     let cards = node.cards.iter().map(|CardReport { card, pool }| {
         let Summary { used, cooling, free, room, .. } = pool;
         let counts = format!("{used} used, {cooling} cooling, {free} free");
-        ("Card", format!("{card}: {counts}, room for {} more{}", room.pods, room_note(pool)))
+        ("Card", format!("{card}: {counts}, room for {} more{}", room.pods, room_note(pool, 0)))
     });
     trunk.map(|fact| ("Trunk", fact)).into_iter().chain(cards).collect()
 }
@@ -143,9 +147,11 @@ fn ipv6_fact(node: &NodeReport) -> Option<(&'static str, String)> {
 }
 
 /// Says why the room is less than the instance allows, or else how old the count behind it is.
-fn room_note(pool: &Summary) -> String {
+fn room_note(pool: &Summary, kept: u32) -> String {
     match (&pool.room.limit, pool.subnets_age_seconds) {
-        (limit, _) if pool.room.used + pool.room.pods < pool.room.capacity => format!(": {limit}"),
+        (limit, _) if pool.room.used + pool.room.pods + kept < pool.room.capacity => {
+            format!(": {limit}")
+        }
         (_, Some(age @ 60..)) => format!(", if the subnets are as they were {} ago", duration(age)),
         _ => String::new(),
     }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::{
-    api::core::v1::{self, Container, ContainerPort, PodSpec},
-    apimachinery::pkg::api::resource::Quantity,
+    api::core::v1::{self, Container, ContainerPort, NodeSelectorTerm, PodSpec},
+    apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::ManagedFieldsEntry},
 };
 use podlane_cni::protocol::{HostPort, PodName, Transport};
 use podlane_ipam::{Node, Taint};
@@ -127,6 +127,27 @@ fn has_started(status: &v1::PodStatus) -> bool {
             .any(|container| container.container_id.is_some() || container.restart_count > 0)
 }
 
+/// Whether a pod's template names its node, by `nodeName`, a selector or an affinity. The scheduler
+/// sets `nodeName` too, but is recorded as no field's manager.
+fn is_tied_to_one_node(spec: &PodSpec, managers: Option<&[ManagedFieldsEntry]>) -> bool {
+    const NAMES: [&str; 2] = ["kubernetes.io/hostname", "metadata.name"];
+    let mut fields = managers.into_iter().flatten().filter_map(|it| it.fields_v1.as_ref());
+    let names_one = |term: &NodeSelectorTerm| {
+        term.match_expressions.iter().chain(&term.match_fields).flatten().any(|it| {
+            NAMES.contains(&&*it.key)
+                && it.operator == "In"
+                && it.values.iter().flatten().count() == 1
+        })
+    };
+    let affinity = spec.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
+    let required =
+        affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution.as_ref());
+    fields.any(|fields| fields.0["f:spec"].get("f:nodeName").is_some())
+        || spec.node_selector.as_ref().is_some_and(|labels| labels.contains_key(NAMES[0]))
+        || required
+            .is_some_and(|it| matches!(&it.node_selector_terms[..], [only] if names_one(only)))
+}
+
 /// `None` for a pod that has finished, which holds nothing.
 pub fn pod_facts(v1::Pod { metadata, spec, status }: v1::Pod) -> Option<(PodName, PodFacts)> {
     let (spec, status) = (spec?, status.unwrap_or_default());
@@ -154,6 +175,7 @@ pub fn pod_facts(v1::Pod { metadata, spec, status }: v1::Pod) -> Option<(PodName
         is_movable,
         is_returnable: is_movable
             && is_owned_by(&REPLACING_KINDS)
+            && !is_tied_to_one_node(&spec, metadata.managed_fields.as_deref())
             && metadata.deletion_timestamp.is_none(),
         is_critical: spec.priority >= Some(CRITICAL_PRIORITY),
         daemon_set: controller

@@ -14,6 +14,7 @@ mod node_updater;
 mod own_node;
 mod returner;
 mod taints;
+pub mod waiting_nodes;
 pub mod watch;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -36,7 +37,7 @@ pub use podlane_state::cluster::{
 pub use returner::PodReturner;
 use serde::Deserialize;
 use serde_json::Value;
-pub use taints::{AGENT_NOT_READY, taint};
+pub use taints::{AGENT_NOT_READY, is_address_taint, taint};
 use tokio::{
     sync::{
         mpsc,
@@ -163,6 +164,8 @@ impl Cluster {
             tokio::spawn(
                 self.clone().follow_eni_configs(node.client.clone(), capacity.subscribe()),
             );
+            let (client, view) = (node.client.clone(), self.view.clone());
+            tokio::spawn(waiting_nodes::follow(client, view, capacity.subscribe()));
             tokio::spawn(node_updater::run(
                 node,
                 self.view(),

@@ -9,6 +9,7 @@ use k8s_openapi::{
 };
 use kube::Client;
 pub use podlane_messages::handover::TAKEOVER_READY;
+pub use podlane_state::cluster::MAX_PODS_MISMATCH;
 use serde_json::{Value, json};
 
 use super::{
@@ -20,7 +21,6 @@ use super::{
 /// Lists the node's addresses that its status lacks, such as the IPv4 one in an IPv6 cluster, so that a
 /// network policy that selects the Node covers them too.
 pub const FURTHER_ADDRESSES: &str = "podlane.io/further-addresses";
-pub const MAX_PODS_MISMATCH: &str = "PodlaneMaxPodsMismatch";
 
 /// The Node that this agent runs on.
 #[derive(Clone)]

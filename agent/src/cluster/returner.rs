@@ -33,7 +33,7 @@ impl PodReturner {
     /// Call this right after refusing the pod's ADD, a second or more before kubelet tries again.
     /// Nothing is queued, so a pod that has got an address meanwhile is never deleted.
     pub fn hand_back(&mut self, name: PodName, view: &View, now: Millis) {
-        let pod = view.pod(&name).filter(|pod| pod.is_returnable);
+        let pod = view.pod(&name);
         let Some((node, pod)) = self.node.as_ref().zip(pod).filter(|_| self.limit.allows(now))
         else {
             return;

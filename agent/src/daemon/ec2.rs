@@ -32,7 +32,7 @@ pub fn start(
             }
             Ec2Call::Prefix(call) => {
                 let action = match call {
-                    PrefixCall::Describe => "list the primary ENI's IPv6 prefixes",
+                    PrefixCall::Describe => "list the instance's IPv6 prefixes",
                     PrefixCall::Assign => "assign an IPv6 prefix to the primary ENI",
                 };
                 let request = cloud.execute_for_prefix(&instance, call);

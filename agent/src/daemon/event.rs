@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, io};
 
 use ipnet::Ipv4Net;
-use podlane_ipam::{EniId, Instance, Ipv6Facts, Key, SecurityGroupId};
+use podlane_ipam::{EniId, ImdsListing, Instance, Ipv6Facts, Key, SecurityGroupId};
 
 use crate::{
     datapath::HeavyUsers,
@@ -20,6 +20,7 @@ pub enum Event {
     HeavyUsers(HeavyUsers),
     Instance(Box<Instance>),
     EnisChanged,
+    ListedInImds(ImdsListing),
     Trunk(Option<Trunk>),
     BranchGroups(BTreeMap<EniId, Vec<SecurityGroupId>>),
     VpcRanges(Vec<Ipv4Net>),

@@ -123,9 +123,9 @@ impl Agent {
         }
         for (add, decision) in adds {
             let now = clock::millis();
-            let is_unwanted =
-                decision.as_ref().is_err_and(|refusal| self.model.should_return(refusal, now));
-            if let Some(pod) = add.request.pod.clone().filter(|_| is_unwanted) {
+            if let (Some(pod), Err(refusal)) = (add.request.pod.clone(), &decision)
+                && self.model.should_return(view.borrow().pod(&pod), refusal, now)
+            {
                 self.returner.hand_back(pod, &view.borrow(), now);
             }
             self.calls().finish_add(add, decision).await;
@@ -181,6 +181,9 @@ impl Agent {
                 self.update_node(|cache| cache.instance = *instance);
             }
             Event::EnisChanged => return self.model.inventory.schedule_describe(clock::millis()),
+            Event::ListedInImds(listing) => {
+                return self.model.inventory.compare_with_imds(&listing, clock::millis());
+            }
             Event::VpcRanges(ranges) => {
                 if ranges == self.model.configuration.cache().instance.vpc_ranges {
                     return;

@@ -8,7 +8,7 @@ use tracing::info;
 
 use crate::{
     api::Reply,
-    cluster::View,
+    cluster::{PodFacts, View},
     datapath::HeavyUsers,
     firewall::Ruleset,
     host::processes::OtherDaemons,
@@ -41,7 +41,7 @@ pub struct Model {
     pub firewall: Ruleset,
     pub fast_path: FastPathState,
     pub heavy_users: HeavyUsers,
-    /// The demand for addresses, as of the last decision.
+    /// The demand for addresses, as of the last decision. Its reserve is as of the last report.
     pub load: Load,
 }
 
@@ -70,13 +70,15 @@ impl Model {
         (adds, if aws_node_runs { Vec::new() } else { self.inventory.plan(now) })
     }
 
-    fn reserved(&self, now: Millis) -> u32 {
+    pub fn reserved(&self, now: Millis) -> u32 {
         self.reserve.size(&self.configuration, &self.inventory.room(now), self.load)
     }
 
     /// Whether a pod that has just been refused is better off on another node.
-    pub fn should_return(&self, refusal: &Refusal, now: Millis) -> bool {
-        self.configuration.settings().capacity.return_pods
+    pub fn should_return(&self, pod: Option<&PodFacts>, refusal: &Refusal, now: Millis) -> bool {
+        let settings = &self.configuration.settings().capacity;
+        settings.return_pods
+            && pod.is_some_and(|pod| pod.is_returnable && pod.avoids_full_nodes(settings))
             && matches!(refusal.reason, Reason::NoAddress(_))
             && self.inventory.room(now).pods <= self.reserved(now)
     }
@@ -94,11 +96,14 @@ impl Model {
         let needs = |add: &_| Needs::of(add, &self.configuration, view, self.has_cluster);
         let on_cards = self.queue.count_adds(|add| needs(add) == Needs::EveryCard);
         let waiting = on_cards + self.queue.count_adds(|add| needs(add) == Needs::Nothing);
-        self.load = status::demand(&self.configuration, self.inventory.pods(), view, waiting);
+        let demand = status::demand(&self.configuration, self.inventory.pods(), view, waiting);
+        self.load = Load { reserve: self.load.reserve, ..demand };
         self.load.awaits_trunk =
             self.configuration.wants_trunk() && !self.inventory.has_counted_trunk();
         let expected = status::expected_on_cards(self.inventory.pods(), view);
-        self.inventory.set_load(self.load, Load { waiting: on_cards, expected, ..Load::default() });
+        let waiting_nodes = view.waiting_nodes;
+        let of_cards = Load { waiting: on_cards, expected, waiting_nodes, ..Load::default() };
+        self.inventory.set_load(self.load, of_cards);
     }
 
     pub fn next_wake(&self, now: Millis) -> Millis {

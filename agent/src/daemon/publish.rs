@@ -10,6 +10,7 @@ use crate::{
     clock,
     cloud::Cloud,
     cluster::{CapacityReport, PodAddresses, View},
+    host::memory,
     logging,
     network::Network,
     notices::{Notices, Subject},
@@ -81,6 +82,7 @@ impl Publisher {
         let addresses = situation.annotated_addresses();
         self.pod_addresses.send_if_modified(|old| std::mem::replace(old, addresses) != *old);
         let capacity = situation.capacity(model.health.has_served, is_ready);
+        model.load.reserve = capacity.reserve;
         self.capacity.send_if_modified(|old| old.replace(capacity.clone()) != Some(capacity));
     }
 
@@ -110,14 +112,19 @@ pub fn report(model: &Model, network: &Network, cloud: &Cloud, view: &View) -> N
     let Model { configuration, inventory, load, .. } = model;
     let (now, settings, selection) =
         (clock::millis(), configuration.settings(), configuration.selection());
+    let mut pool = inventory.summary(now);
+    let kept_addresses = model.reserved(now).min(pool.room.pods);
+    pool.room.pods -= kept_addresses;
     NodeReport {
+        kept_addresses,
+        memory_limit: memory::limit(),
         instance: configuration.cache().instance.clone(),
         profile: ProfileReport {
             name: selection.profile.clone(),
             reason: selection.reason.clone(),
             max_pods: selection.policy.max_pods,
         },
-        pool: inventory.summary(now),
+        pool,
         cards: inventory
             .card_summaries(now)
             .into_iter()

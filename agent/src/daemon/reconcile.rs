@@ -1,7 +1,5 @@
 //! Brings the kernel into the wanted state, and the ledger into line with the pods that run.
 
-use std::net::IpAddr;
-
 use anyhow::{Context, Result};
 use podlane_cni::link;
 use podlane_ipam::{Key, Millis};
@@ -101,8 +99,7 @@ impl Reconciler {
         for key in model.inventory.keys_where(has_gone) {
             release(&mut model.inventory, network, &key);
         }
-        let ipv4 = |address| if let IpAddr::V4(address) = address { Some(address) } else { None };
-        model.inventory.set_host_addresses(snapshot.addresses().filter_map(ipv4).collect());
+        model.inventory.set_host_addresses(host::copies::operators_addresses(&snapshot));
         let mut wanted = Wanted::of(
             &model.configuration,
             &model.inventory,

@@ -62,6 +62,7 @@ pub fn follow_instance(
     let (mac, provisions) = (known.primary.mac, settings.addresses.housekeeping.provisions);
     tokio::spawn(instance(cloud.clone(), mac, is_cached, events.clone()));
     tokio::spawn(eni_changes(cloud.clone(), mac, provisions, events.clone()));
+    tokio::spawn(addresses(cloud.clone(), model.inventory.ip_family().has_ipv6(), events.clone()));
     if model.inventory.families().contains(&IpFamily::V6) {
         tokio::spawn(ipv6_facts(cloud.clone(), mac, known.ipv6.clone(), events.clone()));
     }
@@ -114,6 +115,16 @@ async fn eni_changes(cloud: Cloud, primary: Mac, provisions: bool, events: Unbou
             let _ = events.send(Event::EnisChanged);
         }
         sleep(Duration::from_secs(10)).await;
+    }
+}
+
+/// Passes on which addresses IMDS lists, so that one that was unassigned from outside goes to no pod.
+async fn addresses(cloud: Cloud, with_ipv6: bool, events: UnboundedSender<Event>) {
+    loop {
+        if let Ok(listing) = cloud.addresses_in_imds(with_ipv6).await {
+            let _ = events.send(Event::ListedInImds(listing));
+        }
+        sleep(Duration::from_secs(5)).await;
     }
 }
 

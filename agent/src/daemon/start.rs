@@ -9,7 +9,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
     task::block_in_place,
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tracing::{info, warn};
 
@@ -22,7 +22,7 @@ use super::{
     publish::Publisher,
     reconcile::{self, Reconciler},
     sources,
-    trunk::{TrunkInputs, TrunkKeeper},
+    trunk::{self, TrunkInputs, TrunkKeeper},
 };
 use crate::{
     api::{Call, LocalApi},
@@ -130,6 +130,7 @@ impl Startup {
         self.await_ipv6(&cloud, &mut cache.instance).await;
         if !is_restart && !store::has_ledger() {
             let _ = timeout(NODE_WAIT, self.cluster.described_or_unreachable()).await;
+            self.await_consent().await;
             self.await_handover(&cloud, &cache).await;
         }
         cache.learn(&self.cluster.view().borrow());
@@ -155,7 +156,7 @@ impl Startup {
             saver.save(&mut model.inventory, &mut model.configuration)?;
         }
 
-        let trunk = self.keep_trunk(&cloud, &model, &events);
+        let trunk = self.keep_trunk(&cloud, &model, &network, &events).await?;
         let Self {
             files, environment, notices, api, cluster, daemons, policy, policy_changed, ..
         } = self;
@@ -218,25 +219,33 @@ impl Startup {
         ))
     }
 
-    fn keep_trunk(
+    async fn keep_trunk(
         &self,
         cloud: &Cloud,
         model: &Model,
+        network: &Network,
         events: &mpsc::UnboundedSender<Event>,
-    ) -> watch::Sender<TrunkInputs> {
+    ) -> Result<watch::Sender<TrunkInputs>> {
+        let instance = model.configuration.cache().instance.clone();
         let (inputs, may_ask) = (watch::Sender::default(), model.configuration.wants_trunk());
         if may_ask || model.inventory.pods().branches().next().is_some() {
             let keeper = TrunkKeeper {
                 cloud: cloud.clone(),
                 cluster: self.cluster.clone(),
-                instance: model.configuration.cache().instance.clone(),
+                instance,
                 notices: self.notices.clone(),
                 events: events.clone(),
                 may_ask,
             };
             tokio::spawn(keeper.run(inputs.subscribe()));
+        } else {
+            let links = network.snapshot(model.inventory.pods()).await?.links;
+            // The kernel's own idle tunnels have no MAC.
+            if links.values().any(|link| !link.is_up && link.mac != [0; 6]) {
+                tokio::spawn(trunk::find_unused(cloud.clone(), instance, events.clone()));
+            }
         }
-        inputs
+        Ok(inputs)
     }
 
     async fn load_programs(&self, model: &mut Model) -> Loaded {
@@ -335,6 +344,27 @@ impl Startup {
         {
             *instance = fresh;
         }
+    }
+
+    /// Changes nothing while another CNI serves the node, unless the node has been given to podlane.
+    async fn await_consent(&self) {
+        let is_chosen = || {
+            let is_labelled =
+                self.cluster.view().borrow().node.as_ref().is_some_and(takeover::is_chosen);
+            is_labelled || self.cluster.own_node().is_none()
+        };
+        while let Some(file) = install::other_cnis_conflist().filter(|_| !is_chosen()) {
+            let (key, value) = podlane_messages::handover::LABEL;
+            let reason = format!(
+                "another CNI serves this node by {}, so podlane changes nothing. Keep podlane off the node with the \
+                 chart's nodeSelector, or drain the node and label it {key}={value}",
+                file.display()
+            );
+            self.notices.set(Problem::OtherCniActive, Some(reason.clone()));
+            self.api.set_readiness(Readiness::Waiting(reason));
+            sleep(Duration::from_secs(1)).await;
+        }
+        self.notices.set(Problem::OtherCniActive, None);
     }
 
     /// Changes nothing for as long as aws-node has the node.

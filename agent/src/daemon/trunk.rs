@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Result, bail, ensure};
-use backon::{BackoffBuilder, ExponentialBuilder};
-use podlane_ipam::{EniId, Instance};
+use backon::{BackoffBuilder, ExponentialBuilder, Retryable};
+use podlane_ipam::{EniId, EniKind, EniView, Instance};
 use tokio::{
     sync::{mpsc::UnboundedSender, watch},
     time::{sleep, timeout},
@@ -50,6 +50,19 @@ pub struct TrunkKeeper {
     pub may_ask: bool,
 }
 
+fn is_trunk(eni: &EniView) -> bool {
+    eni.kind == EniKind::Trunk
+}
+
+/// Looks once for a trunk that no pod needs, so that it is brought up. EKS's monitoring has a node
+/// replaced that leaves a link down.
+pub async fn find_unused(cloud: Cloud, instance: Instance, events: UnboundedSender<Event>) {
+    let describe = || cloud.enis_with_ranges(&instance, is_trunk);
+    if let Some(trunk) = describe.retry(BACKOFF).await.ok().and_then(|enis| Trunk::among(&enis)) {
+        let _ = events.send(Event::Trunk(Some(trunk)));
+    }
+}
+
 impl TrunkKeeper {
     pub async fn run(self, mut inputs: watch::Receiver<TrunkInputs>) {
         // The first values say nothing yet.
@@ -93,7 +106,7 @@ impl TrunkKeeper {
 
     /// Succeeds if the node has a trunk.
     async fn find_or_ask(&self, current: &TrunkInputs) -> Result<()> {
-        let enis = self.cloud.enis_with_ranges(&self.instance, |eni| eni.is_trunk).await?;
+        let enis = self.cloud.enis_with_ranges(&self.instance, is_trunk).await?;
         let trunk = Trunk::among(&enis);
         let _ = self.events.send(Event::Trunk(trunk.clone()));
         if trunk.is_some() {

@@ -31,6 +31,7 @@ pub struct NodeMaps {
     pod_sources: Mirror<(ClientKey, u32), u8>,
     link_kinds: Mirror<u32, u8>,
     branch_macs: Mirror<(IpFamily, u32), u64>,
+    branch_routers: Mirror<(IpFamily, u32), u64>,
     scalars: Scalars,
 }
 
@@ -51,6 +52,7 @@ impl NodeMaps {
             pod_sources: Mirror::open(maps::POD_SOURCES, Table::trie)?,
             link_kinds: Mirror::open(maps::LINK_KINDS, Table::hash)?,
             branch_macs: Mirror::open(maps::BRANCH_MACS, Table::array)?,
+            branch_routers: Mirror::open(maps::BRANCH_ROUTERS, Table::array)?,
             scalars: Scalars::open()?,
         })
     }
@@ -181,11 +183,15 @@ impl NodeMaps {
 
     /// A MAC stays until its VLAN id has another.
     pub fn add_branch(&mut self, branch: &Branch, veth: u32) -> Result<()> {
-        let mut padded = [0; 8];
-        padded[..6].copy_from_slice(&branch.mac.0);
-        self.branch_macs
-            .set((IpFamily::V4, branch.vlan.into()), Some(u64::from_ne_bytes(padded)))?;
+        self.branch_macs.set((IpFamily::V4, branch.vlan.into()), Some(padded(branch.mac.0)))?;
         self.link_kinds.set(veth, branch.is_strict.then_some(link_kind::STRICT)).map(drop)
+    }
+
+    /// `None` stands for the trunk's router.
+    pub fn set_branch_router(&mut self, vlan: u8, router: Option<[u8; 6]>) -> Result<()> {
+        self.branch_routers
+            .set((IpFamily::V4, vlan.into()), Some(router.map_or(0, padded)))
+            .map(drop)
     }
 
     pub fn retain_branches(&mut self, has_veth: impl Fn(u32) -> bool) {
@@ -255,4 +261,8 @@ impl NodeMaps {
         }
         Ok(())
     }
+}
+
+fn padded([a, b, c, d, e, f]: [u8; 6]) -> u64 {
+    u64::from_ne_bytes([a, b, c, d, e, f, 0, 0])
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use podlane_ipam::{EniState, Failure, Housekeeping, Instance, Limit};
 use podlane_messages::output::joined;
 
-use super::{Checks, Finding, fail, ok, together, warn};
+use super::{Checks, Finding, fail, hop_limit, ok, together, warn};
 use crate::{
     cloud::{Cloud, Permission, Verdict},
     report::{NodeReport, Report},
@@ -27,6 +27,7 @@ pub(super) async fn examine(checks: &mut Checks, report: &Report) -> Option<Clou
         connect.await.map_err(|error| checks.add("imds", fail(format!("{error:#}")))).ok()?;
     let advice = "the agent needs IMDSv2 to start: turn the instance's metadata endpoint on";
     let answer = cloud.instance_type().await;
+    let is_there = answer.is_ok();
     checks.add(
         "imds",
         answer.map_or_else(
@@ -34,6 +35,9 @@ pub(super) async fn examine(checks: &mut Checks, report: &Report) -> Option<Clou
             |kind| ok(format!("IMDSv2 answers, for an instance of type {kind}")),
         ),
     );
+    if is_there {
+        checks.add("imds-hop-limit", hop_limit::examine());
+    }
 
     if cloud.is_imds_only {
         return None;

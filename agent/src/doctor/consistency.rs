@@ -72,7 +72,8 @@ async fn look(
         }
         if report.ip_family.has_ipv6() {
             let prefixes = cloud.execute_for_prefix(&node.instance, PrefixCall::Describe).await?;
-            let prefixes: Vec<_> = prefixes.into_iter().map(IpNet::V6).collect();
+            let prefixes: Vec<_> =
+                prefixes.into_iter().map(|(prefix, _)| IpNet::V6(prefix)).collect();
             faults.extend(lost(&node, AddressOrigin::Ipv6Prefix, &prefixes));
         }
         Ok(())

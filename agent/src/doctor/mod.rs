@@ -4,7 +4,9 @@ mod allowances;
 mod aws;
 mod branches;
 mod consistency;
+mod hop_limit;
 mod kubelet;
+mod memory;
 mod node;
 
 use anyhow::Result;
@@ -76,6 +78,8 @@ pub async fn examine() -> Result<CheckReport> {
         checks.add("service-range", service_range(&report));
         checks.add("max-pods", kubelet::examine(node));
         checks.add("fast-path", node::fast_path(node));
+        let has_ipv6 = report.ip_family.has_ipv6() || node.datapath.other_family_egress;
+        checks.add("memory", memory::examine(node.memory_limit, node.datapath.max_flows, has_ipv6));
         checks.add("rp-filter", rp_filter);
         checks.add("allowances", allowances::examine(&EniCounters::read(node)));
         if node.pod_security_groups.is_some() || node.pods.iter().any(|pod| pod.branch.is_some()) {
@@ -98,8 +102,9 @@ fn is_about(warning: &Warning, problem: Problem) -> bool {
 }
 
 fn agent(report: &Report) -> Finding {
-    const JUDGED_ELSEWHERE: [Problem; 6] = [
+    const JUDGED_ELSEWHERE: [Problem; 7] = [
         OVERLAP,
+        Problem::OtherCniActive,
         Problem::WatchBehind,
         Problem::FastPathOff,
         Problem::MaxPodsMismatch,

@@ -52,16 +52,42 @@ fn delete(path: &str) -> Result<()> {
     }
 }
 
+/// The network configurations on the node, in the runtime's order of preference.
+fn configurations() -> Vec<PathBuf> {
+    let folder = Path::new(CONFLIST).parent().and_then(|folder| fs::read_dir(folder).ok());
+    let mut all: Vec<_> =
+        folder.into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    all.retain(|path| {
+        matches!(path.extension().and_then(OsStr::to_str), Some("conf" | "conflist" | "json"))
+    });
+    all.sort();
+    all
+}
+
+fn mentions(path: &Path, word: &str) -> bool {
+    fs::read_to_string(path).is_ok_and(|text| text.contains(word))
+}
+
 /// The configurations that the runtime prefers to podlane's, and that do not delegate to it.
 pub fn preferred_conflists() -> Vec<PathBuf> {
-    let ours = Path::new(CONFLIST);
-    let entries = ours.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten();
-    let is_preferred = |path: &PathBuf| {
-        matches!(path.extension().and_then(OsStr::to_str), Some("conf" | "conflist" | "json"))
-            && path.as_path() < ours
-            && !fs::read_to_string(path).is_ok_and(|text| text.contains("podlane"))
+    let mut all = configurations();
+    all.retain(|path| path.as_path() < Path::new(CONFLIST) && !mentions(path, "podlane"));
+    all
+}
+
+/// The configuration of a CNI that podlane would displace, on a node that podlane has never served.
+pub fn other_cnis_conflist() -> Option<PathBuf> {
+    /// The networks that come with the runtimes' packages, and are meant for no cluster.
+    const DEFAULTS: [&str; 4] = ["containerd-net", "crio", "lo", "podman"];
+    let is_default = |path: &PathBuf| {
+        read(path).is_some_and(|it| {
+            it["type"] == "loopback" || DEFAULTS.iter().any(|name| it["name"] == *name)
+        })
     };
-    entries.flatten().map(|entry| entry.path()).filter(is_preferred).collect()
+    let in_use = configurations().into_iter().find(|path| !is_default(path))?;
+    let is_expected = Path::new(CONFLIST).exists()
+        || ["podlane", "aws-cni"].iter().any(|it| mentions(&in_use, it));
+    (!is_expected).then_some(in_use)
 }
 
 fn loopback_is_ours() -> bool {
@@ -92,7 +118,7 @@ pub fn conflist(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-fn read(path: &str) -> Option<Value> {
+fn read(path: impl AsRef<Path>) -> Option<Value> {
     serde_json::from_str(fs::read_to_string(path).ok()?.trim_start_matches('\u{feff}')).ok()
 }
 
@@ -137,7 +163,15 @@ fn merge(present: &Value, settings: &Settings) -> Value {
     // containerd before 2.0 rejects a result of 1.1.0, and knows nothing of `cniVersions`. A runtime
     // that does would ask every plugin for 1.1.0, which others' may not speak.
     let versions = if plugins.len() == 1 { &["1.0.0", "1.1.0"][..] } else { &["1.0.0"] };
-    json!({"cniVersion": "1.0.0", "cniVersions": versions, "name": "podlane", "plugins": plugins})
+    json!({
+        "cniVersion": "1.0.0",
+        "cniVersions": versions,
+        "name": "podlane",
+        // CRI-O checks every pod when it starts, and kubelet replaces one whose check fails, as all
+        // would while the agent is down.
+        "disableCheck": true,
+        "plugins": plugins,
+    })
 }
 
 #[cfg(test)]

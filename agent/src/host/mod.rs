@@ -1,12 +1,15 @@
 //! The node's kernel and files: links, addresses, routes, rules and sysctls.
 
+pub mod arp;
 mod changes;
 pub mod conntrack;
+pub mod copies;
 pub mod ethtool;
 pub mod files;
 pub mod install;
 pub mod iptables;
 mod links;
+pub mod memory;
 pub mod nat;
 mod netfilter;
 pub mod nftables;
@@ -26,7 +29,7 @@ use anyhow::Result;
 pub use changes::KernelChanges;
 use netlink_packet_route::AddressFamily;
 pub use originals::Originals;
-pub use paths::VLAN_TABLES;
+pub use paths::{VLAN_TABLES, card_of_table};
 use podlane_abi::IpFamily;
 pub use podlane_state::host::{
     Framing, Link, MAIN, Route, Rule, Snapshot, everywhere, gateway, is_our_veth, pod_mac,

@@ -98,7 +98,8 @@ impl Host {
                 (512, MAIN) => is_one_address(rule, rule.0.header.dst_len),
                 (1024, MAIN) => rule.0.attributes.contains(&RuleAttribute::FwMark(0x80)),
                 (1536 | 32_765, table) => {
-                    is_one_address(rule, rule.0.header.src_len) && ENI_TABLES.contains(&table)
+                    is_one_address(rule, rule.0.header.src_len)
+                        && (ENI_TABLES.contains(&table) || card_of_table(table).is_some())
                 }
                 _ => false,
             };
@@ -111,4 +112,9 @@ impl Host {
         })
         .await
     }
+}
+
+/// The further network card that one of aws-node's routing tables is for.
+pub fn card_of_table(table: u32) -> Option<u32> {
+    (10_100..20_000).contains(&table).then(|| (table - 10_000) / 100)
 }

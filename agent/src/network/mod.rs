@@ -1,5 +1,6 @@
 //! Makes the kernel's links, routes and maps agree with the wanted state. It decides nothing.
 
+mod branches;
 mod handoff;
 mod veths;
 
@@ -17,6 +18,7 @@ use tokio::task::block_in_place;
 use tracing::debug;
 pub use veths::VethOptions;
 
+use self::branches::BranchRouters;
 use crate::{
     clock,
     datapath::{self, Attacher, FlowSweeper, FlowTable, HeldPins, Mechanism, NodeMaps, Programs},
@@ -44,6 +46,7 @@ pub struct Network {
     pub node_addresses: Vec<IpAddr>,
     /// The routes and rules that are not podlane's, as of the last pass.
     owners_routing: (Vec<Route>, Vec<Rule>),
+    branch_routers: BranchRouters,
     nat: NatTables,
     /// How the writing of its tables has ended, until the pass reports that.
     nat_outcome: Result<()>,
@@ -83,6 +86,7 @@ impl Network {
             node_addresses,
             owners_routing: Default::default(),
             nat: NatTables::open(&maps.ranges())?,
+            branch_routers: BranchRouters::default(),
             handed_over: Vec::new(),
             shared_rules: BTreeSet::new(),
             nat_outcome: Ok(()),
@@ -148,15 +152,7 @@ impl Network {
         self.uplink_names = wanted.uplinks.iter().map(|uplink| uplink.link.name.clone()).collect();
         self.node_addresses = wanted.options.ways_out.iter().map(|way| way.node).collect();
         self.maps.set_enis(&wanted.enis(), wanted.knows_every_uplink)?;
-        for (pod, link) in &wanted.pod_links {
-            if let Some(branch) =
-                pod.interface.carrier.branch().filter(|_| link.name == pod.interface.veth.link)
-            {
-                self.maps.add_branch(branch, link.index)?;
-            }
-        }
-        self.maps
-            .retain_branches(|veth| wanted.pod_links.iter().any(|(_, link)| link.index == veth));
+        self.set_branches(wanted)?;
         wanted.trunk().map_or(Ok(()), |link| self.maps.set_trunk(link))?;
         self.maps.set_ranges(&wanted.ranges)?;
         self.maps.set_locals(&wanted.locals, self.sweeper.swept_epoch())?;
@@ -237,7 +233,8 @@ impl Network {
         snapshot: &Snapshot,
         is_deleting: impl Fn(&Key) -> bool,
     ) -> Configured {
-        let mut outcomes = vec![self.configure_node(wanted, snapshot).await];
+        let mut outcomes =
+            vec![self.set_branch_routers(wanted), self.configure_node(wanted, snapshot).await];
         let routing = UplinkRouting::of(wanted);
         self.shared_rules.clone_from(&routing.shared_rules);
         let (mut ready, mut awaits_carrier) = (Vec::new(), false);

@@ -58,7 +58,7 @@ impl Network {
             self.host.shape_veth(&link, &inside, limits).await?;
         }
         if let Some(branch) = interface.carrier.branch() {
-            self.maps.add_branch(branch, link.index)?;
+            self.add_branch(branch, link.index)?;
         }
         for pod in PodLink::all_of(interface, inventory) {
             self.configure_veth(&Snapshot::default(), &pod, &link).await?;

@@ -13,7 +13,7 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::{has_traces, is_chosen, pods};
+use super::{has_traces, is_chosen, placement, pods};
 use crate::{
     cloud::{Cloud, Verdict},
     cluster::{Cluster, Condition, PodFacts, TAKEOVER_READY},
@@ -76,7 +76,13 @@ impl Handover<'_> {
             }
             let situation = obstacle.unwrap_or("aws-node has just left this node");
             let next = match verdict {
-                Ok(()) if obstacle.is_none() && seen.elapsed() >= self.quiet() => return,
+                // Pods have started since the last probe.
+                Ok(()) if obstacle.is_none() && seen.elapsed() >= self.quiet() => {
+                    let Err(error) = self.check_placement().await else { return };
+                    probed = Err(format!("{error:#}"));
+                    probe_at = Instant::now() + Duration::from_secs(PAUSE);
+                    continue;
+                }
                 Ok(()) => "`kubectl podlane migrate` moves the node".to_owned(),
                 Err(failure) => format!("It could not take over: {failure}"),
             };
@@ -108,7 +114,7 @@ impl Handover<'_> {
         (!self.cluster.is_described()).then_some(unknown)
     }
 
-    /// Whether the kernel, the verifier and IAM accept podlane. This changes nothing.
+    /// Whether the kernel, the verifier and IAM accept podlane, and it can carry every pod. This changes nothing.
     async fn probe(&self) -> Result<()> {
         let Settings { ip_family, other_family_egress, addresses, .. } = self.settings;
         let families: &[_] = if ip_family.has_ipv6() || *other_family_egress {
@@ -132,7 +138,11 @@ impl Handover<'_> {
                 Verdict::Allowed | Verdict::Unknown(_) => {}
             }
         }
-        Ok(())
+        self.check_placement().await
+    }
+
+    async fn check_placement(&self) -> Result<()> {
+        placement::check(self.cloud, self.instance, self.settings).await
     }
 
     /// A wrong family is named first, since it makes the check of IAM fail too.

@@ -15,7 +15,7 @@ use crate::{
     clock,
     cluster::{BoundPods, PodFacts},
     datapath::NodeMaps,
-    host::{Host, Link, Snapshot},
+    host::{Host, Snapshot},
     pod::{Addresses, Branch, CARD_INTERFACE, Carrier, EgressLink, Interface, Label, Veth},
     state::Inventory,
     store,
@@ -38,26 +38,25 @@ pub async fn adopt_pods(
     let bound_at = |address| bound.iter().find(|(_, pod)| pod.address == Some(address));
     for Found { key, name, address, link, egress } in found.iter().cloned() {
         let Some(peer) = host.peer(link).await? else { continue };
-        // An interface on a further card is known by the pod's first one.
-        let card = card_of(&peer, inventory);
+        // A pod's further interfaces are known by its first one.
+        let is_further = peer.name.starts_with(CARD_INTERFACE);
         let first = found.iter().find(|other| {
-            card.is_some()
-                && pods::is_same_pod(other.link, link)
-                && bound_at(other.address).is_some()
+            is_further && pods::is_same_pod(other.link, link) && bound_at(other.address).is_some()
         });
-        let key = first.map_or(key, |first| Key::new(&first.key.container_id, &peer.name));
+        let container = first.map_or(&key, |first| &first.key).container_id.clone();
+        let key = if is_further { Key::new(container, &peer.name) } else { key };
         let (name, mut facts) = match bound_at(first.map_or(address, |first| first.address)) {
             Some((name, facts)) => (Some(name.clone()), facts.clone()),
             None => (name, PodFacts::default()),
         };
-        let carrier = match (card, pods::branch(&snapshot, address, link)) {
-            (Some(card), _) => {
-                facts.host_ports.clear();
-                Carrier::Card(card)
-            }
+        facts.host_ports.retain(|_| !is_further);
+        let carrier = match (pods::card(&snapshot, address), pods::branch(&snapshot, address, link))
+        {
+            (Some(card), _) => Carrier::Card(card),
             (None, Some(branch)) => {
-                let eni = facts.branch.and_then(|grant| grant.ok()).map(|grant| grant.eni);
-                Carrier::Branch(Branch { eni, ..branch })
+                let grant = facts.branch.and_then(|grant| grant.ok());
+                let in_subnet = grant.as_ref().and_then(|grant| grant.in_subnet);
+                Carrier::Branch(Branch { eni: grant.map(|grant| grant.eni), in_subnet, ..branch })
             }
             (None, None) => Carrier::Shared,
         };
@@ -87,12 +86,6 @@ pub async fn adopt_pods(
         host.set_alias(link, &label.alias()).await?;
     }
     Ok(())
-}
-
-/// The network card that a pod's link is on, if its name says that this is a further one.
-fn card_of(inside: &Link, inventory: &Inventory) -> Option<u32> {
-    let number: usize = inside.name.strip_prefix(CARD_INTERFACE)?.parse().ok()?;
-    inventory.sources().cards().map(|(card, _)| card).nth(number.checked_sub(1)?)
 }
 
 /// Records the open connections in the flow table.

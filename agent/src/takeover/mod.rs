@@ -6,6 +6,7 @@
 mod connections;
 mod handover;
 mod inheritance;
+mod placement;
 mod pods;
 pub mod policy_agent;
 pub mod rules;

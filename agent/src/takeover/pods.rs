@@ -1,6 +1,6 @@
 //! The pods that aws-node has set up.
 
-use std::{net::IpAddr, path::Path};
+use std::{collections::BTreeSet, net::IpAddr, path::Path};
 
 use anyhow::Result;
 use podlane_abi::IpFamily;
@@ -10,12 +10,14 @@ use serde::Deserialize;
 use tracing::warn;
 
 use crate::{
-    host::{Link, Rule, Snapshot, VLAN_TABLES, processes::read_on_node},
+    host::{Link, Rule, Snapshot, VLAN_TABLES, card_of_table, processes::read_on_node},
     pod::{AddressOrigin, Branch},
 };
 
 pub const CHECKPOINT: &str = "/var/run/aws-node/ipam.json";
 
+/// That of the rule which gives a pod its ENI's table.
+const FROM_POD_PRIORITY: u32 = 1536;
 /// How the veths of pods with strict security groups are named.
 const STRICT_PREFIX: &str = "vlan";
 /// How the VLAN links are named, before their id.
@@ -58,13 +60,16 @@ pub struct Found<'a> {
 
 /// The kernel's routes say which pods run. The checkpoint only names them, and may be stale or lost.
 pub fn find<'a>(snapshot: &'a Snapshot, veth_prefix: &str) -> Vec<Found<'a>> {
-    let entries = read().unwrap_or_else(|error| {
+    let mut entries = read(CHECKPOINT).unwrap_or_else(|error| {
         warn!(
             error = format!("{error:#}"),
             "cannot read {CHECKPOINT}, so inherited pods have no names"
         );
         Vec::new()
     });
+    let cards: BTreeSet<_> = snapshot.rules.iter().filter_map(card_of_rule).collect();
+    let of_card = |card| read(&format!("/var/run/aws-node/ipam-nic-{card}.json"));
+    entries.extend(cards.into_iter().flat_map(of_card).flatten());
     let (egress, own): (Vec<_>, Vec<_>) = snapshot
         .veth_routes()
         .chain(strict_pods(snapshot))
@@ -92,6 +97,19 @@ pub fn find<'a>(snapshot: &'a Snapshot, veth_prefix: &str) -> Vec<Found<'a>> {
     found.collect()
 }
 
+/// The further network card by which aws-node sends a pod's packets.
+pub fn card(snapshot: &Snapshot, address: IpAddr) -> Option<u32> {
+    snapshot
+        .rules
+        .iter()
+        .filter(|rule| rule.source() == Some(address.into()))
+        .find_map(card_of_rule)
+}
+
+fn card_of_rule(rule: &Rule) -> Option<u32> {
+    card_of_table(rule.table()).filter(|_| rule.priority() == FROM_POD_PRIORITY)
+}
+
 pub fn is_same_pod(one: &Link, other: &Link) -> bool {
     let namespace = |link: &Link| link.peer.map(|(namespace, _)| namespace);
     namespace(one) == namespace(other)
@@ -116,15 +134,15 @@ pub fn branch(snapshot: &Snapshot, address: IpAddr, link: &Link) -> Option<Branc
     let table = strict.or_else(|| own_rules.map(Rule::table).find(is_vlans))?;
     let vlan = (table + 1 - VLAN_TABLES.start).try_into().ok()?;
     let mac = Mac(snapshot.links.get(&format!("{VLAN_LINK}{vlan}"))?.mac);
-    Some(Branch { eni: None, mac, vlan, is_strict: strict.is_some() })
+    Some(Branch { eni: None, mac, vlan, is_strict: strict.is_some(), in_subnet: None })
 }
 
 /// The family of the pods in aws-node's checkpoint, if it lists any.
 pub fn family() -> Option<IpFamily> {
-    read().ok()?.iter().find_map(|entry| entry.ipv4.or(entry.ipv6)).map(IpFamily::of)
+    read(CHECKPOINT).ok()?.iter().find_map(|entry| entry.ipv4.or(entry.ipv6)).map(IpFamily::of)
 }
 
-fn read() -> Result<Vec<Entry>> {
-    let checkpoint: Checkpoint = serde_json::from_str(&read_on_node(Path::new(CHECKPOINT))?)?;
+fn read(path: &str) -> Result<Vec<Entry>> {
+    let checkpoint: Checkpoint = serde_json::from_str(&read_on_node(Path::new(path))?)?;
     Ok(checkpoint.allocations.unwrap_or_default())
 }

@@ -1,85 +1,81 @@
 //! Keeps new pods off a node whose agent is not ready. The agent lifts the taint when it is again.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
-use futures::StreamExt;
-use k8s_openapi::api::core::v1::{Node, ObjectReference, Pod};
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::{
+    api::core::v1::{ObjectReference, Pod},
+    apimachinery::pkg::apis::meta::v1::Time,
+};
 use kube::{
     Client,
     runtime::events::{Event, EventType, Recorder},
 };
 use podlane_ipam::Millis;
-use tokio::time::interval;
 use tracing::warn;
 
-use crate::{
-    clock,
-    cluster::{
-        AGENT_NOT_READY, MAX_PODS_MISMATCH, NodeFacts, OwnNode, node_facts, taint,
-        watch::{Collection, Name, WatchRegistry},
-    },
+use crate::cluster::{
+    AGENT_NOT_READY, NodeFacts, OwnNode, taint,
+    watch::{self, Collection, Name},
 };
 
 /// Long enough for an agent to restart or to be replaced.
 const GRACE: Millis = 20_000;
 const MESSAGE: &str = "the podlane agent is not ready, so the node takes no new pods; those that run keep their network";
 
-pub async fn taint_their_nodes(watches: &WatchRegistry, client: Client) {
-    let uid_if_open = |node| Some(node_facts(node).filter(is_open)?.uid);
-    let (mut node_changes, node_watch) =
-        watches.follow(&client, Collection::of::<Node>(), uid_if_open);
-    let own_pods = Collection::in_namespace::<Pod>(Some(client.default_namespace()));
-    let agent_pods = own_pods.with_labels("app.kubernetes.io/name=podlane");
-    let (mut agent_changes, agent_watch) = watches.follow(&client, agent_pods, agent);
-    let (mut nodes, mut agents) = (BTreeMap::new(), BTreeMap::new());
-    let (mut outages, mut ticks) = (Outages::default(), interval(Duration::from_secs(2)));
-    loop {
-        tokio::select! {
-            Some(change) = node_changes.next() => change.apply(&mut nodes),
-            Some(change) = agent_changes.next() => change.apply(&mut agents),
-            _ = ticks.tick() => {
-                // While a watch is behind, no agent is known to be down.
-                let is_current = node_watch.is_current() && agent_watch.is_current();
-                let all = || agents.values().filter(|_| is_current);
-                let served = all().filter(|agent| agent.is_ready).map(|agent| &agent.node).collect();
-                // A node that the DaemonSet no longer covers has no agent that would lift the taint.
-                let open = all().map(|agent| &agent.node).filter(|node| nodes.contains_key(*node));
-                for name in outages.overdue(open, &served, clock::millis()) {
-                    if let Err(error) = close(&client, &name).await {
-                        warn!(node = &*name, error = error.to_string(), "cannot taint a node");
-                    }
-                }
-            }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    Open,
+    /// It has the watchdog's taint.
+    Closed,
+    /// It is not Ready, or podlane has never served it.
+    Other,
+}
+
+impl Standing {
+    pub fn of(node: &NodeFacts) -> Self {
+        match node.taints.iter().any(|taint| taint.key == AGENT_NOT_READY) {
+            _ if !node.depends_on_podlane() => Self::Other,
+            true => Self::Closed,
+            false => Self::Open,
         }
     }
 }
 
-/// Whether a Node takes pods, and an agent has served it: the agent sets that condition on each.
-fn is_open(node: &NodeFacts) -> bool {
-    node.condition("Ready").is_some_and(|ready| ready.holds)
-        && node.taints.iter().all(|taint| taint.key != AGENT_NOT_READY)
-        && node.condition(MAX_PODS_MISMATCH).is_some()
-}
-
-struct Agent {
-    node: Name,
+#[derive(PartialEq)]
+pub struct Agent {
+    pub node: Name,
     is_ready: bool,
+    /// When its readiness has last changed.
+    since: Option<Time>,
 }
 
-fn agent(pod: Pod) -> Option<Agent> {
-    let mut conditions = pod.status?.conditions.into_iter().flatten();
-    let is_ready = conditions.any(|it| it.type_ == "Ready" && it.status == "True");
-    Some(Agent { node: pod.spec?.node_name?.into(), is_ready })
+pub fn agent_pods(client: &Client) -> Collection {
+    let own_pods = Collection::in_namespace::<Pod>(Some(client.default_namespace()));
+    own_pods.with_labels("app.kubernetes.io/name=podlane")
 }
 
-async fn close(client: &Client, name: &str) -> anyhow::Result<()> {
+pub fn agent(pod: Pod) -> Option<Agent> {
+    let ready = pod.status?.conditions.into_iter().flatten().find(|it| it.type_ == "Ready");
+    Some(Agent {
+        node: pod.spec?.node_name?.into(),
+        is_ready: ready.as_ref().is_some_and(|it| it.status == "True"),
+        since: ready.and_then(|it| it.last_transition_time),
+    })
+}
+
+/// A watch can stall unnoticed, so the API server has to confirm what it has shown of the agent.
+pub async fn close(client: &Client, seen: &Agent) -> Result<()> {
+    let name = &*seen.node;
+    let on_node = agent_pods(client).with_fields(format!("spec.nodeName={name}"));
+    let latest = watch::list_once(client, &on_node, agent).await?;
+    ensure!(
+        latest.values().any(|it| it == seen) && latest.values().all(|it| !it.is_ready),
+        "its agent has changed since the watch last told of it"
+    );
     let target = OwnNode { client: client.clone(), name: name.to_owned() };
-    let Some(node) = target.facts().await?.filter(is_open) else {
-        return Ok(());
-    };
+    let node = target.facts().await?.filter(|node| Standing::of(node) == Standing::Open);
+    let node = node.context("it has changed since the watch last told of it")?;
     let taints = [&node.taints[..], &[taint(AGENT_NOT_READY)]].concat();
     target.set_taints(&node, &taints).await?;
     warn!(node = name, "{MESSAGE}");
@@ -97,27 +93,41 @@ async fn close(client: &Client, name: &str) -> anyhow::Result<()> {
         uid: Some(node.uid),
         ..ObjectReference::default()
     };
-    Ok(Recorder::new(client.clone(), "podlane-watchdog".into()).publish(&event, &about).await?)
+    let recorded =
+        Recorder::new(client.clone(), "podlane-watchdog".into()).publish(&event, &about).await;
+    if let Err(error) = recorded {
+        warn!(error = error.to_string(), "cannot record an Event");
+    }
+    Ok(())
 }
 
 /// Since when each open node has had no ready agent.
 #[derive(Default)]
-struct Outages(BTreeMap<Name, Millis>);
+pub struct Outages(BTreeMap<Name, Millis>);
 
 impl Outages {
-    fn overdue<'a>(
+    /// The agents whose nodes are to be closed now. At most half of the nodes are closed at once: a fault
+    /// that wide is hardly the nodes', and would make an autoscaler replace the cluster. A node that the
+    /// DaemonSet no longer covers is left alone, since no agent would lift its taint.
+    pub fn to_close<'a>(
         &mut self,
-        open: impl Iterator<Item = &'a Name>,
-        served: &BTreeSet<&Name>,
+        agents: impl Iterator<Item = &'a Agent> + Clone,
+        standing: impl Fn(&Name) -> Standing,
         now: Millis,
-    ) -> Vec<Name> {
-        let since = |node: &Name| (node.clone(), self.0.get(node).copied().unwrap_or(now));
-        self.0 = open.filter(|node| !served.contains(node)).map(since).collect();
-        self.0
-            .iter()
-            .filter(|&(_, since)| since + GRACE <= now)
-            .map(|(node, _)| node.clone())
-            .collect()
+    ) -> Vec<&'a Agent> {
+        let served: BTreeSet<_> =
+            agents.clone().filter(|it| it.is_ready).map(|it| &it.node).collect();
+        let by_node: BTreeMap<_, _> = agents.map(|agent| (&agent.node, agent)).collect();
+        let count = |wanted| by_node.keys().filter(|node| standing(node) == wanted).count();
+        let closed = count(Standing::Closed);
+        let allowed = usize::midpoint(count(Standing::Open), closed).saturating_sub(closed);
+        let down = by_node
+            .keys()
+            .filter(|node| standing(node) == Standing::Open && !served.contains(*node));
+        self.0 =
+            down.map(|&node| (node.clone(), self.0.get(node).copied().unwrap_or(now))).collect();
+        let overdue = self.0.iter().filter(|&(_, since)| since + GRACE <= now);
+        overdue.map(|(node, _)| by_node[node]).take(allowed).collect()
     }
 }
 
@@ -125,14 +135,38 @@ impl Outages {
 mod tests {
     use super::*;
 
+    /// Each node is a letter: `r` if its agent is ready, `d` if that is down, and `c` if the node is closed.
+    fn to_close(outages: &mut Outages, nodes: &str, now: Millis) -> Vec<usize> {
+        let agent = |(place, state): (usize, _)| Agent {
+            node: place.to_string().into(),
+            is_ready: state == 'r',
+            since: None,
+        };
+        let agents: Vec<_> = nodes.chars().enumerate().map(agent).collect();
+        let place = |node: &Name| node.parse::<usize>().unwrap();
+        let standing = |node: &Name| match nodes.as_bytes()[place(node)] {
+            b'c' => Standing::Closed,
+            _ => Standing::Open,
+        };
+        outages.to_close(agents.iter(), standing, now).iter().map(|it| place(&it.node)).collect()
+    }
+
     #[test]
     fn only_an_unbroken_outage_counts() {
-        let (nodes, mut outages) = (["dead", "restarting"].map(Name::from), Outages::default());
-        let mut overdue = |served: &[&Name], now| {
-            outages.overdue(nodes.iter(), &served.iter().copied().collect(), now)
-        };
-        assert!(overdue(&[], 0).is_empty());
-        assert!(overdue(&[&nodes[1]], GRACE - 1).is_empty());
-        assert_eq!(overdue(&[], GRACE), nodes[..1]);
+        let outages = &mut Outages::default();
+        assert_eq!(to_close(outages, "ddrr", 0), [0; 0]);
+        assert_eq!(to_close(outages, "drrr", GRACE - 1), [0; 0]);
+        assert_eq!(to_close(outages, "ddrr", GRACE), [0]);
+    }
+
+    #[test]
+    fn most_of_a_cluster_is_never_closed() {
+        for (nodes, closed) in
+            [("d", 0), ("dd", 1), ("cd", 0), ("ddddd", 2), ("cddddr", 2), ("cccdd", 0)]
+        {
+            let outages = &mut Outages::default();
+            to_close(outages, nodes, 0);
+            assert_eq!(to_close(outages, nodes, GRACE).len(), closed, "{nodes}");
+        }
     }
 }

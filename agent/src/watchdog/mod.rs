@@ -1,9 +1,10 @@
 //! The one process in the cluster that does for a node what its agent cannot.
 //!
-//! It only ever adds a taint or a toleration, so that the cluster loses nothing while it is away.
+//! It only ever adds a taint or a toleration, or counts nodes, so that the cluster loses nothing while it is away.
 
 mod critical_pods;
 mod dead_agents;
+mod nodes;
 
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
@@ -24,7 +25,7 @@ pub async fn run(taint_key: &str) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     info!(version = env!("CARGO_PKG_VERSION"), "watching the agents");
     tokio::select! {
-        () = dead_agents::taint_their_nodes(&watches, client.clone()) => {}
+        () = nodes::follow(&watches, client.clone()) => {}
         () = critical_pods::admit_to_full_nodes(&watches, client, taint_key) => {}
         _ = terminate.recv() => {}
     }

@@ -32,9 +32,10 @@ pub fn eni(index: u8) -> EniView {
         tracking: TrackingTimeouts::default(),
         attachment: Some(attachment),
         tags: [(tags::INSTANCE.to_owned(), "i-1".to_owned())].into(),
-        created_at: None,
-        plain: true,
-        is_trunk: false,
+        created_at: Some(0),
+        kind: podlane_ipam::EniKind::Plain,
+        card: 0,
+        ipv6_prefixes: Vec::new(),
     }
 }
 

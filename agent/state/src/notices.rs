@@ -25,6 +25,7 @@ pub enum Problem {
     NodeNotUpdated,
     NoTrunk,
     ObjectUnreadable,
+    OtherCniActive,
     OtherLinkNotServed,
     PodsNotPublished,
     PoolCannotGrow,

@@ -269,8 +269,8 @@ impl<A, D> Queue<A, D> {
                 "{pod} still has its branch's VLAN id or address"
             )));
         }
-        let Grant { eni, mac, vlan, .. } = grant;
-        let branch = Branch { eni: Some(eni), mac, vlan, is_strict: context.is_strict };
+        let Grant { eni, mac, vlan, in_subnet, .. } = grant;
+        let branch = Branch { eni: Some(eni), mac, vlan, is_strict: context.is_strict, in_subnet };
         let allocated = inventory.allocate_branch(new, branch, addresses, context.now);
         allocated.map_err(|shortfall| Obstacle::no_address(shortfall, ""))
     }

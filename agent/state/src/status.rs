@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use podlane_ipam::{EniState, Load, Node, Summary};
+use podlane_ipam::{EniState, Limit, Load, Node, Summary};
 
 use super::{Configuration, Reserve};
 use crate::{
@@ -29,6 +29,8 @@ pub fn demand(configuration: &Configuration, pods: &Pods, view: &View, waiting: 
         expected: count(expected),
         branches: count(bound.clone().filter(|(_, pod)| pod.wants_own_eni && !pod.host_network)),
         awaits_trunk: false,
+        reserve: 0,
+        waiting_nodes: view.waiting_nodes,
         host_network: count(bound.filter(|(_, pod)| pod.host_network)),
         kubelet_max_pods: view.node.as_ref().and_then(|node| node.max_pods),
         draining: configuration.cache().node.as_ref().is_some_and(Node::is_draining),
@@ -131,7 +133,7 @@ impl Situation<'_> {
         let slowed = foreign_rule
             .map(|cause| format!("connections take the stack, which is slower, because {cause}"));
         [
-            (Problem::PoolCannotGrow, self.pool.trouble.as_ref().map(ToString::to_string)),
+            (Problem::PoolCannotGrow, self.obstacle_to_growth()),
             (Problem::AwsNodeReturned, self.aws_node_runs.then(|| returned.to_owned())),
             (Problem::AddressesLost, self.losses()),
             (Problem::EniConfigDeleted, self.deleted_eni_config()),
@@ -139,6 +141,18 @@ impl Situation<'_> {
             (Problem::FlowTableCrowded, self.crowding()),
             (Problem::ServiceRangeOverlapsVpc, self.service_overlap()),
         ]
+    }
+
+    /// Whether no ordinary pod can get an address, because of the subnets.
+    fn lacks_subnet(&self) -> bool {
+        let room = &self.pool.room;
+        room.pods <= self.reserve.size(self.configuration, room, self.load)
+            && matches!(room.limit, Limit::SubnetFull { .. } | Limit::NoSubnet { .. })
+    }
+
+    fn obstacle_to_growth(&self) -> Option<String> {
+        let failure = self.pool.trouble.as_ref().map(ToString::to_string);
+        failure.or_else(|| self.lacks_subnet().then(|| self.pool.room.limit.to_string()))
     }
 
     fn deleted_eni_config(&self) -> Option<String> {

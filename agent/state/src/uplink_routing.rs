@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ipnet::IpNet;
-use podlane_abi::{IpFamily, TRUNK_ENI};
+use podlane_abi::IpFamily;
 
 use crate::{
     host::{Route, SourceRule, UPLINK_TABLES},
@@ -28,10 +28,14 @@ impl UplinkRouting {
             let family = IpFamily::of(way.node);
             let is_in_vpc = |range: &IpNet| wanted.vpc.iter().any(|vpc| vpc.contains(range));
             let has_pods = pods_rules.iter().any(|rule| rule.family() == family);
-            // Only the trunk carries IPv6, and only for the branches that have such an address.
+            // Only the trunk and an ENI with a prefix carry IPv6, and the second carries no IPv4.
             let is_used = |uplink: &&Uplink<'_>| {
-                uplink.kind == UplinkKind::SecondaryEni
-                    && (family == IpFamily::V4 || (uplink.index == TRUNK_ENI && has_pods))
+                let has_ipv4 = !uplink.gateway.is_unspecified();
+                let own_table = UPLINK_TABLES.start + u32::from(uplink.index);
+                let has_ipv6 = pods_rules.iter().any(|rule| {
+                    matches!(rule, SourceRule::FromPod { pod, table } if pod.is_ipv6() && *table == own_table)
+                });
+                uplink.kind == UplinkKind::SecondaryEni && family.pick(has_ipv4, has_ipv6)
             };
             for uplink in wanted.uplinks.iter().filter(is_used) {
                 let gateway = enis[&(family, uplink.index)].gateway;

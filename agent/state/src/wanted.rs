@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use podlane_abi::{
     Holder, Hook, IpFamily, LAST_VLAN, Local, NO_ENI, NO_TRUNK, PRIMARY_ENI, TRUNK_ENI, wide,
 };
-use podlane_ipam::{Eni, EniId, PrimaryEni, router};
+use podlane_ipam::{Eni, EniId, PrefixEni, PrimaryEni, router};
 
 use super::{Configuration, Inventory, Trunk, ipv6, owners_routing, ranges::ranges};
 use crate::{
@@ -134,6 +134,10 @@ impl<'a> Wanted<'a> {
         let mut uplinks = vec![primary_uplink(&instance.primary, snapshot)?];
         let secondary = inventory.sources().secondary_enis();
         uplinks.extend(secondary.filter_map(|(eni, index)| secondary_uplink(eni, index, snapshot)));
+        for eni in inventory.sources().prefix().iter().flat_map(|it| it.elsewhere().values()) {
+            let is_new = uplinks.iter().all(|uplink| uplink.id != eni.id);
+            uplinks.extend(prefix_uplink(eni, snapshot).filter(|_| is_new));
+        }
         uplinks.extend(inventory.trunking.trunk.iter().filter_map(|it| trunk_uplink(it, snapshot)));
         let interfaces = inventory.pods().interfaces();
         let pod_links = interfaces.flat_map(|(_, interface)| PodLink::all_of(interface, inventory));
@@ -307,6 +311,18 @@ fn secondary_uplink<'a>(eni: &Eni, index: u8, snapshot: &'a Snapshot) -> Option<
         index,
         address: eni.address.into(),
         gateway: eni.gateway().into(),
+        link: snapshot.link_with(eni.mac)?,
+    })
+}
+
+/// It carries no IPv4, so its gateway in that family is never used.
+fn prefix_uplink<'a>(eni: &PrefixEni, snapshot: &'a Snapshot) -> Option<Uplink<'a>> {
+    Some(Uplink {
+        id: eni.id.clone(),
+        kind: UplinkKind::SecondaryEni,
+        index: eni.device_index,
+        address: eni.address.into(),
+        gateway: IpFamily::V4.any(),
         link: snapshot.link_with(eni.mac)?,
     })
 }

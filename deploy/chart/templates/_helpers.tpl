@@ -61,3 +61,29 @@ affinity:
 {{- define "podlane.taintKey" -}}
 {{ (.Values.settings.capacity | default dict).taintKey | default "status-taint.cluster-autoscaler.kubernetes.io/podlane-addresses" | trim }}
 {{- end }}
+
+{{/* The items of the agent's `env`. */}}
+{{- define "podlane.variables" -}}
+- name: MY_NODE_NAME
+  valueFrom:
+    fieldRef:
+      fieldPath: spec.nodeName
+{{- with .Values.clusterEndpoint }}
+- name: CLUSTER_ENDPOINT
+  value: {{ quote . }}
+{{- end }}
+{{- range $name, $value := .Values.env }}
+- name: {{ quote $name }}
+  value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
+{{- end }}
+{{- end }}
+
+{{/* The security context of a container that needs nothing of the node. */}}
+{{- define "podlane.unprivileged" -}}
+runAsNonRoot: true
+runAsUser: 65534
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities:
+  drop: [ALL]
+{{- end }}

@@ -65,18 +65,7 @@ spec:
             - --config=/etc/podlane/datapath.yaml
             {{- end }}
           env:
-            - name: MY_NODE_NAME
-              valueFrom:
-                fieldRef:
-                  fieldPath: spec.nodeName
-            {{- with .Values.clusterEndpoint }}
-            - name: CLUSTER_ENDPOINT
-              value: {{ quote . }}
-            {{- end }}
-            {{- range $name, $value := .Values.env }}
-            - name: {{ quote $name }}
-              value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
-            {{- end }}
+            {{- include "podlane.variables" . | nindent 12 }}
           {{- with .Values.envFrom }}
           envFrom:
             {{- toYaml . | nindent 12 }}

@@ -19,7 +19,7 @@ spec:
     - port: http
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
-        - {sourceLabels: [__meta_kubernetes_pod_ip], targetLabel: __address__, replacement: "$1:61678"}
+        - {sourceLabels: [__address__], regex: "(.+):[0-9]+", targetLabel: __address__, replacement: "$1:61678"}
 {{- end }}
 {{- if .alerts }}
 ---
@@ -28,7 +28,9 @@ kind: PrometheusRule
 metadata:
   {{- include "podlane.monitoringMetadata" $ | nindent 2 }}
 spec:
-  {{- $.Files.Get "files/alerts.yaml" | nindent 2 }}
+  {{- /* A link must be absolute, so without a URL the alerts only name their page. */}}
+  {{- $runbook := .runbookUrl | empty | ternary "runbook: docs/alerts.md" (printf "runbook_url: %s" .runbookUrl) }}
+  {{- $.Files.Get "files/alerts.yaml" | replace "runbook: docs/alerts.md" $runbook | nindent 2 }}
 {{- end }}
 {{- if .dashboard }}
 ---

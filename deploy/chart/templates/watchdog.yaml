@@ -53,10 +53,5 @@ spec:
               memory: 32Mi
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
-            runAsNonRoot: true
-            runAsUser: 65534
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
+            {{- include "podlane.unprivileged" . | nindent 12 }}
 {{- end }}

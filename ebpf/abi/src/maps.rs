@@ -121,6 +121,8 @@ macro_rules! with_maps {
                 LINK_KINDS: Table<u32, u8, 4096> = Input;
                 /// Each branch's MAC by its VLAN id, and two bytes of padding.
                 BRANCH_MACS: Array<[u8; 8], 128> = Input;
+                /// By VLAN id, the MAC of a branch's router. It is zero if that is the trunk's router.
+                BRANCH_ROUTERS: Array<[u8; 8], 128> = Input;
 
                 /// The generation of the policy maps that is in force.
                 POLICY: Array<PolicySwitch, 1> = Input;

@@ -70,6 +70,7 @@ code! {
         ROUTER_MESSAGE = 21, "router-message";
         UNKNOWN_BRANCH = 22, "unknown-branch";
         OUTSIDE_BRANCH = 23, "outside-branch";
+        OUT_OF_MEMORY = 24, "out-of-memory";
     }
 }
 
@@ -90,6 +91,8 @@ code! {
         OVERFLOWED = 2, "overflowed";
         /// An unanswered or closed connection gave way to a new one.
         EVICTED = 3, "evicted";
+        /// The kernel had no memory for an entry.
+        OUT_OF_MEMORY = 4, "out-of-memory";
     }
 }
 

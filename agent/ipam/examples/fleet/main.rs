@@ -5,6 +5,7 @@ mod account;
 mod aws_node;
 #[path = "../../tests/pool/ec2.rs"]
 mod ec2;
+mod full_subnet;
 mod podlane;
 mod workload;
 
@@ -194,17 +195,27 @@ fn main() {
     let chosen = |workload: &&Workload| args.workload.is_none_or(|only| only == **workload);
     let workloads = Workload::value_variants().iter().filter(chosen);
     let reports = workloads.map(|&workload| compare(&args, workload));
+    let waiting = [50, args.nodes.try_into().unwrap_or(u32::MAX)].into_iter();
+    let waits =
+        waiting.filter(|_| args.workload.is_none()).map(|it| full_subnet::simulate(it, args.seed));
     match args.output {
         Output::Table => {
             println!("{} nodes, seed {}. {CAVEAT}", args.nodes, args.seed);
             reports.for_each(|report| print(&report));
+            for full_subnet::Wait { nodes, describe_budget_percent: share, slowest_ms } in waits {
+                println!(
+                    "\n{nodes} nodes that wait for a full subnet use {share}% of the budget for Describe calls, \
+                     and all find a new one within {} s",
+                    slowest_ms.div_ceil(SECOND)
+                );
+            }
         }
         Output::Json => {
-            let workloads: Vec<_> = reports.collect();
+            let (workloads, waits): (Vec<_>, Vec<_>) = (reports.collect(), waits.collect());
             let Args { nodes, seed, .. } = args;
             println!(
                 "{:#}",
-                serde_json::json!({"nodes": nodes, "seed": seed, "note": CAVEAT, "workloads": workloads})
+                serde_json::json!({"nodes": nodes, "seed": seed, "note": CAVEAT, "workloads": workloads, "full_subnet": waits})
             );
         }
     }

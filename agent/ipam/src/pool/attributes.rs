@@ -10,7 +10,7 @@ impl Pool {
         self.ledger.enis.values().filter(|eni| {
             matches!(eni.stage, Stage::Attached(_))
                 && !eni.missing
-                && matches!(eni.owner, Owner::Primary | Owner::Podlane)
+                && matches!(eni.owner, Owner::Primary | Owner::Podlane | Owner::Efa)
         })
     }
 
@@ -41,8 +41,9 @@ impl Pool {
         let groups = &self.ledger.enis.get(&self.instance.primary.id)?.security_groups;
         let unordered =
             |groups: &[SecurityGroupId]| groups.iter().cloned().collect::<BTreeSet<_>>();
-        let eni =
-            self.own_enis().find(|eni| unordered(&eni.security_groups) != unordered(groups))?;
+        // An adapter's groups were chosen for its own traffic.
+        let mut following = self.own_enis().filter(|eni| eni.owner != Owner::Efa);
+        let eni = following.find(|eni| unordered(&eni.security_groups) != unordered(groups))?;
         let action = Action::SetSecurityGroups { eni: eni.id.clone(), groups: groups.clone() };
         self.allowed(action, now).filter(|_| !groups.is_empty())
     }

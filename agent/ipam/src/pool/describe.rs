@@ -10,7 +10,7 @@ use ipnet::Ipv4Net;
 
 use super::{Pool, PoolRole};
 use crate::{
-    Eni, EniId, EniView, MINUTE, Millis, Owner, SECOND,
+    Eni, EniId, EniKind, EniView, MINUTE, Millis, Owner, SECOND,
     ledger::{Block, Stage},
     tags,
 };
@@ -178,8 +178,9 @@ impl Pool {
     pub(super) fn eni_from(&self, view: &EniView, stage: Stage) -> Eni {
         let owner = match view.tags.get(tags::INSTANCE) {
             _ if view.id == self.instance.primary.id => Owner::Primary,
-            _ if view.is_made_for(&self.instance.id) => Owner::Podlane,
-            _ if !view.plain || view.is_hands_off() => Owner::Foreign,
+            _ if view.is_disposable_by(&self.instance.id) => Owner::Podlane,
+            _ if view.kind == EniKind::Efa && !view.is_hands_off() => Owner::Efa,
+            _ if view.kind != EniKind::Plain || view.is_hands_off() => Owner::Foreign,
             Some(_) => Owner::Foreign,
             // Tags can lag behind the ENI that they were created with.
             None => match self.ledger.enis.get(&view.id) {

@@ -1,7 +1,7 @@
 //! Getting more addresses.
 
 use super::{
-    Pool,
+    Pool, PoolRole,
     census::{Census, EniCount},
     goal::Goal,
     subnets::Need,
@@ -19,11 +19,17 @@ impl Pool {
         }
         let enis = || self.ledger.enis.values();
         let eni = enis().find(|eni| matches!(eni.stage, Stage::Created { .. }))?;
-        let is_vacant = |index: &u32| {
-            !self.describe.taken_indexes.contains(index)
-                && enis().all(|eni| eni.device_index() != Some(*index))
+        // EKS's controller crashes on an index that is not below a further card's limit. That card's
+        // pool also counts the primary ENI, which is on another.
+        let indexes = match self.role {
+            PoolRole::Main => 1..u32::MAX,
+            PoolRole::Auxiliary => 0..self.instance.limits.enis - 1,
         };
-        let device_index = (1..u32::MAX).find(is_vacant)?;
+        let on_card = || enis().filter(|eni| eni.owner != Owner::Primary);
+        let vacant =
+            indexes.filter(|&index| on_card().all(|eni| eni.device_index() != Some(index)));
+        let untried = vacant.clone().find(|index| !self.describe.taken_indexes.contains(index));
+        let device_index = untried.or_else(|| vacant.clone().next())?;
         self.allowed(Action::Attach { eni: eni.id.clone(), device_index }, now)
     }
 
@@ -136,16 +142,16 @@ impl Pool {
 
     /// Counts the subnets again while they are what holds the node back.
     fn probe(&self, census: &Census<'_>, goal: Goal, now: Millis) -> Option<Action> {
+        let (supply, limit) = self.supply(census, now);
+        let has_room = census.free + supply > self.load.reserve;
         let need = match goal {
             Goal { needed: 1.., .. } => Need::PodsWait,
-            _ if census.free == 0 && !self.load.draining => Need::NoRoom,
+            _ if !has_room && !self.load.draining => Need::NoRoom,
             Goal { short: 1.., .. } => Need::BelowTarget,
             _ => return None,
         };
-        let dry = matches!(
-            self.supply(census, now),
-            (0, Limit::SubnetFull { .. } | Limit::NoSubnet { .. })
-        );
+        let dry = (supply == 0 || !has_room)
+            && matches!(limit, Limit::SubnetFull { .. } | Limit::NoSubnet { .. });
         self.allowed(Action::DescribeSubnets, now)
             .filter(|_| dry && self.subnet_scan.may_probe(need, now))
     }

@@ -6,6 +6,7 @@ mod census;
 mod describe;
 mod goal;
 mod grow;
+mod imds;
 mod outcome;
 mod plan;
 mod refusals;
@@ -21,12 +22,14 @@ use std::{
     net::Ipv4Addr,
 };
 
+pub use imds::ImdsListing;
 use ipnet::Ipv4Net;
 pub use report::{EniState, EniSummary, Ipv6Summary, Room, Summary};
 pub use reserved::Ownership;
 
 use self::{
-    backoff::Backoffs, census::Census, refusals::Refusals, subnets::SubnetScan, sweep::Maintenance,
+    backoff::Backoffs, census::Census, imds::ImdsWatch, refusals::Refusals, subnets::SubnetScan,
+    sweep::Maintenance,
 };
 pub(crate) use self::{
     backoff::pause,
@@ -66,6 +69,10 @@ pub struct Load {
     pub kubelet_max_pods: Option<u32>,
     /// See [`Node::is_draining`](crate::Node::is_draining).
     pub draining: bool,
+    /// How many of the last addresses are kept from ordinary pods.
+    pub reserve: u32,
+    /// How many of the cluster's nodes are closed for want of addresses, if that is known.
+    pub waiting_nodes: Option<u32>,
 }
 
 impl Load {
@@ -126,6 +133,7 @@ pub struct Pool {
     /// The tags of the attached ENIs, as last described.
     seen_tags: BTreeMap<EniId, BTreeMap<String, String>>,
     describe: DescribeState,
+    imds: ImdsWatch,
     subnet_scan: SubnetScan,
     maintenance: Maintenance,
     /// Since when the pool has had something to give back.
@@ -192,6 +200,7 @@ impl Pool {
                 must_describe: true,
                 ..DescribeState::default()
             },
+            imds: ImdsWatch::default(),
             subnet_scan: SubnetScan::default(),
             surplus_since: None,
             trouble: None,
@@ -305,12 +314,21 @@ impl Pool {
             || matches!(self.ledger.in_flight, Some(Action::Create(_)))
     }
 
-    /// Whether it is sure to have no ENI of its own, and no pod wants one.
+    /// Whether all its card's interfaces are adapters without IP. aws-node gives pods nothing on such a card.
+    pub fn has_only_adapters(&self) -> bool {
+        let mut own = self.ledger.enis().filter(|eni| eni.owner != Owner::Primary).peekable();
+        own.peek().is_some() && own.all(|eni| eni.address.is_unspecified())
+    }
+
+    /// Whether it is sure to hold no ENI or address that it would give back, and no pod wants one.
     pub fn is_dormant(&self) -> bool {
+        let holds_nothing = |eni: &Eni| {
+            eni.owner != Owner::Podlane && (eni.owner != Owner::Efa || eni.blocks.is_empty())
+        };
         !self.describe.must_describe
             && !self.is_creating()
             && self.load.pending() == 0
-            && self.ledger.enis().all(|eni| eni.owner != Owner::Podlane)
+            && self.ledger.enis().all(holds_nothing)
     }
 
     /// Records that a running pod holds `address`. Do this for every such pod before the first
@@ -413,7 +431,7 @@ impl Pool {
     /// Whether podlane may assign and unassign this ENI's addresses.
     fn manages(&self, eni: &Eni) -> bool {
         match eni.owner {
-            Owner::Primary | Owner::Podlane => true,
+            Owner::Primary | Owner::Podlane | Owner::Efa => true,
             Owner::Untagged => {
                 self.policy.housekeeping.use_untagged_enis || !self.policy.housekeeping.provisions
             }

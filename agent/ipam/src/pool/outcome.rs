@@ -20,7 +20,7 @@ impl Pool {
         (self.changed, self.is_ownership_stale) = (true, true);
         let api = action.api();
         if *action == Action::DescribeSubnets {
-            self.subnet_scan.tried(now, &mut self.rng);
+            self.subnet_scan.tried(self.load.waiting_nodes, now, &mut self.rng);
         }
         match outcome {
             Ok(reply) => {

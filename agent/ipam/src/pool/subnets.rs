@@ -11,6 +11,10 @@ use crate::{
 /// A count older than this is renewed before the pool grows at leisure.
 const COUNT_LIFETIME: Millis = 5 * MINUTE;
 
+/// Each node that waits for a full subnet adds this much to the pause between two counts. Together
+/// they then make about eight calls a second, of the twenty that EC2 allows an account.
+const PAUSE_PER_WAITING_NODE: Millis = 160;
+
 /// When the subnets were last counted, and when they may be again.
 #[derive(Debug, Default)]
 pub(super) struct SubnetScan {
@@ -51,13 +55,13 @@ impl SubnetScan {
         [self.next[Need::PodsWait as usize], self.next[Need::NoRoom as usize]]
     }
 
-    pub fn tried(&mut self, now: Millis, rng: &mut fastrand::Rng) {
+    pub fn tried(&mut self, waiting_nodes: Option<u32>, now: Millis, rng: &mut fastrand::Rng) {
         self.tried_at = Some(now);
-        self.next = [
-            now + pause(SECOND, self.probes, 8 * SECOND, rng),
-            now + pause(4 * SECOND, self.probes, 2 * MINUTE, rng),
-            now + pause(4 * SECOND, self.probes, 10 * MINUTE, rng),
-        ];
+        let share = PAUSE_PER_WAITING_NODE * Millis::from(waiting_nodes.unwrap_or(0));
+        let without_room = if waiting_nodes.is_some() { 40 * SECOND } else { 2 * MINUTE };
+        let pauses = [(SECOND, 8 * SECOND), (4 * SECOND, without_room), (4 * SECOND, 10 * MINUTE)];
+        self.next = pauses
+            .map(|(first, most)| now + pause(first.max(share), self.probes, most.max(share), rng));
         self.probes = self.probes.saturating_add(1);
     }
 

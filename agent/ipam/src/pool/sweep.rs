@@ -86,7 +86,7 @@ impl Pool {
 
     fn swept_cluster(&self) -> Option<&String> {
         let housekeeping = &self.policy.housekeeping;
-        housekeeping.cluster_name.as_ref().filter(|_| housekeeping.sweep_cluster)
+        housekeeping.cluster().filter(|_| housekeeping.sweep_cluster)
     }
 
     fn sweep(&self, whole_cluster: bool) -> Action {
@@ -100,16 +100,14 @@ impl Pool {
     /// Judges each ENI by its own tags: EC2's filters treat `*` and `?` in a name as wildcards.
     pub(super) fn absorb_strays(&mut self, mut views: Vec<EniView>, now: Millis) {
         views.retain(|view| {
-            view.plain
-                && view.attachment.is_none()
-                && !view.is_hands_off()
+            view.attachment.is_none()
+                && view.tags.get(tags::INSTANCE).is_some_and(|id| view.is_made_for(id))
                 && !self.ledger.enis.contains_key(&view.id)
         });
         self.rng.shuffle(&mut views);
         let is_own = |view: &&EniView| view.tags.get(tags::INSTANCE) == Some(&self.instance.id);
         let is_abandoned = |view: &&EniView| {
             !is_own(view)
-                && view.tags.contains_key(tags::INSTANCE)
                 && self
                     .swept_cluster()
                     .is_some_and(|name| view.tags.get(tags::CLUSTER) == Some(name))

@@ -248,8 +248,9 @@ impl Ec2 {
             attachment: None,
             tags: new.tags.clone(),
             created_at: Some(new.created_at),
-            plain: true,
-            is_trunk: false,
+            kind: podlane_ipam::EniKind::Plain,
+            card: 0,
+            ipv6_prefixes: Vec::new(),
         };
         self.enis.insert(id.clone(), eni);
         self.assign(&id, new.amount).inspect_err(|_| drop(self.enis.remove(&id)))?;

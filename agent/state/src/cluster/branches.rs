@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
+use ipnet::Ipv4Net;
 use podlane_abi::LAST_VLAN;
 use podlane_ipam::{EniId, Mac};
 use serde::Deserialize;
@@ -17,6 +18,8 @@ pub struct Grant {
     pub vlan: u8,
     pub ipv4: Option<Ipv4Addr>,
     pub ipv6: Option<Ipv6Addr>,
+    /// Its IPv4 address, with the length of its subnet's prefix.
+    pub in_subnet: Option<Ipv4Net>,
 }
 
 impl Grant {
@@ -32,6 +35,8 @@ impl Grant {
             private_ip: String,
             #[serde(default)]
             ipv6_addr: String,
+            #[serde(default)]
+            subnet_cidr: String,
         }
         let entries: Vec<Entry> =
             serde_json::from_str(annotation).map_err(|error| error.to_string())?;
@@ -39,11 +44,15 @@ impl Grant {
         if !(1..=LAST_VLAN).contains(&entry.vlan_id) {
             return Err(format!("the VLAN id {} is not from 1 to {LAST_VLAN}", entry.vlan_id));
         }
+        let (ipv4, subnet) = (entry.private_ip.parse().ok(), entry.subnet_cidr.parse::<Ipv4Net>());
         Ok(Self {
+            in_subnet: ipv4
+                .zip(subnet.ok())
+                .map(|(it, net)| Ipv4Net::new_assert(it, net.prefix_len())),
             eni: entry.eni_id,
             mac: entry.if_address,
             vlan: entry.vlan_id,
-            ipv4: entry.private_ip.parse().ok(),
+            ipv4,
             ipv6: entry.ipv6_addr.parse().ok(),
         })
     }

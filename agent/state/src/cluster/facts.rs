@@ -8,7 +8,10 @@ use podlane_ipam::Node;
 use podlane_policy::NamedPort;
 
 use super::Grant;
+use crate::settings::Capacity;
 
+/// The condition that the agent sets on each Node that it serves.
+pub const MAX_PODS_MISMATCH: &str = "PodlaneMaxPodsMismatch";
 /// The annotation in which the agent publishes a pod's addresses.
 pub const ADDRESS_ANNOTATION: &str = "vpc.amazonaws.com/pod-ips";
 
@@ -32,6 +35,12 @@ pub struct NodeFacts {
 }
 
 impl NodeFacts {
+    /// Whether it is Ready, and an agent has served it and not been uninstalled.
+    pub fn depends_on_podlane(&self) -> bool {
+        self.condition("Ready").is_some_and(|ready| ready.holds)
+            && self.condition(MAX_PODS_MISMATCH).is_some()
+    }
+
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.conditions.iter().find(|condition| condition.kind == kind)
     }
@@ -73,7 +82,7 @@ pub struct PodFacts {
     pub is_aws_node: bool,
     /// It has never started, and could run on another node.
     pub is_movable: bool,
-    /// It is movable, and its controller would replace it at no cost.
+    /// It is movable and not tied to this node, and its controller would replace it at no cost.
     pub is_returnable: bool,
     /// Its priority is system-cluster-critical or above.
     pub is_critical: bool,
@@ -92,6 +101,12 @@ pub struct PodFacts {
 impl PodFacts {
     pub fn has_uid(&self, uid: &str) -> bool {
         self.uid == uid || self.static_uid.as_deref() == Some(uid)
+    }
+
+    /// Whether the scheduler would keep a pod like this one off a node that has no address left.
+    pub fn avoids_full_nodes(&self, settings: &Capacity) -> bool {
+        (settings.taint && !self.tolerates(&settings.taint_key))
+            || (settings.advertise && self.requests > 0)
     }
 
     pub fn tolerates(&self, taint_key: &str) -> bool {

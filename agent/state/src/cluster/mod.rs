@@ -6,6 +6,6 @@ mod reports;
 mod view;
 
 pub use branches::{Grant, POD_ENI};
-pub use facts::{ADDRESS_ANNOTATION, Condition, NodeFacts, PodFacts};
+pub use facts::{ADDRESS_ANNOTATION, Condition, MAX_PODS_MISMATCH, NodeFacts, PodFacts};
 pub use reports::{CapacityReport, PodAddresses};
 pub use view::{BoundPods, View};

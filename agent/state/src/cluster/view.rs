@@ -18,6 +18,8 @@ pub struct View {
     pub pods: Option<BoundPods>,
     pub eni_configs: Option<BTreeMap<String, EniConfig>>,
     pub service_ranges: Vec<IpNet>,
+    /// How many nodes are closed for want of addresses. It is read only while this one lacks a subnet.
+    pub waiting_nodes: Option<u32>,
     /// The API server's ClusterIP: all that a cluster before 1.33 tells of its Service range.
     pub first_service: Option<IpNet>,
 }

@@ -44,7 +44,8 @@ impl Inventory {
     /// The interfaces that `key`'s pod has or would have on the further cards.
     pub fn card_keys(&self, key: &Key) -> Vec<(u32, Key)> {
         let key = |number| Key::new(&key.container_id, format!("{CARD_INTERFACE}{number}"));
-        self.sources.cards().zip(1..).map(|((card, _), number)| (card, key(number))).collect()
+        let usable = self.sources.cards().filter(|(_, pool)| !pool.has_only_adapters());
+        usable.zip(1..).map(|((card, _), number)| (card, key(number))).collect()
     }
 
     /// Fails with the first further card that has no address for `key`'s pod now.
@@ -74,7 +75,10 @@ impl Inventory {
     pub fn eni_id<'a>(&'a self, interface: &'a Interface) -> Option<&'a EniId> {
         match (&interface.carrier, interface.addresses.ipv4()) {
             (Carrier::Branch(branch), _) => branch.eni.as_ref(),
-            (_, None) => Some(&self.instance.primary.id),
+            (_, None) => {
+                let secondary = self.sources.prefix_eni(interface.addresses.first);
+                Some(secondary.map_or(&self.instance.primary.id, |eni| &eni.id))
+            }
             (carrier, Some(address)) => {
                 self.sources.pool(PoolId::of(carrier)?)?.ledger().allocation(address)?.eni.as_ref()
             }
@@ -84,7 +88,10 @@ impl Inventory {
     /// The index, in the map of uplinks, of the ENI that has one of an interface's addresses.
     pub fn uplink_of(&self, interface: &Interface, address: IpAddr) -> u8 {
         let index = || match SourceId::of(&interface.carrier, address) {
-            Some(SourceId::EgressRange | SourceId::Ipv6Prefix) => Some(PRIMARY_ENI),
+            Some(SourceId::EgressRange) => Some(PRIMARY_ENI),
+            Some(SourceId::Ipv6Prefix) => {
+                Some(self.sources.prefix_eni(address).map_or(PRIMARY_ENI, |eni| eni.device_index))
+            }
             Some(SourceId::Pool(pool)) => {
                 let eni = self.sources.pool(pool)?.ledger().eni(self.eni_id(interface)?)?;
                 self.sources.uplink_index(pool, eni)
@@ -104,7 +111,10 @@ impl Inventory {
             PoolId::Card(_) => pool.ledger().allocations().next().is_some(),
         };
         let mut pools = self.sources.pools().filter(is_needed);
-        knows_trunk && pools.all(|(_, pool)| pool.links().next().is_some())
+        let knows_prefix = self.ipv6_prefixes().next().is_some()
+            || self.sources.prefix().is_none()
+            || self.pods.interfaces().all(|(_, it)| !it.is_inherited() || !it.carrier.is_shared());
+        knows_trunk && knows_prefix && pools.all(|(_, pool)| pool.links().next().is_some())
     }
 
     pub fn set_trunk(&mut self, trunk: Option<Trunk>, now: Millis) {

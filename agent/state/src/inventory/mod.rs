@@ -20,8 +20,8 @@ use ipnet::IpNet;
 use podlane_abi::IpFamily;
 use podlane_cni_types::protocol::PodName;
 use podlane_ipam::{
-    AddressTaken, Cause, Claim, Instance, Key, Ledger, Load, Millis, Ownership, Policy, Prefix,
-    Room, Start,
+    AddressTaken, Cause, Claim, ImdsListing, Instance, Key, Ledger, Load, Millis, Ownership,
+    Policy, Prefix, Room, Start,
 };
 use serde::{Deserialize, Serialize};
 
@@ -295,6 +295,10 @@ impl Inventory {
 
     pub fn next_wake(&self, now: Millis) -> Millis {
         self.sources.all().filter_map(|source| source.next_wake(now)).min().unwrap_or(Millis::MAX)
+    }
+
+    pub fn compare_with_imds(&mut self, listing: &ImdsListing, now: Millis) {
+        self.sources.all_mut().for_each(|source| source.compare_with_imds(listing, now));
     }
 
     /// Has EC2 asked again, because somebody else has changed the instance's ENIs.

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use podlane_ipam::{AddressTaken, Answer, Key, Lease, Millis, Pool};
+use podlane_ipam::{AddressTaken, Answer, ImdsListing, Key, Lease, Millis, Pool};
 
 use super::source::{AddressSource, Ec2Answer, Ec2Call, Offer, PoolId, Shortfall};
 use crate::pod::Pods;
@@ -76,6 +76,10 @@ impl AddressSource for Ipv4Pool {
 
     fn schedule_describe(&mut self, now: Millis) {
         self.pool.schedule_describe(now);
+    }
+
+    fn compare_with_imds(&mut self, listing: &ImdsListing, now: Millis) {
+        self.pool.compare_with_imds(listing, now);
     }
 
     fn next_wake(&self, now: Millis) -> Option<Millis> {

@@ -1,6 +1,6 @@
-//! The primary ENI's IPv6 prefix as a source of addresses.
+//! The node's IPv6 prefix as a source of addresses.
 
-use podlane_ipam::{Key, Millis, Prefix};
+use podlane_ipam::{ImdsListing, Key, Millis, Prefix};
 
 use super::source::{AddressSource, Ec2Answer, Ec2Call, Offer, Shortfall};
 use crate::pod::Pods;
@@ -29,6 +29,10 @@ impl AddressSource for Ipv6Prefix {
 
     fn schedule_describe(&mut self, now: Millis) {
         self.0.schedule_describe(now);
+    }
+
+    fn compare_with_imds(&mut self, listing: &ImdsListing, now: Millis) {
+        self.0.compare_with_imds(listing, now);
     }
 
     fn next_wake(&self, now: Millis) -> Option<Millis> {

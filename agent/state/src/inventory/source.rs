@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 
 use podlane_ipam::{
-    Action, AddressTaken, Cause, EniId, Key, Millis, Outcome, PrefixCall, PrefixOutcome,
+    Action, AddressTaken, Cause, EniId, ImdsListing, Key, Millis, Outcome, PrefixCall,
+    PrefixOutcome,
 };
 use serde::{Deserialize, Serialize};
 
@@ -123,6 +124,9 @@ pub(super) trait AddressSource {
 
     /// Has EC2 asked again, because somebody else has changed the instance's ENIs.
     fn schedule_describe(&mut self, _now: Millis) {}
+
+    /// Takes what IMDS lists of the ENIs' addresses.
+    fn compare_with_imds(&mut self, _listing: &ImdsListing, _now: Millis) {}
 
     /// The next moment after `now` at which an offer or a plan may differ without any event.
     fn next_wake(&self, _now: Millis) -> Option<Millis> {

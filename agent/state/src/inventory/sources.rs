@@ -1,11 +1,15 @@
 //! The sources of addresses that a node has.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr},
+};
 
+use ipnet::IpNet;
 use podlane_abi::{FIRST_CARD_ENI, TRUNK_ENI};
 use podlane_ipam::{
     Action, Claim, Eni, EniId, Instance, Ledger, Millis, Owner, Ownership, Policy, Pool, Prefix,
-    Start,
+    PrefixEni, Start,
 };
 
 use super::{
@@ -123,6 +127,12 @@ impl AddressSources {
 
     pub fn prefix(&self) -> Option<&Prefix> {
         self.prefix.as_ref().map(|prefix| &prefix.0)
+    }
+
+    /// The secondary ENI that has an IPv6 address in its prefix.
+    pub(super) fn prefix_eni(&self, address: IpAddr) -> Option<&PrefixEni> {
+        let mut all = self.prefix()?.elsewhere().iter();
+        all.find(|&(&prefix, _)| IpNet::V6(prefix).contains(&address)).map(|(_, eni)| eni)
     }
 
     pub fn pools(&self) -> impl Iterator<Item = (PoolId, &Pool)> {

@@ -14,7 +14,7 @@ fn add(inventory: &mut Inventory, container: &str) -> Result<Addresses, Shortfal
 }
 
 fn give_prefix(inventory: &mut Inventory) {
-    let prefixes = vec!["2001:db8::1:0:0:0/80".parse().unwrap()];
+    let prefixes = vec![("2001:db8::1:0:0:0/80".parse().unwrap(), None)];
     inventory.complete(Ec2Answer::Prefix(PrefixCall::Describe, Ok(prefixes)), NOW);
 }
 
@@ -97,7 +97,8 @@ fn a_branchs_own_addresses_leave_by_the_trunk_and_its_egress_address_by_the_prim
         ("otherFamilyEgress: true", None, [TRUNK_ENI + 7, PRIMARY_ENI]),
     ] {
         let (mut node, key) = (inventory(&configuration(settings)), Key::new("db", "eth0"));
-        let branch = Branch { eni: None, mac: eni(9).mac, vlan: 7, is_strict: true };
+        let branch =
+            Branch { eni: None, mac: eni(9).mac, vlan: 7, is_strict: true, in_subnet: None };
         let addresses = Addresses { first: ipv4, second };
         node.allocate_branch((&key, None, Veth::default()), branch, addresses, NOW).unwrap();
         let (_, interface) = node.pods().get(&key).unwrap();

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use ipnet::Ipv4Net;
 use podlane_ipam::{EniId, Mac};
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +30,9 @@ pub struct Branch {
     pub vlan: u8,
     /// Its groups also apply within the node, and outside the VPC.
     pub is_strict: bool,
+    /// Its IPv4 address, with the length of its subnet's prefix. A veth's alias does not have it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub in_subnet: Option<Ipv4Net>,
 }
 
 impl Carrier {
@@ -54,6 +58,7 @@ impl Carrier {
                 mac: mac.parse().ok()?,
                 vlan: vlan.parse().ok()?,
                 is_strict: mode == "strict",
+                in_subnet: None,
             }),
             _ => return None,
         })
@@ -67,7 +72,7 @@ impl fmt::Display for Carrier {
         match self {
             Self::Shared => write!(formatter, "podlane"),
             Self::Card(card) => write!(formatter, "podlane,card,{card}"),
-            Self::Branch(Branch { eni, mac, vlan, is_strict }) => {
+            Self::Branch(Branch { eni, mac, vlan, is_strict, .. }) => {
                 let mode = if *is_strict { "strict" } else { "standard" };
                 let eni = eni.as_ref().map(EniId::as_str).unwrap_or_default();
                 write!(formatter, "podlane,{mode},{eni},{mac},{vlan}")
