@@ -94,7 +94,8 @@ impl<'a> Baseline<'a> {
         self.add_pod_at(ip, spec.into())
     }
 
-    fn add_pod_at(&self, ip: IpAddr, spec: PodSpec) -> Result<Pod> {
+    /// The caller sees to the address's ENI, and to the rule that leads there.
+    pub fn add_pod_at(&self, ip: IpAddr, spec: PodSpec) -> Result<Pod> {
         let pod = Pod { ip, ips: vec![ip], ..self.lab.add_sandbox(self.node, spec)? };
         let name = &pod.name;
         let (link, mac) = (format!("eni{}", &pod.container_id[21..32]), "02:00:00:00:00:01");

@@ -21,6 +21,9 @@ pub struct Args {
     /// The repository that you will push the image to, for the chart and the manifest to name
     #[arg(long, value_name = "NAME")]
     image_repository: Option<String>,
+    /// Where docs/alerts.md will be published, for the chart's alerts to link to
+    #[arg(long, value_name = "URL")]
+    runbook_url: Option<String>,
     /// Build for amd64 and arm64, and make one image index of both
     #[arg(long)]
     all_architectures: bool,
@@ -57,7 +60,7 @@ pub fn run(args: &Args) -> Result<()> {
         names.push(index);
     }
 
-    package_chart(args.image_repository.as_deref(), &out)?;
+    package_chart(args, &out)?;
     let values =
         args.image_repository.as_ref().map(|name| format!("--set-literal=image.repository={name}"));
     fs::write(out.join(format!("{RELEASE}.yaml")), generate::manifest(values.as_slice())?)?;
@@ -85,8 +88,8 @@ fn pack(bin_dir: &Path, tarball: &Path) -> Result<()> {
     .map(drop)
 }
 
-/// The packaged chart has the image's repository as its default.
-fn package_chart(image_repository: Option<&str>, out: &Path) -> Result<()> {
+/// The packaged chart has the image's repository and the runbook's URL as its defaults.
+fn package_chart(args: &Args, out: &Path) -> Result<()> {
     let copy = tempfile::tempdir()?;
     Command::new("cp")
         .arg("-R")
@@ -94,13 +97,19 @@ fn package_chart(image_repository: Option<&str>, out: &Path) -> Result<()> {
         .arg(copy.path())
         .run()?;
     let (chart, values) = (copy.path().join("chart"), copy.path().join("chart/values.yaml"));
-    if let Some(name) = image_repository {
-        let line = format!("repository: {}", serde_json::json!(name));
-        fs::write(
-            &values,
-            fs::read_to_string(&values)?.replace("repository: localhost/podlane", &line),
-        )?;
+    let mut text = fs::read_to_string(&values)?;
+    for (key, default, value) in [
+        ("repository", "localhost/podlane", &args.image_repository),
+        ("runbookUrl", "\"\"", &args.runbook_url),
+    ] {
+        if let Some(value) = value {
+            text = text.replace(
+                &format!("{key}: {default}"),
+                &format!("{key}: {}", serde_json::json!(value)),
+            );
+        }
     }
+    fs::write(&values, text)?;
     Command::new(tools::find("helm")?)
         .arg("package")
         .arg(chart)

@@ -81,6 +81,11 @@ fn values_schema(_: &Path) -> Result<String> {
         }
     }
     schema["properties"]["settings"] = settings.into();
+    // Helm reads a bare `off` as false.
+    let mode = schema.pointer_mut("/$defs/PolicySection/properties/mode");
+    let mode = mode.and_then(Value::as_object_mut).context("the schema has no policy.mode")?;
+    mode.remove("type");
+    mode["enum"].as_array_mut().context("policy.mode has no values")?.push(false.into());
     Ok(format!("{schema:#}\n"))
 }
 
@@ -89,6 +94,7 @@ pub fn manifest(args: &[String]) -> Result<String> {
     setup::helm()?;
     let rendered = Command::new(tools::find("helm")?)
         .args(["template", "podlane", "--namespace", "kube-system", "--kube-version", "1.34.0"])
+        .arg("--no-hooks")
         // Without ENIConfig's definition, since `kubectl delete` of the file would delete every ENIConfig.
         .arg("--api-versions=crd.k8s.amazonaws.com/v1alpha1")
         .arg(tools::repository().join("deploy/chart"))

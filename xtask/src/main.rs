@@ -9,6 +9,7 @@ mod dist;
 mod generate;
 mod imports;
 mod inspect;
+mod krew;
 mod lab;
 mod libtest;
 mod lint;
@@ -53,6 +54,8 @@ enum Task {
     AwsCheck(aws_check::Args),
     /// Make the tarball, the image, the packaged chart and the manifest
     Dist(dist::Args),
+    /// Print krew's manifest for a release's archives of the kubectl plugin
+    Krew(krew::Args),
     /// Rewrite the generated files
     Generate(build::Binaries),
     /// Run a simulated VPC with podlane on its nodes
@@ -77,6 +80,7 @@ fn main() -> ExitCode {
         Task::Arm64Check => vm::arm64::run(),
         Task::AwsCheck(args) => aws_check::run(&args),
         Task::Dist(args) => dist::run(&args),
+        Task::Krew(args) => krew::run(&args),
         Task::Generate(binaries) => generate::write(&binaries),
         Task::Lab(args) => lab::run(args),
         Task::Inspect(args) => inspect::run(&args),

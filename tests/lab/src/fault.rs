@@ -47,6 +47,15 @@ pub enum Fault {
     StallController,
     /// End all the faults above, and let held calls go
     Clear,
+    /// Set the hop limit of a node's IMDS (1 at first), and whether it answers without a token
+    OpenImds {
+        node: String,
+        hops: u8,
+        #[arg(long)]
+        without_token: bool,
+    },
+    /// Have branch ENIs made in this subnet, as they are after a change of the node's ENIConfig
+    BranchSubnet { subnet: String },
     /// Set how far IMDS lags behind EC2 (500 ms at first)
     ImdsLag { millis: u64 },
     /// Set how stale EC2's descriptions of ENIs are, and how long a new one is not found (0 at first)

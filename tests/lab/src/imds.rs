@@ -38,9 +38,9 @@ impl Imds {
                 let grant = request
                     .header("x-aws-ec2-metadata-token")
                     .and_then(|token| self.tokens.get(token));
-                if grant
-                    .is_none_or(|(holder, expiry)| *holder != instance.id || *expiry <= cloud.now)
-                {
+                let is_valid = grant
+                    .is_some_and(|(holder, expiry)| *holder == instance.id && cloud.now < *expiry);
+                if !is_valid && instance.imds_needs_token {
                     return text(401, "Unauthorized");
                 }
                 look_up(&tree(cloud, instance), path)
@@ -101,7 +101,7 @@ fn tree(cloud: &Cloud, instance: &Instance) -> BTreeMap<String, String> {
     put("iam/security-credentials/node", credentials(instance));
     for eni in enis {
         let Some(attachment) = &eni.attachment else { continue };
-        let own_ipv4 = (!eni.is_ipv6_only).then_some(&eni.primary_ip);
+        let own_ipv4 = (!eni.lacks_ipv4).then_some(&eni.primary_ip);
         for (name, value) in [
             ("interface-id", eni.id.clone()),
             ("mac", eni.mac.clone()),

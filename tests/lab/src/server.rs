@@ -194,15 +194,15 @@ impl Shared {
 
     fn imds(&self, stream: &TcpStream) -> Result<()> {
         let request = http::Request::read(stream)?;
-        let response = {
+        let (response, hops) = {
             let World { cloud, imds, .. } = &mut *self.lock();
             let instance =
                 cloud.sender(client_address(stream)?).context("only instances have metadata")?;
-            imds.answer(cloud, instance, &request)
+            (imds.answer(cloud, instance, &request), instance.imds_hops)
         };
         if request.method == "PUT" {
             // With a hop limit of 1, a token cannot reach a pod.
-            stream.set_ttl(1)?;
+            stream.set_ttl(hops.into())?;
         }
         Ok(response.send(stream)?)
     }

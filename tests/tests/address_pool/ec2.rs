@@ -269,3 +269,20 @@ fn the_modes_that_change_nothing_use_what_others_attach() -> Result<()> {
     });
     outcomes.into_iter().collect()
 }
+
+#[test]
+fn an_address_that_is_unassigned_from_outside_is_noticed_from_imds() -> Result<()> {
+    for families in [Families::Ipv4, Families::Ipv6] {
+        let lab = TestLab::up(Spec::workers(1).ip_family(families))?;
+        let pod = lab.add_pod("node1", "web")?;
+        // IMDS must have listed it first.
+        std::thread::sleep(std::time::Duration::from_secs(7));
+        lab.fault(Fault::RemoveAddress { address: pod.ip })?;
+        eventually("the loss to be reported", || {
+            let warnings = lab.podlane("node1", &["status"])?["warnings"].to_string();
+            ensure!(warnings.contains("unassigned from outside"), warnings);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}

@@ -33,7 +33,32 @@ fn each_alert_links_to_its_own_section_of_the_manual() -> Result<()> {
     assert_eq!(sections, alerts.iter().map(|(name, _)| name.as_str()).collect());
     for (name, rule) in &alerts {
         let link = format!("docs/alerts.md#{}", name.to_lowercase());
-        assert_eq!(rule["annotations"]["runbook_url"], link);
+        assert_eq!(rule["annotations"]["runbook"], link);
+    }
+    let linked =
+        prometheus::rendered("alerts=true,monitoring.runbookUrl=https://example.com/alerts")?;
+    let first = &linked["groups"][0]["rules"][0]["annotations"];
+    assert_eq!(first["runbook_url"], "https://example.com/alerts#podlaneagentdown");
+    Ok(())
+}
+
+#[test]
+fn the_dashboard_shows_denials_subnets_and_allowances_for_the_chosen_cluster() -> Result<()> {
+    let file = fs::read_to_string(tools::repository().join("deploy/chart/files/dashboard.json"))?;
+    let dashboard: Value = serde_json::from_str(&file)?;
+    let panels = dashboard["panels"].as_array().context("there are no panels")?;
+    let targets = panels.iter().filter_map(|panel| panel["targets"].as_array()).flatten();
+    let queries: Vec<_> = targets.filter_map(|target| target["expr"].as_str()).collect();
+    for series in ["policy_denials_total", "subnet_free_addresses", "ena_allowance_exceeded_total"]
+    {
+        assert!(queries.iter().any(|query| query.contains(series)), "{series}");
+    }
+    for query in queries {
+        assert_eq!(
+            query.matches("podlane_").count(),
+            query.matches("cluster=~\"$cluster\"").count(),
+            "{query}"
+        );
     }
     Ok(())
 }

@@ -12,11 +12,11 @@ use serde_json::{Value, json};
 use crate::alerts;
 
 /// The spec of an object that the chart renders for the Prometheus operator.
-fn rendered(value: &str) -> Result<Value> {
+pub fn rendered(value: &str) -> Result<Value> {
     let object = (Command::new(tools::find("helm")?).arg("template"))
         .arg(tools::repository().join("deploy/chart"))
         .args(["--kube-version=1.34.0", "--show-only=templates/monitoring.yaml"])
-        .arg(format!("--set=monitoring.{value}=true"))
+        .arg(format!("--set=monitoring.{value}"))
         .run()?;
     Ok(serde_saphyr::from_str::<Value>(&object)?["spec"].take())
 }
@@ -24,7 +24,7 @@ fn rendered(value: &str) -> Result<Value> {
 /// The scrape configuration that the operator makes of the PodMonitor, with the targets in a file,
 /// since Debian's Prometheus is built without discovery through Kubernetes.
 fn scrape_configs() -> Result<Vec<Value>> {
-    let monitor = rendered("podMonitor")?;
+    let monitor = rendered("podMonitor=true")?;
     let endpoints = monitor["podMetricsEndpoints"].as_array().context("there are no endpoints")?;
     let configs = endpoints.iter().enumerate().map(|(index, endpoint)| {
         let relabelings = (endpoint["relabelings"].to_string())
@@ -66,7 +66,7 @@ fn start_prometheus(lab: &TestLab) -> Result<()> {
         "rule_files": ["/run/rules.json"],
         "scrape_configs": scrape_configs()?,
     });
-    fs::write(lab.path("node1", "/run/rules.json")?, rendered("alerts")?.to_string())?;
+    fs::write(lab.path("node1", "/run/rules.json")?, rendered("alerts=true")?.to_string())?;
     fs::write(lab.path("node1", "/run/prometheus.json")?, config.to_string())?;
     (lab.service("node1", "prometheus")?.launcher(tools::find("prometheus")?)?)
         .args(["--config.file=/run/prometheus.json", "--storage.tsdb.path=/run/prometheus"])
@@ -95,6 +95,27 @@ fn wait_until_healthy(lab: &TestLab, cluster: &Cluster) -> Result<()> {
         let ready = ask(lab, "query?query=podlane_ready", "/data/result")?;
         ensure!(ready.iter().any(|series| series["value"][1] == "1"), "{ready:?}");
         agent_down(lab)?.map_or(Ok(()), |alert| bail!("{alert} is active"))
+    })
+}
+
+#[test]
+fn prometheus_finds_both_ports_of_an_agent_in_either_family() -> Result<()> {
+    let lab = TestLab::up(Spec::workers(1).no_agent())?;
+    let target =
+        |ip, address| json!({"targets": [address], "labels": {"__meta_kubernetes_pod_ip": ip}});
+    let targets = json!([target("127.0.0.1", "127.0.0.1:9712"), target("::1", "[::1]:9712")]);
+    fs::write(lab.path("node1", "/run/targets.json")?, targets.to_string())?;
+    start_prometheus(&lab)?;
+    eventually("the targets", || {
+        let active = ask(&lab, "targets", "/data/activeTargets")?;
+        let mut found: Vec<_> =
+            active.iter().filter_map(|it| it["labels"]["instance"].as_str()).collect();
+        found.sort_unstable();
+        ensure!(
+            found == ["127.0.0.1:61678", "127.0.0.1:9712", "[::1]:61678", "[::1]:9712"],
+            "{found:?}"
+        );
+        Ok(())
     })
 }
 

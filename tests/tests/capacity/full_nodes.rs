@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::kube::*;
 use crate::support::{assert_says, with_short_cooldown};
 
-fn workload(kind: &str, name: &str, more: &Value) -> Value {
+pub fn workload(kind: &str, name: &str, more: &Value) -> Value {
     let labels = json!({"app": name});
     let template = json!({"metadata": {"labels": labels}, "spec": pod(name, &json!({}))["spec"]});
     let mut spec = json!({"selector": {"matchLabels": labels}, "template": template});

@@ -4,7 +4,9 @@ mod api_server;
 mod full_nodes;
 mod kube;
 mod limits;
+mod outages;
 mod roles;
 #[expect(dead_code, reason = "the rest serves labs without Kubernetes")]
 #[path = "../address_pool/support.rs"]
 mod support;
+mod watchdog;

@@ -79,6 +79,32 @@ fn after_a_boot_the_pool_is_still_the_pool_and_a_standbys_address_still_the_oper
 }
 
 #[test]
+fn addresses_that_cloud_init_has_copied_before_the_first_start_are_the_pools() -> Result<()> {
+    let spec = Spec::workers(1).no_agent().settings("{pool: {warmIps: 4}, cooldownSeconds: 1}");
+    let lab = TestLab::up(spec)?;
+    let eni = lab.node("node1")?.enis.remove(0).id;
+    lab.fault(Fault::AddAddresses { eni, count: 4, prefixes: false })?;
+    let all = lab.node("node1")?.addresses();
+    let listed: Vec<_> = all.iter().map(|address| format!("{address}/19")).collect();
+    let netplan = json!({"network": {"ethernets": {"ens5": {"dhcp4": true, "addresses": listed}}}});
+    lab.sh(
+        "node1",
+        &format!("mkdir -p /etc/netplan; echo '{netplan}' >/etc/netplan/50-cloud-init.yaml"),
+    )?;
+    // keepalived adds the first once more, and a server is bound to the second.
+    for address in listed.iter().chain([&format!("{}/32", all[0])]) {
+        lab.sh("node1", &format!("ip address add {address} dev ens5"))?;
+    }
+    let _server = Echo::named("node", &lab.netns("node1")?, (all[1], PORT))?;
+    lab.agent("node1")?.start()?;
+    assert_eq!(lab.podlane("node1", &["status"])?["pool"]["reserved"], json!(all[..2]));
+    eventually("the copies to leave the host", || {
+        ensure!(!lab.sh("node1", "ip address")?.contains(&listed[3]));
+        Ok(())
+    })
+}
+
+#[test]
 fn cloud_inits_rules_for_a_second_eni_leave_the_paths_mtu_in_force() -> Result<()> {
     let lab = TestLab::up(Spec::workers(1).instance_type("t3.small"))?;
     let pods = <[_; 2]>::from(lab.pods_on_two_enis("node1")?);

@@ -4,8 +4,12 @@ use podlane_tests::*;
 
 #[test]
 fn the_check_for_real_clusters_passes_and_reports_what_does_not() -> Result<()> {
-    let lab =
-        TestLab::up(Spec::workers(2).instance_type("t3.small").kubernetes(KubeProxy::Iptables))?;
+    let spec = Spec::workers(2).ip_family(Families::Dual).pod_security_groups();
+    let spec = spec.settings("{ipFamily: dual, podSecurityGroups: {enabled: true}}");
+    let lab = TestLab::up(spec.kubernetes(KubeProxy::Iptables))?;
+    let allow = vec!["10.0.0.0/16:8080".parse()?];
+    let group =
+        lab.fault(Fault::AddGroup { name: "web".into(), allow })?.context("it has no id")?;
     let _outside = Echo::start(&lab.netns("internet")?, 80)?;
     // Only the binary runs in the lab's namespace, where cargo could fetch nothing.
     xtask()?.arg("--help").run()?;
@@ -17,6 +21,8 @@ fn the_check_for_real_clusters_passes_and_reports_what_does_not() -> Result<()> 
             "--context=lab",
             "--image",
             BUSYBOX,
+            "--security-group",
+            &group,
             "--outside",
             &format!("{INTERNET}:{port}"),
         ]);
@@ -31,7 +37,7 @@ fn the_check_for_real_clusters_passes_and_reports_what_does_not() -> Result<()> 
         ))
     };
     let (has_passed, report) = check(80)?;
-    assert!(has_passed && report.matches("| passed |").count() == 10, "{report}");
+    assert!(has_passed && report.matches("| passed |").count() == 13, "{report}");
     assert!(report.contains("## `podlane status` on node2"), "{report}");
 
     let (has_passed, report) = check(81)?;

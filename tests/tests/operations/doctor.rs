@@ -35,6 +35,12 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
     );
     assert_eq!(changes()?, before, "doctor changes nothing in EC2");
 
+    for (hops, without_token, finding) in
+        [(2, false, "hop limit is 2"), (1, true, "without a token")]
+    {
+        lab.fault(Fault::OpenImds { node: "node1".into(), hops, without_token })?;
+        expect(&doctor_checks(&lab, "")?, &[("imds-hop-limit", "warn", finding)])?;
+    }
     lab.fault(Fault::BreakImds { node: "node1".into() })?;
     expect(&doctor_checks(&lab, "")?, &[("imds", "fail", "metadata")])?;
     lab.fault(Fault::Clear)?;

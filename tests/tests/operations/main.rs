@@ -9,6 +9,7 @@ mod impostors;
 mod inspect;
 mod metrics;
 mod migration;
+mod odd_enis;
 mod open_flows;
 mod policy_agent;
 mod services;

@@ -57,9 +57,10 @@ fn a_migration_stops_at_the_node_with_a_fault_and_that_node_goes_back() -> Resul
     let lab = TestLab::up(spec.kubernetes(KubeProxy::None.with_values(values)))?;
     let cluster = lab.cluster()?;
     NODES.iter().try_for_each(|node| aws_node::install(&lab, node))?;
+    let variables = json!({"AWS_MANAGE_ENIS_NON_SCHEDULABLE": "true", "https_proxy": "proxy:3128", "NO_PROXY": "10.0.0.0/8"});
     cluster.apply(&[
         aws_node::definition("crd.k8s.amazonaws.com", "ENIConfig"),
-        aws_node::daemon_set(&json!({"AWS_MANAGE_ENIS_NON_SCHEDULABLE": "true"}), &[]),
+        aws_node::daemon_set(&variables, &[]),
     ])?;
     cluster.apply(&NODES.map(workload))?;
     let pods = NODES.iter().map(|node| pod_on(&lab, node)).collect::<Result<Vec<_>>>()?;
@@ -79,6 +80,7 @@ fn a_migration_stops_at_the_node_with_a_fault_and_that_node_goes_back() -> Resul
     lab.sh("node3", &format!("ip rule add priority 2000 from {} blackhole", pods[2].ip))?;
 
     a_dry_run_changes_nothing(&lab, &cluster)?;
+    no_node_moves_while_eks_would_put_aws_node_back(&cluster)?;
     // aws-node's stand-in cannot ask for addresses, so those that it has must stay.
     lab.fault(Fault::Deny(Calls::to("Unassign*").from("node3")))?;
     let outcome = migrate(&cluster, "--all --settle=1 --timeout=40", &[])?;
@@ -136,6 +138,7 @@ fn a_dry_run_changes_nothing(lab: &TestLab, cluster: &Cluster) -> Result<()> {
             "AWS_MANAGE_ENIS_NON_SCHEDULABLE",
             "restarts aws-node on every other node",
             "can delete every ENIConfig",
+            "reaches the API server https://172.20.0.1 through its HTTPS_PROXY",
         ],
     );
     assert!(lab.service("aws", "proxy")?.log().contains(&format!("CONNECT {API_SERVER}:443")));
@@ -144,6 +147,17 @@ fn a_dry_run_changes_nothing(lab: &TestLab, cluster: &Cluster) -> Result<()> {
     assert_eq!(cluster.get("daemonset vpc --namespace kube-system")?["metadata"]["generation"], 1);
     assert_eq!(moved_nodes(cluster)?, "");
     Ok(())
+}
+
+fn no_node_moves_while_eks_would_put_aws_node_back(cluster: &Cluster) -> Result<()> {
+    cluster.run("-n kube-system label daemonset vpc by=addon --field-manager=eks")?;
+    let command = "aws eks delete-addon --cluster-name CLUSTER --addon-name vpc-cni --preserve";
+    assert_ends(&migrate(cluster, "", &[])?, true, &["# Chart values", command]);
+    let outcome = migrate(cluster, "--all", &[])?;
+    assert_ends(&outcome, false, &["nothing was changed", command]);
+    assert_eq!(moved_nodes(cluster)?, "");
+    let advice = outcome.1.rsplit("`kubectl ").next().and_then(|rest| rest.split('`').next());
+    cluster.run(&advice.context("there is no second command")?.replace('\'', "")).map(drop)
 }
 
 fn a_drain_that_is_held_up_leaves_the_agent(cluster: &Cluster) -> Result<()> {

@@ -73,8 +73,7 @@ fn no_pod_is_left_unprotected_or_on_frozen_rules() -> Result<()> {
         podlane_tests::merge(&mut spec, &rules);
         json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": name}, "spec": spec})
     };
-    let service =
-        json!({"clusterIP": CLUSTER_IP, "selector": {"role": "web"}, "ports": [{"port": 80}]});
+    let service = json!({"type": "NodePort", "clusterIP": CLUSTER_IP, "selector": {"role": "web"}, "ports": [{"port": 80}]});
     // `migrate` checks through the API server that pods still answer, as they do under the stand-in.
     // Its host has several addresses, and sends from the first.
     let api_server = json!({"ipBlock": {"cidr": format!("{EC2}/32")}});
@@ -106,10 +105,13 @@ fn no_pod_is_left_unprotected_or_on_frozen_rules() -> Result<()> {
         .arg("migrate")
         .output()?;
     assert!(String::from_utf8(plan.stdout)?.contains("mode: enforce"));
+    let notes = String::from_utf8(plan.stderr)?;
     assert!(
-        String::from_utf8(plan.stderr)?
-            .contains("default/friend allows Services by their ClusterIPs")
+        notes.contains("default/web selects backends of the Service web")
+            && !notes.contains("friend selects"),
+        "{notes}"
     );
+    assert!(notes.contains("default/friend allows Services by their ClusterIPs"));
     cluster.install(&json!({"settings": {"policy": {"mode": "audit"}}}))?;
     eventually("the refusal", || refusal(&cluster, &["node1"], "set policy.mode to enforce"))?;
     migrate(&cluster, &["node1", "--dry-run", "--without-network-policy"])?;

@@ -268,5 +268,9 @@ fn the_chart_cleans_up(lab: &TestLab, cluster: &Cluster) -> Result<()> {
     );
     assert!(!lab.sh("node1", "ls /etc/cni/net.d /opt/cni/bin /sys/fs/bpf")?.contains("podlane"));
     assert_eq!(lab.node("node1")?.enis.len(), 1);
-    Ok(())
+    cluster
+        .client("helm")?
+        .args(["uninstall", "podlane", "--namespace=kube-system"])
+        .run()
+        .map(drop)
 }

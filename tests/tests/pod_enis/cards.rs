@@ -14,21 +14,26 @@ fn a_pod_that_asks_has_an_interface_on_each_card_and_the_cards_are_otherwise_emp
     let site = Site::up("p4d.24xlarge")?;
     let lab = &site.lab;
     let efa = EniSpec { card: 2, ..EniSpec::on("node1").interface_type("efa-only") };
-    let efa = lab.fault(Fault::AddEni(efa))?.context("it has no id")?;
+    let with_ip = EniSpec { card: 3, ..EniSpec::on("node1").interface_type("efa") };
+    let adapters = [efa, with_ip].map(|spec| lab.fault(Fault::AddEni(spec)).ok().flatten());
+    let adapters = adapters.into_iter().collect::<Option<Vec<_>>>().context("one has no id")?;
+    site.restart_with(&json!({}))?;
     let on_other_cards = || {
         let enis = lab.node("node1")?.enis.into_iter().filter(|eni| eni.network_card != Some(0));
         anyhow::Ok(enis.map(|eni| eni.id).collect::<Vec<_>>())
     };
     site.start("node1", "plain", &json!({}))?;
-    assert_eq!(on_other_cards()?, [&*efa]);
+    assert_eq!(on_other_cards()?, adapters);
 
     let annotation =
         json!({"annotations": {"k8s.amazonaws.com/nicConfig": "multi-nic-attachment"}});
     let (pod, node) = (site.start("node1", "trainer", &annotation)?, lab.node("node1")?);
     let addresses: Vec<_> = pod.ips.iter().copied().filter(std::net::IpAddr::is_ipv4).collect();
     let cards: Vec<_> = addresses.iter().filter_map(|&ip| node.eni_of(ip)?.network_card).collect();
-    assert_eq!(cards, [0, 1, 2, 3]);
-    for (name, address) in ["eth0", "mNicIf1", "mNicIf2", "mNicIf3"].into_iter().zip(&addresses) {
+    assert_eq!(cards, [0, 1, 3]);
+    assert!(node.eni_of(addresses[2]).is_some_and(|eni| eni.id == adapters[1]));
+    assert_eq!(node.eni_of(addresses[1]).and_then(|eni| eni.device_index), Some(0));
+    for (name, address) in ["eth0", "mNicIf1", "mNicIf2"].into_iter().zip(&addresses) {
         assert!(
             lab.sh("trainer", &format!("ip address show {name}"))?
                 .contains(&format!("{address}/32"))
@@ -56,7 +61,8 @@ fn a_pod_that_asks_has_an_interface_on_each_card_and_the_cards_are_otherwise_emp
     lab.agent("node1")?.kill()?;
     lab.sh("node1", "rm /run/podlane/ledger.json")?;
     let tag = "node.k8s.amazonaws.com/instance_id";
-    lab.fault(Fault::AddEni(EniSpec::detached().tag(tag, &node.instance_id)))?;
+    let leak = EniSpec::detached().tag("node.k8s.amazonaws.com/createdAt", "2020-01-01T00:00:00Z");
+    lab.fault(Fault::AddEni(leak.tag(tag, &node.instance_id)))?;
     lab.agent("node1")?.start()?;
     each_works()?;
     eventually("the leak to be swept", || {
@@ -67,7 +73,7 @@ fn a_pod_that_asks_has_an_interface_on_each_card_and_the_cards_are_otherwise_emp
     site.delete(&["trainer"])?;
     assert_eq!(lab.held_addresses("node1")?.len(), 1);
     eventually("the cards' ENIs to go", || {
-        ensure!(on_other_cards()? == [&*efa] && lab.status()?.detached_enis.is_empty());
+        ensure!(on_other_cards()? == adapters && lab.status()?.detached_enis.is_empty());
         Ok(())
     })
 }

@@ -3,7 +3,9 @@
 use std::thread::{self, sleep};
 use std::time::Duration;
 
-use podlane_tests::{Context, Echo, Fault, Protocol, Result, Stream, ensure, eventually};
+use podlane_tests::{
+    Connection, Context, Echo, Fault, Protocol, Result, Stream, SubnetSpec, ensure, eventually,
+};
 use serde_json::json;
 
 use crate::site::{FOR_PEER, Site, connects, in_group};
@@ -78,4 +80,24 @@ pub fn without_the_api_server_no_unknown_pod_starts(site: &Site) -> Result<()> {
     let to = (running.ip, FOR_PEER);
     ensure!(connects(&site.lab.netns("peer")?, to)? && !connects(&site.lab.netns("node1")?, to)?);
     Ok(())
+}
+
+/// The controller uses the ENIConfig's current subnet, and the trunk stays in the one that it was made in.
+pub fn a_branch_in_another_subnet_than_the_trunks_has_its_own_router(site: &Site) -> Result<()> {
+    let (lab, peer) = (&site.lab, site.lab.netns("peer")?);
+    lab.fault(Fault::AddSubnet(SubnetSpec::new("later", "10.0.64.0/24")))?;
+    lab.fault(Fault::BranchSubnet { subnet: "later".into() })?;
+    let pod = site.start("node1", "moved", &in_group("db"))?;
+    let _server = Echo::start(&pod.netns, FOR_PEER)?;
+    let is_reached = || {
+        pod.ips
+            .iter()
+            .try_for_each(|&ip| Connection::once(&peer, Protocol::Tcp, (ip, FOR_PEER)).map(drop))
+    };
+    is_reached()?;
+    site.restart_with(&json!({"datapath": {"fastPath": false}}))?;
+    is_reached()?;
+    site.restart_with(&json!({}))?;
+    lab.fault(Fault::BranchSubnet { subnet: "main".into() })?;
+    site.delete(&["moved"])
 }

@@ -28,6 +28,7 @@ fn a_branch_is_never_shared_and_never_done_without() -> Result<()> {
     let all = checks![
         lifecycle::an_add_waits_for_its_annotation_and_then_names_the_cause,
         lifecycle::a_late_del_does_not_harm_the_next_holder_of_its_vlan,
+        lifecycle::a_branch_in_another_subnet_than_the_trunks_has_its_own_router,
         lifecycle::without_the_api_server_no_unknown_pod_starts,
     ];
     run_checks(&Site::up("m5.xlarge")?, "lifecycle", all)

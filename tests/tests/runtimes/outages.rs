@@ -79,15 +79,16 @@ fn readiness(cluster: &Cluster) -> Result<Vec<Value>> {
     Ok(ready.map(|it| json!([it["status"], it["lastTransitionTime"]])).collect())
 }
 
-/// Checks that a new pod finds no node, and that it runs after `mend`.
+/// Checks that the watchdog closes one of the two nodes, that a new pod cannot go there, and that the pod
+/// runs after `mend`.
 fn is_closed_until(cluster: &Cluster, pod: &str, mend: impl FnOnce() -> Result<()>) -> Result<()> {
-    wait_for("both nodes to be tainted", 2 * PATIENCE, || {
-        let nodes = cluster.list("nodes")?;
-        ensure!(nodes.iter().all(|node| node["spec"].to_string().contains(TAINT)), "one is not");
-        Ok(())
+    let closed = wait_for("a node to be tainted", 2 * PATIENCE, || {
+        let mut nodes = cluster.list("nodes")?.into_iter();
+        nodes.find(|node| node["spec"].to_string().contains(TAINT)).context("none is")
     })?;
-    let quick = json!({"spec": {"terminationGracePeriodSeconds": 0}});
-    cluster.run(&format!("run {pod} --image={BUSYBOX} --overrides={quick} -- sleep 9999"))?;
+    let selector = json!({"kubernetes.io/hostname": closed["metadata"]["name"]});
+    let spec = json!({"spec": {"terminationGracePeriodSeconds": 0, "nodeSelector": selector}});
+    cluster.run(&format!("run {pod} --image={BUSYBOX} --overrides={spec} -- sleep 9999"))?;
     cluster.run(&format!("wait pod {pod} --for=condition=PodScheduled=false --timeout=1m"))?;
     mend()?;
     cluster.wait_until_ready()?;

@@ -1,17 +1,16 @@
-//! The checks, in the order in which they run.
+//! The checks of what every cluster has.
 
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use podlane_lab::{Run, wait_for};
-use serde_json::Value;
 
 use super::site::{HOST_PORT, PATIENCE, PORT, Site};
 
-type Check = fn(&Site) -> Result<()>;
+pub type Check = fn(&Site) -> Result<()>;
 
-pub const ALL: [(&str, Check); 10] = [
+pub const ALWAYS: [(&str, Check); 9] = [
     ("Pods start", Site::await_pods),
     ("`podlane doctor` passes on both nodes", |site| {
         site.nodes.iter().try_for_each(|node| site.podlane(node, "doctor").map(drop))
@@ -33,7 +32,6 @@ pub const ALL: [(&str, Check); 10] = [
         fetch(site, "client", &site.field("pod far", "/status/hostIP")?, &HOST_PORT.to_string())
     }),
     ("SNAT to the outside", |site| reach_outside(site, "client")),
-    ("A pod on a secondary ENI", a_pod_on_a_secondary_eni),
     ("A connection outlasts a restart of the agent", a_connection_outlasts_a_restart),
 ];
 
@@ -42,7 +40,8 @@ const SETTLING: Duration = Duration::from_secs(30);
 /// With prefixes, the primary ENI takes more pods than this.
 const MOST_PODS: u64 = 60;
 
-fn fetch(site: &Site, client: &str, host: &str, port: &str) -> Result<()> {
+pub(super) fn fetch(site: &Site, client: &str, host: &str, port: &str) -> Result<()> {
+    let host = &if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
     wait_for(&format!("{client} to fetch from {host}:{port}"), SETTLING, || {
         let bytes = site.sh(
             client,
@@ -54,7 +53,7 @@ fn fetch(site: &Site, client: &str, host: &str, port: &str) -> Result<()> {
     })
 }
 
-fn fetch_from_pod(site: &Site, client: &str, server: &str) -> Result<()> {
+pub(super) fn fetch_from_pod(site: &Site, client: &str, server: &str) -> Result<()> {
     fetch(site, client, &site.field(&format!("pod {server}"), "/status/podIP")?, &PORT.to_string())
 }
 
@@ -64,14 +63,9 @@ fn reach_outside(site: &Site, client: &str) -> Result<()> {
 }
 
 /// Fills the primary ENI, so that EC2 must create and attach another.
-fn a_pod_on_a_secondary_eni(site: &Site) -> Result<()> {
+pub(super) fn a_pod_on_a_secondary_eni(site: &Site) -> Result<()> {
     let node = &site.nodes[0];
-    let json = |command: &str| {
-        anyhow::Ok(serde_json::from_str::<Value>(
-            &site.podlane(node, &format!("{command} --output json"))?,
-        )?)
-    };
-    let status = json("status")?;
+    let status = site.podlane_json(node, "status")?;
     let primary = &status["pool"]["enis"][0];
     let count = primary["slots"]
         .as_u64()
@@ -83,7 +77,7 @@ fn a_pod_on_a_secondary_eni(site: &Site) -> Result<()> {
         .collect();
     site.apply(&fillers)?;
     site.await_pods()?;
-    let pods = json("pods")?;
+    let pods = site.podlane_json(node, "pods")?;
     let mut elsewhere =
         pods.as_array().into_iter().flatten().filter(|pod| pod["eni"] != primary["id"]);
     let name = elsewhere

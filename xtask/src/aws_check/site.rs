@@ -7,6 +7,8 @@ use anyhow::{Context, Result, bail};
 use podlane_lab::{Run, has_condition, tools, wait_for};
 use serde_json::{Value, json};
 
+use super::Args;
+
 pub const PATIENCE: Duration = Duration::from_mins(2);
 pub const PORT: u16 = 8080;
 pub const HOST_PORT: u16 = 31_717;
@@ -18,18 +20,20 @@ pub struct Site {
     namespace: String,
     image: String,
     pub outside: String,
+    pub security_group: Option<String>,
     /// The pods `client` and `near` run on the first, and `far` on the second.
     pub nodes: [String; 2],
 }
 
 impl Site {
-    pub fn set_up(context: &str, image: &str, outside: &str) -> Result<Self> {
+    pub fn set_up(Args { context, image, outside, security_group }: &Args) -> Result<Self> {
         let namespace = format!("podlane-check-{}", std::process::id());
         let mut site = Self {
             context: context.into(),
             namespace,
             image: image.into(),
             outside: outside.into(),
+            security_group: security_group.clone(),
             nodes: Default::default(),
         };
         site.nodes = site.choose_nodes()?;
@@ -127,6 +131,10 @@ impl Site {
 
     pub fn podlane(&self, node: &str, line: &str) -> Result<String> {
         self.kubectl(&format!("exec {} -- podlane {line}", self.agent(node)?))?.run()
+    }
+
+    pub fn podlane_json(&self, node: &str, command: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.podlane(node, &format!("{command} --output json"))?)?)
     }
 
     /// What a bug report needs, each part with its title.

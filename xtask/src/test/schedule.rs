@@ -15,7 +15,7 @@ const CLUSTER_TESTS: &[&str] = &[
     "operations::whole_cluster::",
     "operations::takeover::",
     "runtimes::",
-    "alerts::prometheus::",
+    "alerts::prometheus::a_killed",
     "capacity::",
     "pod_enis::crashes::",
     "pod_enis::chart::",

@@ -22,7 +22,7 @@ pub struct Eni {
     pub ipv6: Option<Ipv6Addr>,
     pub ipv6_prefixes: BTreeSet<Ipv6Net>,
     /// EC2 and IMDS then show no IPv4 address. The lab still sets one aside for it.
-    pub is_ipv6_only: bool,
+    pub lacks_ipv4: bool,
     pub interface_type: String,
     pub description: String,
     pub security_groups: Vec<String>,
@@ -228,7 +228,7 @@ impl Cloud {
         let eni = Eni {
             ipv6: range.map(own).map(Ipv6Addr::from_bits),
             ipv6_prefixes: BTreeSet::new(),
-            is_ipv6_only: false,
+            lacks_ipv4: false,
             id: id.clone(),
             mac: format!("02:e1:00:00:{high:02x}:{low:02x}"),
             subnet: new.subnet,

@@ -134,7 +134,8 @@ impl Cloud {
             description: "aws-k8s-branch-eni".into(),
             security_groups: groups.iter().map(id).collect::<Result<_>>()?,
             wants_ipv6: true,
-            ..NewEni::in_subnet(&trunk.subnet)
+            tags: [("node.k8s.amazonaws.com/instance_id".into(), instance.id.clone())].into(),
+            ..NewEni::in_subnet(self.branch_subnet.as_ref().unwrap_or(&trunk.subnet))
         };
         let branch = Branch { trunk: trunk.id.clone(), vlan, serial: self.next_serial() };
         let id = self.create(new)?;

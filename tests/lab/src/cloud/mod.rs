@@ -64,6 +64,8 @@ pub struct Instance {
     /// The time whose state its IMDS keeps serving, while that is frozen.
     pub imds_frozen: Option<Instant>,
     pub imds_broken: bool,
+    pub imds_hops: u8,
+    pub imds_needs_token: bool,
     pub imds_unnumbered: bool,
 }
 
@@ -87,6 +89,8 @@ pub struct Cloud {
     pub group_rules: BTreeMap<String, Vec<Allow>>,
     /// The VPC resource controller does nothing.
     pub is_controller_stalled: bool,
+    /// Where branches are made, if not in their trunk's subnet.
+    branch_subnet: Option<String>,
     pub instances: Vec<Instance>,
     pub enis: Enis,
     /// Addresses that a VPC route sends to an ENI.
@@ -116,6 +120,7 @@ impl Cloud {
             security_groups: groups.map(|name| (security_group_id(name), name.into())).collect(),
             group_rules: BTreeMap::new(),
             is_controller_stalled: false,
+            branch_subnet: None,
             instances: Vec::new(),
             enis: Enis::new(),
             routes: BTreeMap::new(),
@@ -149,10 +154,12 @@ impl Cloud {
         primary.security_groups = vec![security_group_id("nodes")];
         primary.tracking_timeouts.insert("TcpEstablishedTimeout".into(), "86400".into());
         primary.wants_ipv6 = true;
+        let owned = (format!("kubernetes.io/cluster/{CLUSTER_NAME}"), "owned".to_owned());
+        primary.tags.extend([owned.clone()]);
         let eni = self.create(primary)?;
         let mut tags = node.tags.clone();
         tags.insert("Name".into(), node.name.clone());
-        tags.insert(format!("kubernetes.io/cluster/{CLUSTER_NAME}"), "owned".into());
+        tags.extend([owned]);
         let id = resource_id("i", &node.name);
         self.instances.push(Instance {
             id: id.clone(),
@@ -165,6 +172,8 @@ impl Cloud {
                 - jiff::SignedDuration::from_hours(if node.is_new { 0 } else { 24 }),
             imds_frozen: None,
             imds_broken: false,
+            imds_hops: 1,
+            imds_needs_token: true,
             imds_unnumbered: false,
         });
         let attachment = self.attach(&eni, &id, 0, 0)?;

@@ -22,6 +22,11 @@ impl Cloud {
                 self.node_mut(&node)?.imds_frozen = Some(self.ago(self.timing.imds_lag));
             }
             Fault::UnnumberImds { node } => self.node_mut(&node)?.imds_unnumbered = true,
+            Fault::OpenImds { node, hops, without_token } => {
+                let instance = self.node_mut(&node)?;
+                (instance.imds_hops, instance.imds_needs_token) = (hops, !without_token);
+            }
+            Fault::BranchSubnet { subnet } => self.branch_subnet = Some(subnet_id(&subnet)),
             Fault::BreakImds { node } => self.node_mut(&node)?.imds_broken = true,
             Fault::AddGroup { name, allow } => return self.add_group(&name, allow).map(Some),
             Fault::AddTrunk { node } => return self.add_trunk(&node, None).map(Some),
@@ -146,6 +151,7 @@ impl Cloud {
             .node
             .map(|node| self.node(&node).map(|instance| instance.id.clone()))
             .transpose()?;
+        let lacks_ipv4 = spec.ipv6_only || spec.interface_type == "efa-only";
         let id = self.create(NewEni {
             interface_type: spec.interface_type,
             description: spec.description,
@@ -154,12 +160,12 @@ impl Cloud {
             wants_ipv6: spec.ipv6_only,
             ..NewEni::in_subnet(&subnet_id(&spec.subnet))
         })?;
-        self.enis.get_mut(&id).expect("it was just made").is_ipv6_only = spec.ipv6_only;
+        self.enis.get_mut(&id).expect("it was just made").lacks_ipv4 = lacks_ipv4;
         let Some(instance) = instance else { return Ok(id) };
         let used: Vec<_> = (attached_to(&self.enis, &instance).into_iter())
             .filter_map(|eni| eni.attachment.as_ref().map(|at| (at.card, at.device_index)))
             .collect();
-        let index = (1..=used.len() + 1)
+        let index = (0..=used.len())
             .find(|&index| !used.contains(&(spec.card, index)))
             .expect("one is free");
         match self.attach(&id, &instance, spec.card, index) {

@@ -43,13 +43,23 @@ impl Cluster {
         })
     }
 
-    /// Installs or upgrades the chart with the lab's values, and `overrides` on top. It does not wait.
+    /// Installs or upgrades the chart with the lab's values, and `overrides` on top. It does not wait, and
+    /// skips the chart's checks, so that a test can roll out what is bad.
     pub fn install(&self, overrides: &Value) -> Result<()> {
         self.install_chart(&tools::repository().join("deploy/chart"), overrides)
     }
 
     /// Does the same as [`Self::install`] with the chart in another folder.
     pub fn install_chart(&self, chart: &Path, overrides: &Value) -> Result<()> {
+        self.upgrade(chart, overrides, "--no-hooks")
+    }
+
+    /// Does the same as [`Self::install`], with the chart's checks.
+    pub fn install_checked(&self, overrides: &Value) -> Result<()> {
+        self.upgrade(&tools::repository().join("deploy/chart"), overrides, "--timeout=2m")
+    }
+
+    fn upgrade(&self, chart: &Path, overrides: &Value, flag: &str) -> Result<()> {
         let spec = self.lab.spec()?;
         let settings: Value =
             serde_saphyr::from_str(&spec.settings).context("the settings are not YAML")?;
@@ -61,7 +71,7 @@ impl Cluster {
         for layer in [&endpoints, &self.spec.values, overrides] {
             merge(&mut values, layer);
         }
-        (self.client("helm")?.args(["upgrade", "--install", "podlane"]))
+        (self.client("helm")?.args(["upgrade", "--install", "podlane", flag]))
             .arg(chart)
             .args(["--namespace", "kube-system", "--reset-values", "--values", "-"])
             .feed(&values.to_string())

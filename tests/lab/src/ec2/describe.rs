@@ -236,7 +236,7 @@ pub fn interface(cloud: &Cloud, eni: &Eni) -> Value {
     let address =
         |address| json!({"privateIpAddress": address, "primary": address == &eni.primary_ip});
     let group = |id: &String| json!({"groupId": id, "groupName": cloud.security_groups[id]});
-    let own_ipv4 = (!eni.is_ipv6_only).then_some(&eni.primary_ip);
+    let own_ipv4 = (!eni.lacks_ipv4).then_some(&eni.primary_ip);
     let timeouts = &eni.tracking_timeouts;
     json!({
         "networkInterfaceId": eni.id,

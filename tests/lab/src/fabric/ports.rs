@@ -50,6 +50,16 @@ pub fn chains(cloud: &Cloud, eni: &Eni, port: u32, link: u32) -> Chains {
     }
     from.extend((!branches.is_empty()).then(|| "meta mark != 0 drop".into()));
     from.push(format!("ether saddr != {mac} drop"));
+    // The fabric's stack would answer a branch for the trunk's router, so its request is turned round here.
+    from.extend(eni.branch.iter().map(|branch| {
+        let (gateway, own) = (subnet.router(), eni.primary_ip);
+        format!(
+            "arp operation request arp daddr ip {gateway} arp operation set reply \
+             arp saddr ether set {router} arp saddr ip set {gateway} arp daddr ether set {mac} arp daddr ip set {own} \
+             meta mark set {} ether saddr set {router} ether daddr set {mac} fwd to \"p{link}\"",
+            branch.vlan
+        )
+    }));
     from.push(format!("arp daddr ip {} accept", subnet.cidr));
     let families = [("ip", "", "icmp type { echo-reply, destination-unreachable, time-exceeded }")];
     let ipv6 = (

@@ -201,3 +201,34 @@ pub fn the_connection_log_keeps_to_its_rate_and_counts_the_rest(site: &Site) -> 
         Ok(())
     })
 }
+
+pub fn workloads_can_be_named_and_a_missing_pod_is(site: &Site) -> Result<()> {
+    site.cluster.run(&format!("create deployment shop --image={BUSYBOX} -- sleep 9999"))?;
+    site.await_outcome("explain deploy/shop node/node1:10250", true, &["from default/shop-"])?;
+    site.await_outcome("observe --pod deploy/shop --seconds 1", true, &[])?;
+    site.await_outcome("observe --pod nobody --seconds 1", false, &["there is no pod \"nobody\""])?;
+    site.cluster.run("delete deployment shop").map(drop)
+}
+
+pub fn connectivity_tests_pods_that_have_policies_or_fails(site: &Site) -> Result<()> {
+    let policy = |egress| {
+        let spec =
+            json!({"podSelector": {}, "policyTypes": ["Ingress", "Egress"], "egress": egress});
+        json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "all"}, "spec": spec})
+    };
+    site.cluster.apply(&[policy(json!([]))])?;
+    site.await_outcome("connectivity", false, &["no pod was tested"])?;
+    site.cluster.apply(&[policy(json!([{"ports": [{"port": 443}]}]))])?;
+    eventually("the pods to reach the Service and no more", || {
+        let results = site.json("connectivity")?;
+        let is_as_allowed = |trial: &Value| {
+            trial["reply"] == if trial["check"] == "service" { "answered" } else { "denied" }
+        };
+        ensure!(
+            results["trials"].as_array().is_some_and(|all| all.iter().all(is_as_allowed)),
+            "{results}"
+        );
+        Ok(())
+    })?;
+    site.cluster.run("delete networkpolicy all").map(drop)
+}

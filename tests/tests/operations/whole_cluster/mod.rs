@@ -1,5 +1,6 @@
 //! `kubectl podlane`, as kubectl starts it: each fault of a cluster is named by one command.
 
+mod access;
 mod connections;
 
 use std::{fs, process::Command};
@@ -72,8 +73,12 @@ fn one_command_names_each_fault_of_a_cluster() -> Result<()> {
         a_firewall_rule_is_found_on_every_node_that_has_it,
         a_full_subnet_shows_and_leaves_its_nodes_no_room,
         the_bundle_has_each_nodes_state_and_log_and_replaces_no_file,
-        a_wrong_choice_of_nodes_or_lacking_rights_are_named,
+        access::a_wrong_choice_of_nodes_or_lacking_rights_are_named,
+        access::the_kubeconfigs_namespace_proxy_and_credential_helper_are_used,
+        connections::workloads_can_be_named_and_a_missing_pod_is,
+        connections::connectivity_tests_pods_that_have_policies_or_fails,
         a_node_that_hangs_is_named_and_the_others_still_answer,
+        a_dead_agent_is_described_by_what_kubernetes_knows,
     ];
     run_checks(&Site { cluster: lab.cluster()?, lab }, "whole cluster", all)
 }
@@ -157,35 +162,33 @@ fn the_bundle_has_each_nodes_state_and_log_and_replaces_no_file(site: &Site) -> 
     Ok(())
 }
 
-fn a_wrong_choice_of_nodes_or_lacking_rights_are_named(site: &Site) -> Result<()> {
-    site.await_outcome("status --selector no=such", false, &["no node matches"])?;
-    site.await_outcome("status --agent-namespace default", false, &["pass --agent-namespace"])?;
-    site.await_outcome("top --namespace none", false, &["no chosen node runs a pod"])?;
-    site.cluster.run("create clusterrole look --verb list,get --resource nodes,pods")?;
-    site.cluster.run("create clusterrolebinding look --clusterrole look --user viewer")?;
-    let mut kubeconfig: Value =
-        serde_json::from_str(&site.cluster.run("config view --raw -o json")?)?;
-    kubeconfig["users"][0]["user"]["as"] = json!("viewer");
-    let file = site.lab.folder().join("viewer.conf");
-    fs::write(&file, kubeconfig.to_string())?;
-    let line = format!("doctor --kubeconfig {}", file.display());
-    site.await_outcome(&line, false, &["node1, node2 did not answer", "pods/exec"])?;
-
-    // The context must reach kubectl too, or `exec` would run as the viewer.
-    let mut admin = kubeconfig["users"][0].clone();
-    (admin["name"], admin["user"]["as"]) = (json!("other"), Value::Null);
-    let mut context = kubeconfig["contexts"][0].clone();
-    (context["name"], context["context"]["user"]) = (json!("other"), json!("other"));
-    kubeconfig["users"] = json!([kubeconfig["users"][0], admin]);
-    kubeconfig["contexts"] = json!([kubeconfig["contexts"][0], context]);
-    fs::write(&file, kubeconfig.to_string())?;
-    let line = format!("top --kubeconfig {} --context other", file.display());
-    site.await_outcome(&line, true, &["FLOWS"])
-}
-
 fn a_node_that_hangs_is_named_and_the_others_still_answer(site: &Site) -> Result<()> {
     site.cluster.signal_agent("node2", "STOP")?;
     let words = ["No answer from node2: it took more than 5 s", "serving"];
     site.await_outcome("status --timeout 5", false, &words)?;
     site.await_outcome("status", false, &["the agent is down on node2"])
+}
+
+fn a_dead_agent_is_described_by_what_kubernetes_knows(site: &Site) -> Result<()> {
+    site.cluster.signal_agent("node2", "CONT")?;
+    site.cluster.install(
+        &json!({"maxUnavailable": 2, "image": {"tag": "missing", "pullPolicy": "Never"}}),
+    )?;
+    let words = [
+        "the agent does not run (ErrImageNeverPull)",
+        "podlane:missing",
+        "restarted 0 times",
+        "taint",
+    ];
+    site.await_outcome("doctor", false, &words)?;
+    site.await_outcome("support-bundle dead.tar.gz", true, &words)?;
+    let mut tar = Command::new("tar");
+    tar.current_dir(site.lab.folder()).args([
+        "-xzOf",
+        "dead.tar.gz",
+        "podlane-support/node1/kubernetes.json",
+    ]);
+    let stored = tar.run()?;
+    ensure!(stored.contains("podlane:missing") && stored.contains("taints"), stored);
+    Ok(())
 }
