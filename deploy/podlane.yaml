@@ -33,6 +33,17 @@ data:
   settings.yaml: |
     {}
 ---
+# Source: podlane/templates/fleet.yaml
+# The watchdog notes here how many nodes wait for addresses, and those nodes pace their calls to EC2 by it.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: podlane-fleet
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.2.0"
+---
 # Source: podlane/templates/podidentity.yaml
 # Each agent publishes its pods in these objects, so that the other nodes can judge their connections.
 # An object that agents cannot read would stop pods from starting, so the schema admits none.
@@ -220,6 +231,72 @@ subjects:
     name: podlane-watchdog
     namespace: kube-system
 ---
+# Source: podlane/templates/fleet.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: podlane-fleet-get
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.2.0"
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [podlane-fleet]
+    verbs: [get]
+---
+# Source: podlane/templates/fleet.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: podlane-fleet-patch
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.2.0"
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [podlane-fleet]
+    verbs: [patch]
+---
+# Source: podlane/templates/fleet.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: podlane-fleet-get
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.2.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: podlane-fleet-get
+subjects:
+  - kind: ServiceAccount
+    name: podlane
+    namespace: kube-system
+---
+# Source: podlane/templates/fleet.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: podlane-fleet-patch
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.2.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: podlane-fleet-patch
+subjects:
+  - kind: ServiceAccount
+    name: podlane-watchdog
+    namespace: kube-system
+---
 # Source: podlane/templates/daemonset.yaml
 apiVersion: apps/v1
 kind: DaemonSet
@@ -307,7 +384,7 @@ spec:
           resources:
             requests:
               cpu: 25m
-              memory: 64Mi
+              memory: 160Mi
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             privileged: true

@@ -4,6 +4,7 @@ mod api_server;
 mod full_nodes;
 mod kube;
 mod limits;
+mod other_cni;
 mod outages;
 mod roles;
 #[expect(dead_code, reason = "the rest serves labs without Kubernetes")]

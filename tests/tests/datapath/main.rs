@@ -4,6 +4,7 @@ mod branches;
 mod crowding;
 mod differential;
 mod ipsec;
+mod memory;
 mod mtu;
 mod nat;
 mod raw;

@@ -146,6 +146,8 @@ class ScopedPolicy(Case):
             ec2.delete_network_interface(NetworkInterfaceId=foreign)
         with self.refused("UnauthorizedOperation"):
             ec2.create_tags(Resources=[foreign], Tags=[{"Key": "team", "Value": "web"}])
+        with self.refused("UnauthorizedOperation"):
+            ec2.create_tags(Resources=[foreign], Tags=CLUSTER_TAG[0]["Tags"])
 
 
 if __name__ == "__main__":

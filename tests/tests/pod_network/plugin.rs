@@ -83,16 +83,25 @@ fn every_version_gets_its_own_form_of_result_with_the_previous_one_kept() -> Res
 fn cnitool_adds_checks_and_deletes_a_pod() -> Result<()> {
     let lab = TestLab::up(small_nodes(1))?;
     let pod = lab.add_sandbox("node1", "pod")?;
-    let cnitool = |verb: &str| {
+    let cnitool_with = |folder: &str, verb: &str| {
         let mut command = lab.command("node1", tools::find("cnitool")?)?;
-        command.args([verb, "podlane", "/run/netns/pod"]).env("CNI_PATH", "/opt/cni/bin").run()
+        command.envs([("CNI_PATH", "/opt/cni/bin"), ("NETCONFPATH", folder)]);
+        command.args([verb, "podlane", "/run/netns/pod"]).run()
     };
+    let cnitool = |verb| cnitool_with("/etc/cni/net.d", verb);
+    let mut checking: Value =
+        serde_json::from_str(&lab.sh("node1", "cat /etc/cni/net.d/05-podlane.conflist")?)?;
+    checking["disableCheck"] = false.into();
+    std::fs::write(lab.path("node1", "/run/checking.conflist")?, checking.to_string())?;
+
     let result: Value = serde_json::from_str(&cnitool("add")?)?;
     assert_eq!(result["ips"][0]["address"], format!("{}/32", lab.held_addresses("node1")?[0]));
     ping(&pod.netns, lab.ip("node1")?)?;
-    cnitool("check")?;
+    cnitool_with("/run", "check")?;
     lab.sh("pod", "ip address flush dev eth0")?;
-    assert!(cnitool("check").is_err(), "CHECK overlooks that the address is gone");
+    assert!(cnitool_with("/run", "check").is_err(), "CHECK overlooks that the address is gone");
+    // CRI-O restarts a running pod whose CHECK fails, so the installed conflist lets no runtime ask.
+    cnitool("check")?;
     cnitool("del")?;
     assert_nothing_is_left(&lab)
 }

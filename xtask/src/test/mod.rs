@@ -22,7 +22,7 @@ use crate::{generate, lint, setup};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run one stage: lint, unit, generated, kernel (every suite), a suite under tests/tests, linux-6.1 or linux-6.12
+    /// Run these stages, separated by commas: lint, unit, generated, kernel (every suite), a suite under tests/tests, linux-6.1 or linux-6.12
     stage: Option<String>,
     /// Run only the tests whose names contain this; fails if there are none
     filter: Option<String>,

@@ -21,20 +21,27 @@ pub enum Stage {
 }
 
 impl Stage {
-    /// Returns the stages that `name` stands for, or those of a full run if there is no name.
-    pub fn select(name: Option<&str>) -> Result<Vec<Self>> {
-        let all = Self::all()?;
-        let is_selected = |stage: &&Self| match name {
-            None => !RELEASE_STAGES.contains(&stage.name()),
-            Some("kernel") => stage.needs_root() && !RELEASE_STAGES.contains(&stage.name()),
-            Some(name) => stage.name() == name,
-        };
-        let selected: Vec<_> = all.iter().filter(is_selected).cloned().collect();
-        if let Some(name) = name.filter(|_| selected.is_empty()) {
-            let names: Vec<_> = all.iter().map(Self::name).collect();
-            bail!("there is no stage {name}; there are {}", names.join(", "));
+    /// Returns the stages that a list with commas names, or those of a full run if there is no list.
+    pub fn select(list: Option<&str>) -> Result<Vec<Self>> {
+        let mut all = Self::all()?;
+        let names = || list.into_iter().flat_map(|list| list.split(','));
+        if let Some(name) = names().find(|name| !all.iter().any(|stage| stage.is_named(name))) {
+            let known: Vec<_> = all.iter().map(Self::name).collect();
+            bail!("there is no stage {name}; there are {}", known.join(", "));
         }
-        Ok(selected)
+        all.retain(|stage| match list {
+            None => stage.is_in_full_run(),
+            Some(_) => names().any(|name| stage.is_named(name)),
+        });
+        Ok(all)
+    }
+
+    fn is_in_full_run(&self) -> bool {
+        !RELEASE_STAGES.contains(&self.name())
+    }
+
+    fn is_named(&self, name: &str) -> bool {
+        self.name() == name || (name == "kernel" && self.needs_root() && self.is_in_full_run())
     }
 
     fn all() -> Result<Vec<Self>> {
@@ -99,6 +106,12 @@ mod tests {
         let all = Stage::select(None).unwrap();
         assert_eq!(all[..3], [Stage::Lint, Stage::Unit, Stage::Generated]);
         assert_eq!(Stage::select(Some("kernel")).unwrap(), all[3..]);
+    }
+
+    #[test]
+    fn a_list_selects_each_of_its_stages() {
+        assert_eq!(selected("host,lint"), ["lint", "host"]);
+        assert!(Stage::select(Some("host,pakets")).is_err());
     }
 
     #[test]

@@ -42,7 +42,9 @@ fn an_imds_that_wrongly_lacks_addresses_costs_a_few_calls_and_no_address() {
     let mut node = SimulatedNode::new("m5.large", warm_ips(2));
     let (whole, held) = (listing(&node), node.ec2.pool().collect::<Vec<_>>());
     run_with_imds(&mut node, &whole, 10);
-    assert!((1..=3).contains(&run_with_imds(&mut node, &ImdsListing::new(), 60)));
+    let calls = run_with_imds(&mut node, &ImdsListing::new(), 60);
+    // Two settle the doubt, and two follow the addresses that stand in meanwhile.
+    assert!((1..=4).contains(&calls), "{:?}", node.calls);
     assert_eq!(run_with_imds(&mut node, &ImdsListing::new(), 120), 0);
     node.add(2).unwrap();
     assert!(held.iter().any(|address| node.pods.iter().any(|(_, it)| it == address)));

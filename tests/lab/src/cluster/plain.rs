@@ -32,11 +32,17 @@ impl Cluster {
 
     /// Starts an agent as a plain process, with the administrator's token where a pod has its own.
     pub fn start_plain_agent(&self, node: &str, settings: &str) -> Result<()> {
+        self.spawn_plain_agent(node, settings)?;
+        self.lab.agent(node)?.wait_until_ready()
+    }
+
+    /// Starts it without waiting until it is ready.
+    pub fn spawn_plain_agent(&self, node: &str, settings: &str) -> Result<()> {
         let agent = self.lab.agent(node)?;
         self.mount_token(node, TOKEN)?;
         agent.set_settings(settings)?;
         agent.set_env([("CLUSTER_ENDPOINT", &*API_SERVER.to_string())])?;
-        agent.start()
+        agent.spawn()
     }
 
     /// Gives a node's plain processes the rights of a ServiceAccount of the chart. The token
