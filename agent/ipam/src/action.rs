@@ -273,7 +273,7 @@ pub enum EniKind {
 }
 
 impl EniView {
-    pub(crate) fn is_hands_off(&self) -> bool {
+    pub fn is_hands_off(&self) -> bool {
         self.tags
             .get(tags::NO_MANAGE)
             .is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))

@@ -36,16 +36,23 @@ impl Access {
     pub async fn connect(&self) -> Result<Client> {
         let kubeconfig =
             self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+        let kubeconfig = kubeconfig.context("cannot read the kubeconfig")?;
         let options =
             KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        let mut config = Config::from_custom_kubeconfig(
-            kubeconfig.context("cannot read the kubeconfig")?,
-            &options,
-        )
-        .await?;
+        let proxy = self.proxy_in(&kubeconfig).map(str::parse).transpose();
+        let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await?;
+        // As for kubectl, NO_PROXY does not apply to a proxy that the kubeconfig names.
+        config.proxy_url = proxy.context("the proxy-url is no URL")?.or(config.proxy_url);
         // A pod's refusal comes back as 503, and a disruption budget's as 429. Both are answers.
         config.default_retry = false;
         Ok(Client::try_from(config)?)
+    }
+
+    fn proxy_in<'a>(&self, kubeconfig: &'a Kubeconfig) -> Option<&'a str> {
+        let name = self.context.as_ref().or(kubeconfig.current_context.as_ref())?;
+        let context = kubeconfig.contexts.iter().find(|it| it.name == *name)?.context.as_ref()?;
+        let cluster = kubeconfig.clusters.iter().find(|it| it.name == context.cluster)?;
+        cluster.cluster.as_ref()?.proxy_url.as_deref().filter(|url| !url.is_empty())
     }
 }
 

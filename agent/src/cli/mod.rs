@@ -24,7 +24,7 @@ mod trace;
 mod uninstall;
 mod watchdog;
 
-use std::{io, process::ExitCode};
+use std::{io, mem::ManuallyDrop, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
@@ -121,9 +121,8 @@ pub fn main() -> ExitCode {
     let run = || {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-        let outcome = runtime.block_on(Box::pin(command.run()));
-        runtime.shutdown_background();
-        outcome
+        // The threads for policy and Services use it until the process ends, and would panic without it.
+        ManuallyDrop::new(runtime).block_on(Box::pin(command.run()))
     };
     match run() {
         Ok(()) => ExitCode::SUCCESS,

@@ -102,8 +102,8 @@ impl Model {
             self.configuration.wants_trunk() && !self.inventory.has_counted_trunk();
         let expected = status::expected_on_cards(self.inventory.pods(), view);
         let waiting_nodes = view.waiting_nodes;
-        let of_cards = Load { waiting: on_cards, expected, waiting_nodes, ..Load::default() };
-        self.inventory.set_load(self.load, of_cards);
+        let card_load = Load { waiting: on_cards, expected, waiting_nodes, ..Load::default() };
+        self.inventory.set_load(self.load, card_load);
     }
 
     pub fn next_wake(&self, now: Millis) -> Millis {

@@ -263,6 +263,8 @@ impl NodeMaps {
     }
 }
 
-fn padded([a, b, c, d, e, f]: [u8; 6]) -> u64 {
-    u64::from_ne_bytes([a, b, c, d, e, f, 0, 0])
+fn padded(mac: [u8; 6]) -> u64 {
+    let mut bytes = [0; 8];
+    bytes[..mac.len()].copy_from_slice(&mac);
+    u64::from_ne_bytes(bytes)
 }

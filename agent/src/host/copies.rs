@@ -23,7 +23,9 @@ pub fn operators_addresses(snapshot: &Snapshot) -> BTreeSet<Ipv4Addr> {
     for link in snapshot.links.values() {
         let ipv4 = |address: &IpAddr| if let IpAddr::V4(it) = *address { Some(it) } else { None };
         let own: Vec<_> = link.addresses.iter().filter_map(ipv4).collect();
-        own.iter().for_each(|&address| *counts.entry(address).or_default() += 1);
+        for &address in &own {
+            *counts.entry(address).or_default() += 1;
+        }
         if let [_, further @ ..] = &own[..]
             && !further.is_empty()
         {

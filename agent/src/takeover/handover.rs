@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use podlane_abi::IpFamily;
-use podlane_ipam::{Api, Instance};
+use podlane_ipam::{Api, EniView, Instance};
 use podlane_messages::handover::policy_clause;
 use tokio::{
     sync::watch,
@@ -51,10 +51,10 @@ impl Handover<'_> {
             return;
         }
         let (mut seen, mut probe_at, mut probed) = (Instant::now(), Instant::now(), Ok(()));
-        let mut backoff = PAUSE;
+        let (mut backoff, mut enis) = (PAUSE, Vec::new());
         loop {
             if probe_at <= Instant::now() {
-                let outcome = self.probe().await;
+                let outcome = self.probe(&mut enis).await;
                 // Each node's probe is a dozen EC2 calls, out of the allowance that aws-node needs
                 // too. Once that has gone, no pod can start here, and the probe is urgent.
                 let is_throttled = outcome.as_ref().is_err_and(anyhow::Error::is::<Throttled>);
@@ -78,7 +78,7 @@ impl Handover<'_> {
             let next = match verdict {
                 // Pods have started since the last probe.
                 Ok(()) if obstacle.is_none() && seen.elapsed() >= self.quiet() => {
-                    let Err(error) = self.check_placement().await else { return };
+                    let Err(error) = self.check_placement(&mut enis).await else { return };
                     probed = Err(format!("{error:#}"));
                     probe_at = Instant::now() + Duration::from_secs(PAUSE);
                     continue;
@@ -115,7 +115,7 @@ impl Handover<'_> {
     }
 
     /// Whether the kernel, the verifier and IAM accept podlane, and it can carry every pod. This changes nothing.
-    async fn probe(&self) -> Result<()> {
+    async fn probe(&self, enis: &mut Vec<EniView>) -> Result<()> {
         let Settings { ip_family, other_family_egress, addresses, .. } = self.settings;
         let families: &[_] = if ip_family.has_ipv6() || *other_family_egress {
             &IpFamily::BOTH
@@ -138,11 +138,12 @@ impl Handover<'_> {
                 Verdict::Allowed | Verdict::Unknown(_) => {}
             }
         }
-        self.check_placement().await
+        enis.clear();
+        self.check_placement(enis).await
     }
 
-    async fn check_placement(&self) -> Result<()> {
-        placement::check(self.cloud, self.instance, self.settings).await
+    async fn check_placement(&self, enis: &mut Vec<EniView>) -> Result<()> {
+        placement::check(self.cloud, self.instance, self.settings, enis).await
     }
 
     /// A wrong family is named first, since it makes the check of IAM fail too.

@@ -9,22 +9,40 @@ use podlane_abi::IpFamily;
 use podlane_ipam::{EniView, Instance, Trunk, held_prefixes};
 
 use super::pods;
-use crate::{cloud::Cloud, host::Host, settings::Settings};
+use crate::{
+    cloud::Cloud,
+    host::{Host, Snapshot},
+    settings::Settings,
+};
 
-pub async fn check(cloud: &Cloud, instance: &Instance, settings: &Settings) -> Result<()> {
+/// EC2 is asked only if `enis`, its last answer, does not account for every pod. So an EC2 that falls
+/// silent just as aws-node leaves does not hold the takeover up.
+pub async fn check(
+    cloud: &Cloud,
+    instance: &Instance,
+    settings: &Settings,
+    enis: &mut Vec<EniView>,
+) -> Result<()> {
     // The pods are listed first, so that EC2 has assigned all their addresses by the time it answers.
     let snapshot = Host::connect()?.snapshot_expecting(&IpFamily::BOTH, &[]).await?;
-    let found = pods::find(&snapshot, &settings.cni.veth_prefix);
-    if found.is_empty() {
-        return Ok(());
+    if compare(&snapshot, enis, instance, settings).is_err() {
+        *enis = cloud.enis_on_all_cards(instance).await.context("cannot list the ENIs")?;
     }
-    let enis = cloud.enis_on_all_cards(instance).await.context("cannot list the ENIs")?;
-    for pods::Found { name, address, link, .. } in found {
-        let obstacle = match pods::branch(&snapshot, address, link) {
+    compare(&snapshot, enis, instance, settings)
+}
+
+fn compare(
+    snapshot: &Snapshot,
+    enis: &[EniView],
+    instance: &Instance,
+    settings: &Settings,
+) -> Result<()> {
+    for pods::Found { name, address, link, .. } in pods::find(snapshot, &settings.cni.veth_prefix) {
+        let obstacle = match pods::branch(snapshot, address, link) {
             Some(_) => {
-                Trunk::among(&enis).is_none().then_some("is a branch's, but there is no trunk")
+                Trunk::among(enis).is_none().then_some("is a branch's, but there is no trunk")
             }
-            None => obstacle(address, pods::card(&snapshot, address), &enis, instance, settings),
+            None => obstacle(address, pods::card(snapshot, address), enis, instance, settings),
         };
         if let Some(obstacle) = obstacle {
             let pod =

@@ -109,7 +109,7 @@ impl Outages {
     /// The agents whose nodes are to be closed now. At most half of the nodes are closed at once: a fault
     /// that wide is hardly the nodes', and would make an autoscaler replace the cluster. A node that the
     /// DaemonSet no longer covers is left alone, since no agent would lift its taint.
-    pub fn to_close<'a>(
+    pub fn due_for_closing<'a>(
         &mut self,
         agents: impl Iterator<Item = &'a Agent> + Clone,
         standing: impl Fn(&Name) -> Standing,
@@ -136,7 +136,7 @@ mod tests {
     use super::*;
 
     /// Each node is a letter: `r` if its agent is ready, `d` if that is down, and `c` if the node is closed.
-    fn to_close(outages: &mut Outages, nodes: &str, now: Millis) -> Vec<usize> {
+    fn due_for_closing(outages: &mut Outages, nodes: &str, now: Millis) -> Vec<usize> {
         let agent = |(place, state): (usize, _)| Agent {
             node: place.to_string().into(),
             is_ready: state == 'r',
@@ -148,15 +148,19 @@ mod tests {
             b'c' => Standing::Closed,
             _ => Standing::Open,
         };
-        outages.to_close(agents.iter(), standing, now).iter().map(|it| place(&it.node)).collect()
+        outages
+            .due_for_closing(agents.iter(), standing, now)
+            .iter()
+            .map(|it| place(&it.node))
+            .collect()
     }
 
     #[test]
     fn only_an_unbroken_outage_counts() {
         let outages = &mut Outages::default();
-        assert_eq!(to_close(outages, "ddrr", 0), [0; 0]);
-        assert_eq!(to_close(outages, "drrr", GRACE - 1), [0; 0]);
-        assert_eq!(to_close(outages, "ddrr", GRACE), [0]);
+        assert_eq!(due_for_closing(outages, "ddrr", 0), [0; 0]);
+        assert_eq!(due_for_closing(outages, "drrr", GRACE - 1), [0; 0]);
+        assert_eq!(due_for_closing(outages, "ddrr", GRACE), [0]);
     }
 
     #[test]
@@ -165,8 +169,8 @@ mod tests {
             [("d", 0), ("dd", 1), ("cd", 0), ("ddddd", 2), ("cddddr", 2), ("cccdd", 0)]
         {
             let outages = &mut Outages::default();
-            to_close(outages, nodes, 0);
-            assert_eq!(to_close(outages, nodes, GRACE).len(), closed, "{nodes}");
+            due_for_closing(outages, nodes, 0);
+            assert_eq!(due_for_closing(outages, nodes, GRACE).len(), closed, "{nodes}");
         }
     }
 }

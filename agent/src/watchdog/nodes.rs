@@ -47,7 +47,7 @@ pub async fn follow(watches: &WatchRegistry, client: Client) {
             continue;
         }
         let standing = |name: &_| nodes.get(name).map_or(Standing::Other, |node| node.standing);
-        for agent in outages.to_close(agents.values(), standing, clock::millis()) {
+        for agent in outages.due_for_closing(agents.values(), standing, clock::millis()) {
             match dead_agents::close(&client, agent).await {
                 // The watch may take a while to show the taint.
                 Ok(()) => nodes
@@ -56,7 +56,8 @@ pub async fn follow(watches: &WatchRegistry, client: Client) {
                     .for_each(|it| it.standing = Standing::Closed),
                 Err(error) => {
                     warn!(node = &*agent.node, error = format!("{error:#}"), "cannot taint a node");
-                    [&node_watch, &agent_watch].into_iter().for_each(|watch| watch.suspect());
+                    node_watch.suspect();
+                    agent_watch.suspect();
                 }
             }
         }
@@ -65,7 +66,7 @@ pub async fn follow(watches: &WatchRegistry, client: Client) {
             match waiting_nodes::publish(&client, waiting).await {
                 Ok(()) => published = Some(waiting),
                 Err(error) => {
-                    debug!(error = error.to_string(), "cannot publish how many nodes wait")
+                    debug!(error = error.to_string(), "cannot publish how many nodes wait");
                 }
             }
         }

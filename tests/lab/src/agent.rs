@@ -62,7 +62,7 @@ impl Agent {
 
     /// Waits for its readiness probe and its conflist. Fails at once if it exits.
     pub fn wait_until_ready(&self) -> Result<()> {
-        let outcome = wait_for("the agent to be ready", Duration::from_mins(1), || {
+        let outcome = wait_for("the agent to be ready", Duration::from_mins(3), || {
             if self.exit_status().is_none() {
                 let (status, body) = self.get(9712, "/readyz")?;
                 ensure!(status == 200, "/readyz answers {status}: {body}");

@@ -55,10 +55,11 @@ fn every_series_of_the_chart_and_of_aws_nodes_dashboards_is_served() -> Result<(
     let samples: Vec<_> = page.lines().filter(|line| !line.starts_with('#')).collect();
     let (mut used, served) =
         (series_in(&chart, "podlane_"), series_in(&samples.join("\n"), "podlane_"));
-    // Only an ENA has this one. The agent's unit tests check its name.
+    // Only an ENA has these. The agent's unit tests check their names.
     assert!(used.remove("podlane_ena_allowance_exceeded_total"));
-    // Only a node of a cluster has watches. The suite `policy` reads this one.
-    assert!(used.remove("podlane_watch_current"));
+    assert!(used.remove("podlane_ena_conntrack_allowance_available"));
+    // Only a node of a cluster has watches and policies. The suite `policy` reads these.
+    assert!(used.remove("podlane_watch_current") && used.remove("podlane_policy_denials_total"));
     assert!(used.len() > 10 && used.is_subset(&served), "not served: {:?}", &used - &served);
 
     let manual = fs::read_to_string(tools::repository().join("docs/metrics.md"))?;

@@ -59,7 +59,7 @@ fn is_refused(lab: &TestLab, settings: &str, words: &str) -> Result<()> {
         ensure!(said.contains(words), said);
         Ok(())
     })?;
-    ensure!(!lab.sh("node1", "ls /etc/cni/net.d /sys/fs/bpf")?.contains("podlane"));
+    ensure!(!lab.sh("node1", "ls /etc/cni/net.d /sys/fs/bpf || true")?.contains("podlane"));
     agent.stop()
 }
 
@@ -80,7 +80,7 @@ fn keep_their_network(lab: &TestLab, settings: &str, pods: &[(&Pod, IpAddr)]) ->
     })?;
     for (stream, &(pod, address)) in streams.into_iter().zip(pods) {
         ensure!(stream.finish()? > 0);
-        Connection::once(&peer, Protocol::Udp, (address, PORT))?;
+        Connection::once(&peer, Protocol::Tcp, (address, PORT))?;
         let to = (Family::of(address).twin(PEER), PORT);
         Connection::open_from(&pod.netns, (address, 0).into(), Protocol::Tcp, to)?.round_trip()?;
     }

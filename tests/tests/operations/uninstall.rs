@@ -36,7 +36,8 @@ fn uninstall_waits_for_the_agent_and_the_pods_and_then_leaves_nothing() -> Resul
 
     // The agent may have been stopped between a detach and its delete.
     let tag = "node.k8s.amazonaws.com/instance_id";
-    lab.fault(Fault::AddEni(EniSpec::detached().tag(tag, &lab.node("node1")?.instance_id)))?;
+    let left = EniSpec::detached().tag("node.k8s.amazonaws.com/createdAt", "2020-01-01T00:00:00Z");
+    lab.fault(Fault::AddEni(left.tag(tag, &lab.node("node1")?.instance_id)))?;
     for _ in 0..2 {
         let (passed, said) = podlane(&lab, "uninstall --force")?;
         assert!(passed, "{said}");

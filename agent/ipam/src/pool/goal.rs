@@ -58,7 +58,7 @@ impl Pool {
 
     pub(super) fn goal(&self, census: &Census<'_>, now: Millis) -> Goal {
         let allowance = self.pod_allowance(census).map_or(u32::MAX, |(pods, _)| pods);
-        let pending = self.load.pending().min(allowance);
+        let pending = if self.has_only_adapters() { 0 } else { self.load.pending().min(allowance) };
         // No more pods can come than kubelet admits, but one that is here is always served.
         let admitted = (self.load.kubelet_max_pods)
             .map_or(u32::MAX, |most| most.saturating_sub(self.load.others() + census.used));

@@ -314,10 +314,13 @@ impl Pool {
             || matches!(self.ledger.in_flight, Some(Action::Create(_)))
     }
 
-    /// Whether all its card's interfaces are adapters without IP. aws-node gives pods nothing on such a card.
+    /// Whether it is a further card's, on which all interfaces are adapters without IP. aws-node gives
+    /// pods nothing on such a card.
     pub fn has_only_adapters(&self) -> bool {
         let mut own = self.ledger.enis().filter(|eni| eni.owner != Owner::Primary).peekable();
-        own.peek().is_some() && own.all(|eni| eni.address.is_unspecified())
+        self.role == PoolRole::Auxiliary
+            && own.peek().is_some()
+            && own.all(|eni| eni.address.is_unspecified())
     }
 
     /// Whether it is sure to hold no ENI or address that it would give back, and no pod wants one.

@@ -49,8 +49,8 @@ struct Names {
 impl Observe {
     pub async fn run(&self) -> Result<()> {
         let (directory, nodes) = (self.agents.directory().await?, self.agents.find().await?);
-        let named = |pod: &String| directory.names_of(pod, self.agents.namespace.as_deref());
-        let pods = self.filter.pod.as_ref().map(named).transpose()?;
+        let resolve = |pod: &String| directory.names_of(pod, self.agents.namespace.as_deref());
+        let pods = self.filter.pod.as_ref().map(resolve).transpose()?;
         let (names, count) = (Names { directory, pods }, nodes.agents.len());
         ensure!(
             count <= MAX_NODES,

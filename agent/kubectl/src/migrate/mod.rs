@@ -103,7 +103,9 @@ impl Migrate {
             None if self.all => Choice::All,
             None if !self.nodes.is_empty() => Choice::Named(&self.nodes),
             None => {
-                objections.iter().for_each(|objection| eprintln!("note: {objection}"));
+                for objection in &objections {
+                    eprintln!("note: {objection}");
+                }
                 eprintln!(
                     "Nothing was changed. Install podlane with these values, then name the nodes to move."
                 );

@@ -5,7 +5,7 @@ use std::{net::IpAddr, time::Duration};
 use anyhow::{Result, anyhow};
 use backon::{ConstantBuilder, Retryable};
 use ipnet::{IpNet, Ipv4Net};
-use podlane_ipam::{Action, Api, EniView, Failure, Instance, Reply, tags};
+use podlane_ipam::{Action, Api, EniKind, EniView, Failure, Instance, Reply, tags};
 
 use crate::{
     cloud::Cloud,
@@ -73,10 +73,10 @@ pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result
     Ok(())
 }
 
-/// The primary ENI is emptied, and those that were made for this instance are deleted.
+/// The primary ENI and the fabric adapters are emptied, and those that were made for this instance are deleted.
 fn undoing(eni: EniView, instance: &Instance) -> Vec<Action> {
     let id = || eni.id.clone();
-    if eni.id == instance.primary.id {
+    if eni.id == instance.primary.id || (eni.kind == EniKind::Efa && !eni.is_hands_off()) {
         let kinds: (Vec<_>, Vec<_>) = eni.blocks.iter().partition(|block| block.prefix_len() == 32);
         let kinds = [kinds.0, kinds.1].into_iter().filter(|blocks| !blocks.is_empty());
         return kinds.map(|blocks| Action::Unassign { eni: id(), blocks }).collect();

@@ -64,7 +64,7 @@ pub fn the_kubeconfigs_namespace_proxy_and_credential_helper_are_used(site: &Sit
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         let port = listener.local_addr()?.port();
         thread::spawn(move || {
-            listener.incoming().flatten().for_each(|it| drop(thread::spawn(|| relay(it))))
+            listener.incoming().flatten().for_each(|it| drop(thread::spawn(|| relay(it))));
         });
         Ok(port)
     })?;
