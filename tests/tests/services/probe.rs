@@ -124,7 +124,10 @@ impl IdleConnections {
             let is_narrow = scenario.expected.starts_with("internet");
             // In IPv6, the first datagram that is too big is lost, and only a client sends again.
             let is_ipv6 = scenario.target.0.is_ipv6();
-            let cannot_adapt = is_ipv6 && scenario.client == "peer";
+            // A node never learns a smaller MTU towards an address of its own.
+            let is_to_itself = testbed.hosts[scenario.client].node == Some(scenario.client)
+                && testbed.hosts[scenario.client].ips.contains(&scenario.target.0);
+            let cannot_adapt = is_ipv6 && (scenario.client == "peer" || is_to_itself);
             let is_narrow = *protocol == Protocol::Udp && (is_narrow || cannot_adapt);
             let payload = vec![7; if is_narrow { 1000 } else { 12_000 }];
             let found = describe(

@@ -17,6 +17,8 @@ const MOST_PER_SWEEP: usize = 5;
 pub(super) struct Maintenance {
     /// A sweep outside the rounds: after a start, or after losing track of an ENI.
     pub sweep_at: Option<Millis>,
+    /// That sweep has covered the instance, and has yet to cover the cluster.
+    owes_cluster_sweep: bool,
     pub round_at: Millis,
     latest_round_at: Millis,
     round: u32,
@@ -27,6 +29,7 @@ impl Maintenance {
     pub fn new(now: Millis, rng: &mut fastrand::Rng) -> Self {
         let mut maintenance = Self {
             sweep_at: Some(now + rng.u64(2 * SECOND..4 * SECOND)),
+            owes_cluster_sweep: false,
             round_at: 0,
             latest_round_at: 0,
             round: rng.u32(..ROUNDS),
@@ -55,6 +58,12 @@ impl Pool {
         if self.maintenance.sweep_at.take_if(|at| *at <= now).is_some()
             && self.role == PoolRole::Main
         {
+            // A cluster that was only found is not in the tags of the instance's earlier ENIs.
+            let is_named = self.policy.housekeeping.cluster_name.is_some();
+            self.maintenance.owes_cluster_sweep = !is_named && self.swept_cluster().is_some();
+            return Some(self.sweep(is_named));
+        }
+        if std::mem::take(&mut self.maintenance.owes_cluster_sweep) {
             return Some(self.sweep(true));
         }
         if now < self.maintenance.round_at {

@@ -89,10 +89,12 @@ fn without_a_name_the_sweep_covers_the_one_cluster_that_the_instances_tags_name(
         ec2.instance.tags =
             of_instance.iter().map(|&(key, value)| (key.into(), value.into())).collect();
         let leak = ec2.add_eni(&[(tags::INSTANCE, "i-2"), (tags::CLUSTER, "prod")]).unwrap();
+        let own_leak = ec2.add_eni(&[(tags::INSTANCE, &ec2.instance.id.clone())]).unwrap();
         let policy = Profiles::default().select(&ec2.instance, None, None).unwrap().policy;
         let mut node = SimulatedNode::on(ec2, policy);
         node.add(12).unwrap();
         assert_eq!(!node.ec2.enis.contains_key(&leak), is_swept, "{of_instance:?}");
+        assert!(!node.ec2.enis.contains_key(&own_leak), "{of_instance:?}");
         let new = node.ec2.attached().last().unwrap();
         assert_eq!(new.tags.contains_key(tags::CLUSTER), is_swept, "{of_instance:?}");
     }
