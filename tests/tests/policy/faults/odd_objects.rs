@@ -116,7 +116,8 @@ pub fn deep_and_far_future_objects_stop_nothing(rig: &Rig) -> Result<()> {
     rig.lab.agent("node1")?.kill()?;
     rig.lab.agent("node1")?.start()?;
     start_watchdog(rig)?;
-    let _dead = node_with_a_dead_agent(rig, "dead")?;
+    // The watchdog closes at most half of the nodes that have agents' pods.
+    let _dead = [node_with_a_dead_agent(rig, "dead")?, node_with_a_dead_agent(rig, "dead-too")?];
     changes_take_effect(rig, &client, 2).context("after the lists have brought them")?;
     check_calls(&odd_policies).context("the odd policies are still enforced")?;
     eventually("the watchdog's taint", || {
