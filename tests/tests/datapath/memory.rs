@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use podlane_abi::DropReason;
+use podlane_abi::{DropReason, TableEvent};
 use podlane_tests::{Context, INTERNET, Pins, Result, Spec, TestLab, ensure, eventually};
 
 use crate::nat::udp_socket;
@@ -71,6 +71,8 @@ fn a_lack_of_memory_is_not_reported_as_a_full_table() -> Result<()> {
     container.limit_to_what_it_uses()?;
 
     (1000..41_000).try_for_each(|port| flood.send_to(b"flood", (INTERNET, port)).map(drop))?;
+    assert!(pins.counter(TableEvent::OUT_OF_MEMORY.counter())? > 0);
+    assert_eq!(pins.counter(TableEvent::OVERFLOWED.counter())?, 0);
     assert_eq!(pins.drops(DropReason::TABLE_FULL)?, 0);
     let advice = lab.sh("node1", "podlane drops")?;
     ensure!(advice.contains("out-of-memory") && advice.contains("Raise the limit"), advice);

@@ -85,7 +85,8 @@ impl Arena {
             // One pod may hold eight ninths of the table, and a row needs 250,000 flows of one.
             ("podlane2", "{services: {mode: kube-proxy}, datapath: {maxFlows: 282000}}"),
             (EBPF_NODE, "services: {mode: ebpf}"),
-            (SINGLE_NODE, "services: {mode: ebpf}"),
+            // With its agent stopped, it would otherwise lose the fast path.
+            (SINGLE_NODE, "{services: {mode: ebpf}, datapath: {fastPath: true}}"),
             (LARGE_NODE, large),
         ] {
             lab.cluster()?.start_plain_agent(node, settings)?;
