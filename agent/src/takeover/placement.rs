@@ -25,9 +25,10 @@ pub async fn check(
 ) -> Result<()> {
     // The pods are listed first, so that EC2 has assigned all their addresses by the time it answers.
     let snapshot = Host::connect()?.snapshot_expecting(&IpFamily::BOTH, &[]).await?;
-    if compare(&snapshot, enis, instance, settings).is_err() {
-        *enis = cloud.enis_on_all_cards(instance).await.context("cannot list the ENIs")?;
+    if compare(&snapshot, enis, instance, settings).is_ok() {
+        return Ok(());
     }
+    *enis = cloud.enis_on_all_cards(instance).await.context("cannot list the ENIs")?;
     compare(&snapshot, enis, instance, settings)
 }
 
