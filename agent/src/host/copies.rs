@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs,
+    fs, io,
     net::{IpAddr, Ipv4Addr},
     path::Path,
 };
@@ -37,8 +37,11 @@ pub fn operators_addresses(snapshot: &Snapshot) -> BTreeSet<Ipv4Addr> {
         }
     }
     copies.retain(|address| counts[address] == 1);
-    let bound = if copies.is_empty() { BTreeSet::new() } else { bound_addresses() };
-    counts.into_keys().filter(|it| !copies.contains(it) || bound.contains(it)).collect()
+    if !copies.is_empty() {
+        // While the sockets cannot be read, any address may have one.
+        copies = bound_addresses().map(|bound| &copies - &bound).unwrap_or_default();
+    }
+    counts.into_keys().filter(|it| !copies.contains(it)).collect()
 }
 
 /// Both files give an address with the length of a prefix.
@@ -48,11 +51,11 @@ fn listed_in(path: &str) -> Vec<Ipv4Addr> {
     words.filter_map(|word| Some(word.parse::<Ipv4Net>().ok()?.addr())).collect()
 }
 
-fn bound_addresses() -> BTreeSet<Ipv4Addr> {
-    let tables = ["tcp", "udp"].map(|name| fs::read_to_string(format!("/proc/net/{name}")));
+fn bound_addresses() -> io::Result<BTreeSet<Ipv4Addr>> {
+    let tables = [fs::read_to_string("/proc/net/tcp")?, fs::read_to_string("/proc/net/udp")?];
     let local = |line: &str| {
         let (address, _port) = line.split_whitespace().nth(1)?.split_once(':')?;
         Some(u32::from_str_radix(address, 16).ok()?.to_ne_bytes().into())
     };
-    tables.iter().flatten().flat_map(|table| table.lines()).filter_map(local).collect()
+    Ok(tables.iter().flat_map(|table| table.lines()).filter_map(local).collect())
 }
