@@ -2,6 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
+use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
 use podlane_ipam::Millis;
 use rustix::time::{ClockId, clock_gettime};
 
@@ -21,4 +23,16 @@ pub fn second() -> u32 {
 
 pub fn unix_seconds() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+/// The present second, as in RFC 3339.
+pub fn time() -> Result<String> {
+    Ok(Timestamp::from_second(unix_seconds().cast_signed())?.to_string())
+}
+
+/// When a second of the maps' clock was, as in RFC 3339.
+pub fn time_of(second: u32) -> Result<String> {
+    let boot = SystemTime::UNIX_EPOCH.elapsed()?.saturating_sub(since_boot());
+    let unix = boot + Duration::from_secs(second.into());
+    Ok(Timestamp::from_second(unix.as_secs().cast_signed())?.to_string())
 }

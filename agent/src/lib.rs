@@ -15,6 +15,7 @@ mod doctor;
 pub mod firewall;
 mod heap;
 pub mod host;
+mod hosts;
 mod listener;
 mod logging;
 mod names;

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Result, bail};
 use podlane_abi::{IpFamily, protocol, wide::Tuple};
 use podlane_ipam::SecurityGroupId;
-use serde::Serialize;
+pub use podlane_messages::flows::End;
 
 use crate::{
     query,
@@ -23,27 +23,6 @@ pub struct Names {
     groups: BTreeMap<IpAddr, Vec<SecurityGroupId>>,
     node: Vec<IpAddr>,
     services: BTreeMap<(SocketAddr, u8), String>,
-}
-
-/// One end of a connection.
-#[derive(Clone, PartialEq, Eq, Serialize)]
-pub struct End {
-    pub address: IpAddr,
-    pub port: u16,
-    pub name: Option<String>,
-    /// Those of its branch ENI, if it is a pod of this node that has one.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub security_groups: Vec<SecurityGroupId>,
-}
-
-impl std::fmt::Display for End {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "{}", SocketAddr::new(self.address, self.port))?;
-        let Some(name) = &self.name else { return Ok(()) };
-        write!(formatter, " ({name}")?;
-        self.security_groups.iter().try_for_each(|group| write!(formatter, ", {group}"))?;
-        write!(formatter, ")")
-    }
 }
 
 impl Names {
@@ -91,6 +70,13 @@ impl Names {
         }
     }
 
+    /// The addresses of all its interfaces.
+    pub fn addresses_of(&self, pod: &str) -> Result<Vec<IpAddr>> {
+        let container = &self.interface_of(pod)?.container_id;
+        let interfaces = self.interfaces.iter().filter(|it| it.container_id == *container);
+        Ok(interfaces.flat_map(PodReport::all_addresses).collect())
+    }
+
     pub fn pod(&self, address: IpAddr) -> Option<&str> {
         self.pods.get(&address).map(String::as_str)
     }
@@ -110,7 +96,7 @@ impl Names {
         let name = self.pods.get(&address).or_else(|| self.service(address, port, protocol));
         let name = name.map(String::as_str).or(on_node).map(str::to_owned);
         let security_groups = self.groups.get(&address).cloned().unwrap_or_default();
-        End { address, port, name, security_groups }
+        End { address, port, name, host: None, security_groups }
     }
 
     pub fn ends(&self, tuple: &Tuple, protocol: u8) -> [End; 2] {

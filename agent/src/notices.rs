@@ -85,6 +85,11 @@ impl Notices {
     /// Announces something that happened once.
     pub fn tell(&self, subject: Subject, reason: Reason, message: String) {
         warn!(%reason, about = subject.to_string(), detail = message);
+        self.record(subject, reason, message);
+    }
+
+    /// Makes an Event of something that is no trouble of the node's, and so is not logged.
+    pub fn record(&self, subject: Subject, reason: Reason, message: String) {
         let _ = self.events.try_send(Notice { subject, reason, message });
     }
 

@@ -62,6 +62,8 @@ settings: {}
   #    mode: hybrid                 # Or kube-proxy, or ebpf.
   #  policy:
   #    mode: enforce                # Or audit, strict or off.
+  #    dnsServers: [10.100.0.53]    # Example. Further resolvers to trust, or Services as NAMESPACE/NAME.
+  #    dnsGraceSeconds: 60          # How long an answer counts after its TTL.
   #  podSecurityGroups:
   #    enabled: false               # It needs EKS's VPC resource controller.
   #    mode: strict                 # Or standard.
@@ -100,6 +102,11 @@ serviceAccount:
 # them, agents get no right to delete pods, and settings.capacity.returnPods is off.
 ownNodePolicy:
   enabled: true
+
+# Defines EKS's ApplicationNetworkPolicy, the NetworkPolicy that takes domain names, unless the cluster has
+# it. The definition outlasts an uninstall, since deleting it would delete every such policy.
+applicationNetworkPolicy:
+  enabled: false
 
 # A priority level of the API server's for the agents alone, so that they cannot crowd others out.
 flowSchema:

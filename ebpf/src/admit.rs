@@ -6,7 +6,7 @@ use crate::{
     exchange,
     family::{Family, global},
     kernel::Skb,
-    maps, observe,
+    maps, names, observe,
     packet::{CtClass, Packet},
     policy, ports, quota,
     shared::Entry,
@@ -33,6 +33,7 @@ global! {
         } else if let Some(flow) = open(skb, packet, config) {
             flow.copy_route(&mut packet.route);
             track::note(flow, packet, config);
+            names::remember(packet);
             if !packet.is_reopened {
                 quota::charge(packet);
             }

@@ -38,6 +38,7 @@ global! {
 pub fn note_untracked<A: Family>(packet: &Packet<A>, config: &Config<A>) {
     let parties = &packet.parties;
     if parties.is_guarded
+        || parties.is_audited
         || parties.is_reply
         || (!parties.is_known_reply && rules::could_deny_replies(packet))
     {
@@ -78,6 +79,13 @@ pub fn forget<A: Family>(packet: &Packet<A>) {
 #[inline(never)]
 pub fn answers<A: Family>(packet: &Packet<A>) -> bool {
     A::exchanges().lookup(key(packet, true)).is_some_and(|until| packet.now <= until.get())
+}
+
+/// Whether a packet like this one has been noted.
+#[inline(never)]
+pub fn is_under_way<A: Family>(packet: &Packet<A>) -> bool {
+    let noted = A::exchanges().lookup(key(packet, packet.parties.is_reply));
+    noted.is_some_and(|until| packet.now <= until.get())
 }
 
 /// Returns whether the exchange is noted. If not, a reply is judged as if it opened a connection.

@@ -58,6 +58,21 @@ macro_rules! global {
             }
         }
     };
+    // This one is the same for every family.
+    (
+        $(#[$doc:meta])*
+        $visibility:vis fn $name:ident($([$skb:ident],)? $($argument:ident: $type:ty),*) -> $result:ty,
+        else $null:expr, $body:block
+    ) => {
+        $(#[$doc])*
+        #[inline(always)]
+        $visibility fn $name($($skb: &mut $crate::kernel::Skb,)? $($argument: $type),*) -> $result {
+            global! {
+                fn $name<A>($([$skb],)? $($argument: $type),*) -> $result, else $null, $body
+            }
+            $name::<$crate::maps::Own>($($skb,)? $($argument),*)
+        }
+    };
 }
 pub(crate) use global;
 

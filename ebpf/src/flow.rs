@@ -8,7 +8,7 @@ use crate::{
     admit, crossing,
     family::{Family, global},
     kernel::Skb,
-    maps, origin,
+    maps, names, origin,
     packet::{CtClass, Packet, tcp},
     policy, ports, route, service,
     shared::Entry,
@@ -129,6 +129,7 @@ global! {
             flow.set_uplink(&packet.route);
             flow.set_epoch(packet.epoch);
             track::note(flow, packet, config);
+            names::remember(packet);
         }
         Decision::Continues
     }

@@ -28,6 +28,8 @@ pub trait Ip: Address {
     fn addresses(header: &Self::Header) -> [Self; 2];
     fn summarize(header: &Self::Header) -> Summary;
     fn icmp_kind(icmp_type: u8) -> Icmp;
+    /// The offset in its datagram of a later fragment, whose payload begins at `payload` in the frame.
+    fn fragment_offset(skb: &Skb, payload: u8) -> Result<u16, DropReason>;
 
     /// Adds what the extension headers say to the summary of the header at `start`.
     #[inline(always)]

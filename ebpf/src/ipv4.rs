@@ -1,5 +1,7 @@
 //! IPv4's headers.
 
+use core::mem::offset_of;
+
 use network_types::ip::Ipv4Hdr;
 use podlane_abi::{Addr, DropReason, Tuple, protocol};
 
@@ -60,6 +62,13 @@ impl Ip for Addr {
             UNREACHABLE | TIME_EXCEEDED | PARAMETER_PROBLEM => Icmp::Error,
             _ => Icmp::Other,
         }
+    }
+
+    #[inline(always)]
+    fn fragment_offset(skb: &Skb, _: u8) -> Result<u16, DropReason> {
+        let field = skb.load(usize::from(ETHERNET) + offset_of!(Ipv4Hdr, frags))?;
+        // The offset is in units of eight bytes, and the three flags are shifted out.
+        Ok(u16::from_be_bytes(field) << 3)
     }
 
     #[inline(always)]

@@ -83,6 +83,12 @@ impl Ip for Addr6 {
     }
 
     #[inline(always)]
+    fn fragment_offset(skb: &Skb, payload: u8) -> Result<u16, DropReason> {
+        // The fragment header comes last, and the id's four bytes follow this field.
+        Ok(u16::from_be_bytes(skb.load(usize::from(payload).wrapping_sub(6))?) & !7)
+    }
+
+    #[inline(always)]
     fn is_link_scoped(self) -> bool {
         const LINK_SCOPE: u8 = 2;
         self.is_link_local() || (self.is_group() && self.octets[1] & 0x0f <= LINK_SCOPE)

@@ -346,6 +346,21 @@ impl Skb {
         if outcome == 0 { length } else { 0 }
     }
 
+    /// Copies `length` bytes from `offset` in the packet. Returns false if either has too few.
+    #[inline(always)]
+    pub fn load_into<const SIZE: usize>(
+        &self,
+        offset: u32,
+        buffer: &mut [u8; SIZE],
+        length: u32,
+    ) -> bool {
+        bounded::<SIZE>(length).is_some_and(|length| {
+            let (skb, buffer) = (self.0.cast(), buffer.as_mut_ptr().cast());
+            // SAFETY: the length fits.
+            unsafe { helpers::bpf_skb_load_bytes(skb, offset, buffer, length) == 0 }
+        })
+    }
+
     /// Makes the packet the first `length` bytes of `buffer`. Returns false on failure.
     ///
     /// # Safety
@@ -445,6 +460,14 @@ fn opaque(mut number: u64) -> u64 {
     number
 }
 
+/// `number` modulo `SIZE`, which is a power of two, in a form in which the verifier sees that bound.
+#[inline(always)]
+#[allow(clippy::cast_possible_truncation, reason = "it is less than `SIZE`")]
+pub fn index<const SIZE: usize>(number: u32) -> usize {
+    const { assert!(SIZE.is_power_of_two()) };
+    opaque(number.into()) as usize % SIZE
+}
+
 /// `length`, if it is from 1 to `SIZE`, in a form in which the verifier sees that too.
 #[inline(always)]
 #[allow(clippy::cast_possible_truncation, reason = "it is at most `SIZE`")]
@@ -479,4 +502,13 @@ pub fn repeat<F: FnMut(u32) -> ControlFlow<()>>(limit: u32, mut step: F) {
     }
     // SAFETY: the kernel calls `round` with the pointer to `step`, and only during this call.
     unsafe { helpers::bpf_loop(limit, round::<F> as *mut c_void, (&raw mut step).cast(), 0) };
+}
+
+/// As [`repeat`], for as long as `step` returns true.
+#[inline(always)]
+pub fn repeat_while(limit: u32, mut step: impl FnMut(u32) -> bool) {
+    repeat(
+        limit,
+        move |round| if step(round) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) },
+    );
 }

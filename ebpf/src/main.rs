@@ -1,6 +1,7 @@
 //! podlane's tc programs.
 //!
-//! All hooks run the same [`pipeline`]. They differ in the side that their packets come from.
+//! All hooks run the same [`pipeline`]. They differ in the side that their packets come from. One more
+//! program reads [`dns`] messages, and is attached nowhere.
 //!
 //! The crate is built once for each IP family. The programs for IPv4 are attached to the links, and hand
 //! an IPv6 packet to the program that the feature `ipv6` builds. IPv6's keys are three times as long,
@@ -16,11 +17,14 @@
 #![cfg_attr(feature = "ipv6", allow(dead_code, reason = "only IPv4 uses some helpers"))]
 
 mod admit;
+mod audit;
 mod branch;
 mod branch_ingress;
 mod checksum;
 mod crossing;
 mod deliver;
+mod denial;
+mod dns;
 mod exchange;
 mod family;
 mod flow;
@@ -32,8 +36,10 @@ mod ipv4;
 #[cfg(feature = "ipv6")]
 mod ipv6;
 mod kernel;
+mod local_ends;
 mod maps;
 mod mss;
+mod names;
 mod observe;
 mod origin;
 mod packet;
@@ -80,6 +86,13 @@ programs! {
     podlane_loopback, podlane_loopback6: Hook::LOOPBACK;
     podlane_from_link, podlane_from_link6: Hook::FROM_LINK;
     podlane_to_link, podlane_to_link6: Hook::TO_LINK;
+}
+
+#[classifier]
+#[allow(unsafe_code)]
+fn podlane_dns(context: TcContext) -> i32 {
+    // SAFETY: the kernel has passed this context to the program.
+    dns::run(&mut unsafe { kernel::Skb::new(context.skb.skb) }).0
 }
 
 #[allow(unsafe_code)]

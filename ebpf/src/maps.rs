@@ -10,13 +10,15 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use podlane_abi::{
-    Account, Address, Admission, Affinity, Backend, ClientKey, Config, Datagram, DatagramKey,
-    Denial, DenialCause, Eni, Flow, FlowKey, Frontend, FrontendKey, Holder, Hook, Local,
-    MOST_CODES, MemberKey, NO_ENI, PolicySwitch, Range, RuleKey, Ruling, SlotKey, Subject,
+    Account, Addr6, Address, Admission, Affinity, Backend, Chunk, ChunkKey, ClientKey, Config,
+    Datagram, DatagramKey, Denial, DenialCause, DnsClient, DnsConfig, DnsPacket, DnsStreams, Eni,
+    Flow, FlowKey, Frontend, FrontendKey, Holder, Hook, HostName, Local, LookupKey, MOST_CODES,
+    MemberKey, NO_ENI, NameDigest, PolicySwitch, Range, RuleKey, Ruling, SlotKey, Subject,
     SubjectKey, TraceEvent, TraceFilter, Tuple, Usage, maps::scalar,
 };
 
 use crate::{
+    dns::Workspace,
     packet::{Arrival, HeldFragment, Packet},
     shared::Lookup,
 };
@@ -138,4 +140,10 @@ pub fn eni<A: Maps>(index: u8) -> Option<Eni<A>> {
 #[inline(always)]
 pub fn policy_generation() -> u32 {
     POLICY.read(0).map_or(0, |switch| switch.generation)
+}
+
+/// Whether `policy.mode` is `audit`.
+#[inline(always)]
+pub fn is_audit() -> bool {
+    POLICY.read(0).is_some_and(|switch| switch.is_audit != 0)
 }

@@ -4,6 +4,7 @@ use aya_ebpf::{bindings::BPF_NOEXIST, btf_maps::PerCpuArray};
 use aya_log_ebpf::warn;
 use podlane_abi::{
     Config, DropReason, Hook, Local, Path, Side, State, TableEvent, TraceEvent, maps::scalar,
+    pod_drop_key,
 };
 
 use crate::{
@@ -60,9 +61,10 @@ global! {
                 .or_else(|| veth_of(packet.key.tuple.src)),
         };
         let Some(veth) = veth else { return false };
-        match POD_DROPS.lookup(veth) {
+        let key = pod_drop_key(veth, packet.refusal);
+        match POD_DROPS.lookup(key) {
             Some(count) => count.add(1),
-            None => drop(POD_DROPS.insert(veth, 1, BPF_NOEXIST.into())),
+            None => drop(POD_DROPS.insert(key, 1, BPF_NOEXIST.into())),
         }
         true
     }

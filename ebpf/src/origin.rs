@@ -19,15 +19,16 @@ use crate::{
 
 /// For how many seconds a note counts. The kernel waits that long for a neighbour's MAC.
 const LIFETIME: u32 = 3;
+/// This slot holds no note, so that a `tc_index` of 0 names none. Its `length_or_seq` is the newest slot.
+const NEWEST: u32 = 0;
 
 global! {
     /// Notes a packet that is about to enter the stack. Returns false if the maps are missing.
     pub fn note<A>([skb], packet: &Packet<A>) -> bool, else false, {
-        let Some(newest) = A::newest_arrival().lookup(0) else { return false };
-        // Slot 0 is never used, so that a `tc_index` of 0 names no note.
-        let slot = newest.get() % (ARRIVAL_SLOTS - 1) + 1;
+        let Some(newest) = A::arrivals().lookup(NEWEST) else { return false };
+        let slot = newest.length_or_seq() % (ARRIVAL_SLOTS - 1) + 1;
         let Some(note) = A::arrivals().lookup(slot) else { return false };
-        newest.set(slot);
+        newest.set_length_or_seq(slot);
         note.set(Arrival {
             link: skb.ifindex(),
             now: packet.now,
@@ -57,7 +58,11 @@ fn flags<A: Family>(packet: &Packet<A>) -> u8 {
             _ => 0,
         }
     };
-    if packet.part == Part::Whole { reply } else { reply | Origin::FRAGMENT }
+    let flag = |is_set: bool, flag: u8| u8::from(is_set) * flag;
+    reply
+        | flag(packet.part != Part::Whole, Origin::FRAGMENT)
+        | flag(packet.has_had_entry(), Origin::UNDER_WAY)
+        | flag(parties.has_audited_denial, Origin::AUDITED)
 }
 
 #[inline(always)]
@@ -77,7 +82,7 @@ global! {
         if packet.origin.link == 0 {
             return false;
         }
-        let newest = A::newest_arrival().read(0).and_then(|slot| A::arrivals().lookup(slot));
+        let newest = A::arrivals().lookup(NEWEST).and_then(|it| A::arrivals().lookup(it.length_or_seq()));
         let has_newest = newest.is_some_and(|note| adopt(packet, note));
         let place = skb.tc_index();
         let named = Shared::on_cpu(A::arrivals(), place % ARRIVAL_SLOTS, place / ARRIVAL_SLOTS);

@@ -2,7 +2,8 @@
 
 use network_types::{tcp::TcpHdr, udp::UdpHdr};
 use podlane_abi::{
-    Addr, Backend, DatagramKey, DropReason, FlowKey, Frontend, Hook, Route, Side, Tuple, protocol,
+    Addr, Backend, DatagramKey, DropReason, FlowKey, Frontend, Hook, NameFinding, NameRanks, Route,
+    Side, Tuple, protocol,
 };
 
 use crate::{
@@ -140,6 +141,16 @@ pub struct Parties<A> {
     pub is_hairpinned: bool,
     /// The server is the client's own node, which only a cluster-wide rule can keep it from.
     pub is_for_own_node: bool,
+    /// One end would have rules if the audited policies were enforced.
+    pub is_audited: bool,
+    /// The packet passes, and is reported as one that would be denied.
+    pub has_audited_denial: bool,
+    /// Why no domain name has allowed the connection.
+    pub finding: NameFinding,
+    /// How far the client's rules with domain names reach for this server.
+    pub reach: NameRanks,
+    /// The tag of the domain name that has allowed the connection, or 0.
+    pub name_tag: u32,
 }
 
 /// The note of a packet that has entered the stack.
@@ -176,6 +187,10 @@ impl Origin {
     /// It is a local pod's reply. The stack may give it addresses that no entry of the flow table has.
     pub const PODS_REPLY: u8 = 2;
     pub const FRAGMENT: u8 = 4;
+    /// Its connection had an entry where it came in.
+    pub const UNDER_WAY: u8 = 8;
+    /// An audit has reported its connection where it came in.
+    pub const AUDITED: u8 = 16;
 }
 
 impl<A> Origin<A> {
@@ -234,6 +249,17 @@ impl<A: Ip> Packet<A> {
 
     pub fn is_from_stack(&self) -> bool {
         self.key.side == Side::STACK
+    }
+
+    /// Whether its connection has had an entry on this side, which has not ended.
+    pub fn has_had_entry(&self) -> bool {
+        !self.parties.is_new || self.current.address != A::ANY
+    }
+
+    /// Whether its connection was admitted at an earlier packet.
+    pub fn is_under_way(&self) -> bool {
+        self.tcp_flags != tcp::SYN
+            && (self.has_had_entry() || self.origin.flags & Origin::UNDER_WAY != 0)
     }
 
     pub fn has_flag(&self, tcp_flag: u8) -> bool {

@@ -1,9 +1,9 @@
 //! The steps that every packet takes, in order.
 
-use podlane_abi::{Config, DropReason, Holder, Hook, Side, link_kind};
+use podlane_abi::{Config, DNS_PROGRAM_PLACE, DropReason, Holder, Hook, Side, link_kind};
 
 use crate::{
-    branch, branch_ingress, deliver,
+    branch, branch_ingress, deliver, dns,
     family::Family,
     flow, fragment, icmp,
     ip::{ETHER_TYPE_IPV6, Icmp, Part},
@@ -25,7 +25,7 @@ pub unsafe fn run<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
     if A::ETHER_TYPE != ETHER_TYPE_IPV6 && skb.has_ether_type(ETHER_TYPE_IPV6) {
         // This returns on a node without IPv6, and after the array has lost its pin, when the kernel
         // empties it. Nothing has judged the packet then, so it may neither enter a pod nor leave one.
-        skb.tail_call(&maps::IPV6_PROGRAMS, hook.0.into());
+        skb.tail_call(&maps::TAIL_CALLS, hook.0.into());
         if matches!(hook, Hook::FROM_POD | Hook::TO_POD) {
             observe::count(&maps::DROPS, DropReason::NOT_IPV4.0.into());
             return Verdict::DROP;
@@ -58,6 +58,10 @@ pub unsafe fn run<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
         Verdict::DROP
     });
     observe::record(skb, packet);
+    if dns::handoff::prepare(skb, packet, hook, verdict) {
+        // That program returns the verdict, so an answer's addresses are open before it is delivered.
+        skb.tail_call(&maps::TAIL_CALLS, DNS_PROGRAM_PLACE);
+    }
     verdict
 }
 

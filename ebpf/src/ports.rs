@@ -5,7 +5,7 @@
 
 use core::ops::ControlFlow;
 
-use podlane_abi::{Config, Flow, FlowKey, Route, State, Tuple, protocol};
+use podlane_abi::{Config, Flow, FlowKey, Route, Side, State, Tuple, protocol};
 
 use crate::{
     family::{Family, global},
@@ -47,8 +47,8 @@ fn is_left_to_others<A: Family>(client: A, port: u16) -> bool {
 
 /// Names a connection by its client and its server, whichever way it takes.
 #[inline(always)]
-fn ends<A: Family>(arrived: &Tuple<A>, left: &Tuple<A>) -> Tuple<A> {
-    Tuple { src: arrived.src, src_port: arrived.src_port, ..*left }
+fn ends<A: Family>(arrived: &Tuple<A>, left: &Tuple<A>) -> FlowKey<A> {
+    FlowKey::new(Tuple { src: arrived.src, src_port: arrived.src_port, ..*left }, 0, Side::POD)
 }
 
 /// Notes the port of a translated connection whose entry is being replaced. The new entry gets the
@@ -57,16 +57,16 @@ fn ends<A: Family>(arrived: &Tuple<A>, left: &Tuple<A>) -> Tuple<A> {
 pub fn remember<A: Family>(arrived: &Tuple<A>, flow: Entry<A>) {
     let left = flow.tuple();
     // Without the note, it gets another port.
-    let _ = A::earlier_ports().insert(ends(arrived, &left), left.src_port, 0);
+    let _ = A::port_notes().insert(ends(arrived, &left), u32::from(left.src_port), 0);
 }
 
 /// Removes the note of [`remember`], and returns its port or 0.
 #[inline(never)]
 fn take_earlier_port<A: Family>(packet: &Packet<A>) -> u16 {
     let ends = &ends(&packet.key.tuple, &packet.route.tuple);
-    let Some(port) = A::earlier_ports().read(*ends) else { return 0 };
-    let _ = A::earlier_ports().remove(ends);
-    port
+    let Some(port) = A::port_notes().read(*ends) else { return 0 };
+    let _ = A::port_notes().remove(ends);
+    port.try_into().unwrap_or(0)
 }
 
 /// Gives `packet.route` a source port, and stores the entry for the replies.
@@ -113,13 +113,13 @@ fn destination<A: Family>(packet: &Packet<A>) -> FlowKey<A> {
 
 #[inline(never)]
 fn has_just_failed<A: Family>(packet: &Packet<A>) -> bool {
-    A::exhausted().read(destination(packet)) == Some(packet.now)
+    A::port_notes().read(destination(packet)) == Some(packet.now)
 }
 
 #[inline(never)]
 fn note_failure<A: Family>(packet: &Packet<A>) {
     // Without the note, the next search only takes longer.
-    let _ = A::exhausted().insert(destination(packet), packet.now, 0);
+    let _ = A::port_notes().insert(destination(packet), packet.now, 0);
 }
 
 const NOW: u32 = 0;

@@ -40,6 +40,8 @@ global! {
         let end = if is_clients(packet) { remote_end(packet) } else { RemoteEnd::Nobody };
         let ruling = match end {
             RemoteEnd::Nobody => Ruling::ALLOW,
+            // The remote pod's own node reports these, and nothing is at stake if it is late.
+            RemoteEnd::Client | RemoteEnd::Server if maps::is_audit() => Ruling::ALLOW,
             RemoteEnd::TranslatedClient => ask_cluster_egress(packet),
             _ => ask_about_local_pod(packet, end),
         };

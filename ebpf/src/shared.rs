@@ -13,12 +13,12 @@ use aya_ebpf::{
     helpers::bpf_map_lookup_percpu_elem,
 };
 use podlane_abi::{
-    Affinity, Backend, DatagramKey, Denial, DenialCause, Flow, Path, Route, Side, State, Tuple,
-    Usage,
+    Affinity, Backend, DatagramKey, Denial, DenialCause, Flow, Grant, Path, Route, Side, State,
+    Tuple, Usage,
 };
 
 use crate::{
-    kernel::Skb,
+    kernel::{self, Skb},
     packet::{Arrival, HeldFragment},
 };
 
@@ -73,6 +73,7 @@ impl<T: Copy> Shared<T> {
 pub trait Count: Copy {}
 
 impl Count for i32 {}
+impl Count for u32 {}
 impl Count for u64 {}
 
 impl<T: Count> Shared<T> {
@@ -95,6 +96,16 @@ impl Shared<Usage> {
         unsafe {
             [&raw mut (*usage).total, &raw mut (*usage).outside]
                 .map(|at| Shared(NonNull::new_unchecked(at)))
+        }
+    }
+}
+
+impl Shared<podlane_abi::Lookup> {
+    #[inline(always)]
+    pub fn grant(self, index: u32) -> Grant {
+        // SAFETY: as in `get`.
+        unsafe {
+            (*self.0.as_ptr()).grants[kernel::index::<{ podlane_abi::Lookup::GRANTS }>(index)]
         }
     }
 }
@@ -159,7 +170,7 @@ fields!([A] HeldFragment<A> { key: DatagramKey<A> });
 fields!([A] Arrival<A> {
     link: u32,
     now: u32,
-    length_or_seq: u32,
+    length_or_seq: u32 => set_length_or_seq,
     id: u16,
     protocol: u8,
     flags: u8,
@@ -186,6 +197,20 @@ impl<A: Copy> Entry<A> {
     pub fn set_uplink(self, route: &Route<A>) {
         // SAFETY: as in `get`.
         unsafe { ((*self.0.as_ptr()).eni, (*self.0.as_ptr()).mtu) = (route.eni, route.mtu) }
+    }
+
+    /// Only an entry whose packets leave by no ENI has this.
+    #[inline(always)]
+    pub fn name_tag(self) -> u32 {
+        u32::from(self.eni()) << 16 | u32::from(self.mtu())
+    }
+
+    #[inline(always)]
+    #[allow(clippy::cast_possible_truncation, reason = "a tag has 24 bits")]
+    pub fn set_name_tag(self, tag: u32) {
+        let entry = self.0.as_ptr();
+        // SAFETY: as in `get`.
+        unsafe { ((*entry).eni, (*entry).mtu) = ((tag >> 16) as u8, tag as u16) }
     }
 }
 

@@ -6,8 +6,11 @@
 pub mod api_object;
 pub mod archive;
 pub mod checks;
+pub mod drops;
+pub mod flows;
 pub mod handover;
 pub mod output;
+pub mod policies;
 pub mod predictions;
 pub mod probes;
 pub mod record;

@@ -33,6 +33,25 @@ pub struct Packet {
     pub protocol: Protocol,
 }
 
+/// What an agent is asked about.
+#[derive(Serialize, Deserialize)]
+pub struct Trial {
+    #[serde(flatten)]
+    pub packet: Packet,
+    /// The client is taken to have just found its server by these names: the one it asked for, and its aliases.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub names: Vec<String>,
+}
+
+/// What a trusted resolver says of a host name.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Resolution {
+    pub resolver: IpAddr,
+    /// As in [`Trial`].
+    pub names: Vec<String>,
+    pub addresses: Vec<IpAddr>,
+}
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Prediction {
     /// For each packet that was asked about, the ways that it could take through the node.

@@ -30,13 +30,42 @@ pub struct Record {
     /// Where a Service or a host port has led it.
     pub backend: Option<Party>,
     pub policy: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lookup: Option<LookupFinding>,
+    /// It is from before the observer has started, and the connection is still open.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub already_open: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// Why none of the client's rules with domain names has allowed a connection.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "finding", rename_all = "kebab-case")]
+pub enum LookupFinding {
+    NeverAsked,
+    AskedTooLongAgo {
+        /// As in RFC 3339. It is absent if the pod has asked again since.
+        expired_at: Option<String>,
+    },
+    NameNotAllowed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Party {
     pub address: IpAddr,
     pub port: u16,
     pub name: Option<String>,
+    /// The name by which the client has last looked the address up.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
+    /// Other names that have led the client to it lately.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_hosts: Vec<String>,
+}
+
+impl Party {
+    pub fn new(address: IpAddr, port: u16, name: Option<String>) -> Self {
+        Self { address, port, name, host: None, other_hosts: Vec::new() }
+    }
 }
 
 /// Which records to show. The options narrow each other.
@@ -95,18 +124,43 @@ impl fmt::Display for Verdict {
 impl fmt::Display for Party {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}", std::net::SocketAddr::new(self.address, self.port))?;
-        self.name.iter().try_for_each(|name| write!(formatter, " ({})", plain(name)))
+        self.name
+            .as_ref()
+            .or(self.host.as_ref())
+            .iter()
+            .try_for_each(|name| write!(formatter, " ({})", plain(name)))
+    }
+}
+
+impl fmt::Display for LookupFinding {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NeverAsked => {
+                write!(formatter, "the client never asked a trusted resolver for this address")
+            }
+            Self::AskedTooLongAgo { expired_at } => {
+                write!(formatter, "the client asked for this address too long ago")?;
+                expired_at
+                    .iter()
+                    .try_for_each(|time| write!(formatter, ", and it expired at {}", plain(time)))
+            }
+            Self::NameNotAllowed => {
+                write!(formatter, "no rule allows this port for the name that the client asked for")
+            }
+        }
     }
 }
 
 impl fmt::Display for Record {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { time, node, verdict, protocol, source, destination, backend, policy } = self;
+        let Self { time, node, verdict, protocol, source, destination, backend, policy, .. } = self;
         write!(formatter, "{time}  ")?;
         node.iter().try_for_each(|node| write!(formatter, "{node}  "))?;
         write!(formatter, "{verdict}  {protocol}  {source} -> {destination}")?;
         backend.iter().try_for_each(|backend| write!(formatter, " -> {backend}"))?;
-        policy.iter().try_for_each(|policy| write!(formatter, "  by {}", plain(policy)))
+        policy.iter().try_for_each(|policy| write!(formatter, "  by {}", plain(policy)))?;
+        self.lookup.iter().try_for_each(|finding| write!(formatter, ": {finding}"))?;
+        if self.already_open { write!(formatter, "  (already open)") } else { Ok(()) }
     }
 }
 
@@ -115,11 +169,7 @@ mod tests {
     use super::*;
 
     fn record(name: &str) -> Record {
-        let party = |port, name: &str| Party {
-            address: [10, 0, 0, 1].into(),
-            port,
-            name: Some(name.into()),
-        };
+        let party = |port, name: &str| Party::new([10, 0, 0, 1].into(), port, Some(name.into()));
         Record {
             time: "now".into(),
             node: None,
@@ -129,6 +179,8 @@ mod tests {
             destination: party(80, "data/db"),
             backend: None,
             policy: None,
+            lookup: None,
+            already_open: false,
         }
     }
 

@@ -14,10 +14,10 @@ use crate::{
     budget::{MAX_NAMESPACE_ITEMS, NAMESPACE_BUDGET, NODE_BUDGET, Resource, Usage},
     facts::Facts,
     objects::Name,
-    plan::{Applied, Plan, SetKey, Standing},
+    plan::{Applied, Plan, Purpose, SetKey, Standing},
     policy::{Direction, Identity},
     program::{Sets, Trial},
-    store::Revision,
+    store::{PolicyStore, Revision},
 };
 
 /// After so many collections a decision is made again, since peers may have come or gone.
@@ -233,9 +233,10 @@ impl Admission {
             let policies = key.cluster_wide.iter();
             refusals.extend(policies.map(|it| (it.revision.identity.clone(), cause.clone())));
         }
+        let store = if plan.purpose == Purpose::Audit { &facts.audited } else { &facts.policies };
         let local: BTreeSet<_> = facts.pods.locals.values().map(|it| &*it.pod.namespace).collect();
         for (blamed, cause) in
-            local.into_iter().filter_map(|namespace| self.blame(namespace, facts))
+            local.into_iter().filter_map(|namespace| self.blame(namespace, store))
         {
             let cause = format!(
                 "its namespace's policies are refused, and their pods stay isolated: {cause}"
@@ -249,9 +250,9 @@ impl Admission {
     fn blame<'a>(
         &'a self,
         namespace: &str,
-        facts: &'a Facts,
+        store: &'a PolicyStore,
     ) -> Option<(Vec<&'a Identity>, String)> {
-        let stored = facts.policies.by_namespace.get(namespace)?;
+        let stored = store.by_namespace.get(namespace)?;
         if !stored.dropped.is_empty() {
             let cause = match stored.items() {
                 items if items > MAX_NAMESPACE_ITEMS => format!(

@@ -132,6 +132,7 @@ impl Classifier {
                     blocks.add(id, *range, except);
                     continue;
                 }
+                Peer::Domain(_) => continue,
                 Peer::Nodes(selector) => (&mut self.nodes, selector, selector.items()),
                 Peer::Pods(both) => {
                     let index = match &both.namespaces {

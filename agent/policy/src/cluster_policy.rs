@@ -137,8 +137,8 @@ fn subject(written: &Value) -> Result<PodSelector, String> {
 }
 
 /// The API says how a rule with a peer of an unknown kind fails closed: an Accept rule matches
-/// nothing, and a Deny or Pass rule denies everything. Domain names are a known kind, so beside them
-/// the other peers of an Accept rule still match.
+/// nothing, and a Deny or Pass rule denies everything. Domain names are only for Accept rules, so
+/// another rule that has them denies everything too.
 fn rule(written: &Value, flaws: &mut Vec<String>) -> Result<Rule, String> {
     let WrittenRule { name, action, from, protocols } = read::part(written)?;
     let (mut peers, mut has_unknown_peer, mut unenforced) = (Vec::new(), false, None);
@@ -151,8 +151,12 @@ fn rule(written: &Value, flaws: &mut Vec<String>) -> Result<Rule, String> {
             peer.pods().map(Peer::Pods).or(peer.nodes.clone().map(Peer::Nodes))
         {
             peers.push(known);
-        } else if peer.domain_names.is_some() {
-            unenforced = Some(("domain names", "does not accept them"));
+        } else if let Some(names) = &peer.domain_names {
+            if action == Action::Accept {
+                peers.extend(read::domain_names(names, flaws));
+            } else {
+                unenforced = Some(("domain names without the action Accept", ""));
+            }
         } else {
             has_unknown_peer = true;
         }
@@ -173,7 +177,8 @@ fn rule(written: &Value, flaws: &mut Vec<String>) -> Result<Rule, String> {
             return Ok(Rule { name, ..Rule::DENY_ALL });
         }
     }
-    Ok(Rule { name, action, peers: Some(peers), ports: (!protocols.is_empty()).then_some(ports) })
+    let ports = (!protocols.is_empty()).then_some(ports);
+    Ok(Rule { name, action, peers: Some(peers), ports, is_implied: false })
 }
 
 impl WrittenPeer {

@@ -2,39 +2,36 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    mem,
+    iter, mem,
     net::IpAddr,
 };
 
+use podlane_abi::{Note, audit_generation};
+
 use crate::{
-    admission::Admission,
     budget::Usage,
     cause::Cause,
     facts::Facts,
     listing::Listing,
+    local_rules::LocalRules,
     needs::Needs,
     own_node::{DeniedPorts, OwnNodeDenials},
-    plan::Plan,
+    plan::Purpose,
     policy::Identity,
-    program::Program,
     remote::RemoteEnds,
+    store::PolicyStore,
     tables::Edit,
 };
 
-#[derive(Default)]
 pub struct Compiler {
     pub facts: Facts,
-    /// The sets of the local pods as their policies are written.
-    plan: Plan,
     needs: Needs,
-    admission: Admission,
-    /// The plan or the admission has changed since the last update.
-    is_plan_new: bool,
-    /// Absent while no rule applies to any pod, here or elsewhere.
-    program: Option<Program>,
+    /// It has a program while any rule applies to any pod, here or elsewhere, or is audited.
+    enforced: LocalRules,
+    /// What the local pods' rules would be if the audited policies were enforced too.
+    audited: LocalRules,
     remote_ends: RemoteEnds,
     own_node: OwnNodeDenials,
-    refusals: BTreeSet<(Identity, String)>,
     last_generation: u32,
     has_collected: bool,
 }
@@ -53,13 +50,23 @@ pub struct Update {
 impl Compiler {
     /// `in_force` is the generation that the maps have now.
     pub fn new(in_force: u32) -> Self {
-        Self { last_generation: in_force, ..Self::default() }
+        Self {
+            facts: Facts::default(),
+            needs: Needs::default(),
+            enforced: LocalRules::new(Purpose::Enforcement),
+            audited: LocalRules::new(Purpose::Audit),
+            remote_ends: RemoteEnds::default(),
+            own_node: OwnNodeDenials::default(),
+            last_generation: in_force,
+            has_collected: false,
+        }
     }
 
     /// Makes the next update a whole generation, because the last was not written. `in_force` is as
     /// for [`Self::new`].
     pub fn start_over(&mut self, in_force: u32) {
-        (self.program, self.is_plan_new) = (None, true);
+        self.enforced.start_over();
+        self.audited.start_over();
         self.remote_ends = RemoteEnds::default();
         self.last_generation = self.last_generation.max(in_force);
     }
@@ -74,103 +81,85 @@ impl Compiler {
         let subjects = mem::take(&mut self.facts.stale_subjects);
         let mut are_needs_stale = mem::take(&mut self.facts.are_namespaces_stale);
         if !subjects.is_empty() {
-            let before = self.plan.sets();
-            self.plan.update(subjects, &self.facts);
-            are_needs_stale |= self.plan.sets() != before;
-            self.is_plan_new = true;
+            are_needs_stale |= self.enforced.replan(&subjects, &self.facts);
+            are_needs_stale |= self.audited.replan(&subjects, &self.facts);
         }
         if are_needs_stale {
-            self.needs = Needs::of(&self.plan, &self.facts);
+            self.needs = Needs::of([&self.enforced.plan, &self.audited.plan], &self.facts);
         }
-        self.needs.namespaces = self.facts.policies.depends_on_namespace_labels();
-        self.needs.nodes = self.facts.policies.selects_nodes();
+        let stores = self.facts.stores(Purpose::Audit);
+        self.needs.namespaces = stores.clone().any(PolicyStore::depends_on_namespace_labels);
+        self.needs.nodes = stores.clone().any(PolicyStore::selects_nodes);
     }
 
     /// A change of peers or of a pod within the rule sets that there are costs a few edits. Any other
     /// costs a new generation.
     pub fn update(&mut self) -> Update {
         self.update_plan();
-        if self.is_plan_new {
-            self.admission.review(&self.plan, &self.facts);
-        }
-        if mem::take(&mut self.has_collected) {
-            self.is_plan_new |= self.admission.age(&self.plan, &self.facts);
-        }
+        let has_collected = mem::take(&mut self.has_collected);
+        self.enforced.admit(has_collected, &self.facts);
+        self.audited.admit(has_collected, &self.facts);
         let addresses = mem::take(&mut self.facts.stale_addresses);
         let namespaces = mem::take(&mut self.facts.stale_namespaces);
         let had_remote_rules = !self.remote_ends.is_empty();
         let remote =
             self.remote_ends.update(&addresses, namespaces, self.next_generation(), &self.facts);
-        if remote.has_new_notes
-            || (had_remote_rules && self.remote_ends.is_empty() && !self.has_local_rules())
+        let has_new_audit = self.update_audit(&addresses);
+        if remote.has_new_notes || has_new_audit || (had_remote_rules && !self.has_rules()) {
+            self.enforced.program = None;
+        }
+        self.enforced.keep_up(&addresses, &self.facts);
+        if self.enforced.program.is_none() {
+            self.build();
+        }
+        let mut edits = remote.edits;
+        for program in [&mut self.audited.program, &mut self.enforced.program].into_iter().flatten()
         {
-            self.program = None;
+            edits.append(&mut program.tables.edits);
         }
-        self.update_program(addresses);
-        let mut update =
-            Update { edits: remote.edits, generation: 0, remote_causes: remote.causes };
-        if let Some(program) = &mut self.program {
-            update.edits.append(&mut program.tables.edits);
-            update.generation = program.tables.generation;
-        }
-        update
+        let generation = self.enforced.program.as_ref().map_or(0, |it| it.tables.generation);
+        Update { edits, generation, remote_causes: remote.causes }
     }
 
-    fn update_program(&mut self, addresses: BTreeSet<IpAddr>) {
-        let admitted = mem::take(&mut self.is_plan_new).then(|| self.admission.apply(&self.plan));
-        // A generation's listing has the refusals, and is written only once.
-        let kept = self.program.take().filter(|program| {
-            admitted.as_ref().is_none_or(|admitted| {
-                program.has_sets_of(admitted) && self.find_refusals() == self.refusals
-            })
-        });
-        let kept = kept.and_then(|mut program| {
-            program.update_peers(addresses, &self.facts).ok()?;
-            if let Some(admitted) = &admitted {
-                program.update_subjects(admitted, &self.facts);
-            }
-            Some(program)
-        });
-        self.program = kept.or_else(|| {
-            let program = self.build();
-            self.refusals = self.find_refusals();
-            program
-        });
+    /// Says whether the audit has another generation now, or has lost its own. It takes a new generation of
+    /// the enforced rules to put that in force.
+    fn update_audit(&mut self, addresses: &BTreeSet<IpAddr>) -> bool {
+        let had_program = self.audited.program.is_some();
+        self.audited.keep_up(addresses, &self.facts);
+        let has_rules = self.audited.has_rules();
+        let is_new = self.audited.program.is_none() && (had_program || has_rules);
+        if is_new {
+            let generation = has_rules.then(|| audit_generation(self.next_generation()));
+            self.audited.build(generation, &self.facts);
+            self.audited.program.iter_mut().for_each(|program| program.add_notes(iter::empty()));
+        }
+        is_new
     }
 
     fn next_generation(&self) -> u32 {
         self.last_generation.checked_add(1).unwrap_or(1)
     }
 
-    fn has_local_rules(&self) -> bool {
-        self.plan.pods.values().flatten().any(Option::is_some)
+    fn has_rules(&self) -> bool {
+        self.enforced.has_rules() || self.audited.has_rules() || !self.remote_ends.is_empty()
     }
 
-    fn find_refusals(&self) -> BTreeSet<(Identity, String)> {
-        self.admission.refusals(&self.plan, &self.facts)
-    }
-
-    fn build(&mut self) -> Option<Program> {
-        if !self.has_local_rules() && self.remote_ends.is_empty() {
-            return None;
-        }
-        self.last_generation = self.next_generation();
-        loop {
-            let admitted = self.admission.apply(&self.plan);
-            match Program::build(self.last_generation, &admitted, &self.facts) {
-                Ok(mut program) => {
-                    program.add_notes(self.remote_ends.notes());
-                    return Some(program);
-                }
-                Err(_) => self.admission.make_room(&self.plan, &self.facts),
-            }
+    fn build(&mut self) {
+        let generation = self.has_rules().then(|| self.next_generation());
+        self.last_generation = generation.unwrap_or(self.last_generation);
+        self.enforced.build(generation, &self.facts);
+        let audit =
+            self.audited.program.iter().map(|it| (Note::AuditGeneration, it.tables.generation));
+        if let Some(program) = &mut self.enforced.program {
+            program.add_notes(self.remote_ends.notes().chain(audit));
         }
     }
 
     /// Has the next update delete what has been out of use since the last call, and look again at
     /// decisions that have grown old. It is meant to be called every second.
     pub fn collect(&mut self) {
-        if let Some(program) = &mut self.program {
+        for program in [&mut self.enforced.program, &mut self.audited.program].into_iter().flatten()
+        {
             program.tables.collect();
         }
         self.remote_ends.collect();
@@ -179,12 +168,12 @@ impl Compiler {
 
     /// The policies in force on this node that are not enforced as they are written, and why.
     pub fn refusals(&self) -> BTreeSet<(Identity, String)> {
-        self.refusals.clone()
+        &self.enforced.refusals | &self.audited.refusals
     }
 
     /// What the policies of a namespace were last measured to need on this node.
     pub fn usage(&self, namespace: &str) -> Option<Usage> {
-        self.admission.usage(namespace)
+        self.enforced.admission.usage(namespace)
     }
 
     /// All that the rules of remote pods can deny a connection for. Some may come twice.
@@ -201,13 +190,10 @@ impl Compiler {
     /// The ports of the node's own addresses that each local pod may not reach, as of the last update.
     pub fn own_node_denials(&mut self, node: &[IpAddr]) -> BTreeMap<IpAddr, DeniedPorts> {
         let by_pod = |program| self.own_node.by_pod(program, node, &self.facts);
-        self.program.as_ref().map(by_pod).unwrap_or_default()
+        self.enforced.program.as_ref().map(by_pod).unwrap_or_default()
     }
 
     pub fn listing(&self) -> Listing {
-        self.program
-            .as_ref()
-            .map(|program| Listing::of(program.tables.generation, &program.sets, &self.refusals))
-            .unwrap_or_default()
+        self.enforced.listing().unwrap_or_default().with_audit(self.audited.listing())
     }
 }

@@ -5,13 +5,16 @@ use std::{
     net::IpAddr,
 };
 
+use podlane_abi::NameKey;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     labels::Labels,
     objects::{LocalPod, Name, Node, RemotePod},
+    plan::Purpose,
     pods::Pods,
     policy::{Kind, Policy},
+    resolvers::DnsService,
     store::PolicyStore,
 };
 
@@ -35,7 +38,13 @@ impl Reach {
 /// A setter takes `None` for an object that has gone, and ignores what is no news.
 #[derive(Default)]
 pub struct Facts {
+    /// The secret from which the programs make the digests of names. It must be set before the first update.
+    pub name_key: NameKey,
+    /// The policies that are enforced.
     pub(crate) policies: PolicyStore,
+    pub(crate) audited: PolicyStore,
+    revisions: u64,
+    dns_services: Vec<DnsService>,
     pub(crate) namespaces: BTreeMap<Name, Labels>,
     pub(crate) pods: Pods,
     pub(crate) is_strict: bool,
@@ -71,21 +80,49 @@ impl Facts {
     }
 
     pub fn set_policy(&mut self, kind: Kind, name: Name, policy: Option<Policy>) {
-        for namespace in self.policies.set((kind, name), policy) {
+        let policy = policy.map(|it| it.with_dns_services(&self.dns_services).unwrap_or(it));
+        let (audited, enforced) = match policy {
+            Some(policy) if policy.is_audited => (Some(policy), None),
+            other => (None, other),
+        };
+        self.revisions += 1;
+        let mut changed = self.audited.set((kind, name.clone()), audited, self.revisions);
+        changed.extend(self.policies.set((kind, name), enforced, self.revisions));
+        for namespace in changed {
             self.mark_subjects(namespace.as_deref());
         }
     }
 
     pub fn set_policies(&mut self, kind: Kind, all: BTreeMap<Name, Policy>) {
-        for (name, policy) in changes(self.policies.names(kind), all) {
+        let known = self.policies.names(kind).chain(self.audited.names(kind));
+        for (name, policy) in changes(known, all) {
             self.set_policy(kind, name, policy);
         }
+    }
+
+    pub fn set_dns_services(&mut self, services: Vec<DnsService>) {
+        if self.dns_services == services {
+            return;
+        }
+        let all = self.stores(Purpose::Audit).flat_map(PolicyStore::all);
+        let changed: Vec<_> = all
+            .filter_map(|(key, it)| Some((key.clone(), it.with_dns_services(&services)?)))
+            .collect();
+        self.dns_services = services;
+        for ((kind, name), policy) in changed {
+            self.set_policy(kind, name, Some(policy));
+        }
+    }
+
+    /// The policies that count for a purpose.
+    pub(crate) fn stores(&self, purpose: Purpose) -> impl Iterator<Item = &PolicyStore> + Clone {
+        [&self.policies].into_iter().chain((purpose == Purpose::Audit).then_some(&self.audited))
     }
 
     /// Whether policies that were dropped at their namespace's limit would fit now. That namespace
     /// stays refused until they are set again, so the caller should list the policies anew.
     pub fn has_room_for_dropped_policies(&self) -> bool {
-        self.policies.has_room_for_dropped()
+        self.stores(Purpose::Audit).any(PolicyStore::has_room_for_dropped)
     }
 
     pub fn set_namespace(&mut self, name: Name, labels: Option<Labels>) {
@@ -152,10 +189,17 @@ impl Facts {
     }
 
     pub fn reach(&self) -> Reach {
+        let stores = || self.stores(Purpose::Audit);
+        let namespaces = stores().flat_map(|store| store.by_namespace.keys());
         Reach {
-            is_cluster_wide: self.is_strict || !self.policies.cluster_wide.is_empty(),
-            namespaces: self.policies.by_namespace.keys().map(ToString::to_string).collect(),
+            is_cluster_wide: self.is_strict || stores().any(|store| !store.cluster_wide.is_empty()),
+            namespaces: namespaces.map(ToString::to_string).collect(),
         }
+    }
+
+    /// The name under which the pod of another node that has an address was set.
+    pub fn remote_pod_at(&self, address: IpAddr) -> Option<&Name> {
+        self.pods.remote_name_at(address)
     }
 
     pub(crate) fn node_at(&self, address: IpAddr) -> Option<&Node> {

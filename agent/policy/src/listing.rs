@@ -30,6 +30,9 @@ pub struct Listing {
     named_ports: BTreeMap<u32, Vec<NamedPort>>,
     #[serde(default)]
     refusals: Vec<ListedRefusal>,
+    /// The sets that the audited policies would change, if there are any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub audit: Option<Box<Self>>,
 }
 
 /// A policy that is not enforced as it is written.
@@ -79,6 +82,11 @@ impl Listing {
         listing
     }
 
+    pub(crate) fn with_audit(mut self, mut audit: Option<Self>) -> Self {
+        self.refusals.extend(audit.iter_mut().flat_map(|audit| audit.refusals.drain(..)));
+        Self { audit: audit.map(Box::new), ..self }
+    }
+
     /// A set's rules, in the order in which they are tried.
     pub fn rules(&self, set: u32) -> impl Iterator<Item = &ListedRule> {
         self.sets.get(&set).into_iter().flatten().filter_map(|&place| self.rules.get(place))
@@ -121,7 +129,8 @@ impl Listing {
 
     /// Everything that a denial can be put down to.
     pub fn causes(&self) -> BTreeMap<Ruling, Cause> {
-        let denying = self.rules.iter().filter(|rule| rule.action == Action::Deny);
+        let all = self.rules.iter().chain(self.audit.iter().flat_map(|audit| &audit.rules));
+        let denying = all.filter(|rule| rule.action == Action::Deny);
         let causes =
             denying.map(|rule| Cause { policy: rule.policy.clone(), direction: rule.direction });
         causes.map(|cause| (cause.ruling(), cause)).collect()
@@ -149,6 +158,7 @@ fn peer(peer: &Peer) -> String {
                 Namespaces::Matching(selector) => format!("{pods} in namespaces {selector}"),
             }
         }
+        Peer::Domain(name) => name.to_string(),
         Peer::Nodes(all) if all.is_empty() => "all nodes".to_owned(),
         Peer::Nodes(selector) => format!("nodes {selector}"),
         Peer::Block { range, except } if except.is_empty() => range.to_string(),

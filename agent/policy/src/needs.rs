@@ -47,9 +47,9 @@ struct Gathered {
 
 impl Needs {
     /// A refused namespace's rules count too, since only their peers can show that they fit again.
-    pub(crate) fn of(plan: &Plan, facts: &Facts) -> Self {
+    pub(crate) fn of(plans: [&Plan; 2], facts: &Facts) -> Self {
         let (mut gathered, mut seen) = (Gathered::default(), HashSet::new());
-        for key in plan.sets() {
+        for key in plans.into_iter().flat_map(Plan::sets) {
             for (_, rule) in key.rules().filter(|(_, rule)| seen.insert(Arc::as_ptr(rule))) {
                 gathered.add_rule(rule, key.direction);
             }
@@ -73,7 +73,7 @@ impl Gathered {
         for peer in rule.peers() {
             match peer {
                 Peer::Pods(selector) => self.add_pods(selector),
-                Peer::Nodes(_) | Peer::Block { .. } => {}
+                Peer::Nodes(_) | Peer::Block { .. } | Peer::Domain(_) => {}
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Reads a NetworkPolicy of `networking.k8s.io/v1`, or EKS's ApplicationNetworkPolicy, which adds
 //! domain names to it.
 
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
@@ -37,7 +37,7 @@ struct WrittenPeer {
     pod_selector: Option<Selector>,
     namespace_selector: Option<Selector>,
     ip_block: Option<IpBlock>,
-    domain_names: Option<Vec<IgnoredAny>>,
+    domain_names: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -98,27 +98,36 @@ pub fn read(namespace: &str, written: &Value, flaws: &mut Vec<String>) -> Spec {
 
 fn rule(namespace: &str, written: &Value, flaws: &mut Vec<String>) -> Result<Rule, String> {
     let WrittenRule { from, ports } = read::part(written)?;
-    if from.iter().any(|peer| peer.domain_names.is_some()) {
-        flaws.push(
-            "a rule has domain names, which podlane cannot enforce, so it does not accept them"
-                .into(),
-        );
-    }
     let (has_peers, has_ports) = (!from.is_empty(), !ports.is_empty());
-    let peers = from.into_iter().filter_map(|written| peer(namespace, written).transpose());
+    let mut peers = Vec::new();
+    for written in from {
+        match &written.domain_names {
+            None => peers.extend(peer(namespace, written)?),
+            Some(_) if written.has_other_kind() => {
+                flaws.push(
+                    "a peer has domain names beside another kind, so it matches nothing".into(),
+                );
+            }
+            Some(names) => peers.extend(read::domain_names(names, flaws)),
+        }
+    }
     Ok(Rule {
         name: None,
         action: Action::Accept,
-        peers: has_peers.then_some(peers.collect::<Result<_, _>>()?),
+        peers: has_peers.then_some(peers),
         ports: has_ports.then(|| ports.into_iter().filter_map(port).collect()),
+        is_implied: false,
     })
+}
+
+impl WrittenPeer {
+    fn has_other_kind(&self) -> bool {
+        self.pod_selector.is_some() || self.namespace_selector.is_some() || self.ip_block.is_some()
+    }
 }
 
 /// `None` for a peer that nothing can match.
 fn peer(namespace: &str, written: WrittenPeer) -> Result<Option<Peer>, String> {
-    if written.domain_names.is_some() {
-        return Ok(None);
-    }
     if let Some(IpBlock { cidr, except }) = written.ip_block {
         let except = except.iter().map(|text| read::range(text));
         let except = except.collect::<Result<_, _>>()?;

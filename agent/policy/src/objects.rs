@@ -30,6 +30,8 @@ pub struct LocalPod {
     pub pod: Pod,
     /// The index of the host's end of its veth.
     pub veth: u32,
+    /// The greatest such index among the pod's interfaces. They all share the look-ups under it.
+    pub last_veth: u32,
 }
 
 /// A pod of another node that is not on the host's network, and has not finished.

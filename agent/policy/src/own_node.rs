@@ -62,11 +62,8 @@ fn denied_ports(set: &RuleSet, (address, labels): &OwnAddress) -> Option<DeniedP
     let denials: BTreeSet<_> = set.cluster_wide_egress_denials().collect();
     denials.first()?;
     let is_node = |peer: &Peer| match peer {
-        Peer::Pods(_) => false,
         Peer::Nodes(selector) => labels.as_ref().is_some_and(|labels| selector.matches(labels)),
-        Peer::Block { range, except } => {
-            range.contains(address) && !except.iter().any(|hole| hole.contains(address))
-        }
+        other => other.is_block_with(address),
     };
     let matches = |&place: &usize| {
         set.steps[place].rule.peers.as_ref().is_none_or(|it| it.iter().any(is_node))

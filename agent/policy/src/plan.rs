@@ -30,6 +30,14 @@ pub enum Standing {
     Closed,
 }
 
+/// What rule sets are made for, and so which policies count.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Enforcement,
+    /// The audited policies count too.
+    Audit,
+}
+
 /// All that a rule set is made from. Pods with equal keys share a set.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SetKey {
@@ -51,16 +59,34 @@ impl SetKey {
     /// The sets of any pod, local or not. It looks only at the cluster-wide policies and at those of
     /// the pod's namespace.
     pub fn of(pod: &Pod, facts: &Facts) -> PodSets {
-        let own = facts.policies.by_namespace.get(&*pod.namespace);
-        Self::of_standing(pod, facts, own.is_some_and(|own| !own.dropped.is_empty()))
+        Self::of_standing(
+            pod,
+            facts,
+            Purpose::Enforcement,
+            facts.policies.has_dropped(&pod.namespace),
+        )
     }
 
     /// The sets of a pod whose namespace's policies are not even looked at.
     pub fn of_refused(pod: &Pod, facts: &Facts) -> PodSets {
-        Self::of_standing(pod, facts, true)
+        Self::of_standing(pod, facts, Purpose::Enforcement, true)
     }
 
-    fn of_standing(pod: &Pod, facts: &Facts, is_refused: bool) -> PodSets {
+    /// The sets that a pod would have if the audited policies were enforced. A direction in which none of
+    /// them applies has no set, since its enforced rules have had their say.
+    fn of_audit(pod: &Pod, facts: &Facts) -> PodSets {
+        if facts.audited.cluster_wide.is_empty()
+            && !facts.audited.by_namespace.contains_key(&*pod.namespace)
+        {
+            return PodSets::default();
+        }
+        let has_dropped = facts.audited.has_dropped(&pod.namespace);
+        let is_refused = has_dropped || facts.policies.has_dropped(&pod.namespace);
+        let differs = |key: &Arc<Self>| has_dropped || key.policies().any(|it| it.is_audited);
+        Self::of_standing(pod, facts, Purpose::Audit, is_refused).map(|key| key.filter(differs))
+    }
+
+    fn of_standing(pod: &Pod, facts: &Facts, purpose: Purpose, is_refused: bool) -> PodSets {
         let labels = facts.namespaces.get(&*pod.namespace);
         let selects = |revision: &&Revision| revision.spec.subject.pods.matches(&pod.labels);
         let apply = |revision: &Revision| {
@@ -68,11 +94,15 @@ impl SetKey {
             (is_included != Some(false))
                 .then(|| Applied { revision: revision.clone(), only_denies: is_included.is_none() })
         };
-        let cluster_wide: Vec<_> =
-            facts.policies.cluster_wide.values().filter(selects).filter_map(apply).collect();
-        let own = facts.policies.by_namespace.get(&*pod.namespace);
-        let kept = own.filter(|_| !is_refused).into_iter().flat_map(|own| own.kept.values());
-        let namespaced: Vec<_> = kept.filter(selects).collect();
+        let all = facts.stores(purpose).flat_map(|store| store.cluster_wide.values());
+        let mut cluster_wide: Vec<_> = all.filter(selects).filter_map(apply).collect();
+        let own = facts.stores(purpose).filter_map(|store| store.by_namespace.get(&*pod.namespace));
+        let kept = own.filter(|_| !is_refused).flat_map(|own| own.kept.values());
+        let mut namespaced: Vec<_> = kept.filter(selects).collect();
+        if purpose == Purpose::Audit {
+            cluster_wide.sort_by(|a, b| a.revision.identity.cmp(&b.revision.identity));
+            namespaced.sort_by_key(|revision| &revision.identity);
+        }
         [Direction::Ingress, Direction::Egress].map(|direction| {
             let applies = |revision: &Revision| revision.spec.rules(direction).is_some();
             let key = Self {
@@ -174,14 +204,18 @@ impl SetKey {
 }
 
 /// The sets of each local pod.
-#[derive(Default)]
 pub struct Plan {
+    pub purpose: Purpose,
     pub pods: BTreeMap<IpAddr, PodSets>,
 }
 
 impl Plan {
+    pub fn new(purpose: Purpose) -> Self {
+        Self { purpose, pods: BTreeMap::new() }
+    }
+
     /// Works out again the sets of the local pods at some addresses.
-    pub fn update(&mut self, addresses: BTreeSet<IpAddr>, facts: &Facts) {
+    pub fn update(&mut self, addresses: &BTreeSet<IpAddr>, facts: &Facts) {
         let mut known = self.sets();
         let mut share = |key: Arc<SetKey>| {
             known.get(&key).cloned().unwrap_or_else(|| {
@@ -189,11 +223,14 @@ impl Plan {
                 key
             })
         };
-        for address in addresses {
+        for &address in addresses {
             match facts.pods.locals.get(&address) {
                 Some(local) => {
-                    let sets = SetKey::of(&local.pod, facts).map(|key| key.map(&mut share));
-                    self.pods.insert(address, sets)
+                    let sets = match self.purpose {
+                        Purpose::Enforcement => SetKey::of(&local.pod, facts),
+                        Purpose::Audit => SetKey::of_audit(&local.pod, facts),
+                    };
+                    self.pods.insert(address, sets.map(|key| key.map(&mut share)))
                 }
                 None => self.pods.remove(&address),
             };
@@ -207,6 +244,7 @@ impl Plan {
     /// The same pods, with each set replaced.
     pub fn map(&self, replace: impl Fn(&Arc<SetKey>) -> Arc<SetKey>) -> Self {
         let replace = |sets: &PodSets| sets.each_ref().map(|key| key.as_ref().map(&replace));
-        Self { pods: self.pods.iter().map(|(&address, sets)| (address, replace(sets))).collect() }
+        let pods = self.pods.iter().map(|(&address, sets)| (address, replace(sets)));
+        Self { purpose: self.purpose, pods: pods.collect() }
     }
 }

@@ -15,6 +15,7 @@ use crate::{
 pub struct Local {
     pub pod: Arc<Pod>,
     pub veth: u32,
+    pub last_veth: u32,
 }
 
 #[derive(PartialEq)]
@@ -64,9 +65,13 @@ impl Pods {
 
     /// The remote pod with the best claim to an address.
     pub fn remote_at(&self, address: IpAddr) -> Option<&Remote> {
+        self.remote_name_at(address).map(|name| &self.remotes[name])
+    }
+
+    pub fn remote_name_at(&self, address: IpAddr) -> Option<&Name> {
         let bound = Claim { address, created: i64::MAX, is_published: true, name: Name::default() };
         let best = self.claims.range(..bound).next_back()?;
-        (best.address == address).then(|| &self.remotes[&best.name])
+        (best.address == address).then_some(&best.name)
     }
 
     /// Returns the addresses that the change concerns.
@@ -97,8 +102,8 @@ impl Pods {
 
     /// Returns the addresses that the change concerns.
     pub fn set_locals(&mut self, all: BTreeMap<IpAddr, LocalPod>) -> Vec<IpAddr> {
-        let share = |(address, LocalPod { pod, veth })| {
-            (address, Local { pod: self.pool.share(pod), veth })
+        let share = |(address, LocalPod { pod, veth, last_veth })| {
+            (address, Local { pod: self.pool.share(pod), veth, last_veth })
         };
         let all: BTreeMap<_, _> = all.into_iter().map(share).collect();
         let differs = |address: &IpAddr| self.locals.get(address) != all.get(address);

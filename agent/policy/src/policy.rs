@@ -1,11 +1,11 @@
 //! The one form that every kind of policy is read into.
 
-use std::{fmt, ops::RangeInclusive, sync::Arc};
+use std::{fmt, net::IpAddr, ops::RangeInclusive, sync::Arc};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{labels::Labels, selector::Selector};
+use crate::{domain::DomainName, labels::Labels, selector::Selector};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -117,6 +117,8 @@ pub struct Policy {
     pub identity: Identity,
     /// What of it cannot be enforced as it is written, and what is done instead.
     pub flaw: Option<String>,
+    /// It changes no verdict, and what it would deny is reported.
+    pub is_audited: bool,
     pub(crate) spec: Spec,
     /// What it counts as towards its namespace's limit.
     pub(crate) items: usize,
@@ -165,13 +167,21 @@ pub struct Rule {
     pub peers: Option<Vec<Peer>>,
     /// `None` stands for every port of every protocol.
     pub ports: Option<Vec<Ports>>,
+    /// Nobody has written it: see [`crate::resolvers`].
+    pub is_implied: bool,
 }
 
 impl Rule {
-    pub const DENY_ALL: Self = Self { name: None, action: Action::Deny, peers: None, ports: None };
+    pub const DENY_ALL: Self =
+        Self { name: None, action: Action::Deny, peers: None, ports: None, is_implied: false };
 
     pub fn peers(&self) -> impl Iterator<Item = &Peer> {
         self.peers.iter().flatten()
+    }
+
+    pub fn domain_names(&self) -> impl Iterator<Item = &DomainName> {
+        self.peers()
+            .filter_map(|peer| if let Peer::Domain(name) = peer { Some(name) } else { None })
     }
 
     /// Whether it names ports of destinations that no selector picks, which any pod can be.
@@ -193,7 +203,18 @@ impl Rule {
 pub enum Peer {
     Pods(PodSelector),
     Nodes(Selector),
-    Block { range: IpNet, except: Vec<IpNet> },
+    Block {
+        range: IpNet,
+        except: Vec<IpNet>,
+    },
+    /// It is in no class of addresses: see [`crate::name_rules`].
+    Domain(DomainName),
+}
+
+impl Peer {
+    pub fn is_block_with(&self, address: &IpAddr) -> bool {
+        matches!(self, Self::Block { range, except } if range.contains(address) && !except.iter().any(|hole| hole.contains(address)))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -7,7 +7,9 @@ use std::{
     sync::Arc,
 };
 
-use podlane_abi::{ANY_CLASS, IpFamily, Note, Ruling, SubjectKey, wide::Subject};
+use podlane_abi::{
+    ANY_CLASS, IpFamily, NameKey, Note, Ruling, SubjectKey, dns_client_group, wide::Subject,
+};
 
 use crate::{
     budget::{Exceeded, NODE_BUDGET, Resource, Usage},
@@ -16,7 +18,7 @@ use crate::{
     objects::Pod,
     plan::{Plan, SetKey},
     rule_set::RuleSet,
-    tables::{Edit, TRIAL, Tables, set_number},
+    tables::{Edit, TRIAL, Tables, peer_edit, set_number},
 };
 
 pub type Sets = BTreeSet<Arc<SetKey>>;
@@ -27,6 +29,8 @@ pub struct Program {
     pub tables: Tables,
     classifier: Classifier,
     subjects: BTreeMap<(IpFamily, u32), Subject>,
+    /// The addresses of the pods whose rules have domain names, and the numbers under which their look-ups go.
+    dns_clients: BTreeMap<IpAddr, u32>,
 }
 
 /// What some rule sets would cost.
@@ -42,7 +46,10 @@ pub struct Trial {
 impl Trial {
     pub fn of(sets: &Sets, facts: &Facts, limit: Usage) -> Self {
         let mut program = Program::empty(TRIAL, limit);
-        let exceeded = program.fill(sets, facts).err().map(|Exceeded(resource)| resource);
+        let exceeded = program
+            .fill(sets, Some(&facts.name_key), facts)
+            .err()
+            .map(|Exceeded(resource)| resource);
         let tables = program.tables;
         let usage = Usage { classes: tables.classes_by_peers(), ..tables.meter.used };
         Self { usage, exceeded, sizes: tables.sizes }
@@ -128,12 +135,12 @@ impl Program {
     /// It succeeds if a [`Trial`] of the same sets within [`NODE_BUDGET`] does.
     pub fn build(generation: u32, plan: &Plan, facts: &Facts) -> Result<Self, Exceeded> {
         let mut program = Self::empty(generation, NODE_BUDGET);
-        program.fill(&plan.sets(), facts)?;
+        program.fill(&plan.sets(), Some(&facts.name_key), facts)?;
         program.update_subjects(plan, facts);
         Ok(program)
     }
 
-    /// A program with no subjects. Its sets have their numbers in the order of `sets`.
+    /// A program with no subjects, and so no domain names. Its sets have their numbers in the order of `sets`.
     pub fn of_sets(
         generation: u32,
         sets: &Sets,
@@ -141,7 +148,7 @@ impl Program {
         facts: &Facts,
     ) -> Result<Self, Exceeded> {
         let mut program = Self::empty(generation, limit);
-        program.fill(sets, facts).map(|()| program)
+        program.fill(sets, None, facts).map(|()| program)
     }
 
     fn empty(generation: u32, limit: Usage) -> Self {
@@ -150,13 +157,22 @@ impl Program {
             tables: Tables::new(generation, limit),
             classifier: Classifier::default(),
             subjects: BTreeMap::new(),
+            dns_clients: BTreeMap::new(),
         }
     }
 
-    fn fill(&mut self, keys: &Sets, facts: &Facts) -> Result<(), Exceeded> {
+    fn fill(
+        &mut self,
+        keys: &Sets,
+        name_key: Option<&NameKey>,
+        facts: &Facts,
+    ) -> Result<(), Exceeded> {
         for (place, key) in keys.iter().enumerate() {
             let set = RuleSet::new(key, &mut self.tables.meter)?;
             self.tables.add_rules(place, ANY_CLASS, set.general_entries())?;
+            if let Some(name_key) = name_key {
+                self.tables.add_names(place, &set, name_key)?;
+            }
             self.sets.push(set);
         }
         self.classifier = Classifier::new(&self.sets, &mut self.tables.meter)?;
@@ -192,11 +208,11 @@ impl Program {
     /// Looks at some addresses again. After an error the program is of no more use.
     pub fn update_peers(
         &mut self,
-        addresses: BTreeSet<IpAddr>,
+        addresses: &BTreeSet<IpAddr>,
         facts: &Facts,
     ) -> Result<(), Exceeded> {
         self.tables.meter.used.work = 0;
-        self.pass(facts).place_any(addresses.into_iter())
+        self.pass(facts).place_any(addresses.iter().copied())
     }
 
     /// `plan` must have the program's sets.
@@ -218,6 +234,25 @@ impl Program {
             let (key, new) = (SubjectKey { generation, veth }, self.subjects.get(place));
             if old.get(place) != new {
                 self.tables.edits.push(Edit::Subject((family, key), new.copied()));
+            }
+        }
+        self.update_dns_clients(facts);
+    }
+
+    fn update_dns_clients(&mut self, facts: &Facts) {
+        let has_names = |subject: &&Subject| {
+            let place = (subject.egress as usize).checked_sub(1);
+            place.is_some_and(|place| self.tables.names.contains_key(&place))
+        };
+        let clients = self.subjects.values().filter(has_names);
+        let wanted =
+            clients.map(|it| (it.address, facts.pods.locals[&it.address].last_veth)).collect();
+        let old = mem::replace(&mut self.dns_clients, wanted);
+        let group = dns_client_group(self.tables.generation);
+        for address in old.keys().chain(self.dns_clients.keys()).collect::<BTreeSet<_>>() {
+            let new = self.dns_clients.get(address);
+            if old.get(address) != new {
+                self.tables.edits.push(peer_edit(group, *address, new.copied().unwrap_or(0)));
             }
         }
     }

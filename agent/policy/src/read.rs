@@ -10,6 +10,7 @@ use serde_json::Value;
 use crate::{
     addresses::parse_range,
     budget::{MAX_ITEMS, text_items},
+    domain::DomainName,
     policy::{Peer, PodSelector, Ports, Rule, Spec},
 };
 
@@ -27,6 +28,15 @@ pub fn range(text: &str) -> Result<IpNet, String> {
     parse_range(text).ok_or_else(|| format!("{text:?} is not a range of addresses"))
 }
 
+/// A name that cannot be read is left out, and so matches nothing.
+pub fn domain_names(written: &[String], flaws: &mut Vec<String>) -> Vec<Peer> {
+    let read = |text: &String| {
+        let name = DomainName::parse(text);
+        name.map_err(|cause| flaws.push(format!("{cause}, so it matches nothing"))).ok()
+    };
+    written.iter().filter_map(read).map(Peer::Domain).collect()
+}
+
 /// Reads a part of a policy that must be an object.
 pub fn part<'a, T: Deserialize<'a>>(value: &'a Value) -> Result<T, String> {
     if !value.is_object() {
@@ -40,6 +50,7 @@ pub fn count_items(spec: &Spec) -> usize {
         Peer::Pods(selector) => selector.items().max(1),
         Peer::Nodes(selector) => selector.items().max(1),
         Peer::Block { except, .. } => 1 + except.len(),
+        Peer::Domain(_) => 1,
     };
     let of_ports = |ports: &Ports| match ports {
         Ports::Range { .. } => 1,

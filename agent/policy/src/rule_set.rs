@@ -11,7 +11,7 @@ use crate::{
     plan::{SetKey, Standing},
     policy::{Action, Direction, Kind, Policy, Ports, Rule, Tier},
     store::Revision,
-    verdicts::{self, ALL_SERVICES, Effect, Span, Verdict},
+    verdicts::{self, ALL_SERVICES, Effect, Span, Stretch, Verdict},
 };
 
 /// How many of the policies that isolate a pod are named in a denial.
@@ -123,8 +123,11 @@ impl RuleSet {
 
     /// The entries for the addresses that no rule names. They cover every service.
     pub fn general_entries(&self) -> Vec<Entry> {
-        let stretches = verdicts::flatten(&self.general.concat(), &self.effects);
-        covering_entries(stretches.into_iter().map(|it| (it.services, it.ruling)).collect())
+        covering(verdicts::flatten(&self.general_spans(), &self.effects))
+    }
+
+    pub fn general_spans(&self) -> Vec<Span> {
+        self.general.concat()
     }
 
     /// What it can deny a connection for.
@@ -169,6 +172,17 @@ impl RuleSet {
         ports: &[NamedPort],
         meter: &mut Meter,
     ) -> Result<Vec<Entry>, Exceeded> {
+        let spans = self.spans_with_general(places, ports, meter)?;
+        Ok(differing(verdicts::flatten(&spans, &self.effects)))
+    }
+
+    /// The spans of the steps at `places`, and the general ones that overlap them.
+    pub fn spans_with_general(
+        &self,
+        places: impl Iterator<Item = usize>,
+        ports: &[NamedPort],
+        meter: &mut Meter,
+    ) -> Result<Vec<Span>, Exceeded> {
         let ports = if self.key.direction == Direction::Egress { ports } else { &self.key.ports };
         let mut spans = self.spans(places, ports, meter)?;
         spans.sort_unstable_by_key(|span| span.services.start);
@@ -176,13 +190,11 @@ impl RuleSet {
             self.general.iter().flat_map(|tier| verdicts::overlapping(tier, &spans)).collect();
         meter.work(WORK_PER_SPAN * general.len())?;
         spans.extend(general);
-        let stretches = verdicts::flatten(&spans, &self.effects).into_iter();
-        let differing = stretches.filter(|stretch| stretch.ruling != stretch.general);
-        Ok(entries(differing.map(|stretch| (stretch.services, stretch.ruling))))
+        Ok(spans)
     }
 
     /// The services of the steps at `places`. `named` are the ports of the connection's destination.
-    fn spans(
+    pub fn spans(
         &self,
         places: impl Iterator<Item = usize>,
         named: &[NamedPort],
@@ -217,6 +229,17 @@ impl RuleSet {
         }
         Ok(spans)
     }
+}
+
+/// The entries for stretches that cover every service.
+pub fn covering(stretches: Vec<Stretch>) -> Vec<Entry> {
+    covering_entries(stretches.into_iter().map(|it| (it.services, it.ruling)).collect())
+}
+
+/// The entries for the stretches whose value is not the general one.
+pub fn differing(stretches: Vec<Stretch>) -> Vec<Entry> {
+    let differing = stretches.into_iter().filter(|stretch| stretch.ruling != stretch.general);
+    entries(differing.map(|stretch| (stretch.services, stretch.ruling)))
 }
 
 /// The entries for verdicts that cover every service. The first verdict takes just one.

@@ -52,6 +52,15 @@ struct Written {
     match_expressions: Vec<Expression>,
 }
 
+impl Selector {
+    /// Matches what has all of these labels, as a Service's selector does.
+    pub fn of_labels(labels: BTreeMap<String, String>) -> Self {
+        let match_labels =
+            labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
+        Self::try_from(Written { match_labels, ..Written::default() }).expect("each has one value")
+    }
+}
+
 impl TryFrom<Written> for Selector {
     type Error = String;
 

@@ -71,13 +71,21 @@ pub struct PolicyStore {
     label_readers: usize,
     /// How many select nodes, which only a cluster-wide one can.
     node_readers: usize,
-    revisions: u64,
 }
 
 impl PolicyStore {
     pub fn names(&self, kind: Kind) -> impl Iterator<Item = &Name> {
         let keys = self.cluster_wide.keys().chain(self.namespaces.keys());
         keys.filter(move |key| key.0 == kind).map(|key| &key.1)
+    }
+
+    /// Every policy that is kept.
+    pub fn all(&self) -> impl Iterator<Item = (&Key, &Revision)> {
+        self.cluster_wide.iter().chain(self.by_namespace.values().flat_map(|own| &own.kept))
+    }
+
+    pub fn has_dropped(&self, namespace: &str) -> bool {
+        self.by_namespace.get(namespace).is_some_and(|own| !own.dropped.is_empty())
     }
 
     pub fn depends_on_namespace_labels(&self) -> bool {
@@ -94,8 +102,9 @@ impl PolicyStore {
         all.any(|policies| !policies.dropped.is_empty() && policies.items() <= MAX_NAMESPACE_ITEMS)
     }
 
-    /// Returns the namespaces whose policies have changed. `None` stands for the whole cluster.
-    pub fn set(&mut self, key: Key, policy: Option<Policy>) -> Vec<Option<Name>> {
+    /// Returns the namespaces whose policies have changed. `None` stands for the whole cluster. `number` is
+    /// for the new revision.
+    pub fn set(&mut self, key: Key, policy: Option<Policy>, number: u64) -> Vec<Option<Name>> {
         let old = match self.namespaces.get(&key) {
             Some(namespace) => self.by_namespace[namespace].kept.get(&key),
             None => self.cluster_wide.get(&key),
@@ -104,7 +113,7 @@ impl PolicyStore {
             return Vec::new();
         }
         let removed = self.remove(&key);
-        removed.into_iter().chain(policy.map(|policy| self.insert(key, policy))).collect()
+        removed.into_iter().chain(policy.map(|policy| self.insert(key, policy, number))).collect()
     }
 
     #[expect(clippy::option_option, reason = "a policy that was there may have no namespace")]
@@ -127,7 +136,7 @@ impl PolicyStore {
         Some(Some(namespace))
     }
 
-    fn insert(&mut self, key: Key, policy: Policy) -> Option<Name> {
+    fn insert(&mut self, key: Key, policy: Policy, number: u64) -> Option<Name> {
         let namespace = policy.identity.namespace.as_deref().map(Name::from);
         let kept = if let Some(namespace) = &namespace {
             self.namespaces.insert(key.clone(), namespace.clone());
@@ -142,10 +151,9 @@ impl PolicyStore {
         } else {
             &mut self.cluster_wide
         };
-        self.revisions += 1;
         self.label_readers += usize::from(policy.spec.depends_on_namespace_labels());
         self.node_readers += usize::from(policy.spec.selects_nodes());
-        kept.insert(key, Revision { number: self.revisions, policy: Arc::new(policy) });
+        kept.insert(key, Revision { number, policy: Arc::new(policy) });
         namespace
     }
 }

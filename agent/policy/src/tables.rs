@@ -3,17 +3,19 @@
 use std::{
     collections::{BTreeMap, HashMap},
     mem,
+    net::IpAddr,
 };
 
 use ipnet::IpNet;
 use podlane_abi::{
-    ANY_CLASS, IpFamily, RuleKey, Ruling, SubjectKey,
+    ANY_CLASS, IpFamily, NameKey, NameRanks, RuleKey, Ruling, SubjectKey,
     wide::{ClientKey, Subject},
 };
 
 use crate::{
     budget::{Exceeded, Meter, Usage},
     classes::{Classifier, Signature},
+    name_rules::NameRules,
     rule_set::{Entry, RuleSet},
 };
 
@@ -35,6 +37,8 @@ pub struct Tables {
     pub meter: Meter,
     /// How many entries have been made for the set at each place.
     pub sizes: BTreeMap<usize, usize>,
+    /// For the place of each set that has domain names.
+    pub names: BTreeMap<usize, NameRules>,
     numbers: BTreeMap<Signature, u32>,
     classes: BTreeMap<u32, Class>,
     free_numbers: Vec<u32>,
@@ -53,6 +57,12 @@ pub fn set_number(place: usize) -> u32 {
     u32::try_from(place + 1).expect("the budget of work bounds the rule sets")
 }
 
+/// Sets what a group of the `PEERS` trie says of one address. A value of 0 deletes.
+pub fn peer_edit(group: u32, address: IpAddr, value: u32) -> Edit {
+    let bits = 32 + u32::from(IpNet::from(address).prefix_len());
+    Edit::Peer((ClientKey { group, address }, bits), (value != 0).then_some(value))
+}
+
 impl Tables {
     pub fn new(generation: u32, limit: Usage) -> Self {
         Self {
@@ -60,6 +70,7 @@ impl Tables {
             edits: Vec::new(),
             meter: Meter::new(limit),
             sizes: BTreeMap::new(),
+            names: BTreeMap::new(),
             numbers: BTreeMap::from([(Signature::default(), ANY_CLASS)]),
             classes: BTreeMap::new(),
             free_numbers: Vec::new(),
@@ -114,8 +125,15 @@ impl Tables {
         self.meter.work(positions.len())?;
         for of_set in positions.chunk_by(|a, b| a.0 == b.0) {
             let (place, steps) = (of_set[0].0, of_set.iter().map(|(_, step)| *step));
-            let entries = sets[place].entries_for(steps, &signature.ports, &mut self.meter)?;
+            let entries =
+                sets[place].entries_for(steps.clone(), &signature.ports, &mut self.meter)?;
             rules.append(&mut self.add_rules(place, number, entries)?);
+            if let Some(names) = self.names.get(&place) {
+                let reach =
+                    names.reach_for(&sets[place], steps, &signature.ports, &mut self.meter)?;
+                let set = NameRanks::reach_set(set_number(place));
+                rules.append(&mut self.add_entries(place, (set, number), reach)?);
+            }
         }
         rules.shrink_to_fit();
         self.classes.insert(number, Class { rules, ..Class::default() });
@@ -130,9 +148,41 @@ impl Tables {
         class: u32,
         entries: Vec<Entry>,
     ) -> Result<Vec<(RuleKey, u32)>, Exceeded> {
+        self.add_entries(place, (set_number(place), class), entries)
+    }
+
+    /// Adds the entries for the domain names of the set at `place`, if it has any.
+    pub fn add_names(
+        &mut self,
+        place: usize,
+        set: &RuleSet,
+        key: &NameKey,
+    ) -> Result<(), Exceeded> {
+        let Some(names) = NameRules::of(set) else { return Ok(()) };
+        let number = set_number(place);
+        for (digest, entries) in names.name_entries(set, key, &mut self.meter)? {
+            let RuleKey { set, class, .. } = digest.key(self.generation, number);
+            self.add_entries(place, (set, class), entries)?;
+        }
+        self.add_entries(
+            place,
+            (NameRanks::reach_set(number), ANY_CLASS),
+            names.general_reach(set),
+        )?;
+        self.names.insert(place, names);
+        Ok(())
+    }
+
+    /// The entries count towards the size of the set at `place`, whatever set and class their keys have.
+    fn add_entries(
+        &mut self,
+        place: usize,
+        (set, class): (u32, u32),
+        entries: Vec<Entry>,
+    ) -> Result<Vec<(RuleKey, u32)>, Exceeded> {
         *self.sizes.entry(place).or_default() += entries.len();
         self.meter.entries(entries.len())?;
-        let (generation, set) = (self.generation, set_number(place));
+        let generation = self.generation;
         if generation == TRIAL {
             return Ok(Vec::new());
         }

@@ -38,7 +38,7 @@ pub struct Stretch {
 pub type Verdict = (Range<u32>, Ruling);
 
 /// The spans that cover a service, each as its rule and its place among the spans.
-type Open = BTreeSet<(usize, usize)>;
+pub type Open = BTreeSet<(usize, usize)>;
 
 /// Visits all services in order, in pieces over which the same spans are open. `visit` gets all of
 /// those, and the general ones among them.
@@ -67,9 +67,14 @@ fn sweep(spans: &[Span], mut visit: impl FnMut(Range<u32>, &Open, &Open)) {
 
 /// Returns stretches that cover all services, in order. `effects` has one for each rule.
 pub fn flatten(spans: &[Span], effects: &[Effect]) -> Vec<Stretch> {
+    flatten_by(spans, |open| first_ruling(open, effects))
+}
+
+/// As [`flatten`], with any value that follows from the open spans.
+pub fn flatten_by(spans: &[Span], value: impl Fn(&Open) -> Ruling) -> Vec<Stretch> {
     let mut stretches = Vec::<Stretch>::new();
     sweep(spans, |services, all, general| {
-        let (ruling, general) = (first_ruling(all, effects), first_ruling(general, effects));
+        let (ruling, general) = (value(all), value(general));
         match stretches.last_mut() {
             Some(last) if (last.ruling, last.general) == (ruling, general) => {
                 last.services.end = services.end;

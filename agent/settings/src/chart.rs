@@ -14,9 +14,10 @@ use crate::{
 };
 
 /// The chart's top-level keys. A settings file has none of them.
-const KEYS: [&str; 27] = [
+const KEYS: [&str; 28] = [
     "addressInjection",
     "affinity",
+    "applicationNetworkPolicy",
     "checks",
     "cleanup",
     "clusterEndpoint",
@@ -174,6 +175,13 @@ mod tests {
                 "line 3: settings.maxPods",
             ),
             ("settings:\n  pool: {minimumIps: 9, maxIps: 2}", "line 2: settings.pool.minimumIps"),
+            ("settings:\n  policy: {dnsServers: [dns.example.com]}", "not an address, a range or"),
+            ("settings:\n  policy: {dnsServers: [10.0.0.0/33]}", "not an address, a range or"),
+            ("settings:\n  policy: {dnsGraceSeconds: 9999999}", "from 0 to 604800"),
+            (
+                &format!("settings: {{policy: {{dnsServers: [{}]}}}}", "a/b,".repeat(17)),
+                "at most 16",
+            ),
             ("env:\n  WARM_IP_TARGET: two", "WARM_IP_TARGET"),
             ("env: {WARM_IP_TARGETS: 2}", "did you mean WARM_IP_TARGET?"),
             ("env: {enable_prefix_delegation: true}", "did you mean ENABLE_PREFIX_DELEGATION?"),

@@ -7,9 +7,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::values::{
-    ClusterName, Cooldown, EnforcingMode, FastPath, IpFamilies, LogLevel, LoggedConnections,
-    MaxFlows, Mtu, Namespace, Plugin, PolicyMode, PortRange, Range, ServiceMode, Tags, TaintKey,
-    VethPrefix,
+    ClusterName, Cooldown, EnforcingMode, FastPath, Grace, IpFamilies, LogLevel, LoggedConnections,
+    MaxFlows, Mtu, Namespace, Plugin, PolicyMode, PortRange, Range, Resolver, ServiceMode, Tags,
+    TaintKey, VethPrefix,
 };
 
 /// Settings of the podlane agent. Every key is optional.
@@ -135,12 +135,17 @@ pub(crate) struct ServicesSection {
 }
 
 /// Network policy.
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct PolicySection {
     /// With audit, what would be denied is only counted and logged. With strict, a pod that no policy
     /// selects is isolated too. Default: enforce.
     pub mode: Option<PolicyMode>,
+    /// Resolvers whose answers count for rules with domain names, besides the Service kube-system/kube-dns,
+    /// node-local DNS and the VPC's. Each is an address, a range or a Service's NAMESPACE/NAME.
+    pub dns_servers: Option<Vec<Resolver>>,
+    /// For how long an answer opens its addresses after its TTL has run out, up to 604800. Default: 60.
+    pub dns_grace_seconds: Option<Grace>,
 }
 
 /// The conflist and the pods' links.

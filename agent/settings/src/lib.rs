@@ -28,12 +28,13 @@ use ipnet::IpNet;
 use podlane_ipam::{Housekeeping, Profiles};
 pub use texts::Texts;
 pub use values::{
-    EnforcingMode, FastPath, IpFamilies, LogLevel, LoggedConnections, PolicyMode, ServiceMode,
+    DnsServer, EnforcingMode, FastPath, IpFamilies, LogLevel, LoggedConnections, PolicyMode,
+    ServiceMode,
 };
 
 use self::{
     document::Document,
-    file::{ConnectionLogSection, File, RouterSection},
+    file::{ConnectionLogSection, File, PolicySection, RouterSection},
     values::{Mtu as MtuValue, Range},
 };
 
@@ -61,6 +62,7 @@ pub struct Settings {
     pub services: Services,
     /// Absent if it is left at its default.
     pub policy_mode: Option<PolicyMode>,
+    pub dns: Dns,
     pub pod_security_groups: PodSecurityGroups,
     pub multi_nic: bool,
     pub cni: Cni,
@@ -79,6 +81,23 @@ impl ConnectionLog {
         Self {
             records: section.and_then(|it| it.records).unwrap_or_default(),
             per_second: section.and_then(|it| it.per_second).unwrap_or(100),
+        }
+    }
+}
+
+/// Which answers count for network policy's rules with domain names, and for how long.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Dns {
+    /// They are trusted besides the usual ones.
+    pub servers: Vec<DnsServer>,
+    pub grace_seconds: u32,
+}
+
+impl Dns {
+    fn of(section: PolicySection) -> Self {
+        Self {
+            servers: section.dns_servers.into_iter().flatten().map(values::Resolver::get).collect(),
+            grace_seconds: section.dns_grace_seconds.map_or(60, values::Grace::get),
         }
     }
 }
@@ -256,6 +275,7 @@ fn router(section: RouterSection) -> Router {
 fn fill_in(file: File, environment: &Environment, mtu: Mtu) -> Settings {
     let snat = file.snat.unwrap_or_default();
     let datapath = file.datapath.unwrap_or_default();
+    let policy = file.policy.unwrap_or_default();
     let cni = file.cni.unwrap_or_default();
     let groups = file.pod_security_groups.unwrap_or_default();
     let capacity = file.capacity.unwrap_or_default();
@@ -309,7 +329,8 @@ fn fill_in(file: File, environment: &Environment, mtu: Mtu) -> Settings {
             max_flows: datapath.max_flows.map_or(250_000, values::MaxFlows::get),
         },
         services: Services { mode: file.services.and_then(|s| s.mode).unwrap_or_default() },
-        policy_mode: file.policy.and_then(|policy| policy.mode).or(environment.policy_mode),
+        policy_mode: policy.mode.or(environment.policy_mode),
+        dns: Dns::of(policy),
         cni: Cni {
             chain: cni.chain.into_iter().flatten().map(values::Plugin::get).collect(),
             veth_prefix: veth_prefix.map_or("eni".to_owned(), values::VethPrefix::get),

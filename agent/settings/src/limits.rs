@@ -10,6 +10,8 @@ use crate::{Error, Settings};
 /// the node's routes.
 const MOST_PATHS: usize = 4000;
 const MOST_RANGES: usize = 16_000;
+/// Each Service among them takes two watches on every node.
+const MOST_DNS_SERVERS: usize = 16;
 
 pub(crate) fn check(
     settings: &Settings,
@@ -44,7 +46,10 @@ pub(crate) fn check(
                 .unwrap_or(Error::Variable { name: variable.into(), message }));
         }
     }
-    Ok(())
+    let count = settings.dns.servers.len();
+    let message =
+        format!("there are {count} DNS servers, and there may be at most {MOST_DNS_SERVERS}");
+    blame("policy.dnsServers", message).filter(|_| count > MOST_DNS_SERVERS).map_or(Ok(()), Err)
 }
 
 /// How many different ranges the family has that has more.

@@ -47,6 +47,8 @@ checked!(VethPrefix(String) from "String" String, |s: String| veth_prefix(s.trim
 checked!(TaintKey(String) from "String" String, |s: String| taint_key(s.trim()));
 checked!(ClusterName(Option<String>) from "String" String, |s: String| cluster_name(s.trim()));
 checked!(Namespace(String) from "String" String, |s: String| namespace(s.trim()));
+checked!(Grace(u32) from "u32" u32, |n| within(n, 0..=604_800, "a grace"));
+checked!(Resolver(DnsServer) from "String" String, |s: String| dns_server(s.trim()));
 checked!(Tags(TagMap) from "TagMap" TagMap, eni_tags);
 checked!(Plugin(Value) from "Object" Object, plugin);
 
@@ -107,6 +109,26 @@ fn namespace(text: &str) -> Result<String, String> {
         Ok(text.to_owned())
     } else {
         Err(format!("{text:?} is not the name of a namespace, such as kube-system"))
+    }
+}
+
+/// A resolver that network policy trusts.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum DnsServer {
+    Range(IpNet),
+    /// As `namespace/name`.
+    Service(String),
+}
+
+fn dns_server(text: &str) -> Result<DnsServer, String> {
+    let name = text.to_lowercase();
+    let is_service = |(space, name): (&str, &str)| {
+        namespace(space).is_ok() && namespace(name).is_ok() && name.contains(char::is_alphabetic)
+    };
+    match range(text) {
+        Ok(range) => Ok(DnsServer::Range(range)),
+        Err(_) if name.split_once('/').is_some_and(is_service) => Ok(DnsServer::Service(name)),
+        Err(_) => Err(format!("{text:?} is not an address, a range or a Service's NAMESPACE/NAME")),
     }
 }
 

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::Result;
 use podlane_ipam::Api;
+use podlane_messages::drops::DenialCount;
 use prometheus_client::{
     encoding::text,
     metrics::{
@@ -21,9 +22,9 @@ use prometheus_client::{
 use crate::{
     allowances::EniCounters,
     cloud::Counts,
-    datapath::Counters,
+    datapath::{Counters, Denials},
     notices::Reason,
-    policy::{Causes, DenialCount},
+    policy::Causes,
     report::{NodeReport, Report},
 };
 
@@ -163,6 +164,8 @@ pub fn own(report: &Report, adds: &AddMetrics) -> Result<String> {
         );
         page.counters("packets", "Packets that the programs passed", "path", Counters::packets()?);
         page.counters("drops", "Packets that the programs refused", "reason", Counters::drops()?);
+        let help = "Answers of trusted resolvers to pods whose look-ups are read";
+        page.counters("dns_answers", help, "outcome", Counters::dns_answers()?);
         policy(&mut page)?;
         allowances(&mut page, &EniCounters::read(node));
     }
@@ -171,7 +174,9 @@ pub fn own(report: &Report, adds: &AddMetrics) -> Result<String> {
 
 fn policy(page: &mut Page) -> Result<()> {
     let family = Family::<[(&str, String); 3], Counter>::default();
-    for DenialCount { policy, direction, denied, audited } in Causes::read()?.counts()? {
+    for DenialCount { policy, direction, denied, audited } in
+        Causes::read()?.by_policy(&Denials::open()?.counts()?)
+    {
         // The encoder escapes nothing, and a rule's name can be any text.
         let policy = policy.replace(['"', '\\'], "'").replace(char::is_control, " ");
         for (verdict, count) in [("denied", denied), ("audited", audited)] {

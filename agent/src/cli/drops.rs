@@ -1,15 +1,20 @@
 //! `podlane drops`: what the programs have refused, and what to do about it.
 
-use std::{cmp::Reverse, mem};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    net::IpAddr,
+};
 
 use anyhow::Result;
-use podlane_abi::DropReason;
-use serde::Serialize;
+use podlane_abi::{DenialCause, DropReason};
+use podlane_messages::drops::{self, DropRow};
 
-use super::output::{Output, table};
+use super::{output::Output, selection::Among};
 use crate::{
-    datapath::Counters,
-    policy::{Causes, DenialCount},
+    datapath::{Counters, Denials, pod_drops},
+    policy::Causes,
 };
 
 /// Count dropped and refused packets by reason
@@ -19,18 +24,13 @@ pub struct Args {
     #[arg(long)]
     all: bool,
     #[command(flatten)]
+    among: Among,
+    #[command(flatten)]
     output: Output,
 }
 
-#[derive(Serialize)]
-struct Row {
-    reason: &'static str,
-    packets: u64,
-    advice: &'static str,
-    /// For `policy-denied`, the connections by policy.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    policies: Vec<DenialCount>,
-}
+/// Packets by the name of their reason, and connections by the cause of their denial.
+type Counts = (BTreeMap<&'static str, u64>, BTreeMap<DenialCause, u64>);
 
 fn advice(reason: DropReason) -> Option<&'static str> {
     Some(match reason {
@@ -106,14 +106,32 @@ fn advice(reason: DropReason) -> Option<&'static str> {
     })
 }
 
+/// The programs count denials by policy alone, so those of some pods are known only while they are recent.
+fn count_among(addresses: &BTreeSet<IpAddr>) -> Result<Counts> {
+    let (mut packets, mut connections) = Counts::default();
+    for drops in pod_drops()?.into_iter().filter(|it| addresses.contains(&it.address)) {
+        *packets.entry(drops.reason.name()).or_default() += drops.packets;
+    }
+    for denial in Denials::open()?.recent()?.into_values() {
+        if [denial.connection.src, denial.connection.dst].iter().any(|end| addresses.contains(end))
+        {
+            *connections.entry(denial.cause).or_default() += 1;
+        }
+    }
+    Ok((packets, connections))
+}
+
 pub fn run(args: &Args) -> Result<()> {
-    let counts = Counters::drops()?;
-    let mut denials = Causes::read()?.counts()?;
+    let (packets, connections) = match args.among.read()? {
+        Some(addresses) => count_among(&addresses)?,
+        None => (Counters::drops()?, Denials::open()?.counts()?),
+    };
+    let mut denials = Causes::read()?.by_policy(&connections);
     denials.retain(|count| count.denied + count.audited > 0);
-    let row = |&reason: &DropReason| Row {
-        reason: reason.name(),
-        packets: counts[reason.name()],
-        advice: advice(reason).unwrap_or_default(),
+    let row = |&reason: &DropReason| DropRow {
+        reason: reason.name().into(),
+        packets: packets.get(reason.name()).copied().unwrap_or(0),
+        advice: advice(reason).unwrap_or_default().into(),
         policies: if reason == DropReason::POLICY_DENIED {
             mem::take(&mut denials)
         } else {
@@ -121,27 +139,9 @@ pub fn run(args: &Args) -> Result<()> {
         },
     };
     let mut rows: Vec<_> = DropReason::ALL.iter().map(row).collect();
-    rows.retain(|row| {
-        row.packets > 0 || !row.policies.is_empty() || args.all || args.output.is_json()
-    });
+    rows.retain(|row| row.has_occurred() || args.all || args.output.is_json());
     rows.sort_by_key(|row| Reverse(row.packets));
-    args.output.print(&rows, |rows| text(rows))
-}
-
-fn text(rows: &[Row]) -> String {
-    let reasons = rows
-        .iter()
-        .map(|row| [row.reason.to_owned(), row.packets.to_string(), row.advice.to_owned()]);
-    let mut text = table(["REASON", "PACKETS", "WHAT TO DO"], reasons);
-    if let Some(row) = rows.iter().find(|row| !row.policies.is_empty()) {
-        let counts =
-            row.policies.iter().map(|DenialCount { policy, direction, denied, audited }| {
-                [policy.clone(), direction.to_string(), denied.to_string(), audited.to_string()]
-            });
-        text += "\n\n";
-        text += &table(["POLICY", "DIRECTION", "CONNECTIONS DENIED", "AUDITED"], counts);
-    }
-    text
+    args.output.print(&rows, |rows| drops::describe(rows))
 }
 
 #[cfg(test)]

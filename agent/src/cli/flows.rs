@@ -1,18 +1,22 @@
 //! `podlane flows`: the connections in the flow table.
 
 use anyhow::Result;
-use podlane_abi::wide::{Denial, Flow, FlowKey};
-use serde::Serialize;
+use podlane_abi::{
+    Side,
+    wide::{Denial, Flow, FlowKey, Tuple},
+};
+use podlane_messages::flows::{End, FlowRow};
 
 use super::{
-    output::{Output, duration, joined},
+    output::Output,
     report_or_warn,
-    selection::Selection,
+    selection::{Among, Selection},
 };
 use crate::{
     clock,
     datapath::{Denials, FlowTable},
-    names::{End, Names, protocol_name},
+    hosts::Hosts,
+    names::{Names, protocol_name},
     policy::Causes,
 };
 
@@ -24,6 +28,8 @@ use crate::{
 pub struct Args {
     #[command(flatten)]
     selection: Selection,
+    #[command(flatten)]
+    among: Among,
     /// Show at most this many; 0 shows all
     #[arg(long, default_value_t = 1000)]
     limit: usize,
@@ -31,91 +37,81 @@ pub struct Args {
     output: Output,
 }
 
-#[derive(Serialize)]
-struct Row {
-    protocol: String,
-    source: End,
-    destination: End,
-    translated_source: Option<End>,
-    translated_destination: Option<End>,
-    state: &'static str,
-    path: &'static str,
-    from: &'static str,
-    to: &'static str,
-    expires_in_seconds: u32,
-    /// The policy that denies it, or in an audit would.
-    policy: Option<String>,
+/// Puts the entries of the tables into words.
+struct Describer {
+    names: Names,
+    hosts: Hosts,
+    causes: Causes,
+    now: u32,
 }
 
-impl Row {
-    fn new(key: &FlowKey, flow: &Flow, names: &Names, now: u32) -> Self {
-        let [source, destination] = names.ends(&key.tuple, key.protocol);
-        let [new_source, new_destination] = names.ends(&flow.tuple, key.protocol);
-        Self {
+impl Describer {
+    fn ends(&self, tuple: &Tuple, protocol: u8) -> [End; 2] {
+        let [source, destination] = self.names.ends(tuple, protocol);
+        [source, End { host: self.hosts.names(tuple).into_iter().next(), ..destination }]
+    }
+
+    fn admitted(&self, key: &FlowKey, flow: &Flow) -> FlowRow {
+        let [source, destination] = self.ends(&key.tuple, key.protocol);
+        let [new_source, new_destination] = self.names.ends(&flow.tuple, key.protocol);
+        let differs = |new: &End, old: &End| (new.address, new.port) != (old.address, old.port);
+        FlowRow {
             protocol: protocol_name(key.protocol),
-            translated_source: (new_source != source).then_some(new_source),
-            translated_destination: (new_destination != destination).then_some(new_destination),
+            translated_source: Some(new_source).filter(|new| differs(new, &source)),
+            translated_destination: Some(new_destination).filter(|new| differs(new, &destination)),
             source,
             destination,
-            state: flow.state.name(),
-            path: flow.path.name(),
-            from: key.side.name(),
-            to: flow.exit.name(),
-            expires_in_seconds: flow.expires - now,
+            state: flow.state.name().into(),
+            path: flow.path.name().into(),
+            from: key.side.name().into(),
+            to: flow.exit.name().into(),
+            expires_in_seconds: flow.expires - self.now,
             policy: None,
+            lookup: None,
         }
     }
 
-    fn denied(key: &FlowKey, denial: &Denial, names: &Names, causes: &Causes, now: u32) -> Self {
-        let [source, destination] = names.ends(&denial.connection, key.protocol);
-        Self {
+    fn denied(&self, key: &FlowKey, denial: &Denial) -> FlowRow {
+        let [source, destination] = self.ends(&denial.connection, key.protocol);
+        FlowRow {
             protocol: protocol_name(key.protocol),
             source,
             destination,
             translated_source: None,
             translated_destination: None,
-            state: if denial.cause.is_audit == 0 { "denied" } else { "audited" },
-            path: "none",
-            from: "none",
-            to: "none",
-            expires_in_seconds: (denial.at + podlane_abi::Denial::LIFETIME).saturating_sub(now),
-            policy: Some(causes.name(denial.cause.ruling)),
+            state: if denial.cause.is_audit == 0 { "denied" } else { "audited" }.into(),
+            path: "none".into(),
+            from: "none".into(),
+            to: "none".into(),
+            expires_in_seconds: (denial.at + podlane_abi::Denial::LIFETIME)
+                .saturating_sub(self.now),
+            policy: Some(self.causes.name(denial.cause.ruling)),
+            lookup: self.hosts.finding(key, denial),
         }
-    }
-
-    fn cells(&self) -> [String; 7] {
-        let source = self.translated_source.iter().map(|end| format!("from {end}"));
-        let destination = self.translated_destination.iter().map(|end| format!("to {end}"));
-        [
-            self.protocol.clone(),
-            self.source.to_string(),
-            self.destination.to_string(),
-            joined(source.chain(destination)),
-            self.state.to_owned(),
-            self.policy
-                .clone()
-                .unwrap_or_else(|| format!("{} ({} to {})", self.path, self.from, self.to)),
-            duration(self.expires_in_seconds.into()),
-        ]
     }
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let names = Names::of(&report_or_warn());
-    let (filter, now) = (args.selection.resolve(&names)?, clock::second());
-    let flows = FlowTable::connections(|key, flow| filter.admits([&key.tuple, &flow.tuple]))?;
-    let (mut denials, causes) = (Denials::open()?.recent()?, Causes::read()?);
-    denials.retain(|key, denial| filter.admits([&key.tuple, &denial.connection]));
+    let (names, among) = (Names::of(&report_or_warn()), args.among.read()?);
+    let filter = args.selection.resolve(&names)?;
+    let is_wanted = |tuples: [&Tuple; 2]| {
+        let mut ends = tuples.iter().flat_map(|tuple| [&tuple.src, &tuple.dst]);
+        filter.admits(tuples) && among.as_ref().is_none_or(|all| ends.any(|end| all.contains(end)))
+    };
+    let words =
+        Describer { names, hosts: Hosts::open()?, causes: Causes::read()?, now: clock::second() };
+    let flows = FlowTable::connections(|key, flow| is_wanted([&key.tuple, &flow.tuple]))?;
+    let is_open =
+        |key: &FlowKey| Side::ALL.iter().any(|&side| flows.contains_key(&FlowKey { side, ..*key }));
+    let mut denials = Denials::open()?
+        .recent_or(|key, it| words.causes.is_standing_audit(it.cause) && is_open(key))?;
+    denials.retain(|key, denial| is_wanted([&key.tuple, &denial.connection]));
     let total = denials.len() + flows.len();
     let shown = if args.limit == 0 { total } else { args.limit };
-    let denied = denials.iter().map(|(key, denial)| Row::denied(key, denial, &names, &causes, now));
-    let admitted = flows.iter().map(|(key, flow)| Row::new(key, flow, &names, now));
+    let denied = denials.iter().map(|(key, denial)| words.denied(key, denial));
+    let admitted = flows.iter().map(|(key, flow)| words.admitted(key, flow));
     let rows: Vec<_> = denied.chain(admitted).take(shown).collect();
-    args.output.list(
-        &rows,
-        ["PROTO", "SOURCE", "DESTINATION", "NAT", "STATE", "PATH", "EXPIRES"],
-        Row::cells,
-    )?;
+    args.output.list(&rows, FlowRow::HEADER, FlowRow::cells)?;
     if total > shown {
         eprintln!("{} more are not shown; narrow the list, or pass --limit 0", total - shown);
     }

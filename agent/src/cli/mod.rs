@@ -62,6 +62,9 @@ enum Command {
     /// Answer `kubectl podlane explain`, from JSON on standard input
     #[command(hide = true)]
     Predict,
+    /// Ask a trusted resolver for the host name on standard input, for `kubectl podlane explain`
+    #[command(hide = true)]
+    Resolve,
     /// Say where `kubectl podlane connectivity` can send probes from
     #[command(hide = true)]
     ProbeSources,
@@ -90,6 +93,7 @@ impl Command {
             Self::Observe(args) => observe::run(&args),
             Self::CheckUninstall => check_uninstall::run().await,
             Self::Predict => predict::run().await,
+            Self::Resolve => predict::resolve(),
             Self::ProbeSources => probe::list_sources(),
             Self::Probe => probe::run(),
             Self::Trace(args) => trace::run(&args).await,

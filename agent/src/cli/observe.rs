@@ -7,12 +7,12 @@ use std::{
 };
 
 use anyhow::Result;
-use podlane_messages::record::RecordFilter;
+use podlane_messages::record::{Record, RecordFilter};
 
 use super::output::{self, Output};
 use crate::observe::{INTERVAL, Watcher};
 
-/// Show connections as they open, close or are denied
+/// Show the open connections, and then connections as they open, close or are denied
 ///
 /// The JSON has one record on each line.
 #[derive(clap::Args)]
@@ -41,23 +41,29 @@ pub fn run(args: &Args) -> Result<()> {
         });
     }
     let (mut watcher, start) = (Watcher::start(args.filter.is_for_denials())?, Instant::now());
+    print_round(args, |visit| watcher.list_open(visit))?;
     while args.seconds.is_none_or(|limit| start.elapsed() < Duration::from_secs(limit.into())) {
         sleep(INTERVAL);
-        let mut lines = Vec::new();
-        watcher.poll(|record| {
-            if args.filter.admits(&record, args.namespace.as_deref()) {
-                let is_json = args.output.is_json();
-                lines.push(if is_json {
-                    serde_json::to_string(&record)?
-                } else {
-                    record.to_string()
-                });
-            }
-            Ok(())
-        })?;
-        if args.for_kubectl || !lines.is_empty() {
-            output::print(&lines.join("\n"))?;
+        print_round(args, |visit| watcher.poll(visit))?;
+    }
+    Ok(())
+}
+
+/// Prints the records that `look` finds and the filter admits.
+fn print_round(
+    args: &Args,
+    look: impl FnOnce(&mut dyn FnMut(Record) -> Result<()>) -> Result<()>,
+) -> Result<()> {
+    let mut lines = Vec::new();
+    look(&mut |record| {
+        if args.filter.admits(&record, args.namespace.as_deref()) {
+            let is_json = args.output.is_json();
+            lines.push(if is_json { serde_json::to_string(&record)? } else { record.to_string() });
         }
+        Ok(())
+    })?;
+    if args.for_kubectl || !lines.is_empty() {
+        output::print(&lines.join("\n"))?;
     }
     Ok(())
 }

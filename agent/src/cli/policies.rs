@@ -1,23 +1,22 @@
 //! `podlane policies`: the rules that the maps have for each pod.
 
-use std::{collections::BTreeSet, net::IpAddr, thread::sleep, time::Duration};
+use std::{thread::sleep, time::Duration};
 
 use anyhow::{Result, bail};
-use podlane_abi::{PolicySwitch, wide::Subject};
-use podlane_policy::{ListedRefusal, ListedRule, Listing};
-use serde::Serialize;
+use podlane_abi::wide::Subject;
+use podlane_messages::policies::{self, PodRules};
+use podlane_policy::{ListedRule, Listing};
 
-use super::{
-    output::{self, Output, joined},
-    report_or_warn,
+use super::{output::Output, report_or_warn};
+use crate::{
+    datapath::SubjectsInForce, names::Names, report::PodReport, settings::PolicyMode, store,
 };
-use crate::{datapath, names::Names, report::PodReport, settings::PolicyMode, store};
 
 /// Show the network policy rules in force for each pod
 ///
 /// In each direction the first rule that matches decides. What no rule matches is allowed. An
-/// exemption is a rule that podlane adds by itself. Policies that are not enforced as they are written
-/// are listed below the rules.
+/// exemption is a rule that podlane adds by itself. Below the rules come those that audited policies would
+/// give, and the policies that are not enforced as they are written.
 #[derive(clap::Args)]
 pub struct Args {
     /// Only this pod, as NAME or NAMESPACE/NAME
@@ -27,61 +26,18 @@ pub struct Args {
     output: Output,
 }
 
-#[derive(Serialize)]
-struct Row<'a> {
-    pod: &'a str,
-    address: IpAddr,
-    /// False if what the rules deny is only recorded.
-    enforced: bool,
-    rules: Vec<ListedRule>,
-    /// The policies of its namespace or of the cluster that are not enforced as they are written.
-    refusals: Vec<&'a ListedRefusal>,
-}
-
-impl Row<'_> {
-    fn lines(&self) -> Vec<[String; 6]> {
-        let list = |items: &Option<Vec<String>>| match items.as_deref() {
-            None => "any".to_owned(),
-            Some([]) => "none".to_owned(),
-            Some(items) => joined(items),
-        };
-        let line = |rule: &ListedRule| {
-            let (direction, action) =
-                (rule.direction.to_string(), rule.action.to_string().to_lowercase());
-            [
-                self.pod.to_owned(),
-                direction,
-                action,
-                list(&rule.peers),
-                list(&rule.ports),
-                rule.policy.clone(),
-            ]
-        };
-        if self.rules.is_empty() {
-            return vec![[self.pod, "both", "accept", "any", "any", "-"].map(str::to_owned)];
-        }
-        self.rules.iter().map(line).collect()
-    }
-}
-
-fn as_text(rows: &[Row<'_>]) -> String {
-    let header = ["POD", "DIRECTION", "ACTION", "PEERS", "PORTS", "POLICY"];
-    let rules = output::table(header, rows.iter().flat_map(Row::lines));
-    let refusals = rows.iter().flat_map(|row| &row.refusals);
-    let refusals: BTreeSet<_> = refusals.map(|it| [it.policy.clone(), it.reason.clone()]).collect();
-    if refusals.is_empty() {
-        return rules;
-    }
-    format!("{rules}\n\n{}", output::table(["NOT ENFORCED AS WRITTEN", "REASON"], refusals))
+fn rules_of(pod: &PodReport, subjects: &[Subject], listing: &Listing) -> Vec<ListedRule> {
+    let subject = subjects.iter().find(|subject| subject.address == pod.address);
+    let sets = subject.into_iter().flat_map(|subject| [subject.ingress, subject.egress]);
+    sets.flat_map(|set| listing.enforced(set)).collect()
 }
 
 /// The agent writes the words for a generation just after it has put that in force.
-fn in_force() -> Result<(PolicySwitch, Vec<Subject>, Listing)> {
+fn in_force() -> Result<(SubjectsInForce, Listing)> {
     for _ in 0..20 {
-        let ((switch, subjects), listing) =
-            (datapath::subjects_in_force()?, store::read_policy_rules()?);
-        if listing.generation == switch.generation {
-            return Ok((switch, subjects, listing));
+        let (subjects, listing) = (SubjectsInForce::read()?, store::read_policy_rules()?);
+        if listing.generation == subjects.switch.generation {
+            return Ok((subjects, listing));
         }
         sleep(Duration::from_millis(100));
     }
@@ -90,8 +46,9 @@ fn in_force() -> Result<(PolicySwitch, Vec<Subject>, Listing)> {
 
 pub fn run(args: &Args) -> Result<()> {
     let report = report_or_warn();
-    let (names, (switch, subjects, listing)) = (Names::of(&report), in_force()?);
-    if switch.is_audit != 0 {
+    let (names, (subjects, listing)) = (Names::of(&report), in_force()?);
+    let enforced = subjects.switch.is_audit == 0;
+    if !enforced {
         eprintln!("policy.mode is audit, so what these rules deny is only recorded");
     } else if report.policy.is_some_and(|policy| policy.mode == PolicyMode::Off) {
         eprintln!("network policy is off on this node; see the setting policy.mode");
@@ -99,16 +56,19 @@ pub fn run(args: &Args) -> Result<()> {
     let only = args.pod.as_deref().map(|pod| names.interface_of(pod)).transpose()?;
     let pods =
         names.interfaces().iter().filter(|pod| only.is_none_or(|only| only.address == pod.address));
-    let mut rows: Vec<_> = pods
-        .map(|&PodReport { ref pod, address, .. }| {
-            let subject = subjects.iter().find(|subject| subject.address == address);
-            let sets = subject.into_iter().flat_map(|subject| [subject.ingress, subject.egress]);
-            let rules = sets.flat_map(|set| listing.enforced(set)).collect();
-            let namespace = pod.split_once('/').map_or("", |(namespace, _)| namespace);
-            let refusals = listing.refusals(namespace).collect();
-            Row { pod, address, enforced: switch.is_audit == 0, rules, refusals }
-        })
-        .collect();
-    rows.sort_by_key(|row| row.pod);
-    args.output.print(&rows, |rows| as_text(rows))
+    let row = |pod: &PodReport| {
+        let namespace = pod.pod.split_once('/').map_or("", |(namespace, _)| namespace);
+        let audited = listing.audit.as_ref().map(|audit| rules_of(pod, &subjects.audited, audit));
+        PodRules {
+            pod: pod.pod.clone(),
+            address: pod.address,
+            enforced,
+            rules: rules_of(pod, &subjects.enforced, &listing),
+            audited_rules: audited.unwrap_or_default(),
+            refusals: listing.refusals(namespace).cloned().collect(),
+        }
+    };
+    let mut rows: Vec<_> = pods.map(row).collect();
+    rows.sort_by(|a, b| a.pod.cmp(&b.pod));
+    args.output.print(&rows, |rows| policies::describe(&Vec::from_iter(rows)))
 }

@@ -1,11 +1,11 @@
 //! The flags that pick packets and flows by their pod, address or port.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, io, net::IpAddr};
 
 use anyhow::Result;
 use podlane_abi::wide::Tuple;
 
-use crate::{names::Names, report::PodReport};
+use crate::names::Names;
 
 #[derive(clap::Args)]
 pub struct Selection {
@@ -20,6 +20,20 @@ pub struct Selection {
     port: Option<u16>,
 }
 
+/// The flag by which `kubectl podlane` asks about some pods. An agent knows only its own node's by name.
+#[derive(clap::Args)]
+pub struct Among {
+    /// Only what has one of the addresses in the JSON array on standard input
+    #[arg(long, hide = true)]
+    among_addresses: bool,
+}
+
+impl Among {
+    pub fn read(&self) -> Result<Option<BTreeSet<IpAddr>>> {
+        Ok(self.among_addresses.then(|| serde_json::from_reader(io::stdin().lock())).transpose()?)
+    }
+}
+
 pub struct PacketFilter {
     /// The given address, and those of the pod. A packet must have one from each list.
     pub addresses: Vec<Vec<IpAddr>>,
@@ -28,15 +42,9 @@ pub struct PacketFilter {
 
 impl Selection {
     pub fn resolve(&self, names: &Names) -> Result<PacketFilter> {
-        let pod = self.pod.as_deref().map(|pod| names.interface_of(pod)).transpose()?;
+        let pod = self.pod.as_deref().map(|pod| names.addresses_of(pod)).transpose()?;
         Ok(PacketFilter {
-            addresses: (self.address.map(|address| vec![address]).into_iter())
-                .chain(pod.map(|pod| {
-                    let interfaces =
-                        names.interfaces().iter().filter(|it| it.container_id == pod.container_id);
-                    interfaces.flat_map(PodReport::all_addresses).collect()
-                }))
-                .collect(),
+            addresses: (self.address.map(|address| vec![address]).into_iter()).chain(pod).collect(),
             port: self.port,
         })
     }

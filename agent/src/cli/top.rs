@@ -8,7 +8,7 @@ use podlane_messages::usage::{Ranking, Usage};
 
 use super::{output::Output, report_or_warn};
 use crate::{
-    datapath::{Denials, FlowTable, pod_drops},
+    datapath::{Denials, FlowTable, PodDrops, pod_drops},
     names::Names,
 };
 
@@ -54,8 +54,8 @@ pub fn run(args: &Args) -> Result<()> {
             tally.add(end, |usage| usage.denied += 1);
         }
     }
-    for (address, drops) in pod_drops()? {
-        tally.add(address, |usage| usage.drops += drops);
+    for PodDrops { address, packets, .. } in pod_drops()? {
+        tally.add(address, |usage| usage.drops += packets);
     }
     let mut rows = tally.by_pod.into_values().collect();
     args.ranking.apply(&mut rows, |usage| usage);

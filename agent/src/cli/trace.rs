@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail};
 use futures::{StreamExt, stream};
 use podlane_abi::{
     DropReason,
-    wide::{Denial, TraceEvent},
+    wide::{Denial, FlowKey, TraceEvent},
 };
 use serde::Serialize;
 use tokio::{
@@ -203,7 +203,9 @@ fn blame(event: &TraceEvent, denials: &Denials, causes: &mut Causes) -> Result<O
         event.reason == DropReason::POLICY_DENIED
             || (denial.cause.is_audit != 0 && clock::second() <= denial.at + 1)
     };
-    let Some(Denial { cause, .. }) = denials.of(&event.arrived).filter(is_this) else {
+    let of_reply = || denials.of(&FlowKey { tuple: event.left.reversed(), ..event.arrived });
+    let Some(Denial { cause, .. }) = denials.of(&event.arrived).or_else(of_reply).filter(is_this)
+    else {
         return Ok(None);
     };
     if !causes.has(cause.ruling) {

@@ -17,7 +17,7 @@ mod taints;
 pub mod waiting_nodes;
 pub mod watch;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
 pub use connect::connect;
@@ -232,6 +232,19 @@ impl Cluster {
 
     pub fn set_first_service(&self, address: Option<IpNet>) {
         self.view.send_modify(|view| view.first_service = address);
+    }
+
+    /// Says of some Services which ClusterIPs they have on the DNS port, if any.
+    pub fn set_dns_services(&self, changes: impl Iterator<Item = (Name, Vec<IpAddr>)>) {
+        self.view.send_if_modified(|view| {
+            let mut has_changed = view.dns_services.is_none();
+            let known = view.dns_services.get_or_insert_default();
+            for (name, addresses) in changes {
+                has_changed |= known.remove(&name).unwrap_or_default() != addresses;
+                known.extend((!addresses.is_empty()).then_some((name, addresses)));
+            }
+            has_changed
+        });
     }
 
     /// Looks up the pod of an ADD, which may be ahead of the watch. `uid` tells it from an earlier pod

@@ -40,7 +40,7 @@ use crate::{
     host::{KernelChanges, processes::OtherDaemons},
     network::Network,
     notices::{Notices, Problem},
-    policy::PolicyControl,
+    policy::{NodeInputs, PolicyControl},
     settings::{Settings, Texts},
     state::NodeCache,
     store::{self, Saver},
@@ -134,9 +134,12 @@ impl Agent {
         }
         self.save();
         if !self.reconciler.lacks_inherited_pods() {
-            let interfaces = self.network.named_interfaces(self.model.inventory.pods());
-            let mode = self.model.configuration.settings().policy_mode;
-            self.policy.set(mode, interfaces, &self.network.node_addresses);
+            let node = NodeInputs {
+                interfaces: self.network.named_interfaces(self.model.inventory.pods()),
+                addresses: self.network.node_addresses.clone(),
+                vpc_ranges: self.model.configuration.cache().instance.vpc_ranges.clone(),
+            };
+            self.policy.set(self.model.configuration.settings(), node);
         }
         self.publisher.publish(&mut self.model, &view.borrow());
     }

@@ -94,7 +94,7 @@ async fn start(files: Vec<PathBuf>) -> Result<()> {
     let (notices, announcements) = Notices::new();
     let cluster = Cluster::join(&environment, &notices, announcements)?;
     let (gate, policy, policy_changed) =
-        policy::start(&cluster, &notices, first_settings.preferred.policy_mode)?;
+        policy::start(&cluster, &notices, &first_settings.preferred)?;
     let (api, calls) = LocalApi::open(&notices, &cluster, gate, &first_settings.preferred).await?;
     let daemons = sources::other_daemons();
     let startup = Startup {

@@ -17,7 +17,7 @@ use aya::{
     },
     util::KernelVersion,
 };
-use podlane_abi::{Hook, Side};
+use podlane_abi::{DNS_PROGRAM_PLACE, Hook, Side};
 pub use podlane_messages::report::Mechanism;
 
 use super::{HeldPins, PINS, Programs, maps, sys};
@@ -31,8 +31,8 @@ pub struct Attacher {
     pub mechanism: Mechanism,
     /// Each hook's program, and its id.
     programs: BTreeMap<Hook, (SchedClassifier, u32)>,
-    /// The programs for IPv6, until the first link is attached to.
-    pending_ipv6: Option<BTreeMap<Hook, SchedClassifier>>,
+    /// The programs that the attached ones call, by their places, until the first link is attached to.
+    pending_calls: Option<BTreeMap<u32, SchedClassifier>>,
     /// The hook whose program each link has at ingress (true) and at egress.
     attached: BTreeMap<(u32, bool), Hook>,
     /// Where somebody else's program or filter runs before podlane's, with the link's name.
@@ -42,7 +42,8 @@ pub struct Attacher {
 }
 
 impl Attacher {
-    pub fn new(Programs { ipv4, ipv6 }: Programs) -> Result<Self> {
+    pub fn new(Programs { ipv4, ipv6, dns }: Programs) -> Result<Self> {
+        let for_ipv6 = ipv6.into_iter().map(|(hook, program)| (hook.0.into(), program));
         let has_tcx = KernelVersion::current()? >= KernelVersion::new(6, 6, 0);
         let with_id = |(hook, program): (Hook, SchedClassifier)| {
             let id = program.info()?.id();
@@ -51,7 +52,7 @@ impl Attacher {
         Ok(Self {
             mechanism: if has_tcx { Mechanism::Tcx } else { Mechanism::ClassicTc },
             programs: ipv4.into_iter().map(with_id).collect::<Result<_>>()?,
-            pending_ipv6: Some(ipv6),
+            pending_calls: Some(for_ipv6.chain(dns.map(|it| (DNS_PROGRAM_PLACE, it))).collect()),
             attached: BTreeMap::new(),
             overtaken: BTreeMap::new(),
             held: HeldPins::default(),
@@ -61,9 +62,9 @@ impl Attacher {
     /// Attaches the programs of `hooks` to a link, each in one step in place of an earlier one.
     pub async fn ensure(&mut self, host: &Host, link: &Link, hooks: &[Hook]) -> Result<()> {
         // The previous release's programs may call these too, so they wait until the maps are filled.
-        if let Some(ipv6) = &self.pending_ipv6 {
-            install_ipv6(ipv6).context("cannot put the programs for IPv6 in place")?;
-            self.pending_ipv6 = None;
+        if let Some(called) = &self.pending_calls {
+            install_called(called).context("cannot put the programs for IPv6 and DNS in place")?;
+            self.pending_calls = None;
         }
         let mut has_clsact = false;
         for &hook in hooks {
@@ -138,14 +139,14 @@ impl Attacher {
     }
 }
 
-/// Makes these the programs to which the attached ones hand IPv6 packets.
-fn install_ipv6(programs: &BTreeMap<Hook, SchedClassifier>) -> Result<()> {
-    let mut array: ProgramArray<MapData> = maps::open(maps::IPV6_PROGRAMS)?;
-    for hook in Hook::ALL {
-        match programs.get(hook) {
-            Some(program) => array.set(hook.0.into(), program.fd()?, 0)?,
+/// Makes these the programs to which the attached ones hand IPv6 packets and DNS messages.
+fn install_called(programs: &BTreeMap<u32, SchedClassifier>) -> Result<()> {
+    let mut array: ProgramArray<MapData> = maps::open(maps::TAIL_CALLS)?;
+    for place in 0..=DNS_PROGRAM_PLACE {
+        match programs.get(&place) {
+            Some(program) => array.set(place, program.fd()?, 0)?,
             // This fails if the place is empty already.
-            None => drop(array.clear_index(&hook.0.into())),
+            None => drop(array.clear_index(&place)),
         }
     }
     Ok(())

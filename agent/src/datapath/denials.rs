@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use podlane_abi::{
-    DenialCause, Ruling, Side,
+    DenialCause, NameFinding, Ruling, Side,
     wide::{Denial, FlowKey},
 };
 
@@ -19,6 +19,11 @@ pub struct Denials {
     counts: Table<DenialCause, u64>,
 }
 
+/// Why no domain name has allowed the connection whose denial has this key.
+pub fn finding_in(key: &FlowKey) -> NameFinding {
+    NameFinding(key.reserved.to_le_bytes()[0])
+}
+
 impl Denials {
     pub fn open() -> Result<Self> {
         Ok(Self { recent: Table::hash(maps::DENIALS)?, counts: Table::hash(maps::DENIAL_COUNTS)? })
@@ -26,18 +31,30 @@ impl Denials {
 
     /// The connections that were denied in the last [`podlane_abi::Denial::LIFETIME`].
     pub fn recent(&self) -> Result<BTreeMap<FlowKey, Denial>> {
+        self.recent_or(|_, _| false)
+    }
+
+    /// As [`Self::recent`], with the earlier ones that `still_stands` picks. It gets the key of the client's
+    /// packets as they come from a pod.
+    pub fn recent_or(
+        &self,
+        still_stands: impl Fn(&FlowKey, &Denial) -> bool,
+    ) -> Result<BTreeMap<FlowKey, Denial>> {
         let (now, mut recent) = (clock::second(), BTreeMap::new());
         self.recent.for_each(|key, denial| {
-            recent.extend(
-                (now <= denial.at + podlane_abi::Denial::LIFETIME).then_some((key, denial)),
-            );
+            let is_recent = now <= denial.at + podlane_abi::Denial::LIFETIME;
+            if is_recent || still_stands(&FlowKey { reserved: 0, ..key }, &denial) {
+                recent.insert(key, denial);
+            }
         })?;
         Ok(recent)
     }
 
-    /// The last denial of packets with this key, on whichever side they arrive.
+    /// The last denial of a client's packets with this key, on whichever side they arrive.
     pub fn of(&self, key: &FlowKey) -> Option<Denial> {
-        self.recent.get(FlowKey { side: Side::POD, ..*key })
+        let with =
+            |finding: &NameFinding| FlowKey { side: Side::POD, reserved: finding.0.into(), ..*key };
+        NameFinding::ALL.iter().filter_map(|it| self.recent.get(with(it))).max_by_key(|it| it.at)
     }
 
     /// How many connections each cause has denied since it came into force.

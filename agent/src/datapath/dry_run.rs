@@ -17,15 +17,17 @@ use aya::{
 };
 use etherparse::PacketBuilder;
 use podlane_abi::{
-    CURRENT_TABLE, DenialCause, Hook, IpFamily, REDIRECTED, protocol,
+    CURRENT_TABLE, DenialCause, Hook, IpFamily, Lookup, LookupKey, NameFinding, REDIRECTED,
+    protocol,
     wide::{Affinity, ClientKey, Denial, Flow, FlowKey, TraceEvent, Tuple},
 };
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
 use super::{
     TraceRing, TraceSwitch,
+    denials::finding_in,
     maps::{self, Contents, MapSpec, Scalars},
-    objects,
+    objects::{self, program_name},
     table::Table,
 };
 
@@ -58,13 +60,17 @@ pub struct Handling {
     /// Absent if the packet was none of the program's business.
     pub event: Option<TraceEvent>,
     /// The rule that denies the connection, or would outside an audit.
-    pub denial: Option<DenialCause>,
+    pub denial: Option<(DenialCause, NameFinding)>,
     pub is_dropped: bool,
     pub is_redirected: bool,
     pub stored: Stored,
 }
 
-pub struct DryRun(BTreeMap<IpFamily, ProgramsCopy>);
+pub struct DryRun {
+    copies: BTreeMap<IpFamily, ProgramsCopy>,
+    /// The one look-up that the programs are to find.
+    pub lookup: Option<(LookupKey, Lookup)>,
+}
 
 impl DryRun {
     /// Keeps the calling thread on its CPU, where one program leaves a note for the next.
@@ -72,18 +78,20 @@ impl DryRun {
         let mut cpu = CpuSet::new();
         cpu.set(sched_getcpu());
         sched_setaffinity(None, &cpu).context("cannot stay on one CPU")?;
-        Ok(Self(BTreeMap::new()))
+        Ok(Self { copies: BTreeMap::new(), lookup: None })
     }
 
     /// `earlier` is the same packet at the hook by which it has entered the stack.
     pub fn run(&mut self, earlier: Option<Probe>, probe: Probe) -> Result<Handling> {
         let family = IpFamily::of(probe.tuple.src);
-        let copy = match self.0.entry(family) {
+        let copy = match self.copies.entry(family) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(ProgramsCopy::load(family)?),
         };
         // The first program's note lasts only seconds, and the verifier may take longer.
-        objects::verified(&mut copy.object, probe.hook, family)?;
+        objects::verified(&mut copy.object, &program_name(probe.hook, family))?;
+        copy.lookups.take_all()?;
+        self.lookup.map(|(key, lookup)| copy.lookups.put(key, lookup)).transpose()?;
         earlier.map(|earlier| copy.run(earlier)).transpose()?;
         copy.run(probe)
     }
@@ -97,6 +105,7 @@ struct ProgramsCopy {
     flows: Table<FlowKey, Flow>,
     affinity: Table<ClientKey, Affinity>,
     denials: Table<FlowKey, Denial>,
+    lookups: Table<LookupKey, Lookup>,
     scalars: Array<MapData, u32>,
     nodes_scalars: Scalars,
     /// A program can be loaded only while its maps are open.
@@ -108,8 +117,7 @@ impl ProgramsCopy {
         anyhow::ensure!(maps::families().contains(&family), "the node does not carry {family}");
         let mut loader = objects::loader();
         let is_read = |map: &&MapSpec| {
-            map.contents == Contents::Input
-                && ![maps::TRACE_FILTER, maps::IPV6_PROGRAMS].contains(map)
+            map.contents == Contents::Input && ![maps::TRACE_FILTER, maps::TAIL_CALLS].contains(map)
         };
         for &map in maps::ALL.iter().filter(is_read) {
             // aya would make a map that is not pinned.
@@ -118,6 +126,7 @@ impl ProgramsCopy {
         }
         loader
             .map_max_entries(maps::FLOWS.name, ENTRIES)
+            .map_max_entries(maps::LOOKUPS.name, 1)
             .map_max_entries(maps::AFFINITY.name, ENTRIES);
         let mut object = loader.load(objects::bytes_of(family)).context("cannot create maps")?;
         let mut take = |map: MapSpec| object.take_map(map.name).context("the object lacks a map");
@@ -133,6 +142,7 @@ impl ProgramsCopy {
             flows: Table::of_hashes(vec![(family, Map::HashMap(flows))])?,
             affinity: Table::of_hashes(vec![(family, take(maps::AFFINITY)?)])?,
             denials: Table::of_hashes(vec![(family, take(maps::DENIALS)?)])?,
+            lookups: Table::of_hashes(vec![(family, take(maps::LOOKUPS)?)])?,
             scalars: take(maps::SCALARS)?.try_into()?,
             nodes_scalars: Scalars::open()?,
             _open: (tables, trace_switch),
@@ -159,7 +169,7 @@ impl ProgramsCopy {
             ctx_in: Some(&context),
             ..TestRunOptions::new()
         };
-        let program = objects::verified(&mut self.object, probe.hook, self.family)?;
+        let program = objects::verified(&mut self.object, &program_name(probe.hook, self.family))?;
         // The leases among them last only seconds.
         for place in 0..self.scalars.len() {
             self.scalars.set(place, self.nodes_scalars.get(place)?, 0)?;
@@ -174,7 +184,11 @@ impl ProgramsCopy {
         self.affinity.take_all()?;
         Ok(Handling {
             event: self.trace.take(),
-            denial: self.denials.take_all()?.into_values().next().map(|denial| denial.cause),
+            denial: self
+                .denials
+                .take_all()?
+                .pop_first()
+                .map(|(key, it)| (it.cause, finding_in(&key))),
             is_dropped: action == TC_ACT_SHOT,
             is_redirected: action == TC_ACT_REDIRECT,
             stored,

@@ -13,7 +13,7 @@ use aya::{
     programs::SchedClassifier,
     util::nr_cpus,
 };
-use podlane_abi::{Hook, IpFamily};
+use podlane_abi::{DNS_PROGRAM, Hook, IpFamily};
 
 use super::{
     FlowTable, admissions,
@@ -32,6 +32,8 @@ const POLICY_MAPS: [MapSpec; 4] = [maps::POLICY, maps::POLICY_RULES, maps::SUBJE
 pub struct Programs {
     pub ipv4: BTreeMap<Hook, SchedClassifier>,
     pub ipv6: BTreeMap<Hook, SchedClassifier>,
+    /// Absent if these are the programs of a release that had none.
+    pub dns: Option<SchedClassifier>,
 }
 
 pub struct Loaded {
@@ -68,11 +70,10 @@ fn size(map: MapSpec, settings: &Settings, cpus: u32) -> Option<u32> {
         maps::BACKENDS | maps::MEMBERS => Some(by_mode(65_536, 262_144)),
         maps::AFFINITY => Some(by_mode(1, lru(32_768))),
         maps::DATAGRAMS => Some(lru(4096)),
-        maps::DENIALS
-        | maps::EXCHANGES
-        | maps::POD_DROPS
-        | maps::EARLIER_PORTS
-        | maps::EXHAUSTED => Some(lru(2048)),
+        maps::DENIALS | maps::EXCHANGES | maps::POD_DROPS | maps::PORT_NOTES | maps::HOST_NAMES => {
+            Some(lru(2048))
+        }
+        maps::DNS_WORKSPACES => Some(cpus),
         // A connection has an entry for each direction.
         maps::FLOWS => Some(settings.datapath.max_flows.saturating_mul(2)),
         // Each CPU may have taken one connection out, to look at it, or be about to put one in.
@@ -176,7 +177,9 @@ fn create_maps(
 ) -> Result<Ebpf> {
     let mut loader = objects::loader();
     for &map in maps::ALL {
-        size_of(map).map(|size| loader.map_max_entries(map.name, size));
+        // Only IPv4's copy of the DNS program runs.
+        let size = size_of(map).filter(|_| map != maps::DNS_WORKSPACES || family == IpFamily::V4);
+        size.map(|size| loader.map_max_entries(map.name, size));
         let owner = if map.scope == Scope::Shared { IpFamily::V4 } else { family };
         let folder = if new.contains(&(map, owner)) { staging() } else { maps::folder() };
         if map.contents != Contents::Scratch {
@@ -196,9 +199,8 @@ fn pin_release(
     let unfinished = staging().join("programs");
     fs::create_dir(&unfinished)?;
     for (&family, object) in loaded {
-        for &hook in Hook::ALL {
-            objects::verified(object, hook, family)?
-                .pin(unfinished.join(program_name(hook, family)))?;
+        for name in objects::program_names(family) {
+            objects::verified(object, &name)?.pin(unfinished.join(&name))?;
         }
     }
     fs::remove_dir_all(all_programs())?;
@@ -219,7 +221,12 @@ fn pinned_programs(folder: &Path) -> Result<Programs> {
     };
     let has_ipv6 = pin(Hook::FROM_POD, IpFamily::V6).exists();
     let ipv6 = if has_ipv6 { open_all(IpFamily::V6)? } else { BTreeMap::new() };
-    Ok(Programs { ipv4: open_all(IpFamily::V4)?, ipv6 })
+    let dns = Some(folder.join(DNS_PROGRAM)).filter(|pin| pin.exists());
+    Ok(Programs {
+        ipv4: open_all(IpFamily::V4)?,
+        ipv6,
+        dns: dns.map(SchedClassifier::from_pin).transpose()?,
+    })
 }
 
 /// Removes what a node has pinned while it still had IPv6.

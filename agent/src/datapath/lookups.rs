@@ -12,7 +12,7 @@ use podlane_policy::Direction;
 use super::{
     maps,
     mirror::trie_key,
-    policy::subjects_in_force,
+    policy::SubjectsInForce,
     table::{Table, Trie},
 };
 
@@ -24,7 +24,7 @@ pub struct Lookups {
     untracked_ports: Table<FrontendKey, u8>,
     ranges: Trie<IpAddr, Range>,
     stack_ranges: Trie<IpAddr, u8>,
-    subjects: Vec<Subject>,
+    subjects: SubjectsInForce,
 }
 
 impl Lookups {
@@ -39,7 +39,7 @@ impl Lookups {
             untracked_ports: Table::hash(maps::UNTRACKED_PORTS)?,
             ranges: Table::trie(maps::RANGES)?,
             stack_ranges: Table::trie(maps::STACK_RANGES)?,
-            subjects: subjects_in_force()?.1,
+            subjects: SubjectsInForce::read()?,
         })
     }
 
@@ -104,7 +104,21 @@ impl Lookups {
 
     /// The number of a pod's rule set. It is 0 if no policy restricts that direction.
     pub fn rule_set(&self, pod: IpAddr, direction: Direction) -> u32 {
-        let subject = self.subjects.iter().find(|subject| subject.address == pod);
-        subject.map_or(0, |it| if direction == Direction::Ingress { it.ingress } else { it.egress })
+        set_of(&self.subjects.enforced, pod, direction)
     }
+
+    /// As [`Self::rule_set`], in the audit's generation.
+    pub fn audited_rule_set(&self, pod: IpAddr, direction: Direction) -> u32 {
+        set_of(&self.subjects.audited, pod, direction)
+    }
+
+    /// Whether `policy.mode` is `audit`.
+    pub fn audits_all(&self) -> bool {
+        self.subjects.switch.is_audit != 0
+    }
+}
+
+fn set_of(subjects: &[Subject], pod: IpAddr, direction: Direction) -> u32 {
+    let subject = subjects.iter().find(|subject| subject.address == pod);
+    subject.map_or(0, |it| if direction == Direction::Ingress { it.ingress } else { it.egress })
 }

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 use aya::maps::{Array, Map, MapData, MapError, PerCpuArray};
 pub use podlane_abi::maps::*;
-use podlane_abi::{DropReason, IpFamily, LAYOUT_VERSION, TableEvent};
+use podlane_abi::{AnswerOutcome, DropReason, IpFamily, LAYOUT_VERSION, TableEvent};
 use podlane_cni::protocol::Transport;
 pub use podlane_state::datapath::transport_number;
 
@@ -104,6 +104,10 @@ impl Counters {
 
     pub fn table_events() -> Result<BTreeMap<&'static str, u64>> {
         Self::read(COUNTERS, TableEvent::ALL.iter().map(|event| (event.name(), event.counter())))
+    }
+
+    pub fn dns_answers() -> Result<BTreeMap<&'static str, u64>> {
+        Self::read(COUNTERS, AnswerOutcome::ALL.iter().map(|it| (it.name(), it.counter())))
     }
 
     fn read(

@@ -5,6 +5,7 @@
 mod admissions;
 mod attach;
 mod denials;
+mod dns;
 mod dry_run;
 mod flows;
 mod load;
@@ -24,7 +25,8 @@ mod table;
 mod trace;
 
 pub use attach::{Attacher, Mechanism, detach_all, detach_filter, unattached};
-pub use denials::Denials;
+pub use denials::{Denials, finding_in};
+pub use dns::{DnsMaps, HostLookups, observe_dns};
 pub use dry_run::{DryRun, Handling, Probe, Stored};
 pub use flows::FlowTable;
 pub use load::{Loaded, Programs, load, verify};
@@ -34,8 +36,8 @@ pub use mirror::ProxiedRanges;
 pub use node::{NodeMaps, Options, Ranges, WayOut};
 pub use objects::check_kernel;
 pub use pins::HeldPins;
-pub use pod_drops::pod_drops;
-pub use policy::{PolicyMaps, are_policy_maps_blank, subjects_in_force};
+pub use pod_drops::{PodDrops, pod_drops};
+pub use policy::{PolicyMaps, SubjectsInForce, are_policy_maps_blank};
 pub use services::{ServiceMaps, Target};
 pub use sweeper::{FlowSweeper, HeavyUsers};
 pub use trace::{TraceRing, TraceSwitch};

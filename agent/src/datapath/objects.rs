@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel, programs::SchedClassifier, util::KernelVersion};
-use podlane_abi::{Hook, IpFamily};
+use podlane_abi::{DNS_PROGRAM, Hook, IpFamily};
 
 use crate::digest::sha1_hex;
 
@@ -47,11 +47,16 @@ pub fn program_name(hook: Hook, family: IpFamily) -> String {
     format!("podlane_{}{}", hook.name().replace('-', "_"), family.map_suffix())
 }
 
-/// Returns a hook's program. The verifier judges it first, unless it has already.
-pub fn verified(object: &mut Ebpf, hook: Hook, family: IpFamily) -> Result<&mut SchedClassifier> {
-    let name = program_name(hook, family);
+/// The programs that a node runs of a family's object.
+pub fn program_names(family: IpFamily) -> impl Iterator<Item = String> {
+    let dns = (family == IpFamily::V4).then(|| DNS_PROGRAM.to_owned());
+    Hook::ALL.iter().map(move |&hook| program_name(hook, family)).chain(dns)
+}
+
+/// Returns a program. The verifier judges it first, unless it has already.
+pub fn verified<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
     let program: &mut SchedClassifier =
-        object.program_mut(&name).context("the object lacks a program")?.try_into()?;
+        object.program_mut(name).context("the object lacks a program")?.try_into()?;
     if program.fd().is_err() {
         program.load().map_err(|error| {
             // The verifier's log has thousands of lines, and ends with its reason.
@@ -65,7 +70,7 @@ pub fn verified(object: &mut Ebpf, hook: Hook, family: IpFamily) -> Result<&mut 
 }
 
 pub fn verify_all(object: &mut Ebpf, family: IpFamily) -> Result<()> {
-    Hook::ALL.iter().try_for_each(|&hook| verified(object, hook, family).map(drop))
+    program_names(family).try_for_each(|name| verified(object, &name).map(drop))
 }
 
 #[cfg(test)]

@@ -9,7 +9,8 @@ use std::{
 use anyhow::Result;
 use aya::maps::{Array, MapData};
 use podlane_abi::{
-    IpFamily, Note, PolicySwitch, RemoteGeneration, RuleKey, Ruling, SubjectKey, generation_of,
+    IpFamily, Note, PolicySwitch, RemoteGeneration, RuleKey, Ruling, SubjectKey, dns_client_group,
+    generation_of,
     wide::{ClientKey, Subject},
 };
 use podlane_policy::{Edit, Update};
@@ -100,10 +101,10 @@ impl PolicyMaps {
 
     /// Spares the generation in force, and those that its notes name.
     pub fn delete_other_generations(&mut self) {
-        let own = self.switch.generation;
-        let kept =
-            [Some(own), self.note(Note::RemoteGeneration), self.note(Note::TransitGeneration)];
-        self.subjects.retain(|(_, key), _| key.generation == own);
+        let notes = [Note::RemoteGeneration, Note::TransitGeneration, Note::AuditGeneration];
+        let mut kept = Vec::from(notes.map(|note| self.note(note)));
+        kept.push(Some(self.switch.generation));
+        self.subjects.retain(|(_, key), _| kept.contains(&Some(key.generation)));
         self.peers.retain(|(key, _), _| kept.contains(&Some(generation_of(key.group))));
         self.rules.retain(|(key, _), _| kept.contains(&Some(key.generation)));
     }
@@ -111,18 +112,43 @@ impl PolicyMaps {
     /// Keeps a new pod from being taken for the last one that had its address. Says whether there was one.
     pub fn forget_peer(&mut self, address: IpAddr) -> Result<bool> {
         let local = self.note(Note::RemoteGeneration).map(|it| RemoteGeneration(it).local_group());
-        let groups = [Some(self.switch.generation), local, self.note(Note::TransitGeneration)];
-        groups.into_iter().flatten().try_fold(false, |was_known, group| {
+        let own = [Some(self.switch.generation), self.note(Note::AuditGeneration)];
+        let clients = own.map(|generation| generation.map(dns_client_group));
+        let groups = [own, clients, [local, self.note(Note::TransitGeneration)]];
+        groups.into_iter().flatten().flatten().try_fold(false, |was_known, group| {
             Ok(self.peers.set(group_key(group, address.into()), None)? || was_known)
         })
     }
 }
 
-/// The switch, and the pods of the generation that it names.
-pub fn subjects_in_force() -> Result<(PolicySwitch, Vec<Subject>)> {
-    let switch = maps::open::<Array<MapData, PolicySwitch>>(maps::POLICY)?.get(&0, 0)?;
-    let all =
-        Table::<(IpFamily, SubjectKey), Subject>::hash(maps::SUBJECTS)?.entries()?.into_iter();
-    let in_force = all.filter(|((_, key), _)| key.generation == switch.generation);
-    Ok((switch, in_force.map(|(_, subject)| subject).collect()))
+fn read_switch() -> Result<PolicySwitch> {
+    Ok(maps::open::<Array<MapData, PolicySwitch>>(maps::POLICY)?.get(&0, 0)?)
+}
+
+/// The generation of the enforced rules, and then that of the audit if there is one.
+pub(super) fn generations_in_force() -> Result<Vec<u32>> {
+    let own = read_switch()?.generation;
+    let rules = Table::<(RuleKey, u32), Ruling>::trie(maps::POLICY_RULES)?;
+    let audit = rules.get((Note::AuditGeneration.key(own), Note::BITS));
+    Ok([own].into_iter().chain(audit.map(|number| number.0)).collect())
+}
+
+/// The rule sets of the node's pods.
+pub struct SubjectsInForce {
+    pub switch: PolicySwitch,
+    pub enforced: Vec<Subject>,
+    /// Their sets in the audit's generation.
+    pub audited: Vec<Subject>,
+}
+
+impl SubjectsInForce {
+    pub fn read() -> Result<Self> {
+        let (switch, generations) = (read_switch()?, generations_in_force()?);
+        let all = Table::<(IpFamily, SubjectKey), Subject>::hash(maps::SUBJECTS)?.entries()?;
+        let of = |generation: Option<&u32>| {
+            let own = all.iter().filter(|((_, key), _)| Some(&key.generation) == generation);
+            own.map(|(_, &subject)| subject).collect()
+        };
+        Ok(Self { switch, enforced: of(Some(&switch.generation)), audited: of(generations.get(1)) })
+    }
 }

@@ -18,7 +18,7 @@ use podlane_abi::{Account, Holder, IpFamily, Local, TableEvent};
 pub use podlane_state::datapath::HeavyUsers;
 use tracing::warn;
 
-use super::{Counters, FlowTable, admissions, maps, table::Table};
+use super::{Counters, FlowTable, admissions, dns, maps, table::Table};
 use crate::host::conntrack;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -158,7 +158,8 @@ impl Worker {
         self.progress.entries.store(live, Relaxed);
         self.progress.swept_epoch.store(self.purged_epoch, Relaxed);
         self.last_sweep = Some(Sweep { at: Instant::now(), live, balance, overflows });
-        self.find_heavy_users(live)
+        self.find_heavy_users(live)?;
+        dns::forget_departed_clients(&self.locals)
     }
 
     fn find_heavy_users(&mut self, entries: u64) -> Result<()> {

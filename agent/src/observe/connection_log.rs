@@ -10,8 +10,11 @@ use podlane_messages::output;
 use serde_json::json;
 use tracing::warn;
 
-use super::watcher::{self, INTERVAL, Watcher};
-use crate::settings::{ConnectionLog, LoggedConnections};
+use super::watcher::{INTERVAL, Watcher};
+use crate::{
+    clock,
+    settings::{ConnectionLog, LoggedConnections},
+};
 
 /// The handle of the thread that writes the log. The thread starts only once the log is turned on,
 /// sleeps while it is off again, and ends with its handle.
@@ -78,7 +81,7 @@ fn write(settings: ConnectionLog, watcher: &mut Option<Watcher>) -> Result<()> {
     })?;
     lost += watcher.take_missed();
     if lost > 0 {
-        output::print(&json!({"time": watcher::time()?, "lost": lost}).to_string())?;
+        output::print(&json!({"time": clock::time()?, "lost": lost}).to_string())?;
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 //! agent's connection log.
 
 mod connection_log;
+mod records;
 mod watcher;
 
 pub use connection_log::ConnectionLogger;

@@ -1,32 +1,27 @@
 //! Noticing what has changed in the tables of flows and denials.
 //!
-//! The programs do no work for an observer. They keep a closed connection for ten seconds and a denial
-//! for two minutes, so reading their tables every second finds even the shortest one.
+//! The programs keep a closed connection for ten seconds and a denial for two minutes, so reading their tables
+//! every second finds even the shortest one. All that they do for an observer is to read every pod's DNS answers.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
-use k8s_openapi::jiff::Timestamp;
 use podlane_abi::{
     DenialCause, Side, State,
     wide::{Denial, FlowKey, Tuple},
 };
-use podlane_messages::record::{Party, Record, Verdict};
+use podlane_messages::record::{Record, Verdict};
 
+use super::records::Recorder;
 use crate::{
     clock,
-    datapath::{Denials, FlowTable},
-    names::{End, Names, protocol_name},
+    datapath::{Denials, FlowTable, observe_dns},
+    names::Names,
     policy::Causes,
     query,
 };
 
 pub const INTERVAL: Duration = Duration::from_secs(1);
-
-/// The present second, as in RFC 3339.
-pub fn time() -> Result<String> {
-    Ok(Timestamp::from_second(clock::unix_seconds().cast_signed())?.to_string())
-}
 
 #[derive(Clone, Copy)]
 struct Connection {
@@ -34,6 +29,13 @@ struct Connection {
     is_closed: bool,
     /// It has come out of the node's stack, where it may have gone in as a pod's.
     is_from_stack: bool,
+}
+
+impl Connection {
+    /// Whether it is a pod's connection that has been seen on its way into the stack too.
+    fn is_second_sight(&self, key: &FlowKey, names: &Names) -> bool {
+        self.is_from_stack && names.pod(key.tuple.src).is_some()
+    }
 }
 
 #[derive(Default)]
@@ -71,6 +73,7 @@ impl Misses {
 
 impl Tables {
     fn read(only_denials: bool) -> Result<Self> {
+        observe_dns()?;
         let (now, mut connections) = (clock::second(), Vec::new());
         let tables = if only_denials {
             Vec::new()
@@ -142,6 +145,37 @@ impl Watcher {
         std::mem::take(&mut self.misses.count)
     }
 
+    /// The connections that were open at the start, with the audit's findings on them first.
+    pub fn list_open(&mut self, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
+        let whole = self.only_denials.then(|| Tables::read(false)).transpose()?;
+        let connections = whole.as_ref().unwrap_or(&self.last).connections.iter();
+        let open: BTreeMap<_, _> = connections.filter(|(_, it)| !it.is_closed).copied().collect();
+        let is_open = |key: &FlowKey| {
+            Side::ALL.iter().any(|&side| open.contains_key(&FlowKey { side, reserved: 0, ..*key }))
+        };
+        self.names = Names::of(&query::report());
+        let (recorder, causes) = (Recorder::new([&self.names; 2])?, Causes::read()?);
+        let mut visit = |record| visit(Record { already_open: true, ..record });
+        let denials = Denials::open()?.recent_or(|_, it| causes.is_standing_audit(it.cause))?;
+        for (key, denial) in denials {
+            if denial.cause.is_audit != 0 && is_open(&key) {
+                visit(recorder.denial(&key, &denial, &causes))?;
+                self.last.denials.insert(key, denial);
+            }
+        }
+        for (key, connection) in
+            open.iter().filter(|(key, it)| !it.is_second_sight(key, &self.names))
+        {
+            visit(recorder.record(
+                Verdict::Opened,
+                key.protocol,
+                &key.tuple,
+                &connection.translated,
+            ))?;
+        }
+        Ok(())
+    }
+
     /// What has happened since the last call, denials first.
     pub fn poll(&mut self, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
         let earlier = std::mem::replace(&mut self.last, Tables::read(self.only_denials)?);
@@ -155,38 +189,14 @@ impl Watcher {
             return Ok(());
         }
         let old_names = std::mem::replace(&mut self.names, Names::of(&query::report()));
-        let (names, causes) =
-            (&self.names, if denials.is_empty() { Causes::default() } else { Causes::read()? });
-        let time = time()?;
-        let record = |verdict, key: &FlowKey, translated: &Tuple, policy| {
-            let party = |address, port| {
-                let End { name, .. } = names.end(address, port, key.protocol);
-                Party {
-                    address,
-                    port,
-                    name: name.or_else(|| old_names.pod(address).map(Into::into)),
-                }
-            };
-            let (Tuple { src, src_port, dst, dst_port, .. }, server) =
-                (key.tuple, (translated.dst, translated.dst_port));
-            Record {
-                time: time.clone(),
-                node: None,
-                verdict,
-                protocol: protocol_name(key.protocol),
-                source: party(src, src_port),
-                destination: party(dst, dst_port),
-                backend: (server != (dst, dst_port)).then(|| party(server.0, server.1)),
-                policy,
-            }
-        };
-        for (key, Denial { connection, cause, .. }) in denials {
-            let verdict = if cause.is_audit == 0 { Verdict::Denied } else { Verdict::Audited };
-            visit(record(verdict, key, connection, Some(causes.name(cause.ruling))))?;
+        let recorder = Recorder::new([&self.names, &old_names])?;
+        let causes = if denials.is_empty() { Causes::default() } else { Causes::read()? };
+        for (key, denial) in denials {
+            visit(recorder.denial(key, denial, &causes))?;
         }
         for (verdict, key, connection) in changes {
-            if !connection.is_from_stack || names.pod(key.tuple.src).is_none() {
-                visit(record(verdict, &key, &connection.translated, None))?;
+            if !connection.is_second_sight(&key, &self.names) {
+                visit(recorder.record(verdict, key.protocol, &key.tuple, &connection.translated))?;
             }
         }
         Ok(())

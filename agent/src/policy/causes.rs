@@ -1,34 +1,31 @@
 //! Names for the denials in the maps.
 
-use std::{collections::BTreeMap, sync::OnceLock};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::OnceLock,
+};
 
 use anyhow::Result;
 use podlane_abi::{DenialCause, Ruling};
+use podlane_messages::drops::DenialCount;
 use podlane_policy::{Cause, Direction, Listing};
-use serde::Serialize;
 
-use crate::{datapath::Denials, store};
+use crate::store;
 
 /// All that the rules in force can deny a connection for.
 #[derive(Default)]
 pub struct Causes {
     local: BTreeMap<Ruling, Cause>,
+    /// Those of the local ones that the audit of single policies can give.
+    audited: BTreeSet<Ruling>,
     /// Those of other nodes' pods are many, so they are read only for a ruling that `local` lacks.
     remote: OnceLock<BTreeMap<Ruling, Cause>>,
 }
 
-/// How many connections a policy has denied, and how many it would have in an audit.
-#[derive(Serialize)]
-pub struct DenialCount {
-    pub policy: String,
-    pub direction: Direction,
-    pub denied: u64,
-    pub audited: u64,
-}
-
 impl Causes {
     pub fn of(listing: &Listing) -> Self {
-        Self { local: listing.causes(), remote: OnceLock::new() }
+        let audited = listing.audit.iter().flat_map(|audit| audit.causes().into_keys()).collect();
+        Self { local: listing.causes(), audited, remote: OnceLock::new() }
     }
 
     /// As the agent last stored them.
@@ -55,6 +52,12 @@ impl Causes {
         self.local.contains_key(&ruling)
     }
 
+    /// Whether an audited policy that is still in force has made this finding. The programs delete it once
+    /// they allow its connection, so for an open connection it holds however old it is.
+    pub fn is_standing_audit(&self, cause: DenialCause) -> bool {
+        cause.is_audit != 0 && self.audited.contains(&cause.ruling)
+    }
+
     pub fn direction(&self, ruling: Ruling) -> Option<Direction> {
         self.find(ruling).map(|cause| cause.direction)
     }
@@ -66,8 +69,7 @@ impl Causes {
 
     /// A count for each cause of this node's pods, and for each other that has denied something, in the
     /// order of their names.
-    pub fn counts(&self) -> Result<Vec<DenialCount>> {
-        let counts = Denials::open()?.counts()?;
+    pub fn by_policy(&self, counts: &BTreeMap<DenialCause, u64>) -> Vec<DenialCount> {
         let counted = counts.keys().filter_map(|it| Some((&it.ruling, self.find(it.ruling)?)));
         let causes: BTreeMap<_, _> = self.local.iter().chain(counted).collect();
         let count = |(&ruling, Cause { policy, direction }): (&Ruling, &Cause)| {
@@ -78,6 +80,6 @@ impl Causes {
         };
         let mut all: Vec<_> = causes.into_iter().map(count).collect();
         all.sort_by(|a, b| (&a.policy, a.direction).cmp(&(&b.policy, b.direction)));
-        Ok(all)
+        all
     }
 }

@@ -51,9 +51,22 @@ impl LocalPods {
             let pod = self.0.get(veth).map_or_else(unknown, |(_, pod)| pod.clone());
             let labels = pod.labels.into_iter().collect::<BTreeMap<_, _>>().into();
             let pod = Pod { namespace: pod.namespace.into(), labels, ports: pod.ports };
-            (address, LocalPod { pod, veth: *veth })
+            (address, LocalPod { pod, veth: *veth, last_veth: *veth })
         });
-        pods.collect()
+        let mut pods: BTreeMap<_, _> = pods.collect();
+        let owner = |address| {
+            let (name, veth) = &interfaces[&address];
+            (name, self.0.get(veth).map(|(uid, _)| uid))
+        };
+        let mut last_veths = BTreeMap::<_, u32>::new();
+        for (&address, pod) in &pods {
+            let last = last_veths.entry(owner(address)).or_default();
+            *last = pod.veth.max(*last);
+        }
+        for (&address, pod) in &mut pods {
+            pod.last_veth = last_veths[&owner(address)];
+        }
+        pods
     }
 }
 

@@ -6,21 +6,22 @@
 //! pods, the younger one's node knows both, whatever has become of the other's agent.
 
 mod admission;
-mod audit;
 mod causes;
+mod denial_reports;
 mod gate;
 mod identity;
 mod local_pods;
 mod objects;
 mod publisher;
 mod remote_pods;
+mod resolvers;
 mod sync;
 mod watches;
 mod writer;
 
-pub use causes::{Causes, DenialCount};
+pub use causes::Causes;
 pub use gate::PolicyGate;
 pub use local_pods::Interfaces;
 pub use podlane_messages::report::Mode;
 pub use publisher::withdraw_identities;
-pub use sync::{PolicyControl, start};
+pub use sync::{NodeInputs, PolicyControl, start};

@@ -58,16 +58,29 @@ struct PolicyMetadata {
     namespace: Option<String>,
     #[serde(default)]
     uid: Value,
+    #[serde(default)]
+    annotations: Option<PolicyAnnotations>,
     deletion_timestamp: Option<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+struct PolicyAnnotations {
+    /// See [`podlane_policy::MODE_ANNOTATION`].
+    #[serde(default, rename = "podlane.io/policy-mode")]
+    mode: Value,
 }
 
 /// A policy that is being deleted counts as gone, since a finalizer of EKS's may hold it for ever.
 pub fn policy(kind: Kind, PolicyObject { metadata, spec }: PolicyObject) -> Option<Policy> {
-    let PolicyMetadata { name, namespace, uid, deletion_timestamp } = metadata;
+    let PolicyMetadata { name, namespace, uid, annotations, deletion_timestamp } = metadata;
     let uid = uid.as_str().unwrap_or_default().to_owned();
-    deletion_timestamp
-        .is_none()
-        .then(|| Policy::read(Identity { kind, namespace, name, uid }, &spec))
+    deletion_timestamp.is_none().then(|| {
+        Policy::read(
+            Identity { kind, namespace, name, uid },
+            &spec,
+            annotations.unwrap_or_default().mode.as_str(),
+        )
+    })
 }
 
 #[derive(Deserialize)]
@@ -218,6 +231,19 @@ mod tests {
             json!({"name": "p", "uid": "1", "deletionTimestamp": "2026-01-01T00:00:00Z"});
         let object = from_value(json!({"metadata": metadata, "spec": {}})).unwrap();
         assert_eq!(policy(Kind::NetworkPolicy, object), None);
+    }
+
+    #[test]
+    fn only_the_word_audit_keeps_a_policy_from_being_enforced() {
+        let read = |mode: &str| {
+            let metadata =
+                json!({"name": "p", "annotations": {podlane_policy::MODE_ANNOTATION: mode}});
+            let object = from_value(json!({"metadata": metadata, "spec": {}})).unwrap();
+            let read = policy(Kind::NetworkPolicy, object).unwrap();
+            (read.is_audited, read.flaw.is_some())
+        };
+        let expected = [(true, false), (false, false), (false, true), (false, true)];
+        assert_eq!([" Audit ", "enforce", "audited", ""].map(read), expected);
     }
 
     #[test]

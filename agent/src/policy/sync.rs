@@ -14,7 +14,8 @@ use std::{
 
 use anyhow::{Result, bail};
 use futures::FutureExt;
-use podlane_policy::{Compiler, Identity, Reach};
+use ipnet::Ipv4Net;
+use podlane_policy::{Compiler, Identity, Needs, Reach};
 use tokio::{
     runtime::Handle,
     sync::{mpsc, oneshot, watch},
@@ -25,9 +26,11 @@ use tracing::info;
 use super::{
     Interfaces, Mode, PolicyGate,
     admission::RuleWait,
+    denial_reports::Audience,
     gate::{Arrival, Request, Status},
     local_pods::{LocalPods, expected_interfaces},
     publisher::{self, WantedIdentities},
+    resolvers,
     watches::{Handles, Update, Watches},
     writer::Writer,
 };
@@ -35,7 +38,7 @@ use crate::{
     cluster::{Cluster, View},
     datapath,
     notices::{Notices, Problem, Reason, Subject},
-    settings::PolicyMode,
+    settings::{Dns, PolicyMode, Settings},
     store::{self, PolicyCache},
 };
 
@@ -49,10 +52,23 @@ const TOLERATED_WAIT: Duration = Duration::from_secs(30);
 #[derive(PartialEq)]
 struct Inputs {
     setting: Option<PolicyMode>,
+    dns: Dns,
     /// Absent until the agent has taken charge of the node.
-    interfaces: Option<Interfaces>,
+    node: Option<NodeInputs>,
+}
+
+impl Inputs {
+    fn new(settings: &Settings, node: Option<NodeInputs>) -> Self {
+        Self { setting: settings.policy_mode, dns: settings.dns.clone(), node }
+    }
+}
+
+#[derive(PartialEq)]
+pub struct NodeInputs {
+    pub interfaces: Interfaces,
     /// The node's primary address of each family.
-    node: Vec<IpAddr>,
+    pub addresses: Vec<IpAddr>,
+    pub vpc_ranges: Vec<Ipv4Net>,
 }
 
 pub struct PolicyControl {
@@ -64,8 +80,8 @@ pub struct PolicyControl {
 
 impl PolicyControl {
     /// From the first call on, the maps exist and are written.
-    pub fn set(&self, setting: Option<PolicyMode>, interfaces: Interfaces, node: &[IpAddr]) {
-        let new = Inputs { setting, interfaces: Some(interfaces), node: node.into() };
+    pub fn set(&self, settings: &Settings, node: NodeInputs) {
+        let new = Inputs::new(settings, Some(node));
         self.inputs.send_if_modified(|old| mem::replace(old, new) != *old);
     }
 
@@ -117,12 +133,12 @@ struct PolicySync {
 pub fn start(
     cluster: &Cluster,
     notices: &Notices,
-    setting: Option<PolicyMode>,
+    settings: &Settings,
 ) -> Result<(PolicyGate, PolicyControl, mpsc::Receiver<()>)> {
-    let (inputs, told) = watch::channel(Inputs { setting, interfaces: None, node: Vec::new() });
+    let (inputs, told) = watch::channel(Inputs::new(settings, None));
     let ((requests, requested), (changed, receiver)) =
         (mpsc::unbounded_channel(), mpsc::channel(1));
-    let mode = cluster.own_node().map_or(Mode::WITHOUT_CLUSTER, |_| Mode::of(setting));
+    let mode = cluster.own_node().map_or(Mode::WITHOUT_CLUSTER, |_| Mode::of(settings.policy_mode));
     let (published, status) = watch::channel(Status { mode, obstacle: None, is_written: false });
     let (new_handles, handles) = watch::channel(Handles::default());
     let saved = store::load_policy_cache();
@@ -214,10 +230,12 @@ impl PolicySync {
         if self.compiler.facts.has_room_for_dropped_policies() {
             self.watches.list_policies_again();
         }
-        if self.is_in(PolicyMode::Audit)
-            && let Some(Err(error)) = self.writer.as_mut().map(Writer::log_audit)
+        let (inputs, facts, notices) = (self.inputs.borrow(), &self.compiler.facts, &self.notices);
+        if let Some((writer, NodeInputs { interfaces, .. })) =
+            self.writer.as_mut().zip(inputs.node.as_ref())
+            && let Err(error) = writer.report_denials(&Audience { interfaces, facts, notices })
         {
-            info!(error = format!("{error:#}"), "cannot read the audit's findings");
+            info!(error = format!("{error:#}"), "cannot read the latest denials");
         }
     }
 
@@ -227,16 +245,18 @@ impl PolicySync {
         for waiting in [&mut self.expected, &mut self.present] {
             waiting.retain(|arrival| !arrival.done.is_closed());
         }
-        if self.writer.is_none() && self.inputs.borrow().interfaces.is_some() {
+        if self.writer.is_none() && self.inputs.borrow().node.is_some() {
             self.writer = Some(Writer::open(&mut self.compiler, self.changed.clone())?);
             self.has_new_pods = true;
         }
         self.follow_policies();
         self.follow_local_pods();
         let (needs, has_policies) = (self.compiler.needs(), self.has_policies());
-        self.watches.follow_peers(&needs, has_policies, &mut self.compiler.facts);
+        let for_resolvers = self.follow_peers(&needs)?.filter(|_| has_policies);
         let lacks_pods = has_policies && self.view.borrow().pods.is_none();
-        if let Some(awaited) = self.watches.awaited().or(lacks_pods.then_some("Pod")) {
+        if let Some(awaited) =
+            self.watches.awaited(false).or(lacks_pods.then_some("Pod")).or(for_resolvers)
+        {
             self.let_pods_pass_without_rules()?;
             bail!("the API server has not listed the kind {awaited}");
         }
@@ -246,7 +266,8 @@ impl PolicySync {
             self.compiler.update();
             return Ok(());
         };
-        let node = self.inputs.borrow().node.clone();
+        let node =
+            self.inputs.borrow().node.as_ref().map(|it| it.addresses.clone()).unwrap_or_default();
         writer.write(&mut self.compiler, is_audit, &node)?;
         self.status.is_written = true;
         let tidied = writer.tidy(&self.compiler);
@@ -270,11 +291,31 @@ impl PolicySync {
         }
     }
 
+    /// Runs the watches of peers and of resolvers, and tells the programs whom to trust. Returns a kind that
+    /// must be listed before that is known. The last agent's resolvers stay until then.
+    fn follow_peers(&mut self, needs: &Needs) -> Result<Option<&'static str>> {
+        let (inputs, has_policies) = (self.inputs.borrow(), self.has_policies());
+        let names = resolvers::service_names(&inputs.dns, self.view.borrow().dns_services.as_ref());
+        let lacks_names = names.is_none() && self.writer.is_some();
+        self.watches.follow_peers(
+            needs,
+            has_policies,
+            names.unwrap_or_default(),
+            &mut self.compiler.facts,
+        );
+        let awaited = self.watches.awaited(true).or(lacks_names.then_some("Service"));
+        if let (None, Some(writer), Some(node)) = (awaited, &mut self.writer, &inputs.node) {
+            let trusted = self.watches.resolvers.trusted(&inputs.dns, &node.vpc_ranges);
+            writer.dns.set(&trusted, inputs.dns.grace_seconds)?;
+        }
+        Ok(awaited)
+    }
+
     /// Tells the compiler and the other nodes of this node's pods.
     fn follow_local_pods(&mut self) {
         let (inputs, view) = (self.inputs.borrow(), self.view.borrow());
         let Some(bound) = &view.pods else { return };
-        let Some(interfaces) = &inputs.interfaces else {
+        let Some(NodeInputs { interfaces, .. }) = &inputs.node else {
             let expected = LocalPods::default().update(&expected_interfaces(bound), bound);
             return self.compiler.facts.set_local_pods(expected);
         };

@@ -3,15 +3,19 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     future::poll_fn,
+    net::IpAddr,
     sync::Arc,
     task::Poll,
     time::{Duration, Instant},
 };
 
 use futures::{StreamExt, stream::BoxStream};
-use k8s_openapi::{Resource, api::core::v1};
+use k8s_openapi::{
+    Resource,
+    api::{core::v1, discovery::v1::EndpointSlice},
+};
 use kube::Client;
-use podlane_policy::{Facts, Kind, Labels, Needs, Node, PodScope, Policy};
+use podlane_policy::{DnsService, Facts, Kind, Labels, Needs, Node, PodScope, Policy};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
@@ -19,10 +23,14 @@ use super::{
     identity::{self, Description},
     objects::{self, Published},
     remote_pods::{Origin, RemotePods, Sighting},
+    resolvers::{self, Resolvers},
 };
-use crate::cluster::{
-    Cluster, OwnNode,
-    watch::{Change, Collection, Name, WatchHandle, WatchRegistry},
+use crate::{
+    cluster::{
+        Cluster, OwnNode,
+        watch::{Change, Collection, Name, WatchHandle, WatchRegistry},
+    },
+    services::Slice,
 };
 
 /// For how long a watch outlasts its use. Without this, each pod of a Job could cost a list of pods.
@@ -41,11 +49,19 @@ enum Source {
     Namespaces,
     Nodes,
     Peers(Origin),
+    /// The Service of a trusted resolver, as `namespace/name`.
+    DnsService(String),
+    DnsSlices(String),
 }
 
 impl Source {
     fn is_of_policies(&self) -> bool {
         matches!(self, Self::Definition(_) | Self::Policies(..))
+    }
+
+    /// No ADD waits for these to be current, since a Service's selector stands for its pods in the rules.
+    fn is_of_resolvers(&self) -> bool {
+        matches!(self, Self::DnsService(_) | Self::DnsSlices(_))
     }
 }
 
@@ -57,6 +73,8 @@ pub enum Update {
     Nodes(Change<Node>),
     Identities(Change<Published>),
     Pods(PodScope, Change<Sighting>),
+    DnsService(String, Change<DnsService>),
+    DnsSlices(String, Change<Vec<IpAddr>>),
 }
 
 /// The watches that an ADD turns to.
@@ -86,6 +104,7 @@ pub struct Watches {
     /// The custom kinds that the cluster has, and the versions in which they are read.
     defined: BTreeMap<Kind, String>,
     remote_pods: RemotePods,
+    pub resolvers: Resolvers,
     /// This node's identities, as they have come back among everybody's.
     own_identities: BTreeMap<Name, Description>,
     relisted_at: Option<Instant>,
@@ -103,6 +122,7 @@ impl Watches {
             running: BTreeMap::new(),
             defined: BTreeMap::new(),
             remote_pods: RemotePods::default(),
+            resolvers: Resolvers::default(),
             own_identities: BTreeMap::new(),
             relisted_at: None,
             has_new_policies: true,
@@ -148,6 +168,14 @@ impl Watches {
                 self.apply_pods(&Origin::Identities, remote, facts);
             }
             Update::Pods(scope, change) => self.apply_pods(&Origin::Pods(scope), change, facts),
+            Update::DnsService(name, change) => {
+                change.apply(&mut self.resolvers.0.entry(name).or_default().service);
+                facts.set_dns_services(self.resolvers.services());
+            }
+            Update::DnsSlices(name, change) => {
+                change.apply(&mut self.resolvers.0.entry(name).or_default().slices);
+                facts.set_dns_services(self.resolvers.services());
+            }
         }
     }
 
@@ -183,7 +211,14 @@ impl Watches {
     }
 
     /// With any policy in the cluster, a connection's other end may have rules, so all pods matter.
-    pub fn follow_peers(&mut self, needs: &Needs, has_policies: bool, facts: &mut Facts) {
+    /// `resolvers` are the Services of the trusted ones.
+    pub fn follow_peers(
+        &mut self,
+        needs: &Needs,
+        has_policies: bool,
+        resolvers: BTreeSet<String>,
+        facts: &mut Facts,
+    ) {
         let doubted = self.remote_pods.doubted_namespaces();
         let room = WATCHES_PER_CLIENT * self.peer_clients.len();
         let mut scopes = needs.pods.clone();
@@ -199,7 +234,12 @@ impl Watches {
         let pods = scopes.into_iter().map(|scope| Source::Peers(Origin::Pods(scope)));
         let others =
             others.into_iter().filter_map(|(source, is_needed)| is_needed.then_some(source));
-        self.follow(&pods.chain(others).collect(), false, facts);
+        let both = |name: String| [Source::DnsService(name.clone()), Source::DnsSlices(name)];
+        self.follow(
+            &pods.chain(others).chain(resolvers.into_iter().flat_map(both)).collect(),
+            false,
+            facts,
+        );
     }
 
     /// Looks for identities whose labels are out of date. It is meant to be called every second.
@@ -221,7 +261,9 @@ impl Watches {
                 watch.unneeded_since = (!needed.contains(source)).then(since);
             }
             // One that is not needed and fails would only feed the rules with stale facts.
-            let is_over = |since: Instant| since.elapsed() >= linger || !watch.handle.is_current();
+            let is_over = |since: Instant| {
+                since.elapsed() >= linger || !watch.handle.is_current() || source.is_of_resolvers()
+            };
             source.is_of_policies() == of_policies && watch.unneeded_since.is_some_and(is_over)
         };
         let ended: Vec<_> =
@@ -255,8 +297,10 @@ impl Watches {
     /// Tells the registry and the ADDs that other watches run now.
     fn announce(&self) {
         self.registry.announce();
-        let confirmed =
-            self.running.iter().filter(|(source, _)| !matches!(source, Source::Peers(_)));
+        let confirmed = self
+            .running
+            .iter()
+            .filter(|(source, _)| !matches!(source, Source::Peers(_)) && !source.is_of_resolvers());
         self.handles.send_replace(Handles {
             confirmed: confirmed.map(|(_, watch)| watch.handle.clone()).collect(),
             identities: self
@@ -275,13 +319,16 @@ impl Watches {
         self.running.iter().all(|(source, watch)| watch.is_listed || !source.is_of_policies())
     }
 
-    /// A kind that is needed, and has not been listed yet.
-    pub fn awaited(&self) -> Option<&'static str> {
-        self.running.values().find(|watch| !watch.is_listed).map(|watch| watch.handle.kind())
+    /// A kind that is needed, either for the resolvers or for all else, and has not been listed yet.
+    pub fn awaited(&self, of_resolvers: bool) -> Option<&'static str> {
+        let mut meant = self.running.iter().filter(|(it, _)| it.is_of_resolvers() == of_resolvers);
+        meant.find(|(_, watch)| !watch.is_listed).map(|(_, watch)| watch.handle.kind())
     }
 
     pub fn are_current(&self) -> bool {
-        self.running.values().all(|watch| watch.handle.is_current())
+        self.running
+            .iter()
+            .all(|(source, watch)| source.is_of_resolvers() || watch.handle.is_current())
     }
 
     fn start(&self, source: Source) -> Watch {
@@ -344,7 +391,25 @@ impl Watches {
                     Update::Pods(scope.clone(), it)
                 })
             }
+            Source::DnsService(name) => self.watch_dns_service(name),
+            Source::DnsSlices(name) => self.watch_dns_slices(name),
         }
+    }
+
+    fn watch_dns_service(&self, service: String) -> Watch {
+        let (namespace, name) = service.split_once('/').unwrap_or_default();
+        let one = Collection::in_namespace::<v1::Service>(Some(namespace))
+            .with_fields(format!("metadata.name={name}"));
+        self.watch(one, resolvers::service, move |it| Update::DnsService(service.clone(), it))
+    }
+
+    fn watch_dns_slices(&self, service: String) -> Watch {
+        let (namespace, name) = service.split_once('/').unwrap_or_default();
+        let own = Collection::in_namespace::<EndpointSlice>(Some(namespace))
+            .with_labels(format!("kubernetes.io/service-name={name}"));
+        let addresses =
+            |slice| Some(Slice::of(slice)?.endpoints.iter().map(|it| it.address).collect());
+        self.watch(own, addresses, move |it| Update::DnsSlices(service.clone(), it))
     }
 
     fn watch<K: DeserializeOwned, T: Send + 'static>(
@@ -385,5 +450,7 @@ fn nothing(source: Source) -> Update {
         Source::Nodes => Update::Nodes(Change::All(BTreeMap::new())),
         Source::Peers(Origin::Identities) => Update::Identities(Change::All(BTreeMap::new())),
         Source::Peers(Origin::Pods(scope)) => Update::Pods(scope, Change::All(BTreeMap::new())),
+        Source::DnsService(name) => Update::DnsService(name, Change::All(BTreeMap::new())),
+        Source::DnsSlices(name) => Update::DnsSlices(name, Change::All(BTreeMap::new())),
     }
 }

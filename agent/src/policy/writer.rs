@@ -7,10 +7,13 @@ use podlane_policy::{Cause, Compiler};
 use tokio::sync::mpsc;
 use tracing::warn;
 
-use super::{Causes, audit::AuditLog};
+use super::{
+    Causes,
+    denial_reports::{Audience, DenialReports},
+};
 use crate::{
     clock,
-    datapath::{Denials, PolicyMaps},
+    datapath::{Denials, DnsMaps, PolicyMaps},
     heap,
     host::nat::OwnNodeGuard,
     store::{self, RemoteCauseFile},
@@ -18,6 +21,7 @@ use crate::{
 
 pub struct Writer {
     pub maps: PolicyMaps,
+    pub dns: DnsMaps,
     own_node: OwnNodeGuard,
     denials: Denials,
     causes: Causes,
@@ -27,7 +31,7 @@ pub struct Writer {
     /// The second in which the counts were last thinned out.
     thinned_at: u32,
     closed_remote_ends: BTreeSet<Option<String>>,
-    audit: AuditLog,
+    reports: DenialReports,
     /// The generation that the file describes, once this agent has written it.
     listed: Option<u32>,
     changed: mpsc::Sender<()>,
@@ -36,10 +40,12 @@ pub struct Writer {
 impl Writer {
     /// `changed` is told whenever open connections must be judged again.
     pub fn open(compiler: &mut Compiler, changed: mpsc::Sender<()>) -> Result<Self> {
-        let maps = PolicyMaps::open()?;
+        let (maps, dns) = (PolicyMaps::open()?, DnsMaps::open()?);
+        compiler.facts.name_key = dns.key();
         compiler.start_over(maps.generation());
         Ok(Self {
             maps,
+            dns,
             own_node: OwnNodeGuard::default(),
             denials: Denials::open()?,
             causes: Causes::default(),
@@ -47,7 +53,7 @@ impl Writer {
             new_causes: Vec::new(),
             thinned_at: 0,
             closed_remote_ends: BTreeSet::new(),
-            audit: AuditLog::default(),
+            reports: DenialReports::default(),
             listed: None,
             changed,
         })
@@ -113,7 +119,7 @@ impl Writer {
         self.closed_remote_ends = closed;
     }
 
-    pub fn log_audit(&mut self) -> Result<()> {
-        self.audit.write_news(&self.denials, &self.causes)
+    pub fn report_denials(&mut self, audience: &Audience<'_>) -> Result<()> {
+        self.reports.tell_news(&self.denials, &self.causes, audience)
     }
 }

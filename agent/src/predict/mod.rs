@@ -4,6 +4,7 @@
 //! [`kube_proxy`] stands in for it. [`passage`] and [`policy`] put the answers into words.
 
 mod kube_proxy;
+mod lookup;
 mod node;
 mod passage;
 mod policy;
@@ -13,12 +14,13 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 use podlane_abi::IpFamily;
-use podlane_messages::predictions::{End, Packet, Passage, Prediction, Step};
+use podlane_messages::predictions::{End, Passage, Prediction, Step, Trial};
 
+pub use self::lookup::resolve;
 use self::{node::NodeFacts, trip::Tracer};
 use crate::{cloud::Cloud, notices::Problem, query, settings::Environment};
 
-pub async fn predict(packets: Vec<Packet>) -> Result<Prediction> {
+pub async fn predict(trials: Vec<Trial>) -> Result<Prediction> {
     let (report, environment) = (query::report(), Environment::from_process()?);
     let own = report.node.as_ref().with_context(|| report.reason.clone().unwrap_or_default())?;
     ensure!(
@@ -30,8 +32,8 @@ pub async fn predict(packets: Vec<Packet>) -> Result<Prediction> {
     );
     let node = NodeFacts::read(&report, own, &environment).await?;
     let (mut tracer, mut prediction) = (Tracer::new(&node)?, Prediction::default());
-    for packet in packets {
-        prediction.passages.push(passages(&node, &mut tracer, packet).await?);
+    for trial in &trials {
+        prediction.passages.push(passages(&node, &mut tracer, trial).await?);
     }
 
     let enis: BTreeSet<_> = prediction.passages.iter().flatten().flat_map(enis_of).collect();
@@ -52,8 +54,9 @@ pub async fn predict(packets: Vec<Packet>) -> Result<Prediction> {
 async fn passages(
     node: &NodeFacts<'_>,
     tracer: &mut Tracer<'_>,
-    mut packet: Packet,
+    trial: &Trial,
 ) -> Result<Vec<Passage>> {
+    let mut packet = trial.packet;
     let dropped =
         |step| Ok(vec![Passage { steps: vec![step], entered_by: None, end: End::Dropped }]);
     let (server, mut first_steps) = (packet.destination.ip(), Vec::new());
@@ -75,7 +78,7 @@ async fn passages(
     {
         return dropped(Step::new("Service", format!("{name} has no such port")));
     }
-    let mut trips = tracer.trips(packet).await?;
+    let mut trips = tracer.trips(packet, lookup::of_trial(node, packet.source, trial)?).await?;
     // In `hybrid` mode, both the programs and kube-proxy may lead to a backend.
     let mut ends = BTreeSet::new();
     trips.retain(|trip| ends.insert((trip.server(), trip.tuple.src, trip.fate)));

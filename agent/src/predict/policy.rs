@@ -10,13 +10,14 @@ use super::{
     node::{NodeFacts, Sender},
     trip::Trip,
 };
+use crate::hosts;
 
 /// A step for each end that is a pod of this node, and for the other end if its rules deny the packet.
 pub fn steps(node: &NodeFacts<'_>, trip: &Trip) -> Vec<Step> {
     let (client, server) = (trip.packet.source, trip.tuple.dst);
-    let denying_end = trip.denial.map(|denial| (node.causes.direction(denial.ruling), denial));
+    let denying_end = trip.denial.map(|(denial, _)| (node.causes.direction(denial.ruling), denial));
     if let Some((None, denial)) = denying_end {
-        return vec![Step::new("Network policy", describe_denial(node, denial))];
+        return vec![Step::new("Network policy", describe_denial(node, trip, denial))];
     }
     let ends = [
         (Direction::Egress, "Egress policy", client, server),
@@ -25,7 +26,7 @@ pub fn steps(node: &NodeFacts<'_>, trip: &Trip) -> Vec<Step> {
     let mut steps = Vec::new();
     for (direction, topic, end, peer) in ends {
         if let Some((_, denial)) = denying_end.filter(|it| it.0 == Some(direction)) {
-            steps.push(Step::new(topic, describe_denial(node, denial)));
+            steps.push(Step::new(topic, describe_denial(node, trip, denial)));
             if direction == Direction::Egress
                 && denial.is_audit != 0
                 && node.sender(server) == Sender::LocalPod
@@ -57,11 +58,15 @@ fn describe_permission(node: &NodeFacts<'_>, set: u32) -> String {
     format!("Allowed under {}", Vec::from_iter(policies).join(", "))
 }
 
-fn describe_denial(node: &NodeFacts<'_>, denial: DenialCause) -> String {
+fn describe_denial(node: &NodeFacts<'_>, trip: &Trip, denial: DenialCause) -> String {
     let cause = node.causes.name(denial.ruling);
-    if denial.is_audit == 0 {
-        format!("Denied by {cause}")
-    } else {
-        format!("It would be denied by {cause}, but policy.mode is audit")
-    }
+    let verdict = match (denial.is_audit, node.maps.audits_all()) {
+        (0, _) => format!("Denied by {cause}"),
+        (_, true) => format!("It would be denied by {cause}, but policy.mode is audit"),
+        (_, false) => {
+            format!("It would be denied by {cause}, if the audited policies were enforced")
+        }
+    };
+    let finding = trip.denial.and_then(|(_, finding)| hosts::describe(finding, trip.lookup_expiry));
+    finding.map_or(verdict.clone(), |finding| format!("{verdict}: {finding}"))
 }

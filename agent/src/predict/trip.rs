@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, net::SocketAddr};
 
 use anyhow::{Context, Result};
 use podlane_abi::{
-    DenialCause, DropReason, Hook, IpFamily, LOOPBACK, Local, Path, Side,
+    DenialCause, DropReason, Hook, IpFamily, LOOPBACK, Local, Lookup, LookupKey, NameFinding, Path,
+    Side,
     wide::{FrontendKey, Tuple},
 };
 use podlane_messages::predictions::Packet;
@@ -16,6 +17,7 @@ use super::{
 use crate::{
     datapath::{DryRun, Handling, Probe, Stored},
     host::{Framing, Host, RouteAnswer, RouteQuery},
+    hosts,
 };
 
 /// The first of the dynamic ports, which no rule is likely to name.
@@ -32,7 +34,9 @@ pub struct Trip {
     /// Its addresses and ports as they are by now.
     pub tuple: Tuple,
     pub translator: Option<Translator>,
-    pub denial: Option<DenialCause>,
+    pub denial: Option<(DenialCause, NameFinding)>,
+    /// When the client's look-up of its server has expired, if it has.
+    pub lookup_expiry: Option<u32>,
     pub crosses_stack: bool,
     pub fate: Fate,
     stored: Stored,
@@ -111,7 +115,12 @@ impl<'a> Tracer<'a> {
         Ok(Self { node, programs: DryRun::new()?, host: Host::connect()? })
     }
 
-    pub async fn trips(&mut self, packet: Packet) -> Result<Vec<Trip>> {
+    pub async fn trips(
+        &mut self,
+        packet: Packet,
+        lookup: Option<(LookupKey, Lookup)>,
+    ) -> Result<Vec<Trip>> {
+        self.programs.lookup = lookup;
         let (src, dst, dst_port) =
             (packet.source, packet.destination.ip(), packet.destination.port());
         let start = Trip {
@@ -119,6 +128,7 @@ impl<'a> Tracer<'a> {
             tuple: Tuple { src, dst, src_port: CLIENT_PORT, dst_port },
             translator: None,
             denial: None,
+            lookup_expiry: lookup.and_then(|(_, lookup)| hosts::expiry(&lookup)),
             crosses_stack: false,
             fate: Fate::InStack,
             stored: None,

@@ -17,5 +17,6 @@ mod watches;
 
 pub use kube_proxy::{Config as KubeProxyConfig, PodNetwork};
 pub use names::{ServiceName, ServiceNames};
+pub use slice::Slice;
 pub use snapshot::Snapshot;
 pub use sync::{Inputs, start};

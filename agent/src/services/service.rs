@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as core;
-use podlane_abi::{IpFamily, wide::FrontendKey};
+use podlane_abi::{DNS_PORT, IpFamily, wide::FrontendKey};
 use podlane_policy::{parse_address, parse_range};
 
 use crate::{
@@ -135,6 +135,14 @@ impl Service {
             is_foreign: IGNORING_LABELS.iter().any(|key| label(&metadata, key).is_some()),
             ports,
         })
+    }
+
+    /// Its ClusterIPs, if it has the DNS port.
+    pub fn dns_addresses(&self) -> Vec<IpAddr> {
+        let is_dns = self.ports.iter().any(|port| port.number == DNS_PORT);
+        let own =
+            self.addresses.iter().filter(|(kind, _)| is_dns && *kind == FrontendKind::ClusterIp);
+        own.map(|&(_, address)| address).collect()
     }
 
     /// The port behind one of its frontends.

@@ -20,6 +20,7 @@ use super::{
     names::ServiceNames,
     proxied::Proxied,
     role::{Beside, Replacing},
+    service::Service,
     watches::{Update, Watches},
 };
 use crate::{
@@ -210,6 +211,12 @@ impl ServiceSync {
         }
         let veth_prefix = self.pods.borrow().veth_prefix.clone();
         note(self.sctp.write(&veth_prefix).map(|()| false));
+        self.cluster.set_dns_services(stale.services.iter().map(|name| {
+            (
+                name.clone(),
+                catalog.services.get(name).map(Service::dns_addresses).unwrap_or_default(),
+            )
+        }));
         for name in &stale.services {
             if &**name == "default/kubernetes" {
                 let address =

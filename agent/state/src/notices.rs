@@ -52,6 +52,7 @@ pub enum Reason {
     Problem(Problem),
     NoAddress(Shortage),
     BranchNotReady,
+    ConnectionDenied,
     HostPortTaken,
     NodeOutOfAddresses,
     PodEniUnsupported,

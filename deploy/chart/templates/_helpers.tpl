@@ -87,3 +87,21 @@ readOnlyRootFilesystem: true
 capabilities:
   drop: [ALL]
 {{- end }}
+
+{{- /* The schema of a label selector, for a CustomResourceDefinition. */ -}}
+{{- define "podlane.selectorSchema" -}}
+type: object
+properties:
+  matchLabels:
+    type: object
+    additionalProperties: {type: string}
+  matchExpressions:
+    type: array
+    items:
+      type: object
+      required: [key, operator]
+      properties:
+        key: {type: string}
+        operator: {type: string, enum: [In, NotIn, Exists, DoesNotExist]}
+        values: {type: array, items: {type: string}}
+{{- end }}

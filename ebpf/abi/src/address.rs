@@ -65,6 +65,8 @@ pub trait Address: Copy + Default + Eq + Into<IpAddr> + 'static {
     fn of(address: IpAddr) -> Option<Self>;
     fn is_loopback(self) -> bool;
     fn is_link_local(self) -> bool;
+    /// Whether it is in the range where EC2 has the instance's own services, such as its metadata.
+    fn is_instance_service(self) -> bool;
     /// Whether this is a multicast, reserved or broadcast address.
     fn is_group(self) -> bool;
     /// Whether it is an *egress address*. A pod whose own address is of the other family has one for
@@ -112,6 +114,11 @@ impl Address for Addr {
     #[inline]
     fn is_link_local(self) -> bool {
         self.octets[0] == 169 && self.octets[1] == 254
+    }
+
+    #[inline]
+    fn is_instance_service(self) -> bool {
+        self.is_link_local()
     }
 
     #[inline]
@@ -178,6 +185,11 @@ impl Address for Addr6 {
     #[inline]
     fn is_link_local(self) -> bool {
         self.octets[0] == 0xfe && self.octets[1] & 0xc0 == 0x80
+    }
+
+    #[inline]
+    fn is_instance_service(self) -> bool {
+        self.word(0) == 0xfd00_0ec2_u32.to_be()
     }
 
     #[inline]

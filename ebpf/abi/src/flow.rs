@@ -116,6 +116,8 @@ impl<A> Route<A> {
 #[repr(C)]
 pub struct Flow<A = Addr> {
     pub tuple: Tuple<A>,
+    /// In the replies' entry, unless they leave by an ENI, this and `eni` hold the tag of the domain name
+    /// that has allowed the connection. See [`crate::NameDigest::tag`].
     pub mtu: u16,
     pub exit: Side,
     pub eni: u8,

@@ -8,8 +8,10 @@
 #![no_std]
 
 mod address;
+mod dns;
 mod flow;
 pub mod maps;
+mod names;
 mod node;
 mod observe;
 mod policy;
@@ -18,7 +20,9 @@ mod service;
 pub mod wide;
 
 pub use address::*;
+pub use dns::*;
 pub use flow::*;
+pub use names::*;
 pub use node::*;
 pub use observe::*;
 pub use policy::*;

@@ -35,7 +35,7 @@ pub enum Contents {
 ///
 /// Each item is `NAME: Type = Contents;`. A map of each family also names the function by which the
 /// pipeline finds it, and `A` stands for that family's addresses. The agent sizes the maps of size 1
-/// that are no arrays. Linux 6.1 lets a program use 64 maps.
+/// that are no arrays, and the DNS program's workspaces. Linux 6.1 lets a program use 64 maps.
 #[macro_export]
 macro_rules! with_maps {
     ($consumer:ident) => {
@@ -66,10 +66,9 @@ macro_rules! with_maps {
                 USAGE as usage: Array<Usage, 1> = FlowIndex;
                 /// How many of the admitted connections each account has.
                 ACCOUNTS as accounts: Table<Account, i32, 32_768> = FlowIndex;
-                /// The SNAT port of a connection that is being opened again, by its client and its server.
-                EARLIER_PORTS as earlier_ports: LruHashMap<Tuple<A>, u16, 2048> = Scratch;
-                /// The second in which no source port was found for a destination.
-                EXHAUSTED as exhausted: LruHashMap<FlowKey<A>, u32, 2048> = Scratch;
+                /// The second in which no source port was found for a destination. Under the protocol 0, it has
+                /// the SNAT port of a connection that is being opened again, by its client and its server.
+                PORT_NOTES as port_notes: LruHashMap<FlowKey<A>, u32, 2048> = Scratch;
                 /// Fragments that came before the first of their datagram.
                 HELD_FRAGMENTS as held_fragments: Array<HeldFragment<A>, { HELD_FRAGMENT_SLOTS as usize }> = Scratch;
                 /// The ports of the fragmented datagrams that are under way.
@@ -94,7 +93,7 @@ macro_rules! with_maps {
                 /// The rule sets of the node's pods.
                 SUBJECTS as subjects: Table<SubjectKey, Subject<A>, 8192> = Input;
                 /// The class of each address. The group of a key is its generation.
-                PEERS as peers: LpmTrie<ClientKey<A>, u32, 1_048_576> = Input;
+                PEERS as peers: LpmTrie<ClientKey<A>, u32, 2_097_152> = Input;
                 /// Until when replies are expected, for the protocols that the flow table does not hold.
                 EXCHANGES as exchanges: LruHashMap<FlowKey<A>, u32, 2048> = Output;
                 /// The connections that policy has denied lately.
@@ -109,12 +108,10 @@ macro_rules! with_maps {
                 SLOTS as slots: PerCpuArray<Packet<A>, { Hook::ALL.len() }> = Scratch;
                 /// Notes of the last packets that a CPU has handed to the stack.
                 ARRIVALS as arrivals: PerCpuArray<Arrival<A>, { ARRIVAL_SLOTS as usize }> = Scratch;
-                /// The slot of `ARRIVALS` that a CPU has written last.
-                NEWEST_ARRIVAL as newest_arrival: PerCpuArray<u32, 1> = Scratch;
             }
             shared {
-                /// The programs for IPv6, by their hook. It is empty on a node without IPv6.
-                IPV6_PROGRAMS: ProgramArray<{ Hook::ALL.len() }> = Input;
+                /// The programs for IPv6 by their hook, if the node has IPv6, and then the DNS program.
+                TAIL_CALLS: ProgramArray<16> = Input;
                 /// Single numbers, at the places that the module `scalar` names.
                 SCALARS: Array<u32, { scalar::PLACES }> = Output;
                 /// The links, by index, that are of one of the kinds in the module `link_kind`.
@@ -127,15 +124,34 @@ macro_rules! with_maps {
                 /// The generation of the policy maps that is in force.
                 POLICY: Array<PolicySwitch, 1> = Input;
                 /// The verdict for each rule set, class and port.
-                POLICY_RULES: LpmTrie<RuleKey, Ruling, 1_048_576> = Input;
+                POLICY_RULES: LpmTrie<RuleKey, Ruling, 2_097_152> = Input;
                 /// How many connections each policy has denied.
                 DENIAL_COUNTS: Table<DenialCause, u64, 4096> = Output;
 
-                /// Packets by their path, and then the events of the flow table.
+                /// The secret for the digests of names, and the grace of a grant.
+                DNS_CONFIG: Array<DnsConfig, 1> = Input;
+                /// The trusted resolvers, with IPv4 mapped. `explain` asks one with the lowest value.
+                RESOLVERS: LpmTrie<Addr6, u8, 4096> = Input;
+                /// The packet that a CPU is handing to the DNS program.
+                DNS_HANDOFF: PerCpuArray<DnsPacket, 1> = Output;
+                /// The pods whose DNS messages are read.
+                DNS_CLIENTS: Table<u32, DnsClient, 2048> = Output;
+                /// Their connections to resolvers, and their fragmented answers.
+                DNS_STREAMS: Table<u32, DnsStreams, 2048> = Output;
+                /// The parts of messages that have not wholly arrived.
+                DNS_CHUNKS: Table<ChunkKey, Chunk, 8192> = Output;
+                /// The addresses that each pod has looked up.
+                LOOKUPS: Table<LookupKey, podlane_abi::Lookup, 65_536> = Output;
+                /// The names that pods have asked for lately. Only reports use them.
+                HOST_NAMES: LruHashMap<NameDigest, HostName, 2048> = Output;
+                /// The working state of the DNS program, by CPU. It is too large for a per-CPU array.
+                DNS_WORKSPACES: Array<Workspace, 1> = Scratch;
+
+                /// Packets by their path, the events of the flow table, and DNS answers by their outcome.
                 COUNTERS: PerCpuArray<u64, { 2 * MOST_CODES }> = Output;
                 /// Dropped packets, by the reason.
                 DROPS: PerCpuArray<u64, MOST_CODES> = Output;
-                /// Packets that were dropped on their way from or to a pod, by the index of its veth.
+                /// Packets that were dropped on their way from or to a pod, by [`crate::pod_drop_key`].
                 POD_DROPS: LruHashMap<u32, u64, 2048> = Output;
             }
         }
@@ -181,6 +197,12 @@ pub mod scalar {
     pub const FAST_PATH_LEASE: u32 = 4;
     /// Not 0 if the firewall has a rule that may exempt a pod's connection from SNAT.
     pub const HAS_SNAT_EXEMPTIONS: u32 = 5;
+    /// Until this second, somebody watches connections, so the DNS messages of every pod are read.
+    pub const OBSERVER_LEASE: u32 = 6;
+    /// What the programs have added up of the look-ups that pods have beyond their guarantee.
+    pub const LOOKUPS_BORROWED: u32 = 7;
+    /// How many of those have gone with their pods. Only the agent writes it.
+    pub const LOOKUPS_RETURNED: u32 = 8;
     /// The length of the array. It leaves room for later numbers.
     pub const PLACES: usize = 32;
 }

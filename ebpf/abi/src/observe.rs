@@ -79,6 +79,18 @@ impl DropReason {
     pub const NONE: Self = Self(0);
 }
 
+/// The bits of a key of `POD_DROPS` that hold the index of the pod's veth. The reason is above them.
+const VETH_BITS: u32 = 27;
+
+pub const fn pod_drop_key(veth: u32, reason: DropReason) -> u32 {
+    veth ^ (reason.0 as u32) << VETH_BITS
+}
+
+/// The veth and the reason in a key. A count that an earlier release has made has [`DropReason::NONE`].
+pub const fn pod_drop_parts(key: u32) -> (u32, DropReason) {
+    (key % (1 << VETH_BITS), DropReason((key >> VETH_BITS) as u8))
+}
+
 /// How many counters each kind of code has. It leaves room for later codes.
 pub const MOST_CODES: usize = 64;
 

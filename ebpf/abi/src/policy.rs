@@ -9,7 +9,8 @@
 //!
 //! The rules of other nodes' pods are in the same tries, under a [`RemoteGeneration`] and a
 //! [`TransitGeneration`]. Those outlive the generations of the node's own rules, each of which names
-//! them in a [`Note`].
+//! them in a [`Note`]. So does the generation that also has the audited policies: see
+//! [`audit_generation`].
 
 use crate::{Addr, Addr6, IpFamily, Tuple, layout};
 
@@ -57,6 +58,8 @@ pub struct RuleKey {
 
 impl RuleKey {
     pub const BITS: u32 = 128;
+    /// The length of the prefix that covers every service.
+    pub const ALL_SERVICES_BITS: u32 = 104;
 }
 
 /// An entry of the `POLICY_RULES` trie whose value is a number and no verdict. Its key has a set that
@@ -67,6 +70,8 @@ pub enum Note {
     RemoteGeneration,
     /// The [`TransitGeneration`] that goes with it.
     TransitGeneration,
+    /// The [`audit_generation`] that goes with it.
+    AuditGeneration,
     /// Not 0 if a cluster-wide rule gives this denial. No other keeps a pod from its own node.
     IsClusterWide(Ruling),
 }
@@ -82,6 +87,7 @@ impl Note {
         let (set, class) = match self {
             Self::RemoteGeneration => (Self::FIRST_SET, 0),
             Self::TransitGeneration => (Self::FIRST_SET, 1),
+            Self::AuditGeneration => (Self::FIRST_SET, 2),
             Self::IsClusterWide(ruling) => (Self::FIRST_SET + 1, ruling.0),
         };
         RuleKey { generation, set, class, service: [0; 4] }
@@ -153,9 +159,21 @@ impl TransitGeneration {
     }
 }
 
+/// The number of the audit's generation that begins with this generation of the node's own rules. It has the
+/// rules that the local pods would have if the audited policies were enforced too.
+pub const fn audit_generation(beginning_with: u32) -> u32 {
+    1 << 29 | beginning_with
+}
+
+/// The group of the `PEERS` trie that has the addresses of the local pods whose rules have domain names in
+/// a generation. Its values are as `pod` in [`crate::LookupKey`].
+pub const fn dns_client_group(generation: u32) -> u32 {
+    1 << 30 | generation
+}
+
 /// The generation, of any kind, that a group of the `PEERS` trie is part of.
 pub const fn generation_of(group: u32) -> u32 {
-    if group >> 31 == 0 { group } else { group & !3 }
+    if group >> 31 == 0 { group & !dns_client_group(0) } else { group & !3 }
 }
 
 /// A remote pod's two rule sets for one direction, in one number so that both change in one step.
@@ -203,7 +221,8 @@ impl Ruling {
     pub const UNDECIDED: Self = Self(u32::MAX);
 }
 
-/// A connection that was denied lately. Its key is that of its packets, with the side `POD`.
+/// A connection that was denied lately. Its key is that of its client's packets, with the side `POD` and a
+/// [`crate::NameFinding`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Denial<A = Addr> {

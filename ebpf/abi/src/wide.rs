@@ -57,7 +57,10 @@ macro_rules! without_addresses {
 
 without_addresses!(u8, u16, u32, i32, u64, crate::Account, crate::DenialCause, crate::Frontend);
 without_addresses!(crate::Local, crate::PolicySwitch, crate::Range, crate::RuleKey);
-without_addresses!(crate::Ruling, crate::SlotKey, crate::Usage);
+without_addresses!(crate::Ruling, crate::SlotKey, crate::Usage, crate::Addr6);
+without_addresses!(crate::ChunkKey, crate::Chunk, crate::DnsClient, crate::DnsConfig);
+without_addresses!(crate::DnsStreams, crate::HostName, crate::Lookup, crate::LookupKey);
+without_addresses!(crate::NameDigest);
 
 /// Each struct is listed with the fields that hold addresses, and then with the others.
 macro_rules! with_addresses {

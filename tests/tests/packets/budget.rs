@@ -3,10 +3,9 @@
 use aya::programs::SchedClassifier;
 use aya::{EbpfLoader, VerifierLogLevel};
 use aya_obj::generated::bpf_insn;
-use podlane_abi::Hook;
 
 use crate::bytecode::{ADD_64, FRAME_POINTER, Functions, MOVE_64, callee, functions_of};
-use crate::node::{object_bytes, program_name};
+use crate::node::{object_bytes, program_names};
 
 /// The kernel allows 512 bytes.
 const STACK_BYTES: u32 = 384;
@@ -52,9 +51,8 @@ fn every_program_leaves_room_on_the_stack_and_in_the_verifier() {
     let mut loader = EbpfLoader::new();
     let mut object =
         loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG).load(&bytes).unwrap();
-    let costs = Hook::ALL.iter().map(|&hook| {
-        let name = program_name(hook);
-        let frames = deepest_chain(&functions_of(hook), 0);
+    let costs = program_names().map(|name| {
+        let frames = deepest_chain(&functions_of(&name), 0);
         let program: &mut SchedClassifier = object.program_mut(&name).unwrap().try_into().unwrap();
         program.load().unwrap();
         let verified = program.info().unwrap().verified_instruction_count().unwrap();

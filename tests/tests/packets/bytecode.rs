@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use aya_obj::generated::bpf_insn;
-use podlane_abi::Hook;
 
-use crate::node::{object_bytes, program_name};
+use crate::node::object_bytes;
 
 pub const CALL: u8 = 0x85;
 pub const LOAD_64: u8 = 0x18;
@@ -22,11 +21,11 @@ pub fn callee(index: usize, instruction: bpf_insn) -> Option<usize> {
     is_local.then(|| (index + 1).checked_add_signed(instruction.imm as isize))?
 }
 
-pub fn functions_of(hook: Hook) -> Functions {
+pub fn functions_of(name: &str) -> Functions {
     let mut linked = aya_obj::Object::parse(&object_bytes().unwrap()).unwrap();
     let sections = linked.functions.keys().map(|&(section, _)| section).collect();
     linked.relocate_calls(&sections).unwrap();
-    let key = linked.programs[&program_name(hook)].function_key();
+    let key = linked.programs[name].function_key();
     let program = &linked.functions[&key].instructions;
     let mut starts: Vec<_> =
         (0..).zip(program).filter_map(|(at, &call)| callee(at, call)).collect();

@@ -7,9 +7,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use aya_obj::generated::bpf_insn;
-use podlane_abi::Hook;
 
 use crate::bytecode::{ADD_64, CALL, FRAME_POINTER, LOAD_64, MOVE_64, functions_of};
+use crate::node::program_names;
 
 const JUMP: u8 = 0x05;
 const EXIT: u8 = 0x95;
@@ -72,10 +72,10 @@ fn unwritten_reads(function: &[bpf_insn]) -> BTreeSet<usize> {
 
 #[test]
 fn no_program_reads_stack_that_it_has_not_written() {
-    for &hook in Hook::ALL {
-        for (start, function) in functions_of(hook) {
+    for name in program_names() {
+        for (start, function) in functions_of(&name) {
             let reads = unwritten_reads(&function);
-            assert!(reads.is_empty(), "{}, function at {start}: {reads:?}", hook.name());
+            assert!(reads.is_empty(), "{name}, function at {start}: {reads:?}");
         }
     }
 }

@@ -20,7 +20,7 @@ fn a_pods_ipv6_packet_is_routed_by_the_program_for_ipv6_and_dropped_without_it()
     // The copy is aligned, as aya needs it.
     let object = binary[object_offset(&binary)?..].to_vec();
     let mut ipv4 = EbpfLoader::new().btf(None).load(&object)?;
-    let mut programs: ProgramArray<MapData> = ipv4.take_map("IPV6_PROGRAMS").unwrap().try_into()?;
+    let mut programs: ProgramArray<MapData> = ipv4.take_map("TAIL_CALLS").unwrap().try_into()?;
     let attached: &mut SchedClassifier =
         ipv4.program_mut("podlane_from_pod").unwrap().try_into()?;
     attached.load()?;

@@ -34,7 +34,7 @@ pub struct Agents {
     /// Ask only the nodes that match this label selector
     #[arg(short = 'l', long)]
     selector: Option<String>,
-    /// Look only at the pods of this namespace, and at the nodes that run them
+    /// Look only at the pods of this namespace
     #[arg(short, long)]
     pub namespace: Option<String>,
     /// The namespace in which podlane runs
@@ -89,12 +89,12 @@ impl Agents {
         Duration::from_secs(self.timeout.into())
     }
 
-    async fn in_time<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn in_time<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
         let late = || format!("the API server took more than {} s; raise --timeout", self.timeout);
         timeout(self.patience(), Box::pin(request)).await.ok().with_context(late)?
     }
 
-    async fn client(&self) -> Result<Client> {
+    pub async fn client(&self) -> Result<Client> {
         self.client.get_or_try_init(|| Box::pin(self.access.connect())).await.cloned()
     }
 
@@ -113,9 +113,9 @@ impl Agents {
         self.in_time(self.list(self.namespace.as_deref())).await
     }
 
-    /// The agents of the nodes that match the selector, whatever pods they run.
-    pub async fn find_all(&self) -> Result<Vec<Agent>> {
-        Ok(self.in_time(self.list(None)).await?.agents)
+    /// The nodes that match the selector, whatever pods they run.
+    pub async fn find_all(&self) -> Result<Nodes> {
+        self.in_time(self.list(None)).await
     }
 
     async fn list(&self, running_pods_of: Option<&str>) -> Result<Nodes> {
@@ -194,10 +194,10 @@ impl Agents {
     pub async fn call<T: DeserializeOwned>(
         &self,
         agent: &Agent,
-        command: &str,
+        command: &[&str],
         request: &impl Serialize,
     ) -> Result<T> {
-        let process = self.start(agent, &[command]).await?;
+        let process = self.start(agent, command).await?;
         let printed = exec::finish(process, &serde_json::to_vec(request)?).await?;
         serde_json::from_slice(&printed).context("cannot read its answer")
     }

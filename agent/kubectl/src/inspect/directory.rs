@@ -13,6 +13,9 @@ use crate::cluster::list_pages;
 
 pub const RUNNING: &str = "status.phase!=Succeeded,status.phase!=Failed";
 
+/// Each pod's `namespace/name`, and its addresses.
+pub type NamedPods<'a> = Vec<(&'a str, &'a [IpAddr])>;
+
 /// A pod, a node or a Service.
 struct Entry {
     kind: &'static str,
@@ -142,6 +145,29 @@ impl Directory {
     /// The full names of the pods that `text` means. Without a namespace, any will do.
     pub fn names_of(&self, text: &str, namespace: Option<&str>) -> Result<BTreeSet<String>> {
         Ok(self.find(text, namespace)?.into_iter().map(|entry| entry.name.clone()).collect())
+    }
+
+    /// The names and the addresses of the pods that `text` means, or without it of all in the namespace.
+    pub fn pods(&self, text: Option<&str>, namespace: Option<&str>) -> Result<NamedPods<'_>> {
+        let is_inside = |it: &&Entry| it.kind == "pod" && it.name.split('/').next() == namespace;
+        let found = match text {
+            Some(text) => self.find(text, namespace)?,
+            None => self.entries.iter().filter(is_inside).collect(),
+        };
+        ensure!(
+            !found.is_empty(),
+            "no pod runs in the namespace {:?}",
+            namespace.unwrap_or_default()
+        );
+        // A pod on the host's network has its node's address, and not every connection of that is its own.
+        let is_own = |it: &&Entry| {
+            it.addresses.iter().all(|&address| it.kind != "pod" || self.is_pod(address))
+        };
+        Ok(found
+            .into_iter()
+            .filter(is_own)
+            .map(|it| (it.name.as_str(), &it.addresses[..]))
+            .collect())
     }
 
     /// Fails if there is nothing of that name.

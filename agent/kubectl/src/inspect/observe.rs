@@ -1,32 +1,31 @@
 //! `kubectl podlane observe`: the connections of many nodes, as they open, close or are denied.
 
-use std::{collections::BTreeSet, time::Duration};
-
-use anyhow::{Context, Result, anyhow, ensure};
-use futures::{StreamExt, future::try_join, stream::FuturesUnordered};
-use podlane_messages::{
-    output::{self, Closed, Output, plain},
-    record::{Record, RecordFilter},
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    net::IpAddr,
 };
-use tokio::{
-    io::{AsyncBufReadExt, BufReader},
-    time::timeout,
+
+use anyhow::Result;
+use podlane_messages::{
+    output::{self, Output},
+    record::{Record, RecordFilter, Verdict},
 };
 
 use super::{
-    agents::{Agent, Agents, Missing},
+    agents::{Agent, Agents, Nodes},
     directory::Directory,
-    exec,
+    records::{MAX_NODES, follow_nodes},
 };
-use crate::cluster::explain;
 
-/// Each node takes one connection for as long as it is observed.
-const MAX_NODES: usize = 100;
+/// So many audited connections are remembered at least, in case their other end's node reports them too.
+const REMEMBERED: usize = 10_000;
 
-/// Show connections as they open, close or are denied, on every node
+/// Show the open connections, and then connections as they open, close or are denied, on every node
 ///
 /// --pod also takes a workload, such as deploy/NAME, and then means the pods that it has now.
-/// A connection between two nodes is shown by both. The JSON has one record on each line.
+/// A connection between two nodes is shown by both, but is reported as audited once. The JSON has one record
+/// on each line.
 #[derive(clap::Args)]
 pub struct Observe {
     #[command(flatten)]
@@ -46,71 +45,70 @@ struct Names {
     pods: Option<BTreeSet<String>>,
 }
 
+/// A connection's protocol, client and server.
+type Connection = (String, [(IpAddr, u16); 2]);
+
+/// The node that has reported each audited connection: first the latest connections, and then the ones before.
+#[derive(Default)]
+struct Reporters([BTreeMap<Connection, Option<String>>; 2]);
+
+impl Reporters {
+    fn is_repeat(&mut self, record: &Record) -> bool {
+        if record.verdict != Verdict::Audited {
+            return false;
+        }
+        let [latest, earlier] = &mut self.0;
+        if latest.len() == REMEMBERED {
+            *earlier = mem::take(latest);
+        }
+        let server = record.backend.as_ref().unwrap_or(&record.destination);
+        let connection =
+            (record.protocol.clone(), [&record.source, server].map(|it| (it.address, it.port)));
+        let first = earlier.get(&connection).unwrap_or(&record.node);
+        *latest.entry(connection).or_insert_with(|| first.clone()) != record.node
+    }
+}
+
 impl Observe {
     pub async fn run(&self) -> Result<()> {
-        let (directory, nodes) = (self.agents.directory().await?, self.agents.find().await?);
+        let (directory, mut nodes) = (self.agents.directory().await?, self.agents.find().await?);
         let resolve = |pod: &String| directory.names_of(pod, self.agents.namespace.as_deref());
         let pods = self.filter.pod.as_ref().map(resolve).transpose()?;
-        let (names, count) = (Names { directory, pods }, nodes.agents.len());
-        ensure!(
-            count <= MAX_NODES,
-            "choose at most {MAX_NODES} of the {count} nodes, with --selector"
-        );
-        let mut missing = Missing { without_agent: nodes.without_agent, ..Missing::default() };
-        ensure!(count > 0, "no chosen node has an agent");
-        if !missing.without_agent.is_empty() {
-            eprintln!("{}", missing.describe());
-        }
-        let follow = async |agent: &Agent| (agent.node.clone(), self.follow(agent, &names).await);
-        let mut ends: FuturesUnordered<_> = nodes.agents.iter().map(follow).collect();
-        while let Some((node, outcome)) = ends.next().await {
-            match outcome {
-                Ok(()) => {}
-                Err(error) if error.is::<Closed>() => return Err(error),
-                Err(error) => {
-                    let cause = explain(&error);
-                    eprintln!("{}", plain(&format!("{node} is not observed: {cause}")));
-                    missing.unanswered.insert(node, cause);
-                }
-            }
-        }
-        missing.ensure_all_answered()
+        let (names, mut reporters) = (Names { directory, pods }, Reporters::default());
+        let others = self.add_other_nodes(&mut nodes).await?;
+        let flags = |agent: &Agent| {
+            let is_other = others.contains(&agent.node);
+            let verdict =
+                if is_other { vec![Verdict::Denied] } else { self.filter.verdict.clone() };
+            let mut flags = RecordFilter { pod: None, verdict, ..self.filter }.flags();
+            flags.extend(self.seconds.map(|seconds| format!("--seconds={seconds}")));
+            flags
+        };
+        let show =
+            |record| if reporters.is_repeat(&record) { Ok(()) } else { self.show(record, &names) };
+        follow_nodes(&self.agents, nodes, flags, show).await
     }
 
-    async fn follow(&self, agent: &Agent, names: &Names) -> Result<()> {
-        ensure!(!agent.vitals.is_amiss(), agent.vitals.to_string());
-        let mut flags = self.filter.flags();
-        flags.extend(self.seconds.map(|seconds| format!("--seconds={seconds}")));
-        let own = ["observe", "--output=json", "--for-kubectl"].into_iter();
-        let arguments: Vec<_> = own.chain(flags.iter().map(String::as_str)).collect();
-        let mut process = self.agents.start(agent, &arguments).await?;
-        // The agent's command ends when this closes, which is when this process does.
-        let _input = process.stdin();
-        let mut lines = BufReader::new(process.stdout().context("it has no output")?).lines();
-        // While it has no record, the agent writes an empty line now and then.
-        let patience = self.agents.patience().max(Duration::from_secs(5));
-        let is_silent = |_| anyhow!("it was silent for {} s", patience.as_secs());
-        let show_all = async {
-            while let Some(line) =
-                timeout(patience, lines.next_line()).await.map_err(is_silent)??
-            {
-                if !line.is_empty() {
-                    self.show(serde_json::from_str(&line)?, agent, names)?;
-                }
-            }
-            Ok(())
-        };
-        try_join(show_all, exec::outcome(&mut process)).await.map(drop)
+    /// A connection to a namespace can be denied on a node that runs none of its pods. This adds the healthy
+    /// ones among those if they are few enough, and returns their names.
+    async fn add_other_nodes(&self, nodes: &mut Nodes) -> Result<BTreeSet<String>> {
+        let wants_denials =
+            self.filter.verdict.is_empty() || self.filter.verdict.contains(&Verdict::Denied);
+        if self.agents.namespace.is_none() || !wants_denials {
+            return Ok(BTreeSet::new());
+        }
+        let mut others = self.agents.find_all().await?.agents;
+        let is_few = others.len() <= MAX_NODES;
+        others.retain(|it| {
+            is_few && !it.vitals.is_amiss() && nodes.agents.iter().all(|own| own.node != it.node)
+        });
+        let names = others.iter().map(|agent| agent.node.clone()).collect();
+        nodes.agents.extend(others);
+        Ok(names)
     }
 
     /// An agent knows the names of its own node's pods only, so it cannot filter by name.
-    fn show(
-        &self,
-        mut record: Record,
-        agent: &Agent,
-        Names { directory, pods }: &Names,
-    ) -> Result<()> {
-        record.node = Some(agent.node.clone());
+    fn show(&self, mut record: Record, Names { directory, pods }: &Names) -> Result<()> {
         for party in
             [&mut record.source, &mut record.destination].into_iter().chain(&mut record.backend)
         {

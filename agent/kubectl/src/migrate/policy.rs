@@ -3,20 +3,19 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use ipnet::IpNet;
 use k8s_openapi::api::{
     core::v1::Service,
     networking::v1::{IPBlock, NetworkPolicy},
 };
 use kube::{
-    Api, ResourceExt,
-    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
+    ResourceExt,
+    api::{GroupVersionKind, ListParams},
 };
 use podlane_messages::handover::policy_clause;
 use podlane_policy::Kind;
 use podlane_settings::PolicyMode;
-use serde_json::Value;
 
 use super::{aws_node::AwsNode, node_ports};
 use crate::cluster::Cluster;
@@ -67,12 +66,12 @@ impl PolicyUse {
                     .to_owned(),
             );
         } else if enforced.is_some() {
-            for kind in [Kind::ApplicationNetworkPolicy, Kind::EksClusterNetworkPolicy] {
-                if has_any(kind).await? {
-                    refuse_domain_names(cluster, kind).await?;
-                }
-            }
-            let cluster_ips = |service: Service| service.spec?.cluster_ip?.parse().ok();
+            // podlane matches the ClusterIP of the cluster's DNS too.
+            let cluster_ips = |service: Service| {
+                let is_dns =
+                    service.name_any() == "kube-dns" && service.namespace()? == "kube-system";
+                service.spec.filter(|_| !is_dns)?.cluster_ip?.parse().ok()
+            };
             let cluster_ips = cluster.list(ListParams::default(), cluster_ips).await?;
             notes
                 .extend(policies.iter().filter_map(|policy| cluster_ip_note(policy, &cluster_ips)));
@@ -113,29 +112,6 @@ impl PolicyUse {
     }
 }
 
-/// podlane lets no connection pass by a domain name, so pods that rely on one would be cut off.
-async fn refuse_domain_names(cluster: &Cluster, kind: Kind) -> Result<()> {
-    let resource =
-        ApiResource::from_gvk(&GroupVersionKind::gvk(kind.group(), kind.version(), kind.name()));
-    let api = Api::<DynamicObject>::all_with(cluster.client.clone(), &resource);
-    let all = api.list(&ListParams::default()).await?.items;
-    let using = all.iter().filter(|policy| has_domain_names(&policy.data["spec"]));
-    let names: Vec<_> = using.map(ResourceExt::name_any).collect();
-    ensure!(
-        names.is_empty(),
-        "the {} {} has domain names, which match nothing under podlane; allow those hosts by address, or pass --without-network-policy",
-        kind.name(),
-        names.join(", ")
-    );
-    Ok(())
-}
-
-fn has_domain_names(spec: &Value) -> bool {
-    let rules = spec["egress"].as_array().into_iter().flatten();
-    let mut peers = rules.filter_map(|rule| rule["to"].as_array()).flatten();
-    peers.any(|peer| peer["domainNames"].is_array())
-}
-
 /// AWS's agent judges a connection by a Service's address, and podlane by its backend's.
 fn cluster_ip_note(policy: &NetworkPolicy, cluster_ips: &[IpAddr]) -> Option<String> {
     let rules = policy.spec.as_ref()?.egress.iter().flatten();
@@ -162,13 +138,6 @@ mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
-
-    #[test]
-    fn only_a_policy_with_domain_names_stops_a_move() {
-        let to = |peer| serde_json::json!({"egress": [{"ports": []}, {"to": [{"podSelector": {}}, peer]}]});
-        assert!(has_domain_names(&to(serde_json::json!({"domainNames": ["example.com"]}))));
-        assert!(!has_domain_names(&to(serde_json::json!({"ipBlock": {"cidr": "10.0.0.0/8"}}))));
-    }
 
     #[test]
     fn a_node_moves_only_if_policy_stays_as_it_is_or_the_operator_has_chosen() {

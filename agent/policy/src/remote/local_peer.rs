@@ -68,7 +68,7 @@ pub fn clues_of_set(key: &SetKey) -> Vec<Clue> {
                     has_unselected_peers = true;
                     features.extend(iter::once(range).chain(except).copied().map(Feature::Range));
                 }
-                Peer::Nodes(_) => {}
+                Peer::Nodes(_) | Peer::Domain(_) => {}
             }
         }
         if has_unselected_peers && key.direction == Direction::Egress {
@@ -160,10 +160,7 @@ impl LocalPeer {
                     namespaces.include(&pod.namespace, self.namespace_labels.as_ref());
                 is_included.unwrap_or(rule.action == Action::Deny) && pods.matches(&pod.labels)
             }),
-            Peer::Block { range, except } => self.address.is_some_and(|address| {
-                range.contains(&address) && !except.iter().any(|hole| hole.contains(&address))
-            }),
-            Peer::Nodes(_) => false,
+            other => self.address.is_some_and(|address| other.is_block_with(&address)),
         };
         rule.peers.as_ref().is_none_or(|peers| peers.iter().any(is_peer))
     }
@@ -173,6 +170,6 @@ fn work_of(peer: &Peer) -> usize {
     match peer {
         Peer::Pods(selector) => 1 + selector.items(),
         Peer::Block { except, .. } => 1 + except.len(),
-        Peer::Nodes(_) => 1,
+        Peer::Nodes(_) | Peer::Domain(_) => 1,
     }
 }

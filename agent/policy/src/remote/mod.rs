@@ -8,12 +8,17 @@ mod transit;
 
 use std::{collections::BTreeSet, mem, net::IpAddr};
 
-use ipnet::IpNet;
-use podlane_abi::{Note, RemoteGeneration, TransitGeneration, wide::ClientKey};
+use podlane_abi::{Note, RemoteGeneration, TransitGeneration};
 
 pub use self::accounts::{MAX_REMOTE_ENTRIES, MAX_REMOTE_NAMESPACE_ENTRIES};
 use self::{placements::Placements, transit::Transit};
-use crate::{cause::Cause, facts::Facts, objects::Name, program::Sets, tables::Edit};
+use crate::{
+    cause::Cause,
+    facts::Facts,
+    objects::Name,
+    program::Sets,
+    tables::{Edit, peer_edit},
+};
 
 /// After so many collections, the rules that did not fit get another try.
 const RETRY_EVERY: u64 = 60;
@@ -35,12 +40,6 @@ pub struct RemoteUpdate {
     pub causes: Vec<Cause>,
     /// It takes a new generation of the node's own rules, with new notes, to put it in force.
     pub has_new_notes: bool,
-}
-
-/// A value of 0 deletes.
-fn peer_edit(group: u32, address: IpAddr, value: u32) -> Edit {
-    let bits = 32 + u32::from(IpNet::from(address).prefix_len());
-    Edit::Peer((ClientKey { group, address }, bits), (value != 0).then_some(value))
 }
 
 impl RemoteEnds {
@@ -94,8 +93,7 @@ impl RemoteEnds {
         let is_outdated = is_outdated || placements.is_empty();
         let is_kept = match &mut self.transit {
             Some(transit) => {
-                !is_outdated
-                    && transit.update(addresses.clone(), &placed.moved, placements, facts).is_ok()
+                !is_outdated && transit.update(addresses, &placed.moved, placements, facts).is_ok()
             }
             None => {
                 placed.moved.iter().all(|&client| Transit::set_of(placements, client).is_none())

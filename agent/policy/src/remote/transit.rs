@@ -81,7 +81,7 @@ impl Transit {
     /// Looks again at some addresses as backends, and at others as clients.
     pub fn update(
         &mut self,
-        backends: BTreeSet<IpAddr>,
+        backends: &BTreeSet<IpAddr>,
         clients: &[IpAddr],
         remote: &Placements,
         facts: &Facts,

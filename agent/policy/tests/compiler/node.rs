@@ -70,7 +70,7 @@ impl Node {
 
     pub fn local(&mut self, pod: Pod) -> IpAddr {
         let veth = u32::try_from(self.locals.len() + 1).unwrap();
-        self.locals.insert(address(10, veth), LocalPod { pod, veth });
+        self.locals.insert(address(10, veth), LocalPod { pod, veth, last_veth: veth });
         self.compiler.facts.set_local_pods(self.locals.clone());
         address(10, veth)
     }
@@ -99,7 +99,7 @@ impl Node {
         let (namespace, name) =
             key.split_once('/').map_or((None, key), |(a, b)| (Some(a.into()), b));
         let identity = Identity { kind, namespace, name: name.into(), uid: String::new() };
-        self.compiler.facts.set_policy(kind, key.into(), Some(Policy::read(identity, spec)));
+        self.compiler.facts.set_policy(kind, key.into(), Some(Policy::read(identity, spec, None)));
     }
 
     pub fn delete(&mut self, name: &str) {

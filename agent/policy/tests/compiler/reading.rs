@@ -25,19 +25,19 @@ fn leading_zeros_in_a_range_are_decimal() {
 }
 
 #[test]
-fn an_accept_rule_matches_nothing_beside_an_unknown_peer_but_does_beside_domain_names() {
-    for (odd, passes) in [(json!({}), false), (json!({"domainNames": ["example.org"]}), true)] {
+fn an_accept_rule_matches_nothing_beside_an_unknown_peer_but_does_beside_an_odd_domain_name() {
+    for (odd, passes) in [(json!({}), false), (json!({"domainNames": ["*"]}), true)] {
         let mut node = Node::new();
         let accept = json!({"action": "Accept", "to": [{"networks": ["203.0.0.0/8"]}, odd]});
         node.policy("p", &admin([accept, networks("Deny", "0.0.0.0/0")]));
         let client = node.local(pod("a", &json!({})));
         assert_eq!(node.lets_out(client, INTERNET, 1), passes);
-        assert_eq!(flaw(&mut node).contains("matches nothing"), !passes);
+        assert_eq!(flaw(&mut node).contains(r#""*" is not a domain name"#), passes);
     }
 }
 
 #[test]
-fn an_application_network_policy_is_a_network_policy_whose_domain_names_match_nothing() {
+fn an_application_network_policy_is_a_network_policy_whose_domain_names_open_no_range() {
     let mut node = Node::new();
     node.compiler.facts.set_strict(true);
     let rules = [
@@ -48,7 +48,23 @@ fn an_application_network_policy_is_a_network_policy_whose_domain_names_match_no
     let client = node.local(pod("a", &json!({})));
     assert!(node.lets_out(client, address(12, 1), 1) && !node.lets_out(client, INTERNET, 1));
     assert!(node.lets_in(INTERNET, client, 1), "strict spares a pod that some policy selects");
-    assert!(flaw(&mut node).contains("domain names"));
+    assert_eq!(node.refusals(), []);
+}
+
+#[test]
+fn domain_names_where_they_have_no_meaning_match_nothing_and_are_pointed_out() {
+    let names = json!({"domainNames": ["example.org"]});
+    let mixed = json!({"domainNames": ["example.org"], "ipBlock": {"cidr": "0.0.0.0/0"}});
+    for (spec, words) in [
+        (json!({"ingress": [{"from": [names]}], "egress": [{"to": [{}]}]}), "match no client"),
+        (json!({"egress": [{"to": [mixed]}]}), "beside another kind"),
+    ] {
+        let mut node = Node::new();
+        node.policy_of(Kind::ApplicationNetworkPolicy, "a/p", &spec);
+        let client = node.local(pod("a", &json!({})));
+        assert!(!node.lets_out(client, INTERNET, 1) && !node.lets_in(INTERNET, client, 1));
+        assert!(flaw(&mut node).contains(words));
+    }
 }
 
 #[test]

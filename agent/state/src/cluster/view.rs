@@ -1,6 +1,6 @@
 //! What the API server has said so far.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use podlane_cni_types::protocol::PodName;
@@ -22,6 +22,8 @@ pub struct View {
     pub waiting_nodes: Option<u32>,
     /// The API server's ClusterIP: all that a cluster before 1.33 tells of its Service range.
     pub first_service: Option<IpNet>,
+    /// The ClusterIPs of each Service that has the DNS port.
+    pub dns_services: Option<BTreeMap<Arc<str>, Vec<IpAddr>>>,
 }
 
 impl View {

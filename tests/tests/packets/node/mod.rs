@@ -11,14 +11,16 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use aya::maps::lpm_trie::Key;
 use aya::maps::{
-    Array, ArrayOfMaps, HashMap, IterableMap, LpmTrie, Map, MapData, MapError, PerCpuArray, Queue,
+    Array, ArrayOfMaps, HashMap, IterableMap, LpmTrie, Map, MapData, MapError, PerCpuArray,
+    ProgramArray, Queue,
 };
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
+use aya::util::nr_cpus;
 use aya::{Ebpf, EbpfLoader, Pod};
 use podlane_abi::wide::{Config, Eni, Flow, FlowKey, StoredAs};
 use podlane_abi::{
-    CURRENT_TABLE, DropReason, Holder, Hook, Local, NO_ENI, PolicySwitch, REDIRECTED, Range, State,
-    Usage, maps::scalar,
+    CURRENT_TABLE, DNS_PROGRAM, DNS_PROGRAM_PLACE, DropReason, Holder, Hook, Local, NO_ENI,
+    PolicySwitch, REDIRECTED, Range, State, Usage, maps::scalar,
 };
 use podlane_tests::{Run, bin_dir, object_offset_for, tools};
 use rustix::thread::{
@@ -96,6 +98,10 @@ pub fn program_name(hook: Hook) -> String {
     format!("podlane_{}{}", hook.name().replace('-', "_"), FAMILY.pick("", "6"))
 }
 
+pub fn program_names() -> impl Iterator<Item = String> {
+    Hook::ALL.iter().copied().map(program_name).chain([DNS_PROGRAM.to_owned()])
+}
+
 /// The agent's binary, from its eBPF object on.
 pub fn object_bytes() -> anyhow::Result<Vec<u8>> {
     let binary = fs::read(bin_dir()?.join("podlane"))?;
@@ -108,12 +114,15 @@ fn load() -> anyhow::Result<Loaded> {
     for name in sized {
         loader.map_max_entries(name, ENTRIES);
     }
+    loader.map_max_entries("DNS_WORKSPACES", nr_cpus().map_err(|(_, error)| error)?.try_into()?);
     let mut object = loader.btf(None).load(&object_bytes()?)?;
-    for &hook in Hook::ALL {
-        let program: &mut SchedClassifier =
-            object.program_mut(&program_name(hook)).unwrap().try_into()?;
+    for name in program_names() {
+        let program: &mut SchedClassifier = object.program_mut(&name).unwrap().try_into()?;
         program.load()?;
     }
+    let dns = object.program(DNS_PROGRAM).unwrap().fd()?.try_clone()?;
+    let mut called: ProgramArray<_> = object.map_mut("TAIL_CALLS").unwrap().try_into()?;
+    called.set(DNS_PROGRAM_PLACE, &dns, 0)?;
     let mut slots: ArrayOfMaps<_, MapData> = object.take_map("FLOW_TABLES").unwrap().try_into()?;
     let flows: HashMap<_, Stored<FlowKey>, Stored<Flow>> =
         object.map("FLOWS").unwrap().try_into()?;
@@ -164,15 +173,14 @@ impl Node {
     }
 
     pub fn reset(&mut self) {
-        let of_flows =
-            ["FLOWS", "DATAGRAMS", "EARLIER_PORTS", "EXHAUSTED", "ACCOUNTS", "LOCALS", "EXCHANGES"];
+        let of_flows = ["FLOWS", "DATAGRAMS", "PORT_NOTES", "ACCOUNTS", "LOCALS", "EXCHANGES"];
         let of_services =
             ["HOST_PORTS", "FRONTENDS", "BACKENDS", "MEMBERS", "AFFINITY", "UNTRACKED_PORTS"];
         of_flows.into_iter().chain(of_services).for_each(|name| self.clear(name));
         while self.map::<Queue<_, podlane_abi::Admission<Addr>>>("ADMITTED").pop(0).is_ok() {}
         self.store("USAGE", 0, Usage { capacity: (ENTRIES / 2).cast_signed(), ..Usage::default() });
         self.store("POLICY", 0, PolicySwitch::default());
-        (0..=scalar::HAS_SNAT_EXEMPTIONS).for_each(|place| self.store("SCALARS", place, 0_u32));
+        (0..=scalar::LOOKUPS_RETURNED).for_each(|place| self.store("SCALARS", place, 0_u32));
         self.configure(|config| {
             let (first_port, last_port) = PORTS.into_inner();
             let (node, timeouts) = (NODE, TIMEOUTS);
@@ -220,8 +228,7 @@ impl Node {
         let typed: Clear = match name {
             "FLOWS" => clear::<abi::FlowKey<Addr>, abi::Flow<Addr>>,
             "DATAGRAMS" => clear::<abi::DatagramKey<Addr>, abi::Datagram<Addr>>,
-            "EARLIER_PORTS" => clear::<abi::Tuple<Addr>, u16>,
-            "EXHAUSTED" | "EXCHANGES" => clear::<abi::FlowKey<Addr>, u32>,
+            "PORT_NOTES" | "EXCHANGES" => clear::<abi::FlowKey<Addr>, u32>,
             "ACCOUNTS" => clear::<abi::Account, i32>,
             "LOCALS" => clear::<Addr, Local>,
             "HOST_PORTS" => clear::<abi::FrontendKey<Addr>, abi::Backend<Addr>>,
@@ -233,6 +240,10 @@ impl Node {
             "SUBJECTS" => clear::<abi::SubjectKey, abi::Subject<Addr>>,
             "DENIALS" => clear::<abi::FlowKey<Addr>, abi::Denial<Addr>>,
             "DENIAL_COUNTS" => clear::<abi::DenialCause, u64>,
+            "LOOKUPS" => clear::<abi::LookupKey, abi::Lookup>,
+            "DNS_CLIENTS" => clear::<u32, abi::DnsClient>,
+            "DNS_STREAMS" => clear::<u32, abi::DnsStreams>,
+            "DNS_CHUNKS" => clear::<abi::ChunkKey, abi::Chunk>,
             other => panic!("the types of {other} are not listed"),
         };
         typed(self, name);

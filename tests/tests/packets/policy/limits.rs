@@ -23,7 +23,7 @@ fn elsewhere(number: u32) -> IpAddr {
 fn a_policy_past_the_limit_is_refused_and_its_pods_stay_isolated() {
     for (count, fits) in [(MAX_ITEMS, true), (MAX_ITEMS + 1, false)] {
         let world = isolating_a(&json!([{"ports": ports(count)}]), &json!([]));
-        let flaw = world.policies[0].read().flaw;
+        let flaw = world.policies[0].read(None).flaw;
         assert_eq!(flaw.is_some_and(|flaw| flaw.contains("the limit is 4096")), !fits);
         assert_eq!(Guarded::new(&world).lets_in(&syn((REMOTE, 1), (A, 1))), fits);
     }
@@ -57,8 +57,8 @@ fn a_namespace_past_its_budget_stays_isolated_and_no_other_does() {
 }
 
 #[test]
-fn a_rule_with_domain_names_fails_closed() {
-    for (action, reaches_remote) in [("Accept", true), ("Deny", false), ("Pass", false)] {
+fn a_rule_that_has_domain_names_and_does_not_accept_denies_everything() {
+    for action in ["Deny", "Pass"] {
         let egress = json!([
             {"name": "by-name", "action": action, "to": [{"domainNames": ["example.org"]}]},
             {"action": "Deny", "to": [{"networks": [range("203.0.113.0/24")]}]},
@@ -70,10 +70,10 @@ fn a_rule_with_domain_names_fails_closed() {
             name: "dns".into(),
             spec,
         };
-        assert!(policy.read().flaw.unwrap().contains(r#"the rule "by-name" has domain names"#));
+        assert!(policy.read(None).flaw.unwrap().contains(r#"the rule "by-name" has domain names"#));
         let mut guarded = Guarded::new(&World { policies: vec![policy], ..World::with(&[]) });
         assert!(!guarded.lets_in(&udp((A, 1), (INTERNET, 53))));
-        assert_eq!(guarded.lets_in(&udp((A, 1), (REMOTE, 53))), reaches_remote, "{action}");
+        assert!(!guarded.lets_in(&udp((A, 1), (REMOTE, 53))), "{action}");
     }
 }
 

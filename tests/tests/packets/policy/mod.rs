@@ -1,7 +1,12 @@
 //! Network policy: the real compiler fills the maps, and the real programs judge the packets.
 
+mod answers;
+mod audit;
+mod dns;
 mod hairpin;
 mod limits;
+mod names;
+mod parser;
 mod paths;
 pub mod random;
 mod remote_ends;
@@ -36,6 +41,7 @@ impl Guarded {
         // Epochs never repeat, so no earlier test has used the generations from here on.
         let generation = node.configure(|_| ()) * 2;
         let mut guarded = Self { node, compiler: Compiler::new(generation), is_audit: false };
+        guarded.set_up_dns();
         guarded.follow(world);
         guarded
     }
@@ -52,6 +58,7 @@ impl Guarded {
 
     /// Calls `look` after each edit.
     fn follow_in_steps(&mut self, world: &World, mut look: impl FnMut(&mut Self)) -> usize {
+        self.compiler.facts.name_key = dns::KEY;
         world.tell(&mut self.compiler.facts);
         self.compiler.collect();
         let update = self.compiler.update();

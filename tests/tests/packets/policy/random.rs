@@ -20,6 +20,17 @@ pub const PODS: [IpAddr; 5] = [A, B, REMOTE, ip(10, 0, 9, 10), ip(10, 0, 130, 4)
 /// Each lies in the one before it. The last has host bits.
 const RANGES: [&str; 5] = ["0.0.0.0/0", "10.0.0.0/16", "10.0.0.0/17", "10.0.9.0/24", "10.0.9.9/31"];
 
+const PATTERNS: [&str; 5] = ["a.one.test", "b.one.test", "*.one.test", "one.test", "*.test"];
+/// A name can lead anywhere, and an address can have several names.
+const LOOKUPS: [(IpAddr, &str, IpAddr); 6] = [
+    (A, "a.one.test", INTERNET),
+    (A, "two.test", INTERNET),
+    (A, "b.one.test", OTHER_NODE),
+    (A, "a.one.test", B),
+    (B, "one.test", INTERNET),
+    (B, "c.b.one.test", OTHER_NODE),
+];
+
 pub struct Maker {
     pub random: Rng,
     /// It keeps to what network-config-analyzer knows.
@@ -178,6 +189,20 @@ impl Maker {
         spec
     }
 
+    /// Gives some of the egress rules that accept a further peer with domain names.
+    fn add_names(&mut self, policy: &mut Written) {
+        for rule in policy.spec["egress"].as_array_mut().into_iter().flatten() {
+            if rule.get("action").is_none_or(|action| action == "Accept") && self.random.u8(..4) > 0
+            {
+                let names = self.some(1..3, |maker| maker.pick(&PATTERNS).into());
+                rule["to"].as_array_mut().unwrap().push(json!({"domainNames": names}));
+            }
+        }
+        if policy.kind == PolicyKind::NetworkPolicy {
+            policy.kind = PolicyKind::ApplicationNetworkPolicy;
+        }
+    }
+
     /// The API leaves ties open, so only EKS's policies share a priority, and only with each other.
     fn policy(&mut self, place: usize) -> Written {
         let (kind, spec) = match self.random.u8(..if self.is_for_analyzer { 1 } else { 5 }) {
@@ -202,6 +227,7 @@ impl Maker {
             own_node: self.labels(),
             policies: (0..self.random.usize(2..6)).map(|place| self.policy(place)).collect(),
             is_strict: !self.is_for_analyzer && self.random.u8(..8) == 0,
+            ..World::default()
         }
     }
 
@@ -303,6 +329,56 @@ fn the_programs_agree_with_the_specification_while_the_cluster_changes() {
         }
     }
     assert!(verdicts.iter().all(|&count| count > 3000), "the verdicts are one-sided: {verdicts:?}");
+}
+
+#[test]
+fn domain_names_have_their_rules_places_and_audited_policies_only_report() {
+    let (mut by_name, mut reported) = (0, 0);
+    for seed in 0..150 {
+        let mut maker = Maker { random: Rng::with_seed(seed), is_for_analyzer: false };
+        let mut world = World { lookups: LOOKUPS.into(), ..maker.administered_world() };
+        world.policies.iter_mut().for_each(|policy| maker.add_names(policy));
+        let mut guarded = Guarded::observed();
+        for (client, name, address) in LOOKUPS {
+            guarded.look_up(client, name, &[address]);
+        }
+        let mut ports = 20_000..;
+        for step in 0..3 {
+            guarded.follow(&world);
+            for port in ports.by_ref().take(16) {
+                let (client, _, server) = maker.pick(&LOOKUPS);
+                let to_host = Connection {
+                    client,
+                    server,
+                    protocol: maker.pick(&PROTOCOLS[..2]),
+                    port: maker.pick(&PORTS),
+                };
+                let connection = if port % 4 == 0 { maker.connection() } else { to_host };
+                let is_allowed = world.allows(connection, RemoteRules::All);
+                let all_enforced = World { audited: [].into(), ..world.clone() };
+                let is_reported = is_allowed && !all_enforced.allows(connection, RemoteRules::None);
+                guarded.node.clear("DENIALS");
+                let found = (
+                    guarded.lets_pass(&first_packet(connection, port)),
+                    !guarded.audited().is_empty(),
+                );
+                assert_eq!(
+                    found,
+                    (is_allowed, is_reported),
+                    "seed {seed}, step {step}: {connection:?} in {world:?}"
+                );
+                let unasked = World { lookups: Vec::new(), ..world.clone() };
+                by_name += u32::from(is_allowed && !unasked.allows(connection, RemoteRules::All));
+                reported += u32::from(is_reported);
+            }
+            let names = world.policies.iter().map(|policy| policy.name.clone());
+            world.audited = names.filter(|_| maker.random.u8(..3) == 0).collect();
+        }
+    }
+    assert!(
+        by_name > 200 && reported > 200,
+        "{by_name} were allowed by a name, {reported} audited"
+    );
 }
 
 #[test]

@@ -67,6 +67,10 @@ impl World {
         self.pods.iter().rfind(|pod| pod.address == address)
     }
 
+    fn enforced(&self) -> impl Iterator<Item = &Written> {
+        self.policies.iter().filter(|policy| !self.audited.contains(&policy.name))
+    }
+
     /// The verdict of the node under test.
     pub fn allows(&self, connection: Connection, remote_rules: RemoteRules) -> bool {
         let Connection { client, server, .. } = connection;
@@ -92,9 +96,11 @@ impl World {
 impl Question<'_> {
     /// Unless `isolation_denies`, only a cluster-wide rule can.
     fn answer(&self, isolation_denies: bool) -> bool {
-        let selecting: Vec<_> = (self.world.policies.iter())
+        let selecting: Vec<_> = self
+            .world
+            .enforced()
             .filter(|policy| {
-                policy.kind == Kind::NetworkPolicy && policy.namespace == self.subject.namespace
+                policy.kind.is_namespaced() && policy.namespace == self.subject.namespace
             })
             .filter(|policy| selects(&policy.spec["podSelector"], &self.subject.labels))
             .collect();
@@ -124,7 +130,24 @@ impl Question<'_> {
             && (ports.is_empty() || ports.iter().any(|port| self.is_port(port)))
     }
 
+    /// Only the client's own node knows its look-ups, and it lets no name lead to one of its pods.
+    fn is_found_by(&self, patterns: &Value) -> bool {
+        let matches = |name: &str| {
+            items(patterns).iter().map(|pattern| pattern.as_str().unwrap()).any(|pattern| {
+                pattern.strip_prefix('*').map_or(pattern == name, |parent| name.ends_with(parent))
+            })
+        };
+        let mut lookups = self.world.lookups.iter();
+        !self.world.pod_at(self.peer).is_some_and(Pod::is_local)
+            && lookups.any(|&(pod, name, address)| {
+                (pod, address) == (self.subject.address, self.peer) && matches(name)
+            })
+    }
+
     fn is_peer(&self, peer: &Value) -> bool {
+        if let Some(patterns) = peer.get("domainNames") {
+            return self.is_found_by(patterns);
+        }
         if let block @ Value::Object(_) = &peer["ipBlock"] {
             let is_excepted =
                 items(&block["except"]).iter().any(|range| contains(range, self.peer));
@@ -168,7 +191,7 @@ impl Question<'_> {
             policy.spec["tier"] == tier && self.is_among(&policy.spec["subject"], self.subject)
         };
         let mut matching = Vec::new();
-        for policy in self.world.policies.iter().filter(applies) {
+        for policy in self.world.enforced().filter(applies) {
             for (place, rule) in items(&policy.spec[self.fields[0]]).iter().enumerate() {
                 let action = rule["action"].as_str().unwrap();
                 let by_action =
@@ -201,6 +224,7 @@ impl Question<'_> {
     fn matches_cluster_rule(&self, rule: &Value) -> bool {
         let is_peer = |peer: &Value| {
             self.world.pod_at(self.peer).is_some_and(|pod| self.is_among(peer, pod))
+                || self.is_found_by(&peer["domainNames"])
                 || items(&peer["networks"]).iter().any(|range| contains(range, self.peer))
                 || [(OTHER_NODE, &self.world.node), (NODE, &self.world.own_node)].iter().any(
                     |(node, labels)| {

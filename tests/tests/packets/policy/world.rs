@@ -1,10 +1,11 @@
 //! A cluster, as plain JSON: two pods on the node under test, and others elsewhere.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use podlane_policy::{
-    Facts, Identity, Kind, Labels, LocalPod, NamedPort, Node, Policy, RemotePod, protocol_number,
+    DnsService, Facts, Identity, Kind, Labels, LocalPod, NamedPort, Node, Policy, RemotePod,
+    protocol_number,
 };
 use serde_json::{Value, json};
 
@@ -27,7 +28,7 @@ pub struct Pod {
 #[derive(Clone, Debug)]
 pub struct Written {
     pub kind: Kind,
-    /// Only a NetworkPolicy's counts.
+    /// It counts only for a kind that has namespaces.
     pub namespace: String,
     pub name: String,
     pub spec: Value,
@@ -44,7 +45,12 @@ pub struct World {
     /// The labels of the node under test.
     pub own_node: Value,
     pub policies: Vec<Written>,
+    /// The names of those that are only audited.
+    pub audited: BTreeSet<String>,
     pub is_strict: bool,
+    pub dns_services: Vec<DnsService>,
+    /// A pod, the name that it has looked up, and the address that it was given.
+    pub lookups: Vec<(IpAddr, &'static str, IpAddr)>,
 }
 
 fn labels(labels: &Value) -> Labels {
@@ -127,7 +133,8 @@ impl World {
         let own = Node { labels: labels(&self.own_node), addresses: vec![NODE] };
         facts.set_node("own".into(), Some(own));
         let local = |pod: &Pod| {
-            (pod.address, LocalPod { pod: pod.facts(), veth: last_byte(pod.address).into() })
+            let veth = last_byte(pod.address).into();
+            (pod.address, LocalPod { pod: pod.facts(), veth, last_veth: veth })
         };
         facts.set_local_pods(self.pods.iter().filter(|pod| pod.is_local()).map(local).collect());
         let remote = |(pod, created): (&Pod, i64)| {
@@ -145,22 +152,25 @@ impl World {
         facts.set_remote_pods(
             self.pods.iter().filter(|pod| !pod.is_local()).zip(0..).map(remote).collect(),
         );
-        for kind in [Kind::NetworkPolicy, Kind::ClusterNetworkPolicy, Kind::EksClusterNetworkPolicy]
-        {
-            let of_kind = self.policies.iter().filter(|written| written.kind == kind);
+        facts.set_dns_services(self.dns_services.clone());
+        for kind in Kind::ALL {
+            let read = |written: &Written| {
+                let mode = self.audited.contains(&written.name).then_some("audit");
+                (written.name.as_str().into(), written.read(mode))
+            };
             facts.set_policies(
                 kind,
-                of_kind.map(|written| (written.name.as_str().into(), written.read())).collect(),
+                self.policies.iter().filter(|it| it.kind == kind).map(read).collect(),
             );
         }
     }
 }
 
 impl Written {
-    pub fn read(&self) -> Policy {
-        let namespace = (self.kind == Kind::NetworkPolicy).then(|| self.namespace.clone());
+    pub fn read(&self, mode: Option<&str>) -> Policy {
+        let namespace = self.kind.is_namespaced().then(|| self.namespace.clone());
         let identity =
             Identity { kind: self.kind, namespace, name: self.name.clone(), uid: String::new() };
-        Policy::read(identity, &self.spec)
+        Policy::read(identity, &self.spec, mode)
     }
 }

@@ -73,7 +73,7 @@ impl Connectivity {
         let destinations = self.destinations(&directory, &namespace)?;
         let Nodes { agents, without_agent } = self.agents.find().await?;
         let mut agents = plan::sample(agents, self.sample.get());
-        let sources = async |agent: &Agent| self.agents.call(agent, "probe-sources", &()).await;
+        let sources = async |agent: &Agent| self.agents.call(agent, &["probe-sources"], &()).await;
         let Answers { by_node: nodes, mut missing } =
             self.agents.ask(Nodes { agents: agents.clone(), without_agent }, sources).await;
 
@@ -81,7 +81,7 @@ impl Connectivity {
         let probe = async |agent: &Agent| {
             let planned = plan::probes(&nodes, &agent.node, &destinations);
             let probes: Vec<_> = planned.iter().map(|(_, probe)| probe).collect();
-            let replies: Vec<ProbeReply> = self.agents.call(agent, "probe", &probes).await?;
+            let replies: Vec<ProbeReply> = self.agents.call(agent, &["probe"], &probes).await?;
             let trial = |((check, probe), reply)| {
                 let mut trial =
                     Trial { check, node: agent.node.clone(), probe, reply, failure: None };

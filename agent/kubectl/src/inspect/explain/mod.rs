@@ -12,12 +12,12 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use podlane_messages::{
     output::{Output, plain, table},
-    predictions::{Packet, Prediction},
+    predictions::{Packet, Prediction, Protocol, Resolution, Step, Trial},
 };
 use serde::Serialize;
 
 use self::{
-    journey::{Knowledge, Outcome, Verdict, Walk},
+    journey::{Knowledge, Outcome, Place, Verdict, Walk},
     question::Question,
 };
 use super::{
@@ -31,7 +31,9 @@ const SHOWN: usize = 3;
 /// Say what would happen to a connection, without sending anything; fails if it would fail
 ///
 /// An end is a pod as [NAMESPACE/]NAME, a Service as service/[NAMESPACE/]NAME, a node as node/NAME,
-/// a workload's pod as deploy/, sts/ or ds/[NAMESPACE/]NAME, or an address. It is not checked whether a program listens at the port.
+/// a workload's pod as deploy/, sts/ or ds/[NAMESPACE/]NAME, or an address. The server can also be a host name: the
+/// client's node then looks it up, and the client is taken to have just done so. It is not checked whether a
+/// program listens at the port.
 #[derive(clap::Args)]
 pub struct Explain {
     #[arg(required_unless_present = "file", requires = "to")]
@@ -55,6 +57,8 @@ pub struct Explain {
 struct Explanation {
     #[serde(flatten)]
     packet: Packet,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host: Option<String>,
     works: bool,
     /// One for each backend that it could be given, the failures first.
     outcomes: Vec<Outcome>,
@@ -69,51 +73,115 @@ impl Explain {
                 vec![Question::parse(from, to)?]
             }
         };
-        let (directory, agents) = (self.agents.directory().await?, self.agents.find_all().await?);
+        let (directory, agents) =
+            (self.agents.directory().await?, self.agents.find_all().await?.agents);
         let first = agents.first().map(|agent| agent.node.as_str());
         let via = self.via.as_deref().or(first).context("no chosen node has an agent")?;
         let namespace = &self.agents.default_namespace().await?;
-        let packets = questions.iter().map(|question| question.packet(&directory, namespace));
-        let packets = packets.collect::<Result<Vec<_>>>()?;
+        let inquiry =
+            Inquiry { asker: &self.agents, agents: &agents, directory: &directory, namespace, via };
 
-        let mut knowledge = Knowledge::default();
-        let explanations = loop {
-            let mut walk =
-                Walk { knowledge: &knowledge, directory: &directory, wanted: Vec::new() };
-            let all: Vec<_> =
-                packets.iter().map(|&it| Explanation::of(it, via, &mut walk)).collect();
-            if walk.wanted.is_empty() {
-                break all;
+        let (mut by_host, mut packets) = (Vec::new(), Vec::new());
+        for (place, question) in questions.iter().enumerate() {
+            if let Some(host) = question.host(&directory, namespace) {
+                by_host.push((place, inquiry.explain_host(question, host).await?));
+            } else {
+                let targets = directory.resolve(&question.to, namespace)?;
+                packets.push(question.packet(&targets, &directory, namespace)?);
             }
-            let wanted = walk.wanted;
-            self.ask(&agents, wanted, &mut knowledge).await;
-        };
+        }
+        let mut explanations = inquiry.explain(&packets, &[]).await;
+        for (place, explanation) in by_host {
+            explanations.insert(place, explanation);
+        }
         self.output
             .print(&explanations, |all| paragraphs(all.iter().map(|it| it.describe(&directory))))?;
         let failing = explanations.iter().filter(|explanation| !explanation.works).count();
-        ensure!(failing == 0, "{failing} of {} would fail, or cannot be followed", packets.len());
+        ensure!(failing == 0, "{failing} of {} would fail, or cannot be followed", questions.len());
         Ok(())
+    }
+}
+
+/// Asks the nodes about packets.
+struct Inquiry<'a> {
+    asker: &'a Agents,
+    agents: &'a [Agent],
+    directory: &'a Directory,
+    /// That of the names which have none.
+    namespace: &'a str,
+    via: &'a str,
+}
+
+impl Inquiry<'_> {
+    /// The clients are taken to have just found their servers by `names`.
+    async fn explain(&self, packets: &[Packet], names: &[String]) -> Vec<Explanation> {
+        let mut knowledge = Knowledge::default();
+        loop {
+            let mut walk =
+                Walk { knowledge: &knowledge, directory: self.directory, wanted: Vec::new() };
+            let all = packets.iter().map(|&it| Explanation::of(it, self.via, &mut walk)).collect();
+            if walk.wanted.is_empty() {
+                return all;
+            }
+            let wanted = walk.wanted;
+            self.ask(wanted, names, &mut knowledge).await;
+        }
+    }
+
+    async fn explain_host(&self, question: &Question, host: String) -> Result<Explanation> {
+        let sources = self.directory.resolve(&question.from, self.namespace)?;
+        let node = sources.iter().find_map(|&it| self.directory.node_of(it)).unwrap_or(self.via);
+        let agent = self.agents.iter().find(|agent| agent.node == node);
+        let agent = agent.with_context(|| format!("{node} is no chosen node that has an agent"))?;
+        let resolution = self.asker.in_time(self.asker.call(agent, &["resolve"], &host)).await;
+        let Resolution { resolver, names, addresses } = resolution.with_context(|| {
+            format!("no pod is named {host:?}, and {node} cannot look it up as a host")
+        })?;
+        let packet = question.packet(&addresses, self.directory, self.namespace)?;
+        let query =
+            Packet { destination: (resolver, 53).into(), protocol: Protocol::Udp, ..packet };
+        let can_ask = self.explain(&[query], &[]).await.iter().all(|it| it.works);
+        let doubt = if can_ask {
+            ""
+        } else {
+            ", but the client cannot reach that resolver and needs another"
+        };
+        let chain: Vec<_> = names.iter().map(|name| name.trim_end_matches('.')).collect();
+        let text = format!(
+            "{resolver} leads {} to {}{doubt}",
+            chain.join(" to "),
+            packet.destination.ip()
+        );
+        let mut explanation = self.explain(&[packet], &names).await.remove(0);
+        for outcome in &mut explanation.outcomes {
+            outcome
+                .steps
+                .insert(0, Place { on: node.to_owned(), step: Step::new("DNS", text.clone()) });
+        }
+        Ok(Explanation { host: Some(host), ..explanation })
     }
 
     /// Afterwards, each of the nodes has either answered for its packets, or is known to be silent.
     async fn ask(
         &self,
-        agents: &[Agent],
         wanted: Vec<(String, Packet)>,
+        names: &[String],
         knowledge: &mut Knowledge,
     ) {
         let mut by_node = BTreeMap::<_, BTreeSet<_>>::new();
         for (node, packet) in wanted {
             by_node.entry(node).or_default().insert(packet);
         }
-        let asked = agents.iter().filter(|agent| by_node.contains_key(&agent.node)).cloned();
+        let asked = self.agents.iter().filter(|agent| by_node.contains_key(&agent.node)).cloned();
         let question = async |agent: &Agent| {
             let packets = &by_node[&agent.node];
-            let prediction: Prediction = self.agents.call(agent, "predict", packets).await?;
+            let trials: Vec<_> =
+                packets.iter().map(|&packet| Trial { packet, names: names.into() }).collect();
+            let prediction: Prediction = self.asker.call(agent, &["predict"], &trials).await?;
             ensure!(prediction.passages.len() == packets.len(), "its answer is incomplete");
             Ok(prediction)
         };
-        let mut answers = self.agents.ask(asked.collect::<Vec<_>>().into(), question).await;
+        let mut answers = self.asker.ask(asked.collect::<Vec<_>>().into(), question).await;
         for (node, packets) in by_node {
             let Some(prediction) = answers.by_node.remove(&node) else {
                 let cause = answers.missing.unanswered.remove(&node);
@@ -135,7 +203,7 @@ impl Explanation {
         let node = ends.into_iter().find_map(|end| walk.directory.node_of(end)).unwrap_or(via);
         let mut outcomes = walk.visit(node, Outcome::start(packet), None, 0);
         outcomes.sort_by_key(|outcome| outcome.verdict);
-        Self { packet, works: outcomes.iter().all(Outcome::works), outcomes }
+        Self { packet, host: None, works: outcomes.iter().all(Outcome::works), outcomes }
     }
 
     fn describe(&self, directory: &Directory) -> String {

@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use podlane_messages::predictions::{Packet, Protocol};
+use podlane_policy::DomainName;
 
 use crate::inspect::directory::Directory;
 
@@ -67,11 +68,24 @@ impl Question {
         Ok(questions)
     }
 
-    /// The packet, in the first family that both ends have. A pod may reach the other family by its
+    /// The server's host name, if it has a dot and nothing in the cluster goes by it.
+    pub fn host(&self, directory: &Directory, namespace: &str) -> Option<String> {
+        let name = DomainName::parse(&self.to).ok().filter(|name| !name.is_wildcard())?.to_string();
+        // An address with a mistake in it is not looked up.
+        let has_top_level =
+            name.rsplit_once('.').is_some_and(|(_, last)| last.contains(char::is_alphabetic));
+        (has_top_level && directory.resolve(&self.to, namespace).is_err()).then_some(name)
+    }
+
+    /// The packet for one of `targets`, in the first family that both ends have. A pod may reach the other family by its
     /// egress address, which only its agent knows, and then the packet has one end of each.
-    pub fn packet(&self, directory: &Directory, namespace: &str) -> Result<Packet> {
-        let (sources, targets) =
-            (directory.resolve(&self.from, namespace)?, directory.resolve(&self.to, namespace)?);
+    pub fn packet(
+        &self,
+        targets: &[IpAddr],
+        directory: &Directory,
+        namespace: &str,
+    ) -> Result<Packet> {
+        let sources = directory.resolve(&self.from, namespace)?;
         let pair = |&source: &IpAddr| {
             let target = targets.iter().find(|target| target.is_ipv4() == source.is_ipv4())?;
             let destination = SocketAddr::new(*target, self.port);

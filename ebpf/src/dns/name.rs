@@ -1,0 +1,133 @@
+//! Reads a domain name out of a message, and makes the digests of it and of its parents.
+
+use podlane_abi::NameDigest;
+
+use super::Workspace;
+use crate::{
+    family::global,
+    kernel::{self, index},
+};
+
+/// Two bytes from this value on are a pointer to the rest of the name.
+pub const POINTER: u16 = 0xc000;
+/// The labels with their lengths, and without the root's.
+const LONGEST: u32 = 254;
+/// A name has at most 127 labels, and no more words than that.
+pub const WORDS: usize = 128;
+/// Each label may be followed by a pointer.
+const MOST_PARTS: u32 = 256;
+/// How many pointers and words are read in one pass over a message. That bounds the time that one can take.
+const BUDGET: u32 = 1 << 16;
+
+/// The name that was read last.
+#[repr(C)]
+pub struct Name {
+    /// As `podlane_abi::words_of` gives them.
+    pub words: [u64; WORDS],
+    /// The digest of the words from each one on.
+    digests: [NameDigest; WORDS],
+    begins_label: [bool; WORDS],
+    pub word_count: u32,
+    /// The offset after it in the message, or 0 until that is known.
+    pub end: u32,
+    /// Where its next part is.
+    at: u32,
+    /// Where the present run of labels has begun. A pointer must lead before that, so none can loop.
+    run_start: u32,
+    /// The present run must end before this offset.
+    limit: u32,
+    length: u32,
+    budget: u32,
+    is_whole: bool,
+}
+
+impl Name {
+    pub fn renew_budget(&mut self) {
+        self.budget = BUDGET;
+    }
+
+    pub fn digest(&self) -> NameDigest {
+        self.digests[0]
+    }
+
+    /// What a rule can have that matches this name: for word 0 the name itself, and for a word that begins
+    /// a later label, the wildcard before that label.
+    #[inline(always)]
+    pub fn pattern(&self, word: u32) -> Option<NameDigest> {
+        let word = index::<WORDS>(word);
+        let digest = self.digests[word];
+        self.begins_label[word].then(|| if word == 0 { digest } else { digest.subdomains() })
+    }
+}
+
+/// Reads the name at an offset into `work.name`. Returns false if it is malformed.
+#[inline(always)]
+pub fn read(work: &mut Workspace, offset: u32) -> bool {
+    let name = &mut work.name;
+    (name.at, name.run_start, name.limit) = (offset, offset, work.message.length);
+    (name.word_count, name.length, name.end, name.is_whole) = (0, 0, 0, false);
+    kernel::repeat_while(MOST_PARTS, |_| read_part(work));
+    if !work.name.is_whole {
+        return false;
+    }
+    work.name.digests[index::<WORDS>(work.name.word_count)] = NameDigest::ROOT;
+    kernel::repeat_while(work.name.word_count, |round| {
+        let Workspace { name, config, .. } = work;
+        let rest = name.word_count - round;
+        let word = index::<WORDS>(rest.wrapping_sub(1));
+        name.digests[word] =
+            config.key.prepend(name.words[word], name.digests[index::<WORDS>(rest)]);
+        true
+    });
+    true
+}
+
+global! {
+    /// Reads a label, a pointer or the root. Returns whether the name goes on.
+    fn read_part(work: &mut Workspace) -> bool, else false, {
+        let Workspace { name, message, .. } = work;
+        let start = message.read_u16(name.at);
+        let size = u32::from(start >> 8);
+        let words = if start >= POINTER { 1 } else { size / 8 + 1 };
+        if name.at >= name.limit || name.budget < words {
+            return false;
+        }
+        name.budget -= words;
+        if size == 0 || start >= POINTER {
+            let after = name.at + if size == 0 { 1 } else { 2 };
+            if name.end == 0 {
+                name.end = after;
+            }
+            name.is_whole = size == 0;
+            let target = u32::from(start & !POINTER);
+            let goes_on = size != 0 && after <= message.length && target < name.run_start;
+            (name.limit, name.run_start, name.at) = (name.run_start, target, target);
+            return goes_on;
+        }
+        name.length += 1 + size;
+        if size > 63 || name.length > LONGEST {
+            return false;
+        }
+        for word in 0..words {
+            let mut bytes = u64::from_le_bytes(message.read(name.at + 8 * word));
+            if word + 1 == words {
+                bytes &= u64::MAX >> (56 - size % 8 * 8);
+            }
+            let place = index::<WORDS>(name.word_count + word);
+            (name.words[place], name.begins_label[place]) = (to_lowercase(bytes), word == 0);
+        }
+        name.word_count += words;
+        name.at += 1 + size;
+        true
+    }
+}
+
+/// Lowers eight bytes at once, without a branch. A label's length is less than any letter.
+#[inline(always)]
+fn to_lowercase(bytes: u64) -> u64 {
+    const EACH: u64 = 0x0101_0101_0101_0101;
+    // The top bit of a byte's sum says whether its low seven bits have reached `first`.
+    let from = |first: u8| (bytes & (0x7f * EACH)) + u64::from(0x80 - first) * EACH;
+    let is_upper = from(b'A') & !from(b'Z' + 1) & !bytes & (0x80 * EACH);
+    bytes | is_upper >> 2
+}
