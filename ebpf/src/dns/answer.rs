@@ -1,7 +1,7 @@
 //! Works out which addresses an answer gives for its question, and by which names.
 
 use aya_ebpf::btf_maps::lpm_trie::Key;
-use podlane_abi::{AnswerOutcome, DnsClient, Grant, HostName, Lookup, NameDigest, RuleKey};
+use podlane_abi::{Addr6, AnswerOutcome, DnsClient, Grant, HostName, Lookup, NameDigest, RuleKey};
 
 use super::{
     Workspace, lookups,
@@ -23,10 +23,14 @@ pub struct Answer {
     /// What each of its addresses is granted for, in the order of their priorities. They have no expiry yet.
     pub grants: [Grant; Lookup::GRANTS],
     pub host: HostName,
+    /// The address that is being opened.
+    pub address: Addr6,
     /// The last name so far of the chain of aliases that begins with the question.
     target: Alias,
     alias_count: u32,
     pub grant_count: u32,
+    /// How many records of the answer section are still to be opened.
+    pub records_left: u32,
     has_addresses: bool,
     is_chain_whole: bool,
     /// One of its addresses could not be stored.
@@ -42,7 +46,7 @@ struct Alias {
 }
 
 global! {
-    /// Returns an [`AnswerOutcome`]. No address is opened unless every record is well formed.
+    /// Returns an [`AnswerOutcome`], and leaves the records to [`open_next_record`] if all are well formed.
     pub fn read_answer(work: &mut Workspace, client: &mut DnsClient) -> u8, else AnswerOutcome::LOST.0, {
         match message::read_head(work) {
             Head::Malformed => return AnswerOutcome::MALFORMED.0,
@@ -51,8 +55,14 @@ global! {
         }
         let (first_record, answer) = (work.reader.cursor, &mut work.answer);
         (answer.alias_count, answer.has_addresses, answer.has_lost_address) = (0, false, false);
-        let is_sound = message::for_records(work, work.reader.records, |work, number| {
-            survey_record(work, &number);
+        work.name.renew_budget();
+        let mut is_sound = true;
+        kernel::repeat_while(work.reader.records, |number| {
+            is_sound = message::read_record(work);
+            if is_sound {
+                survey_record(work, &number);
+            }
+            is_sound
         });
         if !is_sound {
             return AnswerOutcome::MALFORMED.0;
@@ -61,12 +71,10 @@ global! {
             return AnswerOutcome::UNASKED.0;
         }
         if !work.reader.is_error() && work.answer.has_addresses && gather_grants(work) {
-            work.reader.cursor = first_record;
-            message::for_records(work, work.reader.answers, |work, _| {
-                open_record(work, client);
-            });
+            (work.reader.cursor, work.answer.records_left) = (first_record, work.reader.answers);
+            work.name.renew_budget();
         }
-        if work.answer.has_lost_address { AnswerOutcome::LOST.0 } else { AnswerOutcome::READ.0 }
+        AnswerOutcome::READ.0
     }
 }
 
@@ -89,14 +97,19 @@ global! {
 }
 
 global! {
-    /// Opens the record's address, if it is one of the chain's last name. Returns whether it is.
-    fn open_record(work: &mut Workspace, client: &mut DnsClient) -> bool, else false, {
+    /// Opens the next record's address, if it is one of the chain's last name. Returns whether it is.
+    pub fn open_next_record(work: &mut Workspace, client: &mut DnsClient) -> bool, else false, {
+        work.answer.records_left -= 1;
+        if !message::read_record(work) {
+            (work.answer.records_left, work.answer.has_lost_address) = (0, true);
+            return false;
+        }
         let (record, target) = (&work.reader.record, &work.answer.target);
         if !matches!(record.kind, A | AAAA) || record.owner != target.owner {
             return false;
         }
         let expires = (work.now + work.config.grace).saturating_add(record.ttl.min(target.ttl));
-        work.answer.has_lost_address |= !lookups::store_address(work, client, &expires);
+        work.answer.has_lost_address |= !lookups::store_address(work, client, expires);
         true
     }
 }

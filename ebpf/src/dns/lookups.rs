@@ -20,25 +20,43 @@ const USUAL_LOOKS: u32 = 2;
 /// A pod without room looks further for one that it has not renewed.
 const MOST_LOOKS: u32 = 16;
 
+/// Gives the last record's address the answer's grants. Returns false if there is no room for it.
+#[inline(always)]
+pub fn store_address(work: &mut Workspace, client: &mut DnsClient, expires: u32) -> bool {
+    let is_known = find_lookup(work);
+    if !is_known {
+        kernel::repeat_while(MOST_LOOKS, |round| look_at_oldest_lookup(work, client, &round));
+    }
+    (is_known || add_lookup(work, client)) && grant_lookup(work, &[expires, is_known.into()])
+}
+
+#[inline(always)]
+fn key(work: &Workspace) -> LookupKey {
+    LookupKey { pod: work.packet.pod, address: work.answer.address }
+}
+
 global! {
-    /// Gives the last record's address the answer's grants. Returns false if there is no room for it.
-    pub fn store_address(work: &mut Workspace, client: &mut DnsClient, expires: &u32) -> bool, else false, {
+    /// Reads the last record's address. Returns whether the pod has looked it up before.
+    fn find_lookup(work: &mut Workspace) -> bool, else false, {
         let (kind, data) = (work.reader.record.kind, work.reader.record.data);
-        let address = match kind {
+        work.answer.address = match kind {
             message::A => Addr6::mapped(IpAddr::V4(work.message.read::<4>(data).into())),
             _ => Addr6 { octets: work.message.read(data) },
         };
-        let key = LookupKey { pod: work.packet.pod, address };
-        let is_known = LOOKUPS.get_ptr(key).is_some();
-        if !is_known && !add_lookup(work, client, &key) {
-            return false;
-        }
-        let Some(lookup) = client::value(&LOOKUPS, key) else { return false };
-        (lookup.host, lookup.is_renewed) = (work.reader.asked, is_known.into());
-        lookup.expires = lookup.expires.max(*expires);
+        LOOKUPS.get_ptr(key(work)).is_some()
+    }
+}
+
+global! {
+    /// `terms` are when the grants expire, and whether the look-up has been there before.
+    fn grant_lookup(work: &mut Workspace, terms: &[u32; 2]) -> bool, else false, {
+        let [expires, is_known] = *terms;
+        let Some(lookup) = client::value(&LOOKUPS, key(work)) else { return false };
+        (lookup.host, lookup.is_renewed) = (work.reader.asked, (is_known != 0).into());
+        lookup.expires = lookup.expires.max(expires);
         let mut written = 0;
         for grant in work.answer.grants.iter().take(work.answer.grant_count as usize) {
-            place_grant(lookup, &Grant { expires: *expires, ..*grant }, &mut written);
+            place_grant(lookup, &Grant { expires, ..*grant }, &mut written);
         }
         true
     }
@@ -72,8 +90,8 @@ global! {
 
 global! {
     /// Makes an empty look-up the pod's newest.
-    fn add_lookup(work: &mut Workspace, client: &mut DnsClient, key: &LookupKey) -> bool, else false, {
-        kernel::repeat_while(MOST_LOOKS, |round| look_at_oldest_lookup(work, client, &round));
+    fn add_lookup(work: &mut Workspace, client: &mut DnsClient) -> bool, else false, {
+        let key = &key(work);
         // The map itself is full only with more pods than it is made for.
         if !(client::add(&LOOKUPS, *key) || (remove_oldest(work, client) && client::add(&LOOKUPS, *key))) {
             return false;

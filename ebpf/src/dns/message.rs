@@ -6,7 +6,7 @@ use podlane_abi::{Chunk, DnsPacket, NameDigest};
 use super::{Workspace, name};
 use crate::{
     family::global,
-    kernel::{self, Skb, index},
+    kernel::{Skb, index},
 };
 
 pub const HEADER: u32 = 12;
@@ -181,23 +181,4 @@ fn read_owner(work: &mut Workspace) -> Option<u32> {
         (work.reader.last_pointer, work.reader.last_owner) = (first, work.name.digest());
     }
     Some(work.name.end)
-}
-
-/// Calls `visit` after reading each of the next `count` records. Returns whether all were well formed.
-#[inline(always)]
-pub fn for_records(
-    work: &mut Workspace,
-    count: u32,
-    mut visit: impl FnMut(&mut Workspace, u32),
-) -> bool {
-    work.name.renew_budget();
-    let mut is_sound = true;
-    kernel::repeat_while(count, |number| {
-        is_sound = read_record(work);
-        if is_sound {
-            visit(work, number);
-        }
-        is_sound
-    });
-    is_sound
 }

@@ -18,6 +18,7 @@ use podlane_abi::{Addr6, Address, AnswerOutcome, Carrier, DnsClient};
 
 pub use self::workspace::Workspace;
 use crate::{
+    family::global,
     kernel::{self, Skb, Verdict},
     maps::{COUNTERS, DNS_CONFIG, DNS_HANDOFF, RESOLVERS},
     observe,
@@ -26,45 +27,80 @@ use crate::{
 
 /// How many messages of a stream are read at one packet. Any others wait for its next packet.
 const MOST_MESSAGES: u32 = 256;
+/// It is more than those messages and all the records that a stream has room for.
+const MOST_STEPS: u32 = 1 << 16;
 
 #[inline(always)]
 pub fn run(skb: &mut Skb) -> Verdict {
-    let Some(handoff) = DNS_HANDOFF.lookup(0) else { return Verdict::CONTINUE };
-    let verdict = Verdict(handoff.get().verdict);
-    let (Some(work), Some(config)) = (workspace::own(), DNS_CONFIG.read(0)) else { return verdict };
-    (work.packet, work.config, work.now) = (handoff.get(), config, kernel::now());
-    if RESOLVERS.get(&Key::new(Addr6::BITS, work.packet.server)).is_none() {
-        return verdict;
-    }
-    if !client::with_lock(work.packet.pod, |client| read_packet(skb, work, client)) {
+    if let Some(work) = workspace::own()
+        && begin(work)
+        && !client::with_lock(work.packet.pod, |client| read_packet(skb, work, client))
+    {
         count(work, AnswerOutcome::LOST);
     }
-    verdict
+    Verdict(pipelines_verdict())
 }
 
+#[inline(never)]
+fn pipelines_verdict() -> i32 {
+    DNS_HANDOFF.lookup(0).map_or(Verdict::CONTINUE.0, |handoff| handoff.get().verdict)
+}
+
+global! {
+    /// Sets the workspace up for the packet. Returns whether its server is a trusted resolver.
+    fn begin(work: &mut Workspace) -> bool, else false, {
+        let (Some(handoff), Some(config)) = (DNS_HANDOFF.lookup(0), DNS_CONFIG.read(0)) else { return false };
+        (work.packet, work.config, work.now) = (handoff.get(), config, kernel::now());
+        (work.messages_left, work.answer.records_left) = (0, 0);
+        RESOLVERS.get(&Key::new(Addr6::BITS, work.packet.server)).is_some()
+    }
+}
+
+/// One loop goes over both the messages and their records, because Linux 6.1 allows only eight frames, and
+/// each loop within another takes two.
 #[inline(always)]
 fn read_packet(skb: &mut Skb, work: &mut Workspace, client: &mut DnsClient) {
     if work.packet.carrier == Carrier::DATAGRAM {
         work.message.load_datagram(skb, &work.packet);
         read_message(work, client);
     } else if streams::receive_part(skb, work, client) {
-        kernel::repeat_while(MOST_MESSAGES, |_| {
-            let has_message = streams::take_message(work, client);
-            if has_message {
-                read_message(work, client);
-            }
-            has_message
-        });
+        work.messages_left = MOST_MESSAGES;
+    } else {
+        return;
+    }
+    kernel::repeat_while(MOST_STEPS, |_| take_step(work, client));
+    if work.packet.carrier != Carrier::DATAGRAM {
         streams::finish_part(work, client);
     }
+}
+
+/// Opens an answer's next record, or else reads the stream's next message. Returns false if there is neither.
+#[inline(always)]
+fn take_step(work: &mut Workspace, client: &mut DnsClient) -> bool {
+    if work.answer.records_left != 0 {
+        answer::open_next_record(work, client);
+        if work.answer.records_left == 0 {
+            let is_lost = work.answer.has_lost_address;
+            count(work, if is_lost { AnswerOutcome::LOST } else { AnswerOutcome::READ });
+        }
+        return true;
+    }
+    let has_message = work.messages_left != 0 && streams::take_message(work, client);
+    if has_message {
+        work.messages_left -= 1;
+        read_message(work, client);
+    }
+    has_message
 }
 
 #[inline(always)]
 fn read_message(work: &mut Workspace, client: &mut DnsClient) {
     if work.packet.is_answer == 0 {
         queries::note_query(work, client);
-    } else {
-        let outcome = answer::read_answer(work, client);
+        return;
+    }
+    let outcome = answer::read_answer(work, client);
+    if work.answer.records_left == 0 {
         count(work, AnswerOutcome(outcome));
     }
 }

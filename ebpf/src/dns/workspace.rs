@@ -20,6 +20,8 @@ use crate::{
 pub struct Workspace {
     pub packet: DnsPacket,
     pub now: u32,
+    /// How many more messages of the packet's stream may be read.
+    pub messages_left: u32,
     pub config: DnsConfig,
     pub search: StreamSearch,
     pub reader: Reader,

@@ -9,6 +9,8 @@ use crate::node::{object_bytes, program_names};
 
 /// The kernel allows 512 bytes.
 const STACK_BYTES: u32 = 384;
+/// Linux 6.1 allows no more.
+const FRAMES: usize = 8;
 /// The kernel allows 64.
 const MAPS: usize = 44;
 /// The kernel allows a million.
@@ -45,6 +47,13 @@ fn deepest_chain(functions: &Functions, start: usize) -> Vec<u32> {
     chain
 }
 
+/// How many frames the longest chain of calls from the function at `start` has.
+fn depth(functions: &Functions, start: usize) -> usize {
+    let calls = (start..).zip(&functions[&start]);
+    let callees = calls.filter_map(|(index, &call)| callee(index, call));
+    1 + callees.map(|callee| depth(functions, callee)).max().unwrap_or(0)
+}
+
 #[test]
 fn every_program_leaves_room_on_the_stack_and_in_the_verifier() {
     let bytes = object_bytes().unwrap();
@@ -52,7 +61,9 @@ fn every_program_leaves_room_on_the_stack_and_in_the_verifier() {
     let mut object =
         loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG).load(&bytes).unwrap();
     let costs = program_names().map(|name| {
-        let frames = deepest_chain(&functions_of(&name), 0);
+        let functions = functions_of(&name);
+        let (frames, depth) = (deepest_chain(&functions, 0), depth(&functions, 0));
+        assert!(depth <= FRAMES, "{name} nests {depth} calls");
         let program: &mut SchedClassifier = object.program_mut(&name).unwrap().try_into().unwrap();
         program.load().unwrap();
         let verified = program.info().unwrap().verified_instruction_count().unwrap();

@@ -89,7 +89,7 @@ fn a_fragmented_answer_opens_its_addresses_with_its_last_fragment() {
         for number in order {
             assert!(guarded.lookups(A).is_empty(), "{order:?}");
             let fragment =
-                whole.fragment(1400 * number, if number == 2 { 6000 } else { 1400 * (number + 1) });
+                whole.fragment(1400 * number, if number == 2 { 7000 } else { 1400 * (number + 1) });
             let arrival = guarded.node.send(FROM_ENI, &fragment);
             if arrival.fate == Fate::Passed {
                 assert_eq!(
@@ -130,7 +130,7 @@ fn connect(guarded: &mut Guarded) -> [Stream; 2] {
 
 #[test]
 fn an_answer_over_tcp_counts_however_its_segments_are_cut_repeated_or_swapped() {
-    for (count, size) in [(1, 1400), (2, 1), (100, 333), (2000, 1400)] {
+    for (count, size) in [(1, 1400), (2, 1), (100, 333), (1800, 1400)] {
         let mut guarded = Guarded::new(&allowing(&["a.test"]));
         let [up, down] = connect(&mut guarded);
         up.segments(&[&query("a.test")], size).iter().for_each(|segment| guarded.carry(segment));

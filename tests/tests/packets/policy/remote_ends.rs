@@ -173,7 +173,7 @@ fn a_udp_reply_through_kube_proxy_is_no_new_connection_and_opens_no_hole() {
 }
 
 #[test]
-fn a_denial_by_a_remote_pods_rules_has_its_name_and_an_audit_lets_it_pass() {
+fn a_denial_by_a_remote_pods_rules_has_its_name_and_an_audit_leaves_it_to_that_pods_node() {
     for is_audit in [false, true] {
         let world = isolating_remote(&json!([]), &json!([]));
         let mut guarded = Guarded::new(&world);
@@ -181,12 +181,12 @@ fn a_denial_by_a_remote_pods_rules_has_its_name_and_an_audit_lets_it_pass() {
         guarded.follow(&world);
         assert_eq!(guarded.lets_pass(&syn((A, 1), (REMOTE, 80))), is_audit);
         let counts: aya::maps::HashMap<_, DenialCause, u64> = guarded.node.map("DENIAL_COUNTS");
-        let [Ok((counted, 1))] = counts.iter().collect::<Vec<_>>()[..] else {
-            panic!("other counts")
-        };
-        let cause = guarded.compiler.remote_causes().find(|it| it.ruling() == counted.ruling);
-        assert_eq!(cause.unwrap().to_string(), "NetworkPolicy x/p0 (ingress)");
-        assert_eq!(counted.is_audit != 0, is_audit);
+        let named = counts.iter().flatten().map(|(counted, count)| {
+            let cause = guarded.compiler.remote_causes().find(|it| it.ruling() == counted.ruling);
+            (cause.unwrap().to_string(), counted.is_audit, count)
+        });
+        let expected = (!is_audit).then(|| ("NetworkPolicy x/p0 (ingress)".to_owned(), 0, 1));
+        assert_eq!(named.collect::<Vec<_>>(), Vec::from_iter(expected));
     }
 }
 
