@@ -14,6 +14,8 @@ pub const POINTER: u16 = 0xc000;
 const LONGEST: u32 = 254;
 /// A name has at most 127 labels, and no more words than that.
 pub const WORDS: usize = 128;
+/// The longest label with its length fills so many.
+const LABEL_WORDS: u32 = 8;
 /// Each label may be followed by a pointer.
 const MOST_PARTS: u32 = 256;
 /// How many pointers and words are read in one pass over a message. That bounds the time that one can take.
@@ -108,13 +110,18 @@ global! {
         if size > 63 || name.length > LONGEST {
             return false;
         }
-        for word in 0..words {
+        // The verifier of Linux 6.1 needs a constant bound, which `index` keeps the compiler from dropping.
+        for word in 0..LABEL_WORDS {
+            let is_last = index::<{ LABEL_WORDS as usize }>(word) + 1 == words as usize;
             let mut bytes = u64::from_le_bytes(message.read(name.at + 8 * word));
-            if word + 1 == words {
+            if is_last {
                 bytes &= u64::MAX >> (56 - size % 8 * 8);
             }
             let place = index::<WORDS>(name.word_count + word);
             (name.words[place], name.begins_label[place]) = (to_lowercase(bytes), word == 0);
+            if is_last {
+                break;
+            }
         }
         name.word_count += words;
         name.at += 1 + size;
