@@ -12,6 +12,7 @@ mod cloud;
 mod cluster;
 mod command;
 mod control;
+mod dns;
 mod ec2;
 mod echo;
 mod fabric;
@@ -41,9 +42,11 @@ use std::net::IpAddr;
 pub use agent::Agent;
 pub use cloud::{Allow, InstanceType, security_group_id, subnet_id};
 pub use cluster::{
-    Api, ApiFault, Cluster, Containerd, FaultProxy, UNPARSABLE, has_condition, merge,
+    Api, ApiFault, Cluster, Containerd, FaultProxy, NODE_LOCAL_DNS, UNPARSABLE, has_condition,
+    merge,
 };
 pub use command::Run;
+pub use dns::{Resolver, ZONE_NAME, host_records};
 pub use echo::{Connection, Echo, Protocol, Reply};
 pub use fabric::ROUTER_LIFETIME;
 pub use family::{Families, Family, VPC_IPV6, ipv4};
@@ -54,7 +57,7 @@ pub use netns::Netns;
 pub use pod::{CniError, Pod, PodSpec, addresses_in};
 pub use server::Server;
 pub use service::Service;
-pub use spec::{ClusterSpec, EniSpec, Iam, KubeProxy, NodeSpec, Spec, SubnetSpec, Tags};
+pub use spec::{ClusterSpec, Dns, EniSpec, Iam, KubeProxy, NodeSpec, Spec, SubnetSpec, Tags};
 pub use status::{Call, EniStatus, HostStatus, NodeStatus, Status, SubnetStatus};
 pub use traffic::{Stream, forwarded, http_get, ping, snmp, transfer};
 pub use wait::{in_parallel, wait_for};

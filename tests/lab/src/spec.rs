@@ -44,6 +44,16 @@ pub struct ClusterSpec {
     pub service_range: Ipv4Net,
     /// Values for the chart.
     pub values: Value,
+    pub dns: Dns,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Dns {
+    None,
+    /// CoreDNS runs in a pod.
+    Cluster,
+    /// Each node also has a cache in front of it.
+    NodeLocal,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -61,6 +71,7 @@ impl From<KubeProxy> for ClusterSpec {
             kube_proxy,
             service_range: Ipv4Net::new_assert([172, 20, 0, 0].into(), 16),
             values: json!({}),
+            dns: Dns::None,
         }
     }
 }

@@ -3,15 +3,14 @@
 use std::net::IpAddr;
 
 use podlane_tests::{
-    Connection, Echo, Family, INTERNET, PEER, Pod, PodSpec, Protocol, Result, ensure, eventually,
-    forwarded, in_parallel, ipv4, security_group_id, transfer,
+    Connection, Echo, Family, INTERNET, NODE_LOCAL_DNS, PEER, Pod, PodSpec, Protocol, Result,
+    ensure, eventually, forwarded, in_parallel, ipv4, security_group_id, transfer,
 };
 use serde_json::json;
 
 use crate::site::{FOR_PEER, FOR_VPC, Site, add_group, connects, in_group};
 
 const CLUSTER_IP: IpAddr = ipv4(172, 20, 1, 1);
-const NODE_LOCAL_DNS: IpAddr = ipv4(169, 254, 20, 10);
 /// What a host port and a `NodePort` add to the pod's port.
 const HOST_PORTS: u16 = 9000;
 const NODE_PORTS: u16 = 30_000;

@@ -12,7 +12,7 @@ fn podlane(site: &Site, command: &str) -> Result<String> {
     site.lab.sh("node1", &format!("podlane {command} 2>&1"))
 }
 
-fn has_line(text: &str, words: &[&str]) -> Result<()> {
+pub fn has_line(text: &str, words: &[&str]) -> Result<()> {
     ensure!(
         text.lines().any(|line| words.iter().all(|word| line.contains(word))),
         "no line has {words:?}:\n{text}"

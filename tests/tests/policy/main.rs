@@ -3,29 +3,31 @@
 mod admission;
 mod changes;
 mod commands;
+mod default_deny;
 mod faults;
 mod frontends;
 mod hooks;
 mod interference;
 mod kinds;
+mod names;
 mod probe;
 mod site;
 mod tables;
 mod tiers;
 
-use podlane_tests::{Family, Result, checks, run_checks};
+use podlane_tests::{Dns, Family, Result, checks, run_checks};
 use serde_json::json;
 
 use crate::site::{NODES, Site};
 
 #[test]
 fn the_tables_hold_directly_and_through_services_in_every_mode() -> Result<()> {
-    tables_in_every_mode(&Site::up(Family::V4)?)
+    tables_in_every_mode(&Site::up(Family::V4, Dns::Cluster)?)
 }
 
 #[test]
 fn the_tables_hold_in_ipv6() -> Result<()> {
-    let site = Site::up(Family::V6)?;
+    let site = Site::up(Family::V6, Dns::Cluster)?;
     run_checks(
         &site,
         "hybrid",
@@ -43,6 +45,7 @@ fn tables_in_every_mode(site: &Site) -> Result<()> {
         tables::upstreams_cases,
         tables::changes_of_labels_and_policies,
         tables::reported_failures,
+        names::table::each_resolver_library_opens_what_the_rules_name,
         frontends::outside_clients_are_judged_by_their_own_address,
         frontends::a_pod_is_judged_by_the_backend_whatever_frontend_it_calls,
         frontends::an_admin_denial_of_egress_holds_by_way_of_another_nodes_ports,
@@ -86,5 +89,26 @@ fn pods_are_guarded_from_their_start_and_through_every_outage() -> Result<()> {
         admission::without_the_api_server_only_static_pods_start,
         admission::another_layouts_programs_stay_until_the_new_maps_have_the_rules,
     ];
-    run_checks(&Site::up(Family::V4)?, "hybrid", all)
+    run_checks(&Site::up(Family::V4, Dns::None)?, "hybrid", all)
+}
+
+#[test]
+fn domain_names_hold_where_others_fail_and_lead_to_default_deny() -> Result<()> {
+    use names::{outages, reports, resolvers, scenarios};
+    let all = checks![
+        names::table::each_resolver_library_opens_what_the_rules_name,
+        names::table::both_kinds_of_cluster_policy_have_names_and_an_earlier_denial_wins,
+        scenarios::no_first_packet_is_lost_after_a_thousand_lookups,
+        scenarios::large_answers_count_over_edns_and_after_truncation,
+        scenarios::five_thousand_addresses_of_one_name_harm_no_other_pod,
+        resolvers::a_range_that_holds_every_cluster_ip_opens_only_dns,
+        resolvers::a_node_local_cache_is_trusted_and_judged_as_the_service_is,
+        reports::the_commands_the_log_and_an_event_name_the_host,
+        default_deny::the_guide_locks_an_app_down_and_breaks_none_of_its_connections,
+        resolvers::another_resolver_counts_once_the_settings_name_it,
+        scenarios::each_address_expires_after_its_own_ttl_and_the_grace,
+        outages::names_work_with_the_agent_and_the_api_server_down,
+        outages::the_definition_and_its_policies_survive_an_uninstall,
+    ];
+    run_checks(&Site::up(Family::V4, Dns::Cluster)?, "hybrid", all)
 }

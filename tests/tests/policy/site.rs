@@ -4,11 +4,12 @@ use std::cell::Cell;
 use std::net::IpAddr;
 
 use podlane_tests::{
-    BUSYBOX, Cluster, Echo, Families, Family, KubeProxy, Netns, Result, Spec, TestLab, ensure,
-    eventually, ipv4, merge, raise_file_limit,
+    BUSYBOX, Cluster, ClusterSpec, Dns, Echo, Families, Family, KubeProxy, Netns, Result, Spec,
+    TestLab, ensure, eventually, ipv4, merge, raise_file_limit,
 };
 use serde_json::{Value, json};
 
+use crate::kinds::{APPLICATION_POLICY, NETWORK_POLICY};
 use crate::probe;
 
 pub const NODES: [&str; 2] = ["node1", "node2"];
@@ -46,6 +47,10 @@ pub struct Site {
     pub cluster: Cluster,
     /// Whether each table that holds is also compared with `kubectl podlane explain`.
     pub asks_explain: Cell<bool>,
+    /// How many hosts the tests of domain names have made.
+    pub hosts_made: Cell<u8>,
+    /// The kinds of namespaced policy that the cluster has, as kubectl takes them.
+    policy_kinds: &'static str,
     round: Cell<u32>,
     echoes: Vec<Echo>,
     pub lab: TestLab,
@@ -122,11 +127,15 @@ pub fn for_xa(direction: &str, rules: &Value) -> Value {
 }
 
 impl Site {
-    pub fn up(family: Family) -> Result<Self> {
+    /// With DNS, the cluster also has the chart's ApplicationNetworkPolicy.
+    pub fn up(family: Family, dns: Dns) -> Result<Self> {
         raise_file_limit()?;
         let settings = "{cooldownSeconds: 1, pool: {prefixDelegation: true, minimumIps: 80}}";
-        let cluster =
-            KubeProxy::Iptables.with_values(json!({"minReadySeconds": 0, "maxUnavailable": 2}));
+        let values = json!({
+            "minReadySeconds": 0, "maxUnavailable": 2,
+            "applicationNetworkPolicy": {"enabled": dns != Dns::None},
+        });
+        let cluster = ClusterSpec { dns, ..KubeProxy::Iptables.with_values(values) };
         let families = family.pick(Families::Ipv4, Families::Ipv6);
         let lab = TestLab::up(
             Spec::workers(2).ip_family(families).settings(settings).kubernetes(cluster),
@@ -146,6 +155,8 @@ impl Site {
             members: Vec::new(),
             cluster,
             asks_explain: Cell::new(false),
+            hosts_made: Cell::new(0),
+            policy_kinds: if dns == Dns::None { "netpol" } else { "netpol,anp" },
             round: Cell::new(0),
             echoes: Vec::new(),
             lab,
@@ -176,7 +187,8 @@ impl Site {
     }
 
     /// Makes these the only policies, and waits until the nodes have them. Their namespace is `x`,
-    /// unless a spec has the extra field `namespace`. Their names begin with what this returns.
+    /// unless a spec has the extra field `namespace`. One with domain names is an
+    /// ApplicationNetworkPolicy. Their names begin with what this returns.
     pub fn set_policies(&self, specs: &[Value]) -> Result<String> {
         self.round.set(self.round.get() + 1);
         let round = format!("round{}", self.round.get());
@@ -185,13 +197,19 @@ impl Site {
             let namespace = spec.as_object_mut().and_then(|fields| fields.remove("namespace"));
             let metadata =
                 json!({"namespace": namespace.unwrap_or("x".into()), "labels": {"round": round}});
-            with(policy(&format!("{round}-{number}"), &spec), &json!({"metadata": metadata}))
+            let has_names = spec.to_string().contains("domainNames");
+            let kind = if has_names { APPLICATION_POLICY } else { NETWORK_POLICY };
+            kind.object(
+                &format!("x/{round}-{number}"),
+                &json!({"metadata": metadata, "spec": spec}),
+            )
         };
         if !specs.is_empty() {
             self.cluster.apply(&specs.iter().enumerate().map(object).collect::<Vec<_>>())?;
         }
         self.cluster.run(&format!(
-            "delete networkpolicies --all-namespaces --wait=false --selector round!={round}"
+            "delete {} --all-namespaces --wait=false --selector round!={round}",
+            self.policy_kinds
         ))?;
         eventually("the nodes to have the policies", || {
             let mut rules = String::new();

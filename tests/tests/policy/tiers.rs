@@ -30,7 +30,7 @@ pub fn both_apis_are_enforced_once_they_are_installed(site: &Site) -> Result<()>
             let spec = with(spec, &rules);
             json!({"apiVersion": format!("{group}/{version}"), "kind": "ClusterNetworkPolicy", "metadata": {"name": name}, "spec": spec})
         };
-        let by_domain = json!({"egress": [{"name": "by-name", "action": "Accept", "to": [{"domainNames": ["example.org"]}]}]});
+        let by_domain = json!({"egress": [{"name": "by-name", "action": "Accept", "to": [{"domainNames": ["a*.example.org"]}]}]});
         let policies = [
             policy(
                 "first",
@@ -60,7 +60,11 @@ pub fn both_apis_are_enforced_once_they_are_installed(site: &Site) -> Result<()>
             (_, to) => to != "xa",
         })
         .context(group)?;
-        site.await_event(&["PolicyRefused", &format!("domains-{version}"), "domain names"])?;
+        site.await_event(&[
+            "PolicyRefused",
+            &format!("domains-{version}"),
+            "is not a domain name",
+        ])?;
         site.cluster.run(&format!("delete crd clusternetworkpolicies.{group}"))?;
         await_table(site, &|c| c.to != "xa" || c.from.starts_with('y'))
             .context("without the definition")?;

@@ -4,6 +4,7 @@ mod status;
 mod up;
 
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Subcommand, ValueEnum};
@@ -48,6 +49,8 @@ enum Action {
     },
     /// Control a node's agent; in a cluster, kubelet starts it again by itself
     Agent { action: AgentAction, node: String },
+    /// Make the zone lab.test hold the lab's hosts and the records of a zone file
+    Zone { file: PathBuf },
     /// Break something, or change the cloud from outside
     #[command(subcommand)]
     Fault(Fault),
@@ -151,6 +154,7 @@ pub fn run(Args { name, action }: Args) -> Result<()> {
             return Err(lab()?.cluster()?.client("helm")?.args(args).exec().into());
         }
         Action::Agent { action, node } => control_agent(&lab()?, action, &node)?,
+        Action::Zone { file } => lab()?.cluster()?.set_zone(&up::read(&file)?)?,
         Action::Fault(fault) => {
             if let Some(id) = lab()?.fault(fault)? {
                 println!("{id}");

@@ -7,7 +7,8 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 use podlane_lab::{
-    Containerd, Families, Iam, InstanceType, KubeProxy, Lab, NodeSpec, Server, Spec, SubnetSpec,
+    ClusterSpec, Containerd, Dns, Families, Iam, InstanceType, KubeProxy, Lab, NodeSpec, Server,
+    Spec, SubnetSpec,
 };
 
 use crate::build::Binaries;
@@ -53,6 +54,12 @@ pub struct Args {
     /// Run a stand-in for EKS's VPC resource controller, and have the agents ask it for trunks
     #[arg(long, requires = "kubernetes")]
     pod_security_groups: bool,
+    /// Run CoreDNS as the cluster's DNS, with the zone lab.test for the lab's hosts
+    #[arg(long, requires = "kubernetes")]
+    dns: bool,
+    /// Run that, and a node-local cache on every node
+    #[arg(long, requires = "kubernetes", conflicts_with = "no_agent")]
+    node_local_dns: bool,
     /// The major version of containerd on every node
     #[arg(long, value_name = "VERSION", default_value = "2", requires = "kubernetes")]
     containerd: Containerd,
@@ -66,7 +73,7 @@ pub struct Args {
     binaries: Binaries,
 }
 
-fn read(file: &Path) -> Result<String> {
+pub fn read(file: &Path) -> Result<String> {
     fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))
 }
 
@@ -113,9 +120,13 @@ impl Args {
             let values = self.values.as_deref().map(read).transpose()?.unwrap_or_default();
             let values: Option<_> =
                 serde_saphyr::from_str(&values).context("the chart's values are not YAML")?;
-            spec = spec.kubernetes(
-                self.kube_proxy.with_values(values.unwrap_or_else(|| serde_json::json!({}))),
-            );
+            let values = values.unwrap_or_else(|| serde_json::json!({}));
+            let dns = match (self.node_local_dns, self.dns) {
+                (true, _) => Dns::NodeLocal,
+                (_, true) => Dns::Cluster,
+                _ => Dns::None,
+            };
+            spec = spec.kubernetes(ClusterSpec { dns, ..self.kube_proxy.with_values(values) });
         }
         for node in &mut spec.nodes {
             node.containerd = self.containerd;
@@ -137,6 +148,9 @@ pub fn run(name: &str, args: &Args) -> Result<()> {
     setup::lab()?;
     if args.kubernetes {
         setup::kubernetes()?;
+    }
+    if args.dns || args.node_local_dns {
+        setup::coredns()?;
     }
     let spec = args.spec()?;
     eprintln!("Starting the lab {name}");

@@ -14,6 +14,7 @@ use crate::process::RunWithOutput;
 
 const KUBERNETES: &str = "1.34.3";
 const ETCD: &str = "3.6.5";
+const COREDNS: &str = "1.12.1";
 const HELM: &str = "3.19.0";
 
 fn prefix() -> PathBuf {
@@ -79,6 +80,14 @@ pub fn helm() -> Result<()> {
     })
 }
 
+pub fn coredns() -> Result<()> {
+    provide(&["coredns"], &["coredns"], |program| {
+        let release = format!("https://github.com/coredns/coredns/releases/download/v{COREDNS}");
+        let url = format!("{release}/coredns_{COREDNS}_linux_{}.tgz", architecture());
+        place_from_archive(program, &download(&url, &format!("{url}.sha256"))?)
+    })
+}
+
 pub fn actionlint() -> Result<()> {
     provide(&["actionlint"], &["actionlint"], |_| {
         go_install("github.com/rhysd/actionlint/cmd/actionlint@v1.7.7")
@@ -125,7 +134,7 @@ fn download(url: &str, sums: &str) -> Result<Vec<u8>> {
 
 fn place_from_archive(program: &str, archive: &[u8]) -> Result<()> {
     let output = Command::new("tar")
-        .args(["-xzO", "--wildcards", &format!("*/{program}")])
+        .args(["-xzO", "--wildcards", &format!("*{program}")])
         .output_for(archive)?;
     ensure!(output.status.success(), "the archive holds no {program}");
     place(program, &output.stdout)

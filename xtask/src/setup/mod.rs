@@ -12,7 +12,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 use podlane_lab::{Run, tools};
 
-pub use self::kubernetes::{cnitool, helm, kubernetes};
+pub use self::kubernetes::{cnitool, coredns, helm, kubernetes};
 pub use self::rust::{Toolchain, ebpf};
 use crate::process::RunWithOutput;
 
@@ -49,12 +49,13 @@ pub fn tests() -> Result<()> {
         ("git", "git"),
         ("curl", "curl"),
         ("bpftool", "bpftool"),
+        ("dig", "bind9-dnsutils"),
         ("openssl", "openssl"),
         ("socat", "socat"),
         ("strace", "strace"),
         ("tinyproxy", "tinyproxy-bin"),
     ])?;
-    [lab, kubernetes, cnitool, prometheus, python, firewalls]
+    [lab, kubernetes, cnitool, coredns, prometheus, python, firewalls]
         .into_iter()
         .try_for_each(|step| step())
 }

@@ -6,6 +6,7 @@
 /// The tests that start a cluster, with the longest first.
 const CLUSTER_TESTS: &[&str] = &[
     "policy::faults::",
+    "policy::the_tables",
     "policy::",
     "services::without_kube_proxy",
     "services::beside_kube_proxy",

@@ -6,6 +6,7 @@
 mod api;
 mod containerd;
 mod control_plane;
+mod dns;
 mod etcd;
 mod fault_proxy;
 mod node;
@@ -25,10 +26,11 @@ use serde_json::{Value, json};
 
 pub use self::api::Api;
 pub use self::containerd::Containerd;
+pub use self::dns::NODE_LOCAL_DNS;
 pub use self::fault_proxy::{ApiFault, FaultProxy, UNPARSABLE};
 pub use self::node::cri_pods;
 use crate::{
-    API_SERVER, ClusterSpec, Families, Lab, NodeSpec, Run, Spec, in_parallel, tools, wait_for,
+    API_SERVER, ClusterSpec, Dns, Families, Lab, NodeSpec, Run, Spec, in_parallel, tools, wait_for,
 };
 
 /// How long any step of a cluster's start may take on a busy machine.
@@ -63,16 +65,31 @@ impl Cluster {
         if spec.resource_controller {
             self.install_resource_controller()?;
         }
+        if self.spec.dns != Dns::None {
+            self.deploy_dns()?;
+        }
         if spec.agents {
             self.install(&json!({}))?;
-            self.wait_until_ready()?;
+            self.await_nodes(&spec.nodes)?;
         }
         Ok(())
     }
 
     pub(crate) fn add(&self, spec: &Spec, node: &NodeSpec) -> Result<()> {
         self.join(node)?;
-        if spec.agents { self.wait_until_ready() } else { Ok(()) }
+        if spec.agents { self.await_nodes(std::slice::from_ref(node)) } else { Ok(()) }
+    }
+
+    /// Waits until new nodes take pods, and can give them DNS if the cluster has it.
+    fn await_nodes(&self, nodes: &[NodeSpec]) -> Result<()> {
+        self.wait_until_ready()?;
+        if self.spec.dns != Dns::None {
+            self.await_dns_server()?;
+        }
+        if self.spec.dns == Dns::NodeLocal {
+            nodes.iter().try_for_each(|node| self.start_dns_cache(&node.name))?;
+        }
+        Ok(())
     }
 
     /// The API server has an address of the cluster's primary family.

@@ -60,6 +60,7 @@ impl Cluster {
         if node.control_plane {
             config["registerWithTaints"] = json!([{"key": CONTROL_PLANE, "effect": "NoSchedule"}]);
         }
+        merge(&mut config, &self.kubelet_dns());
         merge(&mut config, &node.kubelet_config);
         self.write(name, "/var/lib/kubelet/config.yaml", &serde_saphyr::to_string(&config)?)?;
         let kubeconfig = self.kubeconfig(Some((&format!("system:node:{name}"), "system:nodes")));

@@ -83,9 +83,9 @@ impl Guarded {
     }
 
     pub(super) fn forget_lookups(&mut self) {
-        ["LOOKUPS", "DNS_CLIENTS", "DNS_STREAMS", "DNS_CHUNKS"]
-            .iter()
-            .for_each(|it| self.node.clear(it));
+        for map in ["LOOKUPS", "DNS_CLIENTS", "DNS_STREAMS", "DNS_CHUNKS"] {
+            self.node.clear(map);
+        }
     }
 
     /// Sends a packet from or to a resolver in the VPC. It must go on at once, and unchanged.

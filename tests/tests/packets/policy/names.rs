@@ -135,7 +135,7 @@ fn an_answer_in_one_family_opens_an_address_of_the_other() {
     let other = FAMILY.pick(Family::V6, Family::V4).twin(podlane_tests::ipv4(203, 0, 113, 10));
     let mut guarded = Guarded::new(&allowing(&["a.test"]));
     guarded.look_up(A, "a.test", &[other]);
-    assert_eq!(Vec::from_iter(guarded.lookups(A).into_keys()), [other]);
+    assert_eq!(guarded.lookups(A).into_keys().collect::<Vec<_>>(), [other]);
 }
 
 /// The pod `remote` is the resolver's backend, and serves DNS on the port 5353.

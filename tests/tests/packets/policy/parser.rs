@@ -31,7 +31,7 @@ fn random_exchange(random: &mut Rng) -> (Message, Message) {
         match random.u8(..10) {
             0 => record = alias(&owner, target),
             1 => {
-                record.data = RData::TXT(
+                record.data = RData::TXT(;
                     TXT::try_new([random_name(random).into_bytes()].into_iter()).unwrap(),
                 )
             }

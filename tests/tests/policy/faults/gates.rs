@@ -7,7 +7,7 @@
 
 use std::net::IpAddr;
 
-use podlane_tests::{Echo, Result, ipv4};
+use podlane_tests::{Echo, PEER, Result, ZONE_NAME, host_records, ipv4};
 use serde_json::{Value, json};
 
 use super::rig::{NODES, Rig, SMALL_NODE, Temporary};
@@ -18,7 +18,7 @@ use crate::kinds::{
     admin_spec, deny_rule, in_namespace, namespace_named, tcp_and_udp,
 };
 use crate::probe::Probe;
-use crate::site::{labelled, with};
+use crate::site::{labelled, only, with};
 
 const CLUSTER_IP: IpAddr = ipv4(172, 20, 1, 1);
 
@@ -34,6 +34,10 @@ impl Phase {
 
     fn label(self) -> Value {
         json!({"phase": self.0.to_string()})
+    }
+
+    fn host_name(self) -> String {
+        format!("phase{}.{ZONE_NAME}", self.0)
     }
 
     fn selector(self) -> Value {
@@ -53,6 +57,8 @@ enum Gate {
     ServerLabel,
     /// The port is the small node's own.
     NodeLabel,
+    /// The port is the host `peer`'s, which each phase allows by another name.
+    DomainName,
     /// The port is the Service's, and so is the next one. Neither forbids anything.
     Service,
     EndpointSlice,
@@ -121,8 +127,19 @@ fn fixed_policies() -> Vec<Value> {
     policies
 }
 
-/// One policy of each kind. EKS's cluster-wide one is for egress, and the others are for ingress.
-fn changing_policies(phase: Phase) -> [Value; 4] {
+fn policy_with_name(phase: Phase) -> Value {
+    let to = json!([{"domainNames": [phase.host_name()]}]);
+    let by_name = json!({"name": "by-name", "action": "Accept", "to": to});
+    let fence = deny_rule("egress", &json!({"networks": [only(PEER)]}));
+    let rules = json!([
+        with(by_name, &upstream_protocols(&[Gate::DomainName.port(phase)])),
+        with(fence, &upstream_protocols(&Gate::DomainName.ports())),
+    ]);
+    CLUSTER_POLICY.with_spec("names", &admin_spec("clients", "egress", &rules))
+}
+
+/// One policy of each kind, and one with a domain name. That one and EKS's cluster-wide one are for egress.
+fn changing_policies(phase: Phase) -> [Value; 5] {
     let opening =
         |gate: Gate| json!({"podSelector": {}, "ingress": [gate.rule(phase, &clients())]});
     let upstream = with(
@@ -138,6 +155,7 @@ fn changing_policies(phase: Phase) -> [Value; 4] {
         APPLICATION_POLICY.with_spec("servers/gate", &opening(Gate::ApplicationPolicy)),
         CLUSTER_POLICY.with_spec("gate", &admin_spec("servers", "ingress", &json!([upstream]))),
         EKS_CLUSTER_POLICY.with_spec("gate", &admin_spec("clients", "egress", &json!([eks]))),
+        policy_with_name(phase),
     ]
 }
 
@@ -172,7 +190,9 @@ pub fn prepare_pods<'a>(rig: &'a Rig, name: &str, phase: Phase) -> Result<Vec<Wo
         };
         let mut server = prepare("server")?;
         server.listen(Gate::OF_PODS.into_iter().flat_map(Gate::ports))?;
-        pods.extend([prepare("client")?, server]);
+        let mut client = prepare("client")?;
+        client.looks_up = Phase::ALL.map(Phase::host_name).into();
+        pods.extend([client, server]);
     }
     Ok(pods)
 }
@@ -180,14 +200,24 @@ pub fn prepare_pods<'a>(rig: &'a Rig, name: &str, phase: Phase) -> Result<Vec<Wo
 impl<'a> World<'a> {
     pub fn new(rig: &'a Rig, phase: Phase) -> Result<Self> {
         rig.namespaces(["clients", "servers"])?;
+        let records = Phase::ALL.map(|it| host_records(&(it.host_name() + "."), 3600, PEER));
+        rig.lab.start_peer_resolver(&records.concat())?;
+        // A look-up counts only if its pod has a rule with a name by then.
+        let policies = fixed_policies().into_iter().chain(changing_policies(phase));
+        let mut objects = policies.map(|object| rig.create(object)).collect::<Result<Vec<_>>>()?;
         let mut residents = prepare_pods(rig, "old", phase)?;
         residents.iter_mut().try_for_each(|pod| pod.add().and_then(|()| pod.report_address()))?;
-        let service = changing_service(phase, &residents[residents.len() - 1]);
-        let objects = fixed_policies().into_iter().chain(changing_policies(phase)).chain(service);
-        let objects = objects.map(|object| rig.create(object)).collect::<Result<_>>()?;
-        let (host, small_node) = (rig.lab.netns(SMALL_NODE)?, rig.lab.ip(SMALL_NODE)?);
-        let listen = |port| Echo::named(SMALL_NODE, &host, (small_node, port));
-        let servers = Gate::NodeLabel.ports().into_iter().map(listen).collect::<Result<_>>()?;
+        for object in changing_service(phase, &residents[residents.len() - 1]) {
+            objects.push(rig.create(object)?);
+        }
+        let (small_node, mut servers) = (rig.lab.ip(SMALL_NODE)?, Vec::new());
+        for (gate, host, address) in
+            [(Gate::NodeLabel, SMALL_NODE, small_node), (Gate::DomainName, "peer", PEER)]
+        {
+            for port in gate.ports() {
+                servers.push(Echo::named(host, &rig.lab.netns(host)?, (address, port))?);
+            }
+        }
         let world = Self { rig, residents, small_node, _servers: servers, _objects: objects };
         world.change_to(phase).map(|()| world)
     }
@@ -206,11 +236,15 @@ impl<'a> World<'a> {
         labelled.iter().chain(pods).try_for_each(|object| api.patch(object, &label))
     }
 
-    /// Where a client can call a server in a phase. The small node's gate goes with the backend.
+    /// Where a client can call a server in a phase. The gates of hosts go with the backend.
     fn gates_of(&self, server: &Workload<'_>, phase: Phase) -> Vec<(Gate, IpAddr, u16)> {
         let mut gates = Gate::OF_PODS.map(|gate| (gate, server.ip())).to_vec();
         if server.ip() == self.backend().ip() {
-            gates.extend([(Gate::NetworkPolicy, CLUSTER_IP), (Gate::NodeLabel, self.small_node)]);
+            gates.extend([
+                (Gate::NetworkPolicy, CLUSTER_IP),
+                (Gate::NodeLabel, self.small_node),
+                (Gate::DomainName, PEER),
+            ]);
         }
         gates.into_iter().map(|(gate, address)| (gate, address, gate.port(phase))).collect()
     }

@@ -28,7 +28,7 @@ fn nothing_forbidden_passes_whatever_is_late_down_or_odd() -> Result<()> {
         identities::pods_that_swap_addresses_keep_their_own_rights,
         rules::a_denial_of_nodes_covers_the_pods_own_node,
         rules::a_denial_of_egress_holds_when_a_node_port_leads_to_a_third_node,
-        rules::application_network_policy_is_enforced_without_its_domain_names,
+        rules::application_network_policy_is_enforced_beside_its_domain_names,
         rules::a_namespace_over_its_budget_harms_no_other,
         starts::a_pod_under_a_new_policy_is_isolated_right_after_an_outage,
         matrix::no_failure_of_any_watch_lets_a_forbidden_connection_pass,

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use podlane_tests::{
-    Api, ApiFault, Cluster, Context, FaultProxy, KubeProxy, NodeSpec, Result, Spec, TestLab,
+    Api, ApiFault, Cluster, Context, FaultProxy, KubeProxy, NodeSpec, PEER, Result, Spec, TestLab,
     eventually, raise_file_limit,
 };
 use serde_json::{Value, json};
@@ -62,7 +62,7 @@ impl Rig {
             };
             cluster.mount_service_account(node, "podlane")?;
             agent.set_settings(&format!(
-                "{{cooldownSeconds: 1, services: {{mode: ebpf}}, {pool}}}"
+                "{{cooldownSeconds: 1, services: {{mode: ebpf}}, policy: {{dnsServers: [{PEER}]}}, {pool}}}"
             ))?;
             agent.set_env([("CLUSTER_ENDPOINT", &*proxy.endpoint())])?;
             proxies.insert(node, proxy);

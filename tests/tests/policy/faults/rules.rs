@@ -70,7 +70,7 @@ pub fn a_denial_of_egress_holds_when_a_node_port_leads_to_a_third_node(rig: &Rig
     await_calls(&[(&denied.pod.netns, to, false), (&free.pod.netns, to, true)])
 }
 
-pub fn application_network_policy_is_enforced_without_its_domain_names(rig: &Rig) -> Result<()> {
+pub fn application_network_policy_is_enforced_beside_its_domain_names(rig: &Rig) -> Result<()> {
     rig.namespaces(["application"])?;
     let friends = json!([{"podSelector": labelled("role", "friend")}]);
     let spec = json!({
@@ -89,8 +89,7 @@ pub fn application_network_policy_is_enforced_without_its_domain_names(rig: &Rig
         (&guarded.pod.netns, (INTERNET, PORT), false),
         (&stranger.pod.netns, (INTERNET, PORT), true),
     ])?;
-    await_calls(&[friend.calls(&guarded, true), guarded.calls(&friend, true)])?;
-    rig.await_refusal(&["ApplicationNetworkPolicy application/by-name", "domain names"])
+    await_calls(&[friend.calls(&guarded, true), guarded.calls(&friend, true)])
 }
 
 /// One of many /24 ranges, no two of which are neighbours.

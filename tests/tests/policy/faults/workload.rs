@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 
 use podlane_tests::{
-    BUSYBOX, CniError, Context, Echo, Family, Pod, PodSpec, Result, addresses_in, eventually,
+    BUSYBOX, CniError, Context, Echo, Family, PEER, Pod, PodSpec, Resolver, Result, addresses_in,
+    eventually,
 };
 use serde_json::{Value, json};
 
@@ -19,6 +20,8 @@ pub struct Workload<'a> {
     rig: &'a Rig,
     pub object: Value,
     pub pod: Pod,
+    /// The names that it looks up at the host `peer` as soon as it has started.
+    pub looks_up: Vec<String>,
     servers: Vec<Echo>,
 }
 
@@ -40,7 +43,8 @@ impl Rig {
     pub fn sandbox(&self, object: Value, spec: PodSpec) -> Result<Workload<'_>> {
         let pod =
             self.lab.add_sandbox(object["spec"]["nodeName"].as_str().unwrap_or_default(), spec)?;
-        let mut workload = Workload { rig: self, object, pod, servers: Vec::new() };
+        let mut workload =
+            Workload { rig: self, object, pod, looks_up: Vec::new(), servers: Vec::new() };
         workload.listen([PORT])?;
         Ok(workload)
     }
@@ -75,6 +79,9 @@ impl Workload<'_> {
                 self.pod.ips = addresses_in(&result);
                 self.pod.ip = *self.pod.ips.first().context("the result has no address")?;
                 self.pod.result = result;
+                for name in &self.looks_up {
+                    Resolver::open(&self.pod.netns, PEER)?.look_up(name, Family::V4)?;
+                }
                 Ok(None)
             }
             Err(error) => self.release().and(error.downcast().map(Some)),
