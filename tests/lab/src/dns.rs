@@ -78,6 +78,21 @@ impl Lab {
     }
 }
 
+fn query(name: &str, kind: RecordType) -> Result<Message> {
+    let mut query = Message::new(fastrand::u16(..), MessageType::Query, OpCode::Query);
+    query.queries.push(Query::query(Name::from_ascii(name)?, kind));
+    Ok(query)
+}
+
+/// The bytes of a query for a name, and of the answer that gives it one address.
+pub fn dns_exchange(name: &str, address: IpAddr) -> Result<(Vec<u8>, Vec<u8>)> {
+    let query = query(name, Family::of(address).pick(RecordType::A, RecordType::AAAA))?;
+    let mut answer = query.clone();
+    answer.metadata.message_type = MessageType::Response;
+    answer.answers.push(Record::from_rdata(Name::from_ascii(name)?, 3600, address.into()));
+    Ok((query.to_vec()?, answer.to_vec()?))
+}
+
 /// A UDP socket to a resolver.
 pub struct Resolver(UdpSocket);
 
@@ -96,9 +111,7 @@ impl Resolver {
     }
 
     fn ask(&self, name: &str, kind: RecordType) -> Result<Vec<Record>> {
-        let mut query = Message::new(fastrand::u16(..), MessageType::Query, OpCode::Query);
-        query.queries.push(Query::query(Name::from_ascii(name)?, kind));
-        self.0.send(&query.to_vec()?)?;
+        self.0.send(&query(name, kind)?.to_vec()?)?;
         let mut bytes = [0; 512];
         let length = self.0.recv(&mut bytes).with_context(|| format!("no answer for {name}"))?;
         Ok(Message::from_vec(&bytes[..length])?.answers)

@@ -46,7 +46,7 @@ pub use cluster::{
     merge,
 };
 pub use command::Run;
-pub use dns::{Resolver, ZONE_NAME, host_records};
+pub use dns::{Resolver, ZONE_NAME, dns_exchange, host_records};
 pub use echo::{Connection, Echo, Protocol, Reply};
 pub use fabric::ROUTER_LIFETIME;
 pub use family::{Families, Family, VPC_IPV6, ipv4};

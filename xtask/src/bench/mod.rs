@@ -8,6 +8,7 @@ mod families;
 mod ipam;
 mod lifecycle;
 mod load;
+mod names;
 mod observe;
 mod policy;
 mod probe;
@@ -73,6 +74,8 @@ enum Part {
     Services,
     /// Observing, and 1,000 network policies with 10,000 pods
     Policy,
+    /// Look-ups and connections under 1,000 rules with domain names
+    Names,
     /// What network policy costs an agent and the API server among 30,000 pods
     Scale,
     /// IPv6 beside IPv4
@@ -92,12 +95,16 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let wants = |part| args.only.is_empty() || args.only.contains(&part);
     let (bin_dir, mut report) = (args.binaries.optimised_folder()?, Report::new()?);
-    let with_own_cluster = [Part::Policy, Part::Scale, Part::Ipv6, Part::Branches];
+    let with_own_cluster = [Part::Policy, Part::Names, Part::Scale, Part::Ipv6, Part::Branches];
     if args.only.is_empty() || args.only.iter().any(|part| !with_own_cluster.contains(part)) {
         compare(&Arena::up(&bin_dir)?, &mut report, wants)?;
     }
     if wants(Part::Policy) {
         policy::measure(&bin_dir, &mut report)?;
+    }
+    if wants(Part::Names) {
+        setup::coredns()?;
+        names::measure(&bin_dir, &mut report)?;
     }
     if wants(Part::Scale) {
         args.pods.iter().try_for_each(|&pods| scale::measure(&bin_dir, pods, &mut report))?;

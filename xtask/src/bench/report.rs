@@ -16,6 +16,8 @@ pub const PLUGINS: &str = "plugins";
 pub const ONE_SERVICE: &str = "one Service";
 /// podlane itself, with `policy.mode: off`.
 pub const NO_POLICY: &str = "no policy";
+/// podlane itself, on a node whose rules have ranges and no domain name.
+pub const NO_NAMES: &str = "no names";
 /// podlane itself, on a node where nobody runs `podlane observe`.
 pub const UNOBSERVED: &str = "unobserved";
 /// podlane itself, for a pod without a branch ENI.
@@ -124,10 +126,11 @@ impl Row {
         let figures: BTreeMap<_, _> =
             samples.into_iter().map(|(name, samples)| (name, Figure::of(samples))).collect();
         let ours = figures[PODLANE].median;
-        let gain = [IPTABLES, NFTABLES, PLUGINS, ONE_SERVICE, NO_POLICY, UNOBSERVED, ORDINARY]
-            .into_iter()
-            .filter_map(gain_on)
-            .min_by(f64::total_cmp);
+        let gain =
+            [IPTABLES, NFTABLES, PLUGINS, ONE_SERVICE, NO_POLICY, NO_NAMES, UNOBSERVED, ORDINARY]
+                .into_iter()
+                .filter_map(gain_on)
+                .min_by(f64::total_cmp);
         let is_within = |gain: Option<f64>, percent: f64| {
             gain.is_some_and(|gain| gain * (100.0 + percent) >= 100.0)
         };
@@ -212,10 +215,11 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{}. Medians, ± half the interquartile range.", self.machine)?;
-        let tables: [&[&str]; 7] = [
+        let tables: [&[&str]; 8] = [
             &[PODLANE, IPTABLES, NFTABLES, VETH],
             &[PODLANE, ONE_SERVICE],
             &[PODLANE, NO_POLICY],
+            &[PODLANE, NO_NAMES],
             &[PODLANE, UNOBSERVED],
             &[PODLANE, ORDINARY],
             &[PODLANE, PLUGINS],

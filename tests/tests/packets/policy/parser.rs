@@ -31,9 +31,9 @@ fn random_exchange(random: &mut Rng) -> (Message, Message) {
         match random.u8(..10) {
             0 => record = alias(&owner, target),
             1 => {
-                record.data = RData::TXT(;
+                record.data = RData::TXT(
                     TXT::try_new([random_name(random).into_bytes()].into_iter()).unwrap(),
-                )
+                );
             }
             2 => record.data = RData::MX(MX::new(1, record.name.clone())),
             3 => record.dns_class = DNSClass::CH,
