@@ -42,8 +42,8 @@ impl Lab {
     pub(crate) fn write_zone(&self, records: &str) -> Result<u32> {
         let (file, draft) = (self.dns_file("zone")?, self.dns_file("draft")?);
         let old = fs::read_to_string(&file).unwrap_or_default();
-        let serial = 1 + old.split_whitespace().nth(4).map_or(Ok(0), str::parse::<u32>)?;
-        let mut zone = format!("{ZONE_NAME}. SOA ns admin {serial} 60 60 60 1\n$TTL 30\n");
+        let serial = 1 + old.split_whitespace().nth(5).map_or(Ok(0), str::parse::<u32>)?;
+        let mut zone = format!("{ZONE_NAME}. 30 SOA ns admin {serial} 60 60 60 1\n$TTL 30\n");
         for (name, address) in [("internet", INTERNET), ("peer", PEER)] {
             zone += &host_records(name, 30, address);
         }

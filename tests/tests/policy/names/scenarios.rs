@@ -39,7 +39,7 @@ pub fn no_first_packet_is_lost_after_a_thousand_lookups(site: &Site) -> Result<(
     };
     let [opened, repeated] = count()?;
     let asker = ("xa", site.cluster.dns_address());
-    run_with_resolver(site, asker, &format!("timeout 300 bash -ec '{script}'"))?;
+    run_with_resolver(site, asker, &format!("timeout 120 bash -ec '{script}'"))?;
     ensure!(count()? == [opened + 1000, repeated], "{:?}, from {opened} and {repeated}", count()?);
     Ok(())
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::{Client, Host, PORT, dns_rule, egress, name_rule, open_domain, publish};
 use crate::kinds::{CLUSTER_POLICY, EKS_CLUSTER_POLICY, admin_spec, deny_rule};
 use crate::probe::{Probe, await_calls, check_calls, check_probes};
-use crate::site::{Site, only};
+use crate::site::{Site, only, with};
 
 struct Case {
     /// The domain in which the pod asks for the host.
@@ -84,11 +84,17 @@ pub fn both_kinds_of_cluster_policy_have_names_and_an_earlier_denial_wins(
         let rules = json!([
             deny_rule("egress", &json!({"networks": [only(denied.address)]})),
             {"name": "by-name", "action": "Accept", "to": [{"domainNames": [format!("*.{ZONE_NAME}")]}]},
-            deny_rule("egress", &json!({"networks": ["10.100.0.0/24"]})),
         ]);
-        let policy = kind.with_spec("names", &admin_spec("x", "egress", &rules));
+        let rest = json!([deny_rule("egress", &json!({"networks": ["10.100.0.0/24"]}))]);
+        let policies = [
+            kind.with_spec("names", &admin_spec("x", "egress", &rules)),
+            kind.with_spec(
+                "rest",
+                &with(admin_spec("x", "egress", &rest), &json!({"priority": 2})),
+            ),
+        ];
         site.cluster.apply(&[kind.definition()])?;
-        eventually("the kind to be served", || site.cluster.apply(std::slice::from_ref(&policy)))?;
+        eventually("the kind to be served", || site.cluster.apply(&policies))?;
         await_calls(&["xa", "xb"].map(|pod| named.called_by(site, pod, false)))?;
         let rules = site.cluster.run("podlane policies --pod x/xa")?;
         ensure!(rules.contains(&format!("*.{ZONE_NAME}")), "{rules}");
