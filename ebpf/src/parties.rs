@@ -111,4 +111,5 @@ fn is_judged_later<A: Family>(packet: &Packet<A>) -> bool {
     };
     sides == (Side::POD, Side::STACK)
         && ((!parties.is_for_own_node && maps::is_proxied(parties.tuple.dst)) || is_for_host_port())
+        && !service::is_untracked(&parties.tuple, packet.key.protocol)
 }

@@ -63,6 +63,12 @@ fn frontend_key<A: Family>(packet: &Packet<A>, address: A) -> FrontendKey<A> {
     FrontendKey::new(address, packet.key.tuple.dst_port, packet.key.protocol)
 }
 
+/// Whether the firewall keeps a connection from kube-proxy, so that the node serves it.
+#[inline(never)]
+pub fn is_untracked<A: Family>(tuple: &Tuple<A>, protocol: u8) -> bool {
+    A::untracked_ports().lookup(FrontendKey::new(tuple.dst, tuple.dst_port, protocol)).is_some()
+}
+
 /// The pod behind the host port that a connection is for.
 #[inline(never)]
 pub fn find_host_port<A: Family>(tuple: &Tuple<A>, protocol: u8) -> Option<Shared<Backend<A>>> {
@@ -83,8 +89,7 @@ fn dnat_to_host_port<A: Family>(packet: &mut Packet<A>) -> bool {
 #[inline(never)]
 fn find_frontend<A: Family>(packet: &Packet<A>, is_local: bool) -> Option<Shared<Frontend>> {
     let find = |address| A::frontends().lookup(frontend_key(packet, address));
-    if is_local && A::untracked_ports().lookup(frontend_key(packet, packet.key.tuple.dst)).is_some()
-    {
+    if is_local && is_untracked(&packet.key.tuple, packet.key.protocol) {
         return None;
     }
     find(packet.key.tuple.dst).or_else(|| is_local.then(|| find(A::ANY))?)

@@ -108,6 +108,11 @@ impl Facts {
         let changed: Vec<_> = all
             .filter_map(|(key, it)| Some((key.clone(), it.with_dns_services(&services)?)))
             .collect();
+        let stand_ins = services.iter().flat_map(|service| {
+            service.cluster_ips.iter().filter_map(|&address| Some((address, service.stand_in()?)))
+        });
+        let addresses = self.pods.set_stand_ins(stand_ins);
+        self.mark_peers(addresses);
         self.dns_services = services;
         for ((kind, name), policy) in changed {
             self.set_policy(kind, name, Some(policy));

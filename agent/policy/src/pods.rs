@@ -52,6 +52,8 @@ pub struct Pods {
     pub locals: BTreeMap<IpAddr, Local>,
     pub remotes: BTreeMap<Name, Remote>,
     pub by_namespace: BTreeMap<Box<str>, Members>,
+    /// What rules see at the ClusterIPs of DNS Services.
+    stand_ins: Members,
     claims: BTreeSet<Claim>,
     pool: Pool<Pod>,
 }
@@ -60,7 +62,8 @@ impl Pods {
     /// The pod that has an address. What this node has given out counts before any other's word.
     pub fn at(&self, address: IpAddr) -> Option<&Arc<Pod>> {
         let local = self.locals.get(&address).map(|local| &local.pod);
-        local.or_else(|| self.remote_at(address).map(|remote| &remote.pod))
+        let remote = || self.remote_at(address).map(|remote| &remote.pod);
+        local.or_else(|| self.stand_ins.get(&address)).or_else(remote)
     }
 
     /// The remote pod with the best claim to an address.
@@ -110,6 +113,14 @@ impl Pods {
         let addresses: Vec<_> =
             self.locals.keys().chain(all.keys()).copied().filter(differs).collect();
         self.reassign(&addresses, |pods| pods.locals = all);
+        addresses
+    }
+
+    /// Returns the addresses that the change concerns.
+    pub fn set_stand_ins(&mut self, all: impl Iterator<Item = (IpAddr, Pod)>) -> Vec<IpAddr> {
+        let all: Members = all.map(|(address, pod)| (address, self.pool.share(pod))).collect();
+        let addresses: Vec<_> = self.stand_ins.keys().chain(all.keys()).copied().collect();
+        self.reassign(&addresses, |pods| pods.stand_ins = all);
         addresses
     }
 

@@ -1,13 +1,15 @@
 //! Lets an `ipBlock` of a DNS Service's ClusterIP allow look-ups, as manifests for EKS Auto Mode expect.
 //!
 //! A connection to a Service is judged by its backend. So a rule that allows the ClusterIP on the DNS port is
-//! followed by an implied rule for the backends.
+//! followed by an implied rule for the backends. A node-local cache takes such a connection before it has a backend,
+//! and for that case the ClusterIP counts as a pod with the labels that the Service selects.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use podlane_abi::{DNS_PORT, protocol};
 
 use crate::{
+    objects::{NamedPort, Pod},
     policy::{Action, Namespaces, Peer, PodSelector, Policy, Ports, Rule},
     selector::Selector,
 };
@@ -24,7 +26,7 @@ pub struct DnsService {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Backends {
     /// The pods that its selector picks. Unlike their addresses, that cannot come to mean another pod.
-    Selected { namespace: String, pods: Selector },
+    Selected { namespace: String, labels: BTreeMap<String, String> },
     /// The endpoints of a Service without a selector.
     Listed(Vec<IpAddr>),
 }
@@ -36,6 +38,22 @@ pub enum TargetPort {
 }
 
 impl DnsService {
+    /// The pod that rules see at its ClusterIPs.
+    pub(crate) fn stand_in(&self) -> Option<Pod> {
+        let Backends::Selected { namespace, labels } = &self.backends else { return None };
+        let named = self.targets.iter().filter_map(|&(protocol, ref target)| match target {
+            TargetPort::Name(name) => {
+                Some(NamedPort { name: name.as_str().into(), protocol, number: DNS_PORT })
+            }
+            TargetPort::Number(_) => None,
+        });
+        Some(Pod {
+            namespace: namespace.as_str().into(),
+            labels: labels.clone().into(),
+            ports: named.collect(),
+        })
+    }
+
     fn implied_by(&self, rule: &Rule) -> Option<Rule> {
         let is_listed = |address| rule.peers().any(|peer| peer.is_block_with(address));
         if rule.action != Action::Accept || !self.cluster_ips.iter().any(is_listed) {
@@ -48,7 +66,8 @@ impl DnsService {
         };
         let ports: Vec<_> = allowed.map(target).collect();
         let peers = match self.backends.clone() {
-            Backends::Selected { namespace, pods } => {
+            Backends::Selected { namespace, labels } => {
+                let pods = Selector::of_labels(labels);
                 vec![Peer::Pods(PodSelector { namespaces: Namespaces::Named(namespace), pods })]
             }
             Backends::Listed(all) => {

@@ -69,6 +69,8 @@ impl DenialReports {
         let all = recent.iter().map(|(&key, denial)| (key, denial.cause.is_audit));
         let seen = mem::replace(&mut self.seen, all.collect());
         let news = recent.iter().filter(|&(&key, it)| !seen.contains(&(key, it.cause.is_audit)));
+        // A new agent also finds the denials of rules that have gone since.
+        let news = news.filter(|(_, it)| causes.has(it.cause.ruling));
         let (denied, audited): (Vec<_>, Vec<_>) = news.partition(|(_, it)| it.cause.is_audit == 0);
         log_audited(&audited, causes, &hosts);
         let now = Instant::now();

@@ -8,7 +8,7 @@ use std::{
 use ipnet::{IpNet, Ipv4Net};
 use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::util::intstr::IntOrString};
 use podlane_abi::DNS_PORT;
-use podlane_policy::{Backends, DnsService, Selector, TargetPort, parse_address, protocol_number};
+use podlane_policy::{Backends, DnsService, TargetPort, parse_address, protocol_number};
 
 use crate::{
     cluster::watch::Name,
@@ -126,7 +126,7 @@ pub fn service(service: core::Service) -> Option<DnsService> {
     Some(DnsService {
         cluster_ips: spec.cluster_ips.iter().flatten().filter_map(|it| parse_address(it)).collect(),
         backends: match spec.selector.filter(|labels| !labels.is_empty()) {
-            Some(labels) => Backends::Selected { namespace, pods: Selector::of_labels(labels) },
+            Some(labels) => Backends::Selected { namespace, labels },
             None => Backends::Listed(Vec::new()),
         },
         targets: for_dns.filter_map(target).collect(),

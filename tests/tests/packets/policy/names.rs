@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use podlane_abi::{Lookup, NameFinding, protocol};
-use podlane_policy::{Backends, DnsService, Selector, TargetPort};
+use podlane_policy::{Backends, DnsService, TargetPort};
 use podlane_tests::{Family, packet::*};
 use serde_json::json;
 
@@ -159,10 +159,10 @@ fn a_block_of_a_resolvers_cluster_ip_allows_its_dns_port_and_nothing_else() {
             guarded.node.serve((SERVICE, port), &[backend], podlane_abi::Frontend::default());
         }
         assert!(!guarded.lets_in(&udp((A, 1), (SERVICE, 53))), "it is not trusted yet");
-        let pods = Selector::of_labels([("name".into(), "remote".into())].into());
+        let labels = [("name".into(), "remote".into())].into();
         world.dns_services = vec![DnsService {
             cluster_ips: vec![SERVICE],
-            backends: Backends::Selected { namespace: "x".into(), pods },
+            backends: Backends::Selected { namespace: "x".into(), labels },
             targets: vec![(protocol::UDP, TargetPort::Number(5353))],
         }];
         guarded.follow(&world);
