@@ -57,6 +57,7 @@ mod service;
 mod shared;
 mod table;
 mod track;
+mod workspace;
 
 use aya_ebpf::{macros::classifier, programs::TcContext};
 use podlane_abi::Hook;

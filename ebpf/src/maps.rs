@@ -18,9 +18,9 @@ use podlane_abi::{
 };
 
 use crate::{
-    dns::Workspace,
     packet::{Arrival, HeldFragment, Packet},
     shared::Lookup,
+    workspace::Workspace,
 };
 
 /// The addresses of the family that this object is built for.

@@ -12,9 +12,9 @@ use std::{
 
 use crate::{
     budget::{MAX_NAMESPACE_ITEMS, NAMESPACE_BUDGET, NODE_BUDGET, Resource, Usage},
-    facts::Facts,
+    facts::{Facts, Purpose},
     objects::Name,
-    plan::{Applied, Plan, Purpose, SetKey, Standing},
+    plan::{Applied, Plan, SetKey, Standing},
     policy::{Direction, Identity},
     program::{Sets, Trial},
     store::{PolicyStore, Revision},

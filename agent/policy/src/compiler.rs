@@ -11,12 +11,11 @@ use podlane_abi::{Note, audit_generation};
 use crate::{
     budget::Usage,
     cause::Cause,
-    facts::Facts,
+    facts::{Facts, Purpose},
     listing::Listing,
     local_rules::LocalRules,
     needs::Needs,
     own_node::{DeniedPorts, OwnNodeDenials},
-    plan::Purpose,
     policy::Identity,
     remote::RemoteEnds,
     store::PolicyStore,

@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use crate::{
     labels::Labels,
     objects::{LocalPod, Name, Node, RemotePod},
-    plan::Purpose,
     pods::Pods,
     policy::{Kind, Policy},
     resolvers::DnsService,
@@ -33,6 +32,14 @@ impl Reach {
     pub fn is_empty(&self) -> bool {
         !self.is_cluster_wide && self.namespaces.is_empty()
     }
+}
+
+/// What rule sets are made for, and so which policies count.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Enforcement,
+    /// The audited policies count too.
+    Audit,
 }
 
 /// A setter takes `None` for an object that has gone, and ignores what is no news.

@@ -4,9 +4,9 @@ use std::{collections::BTreeSet, mem, net::IpAddr};
 
 use crate::{
     admission::Admission,
-    facts::Facts,
+    facts::{Facts, Purpose},
     listing::Listing,
-    plan::{Plan, Purpose},
+    plan::Plan,
     policy::Identity,
     program::Program,
 };

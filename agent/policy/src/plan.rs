@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    facts::Facts,
+    facts::{Facts, Purpose},
     objects::{NamedPort, Pod},
     policy::{Action, Direction, Rule, Tier},
     store::Revision,
@@ -28,14 +28,6 @@ pub enum Standing {
     Refused,
     /// The cluster-wide policies do not fit, so everything is denied.
     Closed,
-}
-
-/// What rule sets are made for, and so which policies count.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    Enforcement,
-    /// The audited policies count too.
-    Audit,
 }
 
 /// All that a rule set is made from. Pods with equal keys share a set.

@@ -1,49 +1,19 @@
 //! Works out which addresses an answer gives for its question, and by which names.
 
 use aya_ebpf::btf_maps::lpm_trie::Key;
-use podlane_abi::{Addr6, AnswerOutcome, DnsClient, Grant, HostName, Lookup, NameDigest, RuleKey};
+use podlane_abi::{AnswerOutcome, DnsClient, Grant, HostName, Lookup, NameDigest, RuleKey};
 
 use super::{
-    Workspace, lookups,
+    client, lookups,
     message::{self, A, AAAA, CNAME, HEADER, Head},
-    name, queries, workspace,
+    name, queries,
 };
 use crate::{
     family::global,
     kernel::{self, index},
     maps::{HOST_NAMES, POLICY_RULES},
+    workspace::{ALIASES, Alias, Workspace},
 };
-
-/// How many CNAME records of an answer count.
-const ALIASES: usize = 16;
-
-#[repr(C)]
-pub struct Answer {
-    aliases: [Alias; ALIASES],
-    /// What each of its addresses is granted for, in the order of their priorities. They have no expiry yet.
-    pub grants: [Grant; Lookup::GRANTS],
-    pub host: HostName,
-    /// The address that is being opened.
-    pub address: Addr6,
-    /// The last name so far of the chain of aliases that begins with the question.
-    target: Alias,
-    alias_count: u32,
-    pub grant_count: u32,
-    /// How many records of the answer section are still to be opened.
-    pub records_left: u32,
-    has_addresses: bool,
-    is_chain_whole: bool,
-    /// One of its addresses could not be stored.
-    pub has_lost_address: bool,
-}
-
-#[derive(Clone, Copy)]
-struct Alias {
-    owner: NameDigest,
-    /// Where the name that it leads to is written.
-    offset: u32,
-    ttl: u32,
-}
 
 global! {
     /// Returns an [`AnswerOutcome`], and leaves the records to [`open_next_record`] if all are well formed.
@@ -163,7 +133,7 @@ global! {
             for (place, (to, from)) in (0..).zip(work.answer.host.0.iter_mut().zip(&work.name.words)) {
                 *to = if place < count { *from } else { 0 };
             }
-            workspace::store_host_name(asked);
+            client::store_host_name(asked);
         }
         true
     }

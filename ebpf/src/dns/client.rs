@@ -1,14 +1,15 @@
-//! A pod's lock, and the values in maps that only its holder changes.
+//! A CPU's workspace, a pod's lock, and the values in maps that only its holder changes.
 #![allow(unsafe_code)]
 
 use core::intrinsics::{self, AtomicOrdering::SeqCst};
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use podlane_abi::DnsClient;
+use podlane_abi::{DnsClient, NameDigest};
 
 use crate::{
     kernel,
-    maps::{DNS_CLIENTS, Table},
+    maps::{DNS_CLIENTS, DNS_WORKSPACES, HOST_NAMES, Table},
+    workspace::Workspace,
 };
 
 /// The most that `bpf_loop` allows. The holder cannot be preempted, and the largest answer takes it milliseconds.
@@ -70,4 +71,23 @@ pub fn copy_words<const WORDS: usize>(from: &[u64; WORDS], to: &mut [u64; WORDS]
         // SAFETY: the pointer is made from a reference.
         unsafe { core::ptr::write_volatile(to, *from) };
     }
+}
+
+/// Stores the text of the name that the answer's question has.
+#[inline(always)]
+pub fn store_host_name(asked: NameDigest) {
+    // Linux 6.1 takes a value from a map, but not from a global function's argument.
+    if let Some(work) = DNS_WORKSPACES.get_ptr(kernel::cpu()) {
+        // SAFETY: the kernel copies the value before the call returns. Without it, reports lack the name.
+        let text = unsafe { &(*work).answer.host };
+        let _ = HOST_NAMES.insert(asked, text, 0);
+    }
+}
+
+/// This CPU's workspace. Only the DNS program calls this, once for each packet.
+#[inline(always)]
+pub fn workspace() -> Option<&'static mut Workspace> {
+    // SAFETY: tc programs run with soft interrupts off, so nothing else runs on this CPU until this one
+    // returns. Zeros make a valid `Workspace`.
+    DNS_WORKSPACES.get_ptr_mut(kernel::cpu()).map(|work| unsafe { &mut *work })
 }

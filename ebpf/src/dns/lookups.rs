@@ -7,12 +7,13 @@ use core::net::IpAddr;
 
 use podlane_abi::{Addr6, DnsClient, Grant, Lookup, LookupKey, maps::scalar};
 
-use super::{Workspace, client, message};
+use super::{client, message};
 use crate::{
     family::global,
     kernel::{self, index},
     maps::{self, LOOKUPS, SCALARS},
     shared::Lookup as _,
+    workspace::Workspace,
 };
 
 /// Looking at two for each new one frees look-ups at least as fast as they expire.

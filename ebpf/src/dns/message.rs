@@ -1,12 +1,13 @@
 //! A copy of one DNS message, and the reading of its header, question and records (RFC 1035, section 4).
 #![allow(unsafe_code)]
 
-use podlane_abi::{Chunk, DnsPacket, NameDigest};
+use podlane_abi::DnsPacket;
 
-use super::{Workspace, name};
+use super::name;
 use crate::{
     family::global,
     kernel::{Skb, index},
+    workspace::{CHUNK_WORDS, CHUNKS, Message, Reader, Workspace},
 };
 
 pub const HEADER: u32 = 12;
@@ -18,17 +19,6 @@ const INTERNET: u16 = 1;
 const LONGEST: usize = 1 << 16;
 /// A stream's message begins within so many bytes of the buffer's start.
 const LEAD: usize = 1 << 11;
-const CHUNK_WORDS: usize = Chunk::BYTES as usize / 8;
-/// They hold the longest message after the longest lead, and what a read at its end takes.
-const CHUNKS: usize = 35;
-
-#[repr(C)]
-pub struct Message {
-    /// Where it begins in the buffer.
-    pub base: u32,
-    pub length: u32,
-    buffer: [[u64; CHUNK_WORDS]; CHUNKS],
-}
 
 impl Message {
     #[inline(always)]
@@ -66,35 +56,6 @@ impl Message {
     pub fn chunk(&mut self, number: u32) -> Option<&mut [u64; CHUNK_WORDS]> {
         self.buffer.get_mut(index::<64>(number))
     }
-}
-
-/// What has been read of a message.
-pub struct Reader {
-    /// Where the next record begins.
-    pub cursor: u32,
-    /// How many records the message has in all, and in its answer section.
-    pub records: u32,
-    pub answers: u32,
-    /// The header's third and fourth byte.
-    flags: u16,
-    /// The name in the question.
-    pub asked: NameDigest,
-    /// The message's id, and the question's type and class.
-    pub details: u64,
-    /// The record that was read last.
-    pub record: Record,
-    /// The last owner that was written as only a pointer, and that pointer. Most records repeat it.
-    last_owner: NameDigest,
-    last_pointer: u16,
-}
-
-pub struct Record {
-    pub owner: NameDigest,
-    /// Its type, or 0 if it is of another class than the Internet's.
-    pub kind: u16,
-    pub ttl: u32,
-    /// Where its data begin.
-    pub data: u32,
 }
 
 impl Reader {

@@ -11,18 +11,17 @@ mod message;
 mod name;
 mod queries;
 mod streams;
-mod workspace;
 
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use podlane_abi::{Addr6, Address, AnswerOutcome, Carrier, DnsClient};
 
-pub use self::workspace::Workspace;
 use crate::{
     family::global,
     kernel::{self, Skb, Verdict},
     maps::{COUNTERS, DNS_CONFIG, DNS_HANDOFF, RESOLVERS},
     observe,
     shared::Lookup,
+    workspace::Workspace,
 };
 
 /// How many messages of a stream are read at one packet. Any others wait for its next packet.
@@ -32,7 +31,7 @@ const MOST_STEPS: u32 = 1 << 16;
 
 #[inline(always)]
 pub fn run(skb: &mut Skb) -> Verdict {
-    if let Some(work) = workspace::own()
+    if let Some(work) = client::workspace()
         && begin(work)
         && !client::with_lock(work.packet.pod, |client| read_packet(skb, work, client))
     {

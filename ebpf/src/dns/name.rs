@@ -2,46 +2,22 @@
 
 use podlane_abi::NameDigest;
 
-use super::Workspace;
 use crate::{
     family::global,
     kernel::{self, index},
+    workspace::{Name, WORDS, Workspace},
 };
 
 /// Two bytes from this value on are a pointer to the rest of the name.
 pub const POINTER: u16 = 0xc000;
 /// The labels with their lengths, and without the root's.
 const LONGEST: u32 = 254;
-/// A name has at most 127 labels, and no more words than that.
-pub const WORDS: usize = 128;
 /// The longest label with its length fills so many.
 const LABEL_WORDS: u32 = 8;
 /// Each label may be followed by a pointer.
 const MOST_PARTS: u32 = 256;
 /// How many pointers and words are read in one pass over a message. That bounds the time that one can take.
 const BUDGET: u32 = 1 << 16;
-
-/// The name that was read last.
-#[repr(C)]
-pub struct Name {
-    /// As `podlane_abi::words_of` gives them.
-    pub words: [u64; WORDS],
-    /// The digest of the words from each one on.
-    digests: [NameDigest; WORDS],
-    begins_label: [bool; WORDS],
-    pub word_count: u32,
-    /// The offset after it in the message, or 0 until that is known.
-    pub end: u32,
-    /// Where its next part is.
-    at: u32,
-    /// Where the present run of labels has begun. A pointer must lead before that, so none can loop.
-    run_start: u32,
-    /// The present run must end before this offset.
-    limit: u32,
-    length: u32,
-    budget: u32,
-    is_whole: bool,
-}
 
 impl Name {
     pub fn renew_budget(&mut self) {
@@ -76,9 +52,9 @@ pub fn read(work: &mut Workspace, offset: u32) -> bool {
     kernel::repeat_while(work.name.word_count, |round| {
         let Workspace { name, config, .. } = work;
         let rest = name.word_count - round;
-        let word = index::<WORDS>(rest.wrapping_sub(1));
-        name.digests[word] =
-            config.key.prepend(name.words[word], name.digests[index::<WORDS>(rest)]);
+        let last = index::<WORDS>(rest.wrapping_sub(1));
+        name.digests[last] =
+            config.key.prepend(name.words[last], name.digests[index::<WORDS>(rest)]);
         true
     });
     true

@@ -2,11 +2,8 @@
 
 use podlane_abi::{Address, Carrier, DnsClient, DnsPacket, NameDigest};
 
-use super::{
-    Workspace,
-    message::{self, Head},
-};
-use crate::{family::global, kernel::index};
+use super::message::{self, Head};
+use crate::{family::global, kernel::index, workspace::Workspace};
 
 /// A digest of the resolver's address, `detail` and `rest`.
 #[inline(always)]

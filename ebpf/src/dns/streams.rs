@@ -7,12 +7,13 @@ use podlane_abi::{
     AnswerOutcome, Carrier, Chunk, ChunkKey, DNS_PORT, DnsClient, DnsStream, DnsStreams, NameDigest,
 };
 
-use super::{Workspace, client, count, queries};
+use super::{client, count, queries};
 use crate::{
     family::global,
     kernel::{self, index},
     maps::{DNS_CHUNKS, DNS_STREAMS},
     packet::tcp,
+    workspace::{StreamSearch, Workspace},
 };
 
 /// A pod's chunks hold two of the longest messages.
@@ -23,17 +24,6 @@ const PATIENCE: u32 = 10;
 const DATAGRAM_LIFETIME: u32 = 3;
 #[allow(clippy::cast_possible_truncation, reason = "there are 112")]
 const PLACES: u32 = (size_of::<DnsStreams>() / size_of::<DnsStream>()) as u32;
-
-/// The search for the packet's stream among the pod's.
-pub struct StreamSearch {
-    id: u32,
-    /// The stream's place, or else that of the one that has been idle longest.
-    place: u32,
-    used_at: u32,
-    /// The positions of the packet's bytes that are still to be stored.
-    from: u32,
-    to: u32,
-}
 
 #[inline(always)]
 fn stream_at(work: &Workspace, place: u32) -> Option<&'static mut DnsStream> {

@@ -20,7 +20,7 @@ const HOST: &str = "www.app999.lab.test";
 const RULES: u16 = 1000;
 
 /// Every client may ask any resolver, and reach the host `peer`: `named` by its name, and the others by its
-/// range. `beside` shares its node with `named`, and `apart` has a node on which no rule has a name.
+/// range. `beside` shares its node with `named`, and the baselines have a node on which no rule has a name.
 pub fn measure(bin_dir: &FilePath, report: &mut Report) -> Result<()> {
     eprintln!("Starting a cluster for domain names");
     let name = format!("bench-names-{}", std::process::id());
@@ -42,7 +42,6 @@ pub fn measure(bin_dir: &FilePath, report: &mut Report) -> Result<()> {
         lab.add_pod(node, api.create_pod("default", &pod)?)
     };
     let (named, beside) = (start("named", "names", "name")?, start("beside", "names", "range")?);
-    let apart = start("apart", "ranges", "range")?;
     let resolvers = [start("near", "names", "none")?, start("far", "ranges", "none")?];
     lab.start_peer_resolver(&host_records(&format!("{HOST}."), 3600, PEER))?;
 
@@ -61,6 +60,8 @@ pub fn measure(bin_dir: &FilePath, report: &mut Report) -> Result<()> {
         (&named, "1,000 name rules", [10.0, 5.0]),
         (&beside, "no name rule, beside such a pod", [2.0; 2]),
     ] {
+        // A baseline that has run before would find some of its flows still in the table.
+        let apart = start(&format!("apart-{}", client.name), "ranges", "range")?;
         let outside = vec![(PODLANE, to_peer(client)), (NO_NAMES, to_peer(&apart))];
         let inside = vec![
             (PODLANE, to_pod(client, &resolvers[0])),
