@@ -77,8 +77,8 @@ fn running(lab: &TestLab) -> Result<BTreeSet<u32>> {
             attached.insert(link.info()?.program_id());
         }
         ensure!(
-            // Two of the seven are for other people's links, and this node has none.
-            attached.is_subset(&pinned) && (attached.len(), pinned.len()) == (5, 7),
+            // The others call the DNS program. Two more are for other people's links, and this node has none.
+            attached.is_subset(&pinned) && (attached.len(), pinned.len()) == (5, 8),
             "{attached:?} run, and {pinned:?} are pinned"
         );
         Ok(attached)
