@@ -129,6 +129,10 @@ pub fn garbling_what_rules_depend_on_opens_nothing(
     let (residents, mut failures) = (pairs(&world.residents, &world.residents), Vec::new());
     for (number, kinds) in groups.into_iter().enumerate() {
         let mut newcomers = prepare_pods(rig, &format!("garbled{number}"), phase)?;
+        if kinds.contains(&CLUSTER_POLICY) {
+            // Those policies then deny everything, and so the look-ups too.
+            newcomers.iter_mut().for_each(|pod| pod.looks_up.clear());
+        }
         let outcome = while_probing(&world.forbidden(&residents, phase), || {
             let _faults = NODES.map(|node| rig.inject(node, kinds, ApiFault::Unparsable));
             let _marked = Marked::new(rig, kinds, |_, _| Some(""))?;
