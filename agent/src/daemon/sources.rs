@@ -21,7 +21,7 @@ use tracing::{debug, warn};
 use super::{event::Event, model::Model};
 use crate::{
     cloud::Cloud,
-    firewall::{self, Ruleset},
+    firewall::{self, Exemptions, Ruleset},
     host::processes::{OtherDaemons, Scanner},
     readable,
     settings::{Environment, ServiceMode, Texts},
@@ -161,7 +161,8 @@ pub fn firewall(
             let start = Instant::now();
             let ruleset = reader.read();
             took = start.elapsed();
-            if ruleset != known {
+            // Between two looks, the agent may have placed its markers and a reload may have removed them.
+            if ruleset != known || Exemptions::of(&ruleset, |_| false).has_misplaced_markers() {
                 known = ruleset.clone();
                 let _ = events.send(Event::Firewall(ruleset));
             }

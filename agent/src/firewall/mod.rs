@@ -11,7 +11,7 @@ mod service_chains;
 
 use anyhow::Result;
 use podlane_abi::IpFamily;
-pub use podlane_state::firewall::{Chain, FastTraffic, Ruleset};
+pub use podlane_state::firewall::{Chain, Exemptions, FastTraffic, Ruleset};
 use podlane_state::firewall::{known, kube_proxy, reachable, ruleset, xtables};
 
 use self::service_chains::ServiceChains;

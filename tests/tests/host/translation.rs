@@ -173,6 +173,19 @@ fn flushed_rules_leak_no_pods_address_on_a_node_with_exemptions() -> Result<()> 
     Ok(())
 }
 
+/// The reload comes before the agent's next look, which therefore finds the rules that it found last time.
+#[test]
+fn an_exemption_holds_after_a_reload_that_has_just_removed_podlanes_markers() -> Result<()> {
+    let pair = Pair::up("{}")?;
+    let accept = "iptables -t nat -I POSTROUTING -d $INTERNET -j ACCEPT";
+    let await_markers =
+        "until [ $(iptables -t nat -S | grep -c podlane:) = 2 ]; do sleep 0.02; done";
+    let reload =
+        format!("{accept}; timeout 60 sh -c '{await_markers}'; iptables -t nat -F; {accept}");
+    pair.ours.sh(&pair.lab, &reload)?;
+    wait_for("the exemption", NOTICE, || check(&pair.ours, &[&("client > internet", "dropped")]))
+}
+
 #[test]
 fn flushed_rules_leak_no_pods_address_and_come_back() -> Result<()> {
     let pair = Pair::up("datapath: {fastPath: false}")?;

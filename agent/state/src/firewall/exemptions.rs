@@ -97,6 +97,11 @@ impl Exemptions {
         found
     }
 
+    /// Whether some chain lacks the markers that it needs, or has ones that it does not need.
+    pub fn has_misplaced_markers(&self) -> bool {
+        !self.accepting.is_subset(&self.enclosed) || !self.marked.is_subset(&self.accepting)
+    }
+
     /// Whether a pod's packet may rightly come out of the stack without the SNAT that its range needs.
     pub fn may_skip_snat(&self) -> bool {
         self.has_untracked_forwarding
