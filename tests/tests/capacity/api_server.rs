@@ -65,9 +65,10 @@ fn an_agent_lists_each_kind_once_then_asks_nothing_and_reports_an_outage() -> Re
     cluster.signal_agent("node1", "SIGKILL")?;
     lab.service("node1", "kube-proxy")?.kill()?;
     cluster.start_kube_proxy("node1", KubeProxy::Iptables)?;
-    // A list and a watch for each of seven kinds, and for three definitions of kinds of policy.
+    // A list and a watch for each of seven kinds, for three definitions of kinds of policy, and for
+    // the DNS Service and its EndpointSlices.
     eventually("both to start", || {
-        ensure!(since_restart()? >= 20 && requests(&cluster, "kube-proxy")? >= 8);
+        ensure!(since_restart()? >= 24 && requests(&cluster, "kube-proxy")? >= 8);
         Ok(())
     })?;
     sleep(Duration::from_secs(10));
@@ -77,13 +78,14 @@ fn an_agent_lists_each_kind_once_then_asks_nothing_and_reports_an_outage() -> Re
         requests(&cluster, "kube-proxy")?
     );
     // The others are Events about the node's problems.
-    assert!(at_start <= 24, "{at_start} requests");
+    assert!(at_start <= 28, "{at_start} requests");
     sleep(Duration::from_secs(65));
     assert_eq!(since_restart()?, at_start);
     // A list must have the latest state. With an etcd as old as conda-forge's, the server's cache
-    // cannot vouch for that, and etcd is read once for each of the three kinds.
+    // cannot vouch for that, and etcd is read once for each of the three kinds and once for the DNS
+    // Service's EndpointSlices.
     let from_etcd = lists_from_etcd(&cluster)? - before;
-    assert!(from_etcd <= 3, "{from_etcd} lists from etcd");
+    assert!(from_etcd <= 4, "{from_etcd} lists from etcd");
 
     cluster.stop_api_server()?;
     await_warning(&lab, "ApiServerUnreachable", true)?;

@@ -6,6 +6,7 @@ mod question;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     path::PathBuf,
 };
 
@@ -78,16 +79,16 @@ impl Explain {
         let first = agents.first().map(|agent| agent.node.as_str());
         let via = self.via.as_deref().or(first).context("no chosen node has an agent")?;
         let namespace = &self.agents.default_namespace().await?;
-        let inquiry =
-            Inquiry { asker: &self.agents, agents: &agents, directory: &directory, namespace, via };
+        let inquiry = Inquiry { asker: &self.agents, agents: &agents, directory: &directory, via };
 
         let (mut by_host, mut packets) = (Vec::new(), Vec::new());
         for (place, question) in questions.iter().enumerate() {
+            let sources = directory.resolve(&question.from, namespace)?;
             if let Some(host) = question.host(&directory, namespace) {
-                by_host.push((place, inquiry.explain_host(question, host).await?));
+                by_host.push((place, inquiry.explain_host(question, &sources, host).await?));
             } else {
                 let targets = directory.resolve(&question.to, namespace)?;
-                packets.push(question.packet(&targets, &directory, namespace)?);
+                packets.push(question.packet(&sources, &targets, &directory)?);
             }
         }
         let mut explanations = inquiry.explain(&packets, &[]).await;
@@ -107,8 +108,6 @@ struct Inquiry<'a> {
     asker: &'a Agents,
     agents: &'a [Agent],
     directory: &'a Directory,
-    /// That of the names which have none.
-    namespace: &'a str,
     via: &'a str,
 }
 
@@ -128,8 +127,12 @@ impl Inquiry<'_> {
         }
     }
 
-    async fn explain_host(&self, question: &Question, host: String) -> Result<Explanation> {
-        let sources = self.directory.resolve(&question.from, self.namespace)?;
+    async fn explain_host(
+        &self,
+        question: &Question,
+        sources: &[IpAddr],
+        host: String,
+    ) -> Result<Explanation> {
         let node = sources.iter().find_map(|&it| self.directory.node_of(it)).unwrap_or(self.via);
         let agent = self.agents.iter().find(|agent| agent.node == node);
         let agent = agent.with_context(|| format!("{node} is no chosen node that has an agent"))?;
@@ -137,7 +140,7 @@ impl Inquiry<'_> {
         let Resolution { resolver, names, addresses } = resolution.with_context(|| {
             format!("no pod is named {host:?}, and {node} cannot look it up as a host")
         })?;
-        let packet = question.packet(&addresses, self.directory, self.namespace)?;
+        let packet = question.packet(sources, &addresses, self.directory)?;
         let query =
             Packet { destination: (resolver, 53).into(), protocol: Protocol::Udp, ..packet };
         let can_ask = self.explain(&[query], &[]).await.iter().all(|it| it.works);

@@ -77,15 +77,14 @@ impl Question {
         (has_top_level && directory.resolve(&self.to, namespace).is_err()).then_some(name)
     }
 
-    /// The packet for one of `targets`, in the first family that both ends have. A pod may reach the other family by its
+    /// The packet from one of `sources` to one of `targets`, in the first family that both ends have. A pod may reach the other family by its
     /// egress address, which only its agent knows, and then the packet has one end of each.
     pub fn packet(
         &self,
+        sources: &[IpAddr],
         targets: &[IpAddr],
         directory: &Directory,
-        namespace: &str,
     ) -> Result<Packet> {
-        let sources = directory.resolve(&self.from, namespace)?;
         let pair = |&source: &IpAddr| {
             let target = targets.iter().find(|target| target.is_ipv4() == source.is_ipv4())?;
             let destination = SocketAddr::new(*target, self.port);
