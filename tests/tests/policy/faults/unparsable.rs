@@ -131,7 +131,9 @@ pub fn garbling_what_rules_depend_on_opens_nothing(
         let mut newcomers = prepare_pods(rig, &format!("garbled{number}"), phase)?;
         if kinds.contains(&CLUSTER_POLICY) {
             // Those policies then deny everything, and so the look-ups too.
-            newcomers.iter_mut().for_each(|pod| pod.looks_up.clear());
+            for pod in &mut newcomers {
+                pod.looks_up.clear();
+            }
         }
         let outcome = while_probing(&world.forbidden(&residents, phase), || {
             let _faults = NODES.map(|node| rig.inject(node, kinds, ApiFault::Unparsable));

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use podlane_tests::{Context, NODE_LOCAL_DNS, PEER, Result, ensure};
+use podlane_tests::{Context, NODE_LOCAL_DNS, PEER, Resolver, Result, ensure};
 use serde_json::json;
 
 use super::{Client, Host, dns_rule, egress, name_rule, open_domain, publish, run_with_resolver};
@@ -20,7 +20,8 @@ fn can_ask(site: &Site, pod: &str, resolver: IpAddr) -> [bool; 2] {
 pub fn a_range_that_holds_every_cluster_ip_opens_only_dns(site: &Site) -> Result<()> {
     let outside = json!({"to": [{"ipBlock": {"cidr": "0.0.0.0/0", "except": ["10.0.0.0/16"]}}]});
     site.set_policies(&[egress(&[outside])])?;
-    ensure!(can_ask(site, "xa", site.cluster.dns_address()) == [true; 2]);
+    let resolver = Resolver::open(&site.get("xa").netns, site.cluster.dns_address())?;
+    ensure!(resolver.look_up("peer.lab.test", site.family)? == [PEER]);
     let client = &site.get("xa").netns;
     check_calls(&["ya", "yb"].map(|server| (client, site.get(server).through_service(80), false)))
 }
