@@ -18,7 +18,7 @@ mod tiers;
 use podlane_tests::{Dns, Family, Result, checks, run_checks};
 use serde_json::json;
 
-use crate::site::{NODES, Site};
+use crate::site::Site;
 
 #[test]
 fn the_tables_hold_directly_and_through_services_in_every_mode() -> Result<()> {
@@ -64,12 +64,7 @@ fn tables_in_every_mode(site: &Site) -> Result<()> {
     run_checks(site, &title("hybrid"), beside_others)?;
     site.install(&json!({"services": {"mode": "kube-proxy"}, "datapath": {"fastPath": false}}))?;
     run_checks(site, &title("kube-proxy, on the stack"), in_every_mode)?;
-    site.install(&json!({"services": {"mode": "ebpf"}}))?;
-    for node in NODES {
-        site.lab.service(node, "kube-proxy")?.stop()?;
-        let iptables = site.family.pick("iptables", "ip6tables");
-        site.lab.sh(node, &format!("{iptables} -w -t nat -F; {iptables} -w -t filter -F"))?;
-    }
+    site.replace_kube_proxy()?;
     run_checks(site, &title("ebpf"), in_every_mode)
 }
 
@@ -108,6 +103,7 @@ fn domain_names_hold_where_others_fail_and_lead_to_default_deny() -> Result<()> 
         resolvers::another_resolver_counts_once_the_settings_name_it,
         scenarios::each_address_expires_after_its_own_ttl_and_the_grace,
         outages::names_work_with_the_agent_and_the_api_server_down,
+        resolvers::a_node_local_cache_is_judged_without_kube_proxy_too,
         outages::the_definition_and_its_policies_survive_an_uninstall,
     ];
     run_checks(&Site::up(Family::V4, Dns::Cluster)?, "hybrid", all)

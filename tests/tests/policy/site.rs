@@ -186,6 +186,17 @@ impl Site {
         self.cluster.wait_until_ready()
     }
 
+    /// Changes to `services.mode: ebpf`, and removes kube-proxy with its rules.
+    pub fn replace_kube_proxy(&self) -> Result<()> {
+        self.install(&json!({"services": {"mode": "ebpf"}}))?;
+        for node in NODES {
+            self.lab.service(node, "kube-proxy")?.stop()?;
+            let iptables = self.family.pick("iptables", "ip6tables");
+            self.lab.sh(node, &format!("{iptables} -w -t nat -F; {iptables} -w -t filter -F"))?;
+        }
+        Ok(())
+    }
+
     /// Makes these the only policies, and waits until the nodes have them. Their namespace is `x`,
     /// unless a spec has the extra field `namespace`. One with domain names is an
     /// ApplicationNetworkPolicy. Their names begin with what this returns.

@@ -26,6 +26,7 @@ pub fn names_work_with_the_agent_and_the_api_server_down(site: &Site) -> Result<
 }
 
 pub fn the_definition_and_its_policies_survive_an_uninstall(site: &Site) -> Result<()> {
+    allow_open_domain(site)?;
     let before = site.cluster.run("get anp --namespace x --output name")?;
     let mut helm = site.cluster.client("helm")?;
     helm.args(["uninstall", "podlane", "--namespace", "kube-system", "--no-hooks"]).run()?;

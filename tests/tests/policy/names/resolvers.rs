@@ -32,6 +32,11 @@ pub fn a_node_local_cache_is_trusted_and_judged_as_the_service_is(site: &Site) -
     site.cluster.stop_dns_cache("node1").and(outcome)
 }
 
+pub fn a_node_local_cache_is_judged_without_kube_proxy_too(site: &Site) -> Result<()> {
+    site.replace_kube_proxy()?;
+    a_node_local_cache_is_trusted_and_judged_as_the_service_is(site)
+}
+
 fn beside_a_cache(site: &Site) -> Result<()> {
     let cluster_ip = site.cluster.dns_address();
     let backends = json!({"namespaceSelector": namespace_named("kube-system"), "podSelector": labelled("k8s-app", "kube-dns")});
