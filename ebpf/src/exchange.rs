@@ -78,14 +78,18 @@ pub fn forget<A: Family>(packet: &Packet<A>) {
 /// Whether the packet is the reply to one that has been noted.
 #[inline(never)]
 pub fn answers<A: Family>(packet: &Packet<A>) -> bool {
-    A::exchanges().lookup(key(packet, true)).is_some_and(|until| packet.now <= until.get())
+    is_noted(packet, true)
 }
 
 /// Whether a packet like this one has been noted.
 #[inline(never)]
 pub fn is_under_way<A: Family>(packet: &Packet<A>) -> bool {
-    let noted = A::exchanges().lookup(key(packet, packet.parties.is_reply));
-    noted.is_some_and(|until| packet.now <= until.get())
+    is_noted(packet, packet.parties.is_reply)
+}
+
+#[inline(always)]
+fn is_noted<A: Family>(packet: &Packet<A>, is_reply: bool) -> bool {
+    A::exchanges().lookup(key(packet, is_reply)).is_some_and(|until| packet.now <= until.get())
 }
 
 /// Returns whether the exchange is noted. If not, a reply is judged as if it opened a connection.

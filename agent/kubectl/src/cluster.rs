@@ -145,7 +145,7 @@ impl Cluster {
 pub async fn list_pages<K, T>(
     api: &Api<K>,
     params: ListParams,
-    digest: impl Fn(K) -> Option<T>,
+    mut digest: impl FnMut(K) -> Option<T>,
 ) -> Result<Vec<T>>
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,

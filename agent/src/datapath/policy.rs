@@ -125,12 +125,16 @@ fn read_switch() -> Result<PolicySwitch> {
     Ok(maps::open::<Array<MapData, PolicySwitch>>(maps::POLICY)?.get(&0, 0)?)
 }
 
+/// The audit's generation that goes with one of the enforced rules.
+fn audit_beside(generation: u32) -> Result<Option<u32>> {
+    let rules = Table::<(RuleKey, u32), Ruling>::trie(maps::POLICY_RULES)?;
+    Ok(rules.get((Note::AuditGeneration.key(generation), Note::BITS)).map(|number| number.0))
+}
+
 /// The generation of the enforced rules, and then that of the audit if there is one.
 pub(super) fn generations_in_force() -> Result<Vec<u32>> {
     let own = read_switch()?.generation;
-    let rules = Table::<(RuleKey, u32), Ruling>::trie(maps::POLICY_RULES)?;
-    let audit = rules.get((Note::AuditGeneration.key(own), Note::BITS));
-    Ok([own].into_iter().chain(audit.map(|number| number.0)).collect())
+    Ok([own].into_iter().chain(audit_beside(own)?).collect())
 }
 
 /// The rule sets of the node's pods.
@@ -143,12 +147,13 @@ pub struct SubjectsInForce {
 
 impl SubjectsInForce {
     pub fn read() -> Result<Self> {
-        let (switch, generations) = (read_switch()?, generations_in_force()?);
+        let switch = read_switch()?;
+        let audit = audit_beside(switch.generation)?;
         let all = Table::<(IpFamily, SubjectKey), Subject>::hash(maps::SUBJECTS)?.entries()?;
-        let of = |generation: Option<&u32>| {
-            let own = all.iter().filter(|((_, key), _)| Some(&key.generation) == generation);
+        let of = |generation: Option<u32>| {
+            let own = all.iter().filter(|((_, key), _)| Some(key.generation) == generation);
             own.map(|(_, &subject)| subject).collect()
         };
-        Ok(Self { switch, enforced: of(Some(&switch.generation)), audited: of(generations.get(1)) })
+        Ok(Self { switch, enforced: of(Some(switch.generation)), audited: of(audit) })
     }
 }

@@ -1,8 +1,6 @@
 //! The steps of docs/default-deny.md, on an app of three tiers that also calls a host by its name.
 
 use std::fs;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::Duration;
 
 use podlane_tests::{
@@ -13,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::kinds::{NAMESPACE, SERVICE};
 use crate::names::{Host, PORT, publish};
-use crate::probe::{Call, await_calls, check_calls};
+use crate::probe::{Call, await_calls, check_calls, while_repeating};
 use crate::site::{Site, for_xa};
 
 const TIERS: [(&str, &str, u16); 3] =
@@ -103,18 +101,7 @@ pub fn the_guide_locks_an_app_down_and_breaks_none_of_its_connections(site: &Sit
     // It opens before anybody watches, and is never opened again.
     let database =
         Stream::with_pause(&app.api.netns, Tcp, (app.db.ip, 5432), Duration::from_millis(200))?;
-    let (working, end) = mpsc::channel::<()>();
-    thread::scope(|scope| {
-        let customers = scope.spawn(move || {
-            while end.recv_timeout(Duration::from_millis(200)) == Err(RecvTimeoutError::Timeout) {
-                request()?;
-            }
-            request()
-        });
-        let outcome = follow_the_guide(&app);
-        drop(working);
-        customers.join().expect("it does not panic").context("a request has failed").and(outcome)
-    })?;
+    while_repeating(move || request().context("a request has failed"), || follow_the_guide(&app))?;
     database.finish().context("the database's connection")?;
     site.cluster.run("delete namespace shop --wait=false").map(drop)
 }

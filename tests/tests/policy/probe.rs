@@ -135,13 +135,21 @@ pub fn await_probes(probes: &[Probe<'_>]) -> Result<()> {
 
 /// Runs `work`, and meanwhile tries the probes over and over. One wrong verdict is a failure.
 pub fn while_probing<T>(probes: &[Probe<'_>], work: impl FnOnce() -> Result<T>) -> Result<T> {
+    while_repeating(|| check_probes(probes), work)
+}
+
+/// Runs `work`, and meanwhile repeats `check`, which runs once more afterwards and must never fail.
+pub fn while_repeating<T>(
+    check: impl Fn() -> Result<()> + Send,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     let (working, end) = mpsc::channel::<()>();
     thread::scope(|scope| {
         let probing = scope.spawn(move || {
             while end.recv_timeout(SILENCE) == Err(RecvTimeoutError::Timeout) {
-                check_probes(probes)?;
+                check()?;
             }
-            check_probes(probes)
+            check()
         });
         let outcome = work();
         drop(working);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use podlane_messages::{
     output::Output,
     policies::{self, PodRules},
@@ -52,9 +52,8 @@ impl Policies {
         let names: Option<BTreeSet<_>> =
             chosen.map(|pods| pods.into_iter().map(|(name, _)| name).collect());
         let question = async |agent: &Agent| {
-            let printed = agents.exec(agent, &["policies", "--output=json"]).await?;
             let mut pods: Vec<PodRules> =
-                serde_json::from_slice(&printed).context("cannot read its answer")?;
+                agents.call(agent, &["policies", "--output=json"], &()).await?;
             pods.retain(|it| names.as_ref().is_none_or(|names| names.contains(it.pod.as_str())));
             Ok(pods)
         };

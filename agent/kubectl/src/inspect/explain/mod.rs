@@ -11,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use podlane_abi::DNS_PORT;
 use podlane_messages::{
     output::{Output, plain, table},
     predictions::{Packet, Prediction, Protocol, Resolution, Step, Trial},
@@ -142,7 +143,7 @@ impl Inquiry<'_> {
         })?;
         let packet = question.packet(sources, &addresses, self.directory)?;
         let query =
-            Packet { destination: (resolver, 53).into(), protocol: Protocol::Udp, ..packet };
+            Packet { destination: (resolver, DNS_PORT).into(), protocol: Protocol::Udp, ..packet };
         let can_ask = self.explain(&[query], &[]).await.iter().all(|it| it.works);
         let doubt = if can_ask {
             ""

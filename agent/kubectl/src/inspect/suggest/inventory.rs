@@ -49,12 +49,11 @@ fn full_name(object: &impl ResourceExt) -> String {
 
 impl Inventory {
     pub async fn learn(&mut self, client: Client) -> Result<()> {
-        let (all, this) = (ListParams::default, std::cell::RefCell::new(self));
-        list_pages(&Api::all(client.clone()), all(), |it| this.borrow_mut().add_pod(it)).await?;
-        list_pages(&Api::all(client.clone()), all(), |it| this.borrow_mut().add_node(it)).await?;
-        list_pages(&Api::all(client.clone()), all(), |it| this.borrow_mut().add_service(it))
-            .await?;
-        list_pages(&Api::all(client), all(), |it| this.borrow_mut().add_slice(it)).await.map(drop)
+        let all = ListParams::default;
+        list_pages(&Api::all(client.clone()), all(), |it| self.add_pod(it)).await?;
+        list_pages(&Api::all(client.clone()), all(), |it| self.add_node(it)).await?;
+        list_pages(&Api::all(client.clone()), all(), |it| self.add_service(it)).await?;
+        list_pages(&Api::all(client), all(), |it| self.add_slice(it)).await.map(drop)
     }
 
     pub fn add_pod(&mut self, pod: Pod) -> Option<()> {

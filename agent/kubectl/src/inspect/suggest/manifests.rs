@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use ipnet::IpNet;
+use podlane_abi::DNS_PORT;
 use podlane_messages::output::plain;
 use podlane_policy::{Direction, Kind, MODE_ANNOTATION};
 use serde::Serialize;
@@ -219,7 +220,7 @@ impl Writer<'_> {
         let pods = cluster_dns.map(|it| json!({"namespaceSelector": in_namespace("kube-system"), "podSelector": selecting(it)}));
         let peers: Vec<_> =
             pods.chain(self.needs.resolvers.iter().map(|&it| block(&it.into()))).collect();
-        let ports = ["TCP", "UDP"].map(|protocol| (protocol.to_owned(), 53)).into();
+        let ports = ["TCP", "UDP"].map(|protocol| (protocol.to_owned(), DNS_PORT)).into();
         (!peers.is_empty()).then(|| Rule::new(Direction::Egress, peers, &ports))
     }
 }

@@ -5,6 +5,7 @@ use std::{
     net::IpAddr,
 };
 
+use podlane_abi::{Addr, Addr6, Address, DNS_PORT};
 use podlane_messages::record::{Party, Record};
 use podlane_policy::{Direction, DomainName};
 
@@ -12,8 +13,6 @@ use super::{
     inventory::{Inventory, KnownPod},
     selectors::Workload,
 };
-
-const DNS_PORT: u16 = 53;
 
 /// A connection, without what differs between two of the same kind.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -82,10 +81,8 @@ pub struct Needs {
 
 /// A domain name never opens these, since the instance's credentials are among them.
 fn is_instance_service(address: IpAddr) -> bool {
-    match address {
-        IpAddr::V4(address) => address.is_link_local(),
-        IpAddr::V6(address) => address.segments()[..2] == [0xfd00, 0xec2],
-    }
+    Addr::of(address).is_some_and(Addr::is_instance_service)
+        || Addr6::of(address).is_some_and(Addr6::is_instance_service)
 }
 
 /// A pod can ask for any text, and one that a rule would read as a wildcard must not become a rule.
