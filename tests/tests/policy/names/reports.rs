@@ -2,7 +2,7 @@
 
 use podlane_tests::{Connection, Protocol, Result, ensure, eventually};
 
-use super::{Client, Host, PORT, allow_open_domain};
+use super::{Client, Host, PORT, allow_open_domain, egress, name_rule, open_domain};
 use crate::commands::has_line;
 use crate::probe::check_calls;
 use crate::site::{Site, pod};
@@ -12,9 +12,12 @@ pub fn the_commands_the_log_and_an_event_name_the_host(site: &Site) -> Result<()
     let (cluster, open_name, closed_name) =
         (&site.cluster, open.name("open"), closed.name("closed"));
     cluster.set_zone(&(open.records("open") + &closed.records("closed")))?;
-    let policy = allow_open_domain(site)?;
-
     let explain = |name: &str| cluster.run(&format!("podlane explain x/xb {name}:{PORT}"));
+    site.set_policies(&[egress(&[name_rule(&[open_domain()])])])?;
+    let refusal = explain(&open_name).err().map(|error| error.to_string()).unwrap_or_default();
+    has_line(&refusal, &["the client cannot reach that resolver"])?;
+
+    let policy = allow_open_domain(site)?;
     has_line(&explain(&open_name)?, &[&open_name, &open.address.to_string()])?;
     let refusal = explain(&closed_name).err().map(|error| error.to_string()).unwrap_or_default();
     has_line(&refusal, &[&policy])?;

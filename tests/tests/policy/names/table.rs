@@ -73,6 +73,22 @@ pub fn each_resolver_library_opens_what_the_rules_name(site: &Site) -> Result<()
     check_probes(&probes)
 }
 
+/// `ya` is on the client's node, and `yb` is not. No policy selects either.
+pub fn a_name_opens_no_pod_and_no_service(site: &Site) -> Result<()> {
+    let host = Host::new(site)?;
+    let servers = ["ya", "yb"].map(|name| site.get(name));
+    let targets = servers.map(|pod| [(pod.ip, 80), pod.through_service(80)]).concat();
+    let name = host.name("open");
+    let records: Vec<_> =
+        targets.iter().map(|(address, _)| format!("{name}. 3600 A {address}\n")).collect();
+    site.cluster.set_zone(&(host.records("open") + &records.concat()))?;
+    let on_any_port = json!({"to": [{"domainNames": [name]}]});
+    site.set_policies(&[egress(&[dns_rule(site.cluster.dns_address()), on_any_port])])?;
+    Client::Glibc.look_up(site, "xa", &name, &host)?;
+    let denied = targets.into_iter().map(|to| (&site.get("xa").netns, to, false));
+    check_calls(&denied.chain([host.called_by(site, "xa", true)]).collect::<Vec<_>>())
+}
+
 pub fn both_kinds_of_cluster_policy_have_names_and_an_earlier_denial_wins(
     site: &Site,
 ) -> Result<()> {

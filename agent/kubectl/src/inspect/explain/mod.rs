@@ -162,7 +162,7 @@ impl Inquiry<'_> {
                 .steps
                 .insert(0, Place { on: node.to_owned(), step: Step::new("DNS", text.clone()) });
         }
-        Ok(Explanation { host: Some(host), ..explanation })
+        Ok(Explanation { host: Some(host), works: explanation.works && can_ask, ..explanation })
     }
 
     /// Afterwards, each of the nodes has either answered for its packets, or is known to be silent.
