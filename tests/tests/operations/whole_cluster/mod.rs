@@ -133,7 +133,17 @@ fn a_firewall_rule_is_found_on_every_node_that_has_it(site: &Site) -> Result<()>
 fn a_full_subnet_shows_and_leaves_its_nodes_no_room(site: &Site) -> Result<()> {
     site.lab.fault(Fault::FillSubnet { subnet: "small".into(), leave: 0 })?;
     // An idle agent counts its subnet's addresses only now and then, and always when it starts.
+    let pod = format!("pod --namespace kube-system {}", site.cluster.agent_pod("node2")?);
+    let container =
+        || site.cluster.get(&pod).map(|mut it| it["status"]["containerStatuses"][0].take());
+    let restarts = container()?["restartCount"].take();
     site.cluster.signal_agent("node2", "TERM")?;
+    // The next check needs the previous container's log, which kubelet has only from then on.
+    eventually("kubelet to report the restart", || {
+        let now = container()?;
+        ensure!(now["restartCount"] != restarts && now["ready"] == true, "{now}");
+        Ok(())
+    })?;
     site.await_outcome("status", true, &["#################### 100%", "subnet-full"])?;
     let status = site.json("status --selector kubernetes.io/hostname=node2")?;
     let node = &status["nodes"]["node2"];
