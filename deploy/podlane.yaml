@@ -85,6 +85,8 @@ spec:
                 addresses: {type: array, items: {type: string}}
                 since: {type: integer, format: int64, minimum: 0, maximum: 253402300799, description: "When the pod got its addresses, in Unix seconds."}
                 veth: {type: integer, minimum: 0, maximum: 2147483647, description: The index of the pod's link on its node.}
+                workload: {type: string}
+                workload_kind: {type: string}
                 labels: {type: object, additionalProperties: {type: string}}
                 ports:
                   type: array
@@ -95,6 +97,90 @@ spec:
                       name: {type: string}
                       protocol: {type: integer, minimum: 0, maximum: 255}
                       number: {type: integer, minimum: 0, maximum: 65535}
+---
+# Source: podlane/templates/queries.yaml
+# `kubectl podlane` asks by a Query, and each agent replies in an Answer. Both last only as long as the command.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: queries.podlane.io
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.2.0"
+spec:
+  group: podlane.io
+  scope: Namespaced
+  names:
+    kind: Query
+    plural: queries
+    singular: query
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              description: A question for the agents. They answer it for this namespace alone, unless it is their own.
+              type: object
+              required: [question]
+              x-kubernetes-validations:
+                - {rule: self.question == oldSelf.question, message: a question cannot be changed}
+              properties:
+                question: {type: string, maxLength: 524288}
+                nodes: {type: array, maxItems: 10000, items: {type: string, maxLength: 253}}
+                otherNodes: {type: boolean}
+---
+# Source: podlane/templates/queries.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: answers.podlane.io
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.2.0"
+spec:
+  group: podlane.io
+  scope: Namespaced
+  names:
+    kind: Answer
+    plural: answers
+    singular: answer
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              description: The latest part of one node's answer to a Query.
+              type: object
+              required: [node]
+              properties:
+                node: {type: string}
+                number: {type: integer, minimum: 0, maximum: 4294967295}
+                output: {type: string}
+                isLast: {type: boolean}
+                error: {type: string}
+---
+# Source: podlane/templates/metrics-reader.yaml
+# The agents show the names of pods, workloads and policies only to a client whose token has this right.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: podlane-metrics-reader
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.2.0"
+rules:
+  - nonResourceURLs: [/metrics]
+    verbs: [get]
 ---
 # Source: podlane/templates/policy-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -156,9 +242,74 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [delete]
+  # To answer `kubectl podlane`. The policy podlane-own-answers confines the writes.
+  - apiGroups: [podlane.io]
+    resources: [queries]
+    verbs: [list, watch, delete]
+  - apiGroups: [podlane.io]
+    resources: [answers]
+    verbs: [create, patch]
+  # To find out whether a client of the metrics may see names.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
+---
+# Source: podlane/templates/user-rbac.yaml
+# Kubernetes adds this to its roles `edit` and `admin`, so that their holders can use `kubectl podlane` in their namespaces.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: podlane-namespace-reader
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.2.0"
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+    rbac.authorization.k8s.io/aggregate-to-admin: "true"
+rules:
+  - apiGroups: [podlane.io]
+    resources: [queries]
+    verbs: [create, patch, delete]
+  - apiGroups: [podlane.io]
+    resources: [answers]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods, services]
+    verbs: [list]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
+---
+# Source: podlane/templates/user-rbac.yaml
+# Bind this to whoever may look at the whole cluster. It gives no way into a pod or a node.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: podlane-cluster-reader
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.2.0"
+rules:
+  - apiGroups: [podlane.io]
+    resources: [queries]
+    verbs: [create, patch, delete]
+  - apiGroups: [podlane.io]
+    resources: [answers]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods, services]
+    verbs: [list]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]
 ---
 # Source: podlane/templates/watchdog-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -651,6 +802,32 @@ spec:
       message: of a Node's status, a podlane agent may change only Podlane conditions and podlane.io/address
       reason: Forbidden
 ---
+# Source: podlane/templates/queries.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: podlane-own-answers
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.2.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: ["podlane.io"]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE]
+        resources: [answers]
+  matchConditions:
+    - name: service-account
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:podlane'
+  validations:
+    - expression: |-
+        object.spec.node in request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) &&
+        (oldObject == null || oldObject.spec.node == object.spec.node)
+      message: a podlane agent may answer only for the node that it runs on
+      reason: Forbidden
+---
 # Source: podlane/templates/return-pods-policy.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -789,6 +966,18 @@ metadata:
     app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: podlane-own-node
+  validationActions: [Deny]
+---
+# Source: podlane/templates/queries.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: podlane-own-answers
+  labels:
+    app.kubernetes.io/name: podlane
+    app.kubernetes.io/version: "0.2.0"
+spec:
+  policyName: podlane-own-answers
   validationActions: [Deny]
 ---
 # Source: podlane/templates/return-pods-policy.yaml

@@ -6,6 +6,7 @@
 
 mod allowances;
 pub mod api;
+mod audience;
 pub mod cli;
 mod clock;
 pub mod cluster;
@@ -16,21 +17,26 @@ pub mod firewall;
 mod heap;
 pub mod host;
 mod hosts;
+mod inspect;
 mod listener;
 mod logging;
 mod names;
 pub mod network;
 pub mod notices;
 mod observe;
+mod parties;
 pub mod policy;
 mod predict;
 mod probe;
+mod queries;
 mod query;
 mod readable;
+mod remote_pods;
 pub mod report;
 pub mod services;
 pub mod store;
 pub mod takeover;
+mod traffic;
 pub mod watchdog;
 
 pub use podlane_cloud as cloud;

@@ -11,6 +11,7 @@ use std::{
 
 use axum::Router;
 use hyper::server::conn::http1;
+use hyper::{Request, body::Incoming};
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
@@ -20,6 +21,7 @@ use tokio::{
     task::{AbortHandle, yield_now},
     time::{sleep, timeout},
 };
+use tower::ServiceExt;
 
 /// On all ports together.
 const MAX_CLIENTS: usize = 128;
@@ -29,6 +31,14 @@ const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The open connections' sources and tasks, oldest first.
 static CLIENTS: Mutex<Vec<(IpAddr, AbortHandle)>> = Mutex::new(Vec::new());
+
+/// Who has sent a request. Every request has this among its extensions.
+#[derive(Clone, Copy)]
+pub struct Client {
+    pub address: IpAddr,
+    /// It has the address that it has called, as kubelet has.
+    pub is_on_node: bool,
+}
 
 /// Listens in both families, unless the kernel has no IPv6.
 pub async fn bind(port: u16) -> io::Result<TcpListener> {
@@ -66,6 +76,13 @@ pub async fn serve(listener: TcpListener, routes: Router) {
 }
 
 async fn answer(stream: TcpStream, routes: Router) {
+    let (Ok(theirs), Ok(own)) = (stream.peer_addr(), stream.local_addr()) else { return };
+    let client =
+        Client { address: theirs.ip().to_canonical(), is_on_node: theirs.ip() == own.ip() };
+    let routes = routes.map_request(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(client);
+        request
+    });
     let exchange = http1::Builder::new()
         .keep_alive(false)
         .max_buf_size(MAX_HEADER_BYTES)

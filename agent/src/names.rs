@@ -89,12 +89,23 @@ impl Names {
         self.services.get(&(SocketAddr::new(address, port), protocol))
     }
 
-    pub fn end(&self, address: IpAddr, port: u16, protocol: u8) -> End {
-        let on_node = self.node.contains(&address).then(|| {
+    pub fn is_node(&self, address: IpAddr) -> bool {
+        self.node.contains(&address)
+    }
+
+    /// The name of the Service that has this frontend, or else `node` for an address of the node.
+    pub fn service_or_node(&self, address: IpAddr, port: u16, protocol: u8) -> Option<&str> {
+        let on_node = self.is_node(address).then(|| {
             self.service(IpFamily::of(address).any(), port, protocol).map_or("node", String::as_str)
         });
-        let name = self.pods.get(&address).or_else(|| self.service(address, port, protocol));
-        let name = name.map(String::as_str).or(on_node).map(str::to_owned);
+        self.service(address, port, protocol).map(String::as_str).or(on_node)
+    }
+
+    pub fn end(&self, address: IpAddr, port: u16, protocol: u8) -> End {
+        let name = self
+            .pod(address)
+            .or_else(|| self.service_or_node(address, port, protocol))
+            .map(str::to_owned);
         let security_groups = self.groups.get(&address).cloned().unwrap_or_default();
         End { address, port, name, host: None, security_groups }
     }

@@ -11,6 +11,7 @@ use podlane_ipam::{Start, Summary};
 
 use crate::{
     clock,
+    cluster::View,
     report::{AgentState, PodReport, Report, list_pods},
     state::Inventory,
     store,
@@ -39,6 +40,14 @@ pub fn report() -> Report {
     })
 }
 
+/// The report without its lists of pods and Services.
+pub fn status() -> Report {
+    let mut report = report();
+    report.services.clear();
+    report.node.iter_mut().for_each(|node| node.pods.clear());
+    report
+}
+
 /// Asks for the report after the agent has tested its watches. A stall would otherwise take a minute to show.
 pub fn report_after_probing_watches() -> Report {
     // The report says what is wrong with an agent that does not answer.
@@ -61,5 +70,5 @@ pub fn pods_and_pool(report: &Report) -> Result<(Vec<PodReport>, Summary)> {
     let links =
         inventory.sources().secondary_enis().map(|(eni, _)| eni.id.clone()).chain([primary]);
     inventory.set_ready(&links.collect::<Vec<_>>());
-    Ok((list_pods(&inventory, now), inventory.summary(now)))
+    Ok((list_pods(&inventory, &View::default(), now), inventory.summary(now)))
 }

@@ -7,10 +7,15 @@ pub use podlane_messages::report::{
     Report,
 };
 
-use crate::{cluster::MaxPods, pod::Branch, settings::EnforcingMode, state::Inventory};
+use crate::{
+    cluster::{MaxPods, View},
+    pod::Branch,
+    settings::EnforcingMode,
+    state::Inventory,
+};
 
 /// A row for each interface, in the order of their addresses.
-pub fn list_pods(inventory: &Inventory, now: Millis) -> Vec<PodReport> {
+pub fn list_pods(inventory: &Inventory, view: &View, now: Millis) -> Vec<PodReport> {
     let branch = |branch: &Branch| BranchReport {
         vlan: branch.vlan,
         mac: branch.mac,
@@ -24,6 +29,7 @@ pub fn list_pods(inventory: &Inventory, now: Millis) -> Vec<PodReport> {
     };
     let rows = inventory.pods().interfaces().map(|(pod, interface)| PodReport {
         pod: pod.to_string(),
+        workload: pod.name.as_ref().and_then(|name| view.pod(name)?.workload.clone()),
         address: interface.addresses.first,
         addresses: interface.addresses.own().collect(),
         egress_address: interface.addresses.egress(),

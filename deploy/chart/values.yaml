@@ -18,6 +18,10 @@ settings: {}
   #  connectionLog:
   #    records: none
   #    perSecond: 100
+  #    otlpEndpoint: http://localhost:4318    # Example. An OpenTelemetry collector.
+  #  traffic:
+  #    enabled: true                # Count bytes by workload and peer.
+  #    openCostMetrics: false
   #  eniTags: {team: platform}      # Example.
   #  cooldownSeconds: 30            # How long an address rests between two pods.
   #  maxPods: default_enis * (ips_per_eni - 1) + 2    # Example. A number, or a CEL expression.

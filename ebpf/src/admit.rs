@@ -7,7 +7,7 @@ use crate::{
     family::{Family, global},
     kernel::Skb,
     maps, names, observe,
-    packet::{CtClass, Packet},
+    packet::{CtClass, Origin, Packet},
     policy, ports, quota,
     shared::Entry,
     table::{self, Insertion},
@@ -22,7 +22,7 @@ global! {
         if !policy::permits(skb, packet, config) {
             return false;
         }
-        if packet.parties.is_known_reply || packet.origin.is_pods_reply() {
+        if packet.parties.is_known_reply || packet.origin.flags & Origin::REPLY != 0 {
             packet.route.flags |= Route::INVERTED;
         }
         if packet.ct_class == CtClass::Untracked {

@@ -109,6 +109,7 @@ fn to_pod<A: Family>(
     if let Some(verdict) = forward(skb, packet, hook, pod.mtu)? {
         return Ok(verdict);
     }
+    packet.receiver = pod.ifindex;
     if hook.side() == Side::STACK {
         return Ok(Verdict::out_of(skb, pod.ifindex, packet.route.tuple.dst));
     }

@@ -1,7 +1,7 @@
 //! Follows a known connection, and checks it again after the node has changed.
 
 use podlane_abi::{
-    Backend, Config, DropReason, Path, Route, Side, State, TRANSLATED_MARK, maps::scalar,
+    Backend, Config, DropReason, Path, PeerClass, Route, Side, State, TRANSLATED_MARK, maps::scalar,
 };
 
 use crate::{
@@ -123,10 +123,12 @@ global! {
             return Decision::IsRefused;
         }
         route::set_eni_and_mtu(&mut packet.route);
+        packet.route.flags = Route::with_class(packet.route.flags, PeerClass::UNKNOWN);
         // The kernel gives a deleted entry's memory to the next new one at once, so no entry is held
         // while the routes or the rules are asked.
         if let Some(flow) = table::get(&packet.key).filter(|flow| flow.tuple() == packet.route.tuple) {
             flow.set_uplink(&packet.route);
+            flow.set_flags(Route::with_class(flow.flags(), PeerClass::UNKNOWN));
             flow.set_epoch(packet.epoch);
             track::note(flow, packet, config);
             names::remember(packet);

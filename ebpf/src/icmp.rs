@@ -1,6 +1,6 @@
 //! ICMP errors, which travel against the connection of the packet that they quote.
 
-use podlane_abi::{Config, DropReason, Route, Side, Tuple, protocol};
+use podlane_abi::{Config, DropReason, Flow, Route, Side, Tuple, protocol};
 
 use crate::{
     checksum::Checksum,
@@ -64,6 +64,9 @@ global! {
         let (tuple, arrived) = (flow.tuple(), packet.key.tuple);
         let reporter = if tuple.src == packet.quote.key.tuple.src { arrived.src } else { tuple.src };
         packet.quote.translated = tuple;
+        if packet.is_port_unreachable {
+            flow.set_sent(flow.sent() | Flow::SENT_REFUSAL);
+        }
         flow.copy_route(&mut packet.route);
         packet.route.tuple = Tuple { src: reporter, dst: tuple.dst, ..arrived };
         packet.route.flags &= Route::REPLY;

@@ -18,6 +18,8 @@ pub trait Ip: Address {
     const HEADER_LENGTH: u8;
     /// The protocol number of the family's ICMP.
     const ICMP: u8;
+    /// The type and the code of that ICMP error.
+    const PORT_UNREACHABLE: [u8; 2];
     /// Whether the header has a checksum. If it has none, ICMP's covers the addresses, as those of
     /// TCP and UDP do.
     const HAS_CHECKSUM: bool;

@@ -27,6 +27,7 @@ impl Ip for Addr {
     const ETHER_TYPE: u16 = 0x0800;
     const HEADER_LENGTH: u8 = 20;
     const ICMP: u8 = protocol::ICMP;
+    const PORT_UNREACHABLE: [u8; 2] = [3, 3];
     const HAS_CHECKSUM: bool = true;
     const HAS_DISCOVERY: bool = false;
 

@@ -32,6 +32,7 @@ impl Ip for Addr6 {
     const ETHER_TYPE: u16 = ETHER_TYPE_IPV6;
     const HEADER_LENGTH: u8 = 40;
     const ICMP: u8 = protocol::ICMPV6;
+    const PORT_UNREACHABLE: [u8; 2] = [1, 4];
     const HAS_CHECKSUM: bool = false;
     const HAS_DISCOVERY: bool = true;
 

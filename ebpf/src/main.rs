@@ -57,6 +57,7 @@ mod service;
 mod shared;
 mod table;
 mod track;
+mod traffic;
 mod workspace;
 
 use aya_ebpf::{macros::classifier, programs::TcContext};

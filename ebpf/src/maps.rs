@@ -4,17 +4,18 @@
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
     btf_maps::{
-        Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, ProgramArray, Queue,
-        RingBuf, lpm_trie::Key,
+        Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, ProgramArray,
+        Queue, RingBuf, lpm_trie::Key,
     },
     macros::btf_map,
 };
 use podlane_abi::{
-    Account, Addr6, Address, Admission, Affinity, Backend, Chunk, ChunkKey, ClientKey, Config,
-    Datagram, DatagramKey, Denial, DenialCause, DnsClient, DnsConfig, DnsPacket, DnsStreams, Eni,
-    Flow, FlowKey, Frontend, FrontendKey, Holder, Hook, HostName, Local, LookupKey, MOST_CODES,
-    MemberKey, NO_ENI, NameDigest, PolicySwitch, Range, RuleKey, Ruling, SlotKey, Subject,
-    SubjectKey, TraceEvent, TraceFilter, Tuple, Usage, maps::scalar,
+    Account, Addr6, Address, Admission, Affinity, Backend, ByteCounts, Chunk, ChunkKey, ClientKey,
+    Config, Datagram, DatagramKey, Denial, DenialCause, Destination, DnsClient, DnsConfig,
+    DnsPacket, DnsStreams, Eni, Flow, FlowKey, Frontend, FrontendKey, Holder, Hook, HostName,
+    Local, LookupKey, MOST_CODES, MemberKey, NO_ENI, NameDigest, PolicySwitch, Range, RuleKey,
+    Ruling, SlotKey, Subject, SubjectKey, TraceEvent, TraceFilter, TrafficKey, Tuple, Usage,
+    maps::scalar,
 };
 
 use crate::{
@@ -31,6 +32,9 @@ pub type Own = podlane_abi::Addr6;
 
 /// A hash table that takes memory only for what it holds, and never evicts.
 pub type Table<K, V, const SIZE: usize> = HashMap<K, V, SIZE, { BPF_F_NO_PREALLOC as usize }>;
+/// The same, with a value for each CPU.
+pub type PerCpuTable<K, V, const SIZE: usize> =
+    PerCpuHashMap<K, V, SIZE, { BPF_F_NO_PREALLOC as usize }>;
 pub const HELD_FRAGMENT_SLOTS: u32 = 128;
 pub const ARRIVAL_SLOTS: u32 = 256;
 

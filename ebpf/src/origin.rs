@@ -1,5 +1,5 @@
 //! Tells the program that sees a packet leave the stack what only the program that saw it enter knew: its
-//! link, whether it is a reply, and the client's address, which masquerade may hide.
+//! link, whether it is a reply, and its addresses, which netfilter may change.
 //!
 //! Other people's rules and filters can write every field that stays with a packet. So each CPU keeps
 //! notes of the last packets that it has handed to the stack, and a note counts only for a packet that
@@ -37,6 +37,8 @@ global! {
             protocol: packet.key.protocol,
             flags: flags(packet),
             client: packet.key.tuple.src,
+            server: packet.key.tuple.dst,
+            server_port: packet.key.tuple.dst_port,
         });
         skb.set_tc_index(kernel::cpu() * ARRIVAL_SLOTS + slot);
         true
@@ -63,6 +65,8 @@ fn flags<A: Family>(packet: &Packet<A>) -> u8 {
         | flag(packet.part != Part::Whole, Origin::FRAGMENT)
         | flag(packet.has_had_entry(), Origin::UNDER_WAY)
         | flag(parties.has_audited_denial, Origin::AUDITED)
+        | flag(packet.hook == Hook::FROM_POD, Origin::OF_POD)
+        | flag(packet.hook == Hook::FROM_LINK, Origin::BY_OTHER_LINK)
 }
 
 #[inline(always)]
@@ -99,7 +103,8 @@ fn adopt<A: Family>(packet: &mut Packet<A>, note: Shared<Arrival<A>>) -> bool {
     let origin = &mut packet.origin;
     if !origin.is_noted {
         (origin.link, origin.client, origin.flags) = (note.link(), note.client(), note.flags());
-        origin.is_noted = true;
+        (origin.server, origin.server_port, origin.is_noted) =
+            (note.server(), note.server_port(), true);
         return true;
     }
     origin.flags &= note.flags();

@@ -82,6 +82,10 @@ pub struct Packet<A> {
     pub epoch: u32,
     /// The length of the IP packet, or of its largest segment.
     pub size: u32,
+    /// Its length on the wire, with the headers of every segment and without the link's.
+    pub bytes: u32,
+    /// The veth of the pod that a program has sent it to, or 0.
+    pub receiver: u32,
     pub seq: u32,
     pub ack: u32,
     pub id: u16,
@@ -89,6 +93,7 @@ pub struct Packet<A> {
     pub ct_class: CtClass,
     pub part: Part,
     pub icmp: Icmp,
+    pub is_port_unreachable: bool,
     /// The offset of the IP header.
     pub network: u8,
     /// The offset of the transport header.
@@ -166,6 +171,8 @@ pub struct Arrival<A> {
     /// The flags of [`Origin`].
     pub flags: u8,
     pub client: A,
+    pub server: A,
+    pub server_port: u16,
 }
 
 /// What is known of where a packet that comes out of the stack has come from.
@@ -174,6 +181,9 @@ pub struct Origin<A = Addr> {
     pub link: u32,
     /// Its source when it entered the stack. It is unspecified if that is not known.
     pub client: A,
+    /// Its destination then.
+    pub server: A,
+    pub server_port: u16,
     pub flags: u8,
     /// Its [`Arrival`] has been found.
     pub is_noted: bool,
@@ -191,6 +201,10 @@ impl Origin {
     pub const UNDER_WAY: u8 = 8;
     /// An audit has reported its connection where it came in.
     pub const AUDITED: u8 = 16;
+    /// Its link is a pod's veth.
+    pub const OF_POD: u8 = 32;
+    /// Its link is one that podlane does not manage.
+    pub const BY_OTHER_LINK: u8 = 64;
 }
 
 impl<A> Origin<A> {
@@ -288,6 +302,7 @@ impl<A: Ip> Packet<A> {
         if self.size > frame || self.size < header.into() {
             return Err(DropReason::MALFORMED);
         }
+        self.bytes = self.size;
         if self.part == Part::Later {
             return Ok(());
         }
@@ -296,7 +311,8 @@ impl<A: Ip> Packet<A> {
             return Err(DropReason::MALFORMED);
         }
         self.has_data = self.key.protocol == protocol::TCP && self.size > headers;
-        if segment != 0 {
+        if let Some(further) = (self.size - headers).saturating_sub(1).checked_div(segment) {
+            self.bytes += further * headers;
             self.size = self.size.min(headers + segment);
         }
         Ok(())
@@ -322,6 +338,7 @@ impl<A: Ip> Packet<A> {
         }
         if ip_protocol == A::ICMP {
             self.icmp = A::icmp_kind(start.src[0]);
+            self.is_port_unreachable = start.src_port() == u16::from_be_bytes(A::PORT_UNREACHABLE);
         }
         self.ct_class = match (ip_protocol, self.icmp) {
             (protocol::TCP, _) => return self.parse_tcp(&skb.header(self.transport)?),

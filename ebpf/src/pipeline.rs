@@ -12,6 +12,7 @@ use crate::{
     packet::{CtClass, ETHERNET, Packet, tcp},
     policy, rewrite,
     shared::Lookup,
+    traffic,
 };
 
 const ARP: u16 = 0x0806;
@@ -58,7 +59,9 @@ pub unsafe fn run<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
         Verdict::DROP
     });
     observe::record(skb, packet);
-    if dns::handoff::prepare(skb, packet, hook, verdict) {
+    let is_for_dns_program = dns::handoff::prepare(skb, packet, hook, verdict);
+    traffic::count(skb, packet, verdict);
+    if is_for_dns_program {
         // That program returns the verdict, so an answer's addresses are open before it is delivered.
         skb.tail_call(&maps::TAIL_CALLS, DNS_PROGRAM_PLACE);
     }
@@ -101,10 +104,7 @@ fn process<A: Family>(
         return Ok(verdict);
     }
     find_route(skb, packet, config)?;
-    if hook.side() != Side::STACK
-        && packet.route.exit == Side::STACK
-        && (hook == Hook::FROM_POD || maps::policy_generation() != 0)
-    {
+    if hook.side() != Side::STACK && packet.route.exit == Side::STACK {
         origin::note(skb, packet);
     }
     if packet.part != Part::Whole && fragment::is_replayed(skb, packet)? {

@@ -9,12 +9,12 @@ use core::{
 };
 
 use aya_ebpf::{
-    btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray},
+    btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray, PerCpuHashMap},
     helpers::bpf_map_lookup_percpu_elem,
 };
 use podlane_abi::{
-    Affinity, Backend, DatagramKey, Denial, DenialCause, Flow, Grant, Path, Route, Side, State,
-    Tuple, Usage,
+    Affinity, Backend, ByteCounts, DatagramKey, Denial, DenialCause, Flow, Grant, Path, Route,
+    Side, State, Tuple, Usage,
 };
 
 use crate::{
@@ -100,6 +100,19 @@ impl Shared<Usage> {
     }
 }
 
+impl Shared<ByteCounts> {
+    /// The count of the bytes that were sent, or else of those that were received.
+    #[inline(always)]
+    pub fn count(self, of_sent: bool) -> Shared<u64> {
+        let counts = self.0.as_ptr();
+        // SAFETY: the fields lie in the same value, and so are not null.
+        unsafe {
+            let field = if of_sent { &raw mut (*counts).sent } else { &raw mut (*counts).received };
+            Shared(NonNull::new_unchecked(field))
+        }
+    }
+}
+
 impl Shared<podlane_abi::Lookup> {
     #[inline(always)]
     pub fn grant(self, index: u32) -> Grant {
@@ -159,7 +172,7 @@ fields!([A] Flow<A> {
     eni: u8,
     exit: Side,
     path: Path,
-    flags: u8,
+    flags: u8 => set_flags,
     state: State => set_state,
     sent: u8 => set_sent,
     expires: u32 => set_expires,
@@ -175,6 +188,8 @@ fields!([A] Arrival<A> {
     protocol: u8,
     flags: u8,
     client: A,
+    server: A,
+    server_port: u16,
 });
 fields!([A] Denial<A> { cause: DenialCause, at: u32 => set_at });
 fields!([A] Affinity<A> { backend: Backend<A>, expires: u32 => set_expires });
@@ -244,6 +259,16 @@ lookup! {
     [K, V: Copy, const SIZE: usize] LruHashMap<K, V, SIZE>, K;
     [V: Copy, const SIZE: usize] Array<V, SIZE>, u32;
     [V: Copy, const SIZE: usize] PerCpuArray<V, SIZE>, u32;
+}
+
+/// The key is on the stack.
+impl<K, V: Copy, const SIZE: usize, const FLAGS: usize> Lookup<&K, V>
+    for PerCpuHashMap<K, V, SIZE, FLAGS>
+{
+    #[inline(always)]
+    fn lookup(&self, key: &K) -> Option<Shared<V>> {
+        Shared::found(self.get_ptr_mut(key))
+    }
 }
 
 /// The key is a slot of the array, and a key of the hash table in that slot.

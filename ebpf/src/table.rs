@@ -2,7 +2,8 @@
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use podlane_abi::{
-    CURRENT_TABLE, Config, Flow, FlowKey, PREVIOUS_TABLE, Route, Side, State, TableEvent, protocol,
+    CURRENT_TABLE, Config, Flow, FlowKey, PREVIOUS_TABLE, PeerClass, Route, Side, State,
+    TableEvent, protocol,
 };
 
 use crate::{
@@ -116,7 +117,7 @@ global! {
     pub fn store_reply_entry<A>(packet: &Packet<A>, config: &Config<A>) -> Insertion, else Insertion::Full, {
         let route = Route { tuple: packet.key.tuple.reversed(), exit: packet.key.side, ..packet.route };
         let mut flow = fresh(&route, packet, config);
-        flow.flags = (flow.flags ^ Route::REPLY) & !Route::MASQUERADE_LATER;
+        flow.flags = Route::with_class((flow.flags ^ Route::REPLY) & !Route::MASQUERADE_LATER, PeerClass::UNKNOWN);
         set_eni_and_mtu(&mut flow);
         insert(&packet.key.twin(&packet.route), &flow)
     }

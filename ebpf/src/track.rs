@@ -95,7 +95,11 @@ fn tcp_state<A: Family>(flow: Entry<A>, twin: Entry<A>, packet: &Packet<A>) -> O
     const FINS: u8 = Flow::SENT_EITHER_FIN;
     let is_near = packet.seq.wrapping_sub(twin.ack()) < NEAR;
     if packet.has_flag(tcp::RST) {
-        return (is_near || twin.sent() & Flow::SENT_ANY == 0).then_some(State::CLOSED);
+        if !is_near && twin.sent() & Flow::SENT_ANY != 0 {
+            return None;
+        }
+        flow.set_sent(flow.sent() | Flow::SENT_REFUSAL);
+        return Some(State::CLOSED);
     }
     if packet.has_flag(tcp::SYN) {
         flow.set_sent(flow.sent() & !FINS);

@@ -11,6 +11,7 @@ mod instance;
 mod metadata;
 mod prefix;
 mod probe;
+mod topology;
 
 use std::{
     collections::BTreeMap,

@@ -140,7 +140,10 @@ pub enum Api {
     CreateTags,
     DeleteNetworkInterface,
     DescribeInstanceTypes,
+    DescribeNatGateways,
     DescribeNetworkInterfaces,
+    DescribePrefixLists,
+    DescribeRouteTables,
     DescribeSubnets,
     DescribeTags,
     DetachNetworkInterface,
@@ -149,7 +152,7 @@ pub enum Api {
 }
 
 impl Api {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 16] = [
         Self::AssignIpv6Addresses,
         Self::AssignPrivateIpAddresses,
         Self::AttachNetworkInterface,
@@ -157,7 +160,10 @@ impl Api {
         Self::CreateTags,
         Self::DeleteNetworkInterface,
         Self::DescribeInstanceTypes,
+        Self::DescribeNatGateways,
         Self::DescribeNetworkInterfaces,
+        Self::DescribePrefixLists,
+        Self::DescribeRouteTables,
         Self::DescribeSubnets,
         Self::DescribeTags,
         Self::DetachNetworkInterface,
@@ -169,7 +175,10 @@ impl Api {
         !matches!(
             self,
             Self::DescribeInstanceTypes
+                | Self::DescribeNatGateways
                 | Self::DescribeNetworkInterfaces
+                | Self::DescribePrefixLists
+                | Self::DescribeRouteTables
                 | Self::DescribeSubnets
                 | Self::DescribeTags
         )

@@ -34,6 +34,7 @@ mod pool;
 mod prefix;
 mod profile;
 mod selector;
+mod topology;
 mod trunk;
 
 pub use action::{
@@ -54,6 +55,9 @@ pub use pool::{
 pub use prefix::{Claim, HeldPrefix, Prefix, PrefixCall, PrefixEni, PrefixOutcome, held_prefixes};
 pub use profile::{EniConfig, EniConfigKeys, Profile, Profiles, Selection};
 pub use selector::{Match, Node, Operator, Requirement, Taint, TaintEffect, TaintMatch};
+pub use topology::{
+    Gateway, GatewayService, PrefixList, RouteTable, Topology, VpcRoute, VpcSubnet,
+};
 pub use trunk::Trunk;
 
 /// Milliseconds: since boot for a moment, or plain for a duration.

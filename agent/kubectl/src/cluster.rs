@@ -22,7 +22,7 @@ pub const AGENTS: &str = "app.kubernetes.io/name=podlane";
 const PAGE: u32 = 200;
 
 /// Which cluster, and as whom.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Access {
     /// The kubeconfig [default: as for kubectl]
     #[arg(long, value_name = "FILE")]
@@ -71,6 +71,16 @@ pub fn explain(error: &anyhow::Error) -> String {
         }
     }
     parts.join(": ")
+}
+
+/// Turns the API server's refusal into `None`, for what a command can do without.
+pub fn if_allowed<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if it.code == 403) => {
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
+    }
 }
 
 pub struct Cluster {

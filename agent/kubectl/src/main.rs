@@ -20,6 +20,8 @@ enum Command {
     Drops(inspect::Drops),
     Suggest(inspect::Suggest),
     Top(inspect::Top),
+    Traffic(inspect::Traffic),
+    Map(inspect::Map),
     SupportBundle(inspect::SupportBundle),
     Migrate(Migrate),
     /// Print the script by which kubectl completes these commands
@@ -43,6 +45,8 @@ async fn main() -> ExitCode {
         Command::Drops(command) => command.run().await,
         Command::Suggest(command) => command.run().await,
         Command::Top(command) => command.run().await,
+        Command::Traffic(command) => command.run().await,
+        Command::Map(command) => command.run().await,
         Command::SupportBundle(command) => command.run().await,
         Command::Migrate(command) => command.run().await,
         Command::Completion => output::print(completion::SCRIPT),
@@ -52,7 +56,7 @@ async fn main() -> ExitCode {
     };
     match outcome {
         Err(error) if !error.is::<Closed>() => {
-            eprintln!("error: {}", explain(&error));
+            eprintln!("error: {}", output::plain(&explain(&error)));
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

@@ -1,6 +1,6 @@
 //! What the agent and `kubectl podlane` tell each other, and the printing that both do.
 //!
-//! The plugin runs the agent's commands through `kubectl exec`, and reads their JSON into the types
+//! The plugin sends a [`question`], and reads the answer's JSON into the types
 //! that the agent wrote it from. This crate builds wherever kubectl runs.
 
 pub mod api_object;
@@ -13,6 +13,9 @@ pub mod output;
 pub mod policies;
 pub mod predictions;
 pub mod probes;
+pub mod question;
 pub mod record;
 pub mod report;
+pub mod traffic;
 pub mod usage;
+pub mod workload;

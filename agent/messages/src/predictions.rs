@@ -34,7 +34,7 @@ pub struct Packet {
 }
 
 /// What an agent is asked about.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Trial {
     #[serde(flatten)]
     pub packet: Packet,
@@ -60,6 +60,8 @@ pub struct Prediction {
     pub groups: BTreeMap<String, Vec<SecurityGroup>>,
     /// Why those are not known.
     pub groups_error: Option<String>,
+    /// The node of each address in the cluster that a packet leaves for.
+    pub nodes: BTreeMap<IpAddr, String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

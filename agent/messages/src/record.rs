@@ -1,12 +1,14 @@
 //! What has happened to a connection. `observe` and the connection log write the same records.
 
-use std::{fmt, net::IpAddr};
+use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::output::plain;
+use crate::{output::plain, traffic::size, workload::Workload};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Opened,
@@ -14,6 +16,41 @@ pub enum Verdict {
     Denied,
     /// Network policy would deny it, and only records that
     Audited,
+}
+
+/// What has become of a connection so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Answered,
+    /// The server's host has said that nothing listens at the port.
+    Refused,
+    /// It was answered, and then one end has aborted it.
+    Reset,
+    #[default]
+    Unanswered,
+    Denied,
+}
+
+/// All connections between a client and a server's port that have one verdict. Its record has their bytes.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Edge {
+    /// A later edge of the same node with this number replaces it.
+    pub id: usize,
+    pub connections: u64,
+    pub record: Record,
+}
+
+/// A line of an observer's JSON.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Line {
+    Record(Box<Record>),
+    /// So many records have come too fast, and are left out.
+    Lost {
+        time: String,
+        lost: u64,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,6 +61,12 @@ pub struct Record {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
     pub verdict: Verdict,
+    #[serde(default)]
+    pub outcome: Outcome,
+    /// The client's bytes so far, and then the server's. They count from when an observer has come, and are absent if
+    /// the node had no room for them.
+    pub sent_bytes: Option<u64>,
+    pub received_bytes: Option<u64>,
     pub protocol: String,
     pub source: Party,
     pub destination: Party,
@@ -54,6 +97,19 @@ pub struct Party {
     pub address: IpAddr,
     pub port: u16,
     pub name: Option<String>,
+    #[serde(flatten)]
+    pub workload: Option<Workload>,
+    /// The node of a pod.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zone: Option<String>,
+    /// A pod's labels. Only `suggest` asks for them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub labels: Option<BTreeMap<String, String>>,
+    /// It belongs to another namespace, and the reader may not know its name.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub hidden: bool,
     /// The name by which the client has last looked the address up.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
@@ -64,7 +120,23 @@ pub struct Party {
 
 impl Party {
     pub fn new(address: IpAddr, port: u16, name: Option<String>) -> Self {
-        Self { address, port, name, host: None, other_hosts: Vec::new() }
+        let (workload, node, zone, labels, host) = (None, None, None, None, None);
+        Self {
+            address,
+            port,
+            name,
+            workload,
+            node,
+            zone,
+            labels,
+            hidden: false,
+            host,
+            other_hosts: Vec::new(),
+        }
+    }
+
+    pub fn namespace(&self) -> Option<&str> {
+        Some(self.name.as_ref()?.split_once('/')?.0)
     }
 }
 
@@ -85,6 +157,10 @@ pub struct RecordFilter {
 impl Record {
     pub fn parties(&self) -> impl Iterator<Item = &Party> {
         [&self.source, &self.destination].into_iter().chain(&self.backend)
+    }
+
+    pub fn server(&self) -> &Party {
+        self.backend.as_ref().unwrap_or(&self.destination)
     }
 }
 
@@ -107,11 +183,11 @@ impl RecordFilter {
         let is_denial = |verdict| matches!(verdict, &Verdict::Denied | &Verdict::Audited);
         !self.verdict.is_empty() && self.verdict.iter().all(is_denial)
     }
+}
 
-    /// The flags for the part of the filter that needs no names.
-    pub fn flags(&self) -> Vec<String> {
-        let verdicts = self.verdict.iter().map(|verdict| format!("--verdict={verdict}"));
-        verdicts.chain(self.port.map(|port| format!("--port={port}"))).collect()
+impl fmt::Display for Outcome {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
     }
 }
 
@@ -158,6 +234,14 @@ impl fmt::Display for Record {
         node.iter().try_for_each(|node| write!(formatter, "{node}  "))?;
         write!(formatter, "{verdict}  {protocol}  {source} -> {destination}")?;
         backend.iter().try_for_each(|backend| write!(formatter, " -> {backend}"))?;
+        if matches!(verdict, Verdict::Opened | Verdict::Closed) {
+            write!(formatter, "  {}", self.outcome)?;
+        }
+        if let (Verdict::Closed, Some(sent), Some(received)) =
+            (verdict, self.sent_bytes, self.received_bytes)
+        {
+            write!(formatter, ", {} sent, {} received", size(sent), size(received))?;
+        }
         policy.iter().try_for_each(|policy| write!(formatter, "  by {}", plain(policy)))?;
         self.lookup.iter().try_for_each(|finding| write!(formatter, ": {finding}"))?;
         if self.already_open { write!(formatter, "  (already open)") } else { Ok(()) }
@@ -174,6 +258,9 @@ mod tests {
             time: "now".into(),
             node: None,
             verdict: Verdict::Denied,
+            outcome: Outcome::Denied,
+            sent_bytes: Some(0),
+            received_bytes: Some(0),
             protocol: "tcp".into(),
             source: party(4000, name),
             destination: party(80, "data/db"),

@@ -8,6 +8,8 @@ use podlane_ipam::{Api, EniId, Housekeeping, Instance, Mac, SecurityGroupId, Sum
 use podlane_settings::{EnforcingMode, IpFamilies, PolicyMode, ServiceMode};
 use serde::{Deserialize, Serialize};
 
+use crate::workload::Workload;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum AgentState {
@@ -102,6 +104,7 @@ pub struct ProfileReport {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a field of the JSON")]
 pub struct DatapathReport {
     pub attachment: Mechanism,
     pub services: ServiceMode,
@@ -120,12 +123,21 @@ pub struct DatapathReport {
     /// The connections of each pod that holds more than a quarter of the table.
     #[serde(default)]
     pub heavy_pods: BTreeMap<String, u32>,
+    /// The node's pods that run a tool which reads conntrack, and that tool.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub conntrack_readers: BTreeMap<String, String>,
+    /// Whether the metrics include OpenCost's series.
+    #[serde(default)]
+    pub open_cost_metrics: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PodReport {
     /// `namespace/name`, or outside Kubernetes the container's id.
     pub pod: String,
+    /// Absent unless the API server has described the pod.
+    #[serde(flatten)]
+    pub workload: Option<Workload>,
     /// The first of `addresses`.
     pub address: IpAddr,
     #[serde(default)]

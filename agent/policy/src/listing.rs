@@ -55,6 +55,13 @@ pub struct ListedRule {
     pub ports: Option<Vec<String>>,
 }
 
+impl ListedRule {
+    /// Whether podlane has added it by itself.
+    pub fn is_exemption(&self) -> bool {
+        self.policy == EXEMPTION
+    }
+}
+
 impl Listing {
     pub(crate) fn of(
         generation: u32,

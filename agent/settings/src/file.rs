@@ -7,9 +7,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::values::{
-    ClusterName, Cooldown, EnforcingMode, FastPath, Grace, IpFamilies, LogLevel, LoggedConnections,
-    MaxFlows, Mtu, Namespace, Plugin, PolicyMode, PortRange, Range, Resolver, ServiceMode, Tags,
-    TaintKey, VethPrefix,
+    ClusterName, Collector, Cooldown, EnforcingMode, FastPath, Grace, IpFamilies, LogLevel,
+    LoggedConnections, MaxFlows, Mtu, Namespace, Plugin, PolicyMode, PortRange, Range, Resolver,
+    ServiceMode, Tags, TaintKey, VethPrefix,
 };
 
 /// Settings of the podlane agent. Every key is optional.
@@ -23,6 +23,7 @@ pub(crate) struct File {
     /// Default: info.
     pub log_level: Option<LogLevel>,
     pub connection_log: Option<ConnectionLogSection>,
+    pub traffic: Option<TrafficSection>,
     /// The addresses that pods get. It takes effect when the agent restarts. Default: ipv4.
     pub ip_family: Option<IpFamilies>,
     /// Let pods open connections in the other family, from the node's address. It takes effect when
@@ -59,6 +60,19 @@ pub(crate) struct ConnectionLogSection {
     pub records: Option<LoggedConnections>,
     /// Further records are only counted. Default: 100.
     pub per_second: Option<u32>,
+    /// An OpenTelemetry collector that takes the records by OTLP over HTTP, such as `http://localhost:4318`. Those that
+    /// it does not take go to standard output.
+    pub otlp_endpoint: Option<Collector>,
+}
+
+/// The counts of bytes, by workload and by where the other end is.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(crate) struct TrafficSection {
+    /// With false, no byte is counted, and the VPC's routes are not read. Default: true.
+    pub enabled: Option<bool>,
+    /// Also serve each pod's bytes as the series that OpenCost reads. Default: false.
+    pub open_cost_metrics: Option<bool>,
 }
 
 /// Source NAT for traffic that leaves the VPC.
@@ -190,6 +204,7 @@ impl File {
         Self {
             cluster_name: self.cluster_name.or(lower.cluster_name),
             connection_log: self.connection_log.or(lower.connection_log),
+            traffic: self.traffic.or(lower.traffic),
             log_level: self.log_level.or(lower.log_level),
             ip_family: self.ip_family.or(lower.ip_family),
             other_family_egress: self.other_family_egress.or(lower.other_family_egress),

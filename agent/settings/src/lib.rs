@@ -51,6 +51,7 @@ pub const DEFAULT_TAINT_KEY: &str =
 pub struct Settings {
     pub log_level: LogLevel,
     pub connection_log: ConnectionLog,
+    pub traffic: Traffic,
     pub ip_family: IpFamilies,
     /// Whether pods can open connections in the family that they have no address of.
     pub other_family_egress: bool,
@@ -70,10 +71,12 @@ pub struct Settings {
 }
 
 /// Records of connections, for a log shipper.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ConnectionLog {
     pub records: LoggedConnections,
     pub per_second: u32,
+    /// Where an OpenTelemetry collector takes logs.
+    pub collector: Option<http::Uri>,
 }
 
 impl ConnectionLog {
@@ -81,8 +84,16 @@ impl ConnectionLog {
         Self {
             records: section.and_then(|it| it.records).unwrap_or_default(),
             per_second: section.and_then(|it| it.per_second).unwrap_or(100),
+            collector: section.and_then(|it| it.otlp_endpoint.clone()).map(values::Collector::get),
         }
     }
+}
+
+/// The counts of bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Traffic {
+    pub enabled: bool,
+    pub open_cost_metrics: bool,
 }
 
 /// Which answers count for network policy's rules with domain names, and for how long.
@@ -276,6 +287,7 @@ fn fill_in(file: File, environment: &Environment, mtu: Mtu) -> Settings {
     let snat = file.snat.unwrap_or_default();
     let datapath = file.datapath.unwrap_or_default();
     let policy = file.policy.unwrap_or_default();
+    let traffic = file.traffic.unwrap_or_default();
     let cni = file.cni.unwrap_or_default();
     let groups = file.pod_security_groups.unwrap_or_default();
     let capacity = file.capacity.unwrap_or_default();
@@ -307,6 +319,10 @@ fn fill_in(file: File, environment: &Environment, mtu: Mtu) -> Settings {
         },
         multi_nic: file.multi_nic.unwrap_or(environment.multi_nic),
         connection_log: ConnectionLog::of(file.connection_log.as_ref()),
+        traffic: Traffic {
+            enabled: traffic.enabled.unwrap_or(true),
+            open_cost_metrics: traffic.open_cost_metrics.unwrap_or(false),
+        },
         log_level: file.log_level.or(environment.log_level).unwrap_or_default(),
         addresses: Profiles {
             pool: file.pool.unwrap_or_default().over(&environment.pool),

@@ -49,6 +49,7 @@ checked!(ClusterName(Option<String>) from "String" String, |s: String| cluster_n
 checked!(Namespace(String) from "String" String, |s: String| namespace(s.trim()));
 checked!(Grace(u32) from "u32" u32, |n| within(n, 0..=604_800, "a grace"));
 checked!(Resolver(DnsServer) from "String" String, |s: String| dns_server(s.trim()));
+checked!(Collector(http::Uri) from "String" String, |s: String| collector(s.trim()));
 checked!(Tags(TagMap) from "TagMap" TagMap, eni_tags);
 checked!(Plugin(Value) from "Object" Object, plugin);
 
@@ -67,6 +68,20 @@ fn range(text: &str) -> Result<IpNet, String> {
     range
         .map(|range| range.trunc())
         .map_err(|_| format!("{text:?} is not a range such as 10.100.0.0/16 or 2001:db8::/56"))
+}
+
+/// OTLP has the logs at `v1/logs` below the endpoint.
+fn collector(text: &str) -> Result<http::Uri, String> {
+    let base = text.trim_end_matches('/').trim_end_matches("/v1/logs");
+    let is_plain = |url: &http::Uri| {
+        url.scheme() == Some(&http::uri::Scheme::HTTP)
+            && url.query().is_none()
+            && url.authority().is_some_and(|it| !it.as_str().contains('@'))
+    };
+    let url = format!("{base}/v1/logs").parse().ok().filter(is_plain);
+    url.ok_or_else(|| {
+        "a collector is written like http://localhost:4318, with no TLS and no password".into()
+    })
 }
 
 fn port_range(text: &str) -> Result<RangeInclusive<u16>, String> {

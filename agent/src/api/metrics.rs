@@ -1,4 +1,4 @@
-//! Prometheus series. Every label has only a few values on a node.
+//! Prometheus series. Those that name a pod, a workload or a policy are not for every client.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
@@ -19,6 +19,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
+use super::traffic_series::{TrafficSeries, label_value};
 use crate::{
     allowances::EniCounters,
     cloud::Counts,
@@ -27,8 +28,6 @@ use crate::{
     policy::Causes,
     report::{NodeReport, Report},
 };
-
-pub type Render = fn(&Report, &AddMetrics) -> Result<String>;
 
 type Label = [(&'static str, String); 1];
 
@@ -117,8 +116,14 @@ fn calls(node: &NodeReport, which: fn(&Counts) -> u64) -> impl Iterator<Item = (
     Api::ALL.iter().map(move |api| (api.to_string(), node.ec2_calls.get(api).map_or(0, which)))
 }
 
-pub fn own(report: &Report, adds: &AddMetrics) -> Result<String> {
+/// `traffic` is absent for a client that may see no names.
+pub fn own(report: &Report, adds: &AddMetrics, traffic: Option<&TrafficSeries>) -> Result<String> {
     let mut page = Page(Registry::with_prefix("podlane"));
+    page.gauge(
+        "names_withheld",
+        "Whether this page lacks the series that have names",
+        traffic.is_none(),
+    );
     page.gauges("build_info", "The agent's version", "version", [(&report.version, 1)]);
     page.gauge("ready", "Whether the readiness probe passes", report.ready);
     let problems = report.warnings.iter().map(|warning| (&warning.reason, 1));
@@ -148,12 +153,6 @@ pub fn own(report: &Report, adds: &AddMetrics) -> Result<String> {
             calls(node, |c| c.throttled),
         );
         page.gauge("fast_path", "Whether connections skip the stack", node.datapath.fast_path);
-        let heavy = node
-            .datapath
-            .heavy_pods
-            .iter()
-            .map(|(pod, &flows)| (pod.escape_default(), flows.into()));
-        page.gauges("pod_flows", "Connections of a pod that holds much of the table", "pod", heavy);
         page.gauge("flows", "Connections in the flow table", node.datapath.flows);
         page.gauge("flows_limit", "Connections that the table holds", node.datapath.max_flows);
         page.counters(
@@ -166,10 +165,17 @@ pub fn own(report: &Report, adds: &AddMetrics) -> Result<String> {
         page.counters("drops", "Packets that the programs refused", "reason", Counters::drops()?);
         let help = "Answers of trusted resolvers to pods whose look-ups are read";
         page.counters("dns_answers", help, "outcome", Counters::dns_answers()?);
-        policy(&mut page)?;
         allowances(&mut page, &EniCounters::read(node));
     }
-    page.text()
+    let Some((node, traffic)) = report.node.as_ref().zip(traffic) else { return page.text() };
+    let heavy =
+        node.datapath.heavy_pods.iter().map(|(pod, &flows)| (label_value(pod), flows.into()));
+    page.gauges("pod_flows", "Connections of a pod that holds much of the table", "pod", heavy);
+    policy(&mut page)?;
+    let (mut text, mut unprefixed) = (String::new(), Registry::default());
+    traffic.register(&mut unprefixed, node.datapath.open_cost_metrics)?;
+    text::encode_registry(&mut text, &unprefixed)?;
+    Ok(text + &page.text()?)
 }
 
 fn policy(page: &mut Page) -> Result<()> {
@@ -177,8 +183,7 @@ fn policy(page: &mut Page) -> Result<()> {
     for DenialCount { policy, direction, denied, audited } in
         Causes::read()?.by_policy(&Denials::open()?.counts()?)
     {
-        // The encoder escapes nothing, and a rule's name can be any text.
-        let policy = policy.replace(['"', '\\'], "'").replace(char::is_control, " ");
+        let policy = label_value(&policy);
         for (verdict, count) in [("denied", denied), ("audited", audited)] {
             let labels = [
                 ("policy", policy.clone()),

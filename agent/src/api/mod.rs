@@ -1,10 +1,12 @@
 //! How the agent is reached: its Unix socket, its probes and its metrics.
 
+mod access;
 mod add;
 mod call;
 mod http;
 mod metrics;
 mod socket;
+mod traffic_series;
 
 use std::{os::fd::OwnedFd, sync::Arc};
 
@@ -31,6 +33,8 @@ use crate::{
 pub struct LocalApi {
     pub adds: Arc<AddMetrics>,
     pub service_names: ServiceNames,
+    metrics_access: access::MetricsAccess,
+    traffic_series: Arc<traffic_series::TrafficSeries>,
     readiness: watch::Sender<Readiness>,
     is_managing: watch::Sender<bool>,
     calls: mpsc::Sender<Call>,
@@ -52,6 +56,8 @@ impl LocalApi {
         let api = Self {
             adds: Arc::default(),
             service_names: ServiceNames::default(),
+            metrics_access: access::MetricsAccess::default(),
+            traffic_series: Arc::default(),
             readiness: watch::Sender::new(Readiness::starting()),
             is_managing: watch::Sender::new(false),
             calls,

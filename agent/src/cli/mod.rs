@@ -2,6 +2,7 @@
 //! modules below.
 
 mod agent;
+mod answer;
 mod check_uninstall;
 mod config;
 mod doctor;
@@ -13,14 +14,13 @@ mod max_pods;
 mod observe;
 mod pods;
 mod policies;
-mod predict;
-mod probe;
 mod selection;
 mod services;
 mod status;
 mod support_bundle;
 mod top;
 mod trace;
+mod traffic;
 mod uninstall;
 mod watchdog;
 
@@ -49,6 +49,7 @@ enum Command {
     Policies(policies::Args),
     Drops(drops::Args),
     Top(top::Args),
+    Traffic(traffic::Args),
     Observe(observe::Args),
     Trace(trace::Args),
     Doctor(doctor::Args),
@@ -59,18 +60,8 @@ enum Command {
     /// Fail while some node depends on podlane; the chart runs this before `helm uninstall`
     #[command(hide = true)]
     CheckUninstall,
-    /// Answer `kubectl podlane explain`, from JSON on standard input
     #[command(hide = true)]
-    Predict,
-    /// Ask a trusted resolver for the host name on standard input, for `kubectl podlane explain`
-    #[command(hide = true)]
-    Resolve,
-    /// Say where `kubectl podlane connectivity` can send probes from
-    #[command(hide = true)]
-    ProbeSources,
-    /// Send the probes of `kubectl podlane connectivity`, from JSON on standard input
-    #[command(hide = true)]
-    Probe,
+    Answer(answer::Args),
     /// Print a shell's completions
     Completions {
         shell: clap_complete::Shell,
@@ -92,10 +83,8 @@ impl Command {
             Self::Top(args) => top::run(&args),
             Self::Observe(args) => observe::run(&args),
             Self::CheckUninstall => check_uninstall::run().await,
-            Self::Predict => predict::run().await,
-            Self::Resolve => predict::resolve(),
-            Self::ProbeSources => probe::list_sources(),
-            Self::Probe => probe::run(),
+            Self::Answer(args) => answer::run(args).await,
+            Self::Traffic(args) => traffic::run(&args),
             Self::Trace(args) => trace::run(&args).await,
             Self::Doctor(args) => doctor::run(&args).await,
             Self::SupportBundle(args) => support_bundle::run(&args).await,

@@ -19,9 +19,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut report = query::report();
-    report.services.clear();
-    report.node.iter_mut().for_each(|node| node.pods.clear());
+    let report = query::status();
     args.output.print(&report, describe)?;
     if report.state == AgentState::Down {
         bail!("the agent is down; pods keep their network, but none can start");

@@ -25,12 +25,13 @@ use tokio::{
 use super::{
     output::{self, Output},
     report_or_warn,
-    selection::{PacketFilter, Selection},
+    selection::Selection,
 };
 use crate::{
     clock,
     datapath::{Denials, TraceRing, TraceSwitch},
     host::files::STATE,
+    inspect::flows,
     names::{End, Names, protocol_name},
     policy::Causes,
     readable,
@@ -167,7 +168,7 @@ async fn next_event(ring: &mut TraceRing, news: &AsyncFd<OwnedFd>) -> io::Result
 async fn relay(
     rings: Vec<TraceRing>,
     args: &Args,
-    filter: &PacketFilter,
+    filter: &flows::Selection,
     names: &Names,
 ) -> Result<()> {
     let follow = |ring| {

@@ -8,7 +8,10 @@ use k8s_openapi::{
 };
 use podlane_cni::protocol::{HostPort, PodName, Transport};
 use podlane_ipam::{Node, Taint};
-use podlane_messages::handover::aws_node_container;
+use podlane_messages::{
+    handover::aws_node_container,
+    workload::{Workload, conntrack_reader},
+};
 use podlane_policy::{NamedPort, parse_address, protocol_number};
 
 use crate::state::cluster::{ADDRESS_ANNOTATION, Condition, Grant, NodeFacts, POD_ENI, PodFacts};
@@ -170,6 +173,8 @@ pub fn pod_facts(v1::Pod { metadata, spec, status }: v1::Pod) -> Option<(PodName
     let containers = spec.containers.iter().map(|container| (&container.ports, true));
     let annotation = |key: &str| metadata.annotations.as_ref()?.get(key);
     let facts = PodFacts {
+        workload: Some(Workload::of(&metadata)),
+        conntrack_reader: conntrack_reader(&spec),
         named_ports: named_ports(containers.chain(sidecars)),
         static_uid: annotation(MIRROR_ANNOTATION).cloned(),
         is_movable,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, io};
 
 use ipnet::Ipv4Net;
-use podlane_ipam::{EniId, ImdsListing, Instance, Ipv6Facts, Key, SecurityGroupId};
+use podlane_ipam::{EniId, ImdsListing, Instance, Ipv6Facts, Key, SecurityGroupId, Topology};
 
 use crate::{
     datapath::HeavyUsers,
@@ -25,4 +25,5 @@ pub enum Event {
     BranchGroups(BTreeMap<EniId, Vec<SecurityGroupId>>),
     VpcRanges(Vec<Ipv4Net>),
     Ipv6Facts(Ipv6Facts),
+    Topology(Box<Topology>),
 }

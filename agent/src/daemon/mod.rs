@@ -44,6 +44,7 @@ use crate::{
     settings::{Settings, Texts},
     state::NodeCache,
     store::{self, Saver},
+    traffic::Accountant,
 };
 
 /// What reaches the loop from the agent's other tasks.
@@ -66,6 +67,7 @@ struct Agent {
     saver: Saver,
     publisher: Publisher,
     policy: PolicyControl,
+    accountant: Accountant,
     returner: PodReturner,
     deleter: VethDeleter,
     cloud: Cloud,
@@ -139,6 +141,7 @@ impl Agent {
                 addresses: self.network.node_addresses.clone(),
                 vpc_ranges: self.model.configuration.cache().instance.vpc_ranges.clone(),
             };
+            self.accountant.set_pods(&node.interfaces, &view.borrow());
             self.policy.set(self.model.configuration.settings(), node);
         }
         self.publisher.publish(&mut self.model, &view.borrow());
@@ -178,6 +181,7 @@ impl Agent {
             }
             Event::Trunk(trunk) => self.model.inventory.set_trunk(trunk, clock::millis()),
             Event::BranchGroups(groups) => return self.model.inventory.trunking.groups = groups,
+            Event::Topology(topology) => self.model.topology = *topology,
             Event::Firewall(ruleset) => self.model.firewall = ruleset,
             Event::HeavyUsers(users) => return self.model.heavy_users = users,
             Event::Instance(instance) => {
@@ -210,7 +214,7 @@ impl Agent {
             }
             let message = "services.mode, datapath.maxFlows, ipFamily, otherFamilyEgress, multiNic and podSecurityGroups.enabled take effect when the agent restarts";
             self.notices.set(Problem::RestartNeeded, needs_restart.then(|| message.to_owned()));
-            self.publisher.configure_logs(self.model.configuration.settings());
+            self.publisher.configure(self.model.configuration.settings());
         }
     }
 

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use anyhow::Result;
-use podlane_ipam::{Load, Millis, Selection};
+use podlane_ipam::{Load, Millis, Selection, Topology};
 use tracing::info;
 
 use crate::{
@@ -41,6 +41,7 @@ pub struct Model {
     pub firewall: Ruleset,
     pub fast_path: FastPathState,
     pub heavy_users: HeavyUsers,
+    pub topology: Topology,
     /// The demand for addresses, as of the last decision. Its reserve is as of the last report.
     pub load: Load,
 }

@@ -33,12 +33,14 @@ pub struct Publisher {
     pub pod_network: watch::Sender<PodNetwork>,
     pub trunk: watch::Sender<TrunkInputs>,
     pub connection_log: ConnectionLogger,
+    pub counts_bytes: watch::Sender<bool>,
 }
 
 impl Publisher {
-    pub fn configure_logs(&mut self, settings: &Settings) {
+    pub fn configure(&mut self, settings: &Settings) {
         logging::set_level(settings.log_level);
-        self.connection_log.configure(settings.connection_log);
+        self.connection_log.configure(settings.connection_log.clone());
+        self.counts_bytes.send_replace(settings.traffic.enabled);
     }
 
     pub fn publish(&self, model: &mut Model, view: &View) {
@@ -152,10 +154,16 @@ pub fn report(model: &Model, network: &Network, cloud: &Cloud, view: &View) -> N
             heavy_pods: status::heavy_pods(inventory.pods(), &model.heavy_users)
                 .map(|(pod, flows)| (pod.to_string(), flows))
                 .collect(),
+            conntrack_readers: (view.pods.iter().flatten())
+                .filter_map(|(name, pod)| {
+                    Some((name.to_string(), pod.conntrack_reader?.to_owned()))
+                })
+                .collect(),
+            open_cost_metrics: settings.traffic.open_cost_metrics,
         },
         service_ranges: view.service_ranges.clone(),
         housekeeping: selection.policy.housekeeping.clone(),
         ec2_calls: cloud.counts(),
-        pods: list_pods(inventory, now),
+        pods: list_pods(inventory, view, now),
     }
 }

@@ -15,6 +15,7 @@ use crate::{
     pod::{Interface, Label},
     state::{
         Inventory, MapContents, Predecessors, Schedule, Takeover, TakeoverPhase, Wanted,
+        peer_classes,
         status::{self, FastPathState},
     },
     takeover::{self, RuleRemoval},
@@ -116,6 +117,15 @@ impl Reconciler {
         }
         let is_switching = self.takeover.is_switching(network.maps.config().fast_path != 0);
         wanted.options.ways_out.iter_mut().for_each(|way| way.fast_path &= !is_switching);
+        let (instance, traffic) =
+            (&model.configuration.cache().instance, model.configuration.settings().traffic);
+        // Pods can do without the counts.
+        let counting = network
+            .maps
+            .set_peer_classes(traffic.enabled.then(|| peer_classes::of(instance, &model.topology)));
+        if let Err(error) = counting {
+            warn!(error = format!("{error:#}"), "cannot tell the programs the classes of peers");
+        }
         network.fill_maps(&wanted, &snapshot)?;
         self.takeover.finish(TakeoverPhase::FillMaps);
         model.fast_path = FastPathState {

@@ -10,7 +10,7 @@ use std::{
 use aya::Ebpf;
 use aya_log::EbpfLogger;
 use podlane_abi::IpFamily;
-use podlane_ipam::{Ipv6Facts, Mac};
+use podlane_ipam::{Ipv6Facts, Mac, Topology};
 use tokio::{
     sync::{mpsc::UnboundedSender, watch},
     task::block_in_place,
@@ -25,6 +25,7 @@ use crate::{
     host::processes::{OtherDaemons, Scanner},
     readable,
     settings::{Environment, ServiceMode, Texts},
+    traffic,
 };
 
 /// Reloads the settings once their files have changed and then stood still, since an editor may be
@@ -126,6 +127,25 @@ async fn addresses(cloud: Cloud, with_ipv6: bool, events: UnboundedSender<Event>
         }
         sleep(Duration::from_secs(5)).await;
     }
+}
+
+/// Starts to follow the VPC's subnets and routes, for as long as the returned switch is on.
+pub fn topology(
+    cloud: &Cloud,
+    model: &Model,
+    events: &UnboundedSender<Event>,
+) -> watch::Sender<bool> {
+    let (switch, is_on) = watch::channel(model.configuration.settings().traffic.enabled);
+    let (vpc, events) = (model.configuration.cache().instance.vpc_id.clone(), events.clone());
+    let report = move |topology: Topology| drop(events.send(Event::Topology(topology.into())));
+    tokio::spawn(traffic::follow_topology(
+        cloud.clone(),
+        vpc,
+        model.topology.clone(),
+        is_on,
+        report,
+    ));
+    switch
 }
 
 pub fn other_daemons() -> watch::Receiver<OtherDaemons> {

@@ -37,7 +37,7 @@ use crate::{
     notices::{Notices, Problem},
     observe::ConnectionLogger,
     policy::{self, PolicyControl},
-    services,
+    queries, services,
     settings::{Environment, ServiceMode},
     state::{
         Health, Inventory, NodeCache, Predecessors, Queue, Readiness, Reserve,
@@ -45,6 +45,7 @@ use crate::{
     },
     store::{self, Saver},
     takeover,
+    traffic::Accountant,
 };
 
 /// How long a first start waits for a slow API server, which knows the node's role and whether
@@ -96,6 +97,7 @@ async fn start(files: Vec<PathBuf>) -> Result<()> {
     let (gate, policy, policy_changed) =
         policy::start(&cluster, &notices, &first_settings.preferred)?;
     let (api, calls) = LocalApi::open(&notices, &cluster, gate, &first_settings.preferred).await?;
+    queries::start(&cluster);
     let daemons = sources::other_daemons();
     let startup = Startup {
         files,
@@ -140,6 +142,7 @@ impl Startup {
         let mut model = self.model(&cache, &events)?;
         model.health.settings_failure.clone_from(&self.first_settings.rollout_failure);
 
+        let counts_bytes = sources::topology(&cloud, &model, &events);
         let loaded = self.load_programs(&mut model).await;
         install::plugin()?;
         let to_loop = events.clone();
@@ -175,6 +178,7 @@ impl Startup {
             api.adds.returned.clone(),
         );
         let deleter = VethDeleter::new(events.clone());
+        let accountant = Accountant::start(api.service_names.clone());
         let mut publisher = Publisher {
             api,
             notices: notices.clone(),
@@ -183,8 +187,9 @@ impl Startup {
             pod_network,
             trunk,
             connection_log: ConnectionLogger::default(),
+            counts_bytes,
         };
-        publisher.configure_logs(model.configuration.settings());
+        publisher.configure(model.configuration.settings());
         let predecessors = Predecessors {
             aws_node: cache.has_inheritance,
             other_maps: !FlowTable::other_layouts()?.is_empty() || policy.has_lost_rules(),
@@ -201,6 +206,7 @@ impl Startup {
                 saver,
                 publisher,
                 policy,
+                accountant,
                 returner,
                 deleter,
                 cloud,
@@ -288,6 +294,7 @@ impl Startup {
             has_cluster: self.cluster.own_node().is_some(),
             fast_path: FastPathState::default(),
             heavy_users: HeavyUsers::default(),
+            topology: store::load_topology(),
             load: Load::default(),
         };
         model.configure_sources();

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use aya::maps::{ArrayOfMaps, Map, MapData, MapError};
 use podlane_abi::{
-    Addr, Addr6, Address, CURRENT_TABLE, IpFamily, PREVIOUS_TABLE, Side,
+    Addr, Addr6, Address, CURRENT_TABLE, IpFamily, Local, PREVIOUS_TABLE, Side,
     wide::{Flow, FlowKey, StoredAs},
 };
 
@@ -69,20 +69,38 @@ impl FlowTable {
         self.0.for_each(visit)
     }
 
-    /// Returns each live connection by the key of its first packet. While the table is being resized,
-    /// a connection can be in both tables, and then the current one counts.
-    pub fn connections(
-        is_wanted: impl Fn(&FlowKey, &Flow) -> bool,
-    ) -> Result<BTreeMap<FlowKey, Flow>> {
-        let (now, mut connections) = (clock::second(), BTreeMap::new());
+    /// Returns the live entries that are wanted, of both directions. One from before a pod got its address is not live.
+    /// While the table is being resized, an entry can be in both tables, and then the current one counts.
+    pub fn entries(is_wanted: impl Fn(&FlowKey, &Flow) -> bool) -> Result<BTreeMap<FlowKey, Flow>> {
+        let (now, pods, mut entries) = (clock::second(), pods()?, BTreeMap::new());
         for table in [Self::previous()?, Self::current()?] {
             table.for_each(|key, flow| {
-                if !flow.is_reply() && flow.expires >= now && is_wanted(&key, &flow) {
-                    connections.insert(key, flow);
+                let is_newer =
+                    |end: &IpAddr| pods.get(end).is_some_and(|pod| pod.since > flow.epoch);
+                if flow.expires >= now
+                    && is_wanted(&key, &flow)
+                    && ![key.tuple.src, flow.tuple.dst].iter().any(is_newer)
+                {
+                    entries.insert(key, flow);
                 }
             })?;
         }
-        Ok(connections)
+        Ok(entries)
+    }
+
+    /// The entries for what enters or leaves a pod, and for what a pod has sent through the stack.
+    pub fn entries_of_pods() -> Result<BTreeMap<FlowKey, Flow>> {
+        let pods = pods()?;
+        Self::entries(|key, flow| {
+            [key.side, flow.exit].contains(&Side::POD) || pods.contains_key(&key.tuple.src)
+        })
+    }
+
+    /// Returns each live connection by the key of its first packet.
+    pub fn connections(
+        is_wanted: impl Fn(&FlowKey, &Flow) -> bool,
+    ) -> Result<BTreeMap<FlowKey, Flow>> {
+        Self::entries(|key, flow| !flow.is_reply() && is_wanted(key, flow))
     }
 
     /// Makes `fresh` a family's current table, unless that has its size already. The programs go on
@@ -222,6 +240,12 @@ impl FlowTable {
         let ipv6 = table_of(layout, IpFamily::V6);
         if ipv6.exists() { read_layout::<Addr6>(&ipv6, take_over) } else { Ok(()) }
     }
+}
+
+fn pods() -> Result<BTreeMap<IpAddr, Local>> {
+    let mut locals = Table::<IpAddr, Local>::hash(maps::LOCALS)?.entries()?;
+    locals.retain(|_, local| local.is_pod());
+    Ok(locals)
 }
 
 fn table_of(layout: &Path, family: IpFamily) -> PathBuf {

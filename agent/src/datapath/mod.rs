@@ -23,6 +23,7 @@ mod sweeper;
 mod sys;
 mod table;
 mod trace;
+mod traffic;
 
 pub use attach::{Attacher, Mechanism, detach_all, detach_filter, unattached};
 pub use denials::{Denials, finding_in};
@@ -41,3 +42,4 @@ pub use policy::{PolicyMaps, SubjectsInForce, are_policy_maps_blank};
 pub use services::{ServiceMaps, Target};
 pub use sweeper::{FlowSweeper, HeavyUsers};
 pub use trace::{TraceRing, TraceSwitch};
+pub use traffic::{ConnectionBytes, forget_traffic, is_counting_off, traffic_counts};

@@ -5,11 +5,11 @@ use std::{collections::BTreeMap, net::IpAddr};
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use podlane_abi::{
-    Holder, IpFamily, Local, NO_ENI, Range, State, link_kind,
+    Destination, Holder, IpFamily, Local, NO_ENI, Range, State, link_kind,
     wide::{Backend, ClientKey, Config, Eni, FrontendKey},
 };
 pub use podlane_state::datapath::{Options, Ranges, WayOut};
-use podlane_state::firewall::Exemptions;
+use podlane_state::{firewall::Exemptions, peer_classes::PeerClasses};
 
 use super::{
     maps::{self, Scalars, scalar},
@@ -29,6 +29,7 @@ pub struct NodeMaps {
     untracked_ports: Mirror<FrontendKey, u8>,
     stack_ranges: Mirror<(IpAddr, u32), u8>,
     pod_sources: Mirror<(ClientKey, u32), u8>,
+    peer_classes: Mirror<(ClientKey, u32), Destination>,
     link_kinds: Mirror<u32, u8>,
     branch_macs: Mirror<(IpFamily, u32), u64>,
     branch_routers: Mirror<(IpFamily, u32), u64>,
@@ -50,6 +51,7 @@ impl NodeMaps {
             untracked_ports: Mirror::open(maps::UNTRACKED_PORTS, Table::hash)?,
             stack_ranges: Mirror::open(maps::STACK_RANGES, Table::trie)?,
             pod_sources: Mirror::open(maps::POD_SOURCES, Table::trie)?,
+            peer_classes: Mirror::open(maps::PEER_CLASSES, Table::trie)?,
             link_kinds: Mirror::open(maps::LINK_KINDS, Table::hash)?,
             branch_macs: Mirror::open(maps::BRANCH_MACS, Table::array)?,
             branch_routers: Mirror::open(maps::BRANCH_ROUTERS, Table::array)?,
@@ -147,6 +149,15 @@ impl NodeMaps {
     pub fn set_ranges(&mut self, ranges: &Ranges) -> Result<()> {
         let wanted = ranges.iter().map(|(&range, &way)| (trie_key(range), way)).collect();
         let has_changed = self.ranges.replace(&wanted)?;
+        self.raise_epoch_if(has_changed)
+    }
+
+    /// With `None`, no byte is counted.
+    pub fn set_peer_classes(&mut self, classes: Option<PeerClasses>) -> Result<()> {
+        self.scalars.set(scalar::IS_COUNTING_OFF, classes.is_none().into())?;
+        let wanted =
+            classes.into_iter().flatten().map(|((group, range), it)| (group_key(group, range), it));
+        let has_changed = self.peer_classes.replace(&wanted.collect())?;
         self.raise_epoch_if(has_changed)
     }
 

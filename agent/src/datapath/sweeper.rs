@@ -18,7 +18,7 @@ use podlane_abi::{Account, Holder, IpFamily, Local, TableEvent};
 pub use podlane_state::datapath::HeavyUsers;
 use tracing::warn;
 
-use super::{Counters, FlowTable, admissions, dns, maps, table::Table};
+use super::{ConnectionBytes, Counters, FlowTable, admissions, dns, maps, table::Table};
 use crate::host::conntrack;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -159,6 +159,7 @@ impl Worker {
         self.progress.swept_epoch.store(self.purged_epoch, Relaxed);
         self.last_sweep = Some(Sweep { at: Instant::now(), live, balance, overflows });
         self.find_heavy_users(live)?;
+        ConnectionBytes::forget_unobserved()?;
         dns::forget_departed_clients(&self.locals)
     }
 

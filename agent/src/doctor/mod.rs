@@ -8,6 +8,7 @@ mod hop_limit;
 mod kubelet;
 mod memory;
 mod node;
+mod traffic;
 
 use anyhow::Result;
 use podlane_messages::{
@@ -78,6 +79,7 @@ pub async fn examine() -> Result<CheckReport> {
         checks.add("service-range", service_range(&report));
         checks.add("max-pods", kubelet::examine(node));
         checks.add("fast-path", node::fast_path(node));
+        checks.attempt("traffic", traffic::examine(node));
         let has_ipv6 = report.ip_family.has_ipv6() || node.datapath.other_family_egress;
         checks.add("memory", memory::examine(node.memory_limit, node.datapath.max_flows, has_ipv6));
         checks.add("rp-filter", rp_filter);

@@ -1,4 +1,5 @@
-//! The setting `connectionLog`: the agent writes records to its standard output, for a log shipper.
+//! The setting `connectionLog`: the agent writes records to its standard output for a log shipper, or sends them
+//! to a collector.
 
 use std::{
     sync::mpsc::{self, RecvTimeoutError},
@@ -7,14 +8,11 @@ use std::{
 
 use anyhow::Result;
 use podlane_messages::output;
-use serde_json::json;
+use tokio::runtime::Handle;
 use tracing::warn;
 
-use super::watcher::{INTERVAL, Watcher};
-use crate::{
-    clock,
-    settings::{ConnectionLog, LoggedConnections},
-};
+use super::{INTERVAL, Interest, Watcher, otlp::Exporter};
+use crate::settings::{ConnectionLog, LoggedConnections};
 
 /// The handle of the thread that writes the log. The thread starts only once the log is turned on,
 /// sleeps while it is off again, and ends with its handle.
@@ -30,7 +28,12 @@ impl ConnectionLogger {
         }
         let start = || {
             let (sender, changes) = mpsc::channel();
-            thread::spawn(move || keep_writing(&changes));
+            // It asks the API server for the names of other nodes' pods.
+            let runtime = Handle::current();
+            thread::spawn(move || {
+                let _context = runtime.enter();
+                keep_writing(&changes);
+            });
             sender
         };
         let _ = self.changes.get_or_insert_with(start).send(settings);
@@ -39,6 +42,7 @@ impl ConnectionLogger {
 
 fn keep_writing(changes: &mpsc::Receiver<ConnectionLog>) {
     let (mut settings, mut watcher, mut is_failing) = (ConnectionLog::default(), None, false);
+    let mut exporter = Exporter::new();
     loop {
         let is_off = settings.records == LoggedConnections::None;
         let change = if is_off {
@@ -55,7 +59,7 @@ fn keep_writing(changes: &mpsc::Receiver<ConnectionLog>) {
             Err(RecvTimeoutError::Disconnected) => return,
         }
         if settings.records != LoggedConnections::None {
-            let outcome = write(settings, &mut watcher);
+            let outcome = write(&settings, &mut watcher, &mut exporter);
             if let (Err(error), false) = (&outcome, is_failing) {
                 warn!(error = format!("{error:#}"), "cannot write the connection log");
             }
@@ -65,23 +69,25 @@ fn keep_writing(changes: &mpsc::Receiver<ConnectionLog>) {
 }
 
 /// Writes one second's records up to the limit, and then how many more there were.
-fn write(settings: ConnectionLog, watcher: &mut Option<Watcher>) -> Result<()> {
+fn write(
+    settings: &ConnectionLog,
+    watcher: &mut Option<Watcher>,
+    exporter: &mut Exporter,
+) -> Result<()> {
     let Some(watcher) = watcher else {
-        *watcher = Some(Watcher::start(settings.records == LoggedConnections::Denied)?);
+        let only_denials = settings.records == LoggedConnections::Denied;
+        *watcher = Some(Watcher::start(Interest {
+            only_denials,
+            only_own_clients: true,
+            ..Interest::default()
+        })?);
         return Ok(());
     };
-    let (mut room, mut lost) = (settings.per_second, 0);
-    watcher.poll(|record| {
-        if room == 0 {
-            lost += 1;
-            return Ok(());
-        }
-        room -= 1;
-        output::print(&serde_json::to_string(&record)?)
-    })?;
-    lost += watcher.take_missed();
-    if lost > 0 {
-        output::print(&json!({"time": clock::time()?, "lost": lost}).to_string())?;
+    let records = watcher.poll()?;
+    let lines = watcher.lines(records, settings.per_second as usize)?;
+    if lines.is_empty() || settings.collector.as_ref().is_some_and(|it| exporter.export(it, &lines))
+    {
+        return Ok(());
     }
-    Ok(())
+    lines.iter().try_for_each(|line| output::print(&serde_json::to_string(line)?))
 }

@@ -1,9 +1,15 @@
-//! Following connections as they open, close or are denied: for `podlane observe`, and for the
+//! Following connections as they open, close or are denied: for `observe`, `map` and `suggest`, and for the
 //! agent's connection log.
 
 mod connection_log;
+mod connections;
+mod otlp;
 mod records;
+mod survey;
 mod watcher;
 
 pub use connection_log::ConnectionLogger;
+pub use connections::{is_allowed, outcome};
+pub use records::Interest;
+pub use survey::Survey;
 pub use watcher::{INTERVAL, Watcher};

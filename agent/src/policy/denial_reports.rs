@@ -15,6 +15,7 @@ use tracing::info;
 
 use super::{Causes, Interfaces};
 use crate::{
+    audience::Audience,
     datapath::Denials,
     hosts::Hosts,
     names::protocol_name,
@@ -35,7 +36,7 @@ pub struct DenialReports {
 }
 
 /// Who has which address, and where Events go.
-pub struct Audience<'a> {
+pub struct Recipients<'a> {
     pub interfaces: &'a Interfaces,
     pub facts: &'a Facts,
     pub notices: &'a Notices,
@@ -59,7 +60,7 @@ impl DenialReports {
         &mut self,
         denials: &Denials,
         causes: &Causes,
-        audience: &Audience<'_>,
+        recipients: &Recipients<'_>,
     ) -> Result<()> {
         let total = denials.counts()?.values().sum();
         if mem::replace(&mut self.total, total) == total {
@@ -76,11 +77,11 @@ impl DenialReports {
         let now = Instant::now();
         for (key, denial) in denied {
             for end in [denial.connection.src, denial.connection.dst] {
-                if let Some((pod, _)) = audience.interfaces.get(&end)
+                if let Some((pod, _)) = recipients.interfaces.get(&end)
                     && self.limit.admits(pod, now)
                 {
-                    let message = audience.describe(end, (key, denial), causes, &hosts);
-                    audience.notices.record(
+                    let message = recipients.describe((pod, end), (key, denial), causes, &hosts);
+                    recipients.notices.record(
                         Subject::Pod(pod.clone()),
                         Reason::ConnectionDenied,
                         message,
@@ -113,7 +114,7 @@ fn log_audited(news: &[(&FlowKey, &Denial)], causes: &Causes, hosts: &Hosts) {
     }
 }
 
-impl Audience<'_> {
+impl Recipients<'_> {
     fn pod_at(&self, address: IpAddr) -> Option<String> {
         let local = self.interfaces.get(&address).map(|(name, _)| name.to_string());
         // A remote pod goes by its namespace, its name and its uid.
@@ -121,23 +122,34 @@ impl Audience<'_> {
     }
 
     /// The Event for the pod at `own`. It has nothing that differs between two attempts, so repeats are dropped.
+    /// Whoever has rights in the pod's namespace can read it, so it has no name from another.
     fn describe(
         &self,
-        own: IpAddr,
+        (pod, own): (&PodName, IpAddr),
         (key, denial): (&FlowKey, &Denial),
         causes: &Causes,
         hosts: &Hosts,
     ) -> String {
-        let ends = denial.connection;
+        let (ends, readers) = (denial.connection, Audience::Tenant(pod.namespace.clone()));
         let (way, peer) = if own == ends.src { ("to", ends.dst) } else { ("from", ends.src) };
         let host = || hosts.names(&ends).into_iter().next().filter(|_| own == ends.src);
         let peer = self
             .pod_at(peer)
+            .filter(|name| readers.owns(name))
             .or_else(host)
             .map_or(peer.to_string(), |name| format!("{name} ({peer})"));
         let (port, protocol) = (ends.dst_port, protocol_name(key.protocol));
-        let policy = causes.name(denial.cause.ruling);
-        let finding = hosts.finding(key, denial).map(|it| format!(": {it}")).unwrap_or_default();
+        let pods = [ends.src, ends.dst].map(|address| self.pod_at(address));
+        let disclosure = readers.disclosure(pods.each_ref().map(Option::as_deref), false);
+        let ruling = denial.cause.ruling;
+        let policy = disclosure
+            .map(|it| it.policy(&causes.name(ruling), causes.direction(ruling)))
+            .unwrap_or_default();
+        let finding = hosts
+            .finding(key, denial)
+            .filter(|_| own == ends.src)
+            .map(|it| format!(": {it}"))
+            .unwrap_or_default();
         format!("A connection {way} {peer} on {port}/{protocol} was denied by {policy}{finding}")
     }
 }

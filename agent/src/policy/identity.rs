@@ -9,6 +9,7 @@ use std::{
     net::IpAddr,
 };
 
+use podlane_messages::workload::Workload;
 use podlane_policy::{NamedPort, parse_address};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -49,6 +50,38 @@ pub struct Description {
     pub labels: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ports: Vec<NamedPort>,
+    /// Only reports use it.
+    #[serde(flatten)]
+    pub workload: Option<Workload>,
+}
+
+/// The label by which an identity is found from its first address of a family.
+fn address_label(address: IpAddr) -> (&'static str, String) {
+    match address {
+        IpAddr::V4(address) => ("podlane.io/ipv4", address.to_string()),
+        IpAddr::V6(address) => ("podlane.io/ipv6", format!("{:032x}", address.to_bits())),
+    }
+}
+
+/// The label selectors that find the identities with these addresses.
+pub fn selectors_for(addresses: &[IpAddr]) -> Vec<String> {
+    let mut values = BTreeMap::<_, Vec<_>>::new();
+    for (key, value) in addresses.iter().copied().map(address_label) {
+        values.entry(key).or_default().push(value);
+    }
+    values.into_iter().map(|(key, values)| format!("{key} in ({})", values.join(","))).collect()
+}
+
+impl Description {
+    pub fn address_labels(&self) -> BTreeMap<&'static str, String> {
+        self.addresses.iter().rev().copied().map(address_label).collect()
+    }
+
+    /// Whether network policy sees no difference. The definition may be too old to store the workload.
+    pub fn is_alike(&self, other: &Self) -> bool {
+        self.addresses == other.addresses
+            && *self == Self { workload: self.workload.clone(), ..other.clone() }
+    }
 }
 
 /// The schema cannot say exactly what an address is, and one node's mistake must not stop the others.

@@ -22,7 +22,15 @@ pub struct LocalPods(pub BTreeMap<u32, (String, KnownPod)>);
 
 fn describe(name: &PodName, facts: &PodFacts) -> (String, KnownPod) {
     let (namespace, labels) = (name.namespace.clone(), facts.labels.clone().into_iter().collect());
-    (facts.uid.clone(), KnownPod { namespace, labels, ports: facts.named_ports.clone() })
+    (
+        facts.uid.clone(),
+        KnownPod {
+            namespace,
+            labels,
+            ports: facts.named_ports.clone(),
+            workload: facts.workload.clone(),
+        },
+    )
 }
 
 impl LocalPods {
@@ -87,6 +95,7 @@ impl LocalPods {
                 veth: *veth,
                 labels: pod.labels.into_iter().collect(),
                 ports: pod.ports.into(),
+                workload: pod.workload,
             });
             description.addresses.push(address);
         }

@@ -9,7 +9,7 @@ mod admission;
 mod causes;
 mod denial_reports;
 mod gate;
-mod identity;
+pub mod identity;
 mod local_pods;
 mod objects;
 mod publisher;

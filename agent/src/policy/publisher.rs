@@ -132,7 +132,8 @@ impl Publisher<'_> {
     /// Returns the new resource version.
     async fn write(&self, name: &str, held: Option<&Identity>) -> Result<u64, Failure> {
         let client = &self.node.client;
-        let labels = json!({NODE_LABEL: self.uid});
+        let mut labels = json!(held.map(|it| it.pod.address_labels()).unwrap_or_default());
+        labels[NODE_LABEL] = self.uid.into();
         let owners =
             json!([{"apiVersion": "v1", "kind": "Node", "name": self.node.name, "uid": self.uid}]);
         let set = |path: &str, value| json!({"op": "add", "path": path, "value": value});

@@ -26,7 +26,7 @@ use tracing::info;
 use super::{
     Interfaces, Mode, PolicyGate,
     admission::RuleWait,
-    denial_reports::Audience,
+    denial_reports::Recipients,
     gate::{Arrival, Request, Status},
     local_pods::{LocalPods, expected_interfaces},
     publisher::{self, WantedIdentities},
@@ -233,7 +233,7 @@ impl PolicySync {
         let (inputs, facts, notices) = (self.inputs.borrow(), &self.compiler.facts, &self.notices);
         if let Some((writer, NodeInputs { interfaces, .. })) =
             self.writer.as_mut().zip(inputs.node.as_ref())
-            && let Err(error) = writer.report_denials(&Audience { interfaces, facts, notices })
+            && let Err(error) = writer.report_denials(&Recipients { interfaces, facts, notices })
         {
             info!(error = format!("{error:#}"), "cannot read the latest denials");
         }

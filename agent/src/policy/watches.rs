@@ -197,7 +197,7 @@ impl Watches {
 
     /// Whether this identity has come back, and so all that were published before it have come too.
     pub fn has_seen(&self, own: &Description) -> bool {
-        self.own_identities.values().any(|seen| seen == own)
+        self.own_identities.values().any(|seen| seen.is_alike(own))
     }
 
     pub fn follow_policies(&mut self, is_on: bool, facts: &mut Facts) {

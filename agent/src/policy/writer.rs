@@ -9,7 +9,7 @@ use tracing::warn;
 
 use super::{
     Causes,
-    denial_reports::{Audience, DenialReports},
+    denial_reports::{DenialReports, Recipients},
 };
 use crate::{
     clock,
@@ -119,7 +119,7 @@ impl Writer {
         self.closed_remote_ends = closed;
     }
 
-    pub fn report_denials(&mut self, audience: &Audience<'_>) -> Result<()> {
-        self.reports.tell_news(&self.denials, &self.causes, audience)
+    pub fn report_denials(&mut self, recipients: &Recipients<'_>) -> Result<()> {
+        self.reports.tell_news(&self.denials, &self.causes, recipients)
     }
 }

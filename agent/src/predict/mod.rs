@@ -18,9 +18,12 @@ use podlane_messages::predictions::{End, Passage, Prediction, Step, Trial};
 
 pub use self::lookup::resolve;
 use self::{node::NodeFacts, trip::Tracer};
-use crate::{cloud::Cloud, notices::Problem, query, settings::Environment};
+use crate::{
+    audience::Audience, cloud::Cloud, notices::Problem, parties::Parties, query,
+    settings::Environment,
+};
 
-pub async fn predict(trials: Vec<Trial>) -> Result<Prediction> {
+pub async fn predict(trials: Vec<Trial>, audience: &Audience) -> Result<Prediction> {
     let (report, environment) = (query::report(), Environment::from_process()?);
     let own = report.node.as_ref().with_context(|| report.reason.clone().unwrap_or_default())?;
     ensure!(
@@ -30,11 +33,36 @@ pub async fn predict(trials: Vec<Trial>) -> Result<Prediction> {
             .any(|warning| warning.reason == Problem::ProgramsNotLoaded.to_string()),
         "the kernel has refused this release's programs, so they cannot be asked"
     );
-    let node = NodeFacts::read(&report, own, &environment).await?;
+    let (node, mut parties) =
+        (NodeFacts::read(&report, own, &environment, audience).await?, Parties::connect());
+    parties.refresh(&report);
+    parties.search_all_pods();
+    if let Audience::Tenant(namespace) = audience {
+        let ends = |trial: &Trial| [trial.packet.source, trial.packet.destination.ip()];
+        parties.look_up(trials.iter().flat_map(ends));
+        let is_own = |trial: &Trial| {
+            let service = node.service(trial.packet.destination, trial.packet.protocol.number());
+            let mut pods = ends(trial).into_iter().filter_map(|it| parties.pod(it, 0));
+            pods.any(|pod| audience.owns(&pod.name))
+                || service.is_some_and(|(name, _)| audience.owns(name))
+        };
+        ensure!(
+            trials.iter().all(is_own),
+            "neither end is a pod or a Service of the namespace {namespace}"
+        );
+    }
     let (mut tracer, mut prediction) = (Tracer::new(&node)?, Prediction::default());
     for trial in &trials {
         prediction.passages.push(passages(&node, &mut tracer, trial).await?);
     }
+
+    let departures = prediction.passages.iter().flatten().filter_map(|passage| match passage.end {
+        End::Leaves { packet, .. } => Some(packet.destination.ip()),
+        _ => None,
+    });
+    parties.look_up(departures.clone());
+    prediction.nodes =
+        departures.filter_map(|it| Some((it, parties.other_node_of(it)?.to_owned()))).collect();
 
     let enis: BTreeSet<_> = prediction.passages.iter().flatten().flat_map(enis_of).collect();
     if !enis.is_empty() {
@@ -76,14 +104,17 @@ async fn passages(
         && !node.is_own(server)
         && service.is_none()
     {
-        return dropped(Step::new("Service", format!("{name} has no such port")));
+        return dropped(Step::new(
+            "Service",
+            format!("{} has no such port", node.service_name(name)),
+        ));
     }
     let mut trips = tracer.trips(packet, lookup::of_trial(node, packet.source, trial)?).await?;
     // In `hybrid` mode, both the programs and kube-proxy may lead to a backend.
     let mut ends = BTreeSet::new();
     trips.retain(|trip| ends.insert((trip.server(), trip.tuple.src, trip.fate)));
     let backends: BTreeSet<_> = trips.iter().map(trip::Trip::server).collect();
-    let name = service.map_or("a Service that has been deleted", |name| name);
+    let name = service.map_or("a Service that has been deleted", |name| node.service_name(name));
     let service = passage::Service { name, backends: backends.len() };
     let describe = |trip| passage::describe(node, trip, service, first_steps.clone());
     Ok(trips.iter().map(describe).collect())

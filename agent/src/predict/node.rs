@@ -7,6 +7,7 @@ use podlane_abi::{Holder, IpFamily, wide::FrontendKey};
 use podlane_policy::Listing;
 
 use crate::{
+    audience::Audience,
     cluster::{self, watch::Name},
     datapath::{Lookups, Target},
     host::{
@@ -23,6 +24,7 @@ use crate::{
 
 pub struct NodeFacts<'a> {
     pub report: &'a NodeReport,
+    pub audience: &'a Audience,
     pub names: Names,
     pub maps: Lookups,
     pub listing: Listing,
@@ -46,6 +48,7 @@ impl<'a> NodeFacts<'a> {
         report: &Report,
         own: &'a NodeReport,
         environment: &Environment,
+        audience: &'a Audience,
     ) -> Result<Self> {
         let services = match cluster::connect(environment)? {
             Some(node) => Snapshot::read(&node).await?,
@@ -59,6 +62,7 @@ impl<'a> NodeFacts<'a> {
         let listing = store::read_policy_rules()?;
         Ok(Self {
             report: own,
+            audience,
             names: Names::of(report),
             maps: Lookups::open()?,
             causes: Causes::of(&listing),
@@ -84,6 +88,16 @@ impl<'a> NodeFacts<'a> {
 
     pub fn pod(&self, address: IpAddr) -> Option<&PodReport> {
         self.report.pods.iter().find(|pod| pod.addresses.contains(&address))
+    }
+
+    /// Whether the audience may learn the policies of the pod that has an address. Those of another node's pod
+    /// go by their own names alone.
+    pub fn is_audiences(&self, address: IpAddr) -> bool {
+        self.names.pod(address).is_none_or(|pod| self.audience.owns(pod))
+    }
+
+    pub fn service_name<'b>(&self, name: &'b str) -> &'b str {
+        if self.audience.owns(name) { name } else { "a Service of another namespace" }
     }
 
     pub fn link(&self, index: u32) -> Option<&Link> {

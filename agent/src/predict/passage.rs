@@ -53,7 +53,8 @@ fn translation(
     trip: &Trip,
     Service { name, backends }: Service<'_>,
 ) -> Option<Step> {
-    let backend = node.names.end(trip.tuple.dst, trip.tuple.dst_port, 0);
+    let mut backend = node.names.end(trip.tuple.dst, trip.tuple.dst_port, 0);
+    backend.name = backend.name.filter(|name| name == "node" || node.audience.owns(name));
     let proxy = match trip.translator? {
         Translator::HostPort => {
             return Some(Step::new("Host port", format!("It leads to {backend}")));

@@ -1,6 +1,6 @@
 //! Puts into words what network policy has said of a packet, at the ends that are on this node.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use podlane_abi::DenialCause;
 use podlane_messages::predictions::Step;
@@ -44,7 +44,7 @@ pub fn steps(node: &NodeFacts<'_>, trip: &Trip) -> Vec<Step> {
             (Direction::Egress, _, true) if node.maps.is_primary_address(peer) => {
                 "A pod may reach its node unless a cluster-wide rule denies that".to_owned()
             }
-            (_, set, _) => describe_permission(node, set),
+            (_, set, _) => describe_permission(node, set, end),
         };
         steps.push(Step::new(topic, text));
     }
@@ -52,14 +52,21 @@ pub fn steps(node: &NodeFacts<'_>, trip: &Trip) -> Vec<Step> {
 }
 
 /// The programs name the policy that denies. For a permission, the maps only say which policies apply.
-fn describe_permission(node: &NodeFacts<'_>, set: u32) -> String {
+fn describe_permission(node: &NodeFacts<'_>, set: u32, end: IpAddr) -> String {
     let rules = node.listing.rules(set).filter(|rule| rule.action != Action::Deny);
     let policies: BTreeSet<_> = rules.map(|rule| rule.policy.as_str()).collect();
-    format!("Allowed under {}", Vec::from_iter(policies).join(", "))
+    format!(
+        "Allowed under {}",
+        node.audience.policies(&Vec::from_iter(policies).join(", "), node.is_audiences(end))
+    )
 }
 
 fn describe_denial(node: &NodeFacts<'_>, trip: &Trip, denial: DenialCause) -> String {
-    let cause = node.causes.name(denial.ruling);
+    let (client, cause) = (trip.packet.source, node.causes.name(denial.ruling));
+    let is_clients = node.causes.direction(denial.ruling) == Some(Direction::Egress);
+    let cause = node
+        .audience
+        .policies(&cause, node.is_audiences(if is_clients { client } else { trip.tuple.dst }));
     let verdict = match (denial.is_audit, node.maps.audits_all()) {
         (0, _) => format!("Denied by {cause}"),
         (_, true) => format!("It would be denied by {cause}, but policy.mode is audit"),
@@ -67,6 +74,9 @@ fn describe_denial(node: &NodeFacts<'_>, trip: &Trip, denial: DenialCause) -> St
             format!("It would be denied by {cause}, if the audited policies were enforced")
         }
     };
-    let finding = trip.denial.and_then(|(_, finding)| hosts::describe(finding, trip.lookup_expiry));
+    let finding = trip
+        .denial
+        .filter(|_| node.is_audiences(client))
+        .and_then(|(_, finding)| hosts::describe(finding, trip.lookup_expiry));
     finding.map_or(verdict.clone(), |finding| format!("{verdict}: {finding}"))
 }

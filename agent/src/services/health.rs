@@ -59,7 +59,7 @@ impl HealthChecks {
         let running = self.0.remove(service);
         if let Some((port, endpoints)) = check {
             let server = running.filter(|server| server.port == port);
-            let server = server.unwrap_or_else(|| Server::start(service, port, endpoints));
+            let server = server.unwrap_or_else(|| Server::start(port, endpoints));
             server.endpoints.send_replace(endpoints);
             self.0.insert(service.clone(), server);
         }
@@ -67,14 +67,12 @@ impl HealthChecks {
 }
 
 impl Server {
-    fn start(service: &Name, port: u16, endpoints: usize) -> Self {
-        let (namespace, name) = service.split_once('/').unwrap_or_default();
-        let service = json!({"namespace": namespace, "name": name});
+    /// Any pod can ask, so unlike kube-proxy's the answer does not name the Service.
+    fn start(port: u16, endpoints: usize) -> Self {
         let (endpoints, count) = watch::channel(endpoints);
         let answer = move || {
             let count = *count.borrow();
-            let body =
-                json!({"service": service, "localEndpoints": count, "serviceProxyHealthy": true});
+            let body = json!({"localEndpoints": count, "serviceProxyHealthy": true});
             ready((
                 status(count > 0),
                 [("X-Load-Balancing-Endpoint-Weight", count.to_string())],

@@ -13,6 +13,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use podlane_ipam::Topology;
+use podlane_messages::workload::Workload;
 use podlane_policy::{Listing, NamedPort, Reach};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tracing::warn;
@@ -23,12 +25,14 @@ pub use self::remote_causes::{RemoteCauseFile, read_remote_causes};
 use crate::{
     host::files::{self, STATE},
     settings::Texts,
-    state::{Configuration, Inventory, NodeCache, Saved},
+    state::{Configuration, Inventory, NodeCache, Saved, accounts::Accounts},
 };
 
 const NODE_CACHE: &str = "node.json";
 const POLICY: &str = "policy.json";
 const POLICY_RULES: &str = "policy-rules.json";
+const ACCOUNTS: &str = "traffic.json";
+const TOPOLOGY: &str = "topology.json";
 const LAST_GOOD_SETTINGS: &str = "settings.json";
 
 fn path(name: &str) -> PathBuf {
@@ -82,6 +86,30 @@ pub fn save_last_good_settings(texts: &Texts) -> Result<()> {
     write(LAST_GOOD_SETTINGS, texts)
 }
 
+pub fn read_accounts() -> Result<Option<Accounts>> {
+    read(ACCOUNTS)
+}
+
+pub fn load_accounts() -> Option<Accounts> {
+    read_or_set_aside(ACCOUNTS)
+}
+
+pub fn save_accounts(accounts: &Accounts) -> Result<()> {
+    write(ACCOUNTS, accounts)
+}
+
+pub fn read_topology() -> Result<Topology> {
+    Ok(read(TOPOLOGY)?.unwrap_or_default())
+}
+
+pub fn load_topology() -> Topology {
+    read_or_set_aside(TOPOLOGY).unwrap_or_default()
+}
+
+pub fn save_topology(topology: &Topology) -> Result<()> {
+    write(TOPOLOGY, topology)
+}
+
 /// What an agent needs to know of network policy, and the API server may not be able to tell it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -98,6 +126,9 @@ pub struct KnownPod {
     pub namespace: String,
     pub labels: Vec<(String, String)>,
     pub ports: Box<[NamedPort]>,
+    /// Only reports use it.
+    #[serde(flatten)]
+    pub workload: Option<Workload>,
 }
 
 pub fn load_policy_cache() -> PolicyCache {

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod accounts;
 pub mod cluster;
 mod configuration;
 pub mod datapath;
@@ -21,6 +22,7 @@ pub mod nat;
 mod needs;
 pub mod notices;
 mod owners_routing;
+pub mod peer_classes;
 pub mod pod;
 mod queue;
 mod ranges;

@@ -105,3 +105,19 @@ properties:
         operator: {type: string, enum: [In, NotIn, Exists, DoesNotExist]}
         values: {type: array, items: {type: string}}
 {{- end }}
+
+{{/* The rights that `kubectl podlane` needs in a namespace. */}}
+{{- define "podlane.askingRules" -}}
+- apiGroups: [podlane.io]
+  resources: [queries]
+  verbs: [create, patch, delete]
+- apiGroups: [podlane.io]
+  resources: [answers]
+  verbs: [list, watch]
+- apiGroups: [""]
+  resources: [pods, services]
+  verbs: [list]
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  verbs: [list]
+{{- end }}

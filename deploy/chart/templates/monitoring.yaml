@@ -12,6 +12,8 @@ spec:
     - port: http
       # A series' own label `pod` would otherwise be replaced by the name of the agent's pod.
       honorLabels: true
+      authorization:
+        credentials: {name: podlane-metrics, key: token}
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
     # aws-node's series. The pod does not declare their port: on the host's network that would make

@@ -37,6 +37,8 @@ spec:
                 addresses: {type: array, items: {type: string}}
                 since: {type: integer, format: int64, minimum: 0, maximum: 253402300799, description: "When the pod got its addresses, in Unix seconds."}
                 veth: {type: integer, minimum: 0, maximum: 2147483647, description: The index of the pod's link on its node.}
+                workload: {type: string}
+                workload_kind: {type: string}
                 labels: {type: object, additionalProperties: {type: string}}
                 ports:
                   type: array

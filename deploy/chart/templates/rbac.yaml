@@ -52,6 +52,20 @@ rules:
     resources: [cninodes]
     verbs: [get, patch]
   {{- end }}
+  # To answer `kubectl podlane`. The policy podlane-own-answers confines the writes.
+  - apiGroups: [podlane.io]
+    resources: [queries]
+    verbs: [list, watch, delete]
+  - apiGroups: [podlane.io]
+    resources: [answers]
+    verbs: [create, patch]
+  # To find out whether a client of the metrics may see names.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]

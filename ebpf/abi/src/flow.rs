@@ -4,7 +4,7 @@
 //! rewritten, and has one entry for each direction. Either entry tells all about its *twin*. A
 //! connection that crosses the kernel's stack is two such connections, one into it and one out.
 
-use crate::{Addr, Addr6, Path, code, layout};
+use crate::{Addr, Addr6, Path, PeerClass, code, layout};
 
 /// The slot of `FLOW_TABLES` that holds the table in use.
 pub const CURRENT_TABLE: u32 = 0;
@@ -102,11 +102,25 @@ impl Route {
     /// A reply made the entries, so it is the client's direction that has [`Self::REPLY`]. That
     /// happens where the stack has translated the reply, or the request was not recorded.
     pub const INVERTED: u8 = 8;
+    /// The bits above these flags hold the [`PeerClass`] under which this direction's bytes are counted.
+    const CLASS_SHIFT: u32 = 4;
+
+    pub const fn with_class(flags: u8, class: PeerClass) -> u8 {
+        (flags % (1 << Self::CLASS_SHIFT)) | (class.0 << Self::CLASS_SHIFT)
+    }
 }
 
 impl<A> Route<A> {
     pub const fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
+    }
+
+    pub const fn class(&self) -> PeerClass {
+        PeerClass(self.flags >> Route::CLASS_SHIFT)
+    }
+
+    pub const fn is_from_server(&self) -> bool {
+        self.has(Route::REPLY) != self.has(Route::INVERTED)
     }
 }
 
@@ -144,6 +158,8 @@ impl Flow {
     /// A FIN too far ahead to be sure of.
     pub const SENT_FAR_FIN: u8 = 8;
     pub const SENT_EITHER_FIN: u8 = Self::SENT_FIN | Self::SENT_FAR_FIN;
+    /// A reset that the other end will accept, or the ICMP error "port unreachable".
+    pub const SENT_REFUSAL: u8 = 16;
 }
 
 impl<A: Copy> Flow<A> {

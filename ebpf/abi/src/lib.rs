@@ -17,6 +17,7 @@ mod observe;
 mod policy;
 mod quota;
 mod service;
+mod traffic;
 pub mod wide;
 
 pub use address::*;
@@ -28,6 +29,7 @@ pub use observe::*;
 pub use policy::*;
 pub use quota::*;
 pub use service::*;
+pub use traffic::*;
 
 /// The version of the layouts in this crate. Maps are pinned in a folder named after it.
 pub const LAYOUT_VERSION: u32 = 1;

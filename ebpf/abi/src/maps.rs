@@ -99,6 +99,13 @@ macro_rules! with_maps {
                 /// The connections that policy has denied lately.
                 DENIALS as denials: LruHashMap<FlowKey<A>, Denial<A>, 2048> = Output;
 
+                /// The class of each range, in the VPC and in each route table of the node's zone.
+                PEER_CLASSES as peer_classes: LpmTrie<ClientKey<A>, Destination, 65_536> = Input;
+                /// The bytes of each pod, and those that the node has passed on for Services.
+                TRAFFIC as traffic: PerCpuTable<TrafficKey<A>, ByteCounts, 16_384> = Output;
+                /// The bytes of pods' connections, while somebody observes those.
+                CONNECTION_BYTES as connection_bytes: Table<FlowKey<A>, ByteCounts, 65_536> = Output;
+
                 /// Which packets are reported in `TRACE`.
                 TRACE_FILTER as trace_filter: Array<TraceFilter<A>, 1> = Input;
                 /// What the programs have decided about single packets.
@@ -203,6 +210,10 @@ pub mod scalar {
     pub const LOOKUPS_BORROWED: u32 = 7;
     /// How many of those have gone with their pods. Only the agent writes it.
     pub const LOOKUPS_RETURNED: u32 = 8;
+    /// Not 0 if the settings say not to count pods' bytes.
+    pub const IS_COUNTING_OFF: u32 = 9;
+    /// Until this second, somebody observes allowed connections, so the bytes of each are counted.
+    pub const CONNECTION_BYTES_LEASE: u32 = 10;
     /// The length of the array. It leaves room for later numbers.
     pub const PLACES: usize = 32;
 }

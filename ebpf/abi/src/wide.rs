@@ -60,7 +60,7 @@ without_addresses!(crate::Local, crate::PolicySwitch, crate::Range, crate::RuleK
 without_addresses!(crate::Ruling, crate::SlotKey, crate::Usage, crate::Addr6);
 without_addresses!(crate::ChunkKey, crate::Chunk, crate::DnsClient, crate::DnsConfig);
 without_addresses!(crate::DnsStreams, crate::HostName, crate::Lookup, crate::LookupKey);
-without_addresses!(crate::NameDigest);
+without_addresses!(crate::NameDigest, crate::ByteCounts, crate::Destination);
 
 /// Each struct is listed with the fields that hold addresses, and then with the others.
 macro_rules! with_addresses {
@@ -97,6 +97,7 @@ with_addresses! {
     Subject { address; ingress, egress }
     TraceEvent { arrived, left; length, hook, exit, path, reason }
     TraceFilter { address; until }
+    TrafficKey { address; veth, port, protocol, class }
     Tuple { src, dst; src_port, dst_port }
 }
 

@@ -57,7 +57,9 @@ pub use netns::Netns;
 pub use pod::{CniError, Pod, PodSpec, addresses_in};
 pub use server::Server;
 pub use service::Service;
-pub use spec::{ClusterSpec, Dns, EniSpec, Iam, KubeProxy, NodeSpec, Spec, SubnetSpec, Tags};
+pub use spec::{
+    ClusterSpec, Dns, EniSpec, Iam, KubeProxy, NodeSpec, Spec, SubnetRoutes, SubnetSpec, Tags,
+};
 pub use status::{Call, EniStatus, HostStatus, NodeStatus, Status, SubnetStatus};
 pub use traffic::{Stream, forwarded, http_get, ping, snmp, transfer};
 pub use wait::{in_parallel, wait_for};
@@ -66,6 +68,9 @@ pub use wait::{in_parallel, wait_for};
 pub const INTERNET: IpAddr = ipv4(203, 0, 113, 10);
 /// Another address of that host, for IPv6 alone, to which the hop answers "packet too big".
 pub const INTERNET_WITH_ERRORS: IpAddr = Family::V6.twin(ipv4(203, 0, 113, 11));
+/// Further addresses of that host, which lie in the prefix lists of S3 and of DynamoDB.
+pub const S3: IpAddr = ipv4(203, 0, 113, 225);
+pub const DYNAMODB: IpAddr = ipv4(203, 0, 113, 241);
 /// The host `peer`, which is outside the VPC's ranges and reaches every address in it.
 pub const PEER: IpAddr = ipv4(10, 100, 0, 10);
 /// Where EC2 listens, on port 80.

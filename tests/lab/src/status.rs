@@ -116,6 +116,9 @@ pub struct SubnetStatus {
     pub cidr: IpNet,
     pub ipv6: Option<IpNet>,
     pub free: usize,
+    pub zone: String,
+    /// The Elastic IP of the NAT gateway that its route table leads to.
+    pub nat_address: Option<IpAddr>,
 }
 
 /// One request to EC2.

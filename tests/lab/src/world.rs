@@ -127,6 +127,8 @@ impl World {
             cidr: subnet.cidr.into(),
             ipv6: subnet.ipv6.map(IpNet::V6),
             free: cloud.free(subnet).0.len(),
+            zone: subnet.zone.clone(),
+            nat_address: cloud.nat_gateway_of(subnet).map(|it| it.address.into()),
         });
         let host = |(name, ip): (&str, _)| HostStatus {
             name: name.into(),

@@ -11,14 +11,23 @@ use serde_json::{Value, json};
 
 use crate::alerts;
 
+const TOKEN_FILE: &str = "/run/scrape-token";
+
+fn template(file: &str, value: &str) -> Result<String> {
+    (Command::new(tools::find("helm")?).arg("template"))
+        .arg(tools::repository().join("deploy/chart"))
+        .args([
+            "--kube-version=1.34.0",
+            "--namespace=kube-system",
+            &format!("--show-only=templates/{file}"),
+        ])
+        .arg(format!("--set=monitoring.{value}"))
+        .run()
+}
+
 /// The spec of an object that the chart renders for the Prometheus operator.
 pub fn rendered(value: &str) -> Result<Value> {
-    let object = (Command::new(tools::find("helm")?).arg("template"))
-        .arg(tools::repository().join("deploy/chart"))
-        .args(["--kube-version=1.34.0", "--show-only=templates/monitoring.yaml"])
-        .arg(format!("--set=monitoring.{value}"))
-        .run()?;
-    Ok(serde_saphyr::from_str::<Value>(&object)?["spec"].take())
+    Ok(serde_saphyr::from_str::<Value>(&template("monitoring.yaml", value)?)?["spec"].take())
 }
 
 /// The scrape configuration that the operator makes of the PodMonitor, with the targets in a file,
@@ -32,6 +41,7 @@ fn scrape_configs() -> Result<Vec<Value>> {
             .replace("targetLabel", "target_label");
         Ok(json!({
             "job_name": format!("podMonitor/kube-system/podlane/{index}"),
+            "authorization": endpoint.get("authorization").map(|_| json!({"credentials_file": TOKEN_FILE})),
             "honor_labels": endpoint["honorLabels"] == true,
             "file_sd_configs": [{"files": ["/run/targets.json"], "refresh_interval": "1s"}],
             "relabel_configs": serde_json::from_str::<Value>(&relabelings)?,
@@ -60,7 +70,20 @@ fn discover(lab: &TestLab, cluster: &Cluster) -> Result<Value> {
     Ok(pod)
 }
 
-fn start_prometheus(lab: &TestLab) -> Result<()> {
+/// The token in the Secret that the PodMonitor names.
+fn token(cluster: &Cluster) -> Result<String> {
+    let secret =
+        rendered("podMonitor=true")?["podMetricsEndpoints"][0]["authorization"]["credentials"]
+            .take();
+    let [name, key] = ["name", "key"].map(|field| secret[field].as_str().unwrap_or_default());
+    let template = format!("--output=go-template={{{{.data.{key} | base64decode}}}}");
+    eventually("the token", || {
+        cluster.kubectl(["get", "secret", "--namespace=kube-system", name, &template])
+    })
+}
+
+fn start_prometheus(lab: &TestLab, token: &str) -> Result<()> {
+    fs::write(lab.path("node1", TOKEN_FILE)?, token)?;
     let config = json!({
         "global": {"scrape_interval": "2s", "evaluation_interval": "1s"},
         "rule_files": ["/run/rules.json"],
@@ -105,7 +128,7 @@ fn prometheus_finds_both_ports_of_an_agent_in_either_family() -> Result<()> {
         |ip, address| json!({"targets": [address], "labels": {"__meta_kubernetes_pod_ip": ip}});
     let targets = json!([target("127.0.0.1", "127.0.0.1:9712"), target("::1", "[::1]:9712")]);
     fs::write(lab.path("node1", "/run/targets.json")?, targets.to_string())?;
-    start_prometheus(&lab)?;
+    start_prometheus(&lab, "none")?;
     eventually("the targets", || {
         let active = ask(&lab, "targets", "/data/activeTargets")?;
         let mut found: Vec<_> =
@@ -124,8 +147,16 @@ fn a_killed_agent_and_a_bad_image_each_raise_the_alert() -> Result<()> {
     let lab = TestLab::up(Spec::workers(1).kubernetes(KubeProxy::None))?;
     let cluster = lab.cluster()?;
     discover(&lab, &cluster)?;
-    start_prometheus(&lab)?;
+    // The cluster lacks the operator's kinds, so it gets only the account from the chart.
+    let account = template("metrics-reader.yaml", "podMonitor=true")?;
+    cluster.client("kubectl")?.args(["apply", "--filename=-"]).feed(&account)?;
+    start_prometheus(&lab, &token(&cluster)?)?;
     wait_until_healthy(&lab, &cluster)?;
+    eventually("Prometheus to be shown the names", || {
+        let withheld = ask(&lab, "query?query=podlane_names_withheld", "/data/result")?;
+        ensure!(withheld.iter().any(|series| series["value"][1] == "0"), "{withheld:?}");
+        Ok(())
+    })?;
     eventually("every rule to be evaluated", || {
         let rules = ask(&lab, "rules", "/data/groups/0/rules")?;
         let healthy = rules.iter().filter(|rule| rule["health"] == "ok").count();

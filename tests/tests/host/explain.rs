@@ -16,8 +16,8 @@ fn predictions(lab: &TestLab, site: &Site, paths: &[(&str, Protocol)]) -> Result
     });
     let said = lab
         .command(site.node, "podlane")?
-        .arg("predict")
-        .feed(&packets.collect::<Value>().to_string())?;
+        .arg("answer")
+        .feed(&json!({"command": "predict", "trials": packets.collect::<Value>()}).to_string())?;
     let describe = |passages: &Value| {
         let [passage] = passages.as_array().context("there is no list")?.as_slice() else {
             return Ok(format!("several ways: {passages}"));

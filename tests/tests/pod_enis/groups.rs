@@ -117,7 +117,8 @@ pub fn in_strict_mode_they_apply_on_every_path(site: &Site) -> Result<()> {
     site.await_output("drops", &["outside-branch"])?;
     let packet =
         json!({"source": db.ip, "destination": format!("{NODE_LOCAL_DNS}:53"), "protocol": "udp"});
-    let predicted = lab.sh("node1", &format!("echo '[{packet}]' | podlane predict"))?;
+    let question = json!({"command": "predict", "trials": [packet]});
+    let predicted = lab.sh("node1", &format!("echo '{question}' | podlane answer"))?;
     ensure!(predicted.contains(r#""end":"dropped""#), "{predicted}");
 
     let before = forwarded(&lab.netns("node1")?)?;

@@ -4,6 +4,7 @@ mod api;
 mod arena;
 mod branches;
 mod chart;
+mod counting;
 mod families;
 mod ipam;
 mod lifecycle;
@@ -82,6 +83,8 @@ enum Part {
     Ipv6,
     /// A pod with security groups of its own
     Branches,
+    /// Counting bytes
+    Counting,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -95,7 +98,8 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let wants = |part| args.only.is_empty() || args.only.contains(&part);
     let (bin_dir, mut report) = (args.binaries.optimised_folder()?, Report::new()?);
-    let with_own_cluster = [Part::Policy, Part::Names, Part::Scale, Part::Ipv6, Part::Branches];
+    let with_own_cluster =
+        [Part::Policy, Part::Names, Part::Scale, Part::Ipv6, Part::Branches, Part::Counting];
     if args.only.is_empty() || args.only.iter().any(|part| !with_own_cluster.contains(part)) {
         compare(&Arena::up(&bin_dir)?, &mut report, wants)?;
     }
@@ -114,6 +118,9 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if wants(Part::Branches) {
         branches::measure(&bin_dir, &mut report)?;
+    }
+    if wants(Part::Counting) {
+        counting::measure(&bin_dir, &mut report)?;
     }
 
     if let Some(file) = &args.chart {

@@ -119,7 +119,7 @@ fn refusals(lab: &Lab, client: &Pod) -> Result<Vec<f64>> {
 }
 
 /// In MiB, as the kernel accounts for it.
-fn memory(pins: &Pins) -> Result<f64> {
+pub fn memory(pins: &Pins) -> Result<f64> {
     let mut bytes = 0.0;
     for pin in fs::read_dir(&pins.0)?.flatten().filter(|pin| pin.path().is_file()) {
         let map = MapData::from_pin(pin.path())?;

@@ -20,6 +20,8 @@ pub const NO_POLICY: &str = "no policy";
 pub const NO_NAMES: &str = "no names";
 /// podlane itself, on a node where nobody runs `podlane observe`.
 pub const UNOBSERVED: &str = "unobserved";
+/// podlane itself, with `traffic.enabled: false`.
+pub const UNCOUNTED: &str = "uncounted";
 /// podlane itself, for a pod without a branch ENI.
 pub const ORDINARY: &str = "ordinary pod";
 pub const VETH: &str = "veth";
@@ -126,11 +128,20 @@ impl Row {
         let figures: BTreeMap<_, _> =
             samples.into_iter().map(|(name, samples)| (name, Figure::of(samples))).collect();
         let ours = figures[PODLANE].median;
-        let gain =
-            [IPTABLES, NFTABLES, PLUGINS, ONE_SERVICE, NO_POLICY, NO_NAMES, UNOBSERVED, ORDINARY]
-                .into_iter()
-                .filter_map(gain_on)
-                .min_by(f64::total_cmp);
+        let gain = [
+            IPTABLES,
+            NFTABLES,
+            PLUGINS,
+            ONE_SERVICE,
+            NO_POLICY,
+            NO_NAMES,
+            UNOBSERVED,
+            UNCOUNTED,
+            ORDINARY,
+        ]
+        .into_iter()
+        .filter_map(gain_on)
+        .min_by(f64::total_cmp);
         let is_within = |gain: Option<f64>, percent: f64| {
             gain.is_some_and(|gain| gain * (100.0 + percent) >= 100.0)
         };

@@ -40,6 +40,15 @@ pub struct Args {
     /// The range of the nodes' subnet, `main`
     #[arg(long, value_name = "CIDR", default_value = "10.0.0.0/19")]
     subnet: ipnet::Ipv4Net,
+    /// Spread the nodes over so many zones, each with a subnet as large as `main`
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=6))]
+    zones: u8,
+    /// Lead those subnets to the internet by a NAT gateway in the first zone
+    #[arg(long)]
+    nat_gateway: bool,
+    /// Give them gateway endpoints for S3 and DynamoDB
+    #[arg(long)]
+    gateway_endpoints: bool,
     /// Compute checksums and segments in software on every link
     #[arg(long)]
     no_offloads: bool,
@@ -135,12 +144,11 @@ impl Args {
                 node.kubelet_config = serde_json::json!({"maxPods": pods});
             }
         }
-        let main = SubnetSpec::new("main", &self.subnet.to_string());
-        Ok(spec
-            .instance_type(&self.instance_type)
-            .subnet(main)
-            .offloads(!self.no_offloads)
-            .iam(self.iam))
+        let mut main = SubnetSpec::new("main", &self.subnet.to_string());
+        main.routes.endpoints = self.gateway_endpoints;
+        let spec = spec.instance_type(&self.instance_type).subnet(main).zones(self.zones)?;
+        let spec = if self.nat_gateway { spec.nat_gateway() } else { spec };
+        Ok(spec.offloads(!self.no_offloads).iam(self.iam))
     }
 }
 

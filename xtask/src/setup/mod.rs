@@ -49,6 +49,8 @@ pub fn tests() -> Result<()> {
         ("git", "git"),
         ("curl", "curl"),
         ("bpftool", "bpftool"),
+        ("chromium", "chromium"),
+        ("dot", "graphviz"),
         ("dig", "bind9-dnsutils"),
         ("openssl", "openssl"),
         ("socat", "socat"),

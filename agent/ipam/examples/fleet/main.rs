@@ -7,6 +7,7 @@ mod aws_node;
 mod ec2;
 mod full_subnet;
 mod podlane;
+mod topology;
 mod workload;
 
 use std::{cmp::Reverse, collections::BinaryHeap};
@@ -98,19 +99,24 @@ fn simulate(args: &Args, workload: Workload, pool: &'static str, rule: Option<Ru
             None => Box::new(Podlane::new(node.instance_type, node.boot, account.rng.u64(..))),
         };
         queue.push(Reverse((node.boot, index)));
-        nodes.push((agent, node.events.into_iter().peekable()));
+        nodes.push((
+            agent,
+            node.events.into_iter().peekable(),
+            rule.is_none().then(topology::Reader::default),
+        ));
     }
     let (mut idle, mut sample_at) = (0, from);
     while let Some(Reverse((now, index))) = queue.pop().filter(|next| next.0.0 < until) {
         while sample_at <= now {
-            idle += nodes.iter().map(|(agent, _)| agent.idle() as u64).sum::<u64>() * SAMPLE;
+            idle += nodes.iter().map(|(agent, ..)| agent.idle() as u64).sum::<u64>() * SAMPLE;
             sample_at += SAMPLE;
         }
-        let (agent, events) = &mut nodes[index];
+        let (agent, events, reader) = &mut nodes[index];
         while let Some((_, event)) = events.next_if(|&(at, _)| at <= now) {
             agent.handle(event, now, &mut account);
         }
         let wake = agent.step(now, &mut account);
+        let wake = reader.as_mut().map_or(wake, |it| it.step(now, &mut account).min(wake));
         queue.push(Reverse((events.peek().map_or(wake, |&(at, _)| at.min(wake)), index)));
     }
     account.waits.sort_unstable();

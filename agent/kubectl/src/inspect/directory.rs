@@ -1,4 +1,5 @@
-//! Who has which address, as the API server says.
+//! Who has which address, as the API server says. The directory of a namespace reads no object outside it, unless the
+//! user names one.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,7 +10,9 @@ use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{Node, Pod, Service};
 use kube::{Api, Client, ResourceExt, api::ListParams};
 
-use crate::cluster::list_pages;
+use podlane_messages::workload::Workload;
+
+use crate::cluster::{if_allowed, list_pages};
 
 pub const RUNNING: &str = "status.phase!=Succeeded,status.phase!=Failed";
 
@@ -17,6 +20,7 @@ pub const RUNNING: &str = "status.phase!=Succeeded,status.phase!=Failed";
 pub type NamedPods<'a> = Vec<(&'a str, &'a [IpAddr])>;
 
 /// A pod, a node or a Service.
+#[derive(Clone)]
 struct Entry {
     kind: &'static str,
     /// With its namespace, if it has one.
@@ -24,12 +28,16 @@ struct Entry {
     addresses: Vec<IpAddr>,
     /// The node that it is, or runs on.
     node: Option<String>,
-    /// The kind and the name of the workload that a pod belongs to.
-    workload: Option<(&'static str, String)>,
+    /// That node has no agent, since it is Fargate's or runs Windows.
+    is_beyond_agents: bool,
+    /// What a pod belongs to.
+    workload: Option<Workload>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Directory {
+    /// The namespaces that it has read, unless it has read all.
+    namespaces: Option<BTreeSet<String>>,
     entries: Vec<Entry>,
     /// Places in `entries`.
     by_address: BTreeMap<IpAddr, usize>,
@@ -43,21 +51,6 @@ fn full_name(object: &impl ResourceExt) -> String {
     format!("{}/{}", object.namespace().unwrap_or_default(), object.name_any())
 }
 
-/// A Deployment names its ReplicaSet after itself and the pods' template.
-fn workload_of(pod: &Pod) -> Option<(&'static str, String)> {
-    let owner = pod.owner_references().iter().find(|owner| owner.controller == Some(true))?;
-    let (kind, name) = match owner.kind.as_str() {
-        "ReplicaSet" => {
-            let hash = pod.labels().get("pod-template-hash")?;
-            ("deployment", owner.name.strip_suffix(hash)?.strip_suffix('-')?)
-        }
-        "StatefulSet" => ("statefulset", owner.name.as_str()),
-        "DaemonSet" => ("daemonset", owner.name.as_str()),
-        _ => return None,
-    };
-    Some((kind, format!("{}/{name}", pod.namespace()?)))
-}
-
 /// The kind that a name begins with, in any of kubectl's spellings, and the rest. A pod needs none.
 fn split_kind(text: &str) -> (&'static str, &str) {
     match text.split_once('/') {
@@ -67,47 +60,150 @@ fn split_kind(text: &str) -> (&'static str, &str) {
         Some(("deployment" | "deployments" | "deploy", name)) => ("deployment", name),
         Some(("statefulset" | "statefulsets" | "sts", name)) => ("statefulset", name),
         Some(("daemonset" | "daemonsets" | "ds", name)) => ("daemonset", name),
+        Some(("cronjob" | "cronjobs" | "cj", name)) => ("cronjob", name),
         _ => ("pod", text),
     }
 }
 
 impl Entry {
-    /// Its name, if it is of that kind, or else that of its workload, if that is.
-    fn name_as(&self, kind: &str) -> Option<&str> {
-        let of_workload =
-            self.workload.as_ref().filter(|(its, _)| *its == kind).map(|(_, name)| name);
-        (self.kind == kind).then_some(&self.name).or(of_workload).map(String::as_str)
+    fn new(kind: &'static str, name: String, addresses: Vec<IpAddr>) -> Self {
+        Self { kind, name, addresses, node: None, is_beyond_agents: false, workload: None }
+    }
+
+    fn node(name: String, addresses: Vec<IpAddr>) -> Self {
+        Self { node: Some(name.clone()), ..Self::new("node", name, addresses) }
+    }
+
+    fn of_node(node: Node) -> Option<Self> {
+        let name = node.name_any();
+        let listed = node.status?.addresses?.into_iter().filter(|it| it.type_ == "InternalIP");
+        Some(Self::node(name, parse_all(listed.map(|it| it.address))))
+    }
+
+    fn of_service(service: Service) -> Option<Self> {
+        Some(Self::new("service", full_name(&service), parse_all(service.spec?.cluster_ips?)))
+    }
+
+    /// A pod, and what it says of its node.
+    fn of_pod(pod: Pod) -> Option<(Self, Option<Self>)> {
+        let (name, workload) = (full_name(&pod), Some(Workload::of(&pod.metadata)));
+        let is_on_fargate = pod.labels().contains_key("eks.amazonaws.com/fargate-profile");
+        let (spec, status) = (pod.spec?, pod.status?);
+        let system =
+            spec.os.map(|it| it.name).or_else(|| spec.node_selector?.remove("kubernetes.io/os"));
+        let host_addresses =
+            status.host_ips.into_iter().flatten().map(|it| it.ip).chain(status.host_ip);
+        let host = spec
+            .node_name
+            .clone()
+            .filter(|_| !is_on_fargate)
+            .map(|name| Self::node(name, parse_all(host_addresses)));
+        let own =
+            Self::new("pod", name, parse_all(status.pod_ips.into_iter().flatten().map(|it| it.ip)));
+        let is_beyond_agents = is_on_fargate || system.as_deref() == Some("windows");
+        Some((Self { node: spec.node_name, is_beyond_agents, workload, ..own }, host))
+    }
+
+    /// Whether it is of that kind, or its workload is, and goes by that name with or without its namespace.
+    fn is(&self, kind: &str, wanted: &str) -> bool {
+        let (namespace, own) = self.name.split_once('/').unwrap_or(("", &self.name));
+        let of_workload = self.workload.as_ref().filter(|it| it.kind.eq_ignore_ascii_case(kind));
+        let name = (self.kind == kind).then_some(own).or(of_workload.map(|it| it.name.as_str()));
+        name.is_some_and(|name| wanted == name || wanted.split_once('/') == Some((namespace, name)))
     }
 }
 
 impl Directory {
-    pub async fn read(client: Client) -> Result<Self> {
-        let pod = |pod: Pod| {
-            let (name, workload) = (full_name(&pod), workload_of(&pod));
-            let addresses = parse_all(pod.status?.pod_ips.into_iter().flatten().map(|it| it.ip));
-            Some(Entry { kind: "pod", name, addresses, node: pod.spec?.node_name, workload })
-        };
-        let service = |service: Service| {
-            let name = full_name(&service);
-            let addresses = parse_all(service.spec?.cluster_ips?);
-            Some(Entry { kind: "service", name, addresses, node: None, workload: None })
-        };
-        let node = |node: Node| {
-            let name = node.name_any();
-            let listed = node.status?.addresses?.into_iter().filter(|it| it.type_ == "InternalIP");
-            let addresses = parse_all(listed.map(|it| it.address));
-            Some(Entry { kind: "node", node: Some(name.clone()), name, addresses, workload: None })
-        };
-        let all = ListParams::default;
-        let mut entries = list_pages(&Api::all(client.clone()), all().fields(RUNNING), pod).await?;
-        entries.extend(list_pages(&Api::all(client.clone()), all(), service).await?);
-        // Nodes come last, so that each takes its address back from its hostNetwork pods.
-        entries.extend(list_pages(&Api::all(client), all(), node).await?);
-        let places = entries.iter().enumerate();
-        let by_address = places
-            .flat_map(|(place, it)| it.addresses.iter().map(move |&ip| (ip, place)))
-            .collect();
-        Ok(Self { entries, by_address })
+    pub async fn read(client: &Client, namespace: Option<&str>) -> Result<Self> {
+        let mut directory =
+            Self { namespaces: namespace.map(|_| BTreeSet::new()), ..Self::default() };
+        if let Some(namespace) = namespace {
+            directory.add_namespace(client, namespace).await?;
+        } else {
+            directory.add_pods(&Api::all(client.clone()), RUNNING).await?;
+            directory.add(
+                list_pages(&Api::all(client.clone()), ListParams::default(), Entry::of_service)
+                    .await?,
+            );
+            directory.add(
+                list_pages(&Api::all(client.clone()), ListParams::default(), Entry::of_node)
+                    .await?,
+            );
+        }
+        Ok(directory)
+    }
+
+    /// Reads whatever these names or addresses mean outside the namespaces that it has.
+    pub async fn add_named(
+        &mut self,
+        client: &Client,
+        texts: impl IntoIterator<Item = &str>,
+    ) -> Result<()> {
+        let wanted = texts.into_iter().filter(|_| self.namespaces.is_some());
+        for text in wanted.map(|text| text.trim().to_lowercase()).collect::<BTreeSet<_>>() {
+            let (kind, name) = split_kind(&text);
+            if let Ok(address) = text.trim_matches(['[', ']']).parse::<IpAddr>() {
+                if self.at(address).is_none() {
+                    if_allowed(
+                        self.add_pods(
+                            &Api::all(client.clone()),
+                            &format!("status.podIP={address},{RUNNING}"),
+                        )
+                        .await,
+                    )?;
+                }
+            } else if kind == "node" && self.find(&text, None).is_err() {
+                let named = ListParams::default().fields(&format!("metadata.name={name}"));
+                self.add(list_pages(&Api::all(client.clone()), named, Entry::of_node).await?);
+            } else if let Some((namespace, _)) = name.split_once('/') {
+                self.add_namespace(client, namespace).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn add_namespace(&mut self, client: &Client, namespace: &str) -> Result<()> {
+        if self.namespaces.as_mut().is_some_and(|read| read.insert(namespace.to_owned())) {
+            self.add_pods(&Api::namespaced(client.clone(), namespace), RUNNING).await?;
+            let services = Api::namespaced(client.clone(), namespace);
+            self.add(list_pages(&services, ListParams::default(), Entry::of_service).await?);
+        }
+        Ok(())
+    }
+
+    async fn add_pods(&mut self, api: &Api<Pod>, fields: &str) -> Result<()> {
+        let (pods, hosts): (Vec<_>, Vec<_>) =
+            list_pages(api, ListParams::default().fields(fields), Entry::of_pod)
+                .await?
+                .into_iter()
+                .unzip();
+        self.add(pods);
+        // The directory of the whole cluster reads the nodes themselves.
+        let hosts = hosts
+            .into_iter()
+            .flatten()
+            .filter(|it| self.namespaces.is_some() && !it.addresses.is_empty());
+        self.add(hosts.map(|it| (it.name.clone(), it)).collect::<BTreeMap<_, _>>().into_values());
+        Ok(())
+    }
+
+    /// A node comes after its hostNetwork pods, and so takes its address back from them.
+    fn add(&mut self, entries: impl IntoIterator<Item = Entry>) {
+        for entry in entries {
+            self.by_address
+                .extend(entry.addresses.iter().map(|&address| (address, self.entries.len())));
+            self.entries.push(entry);
+        }
+    }
+
+    /// The nodes that its pods run on, each with whether it can have an agent.
+    pub fn hosts(&self) -> BTreeMap<&str, bool> {
+        let pods = self.entries.iter().filter(|it| it.kind == "pod");
+        pods.filter_map(|it| Some((it.node.as_deref()?, !it.is_beyond_agents))).collect()
+    }
+
+    pub fn workload_at(&self, address: IpAddr) -> Option<&Workload> {
+        self.at(address)?.workload.as_ref()
     }
 
     fn at(&self, address: IpAddr) -> Option<&Entry> {
@@ -177,10 +273,7 @@ impl Directory {
         let namespace = namespace.filter(|_| kind != "node" && !name.contains('/'));
         let name =
             namespace.map_or_else(|| name.to_owned(), |namespace| format!("{namespace}/{name}"));
-        let is_meant =
-            |its: &str| its == name || its.split_once('/').is_some_and(|(_, it)| it == name);
-        let found: Vec<_> =
-            self.entries.iter().filter(|it| it.name_as(kind).is_some_and(is_meant)).collect();
+        let found: Vec<_> = self.entries.iter().filter(|it| it.is(kind, &name)).collect();
         let has_pods =
             if ["pod", "service", "node"].contains(&kind) { "" } else { " that has a pod" };
         ensure!(!found.is_empty(), "there is no {kind} {name:?}{has_pods}");
@@ -195,11 +288,8 @@ mod tests {
     #[test]
     fn a_name_is_found_in_each_of_its_forms() {
         let entry = |kind, name: &str, last: u8| Entry {
-            kind,
-            name: name.into(),
-            addresses: vec![[10, 0, 0, last].into()],
-            node: None,
-            workload: (kind == "pod").then(|| ("deployment", "shop/store".into())),
+            workload: (kind == "pod").then(|| Workload::new("Deployment", "store")),
+            ..Entry::new(kind, name.into(), vec![[10, 0, 0, last].into()])
         };
         let entries = vec![
             entry("pod", "shop/db", 1),

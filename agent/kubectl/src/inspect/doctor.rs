@@ -6,10 +6,11 @@ use anyhow::{Result, ensure};
 use podlane_messages::{
     checks::{Check, CheckReport, Grade},
     output::{Output, table},
+    question::Question,
 };
 use serde::Serialize;
 
-use super::agents::{Agents, Answers, Missing, paragraphs, some_of};
+use super::session::{Agents, Answers, Missing, Privilege, paragraphs, some_of};
 
 /// Run every node's checks, and group equal findings; fails if a check does
 #[derive(clap::Args)]
@@ -39,7 +40,8 @@ struct Diagnosis {
 
 impl Doctor {
     pub async fn run(&self) -> Result<()> {
-        let diagnosis = Diagnosis::of(self.agents.ask_for(&["doctor"]).await?);
+        let session = self.agents.connect(Privilege::Operator).await?;
+        let diagnosis = Diagnosis::of(session.ask(session.find().await?, &Question::Doctor).await?);
         self.output.print(&diagnosis, Diagnosis::describe)?;
         let has_failed = |finding: &Finding| finding.check.status == Grade::Fail;
         ensure!(!diagnosis.findings.iter().any(has_failed), "some checks failed");

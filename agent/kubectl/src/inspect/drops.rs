@@ -6,12 +6,13 @@ use anyhow::Result;
 use podlane_messages::{
     drops::{self, DenialCount, DropRow},
     output::Output,
+    question::Question,
 };
 use serde::Serialize;
 
 use super::{
-    agents::{Answers, Missing, paragraphs},
     scope::Scope,
+    session::{Answers, Missing, Privilege, paragraphs},
 };
 
 /// Count the cluster's dropped and refused packets by reason, and its denied connections by policy
@@ -35,9 +36,10 @@ struct Counted {
 
 impl Drops {
     pub async fn run(&self) -> Result<()> {
-        let directory = self.scope.agents.directory().await?;
+        let (session, directory) = self.scope.connect(Privilege::Operator).await?;
+        let question = Question::Drops { among: self.scope.addresses(&session, &directory)? };
         let Answers { by_node, missing } =
-            self.scope.ask::<Vec<DropRow>>(&["drops"], &directory).await?;
+            session.ask::<Vec<DropRow>>(session.find_all().await?, &question).await?;
         let counted = Counted { drops: add_up(by_node.into_values().flatten()), missing };
         let describe =
             |it: &Counted| paragraphs([drops::describe(&it.drops), it.missing.describe()]);

@@ -6,12 +6,13 @@ use anyhow::Result;
 use podlane_messages::{
     flows::FlowRow,
     output::{Output, table},
+    question::Question,
 };
 use serde::Serialize;
 
 use super::{
-    agents::{Answers, Missing, paragraphs},
     scope::Scope,
+    session::{Answers, Missing, Privilege, paragraphs},
 };
 
 /// List the cluster's connections, with their translation, state and path
@@ -48,12 +49,17 @@ struct Listed {
 
 impl Flows {
     pub async fn run(&self) -> Result<()> {
-        let directory = self.scope.agents.directory().await?;
+        let (session, directory) = self.scope.connect(Privilege::Tenant).await?;
         // One more than the limit shows that there are more.
-        let limit = format!("--limit={}", self.limit.saturating_add((self.limit != 0).into()));
-        let port = self.port.map(|port| format!("--port={port}"));
-        let command = [&["flows", &limit], port.as_deref().as_slice()].concat();
-        let Answers { by_node, missing } = self.scope.ask(&command, &directory).await?;
+        let limit = self.limit.saturating_add((self.limit != 0).into());
+        let question = Question::Flows {
+            among: self.scope.addresses(&session, &directory)?,
+            port: self.port,
+            limit,
+        };
+        // The other end's node may be the only one to know of a denial.
+        let Answers { by_node, missing } =
+            session.ask(session.find_all().await?, &question).await?;
         let mut flows = merge(by_node);
         for end in flows.iter_mut().flat_map(|Row { flow, .. }| {
             [&mut flow.source, &mut flow.destination]

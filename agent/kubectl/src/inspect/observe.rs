@@ -9,14 +9,12 @@ use std::{
 use anyhow::Result;
 use podlane_messages::{
     output::{self, Output},
-    record::{Record, RecordFilter, Verdict},
+    question::Question,
+    record::{Line, Record, RecordFilter, Verdict},
 };
+use serde_json::json;
 
-use super::{
-    agents::{Agent, Agents, Nodes},
-    directory::Directory,
-    records::{MAX_NODES, follow_nodes},
-};
+use super::session::{Agents, Observers, Privilege};
 
 /// So many audited connections are remembered at least, in case their other end's node reports them too.
 const REMEMBERED: usize = 10_000;
@@ -24,8 +22,7 @@ const REMEMBERED: usize = 10_000;
 /// Show the open connections, and then connections as they open, close or are denied, on every node
 ///
 /// --pod also takes a workload, such as deploy/NAME, and then means the pods that it has now.
-/// A connection between two nodes is shown by both, but is reported as audited once. The JSON has one record
-/// on each line.
+/// A connection between two nodes is shown once. The JSON has one record on each line.
 #[derive(clap::Args)]
 pub struct Observe {
     #[command(flatten)]
@@ -37,12 +34,6 @@ pub struct Observe {
     agents: Agents,
     #[command(flatten)]
     output: Output,
-}
-
-struct Names {
-    directory: Directory,
-    /// The pods that --pod means.
-    pods: Option<BTreeSet<String>>,
 }
 
 /// A connection's protocol, client and server.
@@ -61,9 +52,10 @@ impl Reporters {
         if latest.len() == REMEMBERED {
             *earlier = mem::take(latest);
         }
-        let server = record.backend.as_ref().unwrap_or(&record.destination);
-        let connection =
-            (record.protocol.clone(), [&record.source, server].map(|it| (it.address, it.port)));
+        let connection = (
+            record.protocol.clone(),
+            [&record.source, record.server()].map(|it| (it.address, it.port)),
+        );
         let first = earlier.get(&connection).unwrap_or(&record.node);
         *latest.entry(connection).or_insert_with(|| first.clone()) != record.node
     }
@@ -71,60 +63,53 @@ impl Reporters {
 
 impl Observe {
     pub async fn run(&self) -> Result<()> {
-        let (directory, mut nodes) = (self.agents.directory().await?, self.agents.find().await?);
-        let resolve = |pod: &String| directory.names_of(pod, self.agents.namespace.as_deref());
-        let pods = self.filter.pod.as_ref().map(resolve).transpose()?;
-        let (names, mut reporters) = (Names { directory, pods }, Reporters::default());
-        let others = self.add_other_nodes(&mut nodes).await?;
-        let flags = |agent: &Agent| {
-            let is_other = others.contains(&agent.node);
-            let verdict =
-                if is_other { vec![Verdict::Denied] } else { self.filter.verdict.clone() };
-            let mut flags = RecordFilter { pod: None, verdict, ..self.filter }.flags();
-            flags.extend(self.seconds.map(|seconds| format!("--seconds={seconds}")));
-            flags
+        let session = self.agents.connect(Privilege::Tenant).await?;
+        let (RecordFilter { pod, port, verdict }, namespace) = (&self.filter, session.namespace());
+        let pods = match pod.as_deref() {
+            Some(pod) => {
+                Some(session.directory_with([pod]).await?.names_of(pod, namespace.as_deref())?)
+            }
+            None => None,
         };
-        let show =
-            |record| if reporters.is_repeat(&record) { Ok(()) } else { self.show(record, &names) };
-        follow_nodes(&self.agents, nodes, flags, show).await
-    }
-
-    /// A connection to a namespace can be denied on a node that runs none of its pods. This adds the healthy
-    /// ones among those if they are few enough, and returns their names.
-    async fn add_other_nodes(&self, nodes: &mut Nodes) -> Result<BTreeSet<String>> {
-        let wants_denials =
-            self.filter.verdict.is_empty() || self.filter.verdict.contains(&Verdict::Denied);
-        if self.agents.namespace.is_none() || !wants_denials {
-            return Ok(BTreeSet::new());
-        }
-        let mut others = self.agents.find_all().await?.agents;
-        let is_few = others.len() <= MAX_NODES;
-        others.retain(|it| {
-            is_few && !it.vitals.is_amiss() && nodes.agents.iter().all(|own| own.node != it.node)
-        });
-        let names = others.iter().map(|agent| agent.node.clone()).collect();
-        nodes.agents.extend(others);
-        Ok(names)
-    }
-
-    /// An agent knows the names of its own node's pods only, so it cannot filter by name.
-    fn show(&self, mut record: Record, Names { directory, pods }: &Names) -> Result<()> {
-        for party in
-            [&mut record.source, &mut record.destination].into_iter().chain(&mut record.backend)
-        {
-            party.name =
-                party.name.take().or_else(|| directory.name_of(party.address).map(Into::into));
-        }
-        let is_meant = |pods: &BTreeSet<_>| {
-            record.parties().any(|it| it.name.as_ref().is_some_and(|it| pods.contains(it)))
+        let question = Question::Observe {
+            namespace,
+            port: *port,
+            verdicts: verdict.clone(),
+            seconds: self.seconds,
         };
-        let rest = RecordFilter { pod: None, verdict: self.filter.verdict.clone(), ..self.filter };
-        if !pods.as_ref().is_none_or(is_meant)
-            || !rest.admits(&record, self.agents.namespace.as_deref())
-        {
-            return Ok(());
-        }
-        let is_json = self.output.is_json();
-        output::print(&if is_json { serde_json::to_string(&record)? } else { record.to_string() })
+        let mut reporters = Reporters::default();
+        let show = |node: &str, line: Line, observers: &Observers| match line {
+            Line::Record(mut record) => {
+                record.node = Some(node.to_owned());
+                let is_meant = |pods: &BTreeSet<_>| {
+                    record.parties().filter_map(|it| it.name.as_ref()).any(|it| pods.contains(it))
+                };
+                if !pods.as_ref().is_none_or(is_meant)
+                    || observers.is_second_report(node, &record)
+                    || reporters.is_repeat(&record)
+                {
+                    return Ok(());
+                }
+                output::print(&if self.output.is_json() {
+                    serde_json::to_string(&record)?
+                } else {
+                    record.to_string()
+                })
+            }
+            Line::Lost { time, lost } => {
+                let text =
+                    format!("{time}  {node}  {lost} records came too fast, and are left out");
+                eprintln!(
+                    "{}",
+                    if self.output.is_json() {
+                        json!({"time": time, "node": node, "lost": lost}).to_string()
+                    } else {
+                        text
+                    }
+                );
+                Ok(())
+            }
+        };
+        session.follow(&question, show).await?.missing.ensure_all_answered()
     }
 }

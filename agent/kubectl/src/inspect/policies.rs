@@ -6,12 +6,13 @@ use anyhow::Result;
 use podlane_messages::{
     output::Output,
     policies::{self, PodRules},
+    question::Question,
 };
 use serde::Serialize;
 
 use super::{
-    agents::{Agent, Answers, Missing, paragraphs, some_of},
     scope::Scope,
+    session::{Answers, Missing, Privilege, paragraphs, some_of},
 };
 
 /// Show the network policy rules in force for the cluster's pods
@@ -41,9 +42,8 @@ struct Listed {
 
 impl Policies {
     pub async fn run(&self) -> Result<()> {
-        let agents = &self.scope.agents;
-        let (directory, mut nodes) = (agents.directory().await?, agents.find().await?);
-        let chosen = self.scope.pods(&directory)?;
+        let (session, directory) = self.scope.connect(Privilege::Tenant).await?;
+        let (chosen, mut nodes) = (self.scope.pods(&session, &directory)?, session.find().await?);
         if let Some(pods) = &chosen {
             let hosts: BTreeSet<_> =
                 pods.iter().filter_map(|(_, own)| directory.node_of(*own.first()?)).collect();
@@ -51,17 +51,13 @@ impl Policies {
         }
         let names: Option<BTreeSet<_>> =
             chosen.map(|pods| pods.into_iter().map(|(name, _)| name).collect());
-        let question = async |agent: &Agent| {
-            let mut pods: Vec<PodRules> =
-                agents.call(agent, &["policies", "--output=json"], &()).await?;
-            pods.retain(|it| names.as_ref().is_none_or(|names| names.contains(it.pod.as_str())));
-            Ok(pods)
-        };
-        let Answers { by_node, missing } = agents.ask(nodes, question).await;
+        let question = Question::Policies { namespace: session.namespace() };
+        let Answers { by_node, missing } = session.ask(nodes, &question).await?;
         let on_node = |(node, pods): (String, Vec<_>)| {
             pods.into_iter().map(move |rules| Row { node: node.clone(), rules })
         };
         let mut pods: Vec<_> = by_node.into_iter().flat_map(on_node).collect();
+        pods.retain(|it| names.as_ref().is_none_or(|names| names.contains(it.rules.pod.as_str())));
         pods.sort_by(|a, b| a.rules.pod.cmp(&b.rules.pod));
         let listed = Listed { pods, missing };
         self.output.print(&listed, Listed::describe)?;

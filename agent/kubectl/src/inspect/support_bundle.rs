@@ -6,10 +6,10 @@
 use std::{cell::RefCell, fs::File, path::PathBuf};
 
 use anyhow::{Context, Result};
-use podlane_messages::{archive::Archive, output::Output};
+use podlane_messages::{archive::Archive, output::Output, question::Question};
 use serde_json::json;
 
-use super::agents::{Agent, Agents, paragraphs};
+use super::session::{Agent, Agents, Privilege, paragraphs};
 
 /// Write every node's state and its agent's logs to one archive, with no credentials in it
 #[derive(clap::Args)]
@@ -25,7 +25,8 @@ pub struct SupportBundle {
 
 impl SupportBundle {
     pub async fn run(&self) -> Result<()> {
-        let (nodes, name) = (self.agents.find().await?, self.file.display());
+        let session = self.agents.connect(Privilege::Operator).await?;
+        let (nodes, name) = (session.find().await?, self.file.display());
         let file = File::create_new(&self.file).with_context(|| format!("cannot create {name}"))?;
         let archive = RefCell::new(Archive::new(file));
         // Each part is stored as it comes, so the logs of an agent that hangs or has died are kept.
@@ -35,13 +36,13 @@ impl SupportBundle {
             };
             add("kubernetes.json", serde_json::to_vec_pretty(&agent.vitals)?)?;
             // This fails unless the agent has been restarted.
-            if let Ok(log) = self.agents.log(agent, true).await {
+            if let Ok(log) = session.log(agent, true).await {
                 add("previous-agent.log", log)?;
             }
-            add("agent.log", self.agents.log(agent, false).await?)?;
-            add("node.tar.gz", self.agents.exec(agent, &["support-bundle", "-"]).await?)
+            add("agent.log", session.log(agent, false).await?)?;
+            add("node.tar.gz", session.call_for_bytes(agent, &Question::SupportBundle).await?)
         };
-        let answers = self.agents.ask(nodes, collect).await;
+        let answers = session.ask_each(nodes, collect).await;
         let mut archive = archive.into_inner();
         archive.add("missing.json", &serde_json::to_vec_pretty(&answers.missing)?)?;
         archive.finish().with_context(|| format!("cannot write {name}"))?;

@@ -3,11 +3,12 @@
 use anyhow::Result;
 use podlane_messages::{
     output::{Output, table},
+    question::Question,
     usage::{Ranking, Usage},
 };
 use serde::Serialize;
 
-use super::agents::{Agents, Answers, Missing, paragraphs};
+use super::session::{Agents, Answers, Missing, Privilege, paragraphs};
 
 /// Rank the cluster's pods by connections, SNAT ports, denied connections or dropped packets
 #[derive(clap::Args)]
@@ -36,15 +37,13 @@ struct Ranked {
 
 impl Top {
     pub async fn run(&self) -> Result<()> {
-        let Answers { by_node, missing } =
-            self.agents.ask_for::<Vec<Usage>>(&["top", "--limit=0"]).await?;
+        let session = self.agents.connect(Privilege::Tenant).await?;
+        let question = Question::Top { namespace: session.namespace() };
+        let Answers { by_node, missing } = session.ask(session.find().await?, &question).await?;
         let on_node = |(node, pods): (String, Vec<Usage>)| {
             pods.into_iter().map(move |usage| Row { node: node.clone(), usage })
         };
         let mut pods: Vec<_> = by_node.into_iter().flat_map(on_node).collect();
-        if let Some(namespace) = &self.agents.namespace {
-            pods.retain(|row| row.usage.pod.split('/').next() == Some(namespace));
-        }
         self.ranking.apply(&mut pods, |row: &Row| &row.usage);
         let ranked = Ranked { pods, missing };
         self.output.print(&ranked, Ranked::describe)?;

@@ -2,8 +2,12 @@
 
 use anyhow::Result;
 use hyper_util::client::proxy::matcher::Matcher;
-use k8s_openapi::api::core::v1::Service;
-use kube::{Api, api::GroupVersionKind};
+use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Service};
+use kube::{
+    Api, ResourceExt,
+    api::{GroupVersionKind, ListParams},
+};
+use podlane_messages::workload::{CONNTRACK_ADVICE, conntrack_reader};
 
 use super::aws_node::AwsNode;
 use crate::cluster::Cluster;
@@ -26,7 +30,18 @@ pub async fn warnings(cluster: &Cluster, aws_nodes: &[AwsNode]) -> Result<Vec<St
         services.get_opt("kubernetes").await?.and_then(|service| service.spec?.cluster_ip);
     let proxies =
         aws_nodes.iter().filter_map(|aws_node| proxy_note(aws_node, api_service.as_deref()));
-    Ok(restarts.chain(proxies).chain(has_eni_configs.then(|| eni_configs.to_owned())).collect())
+    let blinded = cluster.list(ListParams::default(), conntrack_note).await?;
+    Ok(restarts
+        .chain(proxies)
+        .chain(blinded)
+        .chain(has_eni_configs.then(|| eni_configs.to_owned()))
+        .collect())
+}
+
+fn conntrack_note(daemon_set: DaemonSet) -> Option<String> {
+    let name = format!("{}/{}", daemon_set.namespace()?, daemon_set.name_any());
+    let tool = conntrack_reader(&daemon_set.spec?.template.spec?)?;
+    Some(format!("the DaemonSet {name} ({tool}) {CONNTRACK_ADVICE}"))
 }
 
 /// The agent sends its token to no proxy. `api_service` is the ClusterIP that aws-node calls by default.

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use k8s_openapi::api::core::v1;
 use podlane_cni_types::protocol::HostPort;
 use podlane_ipam::Node;
+use podlane_messages::workload::Workload;
 use podlane_policy::NamedPort;
 
 use super::Grant;
@@ -80,6 +81,9 @@ pub struct PodFacts {
     pub branch: Option<Box<Result<Grant, String>>>,
     pub wants_every_card: bool,
     pub is_aws_node: bool,
+    /// The tool that it runs, if that reads conntrack.
+    pub conntrack_reader: Option<&'static str>,
+    pub workload: Option<Workload>,
     /// It has never started, and could run on another node.
     pub is_movable: bool,
     /// It is movable and not tied to this node, and its controller would replace it at no cost.

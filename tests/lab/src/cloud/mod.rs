@@ -5,6 +5,7 @@ mod groups;
 mod instance_type;
 mod ipv6;
 mod outside;
+mod routes;
 mod subnet;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -18,6 +19,7 @@ use ipnet::Ipv4Net;
 pub use self::eni::{AddressRequest, Attachment, Eni, NewEni, Phase};
 pub use self::groups::Allow;
 pub use self::instance_type::InstanceType;
+pub use self::routes::{GATEWAY_SERVICES, NatGateway};
 pub use self::subnet::Subnet;
 use crate::{CLUSTER_NAME, NodeSpec, Spec, Tags};
 
@@ -47,7 +49,7 @@ pub fn security_group_id(name: &str) -> String {
 }
 
 /// Ids are hashes, so that their order says nothing about their age.
-fn resource_id(kind: &str, seed: impl Hash) -> String {
+pub fn resource_id(kind: &str, seed: impl Hash) -> String {
     let mut hasher = DefaultHasher::new();
     (kind, seed).hash(&mut hasher);
     format!("{kind}-0{:016x}", hasher.finish())
@@ -95,6 +97,8 @@ pub struct Cloud {
     pub enis: Enis,
     /// Addresses that a VPC route sends to an ENI.
     pub routes: BTreeMap<IpAddr, String>,
+    /// By the name of the subnet that each is in.
+    pub nat_gateways: BTreeMap<String, NatGateway>,
     pub timing: Timing,
     pub now: Instant,
     /// Earlier states, oldest first, for the readers that lag.
@@ -124,6 +128,7 @@ impl Cloud {
             instances: Vec::new(),
             enis: Enis::new(),
             routes: BTreeMap::new(),
+            nat_gateways: BTreeMap::new(),
             timing: Timing {
                 imds_lag: Duration::from_millis(500),
                 describe_lag: Duration::ZERO,
@@ -139,6 +144,7 @@ impl Cloud {
         for subnet in &spec.subnets {
             cloud.add_subnet(subnet)?;
         }
+        spec.subnets.iter().try_for_each(|subnet| cloud.add_nat_gateway_for(subnet))?;
         cloud.advance(now);
         Ok(cloud)
     }

@@ -16,7 +16,10 @@ impl Cloud {
     pub fn change_from_outside(&mut self, fault: Fault) -> Result<Option<String>> {
         match fault {
             Fault::AddEni(spec) => return self.add_eni(spec).map(Some),
-            Fault::AddSubnet(spec) => return self.add_subnet(&spec).map(Some),
+            Fault::AddSubnet(spec) => {
+                self.add_nat_gateway_for(&spec)?;
+                return self.add_subnet(&spec).map(Some);
+            }
             Fault::AddVpcRange { cidr } => self.ranges.push(cidr.trunc()),
             Fault::FreezeImds { node } => {
                 self.node_mut(&node)?.imds_frozen = Some(self.ago(self.timing.imds_lag));

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use ipnet::{Ipv4AddrRange, Ipv4Net, Ipv6Net};
 
 use super::{Cloud, Eni, Refusal, refuse, subnet_id};
-use crate::{SubnetSpec, Tags, VPC_IPV6};
+use crate::{SubnetRoutes, SubnetSpec, Tags, VPC_IPV6};
 
 pub struct Subnet {
     pub id: String,
@@ -15,6 +15,7 @@ pub struct Subnet {
     pub cidr: Ipv4Net,
     pub ipv6: Option<Ipv6Net>,
     pub zone: String,
+    pub routes: SubnetRoutes,
     pub tags: Tags,
     /// Addresses that others in the account hold.
     pub taken: BTreeSet<Ipv4Addr>,
@@ -66,10 +67,10 @@ impl Cloud {
         }
         let ipv6 = VPC_IPV6.subnets(64)?.nth(1 + self.subnets.len());
         let ipv6 = ipv6.filter(|_| self.has_ipv6 && !spec.ipv4_only);
-        let SubnetSpec { name, zone, tags, .. } = spec.clone();
+        let SubnetSpec { name, zone, routes, tags, .. } = spec.clone();
         self.subnets.insert(
             id.clone(),
-            Subnet { id: id.clone(), name, cidr, ipv6, zone, tags, taken: BTreeSet::new() },
+            Subnet { id: id.clone(), name, cidr, ipv6, zone, routes, tags, taken: BTreeSet::new() },
         );
         Ok(id)
     }

@@ -137,6 +137,15 @@ impl Cluster {
         Ok(command)
     }
 
+    /// A kubeconfig whose requests have only the rights of this user.
+    pub fn kubeconfig_of(&self, user: &str) -> Result<PathBuf> {
+        let mut kubeconfig: Value = serde_json::from_str(&self.run("config view --raw -o json")?)?;
+        kubeconfig["users"][0]["user"]["as"] = user.into();
+        let file = self.file(&format!("user-{user}.conf"));
+        std::fs::write(&file, kubeconfig.to_string())?;
+        Ok(file)
+    }
+
     /// Runs kubectl, and returns what it printed.
     pub fn kubectl(&self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<String> {
         self.client("kubectl")?.args(args).run()

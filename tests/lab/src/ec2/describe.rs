@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use wildmatch::WildMatch;
 
-use super::query::Query;
+use super::{query::Query, routes};
 use crate::cloud::{ACCOUNT, Allow, Cloud, Eni, Phase, Refusal, VPC_ID, attached_to, refuse};
 use crate::{InstanceType, Tags};
 
@@ -18,7 +18,7 @@ pub struct Listing {
     items: fn(&Cloud) -> Vec<Value>,
 }
 
-pub const LISTINGS: [Listing; 6] = [
+pub const LISTINGS: [Listing; 9] = [
     Listing {
         action: "DescribeNetworkInterfaces",
         ids: ("NetworkInterfaceId", "networkInterfaceId", "InvalidNetworkInterfaceID.NotFound"),
@@ -88,6 +88,31 @@ pub const LISTINGS: [Listing; 6] = [
         items: |cloud| cloud.security_groups.iter().map(|it| security_group(cloud, it)).collect(),
     },
     Listing {
+        action: "DescribeRouteTables",
+        ids: ("RouteTableId", "routeTableId", "InvalidRouteTableID.NotFound"),
+        set: "routeTableSet",
+        filters: &[
+            ("association.main", "associationSet/main"),
+            ("association.subnet-id", "associationSet/subnetId"),
+            ("vpc-id", "vpcId"),
+        ],
+        items: routes::route_tables,
+    },
+    Listing {
+        action: "DescribeNatGateways",
+        ids: ("NatGatewayId", "natGatewayId", "NatGatewayNotFound"),
+        set: "natGatewaySet",
+        filters: &[("state", "state"), ("subnet-id", "subnetId"), ("vpc-id", "vpcId")],
+        items: routes::nat_gateways,
+    },
+    Listing {
+        action: "DescribePrefixLists",
+        ids: ("PrefixListId", "prefixListId", "InvalidPrefixListID.NotFound"),
+        set: "prefixListSet",
+        filters: &[("prefix-list-id", "prefixListId"), ("prefix-list-name", "prefixListName")],
+        items: routes::prefix_lists,
+    },
+    Listing {
         action: "DescribeTags",
         ids: ("", "", ""),
         set: "tagSet",
@@ -134,13 +159,14 @@ impl Listing {
                 &query.list::<String>(&format!("Filter.{}.Value", index + 1))?,
             )?;
         }
+        let most = if self.action == "DescribeRouteTables" { 100 } else { 1000 };
         let size = match query.optional::<usize>("MaxResults")? {
             None => usize::MAX,
-            Some(size @ 5..=1000) => size.min(longest_page),
+            Some(size) if (5..=most).contains(&size) => size.min(longest_page),
             Some(size) => {
                 return refuse(
                     "InvalidParameterValue",
-                    format!("MaxResults is {size}, not 5 to 1000"),
+                    format!("MaxResults is {size}, not 5 to {most}"),
                 );
             }
         };
@@ -317,6 +343,8 @@ fn subnets(cloud: &Cloud) -> Vec<Value> {
             "state": "available",
             "cidrBlock": subnet.cidr,
             "availabilityZone": subnet.zone,
+            "availabilityZoneId": format!("usw2-az{}", subnet.zone.bytes().last().unwrap_or(b'a') % 32),
+            "ipv6CidrBlockAssociationSet": subnet.ipv6.map(|range| [json!({"ipv6CidrBlock": range, "ipv6CidrBlockState": {"state": "associated"}})]),
             "availableIpAddressCount": cloud.free(subnet).0.len(),
             "tagSet": tag_set(&subnet.tags),
         })

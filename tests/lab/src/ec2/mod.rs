@@ -5,6 +5,7 @@ mod iam;
 mod mutate;
 mod query;
 mod rate;
+mod routes;
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;

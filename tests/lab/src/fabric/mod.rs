@@ -6,6 +6,7 @@
 //! solicitations, and advertises itself as a router.
 
 mod advertiser;
+mod gateways;
 mod ports;
 mod trunk;
 
@@ -21,7 +22,9 @@ pub use self::advertiser::ROUTER_LIFETIME;
 use self::ports::Chains;
 use crate::cloud::{Cloud, Eni, Subnet};
 use crate::machine::Machine;
-use crate::{API_SERVER, EC2, Family, IMDS, INTERNET, INTERNET_WITH_ERRORS, PEER, Run};
+use crate::{
+    API_SERVER, DYNAMODB, EC2, Family, IMDS, INTERNET, INTERNET_WITH_ERRORS, PEER, Run, S3,
+};
 
 const HOST_MAC: &str = "02:c0:00:00:00:01";
 const HOST_ROUTER_MAC: &str = "02:c0:00:00:00:02";
@@ -91,7 +94,7 @@ impl Fabric {
             }
         }
         for (name, addresses, onward) in [
-            ("aws", &[EC2, IMDS, API_SERVER][..], ["goto deliver", "goto deliver6"]),
+            ("aws", &[EC2, IMDS, API_SERVER][..], ["goto out_of_aws", "goto deliver6"]),
             ("peer", &[PEER], ["goto deliver", "goto deliver6"]),
             ("internet", &[INTERNET], ["fwd to \"hop_out\""; 2]),
         ] {
@@ -103,6 +106,10 @@ impl Fabric {
             }
             rules += &host_rules(name, &ingress);
         }
+        ip(
+            machines["internet"],
+            &format!("address add {S3}/32 dev lo\naddress add {DYNAMODB}/32 dev lo\n"),
+        )?;
         if has_ipv6 {
             add_reporting_hop(fabric.aws, machines["internet"])?;
         }
@@ -155,10 +162,9 @@ impl Fabric {
     /// Makes the links and the delivery of addresses agree with the cloud.
     pub fn sync(&mut self, cloud: &Cloud, machines: &BTreeMap<String, Machine>) -> Result<()> {
         let mut script = String::new();
-        for router in cloud.subnets.values().map(Subnet::router) {
-            if self.routers.insert(router) {
-                ip(self.aws, &format!("address add {router}/32 dev lo\n"))?;
-                writeln!(script, "add element netdev vpc routers {{ {router} }}")?;
+        for subnet in cloud.subnets.values() {
+            if self.routers.insert(subnet.router()) {
+                script += &gateways::connect(self.aws, subnet, cloud.nat_gateway_of(subnet))?;
             }
         }
         let (mut ports, mut owners, mut chains) = (BTreeSet::new(), BTreeMap::new(), Chains::new());

@@ -19,18 +19,24 @@ pub fn a_wrong_choice_of_nodes_or_lacking_rights_are_named(site: &Site) -> Resul
     site.await_outcome("top --namespace none", false, &["no chosen node runs a pod"])?;
     site.cluster.run("create clusterrole look --verb list,get --resource nodes,pods")?;
     site.cluster.run("create clusterrolebinding look --clusterrole look --user viewer")?;
-    let mut kubeconfig: Value =
-        serde_json::from_str(&site.cluster.run("config view --raw -o json")?)?;
-    kubeconfig["users"][0]["user"]["as"] = json!("viewer");
-    let file = site.lab.folder().join("viewer.conf");
-    fs::write(&file, kubeconfig.to_string())?;
+    let file = site.cluster.kubeconfig_of("viewer")?;
     let line = format!("doctor --kubeconfig {}", file.display());
-    site.await_outcome(&line, false, &["node1, node2 did not answer", "pods/exec"])?;
+    site.await_outcome(
+        &line,
+        false,
+        &[r#"create queries.podlane.io in the namespace "kube-system""#],
+    )?;
+    site.cluster.run("create clusterrole ask --verb create --resource queries.podlane.io")?;
+    site.cluster.run("create clusterrolebinding ask --clusterrole ask --user viewer")?;
 
     // The viewer may list no Service, and must hear that in the API server's own words.
-    let (_, said) = site.run(&format!("explain a b:80 --kubeconfig {}", file.display()))?;
-    ensure!(said.trim_end().ends_with("at the cluster scope") && !said.contains('{'), said);
+    eventually("the refusal", || {
+        let (_, said) = site.run(&format!("explain a b:80 --kubeconfig {}", file.display()))?;
+        ensure!(said.trim_end().ends_with("at the cluster scope") && !said.contains('{'), said);
+        Ok(())
+    })?;
 
+    let mut kubeconfig: Value = serde_json::from_slice(&fs::read(&file)?)?;
     let mut admin = kubeconfig["users"][0].clone();
     (admin["name"], admin["user"]["as"]) = (json!("other"), Value::Null);
     let mut context = kubeconfig["contexts"][0].clone();

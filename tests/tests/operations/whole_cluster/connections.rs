@@ -142,7 +142,7 @@ pub fn observe_shows_both_names_and_leaves_nothing_running(site: &Site) -> Resul
         })
     };
     let words = [
-        "node1  opened",
+        "node2  opened",
         "node2  closed",
         "(default/crawler) -> ",
         "(default/front",
@@ -162,7 +162,7 @@ pub fn observe_shows_both_names_and_leaves_nothing_running(site: &Site) -> Resul
     })?;
 
     let observers =
-        || anyhow::Ok(site.lab.sh("node1", "ps -eo args")?.matches("--for-kubectl").count());
+        || anyhow::Ok(site.lab.sh("node1", "ps -eo args")?.matches("podlane answer").count());
     let await_count = |count| {
         eventually("the observers", || (observers()? == count).then_some(()).context("not yet"))
     };

@@ -3,7 +3,7 @@
 mod access;
 mod connections;
 
-use std::{fs, process::Command};
+use std::process::Command;
 
 use podlane_tests::*;
 use serde_json::{Value, json};
@@ -37,24 +37,10 @@ impl Site {
         })
     }
 
-    /// Waits until a command prints what the manual shows, apart from figures, ids and repetitions.
+    /// Waits until a command prints what the manual shows.
     fn await_documented_output(&self, line: &str) -> Result<()> {
-        let shape = |text: &str| {
-            let varies = |word: &&str| word.contains(|c: char| c.is_ascii_digit() || c == '#');
-            let line = |line: &str| {
-                line.split_whitespace().filter(|word| !varies(word)).collect::<Vec<_>>().join(" ")
-            };
-            let mut lines: Vec<_> = text.lines().map(line).collect();
-            lines.dedup();
-            lines
-        };
-        let manual = fs::read_to_string(tools::repository().join("docs/cluster.md"))?;
-        let shown = manual.split(&format!("$ kubectl podlane {line}\n")).nth(1);
-        let shown = shown.and_then(|rest| rest.split("```").next()).context("it is not shown")?;
         eventually(line, || {
-            let (_, said) = self.run(line)?;
-            ensure!(shape(&said) == shape(shown), "the manual has drifted from\n{said}");
-            Ok(())
+            ensure_documented("cluster.md", &format!("kubectl podlane {line}"), &self.run(line)?.1)
         })
     }
 }

@@ -1,5 +1,6 @@
 //! What network policy costs one agent, and the API server for that agent, in a large cluster.
 
+mod commands;
 mod identities;
 mod pods;
 mod policies;
@@ -42,6 +43,7 @@ pub fn measure(bin_dir: &Path, pods: u32, report: &mut Report) -> Result<()> {
     let title = format!("{},{:03} pods", pods / 1000, pods % 1000);
     report.add_own(&format!("A pod's size as JSON, {title}"), "kB", cluster.pod_sizes()?, None);
     cluster.measure(&title, report)?;
+    commands::measure(&cluster.lab, &title, report)?;
 
     let memory = cluster.memory_with_hostile_policies()?;
     let measure = format!("Agent's peak resident memory, {title}, hostile policies");

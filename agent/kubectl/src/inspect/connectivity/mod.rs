@@ -13,13 +13,14 @@ use ipnet::IpNet;
 use podlane_messages::{
     output::{Output, plain, table},
     probes::{Probe, ProbeReply, ProbeSources},
+    question::Question,
 };
 use serde::Serialize;
 
 use self::plan::{Check, Destinations};
 use super::{
-    agents::{Agent, Agents, Answers, Missing, Nodes, paragraphs, some_of},
     directory::Directory,
+    session::{Agent, Agents, Answers, Missing, Nodes, Privilege, paragraphs, some_of},
 };
 
 /// Send probes between nodes, to a Service, to DNS and to the outside; fails if one does
@@ -68,20 +69,22 @@ struct Results {
 
 impl Connectivity {
     pub async fn run(&self) -> Result<()> {
-        let (directory, namespace) =
-            (self.agents.directory().await?, self.agents.default_namespace().await?);
-        let destinations = self.destinations(&directory, &namespace)?;
-        let Nodes { agents, without_agent } = self.agents.find().await?;
+        let session = self.agents.connect(Privilege::Exec).await?;
+        let service = format!("service/{}", self.service);
+        let directory =
+            session.directory_with([service.as_str(), "service/kube-system/kube-dns"]).await?;
+        let destinations = self.destinations(&directory, session.default_namespace())?;
+        let Nodes { agents, without_agent, .. } = session.find().await?;
         let mut agents = plan::sample(agents, self.sample.get());
-        let sources = async |agent: &Agent| self.agents.call(agent, &["probe-sources"], &()).await;
+        let sources = async |agent: &Agent| session.call(agent, &Question::ProbeSources).await;
         let Answers { by_node: nodes, mut missing } =
-            self.agents.ask(Nodes { agents: agents.clone(), without_agent }, sources).await;
+            session.ask_each(Nodes { without_agent, ..agents.clone().into() }, sources).await;
 
         agents.retain(|agent| nodes.contains_key(&agent.node));
         let probe = async |agent: &Agent| {
             let planned = plan::probes(&nodes, &agent.node, &destinations);
-            let probes: Vec<_> = planned.iter().map(|(_, probe)| probe).collect();
-            let replies: Vec<ProbeReply> = self.agents.call(agent, &["probe"], &probes).await?;
+            let probes = planned.iter().map(|(_, probe)| *probe).collect();
+            let replies: Vec<ProbeReply> = session.call(agent, &Question::Probe { probes }).await?;
             let trial = |((check, probe), reply)| {
                 let mut trial =
                     Trial { check, node: agent.node.clone(), probe, reply, failure: None };
@@ -90,7 +93,7 @@ impl Connectivity {
             };
             Ok(planned.into_iter().zip(replies).map(trial).collect::<Vec<_>>())
         };
-        let answers = self.agents.ask(agents.into(), probe).await;
+        let answers = session.ask_each(agents.into(), probe).await;
         missing.unanswered.extend(answers.missing.unanswered);
         let trials = answers.by_node.into_values().flatten().collect();
         let results = Results { nodes, trials, missing };

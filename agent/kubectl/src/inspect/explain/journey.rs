@@ -42,6 +42,8 @@ pub struct Place {
 #[derive(Default)]
 pub struct Knowledge {
     pub passages: BTreeMap<(String, Packet), Vec<Passage>>,
+    /// The nodes of addresses that the directory may lack.
+    pub nodes: BTreeMap<IpAddr, String>,
     pub groups: BTreeMap<String, Vec<SecurityGroup>>,
     pub groups_error: Option<String>,
     /// Why a node has not answered.
@@ -121,7 +123,8 @@ impl Walk<'_> {
         };
         so_far.packet = *packet;
         let [sender, receiver] = enis.map(|eni| eni.map(String::as_str));
-        match self.directory.node_of(packet.destination.ip()) {
+        let (server, knowledge) = (packet.destination.ip(), self.knowledge);
+        match self.directory.node_of(server).or(knowledge.nodes.get(&server).map(String::as_str)) {
             Some(next) if verdict == Verdict::Leaves => self.visit(next, so_far, sender, hops + 1),
             _ if self.cross_vpc(&mut so_far, sender, receiver) => so_far.ending(verdict),
             _ => so_far.ending(Verdict::Dropped),

@@ -15,6 +15,7 @@ use podlane_abi::DNS_PORT;
 use podlane_messages::{
     output::{Output, plain, table},
     predictions::{Packet, Prediction, Protocol, Resolution, Step, Trial},
+    question::Question as Request,
 };
 use serde::Serialize;
 
@@ -23,12 +24,14 @@ use self::{
     question::Question,
 };
 use super::{
-    agents::{Agent, Agents, paragraphs},
     directory::Directory,
+    session::{Agent, Agents, Nodes, Privilege, Session, paragraphs},
 };
 
 /// How many of a Service's backends the text describes.
 const SHOWN: usize = 3;
+/// So many packets fit into a Query.
+const TRIALS_AT_ONCE: usize = 1000;
 
 /// Say what would happen to a connection, without sending anything; fails if it would fail
 ///
@@ -75,12 +78,19 @@ impl Explain {
                 vec![Question::parse(from, to)?]
             }
         };
-        let (directory, agents) =
-            (self.agents.directory().await?, self.agents.find_all().await?.agents);
-        let first = agents.first().map(|agent| agent.node.as_str());
-        let via = self.via.as_deref().or(first).context("no chosen node has an agent")?;
-        let namespace = &self.agents.default_namespace().await?;
-        let inquiry = Inquiry { asker: &self.agents, agents: &agents, directory: &directory, via };
+        let session = self.agents.connect(Privilege::Tenant).await?;
+        let directory = session
+            .directory_with(questions.iter().flat_map(|it| [it.from.as_str(), &it.to]))
+            .await?;
+        let (nodes, namespace) = (session.find_all().await?, session.default_namespace());
+        let first = nodes.agents.first().map(|agent| agent.node.as_str());
+        let via = self
+            .via
+            .as_deref()
+            .or(first)
+            .or(directory.hosts().into_keys().next())
+            .context("no chosen node has an agent")?;
+        let inquiry = Inquiry { session: &session, nodes: &nodes, directory: &directory, via };
 
         let (mut by_host, mut packets) = (Vec::new(), Vec::new());
         for (place, question) in questions.iter().enumerate() {
@@ -106,8 +116,8 @@ impl Explain {
 
 /// Asks the nodes about packets.
 struct Inquiry<'a> {
-    asker: &'a Agents,
-    agents: &'a [Agent],
+    session: &'a Session,
+    nodes: &'a Nodes,
     directory: &'a Directory,
     via: &'a str,
 }
@@ -135,9 +145,12 @@ impl Inquiry<'_> {
         host: String,
     ) -> Result<Explanation> {
         let node = sources.iter().find_map(|&it| self.directory.node_of(it)).unwrap_or(self.via);
-        let agent = self.agents.iter().find(|agent| agent.node == node);
+        let agent = self.nodes.agent_on(node);
         let agent = agent.with_context(|| format!("{node} is no chosen node that has an agent"))?;
-        let resolution = self.asker.in_time(self.asker.call(agent, &["resolve"], &host)).await;
+        let resolution = self
+            .session
+            .in_time(self.session.call(&agent, &Request::Resolve { host: host.clone() }))
+            .await;
         let Resolution { resolver, names, addresses } = resolution.with_context(|| {
             format!("no pod is named {host:?}, and {node} cannot look it up as a host")
         })?;
@@ -165,7 +178,7 @@ impl Inquiry<'_> {
         Ok(Explanation { host: Some(host), works: explanation.works && can_ask, ..explanation })
     }
 
-    /// Afterwards, each of the nodes has either answered for its packets, or is known to be silent.
+    /// Afterwards, each of the nodes has either answered for some of its packets, or is known to be silent.
     async fn ask(
         &self,
         wanted: Vec<(String, Packet)>,
@@ -174,18 +187,22 @@ impl Inquiry<'_> {
     ) {
         let mut by_node = BTreeMap::<_, BTreeSet<_>>::new();
         for (node, packet) in wanted {
-            by_node.entry(node).or_default().insert(packet);
+            let packets = by_node.entry(node).or_default();
+            if packets.len() < TRIALS_AT_ONCE {
+                packets.insert(packet);
+            }
         }
-        let asked = self.agents.iter().filter(|agent| by_node.contains_key(&agent.node)).cloned();
+        let asked = by_node.keys().filter_map(|node| self.nodes.agent_on(node));
         let question = async |agent: &Agent| {
             let packets = &by_node[&agent.node];
             let trials: Vec<_> =
                 packets.iter().map(|&packet| Trial { packet, names: names.into() }).collect();
-            let prediction: Prediction = self.asker.call(agent, &["predict"], &trials).await?;
+            let prediction: Prediction =
+                self.session.call(agent, &Request::Predict { trials }).await?;
             ensure!(prediction.passages.len() == packets.len(), "its answer is incomplete");
             Ok(prediction)
         };
-        let mut answers = self.asker.ask(asked.collect::<Vec<_>>().into(), question).await;
+        let mut answers = self.session.ask_each(asked.collect::<Vec<_>>().into(), question).await;
         for (node, packets) in by_node {
             let Some(prediction) = answers.by_node.remove(&node) else {
                 let cause = answers.missing.unanswered.remove(&node);
@@ -195,6 +212,7 @@ impl Inquiry<'_> {
             };
             let keys = packets.into_iter().map(|packet| (node.clone(), packet));
             knowledge.passages.extend(keys.zip(prediction.passages));
+            knowledge.nodes.extend(prediction.nodes);
             knowledge.groups.extend(prediction.groups);
             knowledge.groups_error = prediction.groups_error.or(knowledge.groups_error.take());
         }

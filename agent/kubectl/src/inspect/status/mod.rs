@@ -8,12 +8,13 @@ use anyhow::{Result, ensure};
 use podlane_ipam::Limit;
 use podlane_messages::{
     output::{Output, duration, joined, plain, table},
+    question::Question,
     report::{AgentState, Report, Warning},
 };
 use serde::Serialize;
 
 use self::room::Subnet;
-use super::agents::{Agents, Answers, Missing, paragraphs, some_of};
+use super::session::{Agents, Answers, Missing, Privilege, paragraphs, some_of};
 
 /// Show each node's pool and problems, each subnet's use, and each zone's room for pods
 ///
@@ -55,7 +56,8 @@ struct NodeOverview {
 
 impl ClusterStatus {
     pub async fn run(&self) -> Result<()> {
-        let overview = Overview::of(self.agents.ask_for(&["status"]).await?);
+        let session = self.agents.connect(Privilege::Operator).await?;
+        let overview = Overview::of(session.ask(session.find().await?, &Question::Status).await?);
         self.output.print(&overview, Overview::describe)?;
         let down = overview.nodes.iter().filter(|(_, node)| node.state == AgentState::Down);
         let down: Vec<_> = down.map(|(name, _)| name.clone()).collect();

@@ -1,4 +1,4 @@
-//! The cluster's pods with their labels, its nodes, and where its Services lead.
+//! A namespace's pods with their labels, their peers and their nodes, and where the Services lead that they call.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,10 +11,14 @@ use k8s_openapi::api::{
     discovery::v1::EndpointSlice,
 };
 use kube::{Api, Client, ResourceExt, api::ListParams};
+use podlane_messages::record::{Party, Record};
 use podlane_policy::parse_address;
 
 use super::selectors::{Labels, Workload};
-use crate::cluster::list_pages;
+use crate::cluster::{if_allowed, list_pages};
+
+const CLUSTER_DNS: &str = "kube-system/kube-dns";
+const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
 /// An address, a port and a protocol as the API writes it.
 pub type Socket = (IpAddr, u16, String);
@@ -37,6 +41,8 @@ pub struct Inventory {
     backends: BTreeMap<(String, String), BTreeSet<(IpAddr, u16)>>,
     /// The selector of the Service `kube-system/kube-dns`.
     pub cluster_dns: Option<Labels>,
+    /// The Services of other namespaces that the caller may not read.
+    pub unread_services: BTreeSet<String>,
 }
 
 fn addresses(texts: impl IntoIterator<Item = String>) -> Vec<IpAddr> {
@@ -48,12 +54,66 @@ fn full_name(object: &impl ResourceExt) -> String {
 }
 
 impl Inventory {
-    pub async fn learn(&mut self, client: Client) -> Result<()> {
+    pub async fn learn(&mut self, client: &Client, namespace: &str) -> Result<()> {
         let all = ListParams::default;
-        list_pages(&Api::all(client.clone()), all(), |it| self.add_pod(it)).await?;
-        list_pages(&Api::all(client.clone()), all(), |it| self.add_node(it)).await?;
-        list_pages(&Api::all(client.clone()), all(), |it| self.add_service(it)).await?;
-        list_pages(&Api::all(client), all(), |it| self.add_slice(it)).await.map(drop)
+        list_pages(&Api::namespaced(client.clone(), namespace), all(), |it| self.add_pod(it))
+            .await?;
+        list_pages(&Api::namespaced(client.clone(), namespace), all(), |it| self.add_service(it))
+            .await?;
+        list_pages(&Api::namespaced(client.clone(), namespace), all(), |it| self.add_slice(it))
+            .await
+            .map(drop)
+    }
+
+    /// Other namespaces' pods are known by what the agents have said. Their Services are read if the caller may.
+    pub async fn learn_peers(&mut self, client: &Client, records: &[Record]) -> Result<()> {
+        let mut services = BTreeSet::from([CLUSTER_DNS]);
+        for party in records.iter().flat_map(Record::parties) {
+            self.add_party(party);
+            services.extend(party.name.as_deref().filter(|_| {
+                party
+                    .workload
+                    .as_ref()
+                    .is_some_and(podlane_messages::workload::Workload::is_service)
+            }));
+        }
+        if_allowed(
+            list_pages(&Api::all(client.clone()), ListParams::default(), |it| self.add_node(it))
+                .await,
+        )?;
+        for service in services {
+            if if_allowed(self.learn_service(client, service).await)?.is_none() {
+                self.unread_services.insert(service.to_owned());
+            }
+        }
+        if self.unread_services.contains(CLUSTER_DNS) {
+            // EKS and kubeadm label it so.
+            self.cluster_dns = Some([("k8s-app".into(), "kube-dns".into())].into());
+        }
+        Ok(())
+    }
+
+    async fn learn_service(&mut self, client: &Client, service: &str) -> Result<()> {
+        let ((namespace, name), all) =
+            (service.split_once('/').unwrap_or_default(), ListParams::default);
+        let (named, labelled) = (
+            all().fields(&format!("metadata.name={name}")),
+            all().labels(&format!("{SERVICE_LABEL}={name}")),
+        );
+        list_pages(&Api::namespaced(client.clone(), namespace), named, |it| self.add_service(it))
+            .await?;
+        list_pages(&Api::namespaced(client.clone(), namespace), labelled, |it| self.add_slice(it))
+            .await
+            .map(drop)
+    }
+
+    fn add_party(&mut self, party: &Party) -> Option<()> {
+        let workload = Workload::new(party.namespace()?.to_owned(), party.labels.clone()?);
+        self.pods
+            .entry(party.name.clone()?)
+            .or_insert(KnownPod { workload, node: party.node.clone() });
+        self.pod_addresses.entry(party.address).or_insert(party.name.clone()?);
+        Some(())
     }
 
     pub fn add_pod(&mut self, pod: Pod) -> Option<()> {
@@ -68,6 +128,11 @@ impl Inventory {
                 self.pod_addresses.insert(address, name.clone());
             }
         }
+        let host =
+            addresses(status.host_ips.into_iter().flatten().map(|it| it.ip).chain(status.host_ip));
+        self.nodes.extend(
+            host.into_iter().filter_map(|address| Some((address, spec.node_name.clone()?))),
+        );
         self.pods.insert(name, KnownPod { workload, node: spec.node_name });
         Some(())
     }
@@ -81,7 +146,7 @@ impl Inventory {
 
     pub fn add_service(&mut self, service: Service) -> Option<()> {
         let (name, spec) = (full_name(&service), service.spec?);
-        if name == "kube-system/kube-dns" {
+        if name == CLUSTER_DNS {
             self.cluster_dns = spec.selector;
         }
         let balancers =
@@ -103,9 +168,16 @@ impl Inventory {
     }
 
     pub fn add_slice(&mut self, slice: EndpointSlice) -> Option<()> {
-        let service =
-            format!("{}/{}", slice.namespace()?, slice.labels().get("kubernetes.io/service-name")?);
-        let all = addresses(slice.endpoints.into_iter().flat_map(|it| it.addresses));
+        let service = format!("{}/{}", slice.namespace()?, slice.labels().get(SERVICE_LABEL)?);
+        let mut all = Vec::new();
+        for endpoint in slice.endpoints {
+            // A pod whose labels are not known must not become a rule for its address, which will be another pod's.
+            let is_pod = endpoint.target_ref.is_some_and(|it| it.kind.as_deref() == Some("Pod"));
+            let own = addresses(endpoint.addresses).into_iter();
+            all.extend(own.filter(|it| {
+                !is_pod || self.pod_addresses.contains_key(it) || self.nodes.contains_key(it)
+            }));
+        }
         for port in slice.ports? {
             let number = port.port?.try_into().ok()?;
             let backends =

@@ -178,7 +178,12 @@ impl Writer<'_> {
     }
 
     fn selector(&mut self, workload: &Workload) -> Labels {
-        let (labels, is_exact) = workload.selector(self.workloads.iter().copied());
+        // The other pods of another namespace are not known, so no label can be spared there.
+        let (labels, is_exact) = if workload.namespace == self.needs.namespace {
+            workload.selector(self.workloads.iter().copied())
+        } else {
+            (workload.labels.clone(), !workload.labels.is_empty())
+        };
         if !is_exact {
             let (namespace, all) = (&workload.namespace, json!(workload.labels));
             self.notes.insert(format!(

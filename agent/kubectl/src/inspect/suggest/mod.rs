@@ -15,17 +15,16 @@ use std::{collections::BTreeSet, time::Instant};
 use anyhow::Result;
 use podlane_messages::{
     output::{self, Output},
-    record::{Record, RecordFilter, Verdict},
+    record::Verdict,
 };
 use serde_json::json;
-use tokio::signal::ctrl_c;
 
 use self::{
     inventory::Inventory,
     manifests::Suggestion,
     needs::{Needs, Seen},
 };
-use super::{agents::Agents, records::follow_nodes};
+use super::session::Agents;
 
 /// Watch a namespace, and print the smallest policies that allow what it has done
 ///
@@ -43,34 +42,27 @@ pub struct Suggest {
 }
 
 impl Suggest {
-    pub async fn run(mut self) -> Result<()> {
-        let namespace = self.agents.default_namespace().await?;
-        self.agents.namespace = Some(namespace.clone());
-        let (nodes, client) = (self.agents.find().await?, self.agents.client().await?);
-        let mut inventory = Inventory::default();
-        self.agents.in_time(inventory.learn(client.clone())).await?;
+    pub async fn run(&self) -> Result<()> {
+        let session = self.agents.connect_to_namespace().await?;
+        let (namespace, mut inventory) = (session.default_namespace(), Inventory::default());
+        session.in_time(inventory.learn(&session.client, namespace)).await?;
 
         eprintln!("Watching the namespace {namespace} for {} s", self.seconds);
-        let filter = RecordFilter {
-            verdict: vec![Verdict::Opened, Verdict::Audited],
-            ..RecordFilter::default()
-        };
-        let flags = [filter.flags(), vec![format!("--seconds={}", self.seconds)]].concat();
-        let (mut seen, start) = (BTreeSet::new(), Instant::now());
-        let note = |record: Record| {
-            let connection = Seen::of(record);
-            seen.extend(connection.may_concern(&namespace, &inventory).then_some(connection));
-            Ok(())
-        };
-        tokio::select! {
-            outcome = follow_nodes(&self.agents, nodes, |_| flags.clone(), note) => outcome?,
-            interrupted = ctrl_c() => interrupted?,
-        }
+        let start = Instant::now();
+        let (edges, observers) = session.survey(self.seconds, true).await?;
+        observers.missing.ensure_all_answered()?;
         let seconds = start.elapsed().as_secs().min(self.seconds.into());
 
-        self.agents.in_time(inventory.learn(client)).await?;
+        session.in_time(inventory.learn(&session.client, namespace)).await?;
+        let records: Vec<_> = edges
+            .into_iter()
+            .map(|it| it.record)
+            .filter(|it| it.verdict != Verdict::Denied)
+            .collect();
+        session.in_time(inventory.learn_peers(&session.client, &records)).await?;
+        let seen: BTreeSet<_> = records.into_iter().map(Seen::of).collect();
         let suggestion =
-            Suggestion::of(&Needs::of(&namespace, &seen, &inventory), &inventory, seconds);
+            Suggestion::of(&Needs::of(namespace, &seen, &inventory), &inventory, seconds);
         if self.output.is_json() {
             eprintln!("{}", suggestion.notes.join("\n"));
             let list = json!({"apiVersion": "v1", "kind": "List", "items": suggestion.policies});

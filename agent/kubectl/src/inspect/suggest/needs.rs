@@ -43,20 +43,6 @@ impl Seen {
             backends.into_iter().flatten().map(|(address, port)| Party::new(address, port, None));
         reached.cloned().into_iter().chain(others).collect()
     }
-
-    /// Whether one of its ends is in the namespace. That spares the memory for the nodes' other pods.
-    pub fn may_concern(&self, namespace: &str, inventory: &Inventory) -> bool {
-        let is_inside = |party: &Party| {
-            let known = inventory
-                .pod(None, party.address)
-                .is_some_and(|it| it.workload.namespace == namespace);
-            known
-                || party.name.as_ref().is_some_and(|name| name.split('/').next() == Some(namespace))
-        };
-        is_inside(&self.client)
-            || is_inside(&self.called)
-            || self.servers(inventory).iter().any(is_inside)
-    }
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -101,6 +87,15 @@ impl Needs {
         let named: BTreeSet<_> =
             seen.iter().filter(|it| !hosts_of(&it.called).is_empty()).map(ends).collect();
         for connection in seen {
+            let is_outside = connection.backend.as_ref().is_some_and(|it| it.workload.is_none());
+            if let Some(service) = connection
+                .called
+                .name
+                .as_ref()
+                .filter(|it| is_outside && inventory.unread_services.contains(*it))
+            {
+                needs.left_out.insert(format!("the Service {service}, as far as it has further backends than those that were reached"));
+            }
             // The client's look-up may have been just before the watch. Its next one covers this connection too.
             if connection.called.host.is_some() || !named.contains(&ends(connection)) {
                 for server in connection.servers(inventory) {
@@ -154,6 +149,13 @@ impl Needs {
 
     fn outside_peers(&mut self, party: &Party) -> Vec<Peer> {
         // Its address will be another pod's.
+        if party.hidden {
+            self.left_out.insert(format!(
+                "{}, a pod of another namespace that did not accept the connection",
+                party.address
+            ));
+            return Vec::new();
+        }
         if let Some(name) = party.name.as_ref().filter(|name| name.contains('/')) {
             self.left_out.insert(format!("{name}, which had gone before its labels could be read"));
             return Vec::new();

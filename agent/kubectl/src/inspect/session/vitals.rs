@@ -60,12 +60,6 @@ impl Vitals {
         }
     }
 
-    #[cfg(test)]
-    pub fn healthy() -> Self {
-        let node = NodeVitals { is_node_ready: true, taints: Vec::new() };
-        Self { is_running: true, node, ..Self::default() }
-    }
-
     /// Whether Kubernetes knows a reason why the agent would not answer.
     pub fn is_amiss(&self) -> bool {
         !self.is_running || !self.node.is_node_ready

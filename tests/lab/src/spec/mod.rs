@@ -1,13 +1,17 @@
 //! What a lab is made of.
 
+mod subnet;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use anyhow::Context;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Containerd, Families, ZONE};
+pub use self::subnet::{SubnetRoutes, SubnetSpec};
+use crate::{Containerd, Families, REGION};
 
 pub type Tags = BTreeMap<String, String>;
 
@@ -149,6 +153,45 @@ impl Spec {
         self
     }
 
+    /// Spreads the nodes so far over the zones a, b and so on, each with a subnet like `main`, named `zone-b` and so on.
+    pub fn zones(mut self, count: u8) -> anyhow::Result<Self> {
+        let mut subnets = vec![
+            self.subnets
+                .iter()
+                .find(|it| it.name == "main")
+                .context("there is no subnet main")?
+                .clone(),
+        ];
+        for letter in ('b'..='z').take(usize::from(count).saturating_sub(1)) {
+            let last = &subnets[subnets.len() - 1];
+            let start = last
+                .cidr
+                .broadcast()
+                .to_bits()
+                .checked_add(1)
+                .context("no range follows the subnet")?;
+            let cidr = Ipv4Net::new(start.into(), last.cidr.prefix_len())?;
+            subnets.push(SubnetSpec {
+                name: format!("zone-{letter}"),
+                cidr,
+                zone: format!("{REGION}{letter}"),
+                ..last.clone()
+            });
+        }
+        for (node, subnet) in self.nodes.iter_mut().zip(subnets.iter().cycle()) {
+            node.subnet.clone_from(&subnet.name);
+        }
+        Ok(subnets.into_iter().fold(self, Self::subnet))
+    }
+
+    /// Leads the subnets so far to one NAT gateway, in a further subnet `public` of the first zone.
+    #[must_use]
+    pub fn nat_gateway(mut self) -> Self {
+        self.subnets =
+            self.subnets.into_iter().map(|subnet| subnet.nat_gateway_in("public")).collect();
+        self.subnet(SubnetSpec::new("public", "10.0.255.0/24"))
+    }
+
     #[must_use]
     pub fn security_group(mut self, name: &str) -> Self {
         self.security_groups.push(name.into());
@@ -273,39 +316,6 @@ impl NodeSpec {
     #[must_use]
     pub fn kubelet_config(self, kubelet_config: Value) -> Self {
         Self { kubelet_config, ..self }
-    }
-
-    #[must_use]
-    pub fn tag(mut self, key: &str, value: &str) -> Self {
-        self.tags.insert(key.into(), value.into());
-        self
-    }
-}
-
-/// A subnet. Its id is [`subnet_id`](crate::subnet_id) of its name.
-#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
-pub struct SubnetSpec {
-    #[arg(id = "subnet")]
-    pub name: String,
-    pub cidr: Ipv4Net,
-    #[arg(long, default_value = ZONE)]
-    pub zone: String,
-    /// Give it no IPv6 range, although the VPC has one
-    #[arg(long)]
-    pub ipv4_only: bool,
-    #[arg(skip)]
-    pub tags: Tags,
-}
-
-impl SubnetSpec {
-    pub fn new(name: &str, cidr: &str) -> Self {
-        let cidr = cidr.parse().expect("a subnet's range is written like 10.0.32.0/24");
-        Self { name: name.into(), cidr, zone: ZONE.into(), ipv4_only: false, tags: Tags::new() }
-    }
-
-    #[must_use]
-    pub fn zone(self, zone: &str) -> Self {
-        Self { zone: zone.into(), ..self }
     }
 
     #[must_use]
