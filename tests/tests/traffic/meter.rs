@@ -58,21 +58,22 @@ fn measure(
     work: impl FnOnce() -> Result<()>,
 ) -> Result<Bytes> {
     let ip = Family::of(server).pick("ip", "ip6");
+    // A node's own calls to AWS are left out.
     let rules = format!(
-        "{ip} daddr {server} counter name sent; {ip} saddr {server} counter name received;"
+        "ip daddr 192.0.2.0/24 return; ip saddr 192.0.2.0/24 return; {ip} daddr {server} counter name sent; {ip} saddr {server} counter name received;"
     );
     let chains = hooks.iter().enumerate().map(|(number, hook)| {
         format!("chain at{number} {{ type filter hook {hook} priority -450; {rules} }};")
     });
     let table = format!(
-        "table {family} meter {{ counter sent {{}}; counter received {{}}; {} }}\n",
+        "table {family} tally {{ counter sent {{}}; counter received {{}}; {} }}\n",
         chains.collect::<Vec<_>>().concat()
     );
     lab.command(target, "nft")?.args(["-f", "-"]).feed(&table)?;
     let outcome = work();
     let listed = lab.sh(
         target,
-        &format!("nft --json list counters table {family} meter; nft delete table {family} meter"),
+        &format!("nft --json list counters table {family} tally; nft delete table {family} tally"),
     )?;
     let listed: Value = serde_json::from_str(&listed)?;
     outcome.map(|()| {

@@ -232,6 +232,7 @@ impl fmt::Display for Report {
             &[PODLANE, NO_POLICY],
             &[PODLANE, NO_NAMES],
             &[PODLANE, UNOBSERVED],
+            &[PODLANE, UNCOUNTED],
             &[PODLANE, ORDINARY],
             &[PODLANE, PLUGINS],
             &[PODLANE],

@@ -94,7 +94,10 @@ pub fn a_tool_that_reads_conntrack_is_named(site: &Site) -> Result<()> {
     let [mut daemon_set, _] = super::workload("default", "costs", None, None);
     let pod = json!({"hostNetwork": true, "containers": [{"name": "main", "image": "localhost/kubenetmon:1", "imagePullPolicy": "Never"}]});
     merge(&mut daemon_set["spec"]["template"]["spec"], &pod);
-    site.cluster.apply(&[daemon_set])?;
+    let [mut aws_node, _] = super::workload("default", "aws-node", None, None);
+    let pod = json!({"nodeSelector": {"no": "node"}, "containers": [{"name": "aws-node", "image": "localhost/amazon-k8s-cni:1"}]});
+    merge(&mut aws_node["spec"]["template"]["spec"], &pod);
+    site.cluster.apply(&[daemon_set, aws_node])?;
     eventually("the warning", || {
         let said = site.run("admin", "podlane doctor")?.output;
         ensure!(said.contains("runs kubenetmon, which reads conntrack"), said);
@@ -103,7 +106,7 @@ pub fn a_tool_that_reads_conntrack_is_named(site: &Site) -> Result<()> {
     let migration = site.run("admin", "podlane migrate --dry-run")?;
     let said = migration.output + &migration.errors;
     ensure!(said.contains("default/costs (kubenetmon) reads conntrack"), said);
-    site.cluster.run("delete daemonset costs").map(drop)
+    site.cluster.run("delete daemonset costs aws-node").map(drop)
 }
 
 pub fn a_deleted_workload_keeps_its_count(site: &Site) -> Result<()> {

@@ -242,7 +242,11 @@ pub fn a_refusal_is_one_line_that_names_the_right(site: &Site) -> Result<()> {
             said.errors
         );
     }
-    Ok(())
+    ensure_documented(
+        "cluster.md",
+        "kubectl podlane flows -n blue",
+        &site.run("red", "podlane flows -n blue")?.errors,
+    )
 }
 
 pub fn a_reader_of_the_whole_cluster_needs_no_exec(site: &Site) -> Result<()> {

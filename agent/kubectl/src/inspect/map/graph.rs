@@ -142,6 +142,10 @@ impl Graph {
             .filter(|it| is_unnamed(it))
             .map(|it| it.address)
             .collect();
+        // A connection from before the watch lacks the name that its client had looked up.
+        let servers = edges.iter().map(|it| &it.record.destination);
+        let hosts: BTreeMap<_, _> =
+            servers.filter_map(|it| Some((it.address, it.host.as_ref()?))).collect();
         let mut links = BTreeMap::<_, Link>::new();
         for edge in edges {
             let mut from = Vertex::of(&edge.record.source);
@@ -149,7 +153,8 @@ impl Graph {
                 from.name = format!("{} outside clients", outside.len());
             }
             for server in edge.record.parties().skip(1) {
-                let to = Vertex::of(server);
+                let host = server.host.as_ref().or(hosts.get(&server.address).copied());
+                let to = Vertex::of(&Party { host: host.cloned(), ..server.clone() });
                 // A hidden Service and its hidden backend are one vertex.
                 if !(server.hidden && from == to) {
                     links.entry((from, to.clone())).or_default().add(edge, server);
