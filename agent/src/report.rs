@@ -1,10 +1,10 @@
 //! The agent's report, whose types the kubectl plugin shares, and the parts that are derived from
 //! the agent's own types.
 
-use podlane_ipam::Millis;
+use podlane_ipam::{Millis, Network};
 pub use podlane_messages::report::{
-    AgentState, BranchReport, CardReport, DatapathReport, NodeReport, PodReport, ProfileReport,
-    Report,
+    AgentState, BranchReport, CardReport, DatapathReport, NetworkReport, NodeReport, PodReport,
+    ProfileReport, Report,
 };
 
 use crate::{
@@ -35,6 +35,11 @@ pub fn list_pods(inventory: &Inventory, view: &View, now: Millis) -> Vec<PodRepo
         egress_address: interface.addresses.egress(),
         eni: inventory.eni_id(interface).cloned(),
         branch: interface.carrier.branch().map(branch),
+        network: interface.carrier.network(),
+        on_wrong_network: pod
+            .name
+            .as_ref()
+            .is_some_and(|name| inventory.is_on_wrong_network(name, interface, view)),
         network_card: interface.carrier.card(),
         link: interface.veth.link.clone(),
         container_id: interface.key.container_id.clone(),
@@ -47,6 +52,27 @@ pub fn list_pods(inventory: &Inventory, view: &View, now: Millis) -> Vec<PodRepo
     let mut rows: Vec<_> = rows.collect();
     rows.sort_by_key(|row| row.address);
     rows
+}
+
+/// The networks of the settings, and those that have left them but still have pods.
+pub fn list_networks(
+    inventory: &Inventory,
+    defined: &[Network],
+    now: Millis,
+) -> Vec<NetworkReport> {
+    let mut pools = inventory.network_summaries(now);
+    let current = defined.iter().map(|it| NetworkReport {
+        name: it.name,
+        subnets: Some(it.subnets.clone()),
+        pool: pools.remove(&it.name),
+    });
+    let mut all: Vec<_> = current.collect();
+    all.extend(pools.into_iter().map(|(name, pool)| NetworkReport {
+        name,
+        subnets: None,
+        pool: Some(pool),
+    }));
+    all
 }
 
 pub fn max_pods(node: &NodeReport) -> MaxPods<'_> {

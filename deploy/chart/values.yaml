@@ -38,6 +38,16 @@ settings: {}
   #    subnetDiscovery: true        # Also use subnets tagged kubernetes.io/role/cni.
   #    subnets: []
   #    securityGroups: []
+  #    reservedNetworks: []         # Hold an ENI for these even without their pods.
+  #    enaExpress: tcp              # Example. Or tcp-and-udp, or disabled. By default as on the primary ENI.
+  #    enaQueues: 16                # Example.
+  #    connectionTracking: {tcpSeconds: 3600, udpStreamSeconds: 180, udpSeconds: 30}    # Example.
+  #  networks:                      # Example. The first that matches a pod's namespace applies.
+  #    - name: pci
+  #      namespaces: {names: [payments], labels: {tier: pci}}
+  #      subnets: [subnet-0123456789abcdef0]    # Or {tags: {KEY: VALUE}}.
+  #      securityGroups: [sg-0123456789abcdef0]
+  #  encryption: optional           # With required, a node whose traffic Nitro cannot encrypt takes no pod.
   #  profiles:                      # Example. The first that matches a node applies.
   #    - name: batch
   #      match:

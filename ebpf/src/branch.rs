@@ -13,6 +13,7 @@ use crate::{
     family::{Family, global},
     kernel::{Skb, Verdict},
     maps::{self, BRANCH_MACS, BRANCH_ROUTERS, LINK_KINDS},
+    network,
     packet::{Confinement, CtClass, ETHERNET, Packet},
     shared::Lookup,
 };
@@ -21,6 +22,12 @@ use crate::{
 #[inline(always)]
 pub fn trunk() -> u32 {
     maps::scalar(scalar::TRUNK)
+}
+
+/// Whether some of the node's pods exchange packets with each other only through the VPC.
+#[inline(always)]
+pub fn may_hairpin() -> bool {
+    trunk() != 0 || network::is_any()
 }
 
 #[inline(always)]
@@ -86,7 +93,7 @@ global! {
 
 /// Whether an address is a pod's, or the node's own in the VPC.
 #[inline(always)]
-fn can_send(local: Local) -> bool {
+pub fn can_send(local: Local) -> bool {
     local.is_pod() || (local.holder == Holder::NODE && local.eni != NO_ENI)
 }
 
@@ -100,7 +107,8 @@ pub fn can_hairpin<A: Family>(skb: &Skb, packet: &Packet<A>) -> bool {
     packet.refusal == DropReason::NONE && !is_nodes_error && !is_translated_reply
 }
 
-/// Sends a packet that is about to enter a pod, or the node, out to the VPC if either end is strict.
+/// Sends a packet that is about to enter a pod, or the node, out to the VPC if either end is strict, or if it
+/// crosses between networks.
 /// `arrival` is the link by which the packet has reached the node.
 #[inline(never)]
 pub fn hairpin_via_vpc<A: Family>(
@@ -109,7 +117,8 @@ pub fn hairpin_via_vpc<A: Family>(
     arrival: u32,
     is_pods_reply: bool,
 ) -> Verdict {
-    if !is_strict(arrival) && (!is_strict(skb.ifindex()) || arrival == trunk()) {
+    let has_strict_end = is_strict(arrival) || (is_strict(skb.ifindex()) && arrival != trunk());
+    if !has_strict_end && (hook == Hook::FROM_POD || !network::is_any()) {
         return Verdict::CONTINUE;
     }
     let end = |index: usize| {
@@ -118,6 +127,11 @@ pub fn hairpin_via_vpc<A: Family>(
     };
     let Some(to) = end(1).map(|to| to.holder) else { return Verdict::CONTINUE };
     let Some(from) = end(0) else { return Verdict::CONTINUE };
+    if !has_strict_end
+        && !network::is_crossing(network::entrance(arrival, from.ifindex), skb.ifindex())
+    {
+        return Verdict::CONTINUE;
+    }
     // A pod's reply has the node's address if the stack has translated it.
     let is_translated_reply = from.holder == Holder::NODE && is_pods_reply;
     if is_translated_reply || (hook == Hook::FROM_POD && to != Holder::NODE) {

@@ -1,4 +1,4 @@
-//! Receives packets on a node that has branch ENIs: those for a branch, and those of its own pods that
+//! Receives packets on a node that has branch ENIs or networks: those for a branch, and those of its own pods that
 //! [`crate::branch::hairpin_via_vpc`] has sent through the VPC.
 
 use podlane_abi::{Config, DropReason, FlowKey, Holder, Local, Path, Route, Side};
@@ -9,12 +9,12 @@ use crate::{
     fragment, icmp,
     ip::Part,
     kernel::{Skb, Verdict},
-    maps, origin,
+    maps, network, origin,
     packet::{CtClass, Packet},
     policy, table,
 };
 
-/// Takes a packet from an ENI of a node that has branches. Returns a verdict if that settles it.
+/// Takes a packet from an ENI of a node that has branches or networks. Returns a verdict if that settles it.
 #[inline(always)]
 pub fn receive<A: Family>(
     skb: &mut Skb,
@@ -55,7 +55,9 @@ global! {
     fn is_hairpinned<A>(packet: &Packet<A>) -> bool, else false, {
         let held = |address| maps::local(address).filter(|local| local.holder != Holder::VACANT);
         let Some(from) = held(packet.key.tuple.src) else { return false };
-        held(packet.key.tuple.dst).is_some_and(|to| is_strict(from.ifindex) || is_strict(to.ifindex))
+        held(packet.key.tuple.dst).is_some_and(|to| {
+            is_strict(from.ifindex) || is_strict(to.ifindex) || network::of_link(from.ifindex) != network::of_link(to.ifindex)
+        })
     }
 }
 

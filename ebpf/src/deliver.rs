@@ -188,7 +188,7 @@ pub fn pass_redirected<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
     {
         return steer::<A>(skb, owner.eni);
     }
-    if hook == Hook::TO_POD && branch::trunk() != 0 {
+    if hook == Hook::TO_POD && branch::may_hairpin() {
         return branch::hairpin_via_vpc::<A>(skb, hook, skb.ingress_ifindex(), false);
     }
     Verdict::CONTINUE

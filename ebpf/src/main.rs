@@ -40,6 +40,7 @@ mod local_ends;
 mod maps;
 mod mss;
 mod names;
+mod network;
 mod observe;
 mod origin;
 mod packet;

@@ -98,7 +98,7 @@ fn process<A: Family>(
         skb.accept_any_mac();
     }
     if hook == Hook::FROM_ENI
-        && branch::trunk() != 0
+        && branch::may_hairpin()
         && let Some(verdict) = branch_ingress::receive(skb, packet, config)?
     {
         return Ok(verdict);
@@ -120,7 +120,7 @@ fn process<A: Family>(
     let verdict = deliver::deliver(skb, packet, hook)?;
     let may_hairpin = matches!(hook, Hook::FROM_POD | Hook::TO_POD)
         && verdict == Verdict::CONTINUE
-        && branch::trunk() != 0
+        && branch::may_hairpin()
         && branch::can_hairpin(skb, packet);
     if !may_hairpin {
         return Ok(verdict);

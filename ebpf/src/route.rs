@@ -11,6 +11,7 @@ use crate::{
     ip::Part,
     kernel::Skb,
     maps::{self, holder},
+    network,
     packet::{CtClass, Packet, has_ports, tcp},
     routing, service, table,
 };
@@ -47,7 +48,9 @@ fn choose_route<A: Family>(
     let (source, target) = (holder(packet.key.tuple.src), holder(packet.route.tuple.dst));
     let is_from_pod = is_from_pod(packet, source);
     let needs_entry = choose_exit(skb, packet, target, is_from_pod, config);
-    if branch::trunk() != 0 && !branch::confine(skb, packet) {
+    if (branch::trunk() != 0 && !branch::confine(skb, packet))
+        || (network::is_any() && !network::keep_to_network(skb, packet))
+    {
         return Err(DropReason::OUTSIDE_BRANCH);
     }
     if !packet.is_from_stack()

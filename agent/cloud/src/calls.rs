@@ -7,15 +7,12 @@ use aws_sdk_ec2::{
         create_network_interface::builders::CreateNetworkInterfaceFluentBuilder,
         create_tags::builders::CreateTagsFluentBuilder,
     },
-    types::{
-        ConnectionTrackingSpecificationRequest, Filter, NetworkInterface,
-        NetworkInterfaceAttachmentChanges,
-    },
+    types::{Filter, NetworkInterface, NetworkInterfaceAttachmentChanges},
 };
 use ipnet::Ipv4Net;
 use podlane_ipam::{
-    Action, Amount, Api, EniId, EniView, Failure, Instance, NewEni, Outcome, Reply,
-    SecurityGroupId, SubnetId, SubnetView, TrackingTimeouts,
+    Action, Amount, Api, EnaExpress, EniId, EniOption, EniView, Failure, Instance, NewEni, Outcome,
+    Reply, SecurityGroupId, SubnetId, SubnetView, TrackingTimeouts,
 };
 
 use super::{
@@ -41,11 +38,16 @@ impl Cloud {
             Action::Assign { eni, amount } => self.assign(eni, *amount).await,
             Action::Unassign { eni, blocks } => self.unassign(eni, blocks).await,
             Action::Create(new) => self.create(instance, new).await,
-            Action::Attach { eni, device_index } => {
+            Action::Attach { eni, device_index, options } => {
                 let request = (self.ec2.attach_network_interface())
                     .instance_id(&instance.id)
                     .network_interface_id(eni.as_str())
                     .device_index(signed(*device_index))
+                    .set_ena_srd_specification(
+                        (options.express != EnaExpress::Disabled)
+                            .then(|| convert::express_request(options.express)),
+                    )
+                    .set_ena_queue_count(options.queues.map(signed))
                     .network_card_index(signed(instance.limits.network_card));
                 let reply = self.call(api, request.send()).await?;
                 convert::parse(reply.attachment_id(), "attachment id").map(Reply::Attached)
@@ -63,6 +65,20 @@ impl Cloud {
                 let request = (self.ec2.modify_network_interface_attribute())
                     .network_interface_id(eni.as_str())
                     .set_groups(Some(groups.iter().map(ToString::to_string).collect()));
+                self.call(api, request.send()).await.map(|_| Reply::Done)
+            }
+            Action::SetOption { eni, option } => {
+                let request = self
+                    .ec2
+                    .modify_network_interface_attribute()
+                    .network_interface_id(eni.as_str());
+                let request = match *option {
+                    EniOption::Express(express) => {
+                        request.ena_srd_specification(convert::express_request(express))
+                    }
+                    EniOption::Tracking(timeouts) => request
+                        .connection_tracking_specification(convert::tracking_request(timeouts)),
+                };
                 self.call(api, request.send()).await.map(|_| Reply::Done)
             }
             Action::Tag { eni, tags } => {
@@ -228,22 +244,19 @@ impl Cloud {
         instance: &Instance,
         new: &NewEni,
     ) -> CreateNetworkInterfaceFluentBuilder {
-        let tracking = (new.tracking != TrackingTimeouts::default()).then(|| {
-            ConnectionTrackingSpecificationRequest::builder()
-                .set_tcp_established_timeout(new.tracking.tcp_established)
-                .set_udp_stream_timeout(new.tracking.udp_stream)
-                .set_udp_timeout(new.tracking.udp)
-                .build()
-        });
+        let tracking = (new.tracking != TrackingTimeouts::default())
+            .then(|| convert::tracking_request(new.tracking));
         let request = (self.ec2.create_network_interface())
             .client_token(&new.token)
             .subnet_id(new.subnet.as_str())
             // Tools that clean up after a cluster look for aws-node's description.
             .description(format!("aws-K8S-{}", instance.id))
             .set_connection_tracking_specification(tracking)
+            .set_ipv6_prefix_count(new.with_ipv6_prefix.then_some(1))
             .tag_specifications(convert::eni_tags(&new.tags, new.created_at));
         let request = new.security_groups.iter().fold(request, |r, group| r.groups(group.as_str()));
         match new.amount {
+            Amount::Addresses(0) => request,
             Amount::Addresses(n) => request.secondary_private_ip_address_count(signed(n)),
             Amount::Prefixes(n) => request.ipv4_prefix_count(signed(n)),
         }

@@ -5,14 +5,16 @@ use std::{collections::BTreeMap, net::Ipv4Addr, str::FromStr};
 use aws_sdk_ec2::{
     primitives::{DateTime, DateTimeFormat},
     types::{
-        AttachmentStatus, Filter, InstanceTypeHypervisor, InstanceTypeInfo,
-        Ipv4PrefixSpecification, NetworkInfo, NetworkInterface, NetworkInterfaceType, ResourceType,
-        Subnet, Tag, TagSpecification,
+        AttachmentStatus, ConnectionTrackingSpecificationRequest, EnaSrdSpecification,
+        EnaSrdUdpSpecification, Filter, FlexibleEnaQueuesSupport, InstanceTypeHypervisor,
+        InstanceTypeInfo, Ipv4PrefixSpecification, NetworkInfo, NetworkInterface,
+        NetworkInterfaceType, ResourceType, Subnet, Tag, TagSpecification,
     },
 };
 use ipnet::Ipv4Net;
 use podlane_ipam::{
-    Attachment, EniKind, EniView, Failure, Limits, NetworkCard, SubnetView, TrackingTimeouts, tags,
+    Attachment, EnaExpress, EniKind, EniView, Failure, Features, Limits, NetworkCard, SubnetView,
+    TrackingTimeouts, tags,
 };
 
 /// A reply that cannot be read says nothing about what the call did.
@@ -88,6 +90,7 @@ pub(super) fn eni(eni: &NetworkInterface, subnet: Ipv4Net) -> Result<EniView, Fa
         blocks: blocks(listed.filter(|&address| address != own), eni.ipv4_prefixes())?,
         security_groups: groups.collect::<Result<_, _>>()?,
         tracking: tracking.unwrap_or_default(),
+        express: express(eni).unwrap_or_default(),
         attachment: attachment(eni)?,
         tags,
         created_at,
@@ -100,6 +103,33 @@ pub(super) fn eni(eni: &NetworkInterface, subnet: Ipv4Net) -> Result<EniView, Fa
         card: number(eni.attachment().and_then(|it| it.network_card_index).or(Some(0)), "card")?,
         ipv6_prefixes: ipv6_prefixes.collect::<Result<_, _>>()?,
     })
+}
+
+fn express(eni: &NetworkInterface) -> Option<EnaExpress> {
+    let setting =
+        eni.attachment()?.ena_srd_specification().filter(|it| it.ena_srd_enabled == Some(true))?;
+    let has_udp =
+        setting.ena_srd_udp_specification().is_some_and(|it| it.ena_srd_udp_enabled == Some(true));
+    Some(if has_udp { EnaExpress::TcpAndUdp } else { EnaExpress::Tcp })
+}
+
+pub(super) fn express_request(express: EnaExpress) -> EnaSrdSpecification {
+    let udp =
+        EnaSrdUdpSpecification::builder().ena_srd_udp_enabled(express == EnaExpress::TcpAndUdp);
+    EnaSrdSpecification::builder()
+        .ena_srd_enabled(express != EnaExpress::Disabled)
+        .ena_srd_udp_specification(udp.build())
+        .build()
+}
+
+pub(super) fn tracking_request(
+    timeouts: TrackingTimeouts,
+) -> ConnectionTrackingSpecificationRequest {
+    ConnectionTrackingSpecificationRequest::builder()
+        .set_tcp_established_timeout(timeouts.tcp_established)
+        .set_udp_stream_timeout(timeouts.udp_stream)
+        .set_udp_timeout(timeouts.udp)
+        .build()
 }
 
 fn attachment(eni: &NetworkInterface) -> Result<Option<Attachment>, Failure> {
@@ -140,6 +170,25 @@ pub(super) fn limits(info: &InstanceTypeInfo) -> Result<Limits, Failure> {
             info.memory_info().and_then(|memory| memory.size_in_mib),
             "memory size",
         )?,
+    })
+}
+
+pub(super) fn features(info: &InstanceTypeInfo) -> Option<Features> {
+    let network = info.network_info()?;
+    let has_flexible_queues =
+        network.flexible_ena_queues_support() == Some(&FlexibleEnaQueuesSupport::Supported);
+    let queues = network
+        .network_cards()
+        .iter()
+        .filter_map(|card| card.maximum_ena_queue_count_per_interface)
+        .min();
+    Some(Features {
+        ena_express: network.ena_srd_supported == Some(true),
+        most_queues: queues.filter(|_| has_flexible_queues).and_then(|it| it.try_into().ok()),
+        encrypts: network.encryption_in_transit_supported == Some(true),
+        tcp_timeout: network
+            .connection_tracking_configuration()
+            .and_then(|it| it.default_tcp_established_timeout),
     })
 }
 

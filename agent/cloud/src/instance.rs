@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use aws_sdk_ec2::types::InstanceType;
 use ipnet::Ipv4Net;
-use podlane_ipam::{Api, Cause, Failure, Instance, Limits, Mac, NetworkCard, PrimaryEni};
+use podlane_ipam::{Api, Cause, Failure, Features, Instance, Limits, Mac, NetworkCard, PrimaryEni};
 
 use super::{
     Cloud, Error,
@@ -26,8 +26,8 @@ impl Cloud {
             subnet_id: self.metadata(&of_eni(mac, "subnet-id")).await?,
             subnet: self.metadata(&of_eni(mac, "subnet-ipv4-cidr-block")).await?,
         };
-        let ((limits, other_cards), tags) = if self.is_imds_only {
-            ((self.limits_in_imds().await?, Vec::new()), BTreeMap::new())
+        let ((limits, other_cards, features), tags) = if self.is_imds_only {
+            ((self.limits_in_imds().await?, Vec::new(), None), BTreeMap::new())
         } else {
             (self.limits(&instance_type).await?, self.tags(&id).await?)
         };
@@ -40,6 +40,7 @@ impl Cloud {
             launched_at: self.launch_time().await,
             limits,
             other_cards,
+            features,
             tags,
             id,
             instance_type,
@@ -57,8 +58,11 @@ impl Cloud {
         self.metadata_list(&of_eni(mac, "vpc-ipv4-cidr-blocks")).await
     }
 
-    /// Those of the default network card, and how many ENIs each other card takes.
-    pub async fn limits(&self, instance_type: &str) -> Result<(Limits, Vec<NetworkCard>), Error> {
+    /// Those of the default network card, how many ENIs each other card takes, and what the type supports.
+    pub async fn limits(
+        &self,
+        instance_type: &str,
+    ) -> Result<(Limits, Vec<NetworkCard>, Option<Features>), Error> {
         let api = Api::DescribeInstanceTypes;
         let request =
             self.ec2.describe_instance_types().instance_types(InstanceType::from(instance_type));
@@ -67,7 +71,7 @@ impl Cloud {
                 || Failure::Rejected(format!("there is no instance type {instance_type:?}"));
             let info = reply.instance_types().first().ok_or_else(unknown)?;
             let limits = convert::limits(info)?;
-            Ok((limits, convert::other_cards(info, limits.network_card)))
+            Ok((limits, convert::other_cards(info, limits.network_card), convert::features(info)))
         });
         Ok(limits.map_err(|failure| Cause::of(api, &failure))?)
     }

@@ -63,6 +63,7 @@ impl Cloud {
                 blocks,
                 security_groups: self.security_groups_in_imds(mac).await?,
                 tracking: TrackingTimeouts::default(),
+                express: podlane_ipam::EnaExpress::Disabled,
                 attachment: Some(Attachment {
                     id: String::new(),
                     device_index,

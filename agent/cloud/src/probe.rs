@@ -193,6 +193,7 @@ fn sample_eni(instance: &Instance, housekeeping: &Housekeeping, enis: &[EniView]
         security_groups: primary.map(|eni| eni.security_groups.clone()).unwrap_or_default(),
         tracking: TrackingTimeouts::default(),
         amount: Amount::Addresses(1),
+        with_ipv6_prefix: false,
         tags: housekeeping.tags_for(&instance.id),
         created_at: 0,
     }

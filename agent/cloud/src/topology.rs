@@ -36,6 +36,12 @@ macro_rules! all_pages {
 }
 
 impl Cloud {
+    /// The VPC as it is now, for a command that must not go by the agent's older copy.
+    pub async fn current_topology(&self, vpc: &str) -> Result<Topology, Failure> {
+        let mut topology = Topology::default();
+        Box::pin(self.read_topology(vpc, &mut topology, 0)).await.map(|()| topology)
+    }
+
     /// Brings `known` up to date. What IAM denies is left out, and any other failure ends the reading.
     pub async fn read_topology(
         &self,
@@ -60,6 +66,7 @@ impl Cloud {
         if known.routes().any(is_new_gateway) {
             let request = ec2.describe_nat_gateways().filter(in_vpc()).max_results(PAGE_SIZE);
             let gateways = all_pages!(self, DescribeNatGateways, request, nat_gateways).await;
+            known.nat_addresses.extend(gateways.iter().flatten().filter_map(nat_addresses));
             let with_subnet = |it: ec2::NatGateway| Some((it.nat_gateway_id?, it.subnet_id));
             let gateways = gateways.map(|all| all.into_iter().filter_map(with_subnet).collect());
             store(
@@ -122,6 +129,15 @@ fn subnet(subnet: ec2::Subnet) -> Option<(String, VpcSubnet)> {
     Some((subnet.subnet_id?, VpcSubnet { zone, zone_id, ranges }))
 }
 
+/// A private gateway has no public address.
+fn nat_addresses(gateway: &ec2::NatGateway) -> Option<(String, Vec<std::net::IpAddr>)> {
+    let addresses = gateway
+        .nat_gateway_addresses()
+        .iter()
+        .filter_map(|it| it.public_ip().or(it.private_ip())?.parse().ok());
+    Some((gateway.nat_gateway_id.clone()?, addresses.collect()))
+}
+
 fn route_table(table: &ec2::RouteTable) -> RouteTable {
     let associations = || table.associations().iter();
     RouteTable {
@@ -141,9 +157,10 @@ fn route(route: &ec2::Route) -> Option<VpcRoute> {
     ];
     let gateway = match (route.nat_gateway_id(), route.gateway_id()) {
         (_, Some("local")) => return None,
-        _ if route.state() == Some(&ec2::RouteState::Blackhole) => Gateway::Other,
+        _ if route.state() == Some(&ec2::RouteState::Blackhole) => Gateway::Blackhole,
         (Some(id), _) => Gateway::Nat(id.to_owned()),
         (_, Some(id)) if id.starts_with("vgw-") => Gateway::Private,
+        (_, Some(id)) if id.starts_with("igw-") => Gateway::Internet,
         _ if private.iter().any(Option::is_some) => Gateway::Private,
         _ => Gateway::Other,
     };

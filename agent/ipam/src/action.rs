@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, fmt, net::Ipv4Addr};
 use ipnet::{Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
-use crate::{EniId, Mac, SecurityGroupId, SubnetId, capacity::PREFIX_SIZE};
+use crate::{
+    AttachOptions, EnaExpress, EniId, EniOption, Mac, NetworkName, SecurityGroupId, SubnetId,
+    capacity::PREFIX_SIZE,
+};
 
 /// Tag keys. They are aws-node's, so that scoped IAM policies and clean-up tools keep working,
 /// and either program can take over the other's ENIs.
@@ -20,6 +23,9 @@ pub mod tags {
     pub const OWNER: (&str, &str) = ("eks:eni:owner", "amazon-vpc-cni");
     /// On an ENI: `true` keeps podlane's hands off.
     pub const NO_MANAGE: &str = "node.k8s.amazonaws.com/no_manage";
+    /// On an ENI: the network whose pods it carries. This key is podlane's own. Such an ENI also has [`NO_MANAGE`], so that
+    /// aws-node and earlier releases put no pod on it.
+    pub const NETWORK: &str = "podlane.io/network";
     /// On a subnet: offers it to pods, or withholds it with the value `0`.
     pub const SUBNET_ROLE: &str = "kubernetes.io/role/cni";
     /// On a subnet, followed by a cluster's name: reserves it for the clusters so named.
@@ -55,6 +61,8 @@ pub enum Action {
     Attach {
         eni: EniId,
         device_index: u32,
+        #[serde(default)]
+        options: AttachOptions,
     },
     /// Have EC2 delete the ENI with the instance.
     DeleteOnTermination {
@@ -77,6 +85,10 @@ pub enum Action {
         eni: EniId,
         groups: Vec<SecurityGroupId>,
     },
+    SetOption {
+        eni: EniId,
+        option: EniOption,
+    },
 }
 
 impl Action {
@@ -88,9 +100,9 @@ impl Action {
             Self::Unassign { .. } => Api::UnassignPrivateIpAddresses,
             Self::Create(_) => Api::CreateNetworkInterface,
             Self::Attach { .. } => Api::AttachNetworkInterface,
-            Self::DeleteOnTermination { .. } | Self::SetSecurityGroups { .. } => {
-                Api::ModifyNetworkInterfaceAttribute
-            }
+            Self::DeleteOnTermination { .. }
+            | Self::SetSecurityGroups { .. }
+            | Self::SetOption { .. } => Api::ModifyNetworkInterfaceAttribute,
             Self::Tag { .. } => Api::CreateTags,
             Self::Detach { .. } => Api::DetachNetworkInterface,
             Self::Delete { .. } => Api::DeleteNetworkInterface,
@@ -100,7 +112,11 @@ impl Action {
     /// Whether the saved ledger must say that the call is under way. One that is found again from a
     /// description, and may be repeated, stays out of it: earlier releases could not read it.
     pub(crate) fn is_recorded(&self) -> bool {
-        self.api().mutates() && !matches!(self, Self::Tag { .. } | Self::SetSecurityGroups { .. })
+        self.api().mutates()
+            && !matches!(
+                self,
+                Self::Tag { .. } | Self::SetSecurityGroups { .. } | Self::SetOption { .. }
+            )
     }
 }
 
@@ -116,12 +132,18 @@ impl fmt::Display for Action {
                 write!(f, "unassign {} from {eni}", blocks.join(", "))
             }
             Self::Create(new) => write!(f, "create an ENI with {} in {}", new.amount, new.subnet),
-            Self::Attach { eni, device_index } => {
+            Self::Attach { eni, device_index, .. } => {
                 write!(f, "attach {eni} as device {device_index}")
             }
             Self::DeleteOnTermination { eni, .. } => write!(f, "tie {eni} to the instance's life"),
             Self::Detach { eni, .. } => write!(f, "detach {eni}"),
             Self::Delete { eni } => write!(f, "delete {eni}"),
+            Self::SetOption { eni, option: EniOption::Express(_) } => {
+                write!(f, "set ENA Express on {eni}")
+            }
+            Self::SetOption { eni, .. } => {
+                write!(f, "set the connection tracking timeouts of {eni}")
+            }
             Self::Tag { eni, .. } => write!(f, "tag {eni}"),
             Self::SetSecurityGroups { eni, .. } => {
                 write!(f, "give {eni} the primary ENI's security groups")
@@ -227,6 +249,9 @@ pub struct NewEni {
     pub security_groups: Vec<SecurityGroupId>,
     pub tracking: TrackingTimeouts,
     pub amount: Amount,
+    /// It gets an IPv6 prefix too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub with_ipv6_prefix: bool,
     /// All tags but [`tags::CREATED_AT`].
     pub tags: BTreeMap<String, String>,
     /// Unix seconds.
@@ -261,6 +286,7 @@ pub struct EniView {
     pub blocks: Vec<Ipv4Net>,
     pub security_groups: Vec<SecurityGroupId>,
     pub tracking: TrackingTimeouts,
+    pub express: EnaExpress,
     pub attachment: Option<Attachment>,
     pub tags: BTreeMap<String, String>,
     /// Unix seconds, from [`tags::CREATED_AT`].
@@ -283,9 +309,15 @@ pub enum EniKind {
 
 impl EniView {
     pub fn is_hands_off(&self) -> bool {
-        self.tags
+        let is_marked = self
+            .tags
             .get(tags::NO_MANAGE)
-            .is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
+            .is_some_and(|value| value.trim().eq_ignore_ascii_case("true"));
+        is_marked && self.network().is_none()
+    }
+
+    pub fn network(&self) -> Option<NetworkName> {
+        self.tags.get(tags::NETWORK)?.parse().ok()
     }
 
     /// Whether podlane, or aws-node before it, made this ENI for an instance. EKS's controller gives a
@@ -299,7 +331,7 @@ impl EniView {
 
     /// Whether the instance may give this ENI up once its pods with IPv4 addresses have gone.
     pub fn is_disposable_by(&self, instance_id: &str) -> bool {
-        self.is_made_for(instance_id) && self.ipv6_prefixes.is_empty()
+        self.is_made_for(instance_id) && (self.ipv6_prefixes.is_empty() || self.network().is_some())
     }
 }
 

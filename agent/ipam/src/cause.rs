@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Api, EniId, Failure, SubnetId};
+use crate::{Api, EniId, Failure, NetworkName, SubnetId};
 
 /// What bounds the number of pods on a node.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -56,6 +56,18 @@ pub enum Limit {
     NoProvisioning { addresses: u32 },
     #[error("pod limit: with IPv6, a node takes at most {pods} pods; lower kubelet's max pods")]
     Ipv6Pods { pods: u32 },
+    #[error(
+        "ENI limit: all {enis} ENI slots of the node are in use, and the network {network} has no address left on it; \
+         use prefix delegation or a larger instance type, or keep the network's pods to nodes with reservedNetworks"
+    )]
+    NoSlot { network: NetworkName, enis: u32 },
+    #[error("no usable subnet: the network {network} has none in this VPC and zone ({zone})")]
+    NoSubnetOfNetwork { network: NetworkName, zone: String },
+    #[error(
+        "no encryption: the setting encryption is required, and EC2 does not say that Nitro encrypts the traffic of a \
+         {instance_type}; use another instance type"
+    )]
+    Unencrypted { instance_type: String },
 }
 
 fn list(subnets: &[SubnetId]) -> String {
@@ -112,10 +124,11 @@ pub enum Shortage {
     NoSubnet,
     NoEniConfig,
     LedgerNotSaved,
+    NoEncryption,
 }
 
 impl Shortage {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::IamDenied,
         Self::CredentialsFailed,
         Self::Ec2Throttled,
@@ -131,6 +144,7 @@ impl Shortage {
         Self::NoSubnet,
         Self::NoEniConfig,
         Self::LedgerNotSaved,
+        Self::NoEncryption,
     ];
 }
 
@@ -174,11 +188,12 @@ impl Limit {
     /// The kind of cause, without its details.
     pub fn reason(&self) -> Shortage {
         match self {
-            Self::Enis { .. } | Self::MaxEnis { .. } => Shortage::EniLimit,
+            Self::Enis { .. } | Self::MaxEnis { .. } | Self::NoSlot { .. } => Shortage::EniLimit,
             Self::MaxIps { .. } | Self::NoProvisioning { .. } => Shortage::AddressLimit,
             Self::MaxPods { .. } | Self::Ipv6Pods { .. } => Shortage::PodLimit,
             Self::SubnetFull { .. } => Shortage::SubnetFull,
-            Self::NoSubnet { .. } => Shortage::NoSubnet,
+            Self::Unencrypted { .. } => Shortage::NoEncryption,
+            Self::NoSubnet { .. } | Self::NoSubnetOfNetwork { .. } => Shortage::NoSubnet,
             Self::NoEniConfig => Shortage::NoEniConfig,
             Self::Denied { .. } => Shortage::IamDenied,
         }

@@ -8,7 +8,7 @@ use std::{
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
-use crate::{EniId, Mac, SubnetId};
+use crate::{EniId, Features, Mac, SubnetId};
 
 /// This node's instance. The agent keeps a copy, so that it can restart without EC2.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +30,9 @@ pub struct Instance {
     /// When it was last started, in seconds since 1970.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub launched_at: Option<u64>,
+    /// Absent until EC2 has been asked by a release that reads them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub features: Option<Features>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,6 +97,11 @@ impl Instance {
         let in_values = NAMING.iter().filter_map(|&key| self.tags.get(key)).map(String::as_str);
         let mut names: BTreeSet<_> = in_keys.chain(in_values).collect();
         names.pop_first().filter(|name| names.is_empty() && !name.is_empty())
+    }
+
+    /// Whether it is known that Nitro encrypts its traffic with other such instances.
+    pub fn encrypts(&self) -> bool {
+        self.features.is_some_and(|it| it.encrypts)
     }
 
     pub fn can_have_trunk(&self) -> bool {

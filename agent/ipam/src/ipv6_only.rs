@@ -68,6 +68,10 @@ impl Ipv6OnlyNode<'_> {
             slots: 0,
             addresses: Vec::new(),
             prefixes: Vec::new(),
+            ena_express: crate::EnaExpress::Disabled,
+            tcp_timeout: self.instance.features.and_then(|it| it.tcp_timeout),
+            ipv6_prefix: None,
+            is_outdated: false,
         }
     }
 }

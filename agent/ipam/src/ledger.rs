@@ -5,11 +5,11 @@ use std::{
     net::Ipv4Addr,
 };
 
-use ipnet::{Ipv4AddrRange, Ipv4Net};
+use ipnet::{Ipv4AddrRange, Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, Attachment, EniId, Key, Mac, Millis, NewEni, SecurityGroupId, SubnetId,
+    Action, Attachment, EnaExpress, EniId, Key, Mac, Millis, NewEni, SecurityGroupId, SubnetId,
     TrackingTimeouts, capacity::PREFIX_LENGTH, history::History,
 };
 
@@ -88,7 +88,12 @@ pub struct Eni {
     pub subnet: Ipv4Net,
     pub owner: Owner,
     pub(crate) security_groups: Vec<SecurityGroupId>,
-    pub(crate) tracking: TrackingTimeouts,
+    pub tracking: TrackingTimeouts,
+    #[serde(default)]
+    pub express: EnaExpress,
+    /// Only a network's ENI has one here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ipv6_prefix: Option<Ipv6Net>,
     pub(crate) stage: Stage,
     /// EC2's last description left it out.
     pub(crate) missing: bool,
@@ -140,6 +145,9 @@ pub(crate) struct Subnet {
     pub role: SubnetRole,
     /// Set from a failed request for a prefix until one works.
     pub fragmented: Option<Fragmented>,
+    /// Only a network's pool keeps them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tags: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -16,7 +16,8 @@
 //! 7. Sleep until the next event or [`Pool::next_wake`].
 //!
 //! [`Profiles::select`] chooses the [`Policy`], and [`capacity`] defines how many pods fit.
-//! [`Prefix`] is to IPv6 what the pool is to IPv4.
+//! [`Prefix`] is to IPv6 what the pool is to IPv4. Each [`Network`] has a pool of its own, and [`share_slots`] must
+//! be called before any of a node's pools allocates or plans.
 
 #![forbid(unsafe_code)]
 
@@ -29,6 +30,8 @@ mod ids;
 mod instance;
 mod ipv6_only;
 mod ledger;
+mod network;
+mod options;
 mod policy;
 mod pool;
 mod prefix;
@@ -47,16 +50,18 @@ pub use ids::{EniId, IdError, Key, Mac, SecurityGroupId, SubnetId};
 pub use instance::{Instance, Ipv6Facts, Limits, NetworkCard, PrimaryEni};
 pub use ipv6_only::Ipv6OnlyNode;
 pub use ledger::{Allocation, Eni, Lease, Ledger, Owner, router};
-pub use policy::{Housekeeping, Placement, Policy, PoolSettings, Target};
+pub use network::{LabelsUnknown, Namespaces, Network, NetworkName, Subnets};
+pub use options::{AttachOptions, ConnectionTracking, EnaExpress, EniOption, EniOptions, Features};
+pub use policy::{Housekeeping, Ipv6Use, Placement, Policy, PoolSettings, Target};
 pub use pool::{
     AddressTaken, Answer, EniState, EniSummary, ImdsListing, Ipv6Summary, Load, Ownership, Pool,
-    Room, Start, Summary,
+    Room, Start, Summary, share_slots,
 };
 pub use prefix::{Claim, HeldPrefix, Prefix, PrefixCall, PrefixEni, PrefixOutcome, held_prefixes};
 pub use profile::{EniConfig, EniConfigKeys, Profile, Profiles, Selection};
 pub use selector::{Match, Node, Operator, Requirement, Taint, TaintEffect, TaintMatch};
 pub use topology::{
-    Gateway, GatewayService, PrefixList, RouteTable, Topology, VpcRoute, VpcSubnet,
+    Exit, Gateway, GatewayService, PrefixList, RouteTable, Topology, VpcRoute, VpcSubnet,
 };
 pub use trunk::Trunk;
 

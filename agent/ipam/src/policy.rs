@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, fmt, num::NonZeroU32};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Limits, Millis, SECOND, SecurityGroupId, SubnetId, capacity::Mode, tags};
+use crate::{
+    ConnectionTracking, EnaExpress, EniOptions, Limits, Millis, Network, NetworkName, SECOND,
+    SecurityGroupId, SubnetId, capacity::Mode, tags,
+};
 
 /// One layer of pool settings. What is left out comes from the layer below.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -35,6 +38,14 @@ pub struct PoolSettings {
     pub subnets: Option<Vec<SubnetId>>,
     /// Security groups for pods' ENIs. The primary ENI then carries no pods.
     pub security_groups: Option<Vec<SecurityGroupId>>,
+    /// Networks for each of which the node holds an ENI even while it has none of their pods.
+    pub reserved_networks: Option<Vec<NetworkName>>,
+    /// For every ENI that carries pods, where the instance type has it. Default: as the primary ENI has it.
+    pub ena_express: Option<EnaExpress>,
+    /// The queues of each ENI that is attached from now on, where the instance type lets one choose.
+    pub ena_queues: Option<NonZeroU32>,
+    /// For every ENI that carries pods. Default: as the primary ENI has it.
+    pub connection_tracking: Option<ConnectionTracking>,
 }
 
 impl PoolSettings {
@@ -58,6 +69,13 @@ impl PoolSettings {
             subnet_discovery: self.subnet_discovery.or(lower.subnet_discovery),
             subnets: self.subnets.clone().or_else(|| lower.subnets.clone()),
             security_groups: self.security_groups.clone().or_else(|| lower.security_groups.clone()),
+            reserved_networks: self
+                .reserved_networks
+                .clone()
+                .or_else(|| lower.reserved_networks.clone()),
+            ena_express: self.ena_express.or(lower.ena_express),
+            ena_queues: self.ena_queues.or(lower.ena_queues),
+            connection_tracking: self.connection_tracking.or(lower.connection_tracking),
         }
     }
 
@@ -116,6 +134,17 @@ pub enum Placement {
     Custom { subnets: Vec<SubnetId>, security_groups: Vec<SecurityGroupId> },
     /// Custom networking is on, but the node's ENIConfig is not known.
     AwaitingEniConfig,
+    /// The ENIs that are tagged with this network's name.
+    Network { network: Network, is_reserved: bool, ipv6: Ipv6Use },
+}
+
+/// Whether a network's pods get IPv6 addresses. Each of its ENIs then has a prefix.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ipv6Use {
+    None,
+    BesideIpv4,
+    Alone,
 }
 
 /// The settings that are the same for every profile.
@@ -189,6 +218,11 @@ pub struct Policy {
     pub prefix_delegation: bool,
     pub placement: Placement,
     pub housekeeping: Housekeeping,
+    pub networks: Vec<Network>,
+    pub reserved_networks: Vec<NetworkName>,
+    pub eni_options: EniOptions,
+    /// A node on which Nitro does not encrypt takes no pod.
+    pub requires_encryption: bool,
 }
 
 impl Default for Policy {
@@ -202,6 +236,10 @@ impl Default for Policy {
             prefix_delegation: false,
             placement: Placement::Node { discovery: true },
             housekeeping: Housekeeping::default(),
+            networks: Vec::new(),
+            reserved_networks: Vec::new(),
+            eni_options: EniOptions::default(),
+            requires_encryption: false,
         }
     }
 }
@@ -233,6 +271,27 @@ impl Policy {
             prefix_delegation: self.prefix_delegation,
             placement,
             housekeeping: self.housekeeping.clone(),
+            eni_options: self.eni_options,
+            ..Self::default()
+        }
+    }
+
+    /// The policy for a network's pool. The limits on ENIs and on pods are the whole node's.
+    #[must_use]
+    pub fn for_network(&self, name: NetworkName, ipv6: Ipv6Use) -> Self {
+        let known = self.networks.iter().find(|it| it.name == name).cloned();
+        let is_reserved = known.is_some() && self.reserved_networks.contains(&name);
+        Self {
+            max_enis: self.max_enis,
+            max_pods: self.max_pods,
+            prefix_delegation: self.prefix_delegation,
+            placement: Placement::Network {
+                network: known.unwrap_or_else(|| Network::removed(name)),
+                is_reserved,
+                ipv6,
+            },
+            housekeeping: Housekeeping { use_untagged_enis: false, ..self.housekeeping.clone() },
+            eni_options: self.eni_options,
             ..Self::default()
         }
     }

@@ -55,7 +55,9 @@ pub type HeldPrefix = (Ipv6Net, Option<PrefixEni>);
 pub fn held_prefixes(instance: &Instance, enis: &[EniView]) -> Vec<HeldPrefix> {
     let mut held = Vec::new();
     for eni in enis {
-        let is_usable = eni.is_made_for(&instance.id) && eni.card == instance.limits.network_card;
+        let is_usable = eni.is_made_for(&instance.id)
+            && eni.network().is_none()
+            && eni.card == instance.limits.network_card;
         let index = eni.attachment.as_ref().and_then(|it| it.device_index.try_into().ok());
         let holder = match index {
             _ if eni.id == instance.primary.id => None,
@@ -70,6 +72,19 @@ pub fn held_prefixes(instance: &Instance, enis: &[EniView]) -> Vec<HeldPrefix> {
         held.extend(eni.ipv6_prefixes.iter().map(|&prefix| (prefix, holder.clone())));
     }
     held
+}
+
+pub(crate) fn random_address(
+    prefix: Ipv6Net,
+    rng: &mut fastrand::Rng,
+    is_taken: impl Fn(Ipv6Addr) -> bool,
+) -> Ipv6Addr {
+    loop {
+        let address = Ipv6Addr::from(rng.u128(..)) & prefix.hostmask() | prefix.network();
+        if !is_taken(address) {
+            return address;
+        }
+    }
 }
 
 /// A call to EC2, which is answered with prefixes.
@@ -162,12 +177,7 @@ impl Prefix {
         let Some(prefix) = self.claim.prefixes.first() else {
             return Err(self.trouble.clone().unwrap_or(Cause::AwaitingEc2));
         };
-        loop {
-            let address = Ipv6Addr::from(self.rng.u128(..)) & prefix.hostmask() | prefix.network();
-            if !is_taken(address) {
-                return Ok(address);
-            }
-        }
+        Ok(random_address(*prefix, &mut self.rng, is_taken))
     }
 
     /// The call to start now, if any. Save the claim before starting it.

@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ExpressionError, Housekeeping, Instance, Match, MaxPods, Node, Placement, Policy, PoolSettings,
-    SecurityGroupId, SubnetId, Variables,
+    EniOptions, ExpressionError, Housekeeping, Instance, Match, MaxPods, Network, Node, Placement,
+    Policy, PoolSettings, SecurityGroupId, SubnetId, Variables,
 };
 
 /// Label and taint keys that mark a control plane, whatever their value.
@@ -80,6 +80,8 @@ pub struct Profiles {
     pub list: Vec<Profile>,
     pub housekeeping: Housekeeping,
     pub eni_config_keys: EniConfigKeys,
+    pub networks: Vec<Network>,
+    pub requires_encryption: bool,
 }
 
 /// The profile that applies to a node. The agent keeps the last one for when the API is down.
@@ -134,6 +136,14 @@ impl Profiles {
                 found_cluster: instance.cluster().map(str::to_owned),
                 ..self.housekeeping.clone()
             },
+            networks: self.networks.clone(),
+            reserved_networks: pool.reserved_networks.clone().unwrap_or_default(),
+            eni_options: EniOptions {
+                express: pool.ena_express,
+                queues: pool.ena_queues,
+                tracking: pool.connection_tracking.unwrap_or_default(),
+            },
+            requires_encryption: self.requires_encryption,
         };
         Ok(Selection { profile: name, reason, uses_eni_config, policy })
     }
@@ -157,6 +167,35 @@ impl Profiles {
             None => (worker(), "no other profile matches".to_owned()),
         });
         (self.with_defaults(profile), reason)
+    }
+
+    /// The first mistake in the networks or in the ENIs' options, with the key that has it.
+    pub fn mistake(&self) -> Option<(String, String)> {
+        let of_network = |(place, network): (usize, &Network)| {
+            let is_repeat = self.networks[..place].iter().any(|other| other.name == network.name);
+            let mistake = network.mistake().or(is_repeat.then_some("is defined twice"))?;
+            Some((format!("networks[{place}]"), format!("the network {} {mistake}", network.name)))
+        };
+        let of_pool = |pool: &PoolSettings| {
+            let mut reserved = pool.reserved_networks.iter().flatten();
+            let unknown = reserved.find(|&&name| self.networks.iter().all(|it| it.name != name));
+            let queues = pool.ena_queues.filter(|it| !it.is_power_of_two());
+            (unknown.map(|name| {
+                format!("reservedNetworks has {name}, which is not among the networks")
+            }))
+            .or(queues.map(|count| format!("enaQueues must be a power of two, and not {count}")))
+            .or_else(|| pool.connection_tracking?.mistake())
+        };
+        let of_profile = |(place, it): (usize, &Profile)| {
+            Some((format!("profiles[{place}].pool"), of_pool(&it.pool)?))
+        };
+        // An ENI takes 50 tags, of which a network's has six of podlane's.
+        let has_many_tags = !self.networks.is_empty() && self.housekeeping.eni_tags.len() > 44;
+        (self.networks.iter().enumerate().find_map(of_network))
+            .or_else(|| Some(("pool".into(), of_pool(&self.pool)?)))
+            .or_else(|| self.list.iter().enumerate().find_map(of_profile))
+            .or(has_many_tags
+                .then(|| ("eniTags".into(), "with networks, there may be at most 44 tags".into())))
     }
 
     /// The profile of that name, with the defaults filled in.

@@ -1,6 +1,6 @@
-//! The VPC's subnets and routes, as far as they decide what traffic costs.
+//! The VPC's subnets and routes, as far as they decide what traffic costs and where it leaves.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,8 @@ pub struct Topology {
     pub route_tables: Vec<RouteTable>,
     /// The subnet of each NAT gateway. A regional one has none.
     pub nat_gateways: BTreeMap<String, Option<String>>,
+    /// The addresses that each NAT gateway sends from.
+    pub nat_addresses: BTreeMap<String, Vec<IpAddr>>,
     /// AWS's own prefix lists for S3 and DynamoDB.
     pub prefix_lists: BTreeMap<String, PrefixList>,
     /// The calls that have never succeeded, with the last failure of each.
@@ -55,8 +57,23 @@ pub enum Gateway {
     Nat(String),
     /// A peering connection, a transit gateway, a VPN's gateway or a core network.
     Private,
-    /// An internet gateway, a gateway endpoint, or an appliance.
+    /// An internet gateway, which carries IPv4 only for an address that has a public twin.
+    Internet,
+    /// Its target has been deleted.
+    Blackhole,
+    /// A gateway endpoint, an egress-only gateway, or an appliance.
     Other,
+}
+
+/// What the VPC does with a packet that a pod sends out of it from its own address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// A NAT gateway gives it one of these addresses.
+    Nat { id: String, addresses: Vec<IpAddr> },
+    /// It keeps its source, as far as the routes tell.
+    Routed,
+    /// The subnet has this, and so no way out.
+    None(&'static str),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,11 +114,46 @@ impl Topology {
         own.or_else(|| tables().find(|table| table.is_main))
     }
 
+    /// `None` if the subnet's routes are not known.
+    pub fn exit(&self, subnet: &str, server: IpAddr) -> Option<Exit> {
+        let with_length = |route: &VpcRoute| {
+            let listed = self
+                .prefix_lists
+                .get(&route.destination)
+                .into_iter()
+                .flat_map(|it| it.ranges.iter().copied());
+            let ranges = listed.chain(route.destination.parse::<IpNet>());
+            let length = ranges
+                .filter(|range| range.contains(&server))
+                .map(|range| range.prefix_len())
+                .max()?;
+            Some((length, route.gateway.clone()))
+        };
+        let narrowest = self
+            .route_table_of(subnet)?
+            .routes
+            .iter()
+            .filter_map(with_length)
+            .max_by_key(|it| it.0);
+        Some(match narrowest.map(|it| it.1) {
+            None => Exit::None("no route out of the VPC"),
+            Some(Gateway::Blackhole) => Exit::None("a route whose target has been deleted"),
+            Some(Gateway::Internet) if server.is_ipv4() => Exit::None(
+                "a route to an internet gateway, which takes nothing from a private address",
+            ),
+            Some(Gateway::Nat(id)) => Exit::Nat {
+                addresses: self.nat_addresses.get(&id).cloned().unwrap_or_default(),
+                id,
+            },
+            Some(_) => Exit::Routed,
+        })
+    }
+
     pub fn routes(&self) -> impl Iterator<Item = &VpcRoute> {
         self.route_tables.iter().flat_map(|table| &table.routes)
     }
 
-    pub fn zone_of(&self, address: std::net::IpAddr) -> Option<&str> {
+    pub fn zone_of(&self, address: IpAddr) -> Option<&str> {
         let has_it = |subnet: &&VpcSubnet| subnet.ranges.iter().any(|it| it.contains(&address));
         self.subnets.values().find(has_it).map(|subnet| subnet.zone.as_str())
     }

@@ -62,6 +62,9 @@ pub struct Prediction {
     pub groups_error: Option<String>,
     /// The node of each address in the cluster that a packet leaves for.
     pub nodes: BTreeMap<IpAddr, String>,
+    /// Whether Nitro encrypts the node's traffic with other such nodes, if that is known.
+    #[serde(default)]
+    pub encrypts: Option<bool>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

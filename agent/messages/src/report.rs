@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use ipnet::IpNet;
 use podlane_cni_types::protocol::HostPort;
-use podlane_ipam::{Api, EniId, Housekeeping, Instance, Mac, SecurityGroupId, Summary, Trunk};
+use podlane_ipam::{
+    Api, EniId, EniSummary, Housekeeping, Instance, Mac, NetworkName, SecurityGroupId, Subnets,
+    Summary, Trunk,
+};
 use podlane_settings::{EnforcingMode, IpFamilies, PolicyMode, ServiceMode};
 use serde::{Deserialize, Serialize};
 
@@ -65,6 +68,8 @@ pub struct NodeReport {
     /// The pools of the further network cards.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cards: Vec<CardReport>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub networks: Vec<NetworkReport>,
     /// The mode of new pods' security groups. Absent if pods can have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod_security_groups: Option<EnforcingMode>,
@@ -79,6 +84,31 @@ pub struct NodeReport {
     pub ec2_calls: BTreeMap<Api, Counts>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<PodReport>,
+}
+
+impl NodeReport {
+    /// The ordinary pool, and those of the networks.
+    pub fn pools(&self) -> impl Iterator<Item = &Summary> {
+        [&self.pool].into_iter().chain(self.networks.iter().filter_map(|it| it.pool.as_ref()))
+    }
+
+    /// The ENIs of [`Self::pools`].
+    pub fn enis(&self) -> impl Iterator<Item = &EniSummary> {
+        self.pools().flat_map(|pool| &pool.enis)
+    }
+
+    pub fn eni_of(&self, pod: &PodReport) -> Option<&EniSummary> {
+        self.enis().find(|eni| pod.eni.as_ref() == Some(&eni.id))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NetworkReport {
+    pub name: NetworkName,
+    /// Absent if it has left the settings.
+    pub subnets: Option<Subnets>,
+    /// Absent while it has nothing on the node.
+    pub pool: Option<Summary>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -147,6 +177,11 @@ pub struct PodReport {
     pub eni: Option<EniId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub branch: Option<BranchReport>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkName>,
+    /// A new pod of its namespace would get another network, or other subnets or security groups.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub on_wrong_network: bool,
     /// Absent on the default one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network_card: Option<u32>,

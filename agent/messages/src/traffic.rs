@@ -35,6 +35,9 @@ pub struct NodeTraffic {
     pub seconds: u32,
     /// Why some bytes are missing, or are in a wider class than they could be.
     pub limitations: Vec<String>,
+    /// Whether Nitro encrypts the node's traffic with other such nodes, if that is known.
+    #[serde(default)]
+    pub encrypts: Option<bool>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use podlane_ipam::{MaxPods, PoolSettings, Profile};
+use podlane_ipam::{MaxPods, Network, PoolSettings, Profile};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -39,6 +39,10 @@ pub(crate) struct File {
     pub max_pods: Option<MaxPods>,
     /// The first that matches applies. The built-in control-plane and worker come last.
     pub profiles: Option<Vec<Profile>>,
+    /// Subnets and security groups for the pods of some namespaces. The first that matches applies.
+    pub networks: Option<Vec<Network>>,
+    /// With required, a node takes no pod unless Nitro encrypts its traffic with other such nodes. Default: optional.
+    pub encryption: Option<Encryption>,
     pub snat: Option<SnatSection>,
     pub mtu: Option<MtuSection>,
     pub datapath: Option<DatapathSection>,
@@ -50,6 +54,14 @@ pub(crate) struct File {
     pub multi_nic: Option<bool>,
     pub cni: Option<CniSection>,
     pub capacity: Option<CapacitySection>,
+}
+
+#[derive(Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[schemars(inline)]
+pub(crate) enum Encryption {
+    Optional,
+    Required,
 }
 
 /// Records of connections, as JSON lines on the agent's standard output.
@@ -213,6 +225,8 @@ impl File {
             pool: self.pool.or(lower.pool),
             max_pods: self.max_pods.or(lower.max_pods),
             profiles: self.profiles.or(lower.profiles),
+            networks: self.networks.or(lower.networks),
+            encryption: self.encryption.or(lower.encryption),
             snat: self.snat.or(lower.snat),
             mtu: self.mtu.or(lower.mtu),
             datapath: self.datapath.or(lower.datapath),

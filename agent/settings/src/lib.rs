@@ -34,7 +34,7 @@ pub use values::{
 
 use self::{
     document::Document,
-    file::{ConnectionLogSection, File, PolicySection, RouterSection},
+    file::{ConnectionLogSection, Encryption, File, PolicySection, RouterSection},
     values::{Mtu as MtuValue, Range},
 };
 
@@ -330,6 +330,8 @@ fn fill_in(file: File, environment: &Environment, mtu: Mtu) -> Settings {
             list: file.profiles.unwrap_or_default(),
             housekeeping,
             eni_config_keys: environment.eni_config_keys.clone(),
+            networks: file.networks.unwrap_or_default(),
+            requires_encryption: file.encryption == Some(Encryption::Required),
         },
         snat: Snat {
             enabled: snat.enabled.unwrap_or(!environment.external_snat),

@@ -1,4 +1,4 @@
-//! Refuses lists that would not fit into the programs' maps.
+//! Refuses what no single key shows to be wrong, such as lists that would not fit into the programs' maps.
 
 use std::collections::BTreeSet;
 
@@ -17,6 +17,13 @@ pub(crate) fn check(
     settings: &Settings,
     blame: impl Fn(&str, String) -> Option<Error>,
 ) -> Result<(), Error> {
+    if let Some((key, message)) = settings.addresses.mistake() {
+        let section = key.split(['[', '.']).next().unwrap_or_default();
+        let in_file = blame(&key, message.clone()).or_else(|| blame(section, message.clone()));
+        return Err(
+            in_file.unwrap_or(Error::Variable { name: "ADDITIONAL_ENI_TAGS".into(), message })
+        );
+    }
     let Settings { snat, mtu, datapath, .. } = settings;
     let paths = snat.exclude.iter().chain(mtu.paths.keys());
     let longer = if snat.exclude.len() >= mtu.paths.len() { "snat.exclude" } else { "mtu.paths" };

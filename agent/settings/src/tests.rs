@@ -174,3 +174,26 @@ fn a_later_file_replaces_whole_sections_and_a_huge_one_is_refused() {
     let huge = load(&[file("c", &"#\n".repeat(1 << 20))], &Environment::default());
     assert!(matches!(huge, Err(Error::TooLarge { .. })));
 }
+
+#[test]
+fn a_mistake_in_a_network_or_an_enis_option_is_named() {
+    let network = |rest: &str| format!("networks:\n  - {{name: pci, {rest}}}\n");
+    let good = network("namespaces: {names: [a]}, subnets: [subnet-0a]");
+    for (text, words) in [
+        (network("namespaces: {}, subnets: [subnet-0a]"), "the network pci selects no namespace"),
+        (network("namespaces: {names: [a]}, subnets: []"), "the network pci has no subnet"),
+        (network("namespaces: {names: [a]}, subnets: [sg-0a]"), "sg-0a"),
+        (
+            format!("{good}{}", good.replace("networks:\n", "").replace("pci", "PCI")),
+            "the network pci is defined twice",
+        ),
+        (format!("{good}pool: {{reservedNetworks: [web]}}"), "reservedNetworks has web"),
+        ("profiles: [{name: a, pool: {enaQueues: 3}}]".to_owned(), "a power of two"),
+        ("pool: {connectionTracking: {tcpSeconds: 59}}".to_owned(), "tcpSeconds must be from 60"),
+    ] {
+        let error = crate::parse("settings.yaml".as_ref(), &text, &Environment::default())
+            .unwrap_err()
+            .to_string();
+        assert!(error.contains(words) && error.contains("settings.yaml"), "{text}: {error}");
+    }
+}

@@ -43,6 +43,11 @@ pub async fn answer(
             WITHOUT_GROUPS.to_owned(),
         );
     }
+    if let Some(pod) = &pod
+        && let Err(cause) = api.cluster.confirm_labels(&pod.namespace).await
+    {
+        return refuse(Reason::NetworkUnknown, Code::TRY_AGAIN_LATER, cause);
+    }
     let ticket = match api.policy.admit(pod.as_ref(), uid.as_deref(), facts).await {
         Ok(ticket) => ticket,
         Err(cause) => return refuse(Reason::PolicyNotKnown, Code::TRY_AGAIN_LATER, cause),

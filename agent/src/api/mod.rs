@@ -39,7 +39,7 @@ pub struct LocalApi {
     is_managing: watch::Sender<bool>,
     calls: mpsc::Sender<Call>,
     notices: Notices,
-    cluster: Cluster,
+    pub cluster: Cluster,
     pub policy: PolicyGate,
     ip_family: IpFamilies,
     takes_branches: bool,

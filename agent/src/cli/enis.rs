@@ -33,6 +33,8 @@ struct Row {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     trunk: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
+    network: Option<podlane_ipam::NetworkName>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     branch: Option<BranchReport>,
 }
 
@@ -53,6 +55,10 @@ fn controllers(trunk: &Trunk, id: EniId, (mac, address): (Mac, Ipv4Addr), used: 
         slots: 0,
         addresses: Vec::new(),
         prefixes: Vec::new(),
+        ena_express: podlane_ipam::EnaExpress::Disabled,
+        tcp_timeout: None,
+        ipv6_prefix: None,
+        is_outdated: false,
     }
 }
 
@@ -62,11 +68,18 @@ fn rows(report: &Report, pods: Vec<PodReport>, pool: &Summary) -> Vec<Row> {
         trunk: trunk.is_some_and(|it| it.id == eni.id),
         eni,
         network_card,
+        network: None,
         branch,
     };
     let mut rows: Vec<_> = pool.enis.iter().map(|eni| row(eni.clone(), None, None)).collect();
     for CardReport { card, pool } in report.node.iter().flat_map(|node| &node.cards) {
         rows.extend(pool.enis.iter().map(|eni| row(eni.clone(), Some(*card), None)));
+    }
+    for network in report.node.iter().flat_map(|node| &node.networks) {
+        let enis = network.pool.iter().flat_map(|pool| &pool.enis);
+        rows.extend(
+            enis.map(|eni| Row { network: Some(network.name), ..row(eni.clone(), None, None) }),
+        );
     }
     let Some(trunk) = trunk else { return rows };
     if rows.iter().all(|row| !row.trunk) {
@@ -94,14 +107,16 @@ pub fn run(args: &Args) -> Result<()> {
     args.output.list(
         &rows(&report, pods, &pool),
         header,
-        |Row { eni, network_card, trunk, branch }| {
+        |Row { eni, network_card, trunk, network, branch }| {
             let card = network_card.map(|card| format!(" on card {card}")).unwrap_or_default();
             [
                 eni.id.to_string(),
                 joined(eni.device_index) + &card,
                 eni.address.to_string(),
                 format!("{} ({})", eni.subnet_id, eni.subnet),
-                format!("{:?}", eni.owner).to_lowercase(),
+                network.map_or(format!("{:?}", eni.owner).to_lowercase(), |name| {
+                    format!("network {name}")
+                }),
                 eni.state.to_string(),
                 eni.used.to_string(),
                 eni.cooling.to_string(),

@@ -145,7 +145,7 @@ async fn machine(args: &Args) -> anyhow::Result<Machine> {
         let endpoint = Environment::variables().filter(|(name, _)| name == "AWS_EC2_ENDPOINT");
         let cloud = Cloud::connect(&Environment::from_vars(endpoint)?, None).await?;
         let (name, limits, tags) = if let Some(name) = instance_type {
-            let (limits, _) = cloud.limits(&name).await?;
+            let (limits, ..) = cloud.limits(&name).await?;
             (name, limits, BTreeMap::new())
         } else {
             let instance = cloud.instance().await?;

@@ -35,7 +35,7 @@ fn eni(pod: &PodReport) -> String {
     let note = match (&pod.branch, pod.network_card) {
         (Some(branch), _) => format!(" ({branch})"),
         (None, Some(card)) => format!(" (card {card})"),
-        (None, None) => String::new(),
+        (None, None) => pod.network.map(|name| format!(" (network {name})")).unwrap_or_default(),
     };
     joined(&pod.eni) + &note
 }

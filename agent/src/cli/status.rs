@@ -129,7 +129,19 @@ fn carrier_facts(node: &NodeReport) -> Vec<(&'static str, String)> {
         let counts = format!("{used} used, {cooling} cooling, {free} free");
         ("Card", format!("{card}: {counts}, room for {} more{}", room.pods, room_note(pool, 0)))
     });
-    trunk.map(|fact| ("Trunk", fact)).into_iter().chain(cards).collect()
+    let networks = node.networks.iter().map(|network| {
+        let figures = network.pool.as_ref().map_or("no pod and no ENI".to_owned(), |pool| {
+            let Summary { used, cooling, free, room, enis, .. } = pool;
+            let enis = joined(enis.iter().map(|eni| &eni.id));
+            format!(
+                "{used} used, {cooling} cooling, {free} free on {enis}, room for {} more{}",
+                room.pods,
+                room_note(pool, 0)
+            )
+        });
+        ("Network", format!("{}: {figures}", network.name))
+    });
+    trunk.map(|fact| ("Trunk", fact)).into_iter().chain(cards).chain(networks).collect()
 }
 
 fn ipv6_fact(node: &NodeReport) -> Option<(&'static str, String)> {

@@ -10,6 +10,7 @@ mod endpoint;
 mod events;
 mod facts;
 mod max_pods;
+mod namespaces;
 mod node_updater;
 mod own_node;
 mod returner;
@@ -64,6 +65,7 @@ pub struct Cluster {
     watches: WatchRegistry,
     /// The watch of the node's pods.
     own_pods: Option<WatchHandle>,
+    namespaces: Arc<namespaces::Namespaces>,
     notices: Notices,
 }
 
@@ -81,6 +83,7 @@ impl Cluster {
             view: Sender::default(),
             watches: WatchRegistry::new(notices.clone()),
             own_pods: None,
+            namespaces: Arc::default(),
             notices: notices.clone(),
         };
         let Some(node) = &cluster.node else {

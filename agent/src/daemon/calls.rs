@@ -123,10 +123,12 @@ impl Handler<'_> {
             // The plugin asks again if it did not hear the answer.
             return self.check(key, namespace).await.map_err(failed);
         }
-        // The previous programs may not learn of the trunk, and would then ignore security groups.
-        if interface.carrier.branch().is_some() && self.model.health.load_failure.is_some() {
+        // The previous programs may not learn of the trunk or the network, and would then ignore security groups.
+        let has_own_groups =
+            interface.carrier.branch().is_some() || interface.carrier.network().is_some();
+        if has_own_groups && self.model.health.load_failure.is_some() {
             return Err(failed(Code::TRY_AGAIN_LATER.because(
-                "a pod with a branch ENI cannot start, because this release's programs did not load",
+                "a pod with a branch ENI or of a network cannot start, because this release's programs did not load",
             )));
         }
         let settings = self.model.configuration.settings();

@@ -1,6 +1,6 @@
 //! The parts of [`crate::state`], put together. It holds no client, and does no I/O but logging.
 
-use std::os::fd::OwnedFd;
+use std::{collections::BTreeMap, os::fd::OwnedFd};
 
 use anyhow::Result;
 use podlane_ipam::{Load, Millis, Selection, Topology};
@@ -72,7 +72,7 @@ impl Model {
     }
 
     pub fn reserved(&self, now: Millis) -> u32 {
-        self.reserve.size(&self.configuration, &self.inventory.room(now), self.load)
+        self.reserve.size(&self.configuration, &self.inventory.room_in(None, now), self.load)
     }
 
     /// Whether a pod that has just been refused is better off on another node.
@@ -104,7 +104,16 @@ impl Model {
         let expected = status::expected_on_cards(self.inventory.pods(), view);
         let waiting_nodes = view.waiting_nodes;
         let card_load = Load { waiting: on_cards, expected, waiting_nodes, ..Load::default() };
+        let mut arriving = BTreeMap::new();
+        for network in &self.configuration.settings().addresses.networks {
+            let waiting = self.queue.count_adds(|add| needs(add) == Needs::Network(network.name));
+            arriving.extend((waiting > 0).then_some((network.name, (waiting, 0))));
+        }
+        for name in status::expected_in_networks(&self.configuration, self.inventory.pods(), view) {
+            arriving.entry(name).or_default().1 += 1;
+        }
         self.inventory.set_load(self.load, card_load);
+        self.inventory.set_network_loads(&arriving, now);
     }
 
     pub fn next_wake(&self, now: Millis) -> Millis {

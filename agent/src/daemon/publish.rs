@@ -15,7 +15,7 @@ use crate::{
     network::Network,
     notices::{Notices, Subject},
     observe::ConnectionLogger,
-    report::{CardReport, DatapathReport, NodeReport, ProfileReport, list_pods},
+    report::{CardReport, DatapathReport, NodeReport, ProfileReport, list_networks, list_pods},
     services::PodNetwork,
     settings::Settings,
     state::{
@@ -40,6 +40,7 @@ impl Publisher {
     pub fn configure(&mut self, settings: &Settings) {
         logging::set_level(settings.log_level);
         self.connection_log.configure(settings.connection_log.clone());
+        self.api.cluster.set_networks(&settings.addresses.networks);
         self.counts_bytes.send_replace(settings.traffic.enabled);
     }
 
@@ -54,6 +55,7 @@ impl Publisher {
             configuration: &model.configuration,
             pods: model.inventory.pods(),
             pool: &model.inventory.summary(now),
+            networks: &model.inventory.network_summaries(now),
             load: model.load,
             reserve: &model.reserve,
             view,
@@ -69,13 +71,13 @@ impl Publisher {
         }
         self.pod_network.send_replace(PodNetwork {
             subnets: situation
-                .pool
-                .enis
-                .iter()
+                .pools()
+                .flat_map(|pool| &pool.enis)
                 .filter(|eni| eni.used + eni.free > 0 && model.inventory.uses_pool())
                 .map(|eni| eni.subnet.into())
                 .chain(model.inventory.trunking.trunk.iter().map(|trunk| trunk.subnet.into()))
                 .chain(model.inventory.ipv6_prefixes())
+                .chain(model.inventory.network_prefixes())
                 .collect(),
             veth_prefix: model.configuration.settings().cni.veth_prefix.clone(),
         });
@@ -101,7 +103,7 @@ fn trunk_inputs(Model { configuration, inventory, .. }: &Model) -> TrunkInputs {
         awaits_eni_config: configuration.selection().uses_eni_config && eni_config.is_none(),
         eni_config,
         offers_branches: configuration.cache().offers_branches,
-        eni_count: inventory.sources().main_enis().count(),
+        eni_count: inventory.sources().main_enis().count() + inventory.network_enis().count(),
         branches: inventory
             .pods()
             .branches()
@@ -132,6 +134,7 @@ pub fn report(model: &Model, network: &Network, cloud: &Cloud, view: &View) -> N
             .into_iter()
             .map(|(card, pool)| CardReport { card, pool })
             .collect(),
+        networks: list_networks(inventory, &settings.addresses.networks, now),
         trunk: inventory.trunking.trunk.clone(),
         pod_security_groups: settings
             .pod_security_groups

@@ -186,6 +186,20 @@ impl NodeMaps {
         self.link_kinds.replace(&kinds).map(drop)
     }
 
+    /// Makes `links` the only ones that are a network's.
+    pub fn set_network_links(&mut self, links: &BTreeMap<u32, u8>) -> Result<()> {
+        let mut kinds = self.link_kinds.entries().clone();
+        kinds.retain(|_, kind| *kind & link_kind::NETWORK == 0);
+        kinds.extend(links);
+        let has_changed = self.link_kinds.replace(&kinds)?;
+        self.scalars.set(scalar::HAS_NETWORKS, (!links.is_empty()).into())?;
+        self.raise_epoch_if(has_changed)
+    }
+
+    pub fn add_network_link(&mut self, veth: u32, kind: u8) -> Result<()> {
+        self.link_kinds.set(veth, Some(kind)).map(drop)
+    }
+
     pub fn set_trunk(&mut self, link: u32) -> Result<()> {
         let has_changed = self.scalars.get(scalar::TRUNK)? != link;
         self.scalars.set(scalar::TRUNK, link)?;

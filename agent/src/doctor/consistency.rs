@@ -72,8 +72,12 @@ async fn look(
         }
         if report.ip_family.has_ipv6() {
             let prefixes = cloud.execute_for_prefix(&node.instance, PrefixCall::Describe).await?;
-            let prefixes: Vec<_> =
+            let mut prefixes: Vec<_> =
                 prefixes.into_iter().map(|(prefix, _)| IpNet::V6(prefix)).collect();
+            if node.pods.iter().any(|pod| pod.network.is_some()) {
+                let enis = cloud.enis_on_all_cards(&node.instance).await?;
+                prefixes.extend(enis.into_iter().flat_map(|eni| eni.ipv6_prefixes).map(IpNet::V6));
+            }
             faults.extend(lost(&node, AddressOrigin::Ipv6Prefix, &prefixes));
         }
         Ok(())
@@ -119,7 +123,7 @@ async fn on_node(
     for address in mapped.chain(labelled).filter(|address| !known.contains(address)) {
         faults.push(format!("the kernel has a pod at {address}, and the ledger has none"));
     }
-    for eni in node.pool.enis.iter().filter(|eni| eni.used > 0 || eni.state == EniState::Ready) {
+    for eni in node.enis().filter(|eni| eni.used > 0 || eni.state == EniState::Ready) {
         match snapshot.link_with(eni.mac).filter(|link| link.has_carrier) {
             Some(link) => links.push(link),
             None => faults.push(format!("the link of {} is missing or down", eni.id)),
@@ -148,7 +152,7 @@ fn in_pool(node: &NodeReport, described: &[EniView]) -> Vec<String> {
     let blocks: Vec<_> =
         described.iter().flat_map(|eni| &eni.blocks).copied().map(IpNet::V4).collect();
     let has = |&address: &Ipv4Addr| blocks.iter().any(|block| block.contains(&IpAddr::V4(address)));
-    let pooled = node.pool.enis.iter().filter(|eni| eni.state == EniState::Ready);
+    let pooled = node.enis().filter(|eni| eni.state == EniState::Ready);
     let pooled = pooled.flat_map(|eni| {
         eni.addresses.iter().copied().chain(eni.prefixes.iter().map(ipnet::Ipv4Net::addr))
     });

@@ -5,8 +5,10 @@ mod aws;
 mod branches;
 mod consistency;
 mod hop_limit;
+mod idle;
 mod kubelet;
 mod memory;
+mod networks;
 mod node;
 mod traffic;
 
@@ -84,6 +86,10 @@ pub async fn examine() -> Result<CheckReport> {
         checks.add("memory", memory::examine(node.memory_limit, node.datapath.max_flows, has_ipv6));
         checks.add("rp-filter", rp_filter);
         checks.add("allowances", allowances::examine(&EniCounters::read(node)));
+        checks.attempt("idle-connections", idle::examine(node));
+        if !node.networks.is_empty() {
+            checks.add("networks", networks::examine(node, report.ip_family, cloud.as_ref()).await);
+        }
         if node.pod_security_groups.is_some() || node.pods.iter().any(|pod| pod.branch.is_some()) {
             checks.add(
                 "pod-security-groups",

@@ -98,6 +98,12 @@ impl Host {
         Ok(())
     }
 
+    pub async fn set_group(&self, link: &Link, group: u32) -> Result<()> {
+        let request =
+            self.0.link().set(LinkUnspec::new_with_index(link.index).link_group(group).build());
+        request.execute().await.with_context(|| format!("cannot set the group of {}", link.name))
+    }
+
     pub async fn set_alias(&self, link: &Link, alias: &str) -> Result<()> {
         let request =
             self.0.link().set(LinkUnspec::new_with_index(link.index).alias(alias).build());

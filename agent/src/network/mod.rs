@@ -153,6 +153,7 @@ impl Network {
         self.node_addresses = wanted.options.ways_out.iter().map(|way| way.node).collect();
         self.maps.set_enis(&wanted.enis(), wanted.knows_every_uplink)?;
         self.set_branches(wanted)?;
+        self.maps.set_network_links(&wanted.network_links)?;
         wanted.trunk().map_or(Ok(()), |link| self.maps.set_trunk(link))?;
         self.maps.set_ranges(&wanted.ranges)?;
         self.maps.set_locals(&wanted.locals, self.sweeper.swept_epoch())?;

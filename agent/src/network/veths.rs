@@ -60,6 +60,11 @@ impl Network {
         if let Some(branch) = interface.carrier.branch() {
             self.add_branch(branch, link.index)?;
         }
+        if let Some(kind) = PodLink::all_of(interface, inventory).find_map(|pod| pod.network_kind())
+        {
+            self.maps.add_network_link(link.index, kind)?;
+            self.host.set_group(&link, state::nat::NETWORK_LINK_GROUP).await?;
+        }
         for pod in PodLink::all_of(interface, inventory) {
             self.configure_veth(&Snapshot::default(), &pod, &link).await?;
             if let Some(rule) = pod.source_rule() {

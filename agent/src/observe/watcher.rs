@@ -98,7 +98,7 @@ impl Watcher {
     /// The connections that were open at the last look, with the audit's findings on them first.
     pub fn list_open(&mut self) -> Result<Vec<Record>> {
         let mut records = self.list(false)?;
-        for record in records.iter_mut() {
+        for record in &mut records {
             record.already_open = true;
         }
         Ok(records)

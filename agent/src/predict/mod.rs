@@ -3,6 +3,7 @@
 //! [`trip`] asks the real programs and the kernel's routes. Only kube-proxy cannot be asked, so
 //! [`kube_proxy`] stands in for it. [`passage`] and [`policy`] put the answers into words.
 
+mod exit;
 mod kube_proxy;
 mod lookup;
 mod node;
@@ -65,10 +66,12 @@ pub async fn predict(trials: Vec<Trial>, audience: &Audience) -> Result<Predicti
         departures.filter_map(|it| Some((it, parties.other_node_of(it)?.to_owned()))).collect();
 
     let enis: BTreeSet<_> = prediction.passages.iter().flatten().flat_map(enis_of).collect();
+    prediction.encrypts = own.instance.features.map(|it| it.encrypts);
     if !enis.is_empty() {
         let describe = async {
             let cloud = Cloud::connect(&environment, Some(&own.instance.region)).await?;
             ensure!(!cloud.is_imds_only, "the agent is set never to call EC2");
+            exit::follow(own, &cloud, prediction.passages.iter_mut().flatten()).await;
             Ok(cloud.security_groups(Vec::from_iter(enis)).await?)
         };
         match Box::pin(describe).await {

@@ -116,11 +116,12 @@ impl<'a> NodeFacts<'a> {
         self.services.find(key).or_else(|| self.services.find(node_port).filter(|_| is_own))
     }
 
-    /// The ENI that has an address. A pod's IPv6 address is on the primary ENI, unless it has a branch.
+    /// The ENI that has an address. A pod's IPv6 address is on the primary ENI, unless it has a branch or a network.
     pub fn eni_of(&self, address: IpAddr) -> String {
-        let pod = self.pod(address).filter(|pod| address.is_ipv4() || pod.branch.is_some());
-        let own =
-            || self.report.pool.enis.iter().find(|eni| address == eni.address).map(|eni| &eni.id);
+        let pod = self
+            .pod(address)
+            .filter(|pod| address.is_ipv4() || pod.branch.is_some() || pod.network.is_some());
+        let own = || self.report.enis().find(|eni| address == eni.address).map(|eni| &eni.id);
         let eni = pod.and_then(|pod| pod.eni.as_ref()).or_else(own);
         eni.unwrap_or(&self.report.instance.primary.id).to_string()
     }

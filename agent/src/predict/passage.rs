@@ -87,7 +87,7 @@ fn obstacle(reason: DropReason) -> String {
         DropReason::NO_POD => "Neither the node nor a pod of it has the address",
         DropReason::NO_ROUTE => "The node's routes or routing rules stop it, or its replies",
         DropReason::OUTSIDE_BRANCH => {
-            "Strict security groups keep the pod from what it cannot reach through the VPC"
+            "Strict security groups or a network keep the pod from what it cannot reach through the VPC"
         }
         _ => {
             return format!("The programs drop it as {}; see `podlane drops --all`", reason.name());
@@ -121,7 +121,7 @@ fn cause_of_stack(node: &NodeFacts<'_>, trip: &Trip) -> String {
     } else if ends.iter().any(asks_for_stack) {
         "an annotation of the pod asks for that, or limits its bandwidth".to_owned()
     } else if trip.fate == Fate::Hairpin {
-        "strict security groups send it through the VPC".to_owned()
+        "only the VPC can apply the security groups between its ends".to_owned()
     } else if let Some(listed) = ends.iter().find(|&&end| node.maps.is_stack_range(end)) {
         format!("{listed} is link-local, or in datapath.stackRanges")
     } else if trip.translator == Some(Translator::KubeProxy) {

@@ -209,6 +209,9 @@ impl<'a> Tracer<'a> {
         let mut trips = Vec::new();
         for Choice { backend, masquerades } in choices {
             let tuple = Tuple { dst: backend.ip(), dst_port: backend.port(), ..trip.tuple };
+            let keeps_source = client != backend.ip()
+                && self.node.pod(client).is_some_and(|pod| pod.network.is_some());
+            let masquerades = masquerades && !keeps_source;
             trips.extend(self.leave_stack(Trip { tuple, ..trip }, entry, masquerades).await?);
         }
         Ok(trips)

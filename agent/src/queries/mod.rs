@@ -82,7 +82,7 @@ impl Responder {
         match change {
             Change::All(all) => {
                 self.known.retain(|name, _| all.contains_key(name));
-                for (name, query) in all.into_iter() {
+                for (name, query) in all {
                     self.take(name, query);
                 }
             }

@@ -54,7 +54,7 @@ async fn run(mut changes: mpsc::UnboundedReceiver<Owners>, services: ServiceName
     let mut accounts = saved.clone().unwrap_or_else(|| Accounts::starting_at(clock::second()));
     loop {
         loop {
-            for (&source, owner) in pods.iter() {
+            for (&source, owner) in &pods {
                 accounts.open(source, owner.clone());
             }
             let Ok(later) = changes.try_recv() else { break };
@@ -93,7 +93,7 @@ async fn settle(
     }
     let gone: Vec<_> =
         accounts.owners.keys().copied().filter(|it| !present.contains_key(it)).collect();
-    for &source in gone.iter() {
+    for &source in &gone {
         accounts.close(source, &counts);
     }
     if saved.as_ref() != Some(accounts) {

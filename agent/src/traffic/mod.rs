@@ -39,6 +39,9 @@ pub fn report(namespace: Option<&str>, services: &[ServiceName]) -> Result<NodeT
         traffic,
         seconds: clock::second().saturating_sub(accounts.since),
         limitations,
+        encrypts: store::read_node_cache()?
+            .and_then(|it| it.instance.features)
+            .map(|it| it.encrypts),
     })
 }
 

@@ -30,6 +30,7 @@ pub fn eni(index: u8) -> EniView {
         blocks: vec![Ipv4Addr::new(10, 0, index, 11).into()],
         security_groups: Vec::new(),
         tracking: TrackingTimeouts::default(),
+        express: podlane_ipam::EnaExpress::Disabled,
         attachment: Some(attachment),
         tags: [(tags::INSTANCE.to_owned(), "i-1".to_owned())].into(),
         created_at: Some(0),
@@ -43,6 +44,7 @@ pub fn configuration(yaml: &str) -> Configuration {
     let EniView { id, mac, address, subnet_id, subnet, .. } = eni(0);
     let instance = Instance {
         launched_at: None,
+        features: None,
         other_cards: Vec::new(),
         id: "i-1".into(),
         instance_type: "m5.large".into(),

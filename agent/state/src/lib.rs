@@ -38,7 +38,7 @@ mod wanted;
 pub use configuration::{Configuration, NodeCache};
 pub use exceptions::exceptions;
 pub use inventory::{Addressing, Ec2Answer, Ec2Call, Inventory, PoolId, Saved, Shortfall};
-pub use needs::{Needs, WITHOUT_GROUPS};
+pub use needs::{Needs, WITHOUT_GROUPS, network_of};
 use podlane_settings as settings;
 pub use queue::{AddContext, DelStep, PendingAdd, Queue, Refusal};
 pub use readiness::{Health, Readiness};

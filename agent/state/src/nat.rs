@@ -19,6 +19,9 @@ use crate::{
     pod::Pods,
 };
 
+/// The link group of the veths of networks' pods. One rule covers them all, so that no ADD has to change the rules.
+pub const NETWORK_LINK_GROUP: u32 = 0x706c_6e65;
+
 /// All that podlane's nftables tables are made from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NatRules {
@@ -28,6 +31,8 @@ pub struct NatRules {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeNat {
+    /// The veths in [`NETWORK_LINK_GROUP`] keep their pods' addresses.
+    pub has_networks: bool,
     /// The address that translated connections take, for each family that the node carries.
     pub addresses: Vec<IpAddr>,
     pub ports: RangeInclusive<u16>,

@@ -1,6 +1,7 @@
 //! What a pod asks for besides an interface on the shared ENIs. Only the API server can tell.
 
 use podlane_cni_types::protocol::Add;
+use podlane_ipam::{LabelsUnknown, Network, NetworkName};
 
 use super::Configuration;
 use crate::cluster::{Grant, POD_ENI, View};
@@ -11,6 +12,9 @@ pub enum Needs {
     Branch(Grant),
     /// An interface on each network card.
     EveryCard,
+    Network(NetworkName),
+    /// This is why it is not known yet which network the pod belongs to.
+    UnknownNetwork(String),
     /// This is why they are not known yet.
     Unknown(String),
     /// This is why the node cannot meet them.
@@ -19,6 +23,23 @@ pub enum Needs {
 
 impl Needs {
     pub fn of(add: &Add, configuration: &Configuration, view: &View, has_cluster: bool) -> Self {
+        let namespace = add.pod.as_ref().map(|pod| pod.namespace.as_str());
+        match (namespace.map_or(Ok(None), |it| network_of(it, configuration, view)), Self::of_own_enis(add, configuration, view, has_cluster)) {
+            (Err(LabelsUnknown), _) => Self::UnknownNetwork("the API server has not said which labels the pod's namespace has, and those choose its network".into()),
+            (Ok(Some(network)), Self::Nothing) => Self::Network(network),
+            (Ok(Some(network)), Self::Branch(_) | Self::EveryCard) => {
+                Self::Unmet(format!("a pod of the network {network} can have neither a branch ENI nor further network cards"))
+            }
+            (_, needs) => needs,
+        }
+    }
+
+    fn of_own_enis(
+        add: &Add,
+        configuration: &Configuration,
+        view: &View,
+        has_cluster: bool,
+    ) -> Self {
         let (settings, cache) = (configuration.settings(), configuration.cache());
         let Some(name) = add.pod.as_ref().filter(|_| has_cluster) else { return Self::Nothing };
         let uid = add.pod_uid.as_deref();
@@ -63,6 +84,19 @@ impl Needs {
     fn without_groups() -> Self {
         Self::Unmet(WITHOUT_GROUPS.into())
     }
+}
+
+/// The network of a namespace's new pods.
+pub fn network_of(
+    namespace: &str,
+    configuration: &Configuration,
+    view: &View,
+) -> Result<Option<NetworkName>, LabelsUnknown> {
+    Network::of(
+        &configuration.settings().addresses.networks,
+        namespace,
+        view.namespace_labels(namespace),
+    )
 }
 
 pub const WITHOUT_GROUPS: &str = "the pod requests vpc.amazonaws.com/pod-eni for security groups of its \

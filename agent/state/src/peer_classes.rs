@@ -82,9 +82,6 @@ fn classes_in(
     let class = |&range: &IpNet| {
         let class = match (narrowest(&gateways, range)?, narrowest(&services, range)) {
             (Gateway::Private, _) => PeerClass::PEERED,
-            (Gateway::Other, None) => PeerClass::INTERNET,
-            (Gateway::Other, Some(GatewayService::S3)) => PeerClass::S3,
-            (Gateway::Other, Some(GatewayService::Dynamodb)) => PeerClass::DYNAMODB,
             (Gateway::Nat(id), service) => match (service, is_far(id)) {
                 (None, false) => PeerClass::NAT,
                 (None, true) => PeerClass::FAR_NAT,
@@ -93,6 +90,9 @@ fn classes_in(
                 (Some(GatewayService::Dynamodb), false) => PeerClass::NAT_TO_DYNAMODB,
                 (Some(GatewayService::Dynamodb), true) => PeerClass::FAR_NAT_TO_DYNAMODB,
             },
+            (_, None) => PeerClass::INTERNET,
+            (_, Some(GatewayService::S3)) => PeerClass::S3,
+            (_, Some(GatewayService::Dynamodb)) => PeerClass::DYNAMODB,
         };
         Some((range, class))
     };

@@ -185,6 +185,11 @@ impl<A, D> Queue<A, D> {
         if self.is_deleting(key) {
             return Err(later(Reason::PodLeaving, "its DEL is still under way"));
         }
+        if let Some(limit) =
+            inventory.lack_of_encryption().filter(|_| inventory.pods().get(key).is_none())
+        {
+            return Err(Obstacle::no_address(Shortfall::Refuse(Cause::Limit(limit)), ""));
+        }
         check_host_ips(request, inventory.ip_family())?;
         self.check_host_ports(key, request, inventory.pods())?;
         let veth = Veth {
@@ -194,7 +199,28 @@ impl<A, D> Queue<A, D> {
         };
         let is_first = inventory.pods().beside(key).all(|other| other.carrier.card().is_some());
         let wants_cards = match (context.needs)(request) {
-            Needs::Unknown(_) if inventory.pods().get(key).is_some() => false,
+            Needs::Unknown(_) | Needs::UnknownNetwork(_) | Needs::Network(_)
+                if inventory.pods().get(key).is_some() =>
+            {
+                false
+            }
+            Needs::UnknownNetwork(cause) => {
+                return Err(Obstacle::Temporary(Refusal::new(
+                    Reason::NetworkUnknown,
+                    Code::TRY_AGAIN_LATER,
+                    cause,
+                )));
+            }
+            Needs::Network(network) => {
+                let allocated = inventory.allocate_in_network(
+                    network,
+                    (key, request.pod.clone(), veth),
+                    context.now,
+                );
+                return allocated.map_err(|shortfall| {
+                    Obstacle::no_address(shortfall, &format!("in the network {network}, "))
+                });
+            }
             Needs::Unknown(cause) => return Err(Obstacle::no_branch_yet(cause)),
             Needs::Unmet(cause) => return Err(Obstacle::unmet(cause)),
             Needs::Branch(_) if !is_first => {
@@ -219,7 +245,7 @@ impl<A, D> Queue<A, D> {
             && inventory.pods().get(key).is_none()
             && request.pod.as_ref().is_some_and(context.is_ordinary)
         {
-            let room = inventory.room(context.now);
+            let room = inventory.room_in(None, context.now);
             if (1..=context.reserve).contains(&room.pods) {
                 let message = format!(
                     "the last addresses are kept for DaemonSets and critical pods (capacity.reserve); {}",

@@ -1,10 +1,10 @@
 //! What the agent tells the pool, the scheduler and the operator about the node.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use podlane_ipam::{EniState, Limit, Load, Node, Summary};
+use podlane_ipam::{EniState, Limit, Load, NetworkName, Node, Summary};
 
-use super::{Configuration, Reserve};
+use super::{Configuration, Reserve, network_of};
 use crate::{
     cluster::{CapacityReport, PodAddresses, View},
     datapath::HeavyUsers,
@@ -23,7 +23,8 @@ pub fn demand(configuration: &Configuration, pods: &Pods, view: &View, waiting: 
     let bound = view.pods.iter().flatten();
     let expected = bound
         .clone()
-        .filter(|(name, pod)| pod.awaits_address && !pod.wants_own_eni && !served.contains(name));
+        .filter(|(name, pod)| pod.awaits_address && !pod.wants_own_eni && !served.contains(name))
+        .filter(|(name, _)| network_of(&name.namespace, configuration, view) == Ok(None));
     Load {
         waiting,
         expected: count(expected),
@@ -35,6 +36,22 @@ pub fn demand(configuration: &Configuration, pods: &Pods, view: &View, waiting: 
         kubelet_max_pods: view.node.as_ref().and_then(|node| node.max_pods),
         draining: configuration.cache().node.as_ref().is_some_and(Node::is_draining),
     }
+}
+
+/// The network of each pod that is bound to the node, belongs to one, and has no interface yet.
+pub fn expected_in_networks(
+    configuration: &Configuration,
+    pods: &Pods,
+    view: &View,
+) -> Vec<NetworkName> {
+    let served = pods.names();
+    let expected =
+        view.pods.iter().flatten().filter(|(name, pod)| {
+            pod.awaits_address && !pod.wants_own_eni && !served.contains(name)
+        });
+    expected
+        .filter_map(|(name, _)| network_of(&name.namespace, configuration, view).ok()?)
+        .collect()
 }
 
 /// How many pods that ask for every network card are bound to the node, and have no interface yet.
@@ -81,6 +98,7 @@ pub struct Situation<'a> {
     pub configuration: &'a Configuration,
     pub pods: &'a Pods,
     pub pool: &'a Summary,
+    pub networks: &'a BTreeMap<NetworkName, Summary>,
     pub load: Load,
     pub reserve: &'a Reserve,
     pub view: &'a View,
@@ -90,11 +108,16 @@ pub struct Situation<'a> {
 }
 
 impl Situation<'_> {
+    /// The ordinary pool, and those of the networks.
+    pub fn pools(&self) -> impl Iterator<Item = &Summary> {
+        [self.pool].into_iter().chain(self.networks.values())
+    }
+
     pub fn capacity(&self, has_served: bool, is_ready: bool) -> CapacityReport {
         let selection = self.configuration.selection();
         let is_listed = |name| self.view.pods.as_ref().is_some_and(|pods| pods.contains_key(name));
         let names = self.pods.interfaces().map(|(pod, _)| pod.name.as_ref());
-        let of_enis = self.pool.enis.iter().map(|eni| eni.address.into());
+        let of_enis = self.pools().flat_map(|pool| &pool.enis).map(|eni| eni.address.into());
         let own: BTreeSet<_> =
             self.configuration.cache().instance.addresses().chain(of_enis).collect();
         CapacityReport {
@@ -152,7 +175,11 @@ impl Situation<'_> {
 
     fn obstacle_to_growth(&self) -> Option<String> {
         let failure = self.pool.trouble.as_ref().map(ToString::to_string);
-        failure.or_else(|| self.lacks_subnet().then(|| self.pool.room.limit.to_string()))
+        let of_network = |(name, pool): (_, &Summary)| {
+            Some(format!("in the network {name}, {}", pool.trouble.as_ref()?))
+        };
+        (failure.or_else(|| self.lacks_subnet().then(|| self.pool.room.limit.to_string())))
+            .or_else(|| self.networks.iter().find_map(of_network))
     }
 
     fn deleted_eni_config(&self) -> Option<String> {
@@ -164,12 +191,17 @@ impl Situation<'_> {
 
     fn losses(&self) -> Option<String> {
         let is_lost = |(_, interface): &(&Pod, &Interface)| {
-            interface.addresses.own().any(|address| self.pool.lost.contains(&address))
+            interface
+                .addresses
+                .own()
+                .any(|address| self.pools().any(|pool| pool.lost.contains(&address)))
         };
         let pods: Vec<_> =
             self.pods.interfaces().filter(is_lost).map(|(pod, _)| pod.to_string()).collect();
-        let missing =
-            self.pool.enis.iter().filter(|eni| eni.state == EniState::Missing && eni.used > 0);
+        let missing = self
+            .pools()
+            .flat_map(|pool| &pool.enis)
+            .filter(|eni| eni.state == EniState::Missing && eni.used > 0);
         let enis: Vec<_> = missing.map(|eni| eni.id.as_str()).collect();
         let cause = if enis.is_empty() {
             "addresses have been unassigned from outside".to_owned()

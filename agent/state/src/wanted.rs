@@ -8,7 +8,8 @@ use std::{collections::BTreeMap, net::IpAddr};
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use podlane_abi::{
-    Holder, Hook, IpFamily, LAST_VLAN, Local, NO_ENI, NO_TRUNK, PRIMARY_ENI, TRUNK_ENI, wide,
+    Holder, Hook, IpFamily, LAST_VLAN, Local, NO_ENI, NO_TRUNK, PRIMARY_ENI, TRUNK_ENI, link_kind,
+    wide,
 };
 use podlane_ipam::{Eni, EniId, PrefixEni, PrimaryEni, router};
 
@@ -33,6 +34,8 @@ pub struct Wanted<'a> {
     pub knows_every_uplink: bool,
     pub uplink_mtu: u16,
     pub pod_links: Vec<(PodLink<'a>, &'a Link)>,
+    /// The kinds of the networks' ENIs and of their pods' veths, by the links' indexes.
+    pub network_links: BTreeMap<u32, u8>,
     /// The IPv6 prefixes that pods' addresses come from.
     pub prefixes: Vec<IpNet>,
     /// The links that must go on accepting router advertisements. `None` on a node without IPv6.
@@ -94,6 +97,11 @@ impl<'a> PodLink<'a> {
     pub fn mac(&self) -> [u8; 6] {
         let (_, inherited) = self.interface.link_of(self.address);
         inherited.map_or(host::pod_mac(self.interface.addresses.first), |mac| mac.0)
+    }
+
+    /// The kind of its veth, if it is a network's pod.
+    pub fn network_kind(&self) -> Option<u8> {
+        self.interface.carrier.network().map(|_| link_kind::of_network(self.uplink))
     }
 
     /// The rule that gives it its uplink's table. A pod on the primary ENI needs none.
@@ -185,11 +193,16 @@ impl<'a> Wanted<'a> {
             obeys_firewall: settings.datapath.fast_path != FastPath::Always,
             translates_services: settings.services.mode == ServiceMode::Ebpf,
         };
-        let node = node_nat(&options, &ranges, &uplinks, veth_prefix, &exemptions);
+        let network_links = network_links(inventory, &uplinks, &pod_links);
+        let node = NodeNat {
+            has_networks: !network_links.is_empty(),
+            ..node_nat(&options, &ranges, &uplinks, veth_prefix, &exemptions)
+        };
         Ok(Self {
             knows_every_uplink: inventory.knows_every_uplink(),
             uplink_mtu: settings.mtu.eni,
-            prefixes: inventory.ipv6_prefixes().collect(),
+            network_links,
+            prefixes: inventory.ipv6_prefixes().chain(inventory.network_prefixes()).collect(),
             advertised_links: has_ipv6.then(|| ipv6::advertised_links(snapshot, primary.link)),
             nat: NatRules { node, pods: PodNat::of(inventory.pods(), veth_prefix) },
             locals: locals(snapshot, inventory, &uplinks, &pod_links),
@@ -253,6 +266,26 @@ impl<'a> Wanted<'a> {
     }
 }
 
+fn network_links(
+    inventory: &Inventory,
+    uplinks: &[Uplink<'_>],
+    pod_links: &[(PodLink<'_>, &Link)],
+) -> BTreeMap<u32, u8> {
+    let is_networks = |uplink: &&Uplink<'_>| {
+        uplink.kind == UplinkKind::SecondaryEni
+            && inventory
+                .sources()
+                .networks()
+                .any(|(_, pool)| pool.ledger().eni(&uplink.id).is_some())
+    };
+    let enis = uplinks
+        .iter()
+        .filter(is_networks)
+        .map(|it| (it.link.index, link_kind::of_network(it.index)));
+    enis.chain(pod_links.iter().filter_map(|(pod, link)| Some((link.index, pod.network_kind()?))))
+        .collect()
+}
+
 fn node_nat(
     options: &Options,
     ranges: &Ranges,
@@ -262,6 +295,7 @@ fn node_nat(
 ) -> NodeNat {
     let names = uplinks.iter().map(|uplink| &uplink.link.name);
     NodeNat {
+        has_networks: false,
         addresses: options.ways_out.iter().map(|way| way.node).collect(),
         ports: options.ports.clone(),
         keeps_ports: options.keeps_ports,

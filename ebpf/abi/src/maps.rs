@@ -214,6 +214,8 @@ pub mod scalar {
     pub const IS_COUNTING_OFF: u32 = 9;
     /// Until this second, somebody observes allowed connections, so the bytes of each are counted.
     pub const CONNECTION_BYTES_LEASE: u32 = 10;
+    /// Not 0 while some link is a network's.
+    pub const HAS_NETWORKS: u32 = 11;
     /// The length of the array. It leaves room for later numbers.
     pub const PLACES: usize = 32;
 }

@@ -112,10 +112,17 @@ pub struct Range {
 layout!(Config = 48, Local = 24, Eni = 8, Range = 4);
 layout!(Config<Addr6> = 60, Eni<Addr6> = 20);
 
-/// The values of the map `LINK_KINDS`. No link is of both kinds.
+/// The values of the map `LINK_KINDS`. A link is of one kind at most.
 pub mod link_kind {
     /// Its packets have no Ethernet header.
     pub const RAW: u8 = 1;
     /// It is the veth of a pod whose security groups are strict.
     pub const STRICT: u8 = 2;
+    /// It is a network's ENI, or the veth of a pod on that ENI. The other bits are the ENI's index in the map of uplinks.
+    pub const NETWORK: u8 = 0x80;
+
+    /// The kind of a network's link. A pod whose ENI is not known yet shares it with no ENI.
+    pub const fn of_network(eni: u8) -> u8 {
+        NETWORK | eni
+    }
 }

@@ -98,6 +98,8 @@ pub struct EniStatus {
     pub description: String,
     pub tags: Tags,
     pub delete_on_termination: bool,
+    /// Its tracking timeouts and the options of its attachment, by the names of EC2's parameters.
+    pub options: Tags,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -178,6 +178,11 @@ fn eni_status(eni: &Eni) -> EniStatus {
         interface_type: eni.interface_type.clone(),
         description: eni.description.clone(),
         tags: eni.tags.clone(),
+        options: attachment
+            .iter()
+            .flat_map(|it| it.options.clone())
+            .chain(eni.tracking_timeouts.clone())
+            .collect(),
         delete_on_termination: attachment
             .is_some_and(|attachment| attachment.delete_on_termination),
     }

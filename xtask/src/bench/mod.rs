@@ -10,6 +10,7 @@ mod ipam;
 mod lifecycle;
 mod load;
 mod names;
+mod networks;
 mod observe;
 mod policy;
 mod probe;
@@ -83,6 +84,8 @@ enum Part {
     Ipv6,
     /// A pod with security groups of its own
     Branches,
+    /// A pod of a network
+    Networks,
     /// Counting bytes
     Counting,
 }
@@ -98,8 +101,15 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let wants = |part| args.only.is_empty() || args.only.contains(&part);
     let (bin_dir, mut report) = (args.binaries.optimised_folder()?, Report::new()?);
-    let with_own_cluster =
-        [Part::Policy, Part::Names, Part::Scale, Part::Ipv6, Part::Branches, Part::Counting];
+    let with_own_cluster = [
+        Part::Policy,
+        Part::Names,
+        Part::Scale,
+        Part::Ipv6,
+        Part::Branches,
+        Part::Networks,
+        Part::Counting,
+    ];
     if args.only.is_empty() || args.only.iter().any(|part| !with_own_cluster.contains(part)) {
         compare(&Arena::up(&bin_dir)?, &mut report, wants)?;
     }
@@ -118,6 +128,9 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if wants(Part::Branches) {
         branches::measure(&bin_dir, &mut report)?;
+    }
+    if wants(Part::Networks) {
+        networks::measure(&bin_dir, &mut report)?;
     }
     if wants(Part::Counting) {
         counting::measure(&bin_dir, &mut report)?;

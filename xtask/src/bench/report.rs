@@ -22,7 +22,7 @@ pub const NO_NAMES: &str = "no names";
 pub const UNOBSERVED: &str = "unobserved";
 /// podlane itself, with `traffic.enabled: false`.
 pub const UNCOUNTED: &str = "uncounted";
-/// podlane itself, for a pod without a branch ENI.
+/// podlane itself, for a pod without a branch ENI or a network.
 pub const ORDINARY: &str = "ordinary pod";
 pub const VETH: &str = "veth";
 
@@ -226,7 +226,7 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{}. Medians, ± half the interquartile range.", self.machine)?;
-        let tables: [&[&str]; 8] = [
+        let tables: [&[&str]; 9] = [
             &[PODLANE, IPTABLES, NFTABLES, VETH],
             &[PODLANE, ONE_SERVICE],
             &[PODLANE, NO_POLICY],

@@ -21,10 +21,10 @@ const ON_THE_STACK: Target = Gain(0.97);
 pub type Contenders = Vec<(&'static str, Path)>;
 
 /// Gives each contender a turn in every round, so that whatever drifts affects all alike.
-pub fn interleaved(
+pub fn interleaved<T>(
     rounds: usize,
-    contenders: &Contenders,
-    measure: impl Fn(&Path) -> Result<f64>,
+    contenders: &[(&'static str, T)],
+    measure: impl Fn(&T) -> Result<f64>,
 ) -> Result<Samples> {
     let mut samples = Samples::new();
     for round in 0..rounds {

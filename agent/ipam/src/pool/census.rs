@@ -123,7 +123,7 @@ impl Pool {
         let suited = || enis.iter().filter(|eni| eni.suits);
         let managed = self.ledger.enis.values().filter(|eni| self.manages(eni));
         Census {
-            used: u32::try_from(self.ledger.allocations.len()).unwrap_or(u32::MAX),
+            used: self.pods(),
             cooling: suited().map(|eni| eni.cooling).sum(),
             free: suited().map(|eni| eni.free).sum(),
             held: (managed.flat_map(Eni::blocks).map(size).sum::<u32>())
@@ -141,7 +141,7 @@ impl Pool {
             eni,
             suits,
             ready: matches!(eni.stage, Stage::Attached(_)) && self.ready.contains(&eni.id),
-            used: taken.pods_by_eni.get(&eni.id).copied().unwrap_or(0),
+            used: taken.pods_by_eni.get(&eni.id).copied().unwrap_or(0).max(self.ipv6_pods_on(eni)),
             cooling: blocks.iter().map(|block| block.cooling).sum(),
             free: if suits { blocks.iter().map(|block| block.free).sum() } else { 0 },
             open_slots: self.instance.limits.slots_per_eni().saturating_sub(count(&blocks)),
@@ -164,6 +164,7 @@ impl Pool {
                     && (groups.is_empty() || same_groups)
             }
             Placement::AwaitingEniConfig => secondary,
+            Placement::Network { network, .. } => self.conforms(eni, network),
         };
         let staying = matches!(eni.stage, Stage::Created { .. } | Stage::Attached(_));
         placed && staying && !eni.missing && self.manages(eni)
@@ -183,7 +184,9 @@ impl Pool {
             return 0;
         }
         let limit = self.policy.mode().eni_limit(&self.instance.limits);
-        limit.saturating_sub(count(&self.ledger.enis) + u32::from(self.load.awaits_trunk))
+        limit.saturating_sub(
+            count(&self.ledger.enis) + self.neighbours.slots() + u32::from(self.load.awaits_trunk),
+        )
     }
 
     /// The addresses that the limits let the pool add, at `slot_size` each, counting the slots
@@ -196,8 +199,10 @@ impl Pool {
         let leaves =
             |eni: &&EniCount<'_>| !eni.suits && eni.used == 0 && eni.eni.owner == Owner::Podlane;
         let leaving = census.enis.iter().filter(leaves);
-        let over_limit = count(&census.enis).saturating_sub(mode.eni_limit(&self.instance.limits));
-        let enis = self.vacant_eni_slots(now) + count(leaving.clone()).saturating_sub(over_limit);
+        let over_limit = (count(&census.enis) + self.neighbours.slots())
+            .saturating_sub(mode.eni_limit(&self.instance.limits));
+        let enis = self.vacant_eni_slots(now)
+            + (count(leaving.clone()) + self.neighbours.spare_slots).saturating_sub(over_limit);
         let releasing = (census.enis.iter().filter(|eni| eni.suits))
             .flat_map(|eni| &eni.eni.blocks)
             .filter(|&(_, &state)| state == Block::Releasing)
@@ -225,7 +230,7 @@ impl Pool {
         let host_network = self.load.host_network;
         let by_pods = self.policy.max_pods.map(|pods| {
             (
-                pods.saturating_sub(self.load.others() + census.used),
+                pods.saturating_sub(self.other_pods() + census.used),
                 Limit::MaxPods { pods, host_network },
             )
         });
@@ -240,6 +245,9 @@ impl Pool {
         let enis = mode.eni_limit(limits);
         match mode.max_ips {
             _ if !self.policy.housekeeping.provisions => Limit::NoProvisioning { addresses },
+            _ if let Some(network) = self.network() => {
+                Limit::NoSlot { network: network.name, enis }
+            }
             Some(most) if addresses + mode.slot_size(limits) > most => {
                 Limit::MaxIps { addresses: most }
             }

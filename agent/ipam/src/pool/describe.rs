@@ -25,6 +25,14 @@ const MEMORY: Millis = 15 * MINUTE;
 impl Pool {
     /// `asked_at` is when the call was started.
     pub(super) fn absorb_enis(&mut self, views: &[EniView], asked_at: Millis, now: Millis) {
+        self.seen_networks = views.iter().filter_map(EniView::network).collect();
+        let (views, others): (Vec<_>, Vec<_>) = views.iter().partition(|view| self.is_own(view));
+        for view in others {
+            // An earlier description may have lacked the tags that show whose it is.
+            if !self.ledger.has_pods(&view.id) {
+                self.ledger.enis.remove(&view.id);
+            }
+        }
         self.describe.fresh_blocks.retain(|_, at| asked_at < *at + LAG);
         self.describe.fresh_enis.retain(|_, at| asked_at < *at + LAG);
         self.ledger.returned.retain(|_, returned| now < returned.at + MEMORY);
@@ -39,7 +47,7 @@ impl Pool {
         for id in omitted {
             self.absorb_omission(&id, now);
         }
-        for view in views {
+        for view in &views {
             if !self.ledger.deleted.contains_key(&view.id) {
                 self.absorb_eni(view, asked_at, now);
             }
@@ -67,7 +75,7 @@ impl Pool {
     }
 
     fn absorb_omission(&mut self, id: &EniId, now: Millis) {
-        let in_use = self.ledger.has_pods(id);
+        let in_use = self.ledger.eni(id).is_some_and(|eni| self.carries_pods(eni));
         let Some(eni) = self.ledger.enis.get_mut(id) else { return };
         match eni.stage {
             // The description may be older than the attach, or the ENI may have gone at once.
@@ -197,6 +205,12 @@ impl Pool {
             owner,
             security_groups: view.security_groups.clone(),
             tracking: view.tracking,
+            express: view.express,
+            ipv6_prefix: view
+                .ipv6_prefixes
+                .first()
+                .copied()
+                .filter(|_| self.network().is_some() && owner != Owner::Primary),
             stage,
             missing: false,
             inherited: false,

@@ -53,15 +53,25 @@ impl Band {
 
 impl Pool {
     pub(super) fn target(&self) -> Target {
-        if self.load.draining { Target::WarmIps(0) } else { self.policy.target }
+        let is_unused_network = self.network().is_some()
+            && !self.is_reserved()
+            && self.pods() + self.load.pending() == 0;
+        if self.load.draining || is_unused_network {
+            Target::WarmIps(0)
+        } else {
+            self.policy.target
+        }
     }
 
     pub(super) fn goal(&self, census: &Census<'_>, now: Millis) -> Goal {
+        if self.is_ipv6_alone() {
+            return Goal::default();
+        }
         let allowance = self.pod_allowance(census).map_or(u32::MAX, |(pods, _)| pods);
         let pending = if self.has_only_adapters() { 0 } else { self.load.pending().min(allowance) };
         // No more pods can come than kubelet admits, but one that is here is always served.
         let admitted = (self.load.kubelet_max_pods)
-            .map_or(u32::MAX, |most| most.saturating_sub(self.load.others() + census.used));
+            .map_or(u32::MAX, |most| most.saturating_sub(self.other_pods() + census.used));
         let ceiling = admitted.min(allowance).max(pending);
         let minimum = if self.load.draining { 0 } else { self.policy.minimum_ips };
         let floor = minimum.saturating_sub(census.used + census.cooling);
@@ -79,7 +89,9 @@ impl Pool {
             let idle: u32 = blocks.filter(|b| b.is_idle()).map(|b| size(b.range)).sum();
             surplus = surplus.min(idle.saturating_sub((prefixes * PREFIX_SIZE).min(ceiling)));
         }
-        let leads = self.target() == Target::Adaptive && self.spare_allowance() >= MOST_SPARE;
+        let leads = self.target() == Target::Adaptive
+            && self.network().is_none()
+            && self.spare_allowance() >= MOST_SPARE;
         let lead = ENI_LEAD.min(self.instance.limits.slots_per_eni() / 3);
         Goal {
             short,
@@ -115,7 +127,7 @@ impl Pool {
     /// How many spare addresses a node that has just been launched asks for, and how many it keeps.
     fn head_start(&self, census: &Census<'_>, now: Millis) -> (u32, u32) {
         let ends_at = self.instance.launched_at.map_or(0, |at| at + HEAD_START_SECONDS);
-        if self.unix_seconds(now) >= ends_at {
+        if self.unix_seconds(now) >= ends_at || self.network().is_some() {
             return (0, 0);
         }
         let whole = HEAD_START_ENIS * self.instance.limits.slots_per_eni();

@@ -7,7 +7,7 @@ use super::{
     subnets::Need,
 };
 use crate::{
-    Action, Amount, Limit, Millis, NewEni, Owner, Placement, SubnetId, capacity::PREFIX_SIZE,
+    Action, Amount, Ipv6Use, Limit, Millis, NewEni, Owner, SubnetId, capacity::PREFIX_SIZE,
     ledger::Stage,
 };
 
@@ -22,15 +22,20 @@ impl Pool {
         // EKS's controller crashes on an index that is not below a further card's limit. That card's
         // pool also counts the primary ENI, which is on another.
         let indexes = match self.role {
-            PoolRole::Main => 1..u32::MAX,
+            PoolRole::Main | PoolRole::Network => 1..u32::MAX,
             PoolRole::Auxiliary => 0..self.instance.limits.enis - 1,
         };
         let on_card = || enis().filter(|eni| eni.owner != Owner::Primary);
-        let vacant =
-            indexes.filter(|&index| on_card().all(|eni| eni.device_index() != Some(index)));
+        let vacant = indexes.filter(|&index| {
+            on_card().all(|eni| eni.device_index() != Some(index))
+                && !self.neighbours.device_indexes.contains(&index)
+        });
         let untried = vacant.clone().find(|index| !self.describe.taken_indexes.contains(index));
         let device_index = untried.or_else(|| vacant.clone().next())?;
-        self.allowed(Action::Attach { eni: eni.id.clone(), device_index }, now)
+        self.allowed(
+            Action::Attach { eni: eni.id.clone(), device_index, options: self.attach_options() },
+            now,
+        )
     }
 
     /// Without this, an ENI would outlive its instance.
@@ -118,24 +123,21 @@ impl Pool {
     }
 
     /// The token is left for [`Pool::plan`] to fill in.
-    fn create(&self, subnet: &SubnetId, amount: Amount, now: Millis) -> Option<Action> {
+    pub(super) fn create(&self, subnet: &SubnetId, amount: Amount, now: Millis) -> Option<Action> {
         let one_under_way = self.ledger.unanswered_create.is_some()
             || self.ledger.enis.values().any(|eni| matches!(eni.stage, Stage::Created { .. }));
-        if one_under_way || self.vacant_eni_slots(now) == 0 {
+        let must_leave_slot = self.neighbours.wants_slot && !self.wants_slot(now);
+        if one_under_way || must_leave_slot || self.vacant_eni_slots(now) == 0 {
             return None;
         }
-        let primary = self.ledger.enis.get(&self.instance.primary.id)?;
-        let security_groups = match &self.policy.placement {
-            Placement::Custom { security_groups: groups, .. } if !groups.is_empty() => groups,
-            _ => &primary.security_groups,
-        };
         Some(Action::Create(NewEni {
             token: String::new(),
             subnet: subnet.clone(),
-            security_groups: security_groups.clone(),
-            tracking: primary.tracking,
+            security_groups: self.security_groups()?.clone(),
+            tracking: self.tracking(),
             amount,
-            tags: self.policy.housekeeping.tags_for(&self.instance.id),
+            with_ipv6_prefix: self.ipv6_use() != Ipv6Use::None,
+            tags: self.tags_of_new_eni(),
             created_at: self.unix_seconds(now),
         }))
     }
@@ -146,12 +148,16 @@ impl Pool {
         let has_room = census.free + supply > self.load.reserve;
         let need = match goal {
             Goal { needed: 1.., .. } => Need::PodsWait,
+            _ if self.is_ipv6_alone() && self.load.pending() > 0 => Need::PodsWait,
             _ if !has_room && !self.load.draining => Need::NoRoom,
             Goal { short: 1.., .. } => Need::BelowTarget,
             _ => return None,
         };
         let dry = (supply == 0 || !has_room)
-            && matches!(limit, Limit::SubnetFull { .. } | Limit::NoSubnet { .. });
+            && matches!(
+                limit,
+                Limit::SubnetFull { .. } | Limit::NoSubnet { .. } | Limit::NoSubnetOfNetwork { .. }
+            );
         self.allowed(Action::DescribeSubnets, now)
             .filter(|_| dry && self.subnet_scan.may_probe(need, now))
     }

@@ -7,29 +7,33 @@ mod describe;
 mod goal;
 mod grow;
 mod imds;
+mod network;
+mod options;
 mod outcome;
 mod plan;
 mod refusals;
 mod report;
 mod reserved;
 mod shrink;
+mod slots;
 mod subnets;
 mod sweep;
 
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
-    net::Ipv4Addr,
+    net::{Ipv4Addr, Ipv6Addr},
 };
 
 pub use imds::ImdsListing;
 use ipnet::Ipv4Net;
 pub use report::{EniState, EniSummary, Ipv6Summary, Room, Summary};
 pub use reserved::Ownership;
+pub use slots::share_slots;
 
 use self::{
-    backoff::Backoffs, census::Census, imds::ImdsWatch, refusals::Refusals, subnets::SubnetScan,
-    sweep::Maintenance,
+    backoff::Backoffs, census::Census, imds::ImdsWatch, refusals::Refusals, slots::Share,
+    subnets::SubnetScan, sweep::Maintenance,
 };
 pub(crate) use self::{
     backoff::pause,
@@ -37,7 +41,7 @@ pub(crate) use self::{
 };
 use crate::{
     Action, Allocation, Api, Cause, Eni, EniId, Failure, Instance, Key, Lease, Ledger, Millis,
-    Owner, Policy, SECOND,
+    NetworkName, Owner, Policy, SECOND,
     ledger::{Block, Stage, addresses},
 };
 
@@ -111,6 +115,7 @@ pub struct AddressTaken {
 
 /// The IPv4 addresses of one set of ENIs. The crate's documentation says how to drive it.
 #[derive(Debug)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub struct Pool {
     ledger: Ledger,
     changed: bool,
@@ -140,13 +145,21 @@ pub struct Pool {
     surplus_since: Option<Millis>,
     /// The last failure that stands in the way of new addresses.
     trouble: Option<(Api, Cause)>,
+    /// The other pools of the default network card, together.
+    neighbours: Share,
+    seen_networks: BTreeSet<NetworkName>,
+    ipv6_addresses: BTreeSet<Ipv6Addr>,
+    rejects_attach_options: bool,
+    refused_options: Vec<Action>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum PoolRole {
     /// It has the primary ENI's addresses, and looks for every pool's leaked ENIs. A node has one.
     Main,
+    /// A further network card's.
     Auxiliary,
+    Network,
 }
 
 /// How the ledger and EC2 may differ, and so when the ENIs must be described.
@@ -204,6 +217,11 @@ impl Pool {
             subnet_scan: SubnetScan::default(),
             surplus_since: None,
             trouble: None,
+            neighbours: Share::default(),
+            seen_networks: BTreeSet::new(),
+            ipv6_addresses: BTreeSet::new(),
+            rejects_attach_options: false,
+            refused_options: Vec::new(),
         };
         pool.infer_requested();
         if let Some(action) = pool.ledger.in_flight.take() {
@@ -246,6 +264,9 @@ impl Pool {
         {
             self.subnet_scan = SubnetScan::default();
         }
+        if policy.eni_options != self.policy.eni_options {
+            (self.rejects_attach_options, self.refused_options) = (false, Vec::new());
+        }
         self.is_ownership_stale |= policy.housekeeping != self.policy.housekeeping;
         self.policy = policy;
     }
@@ -254,12 +275,21 @@ impl Pool {
         self.load = load;
     }
 
+    /// The pods that count towards a limit on pods, and take no address of this pool.
+    fn other_pods(&self) -> u32 {
+        self.load.others() + self.neighbours.pods
+    }
+
+    /// The pods that are bound to the node or wait for an address, and have none from it yet.
+    pub fn pending(&self) -> u32 {
+        self.load.pending()
+    }
+
     /// The ENIs whose links the agent must configure. With a new ledger there are none, not even
     /// the primary, until EC2 has described the instance.
     pub fn links(&self) -> impl Iterator<Item = &Eni> {
         self.ledger.enis.values().filter(|eni| {
-            matches!(eni.stage, Stage::Attached(_))
-                && (self.manages(eni) || self.ledger.has_pods(&eni.id))
+            matches!(eni.stage, Stage::Attached(_)) && (self.manages(eni) || self.carries_pods(eni))
         })
     }
 
@@ -331,6 +361,8 @@ impl Pool {
         !self.describe.must_describe
             && !self.is_creating()
             && self.load.pending() == 0
+            && !self.is_reserved()
+            && (!self.sweeps() || !self.maintenance.has_work())
             && self.ledger.enis().all(holds_nothing)
     }
 

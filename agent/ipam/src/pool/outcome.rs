@@ -4,8 +4,8 @@ use ipnet::Ipv4Net;
 
 use super::{Pool, describe::LATE_CALL};
 use crate::{
-    Action, Amount, Api, Attachment, Cause, EniId, EniView, Failure, MINUTE, Millis, NewEni,
-    Outcome, Owner, Reply,
+    Action, Amount, Api, AttachOptions, Attachment, Cause, EniId, EniOption, EniView, Failure,
+    MINUTE, Millis, NewEni, Outcome, Owner, Reply,
     ledger::{Block, Returned, Stage, size},
 };
 
@@ -69,7 +69,8 @@ impl Pool {
                 self.confirm(eni, *amount, &blocks, now);
             }
             (Action::Create(new), Reply::Created(view)) => self.created(new, &view, now),
-            (&Action::Attach { ref eni, device_index }, Reply::Attached(id)) => {
+            (&Action::Attach { ref eni, device_index, options }, Reply::Attached(id)) => {
+                self.note_option(eni, EniOption::Express(options.express));
                 let attachment = Attachment { id, device_index, delete_on_termination: false };
                 self.set_stage(eni, Stage::Attached(attachment));
                 self.describe.fresh_enis.insert(eni.clone(), now);
@@ -90,6 +91,11 @@ impl Pool {
                     eni.security_groups.clone_from(groups);
                 }
                 // The groups may have come from a stale description.
+                self.recheck(now);
+            }
+            (Action::SetOption { eni, option }, _) => {
+                self.note_option(eni, *option);
+                self.describe.fresh_enis.insert(eni.clone(), now);
                 self.recheck(now);
             }
             (Action::Unassign { eni, blocks }, _) => self.unassigned(eni, blocks, now),
@@ -113,6 +119,9 @@ impl Pool {
             (Action::Detach { eni, .. }, NotFound) => {
                 self.set_stage(eni, Stage::Detached { at: now });
             }
+            (Action::SetOption { .. }, Failure::Denied(_) | Failure::Rejected(_)) => {
+                self.refused_options.push(action.clone());
+            }
             _ if failure.is_before_ec2() => {
                 if self.just_withdrawn {
                     self.restore(action);
@@ -120,7 +129,9 @@ impl Pool {
             }
             (Action::DescribeEnis | Action::DescribeSubnets | Action::FindStrays { .. }, _)
             | (Action::Detach { .. } | Action::DeleteOnTermination { .. }, Unreachable(_)) => {}
-            (&Action::Attach { ref eni, device_index }, _) => {
+            (&Action::Attach { ref eni, device_index, options }, _) => {
+                self.rejects_attach_options |=
+                    matches!(failure, Failure::Rejected(_)) && options != AttachOptions::default();
                 self.attach_failed(eni, device_index, failure, now);
             }
             (Action::Unassign { blocks, .. }, Unreachable(_)) => {
@@ -150,6 +161,14 @@ impl Pool {
     pub fn schedule_describe(&mut self, now: Millis) {
         self.describe.must_describe = true;
         self.recheck(now);
+    }
+
+    fn note_option(&mut self, id: &EniId, option: EniOption) {
+        match (self.ledger.enis.get_mut(id), option) {
+            (Some(eni), EniOption::Express(express)) => eni.express = express,
+            (Some(eni), EniOption::Tracking(tracking)) => eni.tracking = tracking,
+            (None, _) => {}
+        }
     }
 
     fn set_stage(&mut self, id: &EniId, stage: Stage) {

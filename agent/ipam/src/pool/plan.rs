@@ -81,13 +81,16 @@ impl Pool {
             .or_else(|| self.add_missing_tags(now))
             .or_else(|| self.follow_security_groups(now))
             .or_else(for_pods)
+            .or_else(|| self.grow_for_ipv6(now))
             .or_else(|| self.finish_leaving(now))
             .or_else(|| self.shed_misfits(&census, now))
-            .or_else(|| self.grow(&census, goal, now));
+            .or_else(|| self.grow(&census, goal, now))
+            .or_else(|| self.follow_options(now));
         let surplus = self.trim(&census, goal, now);
         let must_look = self.load.waiting > 0 && census.enis.iter().any(may_be_gone);
         // An old failure stands in nobody's way once there is nothing to ask for.
-        let wants_more = goal.short > 0 && self.supply(&census, now).0 > 0;
+        let wants_more = (goal.short > 0 && self.supply(&census, now).0 > 0)
+            || (self.is_ipv6_alone() && self.wants_slot(now));
         let satisfied = !wants_more && census.enis.iter().all(|e| e.is_attached() || !e.suits);
         if satisfied {
             self.trouble = None;

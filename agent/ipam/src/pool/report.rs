@@ -14,7 +14,8 @@ use super::{
     census::{Census, EniCount},
 };
 use crate::{
-    Allocation, Api, Cause, EniId, Limit, Mac, Millis, Owner, SubnetId, Target,
+    Allocation, Api, Cause, EnaExpress, EniId, Limit, Mac, Millis, Owner, SubnetId, Target,
+    capacity::IPV6_PODS,
     ledger::{Stage, size},
 };
 
@@ -111,6 +112,17 @@ pub struct EniSummary {
     pub slots: u32,
     pub addresses: Vec<Ipv4Addr>,
     pub prefixes: Vec<Ipv4Net>,
+    #[serde(default)]
+    pub ena_express: EnaExpress,
+    /// For how many seconds its security groups remember an idle TCP connection, if that is known.
+    #[serde(default)]
+    pub tcp_timeout: Option<i32>,
+    /// Only a network's ENI has one here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ipv6_prefix: Option<Ipv6Net>,
+    /// Its network's subnets or security groups have changed since it was made.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_outdated: bool,
 }
 
 impl Pool {
@@ -133,13 +145,17 @@ impl Pool {
             limit,
             used: census.used,
             capacity: by_pods.into_iter().chain(self.policy.max_ips).fold(by_size, u32::min),
-            kubelet_full: self.load.is_kubelet_full(census.used),
+            kubelet_full: self.load.is_kubelet_full(census.used + self.neighbours.pods),
         }
     }
 
     /// The unused addresses and those that the pool could still get, and what stops it there.
     fn obtainable(&self, census: &Census<'_>, now: Millis) -> (u32, Limit) {
         let (supply, limit) = self.supply(census, now);
+        if self.is_ipv6_alone() {
+            let has_eni = supply > 0 || census.enis.iter().any(|eni| eni.suits);
+            return (if has_eni { IPV6_PODS } else { 0 }, limit);
+        }
         let Some((api, Cause::Denied { .. })) = self.trouble else {
             return (census.free + census.cooling + supply, limit);
         };
@@ -224,6 +240,13 @@ impl Pool {
             slots: self.instance.limits.slots_per_eni(),
             addresses: eni.blocks().filter(|&b| size(b) == 1).map(|b| b.addr()).collect(),
             prefixes: eni.blocks().filter(|&b| size(b) > 1).collect(),
+            ena_express: eni.express,
+            tcp_timeout: eni
+                .tracking
+                .tcp_established
+                .or(self.instance.features.and_then(|it| it.tcp_timeout)),
+            ipv6_prefix: eni.ipv6_prefix,
+            is_outdated: self.is_outdated(eni),
         }
     }
 }

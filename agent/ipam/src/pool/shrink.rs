@@ -42,7 +42,8 @@ impl Pool {
     /// Gives back what the policy no longer allows, whatever the pool's size.
     pub(super) fn shed_misfits(&self, census: &Census<'_>, now: Millis) -> Option<Action> {
         let limit = self.policy.mode().eni_limit(&self.instance.limits);
-        let too_many_enis = count(census.enis.iter().filter(|eni| eni.is_attached())) > limit;
+        let too_many_enis = count(census.enis.iter().filter(|eni| eni.is_attached())) > limit
+            || self.must_free_slot(now);
         let too_many_addresses =
             census.held.saturating_sub(self.policy.max_ips.unwrap_or(u32::MAX));
         self.releasable(census).find_map(|eni| {
@@ -72,11 +73,17 @@ impl Pool {
 
     /// What would bring the pool down to its target: a whole ENI if possible.
     pub(super) fn trim(&self, census: &Census<'_>, goal: Goal, now: Millis) -> Option<Action> {
-        if goal.short > 0 {
+        let awaits_pods = self.is_ipv6_alone() && self.load.pending() > 0;
+        let is_last_reserved =
+            self.is_reserved() && count(census.enis.iter().filter(|eni| eni.suits)) == 1;
+        if goal.short > 0 || awaits_pods {
             return None;
         }
         let spare_eni = (self.releasable(census)).find(|eni| {
-            eni.suits && self.may_detach(eni, now) && self.can_spare(eni, census, goal)
+            eni.suits
+                && !is_last_reserved
+                && self.may_detach(eni, now)
+                && self.can_spare(eni, census, goal)
         });
         if let Some(eni) = spare_eni {
             return detach(eni);

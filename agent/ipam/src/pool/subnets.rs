@@ -1,8 +1,10 @@
 //! Which subnets pods may use, and how much is left in them.
 
+use std::collections::BTreeMap;
+
 use super::{Pool, backoff::pause, census::Census};
 use crate::{
-    Amount, Limit, MINUTE, Millis, Placement, SECOND, SubnetId, SubnetView,
+    Amount, Limit, MINUTE, Millis, Network, Placement, SECOND, SubnetId, SubnetView, Subnets,
     capacity::PREFIX_SIZE,
     ledger::{Fragmented, Subnet, SubnetRole},
     tags,
@@ -101,6 +103,15 @@ impl Pool {
                 .filter(|id| !self.subnet_scan.complete || known.contains_key(id))
                 .collect(),
             Placement::Node { .. } | Placement::Custom { .. } => vec![own],
+            Placement::Network {
+                network: Network { subnets: Subnets::Listed(listed), .. },
+                ..
+            } if !self.subnet_scan.complete => listed.iter().collect(),
+            Placement::Network { network, .. } => known
+                .iter()
+                .filter(|(id, it)| network.subnets.include(id, &it.tags))
+                .map(|(id, _)| id)
+                .collect(),
             Placement::AwaitingEniConfig => Vec::new(),
         };
         candidates.sort_by_key(|id| std::cmp::Reverse(self.free_in(id)));
@@ -133,14 +144,16 @@ impl Pool {
             in_subnets = in_subnets.saturating_add(free);
         }
 
-        if by_limits <= in_subnets {
+        // A network's subnets are not lacking before EC2 has been asked for their tags.
+        let is_unscanned = self.network().is_some() && self.subnet_scan.tried_at.is_none();
+        if by_limits <= in_subnets || is_unscanned {
             let addresses = census.used + census.cooling + census.free + by_limits;
             return (by_limits, self.size_limit(addresses));
         }
         let limit = if self.policy.placement == Placement::AwaitingEniConfig {
             Limit::NoEniConfig
         } else if subnets.is_empty() {
-            Limit::NoSubnet { zone: self.instance.zone.clone() }
+            self.lack_of_subnets()
         } else {
             Limit::SubnetFull { subnets: subnets.into_iter().cloned().collect() }
         };
@@ -152,7 +165,8 @@ impl Pool {
         let subnets = views.into_iter().map(|view| {
             let role = role(&view, cluster);
             let fragmented = self.fragmented(&view.id);
-            (view.id, Subnet { free: Some(view.free), role, fragmented })
+            let tags = if self.network().is_some() { view.tags } else { BTreeMap::new() };
+            (view.id, Subnet { free: Some(view.free), role, fragmented, tags })
         });
         self.ledger.subnets = subnets.collect();
         self.subnet_scan.complete = true;

@@ -44,6 +44,10 @@ impl Maintenance {
         self.latest_round_at = self.round_at + QUIET;
     }
 
+    pub fn has_work(&self) -> bool {
+        self.sweep_at.is_some() || self.owes_cluster_sweep || !self.strays.is_empty()
+    }
+
     /// Keeps the next round well away from a call made now, but not for ever on a busy node.
     pub fn keep_quiet(&mut self, now: Millis) {
         self.round_at = self.round_at.max(now + QUIET).min(self.latest_round_at);
@@ -51,13 +55,16 @@ impl Maintenance {
 }
 
 impl Pool {
+    /// In an IPv6 cluster there is no main pool, so each network's looks for leaks.
+    pub(super) fn sweeps(&self) -> bool {
+        self.role == PoolRole::Main || (self.is_ipv6_alone() && !self.neighbours.has_main_pool)
+    }
+
     pub(super) fn next_maintenance(&mut self, now: Millis) -> Option<Action> {
         if let Some(eni) = self.maintenance.strays.last().cloned() {
             return self.allowed(Action::Delete { eni }, now);
         }
-        if self.maintenance.sweep_at.take_if(|at| *at <= now).is_some()
-            && self.role == PoolRole::Main
-        {
+        if self.maintenance.sweep_at.take_if(|at| *at <= now).is_some() && self.sweeps() {
             // A cluster that was only found is not in the tags of the instance's earlier ENIs.
             let is_named = self.policy.housekeeping.cluster_name.is_some();
             self.maintenance.owes_cluster_sweep = !is_named && self.swept_cluster().is_some();
@@ -72,7 +79,7 @@ impl Pool {
         self.maintenance.postpone_round(now, &mut self.rng);
         self.maintenance.round = (self.maintenance.round + 1) % ROUNDS;
         Some(match self.maintenance.round {
-            0 | 5 if self.role == PoolRole::Auxiliary => return None,
+            0 | 5 if !self.sweeps() => return None,
             0 => self.sweep(true),
             5 => self.sweep(false),
             // Other nodes may need the spare addresses that this one took while there were plenty.

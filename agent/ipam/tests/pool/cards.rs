@@ -1,6 +1,6 @@
 //! Fabric adapters and trunks.
 
-use podlane_ipam::{Action, EniKind};
+use podlane_ipam::EniKind;
 
 use crate::{
     ec2::Ec2,
@@ -11,7 +11,7 @@ use crate::{
 fn an_adapter_with_ip_carries_pods_and_is_neither_detached_nor_regrouped() {
     let mut ec2 = Ec2::launch("t3.micro", "10.0.0.0/22");
     let adapter = ec2.add_eni(&[]).unwrap();
-    ec2.apply(&Action::Attach { eni: adapter.clone(), device_index: 1 }, 0).unwrap();
+    ec2.attach(&adapter, 1).unwrap();
     let groups = vec!["sg-fabric".parse().unwrap()];
     let eni = ec2.eni(&adapter).unwrap();
     (eni.kind, eni.security_groups) = (EniKind::Efa, groups.clone());

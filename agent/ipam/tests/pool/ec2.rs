@@ -7,8 +7,8 @@ use std::{
 
 use ipnet::Ipv4Net;
 use podlane_ipam::{
-    Action, Amount, Attachment, EniId, EniView, Failure, Instance, Limits, Mac, Millis, NewEni,
-    Outcome, PrimaryEni, Reply, SubnetId, SubnetView, TrackingTimeouts,
+    Action, Amount, Attachment, EnaExpress, EniId, EniOption, EniView, Failure, Instance, Limits,
+    Mac, Millis, NewEni, Outcome, PrimaryEni, Reply, SubnetId, SubnetView, TrackingTimeouts,
 };
 
 const DETACH_TIME: Millis = 2000;
@@ -66,6 +66,7 @@ impl Ec2 {
         };
         let instance = Instance {
             launched_at: None,
+            features: None,
             other_cards: Vec::new(),
             ipv6: podlane_ipam::Ipv6Facts::default(),
             id: "i-1".to_owned(),
@@ -106,6 +107,7 @@ impl Ec2 {
             security_groups: vec!["sg-nodes".parse().unwrap()],
             tracking: TrackingTimeouts::default(),
             amount: Amount::Addresses(0),
+            with_ipv6_prefix: false,
             tags: map(tags),
             created_at: 0,
         };
@@ -151,9 +153,15 @@ impl Ec2 {
             Action::Create(new) => {
                 return self.create(new).map(|eni| Reply::Created(Box::new(eni)));
             }
-            Action::Attach { eni, device_index } => {
-                return self.attach(eni, *device_index).map(Reply::Attached);
+            Action::Attach { eni, device_index, options } => {
+                let attachment = self.attach(eni, *device_index)?;
+                self.eni(eni)?.express = options.express;
+                return Ok(Reply::Attached(attachment));
             }
+            Action::SetOption { eni, option } => match *option {
+                EniOption::Express(express) => self.eni(eni)?.express = express,
+                EniOption::Tracking(timeouts) => self.eni(eni)?.tracking = timeouts,
+            },
             Action::Unassign { eni, blocks } => {
                 let eni = self.eni(eni)?;
                 if !blocks.iter().all(|block| eni.blocks.contains(block)) {
@@ -245,12 +253,16 @@ impl Ec2 {
             blocks: Vec::new(),
             security_groups: new.security_groups.clone(),
             tracking: new.tracking,
+            express: EnaExpress::Disabled,
             attachment: None,
             tags: new.tags.clone(),
             created_at: Some(new.created_at),
             kind: podlane_ipam::EniKind::Plain,
             card: 0,
-            ipv6_prefixes: Vec::new(),
+            ipv6_prefixes: Vec::from_iter(
+                new.with_ipv6_prefix
+                    .then(|| format!("2001:db8::{:x}:0:0:0/80", self.serial).parse().unwrap()),
+            ),
         };
         self.enis.insert(id.clone(), eni);
         self.assign(&id, new.amount).inspect_err(|_| drop(self.enis.remove(&id)))?;

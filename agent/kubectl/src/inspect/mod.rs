@@ -4,6 +4,7 @@ mod connectivity;
 mod directory;
 mod doctor;
 mod drops;
+mod encryption;
 mod explain;
 mod flows;
 mod map;

@@ -28,7 +28,10 @@ pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result
     if families.has_ipv6() {
         eprintln!("The IPv6 prefix stays on the primary ENI, where aws-node would use it too");
     }
-    if !families.has_ipv4() {
+    let mut saved = store::read_ledger()?.unwrap_or_default();
+    let has_networks = policy.is_some_and(|it| !it.networks.is_empty())
+        || saved.pools.keys().any(|id| id.network().is_some());
+    if !families.has_ipv4() && !has_networks {
         return Ok(());
     }
     let region = remembered.as_ref().map(|memory| memory.instance.region.as_str());
@@ -48,12 +51,13 @@ pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result
     let is_pooled =
         |address| enis.iter().flat_map(|eni| &eni.blocks).any(|block| holds(block, &address));
     let mut others = snapshot.veth_routes().filter(|(_, link)| Label::parse(&link.alias).is_none());
-    if Scanner::default().scan().aws_node || others.any(|(address, _)| is_pooled(address)) {
+    let serves_aws_node =
+        Scanner::default().scan().aws_node || others.any(|(address, _)| is_pooled(address));
+    if serves_aws_node {
         eprintln!("The ENIs stay, because aws-node or its pods use them");
-        return Ok(());
     }
     // The operator's addresses stay. Without a ledger, any that is on the host may be one.
-    let ledger = store::read_ledger()?.and_then(|mut saved| saved.pools.remove(&PoolId::Main));
+    let ledger = saved.pools.remove(&PoolId::Main);
     let reserved: Vec<_> = match ledger {
         Some(ledger) => ledger.reserved().iter().copied().map(IpAddr::V4).collect(),
         None => snapshot.addresses().collect(),
@@ -64,9 +68,11 @@ pub async fn give_back(environment: &Environment, snapshot: &Snapshot) -> Result
         eni.blocks.retain(|block| !is_reserved(block));
     }
     let find = Action::FindStrays { tag: tags::INSTANCE.into(), value: instance.id.clone() };
-    if let Reply::Strays(detached) = cloud.execute(&instance, &find).await? {
+    if !serves_aws_node && let Reply::Strays(detached) = cloud.execute(&instance, &find).await? {
         enis.extend(detached);
     }
+    // Nothing but podlane can use a network's ENI.
+    enis.retain(|eni| eni.network().is_some() || (families.has_ipv4() && !serves_aws_node));
     for action in enis.into_iter().flat_map(|eni| undoing(eni, &instance)) {
         call_with_retries(&cloud, &instance, &action).await?;
     }

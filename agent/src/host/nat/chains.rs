@@ -5,13 +5,18 @@ use std::{collections::BTreeSet, net::IpAddr};
 use ipnet::IpNet;
 use netlink_packet_netfilter::nftables::InetHookNumber;
 use podlane_abi::{IpFamily, NODE_ROUTE_BIT, TRANSLATED_MARK, UNREACHABLE_MARK, protocol};
-use podlane_state::{firewall::NatHook, nat::NatRules, pod::egress_range};
+use podlane_state::{
+    firewall::NatHook,
+    nat::{NETWORK_LINK_GROUP, NatRules},
+    pod::egress_range,
+};
 
 use super::expressions::{
-    LinkName, Part, Rule, accept, add_mark, clear_mark, comes_from, connection_mark_has,
-    connection_mark_lacks, destination_in, destination_port_is, dnat, go_to, goes_to, has_had_dnat,
-    is_answered_at, is_for_node, is_reply, is_untracked, loopback, mark_has, mark_is, protocol_is,
-    rule, snat, source_in, source_port_above,
+    LinkName, Part, Rule, accept, add_mark, clear_mark, comes_from, comes_from_group,
+    connection_mark_has, connection_mark_lacks, destination_in, destination_port_is, dnat, go_to,
+    goes_to, has_had_dnat, is_answered_at, is_for_node, is_reply, is_untracked,
+    leaves_by_another_link, loopback, mark_has, mark_is, protocol_is, rule, snat, source_in,
+    source_port_above,
 };
 use crate::host::nftables::{BaseChain, NewChain};
 
@@ -47,7 +52,7 @@ pub fn chains(rules: &NatRules, node: IpAddr, defers_snat: bool) -> Vec<NewChain
         ),
         chain(POD_SOURCE, table.pod_source()),
         chain(NODE_SOURCE, table.node_source()),
-        base("route", "filter", InetHookNumber::PreRouting, before, table.for_pods(POD_ROUTE)),
+        base("route", "filter", InetHookNumber::PreRouting, before, table.route()),
         chain(POD_ROUTE, table.pod_route()),
         chain(NODE_ROUTE, vec![add_mark(NODE_ROUTE_BIT)]),
     ];
@@ -116,6 +121,21 @@ impl Table<'_> {
         [LinkName::Prefix(&self.rules.node.veth_prefix)].into_iter().chain(others)
     }
 
+    /// With the node's address, a network's pod would pass for the node, so kube-proxy must not masquerade it. That is not
+    /// needed either, since the replies come back by this node, unless the pod has been led to itself.
+    fn route(&self) -> Vec<Rule> {
+        let keep_source = self.rules.node.has_networks.then(|| {
+            let is_masqueraded = mark_has(KUBE_PROXY_MASQUERADE_BIT);
+            rule([
+                comes_from_group(NETWORK_LINK_GROUP),
+                is_masqueraded,
+                leaves_by_another_link(),
+                clear_mark(KUBE_PROXY_MASQUERADE_BIT),
+            ])
+        });
+        keep_source.into_iter().chain(self.for_pods(POD_ROUTE)).collect()
+    }
+
     /// Leads the packets of the pods that may need SNAT to a chain.
     fn for_pods(&self, chain: &str) -> Vec<Rule> {
         let exempt = self.rules.node.namesakes.iter().chain(&self.rules.pods.strict_veths);
@@ -123,6 +143,12 @@ impl Table<'_> {
             [TRANSLATED_MARK, UNREACHABLE_MARK].map(|mark| rule([mark_is(mark), accept()])),
         );
         rules.extend(exempt.map(|name| rule([comes_from(LinkName::Whole(name)), accept()])));
+        rules.extend(
+            self.rules
+                .node
+                .has_networks
+                .then(|| rule([comes_from_group(NETWORK_LINK_GROUP), accept()])),
+        );
         rules.extend(self.veths().map(|veth| rule([comes_from(veth), go_to(chain)])));
         rules
     }

@@ -94,6 +94,11 @@ pub fn comes_from(name: LinkName<'_>) -> Part {
     link_is(MetaKey::Iifname, name)
 }
 
+/// `iifgroup GROUP`
+pub fn comes_from_group(group: u32) -> Part {
+    vec![meta(MetaKey::Iifgroup), compare(Operator::Equal, &group.to_ne_bytes())]
+}
+
 /// `oifname NAME`
 pub fn goes_to(name: LinkName<'_>) -> Part {
     link_is(MetaKey::Oifname, name)
@@ -148,14 +153,24 @@ pub fn mark_has(bit: u32) -> Part {
 
 /// `fib daddr type local`
 pub fn is_for_node() -> Part {
+    const RESULT_ADDRTYPE: u32 = 3;
+    let local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
+    vec![route_of_destination(RESULT_ADDRTYPE, 0), compare(Operator::Equal, &local)]
+}
+
+/// `fib daddr . iif oif missing`
+pub fn leaves_by_another_link() -> Part {
+    const RESULT_OIF: u32 = 1;
+    const F_IIF: u32 = 8;
+    vec![route_of_destination(RESULT_OIF, F_IIF), compare(Operator::Equal, &[0; 4])]
+}
+
+fn route_of_destination(result: u32, flags: u32) -> Expression {
     const DREG: u16 = 1;
     const RESULT: u16 = 2;
     const FLAGS: u16 = 3;
-    const RESULT_ADDRTYPE: u32 = 3;
     const F_DADDR: u32 = 2;
-    let attributes = [(DREG, Register::Reg1.into()), (RESULT, RESULT_ADDRTYPE), (FLAGS, F_DADDR)];
-    let local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
-    vec![untyped("fib", &attributes), compare(Operator::Equal, &local)]
+    untyped("fib", &[(DREG, Register::Reg1.into()), (RESULT, result), (FLAGS, F_DADDR | flags)])
 }
 
 /// `ct direction reply`

@@ -17,6 +17,8 @@ pub struct View {
     pub node: Option<NodeFacts>,
     pub pods: Option<BoundPods>,
     pub eni_configs: Option<BTreeMap<String, EniConfig>>,
+    /// Each namespace's labels. They are watched only if a network selects by labels.
+    pub namespaces: Option<BTreeMap<Arc<str>, BTreeMap<String, String>>>,
     pub service_ranges: Vec<IpNet>,
     /// How many nodes are closed for want of addresses. It is read only while this one lacks a subnet.
     pub waiting_nodes: Option<u32>,
@@ -27,6 +29,10 @@ pub struct View {
 }
 
 impl View {
+    pub fn namespace_labels(&self, name: &str) -> Option<&BTreeMap<String, String>> {
+        self.namespaces.as_ref()?.get(name)
+    }
+
     pub fn pod(&self, name: &PodName) -> Option<&PodFacts> {
         self.pods.as_ref()?.get(name)
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use podlane_ipam::{
-    Api, Cause, Ipv6OnlyNode, Ipv6Summary, Limit, Millis, Owner, Pool, Prefix, Room, Summary,
+    Api, Cause, Ipv6OnlyNode, Ipv6Summary, Limit, Load, Millis, Owner, Pool, Prefix, Room, Summary,
 };
 
 use super::{Inventory, PoolId, source::SourceId};
@@ -15,7 +15,8 @@ impl Inventory {
         (self.uses_pool() || self.is_primary_ready) && sources.all(|source| source.can_serve(now))
     }
 
-    pub fn room(&self, now: Millis) -> Room {
+    /// The room for the pods of no network.
+    pub(super) fn ordinary_room(&self, now: Millis) -> Room {
         let room =
             self.pool_in_use().map_or_else(|| self.ipv6_only().room(), |pool| pool.room(now));
         match self.sources.prefix().and_then(Prefix::trouble) {
@@ -35,6 +36,12 @@ impl Inventory {
             }
             None => self.ipv6_only().summary(),
         };
+        if self.sources.prefix().is_some()
+            || self.sources.networks().next().is_some()
+            || self.policy.requires_encryption
+        {
+            summary.room = self.room(now);
+        }
         let Some(prefix) = self.sources.prefix() else { return summary };
         let is_lost = |address: &IpAddr| {
             !prefix.prefixes().is_empty()
@@ -42,7 +49,6 @@ impl Inventory {
         };
         summary.lost.extend(self.addresses_of_prefix().filter(is_lost));
         Summary {
-            room: self.room(now),
             trouble: prefix.trouble().cloned().or(summary.trouble),
             ipv6: Some(Ipv6Summary {
                 prefixes: prefix.prefixes().to_vec(),
@@ -70,7 +76,11 @@ impl Inventory {
         Ipv6OnlyNode {
             instance: &self.instance,
             policy: &self.policy,
-            load: self.load,
+            load: Load {
+                branches: self.load.branches
+                    + self.sources.networks().map(|(_, pool)| pool.pods()).sum::<u32>(),
+                ..self.load
+            },
             used: self.count_ipv6(),
             is_primary_ready: self.is_primary_ready,
         }

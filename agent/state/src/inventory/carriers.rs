@@ -75,6 +75,10 @@ impl Inventory {
     pub fn eni_id<'a>(&'a self, interface: &'a Interface) -> Option<&'a EniId> {
         match (&interface.carrier, interface.addresses.ipv4()) {
             (Carrier::Branch(branch), _) => branch.eni.as_ref(),
+            (Carrier::Network(name), None) => {
+                let IpAddr::V6(address) = interface.addresses.first else { return None };
+                Some(&self.sources.pool(PoolId::Network(*name))?.eni_with_prefix_of(address)?.id)
+            }
             (_, None) => {
                 let secondary = self.sources.prefix_eni(interface.addresses.first);
                 Some(secondary.map_or(&self.instance.primary.id, |eni| &eni.id))
@@ -108,7 +112,7 @@ impl Inventory {
             || self.pods.branches().next().is_none();
         let is_needed = |(id, pool): &(PoolId, &Pool)| match id {
             PoolId::Main => self.uses_pool(),
-            PoolId::Card(_) => pool.ledger().allocations().next().is_some(),
+            PoolId::Card(_) | PoolId::Network(_) => pool.pods() > 0,
         };
         let mut pools = self.sources.pools().filter(is_needed);
         let knows_prefix = self.ipv6_prefixes().next().is_some()

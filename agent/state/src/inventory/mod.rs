@@ -3,6 +3,7 @@
 mod capacity;
 mod carriers;
 mod egress;
+mod networks;
 mod pool;
 mod prefix;
 mod source;
@@ -20,8 +21,8 @@ use ipnet::IpNet;
 use podlane_abi::IpFamily;
 use podlane_cni_types::protocol::PodName;
 use podlane_ipam::{
-    AddressTaken, Cause, Claim, ImdsListing, Instance, Key, Ledger, Load, Millis, Ownership,
-    Policy, Prefix, Room, Start,
+    AddressTaken, Cause, Claim, ImdsListing, Instance, Key, Ledger, Load, Millis, NetworkName,
+    Ownership, Policy, Prefix, Room, Start,
 };
 use serde::{Deserialize, Serialize};
 
@@ -89,6 +90,8 @@ pub struct Inventory {
     load: Load,
     is_primary_ready: bool,
     pods: Pods,
+    /// The networks whose pods the node has had no room for, and until when that closes it.
+    closures: BTreeMap<NetworkName, Millis>,
     /// The pods or the trunk have changed since the ledger was last saved.
     is_changed: bool,
 }
@@ -108,7 +111,9 @@ impl Inventory {
                 interface.of_pool().is_none_or(|own| pool.ledger().allocation(own).is_some())
             });
         }
-        Self {
+        let networks: BTreeSet<_> =
+            pods.interfaces().filter_map(|(_, it)| it.carrier.network()).collect();
+        let mut inventory = Self {
             sources,
             trunking: Trunking { trunk, ..Trunking::default() },
             addressing,
@@ -117,8 +122,13 @@ impl Inventory {
             load: Load::default(),
             is_primary_ready: false,
             pods,
+            closures: BTreeMap::new(),
             is_changed: true,
+        };
+        for network in networks {
+            inventory.note_ipv6_addresses(network);
         }
+        inventory
     }
 
     pub fn pods(&self) -> &Pods {
@@ -151,13 +161,14 @@ impl Inventory {
     /// Applies the profile's policy. With `multi_nic`, each further network card gets a pool.
     pub fn configure(&mut self, instance: &Instance, policy: &Policy, multi_nic: bool) {
         self.policy.clone_from(policy);
+        self.instance.features = instance.features;
         self.sources.configure(instance, policy, multi_nic && self.uses_pool());
     }
 
     /// `on_cards` counts only the pods that ask for every network card.
     pub fn set_load(&mut self, load: Load, on_cards: Load) {
         self.load = load;
-        for (id, pool) in self.sources.pools_mut() {
+        for (id, pool) in self.sources.pools_mut().filter(|(id, _)| id.network().is_none()) {
             pool.set_load(if id == PoolId::Main { load } else { on_cards });
         }
     }
@@ -197,15 +208,21 @@ impl Inventory {
     ) -> Result<(), Shortfall> {
         if let Some((_, known)) = self.pods.get(key) {
             // An adopted pod waits until EC2 has said which ENI has its address.
-            let pool = known.of_pool().map(|_| SourceId::Pool(PoolId::Main));
+            let pool = known
+                .addresses
+                .ipv4()
+                .filter(|_| known.carrier.card().is_none())
+                .and(PoolId::of(&known.carrier))
+                .map(SourceId::Pool);
             return self.collect_offers(pool, key, now).map(drop);
         }
+        self.sources.share_slots(now);
         // The pool is asked last, since its answer costs the most.
         let mut offers = self.collect_offers(self.addressing.sources().rev(), key, now)?;
         offers.reverse();
         // A pool applies the profile's limit on pods, and the prefix does not.
         if !self.uses_pool()
-            && let Room { pods: 0, limit, .. } = self.room(now)
+            && let Room { pods: 0, limit, .. } = self.room_in(None, now)
         {
             return Err(Shortfall::Refuse(Cause::Limit(limit)));
         }
@@ -250,7 +267,11 @@ impl Inventory {
 
     fn insert(&mut self, name: Option<PodName>, interface: Interface) {
         self.is_changed = true;
+        let network = interface.carrier.network();
         self.pods.insert(name, interface);
+        if let Some(network) = network {
+            self.note_ipv6_addresses(network);
+        }
     }
 
     /// Records an interface that a running pod already has.
@@ -260,6 +281,9 @@ impl Inventory {
         interface: Interface,
         now: Millis,
     ) -> Result<(), AddressTaken> {
+        if let Some(network) = interface.carrier.network() {
+            self.sources.network_mut(network);
+        }
         for address in interface.addresses.all() {
             let id = SourceId::of(&interface.carrier, address);
             if let Some(source) = id.and_then(|id| self.sources.get_mut(id)) {
@@ -274,6 +298,9 @@ impl Inventory {
     pub fn release(&mut self, key: &Key, now: Millis) -> Option<Addresses> {
         let interface = self.pods.remove(key)?;
         self.sources.all_mut().for_each(|source| source.release(key, now));
+        if let Some(network) = interface.carrier.network() {
+            self.note_ipv6_addresses(network);
+        }
         self.is_changed = true;
         Some(interface.addresses)
     }
@@ -286,7 +313,7 @@ impl Inventory {
 
     /// The calls to start now, once what has changed is saved.
     pub fn plan(&mut self, now: Millis) -> Vec<Ec2Call> {
-        self.sources.all_mut().filter_map(|source| source.plan(now)).collect()
+        self.sources.plan(now)
     }
 
     pub fn complete(&mut self, answer: Ec2Answer, now: Millis) {
@@ -294,7 +321,12 @@ impl Inventory {
     }
 
     pub fn next_wake(&self, now: Millis) -> Millis {
-        self.sources.all().filter_map(|source| source.next_wake(now)).min().unwrap_or(Millis::MAX)
+        self.sources
+            .all()
+            .filter_map(|source| source.next_wake(now))
+            .chain(self.closures.values().copied())
+            .min()
+            .unwrap_or(Millis::MAX)
     }
 
     pub fn compare_with_imds(&mut self, listing: &ImdsListing, now: Millis) {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use podlane_ipam::{
-    Action, AddressTaken, Cause, EniId, ImdsListing, Key, Millis, Outcome, PrefixCall,
+    Action, AddressTaken, Cause, EniId, ImdsListing, Key, Millis, NetworkName, Outcome, PrefixCall,
     PrefixOutcome,
 };
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,7 @@ pub enum PoolId {
     Main,
     /// The pool of a further network card.
     Card(u32),
+    Network(NetworkName),
 }
 
 impl PoolId {
@@ -26,12 +27,17 @@ impl PoolId {
         match carrier {
             Carrier::Shared => Some(Self::Main),
             Carrier::Card(card) => Some(Self::Card(*card)),
+            Carrier::Network(name) => Some(Self::Network(*name)),
             Carrier::Branch(_) => None,
         }
     }
 
     pub fn card(self) -> Option<u32> {
         if let Self::Card(card) = self { Some(card) } else { None }
+    }
+
+    pub fn network(self) -> Option<NetworkName> {
+        if let Self::Network(name) = self { Some(name) } else { None }
     }
 }
 
@@ -48,6 +54,9 @@ impl SourceId {
     pub fn of(carrier: &Carrier, address: IpAddr) -> Option<Self> {
         match AddressOrigin::of(address) {
             AddressOrigin::Ipv4Pool => PoolId::of(carrier).map(Self::Pool),
+            AddressOrigin::Ipv6Prefix if carrier.network().is_some() => {
+                PoolId::of(carrier).map(Self::Pool)
+            }
             AddressOrigin::Ipv6Prefix => carrier.is_shared().then_some(Self::Ipv6Prefix),
             AddressOrigin::EgressRange => Some(Self::EgressRange),
         }

@@ -8,8 +8,8 @@ use std::{
 use ipnet::IpNet;
 use podlane_abi::{FIRST_CARD_ENI, TRUNK_ENI};
 use podlane_ipam::{
-    Action, Claim, Eni, EniId, Instance, Ledger, Millis, Owner, Ownership, Policy, Pool, Prefix,
-    PrefixEni, Start,
+    Action, Claim, Eni, EniId, Instance, Ipv6Use, Ledger, Millis, NetworkName, Owner, Ownership,
+    Policy, Pool, Prefix, PrefixEni, Start, share_slots,
 };
 
 use super::{
@@ -17,16 +17,18 @@ use super::{
     egress::EgressRange,
     pool::{Activity, Ipv4Pool},
     prefix::Ipv6Prefix,
-    source::{AddressSource, Ec2Answer, PoolId, SourceId},
+    source::{AddressSource, Ec2Answer, Ec2Call, PoolId, SourceId},
 };
 
 pub struct AddressSources {
     pools: BTreeMap<PoolId, Ipv4Pool>,
     prefix: Option<Ipv6Prefix>,
     egress: Option<EgressRange>,
-    /// The saved ledgers of cards that have no pool yet.
+    /// The saved ledgers of cards and networks that have no pool yet.
     unopened: BTreeMap<PoolId, Ledger>,
     start: Start,
+    /// What a network's pool is made from.
+    template: (Instance, Policy, Ipv6Use),
 }
 
 impl AddressSources {
@@ -45,12 +47,18 @@ impl AddressSources {
             (PoolId::Main, Ipv4Pool { id: PoolId::Main, pool, activity })
         });
         let prefix = || Ipv6Prefix(Prefix::new(claim, policy.housekeeping.provisions, start.seed));
+        let ipv6 = match (families.has_ipv4(), families.has_ipv6()) {
+            (true, true) => Ipv6Use::BesideIpv4,
+            (false, _) => Ipv6Use::Alone,
+            (_, false) => Ipv6Use::None,
+        };
         let mut sources = Self {
             pools: main.into_iter().collect(),
             prefix: families.has_ipv6().then(prefix),
             egress: addressing.egress_family().map(EgressRange::new),
             unopened: ledgers,
             start,
+            template: (instance.clone(), policy.clone(), ipv6),
         };
         sources.configure(instance, policy, false);
         sources
@@ -62,6 +70,8 @@ impl AddressSources {
         if let Some(main) = self.pool_mut(PoolId::Main) {
             main.set_policy(policy.clone());
         }
+        self.configure_networks(instance, policy);
+        self.pools_mut().for_each(|(_, pool)| pool.set_features(instance.features));
         for card in instance.other_cards.iter().map(|card| card.index) {
             let (id, policy) = (PoolId::Card(card), policy.for_other_card());
             if let Some(pool) = self.pool_mut(id) {
@@ -74,6 +84,68 @@ impl AddressSources {
                 self.pools.insert(id, Ipv4Pool { id, pool, activity: Activity::OnDemand });
             }
         }
+    }
+
+    /// A network gets its pool when it is first needed, so that one without pods costs no call. Without a main pool,
+    /// nothing else would find its ENIs after a boot.
+    fn configure_networks(&mut self, instance: &Instance, policy: &Policy) {
+        let ipv6 = self.template.2;
+        self.template = (instance.clone(), policy.clone(), ipv6);
+        let all = policy.networks.iter().map(|it| it.name).filter(|_| ipv6 == Ipv6Use::Alone);
+        let saved = self.unopened.keys().filter_map(|id| id.network());
+        let open = self.pools.keys().filter_map(|id| id.network());
+        for name in all
+            .chain(saved)
+            .chain(open)
+            .chain(policy.reserved_networks.iter().copied())
+            .collect::<Vec<_>>()
+        {
+            self.network_mut(name).set_policy(policy.for_network(name, ipv6));
+        }
+    }
+
+    /// A network's pool, which is made if there is none yet.
+    pub(super) fn network_mut(&mut self, name: NetworkName) -> &mut Pool {
+        let (id, (instance, policy, ipv6)) = (PoolId::Network(name), &self.template);
+        let start = Start {
+            seed: self.start.seed.wrapping_add((self.pools.len() as u64 + 1) << 32),
+            ..self.start
+        };
+        let open = || {
+            let pool = Pool::of_network(
+                self.unopened.remove(&id),
+                instance.clone(),
+                policy.for_network(name, *ipv6),
+                start,
+            );
+            Ipv4Pool { id, pool, activity: Activity::OnDemand }
+        };
+        &mut self.pools.entry(id).or_insert_with(open).pool
+    }
+
+    /// The networks that have a pool, in order.
+    pub fn networks(&self) -> impl Iterator<Item = (NetworkName, &Pool)> {
+        self.pools().filter_map(|(id, pool)| Some((id.network()?, pool)))
+    }
+
+    /// See [`share_slots`].
+    pub(super) fn share_slots(&mut self, now: Millis) {
+        let sharing = self.pools_mut().filter(|(id, _)| id.card().is_none());
+        share_slots(&mut sharing.map(|(_, pool)| pool).collect::<Vec<_>>(), now);
+    }
+
+    /// A call of one pool may take a slot or a device index, so the next pool is told first.
+    pub(super) fn plan(&mut self, now: Millis) -> Vec<Ec2Call> {
+        let mut calls = Vec::new();
+        self.share_slots(now);
+        for id in self.pools.keys().copied().collect::<Vec<_>>() {
+            if let Some(call) = self.pools.get_mut(&id).and_then(|pool| pool.plan(now)) {
+                calls.push(call);
+                self.share_slots(now);
+            }
+        }
+        calls.extend(self.prefix.as_mut().and_then(|prefix| prefix.plan(now)));
+        calls
     }
 
     pub(super) fn get(&self, id: SourceId) -> Option<&dyn AddressSource> {
@@ -105,23 +177,33 @@ impl AddressSources {
     }
 
     pub(super) fn complete(&mut self, answer: Ec2Answer, now: Millis) {
-        let is_sweep = matches!(answer, Ec2Answer::Pool(_, Action::FindStrays { .. }, _));
+        let swept = if let Ec2Answer::Pool(id, Action::FindStrays { .. }, _) = answer {
+            Some(id)
+        } else {
+            None
+        };
         if let Some(source) = self.get_mut(answer.source()) {
             source.complete(answer, now);
         }
-        if is_sweep {
-            self.spare_enis_of_other_pools();
+        if let Some(id) = swept {
+            self.spare_enis_of_other_pools(id);
         }
+        // After a boot, a network may have ENIs and neither pods nor a ledger.
+        for name in
+            self.pools().flat_map(|(_, pool)| pool.seen_networks()).copied().collect::<Vec<_>>()
+        {
+            self.network_mut(name);
+        }
+        self.share_slots(now);
     }
 
-    /// A detached ENI that the main pool's sweep has found may be on its way into another pool, or out.
-    fn spare_enis_of_other_pools(&mut self) {
-        let (main, others): (Vec<_>, Vec<_>) =
-            self.pools_mut().partition(|(id, _)| *id == PoolId::Main);
+    /// A detached ENI that a pool's sweep has found may be on its way into another pool, or out.
+    fn spare_enis_of_other_pools(&mut self, swept: PoolId) {
+        let (own, others): (Vec<_>, Vec<_>) = self.pools_mut().partition(|(id, _)| *id == swept);
         let may_own =
             |pool: &Pool, eni: &EniId| pool.is_creating() || pool.ledger().eni(eni).is_some();
-        for (_, main) in main {
-            main.spare_strays(|eni| others.iter().any(|(_, pool)| may_own(pool, eni)));
+        for (_, own) in own {
+            own.spare_strays(|eni| others.iter().any(|(_, pool)| may_own(pool, eni)));
         }
     }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use ipnet::Ipv4Net;
-use podlane_ipam::{EniId, Mac};
+use podlane_ipam::{EniId, Mac, NetworkName};
 use serde::{Deserialize, Serialize};
 
 /// Inside a pod, the interfaces on further network cards are named this, followed by 1, 2 and so on.
@@ -19,6 +19,8 @@ pub enum Carrier {
     Branch(Branch),
     /// The ENIs on this further network card.
     Card(u32),
+    /// The ENIs that the node's pods of this network share.
+    Network(NetworkName),
 }
 
 /// An ENI that is reached as a VLAN on the node's trunk ENI.
@@ -48,11 +50,16 @@ impl Carrier {
         if let Self::Card(card) = self { Some(*card) } else { None }
     }
 
+    pub fn network(&self) -> Option<NetworkName> {
+        if let Self::Network(name) = self { Some(*name) } else { None }
+    }
+
     /// Reads what [`fmt::Display`] writes.
     pub(super) fn parse(word: &str) -> Option<Self> {
         Some(match word.split(',').collect::<Vec<_>>()[..] {
             ["podlane"] => Self::Shared,
             ["podlane", "card", card] => Self::Card(card.parse().ok()?),
+            ["podlane", "network", name] => Self::Network(name.parse().ok()?),
             ["podlane", mode @ ("strict" | "standard"), eni, mac, vlan] => Self::Branch(Branch {
                 eni: eni.parse().ok(),
                 mac: mac.parse().ok()?,
@@ -72,6 +79,7 @@ impl fmt::Display for Carrier {
         match self {
             Self::Shared => write!(formatter, "podlane"),
             Self::Card(card) => write!(formatter, "podlane,card,{card}"),
+            Self::Network(name) => write!(formatter, "podlane,network,{name}"),
             Self::Branch(Branch { eni, mac, vlan, is_strict, .. }) => {
                 let mode = if *is_strict { "strict" } else { "standard" };
                 let eni = eni.as_ref().map(EniId::as_str).unwrap_or_default();

@@ -43,6 +43,8 @@ pub struct Attachment {
     pub device_index: usize,
     pub delete_on_termination: bool,
     pub phase: Phase,
+    /// See [`super::options`].
+    pub options: Tags,
 }
 
 /// The state of an attachment. An attach or a detach holds the time at which it completes.
@@ -346,6 +348,7 @@ impl Cloud {
             card,
             device_index,
             delete_on_termination: false,
+            options: Tags::new(),
             phase: Phase::Attaching(self.now + self.timing.attach),
         };
         Ok(self.enis.get_mut(id).expect("it was just read").attachment.insert(attachment))

@@ -11,10 +11,16 @@ pub struct InstanceType {
     pub network_cards: usize,
     pub enis_per_card: usize,
     pub ips_per_eni: usize,
+    pub has_ena_express: bool,
+    /// The most queues of one ENI, if their number can be chosen.
+    pub most_queues: Option<usize>,
+    pub encrypts: bool,
+    /// For how many seconds its ENIs remember an idle TCP connection by default.
+    pub tcp_timeout: usize,
 }
 
 impl InstanceType {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 16] = [
         Self { hypervisor: Some("xen"), ..Self::nitro("t2.medium", 2, 4, 3, 6) },
         Self::nitro("t3.micro", 2, 1, 2, 2),
         Self::nitro("t3.small", 2, 2, 3, 4),
@@ -25,10 +31,22 @@ impl InstanceType {
         Self::nitro("m5.4xlarge", 16, 64, 8, 30),
         Self::nitro("m5.24xlarge", 96, 384, 15, 50),
         Self { hypervisor: None, ..Self::nitro("m5.metal", 96, 384, 15, 50) },
-        Self::nitro("c7g.large", 2, 4, 3, 10),
-        Self::nitro("p3dn.24xlarge", 96, 768, 15, 50),
-        Self { network_cards: 4, ..Self::nitro("p4d.24xlarge", 96, 1152, 15, 50) },
-        Self { network_cards: 32, ..Self::nitro("p5.48xlarge", 192, 2048, 2, 50) },
+        Self {
+            has_ena_express: true,
+            most_queues: Some(32),
+            encrypts: true,
+            ..Self::nitro("m6i.32xlarge", 128, 512, 15, 50)
+        },
+        Self {
+            most_queues: Some(2),
+            encrypts: true,
+            tcp_timeout: 350,
+            ..Self::nitro("m8i.large", 2, 8, 3, 20)
+        },
+        Self { encrypts: true, ..Self::nitro("c7g.large", 2, 4, 3, 10) },
+        Self { encrypts: true, ..Self::nitro("p3dn.24xlarge", 96, 768, 15, 50) },
+        Self { encrypts: true, network_cards: 4, ..Self::nitro("p4d.24xlarge", 96, 1152, 15, 50) },
+        Self { encrypts: true, network_cards: 32, ..Self::nitro("p5.48xlarge", 192, 2048, 2, 50) },
     ];
 
     const fn nitro(
@@ -47,6 +65,10 @@ impl InstanceType {
             network_cards: 1,
             enis_per_card,
             ips_per_eni,
+            has_ena_express: false,
+            most_queues: None,
+            encrypts: false,
+            tcp_timeout: 432_000,
         }
     }
 

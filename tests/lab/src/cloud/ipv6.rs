@@ -12,9 +12,9 @@ impl Cloud {
         count: usize,
     ) -> Result<Vec<Ipv6Net>, Refusal> {
         let eni = self.eni(id)?.clone();
-        let Some(range) = self.subnet(&eni.subnet)?.ipv6 else {
+        if self.subnet(&eni.subnet)?.ipv6.is_none() {
             return refuse("InvalidParameterValue", "The subnet has no IPv6 CIDR block");
-        };
+        }
         if let Some(attachment) = &eni.attachment {
             let limits = self.instance(&attachment.instance)?.limits;
             if !limits.takes_prefixes() {
@@ -23,12 +23,22 @@ impl Cloud {
                 return refuse("InvalidParameterValue", message);
             }
         }
+        Ok(self.add_ipv6_prefixes(id, count))
+    }
+
+    /// Does the same without any check.
+    pub fn add_ipv6_prefixes(&mut self, id: &str, count: usize) -> Vec<Ipv6Net> {
+        let Some(eni) = self.enis.get_mut(id) else { return Vec::new() };
         // One that was taken away is not given out again.
         let first = 1 + self.ipv6_prefixes_assigned;
         self.ipv6_prefixes_assigned += count;
-        let all = range.subnets(80).into_iter().flatten();
+        let all = self.subnets[&eni.subnet]
+            .ipv6
+            .into_iter()
+            .flat_map(|range| range.subnets(80))
+            .flatten();
         let assigned: Vec<_> = all.skip(first).take(count).collect();
-        self.eni(id)?.ipv6_prefixes.extend(&assigned);
-        Ok(assigned)
+        eni.ipv6_prefixes.extend(&assigned);
+        assigned
     }
 }

@@ -4,6 +4,7 @@ mod eni;
 mod groups;
 mod instance_type;
 mod ipv6;
+pub mod options;
 mod outside;
 mod routes;
 mod subnet;
@@ -158,7 +159,10 @@ impl Cloud {
         })?;
         let mut primary = NewEni::in_subnet(&subnet_id(&node.subnet));
         primary.security_groups = vec![security_group_id("nodes")];
-        primary.tracking_timeouts.insert("TcpEstablishedTimeout".into(), "86400".into());
+        // As a launch template might, this shortens a timeout of five days.
+        if limits.takes_prefixes() && limits.tcp_timeout > 86_400 {
+            primary.tracking_timeouts.insert("TcpEstablishedTimeout".into(), "86400".into());
+        }
         primary.wants_ipv6 = true;
         let owned = (format!("kubernetes.io/cluster/{CLUSTER_NAME}"), "owned".to_owned());
         primary.tags.extend([owned.clone()]);

@@ -4,7 +4,9 @@ use serde_json::{Value, json};
 use wildmatch::WildMatch;
 
 use super::{query::Query, routes};
-use crate::cloud::{ACCOUNT, Allow, Cloud, Eni, Phase, Refusal, VPC_ID, attached_to, refuse};
+use crate::cloud::{
+    ACCOUNT, Allow, Cloud, Eni, Phase, Refusal, VPC_ID, attached_to, options, refuse,
+};
 use crate::{InstanceType, Tags};
 
 pub struct Listing {
@@ -252,6 +254,11 @@ pub fn interface(cloud: &Cloud, eni: &Eni) -> Value {
             "deviceIndex": attachment.device_index,
             "networkCardIndex": attachment.card,
             "deleteOnTermination": attachment.delete_on_termination,
+            "enaQueueCount": attachment.options.get(options::QUEUES),
+            "enaSrdSpecification": attachment.options.get(options::EXPRESS).map(|is_on| json!({
+                "enaSrdEnabled": is_on,
+                "enaSrdUdpSpecification": {"enaSrdUdpEnabled": attachment.options.get(options::EXPRESS_UDP)},
+            })),
             "status": match attachment.phase {
                 Phase::Attaching(_) => "attaching",
                 Phase::Attached => "attached",
@@ -317,7 +324,7 @@ fn reservations(cloud: &Cloud) -> Vec<Value> {
 }
 
 fn instance_type(limits: &InstanceType) -> Value {
-    let card = |index| json!({"networkCardIndex": index, "maximumNetworkInterfaces": limits.enis_per_card});
+    let card = |index| json!({"networkCardIndex": index, "maximumNetworkInterfaces": limits.enis_per_card, "maximumEnaQueueCountPerInterface": limits.most_queues});
     json!({
         "instanceType": limits.name,
         "hypervisor": limits.hypervisor,
@@ -330,6 +337,10 @@ fn instance_type(limits: &InstanceType) -> Value {
             "defaultNetworkCardIndex": 0,
             "networkCards": (0..limits.network_cards).map(card).collect::<Value>(),
             "ipv4AddressesPerInterface": limits.ips_per_eni,
+            "enaSrdSupported": limits.has_ena_express,
+            "flexibleEnaQueuesSupport": if limits.most_queues.is_some() { "supported" } else { "unsupported" },
+            "encryptionInTransitSupported": limits.encrypts,
+            "connectionTrackingConfiguration": {"defaultTcpEstablishedTimeout": limits.tcp_timeout},
         },
     })
 }

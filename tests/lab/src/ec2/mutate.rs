@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::describe::interface;
 use super::query::Query;
-use crate::cloud::{AddressRequest, Cloud, NewEni, Refusal, refuse};
+use crate::cloud::{AddressRequest, Cloud, NewEni, Refusal, options, refuse};
 
 type Outcome = Result<Value, Refusal>;
 
@@ -20,12 +20,12 @@ pub const MUTATIONS: [Mutation; 9] = [
     Mutation {
         action: "CreateNetworkInterface",
         parameters: "DryRun ClientToken SubnetId Description InterfaceType SecurityGroupId TagSpecification \
-                     ConnectionTrackingSpecification SecondaryPrivateIpAddressCount Ipv4PrefixCount",
+                     ConnectionTrackingSpecification SecondaryPrivateIpAddressCount Ipv4PrefixCount Ipv6PrefixCount",
         apply: create,
     },
     Mutation {
         action: "AttachNetworkInterface",
-        parameters: "DryRun NetworkInterfaceId InstanceId DeviceIndex NetworkCardIndex",
+        parameters: "DryRun NetworkInterfaceId InstanceId DeviceIndex NetworkCardIndex EnaSrdSpecification EnaQueueCount",
         apply: attach,
     },
     Mutation {
@@ -55,7 +55,7 @@ pub const MUTATIONS: [Mutation; 9] = [
     },
     Mutation {
         action: "ModifyNetworkInterfaceAttribute",
-        parameters: "DryRun NetworkInterfaceId Attachment SecurityGroupId Description ConnectionTrackingSpecification",
+        parameters: "DryRun NetworkInterfaceId Attachment SecurityGroupId Description ConnectionTrackingSpecification EnaSrdSpecification",
         apply: modify,
     },
     Mutation { action: "CreateTags", parameters: "DryRun ResourceId Tag", apply: create_tags },
@@ -108,6 +108,12 @@ fn create(cloud: &mut Cloud, query: Query) -> Outcome {
     if description.len() > 255 {
         return refuse("InvalidParameterValue", "The description is longer than 255 characters");
     }
+    options::check_timeouts(&query.fields("ConnectionTrackingSpecification"), None)?;
+    let ipv6_prefixes = query.optional("Ipv6PrefixCount")?.unwrap_or(0);
+    let subnet = cloud.subnets.get(&query.required::<String>("SubnetId")?);
+    if ipv6_prefixes > 0 && subnet.is_some_and(|it| it.ipv6.is_none()) {
+        return refuse("InvalidParameterValue", "The subnet has no IPv6 CIDR block");
+    }
     let id = cloud.create(NewEni {
         subnet: query.required("SubnetId")?,
         interface_type: query.optional("InterfaceType")?.unwrap_or_else(|| "interface".into()),
@@ -118,6 +124,7 @@ fn create(cloud: &mut Cloud, query: Query) -> Outcome {
         tags: query.tags("TagSpecification.1.Tag")?,
         wanted: wanted(query)?.unwrap_or(AddressRequest::AddressCount(0)),
     })?;
+    cloud.add_ipv6_prefixes(&id, ipv6_prefixes);
     let mut described = interface(cloud, &cloud.enis[&id]);
     described["status"] = "pending".into();
     Ok(json!({"networkInterface": described, "clientToken": query.0.get("ClientToken")}))
@@ -126,8 +133,14 @@ fn create(cloud: &mut Cloud, query: Query) -> Outcome {
 fn attach(cloud: &mut Cloud, query: Query) -> Outcome {
     let (id, instance) = (eni_id(query)?, query.required::<String>("InstanceId")?);
     let card = query.optional("NetworkCardIndex")?.unwrap_or(0);
-    cloud.eni(&id)?;
+    let (timeouts, limits) =
+        (cloud.eni(&id)?.tracking_timeouts.clone(), cloud.instance(&instance)?.limits);
+    let mut wanted = query.fields("EnaSrdSpecification");
+    wanted.extend(query.optional(options::QUEUES)?.map(|count| (options::QUEUES.into(), count)));
+    options::check_attachment(&wanted, &limits)?;
+    options::check_timeouts(&timeouts, Some(&limits))?;
     let attachment = cloud.attach(&id, &instance, card, query.required("DeviceIndex")?)?;
+    attachment.options = wanted;
     Ok(json!({"attachmentId": attachment.id, "networkCardIndex": card}))
 }
 
@@ -176,12 +189,19 @@ fn unassign(cloud: &mut Cloud, query: Query) -> Outcome {
 }
 
 fn modify(cloud: &mut Cloud, query: Query) -> Outcome {
-    let attributes =
-        ["Attachment", "SecurityGroupId", "Description", "ConnectionTrackingSpecification"];
+    let attributes = [
+        "Attachment",
+        "SecurityGroupId",
+        "Description",
+        "ConnectionTrackingSpecification",
+        "EnaSrdSpecification",
+    ];
     let named: Vec<_> =
         attributes.into_iter().filter(|name| !query.fields(name).is_empty()).collect();
     let groups = query.list("SecurityGroupId")?;
     cloud.check_security_groups(&groups)?;
+    let instance = cloud.eni(&eni_id(query)?)?.attachment.as_ref().map(|it| it.instance.clone());
+    let limits = instance.map(|id| cloud.instance(&id).map(|it| it.limits)).transpose()?;
     let eni = cloud.eni(&eni_id(query)?)?;
     match named[..] {
         ["Attachment"] => {
@@ -197,7 +217,20 @@ fn modify(cloud: &mut Cloud, query: Query) -> Outcome {
         }
         ["SecurityGroupId"] => eni.security_groups = groups,
         ["Description"] => eni.description = query.required("Description.Value")?,
-        [timeouts] => eni.tracking_timeouts = query.fields(timeouts),
+        [express @ "EnaSrdSpecification"] => {
+            let Some((attachment, limits)) = eni.attachment.as_mut().zip(limits) else {
+                return refuse(
+                    "InvalidParameterValue",
+                    "ENA Express is a setting of an attachment",
+                );
+            };
+            options::check_attachment(&query.fields(express), &limits)?;
+            attachment.options.extend(query.fields(express));
+        }
+        [timeouts] => {
+            options::check_timeouts(&query.fields(timeouts), limits.as_ref())?;
+            eni.tracking_timeouts = query.fields(timeouts);
+        }
         _ => {
             return refuse(
                 "InvalidParameterCombination",

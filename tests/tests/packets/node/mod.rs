@@ -180,7 +180,7 @@ impl Node {
         while self.map::<Queue<_, podlane_abi::Admission<Addr>>>("ADMITTED").pop(0).is_ok() {}
         self.store("USAGE", 0, Usage { capacity: (ENTRIES / 2).cast_signed(), ..Usage::default() });
         self.store("POLICY", 0, PolicySwitch::default());
-        (0..=scalar::CONNECTION_BYTES_LEASE).for_each(|place| self.store("SCALARS", place, 0_u32));
+        (0..=scalar::HAS_NETWORKS).for_each(|place| self.store("SCALARS", place, 0_u32));
         self.configure(|config| {
             let (first_port, last_port) = PORTS.into_inner();
             let (node, timeouts) = (NODE, TIMEOUTS);

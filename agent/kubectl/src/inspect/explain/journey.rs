@@ -6,7 +6,7 @@ use podlane_messages::predictions::{End, GroupRule, Packet, Passage, SecurityGro
 use serde::Serialize;
 
 use super::groups::{self, Admission, Peer};
-use crate::inspect::directory::Directory;
+use crate::inspect::{directory::Directory, encryption::Encryption};
 
 /// A Service's backend can be another node's port, but a longer chain than this is a loop.
 const MAX_NODES: usize = 4;
@@ -46,6 +46,7 @@ pub struct Knowledge {
     pub nodes: BTreeMap<IpAddr, String>,
     pub groups: BTreeMap<String, Vec<SecurityGroup>>,
     pub groups_error: Option<String>,
+    pub encryption: Encryption,
     /// Why a node has not answered.
     pub silent: BTreeMap<String, String>,
 }
@@ -125,7 +126,15 @@ impl Walk<'_> {
         let [sender, receiver] = enis.map(|eni| eni.map(String::as_str));
         let (server, knowledge) = (packet.destination.ip(), self.knowledge);
         match self.directory.node_of(server).or(knowledge.nodes.get(&server).map(String::as_str)) {
-            Some(next) if verdict == Verdict::Leaves => self.visit(next, so_far, sender, hops + 1),
+            Some(next) if verdict == Verdict::Leaves => {
+                if sender.is_some() {
+                    so_far.note(
+                        "VPC",
+                        Step::new("Encryption", knowledge.encryption.describe_hop([node, next])),
+                    );
+                }
+                self.visit(next, so_far, sender, hops + 1)
+            }
             _ if self.cross_vpc(&mut so_far, sender, receiver) => so_far.ending(verdict),
             _ => so_far.ending(Verdict::Dropped),
         }

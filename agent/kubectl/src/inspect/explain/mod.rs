@@ -212,6 +212,7 @@ impl Inquiry<'_> {
             };
             let keys = packets.into_iter().map(|packet| (node.clone(), packet));
             knowledge.passages.extend(keys.zip(prediction.passages));
+            knowledge.encryption.0.insert(node, prediction.encrypts);
             knowledge.nodes.extend(prediction.nodes);
             knowledge.groups.extend(prediction.groups);
             knowledge.groups_error = prediction.groups_error.or(knowledge.groups_error.take());

@@ -5,7 +5,7 @@ mod room;
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use podlane_ipam::Limit;
+use podlane_ipam::{Limit, NetworkName, Room};
 use podlane_messages::{
     output::{Output, duration, joined, plain, table},
     question::Question,
@@ -14,7 +14,10 @@ use podlane_messages::{
 use serde::Serialize;
 
 use self::room::Subnet;
-use super::session::{Agents, Answers, Missing, Privilege, paragraphs, some_of};
+use super::{
+    encryption::Encryption,
+    session::{Agents, Answers, Missing, Privilege, paragraphs, some_of},
+};
 
 /// Show each node's pool and problems, each subnet's use, and each zone's room for pods
 ///
@@ -33,6 +36,7 @@ struct Overview {
     subnets: BTreeMap<String, Subnet>,
     /// How many more pods fit in each zone.
     zones: BTreeMap<String, u32>,
+    encryption: Encryption,
     #[serde(flatten)]
     missing: Missing,
 }
@@ -52,6 +56,9 @@ struct NodeOverview {
     room: Option<u32>,
     /// What bounds that room.
     limit: Option<String>,
+    /// The room of each network that has something on the node.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    networks: BTreeMap<NetworkName, Room>,
 }
 
 impl ClusterStatus {
@@ -73,11 +80,20 @@ impl Overview {
             .filter_map(|report| report.node.as_ref())
             .map(|node| (node.instance.zone.as_str(), &node.pool))
             .collect();
-        let subnets = room::subnets(&pools);
+        let reports =
+            || by_node.iter().filter_map(|(name, report)| Some((name, report.node.as_ref()?)));
+        let with_networks = reports()
+            .flat_map(|(_, node)| node.pools().map(|pool| (node.instance.zone.as_str(), pool)));
+        let subnets = room::subnets(&with_networks.collect::<Vec<_>>());
+        let encryption = Encryption(
+            reports()
+                .map(|(name, node)| (name.clone(), node.instance.features.map(|it| it.encrypts)))
+                .collect(),
+        );
         let zones = room::zones(&pools, &subnets);
         let nodes =
             by_node.into_iter().map(|(name, report)| (name, NodeOverview::of(report))).collect();
-        Self { nodes, subnets, zones, missing }
+        Self { nodes, subnets, zones, encryption, missing }
     }
 
     fn describe(&self) -> String {
@@ -93,8 +109,30 @@ impl Overview {
             let rows = self.zones.iter().map(|(zone, room)| [zone.clone(), room.to_string()]);
             table(["ZONE", "MORE PODS THAT FIT"], rows)
         });
-        let ending = [self.explanations(), self.missing.describe()];
+        let ending = [
+            self.networks(),
+            self.encryption.describe(),
+            self.explanations(),
+            self.missing.describe(),
+        ];
         paragraphs([nodes].into_iter().chain(subnets).chain(zones).chain(ending))
+    }
+
+    fn networks(&self) -> String {
+        let rows = self
+            .nodes
+            .iter()
+            .flat_map(|(node, it)| it.networks.iter().map(move |network| (node, network)));
+        let rows: Vec<_> = rows
+            .map(|(node, (name, it))| {
+                [name.to_string(), node.clone(), it.used.to_string(), it.pods.to_string()]
+            })
+            .collect();
+        if rows.is_empty() {
+            String::new()
+        } else {
+            table(["NETWORK", "NODE", "PODS", "ROOM"], rows)
+        }
     }
 
     /// What the agents say of their states and problems, each message once.
@@ -126,6 +164,11 @@ impl NodeOverview {
             free: pool.map(|pool| pool.free),
             room: pool.map(|pool| pool.room.pods),
             limit: pool.and_then(|pool| limit_name(&pool.room.limit)),
+            networks: node
+                .iter()
+                .flat_map(|node| &node.networks)
+                .filter_map(|it| Some((it.name, it.pool.as_ref()?.room.clone())))
+                .collect(),
         }
     }
 

@@ -20,7 +20,10 @@ use self::{
     prices::{Price, Prices},
     savings::Saving,
 };
-use super::session::{Agents, Answers, Missing, Privilege, paragraphs, some_of};
+use super::{
+    encryption::Encryption,
+    session::{Agents, Answers, Missing, Privilege, paragraphs, some_of},
+};
 
 /// Rank the workloads by the bytes that they have sent and received, and by where the other end is
 ///
@@ -57,6 +60,7 @@ struct Ranked {
     savings: Vec<Saving>,
     /// Why some bytes are missing or are in a wider class, with the nodes for which that holds.
     limitations: BTreeMap<String, Vec<String>>,
+    encryption: Encryption,
     #[serde(flatten)]
     missing: Missing,
 }
@@ -80,6 +84,8 @@ impl Ranked {
         let (mut sums, mut limitations) =
             (BTreeMap::<_, (Volume, f64)>::new(), BTreeMap::<_, Vec<_>>::new());
         let times: BTreeSet<_> = by_node.values().map(|it| it.seconds).collect();
+        let encryption =
+            Encryption(by_node.iter().map(|(node, it)| (node.clone(), it.encrypts)).collect());
         for (node, counted) in by_node {
             for TrafficRow { namespace, workload, peer, volume } in counted.traffic {
                 let (sum, cost) = sums.entry((namespace, workload, peer)).or_default();
@@ -103,7 +109,15 @@ impl Ranked {
             b.monthly_cost.unwrap_or(0.0).total_cmp(&a.monthly_cost.unwrap_or(0.0))
         });
         let seconds = [times.first(), times.last()].map(|it| it.copied().unwrap_or(0));
-        Self { traffic, seconds, monthly_cost, savings: Vec::new(), limitations, missing }
+        Self {
+            traffic,
+            seconds,
+            monthly_cost,
+            savings: Vec::new(),
+            limitations,
+            encryption,
+            missing,
+        }
     }
 
     fn describe(&self, limit: usize) -> String {
@@ -137,6 +151,7 @@ impl Ranked {
         paragraphs([
             table(header.each_ref().map(String::as_str), rows),
             summary.join(" "),
+            self.encryption.describe(),
             savings.collect::<Vec<_>>().join("\n"),
             limitations.collect::<Vec<_>>().join("\n"),
             self.missing.describe(),
@@ -154,7 +169,7 @@ mod tests {
     fn the_nodes_counts_add_up_and_each_is_extended_to_a_month_by_its_own_time() {
         let node = |hours: u32, peer: &str, gigabytes: u64| {
             let row = json!({"namespace": "shop", "workload": "web", "workload_kind": "Deployment", "peer": peer, "sent_bytes": gigabytes << 30});
-            from_value(json!({"traffic": [row], "seconds": hours * 3600, "limitations": []}))
+            from_value(json!({"traffic": [row], "seconds": hours * 3600, "limitations": [], "encrypts": true}))
                 .unwrap()
         };
         let by_node = [
@@ -171,7 +186,8 @@ mod tests {
             ranked.describe(1),
             "NAMESPACE  WORKLOAD        PEER        SENT     RECEIVED  A MONTH\n\
              shop       deployment/web  other-zone  2.0 GiB  0 B       8.03\n\n\
-             The nodes have counted for 60m to 10h. At that rate, a month costs 8.03. Pass --limit 0 for 1 more rows."
+             The nodes have counted for 60m to 10h. At that rate, a month costs 8.03. Pass --limit 0 for 1 more rows.\n\n\
+             Nitro encrypts the traffic among a, b, c."
         );
     }
 }
