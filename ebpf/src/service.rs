@@ -79,6 +79,10 @@ pub fn find_host_port<A: Family>(tuple: &Tuple<A>, protocol: u8) -> Option<Share
 #[inline(never)]
 fn dnat_to_host_port<A: Family>(packet: &mut Packet<A>) -> bool {
     let Some(pod) = find_host_port(&packet.key.tuple, packet.key.protocol) else { return false };
+    // A flow that has been left to netfilter stays there. Conntrack's entry would clash with the programs' replies.
+    if !packet.is_from_stack() && packet.current.address == packet.key.tuple.dst {
+        return true;
+    }
     set_backend(packet, pod.get(), Path::HOST_PORT);
     // Conntrack knows a flow that the programs have translated by the pod's address, so it stays theirs.
     packet.is_shortcut =

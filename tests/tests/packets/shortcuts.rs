@@ -1,4 +1,4 @@
-//! `ClusterIP`s that podlane translates beside kube-proxy.
+//! `ClusterIP`s and host ports that podlane translates in netfilter's place.
 
 use podlane_abi::{Frontend, Holder, maps::scalar};
 use rustix::time::{ClockId, clock_gettime};
@@ -72,4 +72,21 @@ fn without_the_agent_any_destination_may_be_a_new_service() {
     set_lease(&mut node, scalar::PROXIED_LEASE, -2);
     node.carries(FROM_A, &open.from((A, 2)), Passed);
     node.send(FROM_A, &open.flags(ACK)).is(Out, &open.flags(ACK).hop());
+}
+
+/// Conntrack's entry would stay behind, and give the fragments of a reply another source port.
+#[test]
+fn a_flow_to_a_host_port_that_netfilter_has_stays_with_it_when_the_fast_path_opens() {
+    let mut node = Node::new();
+    node.host_port((ANY, 8080), (B, 80));
+    let flows =
+        [(FROM_A, A), (FROM_ENI, REMOTE)].map(|(at, client)| (at, udp((client, 1), (NODE, 8080))));
+    for fast_path in [0, 1] {
+        node.configure(|config| config.fast_path = fast_path);
+        for (at, datagram) in &flows {
+            node.carries(*at, datagram, Passed);
+        }
+    }
+    let new = udp((A, 2), (NODE, 8080));
+    node.send(FROM_A, &new).is(Into(B), &new.to((B, 80)).hop());
 }
