@@ -70,12 +70,10 @@ impl Inventory {
         let mut services = BTreeSet::from([CLUSTER_DNS]);
         for party in records.iter().flat_map(Record::parties) {
             self.add_party(party);
-            services.extend(party.name.as_deref().filter(|_| {
-                party
-                    .workload
-                    .as_ref()
-                    .is_some_and(podlane_messages::workload::Workload::is_service)
-            }));
+            let service =
+                party.workload.as_ref().filter(|it| it.is_service()).and(party.name.as_ref());
+            // The name of its port may follow.
+            services.extend(service.and_then(|name| name.split(':').next()));
         }
         if_allowed(
             list_pages(&Api::all(client.clone()), ListParams::default(), |it| self.add_node(it))
