@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     AttachOptions, EnaExpress, EniId, EniOption, Mac, NetworkName, SecurityGroupId, SubnetId,
-    capacity::PREFIX_SIZE,
+    TrackingTimeouts, capacity::PREFIX_SIZE,
 };
 
 /// Tag keys. They are aws-node's, so that scoped IAM policies and clean-up tools keep working,
@@ -256,14 +256,6 @@ pub struct NewEni {
     pub tags: BTreeMap<String, String>,
     /// Unix seconds.
     pub created_at: u64,
-}
-
-/// An ENI's security-group connection-tracking timeouts, in seconds, where they are set.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TrackingTimeouts {
-    pub tcp_established: Option<i32>,
-    pub udp_stream: Option<i32>,
-    pub udp: Option<i32>,
 }
 
 /// How an ENI is attached to this instance.

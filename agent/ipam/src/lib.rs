@@ -36,13 +36,14 @@ mod policy;
 mod pool;
 mod prefix;
 mod profile;
+mod random_address;
 mod selector;
 mod topology;
 mod trunk;
 
 pub use action::{
     Action, Amount, Api, Attachment, EniKind, EniView, Failure, NewEni, Outcome, Reply, SubnetView,
-    TrackingTimeouts, tags,
+    tags,
 };
 pub use cause::{Cause, Limit, Shortage};
 pub use expression::{Expression, ExpressionError, MaxPods, Variables};
@@ -51,7 +52,10 @@ pub use instance::{Instance, Ipv6Facts, Limits, NetworkCard, PrimaryEni};
 pub use ipv6_only::Ipv6OnlyNode;
 pub use ledger::{Allocation, Eni, Lease, Ledger, Owner, router};
 pub use network::{LabelsUnknown, Namespaces, Network, NetworkName, Subnets};
-pub use options::{AttachOptions, ConnectionTracking, EnaExpress, EniOption, EniOptions, Features};
+pub use options::{
+    AttachOptions, ConnectionTracking, EnaExpress, EniOption, EniOptions, Features,
+    TrackingTimeouts,
+};
 pub use policy::{Housekeeping, Ipv6Use, Placement, Policy, PoolSettings, Target};
 pub use pool::{
     AddressTaken, Answer, EniState, EniSummary, ImdsListing, Ipv6Summary, Load, Ownership, Pool,

@@ -5,7 +5,13 @@ use std::num::NonZeroU32;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::TrackingTimeouts;
+/// An ENI's security-group connection-tracking timeouts, in seconds, where they are set.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TrackingTimeouts {
+    pub tcp_established: Option<i32>,
+    pub udp_stream: Option<i32>,
+    pub udp: Option<i32>,
+}
 
 /// ENA Express raises one flow's limit within a zone from 5 to 25 Gbit/s, if both ends have it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

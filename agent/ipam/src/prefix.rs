@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Api, Cause, EniId, EniView, Failure, ImdsListing, Instance, Limit, MINUTE, Mac, Millis, SECOND,
     pool::{LAG, LATE_CALL, pause},
+    random_address::random_address,
 };
 
 const FIRST_PAUSE: Millis = 400;
@@ -72,19 +73,6 @@ pub fn held_prefixes(instance: &Instance, enis: &[EniView]) -> Vec<HeldPrefix> {
         held.extend(eni.ipv6_prefixes.iter().map(|&prefix| (prefix, holder.clone())));
     }
     held
-}
-
-pub(crate) fn random_address(
-    prefix: Ipv6Net,
-    rng: &mut fastrand::Rng,
-    is_taken: impl Fn(Ipv6Addr) -> bool,
-) -> Ipv6Addr {
-    loop {
-        let address = Ipv6Addr::from(rng.u128(..)) & prefix.hostmask() | prefix.network();
-        if !is_taken(address) {
-            return address;
-        }
-    }
 }
 
 /// A call to EC2, which is answered with prefixes.

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::Ipv6Addr};
 use super::{Pool, PoolRole};
 use crate::{
     Action, Amount, Cause, Eni, EniId, EniView, Instance, Ipv6Use, Ledger, Limit, Millis, Network,
-    NetworkName, Owner, Placement, Policy, Start, count, prefix::random_address,
+    NetworkName, Owner, Placement, Policy, Start, count, random_address::random_address,
 };
 
 impl Pool {

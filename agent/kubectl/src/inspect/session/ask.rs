@@ -9,7 +9,10 @@ use podlane_messages::question::Question;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
-use super::{Agent, Missing, Nodes, Session, exec, follow::Heard, query::OpenQuery};
+use super::{
+    Agent, Missing, Nodes, Session, exec,
+    query::{Heard, OpenQuery},
+};
 use crate::cluster::explain;
 
 /// How many nodes are asked at once, where each takes a connection.

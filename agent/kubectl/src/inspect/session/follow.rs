@@ -17,16 +17,14 @@ use podlane_messages::{
 use serde::de::DeserializeOwned;
 use tokio::signal;
 
-use super::{Agent, Missing, Nodes, Session, exec, query::OpenQuery};
+use super::{
+    Agent, Missing, Nodes, Session, exec,
+    query::{Heard, OpenQuery},
+};
 use crate::cluster::explain;
 
 /// Each node takes a connection, or a share of etcd's writes, for as long as it is observed.
 const MAX_NODES: usize = 100;
-
-pub enum Heard {
-    Output(Vec<u8>),
-    End(Result<()>),
-}
 
 /// The nodes that report their pods' connections.
 pub struct Observers {

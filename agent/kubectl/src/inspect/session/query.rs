@@ -23,7 +23,12 @@ use podlane_messages::question::{
 use serde_json::json;
 use tokio::time::{Instant, interval, timeout};
 
-use super::{Nodes, Session, follow::Heard};
+use super::{Nodes, Session};
+
+pub enum Heard {
+    Output(Vec<u8>),
+    End(Result<()>),
+}
 
 /// A node that is not waited for has this long to begin an answer.
 const GRACE: Duration = Duration::from_millis(1500);
