@@ -67,7 +67,9 @@ fn add_flow_flags(facts: &mut Facts, pins: &Pins, pod: &Pod) -> Result<()> {
             for (direction, offset) in [("requests", 10), ("replies", 8)] {
                 if port_at(&key, offset) == 81 {
                     let subject = format!("flows value of the {direction} of {state} SNAT flow");
-                    facts.add(&subject, format!("flags {}", value[17]));
+                    // The released programs leave the upper four bits 0, which stands for no class of peer.
+                    facts.add(&subject, format!("flags {}", value[17] & 0x0f));
+                    facts.add(&subject, format!("class {}", value[17] >> 4));
                     facts.add(&subject, format!("sent {}", value[19]));
                 }
             }

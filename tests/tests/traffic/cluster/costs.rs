@@ -65,6 +65,9 @@ pub fn traffic_ranks_prices_and_points_out_savings(site: &Site) -> Result<()> {
         kinds == ["s3-through-nat-gateway", "nat-gateway-in-other-zone", "service-across-zones"],
         "{report}"
     );
+    // Both ends of a connection cost the same, so this settles the order of their rows.
+    let _on_node = Echo::start(&site.lab.netns("node2")?, PORT)?;
+    transfer(&web.netns, (site.lab.ip("node2")?, PORT), 2_000_000)?;
     ensure_documented(
         "traffic.md",
         &format!("kubectl podlane {line}"),
@@ -95,7 +98,7 @@ pub fn a_tool_that_reads_conntrack_is_named(site: &Site) -> Result<()> {
     let pod = json!({"hostNetwork": true, "containers": [{"name": "main", "image": "localhost/kubenetmon:1", "imagePullPolicy": "Never"}]});
     merge(&mut daemon_set["spec"]["template"]["spec"], &pod);
     let [mut aws_node, _] = super::workload("default", "aws-node", None, None);
-    let pod = json!({"nodeSelector": {"no": "node"}, "containers": [{"name": "aws-node", "image": "localhost/amazon-k8s-cni:1"}]});
+    let pod = json!({"hostNetwork": true, "nodeSelector": {"no": "node"}, "containers": [{"name": "aws-node", "image": "localhost/amazon-k8s-cni:1"}]});
     merge(&mut aws_node["spec"]["template"]["spec"], &pod);
     site.cluster.apply(&[daemon_set, aws_node])?;
     eventually("the warning", || {
