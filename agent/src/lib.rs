@@ -2,7 +2,7 @@
 //!
 //! The agent's decisions are in [`state`], which does no I/O. [`daemon`] is the event loop that feeds
 //! it and carries its decisions out through the adapters: [`network`], [`cloud`], [`cluster`] and
-//! [`store`]. docs/architecture.md says what each module may touch.
+//! [`store`]. docs/contributing/architecture.md says what each module may touch.
 
 mod allowances;
 pub mod api;

@@ -1,4 +1,6 @@
 //! Four nodes are moved under traffic. The third has a fault, and goes back.
+//!
+//! The steps that succeed are the commands of docs/guides/migrate.md.
 
 use podlane_tests::*;
 use serde_json::{Value, json};
@@ -65,7 +67,8 @@ fn a_migration_stops_at_the_node_with_a_fault_and_that_node_goes_back() -> Resul
     cluster.apply(&NODES.map(workload))?;
     let pods = NODES.iter().map(|node| pod_on(&lab, node)).collect::<Result<Vec<_>>>()?;
     cluster.apply(&[json!({"apiVersion": "crd.k8s.amazonaws.com/v1alpha1", "kind": "ENIConfig", "metadata": {"name": "a"}})])?;
-    cluster.install(&json!({}))?;
+    let mut guide = migration_guide(&cluster)?;
+    guide.run_through("helm install")?;
     let _servers =
         pods.iter().map(|pod| Echo::start(&pod.netns, PORT)).collect::<Result<Vec<_>>>()?;
     let talk = |from: usize, to: usize| {
@@ -81,6 +84,9 @@ fn a_migration_stops_at_the_node_with_a_fault_and_that_node_goes_back() -> Resul
 
     a_dry_run_changes_nothing(&lab, &cluster)?;
     no_node_moves_while_eks_would_put_aws_node_back(&cluster)?;
+    let said = guide.run_through("migrate \"$NODE\"")?;
+    assert!(said.ends_with("node1 is podlane's, and 1 of its 1 pods answer\n"), "{said}");
+    assert_eq!(moved_nodes(&cluster)?, "node1 ");
     // aws-node's stand-in cannot ask for addresses, so those that it has must stay.
     lab.fault(Fault::Deny(Calls::to("Unassign*").from("node3")))?;
     let outcome = migrate(&cluster, "--all --settle=1 --timeout=40", &[])?;
@@ -102,6 +108,8 @@ fn a_migration_stops_at_the_node_with_a_fault_and_that_node_goes_back() -> Resul
     a_drain_that_is_held_up_leaves_the_agent(&cluster)?;
     assert_ends(&migrate(&cluster, "--back node4", &[])?, false, &["has not been moved"]);
     assert_ends(&migrate(&cluster, "--back node3", &[])?, true, &["node3 is aws-node's again"]);
+    // The agent that now waits on node3 would not take over while IAM denies an action.
+    lab.fault(Fault::Clear)?;
     assert_eq!(moved_nodes(&cluster)?, "node1 node2 ");
     let replacement = pod_on(&lab, "node3")?;
     ping(&pods[0].netns, replacement.ip)?;
@@ -114,10 +122,24 @@ fn a_migration_stops_at_the_node_with_a_fault_and_that_node_goes_back() -> Resul
     assert!(node3["spec"]["taints"].is_null(), "{node3}");
     assert!(!node3["metadata"].to_string().contains("podlane.io/"), "{node3}");
 
+    lab.sh("node3", "ip rule delete priority 2000")?;
+    cluster.run("wait node node3 --for=condition=PodlaneTakeoverReady --timeout=90s")?;
+    guide.finish()?;
+    assert_eq!(moved_nodes(&cluster)?, "node1 node2 node3 node4 ");
+
     for stream in streams {
         assert!(stream.finish()? > 0);
     }
     legacy_rules_are_cleared(&lab)
+}
+
+/// The stand-in's proxy does not exist, so the agents must not get it from the printed values.
+fn migration_guide(cluster: &Cluster) -> Result<Guide> {
+    let no_proxy = json!({"https_proxy": "", "HTTPS_PROXY": ""});
+    Guide::on(cluster, "guides/migrate.md")?
+        .lab_values(&json!({"clusterEndpoint": API_SERVER.to_string(), "env": no_proxy}))?
+        .variable("NODE", "node1")
+        .without(&["aws"])
 }
 
 fn a_dry_run_changes_nothing(lab: &TestLab, cluster: &Cluster) -> Result<()> {

@@ -1,11 +1,11 @@
-//! The steps of docs/default-deny.md, on an app of three tiers that also calls a host by its name.
+//! The steps of docs/guides/lock-down.md, on an app of three tiers that also calls a host by its name.
 
 use std::fs;
 use std::time::Duration;
 
 use podlane_tests::{
-    BUSYBOX, Connection, Context, Echo, Pod, Protocol::Tcp, Resolver, Result, Stream, ensure,
-    eventually,
+    BUSYBOX, Connection, Context, Echo, Guide, Pod, Protocol::Tcp, Resolver, Result, Stream,
+    ensure, eventually,
 };
 use serde_json::{Value, json};
 
@@ -108,7 +108,9 @@ pub fn the_guide_locks_an_app_down_and_breaks_none_of_its_connections(site: &Sit
 
 fn follow_the_guide(app: &App<'_>) -> Result<()> {
     let (site, cluster) = (app.site, &app.site.cluster);
-    let suggested = cluster.run("podlane suggest --namespace shop --seconds 10")?;
+    let mut guide = Guide::on(cluster, "guides/lock-down.md")?.variable("WATCH_SECONDS", "10");
+    guide.run_through("podlane suggest")?;
+    let suggested = fs::read_to_string(guide.file("shop.yaml"))?;
     eprintln!("{suggested}");
     for wanted in ["10 s", "app: db", "k8s-app: kube-dns", &app.payments.name("open")] {
         ensure!(suggested.contains(wanted), "it lacks {wanted}");
@@ -117,10 +119,8 @@ fn follow_the_guide(app: &App<'_>) -> Result<()> {
         !suggested.contains("ipBlock") && !suggested.contains("version:"),
         "it has more than it needs"
     );
-    let file = site.lab.folder().join("shop.yaml");
-    fs::write(&file, suggested)?;
 
-    cluster.run(&format!("apply --filename {}", file.display()))?;
+    guide.run_through("kubectl apply")?;
     eventually("the nodes to audit the policies", || {
         let pods = cluster.run("podlane policies --namespace shop --output json")?;
         let pods: Value = serde_json::from_str(&pods)?;
@@ -136,10 +136,15 @@ fn follow_the_guide(app: &App<'_>) -> Result<()> {
     check_calls(&[(&site.get("zb").netns, (site.get("xa").ip, 80), false)])
         .context("beside the audit")?;
     the_audit_has_each_other_call_once(app)?;
+    let flows = guide.run_through("podlane flows")?;
+    ensure!(flows.contains("audited"), "{flows}");
 
-    cluster.run(&format!("annotate --filename {} podlane.io/policy-mode-", file.display()))?;
+    guide.run_through("kubectl annotate")?;
     await_calls(&app.other_calls(false))?;
-    site.await_event(&["ConnectionDenied", "pod/db-", "shop/suggested-"])
+    site.await_event(&["ConnectionDenied", "pod/db-", "shop/suggested-"])?;
+    let events = guide.run_through("kubectl get events")?;
+    ensure!(events.contains("ConnectionDenied"), "{events}");
+    guide.finish()
 }
 
 /// The app's own connections are not among them. Each call is made over TCP and over UDP.

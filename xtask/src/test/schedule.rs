@@ -14,6 +14,7 @@ const CLUSTER_TESTS: &[&str] = &[
     "networks::cluster::",
     "networks::scheduling::",
     "services::in_",
+    "guides::cluster::",
     "operations::migration::",
     "operations::whole_cluster::",
     "traffic::cluster::",

@@ -68,11 +68,7 @@ pub fn traffic_ranks_prices_and_points_out_savings(site: &Site) -> Result<()> {
     // Both ends of a connection cost the same, so this settles the order of their rows.
     let _on_node = Echo::start(&site.lab.netns("node2")?, PORT)?;
     transfer(&web.netns, (site.lab.ip("node2")?, PORT), 2_000_000)?;
-    ensure_documented(
-        "traffic.md",
-        &format!("kubectl podlane {line}"),
-        &site.podlane("red", line)?,
-    )?;
+    follow_the_guide(site)?;
 
     let (_, page) = site.lab.agent("node2")?.get(9712, "/metrics")?;
     let has_series =
@@ -91,6 +87,16 @@ pub fn traffic_ranks_prices_and_points_out_savings(site: &Site) -> Result<()> {
     ];
     ensure!(has_series(&own) && has_series(&open_cost), page);
     Ok(())
+}
+
+/// As the developer of the namespace, who has no other right.
+fn follow_the_guide(site: &Site) -> Result<()> {
+    let mut guide = Guide::on(&site.cluster, "guides/traffic-cost.md")?
+        .kubeconfig(&site.cluster.kubeconfig_of("red")?)?;
+    guide.run_through("podlane map")?;
+    let map = std::fs::read_to_string(guide.file("map.html"))?;
+    ensure!(map.contains("<html"), map);
+    guide.finish()
 }
 
 pub fn a_tool_that_reads_conntrack_is_named(site: &Site) -> Result<()> {
