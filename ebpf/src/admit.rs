@@ -31,7 +31,7 @@ global! {
         let outcome = if !packet.is_recorded {
             Ok(())
         } else if let Some(flow) = open(skb, packet, config) {
-            flow.copy_route(&mut packet.route);
+            take_route(flow, packet);
             track::note(flow, packet, config);
             names::remember(packet);
             if !packet.is_reopened {
@@ -43,6 +43,12 @@ global! {
         };
         packet.passes(outcome)
     }
+}
+
+/// The copy takes registers, which would otherwise be saved in a frame that every deep call lies under.
+#[inline(never)]
+fn take_route<A: Family>(flow: Entry<A>, packet: &mut Packet<A>) {
+    flow.copy_route(&mut packet.route);
 }
 
 /// Stores both directions of a new connection. On failure, `packet.refusal` says why.
@@ -90,7 +96,7 @@ fn store_forward<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Optio
 
 /// The stack can carry a connection without an entry if it needs no rewrite, and no policy has to
 /// recognise its replies.
-#[inline(always)]
+#[inline(never)]
 fn can_go_unrecorded<A: Family>(packet: &Packet<A>) -> bool {
     // Without an entry, a pod's replies to a client outside the VPC would be taken for SNAT.
     let arrived = &packet.key.tuple;
@@ -105,6 +111,9 @@ fn can_go_unrecorded<A: Family>(packet: &Packet<A>) -> bool {
 fn go_unrecorded<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Result<(), DropReason> {
     if packet.refusal != DropReason::NO_FREE_PORT {
         observe::table_overflowed(packet, config);
+    }
+    if packet.is_shortcut && packet.route.path == Path::SERVICE {
+        packet.leave_to_netfilter();
     }
     if !can_go_unrecorded(packet) {
         return Err(packet.refusal);

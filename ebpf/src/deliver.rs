@@ -1,7 +1,7 @@
 //! Sends a routed and translated packet on its way.
 
 use podlane_abi::{
-    DropReason, Holder, Hook, Local, NO_ENI, PRIMARY_ENI, Path, Route, Side, TRANSLATED_MARK,
+    DropReason, Holder, Hook, NO_ENI, PRIMARY_ENI, Path, Route, Side, TRANSLATED_MARK,
     UNREACHABLE_MARK, protocol,
 };
 
@@ -12,6 +12,7 @@ use crate::{
     kernel::{Skb, Verdict},
     maps,
     packet::{CtClass, ETHERNET, Packet},
+    recent::RecentPods,
     routing::{self, NextHop},
 };
 
@@ -20,9 +21,9 @@ use crate::{
 pub fn deliver<A: Family>(
     skb: &mut Skb,
     packet: &mut Packet<A>,
-    hook: Hook,
+    recent: &mut RecentPods<A>,
 ) -> Result<Verdict, DropReason> {
-    let is_from_stack = hook.side() == Side::STACK;
+    let (hook, is_from_stack) = (packet.hook, packet.is_from_stack());
     if packet.is_unreachable {
         packet.refusal = DropReason::NO_POD;
         skb.set_mark(UNREACHABLE_MARK);
@@ -53,8 +54,8 @@ pub fn deliver<A: Family>(
         });
     }
     match packet.route.exit {
-        Side::POD => to_pod(skb, packet, hook),
-        Side::WIRE => to_eni(skb, packet, hook),
+        Side::POD => to_pod(skb, packet, recent),
+        Side::WIRE => to_eni(skb, packet),
         _ => {
             let route = &packet.route;
             if route.path == Path::SERVICE
@@ -102,15 +103,16 @@ fn reroute<A: Family>(skb: &mut Skb, packet: &Packet<A>) -> Verdict {
 fn to_pod<A: Family>(
     skb: &mut Skb,
     packet: &mut Packet<A>,
-    hook: Hook,
+    recent: &mut RecentPods<A>,
 ) -> Result<Verdict, DropReason> {
-    let pod =
-        maps::local(packet.route.tuple.dst).filter(Local::is_pod).ok_or(DropReason::POD_GONE)?;
-    if let Some(verdict) = forward(skb, packet, hook, pod.mtu)? {
+    let pod = recent
+        .get(packet.route.tuple.dst, packet.epoch, maps::local)
+        .ok_or(DropReason::POD_GONE)?;
+    if let Some(verdict) = forward(skb, packet, pod.mtu)? {
         return Ok(verdict);
     }
     packet.receiver = pod.ifindex;
-    if hook.side() == Side::STACK {
+    if packet.is_from_stack() {
         return Ok(Verdict::out_of(skb, pod.ifindex, packet.route.tuple.dst));
     }
     skb.set_header(0, pod.macs)?;
@@ -118,14 +120,10 @@ fn to_pod<A: Family>(
 }
 
 #[inline(always)]
-fn to_eni<A: Family>(
-    skb: &mut Skb,
-    packet: &mut Packet<A>,
-    hook: Hook,
-) -> Result<Verdict, DropReason> {
+fn to_eni<A: Family>(skb: &mut Skb, packet: &mut Packet<A>) -> Result<Verdict, DropReason> {
     let index = if packet.route.eni == NO_ENI { PRIMARY_ENI } else { packet.route.eni };
     let eni = maps::eni::<A>(index).ok_or(DropReason::ENI_GONE)?;
-    if let Some(verdict) = forward(skb, packet, hook, packet.route.mtu)? {
+    if let Some(verdict) = forward(skb, packet, packet.route.mtu)? {
         return Ok(verdict);
     }
     Ok(Verdict::out_of(skb, eni.ifindex, eni.gateway))
@@ -139,15 +137,14 @@ fn to_eni<A: Family>(
 fn forward<A: Family>(
     skb: &mut Skb,
     packet: &mut Packet<A>,
-    hook: Hook,
     mtu: u16,
 ) -> Result<Option<Verdict>, DropReason> {
-    let is_from_stack = hook.side() == Side::STACK;
+    let is_from_stack = packet.is_from_stack();
     let is_too_big = packet.size > mtu.into();
     if !is_from_stack && packet.ttl <= 1 {
         packet.refusal = DropReason::TTL_EXPIRED;
     } else if is_too_big
-        && hook == Hook::LOOPBACK
+        && packet.hook == Hook::LOOPBACK
         && packet.key.protocol == protocol::UDP
         && A::allow_fragments(skb)
     {
@@ -160,6 +157,7 @@ fn forward<A: Family>(
         }
         return Ok(None);
     }
+    core::hint::cold_path();
     packet.route.exit = Side::STACK;
     skb.replace_mark(0, TRANSLATED_MARK);
     if is_from_stack { inject(skb).map(Some) } else { Ok(Some(Verdict::CONTINUE)) }

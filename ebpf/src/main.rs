@@ -1,11 +1,11 @@
 //! podlane's tc programs.
 //!
-//! All hooks run the same [`pipeline`]. They differ in the side that their packets come from. One more
-//! program reads [`dns`] messages, and is attached nowhere.
+//! The programs that links have attached only note their [`hook`], and call the [`pipeline`] of the packet's
+//! IP family. The verifier therefore checks each pipeline once, and not for every hook. One more program
+//! reads [`dns`] messages.
 //!
-//! The crate is built once for each IP family. The programs for IPv4 are attached to the links, and hand
-//! an IPv6 packet to the program that the feature `ipv6` builds. IPv6's keys are three times as long,
-//! so those programs call some functions that IPv4's inline, to keep their frames small.
+//! The crate is built once for each family, and the feature `ipv6` chooses which. IPv6's keys are three
+//! times as long, so its pipeline calls some functions that IPv4's inlines, to keep its frames small.
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch, core_intrinsics)]
@@ -29,6 +29,8 @@ mod exchange;
 mod family;
 mod flow;
 mod fragment;
+#[cfg(not(feature = "ipv6"))]
+mod hook;
 mod icmp;
 mod ip;
 #[cfg(not(feature = "ipv6"))]
@@ -48,7 +50,9 @@ mod parties;
 mod pipeline;
 mod policy;
 mod ports;
+mod queues;
 mod quota;
+mod recent;
 mod remote;
 mod rewrite;
 mod route;
@@ -62,40 +66,38 @@ mod traffic;
 mod workspace;
 
 use aya_ebpf::{macros::classifier, programs::TcContext};
-use podlane_abi::Hook;
 
 macro_rules! programs {
-    ($($ipv4:ident, $ipv6:ident: $hook:expr;)+) => {$(
-        #[cfg(not(feature = "ipv6"))]
-        programs!(@one $ipv4, $hook);
-        #[cfg(feature = "ipv6")]
-        programs!(@one $ipv6, $hook);
-    )+};
-    (@one $name:ident, $hook:expr) => {
+    ($($name:ident: $run:expr;)+) => {$(
         #[classifier]
         #[allow(unsafe_code)]
         fn $name(context: TcContext) -> i32 {
-            // SAFETY: the kernel has passed this context to the program of this hook.
-            unsafe { pipeline::run::<maps::Own>(&mut kernel::Skb::new(context.skb.skb), $hook).0 }
+            // SAFETY: the kernel has passed this context to the program.
+            let mut skb = unsafe { kernel::Skb::new(context.skb.skb) };
+            $run(&mut skb).0
         }
-    };
+    )+};
+}
+
+#[cfg(not(feature = "ipv6"))]
+programs! {
+    podlane_from_pod: hook::enter::<{ podlane_abi::Hook::FROM_POD.0 }>;
+    podlane_to_pod: hook::enter::<{ podlane_abi::Hook::TO_POD.0 }>;
+    podlane_from_eni: hook::enter::<{ podlane_abi::Hook::FROM_ENI.0 }>;
+    podlane_to_eni: hook::enter::<{ podlane_abi::Hook::TO_ENI.0 }>;
+    podlane_loopback: hook::enter::<{ podlane_abi::Hook::LOOPBACK.0 }>;
+    podlane_from_link: hook::enter::<{ podlane_abi::Hook::FROM_LINK.0 }>;
+    podlane_to_link: hook::enter::<{ podlane_abi::Hook::TO_LINK.0 }>;
+    podlane_ipv4: pipeline::run::<maps::Own>;
+}
+
+#[cfg(feature = "ipv6")]
+programs! {
+    podlane_ipv6: pipeline::run::<maps::Own>;
 }
 
 programs! {
-    podlane_from_pod, podlane_from_pod6: Hook::FROM_POD;
-    podlane_to_pod, podlane_to_pod6: Hook::TO_POD;
-    podlane_from_eni, podlane_from_eni6: Hook::FROM_ENI;
-    podlane_to_eni, podlane_to_eni6: Hook::TO_ENI;
-    podlane_loopback, podlane_loopback6: Hook::LOOPBACK;
-    podlane_from_link, podlane_from_link6: Hook::FROM_LINK;
-    podlane_to_link, podlane_to_link6: Hook::TO_LINK;
-}
-
-#[classifier]
-#[allow(unsafe_code)]
-fn podlane_dns(context: TcContext) -> i32 {
-    // SAFETY: the kernel has passed this context to the program.
-    dns::run(&mut unsafe { kernel::Skb::new(context.skb.skb) }).0
+    podlane_dns: dns::run;
 }
 
 #[allow(unsafe_code)]

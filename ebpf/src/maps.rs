@@ -5,21 +5,22 @@ use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
     btf_maps::{
         Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, ProgramArray,
-        Queue, RingBuf, lpm_trie::Key,
+        RingBuf, lpm_trie::Key,
     },
     macros::btf_map,
 };
 use podlane_abi::{
-    Account, Addr6, Address, Admission, Affinity, Backend, ByteCounts, Chunk, ChunkKey, ClientKey,
-    Config, Datagram, DatagramKey, Denial, DenialCause, Destination, DnsClient, DnsConfig,
-    DnsPacket, DnsStreams, Eni, Flow, FlowKey, Frontend, FrontendKey, Holder, Hook, HostName,
-    Local, LookupKey, MOST_CODES, MemberKey, NO_ENI, NameDigest, PolicySwitch, Range, RuleKey,
-    Ruling, SlotKey, Subject, SubjectKey, TraceEvent, TraceFilter, TrafficKey, Tuple, Usage,
-    maps::scalar,
+    Account, Addr6, Address, Admissions, Affinity, Backend, Batch, BatchKey, ByteCounts, Chunk,
+    ChunkKey, ClientKey, Config, Datagram, DatagramKey, Denial, DenialCause, Destination,
+    DnsClient, DnsConfig, DnsPacket, DnsStreams, Eni, Flow, FlowKey, Frontend, FrontendKey, Holder,
+    Hook, HostName, Local, LookupKey, MOST_CODES, MemberKey, NO_ENI, NameDigest, PolicySwitch,
+    Range, RuleKey, Ruling, SlotKey, Subject, SubjectKey, TraceEvent, TraceFilter, TrafficKey,
+    Tuple, maps::scalar,
 };
 
 use crate::{
-    packet::{Arrival, HeldFragment, Packet},
+    packet::{Arrival, HeldFragment},
+    recent::Slot,
     shared::Lookup,
     workspace::Workspace,
 };

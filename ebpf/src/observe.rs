@@ -26,6 +26,7 @@ pub fn count<const SIZE: usize>(counters: &PerCpuArray<u64, SIZE>, place: u32) {
 #[inline(always)]
 pub fn record<A: Family>(skb: &mut Skb, packet: &Packet<A>) {
     if packet.refusal != DropReason::NONE {
+        core::hint::cold_path();
         count(&DROPS, packet.refusal.0.into());
         // Every pod's kernel tries IPv6 when its link comes up, which says nothing about the pod.
         if packet.refusal != DropReason::NOT_IPV4 {

@@ -2,8 +2,8 @@
 
 use network_types::{tcp::TcpHdr, udp::UdpHdr};
 use podlane_abi::{
-    Addr, Backend, DatagramKey, DropReason, FlowKey, Frontend, Hook, NameFinding, NameRanks, Route,
-    Side, Tuple, protocol,
+    Addr, Admission, Backend, DatagramKey, DropReason, FlowKey, Frontend, Hook, NameFinding,
+    NameRanks, Path, Route, Side, Tuple, protocol,
 };
 
 use crate::{
@@ -116,6 +116,8 @@ pub struct Packet<A> {
     pub confinement: Confinement,
     pub quote: Quote<A>,
     pub search: PortSearch,
+    /// The connection that has been taken out of a queue, to make room for this packet's.
+    pub oldest: Admission<A>,
     pub parties: Parties<A>,
 }
 
@@ -265,6 +267,11 @@ impl<A: Ip> Packet<A> {
         self.key.side == Side::STACK
     }
 
+    /// Whether it is on a link that podlane does not manage.
+    pub fn is_on_other_link(&self) -> bool {
+        matches!(self.hook, Hook::FROM_LINK | Hook::TO_LINK)
+    }
+
     /// Whether its connection has had an entry on this side, which has not ended.
     pub fn has_had_entry(&self) -> bool {
         !self.parties.is_new || self.current.address != A::ANY
@@ -274,6 +281,14 @@ impl<A: Ip> Packet<A> {
     pub fn is_under_way(&self) -> bool {
         self.tcp_flags != tcp::SYN
             && (self.has_had_entry() || self.origin.flags & Origin::UNDER_WAY != 0)
+    }
+
+    /// Takes back a shortcut's translation.
+    #[inline(never)]
+    pub fn leave_to_netfilter(&mut self) {
+        let route = &mut self.route;
+        (route.tuple, route.exit, route.path, route.flags) =
+            (self.key.tuple, Side::STACK, Path::STACK, 0);
     }
 
     pub fn has_flag(&self, tcp_flag: u8) -> bool {

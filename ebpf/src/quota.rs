@@ -1,11 +1,9 @@
 //! Keeps the flow table fair, and frees expired connections without the agent's help.
 //!
-//! Every connection has a place in a queue. Each new one first looks at the oldest: those that are
+//! Every connection has a place in one of the [`queues`]. Each new one first looks at the oldest: those that are
 //! over leave the table, and the others go to the back. `podlane_abi::Account` explains the shares.
 
-use core::ops::ControlFlow;
-
-use podlane_abi::{Account, Admission, CROWDING, OVER_SHARE, Route, State, TableEvent};
+use podlane_abi::{Account, Admission, CROWDING, OVER_SHARE, Route, State, TableEvent, Usage};
 
 use crate::{
     family::{Family, global},
@@ -13,7 +11,8 @@ use crate::{
     maps::{self, COUNTERS},
     observe::count,
     packet::Packet,
-    shared::{Lookup, Shared},
+    queues,
+    shared::Lookup,
     table,
 };
 
@@ -21,6 +20,13 @@ use crate::{
 const USUAL_LOOKS: u32 = 2;
 /// A client that crowds the table looks further for connections that give way.
 const MOST_LOOKS: u32 = 32;
+/// While the queues hold less than this part of the table, a CPU looks only at its own.
+const LIGHT_LOAD: i32 = 4;
+
+#[inline(always)]
+fn usage<A: Family>() -> Usage {
+    A::admissions().lookup(0).map(|all| all.usage().get()).unwrap_or_default()
+}
 
 #[inline(always)]
 fn account<A: Family>(client: &A) -> Account {
@@ -36,7 +42,10 @@ pub fn is_over_share<A: Family>(client: &A) -> bool {
 /// together may hold twice as much as one, which bounds a flood from forged addresses.
 #[inline(never)]
 fn holds<A: Family>(account: Account, multiple: i32) -> bool {
-    let Some(usage) = A::usage().read(0).filter(|usage| usage.capacity != 0) else { return false };
+    let usage = usage::<A>();
+    if usage.capacity == 0 {
+        return false;
+    }
     let limit = multiple * (usage.capacity - usage.total);
     // No account holds more than all do, which spares most connections the lookup.
     usage.total >= limit
@@ -46,7 +55,9 @@ fn holds<A: Family>(account: Account, multiple: i32) -> bool {
 
 #[inline(never)]
 fn add<A: Family>(account: Account, amount: i32) {
-    let Some([total, outside]) = A::usage().lookup(0).map(Shared::counts) else { return };
+    let Some([total, outside]) = A::admissions().lookup(0).map(|all| all.usage().counts()) else {
+        return;
+    };
     total.add(amount);
     if account.is_outside() {
         outside.add(amount);
@@ -60,51 +71,83 @@ fn add<A: Family>(account: Account, amount: i32) {
 
 global! {
     /// Frees what it can, and returns whether the packet's client may have another connection.
-    pub fn make_room<A>(packet: &Packet<A>) -> bool, else false, {
+    pub fn make_room<A>(packet: &mut Packet<A>) -> bool, else false, {
         let account = account(&packet.key.tuple.src);
-        kernel::repeat(MOST_LOOKS, |round| {
+        kernel::repeat_while(MOST_LOOKS, |round| {
             let is_crowding = holds::<A>(account, CROWDING);
-            if (round < USUAL_LOOKS || is_crowding) && look_at_oldest(packet, &is_crowding.into()) {
-                ControlFlow::Continue(())
-            } else {
-                ControlFlow::Break(())
-            }
+            (round < USUAL_LOOKS || is_crowding) && look(packet, &round, &is_crowding.into())
         });
         !holds::<A>(account, OVER_SHARE)
     }
 }
 
 global! {
-    /// Returns false if the queue is empty. If `evicts` is not 0, a connection also leaves if its
-    /// account crowds the table, and it is unanswered or closed.
-    fn look_at_oldest<A>(packet: &Packet<A>, evicts: &u8) -> bool, else false, {
-        let Ok(Some(oldest)) = A::admitted().pop() else { return false };
-        if let Some(flow) = table::search(&oldest.key).filter(|flow| !flow.has(Route::REPLY)) {
-            if flow.expires() >= packet.now {
-                let is_evicted = *evicts != 0
-                    && matches!(flow.state(), State::OPENING | State::DATAGRAM | State::CLOSED)
-                    && holds::<A>(oldest.account, CROWDING);
-                if !is_evicted {
-                    if A::admitted().push(oldest, 0).is_err() {
-                        add::<A>(oldest.account, -1);
-                    }
-                    return true;
-                }
-                count(&COUNTERS, TableEvent::EVICTED.counter());
-            }
-            table::forget(&oldest.key, flow);
+    /// Looks at the oldest connection of a queue. Returns false if further looks are of no use.
+    ///
+    /// A CPU that opens no more connections would keep its queue for ever. So while the table is filling, every
+    /// look but the first goes round all the queues, and stays with one for as long as that frees something.
+    fn look<A>(packet: &mut Packet<A>, round: &u32, evicts: &u8) -> bool, else false, {
+        let (own_queue, usage) = (queues::wrap::<A>(kernel::cpu()), usage::<A>());
+        let Some(own) = queues::ends::<A>(own_queue) else { return false };
+        let is_light = LIGHT_LOAD * usage.total < usage.capacity;
+        if is_light && own.rests_in() == packet.now {
+            return false;
         }
-        add::<A>(oldest.account, -1);
+        let helps = !is_light && *round != 0;
+        let queue = if helps { queues::wrap::<A>(own.helps()) } else { own_queue };
+        let fate = if queues::pop(&queue, &mut packet.oldest) { judge(packet, *evicts != 0) } else { Fate::Stays };
+        if helps && fate != Fate::Freed {
+            own.set_helps(queue + 1);
+        } else if is_light && fate == Fate::Young {
+            own.set_rests_in(packet.now);
+        }
         true
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Freed,
+    /// It is a short one that has yet to expire, and so have those behind it.
+    Young,
+    Stays,
+}
+
+/// Frees a connection that has left its queue, or queues it again. With `evicts`, a connection also leaves the
+/// table if its account crowds that, and it is unanswered or closed.
+#[inline(always)]
+fn judge<A: Family>(packet: &Packet<A>, evicts: bool) -> Fate {
+    let oldest = &packet.oldest;
+    if let Some(flow) = table::get(&oldest.key).filter(|flow| !flow.has(Route::REPLY)) {
+        if flow.expires() >= packet.now {
+            let state = flow.state();
+            let is_evicted = evicts
+                && matches!(state, State::OPENING | State::DATAGRAM | State::CLOSED)
+                && holds::<A>(oldest.account, CROWDING);
+            if !is_evicted {
+                if !queues::push(oldest) {
+                    add::<A>(oldest.account, -1);
+                }
+                return if matches!(state, State::CLOSED | State::DATAGRAM) {
+                    Fate::Young
+                } else {
+                    Fate::Stays
+                };
+            }
+            count(&COUNTERS, TableEvent::EVICTED.counter());
+        }
+        table::forget(&oldest.key, flow);
+    }
+    add::<A>(oldest.account, -1);
+    Fate::Freed
+}
+
 global! {
-    /// Charges the connection that `packet` has opened to its client. Returns whether the queue had
-    /// room. If not, only the agent frees the connection.
+    /// Charges the connection that `packet` has opened to its client. Returns whether a queue has
+    /// taken it. If not, only the agent frees the connection.
     pub fn charge<A>(packet: &Packet<A>) -> bool, else false, {
         let account = account(&packet.key.tuple.src);
-        let is_queued = A::admitted().push(Admission { key: packet.key, account }, 0).is_ok();
+        let is_queued = queues::push(&Admission { key: packet.key, account });
         if is_queued {
             add::<A>(account, 1);
         }

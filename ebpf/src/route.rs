@@ -67,9 +67,8 @@ fn choose_route<A: Family>(
         }
     }
     if packet.is_shortcut && packet.route.exit == Side::STACK {
-        // The node's rules must see the connection as it has arrived, and netfilter translates it.
-        (packet.route.tuple, packet.route.path, packet.route.flags) =
-            (packet.key.tuple, Path::STACK, 0);
+        // The node's rules must see the connection as it has arrived.
+        packet.leave_to_netfilter();
     }
     packet.is_recorded = needs_entry
         && matches!(packet.ct_class, CtClass::New | CtClass::MidStream | CtClass::NeedsEntry)

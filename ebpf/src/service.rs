@@ -35,7 +35,9 @@ fn translate<A: Family>(packet: &mut Packet<A>, config: &Config<A>) -> Result<()
     if !(is_local && dnat_to_host_port(packet)) {
         let Some(frontend) = find_frontend(packet, is_local) else { return Ok(()) };
         packet.frontend = frontend.get();
-        if has(packet, Frontend::SHORTCUT) && !may_take_shortcut(packet, config) {
+        if has(packet, Frontend::SHORTCUT)
+            && !(is_shortcut_for_client(packet, config) && may_take_shortcut(packet, config))
+        {
             return Ok(());
         }
         packet.is_shortcut = has(packet, Frontend::SHORTCUT);
@@ -99,17 +101,27 @@ fn find_frontend<A: Family>(packet: &Packet<A>, is_local: bool) -> Option<Shared
     find(packet.key.tuple.dst).or_else(|| is_local.then(|| find(A::ANY))?)
 }
 
+/// kube-proxy has other rules for the node's own pods and for the node, and may serve a NodePort on no other of its addresses.
+#[inline(never)]
+fn is_shortcut_for_client<A: Family>(packet: &Packet<A>, config: &Config<A>) -> bool {
+    let (arrived, client) = (&packet.key.tuple, maps::holder(packet.key.tuple.src));
+    if !has(packet, Frontend::EXTERNAL) {
+        return packet.hook == Hook::FROM_POD && client == Holder::POD;
+    }
+    packet.hook == Hook::FROM_ENI
+        && client == Holder::VACANT
+        && (arrived.dst == config.node || maps::holder(arrived.dst) == Holder::VACANT)
+}
+
 /// Whether a connection that kube-proxy would translate can be translated here.
 #[inline(never)]
 fn may_take_shortcut<A: Family>(packet: &Packet<A>, config: &Config<A>) -> bool {
     let Tuple { src, dst, dst_port, .. } = packet.key.tuple;
     let current = &packet.current;
     let is_with_kube_proxy = current.address == dst && current.port == dst_port;
-    packet.hook == Hook::FROM_POD
-        && config.fast_path != 0
+    config.fast_path != 0
         && !is_with_kube_proxy
         && is_lease_valid(packet.now, current.port != 0)
-        && maps::holder(src) == Holder::POD
         && !maps::is_stack_range(src)
         && !maps::is_stack_range(dst)
 }

@@ -13,8 +13,8 @@ use aya_ebpf::{
     helpers::bpf_map_lookup_percpu_elem,
 };
 use podlane_abi::{
-    Affinity, Backend, ByteCounts, DatagramKey, Denial, DenialCause, Flow, Grant, Path, Route,
-    Side, State, Tuple, Usage,
+    Admission, Admissions, Affinity, BATCH_LENGTH, Backend, Batch, ByteCounts, DatagramKey, Denial,
+    DenialCause, Flow, Grant, Path, QueueEnds, Route, Side, State, Tuple, Usage,
 };
 
 use crate::{
@@ -84,6 +84,60 @@ impl<T: Count> Shared<T> {
         unsafe {
             intrinsics::atomic_xadd::<_, _, { AtomicOrdering::Relaxed }>(self.0.as_ptr(), amount)
         };
+    }
+}
+
+impl<A: Copy + 'static> Shared<Admissions<A>> {
+    #[inline(always)]
+    pub fn usage(self) -> Shared<Usage> {
+        // SAFETY: the field lies in the same value, and so is not null.
+        unsafe { Shared(NonNull::new_unchecked(&raw mut (*self.0.as_ptr()).usage)) }
+    }
+
+    #[inline(always)]
+    pub fn queue(self, index: usize) -> Shared<QueueEnds> {
+        // SAFETY: as in `usage`.
+        unsafe { Shared(NonNull::new_unchecked(&raw mut (*self.0.as_ptr()).queues[index])) }
+    }
+
+    #[inline(always)]
+    pub fn blank(self) -> &'static Batch<A> {
+        // SAFETY: an array's value lives as long as the program, and nothing writes this field.
+        unsafe { &(*self.0.as_ptr()).blank }
+    }
+}
+
+impl<A: Copy> Shared<Batch<A>> {
+    #[inline(always)]
+    pub fn at(self, index: u64) -> Option<Shared<Admission<A>>> {
+        let index = kernel::below::<{ BATCH_LENGTH as usize }>(index)?;
+        // SAFETY: the index is within the batch.
+        Some(Shared(unsafe { self.0.cast::<Admission<A>>().add(index) }))
+    }
+}
+
+impl Shared<QueueEnds> {
+    /// Returns whether this CPU now has the queue to itself.
+    #[inline(always)]
+    pub fn try_take(self) -> bool {
+        self.swap_flag(1) == 0
+    }
+
+    #[inline(always)]
+    pub fn release(self) {
+        self.swap_flag(0);
+    }
+
+    /// The kernel orders a swap with every access before and after it.
+    #[inline(always)]
+    fn swap_flag(self, value: u32) -> u32 {
+        // SAFETY: as in `get`.
+        unsafe {
+            intrinsics::atomic_xchg::<_, { AtomicOrdering::SeqCst }>(
+                &raw mut (*self.0.as_ptr()).is_taken,
+                value,
+            )
+        }
     }
 }
 
@@ -178,6 +232,13 @@ fields!([A] Flow<A> {
     expires: u32 => set_expires,
     epoch: u32 => set_epoch,
     ack: u32 => set_ack,
+});
+fields!([] Usage { queues: u32 });
+fields!([] QueueEnds {
+    head: u64 => set_head,
+    tail: u64 => set_tail,
+    rests_in: u32 => set_rests_in,
+    helps: u32 => set_helps,
 });
 fields!([A] HeldFragment<A> { key: DatagramKey<A> });
 fields!([A] Arrival<A> {

@@ -1,6 +1,7 @@
 //! The eBPF objects inside the agent's binary. Tests read them from there, to test what is shipped.
 
 use anyhow::{Context, Result};
+use podlane_abi::CalledProgram;
 use podlane_lab::Family;
 
 /// Returns where the object for IPv4 begins in `binary`.
@@ -12,7 +13,7 @@ pub fn object_offset(binary: &[u8]) -> Result<usize> {
 pub fn object_offset_for(family: Family, binary: &[u8]) -> Result<usize> {
     // A little-endian, 64-bit, relocatable ELF file for machine 247.
     const HEADER: &[u8; 20] = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x01\0\xf7\0";
-    let program = family.pick("podlane_from_pod", "podlane_from_pod6");
+    let program = family.pick(CalledProgram::IPV4_PIPELINE, CalledProgram::IPV6_PIPELINE).name;
     let is_meant = |&at: &usize| {
         binary[at..].starts_with(HEADER)
             && aya_obj::Object::parse(&binary[at..])

@@ -17,7 +17,7 @@ use aya::{
     },
     util::KernelVersion,
 };
-use podlane_abi::{DNS_PROGRAM_PLACE, Hook, Side};
+use podlane_abi::{CalledProgram, Hook, Side};
 pub use podlane_messages::report::Mechanism;
 
 use super::{HeldPins, PINS, Programs, maps, sys};
@@ -42,8 +42,7 @@ pub struct Attacher {
 }
 
 impl Attacher {
-    pub fn new(Programs { ipv4, ipv6, dns }: Programs) -> Result<Self> {
-        let for_ipv6 = ipv6.into_iter().map(|(hook, program)| (hook.0.into(), program));
+    pub fn new(Programs { attached, called }: Programs) -> Result<Self> {
         let has_tcx = KernelVersion::current()? >= KernelVersion::new(6, 6, 0);
         let with_id = |(hook, program): (Hook, SchedClassifier)| {
             let id = program.info()?.id();
@@ -51,8 +50,8 @@ impl Attacher {
         };
         Ok(Self {
             mechanism: if has_tcx { Mechanism::Tcx } else { Mechanism::ClassicTc },
-            programs: ipv4.into_iter().map(with_id).collect::<Result<_>>()?,
-            pending_calls: Some(for_ipv6.chain(dns.map(|it| (DNS_PROGRAM_PLACE, it))).collect()),
+            programs: attached.into_iter().map(with_id).collect::<Result<_>>()?,
+            pending_calls: Some(called),
             attached: BTreeMap::new(),
             overtaken: BTreeMap::new(),
             held: HeldPins::default(),
@@ -63,7 +62,7 @@ impl Attacher {
     pub async fn ensure(&mut self, host: &Host, link: &Link, hooks: &[Hook]) -> Result<()> {
         // The previous release's programs may call these too, so they wait until the maps are filled.
         if let Some(called) = &self.pending_calls {
-            install_called(called).context("cannot put the programs for IPv6 and DNS in place")?;
+            install_called(called).context("cannot put the pipelines in place")?;
             self.pending_calls = None;
         }
         let mut has_clsact = false;
@@ -139,10 +138,10 @@ impl Attacher {
     }
 }
 
-/// Makes these the programs to which the attached ones hand IPv6 packets and DNS messages.
+/// Makes these the programs to which the attached ones hand their packets.
 fn install_called(programs: &BTreeMap<u32, SchedClassifier>) -> Result<()> {
     let mut array: ProgramArray<MapData> = maps::open(maps::TAIL_CALLS)?;
-    for place in 0..=DNS_PROGRAM_PLACE {
+    for CalledProgram { place, .. } in CalledProgram::ALL {
         match programs.get(&place) {
             Some(program) => array.set(place, program.fd()?, 0)?,
             // This fails if the place is empty already.

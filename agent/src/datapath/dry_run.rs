@@ -17,8 +17,8 @@ use aya::{
 };
 use etherparse::PacketBuilder;
 use podlane_abi::{
-    CURRENT_TABLE, DenialCause, Hook, IpFamily, Lookup, LookupKey, NameFinding, REDIRECTED,
-    protocol,
+    CURRENT_TABLE, CalledProgram, DenialCause, Hook, IpFamily, Lookup, LookupKey, NameFinding,
+    REDIRECTED, protocol,
     wide::{Affinity, ClientKey, Denial, Flow, FlowKey, TraceEvent, Tuple},
 };
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
@@ -27,7 +27,7 @@ use super::{
     TraceRing, TraceSwitch,
     denials::finding_in,
     maps::{self, Contents, MapSpec, Scalars},
-    objects::{self, program_name},
+    objects,
     table::Table,
 };
 
@@ -88,8 +88,6 @@ impl DryRun {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(ProgramsCopy::load(family)?),
         };
-        // The first program's note lasts only seconds, and the verifier may take longer.
-        objects::verified(&mut copy.object, &program_name(probe.hook, family))?;
         copy.lookups.take_all()?;
         self.lookup.map(|(key, lookup)| copy.lookups.put(key, lookup)).transpose()?;
         earlier.map(|earlier| copy.run(earlier)).transpose()?;
@@ -154,11 +152,13 @@ impl ProgramsCopy {
         // The places of these fields in `struct __sk_buff`.
         const INGRESS_IFINDEX: usize = 36;
         const IFINDEX: usize = 40;
+        const FIRST_CONTROL_WORD: usize = 48;
         const SECOND_CONTROL_WORD: usize = 52;
         let mut context = [0; 192];
         for (at, value) in [
             (INGRESS_IFINDEX, probe.ingress_link),
             (IFINDEX, probe.link),
+            (FIRST_CONTROL_WORD, probe.hook.0.into()),
             (SECOND_CONTROL_WORD, if probe.is_redirected { REDIRECTED } else { 0 }),
         ] {
             context[at..at + 4].copy_from_slice(&value.to_ne_bytes());
@@ -169,7 +169,8 @@ impl ProgramsCopy {
             ctx_in: Some(&context),
             ..TestRunOptions::new()
         };
-        let program = objects::verified(&mut self.object, &program_name(probe.hook, self.family))?;
+        let program =
+            objects::verified(&mut self.object, CalledProgram::pipeline(self.family).name)?;
         // The leases among them last only seconds.
         for place in 0..self.scalars.len() {
             self.scalars.set(place, self.nodes_scalars.get(place)?, 0)?;

@@ -13,7 +13,7 @@ use aya::{
     programs::SchedClassifier,
     util::nr_cpus,
 };
-use podlane_abi::{DNS_PROGRAM, Hook, IpFamily};
+use podlane_abi::{BATCH_LENGTH, CalledProgram, Hook, IpFamily};
 
 use super::{
     FlowTable, admissions,
@@ -28,12 +28,11 @@ use crate::settings::{ServiceMode, Settings};
 /// The maps without which no rule is enforced. IPv6's are new only where no pod has that family yet.
 const POLICY_MAPS: [MapSpec; 4] = [maps::POLICY, maps::POLICY_RULES, maps::SUBJECTS, maps::PEERS];
 
-/// Each hook's program for each family. A node without IPv6 has none for it, and pays nothing for it.
 pub struct Programs {
-    pub ipv4: BTreeMap<Hook, SchedClassifier>,
-    pub ipv6: BTreeMap<Hook, SchedClassifier>,
-    /// Absent if these are the programs of a release that had none.
-    pub dns: Option<SchedClassifier>,
+    pub attached: BTreeMap<Hook, SchedClassifier>,
+    /// By their place in `TAIL_CALLS`. A node without IPv6 has no pipeline for it, and the programs of a
+    /// previous release may call none.
+    pub called: BTreeMap<u32, SchedClassifier>,
 }
 
 pub struct Loaded {
@@ -76,8 +75,8 @@ fn size(map: MapSpec, settings: &Settings, cpus: u32) -> Option<u32> {
         maps::DNS_WORKSPACES => Some(cpus),
         // A connection has an entry for each direction.
         maps::FLOWS => Some(settings.datapath.max_flows.saturating_mul(2)),
-        // Each CPU may have taken one connection out, to look at it, or be about to put one in.
-        maps::ADMITTED => Some(settings.datapath.max_flows + 1024),
+        // The batch at each end of a queue is partly empty.
+        maps::ADMITTED_BATCHES => Some(settings.datapath.max_flows / BATCH_LENGTH + 3 * cpus),
         _ => None,
     }
 }
@@ -162,7 +161,7 @@ pub fn load(settings: &Settings, families: &[IpFamily]) -> Result<Loaded> {
     if failure.is_none() {
         migration::gather_released_maps()
             .context("cannot take over the previous release's maps")?;
-        admissions::index_once(settings.datapath.max_flows)
+        admissions::index_once(settings.datapath.max_flows, cpus)
             .context("cannot index the flow table")?;
     }
     let object = loaded.remove(&IpFamily::V4).context("the node does not carry IPv4")?;
@@ -214,18 +213,12 @@ fn move_into_place(&(map, family): &Instance) -> io::Result<()> {
 }
 
 fn pinned_programs(folder: &Path) -> Result<Programs> {
-    let pin = |hook, family| folder.join(program_name(hook, family));
-    let open_all = |family| {
-        let open = |&hook| Ok((hook, SchedClassifier::from_pin(pin(hook, family))?));
-        Hook::ALL.iter().map(open).collect::<Result<_>>()
-    };
-    let has_ipv6 = pin(Hook::FROM_POD, IpFamily::V6).exists();
-    let ipv6 = if has_ipv6 { open_all(IpFamily::V6)? } else { BTreeMap::new() };
-    let dns = Some(folder.join(DNS_PROGRAM)).filter(|pin| pin.exists());
+    let open = |name: &str| SchedClassifier::from_pin(folder.join(name));
+    let attached = Hook::ALL.iter().map(|&hook| Ok((hook, open(&program_name(hook))?)));
+    let present = CalledProgram::ALL.into_iter().filter(|it| folder.join(it.name).exists());
     Ok(Programs {
-        ipv4: open_all(IpFamily::V4)?,
-        ipv6,
-        dns: dns.map(SchedClassifier::from_pin).transpose()?,
+        attached: attached.collect::<Result<_>>()?,
+        called: present.map(|it| Ok((it.place, open(it.name)?))).collect::<Result<_>>()?,
     })
 }
 

@@ -18,7 +18,12 @@ const SCALAR_MAPS: [(&str, u32); 2] =
 const COUNTER_MAPS: [(&str, u32); 2] =
     [("packets", Path(0).counter()), ("table_events", TableEvent(0).counter())];
 
+/// Those releases' index of the flow table. Each release makes its own from the table.
+const INDEX_MAPS: [&str; 4] = ["admitted", "admitted6", "usage", "usage6"];
+
 pub fn gather_released_maps() -> Result<()> {
+    let index = INDEX_MAPS.map(|name| maps::folder().join(name));
+    index.iter().filter(|pin| pin.exists()).try_for_each(fs::remove_file)?;
     let present = |pins: [(&str, u32); 2]| {
         let pins = pins.map(|(name, first)| (maps::folder().join(name), first));
         pins.into_iter().filter(|(pin, _)| pin.exists())

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel, programs::SchedClassifier, util::KernelVersion};
-use podlane_abi::{DNS_PROGRAM, Hook, IpFamily};
+use podlane_abi::{CalledProgram, Hook, IpFamily};
 
 use crate::digest::sha1_hex;
 
@@ -43,14 +43,17 @@ pub fn loader<'a>() -> EbpfLoader<'a> {
     loader
 }
 
-pub fn program_name(hook: Hook, family: IpFamily) -> String {
-    format!("podlane_{}{}", hook.name().replace('-', "_"), family.map_suffix())
+pub fn program_name(hook: Hook) -> String {
+    format!("podlane_{}", hook.name().replace('-', "_"))
 }
 
-/// The programs that a node runs of a family's object.
+/// The programs that a node runs of a family's object. IPv4's has those that serve both families.
 pub fn program_names(family: IpFamily) -> impl Iterator<Item = String> {
-    let dns = (family == IpFamily::V4).then(|| DNS_PROGRAM.to_owned());
-    Hook::ALL.iter().map(move |&hook| program_name(hook, family)).chain(dns)
+    let shared =
+        Hook::ALL.iter().copied().map(program_name).chain([CalledProgram::DNS.name.to_owned()]);
+    shared
+        .filter(move |_| family == IpFamily::V4)
+        .chain([CalledProgram::pipeline(family).name.to_owned()])
 }
 
 /// Returns a program. The verifier judges it first, unless it has already.

@@ -1,13 +1,8 @@
 //! The program that reads pods' DNS messages, and what it keeps between their packets.
 
-use crate::{Addr6, Hook, MOST_CODES, NameKey, code, layout};
+use crate::{Addr6, MOST_CODES, NameKey, code, layout};
 
 pub const DNS_PORT: u16 = 53;
-/// The name of the program in an eBPF object. It serves both IP families.
-pub const DNS_PROGRAM: &str = "podlane_dns";
-/// Its place in `TAIL_CALLS`, after the programs for IPv6.
-#[allow(clippy::cast_possible_truncation, reason = "there are seven")]
-pub const DNS_PROGRAM_PLACE: u32 = Hook::ALL.len() as u32;
 
 /// The one value of the `DNS_CONFIG` map.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -60,10 +60,10 @@ macro_rules! with_maps {
                 FLOW_TABLES as flow_tables: ArrayOfMaps<Table<FlowKey<A>, Flow<A>, 1>, 2> = Output;
                 /// No program names this map. The agent puts it, or an earlier one, into `FLOW_TABLES`.
                 FLOWS as flows: Table<FlowKey<A>, Flow<A>, 1> = Scratch;
-                /// The connections in the flow table, in the order in which they are next looked at.
-                ADMITTED as admitted: Queue<Admission<A>, 1> = FlowIndex;
-                /// How many connections have been admitted.
-                USAGE as usage: Array<Usage, 1> = FlowIndex;
+                /// How many connections have been admitted, and the ends of the queues that they wait in.
+                ADMISSIONS as admissions: Array<Admissions<A>, 1> = FlowIndex;
+                /// The connections in those queues.
+                ADMITTED_BATCHES as admitted_batches: Table<BatchKey, Batch<A>, 1> = FlowIndex;
                 /// How many of the admitted connections each account has.
                 ACCOUNTS as accounts: Table<Account, i32, 32_768> = FlowIndex;
                 /// The second in which no source port was found for a destination. Under the protocol 0, it has
@@ -111,13 +111,13 @@ macro_rules! with_maps {
                 /// What the programs have decided about single packets.
                 TRACE as trace: RingBuf<TraceEvent<A>, 131_072> = Output;
 
-                /// The working state of the packet that a CPU is handling, by its hook.
-                SLOTS as slots: PerCpuArray<Packet<A>, { Hook::ALL.len() }> = Scratch;
+                /// The working state of a CPU at each hook.
+                SLOTS as slots: PerCpuArray<Slot<A>, { Hook::ALL.len() }> = Scratch;
                 /// Notes of the last packets that a CPU has handed to the stack.
                 ARRIVALS as arrivals: PerCpuArray<Arrival<A>, { ARRIVAL_SLOTS as usize }> = Scratch;
             }
             shared {
-                /// The programs for IPv6 by their hook, if the node has IPv6, and then the DNS program.
+                /// Each [`crate::CalledProgram`] that the node needs.
                 TAIL_CALLS: ProgramArray<16> = Input;
                 /// Single numbers, at the places that the module `scalar` names.
                 SCALARS: Array<u32, { scalar::PLACES }> = Output;

@@ -44,7 +44,7 @@ impl Account {
     }
 }
 
-/// A connection in the `ADMITTED` queue, which the programs go round to free what has expired.
+/// A connection in one of the queues that the programs go round to free what has expired.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Admission<A = Addr> {
@@ -53,7 +53,49 @@ pub struct Admission<A = Addr> {
     pub account: Account,
 }
 
-/// The one value of the `USAGE` map. It counts the connections in `ADMITTED`.
+/// Each CPU has a queue of its own, up to this many.
+pub const MOST_QUEUES: usize = 64;
+/// So many connections of either family nearly fill one of the sizes that the kernel allocates.
+pub const BATCH_LENGTH: u32 = 90;
+
+/// A stretch of a queue. Memory is taken only for the stretches that are in use.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Batch<A = Addr>(pub [Admission<A>; BATCH_LENGTH as usize]);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(C)]
+pub struct BatchKey {
+    pub queue: u32,
+    pub number: u32,
+}
+
+impl BatchKey {
+    /// The batch that holds the connection at one of a queue's positions.
+    #[allow(clippy::cast_possible_truncation, reason = "a queue is far shorter than 2^32 batches")]
+    pub const fn at(queue: u32, position: u64) -> Self {
+        Self { queue, number: (position / BATCH_LENGTH as u64) as u32 }
+    }
+}
+
+/// It fills a cache line, so that CPUs do not take each other's.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct QueueEnds {
+    /// The position of the oldest connection.
+    pub head: u64,
+    /// The position that the next one gets.
+    pub tail: u64,
+    /// Not 0 while a CPU works on the queue. Nobody waits for that: another CPU takes another queue.
+    pub is_taken: u32,
+    /// In this second, the queue has shown that none of its connections can have expired.
+    pub rests_in: u32,
+    /// The queue that this one's CPU looks at next, when it has to free more than its own gives.
+    pub helps: u32,
+    pub reserved: [u32; 9],
+}
+
+/// Counts the connections in the queues.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Usage {
@@ -61,7 +103,28 @@ pub struct Usage {
     pub total: i32,
     /// Those of all clients elsewhere.
     pub outside: i32,
+    /// How many queues are in use.
+    pub queues: u32,
 }
 
-layout!(Account = 4, Admission = 20, Usage = 12);
-layout!(Admission<Addr6> = 44);
+/// The one value of the `ADMISSIONS` map.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Admissions<A = Addr> {
+    pub queues: [QueueEnds; MOST_QUEUES],
+    /// What a new batch is made from, since a program's stack has no room for one.
+    pub blank: Batch<A>,
+    pub usage: Usage,
+}
+
+impl<A: Copy + Default> Admissions<A> {
+    /// With every queue empty.
+    pub fn new(usage: Usage) -> Self {
+        let blank = Batch([Admission::default(); BATCH_LENGTH as usize]);
+        Self { queues: [QueueEnds::default(); MOST_QUEUES], blank, usage }
+    }
+}
+
+layout!(Account = 4, BatchKey = 8, QueueEnds = 64, Usage = 16);
+layout!(Admission = 20, Batch = 1800, Admissions = 5912);
+layout!(Admission<Addr6> = 44, Batch<Addr6> = 3960, Admissions<Addr6> = 8072);

@@ -57,7 +57,7 @@ macro_rules! without_addresses {
 
 without_addresses!(u8, u16, u32, i32, u64, crate::Account, crate::DenialCause, crate::Frontend);
 without_addresses!(crate::Local, crate::PolicySwitch, crate::Range, crate::RuleKey);
-without_addresses!(crate::Ruling, crate::SlotKey, crate::Usage, crate::Addr6);
+without_addresses!(crate::Ruling, crate::SlotKey, crate::Addr6);
 without_addresses!(crate::ChunkKey, crate::Chunk, crate::DnsClient, crate::DnsConfig);
 without_addresses!(crate::DnsStreams, crate::HostName, crate::Lookup, crate::LookupKey);
 without_addresses!(crate::NameDigest, crate::ByteCounts, crate::Destination);
@@ -83,7 +83,6 @@ macro_rules! with_addresses {
 }
 
 with_addresses! {
-    Admission { key; account }
     Affinity { backend; expires }
     Backend { address; port, reserved }
     ClientKey { address; group }

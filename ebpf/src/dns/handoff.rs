@@ -19,11 +19,11 @@ const UDP_HEADER: u8 = 8;
 
 /// Returns whether the DNS program is to run next.
 #[inline(always)]
-pub fn prepare<A: Family>(skb: &mut Skb, packet: &Packet<A>, hook: Hook, verdict: Verdict) -> bool {
-    matches!(hook, Hook::FROM_POD | Hook::TO_POD | Hook::FROM_ENI | Hook::LOOPBACK)
-        && (packet.key.tuple.dst_port == DNS_PORT
-            || packet.route.tuple.src_port == DNS_PORT
-            || packet.part == Part::Later)
+pub fn prepare<A: Family>(skb: &mut Skb, packet: &Packet<A>, verdict: Verdict) -> bool {
+    (packet.key.tuple.dst_port == DNS_PORT
+        || packet.route.tuple.src_port == DNS_PORT
+        || packet.part == Part::Later)
+        && matches!(packet.hook, Hook::FROM_POD | Hook::TO_POD | Hook::FROM_ENI | Hook::LOOPBACK)
         && verdict != Verdict::DROP
         && hand_over(skb, packet, &verdict.0)
 }

@@ -77,8 +77,8 @@ fn running(lab: &TestLab) -> Result<BTreeSet<u32>> {
             attached.insert(link.info()?.program_id());
         }
         ensure!(
-            // The others call the DNS program. Two more are for other people's links, and this node has none.
-            attached.is_subset(&pinned) && (attached.len(), pinned.len()) == (5, 8),
+            // They call the pipeline and the DNS program. Two more are for other people's links, and this node has none.
+            attached.is_subset(&pinned) && (attached.len(), pinned.len()) == (5, 9),
             "{attached:?} run, and {pinned:?} are pinned"
         );
         Ok(attached)

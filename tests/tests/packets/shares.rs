@@ -1,7 +1,9 @@
 //! Each client's share of the flow table. No agent runs here, so the programs alone free entries.
 
-use podlane_abi::{DropReason, TableEvent};
+use aya::maps::{Array, HashMap};
+use podlane_abi::{Admissions, Batch, BatchKey, DropReason, TableEvent};
 
+use crate::Addr;
 use crate::lifetimes::establish;
 use crate::node::{Fate::*, *};
 use podlane_tests::packet::*;
@@ -81,6 +83,32 @@ fn new_connections_free_those_that_have_expired() {
         assert_eq!(node.flows().len(), 300);
         node.idle(u32::MAX);
     }
+}
+
+fn change_queues(node: &mut Node, change: impl FnOnce(&mut Admissions<Addr>)) {
+    let mut map: Array<_, Admissions<Addr>> = node.map("ADMISSIONS");
+    let mut all = map.get(&0, 0).unwrap();
+    change(&mut all);
+    map.set(0, all, 0).unwrap();
+}
+
+#[test]
+fn a_queue_that_another_cpu_holds_is_passed_by_and_one_that_no_cpu_uses_is_emptied() {
+    let mut node = Node::new();
+    let own = rustix::thread::sched_getcpu() % QUEUES as usize;
+    for (is_taken, first_port) in [(1, 1000), (0, 2000), (0, 3000)] {
+        change_queues(&mut node, |all| all.queues[own].is_taken = is_taken);
+        for port in first_port..first_port + 200 {
+            assert!(shake_hands(&mut node, &syn((A, port), (INTERNET, 443))), "{port}");
+        }
+        change_queues(&mut node, |all| {
+            assert_eq!(all.queues[own].tail == 0, is_taken != 0);
+            assert!((200..220).contains(&all.usage.total), "{:?}", all.usage);
+        });
+        node.idle(u32::MAX);
+    }
+    let batches = node.map::<HashMap<_, BatchKey, Batch<Addr>>>("ADMITTED_BATCHES").keys().count();
+    assert!(batches <= 5, "{batches} batches hold about 200 connections");
 }
 
 #[test]

@@ -37,6 +37,34 @@ fn only_a_pod_on_the_fast_path_takes_the_shortcut() {
 }
 
 #[test]
+fn only_an_outside_client_takes_the_shortcut_to_a_node_port_and_only_on_the_primary_address() {
+    let (mut node, second) = (node_with_lease(600), ip(10, 0, 0, 99));
+    node.give(second, Holder::NODE, 1);
+    let (masked, kept) = (Frontend::SHORTCUT | Frontend::EXTERNAL, Frontend::KEEP_CLIENT);
+    node.serve((ANY, 30_000), &[BACKEND], flagged(masked));
+    node.serve((ANY, 30_001), &[(B, 80)], flagged(masked | kept));
+    let (far, near) =
+        (syn((INTERNET, 2000), (NODE, 30_000)), syn((INTERNET, 2000), (NODE, 30_001)));
+    let outcome = node.send(FROM_ENI, &far);
+    outcome.is(Out, &far.from(outcome.borrowed()).to(BACKEND).hop());
+    node.send(FROM_ENI, &near).is(Into(B), &near.to((B, 80)).hop());
+    node.carries(FROM_ENI, &far.to((second, 30_000)), Passed);
+    node.carries(FROM_A, &far.from((A, 2000)), Passed);
+    node.carries(FROM_ENI, &far.from((A, 2000)), Passed);
+    set_lease(&mut node, scalar::FRONTENDS_LEASE, -2);
+    node.carries(FROM_ENI, &far.from((INTERNET, 2001)), Passed);
+}
+
+#[test]
+fn a_connection_that_the_table_has_no_room_for_is_left_to_kube_proxy() {
+    let mut node = node_with_lease(600);
+    node.serve((ANY, 30_000), &[BACKEND], flagged(Frontend::SHORTCUT | Frontend::EXTERNAL));
+    crate::capacity::fill(&mut node, 0);
+    node.carries(FROM_A, &syn((A, 1), WEB), Passed);
+    node.carries(FROM_ENI, &syn((INTERNET, 2000), (NODE, 30_000)), Passed);
+}
+
+#[test]
 fn without_the_agent_new_connections_go_to_kube_proxy_and_open_ones_stay() {
     let mut node = node_with_lease(600);
     let (first, datagram) = (syn((A, 1), WEB), udp((A, 1), WEB));

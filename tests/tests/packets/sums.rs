@@ -32,9 +32,10 @@ struct Request {
 #[track_caller]
 fn keeps_its_sum(node: &Node, At(hook, link): At, packet: &Packet) {
     const IFINDEX_AT: usize = 10;
+    const HOOK_AT: usize = 12;
     const DROP: u32 = 2;
     let (frame, mut context) = (packet.frame(), [0; 48]);
-    context[IFINDEX_AT] = link;
+    (context[IFINDEX_AT], context[HOOK_AT]) = (link, hook.0.into());
     let mut request = Request {
         program: node.program(hook).fd().unwrap().as_fd().as_raw_fd(),
         sizes: [frame.len().try_into().unwrap(), 0],

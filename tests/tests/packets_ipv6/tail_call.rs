@@ -1,11 +1,11 @@
-//! The attached programs are IPv4's, and hand IPv6 packets on.
+//! The attached programs are in IPv4's object, and hand each packet to its family's pipeline.
 
 use std::fs;
 
 use aya::EbpfLoader;
 use aya::maps::{MapData, ProgramArray};
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
-use podlane_abi::Hook;
+use podlane_abi::CalledProgram;
 use podlane_tests::packet::*;
 use podlane_tests::{Result, bin_dir, object_offset};
 
@@ -37,7 +37,7 @@ fn a_pods_ipv6_packet_is_routed_by_the_program_for_ipv6_and_dropped_without_it()
         attached.test_run(options).map(|result| result.return_value)
     };
     assert_eq!(send()?, DROPPED);
-    programs.set(Hook::FROM_POD.0.into(), node.program(Hook::FROM_POD).fd()?, 0)?;
+    programs.set(CalledProgram::IPV6_PIPELINE.place, node.program(FROM_A.0).fd()?, 0)?;
     assert_eq!(send()?, REDIRECTED);
     Ok(())
 }

@@ -12,14 +12,14 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use aya::maps::lpm_trie::Key;
 use aya::maps::{
     Array, ArrayOfMaps, HashMap, IterableMap, LpmTrie, Map, MapData, MapError, PerCpuArray,
-    ProgramArray, Queue,
+    ProgramArray,
 };
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
 use aya::util::nr_cpus;
 use aya::{Ebpf, EbpfLoader, Pod};
 use podlane_abi::wide::{Config, Eni, Flow, FlowKey, StoredAs};
 use podlane_abi::{
-    CURRENT_TABLE, DNS_PROGRAM, DNS_PROGRAM_PLACE, DropReason, Holder, Hook, Local, NO_ENI,
+    Admissions, CURRENT_TABLE, CalledProgram, DropReason, Holder, Hook, Local, NO_ENI,
     PolicySwitch, REDIRECTED, Range, State, Usage, maps::scalar,
 };
 use podlane_tests::{Run, bin_dir, object_offset_for, tools};
@@ -34,6 +34,8 @@ use crate::{Addr, FAMILY};
 
 pub const PORTS: RangeInclusive<u16> = 40_000..=49_999;
 pub const ENTRIES: u32 = 512;
+/// More than most test machines have CPUs, so that some queues stay empty.
+pub const QUEUES: u32 = 4;
 /// Seconds by [`State`], all different. A test that wants the last two timeouts sets them.
 pub const TIMEOUTS: [u32; 8] = [120, 432_000, 3600, 10, 35, 185, 0, 0];
 
@@ -94,12 +96,23 @@ struct Loaded {
 /// The verifier takes a while, so the tests take turns with one copy of the programs.
 static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(|| Mutex::new(load().unwrap()));
 
-pub fn program_name(hook: Hook) -> String {
-    format!("podlane_{}{}", hook.name().replace('-', "_"), FAMILY.pick("", "6"))
+const PIPELINE: CalledProgram = match FAMILY {
+    podlane_tests::Family::V4 => CalledProgram::IPV4_PIPELINE,
+    podlane_tests::Family::V6 => CalledProgram::IPV6_PIPELINE,
+};
+
+/// IPv4's object has the attached programs. IPv6's pipeline is run without them.
+fn program_name(hook: Hook) -> String {
+    if FAMILY == podlane_tests::Family::V4 {
+        format!("podlane_{}", hook.name().replace('-', "_"))
+    } else {
+        PIPELINE.name.to_owned()
+    }
 }
 
 pub fn program_names() -> impl Iterator<Item = String> {
-    Hook::ALL.iter().copied().map(program_name).chain([DNS_PROGRAM.to_owned()])
+    let attached = Hook::ALL.iter().copied().map(program_name).filter(|name| name != PIPELINE.name);
+    attached.chain([PIPELINE, CalledProgram::DNS].map(|it| it.name.to_owned()))
 }
 
 /// The agent's binary, from its eBPF object on.
@@ -110,7 +123,7 @@ pub fn object_bytes() -> anyhow::Result<Vec<u8>> {
 
 fn load() -> anyhow::Result<Loaded> {
     let mut loader = EbpfLoader::new();
-    let sized = ["FLOWS", "FRONTENDS", "BACKENDS", "MEMBERS", "AFFINITY", "ADMITTED"];
+    let sized = ["FLOWS", "FRONTENDS", "BACKENDS", "MEMBERS", "AFFINITY", "ADMITTED_BATCHES"];
     for name in sized {
         loader.map_max_entries(name, ENTRIES);
     }
@@ -120,9 +133,11 @@ fn load() -> anyhow::Result<Loaded> {
         let program: &mut SchedClassifier = object.program_mut(&name).unwrap().try_into()?;
         program.load()?;
     }
-    let dns = object.program(DNS_PROGRAM).unwrap().fd()?.try_clone()?;
-    let mut called: ProgramArray<_> = object.map_mut("TAIL_CALLS").unwrap().try_into()?;
-    called.set(DNS_PROGRAM_PLACE, &dns, 0)?;
+    for CalledProgram { name, place } in [PIPELINE, CalledProgram::DNS] {
+        let program = object.program(name).unwrap().fd()?.try_clone()?;
+        let mut called: ProgramArray<_> = object.map_mut("TAIL_CALLS").unwrap().try_into()?;
+        called.set(place, &program, 0)?;
+    }
     let mut slots: ArrayOfMaps<_, MapData> = object.take_map("FLOW_TABLES").unwrap().try_into()?;
     let flows: HashMap<_, Stored<FlowKey>, Stored<Flow>> =
         object.map("FLOWS").unwrap().try_into()?;
@@ -177,8 +192,12 @@ impl Node {
         let of_services =
             ["HOST_PORTS", "FRONTENDS", "BACKENDS", "MEMBERS", "AFFINITY", "UNTRACKED_PORTS"];
         of_flows.into_iter().chain(of_services).for_each(|name| self.clear(name));
-        while self.map::<Queue<_, podlane_abi::Admission<Addr>>>("ADMITTED").pop(0).is_ok() {}
-        self.store("USAGE", 0, Usage { capacity: (ENTRIES / 2).cast_signed(), ..Usage::default() });
+        self.clear("ADMITTED_BATCHES");
+        let usage =
+            Usage { capacity: (ENTRIES / 2).cast_signed(), queues: QUEUES, ..Usage::default() };
+        self.map::<Array<_, Admissions<Addr>>>("ADMISSIONS")
+            .set(0, Admissions::new(usage), 0)
+            .unwrap();
         self.store("POLICY", 0, PolicySwitch::default());
         (0..=scalar::HAS_NETWORKS).for_each(|place| self.store("SCALARS", place, 0_u32));
         self.configure(|config| {
@@ -230,6 +249,7 @@ impl Node {
             "DATAGRAMS" => clear::<abi::DatagramKey<Addr>, abi::Datagram<Addr>>,
             "PORT_NOTES" | "EXCHANGES" => clear::<abi::FlowKey<Addr>, u32>,
             "ACCOUNTS" => clear::<abi::Account, i32>,
+            "ADMITTED_BATCHES" => clear::<abi::BatchKey, abi::Batch<Addr>>,
             "LOCALS" => clear::<Addr, Local>,
             "HOST_PORTS" => clear::<abi::FrontendKey<Addr>, abi::Backend<Addr>>,
             "UNTRACKED_PORTS" => clear::<abi::FrontendKey<Addr>, u8>,
@@ -356,6 +376,7 @@ impl Node {
             (8, skb.mark),
             (36, skb.came_by),
             (40, link),
+            (48, hook.0.into()),
             (52, skb.control_word),
             (176, skb.gso_size),
         ] {

@@ -1,7 +1,6 @@
-//! Safe wrappers around the kernel's helpers and the socket buffer.
-#![allow(unsafe_code)]
+//! The socket buffer, and what a program can return for it.
 
-use core::{arch::asm, ffi::c_void, mem, ops::ControlFlow, ptr};
+use core::{arch::asm, mem, ptr};
 
 use aya_ebpf::{
     bindings::{
@@ -17,8 +16,11 @@ use network_types::{
     tcp::TcpHdr,
     udp::UdpHdr,
 };
-use podlane_abi::{Address, DropReason, LOOPBACK, REDIRECTED, TRANSLATED_MARK, Tuple, protocol};
+use podlane_abi::{
+    Address, DropReason, Hook, LOOPBACK, REDIRECTED, TRANSLATED_MARK, Tuple, protocol,
+};
 
+use super::verifier::bounded;
 use crate::checksum::Checksum;
 
 /// What a program returns.
@@ -152,6 +154,16 @@ impl Skb {
         unsafe { ptr::write_volatile(&raw mut (*self.0).tc_index, value) };
     }
 
+    /// Tells the next program where the packet is.
+    pub fn set_hook(&mut self, hook: Hook) {
+        // SAFETY: as in `set_tc_index`.
+        unsafe { ptr::write_volatile(&raw mut (*self.0).cb[0], hook.0.into()) };
+    }
+
+    pub fn hook(&self) -> Hook {
+        Hook(self.fields().cb[0].to_le_bytes()[0])
+    }
+
     fn set_control_word(&mut self, value: u32) {
         // SAFETY: as in `set_tc_index`.
         unsafe { ptr::write_volatile(&raw mut (*self.0).cb[1], value) };
@@ -227,6 +239,7 @@ impl Skb {
     pub fn linearize(&mut self, length: u8) {
         let (start, end) = self.bounds();
         if end.wrapping_sub(start) < length.into() {
+            core::hint::cold_path();
             // After a failure `header` finds too few bytes, and reports it.
             let _ = self.context().pull_data(length.into());
         }
@@ -449,66 +462,4 @@ impl Skb {
 pub struct Hop<A> {
     pub ifindex: u32,
     pub neighbour: A,
-}
-
-/// `number`, of which the compiler then knows nothing. It cannot leave out a check on the result,
-/// or make it on a copy, so the verifier sees the check too.
-#[inline(always)]
-fn opaque(mut number: u64) -> u64 {
-    // SAFETY: the instruction does nothing.
-    unsafe { asm!("{0} = {0}", inout(reg) number, options(nomem, nostack)) };
-    number
-}
-
-/// `number` modulo `SIZE`, which is a power of two, in a form in which the verifier sees that bound.
-#[inline(always)]
-#[allow(clippy::cast_possible_truncation, reason = "it is less than `SIZE`")]
-pub fn index<const SIZE: usize>(number: u32) -> usize {
-    const { assert!(SIZE.is_power_of_two()) };
-    opaque(number.into()) as usize % SIZE
-}
-
-/// `length`, if it is from 1 to `SIZE`, in a form in which the verifier sees that too.
-#[inline(always)]
-#[allow(clippy::cast_possible_truncation, reason = "it is at most `SIZE`")]
-fn bounded<const SIZE: usize>(length: u32) -> Option<u32> {
-    let last = opaque(u64::from(length).wrapping_sub(1));
-    (last < SIZE as u64).then(|| (opaque(last) + 1) as u32)
-}
-
-/// Seconds of the monotonic clock.
-pub fn now() -> u32 {
-    // SAFETY: the helper takes nothing.
-    podlane_abi::second(unsafe { helpers::bpf_ktime_get_coarse_ns() })
-}
-
-pub fn cpu() -> u32 {
-    // SAFETY: the helper takes nothing.
-    unsafe { helpers::bpf_get_smp_processor_id() }
-}
-
-pub fn random() -> u32 {
-    // SAFETY: the helper takes nothing.
-    unsafe { helpers::bpf_get_prandom_u32() }
-}
-
-/// Calls `step` with 0, 1, 2 and so on until it breaks, at most `limit` times. The verifier checks
-/// the body once, where it would walk through every round of a plain loop.
-#[inline(always)]
-pub fn repeat<F: FnMut(u32) -> ControlFlow<()>>(limit: u32, mut step: F) {
-    extern "C" fn round<F: FnMut(u32) -> ControlFlow<()>>(index: u32, step: &mut F) -> u64 {
-        // The verifier wants 0 or 1, and does not know that of a `bool` from a global function.
-        opaque(step(index).is_break().into()) & 1
-    }
-    // SAFETY: the kernel calls `round` with the pointer to `step`, and only during this call.
-    unsafe { helpers::bpf_loop(limit, round::<F> as *mut c_void, (&raw mut step).cast(), 0) };
-}
-
-/// As [`repeat`], for as long as `step` returns true.
-#[inline(always)]
-pub fn repeat_while(limit: u32, mut step: impl FnMut(u32) -> bool) {
-    repeat(
-        limit,
-        move |round| if step(round) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) },
-    );
 }
