@@ -1,6 +1,7 @@
 //! The rows of CPU time as a bar chart.
 
-use super::report::{IPTABLES, NFTABLES, PODLANE, Report, VETH, rounded};
+use super::report::{IPTABLES, NFTABLES, PODLANE, Report, VETH};
+use super::statistics::rounded;
 use super::traffic::CPU;
 
 const COLOURS: [(&str, &str); 4] =

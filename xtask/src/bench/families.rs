@@ -43,7 +43,8 @@ pub fn measure(bin_dir: &FilePath, report: &mut Report) -> Result<()> {
             for (family, ways) in Family::BOTH.into_iter().zip(&ways) {
                 let title = format!("{what}, {way}, {} in a dual-stack cluster", family.name());
                 report.add(&title, CPU, interleaved(ROUNDS, &ways[index], measure)?, &targets);
-                let gain = report.rows.last().and_then(|row| row.gain).context("no baseline")?;
+                let gain =
+                    report.rows.last().and_then(|row| row.gain).context("no baseline")?.median;
                 targets.push(Gain((100.0 * SHARE * gain).round() / 100.0));
             }
         }

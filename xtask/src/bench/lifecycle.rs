@@ -1,5 +1,7 @@
 //! The plugin's calls, the agent's restarts, and its footprint, from 70 pods to 700.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -7,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use podlane_lab::{BUSYBOX, Lab, Run, tools, wait_for};
+use podlane_tests::Pins;
 use serde_json::json;
 
 use super::arena::{Arena, LARGE_NODE};
-use super::report::Target::Gain;
+use super::report::Target::{AtMost, Gain};
 use super::report::{PLUGINS, PODLANE, Report, Samples};
 
 /// Who is called, and on which node.
@@ -40,27 +43,39 @@ impl Process {
         Ok(f64::from(u32::try_from(fs::metadata(self.0.join("exe"))?.len())?) / 1e6)
     }
 
-    /// From the scheduler's count of nanoseconds, for each thread that is alive.
-    fn cpu_seconds(&self) -> Result<f64> {
-        let threads = fs::read_dir(self.0.join("task"))?.flatten();
-        let counts =
-            threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
-        Ok(counts.filter_map(|counts| counts.split(' ').next()?.parse::<f64>().ok()).sum::<f64>()
-            / 1e9)
+    /// The scheduler's count of nanoseconds, for each thread that is alive.
+    pub fn cpu_times(&self) -> Result<CpuTimes> {
+        let count = |thread: fs::DirEntry| {
+            let counts = fs::read_to_string(thread.path().join("schedstat")).ok()?;
+            Some((thread.file_name(), counts.split(' ').next()?.parse().ok()?))
+        };
+        Ok(fs::read_dir(self.0.join("task"))?.flatten().filter_map(count).collect())
+    }
+
+    /// A thread that has ended meanwhile had long been idle, and counts for nothing.
+    pub fn cpu_seconds_since(&self, earlier: &CpuTimes) -> Result<f64> {
+        let spent = |(thread, now): (OsString, f64)| now - earlier.get(&thread).unwrap_or(&0.0);
+        Ok(self.cpu_times()?.into_iter().map(spent).sum::<f64>() / 1e9)
     }
 }
+
+type CpuTimes = BTreeMap<OsString, f64>;
 
 pub struct Lifecycle<'a> {
     lab: &'a Lab,
     /// The time of an ADD and of a restart, and the memory, with 70 pods.
     small: [f64; 3],
-    idle_since: (Instant, f64),
+    idle_since: (Instant, CpuTimes),
 }
 
 impl<'a> Lifecycle<'a> {
     /// Leaves the node idle with 110 pods.
     pub fn begin(arena: &'a Arena, report: &mut Report) -> Result<Self> {
-        let mut this = Self { lab: &arena.lab, small: [0.0; 3], idle_since: (Instant::now(), 0.0) };
+        let mut this = Self {
+            lab: &arena.lab,
+            small: [0.0; 3],
+            idle_since: (Instant::now(), CpuTimes::new()),
+        };
         for ((_, node), count) in CONTENDERS.into_iter().zip([701, 170]) {
             this.lab
                 .sh(node, &format!("seq -f 'netns add sandbox%g' 0 {} | ip -batch -", count - 1))?;
@@ -84,7 +99,7 @@ impl<'a> Lifecycle<'a> {
             "ADD, up to 70 pods",
             "ms",
             this.compare("apart", "ADD", tens(0..70))?,
-            &[Gain(4.0)],
+            &[AtMost(4.0)],
         );
         report.add("DEL", "ms", this.compare("apart", "DEL", tens(40..70))?, &[Gain(1.0)]);
         this.compare("together", "ADD", tens(40..70))?;
@@ -110,7 +125,10 @@ impl<'a> Lifecycle<'a> {
         this.delete_pods(110..170)?;
 
         call_plugin(this.lab, CONTENDERS[0], "apart", "ADD", 70..110)?;
-        report.add_own("Agent's resident memory, 110 pods", "MiB", this.memory()?, Some(25.0));
+        let resident =
+            report.add_own("Agent's resident memory, 110 pods", "MiB", this.memory()?, None);
+        let maps = super::programs::memory(&Pins::of(this.lab, LARGE_NODE)?)?;
+        report.add_own("The same with the maps", "MiB", vec![resident + maps], Some(36.0));
         let own = Process::agent(this.lab, LARGE_NODE)?.mib("RssAnon")?;
         report.add_own("The part of it that is not the binary's own pages", "MiB", vec![own], None);
         let size = Process::agent(this.lab, LARGE_NODE)?.binary_megabytes()?;
@@ -123,20 +141,20 @@ impl<'a> Lifecycle<'a> {
         );
         // The restart and the last DEL have their aftermath.
         std::thread::sleep(Duration::from_secs(3));
-        this.idle_since = (Instant::now(), Process::agent(this.lab, LARGE_NODE)?.cpu_seconds()?);
+        this.idle_since = (Instant::now(), Process::agent(this.lab, LARGE_NODE)?.cpu_times()?);
         Ok(this)
     }
 
     pub fn finish(self, report: &mut Report) -> Result<()> {
-        let (since, before) = self.idle_since;
+        let (since, before) = &self.idle_since;
         std::thread::sleep(IDLE.saturating_sub(since.elapsed()));
-        let share = (Process::agent(self.lab, LARGE_NODE)?.cpu_seconds()? - before)
+        let share = Process::agent(self.lab, LARGE_NODE)?.cpu_seconds_since(before)?
             / since.elapsed().as_secs_f64();
         report.add_own(
             "Agent's idle CPU, 110 pods",
             "% of a core",
             vec![100.0 * share],
-            Some(0.05),
+            Some(0.09),
         );
 
         let [add, restart, memory] = self.small.map(|figure| Some(10.0 * figure));

@@ -44,7 +44,7 @@ fn round_trips_over_many_flows(path: &Path) -> Result<f64> {
         let listener = path.listen(port)?;
         let open = (0..OPEN).map(|_| connect(&listener, path.addresses[0]));
         let (mut open, mut turn) = (open.collect::<Result<Vec<_>>>()?, 0);
-        time_on(cpu, 5000, || {
+        time_on(cpu, 2000, || {
             turn = (turn + 1) % OPEN;
             exchange(&mut open[turn])
         })

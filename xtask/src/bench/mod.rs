@@ -5,18 +5,22 @@ mod arena;
 mod branches;
 mod chart;
 mod counting;
+mod crowds;
 mod families;
 mod ipam;
 mod lifecycle;
 mod load;
 mod names;
 mod networks;
+mod node_edges;
 mod observe;
 mod policy;
 mod probe;
 mod programs;
 mod report;
 mod scale;
+mod statistics;
+mod tables;
 mod traffic;
 
 use std::fs;
@@ -66,6 +70,8 @@ enum Output {
 enum Part {
     /// CPU for round trips, connections and datagrams
     Traffic,
+    /// Outside clients, DNS queries and probes
+    Edges,
     /// iperf3 and sockperf
     Tools,
     /// Time in the programs, and the maps' memory
@@ -88,6 +94,8 @@ enum Part {
     Networks,
     /// Counting bytes
     Counting,
+    /// The agent's CPU for a pod, among 10,000 policies or nftables chains
+    Crowds,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -109,6 +117,7 @@ pub fn run(args: &Args) -> Result<()> {
         Part::Branches,
         Part::Networks,
         Part::Counting,
+        Part::Crowds,
     ];
     if args.only.is_empty() || args.only.iter().any(|part| !with_own_cluster.contains(part)) {
         compare(&Arena::up(&bin_dir)?, &mut report, wants)?;
@@ -135,12 +144,15 @@ pub fn run(args: &Args) -> Result<()> {
     if wants(Part::Counting) {
         counting::measure(&bin_dir, &mut report)?;
     }
+    if wants(Part::Crowds) {
+        crowds::measure(&bin_dir, &mut report)?;
+    }
 
     if let Some(file) = &args.chart {
         fs::write(file, chart::draw(&report))?;
     }
     match args.output {
-        Output::Table => print!("{report}"),
+        Output::Table => print!("{}", tables::render(&report)),
         Output::Json => println!("{}", serde_json::to_string_pretty(&report)?),
     }
     Ok(())
@@ -153,6 +165,9 @@ fn compare(arena: &Arena, report: &mut Report, wants: impl Fn(Part) -> bool) -> 
         traffic::cpu(arena, report)?;
         load::measure(&traffic::same_node(arena), report)?;
         traffic::with_a_foreign_rule(arena, report)?;
+    }
+    if wants(Part::Edges) {
+        node_edges::measure(arena, report)?;
     }
     if wants(Part::Tools) {
         traffic::tools(arena, report)?;

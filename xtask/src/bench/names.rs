@@ -1,18 +1,17 @@
 //! The rows about rules with domain names.
 
-use std::net::UdpSocket;
 use std::path::Path as FilePath;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use podlane_lab::{
-    Api, Family, KubeProxy, Lab, NodeSpec, PEER, Pod, Resolver, Server, Spec, dns_exchange,
-    host_records, wait_for,
+    Api, Family, KubeProxy, Lab, NodeSpec, PEER, Pod, Resolver, Server, Spec, host_records,
+    wait_for,
 };
 use serde_json::{Value, json};
 
 use super::arena::PORT;
-use super::probe::{Path, cpu, time_on};
+use super::probe::Path;
 use super::report::{NO_NAMES, PODLANE, Report, Target::AboveBaseline};
 use super::traffic::{CPU, ROUNDS, interleaved};
 
@@ -74,7 +73,7 @@ pub fn measure(bin_dir: &FilePath, report: &mut Report) -> Result<()> {
             by_coredns,
             &[AboveBaseline(lookup_limit)],
         );
-        let bare = interleaved(4 * ROUNDS, &inside, bare_lookup)?;
+        let bare = interleaved(4 * ROUNDS, &inside, |path| path.lookup(HOST, Family::V4.any()))?;
         report.add(
             &format!("Look-up's two packets, same node, {title}"),
             CPU,
@@ -110,25 +109,10 @@ fn add_policies(api: &Api) -> Result<()> {
 
 /// In microseconds by the clock, since another process answers.
 fn lookup_at_coredns(path: &Path) -> Result<f64> {
-    const CALLS: u32 = 300;
+    const CALLS: u32 = 100;
     let (resolver, start) = (Resolver::open(&path.client, path.addresses[0])?, Instant::now());
     for _ in 0..CALLS {
         ensure!(resolver.look_up(HOST, Family::V4)? == [PEER], "CoreDNS has given another address");
     }
     Ok(start.elapsed().as_secs_f64() * 1e6 / f64::from(CALLS))
-}
-
-/// A query from a new socket, as resolvers send it, and an answer that costs its server nothing.
-fn bare_lookup(path: &Path) -> Result<f64> {
-    let (query, answer) = dns_exchange(HOST, PEER)?;
-    let server = path.server.enter(|| Ok(UdpSocket::bind((Family::V4.any(), 53))?))?;
-    let mut buffer = [0; 512];
-    path.client.enter(|| {
-        time_on(cpu()?, 480, || {
-            let client = UdpSocket::bind((Family::V4.any(), 0))?;
-            client.send_to(&query, (path.addresses[0], 53))?;
-            server.send_to(&answer, server.recv_from(&mut buffer)?.1)?;
-            Ok(client.recv(&mut buffer).map(drop)?)
-        })
-    })
 }

@@ -52,7 +52,7 @@ pub fn measure(bin_dir: &FilePath, report: &mut Report) -> Result<()> {
         lab.cni("DEL", &sandbox)?;
         lab.remove_sandbox(&sandbox).map(|()| took.as_secs_f64() * 1000.0)
     };
-    let samples = interleaved(3 * ROUNDS, &CONTENDERS, add)?;
+    let samples = interleaved(2 * ROUNDS, &CONTENDERS, add)?;
     report.add("ADD, on a warm network", "ms", samples, &[AboveBaseline(0.0)]);
     Ok(())
 }

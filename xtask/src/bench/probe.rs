@@ -9,7 +9,7 @@ use std::net::{IpAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
 use anyhow::Result;
-use podlane_lab::{Family, Netns};
+use podlane_lab::{Family, Netns, PEER, dns_exchange};
 use rustix::net::sockopt::set_socket_linger;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
@@ -84,16 +84,37 @@ impl Path {
         let listener = self.listen(PORT)?;
         self.client.enter(|| {
             let mut ends = connect(&listener, self.addresses[0])?;
-            time(2000, || exchange(&mut ends))
+            time(700, || exchange(&mut ends))
         })
     }
 
     /// Connecting, a round trip and a reset.
     pub fn connection(&self) -> Result<f64> {
-        let (listener, mut addresses) = (self.listen(PORT)?, self.addresses.iter().cycle());
+        self.connection_to(PORT)
+    }
+
+    pub fn connection_to(&self, port: u16) -> Result<f64> {
+        let (listener, mut addresses) = (self.listen(port)?, self.addresses.iter().cycle());
         self.client.enter(|| {
-            time(480, || {
+            time(190, || {
                 exchange(&mut connect(&listener, *addresses.next().expect("a cycle is endless"))?)
+            })
+        })
+    }
+
+    /// A query from a new socket, as resolvers send it, and an answer that costs its server nothing.
+    pub fn lookup(&self, host: &str, server_address: IpAddr) -> Result<f64> {
+        let (query, answer) = dns_exchange(host, PEER)?;
+        let server = self.server.enter(|| Ok(UdpSocket::bind((server_address, 53))?))?;
+        server.set_read_timeout(TIMEOUT)?;
+        let mut buffer = [0; 512];
+        self.client.enter(|| {
+            time(300, || {
+                let client = UdpSocket::bind((self.any(), 0))?;
+                client.set_read_timeout(TIMEOUT)?;
+                client.send_to(&query, (self.addresses[0], 53))?;
+                server.send_to(&answer, server.recv_from(&mut buffer)?.1)?;
+                Ok(client.recv(&mut buffer).map(drop)?)
             })
         })
     }
@@ -105,7 +126,7 @@ impl Path {
         self.client.enter(|| {
             let client = UdpSocket::bind((self.any(), 0))?;
             client.connect((self.addresses[0], PORT))?;
-            let each = time(5000, || {
+            let each = time(1700, || {
                 Ok(client.send(&[0; 64]).and_then(|_| server.recv(&mut [0; 64])).map(drop)?)
             })?;
             Ok(1000.0 / each)

@@ -1,12 +1,14 @@
 //! Time in the programs, by the kernel's test-run, and the memory of their maps.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use aya::maps::MapData;
-use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
+use aya::maps::{MapData, MapInfo};
+use aya::programs::{ProgramInfo, SchedClassifier, TestRun, TestRunOptions};
 use podlane_abi::TableEvent;
 use podlane_lab::{Lab, PEER, Pod};
 use podlane_tests::Pins;
@@ -19,6 +21,10 @@ use super::report::Report;
 /// Nearly the default size of the table.
 const FLOWS: u32 = 249_000;
 
+fn programs_of(pins: &Pins) -> Result<PathBuf> {
+    Ok(fs::read_dir(pins.0.join("programs"))?.next().context("no program is pinned")??.path())
+}
+
 /// Sends the datagrams of numbered flows from one pod to another.
 struct Sender {
     program: SchedClassifier,
@@ -28,14 +34,13 @@ struct Sender {
 
 impl Sender {
     fn new(lab: &Lab, from: &Pod, to: IpAddr) -> Result<Self> {
-        let programs = Pins::of(lab, &from.node)?.0.join("programs");
-        let release = fs::read_dir(programs)?.next().context("no program is pinned")??;
+        let programs = programs_of(&Pins::of(lab, &from.node)?)?;
         let veth = from.host_link().context("no veth")?;
         let ifindex = lab.sh(&from.node, &format!("cat /sys/class/net/{veth}/ifindex"))?;
         // This is `ifindex` in `struct __sk_buff`.
         let mut context = [0; 192];
         context[40..44].copy_from_slice(&ifindex.trim().parse::<u32>()?.to_ne_bytes());
-        let program = SchedClassifier::from_pin(release.path().join("podlane_from_pod"))?;
+        let program = SchedClassifier::from_pin(programs.join("podlane_from_pod"))?;
         Ok(Self { program, context, frame: udp((from.ip, 0), (to, 0)).ttl(255).frame() })
     }
 
@@ -118,11 +123,18 @@ fn refusals(lab: &Lab, client: &Pod) -> Result<Vec<f64>> {
     })
 }
 
-/// In MiB, as the kernel accounts for it.
+/// In MiB, as the kernel accounts for it: the pinned maps, and those that only the programs hold.
 pub fn memory(pins: &Pins) -> Result<f64> {
-    let mut bytes = 0.0;
+    let mut ids = BTreeSet::new();
     for pin in fs::read_dir(&pins.0)?.flatten().filter(|pin| pin.path().is_file()) {
-        let map = MapData::from_pin(pin.path())?;
+        ids.insert(MapInfo::from_pin(pin.path())?.id());
+    }
+    for program in fs::read_dir(programs_of(pins)?)? {
+        ids.extend(ProgramInfo::from_pin(program?.path())?.map_ids()?.into_iter().flatten());
+    }
+    let mut bytes = 0.0;
+    for id in ids {
+        let map = MapData::from_id(id)?;
         let info =
             fs::read_to_string(format!("/proc/self/fdinfo/{}", map.fd().as_fd().as_raw_fd()))?;
         bytes += info

@@ -1,4 +1,4 @@
-//! Figures, their targets, and the table of them.
+//! The rows of figures, and their targets.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -6,6 +6,8 @@ use std::{fmt, fs};
 
 use anyhow::Result;
 use serde::Serialize;
+
+use super::statistics::{Figure, rounded};
 
 pub const PODLANE: &str = "podlane";
 pub const IPTABLES: &str = "iptables";
@@ -24,54 +26,12 @@ pub const UNOBSERVED: &str = "unobserved";
 pub const UNCOUNTED: &str = "uncounted";
 /// podlane itself, for a pod without a branch ENI or a network.
 pub const ORDINARY: &str = "ordinary pod";
+/// podlane itself, on another node. The gain over it shows how far a ratio can be trusted.
+pub const ITSELF: &str = "itself";
 pub const VETH: &str = "veth";
 
 /// By contender.
 pub type Samples = BTreeMap<&'static str, Vec<f64>>;
-
-#[derive(Clone, Copy, Serialize)]
-pub struct Figure {
-    pub median: f64,
-    pub lower_quartile: f64,
-    pub upper_quartile: f64,
-    pub samples: usize,
-}
-
-impl Figure {
-    pub fn of(mut samples: Vec<f64>) -> Self {
-        samples.sort_by(f64::total_cmp);
-        let quartile = |quarters: usize| {
-            let place = (samples.len() - 1) * quarters;
-            f64::midpoint(samples[place / 4], samples[place.div_ceil(4)])
-        };
-        Self {
-            median: quartile(2),
-            lower_quartile: quartile(1),
-            upper_quartile: quartile(3),
-            samples: samples.len(),
-        }
-    }
-}
-
-/// With three significant digits.
-pub fn rounded(value: f64) -> String {
-    let decimals = [100.0, 10.0].iter().filter(|&&limit| value < limit).count();
-    format!("{value:.decimals$}")
-}
-
-impl fmt::Display for Figure {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}", rounded(self.median))?;
-        if self.samples > 1 {
-            write!(
-                out,
-                " ±{:.0}%",
-                50.0 * (self.upper_quartile - self.lower_quartile) / self.median
-            )?;
-        }
-        Ok(())
-    }
-}
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -108,65 +68,51 @@ pub struct Row {
     pub unit: &'static str,
     pub figures: BTreeMap<&'static str, Figure>,
     /// How many times better podlane is than the best baseline.
-    pub gain: Option<f64>,
+    pub gain: Option<Figure>,
+    /// How many times worse it is than a bare veth pair.
+    pub over_veth: Option<Figure>,
     targets: Vec<Verdict>,
 }
 
 impl Row {
     fn new(measure: &str, unit: &'static str, samples: Samples, targets: &[Target]) -> Self {
-        // The machine's speed drifts, so each sample is compared with the one from the same round.
         // Of a rate, more is better.
-        let ratio = |(ours, theirs): (&f64, &f64)| {
-            if unit.ends_with("/s") { ours / theirs } else { theirs / ours }
+        let times_better = |one: &[f64], other: &[f64]| {
+            if unit.ends_with("/s") {
+                Figure::of_ratios(one, other)
+            } else {
+                Figure::of_ratios(other, one)
+            }
         };
-        let median_ratio = |theirs: &[f64]| {
-            Figure::of(samples[PODLANE].iter().zip(theirs).map(ratio).collect()).median
-        };
-        let gains: BTreeMap<_, _> =
-            samples.iter().map(|(&name, it)| (name, median_ratio(it))).collect();
-        let gain_on = |name| gains.get(name).copied();
+        let ours = &samples[PODLANE];
+        let baselines = samples.iter().filter(|(name, _)| ![PODLANE, VETH].contains(name));
+        let gain = baselines
+            .map(|(_, theirs)| times_better(ours, theirs))
+            .min_by(|a, b| a.median.total_cmp(&b.median));
+        let over_veth = samples.get(VETH).map(|veth| times_better(veth, ours));
         let figures: BTreeMap<_, _> =
             samples.into_iter().map(|(name, samples)| (name, Figure::of(samples))).collect();
-        let ours = figures[PODLANE].median;
-        let gain = [
-            IPTABLES,
-            NFTABLES,
-            PLUGINS,
-            ONE_SERVICE,
-            NO_POLICY,
-            NO_NAMES,
-            UNOBSERVED,
-            UNCOUNTED,
-            ORDINARY,
-        ]
-        .into_iter()
-        .filter_map(gain_on)
-        .min_by(f64::total_cmp);
-        let is_within = |gain: Option<f64>, percent: f64| {
-            gain.is_some_and(|gain| gain * (100.0 + percent) >= 100.0)
-        };
         let judge = |&target| {
             let met = match target {
-                Target::Gain(times) => gain.is_some_and(|gain| gain >= times),
-                Target::AboveBaseline(percent) => is_within(gain, percent),
-                Target::AboveVeth(percent) => is_within(gain_on(VETH), percent),
-                Target::AtMost(limit) => ours <= limit,
+                Target::Gain(times) => gain.is_some_and(|it| it.median >= times),
+                Target::AboveBaseline(percent) => {
+                    gain.is_some_and(|it| it.median * (100.0 + percent) >= 100.0)
+                }
+                Target::AboveVeth(percent) => {
+                    over_veth.is_some_and(|it| 100.0 * it.median <= 100.0 + percent)
+                }
+                Target::AtMost(limit) => figures[PODLANE].median <= limit,
             };
             Verdict { target, met }
         };
-        Self {
-            measure: measure.into(),
-            unit,
-            targets: targets.iter().map(judge).collect(),
-            gain,
-            figures,
-        }
+        let targets = targets.iter().map(judge).collect();
+        Self { measure: measure.into(), unit, figures, gain, over_veth, targets }
     }
 }
 
 #[derive(Serialize)]
 pub struct Report {
-    machine: String,
+    pub machine: String,
     pub rows: Vec<Row>,
     #[serde(skip)]
     start: Instant,
@@ -189,7 +135,7 @@ impl Report {
         Ok(Self { machine, rows: vec![], start: Instant::now() })
     }
 
-    /// Returns podlane's median.
+    /// Logs the row with its targets, and returns podlane's median.
     pub fn add(
         &mut self,
         measure: &str,
@@ -199,12 +145,20 @@ impl Report {
     ) -> f64 {
         let row = Row::new(measure, unit, samples, targets);
         let ours = row.figures[PODLANE];
-        let figures: Vec<_> =
-            row.figures.iter().map(|(name, figure)| format!("{name} {figure}")).collect();
+        let figures: Vec<_> = row
+            .figures
+            .iter()
+            .map(|(name, figure)| format!("{name} {}", rounded(figure.median)))
+            .collect();
+        let verdicts = row
+            .targets
+            .iter()
+            .map(|it| format!("; {}: {}", it.target, if it.met { "met" } else { "missed" }));
         eprintln!(
-            "{:>4} s  {measure}, {unit}: {}",
+            "{:>4} s  {measure}, {unit}: {}{}",
             self.start.elapsed().as_secs(),
-            figures.join(", ")
+            figures.join(", "),
+            verdicts.collect::<String>()
         );
         self.rows.push(row);
         ours.median
@@ -219,56 +173,6 @@ impl Report {
         limit: Option<f64>,
     ) -> f64 {
         self.add(measure, unit, [(PODLANE, samples)].into(), limit.map(Target::AtMost).as_slice())
-    }
-}
-
-/// As Markdown.
-impl fmt::Display for Report {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(out, "{}. Medians, ± half the interquartile range.", self.machine)?;
-        let tables: [&[&str]; 9] = [
-            &[PODLANE, IPTABLES, NFTABLES, VETH],
-            &[PODLANE, ONE_SERVICE],
-            &[PODLANE, NO_POLICY],
-            &[PODLANE, NO_NAMES],
-            &[PODLANE, UNOBSERVED],
-            &[PODLANE, UNCOUNTED],
-            &[PODLANE, ORDINARY],
-            &[PODLANE, PLUGINS],
-            &[PODLANE],
-        ];
-        let table_of = |row: &Row| {
-            tables.iter().rposition(|names| row.figures.keys().all(|name| names.contains(name)))
-        };
-        for (index, names) in tables.iter().enumerate() {
-            let has_gain = names.len() > 1;
-            let rows = self.rows.iter().filter(|row| table_of(row) == Some(index)).map(|row| {
-                let figures = names.iter().map(|name| row.figures.get(name).map(Figure::to_string));
-                let gain = has_gain.then(|| row.gain.map(|gain| format!("{gain:.2}×")));
-                let verdict = |verdict: &Verdict| {
-                    format!("{}: {}", verdict.target, if verdict.met { "met" } else { "missed" })
-                };
-                let targets = row.targets.iter().map(verdict).collect::<Vec<_>>().join("; ");
-                let cells = figures
-                    .chain(gain)
-                    .map(Option::unwrap_or_default)
-                    .collect::<Vec<_>>()
-                    .join(" | ");
-                format!("| {}, {} | {cells} | {targets} |\n", row.measure, row.unit)
-            });
-            let rows: String = rows.collect();
-            if !rows.is_empty() {
-                let last: &[_] = if has_gain { &["Gain", "Target"] } else { &["Target"] };
-                let header = [&["Measure"], *names, last].concat();
-                write!(
-                    out,
-                    "\n| {} |\n{}|\n{rows}",
-                    header.join(" | "),
-                    "|---".repeat(header.len())
-                )?;
-            }
-        }
-        Ok(())
     }
 }
 

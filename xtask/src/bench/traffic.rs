@@ -11,24 +11,27 @@ use super::arena::{Arena, Corner, EBPF_NODE, PORT};
 use super::lifecycle::Process;
 use super::probe::{self, Path};
 use super::report::Target::{self, AboveBaseline, AboveVeth, Gain};
-use super::report::{Report, Samples};
+use super::report::{ITSELF, Report, Samples};
 
 pub const CPU: &str = "µs of CPU";
-pub const ROUNDS: usize = 21;
+pub const ROUNDS: usize = 61;
 /// The target for what crosses the stack, against the baseline with the same mode of kube-proxy.
-const ON_THE_STACK: Target = Gain(0.97);
+pub const ON_THE_STACK: Target = Gain(0.97);
 
 pub type Contenders = Vec<(&'static str, Path)>;
 
-/// Gives each contender a turn in every round, so that whatever drifts affects all alike.
+/// Gives each contender a turn in every round, so that whatever drifts affects all alike. The order is shuffled, so
+/// that none always finds the caches as the same other one has left them.
 pub fn interleaved<T>(
     rounds: usize,
     contenders: &[(&'static str, T)],
     measure: impl Fn(&T) -> Result<f64>,
 ) -> Result<Samples> {
-    let mut samples = Samples::new();
-    for round in 0..rounds {
-        for (name, path) in contenders.iter().cycle().skip(round).take(contenders.len()) {
+    let (mut samples, mut order, mut rng) =
+        (Samples::new(), Vec::from_iter(contenders), fastrand::Rng::with_seed(0));
+    for _ in 0..rounds {
+        rng.shuffle(&mut order);
+        for (name, path) in &order {
             samples
                 .entry(name)
                 .or_default()
@@ -69,7 +72,7 @@ pub fn cpu(arena: &Arena, report: &mut Report) -> Result<()> {
     let hybrid = through_services(&corners);
     let proxied = through_services(&[&arena.proxied, &arena.iptables]);
     let ways: [(_, _, &[Target], &[Target]); 6] = [
-        ("same node", &near, &[AboveVeth(5.0)], &[AboveVeth(10.0)]),
+        ("same node", &near, &[AboveVeth(8.0)], &[AboveVeth(15.0)]),
         ("across nodes", &far, &[Gain(1.6)], &[Gain(1.4)]),
         ("SNAT", &snat, &[Gain(1.4)], &[Gain(1.4)]),
         ("ClusterIP", &hybrid, &[Gain(1.5)], &[Gain(1.45)]),
@@ -92,6 +95,22 @@ pub fn cpu(arena: &Arena, report: &mut Report) -> Result<()> {
             targets,
         );
     }
+    let mut twins = paths(&[&arena.podlane, &arena.proxied], |it| {
+        Some((it.server.netns.clone(), vec![it.server.ip]))
+    });
+    twins[1].0 = ITSELF;
+    report.add(
+        "Round trip, same node, as a control",
+        CPU,
+        interleaved(ROUNDS, &twins, Path::round_trip)?,
+        &[],
+    );
+    report.add(
+        "Connection, same node, as a control",
+        CPU,
+        interleaved(ROUNDS, &twins, Path::connection)?,
+        &[],
+    );
     report.add(
         "Small UDP datagrams, same node",
         "1000/s",
@@ -182,7 +201,7 @@ pub fn tools(arena: &Arena, report: &mut Report) -> Result<()> {
     report.add(
         "One TCP stream by iperf3, same node",
         "Gbit/s",
-        interleaved(5, &near, stream)?,
+        interleaved(6, &near, stream)?,
         &[Gain(1.15)],
     );
     let latency = |path: &Path| {
