@@ -123,7 +123,11 @@ fn a_migration_stops_at_the_node_with_a_fault_and_that_node_goes_back() -> Resul
     assert!(!node3["metadata"].to_string().contains("podlane.io/"), "{node3}");
 
     lab.sh("node3", "ip rule delete priority 2000")?;
-    cluster.run("wait node node3 --for=condition=PodlaneTakeoverReady --timeout=90s")?;
+    eventually("node3's new agent to pass its checks", || {
+        let (is_ready, said) = migrate(&cluster, "node3 --dry-run", &[])?;
+        ensure!(is_ready, said);
+        Ok(())
+    })?;
     guide.finish()?;
     assert_eq!(moved_nodes(&cluster)?, "node1 node2 node3 node4 ");
 
