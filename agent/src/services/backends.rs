@@ -106,16 +106,19 @@ fn usable(all: &[Candidate<'_>], preferred: &[Candidate<'_>]) -> Vec<Backend> {
 }
 
 /// The part of `target` that podlane serves beside kube-proxy, which keeps all else: affinity, whose
-/// state it shares with the node's own clients, and the refusal when there is no backend.
+/// state it shares with the node's own clients, source ranges, and the refusal when there is no backend.
 ///
-/// It also keeps UDP other than DNS. A UDP flow that passes from podlane to kube-proxy gets a new
+/// It also keeps UDP other than DNS by a ClusterIP. A UDP flow that passes from podlane to kube-proxy gets a new
 /// backend, which only an exchange as short as a DNS query never notices.
 pub fn shortcut(key: FrontendKey, target: Target) -> Option<Target> {
     const DNS: u16 = 53;
-    let is_plain = target.flags == 0 && target.affinity_seconds == 0 && !target.inside.is_empty();
-    (is_plain
-        && (key.protocol == protocol::TCP || (key.protocol, key.port) == (protocol::UDP, DNS)))
-        .then_some(Target { flags: Frontend::SHORTCUT, ..target })
+    let is_external = target.flags & Frontend::EXTERNAL != 0;
+    let backends = if is_external { &target.outside } else { &target.inside };
+    let is_plain =
+        target.affinity_seconds == 0 && target.sources.is_empty() && !backends.is_empty();
+    let is_dns = (key.protocol, key.port) == (protocol::UDP, DNS) && !is_external;
+    (is_plain && (key.protocol == protocol::TCP || is_dns))
+        .then_some(Target { flags: target.flags | Frontend::SHORTCUT, ..target })
 }
 
 /// Hints count only if every ready endpoint has them, and one names this node or its zone.
@@ -196,6 +199,33 @@ mod tests {
         };
         assert!(is_translated(protocol::TCP, 80) && is_translated(protocol::UDP, 53));
         assert!(!is_translated(protocol::UDP, 8125));
+    }
+
+    #[test]
+    fn beside_kube_proxy_an_outside_client_is_served_only_where_no_range_or_policy_refuses_any() {
+        let backend = Backend::new(std::net::Ipv4Addr::new(10, 0, 0, 1).into(), 8080);
+        let open = Target {
+            inside: vec![backend],
+            outside: vec![backend],
+            flags: Frontend::EXTERNAL,
+            ..Target::default()
+        };
+        let flags = |protocol, target| {
+            shortcut(FrontendKey::new(backend.address, 53, protocol), target).map(|it| it.flags)
+        };
+        assert_eq!(
+            flags(protocol::TCP, open.clone()),
+            Some(Frontend::EXTERNAL | Frontend::SHORTCUT)
+        );
+        assert_eq!(flags(protocol::UDP, open.clone()), None);
+        assert_eq!(flags(protocol::TCP, Target { outside: Vec::new(), ..open.clone() }), None);
+        assert_eq!(
+            flags(
+                protocol::TCP,
+                Target { sources: ["10.0.0.0/8".parse().unwrap()].into(), ..open }
+            ),
+            None
+        );
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! Whether kube-proxy keeps a pod's address when the pod connects to a ClusterIP, as podlane does.
+//! Whether kube-proxy is configured to do as podlane would: to keep a pod's address when the pod connects to a
+//! ClusterIP, and to serve NodePorts on the node's primary address.
 
 use std::{net::IpAddr, path::Path};
 
@@ -13,15 +14,19 @@ use crate::host::processes::Process;
 pub struct PodNetwork {
     pub subnets: Vec<IpNet>,
     pub veth_prefix: String,
+    /// The node's primary address of each family.
+    pub node_addresses: Vec<IpAddr>,
 }
 
-/// The part of kube-proxy's configuration that decides whom it masquerades.
+/// The part of kube-proxy's configuration that decides whom it masquerades, and where it serves NodePorts.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Config {
     mode: String,
     #[serde(rename = "clusterCIDR")]
     cluster_cidr: String,
+    bind_address: String,
+    node_port_addresses: Option<Vec<String>>,
     detect_local_mode: String,
     detect_local: DetectLocal,
     iptables: Backend,
@@ -55,6 +60,15 @@ impl Config {
         Ok(Self {
             mode: flag("proxy-mode"),
             cluster_cidr: flag("cluster-cidr"),
+            bind_address: flag("bind-address"),
+            node_port_addresses: Some(
+                process
+                    .flag("nodeport-addresses")
+                    .iter()
+                    .flat_map(|it| it.split(','))
+                    .map(Into::into)
+                    .collect(),
+            ),
             detect_local_mode: flag("detect-local-mode"),
             detect_local: DetectLocal { interface_name_prefix: flag("pod-interface-name-prefix") },
             iptables: backend.clone(),
@@ -68,6 +82,19 @@ impl Config {
 
     pub fn masquerades_all(&self) -> bool {
         if self.mode == "nftables" { &self.nftables } else { &self.iptables }.masquerade_all
+    }
+
+    /// `listed` are the addresses in the Node's status, of which kube-proxy takes each family's first for the primary one.
+    pub fn serves_node_ports_at(&self, address: IpAddr, listed: &[IpAddr]) -> bool {
+        let bound = self.bind_address.parse().ok().filter(|it: &IpAddr| !it.is_unspecified());
+        let primary = bound.iter().chain(listed).find(|it| it.is_ipv4() == address.is_ipv4());
+        match self.node_port_addresses.as_deref().unwrap_or_default() {
+            [] => self.mode != "nftables" || primary == Some(&address),
+            ranges => ranges.iter().any(|range| match range.parse::<IpNet>() {
+                Ok(range) => range.contains(&address),
+                Err(_) => range == "primary" && primary == Some(&address),
+            }),
+        }
     }
 
     /// Whether kube-proxy takes a client for a pod. `None` if it has no way to tell.
@@ -112,8 +139,11 @@ mod tests {
     use super::*;
 
     fn differs(yaml: &str) -> bool {
-        let pods =
-            PodNetwork { subnets: vec!["10.0.0.0/19".parse().unwrap()], veth_prefix: "eni".into() };
+        let pods = PodNetwork {
+            subnets: vec!["10.0.0.0/19".parse().unwrap()],
+            veth_prefix: "eni".into(),
+            node_addresses: Vec::new(),
+        };
         serde_saphyr::from_str::<Config>(yaml).unwrap().difference(&pods).is_some()
     }
 
@@ -127,6 +157,24 @@ mod tests {
         assert!(!differs(
             "{detectLocalMode: InterfaceNamePrefix, detectLocal: {interfaceNamePrefix: eni}}"
         ));
+    }
+
+    #[test]
+    fn node_ports_are_served_where_kube_proxy_is_told_to() {
+        let [own, other] = [4, 5].map(|last| IpAddr::from([10, 0, 0, last]));
+        for (yaml, first, is_served) in [
+            ("{mode: iptables, nodePortAddresses: null}", other, true),
+            ("{mode: nftables, bindAddress: 0.0.0.0}", own, true),
+            ("{mode: nftables}", other, false),
+            ("{mode: nftables, bindAddress: 10.0.0.5}", own, false),
+            ("nodePortAddresses: [primary]", own, true),
+            ("nodePortAddresses: [primary]", other, false),
+            ("nodePortAddresses: [10.0.0.0/24]", other, true),
+            ("nodePortAddresses: [192.168.0.0/16]", own, false),
+        ] {
+            let config: Config = serde_saphyr::from_str(yaml).unwrap();
+            assert_eq!(config.serves_node_ports_at(own, &[first, own]), is_served, "{yaml}");
+        }
     }
 
     #[test]

@@ -1,7 +1,10 @@
 //! What podlane does about Services besides writing their frontends, beside kube-proxy or in its place.
 
+use std::net::IpAddr;
+
 use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
+use podlane_abi::IpFamily;
 use tokio::sync::watch;
 use tracing::warn;
 
@@ -23,7 +26,7 @@ use crate::{
 /// For how long the programs trust the maps after the agent last vouched for them.
 pub const LEASE_SECONDS: u32 = 5;
 
-/// `hybrid`: podlane translates for pods for as long as it is sure to do as kube-proxy would.
+/// `hybrid`: podlane translates for pods and outside clients for as long as it is sure to do as kube-proxy would.
 pub struct Beside {
     pods: watch::Receiver<PodNetwork>,
     /// The last kube-proxy that was seen, and its configuration. It stands while kube-proxy restarts.
@@ -34,6 +37,16 @@ impl Beside {
     pub fn new(pods: watch::Receiver<PodNetwork>, maps: &mut ServiceMaps) -> Result<Self> {
         maps.expire_endless_lease()?;
         Ok(Self { pods, kube_proxy: None })
+    }
+
+    /// The families in which kube-proxy is known to serve NodePorts on the node's primary address. `listed` are the
+    /// addresses in the Node's status.
+    pub fn families_with_node_ports(&self, listed: &[IpAddr]) -> Vec<IpFamily> {
+        let Some((_, Ok(config))) = &self.kube_proxy else { return Vec::new() };
+        let own = self.pods.borrow();
+        let served =
+            own.node_addresses.iter().filter(|&&it| config.serves_node_ports_at(it, listed));
+        served.map(|&address| IpFamily::of(address)).collect()
     }
 
     /// `is_current` says that the maps hold all that the API server has.

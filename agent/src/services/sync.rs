@@ -55,6 +55,8 @@ struct ServiceSync {
     here: Locality,
     /// The families that the programs carry.
     families: &'static [IpFamily],
+    /// Those in which NodePorts may be translated beside kube-proxy.
+    node_port_families: Vec<IpFamily>,
     proxied: Proxied,
     /// Absent if all is left to kube-proxy.
     proxy: Option<(ServiceMaps, Role)>,
@@ -97,6 +99,7 @@ pub fn start(
         notices: notices.clone(),
         here: Locality { node: node.name.clone(), zone: None },
         families: datapath::families(),
+        node_port_families: Vec::new(),
         proxied: Proxied::open()?,
         sctp: SctpServices::default(),
         pods: inputs.pods.clone(),
@@ -259,9 +262,13 @@ impl ServiceSync {
                 maps.set(key, target.as_ref())
             }
             // kube-proxy serves what there is no room for.
-            Role::Beside(_) => maps
-                .set(key, target.and_then(|target| backends::shortcut(key, target)).as_ref())
-                .or_else(|_| maps.set(key, None)),
+            Role::Beside(_) => {
+                let is_open = !key.address.is_unspecified()
+                    || self.node_port_families.contains(&IpFamily::of(key.address));
+                let shortcut =
+                    target.filter(|_| is_open).and_then(|target| backends::shortcut(key, target));
+                maps.set(key, shortcut.as_ref()).or_else(|_| maps.set(key, None))
+            }
         }
     }
 
@@ -273,6 +280,13 @@ impl ServiceSync {
         if zone != self.here.zone.as_ref() {
             self.here.zone = zone.cloned();
             catalog.touch_frontends();
+        }
+        if let Some((_, Role::Beside(beside))) = &self.proxy {
+            let families = beside
+                .families_with_node_ports(view.node.as_ref().map_or(&[], |node| &node.addresses));
+            if mem::replace(&mut self.node_port_families, families) != self.node_port_families {
+                catalog.touch_frontends();
+            }
         }
         if let Some((maps, role)) = self.proxy.as_ref().filter(|_| !self.is_announced) {
             catalog.stale.frontends.extend(maps.keys());

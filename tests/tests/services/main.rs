@@ -2,7 +2,7 @@
 //! without it.
 //!
 //! Every cluster gets the same table, in each family that it has, which makes kube-proxy the
-//! reference for podlane's own translation: it still serves the node and outside clients.
+//! reference for podlane's own translation: it still serves the node and UDP, and without the fast path everybody.
 //! A cluster is slow to start, so its checks share it.
 
 mod changes;
@@ -25,6 +25,7 @@ type Check = podlane_tests::Check<Testbed>;
 
 const IN_EVERY_MODE: &[Check] = checks![
     stack::pods_snat_and_cluster_ips_skip_netfilter,
+    stack::an_outside_clients_tcp_skips_netfilter,
     stack::an_annotation_sends_a_pod_through_the_stack,
     stack::the_node_reaches_a_loopback_host_port_from_its_own_address,
     stack::one_source_port_reaches_a_backend_directly_and_through_a_service,
@@ -76,6 +77,7 @@ fn beside_kube_proxy_in_iptables_mode() -> Result<()> {
     let first = checks![
         daemonset::inspect_reaches_the_agents_pod,
         stack::a_rule_inside_kube_proxys_own_chain_binds_pods,
+        stack::a_rule_inside_the_chain_of_a_node_port_binds_outside_clients,
         stack::a_rule_inside_the_chain_of_one_service_binds_pods,
         changes::kube_proxy_takes_over_while_the_agent_is_frozen,
         daemonset::a_service_range_in_the_vpc_is_reported
@@ -92,6 +94,7 @@ fn beside_kube_proxy_in_nftables_mode() -> Result<()> {
     let first = checks![
         daemonset::an_agent_may_change_only_its_own_node,
         stack::a_rule_inside_kube_proxys_own_chain_binds_pods,
+        stack::a_rule_inside_the_chain_of_a_node_port_binds_outside_clients,
         stack::a_rule_inside_the_chain_of_one_service_binds_pods
     ];
     run(KubeProxy::Nftables, first, checks![stack::without_the_fast_path_the_table_still_holds])

@@ -1,11 +1,11 @@
 //! Which connections cross the kernel's network stack, and which skip it.
 
-use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use podlane_tests::{
-    Connection, Context, Echo, Family, KubeProxy, PEER, Protocol, Result, ensure, eventually,
-    forwarded, ipv4, transfer,
+    Connection, Context, Echo, Family, KubeProxy, PEER, Protocol, Result, connects, ensure,
+    eventually, forwarded, ipv4, transfer,
 };
 use serde_json::json;
 
@@ -37,6 +37,36 @@ pub fn pods_snat_and_cluster_ips_skip_netfilter(testbed: &Testbed) -> Result<()>
         })?;
     }
     Ok(())
+}
+
+pub fn an_outside_clients_tcp_skips_netfilter(testbed: &Testbed) -> Result<()> {
+    for service in ["near", "far"].map(service_of) {
+        eventually("traffic that skips the stack", || {
+            let before = forwarded(testbed.netns("node1"))?;
+            transfer(testbed.netns("peer"), (testbed.ip("node1"), service.node_port()), 100_000)?;
+            let count = forwarded(testbed.netns("node1"))? - before;
+            ensure!(count == 0, "the stack forwarded {count} packets for {}", service.name);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+pub fn a_rule_inside_the_chain_of_a_node_port_binds_outside_clients(
+    testbed: &Testbed,
+) -> Result<()> {
+    let target = (testbed.ip("node1"), service_of("far").node_port());
+    let script = if testbed.kube_proxy == KubeProxy::Nftables {
+        "chain=$(nft list map ip kube-proxy service-nodeports | sed -n 's/.*tcp . PORT [^:]*: goto \\([^ ,]*\\).*/\\1/p' | head -n 1)
+        insert() { nft insert rule ip kube-proxy $chain drop; }
+        delete() { nft delete rule ip kube-proxy $chain handle $(nft -a list chain ip kube-proxy $chain | sed -n 's/.*drop # handle //p'); }"
+    } else {
+        "insert() { iptables -w -t nat -I KUBE-NODEPORTS -p tcp --dport PORT -j RETURN; }
+        delete() { iptables -w -t nat -D KUBE-NODEPORTS -p tcp --dport PORT -j RETURN; }"
+    };
+    let script = script.replace(" PORT ", &format!(" {} ", target.1));
+    let [insert, delete] = ["insert", "delete"].map(|verb| format!("{script}\n{verb}"));
+    await_binding(testbed, [&insert, &delete], || connects(testbed.netns("peer"), target))
 }
 
 pub fn an_annotation_sends_a_pod_through_the_stack(testbed: &Testbed) -> Result<()> {
@@ -80,11 +110,7 @@ pub fn a_rule_inside_the_chain_of_one_service_binds_pods(testbed: &Testbed) -> R
         delete() { iptables -w -t nat -D $chain -j RETURN; }"
     };
     let script = script.replace("FRONTEND", &target.0.to_string());
-    let is_reached = || {
-        let open =
-            || Ok(TcpStream::connect_timeout(&target.into(), Duration::from_secs(1)).is_ok());
-        testbed.netns("client").enter(open)
-    };
+    let is_reached = || connects(testbed.netns("client"), target);
     let [insert, delete] = ["insert", "delete"].map(|verb| format!("{script}\n{verb}"));
     await_binding(testbed, [&insert, &delete], is_reached)
 }

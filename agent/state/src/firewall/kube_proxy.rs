@@ -21,8 +21,8 @@ const SETS: [&str; 8] = [
 ];
 
 /// How the names begin of the chains that `KUBE-SERVICES` leads to in the iptables mode.
-const FRONTEND_CHAINS: [&str; 5] =
-    ["KUBE-EXT-", "KUBE-FW-", "KUBE-NODEPORTS", "KUBE-SVC-", "KUBE-SVL-"];
+const FRONTEND_CHAINS: [&str; 5] = ["KUBE-EXT-", "KUBE-FW-", NODE_PORTS, "KUBE-SVC-", "KUBE-SVL-"];
+const NODE_PORTS: &str = "KUBE-NODEPORTS";
 /// The chains that the IPVS mode leads the members of its ipsets to.
 const IPVS_CHAINS: [&str; 3] =
     ["KUBE-LOAD-BALANCER", "KUBE-MARK-MASQ", "KUBE-SOURCE-RANGES-FIREWALL"];
@@ -94,12 +94,21 @@ fn marks_for_masquerade(rule: &Rule) -> bool {
     }
 }
 
-/// Whether this chain picks the backend of one ClusterIP, or leads to one backend. A pod's connection
-/// skips such chains in `hybrid` mode.
-pub fn is_service_chain(name: &str) -> bool {
+/// Whether this chain picks the backend of one Service, or leads to one backend.
+fn chooses_backend(name: &str) -> bool {
     let starts_with_any = |starts: [&str; 3]| starts.iter().any(|start| name.starts_with(start));
     starts_with_any(["KUBE-SEP-", "KUBE-SVC-", "KUBE-SVL-"])
         || (starts_with_any(["endpoint-", "local-", "service-"]) && name.contains('/'))
+}
+
+/// Whether this chain takes the connections to one Service's NodePort and external addresses.
+fn is_external_chain(name: &str) -> bool {
+    name.starts_with("KUBE-EXT-") || (name.starts_with("external-") && name.contains('/'))
+}
+
+/// Whether this is one of the chains for single Services, which connections skip in `hybrid` mode.
+pub fn is_service_chain(name: &str) -> bool {
+    chooses_backend(name) || is_external_chain(name) || name == NODE_PORTS
 }
 
 /// Finds the chains of Services and backends that hold a foreign rule. They can be many, so it keeps
@@ -118,6 +127,9 @@ enum Purpose {
     Masquerade,
     /// It takes every packet that has come so far.
     LastChoice,
+    /// It gives pods, or the node, the backends on every node.
+    PodsChoice,
+    NodesChoice,
     /// It takes a share of the packets, keeps a client to its backend, or only counts.
     Other,
 }
@@ -128,7 +140,7 @@ impl ServiceChainAudit {
         if self.chain != chain {
             (self.chain, self.purposes) = (chain.to_owned(), Vec::new());
         }
-        match purpose(rule, text) {
+        match purpose(chain, rule, text) {
             Some(Purpose::Other) => {}
             Some(purpose) if !self.purposes.contains(&purpose) => self.purposes.push(purpose),
             _ => self.foreign.extend([chain.to_owned()]),
@@ -136,15 +148,36 @@ impl ServiceChainAudit {
     }
 }
 
-fn purpose(rule: &Rule, text: RuleText<'_>) -> Option<Purpose> {
+fn purpose(chain: &str, rule: &Rule, text: RuleText<'_>) -> Option<Purpose> {
+    let leads_to = |is_meant: fn(&str) -> bool| matches!(&rule.effect, Effect::Jump(name) | Effect::Goto(name) if is_meant(name));
+    if rule.effect == Effect::None {
+        Some(Purpose::Other)
+    } else if chain == NODE_PORTS {
+        leads_to(is_external_chain).then_some(Purpose::Other)
+    } else if !is_external_chain(chain) {
+        purpose_among_backends(rule, text, leads_to(chooses_backend))
+    } else if marks_for_masquerade(rule) {
+        (!rule.names_address_or_link()).then_some(Purpose::Masquerade)
+    } else if !leads_to(chooses_backend) {
+        None
+    } else if text.strings().any(|comment| comment.contains("pod traffic")) {
+        Some(Purpose::PodsChoice)
+    } else if text.has_name("addrtype") || text.has_name("fib") {
+        Some(Purpose::NodesChoice)
+    } else {
+        Some(Purpose::LastChoice)
+    }
+}
+
+fn purpose_among_backends(rule: &Rule, text: RuleText<'_>, leads_on: bool) -> Option<Purpose> {
     // A Service with affinity is left to kube-proxy in any case.
     let is_for_affinity =
         text.has_name("recent") || text.strings().any(|name| name.starts_with("affinity-"));
     let chooses = match &rule.effect {
-        Effect::Jump(name) | Effect::Goto(name) => is_service_chain(name),
+        Effect::Jump(_) | Effect::Goto(_) => leads_on,
         _ => ["DNAT", "nat", "numgen"].iter().any(|name| text.has_name(name)),
     };
-    if rule.effect == Effect::None || is_for_affinity {
+    if is_for_affinity {
         Some(Purpose::Other)
     } else if rule.names_address_or_link() {
         marks_for_masquerade(rule).then_some(Purpose::Masquerade)
@@ -194,6 +227,41 @@ mod tests {
         assert!(is_kube_proxys(place, &drop, "cluster-ips"));
         assert!(!is_kube_proxys(place, &drop, "banned-ips"));
         assert!(!is_kube_proxys(place, &rule(Effect::Other, Some("10.0.0.9/32")), "cluster-ips"));
+    }
+
+    #[test]
+    fn the_chains_for_outside_clients_are_foreign_with_any_rule_beyond_kube_proxys() {
+        let jump = |name: &str, address| rule(Effect::Jump(name.into()), address);
+        let own = [
+            ("KUBE-NODEPORTS", jump("KUBE-EXT-A", Some("127.0.0.0/8")), ""),
+            ("KUBE-NODEPORTS", jump("KUBE-EXT-A", None), ""),
+            (
+                "KUBE-EXT-A",
+                jump("KUBE-SVC-A", Some("10.0.0.0/16")),
+                "pod traffic for a/b external destinations",
+            ),
+            ("KUBE-EXT-A", jump("KUBE-MARK-MASQ", None), "addrtype"),
+            ("KUBE-EXT-A", jump("KUBE-SVC-A", None), "addrtype"),
+            ("KUBE-EXT-A", jump("KUBE-SVL-A", None), ""),
+        ];
+        for (chain, added, is_foreign) in [
+            ("KUBE-NODEPORTS", rule(Effect::None, None), false),
+            ("KUBE-NODEPORTS", rule(Effect::Return, Some("198.51.100.0/24")), true),
+            ("KUBE-EXT-A", rule(Effect::Other, Some("198.51.100.0/24")), true),
+            ("KUBE-EXT-A", jump("KUBE-SVC-B", Some("198.51.100.0/24")), true),
+        ] {
+            let mut rules = Vec::from(own.clone());
+            rules.insert(if chain == NODE_PORTS { 0 } else { 2 }, (chain, added, ""));
+            let mut audit = ServiceChainAudit::default();
+            for (chain, rule, text) in &rules {
+                audit.add(chain, rule, RuleText(text.as_bytes()));
+            }
+            assert_eq!(
+                audit.foreign,
+                BTreeSet::from_iter(is_foreign.then(|| chain.to_owned())),
+                "{rules:?}"
+            );
+        }
     }
 
     #[test]
