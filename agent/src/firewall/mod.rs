@@ -12,23 +12,31 @@ mod service_chains;
 use anyhow::Result;
 use podlane_abi::IpFamily;
 pub use podlane_state::firewall::{Chain, Exemptions, FastTraffic, Ruleset};
-use podlane_state::firewall::{known, kube_proxy, reachable, ruleset, xtables};
+use podlane_state::firewall::{known, kube_proxy, reachable, ruleset, ruleset::Chains, xtables};
 
 use self::service_chains::ServiceChains;
 
 /// Reads the node's rules again and again, at little cost while they do not change.
 pub struct Reader {
     families: &'static [IpFamily],
-    /// nftables' chains, and the generation of its ruleset that they are from.
-    nftables: Option<(u32, Vec<Chain>)>,
+    last: Option<(Basis, Chains)>,
     service_chains: Option<ServiceChains>,
     is_ipsec_loaded: bool,
+}
+
+/// While this stays the same, so do the chains.
+#[derive(PartialEq)]
+struct Basis {
+    legacy: Vec<Chain>,
+    /// That of nftables' ruleset.
+    generation: Option<u32>,
+    service_chains: Vec<Chain>,
 }
 
 impl Reader {
     /// Rules that cannot see packets of these families are left out.
     pub fn new(families: &'static [IpFamily]) -> Self {
-        Self { families, nftables: None, service_chains: None, is_ipsec_loaded: false }
+        Self { families, last: None, service_chains: None, is_ipsec_loaded: false }
     }
 
     /// Also reads kube-proxy's chains for single Services, which only `hybrid` mode skips. This blocks.
@@ -51,18 +59,21 @@ impl Reader {
         Ok(self.is_ipsec_loaded && ipsec::has_policies()?)
     }
 
-    fn chains(&mut self) -> Result<Vec<Chain>> {
-        let mut chains = legacy::read(self.families)?;
-        let generation = crate::host::nftables::generation()?;
-        if let Some(generation) = generation {
-            if self.nftables.as_ref().is_none_or(|(known, _)| *known != generation) {
-                self.nftables = Some((generation, nftables::read(self.families)?));
-            }
-            chains.extend(self.nftables.iter().flat_map(|(_, chains)| chains.clone()));
+    fn chains(&mut self) -> Result<Chains> {
+        let (legacy, generation) =
+            (legacy::read(self.families)?, crate::host::nftables::generation()?);
+        let service_chains =
+            self.service_chains.as_mut().map(|it| it.foreign(generation)).transpose()?;
+        let basis =
+            Basis { legacy, generation, service_chains: service_chains.unwrap_or_default() };
+        if let Some((_, chains)) = self.last.as_ref().filter(|(known, _)| *known == basis) {
+            return Ok(chains.clone());
         }
-        if let Some(service_chains) = &mut self.service_chains {
-            chains.extend(service_chains.foreign(generation)?);
-        }
+        let nftables = generation.map(|_| nftables::read(self.families)).transpose()?;
+        let all = basis.legacy.iter().cloned().chain(nftables.into_iter().flatten());
+        let chains =
+            Chains::from(all.chain(basis.service_chains.iter().cloned()).collect::<Vec<_>>());
+        self.last = Some((basis, chains.clone()));
         Ok(chains)
     }
 }

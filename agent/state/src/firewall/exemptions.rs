@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use podlane_abi::{IpFamily, wide::FrontendKey};
 
-use super::ruleset::{Chain, Condition, Effect, Marker, Rule, Ruleset, Table};
+use super::ruleset::{Chains, Condition, Effect, Marker, Rule, Ruleset, Table};
 
 /// Where iptables keeps its rules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,13 +74,13 @@ impl Exemptions {
         let (chains, mut found) = (ruleset.chains(), Self::default());
         for place in NatChain::all() {
             let table = place.table();
-            let Some(chain) = chains.iter().find(|it| it.is_named(&table, place.name())) else {
+            let Some(chain) = chains.find(&table, place.name()) else {
                 continue;
             };
             let [first, last] = Marker::BOTH.map(|marker| {
                 chain.rules.iter().position(|it| it.effect == Effect::Marker(marker))
             });
-            let accepts_before = |end| may_accept(chains, &table, &chain.rules[..end]);
+            let accepts_before = |end| may_accept(&chains, &table, &chain.rules[..end]);
             found.accepting.extend(accepts_before(chain.rules.len()).then_some(place));
             found.marked.extend(first.or(last).map(|_| place));
             found.enclosed.extend(last.and(first).filter(|&it| !accepts_before(it)).map(|_| place));
@@ -110,7 +110,7 @@ impl Exemptions {
 }
 
 /// Whether one of a built-in chain's `rules` can let a packet leave that chain untranslated.
-fn may_accept(chains: &[Chain], table: &Table, rules: &[Rule]) -> bool {
+fn may_accept(chains: &Chains, table: &Table, rules: &[Rule]) -> bool {
     let (mut pending, mut seen) = (vec![(rules, true)], BTreeSet::new());
     while let Some((rules, are_built_in)) = pending.pop() {
         for rule in rules {
@@ -118,7 +118,7 @@ fn may_accept(chains: &[Chain], table: &Table, rules: &[Rule]) -> bool {
                 Effect::Accept => return true,
                 Effect::Return | Effect::Goto(_) if are_built_in => return true,
                 Effect::Jump(name) | Effect::Goto(name) if seen.insert(name) => {
-                    let next = chains.iter().find(|it| it.is_named(table, name));
+                    let next = chains.find(table, name);
                     pending.extend(next.map(|chain| (&chain.rules[..], false)));
                 }
                 _ => {}

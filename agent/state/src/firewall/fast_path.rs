@@ -1,6 +1,6 @@
 //! Whether the firewall has a rule that the fast path would skip.
 
-use std::collections::BTreeSet;
+use std::mem;
 
 use ipnet::IpNet;
 use podlane_abi::IpFamily;
@@ -67,7 +67,7 @@ impl Ruleset {
         let rules_marks = of_family.flat_map(|chain| &chain.rules).fold(0, |bits, rule| {
             if let Effect::SetMark(set) = rule.effect { bits | set } else { bits }
         });
-        let mut seen = BTreeSet::new();
+        let mut is_seen = vec![false; chains.len()];
         while let Some(chain) = pending.pop().map(|at| &chains[at]) {
             if chain.drops_by_default {
                 return Some(format!("{chain} drops packets by default"));
@@ -87,8 +87,8 @@ impl Ruleset {
                         if !(chain.is_hooked && chain.table.name == "nat")
                             || matches!(rule.effect, Effect::Jump(_)) =>
                     {
-                        let next = chains.iter().position(|it| it.is_named(&chain.table, name));
-                        pending.extend(next.filter(|&at| seen.insert(at)));
+                        let next = chains.position(&chain.table, name);
+                        pending.extend(next.filter(|&at| !mem::replace(&mut is_seen[at], true)));
                     }
                     _ => {
                         return Some(format!("{chain} has a rule that may apply to pods"));

@@ -1,6 +1,6 @@
 //! The little that podlane reads of a rule.
 
-use std::{fmt, net::IpAddr};
+use std::{collections::HashMap, fmt, net::IpAddr, ops::Deref, sync::Arc};
 
 use ipnet::IpNet;
 use podlane_abi::IpFamily;
@@ -8,29 +8,68 @@ use podlane_abi::IpFamily;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Ruleset {
     /// The chains that forwarded packets can reach, apart from the known ones.
-    Chains(Vec<Chain>),
+    Chains(Chains),
     /// The chains of a node that also has IPsec policies.
-    WithIpsec(Vec<Chain>),
+    WithIpsec(Chains),
     Unreadable(String),
 }
 
 impl Default for Ruleset {
     fn default() -> Self {
-        Self::Chains(Vec::new())
+        Self::Chains(Chains::default())
     }
 }
 
 impl Ruleset {
     /// Those that could be read.
-    pub fn chains(&self) -> &[Chain] {
+    pub fn chains(&self) -> Chains {
         match self {
-            Self::Chains(chains) | Self::WithIpsec(chains) => chains,
-            Self::Unreadable(_) => &[],
+            Self::Chains(chains) | Self::WithIpsec(chains) => chains.clone(),
+            Self::Unreadable(_) => Chains::default(),
         }
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A list of chains that is cheap to copy and to compare with its copy. A firewall may have many thousands.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Chains(Arc<Indexed>);
+
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Indexed {
+    list: Vec<Chain>,
+    /// The places of the chains that have a name. Several tables may have one.
+    by_name: HashMap<String, Vec<usize>>,
+}
+
+impl Chains {
+    pub fn position(&self, table: &Table, name: &str) -> Option<usize> {
+        self.0.by_name.get(name)?.iter().copied().find(|&at| self[at].table == *table)
+    }
+
+    pub fn find(&self, table: &Table, name: &str) -> Option<&Chain> {
+        self.position(table, name).map(|at| &self[at])
+    }
+}
+
+impl From<Vec<Chain>> for Chains {
+    fn from(list: Vec<Chain>) -> Self {
+        let mut by_name = HashMap::<_, Vec<_>>::new();
+        for (at, chain) in list.iter().enumerate() {
+            by_name.entry(chain.name.clone()).or_default().push(at);
+        }
+        Self(Arc::new(Indexed { list, by_name }))
+    }
+}
+
+impl Deref for Chains {
+    type Target = [Chain];
+
+    fn deref(&self) -> &[Chain] {
+        &self.0.list
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Table {
     /// `legacy iptables`, `legacy ip6tables`, or an nftables family.
     pub family: &'static str,
@@ -67,10 +106,6 @@ impl Chain {
     /// One that only other chains lead to, without its rules.
     pub fn regular(table: Table, name: String) -> Self {
         Self { table, name, is_hooked: false, drops_by_default: false, rules: Vec::new() }
-    }
-
-    pub fn is_named(&self, table: &Table, name: &str) -> bool {
-        self.table == *table && self.name == name
     }
 }
 
