@@ -279,17 +279,30 @@ impl<T: Send + 'static> Follower<T> {
         let started_at = Instant::now();
         let (latest, _) = self.read_versions(self.collection.read_latest_version()).await?;
         // If etcd has been restored from a backup, or the cache lags, a stream would stay silent.
-        let is_cache_of_use = latest >= self.version
-            && match self.read_versions(self.collection.await_cache(latest)).await {
-                Err(failure) if failure.code() == Some(TOO_NEW) => false,
-                answer => answer.map(|_| true)?,
-            };
-        if is_cache_of_use {
+        if latest >= self.version && self.await_cache(latest).await? {
             return self.connect(Some(Probe { started_at, latest })).await;
         }
         self.progress.send_modify(|progress| progress.failure = None);
         self.stage = Stage::Listing;
         Ok(())
+    }
+
+    /// Returns whether the server's cache has reached a version in time.
+    ///
+    /// The server waits 3 s for that, and an older etcd tells a quiet kind's cache of its progress only every 5 s. A
+    /// large collection is worth a second wait, since the alternative is to list it for every ADD.
+    async fn await_cache(&mut self, version: u64) -> Result<bool, Failure> {
+        for _ in 0..=u8::from(self.is_too_large_to_compare()) {
+            match self.read_versions(self.collection.await_cache(version)).await {
+                Err(failure) if failure.code() == Some(TOO_NEW) => {}
+                answer => return answer.map(|_| true),
+            }
+        }
+        Ok(false)
+    }
+
+    fn is_too_large_to_compare(&self) -> bool {
+        self.versions.values().map(|(_, bytes)| bytes).sum::<usize>() > MOST_COMPARED_BYTES
     }
 
     async fn connect(&mut self, probe: Option<Probe>) -> Result<(), Failure> {
@@ -335,8 +348,9 @@ impl<T: Send + 'static> Follower<T> {
     /// Meets a demand by comparing versions, or by a new list if they differ. It leaves a collection that
     /// is not fit for this to a probe.
     async fn confirm(&mut self, demand: Demand, stream: Stream) -> Result<(), Failure> {
-        let bytes: usize = self.versions.values().map(|(_, bytes)| bytes).sum();
-        if demand.needs_probe || !self.collection.is_often_confirmed || bytes > MOST_COMPARED_BYTES
+        if demand.needs_probe
+            || !self.collection.is_often_confirmed
+            || self.is_too_large_to_compare()
         {
             return Ok(());
         }
