@@ -126,6 +126,13 @@ fn is_labelled(node: &Node) -> bool {
     node.labels().get(LABEL.0).is_some_and(|value| value == LABEL.1)
 }
 
+/// A node that podlane has had from its start is not. One whose agent has not reported yet may be aws-node's.
+fn is_meant_by_all(node: &Node, has_agent: bool) -> bool {
+    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let has_reported = conditions.any(|condition| condition.type_.starts_with("Podlane"));
+    is_labelled(node) || takeover_condition(node).is_some() || (has_agent && !has_reported)
+}
+
 /// What an earlier run has left unfinished on a node, and how to end that.
 fn left_unfinished(node: &Node) -> Option<String> {
     let (name, has) = (node.name_any(), |key| node.annotations().contains_key(key));
@@ -141,8 +148,12 @@ fn left_unfinished(node: &Node) -> Option<String> {
 async fn chosen(cluster: &Cluster, choice: Choice<'_>, policy: PolicyUse) -> Result<Vec<String>> {
     let selector = if let Choice::Selector(selector) = choice { selector } else { "" };
     let mut nodes: Vec<Node> = cluster.list(ListParams::default().labels(selector), Some).await?;
+    let with_readiness =
+        |pod: Pod| Some((pod.spec.as_ref()?.node_name.clone()?, pods::is_ready(&pod)));
+    let agents = cluster.list(ListParams::default().labels(AGENTS), with_readiness).await?;
+    let has_agent = |name: &str| agents.iter().any(|(node, _)| node == name);
     match choice {
-        Choice::All => nodes.retain(|node| is_labelled(node) || takeover_condition(node).is_some()),
+        Choice::All => nodes.retain(|node| is_meant_by_all(node, has_agent(&node.name_any()))),
         Choice::Named(names) => {
             let missing =
                 names.iter().find(|name| nodes.iter().all(|node| node.name_any() != **name));
@@ -152,18 +163,19 @@ async fn chosen(cluster: &Cluster, choice: Choice<'_>, policy: PolicyUse) -> Res
         Choice::Selector(_) => {}
     }
     ensure!(!nodes.is_empty(), "no node matches, or none has a waiting podlane agent");
-    let node_if_ready = |pod: Pod| Some(pod).filter(pods::is_ready)?.spec?.node_name;
-    let agents = cluster.list(ListParams::default().labels(AGENTS), node_if_ready).await?;
     let unfit = nodes.iter().filter(|node| !is_labelled(node)).filter_map(|node| {
         let name = node.name_any();
         // The condition outlives the agent that set it.
-        match takeover_condition(node).filter(|_| agents.contains(&name)) {
+        match takeover_condition(node).filter(|_| agents.contains(&(name.clone(), true))) {
             Some(condition) if condition.status == "True" => {
                 let objection = policy.objection(condition.message.as_deref().unwrap_or_default());
                 objection.map(|objection| format!("{name}: {objection}"))
             }
             Some(condition) => {
                 Some(format!("{name}: {}", condition.message.as_deref().unwrap_or_default()))
+            }
+            None if has_agent(&name) => {
+                Some(format!("{name}: its podlane agent is not ready to take over"))
             }
             None => Some(format!("{name}: no podlane agent is waiting there")),
         }
@@ -175,4 +187,26 @@ async fn chosen(cluster: &Cluster, choice: Choice<'_>, policy: PolicyUse) -> Res
         unfit.join("\n")
     );
     Ok(nodes.iter().map(Node::name_any).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn all_includes_a_node_whose_agent_has_not_reported_yet() {
+        for (condition, has_agent, is_meant) in [
+            ("Ready", true, true),
+            ("Ready", false, false),
+            ("PodlaneTakeoverReady", false, true),
+            ("PodlaneMaxPodsMismatch", true, false),
+        ] {
+            let node = from_value(
+                json!({"status": {"conditions": [{"type": condition, "status": "True"}]}}),
+            );
+            assert_eq!(is_meant_by_all(&node.unwrap(), has_agent), is_meant, "{condition}");
+        }
+    }
 }

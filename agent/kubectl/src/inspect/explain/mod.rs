@@ -41,6 +41,7 @@ const TRIALS_AT_ONCE: usize = 1000;
 /// program listens at the port.
 #[derive(clap::Args)]
 pub struct Explain {
+    /// The client: a pod, deploy/NAME, node/NAME or an address
     #[arg(required_unless_present = "file", requires = "to")]
     from: Option<String>,
     /// With /udp after the port for UDP
