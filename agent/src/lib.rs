@@ -37,7 +37,8 @@ pub mod services;
 pub mod store;
 pub mod takeover;
 mod traffic;
-pub mod watchdog;
+pub mod vpc_routes;
+mod watchdog;
 
 pub use podlane_cloud as cloud;
 pub use podlane_settings as settings;

@@ -36,10 +36,11 @@ pub fn list_pods(inventory: &Inventory, view: &View, now: Millis) -> Vec<PodRepo
         eni: inventory.eni_id(interface).cloned(),
         branch: interface.carrier.branch().map(branch),
         network: interface.carrier.network(),
-        on_wrong_network: pod
+        placement: pod
             .name
             .as_ref()
-            .is_some_and(|name| inventory.is_on_wrong_network(name, interface, view)),
+            .map(|name| inventory.placement(name, interface, view))
+            .unwrap_or_default(),
         network_card: interface.carrier.card(),
         link: interface.veth.link.clone(),
         container_id: interface.key.container_id.clone(),

@@ -7,6 +7,7 @@ mod doctor;
 mod explain;
 mod fixture;
 mod manual;
+mod node_commands;
 mod object;
 pub mod packet;
 mod pins;
@@ -28,7 +29,7 @@ pub use object::{object_offset, object_offset_for};
 pub use pins::Pins;
 pub use podlane_lab::*;
 pub use raw_ip::RawEnd;
-pub use sockets::close_socket;
+pub use sockets::{close_socket, connects};
 
 /// How long a test waits for something that should happen. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);

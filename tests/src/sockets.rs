@@ -1,12 +1,19 @@
-//! Closing a socket in a process that also starts programs.
+//! Opening and closing sockets in a process that also starts programs.
 
 use std::fs;
+use std::net::{IpAddr, TcpStream};
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use podlane_lab::{Netns, wait_for};
 
 use crate::PATIENCE;
+
+/// Whether a server answers the first SYN.
+pub fn connects(from: &Netns, to: (IpAddr, u16)) -> Result<bool> {
+    from.enter(|| Ok(TcpStream::connect_timeout(&to.into(), Duration::from_millis(900)).is_ok()))
+}
 
 /// Closes a TCP or UDP socket of `netns`, and waits until the kernel has freed it.
 ///

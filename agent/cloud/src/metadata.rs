@@ -24,13 +24,21 @@ impl Cloud {
         self.metadata_list(&of_eni(mac, "security-group-ids")).await
     }
 
-    /// The IPv4 addresses and prefixes of the ENIs, and their IPv6 prefixes if those are wanted.
-    pub async fn addresses_in_imds(&self, with_ipv6: bool) -> Result<ImdsListing, Error> {
+    /// The ENIs' IPv4 addresses, and their prefixes of some families. Each list of each ENI takes a request.
+    pub async fn addresses_in_imds(
+        &self,
+        with_ipv4_prefixes: bool,
+        with_ipv6: bool,
+    ) -> Result<ImdsListing, Error> {
         let mut listing = ImdsListing::new();
         for mac in self.metadata_list("network/interfaces/macs/").await? {
             let singles: Vec<IpAddr> = self.optional_list(&of_eni(mac, "local-ipv4s")).await?;
             listing.extend(singles.into_iter().map(|address| (mac, address.into())));
-            for leaf in ["ipv4-prefix"].into_iter().chain(with_ipv6.then_some("ipv6-prefix")) {
+            for leaf in with_ipv4_prefixes
+                .then_some("ipv4-prefix")
+                .into_iter()
+                .chain(with_ipv6.then_some("ipv6-prefix"))
+            {
                 let prefixes: Vec<IpNet> = self.optional_list(&of_eni(mac, leaf)).await?;
                 listing.extend(prefixes.into_iter().map(|prefix| (mac, prefix)));
             }

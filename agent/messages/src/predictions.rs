@@ -102,6 +102,8 @@ pub enum End {
     },
     Refused,
     Dropped,
+    /// It leaves the node, and the routes that decide its fate cannot be read.
+    Unknown,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

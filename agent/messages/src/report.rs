@@ -102,6 +102,24 @@ impl NodeReport {
     }
 }
 
+/// Whether a new pod of the same namespace would get the same network, subnets and security groups.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Placement {
+    #[default]
+    Current,
+    Outdated,
+    /// That depends on the namespace's labels, which are not known.
+    Unknown,
+}
+
+impl Placement {
+    #[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
+    fn is_current(&self) -> bool {
+        *self == Self::Current
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NetworkReport {
     pub name: NetworkName,
@@ -179,9 +197,8 @@ pub struct PodReport {
     pub branch: Option<BranchReport>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<NetworkName>,
-    /// A new pod of its namespace would get another network, or other subnets or security groups.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub on_wrong_network: bool,
+    #[serde(default, skip_serializing_if = "Placement::is_current")]
+    pub placement: Placement,
     /// Absent on the default one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network_card: Option<u32>,

@@ -13,7 +13,12 @@ use std::{
 use podlane_abi::{IpFamily, protocol, service};
 
 use crate::{
-    budget::Meter, facts::Facts, labels::Labels, policy::Peer, program::Program, rule_set::RuleSet,
+    budget::Meter,
+    facts::Facts,
+    labels::Labels,
+    policy::{Action, Peer},
+    program::Program,
+    rule_set::RuleSet,
     tables::set_number,
 };
 
@@ -61,12 +66,16 @@ impl OwnNodeDenials {
 fn denied_ports(set: &RuleSet, (address, labels): &OwnAddress) -> Option<DeniedPorts> {
     let denials: BTreeSet<_> = set.cluster_wide_egress_denials().collect();
     denials.first()?;
-    let is_node = |peer: &Peer| match peer {
-        Peer::Nodes(selector) => labels.as_ref().is_some_and(|labels| selector.matches(labels)),
-        other => other.is_block_with(address),
-    };
     let matches = |&place: &usize| {
-        set.steps[place].rule.peers.as_ref().is_none_or(|it| it.iter().any(is_node))
+        let rule = &set.steps[place].rule;
+        let is_node = |peer: &Peer| match peer {
+            // While the labels are unknown, a selector denies and does not allow.
+            Peer::Nodes(selector) => {
+                labels.as_ref().map_or(rule.action == Action::Deny, |it| selector.matches(it))
+            }
+            other => other.is_block_with(address),
+        };
+        rule.peers.as_ref().is_none_or(|it| it.iter().any(is_node))
     };
     let places = (0..set.steps.len()).filter(matches).collect();
     let verdicts = set.verdicts(places, &[], &mut Meter::unlimited()).expect("it has no limit");

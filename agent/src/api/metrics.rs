@@ -225,6 +225,15 @@ fn pool(page: &mut Page, node: &NodeReport) {
     page.gauge("enis_limit", "ENIs that may be attached", pool.max_enis);
     page.gauge("pod_capacity", "Pods with an address that the node can hold", pool.room.capacity);
     page.gauge("pod_room", "Further pods that can get an address", pool.room.pods);
+    let networks = || node.networks.iter().filter_map(|it| Some((it.name, it.pool.as_ref()?)));
+    if networks().next().is_some() {
+        let (pods, room) = (
+            networks().map(|(name, it)| (name, it.room.used.into())),
+            networks().map(|(name, it)| (name, it.room.pods.into())),
+        );
+        page.gauges("network_pods", "Pods that have an address of a network", "network", pods);
+        page.gauges("network_pod_room", "Further pods that can get one", "network", room);
+    }
     let subnets = pool.subnets.iter().map(|(id, &free)| (id, free.into()));
     page.gauges(
         "subnet_free_addresses",

@@ -14,7 +14,8 @@ use crate::{
 pub async fn run() -> Result<()> {
     let connection = cluster::connect(&Environment::from_process()?)?;
     let client = connection.context("this check runs in a pod, and this is none")?.client;
-    let served = |node| node_facts(node).filter(cluster::NodeFacts::depends_on_podlane).map(drop);
+    // A node that is not Ready may only be rebooting.
+    let served = |node| node_facts(node).filter(cluster::NodeFacts::is_served_by_podlane).map(drop);
     let nodes = watch::list_once(&client, &Collection::of::<Node>(), served).await?;
     let some: Vec<_> = nodes.keys().take(3).map(|name| &**name).collect();
     ensure!(

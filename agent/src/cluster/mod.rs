@@ -15,6 +15,7 @@ mod node_updater;
 mod own_node;
 mod returner;
 mod taints;
+mod unschedulable;
 pub mod waiting_nodes;
 pub mod watch;
 
@@ -166,6 +167,9 @@ impl Cluster {
         if let Some(node) = self.node.clone() {
             tokio::spawn(
                 self.clone().follow_eni_configs(node.client.clone(), capacity.subscribe()),
+            );
+            tokio::spawn(
+                self.clone().follow_unschedulable_pods(node.client.clone(), capacity.subscribe()),
             );
             let (client, view) = (node.client.clone(), self.view.clone());
             tokio::spawn(waiting_nodes::follow(client, view, capacity.subscribe()));

@@ -104,6 +104,7 @@ pub(super) mod tests {
             room: Room { pods, limit, used, capacity: used + pods, kubelet_full: false },
             reserve: 0,
             awaits_daemon_set: false,
+            has_full_network: false,
             expected: 0,
             unlisted: 0,
             profile: "worker".into(),

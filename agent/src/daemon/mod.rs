@@ -6,6 +6,7 @@ mod deleter;
 mod ec2;
 mod event;
 mod first_settings;
+mod imds;
 mod model;
 mod publish;
 mod reconcile;
@@ -126,7 +127,7 @@ impl Agent {
         for (add, decision) in adds {
             let now = clock::millis();
             if let (Some(pod), Err(refusal)) = (add.request.pod.clone(), &decision)
-                && self.model.should_return(view.borrow().pod(&pod), refusal, now)
+                && self.model.should_return(&pod, &view.borrow(), refusal, now)
             {
                 self.returner.hand_back(pod, &view.borrow(), now);
             }
@@ -144,7 +145,7 @@ impl Agent {
             self.accountant.set_pods(&node.interfaces, &view.borrow());
             self.policy.set(self.model.configuration.settings(), node);
         }
-        self.publisher.publish(&mut self.model, &view.borrow());
+        self.publisher.publish(&mut self.model, &self.network.node_addresses, &view.borrow());
     }
 
     /// Returns why the files are out of date, if they are.

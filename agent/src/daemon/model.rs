@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, os::fd::OwnedFd};
 
 use anyhow::Result;
+use podlane_cni::protocol::PodName;
 use podlane_ipam::{Load, Millis, Selection, Topology};
 use tracing::info;
 
 use crate::{
     api::Reply,
-    cluster::{PodFacts, View},
+    cluster::View,
     datapath::HeavyUsers,
     firewall::Ruleset,
     host::processes::OtherDaemons,
@@ -16,7 +17,7 @@ use crate::{
     settings::{EnforcingMode, Settings},
     state::{
         AddContext, Configuration, Ec2Call, Health, Inventory, Needs, NodeCache, PendingAdd, Queue,
-        Refusal, Reserve, exceptions,
+        Refusal, Reserve, exceptions, network_of,
         status::{self, FastPathState},
     },
 };
@@ -76,12 +77,23 @@ impl Model {
     }
 
     /// Whether a pod that has just been refused is better off on another node.
-    pub fn should_return(&self, pod: Option<&PodFacts>, refusal: &Refusal, now: Millis) -> bool {
+    pub fn should_return(
+        &self,
+        name: &PodName,
+        view: &View,
+        refusal: &Refusal,
+        now: Millis,
+    ) -> bool {
+        let Ok(network) = network_of(&name.namespace, &self.configuration, view) else {
+            return false;
+        };
         let settings = &self.configuration.settings().capacity;
         settings.return_pods
-            && pod.is_some_and(|pod| pod.is_returnable && pod.avoids_full_nodes(settings))
+            && view
+                .pod(name)
+                .is_some_and(|pod| pod.is_returnable && pod.avoids_full_nodes(settings))
             && matches!(refusal.reason, Reason::NoAddress(_))
-            && self.inventory.room(now).pods <= self.reserved(now)
+            && self.inventory.room_in(network, now).pods <= self.reserved(now)
     }
 
     /// Returns whether some pod's exceptions have changed.
@@ -114,6 +126,7 @@ impl Model {
         }
         self.inventory.set_load(self.load, card_load);
         self.inventory.set_network_loads(&arriving, now);
+        self.inventory.note_unschedulable_pods(view, now);
     }
 
     pub fn next_wake(&self, now: Millis) -> Millis {

@@ -1,10 +1,12 @@
 //! Tells the probes, the runtime, the cluster and the operator how the node is doing.
 
+use std::net::IpAddr;
+
 use podlane_cni::protocol::PodName;
 use tokio::sync::watch;
 use tracing::info;
 
-use super::{model::Model, reconcile::write_conflist, trunk::TrunkInputs};
+use super::{imds::PoolOutline, model::Model, reconcile::write_conflist, trunk::TrunkInputs};
 use crate::{
     api::LocalApi,
     clock,
@@ -31,6 +33,7 @@ pub struct Publisher {
     pub capacity: watch::Sender<Option<CapacityReport>>,
     pub pod_addresses: watch::Sender<PodAddresses>,
     pub pod_network: watch::Sender<PodNetwork>,
+    pub pool_outline: watch::Sender<PoolOutline>,
     pub trunk: watch::Sender<TrunkInputs>,
     pub connection_log: ConnectionLogger,
     pub counts_bytes: watch::Sender<bool>,
@@ -44,7 +47,7 @@ impl Publisher {
         self.counts_bytes.send_replace(settings.traffic.enabled);
     }
 
-    pub fn publish(&self, model: &mut Model, view: &View) {
+    pub fn publish(&self, model: &mut Model, node_addresses: &[IpAddr], view: &View) {
         let now = clock::millis();
         if !model.health.has_served && model.inventory.can_serve(now) {
             info!("pods can start");
@@ -56,6 +59,7 @@ impl Publisher {
             pods: model.inventory.pods(),
             pool: &model.inventory.summary(now),
             networks: &model.inventory.network_summaries(now),
+            has_full_network: model.inventory.has_full_network(),
             load: model.load,
             reserve: &model.reserve,
             view,
@@ -80,7 +84,16 @@ impl Publisher {
                 .chain(model.inventory.network_prefixes())
                 .collect(),
             veth_prefix: model.configuration.settings().cni.veth_prefix.clone(),
+            node_addresses: node_addresses.to_vec(),
         });
+        let outline = PoolOutline {
+            enis: situation.pools().flat_map(|pool| &pool.enis).count().try_into().unwrap_or(0),
+            may_have_prefixes: situation.pools().any(|pool| {
+                pool.prefix_delegation || pool.enis.iter().any(|eni| !eni.prefixes.is_empty())
+            }) || model.configuration.settings().multi_nic,
+            expects_pods: view.pods.iter().flatten().any(|(_, pod)| pod.awaits_address),
+        };
+        self.pool_outline.send_if_modified(|old| std::mem::replace(old, outline) != outline);
         let inputs = trunk_inputs(model);
         self.trunk.send_if_modified(|old| std::mem::replace(old, inputs) != *old);
         let addresses = situation.annotated_addresses();

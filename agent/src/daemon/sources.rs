@@ -10,13 +10,13 @@ use std::{
 use aya::Ebpf;
 use aya_log::EbpfLogger;
 use podlane_abi::IpFamily;
-use podlane_ipam::{Ipv6Facts, Mac, Topology};
+use podlane_ipam::Topology;
 use tokio::{
     sync::{mpsc::UnboundedSender, watch},
     task::block_in_place,
     time::sleep,
 };
-use tracing::{debug, warn};
+use tracing::warn;
 
 use super::{event::Event, model::Model};
 use crate::{
@@ -48,84 +48,6 @@ pub async fn settings(
             let settings = Texts::read(&files).and_then(load);
             let _ = events.send(Event::Settings(settings.map_err(Into::into)));
         }
-    }
-}
-
-/// Starts the tasks that follow what IMDS says. `is_cached` says that the instance is known only from
-/// an earlier agent.
-pub fn follow_instance(
-    cloud: &Cloud,
-    model: &Model,
-    is_cached: bool,
-    events: &UnboundedSender<Event>,
-) {
-    let (known, settings) = (&model.configuration.cache().instance, model.configuration.settings());
-    let (mac, provisions) = (known.primary.mac, settings.addresses.housekeeping.provisions);
-    tokio::spawn(instance(cloud.clone(), mac, is_cached, events.clone()));
-    tokio::spawn(eni_changes(cloud.clone(), mac, provisions, events.clone()));
-    tokio::spawn(addresses(cloud.clone(), model.inventory.ip_family().has_ipv6(), events.clone()));
-    if model.inventory.families().contains(&IpFamily::V6) {
-        tokio::spawn(ipv6_facts(cloud.clone(), mac, known.ipv6.clone(), events.clone()));
-    }
-}
-
-/// Follows the VPC's ranges. A cached instance is first learnt anew, as its tags may be old.
-async fn instance(cloud: Cloud, mac: Mac, mut is_cached: bool, events: UnboundedSender<Event>) {
-    loop {
-        let news = if is_cached {
-            cloud.instance().await.map(|instance| Event::Instance(instance.into()))
-        } else {
-            cloud.vpc_ranges(mac).await.map(Event::VpcRanges)
-        };
-        let pause = if news.is_err() && is_cached { fastrand::u64(30..90) } else { 10 };
-        match news {
-            Ok(event) => {
-                is_cached = false;
-                let _ = events.send(event);
-            }
-            Err(error) => debug!(error = error.to_string(), "cannot refresh the instance's facts"),
-        }
-        sleep(Duration::from_secs(pause)).await;
-    }
-}
-
-/// Follows the VPC's IPv6 ranges, and the primary ENI's IPv6 addresses.
-async fn ipv6_facts(cloud: Cloud, mac: Mac, mut known: Ipv6Facts, events: UnboundedSender<Event>) {
-    loop {
-        sleep(Duration::from_secs(30)).await;
-        if let Ok(facts) = cloud.ipv6_facts(mac).await
-            && std::mem::replace(&mut known, facts) != known
-        {
-            let _ = events.send(Event::Ipv6Facts(known.clone()));
-        }
-    }
-}
-
-/// Tells when IMDS shows that somebody else has changed the primary ENI's security groups, or any
-/// ENI of a node on which podlane changes none itself. Asking IMDS costs the account nothing.
-async fn eni_changes(cloud: Cloud, primary: Mac, provisions: bool, events: UnboundedSender<Event>) {
-    let look = async || {
-        let enis = if provisions { Vec::new() } else { cloud.enis_in_imds().await.ok()? };
-        Some((cloud.security_groups_in_imds(primary).await.ok()?, enis))
-    };
-    let mut known = None;
-    loop {
-        if let Some(seen) = look().await
-            && known.replace(seen.clone()).is_some_and(|before| before != seen)
-        {
-            let _ = events.send(Event::EnisChanged);
-        }
-        sleep(Duration::from_secs(10)).await;
-    }
-}
-
-/// Passes on which addresses IMDS lists, so that one that was unassigned from outside goes to no pod.
-async fn addresses(cloud: Cloud, with_ipv6: bool, events: UnboundedSender<Event>) {
-    loop {
-        if let Ok(listing) = cloud.addresses_in_imds(with_ipv6).await {
-            let _ = events.send(Event::ListedInImds(listing));
-        }
-        sleep(Duration::from_secs(5)).await;
     }
 }
 
@@ -174,16 +96,22 @@ pub fn firewall(
         block_in_place(|| reader.include_service_chains());
     }
     let first = block_in_place(|| reader.read());
-    let (mut known, mut took) = (first.clone(), Duration::ZERO);
+    let needs_markers = |ruleset: &_| Exemptions::of(ruleset, |_| false).has_misplaced_markers();
+    let (mut known, mut lacks_markers, mut took) =
+        (first.clone(), needs_markers(&first), Duration::ZERO);
     thread::spawn(move || {
         loop {
             thread::sleep((took * 20).clamp(Duration::from_secs(1), Duration::from_secs(2)));
             let start = Instant::now();
             let ruleset = reader.read();
             took = start.elapsed();
+            let is_new = ruleset != known;
+            if is_new {
+                lacks_markers = needs_markers(&ruleset);
+            }
+            known = ruleset.clone();
             // Between two looks, the agent may have placed its markers and a reload may have removed them.
-            if ruleset != known || Exemptions::of(&ruleset, |_| false).has_misplaced_markers() {
-                known = ruleset.clone();
+            if is_new || lacks_markers {
                 let _ = events.send(Event::Firewall(ruleset));
             }
         }

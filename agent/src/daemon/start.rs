@@ -165,7 +165,7 @@ impl Startup {
         } = self;
         tokio::spawn(sources::program_log(loaded.object));
         tokio::spawn(sources::settings(files, environment, events.clone()));
-        sources::follow_instance(&cloud, &model, is_restart, &events);
+        let pool_outline = super::imds::follow(&cloud, &model, is_restart, &notices, &events);
         let (pod_network, pods) = watch::channel(services::PodNetwork::default());
         let inputs =
             services::Inputs { mode: service_mode(&model), daemons: daemons.clone(), pods };
@@ -185,6 +185,7 @@ impl Startup {
             capacity: cluster.start_node_updater(),
             pod_addresses: cluster.start_annotator(),
             pod_network,
+            pool_outline,
             trunk,
             connection_log: ConnectionLogger::default(),
             counts_bytes,

@@ -8,7 +8,7 @@ use super::{Checks, Finding, fail, hop_limit, ok, together, warn};
 use crate::{
     cloud::{Cloud, Permission, Verdict},
     report::{NodeReport, Report},
-    settings::Environment,
+    settings::{Environment, IpFamilies},
 };
 
 /// Fewer free addresses than a prefix has are reason to act.
@@ -51,8 +51,14 @@ pub(super) async fn examine(checks: &mut Checks, report: &Report) -> Option<Clou
             .ok()?,
     };
     let housekeeping = node.map_or_else(Housekeeping::default, |node| node.housekeeping.clone());
-    checks
-        .add("iam", iam(cloud.probe_permissions(&instance, &housekeeping, report.ip_family).await));
+    // A network's ENIs take the rights for IPv4, whatever family their pods have.
+    let makes_enis = node.is_some_and(|node| !node.networks.is_empty());
+    let families = if makes_enis && !report.ip_family.has_ipv4() {
+        IpFamilies::Dual
+    } else {
+        report.ip_family
+    };
+    checks.add("iam", iam(cloud.probe_permissions(&instance, &housekeeping, families).await));
     if report.ip_family.has_ipv6() {
         checks.add("ipv6", ipv6(&instance, node));
     }

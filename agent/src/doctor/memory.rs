@@ -16,7 +16,12 @@ pub(super) fn examine(limit: Option<u64>, max_flows: u32, has_ipv6: bool) -> Fin
             "the agent's memory is limited to {limit} MiB, and with a full flow table it needs {need}, since the maps \
              count too. Raise or remove resources.limits.memory, or lower datapath.maxFlows"
         )),
-        _ => ok(format!("the agent may use the {need} MiB that it needs with a full flow table")),
+        None => ok(format!(
+            "no limit was found on the agent's memory, which needs {need} MiB with a full flow table"
+        )),
+        Some(_) => {
+            ok(format!("the agent may use the {need} MiB that it needs with a full flow table"))
+        }
     }
 }
 

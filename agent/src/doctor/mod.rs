@@ -24,6 +24,7 @@ use crate::{
     notices::Problem,
     query,
     report::{AgentState, Report},
+    vpc_routes::VpcRoutes,
 };
 
 struct Finding(Grade, String);
@@ -86,9 +87,10 @@ pub async fn examine() -> Result<CheckReport> {
         checks.add("memory", memory::examine(node.memory_limit, node.datapath.max_flows, has_ipv6));
         checks.add("rp-filter", rp_filter);
         checks.add("allowances", allowances::examine(&EniCounters::read(node)));
-        checks.attempt("idle-connections", idle::examine(node));
+        let routes = VpcRoutes::new(cloud.as_ref(), &node.instance);
+        checks.attempt("idle-connections", idle::examine(node, &routes).await);
         if !node.networks.is_empty() {
-            checks.add("networks", networks::examine(node, report.ip_family, cloud.as_ref()).await);
+            checks.add("networks", networks::examine(&report, node, cloud.as_ref(), &routes).await);
         }
         if node.pod_security_groups.is_some() || node.pods.iter().any(|pod| pod.branch.is_some()) {
             checks.add(

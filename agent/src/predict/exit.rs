@@ -6,14 +6,14 @@ use podlane_messages::{
     predictions::{End, Passage, Step},
 };
 
-use crate::{cloud::Cloud, report::NodeReport};
+use crate::{cloud::Cloud, report::NodeReport, vpc_routes::VpcRoutes};
 
 pub async fn follow(
     node: &NodeReport,
-    cloud: &Cloud,
+    cloud: Option<&Cloud>,
     passages: impl Iterator<Item = &mut Passage>,
 ) {
-    let (vpc, mut topology) = (node.instance.all_vpc_ranges(), None);
+    let (vpc, routes) = (node.instance.all_vpc_ranges(), VpcRoutes::new(cloud, &node.instance));
     for passage in passages {
         let End::Leaves { packet, eni: Some(_) } = passage.end else { continue };
         let server = packet.destination.ip();
@@ -23,24 +23,21 @@ pub async fn follow(
         else {
             continue;
         };
-        if topology.is_none() {
-            topology =
-                Some(cloud.current_topology(&node.instance.vpc_id).await.unwrap_or_default());
-        }
         let subnet = &eni.subnet_id;
-        let text = match topology.as_ref().and_then(|it| it.exit(subnet.as_str(), server)) {
-            Some(Exit::Nat { id, addresses }) => {
+        let text = match routes.exit(subnet, server).await {
+            Ok(Exit::Nat { id, addresses }) => {
                 format!("{subnet} leads to {id}, so the outside sees {}", joined(addresses))
             }
-            Some(Exit::Routed) => {
+            Ok(Exit::Routed) => {
                 format!("{subnet} leads it out of the VPC with the pod's own address")
             }
-            Some(Exit::None(cause)) => {
+            Ok(Exit::None(cause)) => {
                 passage.end = End::Dropped;
                 format!("{subnet} has {cause}")
             }
-            None => {
-                format!("the routes of {subnet} cannot be read from EC2, so they were not checked")
+            Err(cause) => {
+                passage.end = End::Unknown;
+                format!("the routes of {subnet} decide, and they cannot be read: {cause}")
             }
         };
         passage.steps.push(Step::new("Network", format!("In the network {network}, {text}")));

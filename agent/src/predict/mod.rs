@@ -68,12 +68,14 @@ pub async fn predict(trials: Vec<Trial>, audience: &Audience) -> Result<Predicti
     let enis: BTreeSet<_> = prediction.passages.iter().flatten().flat_map(enis_of).collect();
     prediction.encrypts = own.instance.features.map(|it| it.encrypts);
     if !enis.is_empty() {
-        let describe = async {
+        let connect = async {
             let cloud = Cloud::connect(&environment, Some(&own.instance.region)).await?;
             ensure!(!cloud.is_imds_only, "the agent is set never to call EC2");
-            exit::follow(own, &cloud, prediction.passages.iter_mut().flatten()).await;
-            Ok(cloud.security_groups(Vec::from_iter(enis)).await?)
+            Ok(cloud)
         };
+        let cloud = Box::pin(connect).await;
+        exit::follow(own, cloud.as_ref().ok(), prediction.passages.iter_mut().flatten()).await;
+        let describe = async { anyhow::Ok(cloud?.security_groups(Vec::from_iter(enis)).await?) };
         match Box::pin(describe).await {
             Ok(groups) => prediction.groups = groups,
             Err(error) => prediction.groups_error = Some(format!("{error:#}")),

@@ -16,6 +16,7 @@ pub enum Problem {
     EniConfigDeleted,
     FastPathOff,
     FlowTableCrowded,
+    ImdsUnreachable,
     InvalidSettings,
     KubeProxyRunning,
     LedgerNotSaved,

@@ -271,3 +271,14 @@ fn a_reserved_slot_is_held_without_pods_and_goes_to_no_other_network() {
         ["b", "a"]
     );
 }
+
+#[test]
+fn max_pods_counts_all_networks_together() {
+    let mut world = World::new("maxPods: 5", 1);
+    world.odds = None;
+    for (number, network) in ["a", "b", "", "a", "b", "", "a", "b"].into_iter().enumerate() {
+        world.waiting.push((Key::new(format!("pod-{number}"), "eth0"), network.parse().ok()));
+        world.run(MINUTE);
+    }
+    assert_eq!((world.running.len(), world.node.room(world.now).pods), (5, 0));
+}

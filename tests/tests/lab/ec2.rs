@@ -1,8 +1,8 @@
 use std::thread;
 
 use podlane_tests::{
-    ACCESS_KEY, Calls, EC2, EniSpec, Fault, Iam, NodeSpec, REGION, Result, Run, Spec, SubnetSpec,
-    TestLab, ensure, eventually, tools,
+    Calls, EC2, EniSpec, Fault, Iam, NodeSpec, Result, Run, Spec, SubnetSpec, TestLab, ensure,
+    eventually, tools,
 };
 
 fn run_boto3(iam: Iam, cases: &str) -> Result<()> {
@@ -30,20 +30,11 @@ fn the_scoped_policy_keeps_other_clusters_enis_out_of_reach() -> Result<()> {
     run_boto3(Iam::Scoped, "ScopedPolicy")
 }
 
-/// The body of EC2's answer. It is an error if the connection closes without one.
-fn call(lab: &TestLab, parameters: &str) -> Result<String> {
-    let signature = format!("--aws-sigv4 aws:amz:{REGION}:ec2 --user {ACCESS_KEY}:secret");
-    lab.sh("node1", &format!("curl --silent {signature} --data '{parameters}' http://{EC2}/"))
-}
-
 fn assign_one(lab: &TestLab) -> Result<String> {
     let eni = &lab.node("node1")?.enis[0].id;
-    call(
-        lab,
-        &format!(
-            "Action=AssignPrivateIpAddresses&NetworkInterfaceId={eni}&SecondaryPrivateIpAddressCount=1"
-        ),
-    )
+    lab.call_ec2(&format!(
+        "Action=AssignPrivateIpAddresses&NetworkInterfaceId={eni}&SecondaryPrivateIpAddressCount=1"
+    ))
 }
 
 fn assigned(lab: &TestLab) -> Result<usize> {
@@ -71,7 +62,7 @@ fn a_fault_applies_only_to_the_calls_that_it_selects() -> Result<()> {
     );
     for _ in 0..4 {
         assign_one(&lab)?;
-        call(&lab, "Action=DescribeSubnets")?;
+        lab.call_ec2("Action=DescribeSubnets")?;
     }
     let refused: Vec<_> = lab
         .calls()?
@@ -138,8 +129,8 @@ fn a_new_eni_is_not_found_while_descriptions_lag() -> Result<()> {
     lab.fault(Fault::DescribeLag { millis: 300_000 })?;
     let eni = lab.fault(Fault::AddEni(EniSpec::detached()))?.expect("an id");
     let describe = format!("Action=DescribeNetworkInterfaces&NetworkInterfaceId.1={eni}");
-    assert!(call(&lab, &describe)?.contains("InvalidNetworkInterfaceID.NotFound"));
+    assert!(lab.call_ec2(&describe)?.contains("InvalidNetworkInterfaceID.NotFound"));
     lab.fault(Fault::DescribeLag { millis: 0 })?;
-    assert!(call(&lab, &describe)?.contains("<status>available</status>"));
+    assert!(lab.call_ec2(&describe)?.contains("<status>available</status>"));
     Ok(())
 }

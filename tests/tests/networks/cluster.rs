@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use podlane_tests::*;
 use serde_json::{Value, json};
 
-use crate::{await_output, connects, eni_of, network, with_subnets};
+use crate::{eni_of, network, with_subnets};
 
 /// The group of `pci` admits the group of `web` to the first, and `peer` to the second.
 const FOR_WEB: u16 = 7;
@@ -35,7 +35,12 @@ fn settings(more: &Value) -> String {
 
 impl Site {
     fn up() -> Result<Self> {
-        let spec = with_subnets(Spec::workers(2).instance_type("m8i.large"), &["pci", "web"]);
+        // Nitro encrypts the traffic of only the first type.
+        let nodes = [
+            NodeSpec::new("node1").instance_type("m8i.large"),
+            NodeSpec::new("node2").instance_type("m5.large"),
+        ];
+        let spec = with_subnets(Spec::of(nodes), &["pci", "web"]);
         let lab =
             TestLab::up(spec.ip_family(Families::Dual).no_agent().kubernetes(KubeProxy::Iptables))?;
         let cluster = lab.cluster()?;
@@ -108,6 +113,7 @@ fn two_networks_and_the_default_share_a_node() -> Result<()> {
         the_groups_apply_on_every_path,
         the_commands_show_the_networks,
         a_changed_label_applies_to_the_next_pod_and_doctor_names_the_earlier,
+        required_encryption_taints_only_the_node_that_lacks_it,
         without_the_api_server_no_label_chooses_a_network,
     ];
     run_checks(&Site::up()?, "networks", all)
@@ -275,13 +281,18 @@ fn the_groups_apply_on_every_path(site: &Site) -> Result<()> {
 
 fn the_commands_show_the_networks(site: &Site) -> Result<()> {
     let (lab, nat) = (&site.lab, site.nat_address("pci")?.to_string());
-    await_output(lab, "podlane status", &["pci: 2 used", "web: 1 used"])?;
-    await_output(lab, "podlane pods", &["(network pci)"])?;
-    await_output(lab, "podlane enis", &["network web"])?;
-    await_output(
-        lab,
-        "podlane doctor",
-        &["every pod is on its network", &nat, "after 350 s", "and EC2 agree"],
+    lab.await_output("status", &["pci: 2 used", "web: 1 used"])?;
+    lab.await_output("pods", &["(network pci)"])?;
+    lab.await_output("enis", &["network web"])?;
+    lab.await_output(
+        "doctor",
+        &[
+            "every pod is on its network",
+            &nat,
+            "IPv6 of the network pci leaves",
+            "after 350 s",
+            "and EC2 agree",
+        ],
     )?;
     let predict = |to: IpAddr| {
         let packet =
@@ -300,6 +311,12 @@ fn the_commands_show_the_networks(site: &Site) -> Result<()> {
             && outside.contains(r#""encrypts":true"#),
         "{outside}"
     );
+    lab.fault(Fault::Deny(Calls::to("DescribeRouteTables")))?;
+    let unknown = predict(INTERNET);
+    lab.fault(Fault::Clear)?;
+    ensure!(unknown?.contains(r#""end":"unknown""#), "without the routes, it has a verdict");
+    let (_, metrics) = lab.agent("node1")?.get(9712, "/metrics")?;
+    ensure!(metrics.contains(r#"podlane_network_pods{network="pci"} 2"#), "{metrics}");
     let beside = predict(lab.ip("web1")?)?;
     ensure!(
         beside.contains(&format!(r#""detour":["{}""#, eni_of(lab, &lab.pod("db")?)?.id)),
@@ -312,7 +329,25 @@ fn a_changed_label_applies_to_the_next_pod_and_doctor_names_the_earlier(site: &S
     site.cluster.run("label namespace default tier=web")?;
     let eni = eni_of(&site.lab, &site.start("default", "later", "node1")?)?;
     ensure!(eni.subnet_id == subnet_id("web"), "{eni:?}");
-    await_output(&site.lab, "podlane doctor", &["so replace them: default/default1."])
+    site.lab.await_output("doctor", &["so replace them: default/default1."])
+}
+
+fn required_encryption_taints_only_the_node_that_lacks_it(site: &Site) -> Result<()> {
+    let is_tainted = |node| {
+        anyhow::Ok(
+            site.cluster.get(&format!("node {node}"))?["spec"]["taints"]
+                .to_string()
+                .contains("podlane-has-no-address"),
+        )
+    };
+    ensure!(!is_tainted("node2")?, "it is tainted already");
+    for node in ["node1", "node2"] {
+        site.lab.agent(node)?.set_settings(&settings(&json!({"encryption": "required"})))?;
+    }
+    eventually("the taint", || {
+        ensure!(is_tainted("node2")? && !is_tainted("node1")?);
+        Ok(())
+    })
 }
 
 fn without_the_api_server_no_label_chooses_a_network(site: &Site) -> Result<()> {
@@ -322,5 +357,8 @@ fn without_the_api_server_no_label_chooses_a_network(site: &Site) -> Result<()> 
     ensure!(eni_of(&site.lab, &site.lab.add_pod("node1", by_name)?)?.subnet_id == subnet_id("pci"));
     let refusal = site.lab.add_pod("node1", by_label).err().context("the pod has started")?;
     ensure!(format!("{refusal:#}").contains("labels of the namespace web"), "{refusal:#}");
+    site.lab.await_output("doctor", &["not known whether each pod is on its network"])?;
+    site.restart_with(&json!({}))?;
+    ensure!(site.lab.podlane("node1", &["pods"])?.to_string().contains(r#""placement":"unknown""#));
     Ok(())
 }

@@ -3,15 +3,10 @@
 use podlane_tests::*;
 use serde_json::json;
 
-use crate::{await_output, connects, eni_of, network, with_subnets};
+use crate::{eni_of, network, with_subnets};
 
 fn in_namespace(namespace: &str, name: &str) -> PodSpec {
     PodSpec { namespace: namespace.into(), ..name.into() }
-}
-
-fn call_ec2(lab: &TestLab, node: &str, parameters: &str) -> Result<String> {
-    let signature = format!("--aws-sigv4 aws:amz:{REGION}:ec2 --user {ACCESS_KEY}:secret");
-    lab.sh(node, &format!("curl --silent {signature} --data '{parameters}' http://{EC2}/"))
 }
 
 #[test]
@@ -34,13 +29,70 @@ fn in_ipv6_a_network_has_a_prefix_of_its_own_which_uninstall_gives_back() -> Res
     let _echoes = [Echo::start(&db.netns, 7)?, Echo::start(&db.netns, 8)?];
     transfer(&near.netns, (db.ip, 7), 100_000)?;
     ensure!(!connects(&near.netns, (db.ip, 8))?, "the group does not apply");
-    await_output(&lab, "podlane doctor", &["with its pods' own addresses", "and EC2 agree"])?;
+    lab.await_output("doctor", &["with its pods' own addresses", "and EC2 agree"])?;
     agent.stop()?;
     lab.sh("node1", "podlane uninstall --force")?;
     ensure!(
         lab.node("node1")?.enis.len() == 1 && lab.status()?.detached_enis.is_empty(),
         "an ENI is left"
     );
+    Ok(())
+}
+
+#[test]
+fn a_change_of_subnets_or_groups_applies_to_new_pods_and_doctor_names_the_others() -> Result<()> {
+    let spec = with_subnets(Spec::workers(1).instance_type("m5.xlarge"), &["pci", "moved"]);
+    let lab = TestLab::up(spec.settings(&json!({"networks": [network("pci")]}).to_string()))?;
+    let (mut pci, mut outdated) = (network("pci"), Vec::new());
+    lab.add_pod("node1", in_namespace("pci", "pod0"))?;
+    let group = lab.fault(Fault::AddGroup { name: "pci".into(), allow: Vec::new() })?;
+    for (number, (key, value)) in
+        [("securityGroups", json!([group])), ("subnets", json!([subnet_id("moved")]))]
+            .into_iter()
+            .enumerate()
+    {
+        pci[key] = value;
+        lab.agent("node1")?.set_settings(&json!({"networks": [pci]}).to_string())?;
+        outdated.push(format!("pci/pod{number}"));
+        lab.await_output("doctor", &[&format!("so replace them: {}.", outdated.join(", "))])?;
+        let eni = eni_of(
+            &lab,
+            &lab.add_pod("node1", in_namespace("pci", &format!("pod{}", number + 1)))?,
+        )?;
+        assert_eq!(json!([[eni.subnet_id], eni.security_groups]), json!([pci["subnets"], [group]]));
+    }
+    Ok(())
+}
+
+/// Each kill comes after EC2 has carried the call out, and before the agent has heard of that.
+#[test]
+fn an_agent_that_is_killed_at_each_call_for_a_network_leaks_no_eni() -> Result<()> {
+    let spec = with_subnets(Spec::workers(1), &["pci"]);
+    let lab = TestLab::up(spec.settings("{cooldownSeconds: 1, pool: {warmIps: 1}}"))?;
+    let agent = lab.agent("node1")?;
+    agent.stop()?;
+    agent.set_settings(
+        &json!({"networks": [network("pci")], "pool": {"warmIps": 1, "reservedNetworks": ["pci"]}})
+            .to_string(),
+    )?;
+    for action in
+        ["CreateNetworkInterface", "AttachNetworkInterface", "ModifyNetworkInterfaceAttribute"]
+    {
+        let earlier = lab.calls()?.len();
+        lab.fault(Fault::StallReply(Calls::to(action)))?;
+        agent.spawn()?;
+        eventually(action, || {
+            ensure!(lab.calls()?[earlier..].iter().any(|call| call.action == action));
+            Ok(())
+        })?;
+        agent.kill()?;
+        lab.fault(Fault::Clear)?;
+    }
+    agent.start()?;
+    let eni = eni_of(&lab, &lab.add_pod("node1", in_namespace("pci", "db"))?)?;
+    assert_eq!(eni.subnet_id, subnet_id("pci"));
+    assert_ne!(eni_of(&lab, &lab.add_pod("node1", "plain")?)?.id, eni.id);
+    assert_eq!((lab.node("node1")?.enis.len(), lab.status()?.detached_enis.len()), (2, 0));
     Ok(())
 }
 
@@ -63,7 +115,7 @@ fn ec2_refuses_the_options_that_a_type_lacks() -> Result<()> {
         (&modify, "EnaSrdSpecification.EnaSrdEnabled=true"),
         (&modify, "ConnectionTrackingSpecification.TcpEstablishedTimeout=600"),
     ] {
-        let answer = call_ec2(&lab, "node1", &format!("{call}&{option}"))?;
+        let answer = lab.call_ec2(&format!("{call}&{option}"))?;
         ensure!(answer.contains("not supported on instance type t2.medium"), "{option}: {answer}");
     }
     Ok(())
@@ -77,9 +129,7 @@ fn an_eni_gets_the_options_of_the_primary_or_the_profile_where_its_type_has_them
     ];
     let lab = TestLab::up(with_subnets(Spec::of(nodes), &["pci"]).no_agent().bin_dir(bin_dir()?))?;
     let primary = &lab.node("node1")?.enis[0].id;
-    call_ec2(
-        &lab,
-        "node1",
+    lab.call_ec2(
         &format!(
             "Action=ModifyNetworkInterfaceAttribute&NetworkInterfaceId={primary}&EnaSrdSpecification.EnaSrdEnabled=true"
         ),
@@ -122,21 +172,25 @@ fn doctor_names_an_idle_pod_and_a_subnet_with_no_way_out() -> Result<()> {
             .subnet(SubnetSpec::new("public", "10.0.64.0/24"))
             .settings(&settings.to_string()),
     )?;
-    let _echo = Echo::start(&lab.netns("peer")?, 7)?;
+    let near = lab.add_pod("node1", in_namespace("public", "near"))?;
+    let _echoes = [Echo::start(&lab.netns("peer")?, 7)?, Echo::start(&near.netns, 7)?];
     let mut connections = Vec::new();
-    for name in ["busy", "quiet"] {
+    for (name, server) in [("busy", PEER), ("quiet", PEER), ("beside", near.ip)] {
         let connection =
-            Connection::open(&lab.add_pod("node1", name)?.netns, Protocol::Tcp, (PEER, 7))?;
+            Connection::open(&lab.add_pod("node1", name)?.netns, Protocol::Tcp, (server, 7))?;
         connection.exchange(b"hello")?;
         connections.push(connection);
     }
-    await_output(&lab, "podlane doctor", &["the network public has no way out", "after 60 s"])?;
-    wait_for("doctor to name the quiet pod alone", 4 * PATIENCE, || {
+    lab.await_output("doctor", &["the network public has no way out", "after 60 s"])?;
+    wait_for("doctor to name all but the busy pod", 4 * PATIENCE, || {
         std::thread::sleep(std::time::Duration::from_secs(8));
         connections[0].exchange(b"hello")?;
         let said = lab.sh("node1", "podlane doctor || true")?;
         ensure!(
-            said.contains("will hang: default/quiet (") && !said.contains("default/busy"),
+            ["will hang: default/beside (", "default/quiet (", "public/near ("]
+                .iter()
+                .all(|it| said.contains(it))
+                && !said.contains("default/busy"),
             "{said}"
         );
         Ok(())
@@ -153,9 +207,5 @@ fn where_encryption_is_required_a_node_that_cannot_takes_no_pod() -> Result<()> 
     lab.add_pod("node2", "encrypted")?;
     let refusal = lab.add_pod("node1", "plain").err().context("the pod has started")?;
     ensure!(format!("{refusal:#}").contains("no encryption"), "{refusal:#}");
-    await_output(
-        &lab,
-        "podlane status",
-        &["0 more pods", "Nitro encrypts the traffic of a m5.large"],
-    )
+    lab.await_output("status", &["0 more pods", "Nitro encrypts the traffic of a m5.large"])
 }

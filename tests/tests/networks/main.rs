@@ -33,18 +33,3 @@ fn eni_of(lab: &TestLab, pod: &Pod) -> Result<EniStatus> {
     ensure!(enis.iter().all(|eni| eni.id == enis[0].id), "{:?} are on different ENIs", pod.ips);
     Ok(enis[0].clone())
 }
-
-/// Waits until a command on node1 prints all the words, whatever its exit status.
-fn await_output(lab: &TestLab, command: &str, words: &[&str]) -> Result<()> {
-    eventually(command, || {
-        let said = lab.sh("node1", &format!("{command} || true"))?;
-        ensure!(words.iter().all(|word| said.contains(word)), "{words:?} are not all in\n{said}");
-        Ok(())
-    })
-}
-
-fn connects(from: &Netns, to: (std::net::IpAddr, u16)) -> Result<bool> {
-    let connect =
-        || std::net::TcpStream::connect_timeout(&to.into(), std::time::Duration::from_millis(900));
-    from.enter(|| Ok(connect().is_ok()))
-}

@@ -9,7 +9,8 @@ const NETWORKS: [&str; 3] = ["red", "green", "blue"];
 
 /// Each node has two slots besides its primary ENI, with three addresses in each.
 #[test]
-fn sixty_pods_of_three_networks_end_as_running_or_unscheduled() -> Result<()> {
+fn sixty_pods_of_three_networks_end_as_running_or_unscheduled_and_keep_no_other_pod_out()
+-> Result<()> {
     let node = |name| {
         NodeSpec::new(name).instance_type("t3.small").kubelet_config(json!({"maxPods": 110}))
     };
@@ -47,5 +48,25 @@ fn sixty_pods_of_three_networks_end_as_running_or_unscheduled() -> Result<()> {
         let network = pod.name.split('-').next().unwrap_or_default();
         ensure!(eni_of(&lab, &pod)?.subnet_id == subnet_id(network), "{} has {}", pod.name, pod.ip);
     }
+    let status = cluster.run("podlane status")?;
+    let rows = status
+        .lines()
+        .skip_while(|line| !line.starts_with("NETWORK"))
+        .skip(1)
+        .take_while(|line| !line.is_empty());
+    let counts =
+        rows.map(|row| Ok(row.split_whitespace().nth(2).context("a short row")?.parse::<u32>()?));
+    ensure!(counts.sum::<Result<u32>>()? == 12, "{status}");
+
+    cluster.run(&format!("run ordinary --image {BUSYBOX} --command -- sleep 9999"))?;
+    cluster.run("wait pod/ordinary --for condition=Ready --timeout 120s")?;
+
+    let mut mistaken = network("red");
+    mistaken["namespaces"] = json!({});
+    let refusal = cluster
+        .install_checked(&json!({"settings": {"networks": [mistaken]}}))
+        .err()
+        .context("the upgrade has passed")?;
+    ensure!(format!("{refusal:#}").contains("network red"), "{refusal:#}");
     Ok(())
 }

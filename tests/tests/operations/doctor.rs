@@ -42,7 +42,8 @@ fn a_healthy_node_has_no_finding_and_each_fault_has_its_own() -> Result<()> {
         expect(&doctor_checks(&lab, "")?, &[("imds-hop-limit", "warn", finding)])?;
     }
     lab.fault(Fault::BreakImds { node: "node1".into() })?;
-    expect(&doctor_checks(&lab, "")?, &[("imds", "fail", "metadata")])?;
+    let findings = [("imds", "fail", "metadata"), ("agent", "warn", "IMDS does not list")];
+    eventually("the agent to notice too", || expect(&doctor_checks(&lab, "")?, &findings))?;
     lab.fault(Fault::Clear)?;
 
     lab.fault(Fault::Deny(Calls::to("AttachNetworkInterface")))?;

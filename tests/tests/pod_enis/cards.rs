@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use podlane_tests::{
-    Connection, Context, Echo, EniSpec, Fault, Protocol, Result, ensure, eventually,
+    Connection, Context, Echo, EniSpec, Fault, Protocol, Result, connects, ensure, eventually,
 };
 use serde_json::json;
 
-use crate::site::{Site, connects};
+use crate::site::Site;
 
 #[test]
 fn a_pod_that_asks_has_an_interface_on_each_card_and_the_cards_are_otherwise_empty() -> Result<()> {
@@ -53,8 +53,8 @@ fn a_pod_that_asks_has_an_interface_on_each_card_and_the_cards_are_otherwise_emp
         })
     };
     each_works()?;
-    site.await_output("status", &["3: 1 used"])?;
-    site.await_output("doctor", &["and EC2 agree"])?;
+    site.lab.await_output("status", &["3: 1 used"])?;
+    site.lab.await_output("doctor", &["and EC2 agree"])?;
 
     // An agent looks for leaks soon after its start, and has to find the cards' ENIs again.
     let before: BTreeSet<_> = on_other_cards()?.into_iter().collect();

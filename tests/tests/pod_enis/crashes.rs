@@ -9,9 +9,9 @@ use std::process::Stdio;
 use std::thread;
 use std::time::Duration;
 
-use podlane_tests::{Context, Echo, Pins, Pod, Result, addresses_in, ensure, eventually};
+use podlane_tests::{Context, Echo, Pins, Pod, Result, addresses_in, connects, ensure, eventually};
 
-use crate::site::{FOR_PEER, FOR_VPC, Site, connects, in_group};
+use crate::site::{FOR_PEER, FOR_VPC, Site, in_group};
 
 /// In strace's notation: netlink requests, changes to maps and attachments, and saved files.
 const SYSTEM_CALLS: [&str; 3] = ["sendto", "bpf", "/^rename"];
@@ -26,7 +26,7 @@ struct Victim<'a> {
 fn killing_the_agent_at_any_step_leaks_nothing_and_opens_nothing() -> Result<()> {
     let site = Site::up("m5.xlarge")?;
     let (lab, agent) = (&site.lab, site.lab.agent("node1")?);
-    site.await_output("status", &["Trunk"])?;
+    site.lab.await_output("status", &["Trunk"])?;
     let sandbox = lab.add_sandbox("node1", site.create("victim", "node1", &in_group("db"))?)?;
     let _servers = [Echo::start(&sandbox.netns, FOR_PEER)?, Echo::start(&sandbox.netns, FOR_VPC)?];
     let address = addresses_in(&eventually("the first ADD", || lab.cni("ADD", &sandbox))?)[0];

@@ -4,11 +4,11 @@ use std::net::IpAddr;
 
 use podlane_tests::{
     Connection, Echo, Family, INTERNET, NODE_LOCAL_DNS, PEER, Pod, PodSpec, Protocol, Result,
-    ensure, eventually, forwarded, in_parallel, ipv4, security_group_id, transfer,
+    connects, ensure, eventually, forwarded, in_parallel, ipv4, security_group_id, transfer,
 };
 use serde_json::json;
 
-use crate::site::{FOR_PEER, FOR_VPC, Site, add_group, connects, in_group};
+use crate::site::{FOR_PEER, FOR_VPC, Site, add_group, in_group};
 
 const CLUSTER_IP: IpAddr = ipv4(172, 20, 1, 1);
 /// What a host port and a `NodePort` add to the pod's port.
@@ -114,7 +114,7 @@ pub fn in_strict_mode_they_apply_on_every_path(site: &Site) -> Result<()> {
         }
     }
     ensure!(!connects(&db.netns, (NODE_LOCAL_DNS, FOR_VPC))?);
-    site.await_output("drops", &["outside-branch"])?;
+    site.lab.await_output("drops", &["outside-branch"])?;
     let packet =
         json!({"source": db.ip, "destination": format!("{NODE_LOCAL_DNS}:53"), "protocol": "udp"});
     let question = json!({"command": "predict", "trials": [packet]});
@@ -159,8 +159,8 @@ pub fn the_commands_show_them(site: &Site) -> Result<()> {
     let (db, _servers) = start_db(site)?;
     let _open = Connection::open(&site.lab.netns("peer")?, Protocol::Tcp, (db.ip, FOR_PEER))?;
     let group = security_group_id("db");
-    site.await_output("pods", &["strict", &group])?;
-    site.await_output("enis", &["trunk", "branch: VLAN", &group])?;
-    site.await_output("flows --pod db", &[&format!("(default/db, {group})")])?;
-    site.await_output("doctor", &["has these branches: default/db", &group, "and EC2 agree"])
+    site.lab.await_output("pods", &["strict", &group])?;
+    site.lab.await_output("enis", &["trunk", "branch: VLAN", &group])?;
+    site.lab.await_output("flows --pod db", &[&format!("(default/db, {group})")])?;
+    site.lab.await_output("doctor", &["has these branches: default/db", &group, "and EC2 agree"])
 }

@@ -4,11 +4,12 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use podlane_tests::{
-    Connection, Context, Echo, Fault, Protocol, Result, Stream, SubnetSpec, ensure, eventually,
+    Connection, Context, Echo, Fault, Protocol, Result, Stream, SubnetSpec, connects, ensure,
+    eventually,
 };
 use serde_json::json;
 
-use crate::site::{FOR_PEER, Site, connects, in_group};
+use crate::site::{FOR_PEER, Site, in_group};
 
 fn vlan_of(site: &Site, address: std::net::IpAddr) -> Result<u8> {
     let branches = site.lab.status()?.branches;
@@ -22,7 +23,7 @@ fn vlan_of(site: &Site, address: std::net::IpAddr) -> Result<u8> {
 /// Pods can be scheduled while no branch is free.
 /// <https://github.com/aws/amazon-vpc-cni-k8s/issues/3018>
 pub fn an_add_waits_for_its_annotation_and_then_names_the_cause(site: &Site) -> Result<()> {
-    site.await_output("status", &["Trunk", "security groups are strict"])?;
+    site.lab.await_output("status", &["Trunk", "security groups are strict"])?;
     site.lab.fault(Fault::StallController)?;
     let spec = site.create("late", "node1", &in_group("db"))?;
     let sandbox = site.lab.add_sandbox("node1", spec)?;

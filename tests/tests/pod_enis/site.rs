@@ -1,12 +1,8 @@
 //! A dual-stack cluster of two nodes whose agents are plain processes, so that a test can restart them
 //! at once. The test makes each pod's sandbox in kubelet's place.
 
-use std::net::IpAddr;
-use std::time::Duration;
-
 use podlane_tests::{
-    Cluster, Context, Families, Fault, KubeProxy, Netns, Pod, PodSpec, Result, Spec, TestLab,
-    ensure, eventually, merge,
+    Cluster, Context, Families, Fault, KubeProxy, Pod, PodSpec, Result, Spec, TestLab, merge,
 };
 use serde_json::{Value, json};
 
@@ -46,11 +42,6 @@ pub fn in_group(name: &str) -> Value {
 }
 
 /// Whether a TCP connection is accepted within a second.
-pub fn connects(from: &Netns, to: (IpAddr, u16)) -> Result<bool> {
-    let connect = || std::net::TcpStream::connect_timeout(&to.into(), Duration::from_millis(900));
-    from.enter(|| Ok(connect().is_ok()))
-}
-
 impl Site {
     pub fn up(instance_type: &str) -> Result<Self> {
         let spec = Spec::workers(2).instance_type(instance_type).ip_family(Families::Dual);
@@ -101,16 +92,5 @@ impl Site {
     pub fn delete(&self, names: &[&str]) -> Result<()> {
         names.iter().try_for_each(|name| self.lab.del_pod(name))?;
         self.cluster.run(&format!("delete pod --force {}", names.join(" "))).map(drop)
-    }
-
-    pub fn await_output(&self, command: &str, words: &[&str]) -> Result<()> {
-        eventually(command, || {
-            let said = self.lab.sh("node1", &format!("podlane {command} || true"))?;
-            ensure!(
-                words.iter().all(|word| said.contains(word)),
-                "{words:?} are not all in\n{said}"
-            );
-            Ok(())
-        })
     }
 }

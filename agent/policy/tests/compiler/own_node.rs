@@ -40,6 +40,7 @@ fn a_deny_of_nodes_follows_the_nodes_labels() {
     let client = node.local(pod("a", &json!({})));
     let to = json!([{"nodes": {"matchLabels": {"role": "guarded"}}}]);
     node.policy("fence", &admin([json!({"action": "Deny", "to": to})]));
+    assert_eq!(denied(&mut node, client).len(), 3, "the labels are not known");
     for (role, protocols) in [("guarded", 3), ("open", 0), ("guarded", 3)] {
         let own =
             podlane_policy::Node { labels: labels(&json!({"role": role})), addresses: vec![OWN] };

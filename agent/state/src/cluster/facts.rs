@@ -36,10 +36,14 @@ pub struct NodeFacts {
 }
 
 impl NodeFacts {
-    /// Whether it is Ready, and an agent has served it and not been uninstalled.
+    /// Whether an agent has served it, and has not been uninstalled.
+    pub fn is_served_by_podlane(&self) -> bool {
+        self.condition(MAX_PODS_MISMATCH).is_some()
+    }
+
+    /// Whether it is also Ready, so that the scheduler sends it pods.
     pub fn depends_on_podlane(&self) -> bool {
-        self.condition("Ready").is_some_and(|ready| ready.holds)
-            && self.condition(MAX_PODS_MISMATCH).is_some()
+        self.condition("Ready").is_some_and(|ready| ready.holds) && self.is_served_by_podlane()
     }
 
     pub fn condition(&self, kind: &str) -> Option<&Condition> {

@@ -8,4 +8,4 @@ mod view;
 pub use branches::{Grant, POD_ENI};
 pub use facts::{ADDRESS_ANNOTATION, Condition, MAX_PODS_MISMATCH, NodeFacts, PodFacts};
 pub use reports::{CapacityReport, PodAddresses};
-pub use view::{BoundPods, View};
+pub use view::{BoundPods, UnschedulablePod, View};

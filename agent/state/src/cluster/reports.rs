@@ -27,6 +27,8 @@ pub struct CapacityReport {
     pub reserve: u32,
     /// A DaemonSet that does not tolerate the taint has just lost its pod here.
     pub awaits_daemon_set: bool,
+    /// The node has lately had no room for a network's pod.
+    pub has_full_network: bool,
     /// Pods that are on their way to an address.
     pub expected: u32,
     /// Addresses of containers that are no pods to the API server.

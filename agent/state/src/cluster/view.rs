@@ -11,6 +11,12 @@ use super::{NodeFacts, PodFacts};
 /// The pods on this node that have not finished.
 pub type BoundPods = BTreeMap<PodName, PodFacts>;
 
+#[derive(Debug, PartialEq, Eq)]
+pub struct UnschedulablePod {
+    pub uid: Arc<str>,
+    pub namespace: String,
+}
+
 /// A part that is `None` is not known yet.
 #[derive(Debug, Default)]
 pub struct View {
@@ -19,6 +25,8 @@ pub struct View {
     pub eni_configs: Option<BTreeMap<String, EniConfig>>,
     /// Each namespace's labels. They are watched only if a network selects by labels.
     pub namespaces: Option<BTreeMap<Arc<str>, BTreeMap<String, String>>>,
+    /// The pods that the scheduler has found no node for. They are watched only while a network is full here.
+    pub unschedulable: Option<BTreeMap<Arc<str>, UnschedulablePod>>,
     pub service_ranges: Vec<IpNet>,
     /// How many nodes are closed for want of addresses. It is read only while this one lacks a subnet.
     pub waiting_nodes: Option<u32>,

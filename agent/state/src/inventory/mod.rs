@@ -2,6 +2,7 @@
 
 mod capacity;
 mod carriers;
+mod closures;
 mod egress;
 mod networks;
 mod pool;
@@ -21,8 +22,8 @@ use ipnet::IpNet;
 use podlane_abi::IpFamily;
 use podlane_cni_types::protocol::PodName;
 use podlane_ipam::{
-    AddressTaken, Cause, Claim, ImdsListing, Instance, Key, Ledger, Load, Millis, NetworkName,
-    Ownership, Policy, Prefix, Room, Start,
+    AddressTaken, Cause, Claim, ImdsListing, Instance, Key, Ledger, Load, Millis, Ownership,
+    Policy, Prefix, Room, Start,
 };
 use serde::{Deserialize, Serialize};
 
@@ -90,8 +91,7 @@ pub struct Inventory {
     load: Load,
     is_primary_ready: bool,
     pods: Pods,
-    /// The networks whose pods the node has had no room for, and until when that closes it.
-    closures: BTreeMap<NetworkName, Millis>,
+    closures: closures::Closures,
     /// The pods or the trunk have changed since the ledger was last saved.
     is_changed: bool,
 }
@@ -122,7 +122,7 @@ impl Inventory {
             load: Load::default(),
             is_primary_ready: false,
             pods,
-            closures: BTreeMap::new(),
+            closures: closures::Closures::default(),
             is_changed: true,
         };
         for network in networks {
@@ -324,7 +324,7 @@ impl Inventory {
         self.sources
             .all()
             .filter_map(|source| source.next_wake(now))
-            .chain(self.closures.values().copied())
+            .chain(self.closures.next_deadline(now))
             .min()
             .unwrap_or(Millis::MAX)
     }

@@ -4,17 +4,16 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 use podlane_cni_types::protocol::PodName;
-use podlane_ipam::{Cause, Key, Limit, Load, Millis, Network, NetworkName, Owner, Room, Summary};
+use podlane_ipam::{
+    Cause, Key, LabelsUnknown, Limit, Load, Millis, Network, NetworkName, Owner, Room, Summary,
+};
+use podlane_messages::report::Placement;
 
 use super::{Inventory, PoolId, Shortfall, source::SourceId};
 use crate::{
     cluster::View,
     pod::{Addresses, Carrier, Interface, Veth},
 };
-
-/// The scheduler knows nothing of networks, and would send the same pods back at once. So a node that has had no
-/// room for a network's pod takes no new pod for this long, unless that network has room again.
-const CLOSURE: Millis = 5 * 60_000;
 
 impl Inventory {
     /// Gives `key` an interface on a network's ENI. It gets no egress address, since that would leave by the primary ENI.
@@ -50,19 +49,26 @@ impl Inventory {
         Ok(())
     }
 
-    /// Whether a new pod of the same namespace would get another network, or other subnets or groups.
-    pub fn is_on_wrong_network(&self, pod: &PodName, interface: &Interface, view: &View) -> bool {
+    fn network_of(
+        &self,
+        namespace: &str,
+        view: &View,
+    ) -> Result<Option<NetworkName>, LabelsUnknown> {
+        Network::of(&self.policy.networks, namespace, view.namespace_labels(namespace))
+    }
+
+    pub fn placement(&self, pod: &PodName, interface: &Interface, view: &View) -> Placement {
         let own = interface.carrier.network();
         let is_outdated = || {
             let pool = self.sources.pool(PoolId::Network(own?))?;
             Some(pool.is_outdated(pool.ledger().eni(self.eni_id(interface)?)?))
         };
-        let wanted = Network::of(
-            &self.policy.networks,
-            &pod.namespace,
-            view.namespace_labels(&pod.namespace),
-        );
-        wanted.is_ok_and(|it| it != own) || is_outdated() == Some(true)
+        match self.network_of(&pod.namespace, view) {
+            _ if is_outdated() == Some(true) => Placement::Outdated,
+            Ok(wanted) if wanted == own => Placement::Current,
+            Ok(_) => Placement::Outdated,
+            Err(LabelsUnknown) => Placement::Unknown,
+        }
     }
 
     /// The IPv6 prefixes of the networks' ENIs.
@@ -102,16 +108,37 @@ impl Inventory {
         }
         self.sources.share_slots(now);
         for (name, pool) in self.sources.networks() {
-            if pool.pending() > 0 || self.closures.contains_key(&name) {
-                let room = pool.room(now).pods;
-                if pool.pending() > room {
-                    self.closures.insert(name, now + CLOSURE);
-                } else if pool.pending() < room {
-                    self.closures.remove(&name);
-                }
+            if pool.pending() > 0 || self.closures.is_full(name) {
+                self.closures.note(name, (pool.pending(), pool.room(now).pods), now);
             }
         }
-        self.closures.retain(|_, until| now < *until);
+        self.closures.expire(now);
+    }
+
+    /// Whether the node has lately had no room for a network's pod.
+    pub fn has_full_network(&self) -> bool {
+        self.closures.has_full_network()
+    }
+
+    /// Keeps the node open for the unschedulable pods that it has an address for.
+    pub fn note_unschedulable_pods(&mut self, view: &View, now: Millis) {
+        let mut verdicts = BTreeMap::new();
+        let mut has_room = |namespace: &str| {
+            // A pod whose network is not known may be of any.
+            let Ok(network) = self.network_of(namespace, view) else { return true };
+            *verdicts.entry(network).or_insert_with(|| {
+                !network.is_some_and(|it| self.closures.is_full(it))
+                    && self.room_in(network, now).pods > 0
+            })
+        };
+        let pods = view.unschedulable.as_ref().filter(|_| self.has_full_network());
+        let uids = pods.map(|pods| {
+            pods.values()
+                .filter(|pod| has_room(&pod.namespace))
+                .map(|pod| pod.uid.clone())
+                .collect()
+        });
+        self.closures.set_waiting_pods(uids, now);
     }
 
     /// How many more pods of a network the node can give an address. `None` stands for the ordinary ENIs.
@@ -135,8 +162,8 @@ impl Inventory {
                 room.capacity = (room.capacity + pool.capacity_of_own_enis()).min(most);
             }
         }
-        match self.closures.keys().next().filter(|_| room.pods > 0) {
-            Some(&name) => Room { pods: 0, limit: self.room_in(Some(name), now).limit, ..room },
+        match self.closures.cause(now).filter(|_| room.pods > 0) {
+            Some(name) => Room { pods: 0, limit: self.room_in(Some(name), now).limit, ..room },
             None => room,
         }
     }
@@ -164,7 +191,7 @@ impl Inventory {
             !it.enis.is_empty()
                 || it.used > 0
                 || it.trouble.is_some()
-                || self.closures.contains_key(name)
+                || self.closures.is_full(*name)
         });
         all
     }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use podlane_tests::*;
 
-use super::{Site, connects, with_traffic};
+use super::{Site, knock, with_traffic};
 use crate::meter::PORT;
 
 /// A pod's owner can be given any name, and that name is the workload's.
@@ -29,7 +29,7 @@ pub fn graphviz_and_chromium_draw_it(site: &Site) -> Result<()> {
     let traffic = || {
         transfer(&web.netns, (service, PORT), 200_000)?;
         transfer(&odd.netns, (INTERNET, PORT), 2000)?;
-        connects(&web, (db.ip, PORT)).map(drop)
+        knock(&web, (db.ip, PORT)).map(drop)
     };
     let draw = |format| site.podlane("red", &format!("map -n red --seconds 3 -o {format}"));
     let drawn = with_traffic(traffic, || {

@@ -78,7 +78,8 @@ impl Site {
     }
 }
 
-fn connects(client: &Pod, server: (IpAddr, u16)) -> Result<bool> {
+/// Gives up sooner than [`connects`], since these connections are meant to be denied, and are repeated.
+fn knock(client: &Pod, server: (IpAddr, u16)) -> Result<bool> {
     client.netns.enter(|| {
         Ok(TcpStream::connect_timeout(&server.into(), Duration::from_millis(200)).is_ok())
     })

@@ -6,7 +6,7 @@ use std::time::Duration;
 use podlane_tests::*;
 use serde_json::{Value, json};
 
-use super::{Site, connects, with_traffic};
+use super::{Site, knock, with_traffic};
 use crate::meter::PORT;
 
 const NOBODY_LISTENS: u16 = 7001;
@@ -29,7 +29,7 @@ pub fn each_connection_is_shown_once_with_its_outcome_bytes_workloads_and_zones(
     let traffic = || {
         transfer(&web.netns, (service, PORT), 50_000)?;
         for server in [(open.ip, NOBODY_LISTENS), (open.ip, IGNORED), (db.ip, PORT)] {
-            ensure!(!connects(&web, server)?);
+            ensure!(!knock(&web, server)?);
         }
         Ok(Connection::open(&web.netns, Protocol::Tcp, (open.ip, ABORTED))?
             .socket

@@ -5,7 +5,7 @@ use std::process::Stdio;
 use podlane_tests::*;
 use serde_json::{Value, json};
 
-use super::{Site, connects, with_traffic};
+use super::{Site, knock, with_traffic};
 use crate::meter::PORT;
 
 /// Each namespace, with the word that is in its private names.
@@ -29,7 +29,7 @@ fn while_tenants_knock<T>(site: &Site, check: impl FnOnce() -> Result<T>) -> Res
     ];
     let traffic = || {
         ensure!(
-            in_parallel(knocks, |(client, server)| connects(client, (server, PORT)))
+            in_parallel(knocks, |(client, server)| knock(client, (server, PORT)))
                 .into_iter()
                 .all(|it| it.is_ok_and(|it| !it))
         );

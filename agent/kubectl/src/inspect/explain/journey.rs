@@ -16,7 +16,7 @@ const MAX_NODES: usize = 4;
 pub enum Verdict {
     Refused,
     Dropped,
-    /// A node on the way gave no answer.
+    /// A node on the way gave no answer, or the VPC's routes cannot be read.
     Unknown,
     /// It is sent to a host outside the cluster.
     Leaves,
@@ -115,6 +115,7 @@ impl Walk<'_> {
         passage.steps.iter().for_each(|step| so_far.note(node, step.clone()));
         let (packet, enis, verdict) = match &passage.end {
             End::Refused => return so_far.ending(Verdict::Refused),
+            End::Unknown => return so_far.ending(Verdict::Unknown),
             End::Dropped => return so_far.ending(Verdict::Dropped),
             End::Delivered { packet, detour } => {
                 let enis = detour.as_ref().map_or([None; 2], |it| it.each_ref().map(Some));
