@@ -86,12 +86,17 @@ impl Publisher {
             veth_prefix: model.configuration.settings().cni.veth_prefix.clone(),
             node_addresses: node_addresses.to_vec(),
         });
+        let served = situation.pods.names();
         let outline = PoolOutline {
             enis: situation.pools().flat_map(|pool| &pool.enis).count().try_into().unwrap_or(0),
             may_have_prefixes: situation.pools().any(|pool| {
                 pool.prefix_delegation || pool.enis.iter().any(|eni| !eni.prefixes.is_empty())
             }) || model.configuration.settings().multi_nic,
-            expects_pods: view.pods.iter().flatten().any(|(_, pod)| pod.awaits_address),
+            expects_pods: view
+                .pods
+                .iter()
+                .flatten()
+                .any(|(name, pod)| pod.awaits_address && !served.contains(name)),
         };
         self.pool_outline.send_if_modified(|old| std::mem::replace(old, outline) != outline);
         let inputs = trunk_inputs(model);
