@@ -19,12 +19,14 @@ impl Figure {
         samples.sort_by(f64::total_cmp);
         let (count, last) = (samples.len(), samples.len() - 1);
         // The number of samples below the true median is binomial. These many may be left out at each end.
-        let (mut chance, mut tail, mut left_out) =
-            (0.5_f64.powi(count.try_into().unwrap_or(i32::MAX)), 0.0, 0);
-        for (below, above) in (1..).zip((1..=u32::try_from(count).unwrap_or(0)).rev()) {
-            tail += chance;
-            chance *= f64::from(above) / f64::from(below);
-            if tail + chance > 0.025 {
+        // The chances are kept as logarithms, since the first ones are too small for a float.
+        let trials = u32::try_from(count).unwrap_or(u32::MAX);
+        let mut log_chance = -f64::from(trials);
+        let (mut tail, mut left_out) = (log_chance.exp2(), 0);
+        for (below, above) in (1..).zip((1..=trials).rev()) {
+            log_chance += (f64::from(above) / f64::from(below)).log2();
+            tail += log_chance.exp2();
+            if tail > 0.025 {
                 break;
             }
             left_out += 1;
@@ -62,5 +64,6 @@ mod tests {
         let expected =
             [None, Some((1.0, 6.0)), Some((2.0, 9.0)), Some((6.0, 15.0)), Some((40.0, 61.0))];
         assert_eq!([5, 6, 10, 20, 100].map(ranks), expected);
+        assert_eq!(ranks(10_000), Some((4902.0, 5099.0)));
     }
 }
