@@ -4,6 +4,7 @@
 
 use podlane_abi::{
     Addr6, Grant, LookupKey, NameDigest, NameFinding, NameRanks, RuleKey, Side, dns_client_group,
+    remote_pod_group,
 };
 
 use crate::{
@@ -22,8 +23,12 @@ global! {
     pub fn is_allowed_by_name<A>(packet: &mut Packet<A>, class: &u32) -> bool, else false, {
         let parties = &packet.parties;
         let pod = rules::class(dns_client_group(parties.generation), &parties.tuple.src);
-        // Whoever runs an allowed name's DNS must not get to lead the client to its neighbours or its node's credentials.
-        if pod == 0 || parties.tuple.dst.is_instance_service() || maps::is_pod(parties.tuple.dst) {
+        // Whoever runs an allowed name's DNS must not get to lead the client to other pods or its node's credentials.
+        if pod == 0
+            || parties.tuple.dst.is_instance_service()
+            || maps::is_pod(parties.tuple.dst)
+            || rules::class(remote_pod_group(parties.generation), &parties.tuple.dst) != 0
+        {
             return false;
         }
         let reach = rules::ask(packet, parties.generation, NameRanks::reach_set(parties.egress), *class);

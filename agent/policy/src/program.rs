@@ -1,14 +1,15 @@
 //! One generation of the maps' contents, and keeping it up to date while its rule sets stay the same.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, hash_map::Entry},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet, hash_map::Entry},
     mem,
     net::IpAddr,
     sync::Arc,
 };
 
 use podlane_abi::{
-    ANY_CLASS, IpFamily, NameKey, Note, Ruling, SubjectKey, dns_client_group, wide::Subject,
+    ANY_CLASS, IpFamily, NameKey, Note, Ruling, SubjectKey, dns_client_group, remote_pod_group,
+    wide::Subject,
 };
 
 use crate::{
@@ -31,6 +32,8 @@ pub struct Program {
     subjects: BTreeMap<(IpFamily, u32), Subject>,
     /// The addresses of the pods whose rules have domain names, and the numbers under which their look-ups go.
     dns_clients: BTreeMap<IpAddr, u32>,
+    /// The addresses of other nodes' pods, if any set has domain names.
+    remote_pods: HashSet<IpAddr>,
 }
 
 /// What some rule sets would cost.
@@ -137,6 +140,7 @@ impl Program {
         let mut program = Self::empty(generation, NODE_BUDGET);
         program.fill(&plan.sets(), Some(&facts.name_key), facts)?;
         program.update_subjects(plan, facts);
+        program.update_remote_pods(facts.pods.remotes.values().flat_map(|it| &it.addresses), facts);
         Ok(program)
     }
 
@@ -158,6 +162,7 @@ impl Program {
             classifier: Classifier::default(),
             subjects: BTreeMap::new(),
             dns_clients: BTreeMap::new(),
+            remote_pods: HashSet::new(),
         }
     }
 
@@ -212,7 +217,32 @@ impl Program {
         facts: &Facts,
     ) -> Result<(), Exceeded> {
         self.tables.meter.used.work = 0;
+        self.update_remote_pods(addresses.iter(), facts);
         self.pass(facts).place_any(addresses.iter().copied())
+    }
+
+    /// Marks those of `addresses` that no name may open. The pod's own node refuses such a connection too, but only
+    /// if it knows the client.
+    fn update_remote_pods<'a>(
+        &mut self,
+        addresses: impl Iterator<Item = &'a IpAddr>,
+        facts: &Facts,
+    ) {
+        if self.tables.names.is_empty() {
+            return;
+        }
+        let group = remote_pod_group(self.tables.generation);
+        for &address in addresses {
+            let is_pod = facts.pods.remote_at(address).is_some();
+            let has_changed = if is_pod {
+                self.remote_pods.insert(address)
+            } else {
+                self.remote_pods.remove(&address)
+            };
+            if has_changed {
+                self.tables.edits.push(peer_edit(group, address, is_pod.into()));
+            }
+        }
     }
 
     /// `plan` must have the program's sets.

@@ -10,7 +10,7 @@ use anyhow::Result;
 use aya::maps::{Array, MapData};
 use podlane_abi::{
     IpFamily, Note, PolicySwitch, RemoteGeneration, RuleKey, Ruling, SubjectKey, dns_client_group,
-    generation_of,
+    generation_of, judges_only_new_connections,
     wide::{ClientKey, Subject},
 };
 use podlane_policy::{Edit, Update};
@@ -74,8 +74,8 @@ impl PolicyMaps {
             match edit {
                 // A class has rules before its first member, and until after its last.
                 Edit::Rule(key, ruling) => drop(self.rules.set(key, ruling)?),
-                // The rules of a remote generation judge only new connections.
-                Edit::Peer(key, class) if RemoteGeneration::has_group(key.0.group) => {
+                // Pods of other nodes come and go all the time, and open connections need no new verdict for that.
+                Edit::Peer(key, class) if judges_only_new_connections(key.0.group) => {
                     self.peers.set(key, class)?;
                 }
                 Edit::Peer(key, class) => has_changed |= self.peers.set(key, class)?,

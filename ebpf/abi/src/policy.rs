@@ -171,9 +171,25 @@ pub const fn dns_client_group(generation: u32) -> u32 {
     1 << 30 | generation
 }
 
+/// The group of the `PEERS` trie that has the addresses of other nodes' pods, which no domain name opens.
+/// It is empty in a generation without names.
+pub const fn remote_pod_group(generation: u32) -> u32 {
+    1 << 28 | generation
+}
+
+/// Whether a group of the `PEERS` trie takes part only in judging new connections.
+pub const fn judges_only_new_connections(group: u32) -> bool {
+    if group >> 31 == 0 {
+        group & remote_pod_group(0) != 0
+    } else {
+        RemoteGeneration::has_group(group)
+    }
+}
+
 /// The generation, of any kind, that a group of the `PEERS` trie is part of.
 pub const fn generation_of(group: u32) -> u32 {
-    if group >> 31 == 0 { group & !dns_client_group(0) } else { group & !3 }
+    let kind_bits = if group >> 31 == 0 { dns_client_group(0) | remote_pod_group(0) } else { 3 };
+    group & !kind_bits
 }
 
 /// A remote pod's two rule sets for one direction, in one number so that both change in one step.

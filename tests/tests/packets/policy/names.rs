@@ -107,6 +107,20 @@ fn a_name_leads_neither_to_a_neighbour_nor_to_the_instances_services() {
     assert_eq!([B, services, INTERNET].map(|it| guarded.connects(A, it)), [false, false, true]);
 }
 
+/// No other node takes part here, just as if that node's agent were down and did not know the client.
+#[test]
+fn a_name_leads_to_no_pod_of_another_node_for_as_long_as_that_pod_has_the_address() {
+    let (with_pod, mut without_pod) = (allowing(&["a.test"]), allowing(&["a.test"]));
+    without_pod.pods.retain(|pod| pod.address != REMOTE);
+    let mut guarded = Guarded::new(&with_pod);
+    guarded.look_up(A, "a.test", &[REMOTE]);
+    let steps = [(&with_pod, false), (&without_pod, true), (&with_pod, false)];
+    for ((world, is_open), port) in steps.into_iter().zip(40_000..) {
+        guarded.follow(world);
+        assert_eq!(guarded.lets_pass(&syn((A, port), (REMOTE, 443))), is_open, "from {port}");
+    }
+}
+
 #[test]
 fn a_pod_that_looks_up_ever_more_addresses_loses_only_its_own_oldest() {
     let mut guarded = Guarded::new(&allowing(&["*.s3.test"]));

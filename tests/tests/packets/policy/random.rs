@@ -22,12 +22,13 @@ const RANGES: [&str; 5] = ["0.0.0.0/0", "10.0.0.0/16", "10.0.0.0/17", "10.0.9.0/
 
 const PATTERNS: [&str; 5] = ["a.one.test", "b.one.test", "*.one.test", "one.test", "*.test"];
 /// A name can lead anywhere, and an address can have several names.
-const LOOKUPS: [(IpAddr, &str, IpAddr); 6] = [
+const LOOKUPS: [(IpAddr, &str, IpAddr); 7] = [
     (A, "a.one.test", INTERNET),
     (A, "two.test", INTERNET),
     (A, "b.one.test", OTHER_NODE),
     (A, "a.one.test", B),
     (B, "one.test", INTERNET),
+    (B, "two.test", PODS[2]),
     (B, "c.b.one.test", OTHER_NODE),
 ];
 

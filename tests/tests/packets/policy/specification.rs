@@ -130,7 +130,7 @@ impl Question<'_> {
             && (ports.is_empty() || ports.iter().any(|port| self.is_port(port)))
     }
 
-    /// Only the client's own node knows its look-ups, and it lets no name lead to one of its pods.
+    /// Only the client's own node knows its look-ups, and it lets no name lead to a pod.
     fn is_found_by(&self, patterns: &Value) -> bool {
         let matches = |name: &str| {
             items(patterns).iter().map(|pattern| pattern.as_str().unwrap()).any(|pattern| {
@@ -138,7 +138,7 @@ impl Question<'_> {
             })
         };
         let mut lookups = self.world.lookups.iter();
-        !self.world.pod_at(self.peer).is_some_and(Pod::is_local)
+        self.world.pod_at(self.peer).is_none()
             && lookups.any(|&(pod, name, address)| {
                 (pod, address) == (self.subject.address, self.peer) && matches(name)
             })
