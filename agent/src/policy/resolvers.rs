@@ -83,8 +83,9 @@ impl Resolvers {
         self.0.values().filter_map(complete).collect()
     }
 
-    /// Every trusted resolver, with its rank.
-    pub fn trusted(&self, dns: &Dns, vpc: &[Ipv4Net]) -> BTreeMap<IpNet, u8> {
+    /// Every trusted resolver, with its rank. The Services in `behind` are trusted without their backends, since
+    /// another pod may have a backend's address by now.
+    pub fn trusted(&self, dns: &Dns, vpc: &[Ipv4Net], behind: &[&str]) -> BTreeMap<IpNet, u8> {
         let mut all = BTreeMap::new();
         let mut trust = |range: IpNet, rank: Rank| {
             let known = all.entry(range).or_insert(u8::MAX);
@@ -94,10 +95,9 @@ impl Resolvers {
             let rank = if name == CLUSTER_DNS { Rank::ClusterDns } else { Rank::Listed };
             let frontends = watched.service.values().flat_map(|service| &service.cluster_ips);
             frontends.for_each(|&address| trust(address.into(), rank));
-            watched
-                .endpoints()
-                .into_iter()
-                .for_each(|address| trust(address.into(), Rank::Backend));
+            if !behind.contains(&name.as_str()) {
+                watched.endpoints().into_iter().for_each(|it| trust(it.into(), Rank::Backend));
+            }
         }
         for server in &dns.servers {
             if let DnsServer::Range(range) = server {
@@ -143,20 +143,31 @@ mod tests {
         crate::test_settings(&format!("policy: {{dnsServers: [{servers}]}}")).dns
     }
 
-    #[test]
-    fn by_default_the_cluster_dns_with_its_backends_the_node_and_the_vpc_are_trusted() {
+    fn cluster_dns() -> Resolvers {
         let spec = json!({"clusterIPs": ["172.20.0.10"], "ports": [{"port": 53}]});
         let object = json!({"metadata": {"namespace": "kube-system"}, "spec": spec});
         let watched = Watched {
             service: [(CLUSTER_DNS.into(), service(from_value(object).unwrap()).unwrap())].into(),
             slices: [("slice".into(), vec![[10, 0, 3, 3].into()])].into(),
         };
-        let resolvers = Resolvers([(CLUSTER_DNS.to_owned(), watched)].into());
-        let trusted = resolvers.trusted(&dns("192.168.0.0/24"), &["10.0.0.0/16".parse().unwrap()]);
+        Resolvers([(CLUSTER_DNS.to_owned(), watched)].into())
+    }
+
+    #[test]
+    fn by_default_the_cluster_dns_with_its_backends_the_node_and_the_vpc_are_trusted() {
+        let (resolvers, vpc) = (cluster_dns(), "10.0.0.0/16".parse().unwrap());
+        let trusted = resolvers.trusted(&dns("192.168.0.0/24"), &[vpc], &[]);
         let expected = "{10.0.0.2/32: 3, 10.0.3.3/32: 4, 169.254.20.10/32: 2, 169.254.169.253/32: 3, \
                         172.20.0.10/32: 0, 192.168.0.0/24: 1, fd00:ec2::253/128: 3}";
         assert_eq!(format!("{trusted:?}"), expected);
         assert_eq!(resolvers.services()[0].backends, Backends::Listed(vec![[10, 0, 3, 3].into()]));
+    }
+
+    #[test]
+    fn a_service_whose_watch_is_behind_is_trusted_only_at_its_cluster_ip() {
+        let trusted = cluster_dns().trusted(&dns(""), &[], &[CLUSTER_DNS]);
+        let is_trusted = |range: &str| trusted.contains_key(&range.parse().unwrap());
+        assert_eq!(["172.20.0.10/32", "10.0.3.3/32"].map(is_trusted), [true, false]);
     }
 
     #[test]

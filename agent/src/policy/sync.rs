@@ -305,7 +305,8 @@ impl PolicySync {
         );
         let awaited = self.watches.awaited(true).or(lacks_names.then_some("Service"));
         if let (None, Some(writer), Some(node)) = (awaited, &mut self.writer, &inputs.node) {
-            let trusted = self.watches.resolvers.trusted(&inputs.dns, &node.vpc_ranges);
+            let behind = self.watches.resolvers_behind();
+            let trusted = self.watches.resolvers.trusted(&inputs.dns, &node.vpc_ranges, &behind);
             writer.dns.set(&trusted, inputs.dns.grace_seconds)?;
         }
         Ok(awaited)

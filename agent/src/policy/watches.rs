@@ -325,6 +325,15 @@ impl Watches {
         meant.find(|(_, watch)| !watch.is_listed).map(|(_, watch)| watch.handle.kind())
     }
 
+    /// The resolvers' Services whose backends may have changed unseen.
+    pub fn resolvers_behind(&self) -> Vec<&str> {
+        let behind = self.running.iter().filter_map(|(source, watch)| match source {
+            Source::DnsSlices(name) if !watch.handle.is_current() => Some(name.as_str()),
+            _ => None,
+        });
+        behind.collect()
+    }
+
     pub fn are_current(&self) -> bool {
         self.running
             .iter()
