@@ -24,7 +24,7 @@ pub use checks::{Check, run_checks};
 pub use doctor::doctor_checks;
 pub use explain::{Explained, explain};
 pub use fixture::{TestLab, bin_dir};
-pub use manual::{Guide, ensure_documented};
+pub use manual::{Guide, ensure_documented, without_figures};
 pub use object::{object_offset, object_offset_for};
 pub use pins::Pins;
 pub use podlane_lab::*;

@@ -26,7 +26,7 @@ pub fn ensure_documented(page: &str, command: &str, said: &str) -> Result<()> {
         manual.split(&format!("$ {command}\n")).nth(1).and_then(|rest| rest.split("```").next());
     let shown =
         shown.with_context(|| format!("{page} does not show `{command}`, which says\n{said}"))?;
-    ensure!(shape(said) == shape(shown), "{page} has drifted from\n{said}");
+    ensure!(without_figures(said) == without_figures(shown), "{page} has drifted from\n{said}");
     Ok(())
 }
 
@@ -35,10 +35,23 @@ fn read(page: &str) -> Result<String> {
         .with_context(|| format!("cannot read {page}"))
 }
 
-fn shape(text: &str) -> Vec<String> {
+/// The lines of an output without what differs from run to run: figures, ids and repetitions.
+///
+/// A size's unit belongs to its figure, and a range such as `10s to 11s` counts as one figure.
+pub fn without_figures(text: &str) -> Vec<String> {
     let varies = |word: &&str| word.contains(|c: char| c.is_ascii_digit() || c == '#');
     let line = |line: &str| {
-        line.split_whitespace().filter(|word| !varies(word)).collect::<Vec<_>>().join(" ")
+        let words: Vec<_> = line.split_whitespace().collect();
+        let fixed = words.iter().enumerate().filter_map(|(index, word)| {
+            let follows_figure = words[..index].last().is_some_and(varies);
+            let is_part_of_figure = match *word {
+                "B" | "KiB" | "MiB" | "GiB" => follows_figure,
+                "to" => follows_figure && words.get(index + 1).is_some_and(varies),
+                _ => varies(word),
+            };
+            (!is_part_of_figure).then_some(*word)
+        });
+        fixed.collect::<Vec<_>>().join(" ")
     };
     let mut lines: Vec<_> = text.trim_end().lines().map(line).collect();
     lines.dedup();
@@ -236,7 +249,10 @@ impl Guide {
             shown.iter().flat_map(|it| it.lines()).any(|line| line.starts_with("error: "));
         ensure!(output.status.success() != must_fail, "it ended with {}:\n{said}", output.status);
         if let Some(shown) = shown {
-            ensure!(shape(&said) == shape(shown), "the page has drifted from\n{said}");
+            ensure!(
+                without_figures(&said) == without_figures(shown),
+                "the page has drifted from\n{said}"
+            );
         }
         Ok(said)
     }

@@ -5,4 +5,5 @@
 //! traffic-cost.md.
 
 mod cluster;
+mod comparison;
 mod links;
