@@ -26,8 +26,7 @@ pub fn ensure_documented(page: &str, command: &str, said: &str) -> Result<()> {
         manual.split(&format!("$ {command}\n")).nth(1).and_then(|rest| rest.split("```").next());
     let shown =
         shown.with_context(|| format!("{page} does not show `{command}`, which says\n{said}"))?;
-    ensure!(without_figures(said) == without_figures(shown), "{page} has drifted from\n{said}");
-    Ok(())
+    ensure_no_drift(page, shown, said)
 }
 
 fn read(page: &str) -> Result<String> {
@@ -35,21 +34,29 @@ fn read(page: &str) -> Result<String> {
         .with_context(|| format!("cannot read {page}"))
 }
 
+fn ensure_no_drift(page: &str, shown: &str, said: &str) -> Result<()> {
+    ensure!(without_figures(said) == without_figures(shown), "{page} has drifted from\n{said}");
+    Ok(())
+}
+
 /// The lines of an output without what differs from run to run: figures, ids and repetitions.
 ///
-/// A size's unit belongs to its figure, and a range such as `10s to 11s` counts as one figure.
+/// A size's unit belongs to its figure, and a range of durations such as `10s to 11s` counts as one figure.
 pub fn without_figures(text: &str) -> Vec<String> {
-    let varies = |word: &&str| word.contains(|c: char| c.is_ascii_digit() || c == '#');
+    let is_number = |word: &str| word.parse::<f64>().is_ok();
+    let is_duration = |word: &str| {
+        word.trim_end_matches('.').strip_suffix(['s', 'm', 'h', 'd']).is_some_and(is_number)
+    };
     let line = |line: &str| {
         let words: Vec<_> = line.split_whitespace().collect();
-        let fixed = words.iter().enumerate().filter_map(|(index, word)| {
-            let follows_figure = words[..index].last().is_some_and(varies);
-            let is_part_of_figure = match *word {
-                "B" | "KiB" | "MiB" | "GiB" => follows_figure,
-                "to" => follows_figure && words.get(index + 1).is_some_and(varies),
-                _ => varies(word),
+        let fixed = words.iter().enumerate().filter_map(|(index, &word)| {
+            let (before, after) = (words[..index].last().copied(), words.get(index + 1).copied());
+            let varies = match word {
+                "B" | "KiB" | "MiB" | "GiB" => before.is_some_and(is_number),
+                "to" => before.is_some_and(is_duration) && after.is_some_and(is_duration),
+                _ => word.contains(|c: char| c.is_ascii_digit() || c == '#'),
             };
-            (!is_part_of_figure).then_some(*word)
+            (!varies).then_some(word)
         });
         fixed.collect::<Vec<_>>().join(" ")
     };
@@ -249,10 +256,7 @@ impl Guide {
             shown.iter().flat_map(|it| it.lines()).any(|line| line.starts_with("error: "));
         ensure!(output.status.success() != must_fail, "it ended with {}:\n{said}", output.status);
         if let Some(shown) = shown {
-            ensure!(
-                without_figures(&said) == without_figures(shown),
-                "the page has drifted from\n{said}"
-            );
+            ensure_no_drift(&self.page, shown, &said)?;
         }
         Ok(said)
     }

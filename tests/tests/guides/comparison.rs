@@ -19,6 +19,9 @@ fn the_words_around_a_figure_must_stay() {
         ("4.0 MiB went to S3", "4.0 MiB went S3"),
         ("from 2 to the gateway", "from 2 the gateway"),
         ("web  2.0 MiB", "cache  2.0 MiB"),
+        ("from node1 to node2", "from node1 node2"),
+        ("10.0.0.5 to 10.0.0.6", "10.0.0.5 10.0.0.6"),
+        ("node1 B", "node1"),
     ] {
         assert_ne!(without_figures(shown), without_figures(said));
     }
