@@ -12,7 +12,7 @@ use podlane_abi::{
 use crate::{
     family::{Family, global},
     kernel::{Skb, Verdict},
-    maps::{self, BRANCH_MACS, BRANCH_ROUTERS, LINK_KINDS},
+    maps::{self, LINK_KINDS},
     network,
     packet::{Confinement, CtClass, ETHERNET, Packet},
     shared::Lookup,
@@ -39,25 +39,6 @@ pub fn is_strict(veth: u32) -> bool {
 #[inline(always)]
 pub fn vlan_of(eni: u8) -> Option<u8> {
     (eni > TRUNK_ENI && eni != NO_ENI).then(|| eni - TRUNK_ENI)
-}
-
-/// Makes a frame that is about to leave by the trunk the branch's. One that has a tag has come
-/// through a VLAN link of aws-node's.
-#[inline(never)]
-pub fn tag(skb: &mut Skb, vlan: u8) -> Verdict {
-    let Some([mac @ .., _, _]) = BRANCH_MACS.read(vlan.into()) else { return Verdict::DROP };
-    let Some(padded @ [router @ .., _, _]) = BRANCH_ROUTERS.read(vlan.into()) else {
-        return Verdict::DROP;
-    };
-    let address = |macs: &mut [[u8; 6]; 2]| {
-        macs[1] = mac;
-        if u64::from_ne_bytes(padded) != 0 {
-            macs[0] = router;
-        }
-    };
-    let is_tagged =
-        skb.vlan() != 0 || (skb.change_header(0, address).is_ok() && skb.push_vlan(vlan));
-    if is_tagged { Verdict::CONTINUE } else { Verdict::DROP }
 }
 
 global! {

@@ -198,6 +198,6 @@ pub fn pass_redirected<A: Family>(skb: &mut Skb, hook: Hook) -> Verdict {
 fn steer<A: Family>(skb: &mut Skb, owner: u8) -> Verdict {
     match maps::eni::<A>(owner) {
         Some(eni) if eni.ifindex != skb.ifindex() => Verdict::out_of(skb, eni.ifindex, eni.gateway),
-        _ => branch::vlan_of(owner).map_or(Verdict::CONTINUE, |vlan| branch::tag(skb, vlan)),
+        _ => branch::vlan_of(owner).map_or(Verdict::CONTINUE, |vlan| skb.ask_for_vlan_tag(vlan)),
     }
 }

@@ -1,8 +1,8 @@
 //! podlane's tc programs.
 //!
 //! The programs that links have attached only note their [`hook`], and call the [`pipeline`] of the packet's
-//! IP family. The verifier therefore checks each pipeline once, and not for every hook. One more program
-//! reads [`dns`] messages.
+//! IP family. The verifier therefore checks each pipeline once, and not for every hook. A pipeline may end
+//! by calling the program that reads [`dns`] messages, or the one that adds a branch's [`vlan_tag`].
 //!
 //! The crate is built once for each family, and the feature `ipv6` chooses which. IPv6's keys are three
 //! times as long, so its pipeline calls some functions that IPv4's inlines, to keep its frames small.
@@ -21,6 +21,7 @@ mod audit;
 mod branch;
 mod branch_ingress;
 mod checksum;
+mod cpu_state;
 mod crossing;
 mod deliver;
 mod denial;
@@ -63,6 +64,7 @@ mod shared;
 mod table;
 mod track;
 mod traffic;
+mod vlan_tag;
 mod workspace;
 
 use aya_ebpf::{macros::classifier, programs::TcContext};
@@ -98,6 +100,7 @@ programs! {
 
 programs! {
     podlane_dns: dns::run;
+    podlane_vlan_tag: vlan_tag::run;
 }
 
 #[allow(unsafe_code)]

@@ -13,17 +13,12 @@ use podlane_abi::{
     Account, Addr6, Address, Admissions, Affinity, Backend, Batch, BatchKey, ByteCounts, Chunk,
     ChunkKey, ClientKey, Config, Datagram, DatagramKey, Denial, DenialCause, Destination,
     DnsClient, DnsConfig, DnsPacket, DnsStreams, Eni, Flow, FlowKey, Frontend, FrontendKey, Holder,
-    Hook, HostName, Local, LookupKey, MOST_CODES, MemberKey, NO_ENI, NameDigest, PolicySwitch,
-    Range, RuleKey, Ruling, SlotKey, Subject, SubjectKey, TraceEvent, TraceFilter, TrafficKey,
-    Tuple, maps::scalar,
+    HostName, Local, LookupKey, MOST_CODES, MemberKey, NO_ENI, NameDigest, PolicySwitch, Range,
+    RuleKey, Ruling, SlotKey, Subject, SubjectKey, TraceEvent, TraceFilter, TrafficKey, Tuple,
+    maps::scalar,
 };
 
-use crate::{
-    packet::{Arrival, HeldFragment},
-    recent::Slot,
-    shared::Lookup,
-    workspace::Workspace,
-};
+use crate::{cpu_state::CpuState, packet::HeldFragment, shared::Lookup, workspace::Workspace};
 
 /// The addresses of the family that this object is built for.
 #[cfg(not(feature = "ipv6"))]
@@ -37,7 +32,6 @@ pub type Table<K, V, const SIZE: usize> = HashMap<K, V, SIZE, { BPF_F_NO_PREALLO
 pub type PerCpuTable<K, V, const SIZE: usize> =
     PerCpuHashMap<K, V, SIZE, { BPF_F_NO_PREALLOC as usize }>;
 pub const HELD_FRAGMENT_SLOTS: u32 = 128;
-pub const ARRIVAL_SLOTS: u32 = 256;
 
 /// An IP family that has maps of its own.
 pub trait Maps: Address + MapsOf<Self> {}

@@ -49,9 +49,9 @@ global! {
 fn has_grant<A: Family>(packet: &mut Packet<A>, pod: u32) -> bool {
     for index in (0..).take(podlane_abi::Lookup::GRANTS) {
         match try_grant(packet, &[pod, index]) {
-            Trial::Allows => return true,
-            Trial::Fails => {}
-            Trial::IsMissing => break,
+            GrantCheck::Allows => return true,
+            GrantCheck::Fails => {}
+            GrantCheck::IsMissing => break,
         }
     }
     false
@@ -59,7 +59,7 @@ fn has_grant<A: Family>(packet: &mut Packet<A>, pod: u32) -> bool {
 
 #[derive(Clone, Copy)]
 #[repr(u32)]
-enum Trial {
+enum GrantCheck {
     Allows,
     Fails,
     IsMissing,
@@ -67,26 +67,26 @@ enum Trial {
 
 global! {
     /// Tries the grant at an index of a pod's look-up. An open connection outlasts its grant.
-    fn try_grant<A>(packet: &mut Packet<A>, place: &[u32; 2]) -> Trial, else Trial::IsMissing, {
+    fn try_grant<A>(packet: &mut Packet<A>, place: &[u32; 2]) -> GrantCheck, else GrantCheck::IsMissing, {
         let key = LookupKey { pod: place[0], address: Addr6::mapped(packet.parties.tuple.dst.into()) };
         // The grant is copied at once, since another look-up may get this one's memory.
         let Some(Grant { name, expires, priority: 1.. }) = LOOKUPS.lookup(key).map(|it| it.grant(place[1])) else {
-            return Trial::IsMissing;
+            return GrantCheck::IsMissing;
         };
         if !is_in_rule(packet, name) {
             if packet.parties.finding == NameFinding::NEVER_ASKED {
                 packet.parties.finding = NameFinding::OTHER_NAME;
             }
-            return Trial::Fails;
+            return GrantCheck::Fails;
         }
         if packet.now > expires && !is_open(packet) {
             packet.parties.finding = NameFinding::EXPIRED;
-            return Trial::Fails;
+            return GrantCheck::Fails;
         }
         if packet.parties.name_tag == 0 {
             packet.parties.name_tag = name.tag();
         }
-        Trial::Allows
+        GrantCheck::Allows
     }
 }
 

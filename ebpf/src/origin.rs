@@ -9,27 +9,25 @@
 use podlane_abi::{Hook, Route};
 
 use crate::{
+    cpu_state::ARRIVALS,
     family::{Family, global},
     ip::Part,
     kernel,
-    maps::ARRIVAL_SLOTS,
     packet::{Arrival, Origin, Packet},
-    shared::{Lookup, Shared},
+    shared::Shared,
 };
 
 /// For how many seconds a note counts. The kernel waits that long for a neighbour's MAC.
 const LIFETIME: u32 = 3;
-/// This slot holds no note, so that a `tc_index` of 0 names none. Its `length_or_seq` is the newest slot.
-const NEWEST: u32 = 0;
+const PLACES: u32 = ARRIVALS as u32;
 
 global! {
     /// Notes a packet that is about to enter the stack. Returns false if the maps are missing.
     pub fn note<A>([skb], packet: &Packet<A>) -> bool, else false, {
-        let Some(newest) = A::arrivals().lookup(NEWEST) else { return false };
-        let slot = newest.length_or_seq() % (ARRIVAL_SLOTS - 1) + 1;
-        let Some(note) = A::arrivals().lookup(slot) else { return false };
-        newest.set_length_or_seq(slot);
-        note.set(Arrival {
+        let Some(state) = Shared::of_this_cpu(A::cpu_state()) else { return false };
+        let place = state.newest_arrival() % (PLACES - 1) + 1;
+        state.set_newest_arrival(place);
+        state.arrival(place).set(Arrival {
             link: skb.ifindex(),
             now: packet.now,
             length_or_seq: length_or_seq(packet),
@@ -40,7 +38,7 @@ global! {
             server: packet.key.tuple.dst,
             server_port: packet.key.tuple.dst_port,
         });
-        skb.set_tc_index(kernel::cpu() * ARRIVAL_SLOTS + slot);
+        skb.set_tc_index(kernel::cpu() * PLACES + place);
         true
     }
 }
@@ -86,11 +84,10 @@ global! {
         if packet.origin.link == 0 {
             return false;
         }
-        let newest = A::arrivals().lookup(NEWEST).and_then(|it| A::arrivals().lookup(it.length_or_seq()));
-        let has_newest = newest.is_some_and(|note| adopt(packet, note));
-        let place = skb.tc_index();
-        let named = Shared::on_cpu(A::arrivals(), place % ARRIVAL_SLOTS, place / ARRIVAL_SLOTS);
-        named.is_some_and(|note| adopt(packet, note)) || has_newest
+        let own = Shared::of_this_cpu(A::cpu_state());
+        let has_newest = own.is_some_and(|state| adopt(packet, state.arrival(state.newest_arrival())));
+        let named = Shared::of_cpu(A::cpu_state(), skb.tc_index() / PLACES);
+        named.is_some_and(|state| adopt(packet, state.arrival(skb.tc_index() % PLACES))) || has_newest
     }
 }
 

@@ -16,9 +16,10 @@ use crate::{
     maps, mss, observe, origin,
     packet::{CtClass, ETHERNET, Packet, tcp},
     policy,
-    recent::{RecentPods, Slot},
+    recent::RecentPods,
     rewrite,
     shared::Lookup,
+    shared::Shared,
     traffic,
 };
 
@@ -30,18 +31,19 @@ pub fn run<A: Family>(skb: &mut Skb) -> Verdict {
     let hook = skb.hook();
     if skb.has_ether_type(A::ETHER_TYPE) {
         if hook.side() == Side::STACK && skb.take_redirection() {
-            return deliver::pass_redirected::<A>(skb, hook);
+            let verdict = deliver::pass_redirected::<A>(skb, hook);
+            return finish(skb, verdict);
         }
     } else if hook != Hook::FROM_POD || skb.has_ether_type(ARP) {
         return Verdict::CONTINUE;
     }
-    let Some(slot) = A::slots().get_ptr_mut(hook.0.into()) else { return Verdict::DROP };
+    let Some(state) = Shared::of_this_cpu(A::cpu_state()) else { return Verdict::DROP };
+    let Some(packet) = state.packet(hook) else { return Verdict::DROP };
     // SAFETY: tc programs run with soft interrupts off, so nothing else runs on this CPU until this
-    // one returns. A redirect leads into the next program only after that, and each hook has a slot
-    // of its own in any case. Zeros make a valid `Packet`.
-    let Slot { packet, recent } = unsafe {
-        (&raw mut (*slot).packet).write_bytes(0, 1);
-        &mut *slot
+    // one returns. A redirect leads into the next program only after that. Zeros make a valid `Packet`.
+    let (packet, recent) = unsafe {
+        packet.write_bytes(0, 1);
+        (&mut *packet, &mut *state.recent_pods())
     };
     (packet.hook, packet.now) = (hook, kernel::now());
     (packet.key.side, packet.route.exit) = (hook.side(), Side::STACK);
@@ -63,7 +65,18 @@ pub fn run<A: Family>(skb: &mut Skb) -> Verdict {
         // That program returns the verdict, so an answer's addresses are open before it is delivered.
         skb.tail_call(&maps::TAIL_CALLS, CalledProgram::DNS.place);
     }
-    verdict
+    finish(skb, verdict)
+}
+
+/// Hands a branch's frame to the program that tags it.
+#[inline(always)]
+fn finish(skb: &mut Skb, verdict: Verdict) -> Verdict {
+    if verdict != Verdict::NEEDS_VLAN_TAG {
+        return verdict;
+    }
+    skb.tail_call(&maps::TAIL_CALLS, CalledProgram::VLAN_TAG.place);
+    // Without its tag, the frame would leave with the trunk's security groups.
+    Verdict::DROP
 }
 
 #[inline(always)]

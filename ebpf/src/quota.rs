@@ -95,10 +95,10 @@ global! {
         }
         let helps = !is_light && *round != 0;
         let queue = if helps { queues::wrap::<A>(own.helps()) } else { own_queue };
-        let fate = if queues::pop(&queue, &mut packet.oldest) { judge(packet, *evicts != 0) } else { Fate::Stays };
-        if helps && fate != Fate::Freed {
+        let outcome = if queues::pop(&queue, &mut packet.oldest) { judge(packet, *evicts != 0) } else { ReclaimOutcome::Stays };
+        if helps && outcome != ReclaimOutcome::Freed {
             own.set_helps(queue + 1);
-        } else if is_light && fate == Fate::Young {
+        } else if is_light && outcome == ReclaimOutcome::Young {
             own.set_rests_in(packet.now);
         }
         true
@@ -106,7 +106,7 @@ global! {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
+enum ReclaimOutcome {
     Freed,
     /// It is a short one that has yet to expire, and so have those behind it.
     Young,
@@ -116,7 +116,7 @@ enum Fate {
 /// Frees a connection that has left its queue, or queues it again. With `evicts`, a connection also leaves the
 /// table if its account crowds that, and it is unanswered or closed.
 #[inline(always)]
-fn judge<A: Family>(packet: &Packet<A>, evicts: bool) -> Fate {
+fn judge<A: Family>(packet: &Packet<A>, evicts: bool) -> ReclaimOutcome {
     let oldest = &packet.oldest;
     if let Some(flow) = table::get(&oldest.key).filter(|flow| !flow.has(Route::REPLY)) {
         if flow.expires() >= packet.now {
@@ -129,9 +129,9 @@ fn judge<A: Family>(packet: &Packet<A>, evicts: bool) -> Fate {
                     add::<A>(oldest.account, -1);
                 }
                 return if matches!(state, State::CLOSED | State::DATAGRAM) {
-                    Fate::Young
+                    ReclaimOutcome::Young
                 } else {
-                    Fate::Stays
+                    ReclaimOutcome::Stays
                 };
             }
             count(&COUNTERS, TableEvent::EVICTED.counter());
@@ -139,7 +139,7 @@ fn judge<A: Family>(packet: &Packet<A>, evicts: bool) -> Fate {
         table::forget(&oldest.key, flow);
     }
     add::<A>(oldest.account, -1);
-    Fate::Freed
+    ReclaimOutcome::Freed
 }
 
 global! {

@@ -3,15 +3,9 @@
 
 use podlane_abi::Local;
 
-use crate::{ip::Ip, kernel, packet::Packet};
+use crate::{ip::Ip, kernel};
 
 const PLACES: usize = 64;
-
-/// What a CPU works with at one hook.
-pub struct Slot<A> {
-    pub packet: Packet<A>,
-    pub recent: RecentPods<A>,
-}
 
 /// It starts as zeros.
 pub struct RecentPods<A>([Copied<A>; PLACES]);

@@ -14,12 +14,14 @@ use aya_ebpf::{
 };
 use podlane_abi::{
     Admission, Admissions, Affinity, BATCH_LENGTH, Backend, Batch, ByteCounts, DatagramKey, Denial,
-    DenialCause, Flow, Grant, Path, QueueEnds, Route, Side, State, Tuple, Usage,
+    DenialCause, Flow, Grant, Hook, Path, QueueEnds, Route, Side, State, Tuple, Usage,
 };
 
 use crate::{
+    cpu_state::{ARRIVALS, CpuState, HOOKS},
     kernel::{self, Skb},
-    packet::{Arrival, HeldFragment},
+    packet::{Arrival, HeldFragment, Packet},
+    recent::RecentPods,
 };
 
 /// A value that lies in a map. The kernel keeps its memory mapped while the program runs. Once the value
@@ -41,18 +43,6 @@ impl<T: Copy> Shared<T> {
     #[inline(always)]
     fn found(value: Option<*mut T>) -> Option<Self> {
         value.and_then(NonNull::new).map(Self)
-    }
-
-    /// The value that one CPU has in a per-CPU array.
-    #[inline(always)]
-    pub fn on_cpu<const SIZE: usize>(
-        array: &PerCpuArray<T, SIZE>,
-        index: u32,
-        cpu: u32,
-    ) -> Option<Self> {
-        let (map, key) = (ptr::from_ref(array).cast_mut().cast(), (&raw const index).cast());
-        // SAFETY: the array is a map, and its keys are `u32`s.
-        Self::found(Some(unsafe { bpf_map_lookup_percpu_elem(map, key, cpu) }.cast()))
     }
 
     #[inline(always)]
@@ -84,6 +74,41 @@ impl<T: Count> Shared<T> {
         unsafe {
             intrinsics::atomic_xadd::<_, _, { AtomicOrdering::Relaxed }>(self.0.as_ptr(), amount)
         };
+    }
+}
+
+impl<A> Shared<CpuState<A>> {
+    #[inline(always)]
+    pub fn of_this_cpu(map: &PerCpuArray<CpuState<A>, 1>) -> Option<Self> {
+        map.get_ptr_mut(0).and_then(NonNull::new).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn of_cpu(map: &PerCpuArray<CpuState<A>, 1>, cpu: u32) -> Option<Self> {
+        let (map, key) = (ptr::from_ref(map).cast_mut().cast(), 0_u32);
+        // SAFETY: the array is a map, and its keys are `u32`s.
+        let value = unsafe { bpf_map_lookup_percpu_elem(map, (&raw const key).cast(), cpu) };
+        NonNull::new(value.cast()).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn packet(self, hook: Hook) -> Option<*mut Packet<A>> {
+        let index = kernel::below::<HOOKS>(hook.0.into())?;
+        // SAFETY: the index is within the array.
+        Some(unsafe { (&raw mut (*self.0.as_ptr()).packets).cast::<Packet<A>>().add(index) })
+    }
+
+    #[inline(always)]
+    pub fn recent_pods(self) -> *mut RecentPods<A> {
+        // SAFETY: the field lies in the same value.
+        unsafe { &raw mut (*self.0.as_ptr()).recent_pods }
+    }
+
+    #[inline(always)]
+    pub fn arrival(self, place: u32) -> Shared<Arrival<A>> {
+        let index = kernel::index::<{ ARRIVALS as usize }>(place);
+        // SAFETY: the element lies in the same value, and so is not null.
+        unsafe { Shared(NonNull::new_unchecked(&raw mut (*self.0.as_ptr()).arrivals[index])) }
     }
 }
 
@@ -241,10 +266,11 @@ fields!([] QueueEnds {
     helps: u32 => set_helps,
 });
 fields!([A] HeldFragment<A> { key: DatagramKey<A> });
+fields!([A] CpuState<A> { newest_arrival: u32 => set_newest_arrival });
 fields!([A] Arrival<A> {
     link: u32,
     now: u32,
-    length_or_seq: u32 => set_length_or_seq,
+    length_or_seq: u32,
     id: u16,
     protocol: u8,
     flags: u8,

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use aya::{
     Ebpf,
-    maps::{Array, ArrayOfMaps, Map, MapData},
+    maps::{Array, ArrayOfMaps, Map, MapData, ProgramArray},
     programs::{TestRun, TestRunOptions},
 };
 use etherparse::PacketBuilder;
@@ -107,7 +107,7 @@ struct ProgramsCopy {
     scalars: Array<MapData, u32>,
     nodes_scalars: Scalars,
     /// A program can be loaded only while its maps are open.
-    _open: (ArrayOfMaps<MapData, MapData>, TraceSwitch),
+    _open: (ArrayOfMaps<MapData, MapData>, ProgramArray<MapData>, TraceSwitch),
 }
 
 impl ProgramsCopy {
@@ -127,8 +127,12 @@ impl ProgramsCopy {
             .map_max_entries(maps::LOOKUPS.name, 1)
             .map_max_entries(maps::AFFINITY.name, ENTRIES);
         let mut object = loader.load(objects::bytes_of(family)).context("cannot create maps")?;
+        let tagger =
+            objects::verified(&mut object, CalledProgram::VLAN_TAG.name)?.fd()?.try_clone()?;
         let mut take = |map: MapSpec| object.take_map(map.name).context("the object lacks a map");
 
+        let mut called: ProgramArray<MapData> = take(maps::TAIL_CALLS)?.try_into()?;
+        called.set(CalledProgram::VLAN_TAG.place, &tagger, 0)?;
         let mut tables: ArrayOfMaps<MapData, MapData> = take(maps::FLOW_TABLES)?.try_into()?;
         let Map::HashMap(flows) = take(maps::FLOWS)? else { bail!("the object has no flow table") };
         tables.set(CURRENT_TABLE, &flows, 0)?;
@@ -143,7 +147,7 @@ impl ProgramsCopy {
             lookups: Table::of_hashes(vec![(family, take(maps::LOOKUPS)?)])?,
             scalars: take(maps::SCALARS)?.try_into()?,
             nodes_scalars: Scalars::open()?,
-            _open: (tables, trace_switch),
+            _open: (tables, called, trace_switch),
             object,
         })
     }

@@ -6,10 +6,27 @@ use podlane_abi::{CalledProgram, Hook, IpFamily};
 
 use crate::digest::sha1_hex;
 
+/// aya reads an object's headers in place.
+#[repr(C, align(8))]
+struct Aligned<T>(T);
+
+/// Embeds the file that a variable of build.rs names. Each object has an ELF section of the binary to itself, where
+/// the tests and `objcopy --dump-section` find it.
+macro_rules! embed {
+    ($variable:literal in $section:literal) => {{
+        #[allow(unsafe_code, reason = "the section holds only constant bytes")]
+        #[unsafe(link_section = $section)]
+        static OBJECT: Aligned<[u8; include_bytes!(env!($variable)).len()]> =
+            Aligned(*include_bytes!(env!($variable)));
+        OBJECT.0.as_slice()
+    }};
+}
+
 pub fn bytes_of(family: IpFamily) -> &'static [u8] {
-    static IPV4: &[u8] = aya::include_bytes_aligned!(env!("PODLANE_EBPF_IPV4"));
-    static IPV6: &[u8] = aya::include_bytes_aligned!(env!("PODLANE_EBPF_IPV6"));
-    family.pick(IPV4, IPV6)
+    family.pick(
+        embed!("PODLANE_EBPF_IPV4" in ".ebpf.ipv4"),
+        embed!("PODLANE_EBPF_IPV6" in ".ebpf.ipv6"),
+    )
 }
 
 /// Names the programs that this release runs for these families.
@@ -49,8 +66,8 @@ pub fn program_name(hook: Hook) -> String {
 
 /// The programs that a node runs of a family's object. IPv4's has those that serve both families.
 pub fn program_names(family: IpFamily) -> impl Iterator<Item = String> {
-    let shared =
-        Hook::ALL.iter().copied().map(program_name).chain([CalledProgram::DNS.name.to_owned()]);
+    let called = CalledProgram::AFTER_PIPELINE.map(|program| program.name.to_owned());
+    let shared = Hook::ALL.iter().copied().map(program_name).chain(called);
     shared
         .filter(move |_| family == IpFamily::V4)
         .chain([CalledProgram::pipeline(family).name.to_owned()])

@@ -111,10 +111,8 @@ macro_rules! with_maps {
                 /// What the programs have decided about single packets.
                 TRACE as trace: RingBuf<TraceEvent<A>, 131_072> = Output;
 
-                /// The working state of a CPU at each hook.
-                SLOTS as slots: PerCpuArray<Slot<A>, { Hook::ALL.len() }> = Scratch;
-                /// Notes of the last packets that a CPU has handed to the stack.
-                ARRIVALS as arrivals: PerCpuArray<Arrival<A>, { ARRIVAL_SLOTS as usize }> = Scratch;
+                /// The packet that a CPU is handling, the pods that it has seen lately, and its notes of the last packets that it has handed to the stack.
+                CPU_STATE as cpu_state: PerCpuArray<CpuState<A>, 1> = Scratch;
             }
             shared {
                 /// Each [`crate::CalledProgram`] that the node needs.

@@ -30,7 +30,7 @@ global! {
         kernel::repeat_while(work.reader.records, |number| {
             is_sound = message::read_record(work);
             if is_sound {
-                survey_record(work, &number);
+                scan_record(work, &number);
             }
             is_sound
         });
@@ -50,7 +50,7 @@ global! {
 
 global! {
     /// Notes an alias or an address of the answer section. Returns whether the record is in that section.
-    fn survey_record(work: &mut Workspace, number: &u32) -> bool, else false, {
+    fn scan_record(work: &mut Workspace, number: &u32) -> bool, else false, {
         let Workspace { answer, reader, .. } = work;
         if *number >= reader.answers {
             return false;

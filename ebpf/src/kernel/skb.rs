@@ -32,6 +32,8 @@ impl Verdict {
     pub const CONTINUE: Self = Self(-1);
     /// `TC_ACT_SHOT`.
     pub const DROP: Self = Self(2);
+    /// No tc action: [`crate::vlan_tag`] is to run next, and gives the verdict.
+    pub const NEEDS_VLAN_TAG: Self = Self(-2);
 
     #[allow(clippy::cast_possible_truncation, reason = "the redirect helpers return a tc action")]
     const fn of(action: i64) -> Self {
@@ -162,6 +164,17 @@ impl Skb {
 
     pub fn hook(&self) -> Hook {
         Hook(self.fields().cb[0].to_le_bytes()[0])
+    }
+
+    /// Leaves the VLAN id for the program that tags the frame.
+    pub fn ask_for_vlan_tag(&mut self, vlan: u8) -> Verdict {
+        // SAFETY: as in `set_tc_index`.
+        unsafe { ptr::write_volatile(&raw mut (*self.0).cb[2], vlan.into()) };
+        Verdict::NEEDS_VLAN_TAG
+    }
+
+    pub fn wanted_vlan(&self) -> u8 {
+        self.fields().cb[2].to_le_bytes()[0]
     }
 
     fn set_control_word(&mut self, value: u32) {

@@ -6,7 +6,7 @@
 use std::fs;
 use std::process::Command;
 
-use podlane_tests::{Context, Result, Run, Spec, TestLab, bin_dir, object_offset, tools};
+use podlane_tests::{Context, Family, Result, Run, Spec, TestLab, shipped_object, tools};
 use serde_json::Value;
 
 use crate::PINS;
@@ -17,9 +17,8 @@ struct Btf(Vec<Value>);
 
 impl Btf {
     fn of_agent() -> Result<Self> {
-        let binary = fs::read(bin_dir()?.join("podlane"))?;
         let object = tempfile::NamedTempFile::new()?;
-        fs::write(&object, &binary[object_offset(&binary)?..])?;
+        fs::write(&object, shipped_object(Family::V4)?)?;
         let mut bpftool = Command::new(tools::find("bpftool")?);
         let dump = bpftool.args(["--json", "btf", "dump", "file"]).arg(object.path()).run()?;
         Ok(Self(serde_json::from_value(serde_json::from_str::<Value>(&dump)?["types"].take())?))

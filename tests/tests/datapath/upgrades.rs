@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use aya::programs::ProgramInfo;
 use aya::programs::links::{FdLink, PinnedLink};
 use podlane_tests::{
-    Connection, Context, Echo, INTERNET, Pins, Pod, Protocol, Result, Run, Spec, Stream, TestLab,
-    bin_dir, ensure, eventually, object_offset,
+    Connection, Echo, Family, INTERNET, Pins, Pod, Protocol, Result, Run, Spec, Stream, TestLab,
+    bin_dir, ensure, eventually, object_in, section_in,
 };
 
 use crate::{PORT, await_agent, is_seen_as, patient_lab};
@@ -34,16 +34,12 @@ fn under_traffic(change: impl FnOnce(&TestLab, &Pod) -> Result<()>) -> Result<()
     is_seen_as(&lab.add_pod("node1", "later")?.netns, (INTERNET, PORT), lab.ip("node1")?)
 }
 
-/// Restarts the agent as a release whose eBPF object has `new` in place of `old`.
-fn upgrade(lab: &TestLab, old: &[u8], new: &[u8]) -> Result<()> {
+/// Restarts the agent as a release whose eBPF object for IPv4 has `start` at the start of a section.
+fn upgrade(lab: &TestLab, section: &str, start: &[u8]) -> Result<()> {
     let (folder, mut binary) = (lab.folder().join("next"), fs::read(bin_dir()?.join("podlane"))?);
-    let object = object_offset(&binary)?;
-    let at = object
-        + binary[object..]
-            .windows(old.len())
-            .position(|bytes| bytes == old)
-            .context("no such text")?;
-    binary[at..at + old.len()].copy_from_slice(new);
+    let object = object_in(&binary, Family::V4)?;
+    let at = object.start + section_in(&binary[object], section)?.start;
+    binary[at..at + start.len()].copy_from_slice(start);
     fs::create_dir_all(&folder)?;
     fs::write(folder.join("podlane"), binary)?;
     fs::set_permissions(folder.join("podlane"), Permissions::from_mode(0o755))?;
@@ -77,8 +73,8 @@ fn running(lab: &TestLab) -> Result<BTreeSet<u32>> {
             attached.insert(link.info()?.program_id());
         }
         ensure!(
-            // They call the pipeline and the DNS program. Two more are for other people's links, and this node has none.
-            attached.is_subset(&pinned) && (attached.len(), pinned.len()) == (5, 9),
+            // They call three others. Two more are for other people's links, and this node has none.
+            attached.is_subset(&pinned) && (attached.len(), pinned.len()) == (5, 10),
             "{attached:?} run, and {pinned:?} are pinned"
         );
         Ok(attached)
@@ -89,7 +85,7 @@ fn running(lab: &TestLab) -> Result<BTreeSet<u32>> {
 fn an_upgrade_and_a_rollback_replace_every_program_and_lose_no_packet() -> Result<()> {
     under_traffic(|lab, _| {
         let first = running(lab)?;
-        upgrade(lab, b"Dual MIT/GPL", b"Dual BSD/GPL")?;
+        upgrade(lab, "license", b"Dual BSD/GPL")?;
         await_agent(lab)?;
         let second = running(lab)?;
         restart(lab, Path::new("/run/bin"))?;
@@ -103,8 +99,8 @@ fn an_upgrade_and_a_rollback_replace_every_program_and_lose_no_packet() -> Resul
 fn the_old_programs_keep_running_if_the_kernel_refuses_the_new() -> Result<()> {
     under_traffic(|lab, _| {
         let before = running(lab)?;
-        // The first call of the helper that reads the clock becomes one of a helper that no kernel has.
-        upgrade(lab, &[0x85, 0, 0, 0, 160, 0, 0, 0], &[0x85, 0, 0, 0, 160, 160, 0, 0])?;
+        // The first instruction of a program becomes the call of a helper that no kernel has.
+        upgrade(lab, "classifier", &[0x85, 0, 0, 0, 160, 160, 0, 0])?;
         eventually("the readiness probe to give the reason", || {
             let (status, body) = lab.agent("node1")?.get(9712, "/readyz")?;
             ensure!(status == 503 && body.contains("the previous programs keep running"), "{body}");

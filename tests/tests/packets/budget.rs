@@ -12,7 +12,7 @@ const STACK_BYTES: u32 = 384;
 /// Linux 6.1 allows no more.
 const FRAMES: usize = 8;
 /// The kernel allows 64.
-const MAPS: usize = 48;
+const MAPS: usize = 44;
 /// The kernel allows a million.
 const VERIFIED_INSTRUCTIONS: u32 = 500_000;
 

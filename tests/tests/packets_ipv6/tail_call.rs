@@ -1,13 +1,11 @@
 //! The attached programs are in IPv4's object, and hand each packet to its family's pipeline.
 
-use std::fs;
-
 use aya::EbpfLoader;
 use aya::maps::{MapData, ProgramArray};
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
 use podlane_abi::CalledProgram;
 use podlane_tests::packet::*;
-use podlane_tests::{Result, bin_dir, object_offset};
+use podlane_tests::{Result, shipped_object};
 
 use crate::node::*;
 
@@ -16,9 +14,7 @@ const REDIRECTED: u32 = 7;
 
 #[test]
 fn a_pods_ipv6_packet_is_routed_by_the_program_for_ipv6_and_dropped_without_it() -> Result<()> {
-    let (node, binary) = (Node::new(), fs::read(bin_dir()?.join("podlane"))?);
-    // The copy is aligned, as aya needs it.
-    let object = binary[object_offset(&binary)?..].to_vec();
+    let (node, object) = (Node::new(), shipped_object(podlane_tests::Family::V4)?);
     let mut ipv4 = EbpfLoader::new().btf(None).load(&object)?;
     let mut programs: ProgramArray<MapData> = ipv4.take_map("TAIL_CALLS").unwrap().try_into()?;
     let attached: &mut SchedClassifier =

@@ -22,7 +22,7 @@ use podlane_abi::{
     Admissions, CURRENT_TABLE, CalledProgram, DropReason, Holder, Hook, Local, NO_ENI,
     PolicySwitch, REDIRECTED, Range, State, Usage, maps::scalar,
 };
-use podlane_tests::{Run, bin_dir, object_offset_for, tools};
+use podlane_tests::{Run, shipped_object, tools};
 use rustix::thread::{
     CpuSet, LinkNameSpaceType, move_into_link_name_space, sched_getcpu, sched_setaffinity,
 };
@@ -101,6 +101,8 @@ const PIPELINE: CalledProgram = match FAMILY {
     podlane_tests::Family::V6 => CalledProgram::IPV6_PIPELINE,
 };
 
+const CALLED: [CalledProgram; 3] = [PIPELINE, CalledProgram::DNS, CalledProgram::VLAN_TAG];
+
 /// IPv4's object has the attached programs. IPv6's pipeline is run without them.
 fn program_name(hook: Hook) -> String {
     if FAMILY == podlane_tests::Family::V4 {
@@ -112,13 +114,11 @@ fn program_name(hook: Hook) -> String {
 
 pub fn program_names() -> impl Iterator<Item = String> {
     let attached = Hook::ALL.iter().copied().map(program_name).filter(|name| name != PIPELINE.name);
-    attached.chain([PIPELINE, CalledProgram::DNS].map(|it| it.name.to_owned()))
+    attached.chain(CALLED.map(|it| it.name.to_owned()))
 }
 
-/// The agent's binary, from its eBPF object on.
 pub fn object_bytes() -> anyhow::Result<Vec<u8>> {
-    let binary = fs::read(bin_dir()?.join("podlane"))?;
-    Ok(binary[object_offset_for(FAMILY, &binary)?..].to_vec())
+    shipped_object(FAMILY)
 }
 
 fn load() -> anyhow::Result<Loaded> {
@@ -133,7 +133,7 @@ fn load() -> anyhow::Result<Loaded> {
         let program: &mut SchedClassifier = object.program_mut(&name).unwrap().try_into()?;
         program.load()?;
     }
-    for CalledProgram { name, place } in [PIPELINE, CalledProgram::DNS] {
+    for CalledProgram { name, place } in CALLED {
         let program = object.program(name).unwrap().fd()?.try_clone()?;
         let mut called: ProgramArray<_> = object.map_mut("TAIL_CALLS").unwrap().try_into()?;
         called.set(place, &program, 0)?;

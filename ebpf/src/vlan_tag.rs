@@ -1,0 +1,28 @@
+//! The program that gives a frame its branch's VLAN tag and MACs, as the frame leaves by the trunk.
+//!
+//! The pipelines of both families end with a tail call to it.
+
+use crate::{
+    kernel::{Skb, Verdict},
+    maps::{BRANCH_MACS, BRANCH_ROUTERS},
+    shared::Lookup,
+};
+
+/// A frame that has a tag already has come through a VLAN link of aws-node's.
+#[inline(always)]
+pub fn run(skb: &mut Skb) -> Verdict {
+    let vlan = skb.wanted_vlan();
+    let Some([mac @ .., _, _]) = BRANCH_MACS.read(vlan.into()) else { return Verdict::DROP };
+    let Some(padded @ [router @ .., _, _]) = BRANCH_ROUTERS.read(vlan.into()) else {
+        return Verdict::DROP;
+    };
+    let address = |macs: &mut [[u8; 6]; 2]| {
+        macs[1] = mac;
+        if u64::from_ne_bytes(padded) != 0 {
+            macs[0] = router;
+        }
+    };
+    let is_tagged =
+        skb.vlan() != 0 || (skb.change_header(0, address).is_ok() && skb.push_vlan(vlan));
+    if is_tagged { Verdict::CONTINUE } else { Verdict::DROP }
+}
