@@ -20,6 +20,7 @@ mod hosts;
 mod inspect;
 mod listener;
 mod logging;
+mod max_pods;
 mod names;
 pub mod network;
 pub mod notices;
@@ -37,6 +38,7 @@ pub mod services;
 pub mod store;
 pub mod takeover;
 mod traffic;
+mod uninstall;
 pub mod vpc_routes;
 mod watchdog;
 

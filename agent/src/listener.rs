@@ -10,6 +10,7 @@ use std::{
 };
 
 use axum::Router;
+use backon::{ConstantBuilder, Retryable};
 use hyper::server::conn::http1;
 use hyper::{Request, body::Incoming};
 use hyper_util::{
@@ -53,11 +54,9 @@ pub async fn bind(port: u16) -> io::Result<TcpListener> {
 
 /// Waits for a port that another program may still have, and then serves it.
 pub async fn serve_when_free(port: u16, routes: Router) {
-    loop {
-        match bind(port).await {
-            Ok(listener) => return serve(listener, routes).await,
-            Err(_) => sleep(Duration::from_secs(1)).await,
-        }
+    let pauses = ConstantBuilder::new().with_delay(Duration::from_secs(1)).without_max_times();
+    if let Ok(listener) = (|| bind(port)).retry(pauses).await {
+        serve(listener, routes).await;
     }
 }
 

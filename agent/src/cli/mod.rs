@@ -3,7 +3,6 @@
 
 mod agent;
 mod answer;
-mod check_uninstall;
 mod config;
 mod doctor;
 mod drops;
@@ -82,7 +81,7 @@ impl Command {
             Self::Drops(args) => drops::run(&args),
             Self::Top(args) => top::run(&args),
             Self::Observe(args) => observe::run(&args),
-            Self::CheckUninstall => check_uninstall::run().await,
+            Self::CheckUninstall => crate::uninstall::refuse_while_nodes_are_served().await,
             Self::Answer(args) => answer::run(args).await,
             Self::Traffic(args) => traffic::run(&args),
             Self::Trace(args) => trace::run(&args).await,

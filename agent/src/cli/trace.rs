@@ -1,26 +1,10 @@
 //! `podlane trace`: what the programs decide, packet by packet.
 
-use std::{
-    fs::{File, TryLockError},
-    io,
-    net::IpAddr,
-    os::fd::OwnedFd,
-    path::Path,
-    time::Duration,
-};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use futures::{StreamExt, stream};
-use podlane_abi::{
-    DropReason,
-    wide::{Denial, FlowKey, TraceEvent},
-};
+use anyhow::Result;
+use podlane_abi::{DropReason, wide::TraceEvent};
 use serde::Serialize;
-use tokio::{
-    io::unix::AsyncFd,
-    signal::ctrl_c,
-    time::{interval, sleep},
-};
 
 use super::{
     output::{self, Output},
@@ -28,13 +12,8 @@ use super::{
     selection::Selection,
 };
 use crate::{
-    clock,
-    datapath::{Denials, TraceRing, TraceSwitch},
-    host::files::STATE,
-    inspect::flows,
+    inspect::trace::{TraceRequest, trace},
     names::{End, Names, protocol_name},
-    policy::Causes,
-    readable,
 };
 
 /// Stream the datapath's decisions for a pod or an address
@@ -122,95 +101,19 @@ impl Line {
 
 pub async fn run(args: &Args) -> Result<()> {
     let names = Names::of(&report_or_warn());
-    let filter = args.selection.resolve(&names)?;
-    let mut switch = TraceSwitch::open()?;
-    let lock = File::create(Path::new(STATE).join("trace.lock"))
-        .context("cannot take the trace's lock")?;
-    if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-        bail!("another trace is running on this node");
-    }
-    let rings = TraceRing::open_all()?;
-
-    let outcome = tokio::select! {
-        outcome = keep_on(&mut switch, filter.addresses.first().map_or(&[], Vec::as_slice)) => outcome,
-        outcome = relay(rings, args, &filter, &names) => outcome,
-        () = sleep(Duration::from_secs(args.seconds)) => Ok(()),
-        _ = ctrl_c() => Ok(()),
+    let request = TraceRequest {
+        selection: args.selection.resolve(&names)?,
+        only_drops: args.drops,
+        count: args.count,
+        duration: Duration::from_secs(args.seconds),
     };
-    switch.set(&[], 0)?;
-    outcome
-}
-
-/// The programs stop by themselves within seconds if this process is killed.
-async fn keep_on(switch: &mut TraceSwitch, addresses: &[IpAddr]) -> Result<()> {
-    let mut renew = || switch.set(addresses, clock::second() + 5);
-    renew()?;
-    eprintln!("tracing");
-    let mut ticks = interval(Duration::from_secs(1));
-    loop {
-        ticks.tick().await;
-        renew()?;
-    }
-}
-
-async fn next_event(ring: &mut TraceRing, news: &AsyncFd<OwnedFd>) -> io::Result<TraceEvent> {
-    loop {
-        // Under a flood the ring is never empty, and the timers must still get their turn.
-        tokio::task::consume_budget().await;
-        let mut ready = news.readable().await?;
-        match ring.take() {
-            Some(event) => return Ok(event),
-            None => ready.clear_ready(),
-        }
-    }
-}
-
-async fn relay(
-    rings: Vec<TraceRing>,
-    args: &Args,
-    filter: &flows::Selection,
-    names: &Names,
-) -> Result<()> {
-    let follow = |ring| {
-        let news = readable::watch(&ring)?;
-        let step =
-            async |(mut ring, news)| Some((next_event(&mut ring, &news).await, (ring, news)));
-        io::Result::Ok(stream::unfold((ring, news), step).boxed_local())
-    };
-    let mut events =
-        stream::select_all(rings.into_iter().map(follow).collect::<Result<Vec<_>, _>>()?);
-    let (denials, mut causes, mut left) = (Denials::open()?, Causes::default(), args.count);
-    while left > 0
-        && let Some(event) = events.next().await.transpose()?
-    {
-        if filter.admits([&event.arrived.tuple, &event.left])
-            && (event.reason != DropReason::NONE || !args.drops)
-        {
-            let line = Line::new(&event, names, blame(&event, &denials, &mut causes)?);
-            output::print(&if args.output.is_json() {
-                serde_json::to_string(&line)?
-            } else {
-                line.text()
-            })?;
-            left -= 1;
-        }
-    }
-    Ok(())
-}
-
-/// The policy that has denied a packet just now. `causes` is read again if it lacks that.
-fn blame(event: &TraceEvent, denials: &Denials, causes: &mut Causes) -> Result<Option<String>> {
-    let is_this = |denial: &Denial| {
-        event.reason == DropReason::POLICY_DENIED
-            || (denial.cause.is_audit != 0 && clock::second() <= denial.at + 1)
-    };
-    let of_reply = || denials.of(&FlowKey { tuple: event.left.reversed(), ..event.arrived });
-    let Some(Denial { cause, .. }) = denials.of(&event.arrived).or_else(of_reply).filter(is_this)
-    else {
-        return Ok(None);
-    };
-    if !causes.has(cause.ruling) {
-        *causes = Causes::read()?;
-    }
-    Ok(Some(causes.name(cause.ruling)))
+    trace(&request, |event, policy| {
+        let line = Line::new(event, &names, policy);
+        output::print(&if args.output.is_json() {
+            serde_json::to_string(&line)?
+        } else {
+            line.text()
+        })
+    })
+    .await
 }

@@ -7,5 +7,6 @@ pub mod policies;
 pub mod streams;
 pub mod support_bundle;
 pub mod top;
+pub mod trace;
 
 pub use answer::answer;

@@ -11,7 +11,7 @@ use crate::{
     settings::Environment,
 };
 
-pub async fn run() -> Result<()> {
+pub async fn refuse_while_nodes_are_served() -> Result<()> {
     let connection = cluster::connect(&Environment::from_process()?)?;
     let client = connection.context("this check runs in a pod, and this is none")?.client;
     // A node that is not Ready may only be rebooting.

@@ -1,15 +1,18 @@
-//! `podlane uninstall`: takes away all that podlane has put on a node.
+//! Takes away all that podlane has put on a node.
 
 mod addresses;
+mod guard;
 
 use std::{fs, io, path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use axum::{Router, http::StatusCode, routing::get};
+use backon::{ConstantBuilder, Retryable};
 use podlane_cni::link;
-use tokio::{sync::watch, time::sleep};
+use podlane_messages::output::{self, joined};
+use tokio::sync::watch;
 
-use super::output::{self, joined};
+pub use self::guard::refuse_while_nodes_are_served;
 use crate::{
     api, cluster, datapath,
     host::{
@@ -24,42 +27,28 @@ use crate::{
     store,
 };
 
-/// Remove podlane from this node, once its agent has stopped
-///
-/// The chart's cleanup.enabled runs this on every node.
-#[derive(clap::Args)]
-pub struct Args {
-    /// Go on although pods use podlane; they lose their network
-    #[arg(long)]
-    force: bool,
-    /// Leave the ENIs and addresses attached, for aws-node to adopt
-    #[arg(long)]
-    keep_enis: bool,
-    /// Try until it works and then idle, answering the DaemonSet's probes
-    #[arg(long)]
-    stay: bool,
+pub struct Options {
+    /// Go on although pods use podlane.
+    pub force: bool,
+    pub keep_enis: bool,
 }
 
-pub async fn run(args: &Args) -> Result<()> {
-    if !args.stay {
-        return uninstall(args).await;
-    }
+/// Tries until it works and then idles, as the pod of a DaemonSet must. It is ready once the node is clean.
+pub async fn run_and_stay(options: &Options) -> Result<()> {
     let port = listener::bind(api::PORT).await?;
     let (status, seen) = watch::channel(StatusCode::SERVICE_UNAVAILABLE);
     let ready = move || std::future::ready(*seen.borrow());
     let probes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready));
     tokio::spawn(listener::serve(port, probes));
-    while let Err(error) = uninstall(args).await {
-        eprintln!("error: {error:#}");
-        sleep(Duration::from_secs(5)).await;
-    }
+    let pauses = ConstantBuilder::new().with_delay(Duration::from_secs(5)).without_max_times();
+    (|| run(options)).retry(pauses).notify(|error, _| eprintln!("error: {error:#}")).await?;
     status.send_replace(StatusCode::OK);
     std::future::pending().await
 }
 
 /// Each step is tried whatever became of the others. The stored state goes last and only after
 /// success, so that another run can finish the job.
-async fn uninstall(args: &Args) -> Result<()> {
+pub async fn run(options: &Options) -> Result<()> {
     let _lock = store::lock().context("stop the agent first")?;
     let (host, environment) = (Host::connect()?, Environment::from_process()?);
     let snapshot = host.snapshot().await?;
@@ -72,7 +61,7 @@ async fn uninstall(args: &Args) -> Result<()> {
         .iter()
         .map(|(_, label)| label.name.as_ref().map_or(label.key.to_string(), ToString::to_string));
     ensure!(
-        pods.is_empty() || args.force,
+        pods.is_empty() || options.force,
         "pods depend on podlane: {}; drain the node, or pass --force",
         joined(names)
     );
@@ -83,7 +72,7 @@ async fn uninstall(args: &Args) -> Result<()> {
         fs::write(&mark, "")?;
     }
     let give_back = async {
-        if mark.exists() && !args.keep_enis {
+        if mark.exists() && !options.keep_enis {
             let given = addresses::give_back(&environment, &snapshot).await;
             given.context("cannot give the ENIs back (--keep-enis leaves them)")?;
         }
