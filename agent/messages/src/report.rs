@@ -62,9 +62,8 @@ pub struct NodeReport {
     /// The further room that is kept for DaemonSets and critical pods.
     #[serde(default)]
     pub kept_addresses: u32,
-    /// That of the agent's container, in bytes.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub memory_limit: Option<u64>,
+    #[serde(default)]
+    pub memory_limit: MemoryLimit,
     /// The pools of the further network cards.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cards: Vec<CardReport>,
@@ -84,6 +83,16 @@ pub struct NodeReport {
     pub ec2_calls: BTreeMap<Api, Counts>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<PodReport>,
+}
+
+/// The limit on the memory of the agent's cgroup.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MemoryLimit {
+    #[default]
+    Unknown,
+    Unlimited,
+    Bytes(u64),
 }
 
 impl NodeReport {

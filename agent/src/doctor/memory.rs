@@ -1,5 +1,7 @@
 //! Compares the limit on the agent's memory with what a full flow table needs.
 
+use podlane_messages::report::MemoryLimit;
+
 use super::{Finding, ok, warn};
 
 /// The agent's own memory in a large cluster, and the maps of one family while they are empty.
@@ -8,18 +10,20 @@ const EMPTY_MAPS_MIB: u64 = 18;
 /// What one connection takes in the flow table, in IPv4 and in IPv6.
 const FLOW_BYTES: [u64; 2] = [185, 300];
 
-pub(super) fn examine(limit: Option<u64>, max_flows: u32, has_ipv6: bool) -> Finding {
+pub(super) fn examine(limit: MemoryLimit, max_flows: u32, has_ipv6: bool) -> Finding {
     let flows = (u64::from(max_flows) * FLOW_BYTES[usize::from(has_ipv6)]) >> 20;
     let need = AGENT_MIB + EMPTY_MAPS_MIB * (1 + u64::from(has_ipv6)) + flows;
-    match limit.map(|bytes| bytes >> 20) {
-        Some(limit) if limit < need => warn(format!(
-            "the agent's memory is limited to {limit} MiB, and with a full flow table it needs {need}, since the maps \
-             count too. Raise or remove resources.limits.memory, or lower datapath.maxFlows"
+    match limit {
+        MemoryLimit::Bytes(bytes) if bytes >> 20 < need => warn(format!(
+            "the agent's memory is limited to {} MiB, and with a full flow table it needs {need}, since the maps \
+             count too. Raise or remove resources.limits.memory, or lower datapath.maxFlows",
+            bytes >> 20
         )),
-        None => ok(format!(
-            "no limit was found on the agent's memory, which needs {need} MiB with a full flow table"
+        MemoryLimit::Unknown => warn(format!(
+            "the agent cannot read the limit on its memory from /sys/fs/cgroup. Make sure that \
+             resources.limits.memory allows the {need} MiB that it needs with a full flow table"
         )),
-        Some(_) => {
+        MemoryLimit::Bytes(_) | MemoryLimit::Unlimited => {
             ok(format!("the agent may use the {need} MiB that it needs with a full flow table"))
         }
     }
@@ -37,17 +41,15 @@ mod tests {
             serde_saphyr::from_str(include_str!("../../../deploy/chart/values.yaml")).unwrap();
         let request = values["resources"]["requests"]["memory"].as_str().unwrap();
         let request: u64 = request.trim_end_matches("Mi").parse().unwrap();
-        for (mib, flows, has_ipv6, grade) in [
-            (None, 4_000_000, true, Grade::Ok),
-            (Some(request), 250_000, true, Grade::Ok),
-            (Some(request), 1_000_000, false, Grade::Warn),
-            (Some(64), 250_000, false, Grade::Warn),
+        let mib = |mib: u64| MemoryLimit::Bytes(mib << 20);
+        for (limit, flows, has_ipv6, grade) in [
+            (MemoryLimit::Unlimited, 4_000_000, true, Grade::Ok),
+            (MemoryLimit::Unknown, 1000, false, Grade::Warn),
+            (mib(request), 250_000, true, Grade::Ok),
+            (mib(request), 1_000_000, false, Grade::Warn),
+            (mib(64), 250_000, false, Grade::Warn),
         ] {
-            assert_eq!(
-                examine(mib.map(|it| it << 20), flows, has_ipv6).0,
-                grade,
-                "{mib:?}, {flows}"
-            );
+            assert_eq!(examine(limit, flows, has_ipv6).0, grade, "{limit:?}, {flows}");
         }
     }
 }

@@ -13,6 +13,7 @@ mod node;
 mod traffic;
 
 use anyhow::Result;
+use podlane_messages::report::MemoryLimit;
 use podlane_messages::{
     checks::{Check, CheckReport, Grade},
     report::Warning,
@@ -84,7 +85,11 @@ pub async fn examine() -> Result<CheckReport> {
         checks.add("fast-path", node::fast_path(node));
         checks.attempt("traffic", traffic::examine(node));
         let has_ipv6 = report.ip_family.has_ipv6() || node.datapath.other_family_egress;
-        checks.add("memory", memory::examine(node.memory_limit, node.datapath.max_flows, has_ipv6));
+        // An agent that runs without a cluster is in no pod, and need not have a cgroup.
+        if node.memory_limit != MemoryLimit::Unknown || !report.watches.is_empty() {
+            let max_flows = node.datapath.max_flows;
+            checks.add("memory", memory::examine(node.memory_limit, max_flows, has_ipv6));
+        }
         checks.add("rp-filter", rp_filter);
         checks.add("allowances", allowances::examine(&EniCounters::read(node)));
         let routes = VpcRoutes::new(cloud.as_ref(), &node.instance);

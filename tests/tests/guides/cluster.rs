@@ -24,15 +24,7 @@ fn trying_podlane_in_the_lab_goes_as_the_guide_says() -> Result<()> {
     let cluster = Lab::open(&lab.0)?.cluster()?;
     let doctor = "-n kube-system exec daemonset/podlane -- podlane doctor";
     eventually("the sample of doctor's output", || {
-        // The lab's agents have a limit on their memory only if the machine sets one.
-        let said = cluster
-            .run(doctor)?
-            .replace(
-                "the agent may use the",
-                "no limit was found on the agent's memory, which needs",
-            )
-            .replace("MiB that it needs with", "MiB with");
-        ensure_documented("support.md", &format!("kubectl {doctor}"), &said)
+        ensure_documented("support.md", &format!("kubectl {doctor}"), &cluster.run(doctor)?)
     })?;
 
     guide.finish()?;
