@@ -21,7 +21,7 @@ const MAX_SCOPES: usize = 200;
 pub struct Needs {
     /// Some policy depends on the labels of namespaces, whether or not it selects a local pod.
     pub namespaces: bool,
-    /// Between them, they hold every pod that a rule of a local pod can match.
+    /// Between them, they hold every pod that a rule of a local pod can match, or must not open.
     pub pods: BTreeSet<PodScope>,
     /// The selector of each of those that is [`PodScope::Labelled`].
     pub selectors: BTreeMap<PodScope, Selector>,
@@ -73,7 +73,9 @@ impl Gathered {
         for peer in rule.peers() {
             match peer {
                 Peer::Pods(selector) => self.add_pods(selector),
-                Peer::Nodes(_) | Peer::Block { .. } | Peer::Domain(_) => {}
+                // No name may open a pod, and a node that podlane does not serve publishes none of its own.
+                Peer::Domain(_) => self.needs.pods.extend([PodScope::All]),
+                Peer::Nodes(_) | Peer::Block { .. } => {}
             }
         }
     }

@@ -93,6 +93,7 @@ fn domain_names_hold_where_others_fail_and_lead_to_default_deny() -> Result<()> 
     let all = checks![
         names::table::each_resolver_library_opens_what_the_rules_name,
         names::table::a_name_opens_no_pod_and_no_service,
+        names::table::a_name_opens_no_pod_of_a_node_that_podlane_does_not_serve,
         names::table::both_kinds_of_cluster_policy_have_names_and_an_earlier_denial_wins,
         scenarios::no_first_packet_is_lost_after_a_thousand_lookups,
         scenarios::large_answers_count_over_edns_and_after_truncation,

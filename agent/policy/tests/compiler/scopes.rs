@@ -52,6 +52,16 @@ fn a_rule_needs_the_narrowest_scopes_that_hold_its_peers() {
 }
 
 #[test]
+fn a_domain_name_needs_every_pod_since_it_must_open_none() {
+    let mut node = with_rule(json!({"to": [{"podSelector": {}}]}));
+    node.policy(
+        "names",
+        &admin([json!({"action": "Accept", "to": [{"domainNames": ["a.test"]}]})]),
+    );
+    assert_eq!(scopes(&mut node), [PodScope::All]);
+}
+
+#[test]
 fn scopes_follow_the_labels_of_namespaces() {
     let mut node = with_rule(json!({"to": [{"namespaceSelector": team("a")}]}));
     assert_eq!(scopes(&mut node), namespaces(&["n0", "n1"]));

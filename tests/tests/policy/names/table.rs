@@ -3,10 +3,12 @@
 use podlane_tests::{Context, Result, ZONE_NAME, ensure, eventually};
 use serde_json::json;
 
-use super::{Client, Host, PORT, dns_rule, egress, name_rule, open_domain, publish};
+use super::{
+    Client, Host, PORT, allow_open_domain, dns_rule, egress, name_rule, open_domain, publish,
+};
 use crate::kinds::{CLUSTER_POLICY, EKS_CLUSTER_POLICY, admin_spec, deny_rule};
 use crate::probe::{Probe, await_calls, check_calls, check_probes};
-use crate::site::{Site, only, with};
+use crate::site::{Site, only, pod, with};
 
 struct Case {
     /// The domain in which the pod asks for the host.
@@ -87,6 +89,29 @@ pub fn a_name_opens_no_pod_and_no_service(site: &Site) -> Result<()> {
     Client::Glibc.look_up(site, "xa", &name, &host)?;
     let denied = targets.into_iter().map(|to| (&site.get("xa").netns, to, false));
     check_calls(&denied.chain([host.called_by(site, "xa", true)]).collect::<Vec<_>>())
+}
+
+/// The host stands for a pod of a node that runs aws-node, of which only kubelet's report is known.
+pub fn a_name_opens_no_pod_of_a_node_that_podlane_does_not_serve(site: &Site) -> Result<()> {
+    let hosts = Host::several::<2>(site)?;
+    let ([foreign_pod, other], api) = (&hosts, site.cluster.api()?);
+    api.create(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "foreign"}}))?;
+    api.create_pod(
+        "y",
+        &with(pod("foreign", "foreign", "true"), &json!({"metadata": {"namespace": "y"}})),
+    )?;
+    let status =
+        json!({"status": {"podIP": foreign_pod.address, "podIPs": [{"ip": foreign_pod.address}]}});
+    api.call("PATCH", "/api/v1/namespaces/y/pods/foreign/status", &status)?;
+    publish(site, &hosts)?;
+    allow_open_domain(site)?;
+    hosts
+        .iter()
+        .try_for_each(|host| Client::Glibc.look_up(site, "xa", &host.name("open"), host))?;
+    let outcome =
+        check_calls(&[foreign_pod.called_by(site, "xa", false), other.called_by(site, "xa", true)]);
+    site.cluster.run("-n y delete pod/foreign node/foreign --force")?;
+    outcome
 }
 
 pub fn both_kinds_of_cluster_policy_have_names_and_an_earlier_denial_wins(
