@@ -16,7 +16,7 @@ use tokio::{runtime::Handle, task::block_in_place};
 use crate::{
     clock, cluster,
     names::Names,
-    remote_pods::{NamedPod, RemotePods, Whereabouts},
+    remote_pods::{NamedPod, PodLocation, RemotePods},
     report::Report,
     settings::{Environment, PolicyMode},
     store,
@@ -56,7 +56,7 @@ impl Parties {
                 node: self.remote.as_ref().map(|it| it.own_node().to_owned()),
                 labels: None,
                 since: now.saturating_sub(pod.age_seconds).cast_signed(),
-                whereabouts: Whereabouts::OnThisNode,
+                location: PodLocation::OnThisNode,
             });
             pods.extend(pod.all_addresses().map(|address| (address, Arc::clone(&named))));
         }
@@ -95,7 +95,7 @@ impl Parties {
         let [present, earlier] = self.local.each_ref().map(|pods| pods.get(&address));
         let pod = present.or(earlier).or_else(|| self.remote.as_ref()?.get(address))?;
         let latest = clock::unix_seconds().cast_signed() - i64::from(seconds) + TOLERANCE;
-        (pod.whereabouts != Whereabouts::OnHostNetwork && (seconds == 0 || pod.since <= latest))
+        (pod.location != PodLocation::OnHostNetwork && (seconds == 0 || pod.since <= latest))
             .then(|| Arc::clone(pod))
     }
 
@@ -123,7 +123,7 @@ impl Parties {
         Party {
             workload: pod.workload.clone().or_else(itself),
             node: pod.node.clone(),
-            zone: if pod.whereabouts == Whereabouts::OnThisNode { self.zone.clone() } else { zone },
+            zone: if pod.location == PodLocation::OnThisNode { self.zone.clone() } else { zone },
             labels: self.with_labels.then(|| pod.labels.clone().or_else(published)).flatten(),
             ..Party::new(address, port, Some(pod.name.clone()))
         }

@@ -40,11 +40,11 @@ pub struct NamedPod {
     pub labels: Option<BTreeMap<String, String>>,
     /// When it got its address, in Unix seconds.
     pub since: i64,
-    pub whereabouts: Whereabouts,
+    pub location: PodLocation,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Whereabouts {
+pub enum PodLocation {
     OnThisNode,
     /// Its node's agent has published it.
     WithAnAgent,
@@ -127,7 +127,7 @@ impl RemotePods {
                 node: metadata.name.and_then(|slot| Some(slot.rsplit_once('.')?.0.to_owned())),
                 labels: Some(pod.labels),
                 since,
-                whereabouts: Whereabouts::WithAnAgent,
+                location: PodLocation::WithAnAgent,
             });
             found.extend(pod.addresses.into_iter().map(|address| (address, Arc::clone(&named))));
         }
@@ -149,10 +149,10 @@ impl RemotePods {
                 workload: Some(Workload::of(&pod.metadata)),
                 node: spec.node_name.clone(),
                 since: pod.creation_timestamp()?.0.as_second(),
-                whereabouts: if is_on_host {
-                    Whereabouts::OnHostNetwork
+                location: if is_on_host {
+                    PodLocation::OnHostNetwork
                 } else {
-                    Whereabouts::Elsewhere
+                    PodLocation::Elsewhere
                 },
                 labels: Some(pod.metadata.labels.unwrap_or_default()),
             })

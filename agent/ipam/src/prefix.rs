@@ -106,7 +106,7 @@ pub struct Prefix {
     /// Whether IMDS listed all the prefixes when it was last asked.
     is_in_imds: bool,
     /// Until then, a description that has the prefixes may be stale.
-    doubted_until: Millis,
+    describe_after: Millis,
     rng: fastrand::Rng,
 }
 
@@ -121,7 +121,7 @@ impl Prefix {
             trouble: None,
             may_assign,
             is_in_imds: false,
-            doubted_until: 0,
+            describe_after: 0,
             rng: fastrand::Rng::with_seed(seed),
         }
     }
@@ -149,7 +149,7 @@ impl Prefix {
         let is_listed = |&prefix: &Ipv6Net| listing.iter().any(|(_, it)| *it == prefix.into());
         let is_in_imds = !self.prefixes().is_empty() && self.prefixes().iter().all(is_listed);
         if std::mem::replace(&mut self.is_in_imds, is_in_imds) && !is_in_imds {
-            self.doubted_until = now + LAG;
+            self.describe_after = now + LAG;
             self.schedule_describe(now.max(self.claim.fresh_until));
         }
     }
@@ -218,7 +218,7 @@ impl Prefix {
         (self.claim.prefixes, self.claim.unanswered_until) = (found, 0);
         (self.setbacks, self.trouble) = (0, None);
         let usual = now + self.rng.u64(CHECK_EVERY / 2..CHECK_EVERY * 3 / 2);
-        (PrefixCall::Describe, if now < self.doubted_until { self.doubted_until } else { usual })
+        (PrefixCall::Describe, if now < self.describe_after { self.describe_after } else { usual })
     }
 
     fn find_none(&mut self, now: Millis) -> (PrefixCall, Millis) {

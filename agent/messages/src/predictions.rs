@@ -90,10 +90,10 @@ impl Step {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum End {
-    /// `detour` has the ENIs between which strict security groups send it through the VPC.
+    /// `hairpin_enis` has the ENIs between which strict security groups send it through the VPC.
     Delivered {
         packet: Packet,
-        detour: Option<[String; 2]>,
+        hairpin_enis: Option<[String; 2]>,
     },
     /// `eni` is absent if no security group applies.
     Leaves {

@@ -48,7 +48,7 @@ pub enum Question {
         seconds: Option<u32>,
     },
     /// The answer has a [`crate::record::Edge`] on each line.
-    Survey {
+    Edges {
         namespace: Option<String>,
         seconds: u32,
         with_labels: bool,
@@ -71,7 +71,7 @@ pub type Among = Option<BTreeSet<IpAddr>>;
 impl Question {
     /// Whether its answer comes over time.
     pub fn is_stream(&self) -> bool {
-        matches!(self, Self::Observe { .. } | Self::Survey { .. })
+        matches!(self, Self::Observe { .. } | Self::Edges { .. })
     }
 }
 

@@ -14,9 +14,9 @@ use crate::{
     budget::{MAX_NAMESPACE_ITEMS, NAMESPACE_BUDGET, NODE_BUDGET, Resource, Usage},
     facts::{Facts, Purpose},
     objects::Name,
-    plan::{Applied, Plan, SetKey, Standing},
+    plan::{Applied, Enforcement, Plan, SetKey},
     policy::{Direction, Identity},
-    program::{Sets, Trial},
+    program::{CostEstimate, Sets},
     store::{PolicyStore, Revision},
 };
 
@@ -94,9 +94,9 @@ impl Admission {
     fn apply_with(&self, plan: &Plan, is_refused: impl Fn(&str) -> bool) -> Plan {
         plan.map(|key| {
             if self.closure(key).is_some() {
-                key.demoted(Standing::Closed)
+                key.demoted(Enforcement::Closed)
             } else if key.namespace().is_some_and(&is_refused) {
-                key.demoted(Standing::Refused)
+                key.demoted(Enforcement::Refused)
             } else {
                 Arc::clone(key)
             }
@@ -130,16 +130,25 @@ impl Admission {
     }
 
     /// `baselines` remembers what sets cost once their namespace is refused.
-    fn measure(&self, sets: Sets, facts: &Facts, baselines: &mut BTreeMap<Sets, Trial>) -> Measure {
-        let refused = sets.iter().map(|key| key.demoted(Standing::Refused)).collect();
-        let baseline =
-            baselines.entry(refused).or_insert_with_key(|sets| Trial::of(sets, facts, NODE_BUDGET));
+    fn measure(
+        &self,
+        sets: Sets,
+        facts: &Facts,
+        baselines: &mut BTreeMap<Sets, CostEstimate>,
+    ) -> Measure {
+        let refused = sets.iter().map(|key| key.demoted(Enforcement::Refused)).collect();
+        let baseline = baselines
+            .entry(refused)
+            .or_insert_with_key(|sets| CostEstimate::of(sets, facts, NODE_BUDGET));
         let (mut usage, mut is_partial) = (Usage::default(), false);
         // Cluster-wide policies that do not fit by themselves are not the namespace's fault.
         if baseline.exceeded.is_none() {
             let work = baseline.usage.work + NAMESPACE_BUDGET.work;
-            let trial =
-                Trial::of(&sets, facts, Usage { entries: usize::MAX, classes: usize::MAX, work });
+            let trial = CostEstimate::of(
+                &sets,
+                facts,
+                Usage { entries: usize::MAX, classes: usize::MAX, work },
+            );
             (usage, is_partial) = (trial.usage.beyond(baseline.usage), trial.exceeded.is_some());
         }
         let (peer_changes, taken_at) = (facts.peer_changes, self.collections);
@@ -175,7 +184,7 @@ impl Admission {
     }
 
     fn lack(&self, plan: &Plan, facts: &Facts) -> Option<Resource> {
-        Trial::of(&self.apply(plan).sets(), facts, NODE_BUDGET).exceeded
+        CostEstimate::of(&self.apply(plan).sets(), facts, NODE_BUDGET).exceeded
     }
 
     /// Closes the largest sets of cluster-wide rules until the others fit with every namespace refused.
@@ -183,12 +192,13 @@ impl Admission {
         self.closed.clear();
         loop {
             let sets = self.apply_with(plan, |_| true).sets();
-            let Trial { exceeded, sizes, .. } = Trial::of(&sets, facts, NODE_BUDGET);
+            let CostEstimate { exceeded, sizes, .. } = CostEstimate::of(&sets, facts, NODE_BUDGET);
             let Some(lacking) = exceeded else { return };
             let size = |(place, key): &(usize, &Arc<SetKey>)| {
                 sizes.get(place).unwrap_or(&0) + key.policies().map(|it| it.items).sum::<usize>()
             };
-            let open = sets.iter().enumerate().filter(|(_, key)| key.standing != Standing::Closed);
+            let open =
+                sets.iter().enumerate().filter(|(_, key)| key.enforcement != Enforcement::Closed);
             let (_, largest) = open.max_by_key(size).expect("closed sets take one entry each");
             self.closed.insert((largest.direction, largest.cluster_wide.clone()), lacking);
         }

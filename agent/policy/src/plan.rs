@@ -22,7 +22,7 @@ pub struct Applied {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum Enforcement {
     AsWritten,
     /// The namespace's policies isolate the pod and allow nothing. Cluster-wide ones apply.
     Refused,
@@ -34,7 +34,7 @@ pub enum Standing {
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SetKey {
     pub direction: Direction,
-    pub standing: Standing,
+    pub enforcement: Enforcement,
     /// Both lists are in the order of the policies' kinds and names.
     pub cluster_wide: Vec<Applied>,
     pub namespaced: Vec<Revision>,
@@ -99,7 +99,7 @@ impl SetKey {
             let applies = |revision: &Revision| revision.spec.rules(direction).is_some();
             let key = Self {
                 direction,
-                standing: if is_refused { Standing::Refused } else { Standing::AsWritten },
+                enforcement: if is_refused { Enforcement::Refused } else { Enforcement::AsWritten },
                 cluster_wide: cluster_wide
                     .iter()
                     .filter(|it| applies(&it.revision))
@@ -147,10 +147,10 @@ impl SetKey {
     /// The same rules as two sets, of which the second decides what the first leaves open: the
     /// cluster-wide rules that can apply, and the isolation by the namespace's policies or by `strict`.
     pub fn split(&self) -> [Option<Self>; 2] {
-        let is_isolated = self.standing == Standing::Refused || !self.namespaced.is_empty();
+        let is_isolated = self.enforcement == Enforcement::Refused || !self.namespaced.is_empty();
         let can_apply = |it: &&Applied| !is_isolated || it.revision.spec.tier == Tier::Admin;
         let cluster_wide = Self {
-            standing: Standing::AsWritten,
+            enforcement: Enforcement::AsWritten,
             cluster_wide: self.cluster_wide.iter().filter(can_apply).cloned().collect(),
             namespaced: Vec::new(),
             ports: Vec::new(),
@@ -174,7 +174,7 @@ impl SetKey {
     /// A set that denies everything in this one's place. It keeps a policy of each list, for its name.
     pub fn closed(&self) -> Self {
         Self {
-            standing: Standing::Closed,
+            enforcement: Enforcement::Closed,
             cluster_wide: self.cluster_wide.first().cloned().into_iter().collect(),
             namespaced: self.namespaced.first().cloned().into_iter().collect(),
             ports: Vec::new(),
@@ -183,9 +183,9 @@ impl SetKey {
     }
 
     /// The set that stands in for this one, without its namespace's policies.
-    pub fn demoted(&self, standing: Standing) -> Arc<Self> {
+    pub fn demoted(&self, enforcement: Enforcement) -> Arc<Self> {
         let key = Self {
-            standing,
+            enforcement,
             cluster_wide: self.cluster_wide.clone(),
             namespaced: Vec::new(),
             ports: Vec::new(),

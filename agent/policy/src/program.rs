@@ -37,7 +37,7 @@ pub struct Program {
 }
 
 /// What some rule sets would cost.
-pub struct Trial {
+pub struct CostEstimate {
     /// If the trial was stopped, it is what had been counted by then.
     pub usage: Usage,
     /// What stopped the trial.
@@ -46,7 +46,7 @@ pub struct Trial {
     pub sizes: BTreeMap<usize, usize>,
 }
 
-impl Trial {
+impl CostEstimate {
     pub fn of(sets: &Sets, facts: &Facts, limit: Usage) -> Self {
         let mut program = Program::empty(TRIAL, limit);
         let exceeded = program
@@ -135,7 +135,7 @@ impl<'a> Pass<'a> {
 }
 
 impl Program {
-    /// It succeeds if a [`Trial`] of the same sets within [`NODE_BUDGET`] does.
+    /// It succeeds if a [`CostEstimate`] of the same sets within [`NODE_BUDGET`] does.
     pub fn build(generation: u32, plan: &Plan, facts: &Facts) -> Result<Self, Exceeded> {
         let mut program = Self::empty(generation, NODE_BUDGET);
         program.fill(&plan.sets(), Some(&facts.name_key), facts)?;

@@ -8,7 +8,7 @@ use crate::{
     budget::{Exceeded, Meter},
     cause::Cause,
     objects::NamedPort,
-    plan::{SetKey, Standing},
+    plan::{Enforcement, SetKey},
     policy::{Action, Direction, Kind, Policy, Ports, Rule, Tier},
     store::Revision,
     verdicts::{self, ALL_SERVICES, Effect, Span, Stretch, Verdict},
@@ -75,10 +75,12 @@ fn names<'a>(mut policies: impl Iterator<Item = &'a Revision>) -> String {
 }
 
 fn steps(key: &SetKey) -> Vec<Step> {
-    let isolating = match key.standing {
-        Standing::AsWritten => (!key.namespaced.is_empty()).then(|| names(key.namespaced.iter())),
-        Standing::Refused => Some("the refused policies of the pod's namespace".to_owned()),
-        Standing::Closed => {
+    let isolating = match key.enforcement {
+        Enforcement::AsWritten => {
+            (!key.namespaced.is_empty()).then(|| names(key.namespaced.iter()))
+        }
+        Enforcement::Refused => Some("the refused policies of the pod's namespace".to_owned()),
+        Enforcement::Closed => {
             let origin = format!("{}, whose rules do not fit", names(key.policies()));
             return vec![Step::deny_all(Tier::Admin, origin)];
         }

@@ -48,15 +48,15 @@ pub async fn answer(
     {
         return refuse(Reason::NetworkUnknown, Code::TRY_AGAIN_LATER, cause);
     }
-    let ticket = match api.policy.admit(pod.as_ref(), uid.as_deref(), facts).await {
-        Ok(ticket) => ticket,
+    let admitted = match api.policy.admit(pod.as_ref(), uid.as_deref(), facts).await {
+        Ok(admitted) => admitted,
         Err(cause) => return refuse(Reason::PolicyNotKnown, Code::TRY_AGAIN_LATER, cause),
     };
     let response = api.call(Request::Add(add), namespace).await?;
     // No container runs before the runtime has this answer, so nothing listens or connects until then.
-    if let (Some(ticket), Response::Ok(wired)) = (ticket, &response)
+    if let (Some(admitted), Response::Ok(wired)) = (admitted, &response)
         && let address = Wired::deserialize(wired).ok()?.address.addr()
-        && let Err(cause) = api.policy.protect(ticket, address).await
+        && let Err(cause) = api.policy.protect(admitted, address).await
     {
         return refuse(Reason::PolicyNotKnown, Code::TRY_AGAIN_LATER, cause);
     }

@@ -106,7 +106,7 @@ impl Agent {
     async fn step(&mut self, view: &watch::Receiver<View>) {
         let known = ClusterKnowledge {
             pods: view.borrow().pods.is_some(),
-            policy: self.policy.is_in_hand(),
+            policy: self.policy.is_safe_to_attach(),
             policy_in_new_maps: self.policy.is_written(),
         };
         self.reconciler.run_if_due(&mut self.model, &mut self.network, known).await;

@@ -22,7 +22,7 @@ use crate::{
     settings::Settings,
     state::{
         Readiness, Refusal,
-        status::{self, Situation},
+        status::{self, StatusInputs},
     },
 };
 
@@ -54,7 +54,7 @@ impl Publisher {
             model.health.has_served = true;
             write_conflist(model, &self.notices);
         }
-        let situation = Situation {
+        let status_inputs = StatusInputs {
             configuration: &model.configuration,
             pods: model.inventory.pods(),
             pool: &model.inventory.summary(now),
@@ -67,14 +67,14 @@ impl Publisher {
             fast_path: &model.fast_path,
             heavy_users: &model.heavy_users,
         };
-        let readiness = Readiness::of(&model.health, situation.pool);
+        let readiness = Readiness::of(&model.health, status_inputs.pool);
         let is_ready = readiness == Readiness::Serving;
         self.api.set_readiness(readiness);
-        for (problem, message) in situation.problems() {
+        for (problem, message) in status_inputs.problems() {
             self.notices.set(problem, message);
         }
         self.pod_network.send_replace(PodNetwork {
-            subnets: situation
+            subnets: status_inputs
                 .pools()
                 .flat_map(|pool| &pool.enis)
                 .filter(|eni| eni.used + eni.free > 0 && model.inventory.uses_pool())
@@ -86,10 +86,10 @@ impl Publisher {
             veth_prefix: model.configuration.settings().cni.veth_prefix.clone(),
             node_addresses: node_addresses.to_vec(),
         });
-        let served = situation.pods.names();
+        let served = status_inputs.pods.names();
         let outline = PoolOutline {
-            enis: situation.pools().flat_map(|pool| &pool.enis).count().try_into().unwrap_or(0),
-            may_have_prefixes: situation.pools().any(|pool| {
+            enis: status_inputs.pools().flat_map(|pool| &pool.enis).count().try_into().unwrap_or(0),
+            may_have_prefixes: status_inputs.pools().any(|pool| {
                 pool.prefix_delegation || pool.enis.iter().any(|eni| !eni.prefixes.is_empty())
             }) || model.configuration.settings().multi_nic,
             expects_pods: view
@@ -101,9 +101,9 @@ impl Publisher {
         self.pool_outline.send_if_modified(|old| std::mem::replace(old, outline) != outline);
         let inputs = trunk_inputs(model);
         self.trunk.send_if_modified(|old| std::mem::replace(old, inputs) != *old);
-        let addresses = situation.annotated_addresses();
+        let addresses = status_inputs.annotated_addresses();
         self.pod_addresses.send_if_modified(|old| std::mem::replace(old, addresses) != *old);
-        let capacity = situation.capacity(model.health.has_served, is_ready);
+        let capacity = status_inputs.capacity(model.health.has_served, is_ready);
         model.load.reserve = capacity.reserve;
         self.capacity.send_if_modified(|old| old.replace(capacity.clone()) != Some(capacity));
     }

@@ -30,7 +30,7 @@ struct IdleEnd<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Fate {
+enum IdleRisk {
     Hangs,
     MayHang,
 }
@@ -59,29 +59,29 @@ pub(super) async fn examine(node: &NodeReport, routes: &VpcRoutes<'_>) -> Result
         };
         let timeout =
             eni.map_or(node.instance.features.and_then(|it| it.tcp_timeout), |it| it.tcp_timeout);
-        if let Some(fate) = fate(seconds, timeout, crosses_nat) {
-            let longest = found.entry(fate).or_default().entry(&pod.pod).or_default();
+        if let Some(risk) = risk(seconds, timeout, crosses_nat) {
+            let longest = found.entry(risk).or_default().entry(&pod.pod).or_default();
             *longest = seconds.max(*longest);
         }
     }
-    let findings = found.into_iter().map(|(fate, pods)| {
+    let findings = found.into_iter().map(|(risk, pods)| {
         let pods = joined(pods.iter().map(|(pod, seconds)| format!("{pod} ({seconds} s)")));
-        warn(match fate {
-            Fate::Hangs => format!("These pods have connections that have been idle for longer, and will hang: {pods}; send keep-alives, or raise pool.connectionTracking.tcpSeconds"),
-            Fate::MayHang => format!("These pods have idle connections whose ENI's timeout or whose routes are not known, and which may hang: {pods}"),
+        warn(match risk {
+            IdleRisk::Hangs => format!("These pods have connections that have been idle for longer, and will hang: {pods}; send keep-alives, or raise pool.connectionTracking.tcpSeconds"),
+            IdleRisk::MayHang => format!("These pods have idle connections whose ENI's timeout or whose routes are not known, and which may hang: {pods}"),
         })
     });
     Ok(together([ok(in_force)].into_iter().chain(findings), ""))
 }
 
 /// `None` for a connection that is safe. Of the arguments, it stands for what is not known.
-fn fate(idle: u32, eni_timeout: Option<i32>, crosses_nat: Option<bool>) -> Option<Fate> {
+fn risk(idle: u32, eni_timeout: Option<i32>, crosses_nat: Option<bool>) -> Option<IdleRisk> {
     let is_past_eni = eni_timeout.map(|seconds| i64::from(idle) > i64::from(seconds));
     let is_past_nat = if idle > NAT_GATEWAY_SECONDS { crosses_nat } else { Some(false) };
     match (is_past_eni, is_past_nat) {
-        (Some(true), _) | (_, Some(true)) => Some(Fate::Hangs),
+        (Some(true), _) | (_, Some(true)) => Some(IdleRisk::Hangs),
         (Some(false), Some(false)) => None,
-        _ => Some(Fate::MayHang),
+        _ => Some(IdleRisk::MayHang),
     }
 }
 
@@ -135,14 +135,14 @@ mod tests {
         for (idle, eni, crosses_nat, expected) in [
             (350, Some(432_000), None, None),
             (351, Some(432_000), Some(false), None),
-            (351, Some(432_000), Some(true), Some(Fate::Hangs)),
-            (351, Some(432_000), None, Some(Fate::MayHang)),
-            (61, Some(60), Some(false), Some(Fate::Hangs)),
-            (61, None, Some(false), Some(Fate::MayHang)),
-            (351, None, Some(true), Some(Fate::Hangs)),
+            (351, Some(432_000), Some(true), Some(IdleRisk::Hangs)),
+            (351, Some(432_000), None, Some(IdleRisk::MayHang)),
+            (61, Some(60), Some(false), Some(IdleRisk::Hangs)),
+            (61, None, Some(false), Some(IdleRisk::MayHang)),
+            (351, None, Some(true), Some(IdleRisk::Hangs)),
         ] {
             assert_eq!(
-                fate(idle, eni, crosses_nat),
+                risk(idle, eni, crosses_nat),
                 expected,
                 "{idle} s, {eni:?}, {crosses_nat:?}"
             );

@@ -44,8 +44,8 @@ pub async fn answer(question: Question, audience: Audience, per_second: usize) -
                 per_second,
             )
         }
-        Question::Survey { namespace, seconds, with_labels } => {
-            streams::survey(streams::interest(audience, namespace, false), with_labels, seconds)
+        Question::Edges { namespace, seconds, with_labels } => {
+            streams::edges(streams::interest(audience, namespace, false), with_labels, seconds)
         }
         Question::Predict { trials } => {
             print(&Box::pin(predict::predict(trials, &audience)).await?)

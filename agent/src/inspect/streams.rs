@@ -15,7 +15,7 @@ use serde::Serialize;
 use crate::{
     audience::Audience,
     names::Names,
-    observe::{INTERVAL, Interest, Survey, Watcher},
+    observe::{EdgeTotals, INTERVAL, Interest, Watcher},
     query,
 };
 
@@ -67,11 +67,11 @@ pub(super) fn observe(
 }
 
 /// Prints each edge when it is first seen, and again at the end, with its sums.
-pub(super) fn survey(interest: Interest, with_labels: bool, seconds: u32) -> Result<()> {
-    let (mut watcher, mut survey) =
-        (Watcher::start(Interest { with_labels, ..interest })?, Survey::default());
-    print(&survey.add(watcher.list_recent()?, false)?)?;
-    repeat(Some(seconds), || print(&survey.add(watcher.poll()?, false)?))?;
-    survey.add(watcher.list_open()?, true)?;
-    print(&survey.edges())
+pub(super) fn edges(interest: Interest, with_labels: bool, seconds: u32) -> Result<()> {
+    let (mut watcher, mut totals) =
+        (Watcher::start(Interest { with_labels, ..interest })?, EdgeTotals::default());
+    print(&totals.add(watcher.list_recent()?, false)?)?;
+    repeat(Some(seconds), || print(&totals.add(watcher.poll()?, false)?))?;
+    totals.add(watcher.list_open()?, true)?;
+    print(&totals.edges())
 }

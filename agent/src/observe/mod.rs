@@ -3,13 +3,13 @@
 
 mod connection_log;
 mod connections;
+mod edges;
 mod otlp;
 mod records;
-mod survey;
 mod watcher;
 
 pub use connection_log::ConnectionLogger;
 pub use connections::{is_allowed, outcome};
+pub use edges::EdgeTotals;
 pub use records::Interest;
-pub use survey::Survey;
 pub use watcher::{INTERVAL, Watcher};

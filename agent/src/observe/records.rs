@@ -17,7 +17,7 @@ use crate::{
     names::protocol_name,
     parties::Parties,
     policy::Causes,
-    remote_pods::{NamedPod, Whereabouts},
+    remote_pods::{NamedPod, PodLocation},
 };
 
 /// Which records an observer wants.
@@ -98,14 +98,14 @@ impl<'a> Recorder<'a> {
         connection: &Connection,
         pods: &Pods,
     ) -> Option<Record> {
-        let is_on = |pod: &Arc<NamedPod>, whereabouts| pod.whereabouts == whereabouts;
+        let is_on = |pod: &Arc<NamedPod>, location| pod.location == location;
         let is_wanted = self.interest.namespace.is_none()
             || pods
                 .iter()
                 .flatten()
-                .any(|pod| is_on(pod, Whereabouts::OnThisNode) && self.interest.is_about(pod));
+                .any(|pod| is_on(pod, PodLocation::OnThisNode) && self.interest.is_about(pod));
         let has_other_client =
-            pods[0].as_ref().is_some_and(|pod| is_on(pod, Whereabouts::WithAnAgent));
+            pods[0].as_ref().is_some_and(|pod| is_on(pod, PodLocation::WithAnAgent));
         if !is_wanted
             || (self.interest.only_own_clients && has_other_client && key.side != Side::POD)
         {

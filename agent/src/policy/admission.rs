@@ -14,13 +14,13 @@ pub struct Confirmed {
 
 /// Who asks for a network.
 #[derive(Clone, Copy, Debug)]
-pub struct Applicant<'a> {
+pub struct AdmissionRequest<'a> {
     /// Absent if the runtime is not Kubernetes.
     pub namespace: Option<&'a str>,
     pub uid: Option<&'a str>,
 }
 
-impl Applicant<'_> {
+impl AdmissionRequest<'_> {
     /// kubelet gives a static pod a digest of 32 hexadecimal digits. The API server gives a pod a
     /// UUID, and a pod with neither is not known to be static.
     pub fn is_static(self) -> bool {
@@ -42,17 +42,17 @@ pub enum RuleWait {
 /// Returns why the pod cannot start, if it cannot. `confirmed` has the cause if nothing is confirmed.
 pub fn decide(
     mode: PolicyMode,
-    applicant: Applicant<'_>,
+    request: AdmissionRequest<'_>,
     confirmed: Result<Confirmed, String>,
 ) -> Result<RuleWait, String> {
     let Confirmed { reach, has_pod } = match confirmed {
         _ if mode == PolicyMode::Off => return Ok(RuleWait::None),
         _ if !mode.denies() => return Ok(RuleWait::IfPossible),
         // The API server may be waiting for this very pod.
-        Err(_) if applicant.is_static() => return Ok(RuleWait::IfPossible),
+        Err(_) if request.is_static() => return Ok(RuleWait::IfPossible),
         other => other?,
     };
-    match applicant.namespace {
+    match request.namespace {
         _ if reach.is_empty() => Ok(RuleWait::None),
         None => Err("the runtime has not said which pod it is".to_owned()),
         Some(namespace) if !has_pod && reach.includes(namespace) => {
@@ -69,8 +69,8 @@ mod tests {
     const STATIC: &str = "0123456789abcdef0123456789abcdef";
     const UUID: &str = "01234567-89ab-cdef-0123-456789abcdef";
 
-    fn in_shop(uid: Option<&str>) -> Applicant<'_> {
-        Applicant { namespace: Some("shop"), uid }
+    fn in_shop(uid: Option<&str>) -> AdmissionRequest<'_> {
+        AdmissionRequest { namespace: Some("shop"), uid }
     }
 
     fn confirmed(namespaces: &[&str], has_pod: bool) -> Confirmed {
@@ -108,13 +108,13 @@ mod tests {
 
     #[test]
     fn a_pod_with_unknown_labels_starts_only_if_no_policy_could_select_it() {
-        let with = |applicant, namespace| {
-            decide(PolicyMode::Enforce, applicant, Ok(confirmed(&[namespace], false)))
+        let with = |request, namespace| {
+            decide(PolicyMode::Enforce, request, Ok(confirmed(&[namespace], false)))
         };
         assert_eq!(with(in_shop(None), "other"), Ok(RuleWait::Required));
         for uid in [Some(UUID), Some(STATIC), None] {
             assert!(with(in_shop(uid), "shop").is_err(), "{uid:?}");
         }
-        assert!(with(Applicant { namespace: None, uid: None }, "other").is_err());
+        assert!(with(AdmissionRequest { namespace: None, uid: None }, "other").is_err());
     }
 }

@@ -12,7 +12,7 @@ use tokio::{
 
 use super::{
     Mode,
-    admission::{self, Applicant, Confirmed, RuleWait},
+    admission::{self, AdmissionRequest, Confirmed, RuleWait},
     watches::Handles,
 };
 use crate::{
@@ -44,7 +44,7 @@ pub enum Request {
 }
 
 /// A pod that may be connected, and must then be passed to [`PolicyGate::protect`].
-pub struct Ticket {
+pub struct AdmittedPod {
     pub(super) name: PodName,
     pub(super) facts: Option<PodFacts>,
     pub(super) wait: RuleWait,
@@ -52,7 +52,7 @@ pub struct Ticket {
 
 /// A pod that has been connected.
 pub struct Arrival {
-    pub ticket: Ticket,
+    pub admitted: AdmittedPod,
     pub address: IpAddr,
     pub done: oneshot::Sender<()>,
 }
@@ -77,10 +77,10 @@ impl PolicyGate {
         name: Option<&PodName>,
         uid: Option<&str>,
         mut facts: Option<PodFacts>,
-    ) -> Result<Option<Ticket>, String> {
+    ) -> Result<Option<AdmittedPod>, String> {
         let mode = self.status.borrow().mode.mode;
-        let applicant = Applicant { namespace: name.map(|name| &*name.namespace), uid };
-        let is_futile = applicant.is_static() && self.notices.stands(Problem::ApiServerUnreachable);
+        let request = AdmissionRequest { namespace: name.map(|name| &*name.namespace), uid };
+        let is_futile = request.is_static() && self.notices.stands(Problem::ApiServerUnreachable);
         let confirmed = if mode.denies() && !is_futile {
             timeout(PATIENCE, self.confirm(name, uid, &mut facts)).await.ok()
         } else {
@@ -92,13 +92,13 @@ impl PolicyGate {
             return Err(refusal(&self.obstacle()));
         }
         let confirmed = confirmed.unwrap_or_else(|| Err(self.obstacle()));
-        let wait = admission::decide(mode, applicant, confirmed).map_err(|it| refusal(&it))?;
+        let wait = admission::decide(mode, request, confirmed).map_err(|it| refusal(&it))?;
         // Nothing says that the previous programs heed all that this agent writes.
         if wait == RuleWait::Required && self.notices.stands(Problem::ProgramsNotLoaded) {
             return Err(refusal("this release's programs did not load"));
         }
         let name = name.filter(|_| self.cluster.own_node().is_some());
-        Ok(name.map(|name| Ticket { name: name.clone(), facts, wait }))
+        Ok(name.map(|name| AdmittedPod { name: name.clone(), facts, wait }))
     }
 
     /// Catches up with the policies. If there are any, it also renews `facts`.
@@ -121,9 +121,9 @@ impl PolicyGate {
     }
 
     /// Returns once the maps know the pod, both as a subject of rules and as a peer.
-    pub async fn protect(&self, ticket: Ticket, address: IpAddr) -> Result<(), String> {
-        let (wait, (done, answer)) = (ticket.wait, oneshot::channel());
-        let _ = self.requests.send(Request::Arrival(Arrival { ticket, address, done }));
+    pub async fn protect(&self, admitted: AdmittedPod, address: IpAddr) -> Result<(), String> {
+        let (wait, (done, answer)) = (admitted.wait, oneshot::channel());
+        let _ = self.requests.send(Request::Arrival(Arrival { admitted, address, done }));
         if wait == RuleWait::None {
             // The thread still has to learn which pod the interface belongs to.
             tokio::spawn(timeout(PATIENCE, answer));
@@ -182,11 +182,11 @@ mod tests {
     #[tokio::test]
     async fn no_pod_starts_while_the_compiler_is_too_busy_to_answer() {
         let ((gate, _unread), name) = (gate(), name());
-        let ticket = Ticket { name: name.clone(), facts: None, wait: RuleWait::Required };
+        let pod = AdmittedPod { name: name.clone(), facts: None, wait: RuleWait::Required };
         let (admitted, admitted_as_static, protected) = tokio::join!(
             gate.admit(Some(&name), UID, None),
             gate.admit(Some(&name), Some("0123456789abcdef0123456789abcdef"), None),
-            gate.protect(ticket, [10, 0, 0, 9].into())
+            gate.protect(pod, [10, 0, 0, 9].into())
         );
         for refusal in [admitted.map(drop), admitted_as_static.map(drop), protected] {
             assert!(refusal.unwrap_err().contains("not in force in time"));

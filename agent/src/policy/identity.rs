@@ -76,12 +76,6 @@ impl Description {
     pub fn address_labels(&self) -> BTreeMap<&'static str, String> {
         self.addresses.iter().rev().copied().map(address_label).collect()
     }
-
-    /// Whether network policy sees no difference. The definition may be too old to store the workload.
-    pub fn is_alike(&self, other: &Self) -> bool {
-        self.addresses == other.addresses
-            && *self == Self { workload: self.workload.clone(), ..other.clone() }
-    }
 }
 
 /// The schema cannot say exactly what an address is, and one node's mistake must not stop the others.

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::{
     identity::{self, Description},
-    remote_pods::Sighting,
+    remote_pods::PodRecord,
 };
 use crate::cluster::named_ports;
 
@@ -154,7 +154,7 @@ pub struct PodStatus {
 /// A pod that has finished still lists the address that it has lost.
 pub fn remote_pod(
     Object { metadata, spec, status }: Object<PodSpec, PodStatus>,
-) -> Option<Sighting> {
+) -> Option<PodRecord> {
     let (spec, status) = (spec?, status?);
     if spec.host_network || ["Succeeded", "Failed"].contains(&status.phase.as_str()) {
         return None;
@@ -174,13 +174,13 @@ pub fn remote_pod(
             ports: named_ports(containers.chain(sidecars)),
         },
     };
-    Some(Sighting::new(&metadata.name, &metadata.uid, pod))
+    Some(PodRecord::new(&metadata.name, &metadata.uid, pod))
 }
 
 /// A pod that some node has published.
 pub enum Published {
     Own(Box<Description>),
-    Remote(Sighting),
+    Remote(PodRecord),
 }
 
 pub fn published(own_node: &str, object: Object<identity::Identity>) -> Option<Published> {
@@ -191,7 +191,7 @@ pub fn published(own_node: &str, object: Object<identity::Identity>) -> Option<P
     let Description { namespace, name, uid, addresses, labels, ports, .. } = pod;
     let pod = Pod { namespace: namespace.into(), labels: labels.into(), ports: ports.into() };
     let pod = RemotePod { pod, addresses: addresses.into(), created: since, is_published: true };
-    Some(Published::Remote(Sighting::new(&name, &uid, pod)))
+    Some(Published::Remote(PodRecord::new(&name, &uid, pod)))
 }
 
 #[cfg(test)]
@@ -203,7 +203,7 @@ mod tests {
     fn peer(spec: &Value, phase: &str) -> Option<RemotePod> {
         let status = json!({"phase": phase, "podIPs": [{"ip": "fd00::1"}, {"ip": "10.0.0.9"}]});
         let object = json!({"metadata": {"namespace": "a"}, "spec": spec, "status": status});
-        remote_pod(from_value(object).unwrap()).map(|sighting| sighting.pod)
+        remote_pod(from_value(object).unwrap()).map(|record| record.pod)
     }
 
     #[test]

@@ -4,7 +4,7 @@
 //! labels, and is all that there is for a pod of a node that podlane does not serve.
 //!
 //! A watch by labels loses a Pod that has lost those labels. If the pod's agent is down or behind, its
-//! identity still has them. Such an identity is *doubted*, and its namespace has to be watched.
+//! identity still has them. Such an identity is *suspect*, and its namespace has to be watched.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,13 +21,13 @@ pub enum Origin {
 
 /// What one object says of a pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Sighting {
+pub struct PodRecord {
     /// `namespace/name/uid`.
     pub key: Name,
     pub pod: RemotePod,
 }
 
-impl Sighting {
+impl PodRecord {
     pub fn new(name: &str, uid: &str, pod: RemotePod) -> Self {
         Self { key: format!("{}/{name}/{uid}", pod.pod.namespace).into(), pod }
     }
@@ -36,12 +36,12 @@ impl Sighting {
 #[derive(Default)]
 pub struct RemotePods {
     /// Each watch's objects, by the pod that they are about and then by their own name.
-    sightings: BTreeMap<Origin, BTreeMap<(Name, Name), RemotePod>>,
+    records: BTreeMap<Origin, BTreeMap<(Name, Name), RemotePod>>,
     /// The pod that each of a watch's objects is about.
     keys: BTreeMap<Origin, BTreeMap<Name, Name>>,
     /// The pods whose identities are to be compared with the watches by labels.
     unreviewed: BTreeSet<Name>,
-    /// Those that disagreed at the last review, each with whether it is doubted by now.
+    /// Those that disagreed at the last review, each with whether it is suspect by now.
     disputed: BTreeMap<Name, bool>,
 }
 
@@ -54,7 +54,7 @@ impl RemotePods {
     pub fn apply(
         &mut self,
         origin: &Origin,
-        change: Change<Sighting>,
+        change: Change<PodRecord>,
         mut set: impl FnMut(Name, Option<RemotePod>),
     ) {
         if let (Origin::Pods(PodScope::Labelled(_)), Change::All(_)) = (origin, &change) {
@@ -63,10 +63,10 @@ impl RemotePods {
             self.unreviewed.extend(published.cloned());
         }
         let keys = self.keys.entry(origin.clone()).or_default();
-        let sightings = self.sightings.entry(origin.clone()).or_default();
+        let records = self.records.entry(origin.clone()).or_default();
         let mut affected = Vec::new();
         let news: Vec<_> = match change {
-            Change::One(object, sighting) => vec![(object, sighting)],
+            Change::One(object, record) => vec![(object, record)],
             Change::All(all) => {
                 let gone = keys.keys().filter(|object| !all.contains_key(*object));
                 let gone: Vec<_> = gone.map(|object| (object.clone(), None)).collect();
@@ -75,20 +75,20 @@ impl RemotePods {
                     .collect()
             }
         };
-        for (object, sighting) in news {
+        for (object, record) in news {
             if let Some(key) = keys.remove(&object) {
-                sightings.remove(&(key.clone(), object.clone()));
+                records.remove(&(key.clone(), object.clone()));
                 affected.push(key);
             }
-            if let Some(Sighting { key, pod }) = sighting {
+            if let Some(PodRecord { key, pod }) = record {
                 keys.insert(object.clone(), key.clone());
-                sightings.insert((key.clone(), object), pod);
+                records.insert((key.clone(), object), pod);
                 affected.push(key);
             }
         }
         if keys.is_empty() {
             self.keys.remove(origin);
-            self.sightings.remove(origin);
+            self.records.remove(origin);
         }
         affected.dedup();
         for key in affected {
@@ -99,7 +99,7 @@ impl RemotePods {
         }
     }
 
-    /// Doubts the identities that have disagreed with a watch by labels at two calls in a row. Two watches
+    /// Marks as suspect the identities that have disagreed with a watch by labels at two calls in a row. Two watches
     /// never tell of a change at quite the same moment.
     pub fn review(&mut self, selectors: &BTreeMap<PodScope, Selector>) {
         let watches: Vec<_> =
@@ -117,15 +117,15 @@ impl RemotePods {
         self.unreviewed.clear();
     }
 
-    /// The namespaces of the pods whose identities are doubted.
-    pub fn doubted_namespaces(&self) -> BTreeSet<&str> {
-        let doubted = self.disputed.iter().filter(|(_, is_doubted)| **is_doubted);
-        doubted.map(|(key, _)| namespace_of(key)).collect()
+    /// The namespaces of the pods whose identities are suspect.
+    pub fn suspect_namespaces(&self) -> BTreeSet<&str> {
+        let suspect = self.disputed.iter().filter(|(_, is_suspect)| **is_suspect);
+        suspect.map(|(key, _)| namespace_of(key)).collect()
     }
 
     /// What one watch's objects say of a pod.
     fn seen_by(&self, origin: &Origin, key: &Name) -> impl Iterator<Item = &RemotePod> {
-        let all = self.sightings.get(origin).into_iter();
+        let all = self.records.get(origin).into_iter();
         let onwards = all.flat_map(|all| all.range((key.clone(), Name::default())..));
         onwards.take_while(move |((other, _), _)| other == key).map(|(_, pod)| pod)
     }
@@ -138,7 +138,7 @@ impl RemotePods {
         };
         let published = self.seen_by(&Origin::Identities, key).max_by_key(|pod| pod.created);
         let watched =
-            self.sightings.keys().filter(could_have_it).find_map(|it| self.seen_by(it, key).last());
+            self.records.keys().filter(could_have_it).find_map(|it| self.seen_by(it, key).last());
         match (published, watched) {
             (Some(published), Some(watched)) => {
                 Some(RemotePod { pod: watched.pod.clone(), ..published.clone() })
@@ -154,11 +154,11 @@ mod tests {
 
     use super::*;
 
-    fn sighting(uid: &str, address: u8, role: &str, is_published: bool) -> Sighting {
+    fn record(uid: &str, address: u8, role: &str, is_published: bool) -> PodRecord {
         let labels = BTreeMap::from([("role".to_owned(), role.to_owned())]).into();
         let pod = Pod { namespace: "shop".into(), labels, ports: [].into() };
         let addresses = [[10, 0, 0, address].into()].into();
-        Sighting::new("web", uid, RemotePod { pod, addresses, created: 0, is_published })
+        PodRecord::new("web", uid, RemotePod { pod, addresses, created: 0, is_published })
     }
 
     #[test]
@@ -168,40 +168,40 @@ mod tests {
             pods.apply(origin, change, |key, pod| Change::One(key, pod).apply(&mut known));
             known.values().cloned().collect::<Vec<_>>()
         };
-        let one = |object: &str, sighting| Change::One(object.into(), Some(sighting));
+        let one = |object: &str, record| Change::One(object.into(), Some(record));
         let shop = Origin::Pods(PodScope::Namespace("shop".into()));
-        let listed = sighting("1", 1, "new", false);
+        let listed = record("1", 1, "new", false);
         assert_eq!(
             after(&shop, one("shop/web", listed.clone())),
             std::slice::from_ref(&listed.pod)
         );
 
-        let published = one("node.0", sighting("1", 2, "old", true));
-        assert_eq!(after(&Origin::Identities, published), [sighting("1", 2, "new", true).pod]);
+        let published = one("node.0", record("1", 2, "old", true));
+        assert_eq!(after(&Origin::Identities, published), [record("1", 2, "new", true).pod]);
 
-        let namesake = sighting("2", 2, "other", true);
+        let namesake = record("2", 2, "other", true);
         let both = after(&Origin::Identities, one("node.0", namesake.clone()));
         assert_eq!(both, [listed.pod, namesake.pod.clone()]);
         assert_eq!(after(&shop, Change::All(BTreeMap::new())), [namesake.pod]);
     }
 
     #[test]
-    fn an_identity_is_doubted_while_it_has_labels_that_a_watch_of_them_does_not_see() {
+    fn an_identity_is_suspect_while_it_has_labels_that_a_watch_of_them_does_not_see() {
         let scope = PodScope::Labelled("role=friend".into());
         let selector = serde_json::from_str(r#"{"matchLabels": {"role": "friend"}}"#).unwrap();
         let (selectors, friends) = ([(scope.clone(), selector)].into(), Origin::Pods(scope));
         let mut pods = RemotePods::default();
-        let mut doubts_after = |origin: &Origin, role: Option<&str>| {
-            let seen = role.map(|role| sighting("1", 1, role, true));
+        let mut suspects_after = |origin: &Origin, role: Option<&str>| {
+            let seen = role.map(|role| record("1", 1, role, true));
             pods.apply(origin, Change::One("object".into(), seen), |_, _| ());
             [(); 2].map(|()| {
                 pods.review(&selectors);
-                pods.doubted_namespaces().contains("shop")
+                pods.suspect_namespaces().contains("shop")
             })
         };
-        assert_eq!(doubts_after(&friends, Some("friend")), [false, false]);
-        assert_eq!(doubts_after(&Origin::Identities, Some("friend")), [false, false]);
-        assert_eq!(doubts_after(&friends, None), [false, true]);
-        assert_eq!(doubts_after(&Origin::Identities, Some("stranger")), [false, false]);
+        assert_eq!(suspects_after(&friends, Some("friend")), [false, false]);
+        assert_eq!(suspects_after(&Origin::Identities, Some("friend")), [false, false]);
+        assert_eq!(suspects_after(&friends, None), [false, true]);
+        assert_eq!(suspects_after(&Origin::Identities, Some("stranger")), [false, false]);
     }
 }

@@ -86,7 +86,7 @@ impl PolicyControl {
     }
 
     /// Whether the programs can be attached without leaving a pod unprotected.
-    pub fn is_in_hand(&self) -> bool {
+    pub fn is_safe_to_attach(&self) -> bool {
         (self.written_reach.is_some() && !datapath::are_policy_maps_blank()) || self.is_written()
     }
 
@@ -96,7 +96,7 @@ impl PolicyControl {
             && datapath::are_policy_maps_blank()
     }
 
-    /// Like [`Self::is_in_hand`], for maps that no earlier agent has had.
+    /// Like [`Self::is_safe_to_attach`], for maps that no earlier agent has had.
     pub fn is_written(&self) -> bool {
         let status = self.status.borrow();
         status.is_written || !status.mode.mode.denies()
@@ -321,14 +321,15 @@ impl PolicySync {
             return self.compiler.facts.set_local_pods(expected);
         };
         for arrival in mem::take(&mut self.expected) {
-            let Arrival { ticket, address, .. } = &arrival;
-            let Some(&(_, veth)) = interfaces.get(address).filter(|(name, _)| *name == ticket.name)
+            let Arrival { admitted, address, .. } = &arrival;
+            let Some(&(_, veth)) =
+                interfaces.get(address).filter(|(name, _)| *name == admitted.name)
             else {
                 self.expected.push(arrival);
                 continue;
             };
-            if let Some(facts) = &ticket.facts {
-                self.local_pods.bind(veth, &ticket.name, facts);
+            if let Some(facts) = &admitted.facts {
+                self.local_pods.bind(veth, &admitted.name, facts);
             }
             self.present.push(arrival);
             self.has_new_pods = true;
@@ -353,13 +354,14 @@ impl PolicySync {
             self.askers.drain(..).for_each(|asker| drop(asker.send(reach.clone())));
         }
         let identities = self.identities.borrow();
-        let is_known_everywhere = |Arrival { ticket, address, .. }: &Arrival| {
+        let is_known_everywhere = |Arrival { admitted, address, .. }: &Arrival| {
             let own = identities.iter().flatten().find(|pod| pod.addresses.contains(address));
             own.is_some_and(|own| self.watches.has_seen(own))
-                && (!needs_namespaces || self.compiler.facts.has_namespace(&ticket.name.namespace))
+                && (!needs_namespaces
+                    || self.compiler.facts.has_namespace(&admitted.name.namespace))
         };
         let may_start = |arrival: &mut Arrival| {
-            arrival.ticket.wait != RuleWait::Required
+            arrival.admitted.wait != RuleWait::Required
                 || (are_current && (!has_policies || is_known_everywhere(arrival)))
         };
         for arrival in self.present.extract_if(.., may_start) {
@@ -369,7 +371,7 @@ impl PolicySync {
 
     /// Answers the ADDs that need no rules, while none can be worked out.
     fn let_pods_pass_without_rules(&mut self) -> Result<()> {
-        let is_optional = |arrival: &mut Arrival| arrival.ticket.wait == RuleWait::IfPossible;
+        let is_optional = |arrival: &mut Arrival| arrival.admitted.wait == RuleWait::IfPossible;
         let waiting = self
             .expected
             .extract_if(.., is_optional)

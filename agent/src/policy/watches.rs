@@ -22,7 +22,7 @@ use tokio::sync::watch;
 use super::{
     identity::{self, Description},
     objects::{self, Published},
-    remote_pods::{Origin, RemotePods, Sighting},
+    remote_pods::{Origin, PodRecord, RemotePods},
     resolvers::{self, Resolvers},
 };
 use crate::{
@@ -72,7 +72,7 @@ pub enum Update {
     Namespaces(Change<Labels>),
     Nodes(Change<Node>),
     Identities(Change<Published>),
-    Pods(PodScope, Change<Sighting>),
+    Pods(PodScope, Change<PodRecord>),
     DnsService(String, Change<DnsService>),
     DnsSlices(String, Change<Vec<IpAddr>>),
 }
@@ -179,25 +179,25 @@ impl Watches {
         }
     }
 
-    fn apply_pods(&mut self, origin: &Origin, change: Change<Sighting>, facts: &mut Facts) {
+    fn apply_pods(&mut self, origin: &Origin, change: Change<PodRecord>, facts: &mut Facts) {
         self.remote_pods.apply(origin, change, |key, pod| facts.set_remote_pod(key, pod));
     }
 
     /// Returns the part of the change that is about other nodes.
-    fn keep_own(&mut self, change: Change<Published>) -> Change<Sighting> {
+    fn keep_own(&mut self, change: Change<Published>) -> Change<PodRecord> {
         match &change {
             Change::All(_) => self.own_identities.clear(),
             Change::One(name, _) => drop(self.own_identities.remove(name)),
         }
         change.filter_map(|name, published| match published {
             Published::Own(pod) => self.own_identities.insert(name.clone(), *pod).and(None),
-            Published::Remote(sighting) => Some(sighting),
+            Published::Remote(record) => Some(record),
         })
     }
 
     /// Whether this identity has come back, and so all that were published before it have come too.
     pub fn has_seen(&self, own: &Description) -> bool {
-        self.own_identities.values().any(|seen| seen.is_alike(own))
+        self.own_identities.values().any(|seen| seen == own)
     }
 
     pub fn follow_policies(&mut self, is_on: bool, facts: &mut Facts) {
@@ -219,10 +219,10 @@ impl Watches {
         resolvers: BTreeSet<String>,
         facts: &mut Facts,
     ) {
-        let doubted = self.remote_pods.doubted_namespaces();
+        let suspect = self.remote_pods.suspect_namespaces();
         let room = WATCHES_PER_CLIENT * self.peer_clients.len();
         let mut scopes = needs.pods.clone();
-        scopes.extend(doubted.into_iter().map(|name| PodScope::Namespace(name.into())));
+        scopes.extend(suspect.into_iter().map(|name| PodScope::Namespace(name.into())));
         if scopes.len() > room.max(needs.pods.len()) {
             scopes = needs.pods.iter().cloned().chain([PodScope::All]).collect();
         }
@@ -392,7 +392,7 @@ impl Watches {
                         Collection::of::<v1::Pod>().with_labels(selector)
                     }
                 };
-                // A watch by labels must have a pod before its node publishes it, or that would be doubted.
+                // A watch by labels must have a pod before its node publishes it, or that would be suspect.
                 let filter =
                     if matches!(scope, PodScope::Labelled(_)) { "" } else { ",status.podIP!=" };
                 let elsewhere = pods.with_fields(format!("spec.nodeName!={own_node}{filter}"));

@@ -117,7 +117,7 @@ async fn passages(
     let mut trips = tracer.trips(packet, lookup::of_trial(node, packet.source, trial)?).await?;
     // In `hybrid` mode, both the programs and kube-proxy may lead to a backend.
     let mut ends = BTreeSet::new();
-    trips.retain(|trip| ends.insert((trip.server(), trip.tuple.src, trip.fate)));
+    trips.retain(|trip| ends.insert((trip.server(), trip.tuple.src, trip.disposition)));
     let backends: BTreeSet<_> = trips.iter().map(trip::Trip::server).collect();
     let name = service.map_or("a Service that has been deleted", |name| node.service_name(name));
     let service = passage::Service { name, backends: backends.len() };
@@ -127,7 +127,7 @@ async fn passages(
 
 fn enis_of(passage: &Passage) -> Vec<String> {
     let at_end = match &passage.end {
-        End::Delivered { detour: Some(enis), .. } => enis.to_vec(),
+        End::Delivered { hairpin_enis: Some(enis), .. } => enis.to_vec(),
         End::Leaves { eni, .. } => Vec::from_iter(eni.clone()),
         _ => Vec::new(),
     };

@@ -9,7 +9,7 @@ use podlane_messages::predictions::{End, Packet, Passage, Step};
 use super::{
     node::{NodeFacts, Sender},
     policy,
-    trip::{Fate, Translator, Trip},
+    trip::{Disposition, Translator, Trip},
 };
 
 /// The Service that a packet is for, if it is for any.
@@ -30,14 +30,18 @@ pub fn describe(
     let (client, server) = (trip.packet.source, trip.packet.destination.ip());
     let entered_by = (node.sender(client) == Sender::OtherHost).then(|| node.eni_of(server));
     steps.extend(translation(node, trip, service));
-    let end = match trip.fate {
-        Fate::Refused(reason) | Fate::Dropped(reason) => {
+    let end = match trip.disposition {
+        Disposition::Refused(reason) | Disposition::Dropped(reason) => {
             if reason == DropReason::POLICY_DENIED {
                 steps.extend(policy::steps(node, trip));
             } else if service_obstacle(reason).is_none() {
                 steps.push(Step::new("Path", obstacle(reason)));
             }
-            if trip.fate == Fate::Refused(reason) { End::Refused } else { End::Dropped }
+            if trip.disposition == Disposition::Refused(reason) {
+                End::Refused
+            } else {
+                End::Dropped
+            }
         }
         _ => {
             steps.extend(policy::steps(node, trip));
@@ -62,7 +66,7 @@ fn translation(
         Translator::Podlane => "podlane",
         Translator::KubeProxy => "kube-proxy",
     };
-    if let Fate::Refused(reason) | Fate::Dropped(reason) = trip.fate
+    if let Disposition::Refused(reason) | Disposition::Dropped(reason) = trip.disposition
         && let Some(obstacle) = service_obstacle(reason)
     {
         return Some(Step::new("Service", format!("{name} {obstacle}")));
@@ -97,7 +101,7 @@ fn obstacle(reason: DropReason) -> String {
 }
 
 fn path(node: &NodeFacts<'_>, trip: &Trip) -> String {
-    if trip.crosses_stack || trip.fate == Fate::Hairpin {
+    if trip.crosses_stack || trip.disposition == Disposition::Hairpin {
         format!("The kernel's stack, because {}", cause_of_stack(node, trip))
     } else {
         "The fast path, which skips the kernel's stack".to_owned()
@@ -120,7 +124,7 @@ fn cause_of_stack(node: &NodeFacts<'_>, trip: &Trip) -> String {
         })
     } else if ends.iter().any(asks_for_stack) {
         "an annotation of the pod asks for that, or limits its bandwidth".to_owned()
-    } else if trip.fate == Fate::Hairpin {
+    } else if trip.disposition == Disposition::Hairpin {
         "only the VPC can apply the security groups between its ends".to_owned()
     } else if let Some(listed) = ends.iter().find(|&&end| node.maps.is_stack_range(end)) {
         format!("{listed} is link-local, or in datapath.stackRanges")
@@ -138,8 +142,8 @@ fn departure(node: &NodeFacts<'_>, trip: &Trip, steps: &mut Vec<Step>) -> End {
         steps.push(Step::new("SNAT", format!("It takes the node's address, {source}")));
     }
     let packet = Packet { source, destination: trip.server(), ..trip.packet };
-    match trip.fate {
-        Fate::OutOfEni => {
+    match trip.disposition {
+        Disposition::OutOfEni => {
             let (eni, mtu) =
                 (node.eni_of(source), node.maps.path_mtu(server).min(node.report.datapath.pod_mtu));
             steps.push(Step::new("ENI", format!("It leaves by {eni}, with an MTU of {mtu}")));
@@ -149,15 +153,15 @@ fn departure(node: &NodeFacts<'_>, trip: &Trip, steps: &mut Vec<Step>) -> End {
             }
             End::Leaves { packet, eni: (!is_exempt).then_some(eni) }
         }
-        Fate::OutOfLink(index) => {
+        Disposition::OutOfLink(index) => {
             let name = node.link(index).map_or(index.to_string(), |link| link.name.clone());
             steps.push(Step::new("Link", format!("The node's routes lead it out of {name}")));
             End::Leaves { packet, eni: None }
         }
-        fate => {
-            let detour =
-                (fate == Fate::Hairpin).then(|| [source, server].map(|it| node.eni_of(it)));
-            End::Delivered { packet, detour }
+        disposition => {
+            let hairpin_enis = (disposition == Disposition::Hairpin)
+                .then(|| [source, server].map(|it| node.eni_of(it)));
+            End::Delivered { packet, hairpin_enis }
         }
     }
 }

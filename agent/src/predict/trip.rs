@@ -38,7 +38,7 @@ pub struct Trip {
     /// When the client's look-up of its server has expired, if it has.
     pub lookup_expiry: Option<u32>,
     pub crosses_stack: bool,
-    pub fate: Fate,
+    pub disposition: Disposition,
     stored: Stored,
 }
 
@@ -51,7 +51,7 @@ pub enum Translator {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fate {
+pub enum Disposition {
     /// The stack has it. If the trip ends so, the node itself is the server.
     InStack,
     InPod,
@@ -86,21 +86,21 @@ impl Trip {
             Path::SERVICE => Some(Translator::Podlane),
             _ => None,
         });
-        self.fate = match (event.reason, event.exit) {
-            (DropReason::NONE, Side::POD) => Fate::InPod,
-            (DropReason::NONE, Side::WIRE) => Fate::OutOfEni,
+        self.disposition = match (event.reason, event.exit) {
+            (DropReason::NONE, Side::POD) => Disposition::InPod,
+            (DropReason::NONE, Side::WIRE) => Disposition::OutOfEni,
             (DropReason::NONE, _) if event.hook == Hook::FROM_POD && handling.is_redirected => {
-                Fate::Hairpin
+                Disposition::Hairpin
             }
-            (DropReason::NONE, _) => Fate::InStack,
-            (reason, _) if handling.is_dropped => Fate::Dropped(reason),
-            (reason, _) => Fate::Refused(reason),
+            (DropReason::NONE, _) => Disposition::InStack,
+            (reason, _) if handling.is_dropped => Disposition::Dropped(reason),
+            (reason, _) => Disposition::Refused(reason),
         };
         self
     }
 
-    fn ending(self, fate: Fate) -> Self {
-        Self { fate, ..self }
+    fn ending(self, disposition: Disposition) -> Self {
+        Self { disposition, ..self }
     }
 }
 
@@ -130,7 +130,7 @@ impl<'a> Tracer<'a> {
             denial: None,
             lookup_expiry: lookup.and_then(|(_, lookup)| hosts::expiry(&lookup)),
             crosses_stack: false,
-            fate: Fate::InStack,
+            disposition: Disposition::InStack,
             stored: None,
         };
         let (hook, link) = match self.node.sender(src) {
@@ -141,9 +141,9 @@ impl<'a> Tracer<'a> {
         let link = link.context("the maps lack the link that the packet would come by")?;
         let (entry, mut trips) = (start.probe(hook, link, link), Vec::new());
         for trip in self.run_program(start, None, entry)? {
-            if trip.fate == Fate::InStack {
+            if trip.disposition == Disposition::InStack {
                 trips.extend(self.cross_stack(trip, Some(entry)).await?);
-            } else if trip.fate == Fate::Hairpin {
+            } else if trip.disposition == Disposition::Hairpin {
                 trips.extend(self.return_to_node(trip).await?);
             } else {
                 trips.push(trip);
@@ -156,12 +156,13 @@ impl<'a> Tracer<'a> {
     async fn return_to_node(&mut self, trip: Trip) -> Result<Vec<Trip>> {
         let link =
             self.node.maps.eni_link(trip.tuple.dst).context("the maps lack the primary ENI")?;
-        let trip = Trip { fate: Fate::InStack, stored: None, ..trip };
+        let trip = Trip { disposition: Disposition::InStack, stored: None, ..trip };
         let trips = self.cross_stack(trip, Some(trip.probe(Hook::FROM_ENI, link, link))).await?;
-        let is_local = |trip: &Trip| matches!(trip.fate, Fate::InStack | Fate::InPod);
+        let is_local =
+            |trip: &Trip| matches!(trip.disposition, Disposition::InStack | Disposition::InPod);
         Ok(trips
             .into_iter()
-            .map(|it| if is_local(&it) { it.ending(Fate::Hairpin) } else { it })
+            .map(|it| if is_local(&it) { it.ending(Disposition::Hairpin) } else { it })
             .collect())
     }
 
@@ -202,9 +203,9 @@ impl<'a> Tracer<'a> {
         let choices = match kube_proxy::choices(config, &target, client, self.node.sender(client)) {
             Ok(choices) => choices,
             Err(reason @ DropReason::NO_ENDPOINTS) => {
-                return Ok(vec![trip.ending(Fate::Refused(reason))]);
+                return Ok(vec![trip.ending(Disposition::Refused(reason))]);
             }
-            Err(reason) => return Ok(vec![trip.ending(Fate::Dropped(reason))]),
+            Err(reason) => return Ok(vec![trip.ending(Disposition::Dropped(reason))]),
         };
         let mut trips = Vec::new();
         for Choice { backend, masquerades } in choices {
@@ -230,13 +231,13 @@ impl<'a> Tracer<'a> {
         let query = RouteQuery { tuple: trip.tuple, protocol, ingress_link };
         let link = match self.host.look_up_route(&query).await? {
             RouteAnswer::Refused => {
-                return Ok(vec![trip.ending(Fate::Refused(DropReason::NO_ROUTE))]);
+                return Ok(vec![trip.ending(Disposition::Refused(DropReason::NO_ROUTE))]);
             }
             RouteAnswer::Dropped => {
-                return Ok(vec![trip.ending(Fate::Dropped(DropReason::NO_ROUTE))]);
+                return Ok(vec![trip.ending(Disposition::Dropped(DropReason::NO_ROUTE))]);
             }
             _ if is_from_outside && self.are_replies_lost(&query).await? => {
-                return Ok(vec![trip.ending(Fate::Dropped(DropReason::NO_ROUTE))]);
+                return Ok(vec![trip.ending(Disposition::Dropped(DropReason::NO_ROUTE))]);
             }
             RouteAnswer::Local if let Some(entry) = entry => return self.end_at_node(trip, entry),
             RouteAnswer::Local => LOOPBACK,
@@ -244,7 +245,7 @@ impl<'a> Tracer<'a> {
         };
         let hook = if link == LOOPBACK { Hook::LOOPBACK } else { self.node.maps.egress_hook(link) };
         if is_from_outside && hook == Hook::TO_ENI && trip.translator.is_none() {
-            return Ok(vec![trip.ending(Fate::Dropped(DropReason::NO_POD))]);
+            return Ok(vec![trip.ending(Disposition::Dropped(DropReason::NO_POD))]);
         }
         if masquerades && link != LOOPBACK {
             trip.tuple.src = self.node.maps.config(IpFamily::of(trip.tuple.src))?.node;
@@ -256,11 +257,13 @@ impl<'a> Tracer<'a> {
         let trips = self.run_program(trip, entry, exit)?.into_iter();
         trips
             .map(|next| {
-                Ok(match next.fate {
-                    Fate::InStack | Fate::OutOfEni if hook == Hook::TO_LINK => {
-                        next.ending(Fate::OutOfLink(link))
+                Ok(match next.disposition {
+                    Disposition::InStack | Disposition::OutOfEni if hook == Hook::TO_LINK => {
+                        next.ending(Disposition::OutOfLink(link))
                     }
-                    Fate::InPod if self.is_hairpin(&next, exit)? => next.ending(Fate::Hairpin),
+                    Disposition::InPod if self.is_hairpin(&next, exit)? => {
+                        next.ending(Disposition::Hairpin)
+                    }
                     _ => next,
                 })
             })

@@ -27,13 +27,13 @@ use crate::{
 pub const LEASE_SECONDS: u32 = 5;
 
 /// `hybrid`: podlane translates for pods and outside clients for as long as it is sure to do as kube-proxy would.
-pub struct Beside {
+pub struct HybridMode {
     pods: watch::Receiver<PodNetwork>,
     /// The last kube-proxy that was seen, and its configuration. It stands while kube-proxy restarts.
     kube_proxy: Option<(u32, Result<Config>)>,
 }
 
-impl Beside {
+impl HybridMode {
     pub fn new(pods: watch::Receiver<PodNetwork>, maps: &mut ServiceMaps) -> Result<Self> {
         maps.expire_endless_lease()?;
         Ok(Self { pods, kube_proxy: None })
@@ -82,13 +82,13 @@ impl Beside {
 }
 
 /// `ebpf`: podlane also answers health checks, and clears away what kube-proxy has left.
-pub struct Replacing {
+pub struct EbpfMode {
     health: HealthChecks,
     leftovers: Leftovers,
     updated: watch::Sender<Timestamp>,
 }
 
-impl Replacing {
+impl EbpfMode {
     pub fn new(maps: &mut ServiceMaps) -> Result<Self> {
         maps.set_lease(None)?;
         let updated = watch::Sender::new(Timestamp::now());

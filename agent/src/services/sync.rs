@@ -19,7 +19,7 @@ use super::{
     kube_proxy::PodNetwork,
     names::ServiceNames,
     proxied::Proxied,
-    role::{Beside, Replacing},
+    role::{EbpfMode, HybridMode},
     service::Service,
     watches::{Update, Watches},
 };
@@ -44,8 +44,8 @@ pub struct Inputs {
 }
 
 enum Role {
-    Beside(Beside),
-    Replacing(Replacing),
+    Hybrid(HybridMode),
+    Ebpf(EbpfMode),
 }
 
 struct ServiceSync {
@@ -89,8 +89,8 @@ pub fn start(
     let mut maps = ServiceMaps::open()?;
     let role = match inputs.mode {
         ServiceMode::KubeProxy => None,
-        ServiceMode::Hybrid => Some(Role::Beside(Beside::new(inputs.pods.clone(), &mut maps)?)),
-        ServiceMode::Ebpf => Some(Role::Replacing(Replacing::new(&mut maps)?)),
+        ServiceMode::Hybrid => Some(Role::Hybrid(HybridMode::new(inputs.pods.clone(), &mut maps)?)),
+        ServiceMode::Ebpf => Some(Role::Ebpf(EbpfMode::new(&mut maps)?)),
     };
     let watches = Watches::start(cluster.watches(), &node.client, role.is_some());
     let sync = ServiceSync {
@@ -165,7 +165,7 @@ impl ServiceSync {
     }
 
     fn tick(&mut self, kube_proxy: Option<u32>, are_watches_current: bool) {
-        let is_replacing = matches!(self.proxy, Some((_, Role::Replacing(_))));
+        let is_replacing = matches!(self.proxy, Some((_, Role::Ebpf(_))));
         if (is_replacing || are_watches_current)
             && let Err(error) = self.proxied.vouch(!is_replacing)
         {
@@ -177,12 +177,12 @@ impl ServiceSync {
         let Some((maps, role)) = &mut self.proxy else { return };
         maps.collect();
         match role {
-            Role::Beside(beside) => {
+            Role::Hybrid(hybrid) => {
                 // The Node has the zone, which decides between backends.
                 let is_current = are_watches_current && self.view.borrow().node.is_some();
-                beside.tick(maps, kube_proxy, is_current, &self.notices);
+                hybrid.tick(maps, kube_proxy, is_current, &self.notices);
             }
-            Role::Replacing(replacing) => replacing.tick(maps, kube_proxy.is_some(), &self.notices),
+            Role::Ebpf(ebpf) => ebpf.tick(maps, kube_proxy.is_some(), &self.notices),
         }
     }
 
@@ -226,8 +226,8 @@ impl ServiceSync {
                     catalog.services.get(name).and_then(|service| service.addresses.first());
                 self.cluster.set_first_service(address.map(|own| own.1.into()));
             }
-            if let Some((_, Role::Replacing(replacing))) = &mut self.proxy {
-                replacing.update(catalog, name, &self.here);
+            if let Some((_, Role::Ebpf(ebpf))) = &mut self.proxy {
+                ebpf.update(catalog, name, &self.here);
             }
         }
         if !mem::replace(&mut self.is_announced, true) || has_changed {
@@ -254,7 +254,7 @@ impl ServiceSync {
         }
         let target = catalog.target(key, &self.here);
         match role {
-            Role::Replacing(_) => {
+            Role::Ebpf(_) => {
                 // The programs translate no SCTP, but `podlane services` lists what the maps have.
                 if key.protocol == protocol::SCTP {
                     self.sctp.set(key, target.as_ref());
@@ -262,7 +262,7 @@ impl ServiceSync {
                 maps.set(key, target.as_ref())
             }
             // kube-proxy serves what there is no room for.
-            Role::Beside(_) => {
+            Role::Hybrid(_) => {
                 let is_open = !key.address.is_unspecified()
                     || self.node_port_families.contains(&IpFamily::of(key.address));
                 let shortcut =
@@ -281,8 +281,8 @@ impl ServiceSync {
             self.here.zone = zone.cloned();
             catalog.touch_frontends();
         }
-        if let Some((_, Role::Beside(beside))) = &self.proxy {
-            let families = beside
+        if let Some((_, Role::Hybrid(hybrid))) = &self.proxy {
+            let families = hybrid
                 .families_with_node_ports(view.node.as_ref().map_or(&[], |node| &node.addresses));
             if mem::replace(&mut self.node_port_families, families) != self.node_port_families {
                 catalog.touch_frontends();
@@ -290,8 +290,8 @@ impl ServiceSync {
         }
         if let Some((maps, role)) = self.proxy.as_ref().filter(|_| !self.is_announced) {
             catalog.stale.frontends.extend(maps.keys());
-            if let Role::Replacing(replacing) = role {
-                replacing.serve_node_health(self.cluster.view());
+            if let Role::Ebpf(ebpf) = role {
+                ebpf.serve_node_health(self.cluster.view());
             }
         }
         self.proxied.set_ranges(&view.service_ranges, catalog)

@@ -24,7 +24,7 @@ const GRACE: Millis = 20_000;
 const MESSAGE: &str = "the podlane agent is not ready, so the node takes no new pods; those that run keep their network";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
+pub enum TaintState {
     Open,
     /// It has the watchdog's taint.
     Closed,
@@ -32,7 +32,7 @@ pub enum Standing {
     Other,
 }
 
-impl Standing {
+impl TaintState {
     pub fn of(node: &NodeFacts) -> Self {
         match node.taints.iter().any(|taint| taint.key == AGENT_NOT_READY) {
             _ if !node.depends_on_podlane() => Self::Other,
@@ -74,7 +74,7 @@ pub async fn close(client: &Client, seen: &Agent) -> Result<()> {
         "its agent has changed since the watch last told of it"
     );
     let target = OwnNode { client: client.clone(), name: name.to_owned() };
-    let node = target.facts().await?.filter(|node| Standing::of(node) == Standing::Open);
+    let node = target.facts().await?.filter(|node| TaintState::of(node) == TaintState::Open);
     let node = node.context("it has changed since the watch last told of it")?;
     let taints = [&node.taints[..], &[taint(AGENT_NOT_READY)]].concat();
     target.set_taints(&node, &taints).await?;
@@ -112,18 +112,18 @@ impl Outages {
     pub fn due_for_closing<'a>(
         &mut self,
         agents: impl Iterator<Item = &'a Agent> + Clone,
-        standing: impl Fn(&Name) -> Standing,
+        taint_state: impl Fn(&Name) -> TaintState,
         now: Millis,
     ) -> Vec<&'a Agent> {
         let served: BTreeSet<_> =
             agents.clone().filter(|it| it.is_ready).map(|it| &it.node).collect();
         let by_node: BTreeMap<_, _> = agents.map(|agent| (&agent.node, agent)).collect();
-        let count = |wanted| by_node.keys().filter(|node| standing(node) == wanted).count();
-        let closed = count(Standing::Closed);
-        let allowed = usize::midpoint(count(Standing::Open), closed).saturating_sub(closed);
+        let count = |wanted| by_node.keys().filter(|node| taint_state(node) == wanted).count();
+        let closed = count(TaintState::Closed);
+        let allowed = usize::midpoint(count(TaintState::Open), closed).saturating_sub(closed);
         let down = by_node
             .keys()
-            .filter(|node| standing(node) == Standing::Open && !served.contains(*node));
+            .filter(|node| taint_state(node) == TaintState::Open && !served.contains(*node));
         self.0 =
             down.map(|&node| (node.clone(), self.0.get(node).copied().unwrap_or(now))).collect();
         let overdue = self.0.iter().filter(|&(_, since)| since + GRACE <= now);
@@ -144,12 +144,12 @@ mod tests {
         };
         let agents: Vec<_> = nodes.chars().enumerate().map(agent).collect();
         let place = |node: &Name| node.parse::<usize>().unwrap();
-        let standing = |node: &Name| match nodes.as_bytes()[place(node)] {
-            b'c' => Standing::Closed,
-            _ => Standing::Open,
+        let taint_state = |node: &Name| match nodes.as_bytes()[place(node)] {
+            b'c' => TaintState::Closed,
+            _ => TaintState::Open,
         };
         outages
-            .due_for_closing(agents.iter(), standing, now)
+            .due_for_closing(agents.iter(), taint_state, now)
             .iter()
             .map(|it| place(&it.node))
             .collect()

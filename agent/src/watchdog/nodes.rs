@@ -8,7 +8,7 @@ use kube::Client;
 use tokio::time::interval;
 use tracing::{debug, warn};
 
-use super::dead_agents::{self, Outages, Standing};
+use super::dead_agents::{self, Outages, TaintState};
 use crate::{
     clock,
     cluster::{
@@ -18,14 +18,14 @@ use crate::{
 };
 
 struct WatchedNode {
-    standing: Standing,
+    taint_state: TaintState,
     lacks_addresses: bool,
 }
 
 fn watched(node: Node) -> Option<WatchedNode> {
     let node = node_facts(node)?;
     let lacks_addresses = node.taints.iter().any(is_address_taint);
-    Some(WatchedNode { standing: Standing::of(&node), lacks_addresses })
+    Some(WatchedNode { taint_state: TaintState::of(&node), lacks_addresses })
 }
 
 pub async fn follow(watches: &WatchRegistry, client: Client) {
@@ -46,14 +46,15 @@ pub async fn follow(watches: &WatchRegistry, client: Client) {
             outages = Outages::default();
             continue;
         }
-        let standing = |name: &_| nodes.get(name).map_or(Standing::Other, |node| node.standing);
-        for agent in outages.due_for_closing(agents.values(), standing, clock::millis()) {
+        let taint_state =
+            |name: &_| nodes.get(name).map_or(TaintState::Other, |node| node.taint_state);
+        for agent in outages.due_for_closing(agents.values(), taint_state, clock::millis()) {
             match dead_agents::close(&client, agent).await {
                 // The watch may take a while to show the taint.
                 Ok(()) => nodes
                     .get_mut(&agent.node)
                     .into_iter()
-                    .for_each(|it| it.standing = Standing::Closed),
+                    .for_each(|it| it.taint_state = TaintState::Closed),
                 Err(error) => {
                     warn!(node = &*agent.node, error = format!("{error:#}"), "cannot taint a node");
                     node_watch.suspect();

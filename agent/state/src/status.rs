@@ -94,7 +94,7 @@ pub fn heavy_pods<'a>(
 }
 
 /// What the statuses below are made from.
-pub struct Situation<'a> {
+pub struct StatusInputs<'a> {
     pub configuration: &'a Configuration,
     pub pods: &'a Pods,
     pub pool: &'a Summary,
@@ -108,7 +108,7 @@ pub struct Situation<'a> {
     pub heavy_users: &'a HeavyUsers,
 }
 
-impl Situation<'_> {
+impl StatusInputs<'_> {
     /// The ordinary pool, and those of the networks.
     pub fn pools(&self) -> impl Iterator<Item = &Summary> {
         [self.pool].into_iter().chain(self.networks.values())

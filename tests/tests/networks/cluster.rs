@@ -319,7 +319,7 @@ fn the_commands_show_the_networks(site: &Site) -> Result<()> {
     ensure!(metrics.contains(r#"podlane_network_pods{network="pci"} 2"#), "{metrics}");
     let beside = predict(lab.ip("web1")?)?;
     ensure!(
-        beside.contains(&format!(r#""detour":["{}""#, eni_of(lab, &lab.pod("db")?)?.id)),
+        beside.contains(&format!(r#""hairpin_enis":["{}""#, eni_of(lab, &lab.pod("db")?)?.id)),
         "{beside}"
     );
     Ok(())

@@ -1,7 +1,7 @@
 //! Notices from IMDS that somebody else has unassigned an address.
 //!
 //! Asking IMDS costs the account nothing, but it lags and sometimes omits a live address. So it only
-//! raises a doubt, which one description from EC2 settles.
+//! leads to one description from EC2, which settles it.
 
 use std::collections::BTreeSet;
 
@@ -21,7 +21,7 @@ pub type ImdsListing = BTreeSet<(Mac, IpNet)>;
 pub(super) struct ImdsWatch {
     ever_listed: BTreeSet<Ipv4Net>,
     /// IMDS lacks these, and EC2 has been asked about them.
-    doubted: BTreeSet<Ipv4Net>,
+    unlisted: BTreeSet<Ipv4Net>,
 }
 
 impl Pool {
@@ -29,7 +29,7 @@ impl Pool {
     /// never listed is only asked about, since IMDS can lag by minutes.
     pub fn compare_with_imds(&mut self, listing: &ImdsListing, now: Millis) {
         let before = std::mem::take(&mut self.imds);
-        let mut has_new_doubt = false;
+        let mut needs_describe = false;
         let enis = self.ledger.enis.values_mut();
         for eni in enis.filter(|eni| matches!(eni.stage, Stage::Attached(_))) {
             for (&block, state) in eni.blocks.iter_mut().filter(|(_, it)| **it != Block::Releasing)
@@ -42,16 +42,16 @@ impl Pool {
                 if is_listed || is_fresh {
                     continue;
                 }
-                self.imds.doubted.insert(block);
-                if !before.doubted.contains(&block) {
-                    has_new_doubt = true;
+                self.imds.unlisted.insert(block);
+                if !before.unlisted.contains(&block) {
+                    needs_describe = true;
                     if was_listed && *state == Block::Held {
                         (*state, self.changed) = (Block::Quarantined { until: now + LAG }, true);
                     }
                 }
             }
         }
-        if has_new_doubt {
+        if needs_describe {
             self.schedule_describe(now);
         }
     }

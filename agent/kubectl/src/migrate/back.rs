@@ -137,7 +137,7 @@ async fn cleaner(cluster: &Cluster, node: &str) -> Result<Pod> {
     let mut spec = template.spec.context("podlane's DaemonSet has no pod")?;
     ensure!(
         json!(spec.affinity).to_string().contains(GOING_BACK),
-        "the installed chart cannot let one node go; upgrade it first"
+        "podlane's DaemonSet lacks the chart's node affinity for {GOING_BACK}, so its agent would not leave the node"
     );
     for container in &mut spec.containers {
         container.args = Some(["uninstall", "--force", "--keep-enis"].map(String::from).into());

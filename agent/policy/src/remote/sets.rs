@@ -16,7 +16,7 @@ use super::{
 use crate::{
     budget::{Exceeded, Meter},
     cause::Cause,
-    plan::{SetKey, Standing},
+    plan::{Enforcement, SetKey},
     rule_set::{Entry, RuleSet},
     tables::Edit,
 };
@@ -115,7 +115,8 @@ impl RemoteSetTable {
             Ok(number) => number,
             Err(denying) => return denying,
         };
-        let clues = if key.standing == Standing::Closed { Vec::new() } else { clues_of_set(key) };
+        let clues =
+            if key.enforcement == Enforcement::Closed { Vec::new() } else { clues_of_set(key) };
         let overhead = (clues.len() + key.policies().count()) / ITEMS_PER_ENTRY
             + if is_cluster_wide && owner.is_some() { ENTRIES_PER_NUMBER } else { 0 };
         let (owner, key) = name.clone();
@@ -193,7 +194,8 @@ impl RemoteSetTable {
     ) -> Result<(), Exceeded> {
         let Some(set) = self.sets.get_mut(&number) else { return Ok(()) };
         // A set with no rule of its own has one entry, which no budget can refuse.
-        let is_bare = set.key.standing == Standing::Closed || set.key.policies().next().is_none();
+        let is_bare =
+            set.key.enforcement == Enforcement::Closed || set.key.policies().next().is_none();
         let mut unlimited = Meter::unlimited();
         let meter = if is_bare { &mut unlimited } else { self.accounts.meter(&set.owner) };
         let rules = RuleSet::new(&set.key, meter)?;

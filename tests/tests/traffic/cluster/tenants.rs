@@ -142,7 +142,7 @@ fn harvest(site: &Site, tenant: &str) -> Result<Vec<(String, String)>> {
             .map(|among| json!({"command": "flows", "among": among, "limit": 0})),
     );
     questions
-        .push(json!({"command": "survey", "namespace": other, "seconds": 0, "with_labels": true}));
+        .push(json!({"command": "edges", "namespace": other, "seconds": 0, "with_labels": true}));
     for (number, question) in questions.iter().enumerate() {
         all.push((question.to_string(), ask_directly(site, tenant, (number, question))?));
     }

@@ -117,8 +117,8 @@ impl Walk<'_> {
             End::Refused => return so_far.ending(Verdict::Refused),
             End::Unknown => return so_far.ending(Verdict::Unknown),
             End::Dropped => return so_far.ending(Verdict::Dropped),
-            End::Delivered { packet, detour } => {
-                let enis = detour.as_ref().map_or([None; 2], |it| it.each_ref().map(Some));
+            End::Delivered { packet, hairpin_enis } => {
+                let enis = hairpin_enis.as_ref().map_or([None; 2], |it| it.each_ref().map(Some));
                 (packet, enis, Verdict::Arrives)
             }
             End::Leaves { packet, eni } => (packet, [eni.as_ref(), None], Verdict::Leaves),

@@ -159,14 +159,14 @@ impl Inquiry<'_> {
         let query =
             Packet { destination: (resolver, DNS_PORT).into(), protocol: Protocol::Udp, ..packet };
         let can_ask = self.explain(&[query], &[]).await.iter().all(|it| it.works);
-        let doubt = if can_ask {
+        let caveat = if can_ask {
             ""
         } else {
             ", but the client cannot reach that resolver and needs another"
         };
         let chain: Vec<_> = names.iter().map(|name| name.trim_end_matches('.')).collect();
         let text = format!(
-            "{resolver} leads {} to {}{doubt}",
+            "{resolver} leads {} to {}{caveat}",
             chain.join(" to "),
             packet.destination.ip()
         );

@@ -1,6 +1,6 @@
 //! `kubectl podlane map`: who talks to whom, as a picture.
 //!
-//! [`graph`] puts the nodes' surveys together. [`notations`] writes that for other programs, and [`page`] draws it.
+//! [`graph`] puts the nodes' edges together. [`notations`] writes that for other programs, and [`page`] draws it.
 
 mod graph;
 mod notations;
@@ -47,7 +47,7 @@ impl Map {
     pub async fn run(&self) -> Result<()> {
         let session = self.agents.connect(Privilege::Tenant).await?;
         eprintln!("Watching for {} s", self.seconds);
-        let (mut edges, observers) = session.survey(self.seconds, false).await?;
+        let (mut edges, observers) = session.edges(self.seconds, false).await?;
         ensure!(
             !observers.is_interrupted,
             "it was interrupted before the nodes had added up the bytes; pass fewer --seconds"

@@ -100,9 +100,9 @@ impl Session {
     }
 
     /// Watches for so many seconds, and returns each kind of connection once for each node that has counted it.
-    pub async fn survey(&self, seconds: u32, with_labels: bool) -> Result<(Vec<Edge>, Observers)> {
+    pub async fn edges(&self, seconds: u32, with_labels: bool) -> Result<(Vec<Edge>, Observers)> {
         let (question, mut edges) = (
-            Question::Survey { namespace: self.namespace(), seconds, with_labels },
+            Question::Edges { namespace: self.namespace(), seconds, with_labels },
             BTreeMap::new(),
         );
         let keep = |node: &str, edge: Edge, _: &Observers| {

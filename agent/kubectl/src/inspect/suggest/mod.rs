@@ -49,7 +49,7 @@ impl Suggest {
 
         eprintln!("Watching the namespace {namespace} for {} s", self.seconds);
         let start = Instant::now();
-        let (edges, observers) = session.survey(self.seconds, true).await?;
+        let (edges, observers) = session.edges(self.seconds, true).await?;
         observers.missing.ensure_all_answered()?;
         let seconds = start.elapsed().as_secs().min(self.seconds.into());
 

@@ -10,9 +10,9 @@ const MOST_EDGES: usize = 50_000;
 type Key = (Verdict, String, Party, Party, Option<Party>);
 
 #[derive(Default)]
-pub struct Survey(BTreeMap<Key, Edge>);
+pub struct EdgeTotals(BTreeMap<Key, Edge>);
 
-impl Survey {
+impl EdgeTotals {
     /// Counts each connection at its last record, which is `is_final` for one that is still open. Returns the new edges.
     pub fn add(&mut self, records: Vec<Record>, is_final: bool) -> Result<Vec<Edge>> {
         let mut news = Vec::new();
