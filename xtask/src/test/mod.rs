@@ -61,19 +61,13 @@ struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    /// Builds, then runs the virtual machine, and then the suites' queue. The machine needs a whole
-    /// core to meet its tests' deadlines, so only stages of the lowest priority run beside it. The
-    /// lints go on beside the suites too, and use the time in which those wait.
+    /// Builds, then runs the virtual machines beside the stages that need no root, and then the suites' queue. The
+    /// lints go on beside the suites too.
     fn all(&self, stages: &[Stage]) -> Result<(Vec<StageResult>, Vec<Finished>)> {
         let suites = self.prepare(stages)?;
         let lane = |is_meant: fn(&Stage) -> bool| -> Vec<_> {
             let meant = stages.iter().filter(|stage| is_meant(stage));
             meant.map(|stage| self.stage(stage, &suites)).collect()
-        };
-        let lane_of_low_priority = |is_meant| {
-            // On Linux, this concerns only the calling thread and what it starts.
-            let _ = rustix::process::nice(19);
-            lane(is_meant)
         };
         let names =
             || stages.iter().filter(|stage| matches!(stage, Stage::Suite(_))).map(Stage::name);
@@ -84,10 +78,9 @@ impl Runner<'_> {
         }
         let bin_dir = self.bin_dir()?;
         Ok(thread::scope(|scope| {
-            let lints = scope.spawn(|| lane_of_low_priority(|stage| *stage == Stage::Lint));
-            let units = scope.spawn(|| {
-                lane_of_low_priority(|stage| matches!(stage, Stage::Unit | Stage::Generated))
-            });
+            let lints = scope.spawn(|| lane(|stage| *stage == Stage::Lint));
+            let units =
+                scope.spawn(|| lane(|stage| matches!(stage, Stage::Unit | Stage::Generated)));
             let machines = lane(|stage| matches!(stage, Stage::Kernel(_)));
             // Some tests run cargo, and would wait for the unit tests' build.
             let units = units.join().expect("a stage does not panic");

@@ -7,7 +7,7 @@ mod guest;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use podlane_lab::tools;
+use podlane_lab::{in_parallel, tools};
 
 use self::guest::{Guest, quoted};
 use crate::architecture::Architecture;
@@ -63,42 +63,51 @@ impl KernelStage {
         filter: Option<&str>,
         tally: &mut Tally,
     ) -> Result<()> {
-        let mut commands = vec![
-            format!("export PATH={}", quoted(std::env::join_paths(tools::search_path())?)),
-            format!(
-                "export XDG_CACHE_HOME={}",
-                quoted(tools::folder().join("../..").canonicalize()?)
-            ),
-            format!("export PODLANE_BIN_DIR={} TMPDIR=/run", quoted(bin_dir)),
-        ];
-        let mut total = 0;
+        let environment = format!(
+            "export PATH={} XDG_CACHE_HOME={} PODLANE_BIN_DIR={} TMPDIR=/run",
+            quoted(std::env::join_paths(tools::search_path())?),
+            quoted(tools::folder().join("../..").canonicalize()?),
+            quoted(bin_dir)
+        );
+        let mut jobs = Vec::new();
         for &(suite, filters) in self.tests {
             let binary = &binaries[suite];
-            total += match filter {
+            let count = match filter {
                 Some(_) => libtest::list_with_ignored(binary, filter)?.len(),
                 None => count_requiring_each(binary, filters).context(suite)?,
             };
             let filters = filter.as_ref().map_or(filters, std::slice::from_ref);
             let filters = filters.iter().map(quoted).collect::<Vec<_>>().join(" ");
-            commands.push(format!("{} {HARNESS_FLAGS} {filters}", quoted(binary)));
+            let command = format!("{} {HARNESS_FLAGS} {filters}", quoted(binary));
+            jobs.extend((count > 0).then(|| [environment.clone(), command]));
         }
-        if total > 0 {
-            let series = self.name.trim_start_matches("linux-");
-            let kernel = fetch::kernel(series)?;
-            ensure!(
-                kernel.release.starts_with(&format!("{series}.")),
-                "the kernel is {}",
-                kernel.release
-            );
-            Guest {
-                architecture: Architecture::AMD64,
-                kernel,
-                root: "/".into(),
-                busybox: tools::find("busybox")?,
-            }
-            .run(&commands, tally)?;
+        if jobs.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        let guest = self.guest()?;
+        // Each suite has a machine of its own, since one machine keeps only one core busy.
+        let results = in_parallel(&jobs, |commands| {
+            let mut own = Tally::default();
+            (guest.run(commands, &mut own), own)
+        });
+        for (_, own) in &results {
+            *tally += *own;
+        }
+        results.into_iter().try_for_each(|(outcome, _)| outcome)
+    }
+
+    fn guest(&self) -> Result<Guest> {
+        let series = self.name.trim_start_matches("linux-");
+        let kernel = fetch::kernel(series)?;
+        ensure!(
+            kernel.release.starts_with(&format!("{series}.")),
+            "the kernel is {}",
+            kernel.release
+        );
+        // The machines would otherwise all begin to download it.
+        fetch::qemu(Architecture::AMD64)?;
+        let busybox = tools::find("busybox")?;
+        Ok(Guest { architecture: Architecture::AMD64, kernel, root: "/".into(), busybox })
     }
 }
 
