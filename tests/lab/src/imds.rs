@@ -21,6 +21,8 @@ pub fn role_credentials(instance: &Instance) -> (String, String) {
 pub struct Imds {
     /// The instance that each token is good for, and until when.
     tokens: HashMap<String, (String, Instant)>,
+    /// The ENIs' addresses and prefixes that have been in an answer.
+    pub listed: BTreeSet<String>,
 }
 
 fn text(status: u16, body: &str) -> Response {
@@ -43,8 +45,11 @@ impl Imds {
                 if !is_valid && instance.imds_needs_token {
                     return text(401, "Unauthorized");
                 }
-                look_up(&tree(cloud, instance), path)
-                    .map_or_else(|| text(404, "Not Found"), |body| text(200, &body))
+                let body = look_up(&tree(cloud, instance), path);
+                if ["/local-ipv4s", "-prefix"].iter().any(|end| path.ends_with(end)) {
+                    self.listed.extend(body.iter().flat_map(|it| it.lines()).map(Into::into));
+                }
+                body.map_or_else(|| text(404, "Not Found"), |body| text(200, &body))
             }
             _ => text(405, "Method Not Allowed"),
         }

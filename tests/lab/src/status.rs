@@ -1,6 +1,6 @@
 //! What the simulated cloud holds, whatever the agents believe.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -18,6 +18,8 @@ pub struct Status {
     pub branches: Vec<EniStatus>,
     /// Calls by action, the refused ones included.
     pub ec2_calls: BTreeMap<String, usize>,
+    /// The addresses and prefixes that IMDS has listed to some node so far.
+    pub listed_by_imds: BTreeSet<String>,
     /// How many calls a fault is holding now.
     pub stalled_calls: usize,
 }

@@ -154,6 +154,7 @@ impl World {
                 .map(eni_status)
                 .collect(),
             ec2_calls,
+            listed_by_imds: self.imds.listed.clone(),
             stalled_calls: self.stalled_calls,
         }
     }

@@ -1,5 +1,6 @@
 //! The agent under EC2's faults: refusals, lost replies, stale reads and stalled calls.
 
+use ipnet::IpNet;
 use podlane_tests::*;
 
 use crate::support::*;
@@ -275,8 +276,15 @@ fn an_address_that_is_unassigned_from_outside_is_noticed_from_imds() -> Result<(
     for families in [Families::Ipv4, Families::Ipv6] {
         let lab = TestLab::up(Spec::workers(1).ip_family(families))?;
         let pod = lab.add_pod("node1", "web")?;
-        // IMDS must have listed it first.
-        std::thread::sleep(std::time::Duration::from_secs(7));
+        eventually("the agent to read the address in IMDS", || {
+            let listed = lab.status()?.listed_by_imds;
+            let has_it = |text: &String| {
+                text.parse() == Ok(pod.ip)
+                    || text.parse::<IpNet>().is_ok_and(|it| it.contains(&pod.ip))
+            };
+            ensure!(listed.iter().any(has_it), "{listed:?}");
+            Ok(())
+        })?;
         lab.fault(Fault::RemoveAddress { address: pod.ip })?;
         eventually("the loss to be reported", || {
             let warnings = lab.podlane("node1", &["status"])?["warnings"].to_string();

@@ -120,6 +120,7 @@ fn cooling_addresses_do_not_count_as_free_under_churn() -> Result<()> {
         if running.len() > 2 {
             lab.del_pod(&running.pop_front().unwrap())?;
         }
+        // This is the pace of the churn: one pod a second.
         sleep(Duration::from_secs(1));
     }
     settles_at(&lab, "node1", 1, 15 + 2)

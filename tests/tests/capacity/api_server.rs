@@ -71,8 +71,13 @@ fn an_agent_lists_each_kind_once_then_asks_nothing_and_reports_an_outage() -> Re
         ensure!(since_restart()? >= 24 && requests(&cluster, "kube-proxy")? >= 8);
         Ok(())
     })?;
-    sleep(Duration::from_secs(10));
-    let at_start = since_restart()?;
+    cluster.run("-n kube-system rollout status daemonset/podlane")?;
+    let at_start = eventually("the requests to stop", || {
+        let count = since_restart()?;
+        sleep(Duration::from_secs(10));
+        ensure!(since_restart()? == count, "there were {count}, and more have come");
+        Ok(count)
+    })?;
     println!(
         "requests at the start: podlane {at_start}, kube-proxy {}",
         requests(&cluster, "kube-proxy")?

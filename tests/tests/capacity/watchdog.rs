@@ -44,10 +44,9 @@ fn it_acts_only_on_what_is_current_and_closes_at_most_half_of_the_nodes() -> Res
     let mut watchdog = lab.service("node1", "watchdog")?.launcher(bin_dir()?.join("podlane"))?;
     watchdog.arg("watchdog").env("CLUSTER_ENDPOINT", proxy.endpoint()).run()?;
     eventually("its watches to be current", || {
-        ensure!(proxy.lists("nodes") > 0 && proxy.lists("pods") > 1);
+        ensure!(proxy.watches("nodes") > 0 && proxy.watches("pods") > 1);
         Ok(())
     })?;
-    sleep(Duration::from_secs(1));
 
     proxy.inject("pods", ApiFault::Stall);
     set_ready(&cluster, "node1", true)?;

@@ -144,12 +144,15 @@ fn an_address_that_no_pod_holds_is_unreachable_at_once() -> Result<()> {
         for (to, protocol) in
             [gone.ip, never_used].into_iter().flat_map(|to| Protocol::BOTH.map(|p| (to, p)))
         {
-            wait_for(&format!("{protocol:?} from {from} to {to}"), NOTICE, || {
-                let error = greeting(&lab.netns(from)?, protocol, (to, PORT).into()).err();
-                let outcome = failure(&error.context("somebody answered")?);
-                ensure!(outcome == "unreachable", outcome);
-                Ok(())
+            // The kernel limits how many errors it sends, so only silence is tried again.
+            let what = format!("{protocol:?} from {from} to {to}");
+            let outcome = wait_for(&what, NOTICE, || {
+                let answer = greeting(&lab.netns(from)?, protocol, (to, PORT).into());
+                let outcome = answer.map_or_else(|error| failure(&error), |_| "answered".into());
+                ensure!(outcome != "dropped", outcome);
+                Ok(outcome)
             })?;
+            assert_eq!(outcome, "unreachable", "{what}");
         }
     }
     Ok(())

@@ -1,8 +1,10 @@
 //! The owner's firewall, in iptables and in nftables.
 
-use podlane_tests::{Connection, Protocol, Result, Run, Stream, ensure, forwarded, wait_for};
+use podlane_tests::{
+    Connection, Context, Protocol, Result, Run, Stream, ensure, forwarded, wait_for,
+};
 
-use crate::pair::{Expectation, NOTICE, Pair, check};
+use crate::pair::{Expectation, NOTICE, Pair, await_outcomes, check};
 use crate::site::PORT;
 
 const NO_INTERNET: &[Expectation] = &[("client > internet", "dropped")];
@@ -288,7 +290,7 @@ fn the_settings_decide_what_takes_the_stack_and_link_local_addresses_always_do()
     let pair = Pair::up("datapath: {fastPath: true}")?;
     let with = |settings: &str, expectations: &[&Expectation]| {
         pair.lab.agent("node1")?.set_settings(settings)?;
-        wait_for(settings, NOTICE, || check(&pair.ours, expectations))
+        await_outcomes(&pair.ours, expectations).with_context(|| settings.to_owned())
     };
     // The link-local address is one of the lab's own.
     pair.sh("iptables -t nat -I PREROUTING -i eni+ -d 169.254.77.1 -j DNAT --to $NODE

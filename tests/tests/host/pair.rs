@@ -8,7 +8,7 @@ use podlane_tests::{
     in_parallel, wait_for,
 };
 
-use crate::site::{PORT, Site};
+use crate::site::{LIMIT, PORT, Site};
 
 /// A change takes effect within 5 s. This allows for a busy machine, and is well short of the
 /// agent's routine pass, which would mend what it had not noticed.
@@ -96,14 +96,7 @@ impl Pair {
     /// Waits until connections end like this on both nodes, and on the usual paths as usual.
     pub fn expect(&self, changed: &[Expectation]) -> Result<()> {
         let all = with_unchanged(changed);
-        let on_each_site = in_parallel(self.sites(), |site| {
-            wait_for(&format!("the outcomes on {}", site.node), NOTICE, || {
-                // The kernel tells a sender of one refused route a second, whatever the namespace's settings.
-                let refusals = all.iter().filter(|(_, outcome)| *outcome == "unreachable").count();
-                check(site, &all).inspect_err(|_| sleep(Duration::from_secs(3 * refusals as u64)))
-            })
-        });
-        on_each_site.into_iter().collect()
+        in_parallel(self.sites(), |site| await_outcomes(site, &all)).into_iter().collect()
     }
 
     /// Applies a set-up, checks the outcomes, and checks that undoing it brings the fast path back.
@@ -118,7 +111,7 @@ impl Pair {
     pub fn expect_fast_path(&self) -> Result<()> {
         wait_for("the fast path", NOTICE, || {
             let before = forwarded(self.ours.netns("node"))?;
-            check(&self.ours, &UNCHANGED.each_ref())?;
+            check_within(LIMIT, &self.ours, &UNCHANGED.each_ref())?;
             let packets = forwarded(self.ours.netns("node"))? - before;
             let status = self.lab.podlane("node1", &["status"])?;
             ensure!(packets == 0, "the stack forwarded {packets} packets: {}", status["warnings"]);
@@ -138,11 +131,30 @@ pub fn with_rest<'a>(changed: &'a [Expectation], usual: &'a [Expectation]) -> Ve
     changed.iter().chain(usual.iter().filter(is_unchanged)).collect()
 }
 
+/// Waits until connections end as expected. The next ones must then end so too.
+pub fn await_outcomes(site: &Site, expectations: &[&Expectation]) -> Result<()> {
+    // The kernel tells a sender of one refused route a second, whatever the namespace's settings.
+    let refusals = expectations.iter().filter(|(_, outcome)| *outcome == "unreachable").count();
+    let pause = || sleep(Duration::from_secs(3 * refusals as u64));
+    wait_for(&format!("the outcomes on {}", site.node), NOTICE, || {
+        check_within(LIMIT, site, expectations).inspect_err(|_| pause())
+    })?;
+    pause();
+    check(site, expectations).with_context(|| format!("after {} had settled", site.node))
+}
+
+/// Tries each connection once.
 pub fn check(site: &Site, expectations: &[&Expectation]) -> Result<()> {
+    check_within(NOTICE, site, expectations)
+}
+
+/// `limit` is the time for those that should be answered.
+fn check_within(limit: Duration, site: &Site, expectations: &[&Expectation]) -> Result<()> {
     let cases =
         expectations.iter().flat_map(|case| Protocol::BOTH.map(|protocol| (case, protocol)));
     let mismatches = in_parallel(cases, |(&&(path, expected), protocol)| {
-        let found = site.outcome(path, protocol);
+        let limit = if expected == "dropped" { LIMIT } else { limit };
+        let found = site.outcome_within(limit, path, protocol);
         (found != expected).then(|| format!("{protocol:?}, {path}: {found:?} and not {expected:?}"))
     });
     let mismatches: Vec<_> = mismatches.into_iter().flatten().collect();

@@ -6,7 +6,7 @@ use podlane_tests::{
 };
 use rustix::net::sockopt;
 
-use crate::pair::{Expectation, NOTICE, Pair, check, with_unchanged};
+use crate::pair::{Expectation, NOTICE, Pair, await_outcomes, with_unchanged};
 use crate::site::{PORT, Site, greeting};
 use crate::{explain, tunnel};
 
@@ -73,7 +73,7 @@ fn routes_lead_over_the_link(pair: &Pair) -> Result<()> {
     ] {
         pair.sh(apply)?;
         for site in pair.sites() {
-            wait_for(apply, NOTICE, || check(site, &[&diverted])).context(site.node)?;
+            await_outcomes(site, &[&diverted]).context(site.node)?;
         }
         explain::check(pair, &[&diverted])?;
         pair.sh(undo)?;

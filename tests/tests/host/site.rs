@@ -13,7 +13,7 @@ pub const PORT: u16 = 7;
 /// It leads to the pod `server`.
 pub const HOST_PORT: u16 = 8080;
 /// A connection that has no answer by then counts as dropped.
-const LIMIT: Duration = Duration::from_millis(700);
+pub const LIMIT: Duration = Duration::from_millis(700);
 
 /// Its hosts are `node`, the pods `client` and `server`, `guest`, which is a namespace on the node
 /// with no link yet, and those that every site shares: `neighbour`, `peer` and `internet`.
@@ -115,8 +115,13 @@ impl Site {
 
     /// How a connection on a path ends.
     pub fn outcome(&self, path: &str, protocol: Protocol) -> String {
+        self.outcome_within(LIMIT, path, protocol)
+    }
+
+    /// The same, for a server that may take up to `limit` to greet.
+    pub fn outcome_within(&self, limit: Duration, path: &str, protocol: Protocol) -> String {
         let (client, server) = self.ends(path);
-        match greeting(self.netns(client), protocol, server) {
+        match greeting_within(limit, self.netns(client), protocol, server) {
             Ok((source, server)) => format!("{server} saw {}", self.name_of(source)),
             Err(error) => failure(&error),
         }
@@ -134,16 +139,26 @@ pub fn failure(error: &anyhow::Error) -> String {
 
 /// The source address that an echo server sees, and that server's name.
 pub fn greeting(from: &Netns, protocol: Protocol, to: SocketAddr) -> Result<(IpAddr, String)> {
+    greeting_within(LIMIT, from, protocol, to)
+}
+
+/// TCP's handshake needs no thread of the server, and gets too little time for a second SYN.
+fn greeting_within(
+    limit: Duration,
+    from: &Netns,
+    protocol: Protocol,
+    to: SocketAddr,
+) -> Result<(IpAddr, String)> {
     let mut line = String::new();
     if protocol == Protocol::Tcp {
         let stream = from.enter(|| Ok(TcpStream::connect_timeout(&to, LIMIT)?))?;
-        stream.set_read_timeout(Some(LIMIT))?;
+        stream.set_read_timeout(Some(limit))?;
         BufReader::new(stream).read_line(&mut line)?;
     } else {
         let socket = from.enter(|| Ok(UdpSocket::bind((Family::of(to.ip()).any(), 0))?))?;
         let socket = socket2::Socket::from(socket);
         report_all_errors(&socket)?;
-        socket.set_read_timeout(Some(LIMIT))?;
+        socket.set_read_timeout(Some(limit))?;
         socket.connect(&to.into())?;
         socket.send(b"\n")?;
         let mut datagram = [0; 100];

@@ -3,9 +3,9 @@
 
 use std::net::SocketAddr;
 
-use podlane_tests::{Connection, Family, Protocol, Result, ensure, wait_for};
+use podlane_tests::{Connection, Context, Family, Protocol, Result, ensure, wait_for};
 
-use crate::pair::{Expectation, NOTICE, Pair, check, with_rest};
+use crate::pair::{Expectation, NOTICE, Pair, await_outcomes, with_rest};
 use crate::site::PORT;
 
 const NO_HOST_PORT: &[Expectation] = &[("peer > node:8080", "dropped")];
@@ -80,7 +80,7 @@ fn an_exemption_in_iptables_spares_a_connection_snat() -> Result<()> {
     // aws-node's rules are in the other iptables here, so this has no counterpart.
     pair.lab.sh("node1", &format!("iptables-legacy {}", rule("-I")))?;
     let expected = [&EXEMPT, &("client > internet", "internet saw node")];
-    wait_for("the exemption", NOTICE, || check(&pair.ours, &expected))?;
+    await_outcomes(&pair.ours, &expected)?;
     let rules = saved("iptables-legacy-save")?;
     ensure!(rules.matches("podlane: ").count() == 2, rules);
     pair.lab.agent("node1")?.stop()?;
@@ -106,7 +106,7 @@ fn an_exemption_in_iptables_keeps_a_connection_from_host_ports() -> Result<()> {
     // portmap's rules are in the other iptables here, so this has no counterpart.
     let expected = [&REFUSED[0], &("neighbour > node:8080", "server saw neighbour")];
     pair.ours.sh(&pair.lab, &format!("iptables-legacy {}", exempt("$PEER")))?;
-    wait_for("the exemption", NOTICE, || check(&pair.ours, &expected))
+    await_outcomes(&pair.ours, &expected)
 }
 
 /// No key has been agreed, so nothing that the policy selects can leave.
@@ -167,7 +167,7 @@ fn flushed_rules_leak_no_pods_address_on_a_node_with_exemptions() -> Result<()> 
     ] {
         pair.ours.sh(&pair.lab, exemption)?;
         let expected = [&("client > internet", "dropped"), &("client > peer", "peer saw node")];
-        wait_for(exemption, NOTICE, || check(&pair.ours, &expected))?;
+        await_outcomes(&pair.ours, &expected).with_context(|| exemption.to_owned())?;
         ensure!(seen_after(&pair, damage)? == "node", "{damage}");
     }
     Ok(())
@@ -183,7 +183,7 @@ fn an_exemption_holds_after_a_reload_that_has_just_removed_podlanes_markers() ->
     let reload =
         format!("{accept}; timeout 60 sh -c '{await_markers}'; iptables -t nat -F; {accept}");
     pair.ours.sh(&pair.lab, &reload)?;
-    wait_for("the exemption", NOTICE, || check(&pair.ours, &[&("client > internet", "dropped")]))
+    await_outcomes(&pair.ours, &[&("client > internet", "dropped")])
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use podlane_tests::{
     Connection, Echo, Families, Family, INTERNET_WITH_ERRORS, PodSpec, Protocol, Result, Spec,
-    TestLab, ensure, eventually, forwarded, ping, transfer,
+    TestLab, ensure, eventually, forwarded, ping, settles, transfer,
 };
 
 use crate::{INTERNET, PEER, PORT, is_seen_as, nodes};
@@ -106,7 +106,7 @@ fn the_hosts_firewall_and_routes_bind_pods() -> Result<()> {
     let lab = TestLab::up(nodes(1))?;
     let (pod, _server) = (lab.add_pod("node1", "web")?, Echo::start(&lab.netns("peer")?, PORT)?);
     let becomes = |is_open: bool, why: &str| {
-        eventually(why, || {
+        settles(why, || {
             let connection = Connection::open(&pod.netns, Protocol::Udp, (PEER, PORT))?;
             connection.socket.set_read_timeout(Some(std::time::Duration::from_millis(500)))?;
             let before = forwarded(&lab.netns("node1")?)?;

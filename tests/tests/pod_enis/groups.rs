@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use podlane_tests::{
     Connection, Echo, Family, INTERNET, NODE_LOCAL_DNS, PEER, Pod, PodSpec, Protocol, Result,
-    connects, ensure, eventually, forwarded, in_parallel, ipv4, security_group_id, transfer,
+    connects, ensure, forwarded, in_parallel, ipv4, security_group_id, settles, transfer,
 };
 use serde_json::json;
 
@@ -62,10 +62,10 @@ fn table(
             }
         }
     }
-    eventually("the table to hold", || {
+    settles("the table to hold", || {
         let wrong = in_parallel(&cases, |(client, netns, way, to, is_admitted)| {
-            let works =
-                connects(netns, *to).unwrap_or(false) && transfer(netns, *to, 100_000).is_ok();
+            let works = connects(netns, *to).unwrap_or(!is_admitted)
+                && (!is_admitted || transfer(netns, *to, 100_000).is_ok());
             (works != *is_admitted).then(|| format!("{client} by {way} to {to:?}: {works}"))
         });
         let wrong: Vec<_> = wrong.into_iter().flatten().collect();

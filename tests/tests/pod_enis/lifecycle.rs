@@ -1,7 +1,6 @@
 //! A branch pod's ADD and DEL, early and late.
 
-use std::thread::{self, sleep};
-use std::time::Duration;
+use std::thread;
 
 use podlane_tests::{
     Connection, Context, Echo, Fault, Protocol, Result, Stream, SubnetSpec, connects, ensure,
@@ -31,7 +30,11 @@ pub fn an_add_waits_for_its_annotation_and_then_names_the_cause(site: &Site) -> 
     ensure!(refusal.to_string().contains("has not given the pod a branch ENI"), "{refusal}");
     let result = thread::scope(|scope| {
         let add = scope.spawn(|| site.lab.cni("ADD", &sandbox));
-        sleep(Duration::from_secs(1));
+        eventually("the plugin to call the agent", || {
+            let sockets = site.lab.sh("node1", "ss --unix state established")?;
+            ensure!(sockets.contains("agent.sock") && !add.is_finished(), sockets);
+            Ok(())
+        })?;
         site.lab.fault(Fault::Clear)?;
         add.join().expect("it does not panic")
     })?;

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use podlane_tests::{
-    API_SERVER, Connection, Echo, INTERNET, PEER, Protocol, Result, eventually, ipv4,
+    API_SERVER, Connection, Echo, INTERNET, PEER, Protocol, Result, eventually, ipv4, settles,
 };
 use serde_json::{Value, json};
 
@@ -136,7 +136,7 @@ pub fn nodes_and_the_outside_are_allowed_by_address(site: &Site) -> Result<()> {
                 (&xa.netns, (internet, 8080), is_named),
             ],
         )?;
-        eventually("the verdict on the API server", || {
+        settles("the verdict on the API server", || {
             anyhow::ensure!(call_api_server()? == is_named);
             Ok(())
         })?;

@@ -7,7 +7,7 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use podlane_tests::{
-    Connection, Context, Family, Netns, Protocol, Result, ensure, eventually, explain,
+    Connection, Context, Family, Netns, Protocol, Result, ensure, eventually, explain, settles,
 };
 use socket2::{Domain, Socket, Type};
 
@@ -247,7 +247,7 @@ pub fn await_explained_calls(site: &Site, calls: &[Call<'_>]) -> Result<()> {
 /// Waits until an open connection gets no answer.
 pub fn await_cut(connection: &Connection) -> Result<()> {
     connection.socket.set_read_timeout(Some(Duration::from_millis(200)))?;
-    eventually("the connection to be cut", || {
+    settles("the connection to be cut", || {
         ensure!(connection.round_trip().is_err());
         Ok(())
     })

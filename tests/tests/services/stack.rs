@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use podlane_tests::{
     Connection, Context, Echo, Family, KubeProxy, PEER, Protocol, Result, connects, ensure,
-    eventually, forwarded, ipv4, transfer,
+    eventually, forwarded, ipv4, settles, transfer,
 };
 use serde_json::json;
 
@@ -125,7 +125,7 @@ fn await_binding(
     let kube_proxy = testbed.lab.service("node1", "kube-proxy")?;
     kube_proxy.signal("STOP")?;
     let outcome = testbed.lab.sh("node1", insert).and_then(|_| {
-        eventually("the rule to bind", || {
+        settles("the rule to bind", || {
             ensure!(!is_reached()?, "it does not");
             Ok(())
         })

@@ -60,7 +60,7 @@ pub fn explain_names_a_policy_an_empty_service_and_a_security_group(site: &Site)
             )
         };
         // A pod's own node already refuses its connection, so this client is no pod.
-        eventually("a drop on the node of the pod that is called", || {
+        settles("a drop on the node of the pod that is called", || {
             let before = drops()?;
             ensure!(!connects(site, "node2", web.ip)?);
             ensure!(drops()? > before, "the drops are not counted for the pod that was called");

@@ -83,6 +83,7 @@ impl Exchange<'_> {
         let mut server = self.forward(request, garbles || self.target.is_watch())?;
         self.relay_head(&mut server)?;
         if self.target.is_watch() {
+            self.kinds.change(&self.target.resource, |state| state.watches += 1);
             self.relay_events(&mut server)?;
         } else {
             let mut body = Vec::new();

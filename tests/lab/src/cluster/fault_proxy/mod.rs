@@ -45,6 +45,8 @@ struct KindState {
     expiries: usize,
     /// How many lists of it have been answered.
     lists: usize,
+    /// How many watches of it the API server has been asked for.
+    watches: usize,
 }
 
 /// The state of each kind, by its resource's name.
@@ -132,6 +134,11 @@ impl FaultProxy {
     /// How many lists of a resource have been answered so far.
     pub fn lists(&self, resource: &str) -> usize {
         self.kinds.get(resource).lists
+    }
+
+    /// How many watches of a resource have been opened so far.
+    pub fn watches(&self, resource: &str) -> usize {
+        self.kinds.get(resource).watches
     }
 
     pub fn clear(&self) {
