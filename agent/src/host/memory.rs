@@ -1,6 +1,9 @@
 //! The limit on the agent's memory, against which the kernel also counts the maps.
 
-use std::{fs, io, path::Path};
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
 
 use podlane_messages::report::MemoryLimit;
 
@@ -22,7 +25,10 @@ fn limit_in(mounts: &Path, memberships: &str) -> MemoryLimit {
         };
         // A container may have only its own cgroup mounted there.
         let mut folders = [root.join(own.trim_start_matches('/')), root].into_iter();
-        folders.find(|folder| folder.join("cgroup.procs").exists()).map(|folder| folder.join(file))
+        // The machine's root cgroup has neither file, and says nothing about the agent's.
+        let is_cgroup =
+            |folder: &PathBuf| [file, "cgroup.type"].iter().any(|it| folder.join(it).exists());
+        folders.find(is_cgroup).map(|folder| folder.join(file))
     });
     match own_file.map(fs::read_to_string) {
         Some(Ok(text)) => match text.trim().parse() {
@@ -49,7 +55,8 @@ mod tests {
             (v2, "pod/memory.max", "4096\n", Bytes(4096)),
             (v2, "memory.max", "4096\n", Bytes(4096)),
             (v2, "pod/memory.max", "max\n", Unlimited),
-            (v2, "pod/cpu.max", "max\n", Unlimited),
+            (v2, "pod/cgroup.type", "domain\n", Unlimited),
+            (v2, "cgroup.procs", "1\n", Unknown),
             (v2, "pod/memory.max", "", Unknown),
             (v2, "other/memory.max", "max\n", Unknown),
             (v1, "memory/pod/memory.limit_in_bytes", "4096\n", Bytes(4096)),
@@ -59,7 +66,6 @@ mod tests {
             let mounts = tempfile::tempdir().unwrap();
             let path = mounts.path().join(file);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path.with_file_name("cgroup.procs"), "").unwrap();
             fs::write(path, text).unwrap();
             assert_eq!(limit_in(mounts.path(), memberships), expected, "{file}: {text:?}");
         }
