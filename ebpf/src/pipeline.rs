@@ -18,8 +18,7 @@ use crate::{
     policy,
     recent::RecentPods,
     rewrite,
-    shared::Lookup,
-    shared::Shared,
+    shared::{Lookup, Shared},
     traffic,
 };
 

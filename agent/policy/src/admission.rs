@@ -144,12 +144,13 @@ impl Admission {
         // Cluster-wide policies that do not fit by themselves are not the namespace's fault.
         if baseline.exceeded.is_none() {
             let work = baseline.usage.work + NAMESPACE_BUDGET.work;
-            let trial = CostEstimate::of(
+            let estimate = CostEstimate::of(
                 &sets,
                 facts,
                 Usage { entries: usize::MAX, classes: usize::MAX, work },
             );
-            (usage, is_partial) = (trial.usage.beyond(baseline.usage), trial.exceeded.is_some());
+            (usage, is_partial) =
+                (estimate.usage.beyond(baseline.usage), estimate.exceeded.is_some());
         }
         let (peer_changes, taken_at) = (facts.peer_changes, self.collections);
         Measure { sets, usage, is_partial, peer_changes, taken_at, crowded_out_of: None }

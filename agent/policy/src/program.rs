@@ -19,7 +19,7 @@ use crate::{
     objects::Pod,
     plan::{Plan, SetKey},
     rule_set::RuleSet,
-    tables::{Edit, TRIAL, Tables, peer_edit, set_number},
+    tables::{ESTIMATE, Edit, Tables, peer_edit, set_number},
 };
 
 pub type Sets = BTreeSet<Arc<SetKey>>;
@@ -38,9 +38,9 @@ pub struct Program {
 
 /// What some rule sets would cost.
 pub struct CostEstimate {
-    /// If the trial was stopped, it is what had been counted by then.
+    /// If the estimate was stopped, it is what had been counted by then.
     pub usage: Usage,
-    /// What stopped the trial.
+    /// What stopped the estimate.
     pub exceeded: Option<Resource>,
     /// The entries of the set at each place.
     pub sizes: BTreeMap<usize, usize>,
@@ -48,7 +48,7 @@ pub struct CostEstimate {
 
 impl CostEstimate {
     pub fn of(sets: &Sets, facts: &Facts, limit: Usage) -> Self {
-        let mut program = Program::empty(TRIAL, limit);
+        let mut program = Program::empty(ESTIMATE, limit);
         let exceeded = program
             .fill(sets, Some(&facts.name_key), facts)
             .err()

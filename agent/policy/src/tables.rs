@@ -19,8 +19,8 @@ use crate::{
     rule_set::{Entry, RuleSet},
 };
 
-/// The generation of a trial, which only counts and makes no edit.
-pub const TRIAL: u32 = 0;
+/// The generation of an estimate, which only counts and makes no edit.
+pub const ESTIMATE: u32 = 0;
 
 /// A change to one map. `None` deletes. A trie's key comes with the length of its prefix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,7 +87,7 @@ impl Tables {
 
     /// Gives a range a class, or takes it out of the map.
     pub fn place(&mut self, range: IpNet, new: Option<u32>) {
-        if self.generation == TRIAL {
+        if self.generation == ESTIMATE {
             return;
         }
         let old = match new {
@@ -183,7 +183,7 @@ impl Tables {
         *self.sizes.entry(place).or_default() += entries.len();
         self.meter.entries(entries.len())?;
         let generation = self.generation;
-        if generation == TRIAL {
+        if generation == ESTIMATE {
             return Ok(Vec::new());
         }
         let add = |((first, open_bits), ruling): Entry| {

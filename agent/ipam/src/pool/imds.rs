@@ -1,7 +1,7 @@
 //! Notices from IMDS that somebody else has unassigned an address.
 //!
-//! Asking IMDS costs the account nothing, but it lags and sometimes omits a live address. So it only
-//! leads to one description from EC2, which settles it.
+//! Asking IMDS costs the account nothing, but it lags and sometimes omits a live address. So a missing
+//! address only leads to one description from EC2, which decides.
 
 use std::collections::BTreeSet;
 
