@@ -82,8 +82,10 @@ fn oldest_kernel(series: &str) -> Result<String> {
 /// A command that runs QEMU, for a quarter of an hour at most.
 pub fn qemu(architecture: Architecture) -> Result<Command> {
     let name = format!("qemu-system-{}", architecture.machine);
-    let mut command = Command::new("timeout");
-    command.args(["--foreground", "15m"]);
+    // An emulated CPU is slow, so its tests miss their deadlines if it also has to share a core with compilers.
+    // Without the right to raise a priority, `nice` warns and goes on.
+    let mut command = Command::new("nice");
+    command.args(["--adjustment=-10", "timeout", "--foreground", "15m"]);
     if let Ok(installed) = tools::find(&name) {
         command.arg(installed);
         return Ok(command);

@@ -7,12 +7,10 @@ use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use podlane_lab::{Run, tools};
-use rustix::io::Errno;
-use rustix::process::{Pid, setpriority_process};
 
 use super::fetch::{self, Kernel};
 use crate::architecture::Architecture;
@@ -31,16 +29,6 @@ pub struct Guest {
 
 pub fn quoted(word: impl AsRef<OsStr>) -> String {
     format!("'{}'", word.as_ref().to_string_lossy().replace('\'', r"'\''"))
-}
-
-/// An emulated CPU is slow, so its tests miss their deadlines if it also has to share a core with compilers.
-fn prefer(machine: &Child) -> Result<()> {
-    // QEMU starts the CPU's thread later, which then inherits this.
-    match setpriority_process(Some(Pid::from_child(machine)), -10) {
-        // Only root with CAP_SYS_NICE may raise a priority.
-        Ok(()) | Err(Errno::ACCESS) => Ok(()),
-        Err(error) => Err(error).context("cannot raise QEMU's priority"),
-    }
 }
 
 impl Guest {
@@ -78,7 +66,6 @@ impl Guest {
             .arg(self.initramfs(folder.path(), &job)?);
         let mut machine =
             qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot run QEMU")?;
-        prefer(&machine)?;
         let mut has_passed = false;
         for line in BufReader::new(machine.stdout.take().expect("stdout is piped")).split(b'\n') {
             let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
