@@ -136,23 +136,25 @@ fn an_address_that_no_pod_holds_is_unreachable_at_once() -> Result<()> {
     lab.netns("node1")?.set_sysctl("ipv4/icmp_ratemask", "0")?;
     let (client, gone) = (lab.add_pod("node1", "client")?, lab.add_pod("node1", "gone")?);
     lab.del_pod("gone")?;
-    let never_used = eventually("a spare address", || {
-        let mut addresses = lab.node("node1")?.addresses().into_iter();
-        addresses.find(|address| ![client.ip, gone.ip].contains(address)).context("there is none")
+    // EC2 has a new address before the agent knows of it.
+    let never_used = eventually("a spare address that the agent has taken in", || {
+        let addresses = lab.node("node1")?.addresses();
+        let pool = lab.podlane("node1", &["status"])?["pool"].take();
+        let known: Option<u64> =
+            ["used", "cooling", "free"].iter().map(|it| pool[it].as_u64()).sum();
+        ensure!(
+            known == Some(addresses.len() as u64),
+            "EC2 has {addresses:?}, and the pool is {pool}"
+        );
+        addresses.into_iter().find(|it| ![client.ip, gone.ip].contains(it)).context("there is none")
     })?;
     for from in ["client", "peer", "node1"] {
         for (to, protocol) in
             [gone.ip, never_used].into_iter().flat_map(|to| Protocol::BOTH.map(|p| (to, p)))
         {
-            // The kernel limits how many errors it sends, so only silence is tried again.
-            let what = format!("{protocol:?} from {from} to {to}");
-            let outcome = wait_for(&what, NOTICE, || {
-                let answer = greeting(&lab.netns(from)?, protocol, (to, PORT).into());
-                let outcome = answer.map_or_else(|error| failure(&error), |_| "answered".into());
-                ensure!(outcome != "dropped", outcome);
-                Ok(outcome)
-            })?;
-            assert_eq!(outcome, "unreachable", "{what}");
+            let error = greeting(&lab.netns(from)?, protocol, (to, PORT).into()).err();
+            let outcome = failure(&error.context("somebody answered")?);
+            assert_eq!(outcome, "unreachable", "{protocol:?} from {from} to {to}");
         }
     }
     Ok(())

@@ -73,7 +73,7 @@ fn routes_lead_over_the_link(pair: &Pair) -> Result<()> {
     ] {
         pair.sh(apply)?;
         for site in pair.sites() {
-            await_outcomes(site, &[&diverted]).context(site.node)?;
+            await_outcomes(site, &[&diverted]).with_context(|| format!("after `{apply}`"))?;
         }
         explain::check(pair, &[&diverted])?;
         pair.sh(undo)?;
