@@ -8,7 +8,7 @@ use crate::{
 };
 
 pub const HOOKS: usize = Hook::ALL.len();
-pub const ARRIVALS: u16 = 256;
+pub const ARRIVALS: u32 = 256;
 
 /// The value of the map `CPU_STATE`. It starts as zeros.
 pub struct CpuState<A> {

@@ -19,13 +19,12 @@ use crate::{
 
 /// For how many seconds a note counts. The kernel waits that long for a neighbour's MAC.
 const LIFETIME: u32 = 3;
-const PLACES: u32 = ARRIVALS as u32;
 
 global! {
     /// Notes a packet that is about to enter the stack. Returns false if the maps are missing.
     pub fn note<A>([skb], packet: &Packet<A>) -> bool, else false, {
         let Some(state) = Shared::of_this_cpu(A::cpu_state()) else { return false };
-        let place = state.newest_arrival() % (PLACES - 1) + 1;
+        let place = state.newest_arrival() % (ARRIVALS - 1) + 1;
         state.set_newest_arrival(place);
         state.arrival(place).set(Arrival {
             link: skb.ifindex(),
@@ -38,7 +37,7 @@ global! {
             server: packet.key.tuple.dst,
             server_port: packet.key.tuple.dst_port,
         });
-        skb.set_tc_index(kernel::cpu() * PLACES + place);
+        skb.set_tc_index(kernel::cpu() * ARRIVALS + place);
         true
     }
 }
@@ -86,8 +85,8 @@ global! {
         }
         let own = Shared::of_this_cpu(A::cpu_state());
         let has_newest = own.is_some_and(|state| adopt(packet, state.arrival(state.newest_arrival())));
-        let named = Shared::of_cpu(A::cpu_state(), skb.tc_index() / PLACES);
-        named.is_some_and(|state| adopt(packet, state.arrival(skb.tc_index() % PLACES))) || has_newest
+        let named = Shared::of_cpu(A::cpu_state(), skb.tc_index() / ARRIVALS);
+        named.is_some_and(|state| adopt(packet, state.arrival(skb.tc_index() % ARRIVALS))) || has_newest
     }
 }
 

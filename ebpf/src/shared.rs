@@ -39,12 +39,14 @@ impl<T> Clone for Shared<T> {
 
 impl<T> Copy for Shared<T> {}
 
-impl<T: Copy> Shared<T> {
+impl<T> Shared<T> {
     #[inline(always)]
     fn found(value: Option<*mut T>) -> Option<Self> {
         value.and_then(NonNull::new).map(Self)
     }
+}
 
+impl<T: Copy> Shared<T> {
     #[inline(always)]
     pub fn get(self) -> T {
         // SAFETY: the kernel returned this pointer for a value of type `T`. The maps' values are
@@ -80,7 +82,7 @@ impl<T: Count> Shared<T> {
 impl<A> Shared<CpuState<A>> {
     #[inline(always)]
     pub fn of_this_cpu(map: &PerCpuArray<CpuState<A>, 1>) -> Option<Self> {
-        map.get_ptr_mut(0).and_then(NonNull::new).map(Self)
+        Self::found(map.get_ptr_mut(0))
     }
 
     #[inline(always)]
@@ -88,7 +90,7 @@ impl<A> Shared<CpuState<A>> {
         let (map, key) = (ptr::from_ref(map).cast_mut().cast(), 0_u32);
         // SAFETY: the array is a map, and its keys are `u32`s.
         let value = unsafe { bpf_map_lookup_percpu_elem(map, (&raw const key).cast(), cpu) };
-        NonNull::new(value.cast()).map(Self)
+        Self::found(Some(value.cast()))
     }
 
     #[inline(always)]

@@ -13,10 +13,9 @@ mod node;
 mod traffic;
 
 use anyhow::Result;
-use podlane_messages::report::MemoryLimit;
 use podlane_messages::{
     checks::{Check, CheckReport, Grade},
-    report::Warning,
+    report::{MemoryLimit, Warning},
 };
 
 use crate::{
