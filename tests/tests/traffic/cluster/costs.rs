@@ -37,11 +37,11 @@ pub fn a_node_counts_what_it_passes_on_for_a_node_port(site: &Site) -> Result<()
 }
 
 pub fn traffic_ranks_prices_and_points_out_savings(site: &Site) -> Result<()> {
-    let (web, cache) = (site.pod("web", "node1")?, site.pod("cache", "node2")?);
+    let (web, redis) = (site.pod("web", "node1")?, site.pod("redis", "node2")?);
     let _servers =
-        [Echo::start(&site.lab.netns("internet")?, PORT)?, Echo::start(&cache.netns, PORT)?];
-    transfer(&cache.netns, (S3, PORT), 2_000_000)?;
-    transfer(&web.netns, (cache.ip, PORT), 1_000_000)?;
+        [Echo::start(&site.lab.netns("internet")?, PORT)?, Echo::start(&redis.netns, PORT)?];
+    transfer(&redis.netns, (S3, PORT), 2_000_000)?;
+    transfer(&web.netns, (redis.ip, PORT), 1_000_000)?;
 
     let line = "traffic -n red --price other-zone=0.01,nat-gateway=0.045";
     let report = site.json("red", line)?;
@@ -49,7 +49,7 @@ pub fn traffic_ranks_prices_and_points_out_savings(site: &Site) -> Result<()> {
     let named =
         ["namespace", "workload", "workload_kind", "peer"].map(|field| first[field].clone());
     ensure!(
-        named == ["red", "cache", "DaemonSet", "nat-gateway"]
+        named == ["red", "redis", "DaemonSet", "nat-gateway"]
             && first["monthly_cost"].as_f64() > Some(1.0),
         "{report}"
     );
@@ -75,13 +75,13 @@ pub fn traffic_ranks_prices_and_points_out_savings(site: &Site) -> Result<()> {
         |words: &[&str]| page.lines().any(|line| words.iter().all(|word| line.contains(word)));
     let own = [
         "podlane_traffic_bytes_total{",
-        r#"workload="cache""#,
+        r#"workload="redis""#,
         r#"peer="nat-gateway""#,
         r#"direction="sent"} 2"#,
     ];
     let open_cost = [
         "kubecost_pod_network_egress_bytes_total{",
-        &cache.name,
+        &redis.name,
         r#"same_zone="false""#,
         r#"internet="false""#,
     ];
@@ -119,9 +119,9 @@ pub fn a_tool_that_reads_conntrack_is_named(site: &Site) -> Result<()> {
 }
 
 pub fn a_deleted_workload_keeps_its_count(site: &Site) -> Result<()> {
-    let count = |report: Value| bytes_in(&report, "cache", Some("nat-gateway"));
+    let count = |report: Value| bytes_in(&report, "redis", Some("nat-gateway"));
     let before = count(site.json("red", "traffic -n red")?);
-    site.cluster.run("delete -n red daemonset/cache deployment/hidden-db --cascade=foreground")?;
+    site.cluster.run("delete -n red daemonset/redis deployment/hidden-db --cascade=foreground")?;
     // No pod of the namespace is left on node2.
     ensure_agreement("after the deletion", count(site.json("red", "traffic -n red")?), before)
 }

@@ -1,7 +1,7 @@
 //! Two tenants in one cluster of two zones.
 //!
-//! Every name of the namespace `blue` has the word `secret` in it, apart from those of its workload `open`, which
-//! `red` may reach. `red` has `hidden` in the same way.
+//! Only `web` of the namespace `red` and `open` of `blue` have a connection with each other. The names of all other
+//! workloads are private to their namespace.
 
 mod costs;
 mod map;
@@ -135,7 +135,7 @@ fn populate(site: &Site) -> Result<()> {
     }
     let workloads = [
         workload("red", "web", Some("node1"), None),
-        workload("red", "cache", None, None),
+        workload("red", "redis", None, None),
         workload("red", "hidden-db", Some("node2"), None),
         workload("blue", "open", Some("node2"), Some(NODE_PORT)),
         workload("blue", "secret-db", None, None),
@@ -151,7 +151,7 @@ fn populate(site: &Site) -> Result<()> {
             endpoints.filter(|it| it["conditions"]["ready"] == true).count() == 7,
             "{slices:?}"
         );
-        site.podlane("red", "explain -n red deploy/web service/cache:7000").map(drop)
+        site.podlane("red", "explain -n red deploy/web service/redis:7000").map(drop)
     })
 }
 

@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 use super::{Site, knock, with_traffic};
 use crate::meter::PORT;
 
-/// Each namespace, with the word that is in its private names.
-const TENANTS: [(&str, &str); 2] = [("red", "hidden-db"), ("blue", "secret")];
+/// Each namespace, with the workloads that the other must not learn of. These are also searched for in
+/// kubelet's Events, so none is a word that Kubernetes writes by itself, such as "cache" or "secret".
+const TENANTS: [(&str, &[&str]); 2] = [("red", &["hidden-db", "redis"]), ("blue", &["secret-db"])];
 
 /// Each tenant knocks at the other's closed pods and Service, on its own node and on the other. Only `web` to `open` is allowed.
 fn while_tenants_knock<T>(site: &Site, check: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -199,13 +200,10 @@ pub fn no_command_query_event_or_port_gives_a_further_name(site: &Site) -> Resul
         for ((tenant, _), (_, private)) in [(TENANTS[0], TENANTS[1]), (TENANTS[1], TENANTS[0])] {
             // The names are there to be found.
             let seen = site.podlane("admin", &format!("flows -n {tenant}"))?;
-            ensure!(seen.contains(private), "{seen}");
+            ensure!(seen.contains(private[0]), "{seen}");
             let harvest = harvest(site, tenant)?;
             for (way, text) in &harvest {
-                // Of red, only `web` has had a connection with blue.
-                let leak = text.lines().find(|line| {
-                    line.contains(private) || (tenant == "blue" && line.contains("cache"))
-                });
+                let leak = text.lines().find(|line| private.iter().any(|it| line.contains(it)));
                 ensure!(leak.is_none(), "{tenant} learns by {way}: {leak:?}");
             }
             let peer = if tenant == "red" { "blue/open" } else { "red/web" };
