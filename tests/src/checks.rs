@@ -17,10 +17,10 @@ pub fn run_checks<T>(shared: &T, title: &str, checks: &[Check<T>]) -> Result<()>
     let mut failed = Vec::new();
     for (name, check) in checks {
         let start = Instant::now();
-        let outcome = check(shared).inspect_err(|_| failed.push(name));
+        let outcome = check(shared).inspect_err(|error| failed.push(format!("{name}: {error:#}")));
         let outcome = outcome.map_or_else(|error| format!("FAILED: {error:#}"), |()| "ok".into());
         eprintln!("{title}: {name}, {:.0?}: {outcome}", start.elapsed());
     }
-    ensure!(failed.is_empty(), "{title}: these failed: {failed:#?}");
+    ensure!(failed.is_empty(), "{title}: these failed:\n{}", failed.join("\n"));
     Ok(())
 }

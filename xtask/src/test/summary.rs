@@ -10,6 +10,8 @@ use crate::libtest::Tally;
 
 /// A test that takes this long is listed with its time.
 const SLOW_SECONDS: u64 = 20;
+/// How much of a failed test's error is repeated at the very end.
+const CAUSE_LINES: usize = 10;
 
 /// How a stage has ended.
 pub struct StageResult {
@@ -65,6 +67,7 @@ pub fn print(stages: &[StageResult], jobs: &[Finished], filter: Option<&str>) ->
     }
     for (job, _) in failed() {
         eprintln!("FAILED {}, see {}", job.name, job.log().display());
+        cause_in(&job.output()).for_each(|line| eprintln!("    {line}"));
     }
     ensure!(total.failed == 0, "{total}");
     if let Some(filter) = filter {
@@ -76,4 +79,32 @@ pub fn print(stages: &[StageResult], jobs: &[Finished], filter: Option<&str>) ->
     }
     eprintln!("{total}");
     Ok(())
+}
+
+/// The first lines of the error or the panic in a test's output, without the backtrace.
+fn cause_in(output: &str) -> impl Iterator<Item = &str> {
+    output
+        .lines()
+        .skip_while(|line| !line.starts_with("Error: ") && !line.contains(" panicked at "))
+        .take_while(|line| !line.eq_ignore_ascii_case("stack backtrace:"))
+        .filter(|line| !line.is_empty())
+        .take(CAUSE_LINES)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cause_is_found_between_a_tests_own_output_and_its_backtrace() {
+        let cause = |output| cause_in(output).collect::<Vec<_>>();
+        assert_eq!(
+            cause("a log\nError: no pod\n\nCaused by:\n    full\n\nStack backtrace:\n   0: f"),
+            ["Error: no pod", "Caused by:", "    full"]
+        );
+        assert_eq!(
+            cause("a log\nthread 'a' panicked at a.rs:1:\n1 != 2\nstack backtrace:\n   0: f"),
+            ["thread 'a' panicked at a.rs:1:", "1 != 2"]
+        );
+    }
 }
