@@ -75,6 +75,7 @@ fn finish(skb: &mut Skb, verdict: Verdict) -> Verdict {
     }
     skb.tail_call(&maps::TAIL_CALLS, CalledProgram::VLAN_TAG.place);
     // Without its tag, the frame would leave with the trunk's security groups.
+    observe::count(&maps::DROPS, DropReason::NOT_CONFIGURED.0.into());
     Verdict::DROP
 }
 

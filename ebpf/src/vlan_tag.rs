@@ -2,20 +2,29 @@
 //!
 //! The pipelines of both families end with a tail call to it.
 
+use podlane_abi::DropReason;
+
 use crate::{
     kernel::{Skb, Verdict},
-    maps::{BRANCH_MACS, BRANCH_ROUTERS},
+    maps::{BRANCH_MACS, BRANCH_ROUTERS, DROPS},
+    observe,
     shared::Lookup,
 };
 
-/// A frame that has a tag already has come through a VLAN link of aws-node's.
 #[inline(always)]
 pub fn run(skb: &mut Skb) -> Verdict {
+    let Err(reason) = tag(skb) else { return Verdict::CONTINUE };
+    observe::count(&DROPS, reason.0.into());
+    Verdict::DROP
+}
+
+/// A frame that has a tag already has come through a VLAN link of aws-node's.
+#[inline(always)]
+fn tag(skb: &mut Skb) -> Result<(), DropReason> {
     let vlan = skb.wanted_vlan();
-    let Some([mac @ .., _, _]) = BRANCH_MACS.read(vlan.into()) else { return Verdict::DROP };
-    let Some(padded @ [router @ .., _, _]) = BRANCH_ROUTERS.read(vlan.into()) else {
-        return Verdict::DROP;
-    };
+    let [mac @ .., _, _] = BRANCH_MACS.read(vlan.into()).ok_or(DropReason::UNKNOWN_BRANCH)?;
+    let padded @ [router @ .., _, _] =
+        BRANCH_ROUTERS.read(vlan.into()).ok_or(DropReason::UNKNOWN_BRANCH)?;
     let address = |macs: &mut [[u8; 6]; 2]| {
         macs[1] = mac;
         if u64::from_ne_bytes(padded) != 0 {
@@ -24,5 +33,5 @@ pub fn run(skb: &mut Skb) -> Verdict {
     };
     let is_tagged =
         skb.vlan() != 0 || (skb.change_header(0, address).is_ok() && skb.push_vlan(vlan));
-    if is_tagged { Verdict::CONTINUE } else { Verdict::DROP }
+    is_tagged.then_some(()).ok_or(DropReason::REWRITE_FAILED)
 }

@@ -27,6 +27,7 @@ mod shortcuts;
 mod snat;
 mod sums;
 mod unwritten;
+mod vlan_tag;
 
 const FAMILY: podlane_tests::Family = podlane_tests::Family::V4;
 type Addr = podlane_abi::Addr;

@@ -44,6 +44,8 @@ mod snat;
 mod sums;
 #[path = "../packets/unwritten.rs"]
 mod unwritten;
+#[path = "../packets/vlan_tag.rs"]
+mod vlan_tag;
 
 const FAMILY: podlane_tests::Family = podlane_tests::Family::V6;
 type Addr = podlane_abi::Addr6;

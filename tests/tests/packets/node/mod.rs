@@ -230,6 +230,16 @@ impl Node {
         self.store("SCALARS", scalar::TRUNK, link);
     }
 
+    /// Runs `action` while the array of tail calls lacks a program.
+    pub fn without<T>(&mut self, called: CalledProgram, action: impl FnOnce(&mut Self) -> T) -> T {
+        let program =
+            self.0.object.program(called.name).unwrap().fd().unwrap().try_clone().unwrap();
+        self.map::<ProgramArray<_>>("TAIL_CALLS").clear_index(&called.place).unwrap();
+        let outcome = action(self);
+        self.map::<ProgramArray<_>>("TAIL_CALLS").set(called.place, &program, 0).unwrap();
+        outcome
+    }
+
     pub fn map<'a, T: TryFrom<&'a mut Map, Error = MapError>>(&'a mut self, name: &str) -> T {
         self.0.object.map_mut(name).unwrap().try_into().unwrap()
     }
