@@ -62,8 +62,9 @@ pub struct NodeReport {
     /// The further room that is kept for DaemonSets and critical pods.
     #[serde(default)]
     pub kept_addresses: u32,
+    /// The limit on the agent's memory, if it is known.
     #[serde(default)]
-    pub memory_limit: MemoryLimit,
+    pub memory_limit_bytes: Option<u64>,
     /// The pools of the further network cards.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cards: Vec<CardReport>,
@@ -83,16 +84,6 @@ pub struct NodeReport {
     pub ec2_calls: BTreeMap<Api, Counts>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<PodReport>,
-}
-
-/// The limit on the memory of the agent's cgroup.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum MemoryLimit {
-    #[default]
-    Unknown,
-    Unlimited,
-    Bytes(u64),
 }
 
 impl NodeReport {

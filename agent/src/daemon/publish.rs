@@ -139,7 +139,7 @@ pub fn report(model: &Model, network: &Network, cloud: &Cloud, view: &View) -> N
     pool.room.pods -= kept_addresses;
     NodeReport {
         kept_addresses,
-        memory_limit: memory::limit(),
+        memory_limit_bytes: memory::limit(),
         instance: configuration.cache().instance.clone(),
         profile: ProfileReport {
             name: selection.profile.clone(),

@@ -15,7 +15,7 @@ mod traffic;
 use anyhow::Result;
 use podlane_messages::{
     checks::{Check, CheckReport, Grade},
-    report::{MemoryLimit, Warning},
+    report::Warning,
 };
 
 use crate::{
@@ -84,10 +84,10 @@ pub async fn examine() -> Result<CheckReport> {
         checks.add("fast-path", node::fast_path(node));
         checks.attempt("traffic", traffic::examine(node));
         let has_ipv6 = report.ip_family.has_ipv6() || node.datapath.other_family_egress;
-        // An agent that runs without a cluster is in no pod, and need not have a cgroup.
-        if node.memory_limit != MemoryLimit::Unknown || !report.watches.is_empty() {
+        // An agent that runs without a cluster is in no pod, so no kubelet sets its limit.
+        if !report.watches.is_empty() {
             let max_flows = node.datapath.max_flows;
-            checks.add("memory", memory::examine(node.memory_limit, max_flows, has_ipv6));
+            checks.add("memory", memory::examine(node.memory_limit_bytes, max_flows, has_ipv6));
         }
         checks.add("rp-filter", rp_filter);
         checks.add("allowances", allowances::examine(&EniCounters::read(node)));

@@ -124,6 +124,11 @@ spec:
                     - path: datapath.yaml
                       fieldRef:
                         fieldPath: metadata.annotations['podlane.io/datapath-settings']
+                    - path: memory-limit
+                      resourceFieldRef:
+                        containerName: agent
+                        resource: limits.memory
+                        divisor: "1"
         - name: state
           hostPath:
             path: /var/run/podlane

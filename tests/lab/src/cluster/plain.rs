@@ -8,6 +8,9 @@ use serde_json::json;
 use super::{Cluster, TOKEN};
 use crate::API_SERVER;
 
+/// What kubelet would tell a container without a limit, on a node with 8 GiB for pods.
+const MEMORY_LIMIT: u64 = 8 << 30;
+
 impl Cluster {
     /// Ends what has done its job once the nodes are registered, and would only take CPU.
     pub fn quieten(&self) -> Result<()> {
@@ -40,6 +43,7 @@ impl Cluster {
     pub fn spawn_plain_agent(&self, node: &str, settings: &str) -> Result<()> {
         let agent = self.lab.agent(node)?;
         self.mount_token(node, TOKEN)?;
+        self.write(node, "/etc/podlane/memory-limit", &MEMORY_LIMIT.to_string())?;
         agent.set_settings(settings)?;
         agent.set_env([("CLUSTER_ENDPOINT", &*API_SERVER.to_string())])?;
         agent.spawn()

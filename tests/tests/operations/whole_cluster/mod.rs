@@ -63,6 +63,7 @@ fn one_command_names_each_fault_of_a_cluster() -> Result<()> {
         access::the_kubeconfigs_namespace_proxy_and_credential_helper_are_used,
         connections::workloads_can_be_named_and_a_missing_pod_is,
         connections::connectivity_tests_pods_that_have_policies_or_fails,
+        a_low_limit_on_the_agents_memory_is_found,
         a_node_that_hangs_is_named_and_the_others_still_answer,
         a_dead_agent_is_described_by_what_kubernetes_knows,
     ];
@@ -156,6 +157,21 @@ fn the_bundle_has_each_nodes_state_and_log_and_replaces_no_file(site: &Site) -> 
         listed.map(|(name, count)| Ok((name, count.parse::<u64>()?))).collect();
     ensure!(counters == listed? && counters["peer_ifindex"].as_u64() > Some(0), "{counters}");
     Ok(())
+}
+
+fn a_low_limit_on_the_agents_memory_is_found(site: &Site) -> Result<()> {
+    let resources = json!({"requests": {"memory": "100Mi"}, "limits": {"memory": "100Mi"}});
+    site.cluster.install(&json!({"maxUnavailable": 2, "resources": resources}))?;
+    eventually("both new agents to report it", || {
+        // The command fails, since the subnet is still full.
+        let mut doctor = site.cluster.client("kubectl")?;
+        let printed = doctor.args(["podlane", "doctor", "--output", "json"]).output_for(b"")?;
+        let report: Value = serde_json::from_slice(&printed.stdout)?;
+        let finding = find(&report["findings"], "name", "memory")?;
+        ensure!(finding["nodes"] == json!(["node1", "node2"]), "{finding}");
+        ensure!(finding.to_string().contains("limited to 100 MiB"), "{finding}");
+        Ok(())
+    })
 }
 
 fn a_node_that_hangs_is_named_and_the_others_still_answer(site: &Site) -> Result<()> {
