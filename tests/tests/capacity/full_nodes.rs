@@ -6,7 +6,7 @@ use podlane_tests::*;
 use serde_json::{Value, json};
 
 use crate::kube::*;
-use crate::support::{assert_says, with_short_cooldown};
+use crate::support::with_short_cooldown;
 
 pub fn workload(kind: &str, name: &str, more: &Value) -> Value {
     let labels = json!({"app": name});
@@ -39,7 +39,7 @@ fn a_burst_strands_no_pod_and_leaves_room_for_daemon_sets_and_a_critical_pod() -
     cluster.apply(&[workload("Deployment", "web", &json!({"replicas": 30}))])?;
     let full = Pods { running: 2 + 14, unschedulable: 16, stuck: 0 };
     full.reached_in(&cluster)?;
-    assert_says(&await_event(&cluster, "web-", "PodReturned")?, &["has no address for this pod"]);
+    await_event(&cluster, "web-", "PodReturned", &["has no address for this pod"])?;
 
     cluster.run("set env daemonset/logs RELEASE=2")?;
     wait_for("the rollout to reach both nodes", 2 * PATIENCE, || {

@@ -81,12 +81,17 @@ pub fn await_taint(cluster: &Cluster, node: &str, key: &str, wanted: bool) -> Re
     })
 }
 
-/// Waits for an Event about an object whose name has the given start, and returns its message.
-pub fn await_event(cluster: &Cluster, about: &str, reason: &str) -> Result<String> {
-    eventually(&format!("an Event {reason} about {about}"), || {
+/// Waits for an Event that has all the words, about an object whose name has the given start.
+pub fn await_event(cluster: &Cluster, about: &str, reason: &str, words: &[&str]) -> Result<()> {
+    eventually(&format!("an Event {reason} about {about} with {words:?}"), || {
         let events = cluster.list(&format!("events -A --field-selector reason={reason}"))?;
-        let name = |event: &Value| event["involvedObject"]["name"].as_str().map(String::from);
-        let found = events.iter().find(|event| name(event).is_some_and(|n| n.starts_with(about)));
-        Ok(found.and_then(|event| event["message"].as_str()).context("there is none")?.into())
+        let is_about = |event: &&Value| {
+            event["involvedObject"]["name"].as_str().is_some_and(|name| name.starts_with(about))
+        };
+        let messages: Vec<_> =
+            events.iter().filter(is_about).filter_map(|event| event["message"].as_str()).collect();
+        let has_words = |message: &&str| words.iter().all(|word| message.contains(word));
+        ensure!(messages.iter().any(has_words), "there are only {messages:?}");
+        Ok(())
     })
 }

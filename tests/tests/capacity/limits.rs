@@ -171,10 +171,10 @@ fn a_profiles_limit_holds_whatever_kubelet_was_told(
     cluster.apply(&pods("bound", 12, &json!({"nodeName": "capped"})))?;
     await_taint(cluster, "capped", ADDRESS_TAINT, true)?;
     cluster.apply(&[pod("late", &only_on("capped"))])?;
-    assert_says(&await_event(cluster, "bound", "PodLimit")?, &["maxPods is 12"]);
+    await_event(cluster, "bound", "PodLimit", &["maxPods is 12"])?;
     Pods { running: 11, unschedulable: 1, stuck: 1 }.reached_in(cluster)?;
 
-    assert_says(&await_event(cluster, "capped", "MaxPodsMismatch")?, &["29", "12"]);
+    await_event(cluster, "capped", "MaxPodsMismatch", &["29", "12"])?;
     assert!(has_condition(&cluster.get("node capped")?, "PodlaneMaxPodsMismatch"));
     let mut doctor = lab.command("capped", "podlane")?;
     let report: Value = serde_json::from_slice(

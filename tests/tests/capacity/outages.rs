@@ -53,7 +53,7 @@ fn a_pod_that_would_come_straight_back_is_not_handed_back(
     ];
     for (name, spec) in &specs {
         cluster.apply(&[workload("Deployment", name, &json!({"template": {"spec": spec}}))])?;
-        await_event(cluster, name, "FailedCreatePodSandBox")?;
+        await_event(cluster, name, "FailedCreatePodSandBox", &[])?;
     }
     for (name, _) in specs {
         let events = cluster.list("events --field-selector reason=SuccessfulCreate")?;

@@ -101,7 +101,7 @@ fn an_eni_config_places_the_pods(lab: &TestLab, cluster: &Cluster) -> Result<()>
     })?;
     // Removing aws-node can do this.
     cluster.run("delete customresourcedefinition eniconfigs.crd.k8s.amazonaws.com")?;
-    await_event(cluster, "node1", "EniConfigDeleted")?;
+    await_event(cluster, "node1", "EniConfigDeleted", &[])?;
     cluster.apply(&[pod("custom", &json!({}))])?;
     Pods::running(1).reached_in(cluster)?;
     let node = lab.node("node1")?;
@@ -119,12 +119,9 @@ fn a_failed_add_raises_an_event(lab: &TestLab, cluster: &Cluster) -> Result<()> 
     secured["spec"]["containers"][0]["resources"] =
         json!({"limits": {"vpc.amazonaws.com/pod-eni": 1}});
     cluster.apply(&[pod("denied", &bound), secured])?;
-    assert_says(&await_event(cluster, "denied", "IamDenied")?, &["ec2:AssignPrivateIpAddresses"]);
-    assert_says(&await_event(cluster, "denied", "FailedCreatePodSandBox")?, &["IAM denies"]);
-    assert_says(
-        &await_event(cluster, "secured", "FailedCreatePodSandBox")?,
-        &["pod-eni", "security groups"],
-    );
+    await_event(cluster, "denied", "IamDenied", &["ec2:AssignPrivateIpAddresses"])?;
+    await_event(cluster, "denied", "FailedCreatePodSandBox", &["IAM denies"])?;
+    await_event(cluster, "secured", "FailedCreatePodSandBox", &["pod-eni", "security groups"])?;
 
     lab.fault(Fault::Clear)?;
     Pods { running: 1, stuck: 1, unschedulable: 0 }.reached_in(cluster)?;
@@ -143,7 +140,7 @@ fn bad_settings_raise_an_event_and_change_nothing(lab: &TestLab, cluster: &Clust
         "-p",
         &patch.to_string(),
     ])?;
-    assert_says(&await_event(cluster, "node1", "InvalidSettings")?, &["line 2", "warmIps"]);
+    await_event(cluster, "node1", "InvalidSettings", &["line 2", "warmIps"])?;
     cluster.run("label node node1 role=gpu")?;
     settles_at(lab, "node1", 2, 5)
 }

@@ -44,13 +44,15 @@ impl Cluster {
         let ranges =
             self.families.list().iter().map(|family| family.twin_range(&range).to_string());
         let ranges: Vec<_> = ranges.collect();
+        // The API server's own comparison of its cache with etcd would count among the lists that agents cause.
         let flags = format!(
             "--etcd-servers=http://127.0.0.1:2379 --cert-dir=@ --secure-port=443
              --bind-address={address} --advertise-address={address} --service-cluster-ip-range={}
              --token-auth-file=@tokens.csv --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction
              --allow-privileged --kubelet-preferred-address-types=InternalIP --service-account-issuer=https://{API_SERVER}
              --service-account-key-file=@accounts.key --service-account-signing-key-file=@accounts.key
-             --feature-gates=MutatingAdmissionPolicy=true --runtime-config=admissionregistration.k8s.io/v1beta1=true",
+             --feature-gates=MutatingAdmissionPolicy=true,DetectCacheInconsistency=false
+             --runtime-config=admissionregistration.k8s.io/v1beta1=true",
             ranges.join(","),
         );
         self.start_component("kube-apiserver", &flags)?;
