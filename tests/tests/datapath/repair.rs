@@ -37,7 +37,8 @@ fn the_node_heals_whatever_is_deleted_or_flaps() -> Result<()> {
         let [primary, secondary] = [0, 1].map(|index| status.enis[index].link.clone().unwrap());
         let veth = second.host_link().context("no veth")?;
         let state = || {
-            lab.sh("node1", "ip rule; ip route show table 7060; ip route | grep -c 'scope link'")
+            let routes = "ip rule; ip route show table 7060; ip route | grep -c 'scope link'";
+            lab.sh("node1", &format!("{routes}; echo /sys/fs/bpf/podlane/links/*"))
         };
         let before = state()?;
         let flap = |link: &str| format!("ip link set {link} down; ip link set {link} up");
@@ -53,18 +54,19 @@ fn the_node_heals_whatever_is_deleted_or_flaps() -> Result<()> {
             flap(veth),
             flap(&primary),
             format!(
-                "rm -f /sys/fs/bpf/podlane/links/*; for link in {primary} {veth}; do tc qdisc delete dev $link clsact || true; done; sleep 0.2"
+                "rm -f /sys/fs/bpf/podlane/links/*; for link in {primary} {veth}; do tc qdisc delete dev $link clsact || true; done"
             ),
         ] {
             lab.sh("node1", &damage)?;
             let start = Instant::now();
             wait_for(&format!("repair after `{damage}`"), HEALING, || {
+                // This comes first, since a link that has lost its pin carries packets for a moment longer.
+                ensure!(state()? == before, "it was:\n{before}and is:\n{}", state()?);
                 ensure!(seen(&second.netns, INTERNET)? == status.primary_ip.to_string());
                 ensure!(seen(&peer, second.ip).context("from outside")? == PEER.to_string());
                 seen(&first.netns, second.ip).context("from a pod")?;
                 seen(&node, second.ip).context("from the node")?;
                 seen(&node, INTERNET).context("from the node to the internet")?;
-                ensure!(state()? == before, "it was:\n{before}and is:\n{}", state()?);
                 Ok(())
             })?;
             println!("{:?} after `{damage}`", start.elapsed());

@@ -3,6 +3,7 @@
 //! The two must agree on who connects, on the address that the server sees, and on which of the
 //! connections that were open survive.
 
+use std::fmt::Debug;
 use std::io::{Read, Write};
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use podlane_tests::{Connection, Context, Family, Protocol, Result, ensure, in_pa
 
 use crate::pair::{NOTICE, Pair};
 use crate::random_rules::Firewall;
-use crate::site::Site;
+use crate::site::{LIMIT, Site};
 
 const FIREWALLS: u64 = 12;
 
@@ -41,46 +42,42 @@ fn open_all(site: &Site) -> Result<Vec<Connection>> {
         let connection =
             Connection::open(site.netns(client), protocol, (server.ip(), server.port()))?;
         connection.round_trip().context(path)?;
-        connection.socket.set_read_timeout(Some(Duration::from_millis(700)))?;
         Ok(connection)
     };
     cases().map(open).collect()
 }
 
-fn survives(connection: &Connection) -> bool {
+fn survives(connection: &Connection, limit: Duration) -> bool {
     let mut socket = &connection.socket;
+    socket.set_read_timeout(Some(limit)).expect("the limit is not zero");
     socket.write(b"?").is_ok() && socket.read(&mut [0; 200]).is_ok_and(|length| length > 0)
 }
 
-/// Waits until `observe` says the same of each case on both nodes, and checks that this lasts. A busy
-/// machine can make any connection seem `silent`, so only an answer counts as a later difference.
-fn await_agreement<T: PartialEq + Send + std::fmt::Debug>(
+/// Waits until `observe` says the same of each case on both nodes, and checks that this lasts. It is
+/// given a node, a case and a time limit, and returns `silent` if no answer comes within that limit.
+fn await_agreement<T: PartialEq + Send + Sync + Debug>(
     what: &str,
     silent: &T,
-    observe: impl Fn(usize, usize) -> T + Sync,
+    observe: impl Fn(usize, usize, Duration) -> T + Sync,
 ) -> Result<()> {
-    let look = |is_wrong: &dyn Fn(usize, &T, &T) -> bool| {
-        let seen =
-            in_parallel(0..cases().count(), |case| in_parallel([0, 1], |site| observe(site, case)));
-        let wrong =
-            cases().zip(&seen).enumerate().filter(|(at, (_, it))| is_wrong(*at, &it[0], &it[1]));
-        let wrong = wrong.map(|(_, (case, it))| {
-            format!("{case:?}: {:?} under aws-node, and {:?} here", it[0], it[1])
+    let look = |agreed: &[Vec<T>]| {
+        let earlier = |case: usize| agreed.get(case).map(|both| &both[0]);
+        let seen = in_parallel(0..cases().count(), |case| {
+            // An answer that has come once must come again, however busy the machine is.
+            let limit = if earlier(case).is_some_and(|it| it != silent) { NOTICE } else { LIMIT };
+            in_parallel([0, 1], |site| observe(site, case, limit))
+        });
+        let wrong = cases().zip(&seen).enumerate().filter_map(|(index, (case, both))| {
+            let (theirs, ours) = (&both[0], &both[1]);
+            (ours != theirs && Some(ours) != earlier(index))
+                .then(|| format!("{case:?}: {theirs:?} under aws-node, and {ours:?} here"))
         });
         let wrong: Vec<_> = wrong.collect();
-        ensure!(
-            wrong.is_empty(),
-            wrong.join(
-                "
-"
-            )
-        );
+        ensure!(wrong.is_empty(), wrong.join("\n"));
         Ok(seen)
     };
-    let agreed = wait_for(what, NOTICE, || look(&|_, theirs, ours| theirs != ours))?;
-    look(&|case, theirs, ours| ![theirs, silent, &agreed[case][0]].contains(&ours))
-        .map(drop)
-        .with_context(|| format!("after the wait for {what}"))
+    let agreed = wait_for(what, NOTICE, || look(&[]))?;
+    look(&agreed).map(drop).with_context(|| format!("after the wait for {what}"))
 }
 
 /// Applies a firewall that pods may meet to both nodes, and compares them.
@@ -88,12 +85,12 @@ pub fn compare(pair: &Pair, apply: impl FnOnce() -> Result<()>) -> Result<()> {
     let open = [open_all(&pair.theirs)?, open_all(&pair.ours)?];
     apply()?;
     pair.await_stack()?;
-    await_agreement("the same connections to survive", &false, |site, case| {
-        survives(&open[site][case])
+    await_agreement("the same connections to survive", &false, |site, case, limit| {
+        survives(&open[site][case], limit)
     })?;
     let cases: Vec<_> = cases().collect();
-    await_agreement("new connections to end alike", &"dropped".to_owned(), |site, case| {
-        pair.sites()[site].outcome(cases[case].0, cases[case].1)
+    await_agreement("new connections to end alike", &"dropped".to_owned(), |site, case, limit| {
+        pair.sites()[site].outcome_within(limit, cases[case].0, cases[case].1)
     })
 }
 

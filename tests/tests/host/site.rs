@@ -56,7 +56,7 @@ impl Site {
         });
         // Without this, the kernel's limit on ICMP errors would make a refusal look like a drop.
         lab.netns(node)?.set_sysctl("ipv4/icmp_ratemask", "0")?;
-        lab.netns(node)?.set_sysctl("ipv6/icmp/ratelimit", "0")?;
+        lab.netns(node)?.set_sysctl("ipv6/icmp/ratemask", "\n")?;
         let echoes = echoes.into_iter().collect::<Result<_>>()?;
         Ok(Self { node, hosts, variables: variables.join(" "), echoes })
     }
