@@ -1,8 +1,9 @@
 //! The rules that the maps have for each pod.
 
-use std::{thread::sleep, time::Duration};
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
+use backon::{BlockingRetryable, ConstantBuilder};
 use podlane_abi::wide::Subject;
 use podlane_messages::policies::PodRules;
 use podlane_policy::{ListedRule, Listing};
@@ -20,16 +21,19 @@ fn rules_of(pod: &PodReport, subjects: &[Subject], listing: &Listing) -> Vec<Lis
     sets.flat_map(|set| listing.enforced(set)).collect()
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the agent has not recorded the rules that are in force; see `podlane status`")]
+struct NotRecorded;
+
 /// The agent writes the words for a generation just after it has put that in force.
 fn in_force() -> Result<(SubjectsInForce, Listing)> {
-    for _ in 0..20 {
+    let read_alike = || {
         let (subjects, listing) = (SubjectsInForce::read()?, store::read_policy_rules()?);
-        if listing.generation == subjects.switch.generation {
-            return Ok((subjects, listing));
-        }
-        sleep(Duration::from_millis(100));
-    }
-    bail!("the agent has not recorded the rules that are in force; see `podlane status`")
+        ensure!(listing.generation == subjects.switch.generation, NotRecorded);
+        Ok((subjects, listing))
+    };
+    let pauses = ConstantBuilder::new().with_delay(Duration::from_millis(100)).with_max_times(20);
+    read_alike.retry(pauses).when(anyhow::Error::is::<NotRecorded>).call()
 }
 
 /// `pod` is NAME or NAMESPACE/NAME.
