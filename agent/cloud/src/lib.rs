@@ -30,7 +30,7 @@ use ipnet::Ipv4Net;
 use podlane_ipam::{Api, Cause, Failure, SubnetId};
 pub use podlane_messages::report::Counts;
 use podlane_settings::Environment;
-pub use probe::{Permission, Verdict};
+pub use probe::{Permission, PermissionVerdict};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Short enough for an ADD to outlast one call that hangs.

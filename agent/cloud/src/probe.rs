@@ -18,12 +18,12 @@ const NOBODYS_IPV6_ADDRESS: &str = "100::1";
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Permission {
     pub api: Api,
-    pub verdict: Verdict,
+    pub verdict: PermissionVerdict,
 }
 
 /// The result of a probe.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Verdict {
+pub enum PermissionVerdict {
     Allowed,
     Denied(String),
     /// EC2 refused the probe for the account's request rate, which says nothing about IAM.
@@ -36,26 +36,28 @@ pub enum Verdict {
 
 /// A call is known to have passed IAM only if it worked, if it was a dry run that would have, or if
 /// EC2 objected to [`NOBODYS_ADDRESS`].
-fn verdict<T>(api: Api, result: Result<T, Failure>) -> Verdict {
+fn verdict<T>(api: Api, result: Result<T, Failure>) -> PermissionVerdict {
     let names_an_address = matches!(
         api,
         Api::AssignIpv6Addresses | Api::AssignPrivateIpAddresses | Api::UnassignPrivateIpAddresses
     );
     match result {
-        Ok(_) => Verdict::Allowed,
-        Err(Failure::Rejected(detail)) if detail.starts_with("DryRunOperation") => Verdict::Allowed,
+        Ok(_) => PermissionVerdict::Allowed,
+        Err(Failure::Rejected(detail)) if detail.starts_with("DryRunOperation") => {
+            PermissionVerdict::Allowed
+        }
         Err(Failure::Rejected(detail))
             if names_an_address && detail.starts_with("InvalidParameterValue") =>
         {
-            Verdict::Allowed
+            PermissionVerdict::Allowed
         }
-        Err(Failure::NotFound | Failure::EniFull) if names_an_address => Verdict::Allowed,
-        Err(Failure::Denied(detail)) => Verdict::Denied(detail),
-        Err(Failure::Throttled) => Verdict::Throttled,
+        Err(Failure::NotFound | Failure::EniFull) if names_an_address => PermissionVerdict::Allowed,
+        Err(Failure::Denied(detail)) => PermissionVerdict::Denied(detail),
+        Err(Failure::Throttled) => PermissionVerdict::Throttled,
         Err(failure @ (Failure::Unreachable(_) | Failure::Credentials(_))) => {
-            Verdict::Unanswered(failure.to_string())
+            PermissionVerdict::Unanswered(failure.to_string())
         }
-        Err(failure) => Verdict::Unknown(failure.to_string()),
+        Err(failure) => PermissionVerdict::Unknown(failure.to_string()),
     }
 }
 
@@ -82,7 +84,7 @@ impl Cloud {
             self.execute_for_prefix(instance, PrefixCall::Describe).await.map(|_| Vec::new())
         };
         if let Err(failure @ (Failure::Unreachable(_) | Failure::Credentials(_))) = &enis {
-            let verdict = Verdict::Unanswered(failure.to_string());
+            let verdict = PermissionVerdict::Unanswered(failure.to_string());
             return vec![Permission { api: Api::DescribeNetworkInterfaces, verdict }];
         }
         let (ec2, views) = (&self.ec2, enis.clone().unwrap_or_default());
@@ -121,7 +123,7 @@ impl Cloud {
         instance: &Instance,
         housekeeping: &Housekeeping,
         views: &[EniView],
-    ) -> Vec<(Api, Verdict)> {
+    ) -> Vec<(Api, PermissionVerdict)> {
         let (ec2, primary) = (&self.ec2, instance.primary.id.as_str());
         let assign = ec2.assign_private_ip_addresses().network_interface_id(primary);
         let unassign = ec2.unassign_private_ip_addresses().network_interface_id(primary);
@@ -175,9 +177,9 @@ impl Cloud {
 }
 
 /// A policy that is scoped to the cluster's tag rightly denies these actions on the primary ENI.
-fn soften(verdict: Verdict, may_be_scoped: bool) -> Verdict {
+fn soften(verdict: PermissionVerdict, may_be_scoped: bool) -> PermissionVerdict {
     match verdict {
-        Verdict::Denied(_) if may_be_scoped => Verdict::Unknown(
+        PermissionVerdict::Denied(_) if may_be_scoped => PermissionVerdict::Unknown(
             "denied on the primary ENI, which is right only for a policy scoped to the cluster's tag"
                 .to_owned(),
         ),
@@ -206,7 +208,7 @@ mod tests {
     #[test]
     fn only_an_answer_from_beyond_iam_counts_as_allowed() {
         let is_allowed = |api, detail: &str| {
-            verdict::<()>(api, Err(Failure::Rejected(detail.into()))) == Verdict::Allowed
+            verdict::<()>(api, Err(Failure::Rejected(detail.into()))) == PermissionVerdict::Allowed
         };
         assert!(is_allowed(Api::CreateNetworkInterface, "DryRunOperation: it would have worked"));
         assert!(is_allowed(

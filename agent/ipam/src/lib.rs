@@ -63,7 +63,7 @@ pub use pool::{
 };
 pub use prefix::{Claim, HeldPrefix, Prefix, PrefixCall, PrefixEni, PrefixOutcome, held_prefixes};
 pub use profile::{EniConfig, EniConfigKeys, Profile, Profiles, Selection};
-pub use selector::{Match, Node, Operator, Requirement, Taint, TaintEffect, TaintMatch};
+pub use selector::{Match, NodeRole, Operator, Requirement, Taint, TaintEffect, TaintMatch};
 pub use topology::{
     Exit, Gateway, GatewayService, PrefixList, RouteTable, Topology, VpcRoute, VpcSubnet,
 };

@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    EniOptions, ExpressionError, Housekeeping, Instance, Match, MaxPods, Network, Node, Placement,
-    Policy, PoolSettings, SecurityGroupId, SubnetId, Variables,
+    EniOptions, ExpressionError, Housekeeping, Instance, Match, MaxPods, Network, NodeRole,
+    Placement, Policy, PoolSettings, SecurityGroupId, SubnetId, Variables,
 };
 
 /// Label and taint keys that mark a control plane, whatever their value.
@@ -62,7 +62,7 @@ impl Default for EniConfigKeys {
 
 impl EniConfigKeys {
     /// The name of the ENIConfig that `node` follows under custom networking.
-    pub fn name<'a>(&self, node: &'a Node) -> &'a str {
+    pub fn name<'a>(&self, node: &'a NodeRole) -> &'a str {
         (node.labels.get("vpc.amazonaws.com/externalEniConfig"))
             .or_else(|| node.annotations.get(&self.annotation))
             .or_else(|| node.labels.get(&self.label))
@@ -101,7 +101,7 @@ impl Profiles {
     pub fn select(
         &self,
         instance: &Instance,
-        node: Option<&Node>,
+        node: Option<&NodeRole>,
         eni_config: Option<&EniConfig>,
     ) -> Result<Selection, ExpressionError> {
         let (Profile { name, pool, max_pods, .. }, reason) =
@@ -153,7 +153,7 @@ impl Profiles {
         &self,
         instance_type: &str,
         tags: &BTreeMap<String, String>,
-        node: Option<&Node>,
+        node: Option<&NodeRole>,
     ) -> (Profile, String) {
         let listed = self.list.iter().find_map(|profile| {
             let reason = match &profile.matches.reasons(instance_type, tags, node)?[..] {
@@ -228,7 +228,7 @@ fn control_plane() -> Profile {
     Profile { name: "control-plane".to_owned(), pool, ..worker() }
 }
 
-fn control_plane_sign(tags: &BTreeMap<String, String>, node: Option<&Node>) -> Option<String> {
+fn control_plane_sign(tags: &BTreeMap<String, String>, node: Option<&NodeRole>) -> Option<String> {
     let marks = |keys: &[&str], named: &str, key: &str, value: &str| {
         keys.contains(&key) || (key == named && ROLE_NAMES.contains(&value))
     };

@@ -15,14 +15,14 @@ const LEAVING_TAINTS: [&str; 3] = [
 
 /// What Kubernetes says about this node.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Node {
+pub struct NodeRole {
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
     pub unschedulable: bool,
 }
 
-impl Node {
+impl NodeRole {
     /// Whether the node is cordoned, or an autoscaler is about to remove it.
     pub fn is_draining(&self) -> bool {
         self.unschedulable || self.taints.iter().any(|t| LEAVING_TAINTS.contains(&t.key.as_str()))
@@ -152,7 +152,7 @@ impl Match {
         &self,
         instance_type: &str,
         tags: &BTreeMap<String, String>,
-        node: Option<&Node>,
+        node: Option<&NodeRole>,
     ) -> Option<Vec<String>> {
         let labels = self.labels.iter().map(|(key, value)| {
             (node?.labels.get(key)? == value).then(|| format!("label {key}={value}"))

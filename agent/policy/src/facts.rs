@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     labels::Labels,
-    objects::{LocalPod, Name, Node, RemotePod},
+    objects::{LocalPod, Name, RemotePod, SelectableNode},
     pods::Pods,
     policy::{Kind, Policy},
     resolvers::DnsService,
@@ -55,7 +55,7 @@ pub struct Facts {
     pub(crate) namespaces: BTreeMap<Name, Labels>,
     pub(crate) pods: Pods,
     pub(crate) is_strict: bool,
-    nodes: BTreeMap<Name, Node>,
+    nodes: BTreeMap<Name, SelectableNode>,
     node_addresses: BTreeSet<(IpAddr, Name)>,
     /// The local pods at these addresses may have other rules now, or have gone.
     pub(crate) stale_subjects: BTreeSet<IpAddr>,
@@ -168,7 +168,7 @@ impl Facts {
         }
     }
 
-    pub fn set_node(&mut self, name: Name, node: Option<Node>) {
+    pub fn set_node(&mut self, name: Name, node: Option<SelectableNode>) {
         if self.nodes.get(&name) == node.as_ref() {
             return;
         }
@@ -184,7 +184,7 @@ impl Facts {
         self.mark_peers(addresses);
     }
 
-    pub fn set_nodes(&mut self, all: BTreeMap<Name, Node>) {
+    pub fn set_nodes(&mut self, all: BTreeMap<Name, SelectableNode>) {
         for (name, node) in changes(self.nodes.keys(), all) {
             self.set_node(name, node);
         }
@@ -214,7 +214,7 @@ impl Facts {
         self.pods.remote_name_at(address)
     }
 
-    pub(crate) fn node_at(&self, address: IpAddr) -> Option<&Node> {
+    pub(crate) fn node_at(&self, address: IpAddr) -> Option<&SelectableNode> {
         let (found, name) = self.node_addresses.range((address, Name::default())..).next()?;
         (*found == address).then(|| &self.nodes[name])
     }

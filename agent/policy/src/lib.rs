@@ -50,7 +50,7 @@ pub use facts::{Facts, Reach};
 pub use labels::Labels;
 pub use listing::{ListedRefusal, ListedRule, Listing};
 pub use needs::{Needs, PodScope};
-pub use objects::{LocalPod, Name, NamedPort, Node, Pod, RemotePod};
+pub use objects::{LocalPod, Name, NamedPort, Pod, RemotePod, SelectableNode};
 pub use own_node::DeniedPorts;
 pub use policy::{Action, Direction, Identity, Kind, Policy, Tier};
 pub use read::protocol_number;

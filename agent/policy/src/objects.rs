@@ -47,7 +47,7 @@ pub struct RemotePod {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Node {
+pub struct SelectableNode {
     pub labels: Labels,
     pub addresses: Vec<IpAddr>,
 }

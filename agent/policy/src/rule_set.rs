@@ -31,12 +31,12 @@ pub struct RuleSet {
 
 pub struct Step {
     pub tier: Tier,
-    pub origin: Origin,
+    pub origin: DenialAuthor,
     pub rule: Arc<Rule>,
 }
 
 /// Whom a step's denial is put down to.
-pub enum Origin {
+pub enum DenialAuthor {
     Policy(Arc<Policy>),
     /// No policy has written this step.
     Implied(String),
@@ -45,7 +45,7 @@ pub enum Origin {
 /// A prefix of services, as [`verdicts::prefixes`] gives it, and its verdict.
 pub type Entry = ((u32, u32), Ruling);
 
-impl Origin {
+impl DenialAuthor {
     pub fn name(&self, rule: &Rule) -> String {
         match (self, &rule.name) {
             (Self::Policy(policy), Some(name)) => format!("{}, rule {name}", policy.identity),
@@ -57,7 +57,7 @@ impl Origin {
 
 impl Step {
     fn deny_all(tier: Tier, origin: String) -> Self {
-        Self { tier, origin: Origin::Implied(origin), rule: Arc::new(Rule::DENY_ALL) }
+        Self { tier, origin: DenialAuthor::Implied(origin), rule: Arc::new(Rule::DENY_ALL) }
     }
 
     pub fn cause(&self, direction: Direction) -> Cause {
@@ -93,7 +93,7 @@ fn steps(key: &SetKey) -> Vec<Step> {
     });
     let step = |(revision, rule): (&Revision, &Arc<Rule>)| Step {
         tier: revision.spec.tier,
-        origin: Origin::Policy(Arc::clone(&revision.policy)),
+        origin: DenialAuthor::Policy(Arc::clone(&revision.policy)),
         rule: Arc::clone(rule),
     };
     let mut steps: Vec<_> = rules.into_iter().map(step).collect();

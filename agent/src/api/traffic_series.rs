@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use podlane_messages::traffic::{Peer, TrafficRow};
-use podlane_state::accounts::{Accounts, Counts, OTHERS, Source, volumes};
+use podlane_state::accounts::{Accounts, CountedEnd, Counts, OTHERS, volumes};
 use prometheus_client::{
     metrics::{counter::Counter, family::Family},
     registry::Registry,
@@ -80,7 +80,8 @@ fn own(rows: Vec<TrafficRow>) -> Samples {
 /// OpenCost prices `internet`, another zone of the same region, another region, and a NAT gateway.
 fn open_cost(accounts: &Accounts, counts: &Counts) -> Samples {
     let mut samples = Samples::new();
-    for (source, bytes) in counts.iter().filter(|(source, _)| matches!(source, Source::Veth(_))) {
+    for (source, bytes) in counts.iter().filter(|(source, _)| matches!(source, CountedEnd::Veth(_)))
+    {
         let Some(pod) = accounts.owners.get(source) else { continue };
         for (peer, volume) in volumes(bytes) {
             let to_services = volume.s3_bytes + volume.dynamodb_bytes > 0;

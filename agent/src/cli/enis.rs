@@ -24,7 +24,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Row {
+struct ListedEni {
     #[serde(flatten)]
     eni: EniSummary,
     /// Absent on the default one.
@@ -62,9 +62,9 @@ fn controllers(trunk: &Trunk, id: EniId, (mac, address): (Mac, Ipv4Addr), used: 
     }
 }
 
-fn rows(report: &Report, pods: Vec<PodReport>, pool: &Summary) -> Vec<Row> {
+fn rows(report: &Report, pods: Vec<PodReport>, pool: &Summary) -> Vec<ListedEni> {
     let trunk = report.node.as_ref().and_then(|node| node.trunk.as_ref());
-    let row = |eni: EniSummary, network_card, branch| Row {
+    let row = |eni: EniSummary, network_card, branch| ListedEni {
         trunk: trunk.is_some_and(|it| it.id == eni.id),
         eni,
         network_card,
@@ -78,7 +78,10 @@ fn rows(report: &Report, pods: Vec<PodReport>, pool: &Summary) -> Vec<Row> {
     for network in report.node.iter().flat_map(|node| &node.networks) {
         let enis = network.pool.iter().flat_map(|pool| &pool.enis);
         rows.extend(
-            enis.map(|eni| Row { network: Some(network.name), ..row(eni.clone(), None, None) }),
+            enis.map(|eni| ListedEni {
+                network: Some(network.name),
+                ..row(eni.clone(), None, None)
+            }),
         );
     }
     let Some(trunk) = trunk else { return rows };
@@ -107,7 +110,7 @@ pub fn run(args: &Args) -> Result<()> {
     args.output.list(
         &rows(&report, pods, &pool),
         header,
-        |Row { eni, network_card, trunk, network, branch }| {
+        |ListedEni { eni, network_card, trunk, network, branch }| {
             let card = network_card.map(|card| format!(" on card {card}")).unwrap_or_default();
             [
                 eni.id.to_string(),

@@ -25,7 +25,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Row {
+struct ListedFrontend {
     service: Option<String>,
     /// 0.0.0.0 or :: for a NodePort.
     address: IpAddr,
@@ -40,7 +40,7 @@ struct Row {
     affinity_seconds: u32,
 }
 
-impl Row {
+impl ListedFrontend {
     fn cells(&self) -> [String; 4] {
         let outside = (self.outside_backends != self.backends)
             .then(|| format!("from outside: {}", joined(&self.outside_backends)));
@@ -73,7 +73,7 @@ pub fn run(args: &Args) -> Result<()> {
         let ends = |list: &[Backend]| {
             list.iter().map(|to| names.end(to.address, to.port, key.protocol)).collect()
         };
-        Some(Row {
+        Some(ListedFrontend {
             service: names.service(key.address, key.port, key.protocol).cloned(),
             address: key.address,
             port: key.port,
@@ -88,5 +88,5 @@ pub fn run(args: &Args) -> Result<()> {
     });
     let mut rows: Vec<_> = rows.collect();
     rows.sort_by(|a, b| a.service.cmp(&b.service));
-    args.output.list(&rows, ["SERVICE", "FRONTEND", "BACKENDS", "NOTES"], Row::cells)
+    args.output.list(&rows, ["SERVICE", "FRONTEND", "BACKENDS", "NOTES"], ListedFrontend::cells)
 }

@@ -7,7 +7,7 @@ use k8s_openapi::{
     apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::ManagedFieldsEntry},
 };
 use podlane_cni::protocol::{HostPort, PodName, Transport};
-use podlane_ipam::{Node, Taint};
+use podlane_ipam::{NodeRole, Taint};
 use podlane_messages::{
     handover::aws_node_container,
     workload::{Workload, conntrack_reader},
@@ -55,7 +55,7 @@ pub fn node_facts(v1::Node { metadata, spec, status }: v1::Node) -> Option<NodeF
         uid: metadata.uid?,
         resource_version: metadata.resource_version?,
         is_being_deleted: metadata.deletion_timestamp.is_some(),
-        role: Node {
+        role: NodeRole {
             labels: metadata.labels.unwrap_or_default(),
             annotations: metadata.annotations.unwrap_or_default(),
             taints: taints.iter().cloned().map(taint).collect(),

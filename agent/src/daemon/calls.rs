@@ -12,7 +12,7 @@ use tokio::task::block_in_place;
 use tracing::info;
 
 use super::{
-    deleter::{Origin, VethDeleter},
+    deleter::{Requester, VethDeleter},
     model::{Caller, Model},
     publish::Publisher,
     reconcile::release,
@@ -56,9 +56,9 @@ impl Handler<'_> {
                 let key = pod::key(&attachment);
                 let companions = self.model.inventory.pods().companions(&key);
                 if companions.is_empty() {
-                    self.start_del(key, Some(reply), Origin::Del);
+                    self.start_del(key, Some(reply), Requester::Del);
                 } else {
-                    self.start_dels([vec![key], companions].concat(), reply, Origin::Del);
+                    self.start_dels([vec![key], companions].concat(), reply, Requester::Del);
                 }
             }
             (Request::Gc { keep }, _) => self.collect_garbage(&keep, reply),
@@ -103,7 +103,7 @@ impl Handler<'_> {
         .await;
         if outcome.is_err() && !companions.is_empty() {
             for key in companions.into_iter().chain([key.clone()]) {
-                self.start_del(key, None, Origin::Del);
+                self.start_del(key, None, Requester::Del);
             }
         }
         outcome
@@ -141,7 +141,7 @@ impl Handler<'_> {
         match self.network.connect(interface, pod.name.clone(), inventory, options, namespace).await
         {
             Ok(wired) if reply.is_abandoned() => {
-                self.start_del(key.clone(), None, Origin::Del);
+                self.start_del(key.clone(), None, Requester::Del);
                 Ok(wired)
             }
             Ok(wired) => {
@@ -167,18 +167,18 @@ impl Handler<'_> {
     pub fn displace(&mut self, key: Key) {
         if !self.model.queue.is_deleting(&key) {
             info!(%key, "cutting off a sandbox whose branch ENI is now another's");
-            self.start_del(key, None, Origin::Del);
+            self.start_del(key, None, Requester::Del);
         }
     }
 
-    fn start_dels(&mut self, keys: Vec<Key>, reply: Reply, origin: Origin) {
+    fn start_dels(&mut self, keys: Vec<Key>, reply: Reply, origin: Requester) {
         for (part, key) in reply.split(keys.len(), GC_PATIENCE).into_iter().zip(keys) {
             self.start_del(key, Some(part), origin);
         }
     }
 
     /// The address is released only once the veth has gone, and no packet can come from it.
-    fn start_del(&mut self, key: Key, reply: Option<Reply>, origin: Origin) {
+    fn start_del(&mut self, key: Key, reply: Option<Reply>, origin: Requester) {
         let (step, overtaken) = self.model.queue.push_del(&key, reply, self.model.inventory.pods());
         for add in overtaken {
             add.reply.refuse(Code::UNKNOWN_CONTAINER.because("a DEL overtook this ADD"));
@@ -205,7 +205,7 @@ impl Handler<'_> {
         let keep: BTreeSet<_> = keep.iter().map(pod::key).flat_map(with_companions).collect();
         let stale = (self.model.inventory)
             .keys_where(|interface| !interface.is_inherited() && !keep.contains(&interface.key));
-        self.start_dels(stale, reply, Origin::Gc);
+        self.start_dels(stale, reply, Requester::Gc);
     }
 }
 

@@ -16,7 +16,7 @@ const AT_ONCE: usize = 3;
 
 /// Who asked for a deletion. Each has its own line, so that a DEL never waits for a long GC.
 #[derive(Clone, Copy)]
-pub enum Origin {
+pub enum Requester {
     Del,
     Gc,
 }
@@ -34,10 +34,10 @@ impl VethDeleter {
     }
 
     /// [`Event::VethDeleted`] tells the outcome.
-    pub fn delete(&self, key: Key, link: String, origin: Origin) {
+    pub fn delete(&self, key: Key, link: String, origin: Requester) {
         let turns = Arc::clone(match origin {
-            Origin::Del => &self.for_dels,
-            Origin::Gc => &self.for_gc,
+            Requester::Del => &self.for_dels,
+            Requester::Gc => &self.for_gc,
         });
         let events = self.events.clone();
         tokio::spawn(async move {

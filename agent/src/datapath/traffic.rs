@@ -8,7 +8,7 @@ use aya::{
     maps::{MapData, PerCpuHashMap},
 };
 use podlane_abi::{Addr, Addr6, Address, ByteCounts, IpFamily, TrafficKey, wide::FlowKey};
-use podlane_state::accounts::{Counts, Source};
+use podlane_state::accounts::{CountedEnd, Counts};
 
 use super::{
     FlowTable,
@@ -22,10 +22,10 @@ const LEASE: u32 = 10;
 
 type CountMap<A> = PerCpuHashMap<MapData, TrafficKey<A>, ByteCounts>;
 
-fn source<A: Address>(key: &TrafficKey<A>) -> Source {
+fn source<A: Address>(key: &TrafficKey<A>) -> CountedEnd {
     match key.veth {
-        0 => Source::Frontend((key.address.into(), key.port).into(), key.protocol),
-        veth => Source::Veth(veth),
+        0 => CountedEnd::Frontend((key.address.into(), key.port).into(), key.protocol),
+        veth => CountedEnd::Veth(veth),
     }
 }
 
@@ -58,8 +58,8 @@ pub fn traffic_counts() -> Result<Counts> {
     Ok(counts)
 }
 
-pub fn forget_traffic(is_over: impl Fn(Source) -> bool) -> Result<()> {
-    fn forget<A: Address>(family: IpFamily, is_over: &dyn Fn(Source) -> bool) -> Result<()>
+pub fn forget_traffic(is_over: impl Fn(CountedEnd) -> bool) -> Result<()> {
+    fn forget<A: Address>(family: IpFamily, is_over: &dyn Fn(CountedEnd) -> bool) -> Result<()>
     where
         TrafficKey<A>: Pod,
     {

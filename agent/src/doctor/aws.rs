@@ -6,7 +6,7 @@ use podlane_messages::output::joined;
 
 use super::{Checks, Finding, fail, hop_limit, ok, together, warn};
 use crate::{
-    cloud::{Cloud, Permission, Verdict},
+    cloud::{Cloud, Permission, PermissionVerdict},
     report::{NodeReport, Report},
     settings::{Environment, IpFamilies},
 };
@@ -86,17 +86,21 @@ fn ipv6(instance: &Instance, node: Option<&NodeReport>) -> Finding {
 fn iam(permissions: Vec<Permission>) -> Finding {
     let findings =
         permissions.into_iter().filter_map(|Permission { api, verdict }| match verdict {
-            Verdict::Allowed => None,
-            Verdict::Denied(_) => Some(fail(format!(
+            PermissionVerdict::Allowed => None,
+            PermissionVerdict::Denied(_) => Some(fail(format!(
                 "IAM denies ec2:{api}; add it to the policy of the agent's role"
             ))),
-            Verdict::Throttled => Some(ok(format!("ec2:{api} {THROTTLED}"))),
-            Verdict::Unknown(detail) | Verdict::Unanswered(detail) if api.mutates() => {
+            PermissionVerdict::Throttled => Some(ok(format!("ec2:{api} {THROTTLED}"))),
+            PermissionVerdict::Unknown(detail) | PermissionVerdict::Unanswered(detail)
+                if api.mutates() =>
+            {
                 Some(ok(format!("ec2:{api} could not be tried ({detail})")))
             }
-            Verdict::Unknown(detail) | Verdict::Unanswered(detail) => Some(fail(format!(
-                "cannot call ec2:{api}: {detail}; check the credentials and the route to EC2"
-            ))),
+            PermissionVerdict::Unknown(detail) | PermissionVerdict::Unanswered(detail) => {
+                Some(fail(format!(
+                    "cannot call ec2:{api}: {detail}; check the credentials and the route to EC2"
+                )))
+            }
         });
     together(findings, "IAM allows every action that the agent needs")
 }

@@ -27,7 +27,7 @@ const USUAL_WAIT: Duration = Duration::from_secs(2);
 
 /// How far network policy has come.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Status {
+pub struct PolicyProgress {
     pub mode: Mode,
     /// Why the rules of the node's pods cannot be worked out or written.
     pub obstacle: Option<String>,
@@ -59,7 +59,7 @@ pub struct Arrival {
 
 #[derive(Clone)]
 pub struct PolicyGate {
-    pub(super) status: watch::Receiver<Status>,
+    pub(super) status: watch::Receiver<PolicyProgress>,
     pub(super) handles: watch::Receiver<Handles>,
     pub(super) requests: mpsc::UnboundedSender<Request>,
     pub(super) cluster: Cluster,
@@ -67,7 +67,7 @@ pub struct PolicyGate {
 }
 
 impl PolicyGate {
-    pub fn status(&self) -> Status {
+    pub fn status(&self) -> PolicyProgress {
         self.status.borrow().clone()
     }
 
@@ -174,7 +174,7 @@ mod tests {
         let ((notices, events), (requests, requested)) =
             (Notices::new(), mpsc::unbounded_channel());
         let cluster = Cluster::join(&Environment::default(), &notices, events).unwrap();
-        let status = Status { mode: Mode::of(None), obstacle: None, is_written: true };
+        let status = PolicyProgress { mode: Mode::of(None), obstacle: None, is_written: true };
         let (status, handles) = (watch::channel(status).1, watch::channel(Handles::default()).1);
         (PolicyGate { status, handles, requests, cluster, notices }, requested)
     }

@@ -7,7 +7,9 @@ use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinitionCondition,
     jiff::Timestamp,
 };
-use podlane_policy::{Identity, Kind, Labels, Node, Pod, Policy, RemotePod, parse_address};
+use podlane_policy::{
+    Identity, Kind, Labels, Pod, Policy, RemotePod, SelectableNode, parse_address,
+};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
@@ -121,11 +123,13 @@ pub struct NodeStatus {
     addresses: Option<Vec<NodeAddress>>,
 }
 
-pub fn node(Object { metadata, status, .. }: Object<IgnoredAny, NodeStatus>) -> Option<Node> {
+pub fn node(
+    Object { metadata, status, .. }: Object<IgnoredAny, NodeStatus>,
+) -> Option<SelectableNode> {
     let listed = status?.addresses?;
     let further = metadata.annotations.further_addresses.split(',');
     let addresses = listed.iter().map(|it| &*it.address).chain(further).filter_map(parse_address);
-    Some(Node { addresses: addresses.collect(), labels: metadata.labels.into() })
+    Some(SelectableNode { addresses: addresses.collect(), labels: metadata.labels.into() })
 }
 
 #[derive(Default, Deserialize)]

@@ -14,7 +14,7 @@ use crate::cluster::watch::{Change, Name};
 
 /// The watch that an object comes from.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Origin {
+pub enum PodWatch {
     Identities,
     Pods(PodScope),
 }
@@ -36,9 +36,9 @@ impl PodRecord {
 #[derive(Default)]
 pub struct RemotePods {
     /// Each watch's objects, by the pod that they are about and then by their own name.
-    records: BTreeMap<Origin, BTreeMap<(Name, Name), RemotePod>>,
+    records: BTreeMap<PodWatch, BTreeMap<(Name, Name), RemotePod>>,
     /// The pod that each of a watch's objects is about.
-    keys: BTreeMap<Origin, BTreeMap<Name, Name>>,
+    keys: BTreeMap<PodWatch, BTreeMap<Name, Name>>,
     /// The pods whose identities are to be compared with the watches by labels.
     unreviewed: BTreeSet<Name>,
     /// Those that disagreed at the last review, each with whether it is suspect by now.
@@ -53,13 +53,13 @@ impl RemotePods {
     /// Calls `set` with what is now known of each pod that the change bears on.
     pub fn apply(
         &mut self,
-        origin: &Origin,
+        origin: &PodWatch,
         change: Change<PodRecord>,
         mut set: impl FnMut(Name, Option<RemotePod>),
     ) {
-        if let (Origin::Pods(PodScope::Labelled(_)), Change::All(_)) = (origin, &change) {
+        if let (PodWatch::Pods(PodScope::Labelled(_)), Change::All(_)) = (origin, &change) {
             let published =
-                self.keys.get(&Origin::Identities).into_iter().flat_map(BTreeMap::values);
+                self.keys.get(&PodWatch::Identities).into_iter().flat_map(BTreeMap::values);
             self.unreviewed.extend(published.cloned());
         }
         let keys = self.keys.entry(origin.clone()).or_default();
@@ -103,9 +103,9 @@ impl RemotePods {
     /// never tell of a change at quite the same moment.
     pub fn review(&mut self, selectors: &BTreeMap<PodScope, Selector>) {
         let watches: Vec<_> =
-            selectors.iter().map(|(scope, it)| (Origin::Pods(scope.clone()), it)).collect();
+            selectors.iter().map(|(scope, it)| (PodWatch::Pods(scope.clone()), it)).collect();
         let disagrees = |key: &Name| {
-            self.seen_by(&Origin::Identities, key).any(|published| {
+            self.seen_by(&PodWatch::Identities, key).any(|published| {
                 watches.iter().any(|(origin, selector)| {
                     selector.matches(&published.pod.labels)
                         && self.seen_by(origin, key).next().is_none()
@@ -124,19 +124,19 @@ impl RemotePods {
     }
 
     /// What one watch's objects say of a pod.
-    fn seen_by(&self, origin: &Origin, key: &Name) -> impl Iterator<Item = &RemotePod> {
+    fn seen_by(&self, origin: &PodWatch, key: &Name) -> impl Iterator<Item = &RemotePod> {
         let all = self.records.get(origin).into_iter();
         let onwards = all.flat_map(|all| all.range((key.clone(), Name::default())..));
         onwards.take_while(move |((other, _), _)| other == key).map(|(_, pod)| pod)
     }
 
     fn join(&self, key: &Name) -> Option<RemotePod> {
-        let could_have_it = |origin: &&Origin| match origin {
-            Origin::Identities => false,
-            Origin::Pods(PodScope::Namespace(name)) => name == namespace_of(key),
-            Origin::Pods(_) => true,
+        let could_have_it = |origin: &&PodWatch| match origin {
+            PodWatch::Identities => false,
+            PodWatch::Pods(PodScope::Namespace(name)) => name == namespace_of(key),
+            PodWatch::Pods(_) => true,
         };
-        let published = self.seen_by(&Origin::Identities, key).max_by_key(|pod| pod.created);
+        let published = self.seen_by(&PodWatch::Identities, key).max_by_key(|pod| pod.created);
         let watched =
             self.records.keys().filter(could_have_it).find_map(|it| self.seen_by(it, key).last());
         match (published, watched) {
@@ -164,12 +164,12 @@ mod tests {
     #[test]
     fn addresses_come_from_the_pods_node_and_labels_from_the_pod() {
         let (mut pods, mut known) = (RemotePods::default(), BTreeMap::new());
-        let mut after = |origin: &Origin, change| {
+        let mut after = |origin: &PodWatch, change| {
             pods.apply(origin, change, |key, pod| Change::One(key, pod).apply(&mut known));
             known.values().cloned().collect::<Vec<_>>()
         };
         let one = |object: &str, record| Change::One(object.into(), Some(record));
-        let shop = Origin::Pods(PodScope::Namespace("shop".into()));
+        let shop = PodWatch::Pods(PodScope::Namespace("shop".into()));
         let listed = record("1", 1, "new", false);
         assert_eq!(
             after(&shop, one("shop/web", listed.clone())),
@@ -177,10 +177,10 @@ mod tests {
         );
 
         let published = one("node.0", record("1", 2, "old", true));
-        assert_eq!(after(&Origin::Identities, published), [record("1", 2, "new", true).pod]);
+        assert_eq!(after(&PodWatch::Identities, published), [record("1", 2, "new", true).pod]);
 
         let namesake = record("2", 2, "other", true);
-        let both = after(&Origin::Identities, one("node.0", namesake.clone()));
+        let both = after(&PodWatch::Identities, one("node.0", namesake.clone()));
         assert_eq!(both, [listed.pod, namesake.pod.clone()]);
         assert_eq!(after(&shop, Change::All(BTreeMap::new())), [namesake.pod]);
     }
@@ -189,9 +189,9 @@ mod tests {
     fn an_identity_is_suspect_while_it_has_labels_that_a_watch_of_them_does_not_see() {
         let scope = PodScope::Labelled("role=friend".into());
         let selector = serde_json::from_str(r#"{"matchLabels": {"role": "friend"}}"#).unwrap();
-        let (selectors, friends) = ([(scope.clone(), selector)].into(), Origin::Pods(scope));
+        let (selectors, friends) = ([(scope.clone(), selector)].into(), PodWatch::Pods(scope));
         let mut pods = RemotePods::default();
-        let mut suspects_after = |origin: &Origin, role: Option<&str>| {
+        let mut suspects_after = |origin: &PodWatch, role: Option<&str>| {
             let seen = role.map(|role| record("1", 1, role, true));
             pods.apply(origin, Change::One("object".into(), seen), |_, _| ());
             [(); 2].map(|()| {
@@ -200,8 +200,8 @@ mod tests {
             })
         };
         assert_eq!(suspects_after(&friends, Some("friend")), [false, false]);
-        assert_eq!(suspects_after(&Origin::Identities, Some("friend")), [false, false]);
+        assert_eq!(suspects_after(&PodWatch::Identities, Some("friend")), [false, false]);
         assert_eq!(suspects_after(&friends, None), [false, true]);
-        assert_eq!(suspects_after(&Origin::Identities, Some("stranger")), [false, false]);
+        assert_eq!(suspects_after(&PodWatch::Identities, Some("stranger")), [false, false]);
     }
 }

@@ -27,7 +27,7 @@ use super::{
     Interfaces, Mode, PolicyGate,
     admission::RuleWait,
     denial_reports::Recipients,
-    gate::{Arrival, Request, Status},
+    gate::{Arrival, PolicyProgress, Request},
     local_pods::{LocalPods, expected_interfaces},
     publisher::{self, WantedIdentities},
     resolvers,
@@ -73,7 +73,7 @@ pub struct NodeInputs {
 
 pub struct PolicyControl {
     inputs: watch::Sender<Inputs>,
-    status: watch::Receiver<Status>,
+    status: watch::Receiver<PolicyProgress>,
     /// Which pods the policies could select when an earlier agent last wrote the maps, in this boot.
     written_reach: Option<Reach>,
 }
@@ -119,7 +119,7 @@ struct PolicySync {
     askers: Vec<oneshot::Sender<Reach>>,
     expected: Vec<Arrival>,
     present: Vec<Arrival>,
-    status: Status,
+    status: PolicyProgress,
     saved: PolicyCache,
     stuck_since: Option<Instant>,
     /// The refusals of the policies in force that have had their Event.
@@ -139,7 +139,8 @@ pub fn start(
     let ((requests, requested), (changed, receiver)) =
         (mpsc::unbounded_channel(), mpsc::channel(1));
     let mode = cluster.own_node().map_or(Mode::WITHOUT_CLUSTER, |_| Mode::of(settings.policy_mode));
-    let (published, status) = watch::channel(Status { mode, obstacle: None, is_written: false });
+    let (published, status) =
+        watch::channel(PolicyProgress { mode, obstacle: None, is_written: false });
     let (new_handles, handles) = watch::channel(Handles::default());
     let saved = store::load_policy_cache();
     let control =
@@ -180,7 +181,7 @@ impl PolicySync {
     async fn run(
         mut self,
         mut requests: mpsc::UnboundedReceiver<Request>,
-        published: watch::Sender<Status>,
+        published: watch::Sender<PolicyProgress>,
     ) {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);

@@ -15,14 +15,14 @@ use k8s_openapi::{
     api::{core::v1, discovery::v1::EndpointSlice},
 };
 use kube::Client;
-use podlane_policy::{DnsService, Facts, Kind, Labels, Needs, Node, PodScope, Policy};
+use podlane_policy::{DnsService, Facts, Kind, Labels, Needs, PodScope, Policy, SelectableNode};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 use super::{
     identity::{self, Description},
     objects::{self, Published},
-    remote_pods::{Origin, PodRecord, RemotePods},
+    remote_pods::{PodRecord, PodWatch, RemotePods},
     resolvers::{self, Resolvers},
 };
 use crate::{
@@ -41,20 +41,20 @@ const RELIST_PAUSE: Duration = Duration::from_mins(1);
 const WATCHES_PER_CLIENT: usize = 80;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Source {
+enum WatchTarget {
     /// Whether the cluster has a custom kind.
     Definition(Kind),
     /// A kind, and the version in which it is read.
     Policies(Kind, String),
     Namespaces,
     Nodes,
-    Peers(Origin),
+    Peers(PodWatch),
     /// The Service of a trusted resolver, as `namespace/name`.
     DnsService(String),
     DnsSlices(String),
 }
 
-impl Source {
+impl WatchTarget {
     fn is_of_policies(&self) -> bool {
         matches!(self, Self::Definition(_) | Self::Policies(..))
     }
@@ -70,7 +70,7 @@ pub enum Update {
     Definition(Kind, Option<String>),
     Policies(Kind, Change<Policy>),
     Namespaces(Change<Labels>),
-    Nodes(Change<Node>),
+    Nodes(Change<SelectableNode>),
     Identities(Change<Published>),
     Pods(PodScope, Change<PodRecord>),
     DnsService(String, Change<DnsService>),
@@ -100,7 +100,7 @@ pub struct Watches {
     peer_clients: Arc<[Client]>,
     registry: WatchRegistry,
     handles: watch::Sender<Handles>,
-    running: BTreeMap<Source, Watch>,
+    running: BTreeMap<WatchTarget, Watch>,
     /// The custom kinds that the cluster has, and the versions in which they are read.
     defined: BTreeMap<Kind, String>,
     remote_pods: RemotePods,
@@ -165,9 +165,9 @@ impl Watches {
             Update::Nodes(Change::One(name, node)) => facts.set_node(name, node),
             Update::Identities(change) => {
                 let remote = self.keep_own(change);
-                self.apply_pods(&Origin::Identities, remote, facts);
+                self.apply_pods(&PodWatch::Identities, remote, facts);
             }
-            Update::Pods(scope, change) => self.apply_pods(&Origin::Pods(scope), change, facts),
+            Update::Pods(scope, change) => self.apply_pods(&PodWatch::Pods(scope), change, facts),
             Update::DnsService(name, change) => {
                 change.apply(&mut self.resolvers.0.entry(name).or_default().service);
                 facts.set_dns_services(self.resolvers.services());
@@ -179,7 +179,7 @@ impl Watches {
         }
     }
 
-    fn apply_pods(&mut self, origin: &Origin, change: Change<PodRecord>, facts: &mut Facts) {
+    fn apply_pods(&mut self, origin: &PodWatch, change: Change<PodRecord>, facts: &mut Facts) {
         self.remote_pods.apply(origin, change, |key, pod| facts.set_remote_pod(key, pod));
     }
 
@@ -205,8 +205,8 @@ impl Watches {
         let built_in = (Kind::NetworkPolicy, Kind::NetworkPolicy.version().to_owned());
         let served = self.defined.clone().into_iter().chain([built_in]);
         let sources = custom
-            .map(Source::Definition)
-            .chain(served.map(|(kind, it)| Source::Policies(kind, it)));
+            .map(WatchTarget::Definition)
+            .chain(served.map(|(kind, it)| WatchTarget::Policies(kind, it)));
         self.follow(&sources.filter(|_| is_on).collect(), true, facts);
     }
 
@@ -227,14 +227,15 @@ impl Watches {
             scopes = needs.pods.iter().cloned().chain([PodScope::All]).collect();
         }
         let others = [
-            (Source::Namespaces, needs.namespaces),
-            (Source::Nodes, needs.nodes),
-            (Source::Peers(Origin::Identities), has_policies),
+            (WatchTarget::Namespaces, needs.namespaces),
+            (WatchTarget::Nodes, needs.nodes),
+            (WatchTarget::Peers(PodWatch::Identities), has_policies),
         ];
-        let pods = scopes.into_iter().map(|scope| Source::Peers(Origin::Pods(scope)));
+        let pods = scopes.into_iter().map(|scope| WatchTarget::Peers(PodWatch::Pods(scope)));
         let others =
             others.into_iter().filter_map(|(source, is_needed)| is_needed.then_some(source));
-        let both = |name: String| [Source::DnsService(name.clone()), Source::DnsSlices(name)];
+        let both =
+            |name: String| [WatchTarget::DnsService(name.clone()), WatchTarget::DnsSlices(name)];
         self.follow(
             &pods.chain(others).chain(resolvers.into_iter().flat_map(both)).collect(),
             false,
@@ -251,11 +252,11 @@ impl Watches {
     }
 
     /// Makes `needed` the running watches either of policies or of all else.
-    fn follow(&mut self, needed: &BTreeSet<Source>, of_policies: bool, facts: &mut Facts) {
+    fn follow(&mut self, needed: &BTreeSet<WatchTarget>, of_policies: bool, facts: &mut Facts) {
         let total = self.running.keys().filter(|it| !needed.contains(it)).count() + needed.len();
         let is_crowded = total > WATCHES_PER_CLIENT * self.peer_clients.len();
         let linger = if of_policies || is_crowded { Duration::ZERO } else { LINGER };
-        let is_over = |source: &Source, watch: &mut Watch| {
+        let is_over = |source: &WatchTarget, watch: &mut Watch| {
             if source.is_of_policies() == of_policies {
                 let since = || watch.unneeded_since.unwrap_or_else(Instant::now);
                 watch.unneeded_since = (!needed.contains(source)).then(since);
@@ -287,7 +288,8 @@ impl Watches {
             return;
         }
         self.relisted_at = Some(Instant::now());
-        let sources = self.running.keys().filter(|source| matches!(source, Source::Policies(..)));
+        let sources =
+            self.running.keys().filter(|source| matches!(source, WatchTarget::Policies(..)));
         for source in sources.cloned().collect::<Vec<_>>() {
             self.running.insert(source.clone(), self.start(source));
         }
@@ -297,15 +299,14 @@ impl Watches {
     /// Tells the registry and the ADDs that other watches run now.
     fn announce(&self) {
         self.registry.announce();
-        let confirmed = self
-            .running
-            .iter()
-            .filter(|(source, _)| !matches!(source, Source::Peers(_)) && !source.is_of_resolvers());
+        let confirmed = self.running.iter().filter(|(source, _)| {
+            !matches!(source, WatchTarget::Peers(_)) && !source.is_of_resolvers()
+        });
         self.handles.send_replace(Handles {
             confirmed: confirmed.map(|(_, watch)| watch.handle.clone()).collect(),
             identities: self
                 .running
-                .get(&Source::Peers(Origin::Identities))
+                .get(&WatchTarget::Peers(PodWatch::Identities))
                 .map(|it| it.handle.clone()),
         });
     }
@@ -328,7 +329,7 @@ impl Watches {
     /// The resolvers' Services whose backends may have changed unseen.
     pub fn resolvers_behind(&self) -> Vec<&str> {
         let behind = self.running.iter().filter_map(|(source, watch)| match source {
-            Source::DnsSlices(name) if !watch.handle.is_current() => Some(name.as_str()),
+            WatchTarget::DnsSlices(name) if !watch.handle.is_current() => Some(name.as_str()),
             _ => None,
         });
         behind.collect()
@@ -340,10 +341,10 @@ impl Watches {
             .all(|(source, watch)| source.is_of_resolvers() || watch.handle.is_current())
     }
 
-    fn start(&self, source: Source) -> Watch {
+    fn start(&self, source: WatchTarget) -> Watch {
         let own_node = self.node.name.clone();
         match source {
-            Source::Definition(kind) => {
+            WatchTarget::Definition(kind) => {
                 let path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions".to_owned();
                 let one = Collection::at("CustomResourceDefinition", path).with_fields(format!(
                     "metadata.name={}.{}",
@@ -358,7 +359,7 @@ impl Watches {
                     }
                 })
             }
-            Source::Policies(kind, version) => {
+            WatchTarget::Policies(kind, version) => {
                 let path = format!("/apis/{}/{version}/{}", kind.group(), plural(kind));
                 let all = Collection::at(kind.name(), path).often_confirmed();
                 self.watch(
@@ -367,16 +368,16 @@ impl Watches {
                     move |it| Update::Policies(kind, it),
                 )
             }
-            Source::Namespaces => {
+            WatchTarget::Namespaces => {
                 let all = Collection::of::<v1::Namespace>().often_confirmed();
                 self.watch(all, objects::namespace, Update::Namespaces)
             }
-            Source::Nodes => self.watch(
+            WatchTarget::Nodes => self.watch(
                 Collection::of::<v1::Node>().often_confirmed().needing_every_object(),
                 objects::node,
                 Update::Nodes,
             ),
-            Source::Peers(Origin::Identities) => {
+            WatchTarget::Peers(PodWatch::Identities) => {
                 let digest = move |object| objects::published(&own_node, object);
                 self.watch(
                     identity::collection().needing_every_object(),
@@ -384,7 +385,7 @@ impl Watches {
                     Update::Identities,
                 )
             }
-            Source::Peers(Origin::Pods(scope)) => {
+            WatchTarget::Peers(PodWatch::Pods(scope)) => {
                 let pods = match &scope {
                     PodScope::All => Collection::of::<v1::Pod>(),
                     PodScope::Namespace(name) => Collection::in_namespace::<v1::Pod>(Some(name)),
@@ -400,8 +401,8 @@ impl Watches {
                     Update::Pods(scope.clone(), it)
                 })
             }
-            Source::DnsService(name) => self.watch_dns_service(name),
-            Source::DnsSlices(name) => self.watch_dns_slices(name),
+            WatchTarget::DnsService(name) => self.watch_dns_service(name),
+            WatchTarget::DnsSlices(name) => self.watch_dns_slices(name),
         }
     }
 
@@ -451,15 +452,19 @@ fn plural(kind: Kind) -> String {
 }
 
 /// The update that says that a source has no objects.
-fn nothing(source: Source) -> Update {
+fn nothing(source: WatchTarget) -> Update {
     match source {
-        Source::Definition(kind) => Update::Definition(kind, None),
-        Source::Policies(kind, _) => Update::Policies(kind, Change::All(BTreeMap::new())),
-        Source::Namespaces => Update::Namespaces(Change::All(BTreeMap::new())),
-        Source::Nodes => Update::Nodes(Change::All(BTreeMap::new())),
-        Source::Peers(Origin::Identities) => Update::Identities(Change::All(BTreeMap::new())),
-        Source::Peers(Origin::Pods(scope)) => Update::Pods(scope, Change::All(BTreeMap::new())),
-        Source::DnsService(name) => Update::DnsService(name, Change::All(BTreeMap::new())),
-        Source::DnsSlices(name) => Update::DnsSlices(name, Change::All(BTreeMap::new())),
+        WatchTarget::Definition(kind) => Update::Definition(kind, None),
+        WatchTarget::Policies(kind, _) => Update::Policies(kind, Change::All(BTreeMap::new())),
+        WatchTarget::Namespaces => Update::Namespaces(Change::All(BTreeMap::new())),
+        WatchTarget::Nodes => Update::Nodes(Change::All(BTreeMap::new())),
+        WatchTarget::Peers(PodWatch::Identities) => {
+            Update::Identities(Change::All(BTreeMap::new()))
+        }
+        WatchTarget::Peers(PodWatch::Pods(scope)) => {
+            Update::Pods(scope, Change::All(BTreeMap::new()))
+        }
+        WatchTarget::DnsService(name) => Update::DnsService(name, Change::All(BTreeMap::new())),
+        WatchTarget::DnsSlices(name) => Update::DnsSlices(name, Change::All(BTreeMap::new())),
     }
 }

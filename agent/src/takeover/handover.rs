@@ -15,7 +15,7 @@ use tracing::warn;
 
 use super::{has_traces, is_chosen, placement, pods};
 use crate::{
-    cloud::{Cloud, Verdict},
+    cloud::{Cloud, PermissionVerdict},
     cluster::{Cluster, Condition, PodFacts, TAKEOVER_READY},
     datapath,
     host::{install, processes::OtherDaemons},
@@ -127,15 +127,17 @@ impl Handover<'_> {
             self.cloud.probe_permissions(self.instance, &addresses.housekeeping, *ip_family);
         for permission in permissions.await {
             match permission.verdict {
-                Verdict::Denied(detail) => bail!("IAM denies ec2:{}: {detail}", permission.api),
-                Verdict::Unknown(detail) if !permission.api.mutates() => {
+                PermissionVerdict::Denied(detail) => {
+                    bail!("IAM denies ec2:{}: {detail}", permission.api)
+                }
+                PermissionVerdict::Unknown(detail) if !permission.api.mutates() => {
                     bail!("cannot call ec2:{}: {detail}", permission.api)
                 }
-                Verdict::Unanswered(detail) => {
+                PermissionVerdict::Unanswered(detail) => {
                     bail!("cannot call ec2:{}: {detail}", permission.api)
                 }
-                Verdict::Throttled => return Err(Throttled(permission.api).into()),
-                Verdict::Allowed | Verdict::Unknown(_) => {}
+                PermissionVerdict::Throttled => return Err(Throttled(permission.api).into()),
+                PermissionVerdict::Allowed | PermissionVerdict::Unknown(_) => {}
             }
         }
         enis.clear();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use podlane_state::accounts::{Accounts, Owner, Owners, Source};
+use podlane_state::accounts::{Accounts, CountedEnd, Owner, Owners};
 use tokio::{
     sync::mpsc,
     task::block_in_place,
@@ -36,7 +36,7 @@ impl Accountant {
         let owners = interfaces.values().map(|(pod, veth)| {
             let workload = view.pod(pod).and_then(|facts| facts.workload.clone());
             (
-                Source::Veth(*veth),
+                CountedEnd::Veth(*veth),
                 Owner { namespace: pod.namespace.clone(), name: pod.name.clone(), workload },
             )
         });
@@ -81,7 +81,7 @@ async fn settle(
 ) -> Result<()> {
     let counts = block_in_place(datapath::traffic_counts)?;
     let frontends: Vec<_> =
-        counts.keys().copied().filter(|it| matches!(it, Source::Frontend(..))).collect();
+        counts.keys().copied().filter(|it| matches!(it, CountedEnd::Frontend(..))).collect();
     let services = if frontends.is_empty() { Vec::new() } else { services.list().await };
     let mut present = pods.clone();
     for source in frontends {
@@ -101,7 +101,7 @@ async fn settle(
         *saved = Some(accounts.clone());
     }
     // A pod that is newer than `pods` has a higher index than all that have gone.
-    let newest = pods.keys().chain(&gone).filter(|it| matches!(it, Source::Veth(_))).max();
+    let newest = pods.keys().chain(&gone).filter(|it| matches!(it, CountedEnd::Veth(_))).max();
     let is_over = |source| {
         counts.contains_key(&source)
             && !present.contains_key(&source)

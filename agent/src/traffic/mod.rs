@@ -8,7 +8,7 @@ pub use accountant::Accountant;
 use anyhow::Result;
 use podlane_messages::{report::ServiceName, traffic::NodeTraffic};
 use podlane_state::{
-    accounts::{Accounts, Counts, Owner, Source},
+    accounts::{Accounts, CountedEnd, Counts, Owner},
     peer_classes,
 };
 pub use topology::follow_topology;
@@ -25,7 +25,7 @@ pub fn read() -> Result<(Accounts, Counts)> {
 /// `services` names the frontends that the accountant has not come to yet.
 pub fn report(namespace: Option<&str>, services: &[ServiceName]) -> Result<NodeTraffic> {
     let (mut accounts, counts) = read()?;
-    for &source in counts.keys().filter(|it| matches!(it, Source::Frontend(..))) {
+    for &source in counts.keys().filter(|it| matches!(it, CountedEnd::Frontend(..))) {
         accounts.open(source, service_at(source, services));
     }
     let mut traffic = accounts.rows(&counts);
@@ -45,8 +45,8 @@ pub fn report(namespace: Option<&str>, services: &[ServiceName]) -> Result<NodeT
     })
 }
 
-fn service_at(source: Source, services: &[ServiceName]) -> Owner {
-    let Source::Frontend(frontend, protocol) = source else { return Owner::service(None) };
+fn service_at(source: CountedEnd, services: &[ServiceName]) -> Owner {
+    let CountedEnd::Frontend(frontend, protocol) = source else { return Owner::service(None) };
     let at_port =
         || services.iter().filter(|it| (it.port, it.protocol) == (frontend.port(), protocol));
     let found = at_port().find(|it| it.address == frontend.ip());

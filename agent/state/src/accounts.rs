@@ -17,7 +17,7 @@ pub const OTHERS: &str = "(others)";
 /// What the programs count bytes for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Source {
+pub enum CountedEnd {
     /// A pod, by the index of its veth. The kernel uses no index twice.
     Veth(u32),
     /// A Service's address and port, and the protocol.
@@ -26,8 +26,8 @@ pub enum Source {
 
 /// The bytes that were sent and received, by the code of their [`PeerClass`].
 pub type ByClass = BTreeMap<u8, [u64; 2]>;
-pub type Counts = BTreeMap<Source, ByClass>;
-pub type Owners = BTreeMap<Source, Owner>;
+pub type Counts = BTreeMap<CountedEnd, ByClass>;
+pub type Owners = BTreeMap<CountedEnd, Owner>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner {
@@ -82,13 +82,13 @@ impl Accounts {
     }
 
     /// What is known of a pod's workload stays, since the pod leaves the API before its veth goes.
-    pub fn open(&mut self, source: Source, owner: Owner) {
+    pub fn open(&mut self, source: CountedEnd, owner: Owner) {
         let known = self.owners.entry(source).or_insert_with(|| owner.clone());
         known.workload = known.workload.take().or(owner.workload);
     }
 
     /// Moves a source's final counts to its workload. From now on, what the programs have for it is nobody's.
-    pub fn close(&mut self, source: Source, counts: &Counts) {
+    pub fn close(&mut self, source: CountedEnd, counts: &Counts) {
         if let Some((owner, bytes)) = self.owners.remove(&source).zip(counts.get(&source)) {
             self.add_departed(owner.account(), bytes);
         }
@@ -111,7 +111,9 @@ impl Accounts {
     }
 
     pub fn has_unnamed_frontend(&self, counts: &Counts) -> bool {
-        counts.keys().any(|it| matches!(it, Source::Frontend(..)) && !self.owners.contains_key(it))
+        counts
+            .keys()
+            .any(|it| matches!(it, CountedEnd::Frontend(..)) && !self.owners.contains_key(it))
     }
 
     /// A row for each workload and peer that has any bytes.
@@ -183,23 +185,23 @@ mod tests {
     fn ten_bytes_for(veths: impl IntoIterator<Item = u32>) -> Counts {
         veths
             .into_iter()
-            .map(|veth| (Source::Veth(veth), [(PeerClass::ZONE.0, [10, 0])].into()))
+            .map(|veth| (CountedEnd::Veth(veth), [(PeerClass::ZONE.0, [10, 0])].into()))
             .collect()
     }
 
     #[test]
     fn a_workload_keeps_the_bytes_of_a_pod_that_has_gone_and_has_them_once() {
         let (mut accounts, counts) = (Accounts::default(), ten_bytes_for([1, 2]));
-        accounts.open(Source::Veth(1), pod("shop", "web-a", None));
+        accounts.open(CountedEnd::Veth(1), pod("shop", "web-a", None));
         for (veth, name) in [(1, "web-a"), (2, "web-b")] {
-            accounts.open(Source::Veth(veth), pod("shop", name, Some("web")));
+            accounts.open(CountedEnd::Veth(veth), pod("shop", name, Some("web")));
         }
-        accounts.open(Source::Veth(1), pod("shop", "web-a", None));
+        accounts.open(CountedEnd::Veth(1), pod("shop", "web-a", None));
         // An agent that dies after saving this leaves the pod's counts in the map.
-        accounts.close(Source::Veth(1), &counts);
+        accounts.close(CountedEnd::Veth(1), &counts);
         let stored = serde_json::to_string(&accounts).unwrap();
         let mut accounts: Accounts = serde_json::from_str(&stored).unwrap();
-        accounts.close(Source::Veth(1), &counts);
+        accounts.close(CountedEnd::Veth(1), &counts);
         let rows: Vec<_> = accounts.rows(&counts).iter().map(TrafficRow::cells).collect();
         assert_eq!(rows, [["shop", "deployment/web", "zone", "20 B", "0 B"]]);
     }
@@ -210,8 +212,8 @@ mod tests {
             let mut accounts = Accounts::default();
             for veth in 0..2000 {
                 let (namespace, name) = ((veth % namespaces).to_string(), veth.to_string());
-                accounts.open(Source::Veth(veth), pod(&namespace, &name, None));
-                accounts.close(Source::Veth(veth), &ten_bytes_for([veth]));
+                accounts.open(CountedEnd::Veth(veth), pod(&namespace, &name, None));
+                accounts.close(CountedEnd::Veth(veth), &ten_bytes_for([veth]));
             }
             let rows = accounts.rows(&Counts::new());
             assert_eq!(rows.len(), MOST_DEPARTED);

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, mem};
 
 use anyhow::{Result, ensure};
-use podlane_ipam::{EniConfig, Instance, Node, Placement, Policy, Selection};
+use podlane_ipam::{EniConfig, Instance, NodeRole, Placement, Policy, Selection};
 use serde::{Deserialize, Serialize};
 
 use super::Addressing;
@@ -17,7 +17,7 @@ use crate::{
 pub struct NodeCache {
     version: u32,
     pub instance: Instance,
-    pub node: Option<Node>,
+    pub node: Option<NodeRole>,
     eni_configs: BTreeMap<String, EniConfig>,
     /// Cached for the commands, which read it while the agent is down.
     pub policy: Option<Policy>,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use podlane_ipam::{EniState, Limit, Load, NetworkName, Node, Summary};
+use podlane_ipam::{EniState, Limit, Load, NetworkName, NodeRole, Summary};
 
 use super::{Configuration, Reserve, network_of};
 use crate::{
@@ -34,7 +34,7 @@ pub fn demand(configuration: &Configuration, pods: &Pods, view: &View, waiting: 
         waiting_nodes: view.waiting_nodes,
         host_network: count(bound.filter(|(_, pod)| pod.host_network)),
         kubelet_max_pods: view.node.as_ref().and_then(|node| node.max_pods),
-        draining: configuration.cache().node.as_ref().is_some_and(Node::is_draining),
+        draining: configuration.cache().node.as_ref().is_some_and(NodeRole::is_draining),
     }
 }
 

@@ -113,12 +113,7 @@ impl Site {
         host.map_or(address.to_string(), |(&name, _)| name.to_owned())
     }
 
-    /// How a connection on a path ends.
-    pub fn outcome(&self, path: &str, protocol: Protocol) -> String {
-        self.outcome_within(LIMIT, path, protocol)
-    }
-
-    /// The same, for a server that may take up to `limit` to greet.
+    /// How a connection on a path ends. The server may take up to `limit` to greet.
     pub fn outcome_within(&self, limit: Duration, path: &str, protocol: Protocol) -> String {
         let (client, server) = self.ends(path);
         match greeting_within(limit, self.netns(client), protocol, server) {

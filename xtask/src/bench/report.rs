@@ -57,7 +57,7 @@ impl fmt::Display for Target {
 }
 
 #[derive(Serialize)]
-pub struct Verdict {
+pub struct TargetResult {
     target: Target,
     met: bool,
 }
@@ -71,7 +71,7 @@ pub struct Row {
     pub gain: Option<Figure>,
     /// How many times worse it is than a bare veth pair.
     pub over_veth: Option<Figure>,
-    targets: Vec<Verdict>,
+    targets: Vec<TargetResult>,
 }
 
 impl Row {
@@ -103,7 +103,7 @@ impl Row {
                 }
                 Target::AtMost(limit) => figures[PODLANE].median <= limit,
             };
-            Verdict { target, met }
+            TargetResult { target, met }
         };
         let targets = targets.iter().map(judge).collect();
         Self { measure: measure.into(), unit, figures, gain, over_veth, targets }

@@ -1,7 +1,7 @@
 //! Which profile a node gets, and what it resolves to.
 
 use podlane_ipam::{
-    EniConfig, EniConfigKeys, Expression, Instance, Node, Placement, PoolSettings, Profile,
+    EniConfig, EniConfigKeys, Expression, Instance, NodeRole, Placement, PoolSettings, Profile,
     Profiles, Selection, Taint, Target, Variables,
 };
 use serde_json::{Value, from_value, json};
@@ -12,14 +12,14 @@ fn instance(tags: &[(&str, &str)]) -> Instance {
     Instance { tags: map(tags), ..Ec2::launch("c7g.large", "10.0.0.0/24").instance }
 }
 
-fn labelled(labels: &[(&str, &str)]) -> Node {
-    Node { labels: map(labels), ..Node::default() }
+fn labelled(labels: &[(&str, &str)]) -> NodeRole {
+    NodeRole { labels: map(labels), ..NodeRole::default() }
 }
 
-fn tainted(key: &str) -> Node {
+fn tainted(key: &str) -> NodeRole {
     let taint =
         Taint { key: key.to_owned(), value: String::new(), effect: "NoSchedule".to_owned() };
-    Node { taints: vec![taint], ..Node::default() }
+    NodeRole { taints: vec![taint], ..NodeRole::default() }
 }
 
 fn profiles(pool: Value, list: Value) -> Profiles {
@@ -28,7 +28,7 @@ fn profiles(pool: Value, list: Value) -> Profiles {
     Profiles { pool, list, ..Profiles::default() }
 }
 
-fn select(profiles: &Profiles, tags: &[(&str, &str)], node: Option<&Node>) -> Selection {
+fn select(profiles: &Profiles, tags: &[(&str, &str)], node: Option<&NodeRole>) -> Selection {
     profiles.select(&instance(tags), node, None).unwrap()
 }
 
@@ -125,7 +125,7 @@ fn a_profile_can_return_to_the_adaptive_pool() {
 
 #[test]
 fn cordons_and_autoscalers_taints_mean_draining() {
-    assert!(Node { unschedulable: true, ..Node::default() }.is_draining());
+    assert!(NodeRole { unschedulable: true, ..NodeRole::default() }.is_draining());
     assert!(tainted("karpenter.sh/disrupted").is_draining());
     assert!(tainted("ToBeDeletedByClusterAutoscaler").is_draining());
     assert!(!tainted("gpu").is_draining());
@@ -134,7 +134,7 @@ fn cordons_and_autoscalers_taints_mean_draining() {
 #[test]
 fn the_eni_config_is_named_as_aws_node_names_it_and_gives_the_placement() {
     let (keys, key) = (EniConfigKeys::default(), "k8s.amazonaws.com/eniConfig");
-    assert_eq!(keys.name(&Node::default()), "default");
+    assert_eq!(keys.name(&NodeRole::default()), "default");
     let mut node = labelled(&[(key, "label")]);
     assert_eq!(keys.name(&node), "label");
     node.annotations = map(&[(key, "annotation")]);

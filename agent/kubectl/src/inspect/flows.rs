@@ -34,7 +34,7 @@ pub struct Flows {
 }
 
 #[derive(Serialize)]
-struct Row {
+struct NodeFlow {
     node: String,
     #[serde(flatten)]
     flow: FlowRow,
@@ -42,7 +42,7 @@ struct Row {
 
 #[derive(Serialize)]
 struct Listed {
-    flows: Vec<Row>,
+    flows: Vec<NodeFlow>,
     #[serde(flatten)]
     missing: Missing,
 }
@@ -61,7 +61,7 @@ impl Flows {
         let Answers { by_node, missing } =
             session.ask(session.find_all().await?, &question).await?;
         let mut flows = merge(by_node);
-        for end in flows.iter_mut().flat_map(|Row { flow, .. }| {
+        for end in flows.iter_mut().flat_map(|NodeFlow { flow, .. }| {
             [&mut flow.source, &mut flow.destination]
                 .into_iter()
                 .chain(&mut flow.translated_destination)
@@ -79,7 +79,7 @@ impl Flows {
 }
 
 /// Puts the denials first. If the audit has a finding at both ends of a connection, it keeps the first node's.
-fn merge(by_node: BTreeMap<String, Vec<FlowRow>>) -> Vec<Row> {
+fn merge(by_node: BTreeMap<String, Vec<FlowRow>>) -> Vec<NodeFlow> {
     let (mut rows, mut reporters) = (Vec::new(), BTreeMap::new());
     for (node, flows) in by_node {
         for flow in flows {
@@ -88,7 +88,7 @@ fn merge(by_node: BTreeMap<String, Vec<FlowRow>>) -> Vec<Row> {
                 || *reporters.entry((flow.protocol.clone(), ends)).or_insert_with(|| node.clone())
                     == node
             {
-                rows.push(Row { node: node.clone(), flow });
+                rows.push(NodeFlow { node: node.clone(), flow });
             }
         }
     }

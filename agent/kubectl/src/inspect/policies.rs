@@ -27,7 +27,7 @@ pub struct Policies {
 }
 
 #[derive(Serialize)]
-struct Row {
+struct NodePodRules {
     node: String,
     #[serde(flatten)]
     rules: PodRules,
@@ -35,7 +35,7 @@ struct Row {
 
 #[derive(Serialize)]
 struct Listed {
-    pods: Vec<Row>,
+    pods: Vec<NodePodRules>,
     #[serde(flatten)]
     missing: Missing,
 }
@@ -54,7 +54,7 @@ impl Policies {
         let question = Question::Policies { namespace: session.namespace() };
         let Answers { by_node, missing } = session.ask(nodes, &question).await?;
         let on_node = |(node, pods): (String, Vec<_>)| {
-            pods.into_iter().map(move |rules| Row { node: node.clone(), rules })
+            pods.into_iter().map(move |rules| NodePodRules { node: node.clone(), rules })
         };
         let mut pods: Vec<_> = by_node.into_iter().flat_map(on_node).collect();
         pods.retain(|it| names.as_ref().is_none_or(|names| names.contains(it.rules.pod.as_str())));

@@ -22,7 +22,7 @@ pub struct Top {
 }
 
 #[derive(Serialize)]
-struct Row {
+struct NodeUsage {
     node: String,
     #[serde(flatten)]
     usage: Usage,
@@ -30,7 +30,7 @@ struct Row {
 
 #[derive(Serialize)]
 struct Ranked {
-    pods: Vec<Row>,
+    pods: Vec<NodeUsage>,
     #[serde(flatten)]
     missing: Missing,
 }
@@ -41,10 +41,10 @@ impl Top {
         let question = Question::Top { namespace: session.namespace() };
         let Answers { by_node, missing } = session.ask(session.find().await?, &question).await?;
         let on_node = |(node, pods): (String, Vec<Usage>)| {
-            pods.into_iter().map(move |usage| Row { node: node.clone(), usage })
+            pods.into_iter().map(move |usage| NodeUsage { node: node.clone(), usage })
         };
         let mut pods: Vec<_> = by_node.into_iter().flat_map(on_node).collect();
-        self.ranking.apply(&mut pods, |row: &Row| &row.usage);
+        self.ranking.apply(&mut pods, |row: &NodeUsage| &row.usage);
         let ranked = Ranked { pods, missing };
         self.output.print(&ranked, Ranked::describe)?;
         ranked.missing.ensure_all_answered()

@@ -42,8 +42,10 @@ fn a_deny_of_nodes_follows_the_nodes_labels() {
     node.policy("fence", &admin([json!({"action": "Deny", "to": to})]));
     assert_eq!(denied(&mut node, client).len(), 3, "the labels are not known");
     for (role, protocols) in [("guarded", 3), ("open", 0), ("guarded", 3)] {
-        let own =
-            podlane_policy::Node { labels: labels(&json!({"role": role})), addresses: vec![OWN] };
+        let own = podlane_policy::SelectableNode {
+            labels: labels(&json!({"role": role})),
+            addresses: vec![OWN],
+        };
         node.compiler.facts.set_node("own".into(), Some(own));
         assert_eq!(denied(&mut node, client).len(), protocols, "{role}");
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use k8s_openapi::api::core::v1;
 use podlane_cni_types::protocol::HostPort;
-use podlane_ipam::Node;
+use podlane_ipam::NodeRole;
 use podlane_messages::workload::Workload;
 use podlane_policy::NamedPort;
 
@@ -21,7 +21,7 @@ pub struct NodeFacts {
     pub name: String,
     pub uid: String,
     pub resource_version: String,
-    pub role: Node,
+    pub role: NodeRole,
     /// Those that its status lists.
     pub addresses: Vec<IpAddr>,
     /// As the API has them, so that others' can be written back whole.

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use podlane_policy::{
-    DnsService, Facts, Identity, Kind, Labels, LocalPod, NamedPort, Node, Policy, RemotePod,
-    protocol_number,
+    DnsService, Facts, Identity, Kind, Labels, LocalPod, NamedPort, Policy, RemotePod,
+    SelectableNode, protocol_number,
 };
 use serde_json::{Value, json};
 
@@ -128,9 +128,9 @@ impl World {
         );
         facts.set_node(
             "other".into(),
-            Some(Node { labels: labels(&self.node), addresses: vec![OTHER_NODE] }),
+            Some(SelectableNode { labels: labels(&self.node), addresses: vec![OTHER_NODE] }),
         );
-        let own = Node { labels: labels(&self.own_node), addresses: vec![NODE] };
+        let own = SelectableNode { labels: labels(&self.own_node), addresses: vec![NODE] };
         facts.set_node("own".into(), Some(own));
         let local = |pod: &Pod| {
             let veth = last_byte(pod.address).into();

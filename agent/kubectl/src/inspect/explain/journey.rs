@@ -13,7 +13,7 @@ const MAX_NODES: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Verdict {
+pub enum JourneyEnd {
     Refused,
     Dropped,
     /// A node on the way gave no answer, or the VPC's routes cannot be read.
@@ -25,7 +25,7 @@ pub enum Verdict {
 
 #[derive(Clone, Serialize)]
 pub struct Outcome {
-    pub verdict: Verdict,
+    pub verdict: JourneyEnd,
     /// As it is at the end of its way, which is how its server sees it.
     pub packet: Packet,
     pub steps: Vec<Place>,
@@ -60,18 +60,18 @@ pub struct Walk<'a> {
 
 impl Outcome {
     pub fn start(packet: Packet) -> Self {
-        Self { verdict: Verdict::Unknown, packet, steps: Vec::new() }
+        Self { verdict: JourneyEnd::Unknown, packet, steps: Vec::new() }
     }
 
     pub fn works(&self) -> bool {
-        self.verdict >= Verdict::Leaves
+        self.verdict >= JourneyEnd::Leaves
     }
 
     fn note(&mut self, on: &str, step: Step) {
         self.steps.push(Place { on: on.to_owned(), step });
     }
 
-    fn ending(self, verdict: Verdict) -> Vec<Self> {
+    fn ending(self, verdict: JourneyEnd) -> Vec<Self> {
         vec![Self { verdict, ..self }]
     }
 }
@@ -88,11 +88,11 @@ impl Walk<'_> {
         let (knowledge, key) = (self.knowledge, (node.to_owned(), so_far.packet));
         if let Some(cause) = knowledge.silent.get(node) {
             so_far.note(node, Step::new("Agent", format!("It gave no answer: {cause}")));
-            return so_far.ending(Verdict::Unknown);
+            return so_far.ending(JourneyEnd::Unknown);
         }
         if hops == MAX_NODES {
             so_far.note(node, Step::new("Path", "The packet goes round in a loop"));
-            return so_far.ending(Verdict::Dropped);
+            return so_far.ending(JourneyEnd::Dropped);
         }
         let Some(passages) = knowledge.passages.get(&key) else {
             self.wanted.push(key);
@@ -100,7 +100,7 @@ impl Walk<'_> {
         };
         let receiver = passages.first().and_then(|passage| passage.entered_by.as_deref());
         if !self.cross_vpc(&mut so_far, sender, receiver) {
-            return so_far.ending(Verdict::Dropped);
+            return so_far.ending(JourneyEnd::Dropped);
         }
         passages.iter().flat_map(|it| self.pass(node, it, so_far.clone(), hops)).collect()
     }
@@ -114,20 +114,20 @@ impl Walk<'_> {
     ) -> Vec<Outcome> {
         passage.steps.iter().for_each(|step| so_far.note(node, step.clone()));
         let (packet, enis, verdict) = match &passage.end {
-            End::Refused => return so_far.ending(Verdict::Refused),
-            End::Unknown => return so_far.ending(Verdict::Unknown),
-            End::Dropped => return so_far.ending(Verdict::Dropped),
+            End::Refused => return so_far.ending(JourneyEnd::Refused),
+            End::Unknown => return so_far.ending(JourneyEnd::Unknown),
+            End::Dropped => return so_far.ending(JourneyEnd::Dropped),
             End::Delivered { packet, hairpin_enis } => {
                 let enis = hairpin_enis.as_ref().map_or([None; 2], |it| it.each_ref().map(Some));
-                (packet, enis, Verdict::Arrives)
+                (packet, enis, JourneyEnd::Arrives)
             }
-            End::Leaves { packet, eni } => (packet, [eni.as_ref(), None], Verdict::Leaves),
+            End::Leaves { packet, eni } => (packet, [eni.as_ref(), None], JourneyEnd::Leaves),
         };
         so_far.packet = *packet;
         let [sender, receiver] = enis.map(|eni| eni.map(String::as_str));
         let (server, knowledge) = (packet.destination.ip(), self.knowledge);
         match self.directory.node_of(server).or(knowledge.nodes.get(&server).map(String::as_str)) {
-            Some(next) if verdict == Verdict::Leaves => {
+            Some(next) if verdict == JourneyEnd::Leaves => {
                 if sender.is_some() {
                     so_far.note(
                         "VPC",
@@ -137,7 +137,7 @@ impl Walk<'_> {
                 self.visit(next, so_far, sender, hops + 1)
             }
             _ if self.cross_vpc(&mut so_far, sender, receiver) => so_far.ending(verdict),
-            _ => so_far.ending(Verdict::Dropped),
+            _ => so_far.ending(JourneyEnd::Dropped),
         }
     }
 

@@ -20,7 +20,7 @@ use podlane_messages::{
 use serde::Serialize;
 
 use self::{
-    journey::{Knowledge, Outcome, Place, Verdict, Walk},
+    journey::{JourneyEnd, Knowledge, Outcome, Place, Walk},
     question::Question,
 };
 use super::{
@@ -241,11 +241,11 @@ impl Explanation {
         let describe = |outcome: &Outcome| {
             let (client, server) = ends(outcome.packet);
             let verdict = match outcome.verdict {
-                Verdict::Arrives => format!("It arrives at {server}, which sees {client}."),
-                Verdict::Leaves => format!("It leaves the cluster for {server}, from {client}."),
-                Verdict::Refused => "It is refused.".to_owned(),
-                Verdict::Dropped => "It is dropped.".to_owned(),
-                Verdict::Unknown => "It cannot be followed to its end.".to_owned(),
+                JourneyEnd::Arrives => format!("It arrives at {server}, which sees {client}."),
+                JourneyEnd::Leaves => format!("It leaves the cluster for {server}, from {client}."),
+                JourneyEnd::Refused => "It is refused.".to_owned(),
+                JourneyEnd::Dropped => "It is dropped.".to_owned(),
+                JourneyEnd::Unknown => "It cannot be followed to its end.".to_owned(),
             };
             let rows = outcome
                 .steps

@@ -43,7 +43,7 @@ pub struct Traffic {
 }
 
 #[derive(Serialize)]
-struct Row {
+struct PricedTraffic {
     #[serde(flatten)]
     counted: TrafficRow,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -52,7 +52,7 @@ struct Row {
 
 #[derive(Serialize)]
 struct Ranked {
-    traffic: Vec<Row>,
+    traffic: Vec<PricedTraffic>,
     /// The shortest and the longest time for which a node has counted.
     seconds: [u32; 2],
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -99,7 +99,7 @@ impl Ranked {
         }
         let rounded = |cost: f64| (!prices.is_empty()).then(|| (cost * 100.0).round() / 100.0);
         let monthly_cost = rounded(sums.values().fold(0.0, |all, (_, cost)| all + cost));
-        let row = |((namespace, workload, peer), (volume, cost))| Row {
+        let row = |((namespace, workload, peer), (volume, cost))| PricedTraffic {
             counted: TrafficRow { namespace, workload, peer, volume },
             monthly_cost: rounded(cost),
         };
