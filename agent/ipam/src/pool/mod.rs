@@ -71,7 +71,7 @@ pub struct Load {
     /// A slot is to stay free for a trunk ENI.
     pub awaits_trunk: bool,
     pub kubelet_max_pods: Option<u32>,
-    /// See [`Node::is_draining`](crate::Node::is_draining).
+    /// See [`NodeRole::is_draining`](crate::NodeRole::is_draining).
     pub draining: bool,
     /// How many of the last addresses are kept from ordinary pods.
     pub reserve: u32,
