@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use podlane_tests::{Connection, Context, Family, Protocol, Reply, Result, ensure, in_parallel};
 
-use crate::testbed::Testbed;
+use crate::testbed::{NODES, Testbed};
 
 /// This is longer than conntrack or podlane remembers a UDP flow of one round trip.
 const IDLE: Duration = Duration::from_secs(35);
@@ -80,6 +80,25 @@ impl Scenario {
     }
 }
 
+/// The nodes' flow tables and conntrack entries, each on a line that starts with its node.
+fn entries_of_nodes(testbed: &Testbed) -> Result<String> {
+    let list = |node| {
+        let script =
+            format!("podlane flows --limit 0 | cat - /proc/net/nf_conntrack | sed 's/^/{node} /'");
+        testbed.lab.sh(node, &script)
+    };
+    NODES.into_iter().map(list).collect()
+}
+
+/// The lines that have the connection's source port.
+fn lines_about(connection: &Connection, entries: &str) -> String {
+    let source = connection.socket.local_addr().ok().and_then(|address| address.as_socket());
+    let port = source.map_or(0, |source| source.port());
+    let spellings = [format!(":{port} "), format!("port={port} ")];
+    let lines = entries.lines().filter(|line| spellings.iter().any(|it| line.contains(it)));
+    lines.collect::<Vec<_>>().join("\n")
+}
+
 /// Connections that worked, and have been left alone since.
 #[derive(Default)]
 pub struct IdleConnections {
@@ -119,6 +138,8 @@ impl IdleConnections {
     /// Sends more than one packet holds over each, so that UDP is fragmented both ways.
     pub fn resume(&self, testbed: &Testbed) -> Result<()> {
         sleep(IDLE.saturating_sub(self.since.context("the table did not run")?.elapsed()));
+        // A reset removes the entries that would explain it, so they are read first.
+        let entries = entries_of_nodes(testbed)?;
         let mismatch = |(scenario, protocol, connection): &(Scenario, Protocol, Connection)| {
             // The narrow hop would drop the fragments of that host's reply.
             let is_narrow = scenario.expected.starts_with("internet");
@@ -137,7 +158,13 @@ impl IdleConnections {
                 }),
             );
             let is_expected = scenario.expected.split(", ").any(|expected| expected == found);
-            (!is_expected).then(|| scenario.mismatch(*protocol, &found))
+            (!is_expected).then(|| {
+                let known = lines_about(connection, &entries);
+                format!(
+                    "{}. Before that, the nodes had:\n{known}",
+                    scenario.mismatch(*protocol, &found)
+                )
+            })
         };
         // Only a few connections send at once, because more would overflow a server's socket
         // buffer.
