@@ -2,8 +2,12 @@
 //!
 //! Conntrack is told of each connection, with its translation, as one that is under way. A rule that
 //! spares established connections then spares it, and any other rule sees its next packet.
+//!
+//! Netfilter does not know the ports that the programs have picked, so conntrack may have another connection
+//! with the same addresses and ports. The moved one then has a spare source port inside the stack, and
+//! the programs give it its own again on the way out.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use podlane_abi::{
     Path, Route, Side, State, protocol,
     wide::{Flow, FlowKey, Tuple},
@@ -39,14 +43,27 @@ pub fn hand_to_stack(
         let (twin_key, derived) = flow.twin(key);
         let twin = table.get(twin_key).or_else(|| previous.get(twin_key)).unwrap_or(derived);
         let keeps_dnat = keeps_services && flow.path == Path::SERVICE;
-        let legs = Legs::of([(*key, *flow), (twin_key, twin)], keeps_dnat);
-        let added = recorder.add(&NewConnection {
-            protocol: key.protocol,
-            arrives: legs.inwards[0].1.tuple,
-            leaves: flow.tuple,
-            is_answered: twin.sent & podlane_abi::Flow::SENT_ANY != 0,
-            seconds_left: flow.expires.saturating_sub(clock::second()).max(1),
-        });
+        let legs_with = |port| Legs::of([(*key, *flow), (twin_key, twin)], keeps_dnat, port);
+        let add = |legs: Legs| {
+            let outwards = legs.outwards[0].0;
+            let holder = table.get(outwards).or_else(|| previous.get(outwards));
+            ensure!(holder.is_none_or(|it| it.tuple == flow.tuple), "its port is taken");
+            let added = recorder.add(&NewConnection {
+                protocol: key.protocol,
+                arrives: legs.inwards[0].1.tuple,
+                leaves: outwards.tuple,
+                is_answered: twin.sent & podlane_abi::Flow::SENT_ANY != 0,
+                seconds_left: flow.expires.saturating_sub(clock::second()).max(1),
+            });
+            added.map(|()| legs)
+        };
+        let own_port = flow.tuple.src_port;
+        let added = spare_ports(own_port)
+            .fold(add(legs_with(own_port)), |added, port| added.or_else(|_| add(legs_with(port))));
+        let (legs, added) = match added {
+            Ok(legs) => (legs, Ok(())),
+            Err(error) => (legs_with(own_port), Err(error)),
+        };
         let mut store = |(key, flow): &(FlowKey, Flow)| table.replace(key, flow);
         // The rule must bind the connection even if that breaks it.
         failure = added.and(legs.outwards.iter().try_for_each(&mut store)).err().or(failure);
@@ -62,6 +79,13 @@ pub fn hand_to_stack(
     Ok(())
 }
 
+/// Some unprivileged ports that lie far from `port` and from each other.
+fn spare_ports(port: u16) -> impl Iterator<Item = u16> {
+    const TRIES: u16 = 8;
+    const STRIDE: u16 = 7001;
+    (1..=TRIES).map(move |step| port.wrapping_add(step * STRIDE).max(1024))
+}
+
 /// The entries of a connection that crosses the stack. In each pair, the client's direction is the first.
 struct Legs {
     /// They have the keys that the entries on the fast path had.
@@ -70,7 +94,13 @@ struct Legs {
 }
 
 impl Legs {
-    fn of([(key, flow), (twin_key, twin)]: [(FlowKey, Flow); 2], keeps_dnat: bool) -> Self {
+    /// The client's packets leave the stack with the source port `port`.
+    fn of(
+        [(key, flow), (twin_key, twin)]: [(FlowKey, Flow); 2],
+        keeps_dnat: bool,
+        port: u16,
+    ) -> Self {
+        let leaves = Tuple { src_port: port, ..flow.tuple };
         let with_backend =
             Tuple { dst: flow.tuple.dst, dst_port: flow.tuple.dst_port, ..key.tuple };
         let (inside, path) =
@@ -82,11 +112,17 @@ impl Legs {
                 (key, Flow { tuple: inside, exit, path, flags: 0, ..flow }),
                 (
                     twin_key,
-                    Flow { tuple: twin_key.tuple, exit, path: Path::STACK, flags: reply, ..twin },
+                    Flow {
+                        tuple: leaves.reversed(),
+                        exit,
+                        path: Path::STACK,
+                        flags: reply,
+                        ..twin
+                    },
                 ),
             ],
             outwards: [
-                (from_stack(flow.tuple), Flow { path: Path::STACK, flags: 0, ..flow }),
+                (from_stack(leaves), Flow { path: Path::STACK, flags: 0, ..flow }),
                 (from_stack(inside.reversed()), Flow { path, flags: reply, ..twin }),
             ],
         }

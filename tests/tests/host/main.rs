@@ -7,6 +7,7 @@ mod addresses;
 mod differential;
 mod explain;
 mod firewall;
+mod handoff;
 mod helpers;
 mod pair;
 mod protocols;
